@@ -1,0 +1,46 @@
+"""A pytest conformance suite for LLM prefix caching.
+
+The names in `__all__` are the public API. Every submodule is private.
+
+PYTEST_DONT_REWRITE
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvconform.errors import InputError, InputWarning
+    from kvconform.estimates.tiers import Estimate, estimate
+    from kvconform.prompts.text import generate_prompts
+    from kvconform.traces.readers import load_trace
+    from kvconform.traces.synthesis import synthesize
+    from kvconform.traces.trace import Trace
+
+__all__ = [
+    "Estimate",
+    "InputError",
+    "InputWarning",
+    "Trace",
+    "estimate",
+    "generate_prompts",
+    "load_trace",
+    "synthesize",
+]
+
+_MODULES = {
+    "Estimate": "estimates.tiers",
+    "InputError": "errors",
+    "InputWarning": "errors",
+    "Trace": "traces.trace",
+    "estimate": "estimates.tiers",
+    "generate_prompts": "prompts.text",
+    "load_trace": "traces.readers",
+    "synthesize": "traces.synthesis",
+}
+
+if not TYPE_CHECKING:
+    # Lazy, because every pytest run in this environment imports the package for `bootstrap`.
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

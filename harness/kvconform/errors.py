@@ -1,0 +1,25 @@
+"""The ways in which kvconform says no. Each carries a message that is complete without a traceback."""
+
+
+class InputError(ValueError):
+    """A file, flag or argument is wrong. The message names the place and the cause."""
+
+
+class InputWarning(UserWarning):
+    """The input was usable, but something in it was dropped or adjusted."""
+
+
+class UnavailableError(InputError):
+    """A public trace is not on this machine, and downloading was not asked for."""
+
+
+class EngineError(RuntimeError):
+    """An engine could not be installed or started, or it stopped answering."""
+
+
+class CheckFailure(AssertionError):
+    """A conformance rule does not hold."""
+
+
+class Unsupported(RuntimeError):
+    """The user's server cannot support a check. The message gives the reason and the fix."""

@@ -1,0 +1,148 @@
+"""YAML and JSON documents, checked against the schemas in schemas/."""
+
+import difflib
+import functools
+import io
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from kvconform.errors import InputError
+from kvconform.support import limits
+from kvconform.support.files import reading
+from kvconform.support.places import SCHEMAS
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
+
+Document = dict[str, Any]
+
+
+def read_yaml(path: Path) -> Any:
+    with reading(path):
+        if path.stat().st_size > limits.YAML_BYTES:
+            raise InputError(f"{path}: over the limit of {limits.YAML_BYTES:,} bytes")
+        text = path.read_text(encoding="utf-8-sig")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = limits.NESTING
+    try:
+        document = yaml.load(text)
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem or error.context}") from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return _plain(document, path)
+
+
+def _plain(document: Any, path: Path) -> Any:
+    """Copy with aliases expanded, within the limits, and with 512.0 as 512."""
+    budget = limits.YAML_VALUES
+
+    def copy(value: Any, key: str, depth: int) -> Any:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or depth > limits.NESTING:
+            raise InputError(
+                f"{path}: expands past the limit of {limits.YAML_VALUES:,} values or {limits.NESTING} levels"
+            )
+        if isinstance(value, dict):
+            return {str(name): copy(item, str(name), depth + 1) for name, item in value.items()}
+        if isinstance(value, list):
+            return [copy(item, key, depth + 1) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{path}: {key}: {value} is not a finite number")
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return copy(document, "", 0)
+
+
+def yaml_text(document: Document, block: bool = False) -> str:
+    """Lists and mappings of plain values go on one line, unless `block`."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.default_flow_style = False if block else None
+    yaml.width = 2**20
+    text = io.StringIO()
+    yaml.dump(document, text)
+    return text.getvalue()
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = (
+            f"line {error.lineno}, column {error.colno}" if "\n" in text.strip() else f"column {error.colno}"
+        )
+        raise InputError(f"{where}: truncated or damaged JSON: {error.msg} ({place})") from None
+    except RecursionError:
+        raise InputError(f"{where}: nested past the limit of {limits.NESTING} levels") from None
+    except ValueError:
+        raise InputError(f"{where}: holds a number with too many digits") from None
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        text = path.read_text(encoding="utf-8-sig")
+    return parse_json(text, str(path))
+
+
+def json_text(document: object) -> str:
+    return json.dumps(document, sort_keys=True, indent=2) + "\n"
+
+
+def compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+@functools.cache
+def schema(name: str) -> Document:
+    loaded: Document = read_json(SCHEMAS / f"{name}.schema.json")
+    return loaded
+
+
+def schema_problem(document: object, name: str) -> str | None:
+    """The most telling way in which `document` breaks the schema, as 'key: cause'."""
+    from jsonschema import Draft202012Validator  # slow to import, and most commands never validate
+
+    errors = list(Draft202012Validator(schema(name)).iter_errors(document))
+    if not errors:
+        return None
+    # Another format version explains all else, and a misspelt key explains the key that it leaves missing.
+    error = min(
+        errors,
+        key=lambda e: (list(e.path) not in (["version"], ["schema"]), e.validator != "additionalProperties"),
+    )
+    key = ".".join(str(part) for part in error.absolute_path)
+    return f"{key}: {_cause(error)}" if key else _cause(error)
+
+
+def _cause(error: "ValidationError") -> str:
+    rules: Any = error.schema
+    found: Any = error.instance
+    if error.validator == "additionalProperties":
+        known = list(rules.get("properties", {}))
+        unknown = next(key for key in found if key not in known)
+        return f"unknown key {unknown!r}. {suggestion(unknown, known)}"
+    if error.validator == "const" and list(error.path) in (["version"], ["schema"]):
+        return f"this kvconform reads {error.validator_value!r}, not {found!r}. A newer one may read it."
+    if error.validator in ("not", "oneOf", "anyOf", "pattern") and "description" in rules:
+        return str(rules["description"])
+    return error.message if len(error.message) < 200 else f"{error.message[:90]} ... {error.message[-90:]}"
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(known)}."
+
+
+def validated(document: Any, name: str, where: object) -> Document:
+    if problem := schema_problem(document, name):
+        raise InputError(f"{where}: {problem}")
+    checked: Document = document
+    return checked

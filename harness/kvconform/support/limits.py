@@ -1,0 +1,11 @@
+"""Bounds on input, far above real use. docs/formats.md lists them."""
+
+LINE_CHARACTERS = 64 * 2**20
+PROMPT_TOKENS = 10_000_000
+BLOCK_TOKENS = 65_536
+REQUESTS = 10_000_000
+TRACE_BLOCKS = 100_000_000
+NESTING = 32
+YAML_BYTES = 2**20
+YAML_VALUES = 500_000
+MATRIX_CASES = 1_000

@@ -1,0 +1,35 @@
+"""Where kvconform's own data and its cache live."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from kvconform.support.files import atomic_folder, writing
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the data inside the package; a checkout has it at the top level.
+DATA = _PACKAGE / "data" if (_PACKAGE / "data" / "schemas").is_dir() else _PACKAGE.parents[1]
+SCHEMAS = DATA / "schemas"
+FIXTURES = DATA / "fixtures"
+BUILT_IN_CASES = DATA / "cases"
+CHECKS = _PACKAGE / "checks"
+
+
+def cache_dir(*parts: str) -> Path:
+    root = os.environ.get("KVCONFORM_CACHE") or platformdirs.user_cache_dir("kvconform")
+    return Path(root, *parts).expanduser().absolute()
+
+
+def build_once(folder: Path, build: Callable[[Path], object]) -> Path:
+    """Return `folder`, first having `build` fill it unless some process already has."""
+    if not folder.is_dir():
+        with writing(folder):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{folder}.lock"):
+                if not folder.is_dir():
+                    with atomic_folder(folder) as staging:
+                        build(staging)
+    return folder
