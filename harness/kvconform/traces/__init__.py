@@ -1,0 +1,1 @@
+"""The one in-memory form of a workload, and the ways to get one."""

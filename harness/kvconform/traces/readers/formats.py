@@ -1,0 +1,227 @@
+"""What a row means in each trace format."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvconform.support import limits
+from kvconform.traces.readers import values
+from kvconform.traces.readers.rows import Row
+from kvconform.traces.readers.values import BadRow, Fields, count, moment
+
+DEFAULT_OUTPUT_LENGTH = 128
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "half": 2, "bfloat16": 2, "float8": 1, "uint8": 1, "int8": 1}
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One request, with its time still in the format's own unit."""
+
+    time: float
+    input_length: int
+    output_length: int
+    block_ids: Sequence[Hashable] = ()
+    block_size: int | None = None
+    session: Hashable | None = None
+    follows: Hashable | None = None
+    """The `session` value of the turn before, where a format links turns and does not name sessions."""
+    model: str | None = None
+    kv_bytes_per_token: int | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    required: frozenset[str]
+    parse: Callable[[Row], Iterator[Entry]]
+    block_size: int = 512
+    ticks_per_second: int = 1
+    ids: str = "none"
+    """Which blocks have an id: "all", only "complete" ones, or "none"."""
+    live: bool = False
+    """A server appends to it, so its last line may be half written."""
+
+
+def _stated_block_size(fields: Fields, name: str) -> int | None:
+    return count(fields, name, most=limits.BLOCK_TOKENS) if name in fields else None
+
+
+def _ids(fields: Fields, name: str) -> list[int]:
+    return values.whole_ids(values.items(fields, name), name)
+
+
+def _mooncake(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    ids = _ids(fields, "hash_ids")
+    if min(ids, default=0) < 0:
+        raise BadRow(f"hash_ids: the id {min(ids)} is negative")
+    yield Entry(
+        moment(fields, "timestamp"),
+        count(fields, "input_length"),
+        count(fields, "output_length", 0),
+        ids,
+        _stated_block_size(fields, "block_size"),
+        values.label(fields.get("session_id")),
+    )
+
+
+def _bailian(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    parent = values.label(values.field(fields, "parent_chat_id"))
+    yield Entry(
+        moment(fields, "timestamp"),
+        count(fields, "input_length"),
+        count(fields, "output_length", 0),
+        _ids(fields, "hash_ids"),
+        session=values.label(values.field(fields, "chat_id")),
+        follows=None if parent in ("-1", "-1.0") else parent,
+    )
+
+
+def _lmcache(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    hashes = values.items(fields, "chunk_hashes")
+    if not set(map(type, hashes)) <= {str, int} or "" in hashes:
+        raise BadRow("chunk_hashes holds something that is not a hash")
+    chunk_size = count(fields, "chunk_size", most=limits.BLOCK_TOKENS)
+    yield Entry(
+        moment(fields, "timestamp"),
+        count(fields, "seq_len"),
+        DEFAULT_OUTPUT_LENGTH,
+        hashes,
+        chunk_size,
+        model=values.label(fields.get("model_name")),
+        kv_bytes_per_token=_chunk_bytes(fields) // chunk_size or None,
+    )
+
+
+def _chunk_bytes(fields: Fields) -> int:
+    """0 where the log does not say. Only a capacity in GiB needs this, and asks for it then."""
+    try:
+        return sum(
+            _DTYPE_BYTES[dtype.removeprefix("torch.").split("_")[0]] * math.prod(map(int, shape))
+            for dtype, shape in zip(fields["dtypes"], fields["shapes"], strict=True)
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        return 0
+
+
+def _weka(row: Row) -> Iterator[Entry]:
+    block_size = _stated_block_size(row.fields, "block_size")
+    scope = row.fields.get("hash_id_scope", "local")
+    if scope not in ("local", "global"):
+        raise BadRow(f"hash_id_scope is {values.shown(scope)}, not local or global")
+
+    def walk(agent: Fields, start: float, lineage: tuple[int, ...]) -> Iterator[Entry]:
+        if len(lineage) > limits.NESTING:
+            raise BadRow(f"sub-agents are nested past the limit of {limits.NESTING} levels")
+        for position, item in enumerate(values.items(agent, "requests")):
+            try:
+                if not isinstance(item, dict):
+                    raise BadRow("not a JSON object")
+                time = start + moment(item, "t")
+                if item.get("type") == "subagent":
+                    yield from walk(item, time, (*lineage, position))
+                    continue
+                ids: list[Any] = _ids(item, "hash_ids")
+                if ids and scope == "local":
+                    # Ids are chained, so marking the first keeps the whole path to this conversation.
+                    ids = [(row.where, ids[0]), *ids[1:]]
+                session, model = (row.where, lineage), values.label(item.get("model"))
+                yield Entry(
+                    time, count(item, "in"), count(item, "out", 0), ids, block_size, session, model=model
+                )
+            except BadRow as error:
+                raise BadRow(f"requests[{position}]: {error}") from None
+
+    yield from walk(row.fields, 0.0, ())
+
+
+def _object(fields: Fields, name: str) -> Fields:
+    value = values.field(fields, name)
+    if not isinstance(value, dict):
+        raise BadRow(f"{name} is {values.shown(value)}, not a JSON object")
+    return value
+
+
+def _dynamo(row: Row) -> Iterator[Entry]:
+    event = _object(row.fields, "event")
+    if values.field(event, "event_type") != "request_end":
+        return
+    request = _object(event, "request")
+    replay = _object(request, "replay")
+    context = _object(event, "agent_context") if event.get("agent_context") else {}
+    yield Entry(
+        moment(request, "request_received_ms")
+        if "request_received_ms" in request
+        else moment(event, "event_time_unix_ms"),
+        count(replay, "input_length"),
+        count(request, "output_tokens", 0) if "output_tokens" in request else DEFAULT_OUTPUT_LENGTH,
+        _ids(replay, "input_sequence_hashes"),
+        count(replay, "trace_block_size", most=limits.BLOCK_TOKENS),
+        values.label(context.get("session_id")),
+        model=values.label(request.get("model")),
+    )
+
+
+def _frontier(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    yield Entry(
+        moment(fields, "arrived_at"),
+        count(fields, "num_prefill_tokens"),
+        count(fields, "num_decode_tokens", 0),
+        values.ids_in_cell(fields.get("block_hash_ids"), "block_hash_ids"),
+        session=values.label(fields.get("session_id")),
+    )
+
+
+def _burstgpt(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    yield Entry(
+        moment(fields, "timestamp"),
+        count(fields, "request_tokens", 0),
+        count(fields, "response_tokens", 0),
+        session=values.label(fields.get("session_id")),
+        model=values.label(fields.get("model")),
+    )
+
+
+def _azure(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    yield Entry(
+        values.date_time(fields, "timestamp"),
+        count(fields, "contexttokens", 0),
+        count(fields, "generatedtokens", 0),
+    )
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_MOONCAKE_FIELDS = _names("timestamp input_length output_length hash_ids")
+_FRONTIER_FIELDS = _names("arrived_at num_prefill_tokens num_decode_tokens block_hash_ids")
+
+FORMATS = {
+    known.name: known
+    for known in (
+        Format("mooncake", _MOONCAKE_FIELDS, _mooncake, 512, 1000, "all"),
+        Format("bailian", _MOONCAKE_FIELDS | _names("chat_id parent_chat_id"), _bailian, 16, 1, "all"),
+        Format(
+            "lmcache", _names("timestamp chunk_size seq_len chunk_hashes"), _lmcache, 256, 1, "complete", True
+        ),
+        Format("weka", _names("requests block_size"), _weka, 64, 1, "complete"),
+        Format("dynamo", _names("event"), _dynamo, 16, 1000, "all", True),
+        Format("frontier", _FRONTIER_FIELDS, _frontier, 16, 1, "complete"),
+        Format("burstgpt", _names("timestamp request_tokens response_tokens"), _burstgpt),
+        Format("azure", _names("timestamp contexttokens generatedtokens"), _azure),
+    )
+}
+
+
+def nearest_format(names: Collection[str]) -> Format | None:
+    """The format with most of its fields among `names`, if that is over half of them."""
+    present = {known: len(known.required.intersection(names)) for known in FORMATS.values()}
+    best = max(present, key=lambda known: (present[known], -len(known.required)))
+    return best if 2 * present[best] > len(best.required) else None

@@ -1,0 +1,103 @@
+"""Fields of a row, as people and spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import Any
+
+from kvconform.support import limits
+
+Fields = Mapping[str, Any]
+
+_WHOLE = re.compile(r"[+-]?\d{1,100}([.,]0+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+_EXACT_FLOATS = 2**53
+
+
+class BadRow(ValueError):
+    """What is wrong with one row. Whoever catches it knows the file and the line."""
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def field(fields: Fields, name: str) -> Any:
+    value = fields.get(name)
+    if value is None or value == "":
+        raise BadRow(f"{name} is missing")
+    return value
+
+
+def whole_number(value: object, name: str) -> int:
+    if type(value) is int:
+        return value
+    if isinstance(value, float) and value.is_integer():
+        if abs(value) > _EXACT_FLOATS:
+            raise BadRow(f"{name} {value!r} has lost digits. Write it as a whole number.")
+        return int(value)
+    if isinstance(value, str):
+        if _GROUPED.fullmatch(value.strip()):
+            raise BadRow(f"{name} {value!r} may be a fraction or thousands. Write it with digits alone.")
+        if _WHOLE.fullmatch(value.strip()):
+            return int(Decimal(value.replace(",", ".")))
+    raise BadRow(f"{name} {shown(value)} is not a whole number")
+
+
+def count(fields: Fields, name: str, least: int = 1, most: int = limits.PROMPT_TOKENS) -> int:
+    value = whole_number(field(fields, name), name)
+    if value < least:
+        raise BadRow(f"{name} is {value}, and must be at least {least}")
+    if value > most:
+        raise BadRow(f"{name} is {value:,}, over the limit of {most:,}")
+    return value
+
+
+def moment(fields: Fields, name: str) -> float:
+    value = field(fields, name)
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise BadRow(f"{name} {shown(value)} is not a number") from None
+    if not math.isfinite(number) or number < 0:
+        raise BadRow(f"{name} {shown(value)} is not a finite time from 0 up")
+    return number
+
+
+def date_time(fields: Fields, name: str) -> float:
+    value = field(fields, name)
+    try:
+        parsed = datetime.fromisoformat(str(value))
+    except ValueError:
+        raise BadRow(f"{name} {shown(value)} is not a date and time such as 2024-05-10 13:00:00.25") from None
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+
+def items(fields: Fields, name: str) -> list[Any]:
+    value = field(fields, name)
+    if not isinstance(value, list):
+        raise BadRow(f"{name} is {shown(value)}, not a list")
+    return value
+
+
+def whole_ids(values: list[Any], name: str) -> list[int]:
+    if set(map(type, values)) <= {int}:
+        return values
+    return [whole_number(value, f"{name}: the id") for value in values]
+
+
+def ids_in_cell(cell: object, name: str) -> list[int]:
+    """Ids joined by bars or commas, perhaps in brackets, perhaps with a trailing bar."""
+    if isinstance(cell, list):
+        return whole_ids(cell, name)
+    text = "" if cell is None else str(cell).strip().strip("[]")
+    return whole_ids([part for part in re.split(r"[|,\s]+", text) if part], name)
+
+
+def label(value: object) -> str | None:
+    """A session or model name, with 7, "7" and 7.0 as one."""
+    text = "" if value is None else str(value).strip()
+    return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", text) or None

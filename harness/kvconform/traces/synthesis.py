@@ -1,0 +1,183 @@
+"""More, fewer or differently shaped requests that reuse prefixes when their source does.
+
+The source is played over and over. Each round has every session once, with its own timing and fresh
+ids, and only the common core keeps its ids from round to round.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.errors import InputError
+from kvconform.support import limits
+from kvconform.support.seeded import Stream
+from kvconform.traces.trace import Floats, Ints, Trace, by_first_use, refuse_oversized
+
+Flags = NDArray[np.bool_]
+_CORE_SESSION_SHARE = 0.01
+_SWAP_GROUP = 32
+
+
+def synthesize(
+    source: Trace,
+    num_requests: int,
+    *,
+    seed: int = 0,
+    speedup_ratio: float = 1,
+    prefix_root_multiplier: int = 1,
+    prefix_len_multiplier: float = 1,
+    prompt_len_multiplier: float = 1,
+    output_len_multiplier: float = 1,
+    input_len_filter: int | None = None,
+) -> Trace:
+    """Exactly `num_requests` requests. docs/traces.md describes each knob."""
+    _refuse_bad_knobs(
+        num_requests=num_requests,
+        speedup_ratio=speedup_ratio,
+        prefix_root_multiplier=prefix_root_multiplier,
+        prefix_len_multiplier=prefix_len_multiplier,
+        prompt_len_multiplier=prompt_len_multiplier,
+        output_len_multiplier=output_len_multiplier,
+        input_len_filter=1 if input_len_filter is None else input_len_filter,
+    )
+    core = _common_core(source)
+    families = _families(source, core)
+    shared, lengths = _scaled_lengths(source, prefix_len_multiplier, prompt_len_multiplier)
+    kept = np.flatnonzero(lengths <= (input_len_filter or math.inf))
+    if not len(kept):
+        raise InputError(
+            f"no prompt is within {input_len_filter} tokens: the shortest has {lengths.min():.0f}"
+        )
+    outputs = np.maximum(np.rint(source.output_lengths[kept] * float(output_len_multiplier)), 1)
+    if max(lengths[kept].max(), outputs.max()) > limits.PROMPT_TOKENS:
+        raise InputError(f"the multipliers give a request over the limit of {limits.PROMPT_TOKENS:,} tokens")
+    one_round, is_core = _reshaped(source, kept, shared[kept], lengths[kept], prefix_len_multiplier, core)
+    one_round = replace(one_round, output_lengths=outputs.astype(np.int64))
+
+    stream = Stream("synthesis", seed)
+    families = by_first_use(families[kept])
+    family_count = int(families.max()) + 1
+    rounds = -(-num_requests // len(kept))
+    arrivals = _shuffled_arrivals(one_round.arrivals, families, _span(source), rounds, stream)
+    # A round's cast is each family once; ties in time go to whole families, so turns keep their order.
+    cast = (np.arange(rounds)[:, None] * family_count + families).reshape(-1)
+    order = np.lexsort((stream.keys(rounds * family_count)[cast], cast // family_count, arrivals))[
+        :num_requests
+    ]
+    round_of, picked = np.divmod(order, len(kept))
+    roots = stream.below(prefix_root_multiplier, rounds * family_count)[cast[order]]
+
+    blocks = np.diff(one_round.offsets)[picked]
+    refuse_oversized(int(blocks.sum()), "the synthesized trace")
+    entries = one_round.entries(picked)
+    copy = np.where(
+        is_core[entries], np.repeat(roots, blocks), np.repeat(prefix_root_multiplier + round_of, blocks)
+    )
+    return replace(
+        one_round,
+        arrivals=np.round((arrivals[order] - arrivals[order[0]]) / speedup_ratio, 6),
+        input_lengths=one_round.input_lengths[picked],
+        output_lengths=one_round.output_lengths[picked],
+        sessions=by_first_use(round_of * len(source) + one_round.sessions[picked]),
+        nodes=by_first_use(copy * one_round.node_count + one_round.nodes[entries]),
+    )
+
+
+def _refuse_bad_knobs(**knobs: float) -> None:
+    for name, value in knobs.items():
+        if not 1 / limits.REQUESTS <= value <= limits.REQUESTS:
+            raise InputError(
+                f"{name} must be above 0 and within the limit of {limits.REQUESTS:,}, not {value}"
+            )
+
+
+def _span(trace: Trace) -> float:
+    """The length of one round: the source's own, plus one usual gap before the next round starts."""
+    moments = np.unique(trace.arrivals)
+    return float(moments[-1] - moments[0]) * len(moments) / max(len(moments) - 1, 1)
+
+
+def _common_core(trace: Trace) -> Flags:
+    """The nodes that many sessions use, such as a system prompt."""
+    session_count = int(trace.sessions.max()) + 1
+    uses = np.unique(trace.nodes * session_count + trace.sessions[trace.owners])
+    sessions_by_node = np.bincount(uses // session_count)
+    return sessions_by_node >= max(2, _CORE_SESSION_SHARE * session_count)
+
+
+def _families(trace: Trace, core: Flags) -> Ints:
+    """Sessions that share anything outside the core move together, or their reuse would change its timing."""
+    leader = list(range(int(trace.sessions.max()) + 1))
+
+    def find(session: int) -> int:
+        while leader[session] != session:
+            leader[session] = leader[leader[session]]
+            session = leader[session]
+        return session
+
+    parents = trace.parents[trace.nodes]
+    leaves_core = ~core[trace.nodes] & ((parents < 0) | core[parents])
+    first_session: dict[int, int] = {}
+    sessions = trace.sessions[trace.owners[leaves_core]]
+    for node, session in zip(trace.nodes[leaves_core].tolist(), sessions.tolist(), strict=True):
+        leader[find(session)] = find(first_session.setdefault(node, session))
+    return np.array([find(session) for session in trace.sessions.tolist()])
+
+
+def _shared_blocks(trace: Trace) -> Ints:
+    """For each request, how many of its blocks any other request uses too."""
+    return np.bincount(trace.owners, np.bincount(trace.nodes)[trace.nodes] > 1).astype(np.int64)
+
+
+def _scaled_lengths(
+    trace: Trace, prefix_multiplier: float, prompt_multiplier: float
+) -> tuple[Floats, Floats]:
+    """The new length of each prompt's shared part, and of the whole."""
+    shared = np.minimum(_shared_blocks(trace) * trace.block_size, trace.input_lengths)
+    own = trace.input_lengths - shared
+    scaled = np.rint(shared * prefix_multiplier)
+    return scaled, np.maximum(scaled + np.maximum(np.rint(own * prompt_multiplier), own > 0), 1)
+
+
+def _reshaped(
+    source: Trace, kept: Ints, shared: Floats, lengths: Floats, stretch: float, core: Flags
+) -> tuple[Trace, Flags]:
+    """The kept requests at their new lengths, and which entries of their paths are core."""
+    size = source.block_size
+    shape = replace(source.select(kept), input_lengths=lengths.astype(np.int64))
+    refuse_oversized(int(shape.offsets[-1]), "the reshaped source")
+    shape = replace(shape, nodes=np.arange(shape.offsets[-1]))
+    owners, depths = shape.owners, shape.depths
+    ends = np.minimum((depths + 1) * size, shape.input_lengths[owners])
+    is_shared = ends <= shared[owners]
+    # A new block stands for the source node in which its last token was, before the stretch.
+    source_depths = np.ceil(ends / stretch / size).astype(np.int64) - 1
+    source_depths = np.clip(source_depths, 0, np.maximum(_shared_blocks(source)[kept][owners] - 1, 0))
+    source_nodes = source.nodes[source.offsets[kept][owners] + source_depths]
+    ids = np.where(is_shared, source_nodes * (depths.max() + 1) + depths, -1 - shape.nodes)
+    return replace(shape, nodes=by_first_use(ids)), is_shared & core[source_nodes]
+
+
+def _shuffled_arrivals(arrivals: Floats, families: Ints, span: float, rounds: int, stream: Stream) -> Floats:
+    """Round after round, families of like duration trade their starting times.
+
+    That keeps the gaps within a family, the source's bursts, and every family inside its round.
+    """
+    times = arrivals - arrivals[0]
+    count = int(families.max()) + 1
+    starts, ends = np.full(count, np.inf), np.zeros(count)
+    np.minimum.at(starts, families, times)
+    np.maximum.at(ends, families, times)
+    durations = ends - starts
+    by_duration = np.argsort(durations, kind="stable")
+    groups = np.where(durations[by_duration] == 0, -1, np.arange(count) // _SWAP_GROUP)
+    draws = stream.keys(rounds * count).reshape(rounds, count)
+    partners = by_duration[np.lexsort((draws, np.broadcast_to(groups, draws.shape)))]
+    new_starts = np.empty(draws.shape)
+    new_starts[:, by_duration] = np.minimum(starts[partners], times[-1] - durations[by_duration])
+    shuffled: Floats = (
+        np.arange(rounds)[:, None] * span + new_starts[:, families] + (times - starts[families])
+    )
+    return np.round(shuffled.reshape(-1), 6)
