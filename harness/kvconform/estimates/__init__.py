@@ -1,0 +1,1 @@
+"""Expected hits, from the trace alone."""

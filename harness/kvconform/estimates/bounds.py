@@ -1,0 +1,27 @@
+"""What can be proved of the hits when the first request goes alone and the rest go in any order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconform.estimates.ideal import ideal_hits
+from kvconform.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class HitBounds:
+    least: list[int]
+    most: list[int]
+    total: int
+
+
+def hit_bounds(trace: Trace, block_size: int, prefix_caching: bool = True) -> HitBounds:
+    reusable = (trace.input_lengths - 1) // block_size * block_size * prefix_caching
+    earlier = ideal_hits(trace, block_size)
+    later = ideal_hits(trace.select(np.arange(len(trace))[::-1]), block_size)[::-1]
+    most = np.minimum(np.maximum(earlier, later), reusable)
+    # Whoever takes a block from the free queue already holds the prefix that all share, so it is never evicted.
+    least = np.full(len(trace), min(earlier[1:].min(initial=reusable.min()), reusable.min()))
+    least[0] = most[0] = 0
+    # Each distinct block is computed at least once, whichever request gets to it first.
+    return HitBounds(least.tolist(), most.tolist(), int(earlier.sum()))

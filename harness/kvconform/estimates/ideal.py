@@ -1,0 +1,26 @@
+"""The cache that forgets nothing."""
+
+import numpy as np
+
+from kvconform.traces.trace import Ints, Trace
+
+
+def shared_tokens(trace: Trace) -> Ints:
+    """For each request, the longest prefix that it shares with any earlier one."""
+    shared = np.zeros(len(trace), dtype=np.int64)
+    seen = np.zeros(trace.node_count, dtype=np.int64)  # the prefix length reached within each node
+    nodes_so_far = 0
+    for index, length in enumerate(trace.input_lengths.tolist()):
+        path = trace.path(index)
+        # Ids grow along a path and in order of first use, so the known ones come first.
+        known = int(path.searchsorted(nodes_so_far))
+        if known:
+            shared[index] = min(seen[path[known - 1]], length)
+        reached = np.minimum(np.arange(1, len(path) + 1) * trace.block_size, length)
+        seen[path] = np.maximum(seen[path], reached)
+        nodes_so_far += len(path) - known
+    return shared
+
+
+def ideal_hits(trace: Trace, block_size: int) -> Ints:
+    return shared_tokens(trace) // block_size * block_size

@@ -1,0 +1,87 @@
+"""What differs between engine releases. Every per-release fact lives here."""
+
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from kvconform.errors import InputError
+
+
+@dataclass(frozen=True)
+class VllmRules:
+    since: str
+    frees_unhashed_to_front: bool
+    default_block_size: int
+
+    @property
+    def freeing_rule(self) -> str:
+        return freeing_rule_name(self.frees_unhashed_to_front)
+
+
+# Each boundary was read from the wheels on both sides: v1/core/block_pool.py and config/cache.py.
+VLLM_RULES = (
+    VllmRules(since="0", frees_unhashed_to_front=False, default_block_size=16),
+    VllmRules(since="0.24.0", frees_unhashed_to_front=True, default_block_size=16),
+    VllmRules(since="0.34.0", frees_unhashed_to_front=True, default_block_size=64),
+)
+GATED_VLLM = ("0.11.2", "0.22.1", "0.32.0", "0.35.0")
+
+
+@dataclass(frozen=True)
+class LmcacheRules:
+    since: str
+    lookup_skips_local: bool
+    """The server is not asked for chunks that vLLM has. They count as hits, and are not stored again."""
+    stores_output: bool
+    """The connector also stores chunks that end within the output."""
+
+
+# Read from the wheels on both sides: integration/vllm/lmcache_mp_connector.py.
+LMCACHE_RULES = (
+    LmcacheRules(since="0", lookup_skips_local=False, stores_output=True),
+    LmcacheRules(since="0.5.6", lookup_skips_local=False, stores_output=False),
+    LmcacheRules(since="0.5.7", lookup_skips_local=True, stores_output=False),
+)
+CHUNK_SIZE = 256
+EVICTION_WATERMARK = 0.8
+EVICTION_SHARE = 0.2
+GATED_LMCACHE = ("0.4.7", "0.5.7.post1")
+
+
+def freeing_rule_name(to_front: bool) -> str:
+    return f"unhashed blocks are freed to the {'front' if to_front else 'back'}"
+
+
+def parse_version(text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise InputError(f"{text!r} is not a release number, such as {GATED_VLLM[-1]}") from None
+
+
+def _has_reached(version: str, since: str) -> bool:
+    """A candidate or a nightly of a release has that release's rules."""
+    return Version(parse_version(version).base_version) >= Version(since)
+
+
+def vllm_rules(version: str) -> VllmRules:
+    return [rules for rules in VLLM_RULES if _has_reached(version, rules.since)][-1]
+
+
+def lmcache_rules(version: str) -> LmcacheRules:
+    return [rules for rules in LMCACHE_RULES if _has_reached(version, rules.since)][-1]
+
+
+def unknown_release_notes(vllm: str | None, lmcache: str | None = None) -> list[str]:
+    notes = []
+    if vllm and parse_version(vllm).public not in GATED_VLLM:
+        notes.append(
+            f"vLLM {vllm} is not a release that kvconform has gated ({', '.join(GATED_VLLM)}). "
+            f"It gets the nearest known rules: {vllm_rules(vllm).freeing_rule}."
+        )
+    if lmcache and parse_version(lmcache).public not in GATED_LMCACHE:
+        notes.append(
+            f"LMCache {lmcache} is not a release that kvconform has gated ({', '.join(GATED_LMCACHE)}). "
+            "It gets the nearest known rules."
+        )
+    return notes

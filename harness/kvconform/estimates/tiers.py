@@ -1,0 +1,102 @@
+"""One estimate for whichever caches are named."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconform.errors import InputError
+from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.lmcache import MODES, lmcache_hits
+from kvconform.estimates.releases import CHUNK_SIZE, lmcache_rules, vllm_rules
+from kvconform.estimates.vllm import vllm_hits
+from kvconform.traces.trace import Trace
+
+IDEAL_BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Hit tokens by request."""
+
+    per_request: list[int]
+    prompt_tokens: int
+    block_size: int
+    local: list[int] | None = None
+    """What vLLM's own cache finds."""
+    external: list[int] | None = None
+    """What LMCache's lookup finds, whether or not vLLM has it too."""
+
+    @property
+    def hit_tokens(self) -> int:
+        return sum(self.per_request)
+
+    def as_json(self) -> dict[str, int | list[int]]:
+        return {
+            "hit_tokens": self.hit_tokens,
+            "prompt_tokens": self.prompt_tokens,
+            "per_request": self.per_request,
+        }
+
+
+def estimate(
+    trace: Trace,
+    *,
+    block_size: int | None = None,
+    vllm: str | None = None,
+    num_blocks: int | None = None,
+    prefix_caching: bool = True,
+    lmcache: str | None = None,
+    num_chunks: int | None = None,
+    chunk_size: int | None = None,
+    lmcache_mode: str = "server",
+) -> Estimate:
+    """Hits for requests sent one at a time to the named releases, or to the ideal cache if none is named.
+
+    A capacity left out means ample room. With both releases, vLLM's cache is in front of LMCache.
+    """
+    sizes = {
+        "block_size": block_size,
+        "num_blocks": num_blocks,
+        "num_chunks": num_chunks,
+        "chunk_size": chunk_size,
+    }
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise InputError(f"{name} must be at least 1, not {size}")
+    if (num_blocks or not prefix_caching) and not vllm:
+        raise InputError("a number of blocks, or caching off, describes vLLM: name its release too (--vllm)")
+    if num_chunks and not lmcache:
+        raise InputError("a number of chunks describes LMCache: name its release too (--lmcache)")
+    if lmcache_mode not in MODES:
+        raise InputError(f"unknown LMCache mode {lmcache_mode!r}. Known: {', '.join(MODES)}.")
+
+    chunk_size = chunk_size or trace.chunk_size or CHUNK_SIZE
+    hits = nothing = np.zeros(len(trace), dtype=np.int64)
+    local = external = None
+    if vllm:
+        rules = vllm_rules(vllm)
+        block_size = block_size or rules.default_block_size
+        hits = local = vllm_hits(trace, block_size, num_blocks, rules) if prefix_caching else nothing
+    if lmcache:
+        connector, is_connected = lmcache_rules(lmcache), bool(vllm) and lmcache_mode == "server"
+        skipped = hits // chunk_size if is_connected and connector.lookup_skips_local else nothing
+        stores_output = is_connected and connector.stores_output
+        external = lmcache_hits(trace, chunk_size, num_chunks, lmcache_mode, skipped, stores_output)
+        hits = np.minimum(np.maximum(hits, external), trace.input_lengths - 1) if vllm else external
+    block_size = chunk_size if lmcache and not vllm else block_size or IDEAL_BLOCK_SIZE
+    if not (vllm or lmcache):
+        hits = ideal_hits(trace, block_size)
+    return Estimate(
+        per_request=hits.tolist(),
+        prompt_tokens=int(trace.input_lengths.sum()),
+        block_size=block_size,
+        local=None if local is None else local.tolist(),
+        external=None if external is None else external.tolist(),
+    )
+
+
+def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
+    chunk_bytes = kv_bytes_per_token * chunk_size
+    if gib * 2**30 < chunk_bytes:
+        raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes")
+    return int(gib * 2**30 // chunk_bytes)
