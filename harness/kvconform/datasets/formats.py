@@ -1,0 +1,113 @@
+"""Each benchmark tool's row, and the command that runs it without breaking the prefixes."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvconform.support.documents import Document, compact_json
+from kvconform.traces.trace import Trace
+from kvconform.traces.writer import milliseconds
+
+_TEXT = "\0"
+_TEXT_IN_JSON = b"\\u0000"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a tool's command line has to be told."""
+
+    dataset: str
+    requests: int
+    model: str
+    tokenizer: str
+    url: str
+    body: Document
+    """What each request needs beyond the tool's own fields."""
+
+
+@dataclass(frozen=True)
+class DatasetFormat:
+    text_key: str
+    fields: Callable[[float, int, int], Document]
+    command: Callable[[Run], list[str]] | None
+
+    def fields_of(self, trace: Trace, index: int) -> Document:
+        arrival = float(trace.arrivals[index] - trace.arrivals[0])
+        return self.fields(arrival, int(trace.input_lengths[index]), int(trace.output_lengths[index]))
+
+    def row(self, trace: Trace, index: int, text: bytes) -> list[bytes]:
+        """One line, in pieces: the text needs no escaping, and copying it would cost more than making it."""
+        before, after = compact_json(self.fields_of(trace, index)).encode().split(_TEXT_IN_JSON)
+        return [before, text, after + b"\n"]
+
+    def command_line(self, run: Run) -> str | None:
+        return shlex.join(self.command(run)) if self.command else None
+
+
+def _vllm_command(run: Run) -> list[str]:
+    return [
+        *(
+            "vllm",
+            "bench",
+            "serve",
+            "--base-url",
+            run.url,
+            "--model",
+            run.model,
+            "--tokenizer",
+            run.tokenizer,
+        ),
+        *("--backend", "openai", "--dataset-name", "custom", "--dataset-path", run.dataset),
+        *("--skip-chat-template", "--disable-shuffle", "--custom-output-len", "-1", "--ignore-eos"),
+        *("--no-oversample", "--num-prompts", str(run.requests), "--ready-check-timeout-sec", "0"),
+        *(("--extra-body", compact_json(run.body)) if run.body else ()),
+    ]
+
+
+def _aiperf_command(run: Run) -> list[str]:
+    return [
+        *("aiperf", "profile", "--url", run.url, "--model", run.model, "--tokenizer", run.tokenizer),
+        *("--endpoint-type", "completions", "--custom-dataset-type", "mooncake_trace"),
+        *("--input-file", run.dataset, "--fixed-schedule"),
+        *("--extra-inputs", compact_json({"ignore_eos": True} | run.body)),
+    ]
+
+
+def _guidellm_command(run: Run) -> list[str]:
+    return ["guidellm", "run"]
+
+
+DATASET_FORMATS = {
+    "vllm": DatasetFormat(
+        "prompt", lambda _, __, output: {"prompt": _TEXT, "output_tokens": output}, _vllm_command
+    ),
+    "dynamo": DatasetFormat(
+        "input_text",
+        lambda arrival, length, output: {
+            "timestamp": milliseconds(arrival),
+            "input_length": length,
+            "output_length": output,
+            "input_text": _TEXT,
+        },
+        None,
+    ),
+    "aiperf": DatasetFormat(
+        "text_input",
+        lambda arrival, _, output: {
+            "timestamp": milliseconds(arrival),
+            "text_input": _TEXT,
+            "output_length": output,
+        },
+        _aiperf_command,
+    ),
+    "guidellm": DatasetFormat(
+        "prompt",
+        lambda arrival, length, output: {
+            "prompt": _TEXT,
+            "prompt_tokens_count": length,
+            "output_tokens_count": output,
+            "relative_timestamp": round(arrival, 6),
+        },
+        _guidellm_command,
+    ),
+}

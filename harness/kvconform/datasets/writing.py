@@ -1,0 +1,70 @@
+"""Streaming a dataset to disk, and re-encoding what was written."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from kvconform.datasets.formats import DatasetFormat
+from kvconform.errors import CheckFailure
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.prompts.structure import SharingCheck, length_problem, special_token_problem
+from kvconform.prompts.text import PromptWriter, prompt_writer
+from kvconform.prompts.vocabulary import safe_vocabulary
+from kvconform.support.files import atomic_file
+from kvconform.support.progress import progress
+from kvconform.traces.trace import Trace
+
+_SAMPLE_TOKENS = 100_000
+_SAMPLE_PLACES = 64
+
+
+def sample_of(trace: Trace) -> list[int]:
+    """Everything if that is cheap. Else the first and last requests, and others spread between them."""
+    if trace.input_lengths.sum() <= _SAMPLE_TOKENS:
+        return list(range(len(trace)))
+    chosen = {0, len(trace) - 1}
+    room = _SAMPLE_TOKENS - trace.input_lengths[list(chosen)].sum()
+    spread = np.linspace(0, len(trace) - 1, _SAMPLE_PLACES).astype(np.int64).tolist()
+    for index in sorted(set(spread) - chosen, key=lambda index: (trace.input_lengths[index], index)):
+        room -= trace.input_lengths[index]
+        if room >= 0:
+            chosen.add(index)
+    return sorted(chosen)
+
+
+def write_dataset(
+    path: Path,
+    trace: Trace,
+    tokenizer: Tokenizer,
+    format: DatasetFormat,
+    verified: list[int],
+    seed: int = 0,
+    server_adds_bos: bool = False,
+) -> None:
+    """Write `path`, unless one of the `verified` rows turns out not to be exact."""
+    writer = prompt_writer(trace, tokenizer, seed, server_adds_bos)
+    sharing = SharingCheck(trace, len(safe_vocabulary(tokenizer).words), server_adds_bos)
+    with atomic_file(path) as file:
+        texts = _write_rows(file, trace, writer, format, set(verified))
+        for tokens, index in zip(tokenizer.encode_all(texts, server_adds_bos), verified, strict=True):
+            problem = (
+                length_problem(index, tokens, int(trace.input_lengths[index]))
+                or special_token_problem(index, tokens, tokenizer, server_adds_bos)
+                or sharing.problem(index, tokens)
+            )
+            if problem:
+                raise CheckFailure(f"{path} was not written: {problem}")
+
+
+def _write_rows(
+    file: BinaryIO, trace: Trace, writer: PromptWriter, format: DatasetFormat, verified: set[int]
+) -> Iterator[str]:
+    """Write every row, and yield the prompts of some as a reader of those bytes gets them."""
+    for index in progress(range(len(trace)), "writing"):
+        row = format.row(trace, index, writer.text(index))
+        file.writelines(row)
+        if index in verified:
+            yield json.loads(b"".join(row))[format.text_key]

@@ -1,0 +1,1 @@
+"""Model profiles and their tokenizers."""

@@ -1,0 +1,28 @@
+"""A profile for a model that has none yet."""
+
+import re
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN
+from kvconform.models.tokenizer import load_tokenizer
+from kvconform.support.documents import Document, read_json, validated
+
+
+def profile_document(source: str, name: str | None, trust_remote_code: bool) -> Document:
+    """From a hub name, or a folder with the model's config.json and tokenizer."""
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    if not (tokenizer.folder / "config.json").exists():
+        raise InputError(f"{source}: it has no config.json, which a profile takes the model's shape from")
+    config = read_json(tokenizer.folder / "config.json")
+    is_folder = Path(source).expanduser().is_dir()
+    stem = tokenizer.folder.resolve().name if is_folder else source.rpartition("/")[2]
+    document = {
+        "version": 1,
+        "name": name or re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")[:64],
+        "tokenizer": str(tokenizer.folder) if is_folder else source,
+        "fingerprint": tokenizer.fingerprint,
+        "max_model_len": config.get("max_position_embeddings", DEFAULT_MAX_MODEL_LEN),
+        "config": config,
+    }
+    return validated(document, "model-profile", source)

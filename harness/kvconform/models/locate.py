@@ -1,0 +1,66 @@
+"""From a tokenizer's name to a folder that holds its files."""
+
+import fnmatch
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.models import qwen3
+from kvconform.models.profiles import Profile
+from kvconform.support.places import build_once, cache_dir
+
+_TOKENIZER_FILES = [
+    "added_tokens.json",
+    "config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tekken.json",
+    "tokenizer*",
+    "vocab*",
+    "*.model",
+    "*.tiktoken",
+]
+_CODE_FILES = ["*.py"]
+
+
+def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
+    patterns = _TOKENIZER_FILES + _CODE_FILES * with_code
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
+    ]
+
+
+def locate(source: str, with_code: bool, profile: Profile | None = None) -> tuple[Path, str]:
+    """The folder, and where it came from in words. Only a profile's own source may be rebuilt."""
+    if Path(source).expanduser().is_dir():
+        return Path(source).expanduser().absolute(), "from a folder"
+    if source.startswith((".", "/", "~")) or source.count("/") > 1 or Path(source).exists():
+        raise InputError(f"{source}: not a folder. Name the folder that holds the tokenizer's files.")
+    can_rebuild = profile is not None and profile.rebuild is not None and source == profile.tokenizer
+    rebuilt = cache_dir("tokenizers", "qwen3-rebuilt-v1")
+    rebuilt_origin = f"rebuilt from dashscope's vocabulary, as the hub did not have {source}"
+    if can_rebuild and rebuilt.is_dir():
+        return rebuilt, rebuilt_origin
+    try:
+        return _from_hub(source, with_code, pinned=profile is not None), f"{source} from the hub"
+    except Exception as error:  # the hub's client raises from several unrelated families
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+    if can_rebuild and (ranks := qwen3.ranks_file()):
+        return build_once(rebuilt, lambda folder: qwen3.rebuild(ranks, folder)), rebuilt_origin
+    flag = (
+        f"--tokenizer {profile.name}=FOLDER (for pytest) or --tokenizer FOLDER" if profile else "its folder"
+    )
+    extra = ", or install the offline extra: pip install '.[offline]'" if can_rebuild else ""
+    raise InputError(f"no tokenizer: the hub did not give {source} ({cause}). Give {flag}{extra}.")
+
+
+def _from_hub(name: str, with_code: bool, pinned: bool) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    # A pinned vocabulary cannot have moved on, so a copy at hand saves asking.
+    if pinned and not with_code:
+        cached = [try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
+        if all(isinstance(path, str) for path in cached):
+            return Path(cached[0]).parent
+    return Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES + _CODE_FILES * with_code))

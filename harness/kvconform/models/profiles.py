@@ -1,0 +1,73 @@
+"""A model profile: where its tokenizer is, what that must hash to, and the model's shape."""
+
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.support.documents import Document, read_yaml, suggestion, validated
+from kvconform.support.places import FIXTURES
+
+PROFILE_SUFFIX = ".profile.yaml"
+DEFAULT_MAX_MODEL_LEN = 40_960
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    tokenizer: str
+    """A hub name or a folder."""
+    fingerprint: str
+    max_model_len: int
+    rebuild: str | None
+    config: Document = field(compare=False, repr=False)
+    """The model's config.json."""
+
+    def as_document(self) -> Document:
+        return {"version": 1} | {name: value for name, value in vars(self).items() if value is not None}
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        config = self.config
+        layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
+        width = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
+        if config.get("kv_lora_rank"):
+            return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)
+
+
+def built_in_profiles() -> dict[str, Path]:
+    files = sorted((FIXTURES / "models").glob(f"*{PROFILE_SUFFIX}"))
+    return {path.name.removesuffix(PROFILE_SUFFIX): path for path in files}
+
+
+def is_profile(name: str) -> bool:
+    return name in built_in_profiles() or name.endswith(PROFILE_SUFFIX)
+
+
+def load_profile(name: str, relative_to: Path = Path()) -> Profile:
+    """A built-in profile by its name, or the user's own by its file."""
+    known = built_in_profiles()
+    if not is_profile(name):
+        raise InputError(
+            f"unknown model profile {name!r}. {suggestion(name, list(known))} "
+            f"For a model of your own, name a *{PROFILE_SUFFIX} file; `kvconform profile` writes one."
+        )
+    path = known.get(name) or relative_to / name
+    return _read_profile(path.absolute(), path.stat().st_mtime_ns if path.exists() else 0)
+
+
+@functools.cache
+def _read_profile(path: Path, _modified: int) -> Profile:
+    document = validated(read_yaml(path), "model-profile", path)
+    folder = path.parent / document["tokenizer"]
+    return Profile(
+        name=document["name"],
+        tokenizer=str(folder) if folder.is_dir() else document["tokenizer"],
+        fingerprint=document["fingerprint"],
+        max_model_len=document["max_model_len"],
+        rebuild=document.get("rebuild"),
+        config=document["config"],
+    )

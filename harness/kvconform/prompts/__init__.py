@@ -1,0 +1,1 @@
+"""Text that has exactly the lengths and the sharing of a trace."""

@@ -1,0 +1,139 @@
+"""Prompt text. These bytes are a contract: the same trace, tokenizer and seed give them in every release.
+
+A block opens with its rank among its siblings, spelt in words, lowest digit first. That makes siblings
+differ as early as they can. The rest of the block is filler drawn from a hash of its path.
+"""
+
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvconform.errors import InputError
+from kvconform.models.tokenizer import Tokenizer, load_tokenizer
+from kvconform.prompts.vocabulary import Vocabulary, safe_vocabulary
+from kvconform.support.seeded import STEP, Keys, mix, seed_key
+from kvconform.traces.trace import Ints, Trace
+
+_MOST_SIBLINGS = 2**30
+_DRAWS_PER_HASH = 4
+
+
+def sibling_ranks(trace: Trace) -> Ints:
+    """For each node, how many children its parent had before it."""
+    order = np.argsort(trace.parents, kind="stable")
+    grouped = trace.parents[order]
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - grouped.searchsorted(grouped)
+    return ranks
+
+
+def rank_digits(words: int) -> int:
+    return next(digits for digits in range(1, 32) if words**digits >= _MOST_SIBLINGS)
+
+
+class PromptWriter:
+    def __init__(
+        self, trace: Trace, vocabulary: Vocabulary, seed: int = 0, server_adds_bos: bool = False
+    ) -> None:
+        self._trace = trace
+        self._vocabulary = vocabulary
+        self._bos = int(server_adds_bos)
+        fillers = vocabulary.words[: vocabulary.fillers]
+        self._width = len(fillers[0])
+        self._filler_bytes = np.frombuffer("".join(fillers).encode(), dtype=f"V{self._width}")
+        self._steps = np.arange(1, trace.block_size // _DRAWS_PER_HASH + 2, dtype=np.uint64) * STEP
+
+        ranks = sibling_ranks(trace)
+        _refuse_impossible(trace, ranks, len(vocabulary.words), self._bos)
+        self._keys, parent_keys = _path_keys(trace, ranks, seed)
+        self._openings = _openings(parent_keys, ranks, vocabulary)[:, : trace.block_size]
+        self._has_other_width = (self._openings >= vocabulary.fillers).any(axis=1)
+
+    def text(self, index: int) -> bytes:
+        """ASCII letters and spaces."""
+        path = self._trace.path(index)
+        words = self._word_indices(path, int(self._trace.input_lengths[index]))
+        text = self._filler_bytes.take(words, mode="clip").tobytes()
+        if self._has_other_width[path].any():
+            pieces, done = [], 0
+            for position in np.flatnonzero(words >= self._vocabulary.fillers).tolist():
+                pieces += [
+                    text[done : position * self._width],
+                    self._vocabulary.words[words[position]].encode(),
+                ]
+                done = (position + 1) * self._width
+            text = b"".join([*pieces, text[done:]])
+        return text if self._vocabulary.leading_space else text[1:]
+
+    def _word_indices(self, path: Ints, length: int) -> NDArray[np.uint32]:
+        size = min(self._trace.block_size, length)
+        hashes = mix(self._keys[path, None] + self._steps[: -(-size // _DRAWS_PER_HASH)])
+        words = hashes.astype("<u8", copy=False).view("<u2")[:, :size].astype(np.uint32)
+        words *= np.uint32(self._vocabulary.fillers)
+        words >>= np.uint32(16)
+        words[:, : self._openings.shape[1]] = self._openings[path, :size]
+        flat = words.reshape(-1)
+        # The BOS takes the first block's first place, which pushes its last word out.
+        return (np.delete(flat, size - 1) if self._bos else flat)[: length - self._bos]
+
+
+def _refuse_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> None:
+    if bos and trace.input_lengths.min() < 2:
+        raise InputError(
+            f"request {trace.input_lengths.argmin()} has 1 token, so the server's BOS leaves no text to send. "
+            "Send prompts with add_special_tokens false instead."
+        )
+    room = min(trace.block_size - bos, rank_digits(words))
+    if ranks.max() >= words**room:
+        raise InputError(f"{ranks.max() + 1} sibling blocks cannot all differ within {room} tokens")
+
+
+def _path_keys(trace: Trace, ranks: Ints, seed: int) -> tuple[Keys, Keys]:
+    """Each node's key and its parent's. Keys follow paths, so an edit to a trace changes little text."""
+    depths = np.empty(trace.node_count, dtype=np.int64)
+    depths[trace.nodes] = trace.depths
+    keys = np.empty(trace.node_count + 1, dtype=np.uint64)
+    keys[-1] = seed_key("prompts", seed)  # ROOT is -1
+    for level in np.split(np.argsort(depths, kind="stable"), np.cumsum(np.bincount(depths))[:-1]):
+        keys[level] = mix(mix(keys[trace.parents[level]]) ^ (ranks[level] + 1).astype(np.uint64) * STEP)
+    return keys[:-1], keys[trace.parents]
+
+
+def _openings(parent_keys: Keys, ranks: Ints, vocabulary: Vocabulary) -> NDArray[np.uint32]:
+    """Each node's first words. A digit is rotated by the digits before it, so that rank 0 looks like filler."""
+    base, fillers = len(vocabulary.words), vocabulary.fillers
+    openings = np.empty((len(ranks), rank_digits(base)), dtype=np.uint32)
+    state = ~parent_keys
+    for place in range(openings.shape[1]):
+        ranks, digits = np.divmod(ranks, base)
+        state = mix(state)
+        rotation = (state % np.uint64(fillers)).astype(np.int64)
+        openings[:, place] = np.where(digits < fillers, (digits + rotation) % fillers, digits)
+        state += (digits + 1).astype(np.uint64) * STEP
+    return openings
+
+
+def prompt_writer(
+    trace: Trace, tokenizer: Tokenizer, seed: int = 0, server_adds_bos: bool = False
+) -> PromptWriter:
+    if server_adds_bos and (tokenizer.added_before, tokenizer.added_after) != (1, 0):
+        raise InputError(
+            f"{tokenizer.name}: prompts cannot leave room for one BOS, since this tokenizer adds "
+            f"{tokenizer.added_before} tokens before a text and {tokenizer.added_after} after it"
+        )
+    return PromptWriter(trace, safe_vocabulary(tokenizer), seed, server_adds_bos)
+
+
+def generate_prompts(
+    trace: Trace,
+    tokenizer: str | os.PathLike[str],
+    *,
+    seed: int = 0,
+    server_adds_bos: bool = False,
+    trust_remote_code: bool = False,
+) -> Iterator[str]:
+    """One prompt for each request. The tokenizer is a profile name, a hub name or a folder."""
+    writer = prompt_writer(trace, load_tokenizer(tokenizer, trust_remote_code), seed, server_adds_bos)
+    return (writer.text(index).decode() for index in range(len(trace)))
