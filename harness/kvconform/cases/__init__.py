@@ -1,0 +1,1 @@
+"""Case files, and the folders that they materialize to."""

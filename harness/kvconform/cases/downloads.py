@@ -1,0 +1,59 @@
+"""Public traces, pinned by SHA-256."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import urlsplit
+
+from tqdm import tqdm
+
+from kvconform.errors import InputError, UnavailableError
+from kvconform.support.files import atomic_file, file_sha256
+from kvconform.support.places import cache_dir
+
+_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class TraceAccess:
+    folders: tuple[Path, ...] = ()
+    download: bool = False
+
+
+def check_sha256(place: object, found: str, pinned: str) -> None:
+    if found != pinned.lower():
+        raise InputError(f"{place}: checksum mismatch: its SHA-256 is {found}, and the case pins {pinned}")
+
+
+def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
+    name = PurePosixPath(urlsplit(url).path).name
+    for folder in access.folders:
+        if not folder.is_dir():
+            raise InputError(f"--trace-dir {folder}: not a folder")
+    cached = cache_dir("traces", sha256.lower(), name)
+    for path in [*(folder / name for folder in access.folders), cached]:
+        if path.is_file():
+            check_sha256(path, file_sha256(path), sha256)
+            return path
+    if not access.download:
+        raise UnavailableError(
+            f"{name} is not on this machine. Give --download, or --trace-dir with its folder."
+        )
+    _download(url, sha256, cached)
+    return cached
+
+
+def _download(url: str, sha256: str, target: Path) -> None:
+    import requests
+
+    digest = hashlib.sha256()
+    with atomic_file(target) as file, tqdm(desc=target.name, unit="B", unit_scale=True, disable=None) as bar:
+        try:
+            with requests.get(url, stream=True, timeout=_TIMEOUT_S) as reply:
+                reply.raise_for_status()
+                for chunk in reply.iter_content(2**20):
+                    digest.update(chunk)
+                    bar.update(file.write(chunk))
+        except requests.RequestException as error:
+            raise InputError(f"{url}: the download failed: {error}") from None
+        check_sha256(url, digest.hexdigest(), sha256)

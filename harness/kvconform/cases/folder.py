@@ -1,0 +1,109 @@
+"""A case folder as read back from disk. It is our own output, so damage is a failed check."""
+
+import re
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+
+from kvconform.cases.rows import CSV_COLUMNS, CaseRow
+from kvconform.errors import CheckFailure, InputError
+from kvconform.support.documents import Document, parse_json, schema_problem
+from kvconform.support.files import reading
+
+PUBLIC_CSV = "public/frontier.csv"
+MANIFEST = "public/manifest.json"
+SUMMARY = "public/summary.json"
+PRIVATE_JSONL = "private/real_requests.jsonl"
+DATASET = "private/dataset.jsonl"
+
+_PUBLIC_LINE = re.compile(r"(\d+\.\d{12}),([1-9]\d*),([1-9]\d*),(-?\d+),((?:-?\d+(?:\|-?\d+)*)?)\|?")
+_PRIVATE_KEYS = [field.name for field in fields(CaseRow)]
+_PRIVATE_TYPES = [int, float, int, int, int, list, dict]
+
+
+@dataclass(frozen=True)
+class PublicRow:
+    arrived_at: str
+    input_length: int
+    output_length: int
+    session_id: int
+    block_ids: list[int]
+
+
+@dataclass(frozen=True)
+class CaseFolder:
+    root: Path
+
+    def text(self, name: str) -> str:
+        try:
+            with reading(self.root / name):
+                return (self.root / name).read_bytes().decode()
+        except InputError as error:
+            raise CheckFailure(str(error)) from None
+
+    def json_lines(self, name: str) -> list[Document]:
+        return [self._object(line, f"{name}, line {n}") for n, line in enumerate(self._lines(name), 1)]
+
+    @cached_property
+    def manifest(self) -> Document:
+        return self._document(MANIFEST, "manifest")
+
+    @cached_property
+    def summary(self) -> Document | None:
+        return self._document(SUMMARY, "summary") if (self.root / SUMMARY).exists() else None
+
+    @cached_property
+    def public_rows(self) -> list[PublicRow]:
+        header, *lines = self._lines(PUBLIC_CSV)
+        if header != ",".join(CSV_COLUMNS) or not lines:
+            raise CheckFailure(
+                f"{PUBLIC_CSV}: not the header {','.join(CSV_COLUMNS)} and then rows, with LF ends"
+            )
+        rows = []
+        for number, line in enumerate(lines, 2):
+            if not (cells := _PUBLIC_LINE.fullmatch(line)):
+                raise CheckFailure(
+                    f"{PUBLIC_CSV}, line {number}: not a time, three whole numbers and block ids"
+                )
+            ids = [int(part) for part in cells[5].split("|") if part]
+            rows.append(PublicRow(cells[1], int(cells[2]), int(cells[3]), int(cells[4]), ids))
+        return rows
+
+    @cached_property
+    def rows(self) -> list[CaseRow]:
+        rows = []
+        for number, row in enumerate(self.json_lines(PRIVATE_JSONL), 1):
+            if list(row) != _PRIVATE_KEYS or list(map(type, row.values())) != _PRIVATE_TYPES:
+                raise CheckFailure(
+                    f"{PRIVATE_JSONL}, line {number}: not the v1 fields {', '.join(_PRIVATE_KEYS)}"
+                )
+            prompt = row["body"].get("prompt")
+            if not (
+                isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) == {int})
+            ):
+                raise CheckFailure(
+                    f"{PRIVATE_JSONL}, line {number}: body.prompt is neither text nor token ids"
+                )
+            rows.append(CaseRow(**row))
+        return rows
+
+    def _lines(self, name: str) -> list[str]:
+        *lines, rest = self.text(name).split("\n")
+        if rest or not lines:
+            raise CheckFailure(f"{name}, line {len(lines) + 1}: the file is empty or cut short")
+        return lines
+
+    def _object(self, text: str, where: str) -> Document:
+        try:
+            value = parse_json(text, where)
+        except InputError as error:
+            raise CheckFailure(str(error)) from None
+        if not isinstance(value, dict):
+            raise CheckFailure(f"{where}: not a JSON object")
+        return value
+
+    def _document(self, name: str, schema: str) -> Document:
+        document = self._object(self.text(name), name)
+        if problem := schema_problem(document, schema):
+            raise CheckFailure(f"{name}: {problem}")
+        return document

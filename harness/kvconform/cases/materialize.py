@@ -1,0 +1,180 @@
+"""Writing case folders in the qwen30-latency-case-v1 format. Other tools hash these bytes."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconform.cases import folder
+from kvconform.cases.base_pair import read_base_pair
+from kvconform.cases.case import Case
+from kvconform.cases.fixed import FixedShape
+from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow
+from kvconform.cases.workload import Workload, fixed_shape
+from kvconform.datasets.formats import DATASET_FORMATS
+from kvconform.datasets.writing import write_dataset
+from kvconform.errors import InputError
+from kvconform.estimates.tiers import estimate
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.prompts.text import prompt_writer
+from kvconform.support.documents import Document, json_text, read_json
+from kvconform.support.files import atomic_files, file_sha256, refuse_overwriting
+from kvconform.support.progress import progress
+from kvconform.traces.trace import Trace
+
+DEFAULT_RATE_WINDOW_S = 600
+_DESCRIPTIONS = {
+    False: "fixed-shape: deterministic token IDs, uniform TP-normalized QPS, no prefix reuse",
+    True: "trace-derived: exact input/arrival/session/prefix; output override only",
+}
+_SUMMARY_SCHEMA = "kvconform-summary-v1"
+
+
+@dataclass(frozen=True)
+class _Load:
+    is_trace: bool
+    per_gpu_rate: float
+    tp: int
+
+
+def materialize_fixed(shape: FixedShape, tokenizer: Tokenizer, root: Path) -> Document:
+    with atomic_files(root, _replaced_files(root)) as staging:
+        return _write_v1(staging, root, shape.rows(tokenizer), _Load(False, shape.per_gpu_rate, shape.tp))
+
+
+def materialize_base_pair(
+    public: Path, private: Path, output_tokens: int, tp: int, rate_window_s: float, root: Path
+) -> Document:
+    _keep_inputs(root, [public, private])
+    rows = [row.with_output_length(output_tokens) for row in read_base_pair(public, private)]
+    with atomic_files(root, _replaced_files(root)) as staging:
+        return _write_v1(staging, root, rows, _Load(True, len(rows) / rate_window_s, tp))
+
+
+def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root: Path) -> Document:
+    trace, spec = workload.trace, case.spec
+    source = spec.get("source", {})
+    _keep_inputs(
+        root,
+        [
+            case.file(source[key])
+            for key in ("base_public", "base_private", "file")
+            if isinstance(source.get(key), str)
+        ],
+    )
+    window = None if case.is_fixed else spec.get("rate_window_s", DEFAULT_RATE_WINDOW_S)
+    load = _Load(
+        not case.is_fixed, len(trace) / window if window else fixed_shape(case).per_gpu_rate, case.tp
+    )
+    with atomic_files(
+        root, (*_replaced_files(root), folder.SUMMARY, *[folder.DATASET] * ("dataset" in spec))
+    ) as staging:
+        manifest = _write_v1(
+            staging, root, _case_rows(case, workload, tokenizer), load, case.has_generated_text
+        )
+        if "dataset" in spec:
+            format, seed = DATASET_FORMATS[spec["dataset"]], spec.get("seed", 0)
+            write_dataset(staging / folder.DATASET, trace, tokenizer, format, [], seed, case.server_adds_bos)
+        ideal = estimate(trace, block_size=BLOCK_SIZE)
+        summary = {
+            "schema": _SUMMARY_SCHEMA,
+            "case": case.id,
+            "tokenizer_fingerprint": tokenizer.fingerprint,
+            "dropped": workload.dropped,
+            "rate_window_s": window,
+            "dataset_sha256": file_sha256(staging / folder.DATASET) if "dataset" in spec else None,
+            "estimated_prefix_reuse": ideal.as_json(),
+        }
+        (staging / folder.SUMMARY).write_bytes(json_text(summary).encode())
+        return manifest
+
+
+def text_bodies(
+    trace: Trace, tokenizer: Tokenizer, seed: int = 0, server_adds_bos: bool = False
+) -> Iterator[Document]:
+    """A completions request for each of the trace's."""
+    writer = prompt_writer(trace, tokenizer, seed, server_adds_bos)
+    for index, output in enumerate(trace.output_lengths.tolist()):
+        yield {
+            "prompt": writer.text(index).decode(),
+            "add_special_tokens": server_adds_bos,
+            "min_tokens": output,
+            "max_tokens": output,
+            "ignore_eos": True,
+        }
+
+
+def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:
+    trace = workload.trace
+    if case.is_fixed:
+        return fixed_shape(case).rows(tokenizer)
+    if workload.base_rows:
+        picked = zip(workload.source_indices, trace.output_lengths.tolist(), strict=True)
+        return [workload.base_rows[index].with_output_length(output) for index, output in picked]
+    return (
+        CaseRow(
+            source_index=workload.source_indices[index],
+            arrived_at=round(float(trace.arrivals[index] - trace.arrivals[0]), 9),
+            input_length=int(trace.input_lengths[index]),
+            output_length=int(trace.output_lengths[index]),
+            session_id=int(trace.sessions[index]),
+            runtime_block_ids=trace.block_keys(index, BLOCK_SIZE).tolist(),
+            body=body,
+        )
+        for index, body in enumerate(
+            text_bodies(trace, tokenizer, case.spec.get("seed", 0), case.server_adds_bos)
+        )
+    )
+
+
+def _keep_inputs(root: Path, inputs: list[Path]) -> None:
+    for name in (folder.PUBLIC_CSV, folder.PRIVATE_JSONL):
+        refuse_overwriting(root / name, inputs)
+
+
+def _replaced_files(root: Path) -> tuple[str, ...]:
+    """The v1 files, and the extras of an earlier case, which would describe the wrong requests."""
+    names = [folder.PRIVATE_JSONL, folder.PUBLIC_CSV, folder.MANIFEST]
+    with suppress(InputError):
+        summary = read_json(root / folder.SUMMARY)
+        if isinstance(summary, dict) and summary.get("schema") == _SUMMARY_SCHEMA:
+            names += [folder.SUMMARY, *[folder.DATASET] * bool(summary.get("dataset_sha256"))]
+    return tuple(names)
+
+
+def _write_v1(
+    staging: Path, root: Path, rows: Iterable[CaseRow], load: _Load, trailing_bar: bool = False
+) -> Document:
+    vector = hashlib.sha256()
+    arrivals, outputs = [], set()
+    with (
+        (staging / folder.PUBLIC_CSV).open("wb") as public,
+        (staging / folder.PRIVATE_JSONL).open("wb") as private,
+    ):
+        public.write(",".join(CSV_COLUMNS).encode() + b"\n")
+        for row in progress(rows, "materializing"):
+            public.write(row.public_line(trailing_bar).encode())
+            private.write(row.private_line().encode())
+            vector.update(row.vector_line().encode())
+            arrivals.append(row.arrived_at)
+            outputs.add(row.output_length)
+    manifest = {
+        "schema": "qwen30-latency-case-v1",
+        "description": _DESCRIPTIONS[load.is_trace],
+        "prefix_caching": load.is_trace,
+        "requests": len(arrivals),
+        "output_tokens": sorted(outputs),
+        "first_arrival_s": arrivals[0],
+        "last_arrival_s": arrivals[-1],
+        "tensor_parallel_size": load.tp,
+        "per_gpu_offered_request_rate": load.per_gpu_rate,
+        "global_offered_request_rate": load.per_gpu_rate * load.tp,
+        "public_csv": str(root.resolve() / folder.PUBLIC_CSV),
+        "public_csv_sha256": file_sha256(staging / folder.PUBLIC_CSV),
+        "private_jsonl": str(root.resolve() / folder.PRIVATE_JSONL),
+        "private_jsonl_sha256": file_sha256(staging / folder.PRIVATE_JSONL),
+        "row_vector_sha256": vector.hexdigest(),
+    }
+    (staging / folder.MANIFEST).write_bytes(json_text(manifest).encode())
+    return manifest

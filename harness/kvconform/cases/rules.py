@@ -1,0 +1,129 @@
+"""What any case folder must satisfy by itself. Both `kvconform verify` and the checks apply these."""
+
+import hashlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator
+
+from kvconform.cases.folder import DATASET, MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, SUMMARY, CaseFolder
+from kvconform.cases.rows import BLOCK_SIZE
+from kvconform.errors import CheckFailure
+
+_TELLING_CHARACTERS = 24
+
+
+def schema_problems(folder: CaseFolder) -> Iterator[str]:
+    for part in ("manifest", "summary", "public_rows", "rows"):
+        try:
+            getattr(folder, part)
+        except CheckFailure as failure:
+            yield str(failure)
+
+
+def block_count_problems(folder: CaseFolder) -> Iterator[str]:
+    for index, row in enumerate(folder.public_rows):
+        expected = row.input_length // BLOCK_SIZE if folder.manifest["prefix_caching"] else 0
+        if len(row.block_ids) != expected:
+            yield f"request {index} ({row.input_length} tokens) has {len(row.block_ids)} block ids, not {expected}"
+
+
+def agreement_problems(folder: CaseFolder) -> Iterator[str]:
+    counts = len(folder.public_rows), len(folder.rows), folder.manifest["requests"]
+    if len(set(counts)) > 1:
+        yield "the public file has {} rows, the private one {}, and the manifest says {}".format(*counts)
+    for index, (public, private) in enumerate(zip(folder.public_rows, folder.rows, strict=False)):
+        pairs = {
+            "arrival": (public.arrived_at, f"{private.arrived_at:.12f}"),
+            "input length": (public.input_length, private.input_length),
+            "output length": (public.output_length, private.output_length),
+            "session": (public.session_id, private.session_id),
+            "block ids": (public.block_ids, private.runtime_block_ids),
+            "min_tokens": (public.output_length, private.body.get("min_tokens")),
+            "max_tokens": (public.output_length, private.body.get("max_tokens")),
+            "ignore_eos": (True, private.body.get("ignore_eos")),
+        }
+        if differing := [name for name, (one, other) in pairs.items() if one != other]:
+            yield f"request {index}: the public and private rows disagree on {', '.join(differing)}"
+    if folder.manifest["output_tokens"] != sorted({row.output_length for row in folder.rows}):
+        yield "the manifest's output_tokens are not the rows' output lengths"
+
+
+def privacy_problems(folder: CaseFolder) -> Iterator[str]:
+    # Each known file has a closed shape, and a stranger could hold anything.
+    yield from schema_problems(folder)
+    for path in sorted((folder.root / "public").rglob("*")):
+        if (name := path.relative_to(folder.root).as_posix()) not in (PUBLIC_CSV, MANIFEST, SUMMARY):
+            yield f"{name} is not part of the format, so nothing vouches that it is public"
+    if not folder.manifest["prefix_caching"] and any(row.block_ids for row in folder.public_rows):
+        yield f"{PUBLIC_CSV} has ids, and in a fixed case they could only be token ids"
+    free_text = json.dumps([folder.manifest, (folder.summary or {}).get("case")])
+    for index, row in enumerate(folder.rows):
+        opening = json.dumps(row.body["prompt"][:_TELLING_CHARACTERS])[1:-1].strip()
+        if len(row.body["prompt"]) >= _TELLING_CHARACTERS and opening and opening in free_text:
+            yield f"the start of request {index}'s prompt is in the public folder"
+
+
+def arrival_problems(folder: CaseFolder) -> Iterator[str]:
+    manifest = folder.manifest
+    arrivals = [row.arrived_at for row in folder.rows]
+    for index, (before, arrival) in enumerate(itertools.pairwise([0.0, *arrivals])):
+        if not before <= arrival < math.inf:
+            yield f"request {index} arrives at {arrival} s, after one at {before} s"
+    rate = manifest["per_gpu_offered_request_rate"]
+    expected = {
+        "first_arrival_s": arrivals[0],
+        "last_arrival_s": arrivals[-1],
+        "global_offered_request_rate": rate * manifest["tensor_parallel_size"],
+    }
+    if folder.summary and folder.summary["rate_window_s"]:
+        expected["per_gpu_offered_request_rate"] = len(arrivals) / folder.summary["rate_window_s"]
+    for key, value in expected.items():
+        if not math.isclose(manifest[key], value, rel_tol=1e-12):
+            yield f"the manifest's {key} is {manifest[key]}, not {value}"
+    if not manifest["prefix_caching"]:
+        for index, arrival in enumerate(arrivals):
+            if not math.isclose(
+                arrival, due := index / expected["global_offered_request_rate"], rel_tol=1e-12
+            ):
+                yield f"request {index} arrives at {arrival} s, and the rate puts it at {due} s"
+
+
+def hash_problems(folder: CaseFolder) -> Iterator[str]:
+    stated = [
+        (PUBLIC_CSV, folder.text(PUBLIC_CSV), folder.manifest["public_csv_sha256"]),
+        (PRIVATE_JSONL, folder.text(PRIVATE_JSONL), folder.manifest["private_jsonl_sha256"]),
+        (
+            "the row vector",
+            "".join(row.vector_line() for row in folder.rows),
+            folder.manifest["row_vector_sha256"],
+        ),
+    ]
+    if folder.summary and folder.summary["dataset_sha256"]:
+        stated.append((DATASET, folder.text(DATASET), folder.summary["dataset_sha256"]))
+    for name, text, digest in stated:
+        if (found := hashlib.sha256(text.encode()).hexdigest()) != digest:
+            yield f"{name} hashes to {found}, but {digest} is stated"
+
+
+def fixed_sharing_problems(folder: CaseFolder) -> Iterator[str]:
+    if folder.manifest["prefix_caching"]:
+        return
+    first_with: dict[object, int] = {}
+    for index, row in enumerate(folder.rows):
+        prompt = row.body["prompt"]
+        if isinstance(prompt, str) or len(prompt) != row.input_length:
+            yield f"request {index}: its prompt is not {row.input_length} token ids"
+        elif first_with.setdefault(prompt[0], index) != index:
+            yield f"request {index} starts with the same token as request {first_with[prompt[0]]}"
+
+
+FOLDER_RULES: dict[str, Callable[[CaseFolder], Iterator[str]]] = {
+    "files match their schemas": schema_problems,
+    "only complete blocks have ids": block_count_problems,
+    "public and private rows agree": agreement_problems,
+    "nothing private is public": privacy_problems,
+    "arrivals and rates": arrival_problems,
+    "hashes": hash_problems,
+    "fixed requests share nothing": fixed_sharing_problems,
+}

@@ -1,0 +1,51 @@
+"""A dataset in a few readable lines, so that a diff names the request that changed and says how."""
+
+import hashlib
+from pathlib import Path
+
+from kvconform.cases.case import Case
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.rows import CaseRow
+from kvconform.support.documents import compact_json
+
+_LISTED = 1000
+_GROUP = 500
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(compact_json(value).encode()).hexdigest()[:8]
+
+
+def snapshot_path(case: Case) -> Path:
+    return case.path.parent / "__snapshots__" / f"{case.id}.txt"
+
+
+def snapshot_text(folder: CaseFolder) -> str:
+    manifest, summary = folder.manifest, folder.summary
+    assert summary
+    hits = summary["estimated_prefix_reuse"]["per_request"]
+    lines = [
+        "kvconform-snapshot-v1",
+        f"tokenizer {summary['tokenizer_fingerprint']}",
+        f"requests {manifest['requests']}, dropped {summary['dropped']}",
+        f"tp {manifest['tensor_parallel_size']}, global rate {manifest['global_offered_request_rate']}",
+        f"public {manifest['public_csv_sha256']}",
+        f"private {manifest['private_jsonl_sha256']}",
+        *([f"dataset {summary['dataset_sha256']}"] if summary["dataset_sha256"] else []),
+    ]
+    lines += [_request_line(index, row, hits[index]) for index, row in enumerate(folder.rows[:_LISTED])]
+    for start in range(_LISTED, len(folder.rows), _GROUP):
+        group = folder.rows[start : start + _GROUP]
+        lines.append(
+            f"#{start}-{start + len(group) - 1} at={group[0].arrived_at:.6f} "
+            f"in={sum(row.input_length for row in group)} out={sum(row.output_length for row in group)} "
+            f"hit={sum(hits[start : start + _GROUP])} rows={_short_hash([vars(row) for row in group])}"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _request_line(index: int, row: CaseRow, hit: int) -> str:
+    return (
+        f"#{index} at={round(row.arrived_at, 6)} in={row.input_length} out={row.output_length} "
+        f"session={row.session_id} hit={hit} prompt={_short_hash(row.body['prompt'])}"
+    )

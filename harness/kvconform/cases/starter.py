@@ -1,0 +1,94 @@
+"""A first cases/ folder that passes as it is."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from kvconform.cases.case import DEVIATIONS_FILE, load_cases
+from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.materialize import materialize_case
+from kvconform.cases.snapshot import snapshot_path, snapshot_text
+from kvconform.cases.workload import load_workload
+from kvconform.errors import InputError
+from kvconform.models.profiles import PROFILE_SUFFIX
+from kvconform.models.tokenizer import profile_tokenizer
+from kvconform.support.documents import Document, yaml_text
+from kvconform.support.files import atomic_folder, write_text
+from kvconform.support.places import FIXTURES, SCHEMAS
+
+TRACE_REQUESTS = 200
+_SCHEMA = "case.schema.json"
+_STARTERS: dict[str, Document] = {
+    "short": {
+        "description": "Short prompts that share nothing, at a steady rate.",
+        "kind": "fixed",
+        "input_tokens": 256,
+        "output_tokens": 32,
+        "requests": 32,
+        "per_gpu_rate": 8,
+    },
+    "chat": {
+        "description": "Conversations under one system prompt, on the engine's defaults.",
+        "kind": "trace",
+        "source": {"generator": "chat", "seed": 1},
+    },
+    "churn": {
+        "description": "Repeats in a cache that is too small for them, to check eviction.",
+        "kind": "trace",
+        "source": {"generator": "churn", "seed": 1},
+        "engine": {"block_size": 16, "num_blocks": 200, "max_model_len": 1024},
+    },
+}
+_LMCACHE_STARTER: Document = {
+    "description": "With --lmcache: every hit must come from LMCache, also after vLLM restarts.",
+    "kind": "trace",
+    "source": {"generator": "chat", "seed": 1, "prefix_tokens": 256, "turn_tokens": 300},
+    "engine": {"block_size": 16, "prefix_caching": False},
+    "lmcache": {},
+}
+
+
+def own_trace_case(folder: Path, files: list[Path], reader: Document, requests: int) -> Document:
+    return {
+        "description": "The start of our own trace.",
+        "kind": "trace",
+        "source": {"file": [os.path.relpath(file.resolve(), folder.resolve()) for file in files], **reader},
+        "window": {"requests": min(requests, TRACE_REQUESTS)},
+        "over_length": "drop",
+    }
+
+
+def write_starter(
+    folder: Path,
+    model: str | Document,
+    own_trace: Document | None,
+    tokenizer_folder: str | None,
+    trust_remote_code: bool,
+) -> list[str]:
+    """`model` is a built-in profile's name or a whole profile. Returns the new cases' ids."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: already there and not empty. Name another folder.")
+    files = {
+        _SCHEMA: (SCHEMAS / _SCHEMA).read_text(),
+        DEVIATIONS_FILE: (FIXTURES / DEVIATIONS_FILE).read_text(),
+    }
+    if not isinstance(model, str):
+        files[model["name"] + PROFILE_SUFFIX], model = yaml_text(model), model["name"] + PROFILE_SUFFIX
+    for name, case in (
+        _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
+    ).items():
+        files[f"{name}.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n" + yaml_text(
+            {"version": 1, "model": model} | case, block=True
+        )
+
+    # Built beside its final place, so that relative paths mean the same there.
+    with atomic_folder(folder) as staging, tempfile.TemporaryDirectory() as scratch:
+        for name, text in files.items():
+            write_text(staging / name, text)
+        cases = load_cases([staging])
+        tokenizer = profile_tokenizer(cases[0].profile, tokenizer_folder, trust_remote_code)
+        for case in cases:
+            materialize_case(case, load_workload(case, TraceAccess()), tokenizer, Path(scratch, case.id))
+            write_text(snapshot_path(case), snapshot_text(CaseFolder(Path(scratch, case.id))))
+    return [case.id for case in cases]
