@@ -1,0 +1,132 @@
+"""What vLLM's scheduler and LMCache say in their logs."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.support.documents import Document
+from kvconform.support.files import reading
+
+RequestId = int | str
+
+_START = re.compile(r"Request (\S+) started running, prompt: (\d+), computed: (\d+)")
+_PREEMPTION = re.compile(r"Request (\S+) preempted")
+_KV_CHECK = re.compile(r"Request (\S+) KV checked, reused: (\d+), wrong: (\d+)")
+_SERVER_HIT = re.compile(
+    r"Prefetch request completed \(L1\+L2\): (\d+)/\d+ retained keys.*?external_request_id=([^\s,)]+)"
+)
+_CONNECTOR_HIT = re.compile(r"Reqid: (\S+), Total tokens \d+, .*?LMCache hit tokens: (\d+|None)")
+_VERSION = re.compile(r"LLM engine \(v(\d[\w.+]*)\)")
+
+
+@dataclass(frozen=True)
+class Start:
+    prompt_tokens: int
+    computed_tokens: int
+
+
+@dataclass
+class EngineLog:
+    starts: dict[RequestId, list[Start]] = field(default_factory=dict)
+    """In order of first start. Only that one is a prefix hit; a later one follows a preemption."""
+    preempted: list[RequestId] = field(default_factory=list)
+    kv_checks: dict[RequestId, tuple[int, int]] = field(default_factory=dict)
+    """Tokens reused, and how many of them had wrong KV."""
+    server_hit_chunks: dict[RequestId, int] = field(default_factory=dict)
+    connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
+    vllm_version: str | None = None
+
+    def first_starts(self) -> list[Start]:
+        """By request number where the ids are numbered without gaps, else in the order of the log."""
+        numbers = {
+            name: re.fullmatch(r"(?:cmpl-|chatcmpl-)?(\d+)(?:-0)?(?:-[0-9a-f]{8})?", str(name))
+            for name in self.starts
+        }
+        by_number = {int(found[1]): name for name, found in numbers.items() if found}
+        numbered = (
+            len(by_number) == len(self.starts) > 0 and max(by_number) - min(by_number) == len(by_number) - 1
+        )
+        names = [by_number[number] for number in sorted(by_number)] if numbered else list(self.starts)
+        return [self.starts[name][0] for name in names]
+
+
+def _request_id(text: str) -> RequestId:
+    return int(text) if re.fullmatch(r"0|[1-9][0-9]{0,99}", text) else text
+
+
+def parse_log(lines: Iterable[str]) -> EngineLog:
+    log = EngineLog()
+    for line in lines:
+        for name, prompt, computed in _START.findall(line):
+            log.starts.setdefault(_request_id(name), []).append(Start(int(prompt), int(computed)))
+        log.preempted += map(_request_id, _PREEMPTION.findall(line))
+        for name, reused, wrong in _KV_CHECK.findall(line):
+            log.kv_checks.setdefault(_request_id(name), (int(reused), int(wrong)))
+        for chunks, name in _SERVER_HIT.findall(line):
+            log.server_hit_chunks.setdefault(_request_id(name), int(chunks))
+        for name, tokens in _CONNECTOR_HIT.findall(line):
+            if tokens != "None":  # the lookup was still under way, and a later line has its result
+                log.connector_hit_tokens.setdefault(_request_id(name), int(tokens))
+        if version := _VERSION.search(line):
+            log.vllm_version = version[1]
+    return log
+
+
+def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
+    with reading(path), path.open(encoding="utf-8", errors="replace") as file:
+        if offset:
+            file.seek(offset)
+        return parse_log(line for line in file if containing in line)
+
+
+def summarize_log(
+    path: str, estimated_hit_tokens: int | None, estimated_lmcache_tokens: int | None, chunk_size: int
+) -> Document:
+    log = read_log(Path(path))
+    summary = _scheduler_summary(log, estimated_hit_tokens) if log.starts or log.preempted else {}
+    server = {name: chunks * chunk_size for name, chunks in log.server_hit_chunks.items()}
+    # A log with both forms tells of the same requests twice, so the two are never added.
+    for form, hits in (("server", server), ("connector", log.connector_hit_tokens)):
+        if hits:
+            section: Document = {
+                "hit_tokens": sum(hits.values()),
+                "hit_tokens_by_request": {str(name): tokens for name, tokens in hits.items()},
+            }
+            if estimated_lmcache_tokens is not None:
+                section["estimated_hit_tokens"] = estimated_lmcache_tokens
+                section["matches_estimate"] = section["hit_tokens"] == estimated_lmcache_tokens
+            summary[f"lmcache_{form}"] = section
+    if not summary:
+        raise InputError(
+            f"{path}: no scheduler line ('Request N started running, ...') and no LMCache hit line is in this log. "
+            "Stock vLLM does not write the first; docs/gating.md says how to get them."
+        )
+    return summary | {"stdout_log": path}
+
+
+def _scheduler_summary(log: EngineLog, estimate: int | None) -> Document:
+    computed = [[start.computed_tokens for start in starts] for starts in log.starts.values()]
+    totals = {
+        "all_starts": sum(map(sum, computed)),
+        "first_start_per_request": sum(tokens[0] for tokens in computed),
+        "last_start_per_request": sum(tokens[-1] for tokens in computed),
+        "max_per_request": sum(map(max, computed)),
+    }
+    repeated = {name: starts for name, starts in log.starts.items() if len(starts) > 1}
+    summary: Document = {
+        "computed_tokens": totals,
+        "preempted_request_ids": log.preempted,
+        "preemptions": len(log.preempted),
+        "repeated_request_ids": sorted(repeated, key=lambda name: (isinstance(name, str), name)),
+        "repeated_starts": {
+            str(name): [vars(start) for start in starts] for name, starts in repeated.items()
+        },
+        "starts_total": sum(map(len, computed)),
+        "unique_requests": len(computed),
+    }
+    if estimate is not None:
+        summary["estimated_prefix_hit_tokens"] = estimate
+        summary["matches_estimate"] = {way: total == estimate for way, total in totals.items()}
+    return summary

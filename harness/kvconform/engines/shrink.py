@@ -1,0 +1,112 @@
+"""From a run whose hits differ from the estimate to a small case that still shows it."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from kvconform.cases.case import Case, EngineSettings
+from kvconform.cases.materialize import text_bodies
+from kvconform.engines.engine import Engine
+from kvconform.engines.runs import expected_hits, new_salt
+from kvconform.estimates.vllm import blocks_held
+from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.support.documents import yaml_text
+from kvconform.support.files import write_text
+from kvconform.traces.trace import Trace
+from kvconform.traces.writer import mooncake_rows
+
+Launcher = Callable[[EngineSettings], AbstractContextManager[Engine]]
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    trace: Trace
+    settings: EngineSettings
+
+
+@dataclass(frozen=True)
+class Shrinker:
+    case: Case
+    tokenizer: Tokenizer
+    assumed_rules: str | None
+    deadline: float
+
+    def shrink(self, trace: Trace, engine: Engine, launch: Launcher | None) -> Shrunk | None:
+        """None if the difference does not come back with generated text, or not in time."""
+        geometry = engine.geometry
+        settings = EngineSettings(
+            geometry.block_size, geometry.num_blocks, self.case.engine.max_model_len, geometry.prefix_caching
+        )
+        failing = self._failing_start(trace, engine)
+        if failing is None:
+            return None
+        # Showing an eviction takes enough requests to fill the cache, so a smaller cache takes fewer.
+        usable = int(blocks_held(trace, geometry.block_size).max()) * 5 // 4 + 1
+        was_full = blocks_held(failing, geometry.block_size).sum() >= geometry.num_blocks
+        if launch and was_full and usable < geometry.num_blocks * 3 // 4 and time.monotonic() < self.deadline:
+            length = min(usable * geometry.block_size, geometry.max_model_len)
+            smaller = replace(settings, num_blocks=usable + 1, max_model_len=length)
+            with launch(smaller) as small_engine:
+                if (also_failing := self._failing_start(trace, small_engine)) is not None:
+                    return Shrunk(self._drop_requests(also_failing, small_engine), smaller)
+        return Shrunk(self._drop_requests(failing, engine), settings)
+
+    def _failing_start(self, trace: Trace, engine: Engine) -> Trace | None:
+        """The requests up to the first that differs, sent as the written case will send them."""
+        expected, salt = expected_hits(trace, engine, self.assumed_rules).per_request, new_salt()
+        for index, body in enumerate(text_bodies(trace, self.tokenizer, 0, self.case.server_adds_bos)):
+            if time.monotonic() > self.deadline:
+                break
+            if engine.complete(body, salt).hit != expected[index]:
+                return trace.select(np.arange(index + 1))
+        return None
+
+    def _drop_requests(self, trace: Trace, engine: Engine) -> Trace:
+        """Try without ever shorter stretches, until no single request can go."""
+        stretch = max(len(trace) // 2, 1)
+        while len(trace) > 1 and time.monotonic() < self.deadline:
+            before, start = len(trace), 0
+            while start < len(trace) - 1:
+                kept = np.delete(np.arange(len(trace)), slice(start, min(start + stretch, len(trace) - 1)))
+                if (smaller := self._failing_start(trace.select(kept), engine)) is not None:
+                    trace = smaller
+                elif time.monotonic() < self.deadline:
+                    start += stretch
+                else:
+                    return trace
+            if stretch == 1 and len(trace) == before:
+                break
+            stretch = max(stretch // 2, 1)
+        return trace
+
+
+def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assumed_rules: str | None) -> Path:
+    """Lengths and renumbered ids only: no text, no times, and no name from the user's trace."""
+    profile, model = case.profile, case.profile.name
+    if case.spec["model"] not in built_in_profiles():
+        model += PROFILE_SUFFIX
+        write_text(folder / model, yaml_text(profile.as_document()))
+    engine = vars(shrunk.settings) | {"assume_rules": assumed_rules}
+    rows = [
+        {key: value for key, value in row.items() if key != "timestamp"}
+        for row in mooncake_rows(shrunk.trace)
+    ]
+    document = {
+        "version": 1,
+        "description": f"The last request's hit on {engine_name} differs from the estimate.",
+        "name": f"min-{case.id.removeprefix(profile.name + '-')}"[:64],
+        "model": model,
+        "kind": "trace",
+        "snapshot": False,
+        "server_adds_bos": case.server_adds_bos,
+        "engine": {key: value for key, value in engine.items() if value is not None},
+        "source": {"block_size": shrunk.trace.block_size, "requests": rows},
+    }
+    path = folder / f"{case.id}.min.yaml"
+    write_text(path, yaml_text(document))
+    return path
