@@ -1,0 +1,1 @@
+"""The conformance checks: one rule to a function."""

@@ -1,0 +1,58 @@
+"""The dataset is the one that was reviewed and committed."""
+
+import difflib
+import itertools
+from pathlib import Path
+from typing import Any
+
+from syrupy.assertion import SnapshotAssertion
+from syrupy.data import SnapshotCollections
+from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
+
+from kvconform.cases.case import Case
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.snapshot import snapshot_path, snapshot_text
+from kvconform.checks.helpers import applies_to
+from kvconform.errors import CheckFailure
+from kvconform.support.files import text_lines
+
+_DIFF_LINES = 40
+
+
+def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
+    class BesideTheCase(SingleFileSnapshotExtension):
+        _write_mode = WriteMode.TEXT
+
+        @classmethod
+        def get_location(cls, **_: Any) -> str:
+            return str(path)
+
+        @classmethod
+        def matches_test_location(cls, **_: Any) -> bool:
+            return True
+
+        def read_snapshot_data_from_location(self, **_: Any) -> str | None:
+            return "".join(text_lines(path)) if path.exists() else None
+
+        def discover_snapshots(self, **_: Any) -> SnapshotCollections:
+            """None: syrupy would take the snapshots of cases that were not run for unused, and delete them."""
+            return SnapshotCollections()
+
+    return BesideTheCase
+
+
+@applies_to(lambda case: case.spec.get("snapshot", True))
+def test_snapshot(case: Case, folder: CaseFolder, snapshot: SnapshotAssertion) -> None:
+    """Each request's time, lengths, ideal hit and prompt hash equal the snapshot beside the case file."""
+    path, text = snapshot_path(case), snapshot_text(folder)
+    if text == snapshot.use_extension(_stored_at(path)):
+        return
+    if not path.exists():
+        raise CheckFailure(f"{case.id} has no snapshot yet. --snapshot-update writes it.")
+    diff = difflib.unified_diff(
+        list(text_lines(path)), text.splitlines(keepends=True), "snapshot", "now", n=0
+    )
+    shown = "".join(itertools.islice((line for line in diff if not line.startswith("@@")), _DIFF_LINES))
+    raise CheckFailure(
+        f"{case.id} differs from its snapshot. If that is meant, --snapshot-update accepts it.\n{shown}"
+    )

@@ -1,0 +1,60 @@
+"""The `kvconform` command. Results go to standard output, and all else to standard error."""
+
+import argparse
+import os
+import signal
+import sys
+import warnings
+from importlib.metadata import version
+
+from kvconform.cli import datasets, engines, estimates, folders, suite, traces
+from kvconform.errors import CheckFailure, EngineError, InputError, InputWarning
+
+_INTERRUPTED = 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "kvconform",
+        description="A conformance suite for LLM prefix caching.",
+        epilog="Exit status: 0 fine, 1 a check failed, 2 bad input or usage.",
+    )
+    parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (suite, folders, datasets, estimates, traces, engines):
+        module.add_commands(commands)
+    return parser
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"kvconform: {kind}: {message}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # A cancelled CI job sends SIGTERM, and must clean up just as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if arguments[:1] == ["test"]:
+            return suite.run_checks(arguments[1:])
+        args = _parser().parse_args(arguments)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", InputWarning)
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            status = args.handler(args) or 0
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        _say("error", error)
+        return 2
+    except (CheckFailure, EngineError) as error:
+        _say("failed", error)
+        return 1
+    except KeyboardInterrupt:
+        _say("interrupted", "unfinished outputs were discarded")
+        return _INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,91 @@
+"""Arguments that several commands take."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from kvconform.support import limits
+from kvconform.support.documents import Document
+from kvconform.support.files import refuse_overwriting
+from kvconform.traces.readers import load_trace, trace_files
+from kvconform.traces.readers.formats import FORMATS
+from kvconform.traces.trace import Trace
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+Handler = Callable[[argparse.Namespace], int | None]
+
+
+def command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
+    """The handler's docstring is the command's help."""
+    parser = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__, allow_abbrev=False)
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def count(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= limits.REQUESTS):
+        raise argparse.ArgumentTypeError(
+            f"must be a whole number from 1 to {limits.REQUESTS:,}, not {text!r}"
+        )
+    return int(text)
+
+
+def number(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be finite and positive, not {text!r}")
+    return float(text)
+
+
+def add_trace_input(
+    parser: argparse.ArgumentParser, required: bool = True, model_flag: str = "--model"
+) -> None:
+    group = parser.add_argument_group("the trace")
+    add = group.add_argument
+    add(
+        "-i",
+        "--input",
+        type=Path,
+        nargs="+",
+        action="extend",
+        required=required,
+        metavar="PATH",
+        help="files or folders",
+    )
+    add("--trace-format", choices=FORMATS, help="default: recognized from the fields")
+    add("--trace-block-size", type=count, metavar="N", help="default: the file's own, or its format's")
+    add(model_flag, dest="trace_model", metavar="NAME", help="keep only this model's requests")
+    add("-n", "--max-samples", type=count, metavar="N", help="keep the first N requests")
+    add("--skip-bad-rows", action="store_true", help="count damaged rows and go on")
+
+
+def reader_options(args: argparse.Namespace) -> Document:
+    options = {
+        "format": args.trace_format,
+        "block_size": args.trace_block_size,
+        "model": args.trace_model,
+        "skip_bad_rows": args.skip_bad_rows,
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
+    if output:
+        refuse_overwriting(output, trace_files(args.input))
+    return load_trace(args.input, max_requests=args.max_samples, **reader_options(args))
+
+
+def add_remote_code(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+
+
+def add_tokenizer_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tokenizer", metavar="[PROFILE=]FOLDER", help="take the profile's tokenizer from here"
+    )
+    add_remote_code(parser)
+
+
+def tokenizer_folder(args: argparse.Namespace, profile: str) -> str | None:
+    return args.tokenizer and str(args.tokenizer).removeprefix(f"{profile}=")

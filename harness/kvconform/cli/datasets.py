@@ -1,0 +1,81 @@
+"""gen-dataset."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command, count
+from kvconform.datasets.formats import DATASET_FORMATS, Run
+from kvconform.datasets.writing import sample_of, write_dataset
+from kvconform.models.profiles import is_profile, load_profile
+from kvconform.models.tokenizer import load_tokenizer
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "gen-dataset", _gen_dataset)
+    arguments.add_trace_input(parser)
+    add = parser.add_argument
+    add("--tokenizer", required=True, help="a profile, a hub name or a folder")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("bench_dataset.jsonl"),
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    add("--output-len", type=count, metavar="N", help="default: the trace's, or 128 where it has none")
+    add("--format", choices=DATASET_FORMATS, default="vllm", help="default: %(default)s")
+    add(
+        "--verify",
+        choices=("sample", "full"),
+        default="sample",
+        help="what to re-encode; default: %(default)s",
+    )
+    add("--seed", type=int, default=0, metavar="N", help="chooses the words; default: %(default)s")
+    add("--server-adds-bos", action="store_true", help="leave room in each prompt for the server's BOS")
+    add(
+        "--url",
+        default="http://127.0.0.1:8000",
+        help="the server in the printed command; default: %(default)s",
+    )
+    add("--served-model", metavar="NAME", help="the model in the printed command")
+    arguments.add_remote_code(parser)
+
+
+def _gen_dataset(args: argparse.Namespace) -> None:
+    """Write prompts with exactly a trace's lengths and shared prefixes, for a benchmark tool."""
+    trace = arguments.read_trace(args, args.output)
+    trace = trace.with_output_length(args.output_len) if args.output_len else trace
+    tokenizer, format = load_tokenizer(args.tokenizer, args.trust_remote_code), DATASET_FORMATS[args.format]
+    verified = list(range(len(trace))) if args.verify == "full" else sample_of(trace)
+    results = sys.stderr if args.output == Path("/dev/stdout") else sys.stdout
+    write_dataset(args.output, trace, tokenizer, format, verified, args.seed, args.server_adds_bos)
+
+    scope = "all" if len(verified) == len(trace) else "a sample of"
+    lines = [
+        f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens.",
+        f"Tokenizer {tokenizer.name}: {tokenizer.origin}.",
+        f"Re-encoded {scope} {len(verified):,} requests: {len(verified):,} of {len(verified):,} exact in length and sharing."
+        + " --verify full checks every one." * (len(verified) < len(trace)),
+    ]
+    profile = load_profile(args.tokenizer) if is_profile(args.tokenizer) else None
+    if profile and (over := int((trace.input_lengths + trace.output_lengths > profile.max_model_len).sum())):
+        lines.append(
+            f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens. A server will not take them whole."
+        )
+    no_bos = (
+        {"add_special_tokens": False}
+        if tokenizer.added_before + tokenizer.added_after and not args.server_adds_bos
+        else {}
+    )
+    model = args.served_model or args.trace_model or (profile.tokenizer if profile else args.tokenizer)
+    run = Run(str(args.output), len(trace), model, str(tokenizer.folder), args.url, no_bos)
+    if line := format.command_line(run):
+        lines += ["Run it with:", line]
+    elif no_bos:
+        lines.append(
+            "Send these prompts with add_special_tokens false, or write them with --server-adds-bos."
+        )
+    print(*lines, sep="\n", file=results)

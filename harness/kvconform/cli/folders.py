@@ -1,0 +1,148 @@
+"""materialize and verify."""
+
+import argparse
+import json
+import warnings
+from pathlib import Path
+
+from kvconform.cases.case import load_cases
+from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.fixed import FixedShape
+from kvconform.cases.folder import MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, CaseFolder
+from kvconform.cases.materialize import (
+    DEFAULT_RATE_WINDOW_S,
+    materialize_base_pair,
+    materialize_case,
+    materialize_fixed,
+)
+from kvconform.cases.rules import FOLDER_RULES
+from kvconform.cases.workload import load_workload
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.errors import CheckFailure, InputError, InputWarning
+from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, is_profile, load_profile
+from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
+from kvconform.support.documents import Document, suggestion
+
+
+def add_commands(commands: Commands) -> None:
+    kinds = commands.add_parser("materialize", help="Write a case folder.").add_subparsers(
+        required=True, metavar="KIND"
+    )
+    fixed, trace, case = (
+        command(kinds, *pair) for pair in (("fixed", _fixed), ("trace", _trace), ("case", _case))
+    )
+
+    fixed.add_argument("--model", required=True, help="a profile, a hub name or a folder")
+    fixed.add_argument("--input-tokens", type=count, required=True, metavar="N")
+    fixed.add_argument("--requests", type=count, required=True, metavar="N")
+    fixed.add_argument("--per-gpu-rate", type=number, required=True, metavar="R", help="requests a second")
+    fixed.add_argument(
+        "--max-model-len", type=count, metavar="N", help=f"default: the profile's, or {DEFAULT_MAX_MODEL_LEN}"
+    )
+
+    trace.add_argument("--base-public", type=Path, required=True, metavar="CSV")
+    trace.add_argument("--base-private", type=Path, required=True, metavar="JSONL")
+    trace.add_argument(
+        "--rate-window-s",
+        type=number,
+        default=DEFAULT_RATE_WINDOW_S,
+        metavar="S",
+        help="the seconds of one GPU's load that the trace stands for; default: %(default)s",
+    )
+
+    case.add_argument("case", type=Path, metavar="CASE.yaml")
+    case.add_argument(
+        "--id", help="one case of a matrix; without it, each goes into a folder named by its id"
+    )
+    case.add_argument("--trace-dir", type=Path, action="append", default=[], metavar="DIR")
+    case.add_argument(
+        "--download", action="store_true", help="fetch a public trace that is not on this machine"
+    )
+
+    for parser in (fixed, trace):
+        parser.add_argument("--output-tokens", type=count, required=True, metavar="N")
+        parser.add_argument("--tp", type=count, required=True, metavar="N", help="tensor parallel size")
+    for parser in (fixed, case):
+        arguments.add_tokenizer_folder(parser)
+    for parser in (fixed, trace, case):
+        parser.add_argument("--output-root", type=Path, required=True, metavar="DIR")
+
+    command(commands, "verify", _verify).add_argument("folder", type=Path, metavar="DIR")
+
+
+def _print_manifest(manifest: Document) -> None:
+    print(json.dumps(manifest, sort_keys=True))
+
+
+def _fixed(args: argparse.Namespace) -> None:
+    """Requests of one shape at an even rate, sharing nothing."""
+    profile = load_profile(args.model) if is_profile(args.model) else None
+    length = args.max_model_len or (profile.max_model_len if profile else DEFAULT_MAX_MODEL_LEN)
+    shape = FixedShape(
+        args.input_tokens, args.output_tokens, args.requests, args.per_gpu_rate, args.tp, length
+    )
+    if profile:
+        tokenizer = profile_tokenizer(
+            profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
+        )
+    else:
+        tokenizer = load_tokenizer(args.tokenizer or args.model, args.trust_remote_code)
+    _print_manifest(materialize_fixed(shape, tokenizer, args.output_root))
+
+
+def _trace(args: argparse.Namespace) -> None:
+    """A base CSV and JSONL, with another output length."""
+    _print_manifest(
+        materialize_base_pair(
+            args.base_public,
+            args.base_private,
+            args.output_tokens,
+            args.tp,
+            args.rate_window_s,
+            args.output_root,
+        )
+    )
+
+
+def _case(args: argparse.Namespace) -> None:
+    """The cases of a case file."""
+    known = load_cases([args.case])
+    cases = [case for case in known if args.id in (None, case.id)]
+    if not cases:
+        raise InputError(
+            f"{args.case}: no case is named {args.id!r}. {suggestion(args.id, [case.id for case in known])}"
+        )
+    # Everything is read first, so that one bad case leaves no folder of the others behind.
+    workloads = [load_workload(case, TraceAccess(tuple(args.trace_dir), args.download)) for case in cases]
+    tokenizers = {
+        profile: profile_tokenizer(
+            profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
+        )
+        for profile in {case.profile for case in cases}
+    }
+    for case, workload in zip(cases, workloads, strict=True):
+        if workload.dropped:
+            warnings.warn(
+                f"{case.id}: dropped {workload.dropped} requests over the model's length",
+                InputWarning,
+                stacklevel=1,
+            )
+        root = args.output_root / case.id if len(cases) > 1 else args.output_root
+        _print_manifest(materialize_case(case, workload, tokenizers[case.profile], root))
+
+
+def _verify(args: argparse.Namespace) -> int:
+    """Check a case folder, wherever it is now."""
+    if not any((args.folder / name).exists() for name in (MANIFEST, PUBLIC_CSV, PRIVATE_JSONL)):
+        raise InputError(f"{args.folder}: not a case folder. It has no {MANIFEST}.")
+    folder, failed = CaseFolder(args.folder), False
+    for name, rule in FOLDER_RULES.items():
+        try:
+            problems = list(rule(folder))
+        except CheckFailure as failure:
+            problems = [str(failure)]
+        more = f" (and {len(problems) - 1} more)" * (len(problems) > 1)
+        print(f"FAILED {name}: {problems[0]}{more}" if problems else f"ok     {name}")
+        failed |= bool(problems)
+    return int(failed)

@@ -1,0 +1,86 @@
+"""synthesize and analyze."""
+
+import argparse
+from pathlib import Path
+
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.models.profiles import load_profile
+from kvconform.reports.analysis import analysis_report
+from kvconform.reports.outputs import write_reports
+from kvconform.reports.text import terminal_lines
+from kvconform.support.documents import json_text
+from kvconform.support.files import refuse_overwriting
+from kvconform.traces import analysis
+from kvconform.traces.readers import load_trace, trace_files
+from kvconform.traces.synthesis import synthesize
+from kvconform.traces.writer import write_mooncake
+
+_KNOBS = {
+    "speedup_ratio": (number, "X", "divides the gaps between arrivals"),
+    "prefix_root_multiplier": (count, "N", "spreads sessions over this many copies of the prefix tree"),
+    "prefix_len_multiplier": (number, "X", "scales the shared part of prompts"),
+    "prompt_len_multiplier": (number, "X", "scales the unshared part of prompts"),
+    "output_len_multiplier": (number, "X", "scales the outputs"),
+    "input_len_filter": (count, "N", "the longest prompt allowed"),
+}
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "synthesize", _synthesize)
+    arguments.add_trace_input(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument("--num-requests", type=count, required=True, metavar="N")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    for name, (kind, metavar, help) in _KNOBS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
+
+    parser = command(commands, "analyze", _analyze)
+    arguments.add_trace_input(parser)
+    parser.add_argument(
+        "--synthesis", type=Path, nargs="+", metavar="PATH", help="a second trace, to show beside the first"
+    )
+    parser.add_argument("--profile", metavar="NAME", help="a model, for cache sizes in GiB")
+    parser.add_argument("--json", action="store_true", help="print JSON and not tables")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write one page with plots")
+
+
+def _synthesize(args: argparse.Namespace) -> None:
+    """Resample a trace to any size or shape, as a Mooncake trace."""
+    knobs = {name: value for name in _KNOBS if (value := getattr(args, name))}
+    trace = synthesize(arguments.read_trace(args, args.output), args.num_requests, seed=args.seed, **knobs)
+    write_mooncake(args.output, trace)
+    print(
+        f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
+        f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}."
+    )
+
+
+def _analyze(args: argparse.Namespace) -> None:
+    """Describe a trace: lengths, sessions, arrivals, reuse, and hit rate against cache size."""
+    source = arguments.read_trace(args, args.html)
+    traces, ks = {"trace": source}, None
+    if args.synthesis:
+        if args.html:
+            refuse_overwriting(args.html, trace_files(args.synthesis))
+        # Its own file states its block size, but a synthesis from elsewhere may not.
+        other = load_trace(args.synthesis, block_size=source.block_size)
+        traces = {"source": source, "synthesis": other}
+        ks = {
+            "input_tokens": analysis.ks_distance(source.input_lengths, other.input_lengths),
+            "output_tokens": analysis.ks_distance(source.output_lengths, other.output_lengths),
+        }
+    kv_bytes = load_profile(args.profile).kv_bytes_per_token if args.profile else source.kv_bytes_per_token
+    measured = {label: (trace, analysis.measure_reuse(trace)) for label, trace in traces.items()}
+    sizes = analysis.cache_sizes([reuse for _, reuse in measured.values()])
+    summaries = {label: analysis.summarize(*pair, sizes, kv_bytes) for label, pair in measured.items()}
+
+    title = " beside ".join(
+        ", ".join(path.name for path in paths) for paths in (args.input, args.synthesis) if paths
+    )
+    report = analysis_report(title, measured, summaries, ks)
+    write_reports(report, args.html, None)
+    if args.json:
+        print(json_text(summaries | {"ks_distance": ks} if ks else summaries["trace"]), end="")
+    else:
+        print(*terminal_lines(report), sep="\n")

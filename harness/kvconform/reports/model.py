@@ -1,0 +1,56 @@
+"""A report, before it is written for any one medium. Every string in it is plain text."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    in_terminal: bool = True
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    y: list[float]
+    x: list[float] | None = None
+    """None for 0, 1, 2, ..."""
+    marker: str | None = None
+    """None draws a line."""
+    steps: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log_x: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: str
+    good: bool | None
+    """None where a report only describes."""
+    tables: list[Table]
+    notes: list[str] = field(default_factory=list)
+    charts: dict[str, list[Chart]] = field(default_factory=dict)
+    """By heading."""
+
+
+_MOST_POINTS = 400
+
+
+def distribution(label: str, samples: ArrayLike) -> Series:
+    """The share of the samples at or under each value, in percent."""
+    ordered = np.sort(samples)
+    values = np.unique(ordered[:: -(len(ordered) // _MOST_POINTS + 1)])
+    shares = 100 * ordered.searchsorted(values, "right") / max(len(ordered), 1)
+    return Series(label, shares.tolist(), values.tolist(), steps=True)

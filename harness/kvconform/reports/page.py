@@ -1,0 +1,63 @@
+"""A report as one HTML file that loads nothing and runs nothing."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from kvconform.reports.model import Chart, Report
+from kvconform.reports.text import printable
+
+_MARKER_STYLES: dict[str, dict[str, object]] = {
+    "o": {"markersize": 6, "markerfacecolor": "none", "color": "#8fa8c4"},
+    ".": {"markersize": 4, "color": "#12355b"},
+    "x": {"markersize": 7, "color": "#c62828"},
+    "_": {"markersize": 7, "color": "#e08a00"},
+}
+_MOST_VECTOR_POINTS = 1000
+
+
+def _image(chart: Chart) -> str:
+    # Labels can hold users' file names, which must not be read as TeX.
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "kvconform"}):
+        figure = Figure(figsize=(6.2, 2.9), layout="constrained")
+        axes = figure.subplots()
+        lines = []
+        for series in chart.series:
+            style = (
+                {"marker": series.marker, "linestyle": "none", **_MARKER_STYLES[series.marker]}
+                if series.marker
+                else {"drawstyle": "steps-post" if series.steps else "default"}
+            )
+            lines += axes.plot(
+                series.x or range(len(series.y)),
+                series.y,
+                rasterized=len(series.y) > _MOST_VECTOR_POINTS,
+                **style,
+            )  # type: ignore[arg-type]
+        if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
+            low, high = axes.get_xlim()
+            axes.xaxis.set_minor_formatter(lambda value, _: f"{value:,.6g}" if high < 8 * low else "")
+        axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+        labels = [printable(series.label)[-40:] for series in chart.series]
+        figure.legend(
+            lines, labels, loc="outside upper left", ncols=3 if len(labels) > 4 else 4, frameon=False
+        )
+        svg = io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the page's own headings have the full names
+            figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def html(report: Report) -> str:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
+    return environment.get_template("page.html").render(report=report, image=_image)
