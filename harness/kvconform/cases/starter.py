@@ -75,11 +75,11 @@ def write_starter(
     }
     if not isinstance(model, str):
         files[model["name"] + PROFILE_SUFFIX], model = yaml_text(model), model["name"] + PROFILE_SUFFIX
-    for name, case in (
+    for name, spec in (
         _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
     ).items():
         files[f"{name}.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n" + yaml_text(
-            {"version": 1, "model": model} | case, block=True
+            {"version": 1, "model": model} | spec, block=True
         )
 
     # Built beside its final place, so that relative paths mean the same there.

@@ -64,7 +64,8 @@ def _remove(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
-    from kvconform.engines.launch import Runtime, ServerSpec, launch, refuse_misrepresented
+    from kvconform.engines.launch import Servers
+    from kvconform.engines.setup import Runtime, ServerSpec, refuse_misrepresented
     from kvconform.engines.target import resolve_target
 
     profile = load_profile(args.model)
@@ -80,7 +81,8 @@ def _serve(args: argparse.Namespace) -> None:
     spec = ServerSpec(profile, settings, LmcacheSettings() if args.lmcache else None)
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
         runtime = Runtime(target.interpreter(), target.vllm, target.lmcache, Path(workspace), _TIMEOUT_S)
-        with launch(runtime, spec, tokenizer, args.port) as engine, suppress(KeyboardInterrupt):
+        with Servers(runtime, spec, tokenizer, args.port) as ready, suppress(KeyboardInterrupt):
+            engine = ready()
             flags = f"--vllm-url {engine.client.url} --vllm-log {engine.log}"
             if engine.lmcache and engine.lmcache.client:
                 flags += f" --lmcache {engine.lmcache.version} --lmcache-url {engine.lmcache.client.url}"

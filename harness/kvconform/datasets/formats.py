@@ -74,7 +74,22 @@ def _aiperf_command(run: Run) -> list[str]:
 
 
 def _guidellm_command(run: Run) -> list[str]:
-    return ["guidellm", "run"]
+    backend = {
+        "kind": "openai_http",
+        "target": run.url,
+        "model": run.model,
+        "request_format": "/v1/completions",
+    }
+    return [
+        *(
+            "guidellm",
+            "run",
+            "--backend",
+            compact_json(backend | ({"extras": {"body": run.body}} if run.body else {})),
+        ),
+        *("--data", compact_json({"kind": "json_file", "path": run.dataset}), "--profile", "kind=replay"),
+        *("--tokenizer", compact_json({"kind": "huggingface_auto", "model": run.tokenizer})),
+    ]
 
 
 DATASET_FORMATS = {

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from kvconform.datasets.formats import DatasetFormat
 from kvconform.errors import CheckFailure
 from kvconform.models.tokenizer import Tokenizer
@@ -18,7 +16,6 @@ from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 
 _SAMPLE_TOKENS = 100_000
-_SAMPLE_PLACES = 64
 
 
 def sample_of(trace: Trace) -> list[int]:
@@ -27,11 +24,11 @@ def sample_of(trace: Trace) -> list[int]:
         return list(range(len(trace)))
     chosen = {0, len(trace) - 1}
     room = _SAMPLE_TOKENS - trace.input_lengths[list(chosen)].sum()
-    spread = np.linspace(0, len(trace) - 1, _SAMPLE_PLACES).astype(np.int64).tolist()
-    for index in sorted(set(spread) - chosen, key=lambda index: (trace.input_lengths[index], index)):
-        room -= trace.input_lengths[index]
-        if room >= 0:
-            chosen.add(index)
+    for parts in (2, 4, 8, 16, 32, 64):  # coarse places first, so that the budget never runs out at one end
+        for index in (len(trace) * part // parts for part in range(1, parts, 2)):
+            if index not in chosen and trace.input_lengths[index] <= room:
+                room -= trace.input_lengths[index]
+                chosen.add(index)
     return sorted(chosen)
 
 

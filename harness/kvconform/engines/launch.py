@@ -1,271 +1,102 @@
 """Starting weightless vLLM, with an LMCache server behind it if asked."""
 
-import os
-import shutil
+import functools
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
-from kvconform.cases.case import EngineSettings, LmcacheSettings
-from kvconform.engines.client import API_KEY_VARIABLE, Client
-from kvconform.engines.engine import WEIGHTLESS_ALIAS, Engine, Lmcache, read_geometry, served_model
+from kvconform.engines import setup
+from kvconform.engines.client import Client
+from kvconform.engines.engine import Engine, Lmcache, read_geometry, served_model
 from kvconform.engines.process import LOOPBACK, ServerProcess, free_ports
-from kvconform.errors import EngineError, InputError, Unsupported
+from kvconform.engines.setup import Runtime, ServerSpec
+from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.releases import CHUNK_SIZE
-from kvconform.estimates.tiers import chunks_in
-from kvconform.models.locate import tokenizer_files
-from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support.documents import compact_json, json_text
-from kvconform.support.places import cache_dir
-
-DEFAULT_KV_TOKENS = 2**20
-_AMPLE_CHUNKS = 16_384
-_CHUNK_BYTES = 64 * CHUNK_SIZE  # weightless/kv.py holds 64 bytes a token
-_PLUGIN = "kvconform_weightless"
-_QUIET_AND_LOCAL = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_OFFLINE": "1",
-    "LMCACHE_TRACK_USAGE": "false",
-    "PYTHONUNBUFFERED": "1",
-    "VLLM_HOST_IP": LOOPBACK,  # else vLLM probes an outside address to learn its own
-    "VLLM_LOGGING_LEVEL": "INFO",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-}
 
 
-@dataclass(frozen=True)
-class ServerSpec:
-    """Cases with equal specs share a server."""
+class Servers:
+    """The processes behind one engine. They start on entry, so that several engines can start at once."""
 
-    profile: Profile
-    engine: EngineSettings
-    lmcache: LmcacheSettings | None = None
+    def __init__(
+        self, runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, port: int | None = None
+    ) -> None:
+        setup.refuse_misrepresented(spec.profile)
+        self._runtime, self._spec = runtime, spec
+        self._folder = folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
+        setup.write_model(folder / "model", spec.profile, tokenizer)
+        self._environment = setup.environment(runtime, spec, tokenizer, setup.write_plugin(folder / "plugin"))
+        free_port, *self._lmcache_ports = free_ports(4)
+        self._command = setup.vllm_command(
+            runtime, spec, tokenizer, folder / "model", port or free_port, self._lmcache_ports[0]
+        )
+        self._chunks = setup.lmcache_chunks(spec.lmcache, spec.profile) if spec.lmcache else None
+        self._stack = ExitStack()
+        self._starts = 0
+        self._client = self._connect(port or free_port, lambda: self._vllm.log_end())
 
+    def __enter__(self) -> Callable[[], Engine]:
+        """Gives the function that waits until the engine is ready."""
+        with self._stack:
+            if self._chunks:
+                command = setup.lmcache_command(
+                    self._runtime, self._chunks, self._folder / "lookups", self._lmcache_ports
+                )
+                self._lmcache = self._start(f"LMCache {self._runtime.lmcache}", command, "lmcache.log")
+            # vLLM's connector waits for the LMCache server, which is the quicker of the two.
+            self._start_vllm()
+            self._stack = self._stack.pop_all()
+        return functools.cache(self._ready)
 
-@dataclass(frozen=True)
-class Runtime:
-    python: Path
-    vllm: str
-    lmcache: str | None
-    workspace: Path
-    timeout_s: float
-    extra_arguments: tuple[str, ...] = ()
-    owner_pid: int | None = None
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
+    def _connect(self, port: int, log_end: Callable[[], str]) -> Client:
+        client = Client(f"http://{LOOPBACK}:{port}", self._runtime.timeout_s, log_end=log_end)
+        return self._stack.enter_context(closing(client))
 
-def refuse_misrepresented(profile: Profile) -> None:
-    """The worker declares full attention in every layer, and other models are cached by other rules."""
-    config = profile.config | profile.config.get("text_config", {})
-    layer_kinds = {kind for key in ("layer_types", "layers_block_type") for kind in config.get(key) or ()}
-    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
-    hybrid_keys = (
-        "mamba",
-        "linear_",
-        "hybrid",
-        "attn_layer",
-        "ssm_",
-        "state_size",
-        "full_attention_interval",
-    )
-    if config.get("kv_lora_rank"):
-        kind = "multi-head latent attention (MLA)"
-    elif windowed or config.get("attention_chunk_size") or "sliding_attention" in layer_kinds:
-        kind = "sliding-window attention"
-    elif layer_kinds - {"full_attention"} or any(
-        key.startswith(hybrid_keys) and config[key] for key in config
-    ):
-        kind = "hybrid layers"
-    else:
-        return
-    raise InputError(
-        f"{profile.name} has {kind}, which the weightless worker would misrepresent. "
-        "Gate a real server with --vllm-url."
-    )
+    def _start(self, name: str, command: list[str], log: str) -> ServerProcess:
+        self._starts += 1
+        environment = self._environment | {"PYTHONHASHSEED": str(self._starts)}
+        process = ServerProcess(name, command, environment, self._folder / log, self._runtime.owner_pid)
+        self._stack.callback(process.stop)
+        return process
 
+    def _start_vllm(self) -> None:
+        self._vllm = self._start(f"vLLM {self._runtime.vllm}", self._command, "vllm.log")
 
-@contextmanager
-def launch(
-    runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, port: int | None = None
-) -> Iterator[Engine]:
-    refuse_misrepresented(spec.profile)
-    folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
-    _write_model(folder / "model", spec.profile, tokenizer)
-    environment = _environment(runtime, spec, tokenizer, _write_plugin(folder / "plugin"))
-    free_port, *lmcache_ports = free_ports(4)
-    port = port or free_port
-    command = _vllm_command(runtime, spec, tokenizer, folder / "model", port, lmcache_ports[0])
+    def _wait_for_vllm(self) -> None:
+        self._vllm.wait_ready(lambda: self._client.is_up("/health"), self._runtime.timeout_s)
 
-    with ExitStack() as stack:
-        processes: list[ServerProcess] = []
+    def _restart_vllm(self) -> None:
+        self._vllm.stop()
+        self._start_vllm()
+        self._wait_for_vllm()
 
-        def start(name: str, command: list[str], log: str, hash_seed: int) -> ServerProcess:
-            seeded = environment | {"PYTHONHASHSEED": str(hash_seed)}
-            processes.append(ServerProcess(name, command, seeded, folder / log, runtime.owner_pid))
-            stack.callback(processes[-1].stop)
-            return processes[-1]
-
-        def connect(port: int, log: int) -> Client:
-            client = Client(
-                f"http://{LOOPBACK}:{port}", runtime.timeout_s, log_end=lambda: processes[log].log_end()
-            )
-            stack.callback(client.close)
-            return client
-
-        def start_vllm() -> None:
-            start(f"vLLM {runtime.vllm}", command, "vllm.log", hash_seed=len(processes) + 1)
-
-        def wait_for_vllm() -> None:
-            processes[-1].wait_ready(lambda: client.is_up("/health"), runtime.timeout_s)
-
-        def restart_vllm() -> None:
-            processes[-1].stop()
-            start_vllm()
-            wait_for_vllm()
-
-        lmcache, client = None, connect(port, -1)
-        if spec.lmcache:
+    def _ready(self) -> Engine:
+        runtime, lmcache = self._runtime, None
+        if self._chunks:
             assert runtime.lmcache
-            chunks, logs, status = (
-                _capacity(spec.lmcache, spec.profile),
-                folder / "lookups",
-                connect(lmcache_ports[1], 0),
-            )
-            server_command = _lmcache_command(runtime, chunks, logs, lmcache_ports)
-            start(f"LMCache {runtime.lmcache}", server_command, "lmcache.log", hash_seed=0)
-            lmcache = Lmcache(runtime.lmcache, status, logs)
-        # Both start at once: vLLM's connector waits for the server, which is the quicker of the two.
-        start_vllm()
-        if lmcache:
-            processes[0].wait_ready(lambda: status.is_up("/healthcheck"), runtime.timeout_s)
-        wait_for_vllm()
-        model = served_model(client, spec.profile)
+            status = self._connect(self._lmcache_ports[1], self._lmcache.log_end)
+            self._lmcache.wait_ready(lambda: status.is_up("/healthcheck"), runtime.timeout_s)
+            lmcache = Lmcache(runtime.lmcache, status, self._folder / "lookups")
+        self._wait_for_vllm()
+        model = served_model(self._client, self._spec.profile)
         try:
-            geometry = read_geometry(client, model)
+            geometry = read_geometry(self._client, model)
         except Unsupported as problem:
             raise EngineError(str(problem)) from None
-        if lmcache:
-            geometry = replace(geometry, num_chunks=chunks, chunk_size=CHUNK_SIZE)
-        yield Engine(
+        return Engine(
             runtime.vllm,
-            client,
+            self._client,
             model["id"],
-            geometry,
+            replace(geometry, num_chunks=self._chunks, chunk_size=CHUNK_SIZE if lmcache else None),
             weightless=True,
-            log=folder / "vllm.log",
+            log=self._vllm.log,
             ours=True,
             may_reset=True,
             lmcache=lmcache,
-            restart_vllm=restart_vllm,
+            restart_vllm=self._restart_vllm,
         )
-
-
-def _capacity(settings: LmcacheSettings, profile: Profile) -> int:
-    if settings.gib:
-        return chunks_in(settings.gib, profile.kv_bytes_per_token, CHUNK_SIZE)
-    return settings.num_chunks or _AMPLE_CHUNKS
-
-
-def _write_model(folder: Path, profile: Profile, tokenizer: Tokenizer) -> None:
-    folder.mkdir()
-    for path in tokenizer_files(tokenizer.folder, tokenizer.trust_remote_code):
-        if path.name != "config.json":
-            (folder / path.name).symlink_to(path.resolve())
-    (folder / "config.json").write_text(json_text(profile.config))
-
-
-def _write_plugin(folder: Path) -> Path:
-    """A folder for PYTHONPATH in which vLLM finds our platform, so that its environment stays as it is."""
-    shutil.copytree(Path(__file__).parents[1] / "weightless", folder / _PLUGIN)
-    metadata = folder / f"{_PLUGIN}-1.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_PLUGIN}\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[vllm.platform_plugins]\n{_PLUGIN} = {_PLUGIN}:register\n")
-    return folder
-
-
-def _environment(runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, plugin: Path) -> dict[str, str]:
-    # A start without bytecode takes several times as long.
-    dropped = (
-        API_KEY_VARIABLE,
-        "PYTHONDONTWRITEBYTECODE",
-        "PYTHONPYCACHEPREFIX",
-        "VLLM_PLUGINS",
-        "VLLM_PORT",
-    )
-    environment = {
-        name: value for name, value in os.environ.items() if name not in dropped
-    } | _QUIET_AND_LOCAL
-    if not runtime.python.is_relative_to(cache_dir()):
-        environment["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))
-    inherited = [
-        str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path
-    ]
-    return environment | {
-        "PYTHONPATH": os.pathsep.join([str(plugin), *inherited]),
-        # By release: they would overwrite each other's model facts, which take 15 s to work out again.
-        "VLLM_CACHE_ROOT": str(cache_dir("vllm", runtime.vllm)),
-        "VLLM_CONFIG_ROOT": str(cache_dir("vllm", runtime.vllm)),
-        "KVCONFORM_KV_TOKENS": str(max(DEFAULT_KV_TOKENS, 2 * spec.profile.max_model_len)),
-        # Never a prompt's word, so that no later prompt can match a block of output.
-        "KVCONFORM_OUTPUT_TOKEN": str(tokenizer.encode(["0"])[0][-1]),
-    }
-
-
-def _vllm_command(
-    runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, model: Path, port: int, lmcache_port: int
-) -> list[str]:
-    settings = spec.engine
-    command = [
-        *(str(runtime.python), "-m", "vllm.entrypoints.cli.main", "serve", str(model)),
-        *(
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(port),
-            "--served-model-name",
-            spec.profile.name,
-            WEIGHTLESS_ALIAS,
-        ),
-        *("--enforce-eager", "--enable-prompt-tokens-details"),
-        *("--scheduler-cls", f"{_PLUGIN}.scheduler.LoggingScheduler"),
-        *("--max-model-len", str(settings.max_model_len or spec.profile.max_model_len)),
-    ]
-    # Caching is asked for only by leaving it alone: a release that turned it off by default must fail.
-    command += [] if settings.prefix_caching else ["--no-enable-prefix-caching"]
-    command += ["--block-size", str(settings.block_size)] if settings.block_size else []
-    command += ["--num-gpu-blocks-override", str(settings.num_blocks)] if settings.num_blocks else []
-    command += ["--trust-remote-code"] if tokenizer.trust_remote_code else []
-    if spec.lmcache:
-        connector = {
-            "kv_connector": "LMCacheMPConnector",
-            "kv_role": "kv_both",
-            "kv_connector_extra_config": {
-                "lmcache.mp.host": f"tcp://{LOOPBACK}",
-                "lmcache.mp.port": lmcache_port,
-            },
-        }
-        command += ["--no-async-scheduling", "--kv-transfer-config", compact_json(connector)]
-    return [*command, *runtime.extra_arguments]
-
-
-def _lmcache_command(runtime: Runtime, chunks: int, lookup_logs: Path, ports: list[int]) -> list[str]:
-    return [
-        *(str(runtime.python), "-c", "from lmcache.cli.main import main; main()", "server"),
-        *("--host", LOOPBACK, "--port", str(ports[0])),
-        *("--http-host", LOOPBACK, "--http-port", str(ports[1]), "--prometheus-port", str(ports[2])),
-        *(
-            "--l1-size-gb",
-            repr(chunks * _CHUNK_BYTES / 2**30),
-            "--no-l1-use-lazy",
-            "--eviction-policy",
-            "LRU",
-        ),
-        *("--supported-transfer-mode", "auto", "--lookup-hash-log-dir", str(lookup_logs)),
-    ]

@@ -22,7 +22,8 @@ def vllm_hits(trace: Trace, block_size: int, num_blocks: int | None, rules: Vllm
     reusable = (trace.input_lengths - 1) // block_size
     held = blocks_held(trace, block_size)
     if num_blocks is None or held.sum() < num_blocks:
-        return np.minimum(shared_tokens(trace) // block_size, reusable) * block_size
+        ample: Ints = np.minimum(shared_tokens(trace) // block_size, reusable)
+        return ample * block_size
     if held.max() >= num_blocks:
         index = int(np.argmax(held >= num_blocks))
         raise InputError(

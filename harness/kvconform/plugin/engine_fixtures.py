@@ -15,10 +15,11 @@ from kvconform.checks.helpers import cannot, require_quiet
 from kvconform.engines import lmcache
 from kvconform.engines.engine import Engine
 from kvconform.engines.latency import latency_figures
-from kvconform.engines.launch import Runtime, ServerSpec, launch, refuse_misrepresented
-from kvconform.engines.pool import EnginePool
+from kvconform.engines.launch import Servers
+from kvconform.engines.pool import EnginePool, Starter
 from kvconform.engines.probes import observe_behaviours
 from kvconform.engines.runs import Run, expected_hits, run_in_turn, run_on_time, run_together
+from kvconform.engines.setup import Runtime, ServerSpec, refuse_misrepresented
 from kvconform.engines.shrink import Shrinker, write_case
 from kvconform.engines.target import connect
 from kvconform.errors import EngineError, InputError, Unsupported
@@ -28,11 +29,10 @@ from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.plugin.case_fixtures import Memo
 from kvconform.plugin.outcomes import Notes
+from kvconform.plugin.selection import subject_of
 from kvconform.plugin.suite import Suite
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
-
-Starter = Callable[[ServerSpec], AbstractContextManager[Engine]]
 
 
 @pytest.fixture(scope="session")
@@ -53,28 +53,26 @@ def start_engine(suite: Suite, workspace: Path, pytestconfig: pytest.Config) -> 
             python, target.vllm, target.lmcache, workspace, options.engine_timeout, arguments, suite.owner_pid
         )
 
-    @contextmanager
-    def start(spec: ServerSpec) -> Iterator[Engine]:
+    def start(spec: ServerSpec) -> AbstractContextManager[Callable[[], Engine]]:
         if target.url:
             log = suite.path(options.vllm_log) if options.vllm_log else None
-            engine = connect(
-                target, spec.profile, options.vllm_model, log, options.allow_reset, options.engine_timeout
-            )
-            with closing(engine.client):
-                yield engine
-            return
+            settings = options.vllm_model, log, options.allow_reset, options.engine_timeout
+            return nullcontext(lambda: connect(target, spec.profile, *settings))
         refuse_misrepresented(spec.profile)  # before an install of minutes
         if isinstance(installed := runtime(), EngineError):
             raise installed
-        with launch(installed, spec, suite.tokenizer(spec.profile)) as engine:
-            yield engine
+        return Servers(installed, spec, suite.tokenizer(spec.profile))
 
     return start
 
 
 @pytest.fixture(scope="session")
-def engines(start_engine: Starter) -> Iterator[EnginePool]:
-    with closing(EnginePool(start_engine)) as pool:
+def engines(request: pytest.FixtureRequest, suite: Suite, start_engine: Starter) -> Iterator[EnginePool]:
+    subjects = (subject_of(item) for item in request.session.items if item.get_closest_marker("live"))
+    planned = list(dict.fromkeys(suite.server_for(subject) for subject in subjects if subject))
+    # An xdist worker does not know which of the servers will fall to it.
+    starts_ahead = not (suite.options.vllm_url or hasattr(request.config, "workerinput"))
+    with closing(EnginePool(start_engine, planned if starts_ahead else ())) as pool:
         yield pool
 
 
@@ -213,8 +211,10 @@ def shrink(
 ) -> Callable[[], str | None]:
     """Called on a failure: writes the smallest case that it can find, and says where."""
 
-    def start_with(settings: EngineSettings) -> AbstractContextManager[Engine]:
-        return start_engine(replace(suite.server_for(case), engine=settings))
+    @contextmanager
+    def start_with(settings: EngineSettings) -> Iterator[Engine]:
+        with start_engine(replace(suite.server_for(case), engine=settings)) as ready:
+            yield ready()
 
     def smallest() -> str | None:
         if not suite.options.shrink_budget or request.node.get_closest_marker("xfail"):

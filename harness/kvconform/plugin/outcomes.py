@@ -53,7 +53,7 @@ def pytest_runtest_makereport(
         notes = notes_of(item)
         if call.when == "setup":
             item.user_properties += case_figures(notes.case).items()
-        report.kvconform = {
+        vars(report)["kvconform"] = {
             "check": item.originalname,
             "subject": subject_id(subject),
             "model": subject.profile.name if isinstance(subject, Case) else subject.name,

@@ -25,7 +25,7 @@ class Recorder:
         self._suite = suite
         target = suite.target
         self.record = new_record(
-            target.kind if target else "none", target and target.vllm, target and target.lmcache
+            target.kind if target else "none", *((target.vllm, target.lmcache) if target else (None, None))
         )
         self.record["notes"] = unknown_release_notes(target.vllm, target.lmcache) if target else []
         self._checks: dict[str, Document] = {}

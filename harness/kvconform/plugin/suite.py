@@ -9,8 +9,8 @@ import pytest
 from kvconform.cases.case import Case, load_cases
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.workload import Workload, load_workload
-from kvconform.engines.launch import ServerSpec
 from kvconform.engines.probes import PROBE_SETTINGS
+from kvconform.engines.setup import ServerSpec
 from kvconform.engines.target import Target, resolve_target
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version

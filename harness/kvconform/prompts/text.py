@@ -49,7 +49,7 @@ class PromptWriter:
         _refuse_impossible(trace, ranks, len(vocabulary.words), self._bos)
         self._keys, parent_keys = _path_keys(trace, ranks, seed)
         self._openings = _openings(parent_keys, ranks, vocabulary)[:, : trace.block_size]
-        self._has_other_width = (self._openings >= vocabulary.fillers).any(axis=1)
+        self._has_other_width = np.asarray(self._openings.max(axis=1) >= vocabulary.fillers)
 
     def text(self, index: int) -> bytes:
         """ASCII letters and spaces."""

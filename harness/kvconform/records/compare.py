@@ -78,7 +78,7 @@ def compare(old: Document, new: Document, accepted: list[str]) -> Comparison:
 
 
 def _case_ids(record: Document) -> set[str]:
-    return ({check["case"] for check in record["checks"]} - record["models"].keys()) | record["cases"].keys()
+    return ({check["case"] for check in record["checks"]} - set(record["models"])) | set(record["cases"])
 
 
 def _refuse_unlike(old: Document, new: Document) -> None:

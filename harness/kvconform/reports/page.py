@@ -38,7 +38,7 @@ def _image(chart: Chart) -> str:
                 series.y,
                 rasterized=len(series.y) > _MOST_VECTOR_POINTS,
                 **style,
-            )  # type: ignore[arg-type]
+            )
         if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")

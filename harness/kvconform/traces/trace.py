@@ -61,7 +61,8 @@ class Trace:
     @cached_property
     def depths(self) -> Ints:
         """For each entry of `nodes`, its position in its path."""
-        return np.arange(len(self.nodes)) - np.repeat(self.offsets[:-1], np.diff(self.offsets))
+        depths: Ints = np.arange(len(self.nodes)) - np.repeat(self.offsets[:-1], np.diff(self.offsets))
+        return depths
 
     @cached_property
     def owners(self) -> Ints:
@@ -85,7 +86,8 @@ class Trace:
         last_tokens = np.arange(block_size - 1, self.input_lengths[index], block_size)
         depth = last_tokens // self.block_size
         within = (last_tokens - depth * self.block_size) // block_size
-        return self.path(index)[depth] * self.keys_per_node(block_size) + within
+        keys: Ints = self.path(index)[depth] * self.keys_per_node(block_size) + within
+        return keys
 
     def select(self, indices: Ints) -> "Trace":
         """These requests, in this order, renumbered as if they were all there is."""
@@ -102,7 +104,8 @@ class Trace:
         """The positions in `nodes` of these requests' paths."""
         counts = np.diff(self.offsets)[indices]
         shifts = self.offsets[indices] - (np.cumsum(counts) - counts)
-        return np.arange(counts.sum()) + np.repeat(shifts, counts)
+        entries: Ints = np.arange(counts.sum()) + np.repeat(shifts, counts)
+        return entries
 
     def with_output_length(self, tokens: int) -> "Trace":
         return replace(self, output_lengths=np.full(len(self), tokens, dtype=np.int64))

@@ -1,0 +1,76 @@
+import importlib.util
+import subprocess
+import sys
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+from kvconform.cli import main
+from kvconform.models.tokenizer import load_tokenizer
+from kvconform.support.documents import read_json
+
+HAS_DEV_EXTRA = all(importlib.util.find_spec(name) for name in ("hypothesis", "scipy", "playwright"))
+collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
+Result = namedtuple("Result", "status out err")
+
+if HAS_DEV_EXTRA:
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+    settings.load_profile("seeded")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not HAS_DEV_EXTRA:
+        terminalreporter.line("Left out the harness's own tests: pip install -e '.[dev]' includes them.")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a kvconform command in this process."""
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return Result(status, *capsys.readouterr())
+
+    return run
+
+
+class SuiteRun:
+    def __init__(self, done, record):
+        self.status, self.output = done.returncode, done.stdout + done.stderr
+        self.record = read_json(record) if record.exists() else None
+
+    def checks(self, outcome):
+        assert self.record, self.output
+        return {check["check"] for check in self.record["checks"] if check["outcome"] == outcome}
+
+
+@pytest.fixture
+def run_suite(tmp_path):
+    """Run `kvconform test` in tmp_path, as a process of its own."""
+
+    def run(*arguments):
+        record = tmp_path / "record.json"
+        record.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "kvconform", "test", "--run-record", record, *map(str, arguments)]
+        return SuiteRun(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True), record)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def qwen():
+    return load_tokenizer("qwen30")
+
+
+@pytest.fixture(scope="session")
+def mooncake(pytestconfig):
+    for folder in pytestconfig.option.trace_dir:
+        if (path := Path(folder, "conversation_trace.jsonl")).exists():
+            return path.absolute()
+    pytest.skip("the Mooncake conversation trace is not on this machine. Give --trace-dir with its folder.")

@@ -1,0 +1,171 @@
+"""A small stand-in for a server, with switchable faults. It tests the gate, and is never the thing gated."""
+
+import json
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from reference import BlockPool
+
+BLOCK, BLOCKS, CHUNK, MAX_LENGTH = 16, 40, 256, 1024
+LONG_OUTPUT = 100
+
+
+class FakeEngine:
+    def __init__(self, tokenizer, log, faults=(), lmcache=False, caching=True, api_key=None):
+        self.tokenizer, self.log, self.faults = tokenizer, log, set(faults)
+        self.lmcache, self.caching, self.api_key = lmcache, caching, api_key
+        self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
+        self.reset()
+        log.touch()
+
+    def reset(self):
+        to_front, refresh = "old freeing rule" not in self.faults, "fifo eviction" not in self.faults
+        self.pool = BlockPool(BLOCK, BLOCKS, to_front, refresh)
+
+    def tokens(self, prompt):
+        if not isinstance(prompt, str):
+            return prompt
+        return [1] * ("added bos" in self.faults) + self.tokenizer.encode([prompt])[0]
+
+    def say(self, line):
+        with self.log.open("a") as log:
+            print("INFO", line, file=log)
+
+    def local_hit(self, prompt, output):
+        hit = self.pool.serve(prompt, output) if self.caching else 0
+        if "cold prompt cached" in self.faults and not hit:
+            return len(prompt) - 1
+        return 0 if "no hits" in self.faults else max(hit - BLOCK * ("one block short" in self.faults), 0)
+
+    def external_hit(self, prompt, local):
+        prefixes = [tuple(prompt[:end]) for end in range(CHUNK, len(prompt) + 1, CHUNK)] * self.lmcache
+        found = (
+            sum(prefix in self.chunks for prefix in prefixes)
+            * CHUNK
+            * ("no external hits" not in self.faults)
+        )
+        self.chunks.update(prefixes)
+        skipped = local // CHUNK * CHUNK
+        self.counts["lmcache_mp_lookup_requested_tokens"] += len(prefixes) * CHUNK - skipped
+        self.counts["lmcache_mp_lookup_hit_tokens"] += (found - skipped) * (
+            "lmcache counts nothing" not in self.faults
+        )
+        return found
+
+    def complete(self, body, name):
+        tokens, salt = (
+            self.tokens(body["prompt"]),
+            None if "ignored salt" in self.faults else body["cache_salt"],
+        )
+        prompt = [(salt, tokens[0]), *tokens[1:]]
+        output = min(body["max_tokens"], BLOCK * (BLOCKS - 1) - len(prompt) + 1)
+        local = self.local_hit(prompt, output)
+        external = self.external_hit(prompt, local)
+        hit = reported = min(max(local, external), len(prompt) - 1)
+        if "local counted as external" in self.faults:
+            local, external = 0, max(local, external)
+        logged = hit + BLOCK * ("log disagrees" in self.faults)
+        self.say(f"Request {name} started running, prompt: {len(prompt)}, computed: {logged}")
+        self.say(
+            f"Request {name} KV checked, reused: {hit}, wrong: {int('corrupted kv' in self.faults and hit > local)}"
+        )
+        tries = 1
+        if body["stream"] and output >= LONG_OUTPUT:
+            again = len(prompt) // BLOCK * BLOCK
+            self.say(
+                f"Request {name} preempted\nRequest {name} started running, prompt: {len(prompt)}, computed: {again}"
+            )
+            self.counts["vllm:num_preemptions"] += 1
+            reported = again if "preemption inflates hits" in self.faults else hit
+            tries += "counters count retries" in self.faults
+        self.counts["vllm:prefix_cache_queries"] += len(prompt) * tries * self.caching
+        self.counts["vllm:prefix_cache_hits"] += local * tries
+        self.counts["vllm:external_prefix_cache_queries"] += (len(prompt) - local) * self.lmcache
+        self.counts["vllm:external_prefix_cache_hits"] += (hit - local) * (
+            "vllm counts no external" not in self.faults
+        )
+        self.counts["vllm:request_success"] += 1 + ("other traffic" in self.faults)
+        usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": max(output - ("short outputs" in self.faults), 1),
+            "prompt_tokens_details": None if "null details" in self.faults else {"cached_tokens": reported},
+        }
+        split = {"num_vllm_cached_tokens": local, "num_lmcache_cached_tokens": external}
+        return {"usage": usage, "kv_transfer_params": {"cached_token_stats": split} if self.lmcache else None}
+
+    def metrics(self):
+        names = {"vllm:prefix_cache_queries", "vllm:prefix_cache_hits", "vllm:request_success", *self.counts}
+        page = "".join(
+            f"# TYPE {name}_total counter\n{name}_total {self.counts[name]}\n" for name in sorted(names)
+        )
+        page += f'vllm:cache_config_info{{block_size="{BLOCK}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"}} 1\n'
+        return page.replace("prefix_cache_hits", "cache_hits") if "renamed metric" in self.faults else page
+
+    def answer(self, path, body, name):
+        self.calls[path] += 1
+        if path == "/v1/completions":
+            answer = self.complete(body, name)
+            events = [{"choices": [{"text": "0"}]}] * 2 + [answer | {"choices": []}]
+            stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
+            return stream if body["stream"] else answer
+        if path == "/reset_prefix_cache":
+            if "reset does nothing" not in self.faults:
+                self.reset()
+            return {"success": True}
+        if path == "/tokenize":
+            return {"tokens": self.tokens(body["prompt"])}
+        if path == "/cache/clear":
+            return self.chunks.clear() or {}
+        memory = {"memory_used_bytes": len(self.chunks), "memory_total_bytes": 10**6}
+        return {
+            "/version": {"version": "0.35.0"},
+            "/v1/models": {"data": [{"id": "served", "max_model_len": MAX_LENGTH}]},
+            "/metrics": self.metrics(),
+            "/status": {"chunk_size": CHUNK, "storage_manager": {"l1_manager": memory}},
+        }.get(path)
+
+
+@contextmanager
+def serving(engine):
+    """The engine on loopback. Yields its URL."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+            with engine.lock:
+                answer = engine.answer(self.path, body, f"cmpl-{self.headers.get('X-Request-Id')}-0")
+            status = 404 if answer is None else 200
+            if (
+                engine.api_key
+                and self.path.startswith("/v1")
+                and self.headers["Authorization"] != f"Bearer {engine.api_key}"
+            ):
+                status, answer = 401, {"error": f"bad key {self.headers['Authorization']}"}
+            if self.path == "/v1/completions":
+                time.sleep(2 if "hangs" in engine.faults else 0.05 if "slow" in engine.faults else 0)
+                if "dies" in engine.faults:
+                    return
+                if "echoes" in engine.faults:
+                    status, answer = 500, {"error": f"{self.headers['Authorization']} {body['prompt']}"}
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,44 @@
+"""Small inputs that several tests use."""
+
+import json
+from pathlib import Path
+
+from kvconform.support.documents import yaml_text
+from kvconform.support.places import FIXTURES
+from kvconform.traces.trace import Request, build_trace
+
+CHECKOUT = Path(__file__).parents[2]
+TRICKY = FIXTURES / "tricky"
+RECORDED = FIXTURES / "recorded"
+CHURN = RECORDED / "vllm" / "churn.jsonl"
+CHAT = {"kind": "trace", "source": {"generator": "chat", "sessions": 3}}
+FIXED = {"kind": "fixed", "input_tokens": 40, "output_tokens": 4, "requests": 5, "per_gpu_rate": 100}
+
+
+def write_case(folder, name, spec, **more):
+    path = folder / "cases" / f"{name}.yaml"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(yaml_text({"model": "qwen30"} | spec | more))
+    return path
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def trace_of(block_size, *requests):
+    """From (input length, block ids) pairs."""
+    return build_trace([Request(at, length, 1, ids) for at, (length, ids) in enumerate(requests)], block_size)
+
+
+def contents(trace):
+    arrays = (trace.arrivals, trace.input_lengths, trace.output_lengths, trace.sessions, trace.nodes)
+    return trace.block_size, *(array.tolist() for array in arrays)
+
+
+def common_prefix(one, other):
+    return next(
+        (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]),
+        min(len(one), len(other)),
+    )

@@ -1,0 +1,270 @@
+"""Each deliberately wrong engine is caught by the check that should catch it."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from fake_engine import LONG_OUTPUT, FakeEngine, serving
+from kvconform.cases.case import load_cases
+from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.materialize import text_bodies
+from kvconform.cases.workload import load_workload
+from kvconform.checks import test_lmcache as second_tier
+from kvconform.checks import test_server as server_checks
+from kvconform.engines.probes import observe_behaviours
+from kvconform.engines.runs import run_in_turn
+from kvconform.engines.target import connect, resolve_target
+from kvconform.errors import CheckFailure
+from kvconform.support.documents import schema_problem
+from samples import CHAT, FIXED, trace_of, write_case
+
+CHURN = {"kind": "trace", "source": {"generator": "churn", "requests": 60, "documents": 4, "blocks": 14}}
+CROWD = {
+    "kind": "trace",
+    "source": {"generator": "agent", "sessions": 3, "turns": 2, "prefix_tokens": 32, "turn_tokens": 90},
+    "output_tokens": LONG_OUTPUT,
+    "concurrency": 4,
+}
+TIERS = {"kind": "trace", "lmcache": {}}
+TIERS["source"] = {
+    "block_size": 256,
+    "requests": [
+        {"input_length": 530, "output_length": 2, "hash_ids": [name, name]} for name in (1, 1, 2, 1, 2)
+    ],
+}
+# A running server cannot be restarted, and does not show its lookup log.
+REACHABLE = "live and not restart and not lookup_log"
+
+FAULTS = {
+    "null details": {"test_usage_reports_a_repeat", "test_hits_equal_the_estimate"},
+    "cold prompt cached": {
+        "test_nothing_hits",
+        "test_usage_reports_a_repeat",
+        "test_hits_equal_the_estimate",
+    },
+    "preemption inflates hits": {
+        "test_concurrent_hits_stay_within_bounds",
+        "test_usage_counts_only_first_starts",
+    },
+    "counters count retries": {"test_counters_count_each_request_once"},
+    "one block short": {"test_hits_equal_the_estimate"},
+    "no hits": {"test_hits_equal_the_estimate", "test_concurrent_hits_stay_within_bounds"},
+    "ignored salt": {"test_salts_isolate"},
+    "added bos": {"test_server_tokenizes_as_we_do", "test_token_counts_equal_the_case"},
+    "fifo eviction": {"test_hits_equal_the_estimate"},
+    "short outputs": {
+        "test_token_counts_equal_the_case",
+        "test_preempted_requests_complete",
+        "test_replay_completes",
+    },
+    "renamed metric": {"test_counters_agree_with_usage"},
+    "log disagrees": {"test_log_agrees_with_usage"},
+    "reset does nothing": {"test_reset_empties_the_cache"},
+    "slow": {"test_latency_is_within_budget"},
+}
+TIER_FAULTS = {
+    "no external hits": {"test_external_hits_equal_the_estimate", "test_cached_tokens_equal_the_estimate"},
+    "local counted as external": {
+        "test_local_hits_equal_the_estimate",
+        "test_external_hits_equal_the_estimate",
+    },
+    "corrupted kv": {"test_loaded_kv_is_the_stored_kv"},
+    "ignored salt": {"test_salts_isolate_in_lmcache"},
+    "lmcache counts nothing": {"test_lmcache_counters_agree_with_its_hits"},
+    "vllm counts no external": {"test_vllm_counters_agree_with_both_tiers"},
+}
+CALLED_DIRECTLY = {
+    "test_behaviours_are_observed",
+    "test_hits_survive_a_vllm_restart",
+    "test_lookup_log_has_the_cases_sharing",
+    "test_dataset_from_the_lookup_log_hits_the_same",
+}
+CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values())
+
+
+@pytest.fixture
+def gate(qwen, tmp_path, run_suite):
+    """Run the live checks of the cases in tmp_path against a fake."""
+
+    def run(*arguments, faults=(), log=True, **settings):
+        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, **settings)
+        with serving(fake) as url:
+            more = ["--lmcache", "0.5.7.post1", "--lmcache-url", url] * fake.lmcache + [
+                "--vllm-log",
+                fake.log,
+            ] * log
+            result = run_suite(
+                "--vllm-url", f"{url}/v1/", "-k", REACHABLE, "--shrink-budget", 0, *more, *arguments
+            )
+        result.fake = fake
+        return result
+
+    return run
+
+
+def write_cases(folder, **fixed):
+    write_case(folder, "churn", CHURN)
+    write_case(folder, "crowd", CROWD)
+    write_case(folder, "short", FIXED, **fixed)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_right_engine_passes_every_check(gate, tmp_path, workers):
+    write_cases(tmp_path)
+    result = gate("--no-skips", "--allow-reset", "-n", workers, "--junitxml", "junit.xml")
+    assert result.status == 0, result.output
+    assert result.checks("passed") >= set().union(*FAULTS.values()) - FAULTS["slow"]
+    assert schema_problem(result.record, "run-record") is None
+    hits = result.record["cases"]["qwen30-trace-churn"]["hits"]
+    assert (
+        f'name="observed_hit_tokens" value="{sum(hits["expected"])}"' in (tmp_path / "junit.xml").read_text()
+    )
+    assert result.record["models"]["qwen30"]["behaviours"]["freeing_rule"].endswith("front")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_wrong_engine_is_caught(gate, tmp_path, fault):
+    write_cases(tmp_path, **({"latency": {"budgets": {"ttft_ms": {"p50": 40}}}} if fault == "slow" else {}))
+    result = gate("--no-skips", "--allow-reset", "-k", " or ".join(FAULTS[fault]), faults=[fault])
+    assert (result.status, result.checks("failed"), result.checks("error")) == (1, FAULTS[fault], set()), (
+        result.output
+    )
+
+
+@pytest.mark.parametrize("fault", [None, *TIER_FAULTS])
+def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
+    write_case(tmp_path, "tiers", TIERS)
+    result = gate(faults=[fault], lmcache=True)
+    assert result.status == int(bool(fault)), result.output
+    assert result.checks("failed") >= TIER_FAULTS.get(fault, set())
+    assert fault or result.checks("passed") >= set().union(*TIER_FAULTS.values())
+    assert result.record["cases"]["qwen30-trace-tiers"]["external_hits"]["expected"] == [0, 512, 0, 512, 512]
+
+
+@pytest.mark.parametrize(
+    ("fault", "call", "cause"),
+    [
+        ("forgets", "restart", "after the restart LMCache found 0, expected 512"),
+        ("unchained log", "log", "request 1 in the log: 530 tokens, sharing 1 chunks"),
+        ("unchained log", "dataset", "the replay reused 256, expected 512"),
+        ("no hits", "behaviours", "freeing_rule could not be observed"),
+    ],
+)
+def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call, cause):
+    (loaded,) = load_cases([write_case(tmp_path, "tiers", TIERS)])
+    sound = load_workload(loaded, TraceAccess()).trace
+    sent, unchained = (
+        list(text_bodies(sound, qwen)),
+        trace_of(256, *[(530, ids) for ids in ("aa", "ab", "cc", "aa", "cc")]),
+    )
+
+    def run_check(faulty):
+        tiers = call != "behaviours"
+        fake = FakeEngine(qwen, tmp_path / "fake.log", [fault] * faulty, lmcache=tiers, caching=not tiers)
+        with serving(fake) as url:
+            target = resolve_target(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
+            restart = fake.chunks.clear if faulty else fake.reset
+            ours = replace(
+                connect(target, loaded.profile, None, fake.log, True, 30), ours=True, restart_vllm=restart
+            )
+            logged = unchained if faulty else sound
+            {
+                "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(loaded, sound, sent, ours),
+                "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
+                "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
+                    loaded, sound, ours, run_in_turn(ours, sent), logged, qwen, tmp_path
+                ),
+                "behaviours": lambda: server_checks.test_behaviours_are_observed(
+                    ours, observe_behaviours(ours)
+                ),
+            }[call]()
+
+    run_check(faulty=False)
+    with pytest.raises(CheckFailure, match=cause):
+        run_check(faulty=True)
+
+
+def test_a_mismatch_names_the_rule_that_fits_and_shrinks_to_a_case_that_fails_alone(gate, tmp_path):
+    write_case(tmp_path, "churn", CHURN)
+    result = gate("-k", "hits_equal", "--shrink-budget", 120, faults=["old freeing rule"])
+    assert 'All 60 fit the rule "unhashed blocks are freed to the back"' in result.output
+    smallest = tmp_path / "artifacts/qwen30-trace-churn.min.yaml"
+    assert 1 < smallest.read_text().count("input_length") <= 8
+    assert gate("--cases", smallest, "-k", "trace", faults=["old freeing rule"]).checks("failed") == {
+        "test_hits_equal_the_estimate"
+    }
+    assert gate("--cases", smallest, "-k", "trace").status == 0
+
+
+def test_what_a_server_cannot_support_is_skipped_with_the_fix_and_it_is_never_reset(gate, tmp_path):
+    write_case(tmp_path, "chat", CHAT)
+    write_case(tmp_path, "other", CHAT, engine={"block_size": 32})
+    result = gate(faults=["null details", "other traffic"], log=False)
+    assert (result.status, result.fake.calls["/reset_prefix_cache"]) == (0, 0), result.output
+    assert "test_hits_equal_the_estimate" not in result.checks("passed")
+    for fix in (
+        "--enable-prompt-tokens-details",
+        "--vllm-log",
+        "idle server",
+        "block_size is 16",
+        "--allow-reset",
+    ):
+        assert fix in result.output
+
+
+def test_known_deviations_are_strict_and_by_version(gate, tmp_path):
+    write_case(tmp_path, "crowd", CROWD)
+
+    def run(versions, faults):
+        entry = {
+            "check": "test_counters_count_each_request_once",
+            "case": "*-crowd",
+            "vllm": versions,
+            "reason": "Known.",
+        }
+        (tmp_path / "known.yaml").write_text(json.dumps({"version": 1, "deviations": [entry]}))
+        return gate(
+            "--known-deviations",
+            "known.yaml",
+            "--no-skips",
+            "-k",
+            "request_once",
+            "--allow-reset",
+            faults=faults,
+        )
+
+    expected = run(">=0.30", ["counters count retries"])
+    assert (expected.status, expected.checks("xfailed")) == (0, {"test_counters_count_each_request_once"})
+    assert [run(">=0.30", []).status, run("<0.30", ["counters count retries"]).status] == [1, 1]
+    assert run(">=0.30", ["dies"]).checks("xfailed") == set()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("dies", "cannot be reached, or died"), ("hangs", "did not answer within 1 s")]
+)
+@pytest.mark.parametrize("check", ["token_counts", "replay_completes"])
+def test_a_lost_server_is_an_error_and_nothing_is_retried(gate, tmp_path, fault, cause, check):
+    write_case(tmp_path, "short", FIXED, requests=1)
+    result = gate("-k", check, "--engine-timeout", 1, faults=[fault])
+    assert (result.status, result.checks("passed"), result.fake.calls["/v1/completions"]) == (1, set(), 1)
+    assert cause in result.output
+
+
+def test_the_api_key_is_sent_and_neither_it_nor_a_prompt_is_ever_recorded(gate, tmp_path, monkeypatch):
+    write_case(tmp_path, "chat", CHAT)
+    assert "Put the API key in VLLM_API_KEY" in gate(api_key="s3cret-key").output
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret-key")
+    assert gate(api_key="s3cret-key").status == 0
+    result = gate("--junitxml", "junit.xml", "--showlocals", api_key="s3cret-key", faults=["echoes"])
+    assert {check["message"] for check in result.record["checks"] if check["outcome"] == "error"} == {
+        "/v1/completions answered 500"
+    }
+    assert "s3cret" not in result.output + json.dumps(result.record) + (tmp_path / "junit.xml").read_text()
+
+
+def test_naming_an_engine_and_checking_nothing_on_it_is_not_a_pass(gate, tmp_path):
+    write_case(tmp_path, "chat", CHAT)
+    result = gate("-k", "manifest_hashes")
+    assert (result.status, result.record["complete"]) == (2, False)
+    assert "no live check ran" in result.output
