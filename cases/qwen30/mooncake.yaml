@@ -11,3 +11,4 @@ window: {requests: 160}
 output_tokens: 8
 over_length: drop
 tp: 2
+expect: {requests: 150, dropped: 10}

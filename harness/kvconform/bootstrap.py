@@ -7,6 +7,8 @@ to start again with `--option=value`.
 
 import pytest
 
+from kvconform.options import join_values
+
 _PLUGIN = "kvconform.plugin"
 RESTART = pytest.StashKey[list[str]]()
 
@@ -22,8 +24,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     ):
         return
     early_config.pluginmanager.import_plugin(_PLUGIN)
-    from kvconform.plugin.options import join_values
-
     given = list(early_config.invocation_params.args)
     if (joined := join_values(given)) != given:
         early_config.stash[RESTART] = joined

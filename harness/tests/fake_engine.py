@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from reference import BlockPool
 
-BLOCK, BLOCKS, CHUNK, MAX_LENGTH = 16, 40, 256, 1024
+BLOCK, BLOCKS, CHUNK, MAX_LENGTH = 16, 40, 256, 624
 LONG_OUTPUT = 100
 
 

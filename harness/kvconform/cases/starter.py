@@ -74,7 +74,10 @@ def write_starter(
         DEVIATIONS_FILE: (FIXTURES / DEVIATIONS_FILE).read_text(),
     }
     if not isinstance(model, str):
-        files[model["name"] + PROFILE_SUFFIX], model = yaml_text(model), model["name"] + PROFILE_SUFFIX
+        files[model["name"] + PROFILE_SUFFIX], model = (
+            yaml_text(model, block=True),
+            model["name"] + PROFILE_SUFFIX,
+        )
     for name, spec in (
         _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
     ).items():

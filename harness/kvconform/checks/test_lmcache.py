@@ -109,7 +109,8 @@ def test_loaded_kv_is_the_stored_kv(case: Case, engine: Engine, run: Run) -> Non
             "Gate the same pair with --vllm and --lmcache.",
         )
     checked = {run.index_of(name): counts for name, counts in run.log.kv_checks.items()}
-    hits = helpers.reported_hits(engine, run)
+    started = {run.index_of(name): starts[0] for name, starts in helpers.log_of(engine, run).starts.items()}
+    hits = [started[index].computed_tokens for index in range(len(run.replies))]
     require(
         case.id,
         (

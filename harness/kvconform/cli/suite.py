@@ -1,6 +1,7 @@
 """init, profile, test and compare."""
 
 import argparse
+import os
 import warnings
 from pathlib import Path
 
@@ -77,11 +78,12 @@ def _profile(args: argparse.Namespace) -> None:
 def run_checks(options: list[str]) -> int:
     import pytest
 
-    from kvconform.plugin.options import join_values
+    from kvconform.options import join_values
 
-    own = ["-p", "kvconform.plugin", "--noconftest", "-c", str(CHECKS.parent / "plugin" / "installed.ini")]
-    own += ["--rootdir", str(CHECKS), "-o", f"cache_dir={Path('.pytest_cache').absolute()}"]
-    status = pytest.main([*own, *join_values(options), str(CHECKS)])
+    # Apart from this folder's own pytest settings, and with no bare path, which remote workers refuse.
+    own = ["-p", "kvconform.plugin", "--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
+    own += [f"--override-ini=cache_dir={Path('.pytest_cache').absolute()}", "--pyargs", "kvconform.checks"]
+    status = pytest.main([*own, *join_values(options)])
     return 2 if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else int(status)
 
 

@@ -133,7 +133,8 @@ class Client:
             "GET" if body is None else "POST",
             self.url + path,
             json=body or None,
-            headers=self.headers | headers,
+            # A server may drop a kept connection just as we reuse it, and a request is never sent twice.
+            headers=self.headers | headers | {"Connection": "close"},
             timeout=timeout_s,
             allow_redirects=False,
         )

@@ -112,8 +112,12 @@ def run_on_time(
 
 
 def _metrics(engine: Engine) -> Metrics:
-    clients = [engine.client, engine.lmcache and engine.lmcache.client]
-    return Metrics(tuple(sample for client in clients if client for sample in client.metrics().samples))
+    """Each side's own metrics: vLLM's page can repeat some of its connector's."""
+    sides = {"vllm:": engine.client, "lmcache": engine.lmcache.client if engine.lmcache else None}
+    pages = {prefix: client.metrics().samples for prefix, client in sides.items() if client}
+    return Metrics(
+        tuple(sample for prefix in pages for sample in pages[prefix] if sample.name.startswith(prefix))
+    )
 
 
 def _observe(engine: Engine, send: Callable[[str, str], list[Reply]], salt: str | None) -> Run:

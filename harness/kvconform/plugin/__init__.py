@@ -7,8 +7,8 @@ import pytest
 from kvconform.bootstrap import RESTART
 from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import unknown_release_notes
+from kvconform.options import add_options
 from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection
-from kvconform.plugin.options import add_options
 from kvconform.plugin.recorder import BAD_INPUT, Recorder
 from kvconform.plugin.suite import SUITE, Suite
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from kvconform.cases.case import Case
 from kvconform.engines.client import without_secrets
 from kvconform.errors import CheckFailure, EngineError, InputError, UnavailableError, Unsupported
 from kvconform.plugin.selection import subject_id, subject_of
+from kvconform.plugin.suite import profile_of
 from kvconform.records.figures import case_figures
 from kvconform.support.documents import Document
 
@@ -56,7 +56,7 @@ def pytest_runtest_makereport(
         vars(report)["kvconform"] = {
             "check": item.originalname,
             "subject": subject_id(subject),
-            "model": subject.profile.name if isinstance(subject, Case) else subject.name,
+            "model": profile_of(subject).name,
             "live": bool(item.get_closest_marker("live")),
             "message": without_secrets(message),
             "is_verdict": error is None or isinstance(error, AssertionError | Unsupported | UnavailableError),

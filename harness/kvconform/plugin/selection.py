@@ -11,7 +11,7 @@ from kvconform.cases.case import Case
 from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
-from kvconform.plugin.suite import SUITE, Suite
+from kvconform.plugin.suite import SUITE, Suite, profile_of
 from kvconform.support.places import CHECKS
 
 LEFT_OUT = pytest.StashKey[dict[str, int]]()
@@ -80,10 +80,6 @@ def pytest_collection_modifyitems(
                     )
 
 
-def _profile_of(subject: Case | Profile) -> Profile:
-    return subject.profile if isinstance(subject, Case) else subject
-
-
 def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     subject, target = subject_of(item), suite.target
     if not (subject and item.get_closest_marker("live")):
@@ -98,8 +94,8 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     if target.url and target.lmcache and not uses_lmcache:
         return "checks of vLLM alone: run them on a server without LMCache"
     served = [one for one in suite.profiles.values() if {one.name, one.tokenizer} & set(target.served_names)]
-    if served and _profile_of(subject) not in served:
-        return f"live checks of {_profile_of(subject).name}: give --vllm-url of a server with that model"
+    if served and profile_of(subject) not in served:
+        return f"live checks of {profile_of(subject).name}: give --vllm-url of a server with that model"
     return None
 
 
@@ -124,7 +120,7 @@ def _missing_probes(
 ) -> list[pytest.Item]:
     """A live run's record has the behaviours, however narrow its -k."""
     live = {
-        _profile_of(one) for item in selected if item.get_closest_marker("live") and (one := subject_of(item))
+        profile_of(one) for item in selected if item.get_closest_marker("live") and (one := subject_of(item))
     }
     return [
         item

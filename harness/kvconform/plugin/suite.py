@@ -22,6 +22,10 @@ from kvconform.support.files import reading
 from kvconform.support.places import BUILT_IN_CASES
 
 
+def profile_of(subject: Case | Profile) -> Profile:
+    return subject.profile if isinstance(subject, Case) else subject
+
+
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self.options = options = config.option
@@ -74,8 +78,9 @@ class Suite:
         return self._workloads[case.id]
 
     def server_for(self, subject: Case | Profile) -> ServerSpec:
-        if isinstance(subject, Profile):
-            return ServerSpec(subject, PROBE_SETTINGS)
+        # The user's server is one and the same, whatever settings a case would like.
+        if isinstance(subject, Profile) or self.options.vllm_url:
+            return ServerSpec(profile_of(subject), PROBE_SETTINGS)
         return ServerSpec(subject.profile, subject.engine, subject.lmcache)
 
     @property

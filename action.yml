@@ -1,0 +1,87 @@
+name: kvconform
+description: Gate a vLLM or LMCache release on your workload's prefix-cache hits, on a CPU runner.
+
+inputs:
+  vllm:
+    description: The vLLM release to gate.
+    required: true
+  lmcache:
+    description: The LMCache release to gate behind it.
+    default: ""
+  cases:
+    description: The folder of case files.
+    default: cases
+  select:
+    description: A pytest -k expression.
+    default: ""
+  known-deviations:
+    description: A list of failures to expect.
+    default: ""
+  baseline:
+    description: A run record to compare with. A blocking change fails the step.
+    default: ""
+  accept:
+    description: Names of changes to let through, one to a line.
+    default: ""
+  arguments:
+    description: More arguments for kvconform test, one to a line.
+    default: --no-skips
+  results:
+    description: The folder for the run record, the reports and shrunk cases.
+    default: kvconform-results
+  python-version:
+    description: The Python to run on.
+    default: "3.12"
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: ${{ inputs.python-version }}
+        update-environment: false
+    - name: Cache the engine's environment
+      uses: actions/cache@v4
+      with:
+        path: ${{ runner.temp }}/kvconform-cache/engines/vllm-${{ inputs.vllm }}${{ inputs.lmcache && '-lmcache-' }}${{ inputs.lmcache }}
+        key: kvconform-1-${{ runner.os }}-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{ inputs.vllm }}-${{ inputs.lmcache }}
+    - name: Install kvconform
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        "$PYTHON" -m venv "$RUNNER_TEMP/kvconform"
+        "$RUNNER_TEMP/kvconform/bin/pip" install -q -c "$GITHUB_ACTION_PATH/constraints.txt" "${GITHUB_ACTION_PATH}[offline]"
+    # Inputs reach the script as variables, so that nothing in them is run as shell.
+    - name: Gate
+      shell: bash
+      env:
+        VLLM: ${{ inputs.vllm }}
+        LMCACHE: ${{ inputs.lmcache }}
+        CASES: ${{ inputs.cases }}
+        SELECT: ${{ inputs.select }}
+        DEVIATIONS: ${{ inputs.known-deviations }}
+        BASELINE: ${{ inputs.baseline }}
+        ACCEPT: ${{ inputs.accept }}
+        ARGUMENTS: ${{ inputs.arguments }}
+        RESULTS: ${{ inputs.results }}
+      run: |
+        export KVCONFORM_CACHE="$RUNNER_TEMP/kvconform-cache"
+        kvconform="$RUNNER_TEMP/kvconform/bin/kvconform"
+        mapfile -t arguments < <(sed '/^[[:space:]]*$/d' <<<"$ARGUMENTS")
+        mapfile -t accept < <(sed '/^[[:space:]]*$/d; s/^/--accept=/' <<<"$ACCEPT")
+        rm -f -- "$RESULTS"/{record.json,run.md,compare.md}
+        status=0
+        "$kvconform" test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--cases=$CASES" -k "$SELECT" \
+          ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "--run-record=$RESULTS/record.json" \
+          "--report-html=$RESULTS/run.html" "--report-markdown=$RESULTS/run.md" \
+          "--junitxml=$RESULTS/junit.xml" "--artifacts=$RESULTS" "${arguments[@]}" || status=$?
+        if [[ -n $BASELINE && -f $RESULTS/record.json ]]; then
+          "$kvconform" compare "${accept[@]}" "--html=$RESULTS/compare.html" "--markdown=$RESULTS/compare.md" \
+            -- "$BASELINE" "$RESULTS/record.json" || status=$?
+        fi
+        for report in "$RESULTS"/{compare,run}.md; do
+          if [[ -f $report ]]; then cat -- "$report" >>"$GITHUB_STEP_SUMMARY"; fi
+        done
+        exit "$status"

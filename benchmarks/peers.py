@@ -1,0 +1,90 @@
+"""gen-dataset beside aiperf and LMCache's generator, on a whole Mooncake trace, in one run."""
+
+import argparse
+import itertools
+import json
+import tempfile
+from pathlib import Path
+
+from measure import KVCONFORM, copy_and_hash, measure
+from tabulate import tabulate
+
+from kvconform import Trace, load_trace
+from kvconform.estimates.ideal import shared_tokens
+from kvconform.models.tokenizer import Tokenizer, load_tokenizer
+from kvconform.prompts.structure import PrefixIndex
+
+CHECKED = 500
+
+
+def write_lookup_log(trace: Trace, path: Path) -> None:
+    """The same workload in the only form that LMCache's generator reads."""
+    with path.open("w") as file:
+        for index, length in enumerate(trace.input_lengths.tolist()):
+            hashes = [hex(key) for key in trace.block_keys(index, trace.block_size).tolist()]
+            row = {"timestamp": index, "request_id": str(index), "model_name": "m", "seq_len": length}
+            print(json.dumps(row | {"chunk_size": trace.block_size, "chunk_hashes": hashes}), file=file)
+
+
+def exactness(dataset: Path, trace: Trace, tokenizer: Tokenizer) -> tuple[int, int]:
+    """Of the first prompts: how many have their length, and how many also share exactly their tokens."""
+    with dataset.open() as file:
+        prompts = [json.loads(line)["prompt"] for line in itertools.islice(file, CHECKED)]
+    index, shared, right_length, exact = PrefixIndex(), shared_tokens(trace), 0, 0
+    for at, tokens in enumerate(tokenizer.encode_all(prompts)):
+        has_length = len(tokens) == trace.input_lengths[at]
+        right_length += has_length
+        exact += index.add(at, tokens).length == shared[at] and has_length
+    return right_length, exact
+
+
+def main(args: argparse.Namespace, scratch: Path) -> None:
+    tokenizer, dataset, log = (
+        load_tokenizer("qwen30"),
+        scratch / "dataset.jsonl",
+        scratch / "lookup_hashes_0.jsonl",
+    )
+    write_lookup_log(load_trace(args.trace), log)
+    flags = ["--tokenizer", tokenizer.folder, "-o", dataset]
+    tools = {
+        "kvconform": (args.trace, [*KVCONFORM, "gen-dataset", "-i", args.trace, *flags]),
+        "aiperf": (
+            args.trace,
+            [
+                args.aiperf_env / "bin/python",
+                Path(__file__).with_name("peer_aiperf.py"),
+                args.trace,
+                tokenizer.folder,
+                dataset,
+            ],
+        ),
+        "LMCache": (
+            log,
+            [args.lmcache_env / "bin/lmcache", "tool", "cache-simulator", "gen-dataset", "-i", log, *flags],
+        ),
+    }
+    ours = measure(tools["kvconform"][1], dataset)
+    floor = copy_and_hash(dataset)
+    rows = [("copy and hash", floor.seconds, floor.seconds / ours.seconds, round(floor.peak_mib))]
+    for name, (source, command) in tools.items():
+        cost = ours if name == "kvconform" else measure(command, dataset, repeats=1)
+        counts = exactness(dataset, load_trace(source, max_requests=CHECKED), tokenizer)
+        rows.append((name, cost.seconds, cost.seconds / ours.seconds, round(cost.peak_mib), *counts))
+    columns = [
+        "Tool",
+        "Seconds",
+        "x kvconform",
+        "Peak MiB",
+        f"Right length, of {CHECKED}",
+        "And exact sharing",
+    ]
+    print(tabulate(rows, columns, "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--aiperf-env", type=Path, required=True, help="a virtual environment with aiperf")
+    parser.add_argument("--lmcache-env", type=Path, required=True, help="a virtual environment with lmcache")
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args(), Path(folder))

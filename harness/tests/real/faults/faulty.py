@@ -1,0 +1,36 @@
+"""Faults for real vLLM, each a scheduler that first breaks one thing. Imported inside vLLM's environment."""
+
+from kvconform_weightless.scheduler import LoggingScheduler
+
+
+class DropsABlock(LoggingScheduler):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        coordinator, size = self.kv_cache_manager.coordinator, self.cache_config.block_size
+        find = coordinator.find_longest_cache_hit
+
+        def one_block_less(hashes, longest, *rest, **more):
+            return find(hashes, max(find(hashes, longest, *rest, **more)[1] - size, 0), *rest, **more)
+
+        coordinator.find_longest_cache_hit = one_block_less
+
+
+class NeverResets(LoggingScheduler):
+    def reset_prefix_cache(self, *args, **kwargs):
+        return True
+
+
+class CorruptsKv(LoggingScheduler):
+    def __init__(self, *args, **kwargs):
+        from kvconform_weightless.kv import KvTransfer
+
+        super().__init__(*args, **kwargs)
+        compute = KvTransfer._compute
+
+        # Between computing and storing. The worker shares this process.
+        def compute_and_flip(transfer, step, computed):
+            compute(transfer, step, computed)
+            for request in step.scheduled_new_reqs:
+                next(iter(transfer.tensors.values()))[request.block_ids[0][0]] *= -1
+
+        KvTransfer._compute = compute_and_flip

@@ -1,0 +1,142 @@
+"""What a team touches first: init, the wheel, the Action and the documented example."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from uv import find_uv_bin
+
+import kvconform
+from kvconform.options import OPTIONS
+from kvconform.plugin.deviations import check_names, load_deviations
+from kvconform.support.documents import read_yaml, yaml_text
+from samples import CHECKOUT, CHURN
+
+DOCS = CHECKOUT / "docs"
+
+
+def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(CHURN, "our trace: #1.jsonl")
+    assert cli("init", "-i", "our trace: #1.jsonl").status == 2
+    assert cli("init", "-i", "our trace: #1.jsonl", "--trace-block-size", 16).status == 0
+    result = run_suite("--no-skips")
+    assert (result.status, result.record["cases"]["qwen30-trace-own"]["dataset"]["requests"]) == (0, 200)
+    assert len(load_deviations(tmp_path / "cases/known-deviations.yaml")) > 0
+    assert "not empty" in cli("init").err
+
+
+def test_init_for_a_model_without_a_profile_writes_one(cli, run_suite, tmp_path):
+    assert cli("init", tmp_path / "cases", "--model", "HuggingFaceTB/SmolLM2-135M-Instruct").status == 0
+    printed = cli("profile", "HuggingFaceTB/SmolLM2-135M-Instruct").out
+    assert (tmp_path / "cases/smollm2_135m_instruct.profile.yaml").read_text() == printed
+    assert run_suite("--no-skips", "-k", "smollm2_135m_instruct").status == 0
+
+
+def test_the_wheel_runs_its_own_cases_in_an_empty_folder(tmp_path):
+    build = [
+        find_uv_bin(),
+        "build",
+        "-q",
+        "--wheel",
+        "--no-build-isolation",
+        "--python",
+        sys.executable,
+        "-o",
+        tmp_path,
+        CHECKOUT,
+    ]
+    subprocess.run(build, check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    (empty := tmp_path / "empty").mkdir()
+    command = [sys.executable, "-m", "kvconform", "test", "--no-skips", "-k", "qwen30 and (base or recorded)"]
+    done = subprocess.run(
+        command,
+        cwd=empty,
+        env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "warning" in done.stdout) == (0, False), done.stdout
+    assert f"cases from {tmp_path / 'site/kvconform/data/cases'}" in done.stdout
+
+
+def test_the_action_and_the_example_workflow_pass_actionlint(tmp_path):
+    if not shutil.which("actionlint"):
+        pytest.skip("actionlint is not on PATH. Install it to check the GitHub Action.")
+    action, workflows = read_yaml(CHECKOUT / "action.yml"), tmp_path / ".github/workflows"
+    workflows.mkdir(parents=True)
+    (tmp_path / ".git").mkdir()
+    shutil.copy(CHECKOUT / "action.yml", tmp_path)
+    (workflows / "example.yml").write_text(
+        (DOCS / "example-workflow.yml").read_text().replace("your-org/kvconform@main", "./")
+    )
+    # actionlint reads an action's inputs but not its steps, so these become a workflow of their own.
+    inputs = {name: {"type": "string"} for name in action["inputs"]}
+    steps = {
+        "on": {"workflow_call": {"inputs": inputs}},
+        "jobs": {"steps": {"runs-on": "ubuntu-latest", "steps": action["runs"]["steps"]}},
+    }
+    (workflows / "steps.yml").write_text(yaml_text(steps, block=True))
+    done = subprocess.run(["actionlint"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize(("gate", "comparison", "status"), [(0, 0, 0), (1, 0, 1), (0, 1, 1)])
+def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_path, gate, comparison, status):
+    step = read_yaml(CHECKOUT / "action.yml")["runs"]["steps"][-1]
+    (command := tmp_path / "kvconform/bin/kvconform").parent.mkdir(parents=True)
+    command.write_text(
+        '#!/bin/sh\nprintf "%s\\n" "$@" >> calls; touch record.json\n'
+        f'[ "$1" = test ] && echo ran > run.md && exit {gate}\necho compared > compare.md; exit {comparison}\n'
+    )
+    command.chmod(0o755)
+    inputs = {
+        "VLLM": "1",
+        "SELECT": "a or $(touch ran)",
+        "BASELINE": "old.json",
+        "ACCEPT": "x[*]\n\ny\n",
+        "RESULTS": ".",
+    }
+    runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_STEP_SUMMARY": "summary"}
+    done = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", step["run"]],
+        cwd=tmp_path,
+        env=os.environ | dict.fromkeys(step["env"], "") | inputs | runner,
+    )
+    assert (done.returncode, (tmp_path / "summary").read_text()) == (status, "compared\nran\n")
+    assert {inputs["SELECT"], "--accept=x[*]", "--accept=y"} <= set(
+        (tmp_path / "calls").read_text().splitlines()
+    )
+
+
+def test_the_documented_example_prints_what_it_says(capsys, monkeypatch):
+    code, printed = re.findall(
+        r"```(?:python|text)\n(.*?)```", (DOCS / "python-api.md").read_text(), re.DOTALL
+    )
+    monkeypatch.chdir(CHECKOUT)
+    exec(code, {})
+    assert capsys.readouterr().out == printed
+
+
+def test_the_manual_names_every_check_option_and_public_name():
+    manual = "".join(path.read_text() for path in DOCS.glob("*.md"))
+    assert [name for name in [*check_names(), *OPTIONS, *kvconform.__all__] if f"`{name}" not in manual] == []
+    assert all(hasattr(kvconform, name) for name in kvconform.__all__)
+
+
+def test_imports_point_one_way():
+    layers = "errors options bootstrap support traces models estimates prompts datasets cases engines records reports checks plugin cli"
+    rank = {name: place for place, name in enumerate(layers.split())} | {"weightless": -1}
+    backwards = []
+    for path in (package := CHECKOUT / "harness/kvconform").glob("*/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("kvconform."):
+                backwards += [(path.name, node.module)] * (
+                    rank[node.module.split(".")[1]] > rank[path.relative_to(package).parts[0]]
+                )
+    assert backwards == []
