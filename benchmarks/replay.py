@@ -56,9 +56,8 @@ def main() -> None:
         drift = np.array(client.json("/arrivals")) - due
     stub.terminate()
     print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures['late_ms']}")
-    print(
-        f"As the stub saw it, behind the most punctual request: p99 {1000 * np.percentile(drift - drift.min(), 99):.1f} ms"
-    )
+    behind = 1000 * np.percentile(drift - drift.min(), 99)
+    print(f"As the stub saw it, behind the most punctual request: p99 {behind:.1f} ms")
 
 
 if __name__ == "__main__":

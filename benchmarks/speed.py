@@ -1,4 +1,4 @@
-"""gen-dataset, estimate and synthesize on a trace and on ten times that trace. Needs 13 GB of scratch disk."""
+"""gen-dataset, estimate and synthesize on a trace and on ten times that trace. Needs 13 GB of disk."""
 
 import argparse
 import tempfile

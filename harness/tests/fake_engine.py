@@ -70,13 +70,15 @@ class FakeEngine:
         logged = hit + BLOCK * ("log disagrees" in self.faults)
         self.say(f"Request {name} started running, prompt: {len(prompt)}, computed: {logged}")
         self.say(
-            f"Request {name} KV checked, reused: {hit}, wrong: {int('corrupted kv' in self.faults and hit > local)}"
+            f"Request {name} KV checked, reused: {hit}, wrong: "
+            f"{int('corrupted kv' in self.faults and hit > local)}"
         )
         tries = 1
         if body["stream"] and output >= LONG_OUTPUT:
             again = len(prompt) // BLOCK * BLOCK
             self.say(
-                f"Request {name} preempted\nRequest {name} started running, prompt: {len(prompt)}, computed: {again}"
+                f"Request {name} preempted\nRequest {name} started running, prompt: {len(prompt)}, "
+                f"computed: {again}"
             )
             self.counts["vllm:num_preemptions"] += 1
             reported = again if "preemption inflates hits" in self.faults else hit
@@ -101,7 +103,8 @@ class FakeEngine:
         page = "".join(
             f"# TYPE {name}_total counter\n{name}_total {self.counts[name]}\n" for name in sorted(names)
         )
-        page += f'vllm:cache_config_info{{block_size="{BLOCK}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"}} 1\n'
+        labels = f'block_size="{BLOCK}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"'
+        page += f"vllm:cache_config_info{{{labels}}} 1\n"
         return page.replace("prefix_cache_hits", "cache_hits") if "renamed metric" in self.faults else page
 
     def answer(self, path, body, name):

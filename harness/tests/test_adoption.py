@@ -92,7 +92,8 @@ def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_pat
     (command := tmp_path / "kvconform/bin/kvconform").parent.mkdir(parents=True)
     command.write_text(
         '#!/bin/sh\nprintf "%s\\n" "$@" >> calls; touch record.json\n'
-        f'[ "$1" = test ] && echo ran > run.md && exit {gate}\necho compared > compare.md; exit {comparison}\n'
+        f'[ "$1" = test ] && echo ran > run.md && exit {gate}\n'
+        f"echo compared > compare.md; exit {comparison}\n"
     )
     command.chmod(0o755)
     inputs = {
@@ -130,7 +131,10 @@ def test_the_manual_names_every_check_option_and_public_name():
 
 
 def test_imports_point_one_way():
-    layers = "errors options bootstrap support traces models estimates prompts datasets cases engines records reports checks plugin cli"
+    layers = (
+        "errors options bootstrap support traces models estimates prompts datasets cases engines "
+        "records reports checks plugin cli"
+    )
     rank = {name: place for place, name in enumerate(layers.split())} | {"weightless": -1}
     backwards = []
     for path in (package := CHECKOUT / "harness/kvconform").glob("*/**/*.py"):

@@ -87,7 +87,7 @@ def test_a_case_file_as_people_save_it(tmp_path, text):
             "'sha256' is a required",
         ),
         ("model: qwen30\nkind: trace\nsource: {file: absent.jsonl}", "absent.jsonl: No such file"),
-        ("", "not of type 'object'"),
+        ("", "the file is empty"),
     ],
     ids=lambda value: value.replace("qwen3", "") if 0 < len(value) < 65 and "\n" not in value else "",
 )

@@ -5,7 +5,10 @@ import pytest
 from kvconform.engines.logs import parse_log
 from samples import RECORDED
 
-SERVER = "LMCache INFO: Prefetch request completed (L1+L2): {}/5 retained keys (2 L1, 0 L2) in 0.4 ms (external_request_id={}, prefetch_request_id=-1)\n"
+SERVER = (
+    "LMCache INFO: Prefetch request completed (L1+L2): {}/5 retained keys (2 L1, "
+    "0 L2) in 0.4 ms (external_request_id={}, prefetch_request_id=-1)\n"
+)
 CONNECTOR = "LMCache INFO: Reqid: {}, Total tokens 900, {}LMCache hit tokens: {}, need to load: 0\n"
 
 

@@ -95,6 +95,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, clean, save):
         (FRONTIER.replace("11|22\n", "11,22\n"), "line 2: 6 cells under 5 headings"),
         (FRONTIER.replace("11|22\n", "1.1E+18|22\n"), "line 2: .* is not a whole number"),
         (FRONTIER.replace("session_id", "arrived_at"), "appears twice"),
+        (FRONTIER.replace("block_hash_ids", "ids"), "line 2: .* the ids are missing or empty"),
         ("a,b\n1,2\n", "no known CSV header"),
         ('{"a": 1}\n', "no known trace format has the fields a"),
         ("", "no requests"),

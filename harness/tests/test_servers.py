@@ -24,7 +24,10 @@ from kvconform.errors import EngineError
 from kvconform.models.profiles import load_profile
 
 # A server and a child of it, both deaf to SIGTERM.
-STUBBORN = "import os, signal, time; signal.signal(15, signal.SIG_IGN); os.fork(); os.write(1, b'%d ' % os.getpid()); time.sleep(99)"
+STUBBORN = (
+    "import os, signal, time; signal.signal(15, signal.SIG_IGN); os.fork(); os.write(1, "
+    "b'%d ' % os.getpid()); time.sleep(99)"
+)
 
 
 def start(tmp_path, code, **more):
@@ -54,7 +57,8 @@ def test_a_server_does_not_outlive_its_starter(tmp_path, how):
     code = (
         "import os, pathlib, signal, sys, time; from kvconform.engines.process import ServerProcess\n"
         "signal.signal(2, signal.default_int_handler)\n"
-        f"server = ServerProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, pathlib.Path('log').absolute())\n"
+        f"server = ServerProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, "
+        "pathlib.Path('log').absolute())\n"
         "time.sleep(99)"
     )
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stderr=subprocess.DEVNULL) as starter:

@@ -46,6 +46,7 @@ def word_tokenizer(folder, words, **config):
 @pytest.mark.usefixtures("_no_hub")
 def test_the_rebuild_has_the_pinned_vocabulary_and_says_what_it_is():
     tokenizer = load_tokenizer("qwen30")
+    assert tokenizer == load_tokenizer("Qwen/Qwen3-30B-A3B")
     assert "rebuilt from dashscope" in tokenizer.origin
     assert tokenizer.encode(["Hello world", "<|im_end|></think>"]) == [[9707, 1879], [151645, 151668]]
     assert (tokenizer.vocab_size, sorted(tokenizer.special_ids)) == (151643, list(range(151643, 151657)))

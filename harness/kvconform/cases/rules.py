@@ -25,7 +25,10 @@ def block_count_problems(folder: CaseFolder) -> Iterator[str]:
     for index, row in enumerate(folder.public_rows):
         expected = row.input_length // BLOCK_SIZE if folder.manifest["prefix_caching"] else 0
         if len(row.block_ids) != expected:
-            yield f"request {index} ({row.input_length} tokens) has {len(row.block_ids)} block ids, not {expected}"
+            yield (
+                f"request {index} ({row.input_length} tokens) has {len(row.block_ids)} block ids, "
+                f"not {expected}"
+            )
 
 
 def agreement_problems(folder: CaseFolder) -> Iterator[str]:

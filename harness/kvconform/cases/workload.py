@@ -68,7 +68,8 @@ def _load(case: Case, access: TraceAccess) -> Workload:
     dropped = int((~fits).sum())
     if dropped and (spec.get("over_length") != "drop" or not fits.any()):
         raise InputError(
-            f"{dropped} of {len(window)} requests are over the model's length of {case.max_model_len} tokens, "
+            f"{dropped} of {len(window)} requests are over the model's length of "
+            f"{case.max_model_len} tokens, "
             f"the first being request {window[~fits][0]}."
             + (" `over_length: drop` leaves them out." * bool(fits.any()))
         )

@@ -46,7 +46,8 @@ def hit_differences(
         return []
     first = differing[0]
     return [
-        f"request {first} ({lengths[first]} prompt tokens): {reused} {observed[first]}, expected {expected[first]}",
+        f"request {first} ({lengths[first]} prompt tokens): {reused} {observed[first]}, "
+        f"expected {expected[first]}",
         f"{len(differing)} of {len(observed)} requests differ.",
     ]
 

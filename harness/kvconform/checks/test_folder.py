@@ -71,7 +71,8 @@ def test_rows_are_the_cases_requests(case: Case, folder: CaseFolder, workload: W
     require(
         case.id,
         (
-            f"request {index} is not the case's: {length} tokens in and {output} out, {elapsed:g} s after the first"
+            f"request {index} is not the case's: {length} tokens in and {output} out, "
+            f"{elapsed:g} s after the first"
             for index, (row, (length, output, elapsed)) in enumerate(zip(rows, stated, strict=True))
             if (row.input_length, row.output_length) != (length, output)
             or abs(row.arrived_at - rows[0].arrived_at - elapsed) > 1e-8

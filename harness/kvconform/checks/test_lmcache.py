@@ -182,7 +182,7 @@ def test_salts_isolate_in_lmcache(case: Case, engine: Engine) -> None:
 def test_hits_survive_a_vllm_restart(
     case: Case, trace: Trace, bodies: list[Document], engine: Engine
 ) -> None:
-    """With ample room, a new vLLM process under another PYTHONHASHSEED finds every chunk that the old one stored."""
+    """With ample room, a new vLLM under another PYTHONHASHSEED finds every chunk that the old one stored."""
     if not engine.restart_vllm:
         helpers.cannot(
             engine, "the server is not ours to restart", "Gate the same pair with --vllm and --lmcache."

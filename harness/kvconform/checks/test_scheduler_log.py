@@ -26,7 +26,8 @@ def test_logged_first_starts_equal_the_estimate(
     version, starts = version or log.vllm_version or GATED_VLLM[-1], log.first_starts()
     if [start.prompt_tokens for start in starts] != lengths:
         raise CheckFailure(
-            f"{path.name} is not a run of {case.id}: its {len(starts)} requests do not have the lengths of the case's {len(lengths)}"
+            f"{path.name} is not a run of {case.id}: "
+            f"its {len(starts)} requests do not have the lengths of the case's {len(lengths)}"
         )
     settings = case.engine
     block_size = settings.block_size or vllm_rules(version).default_block_size

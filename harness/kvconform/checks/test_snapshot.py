@@ -35,7 +35,7 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
             return "".join(text_lines(path)) if path.exists() else None
 
         def discover_snapshots(self, **_: Any) -> SnapshotCollections:
-            """None: syrupy would take the snapshots of cases that were not run for unused, and delete them."""
+            """None, or syrupy would delete the snapshots of cases that were not run, as unused."""
             return SnapshotCollections()
 
     return BesideTheCase

@@ -1,6 +1,7 @@
 """The `kvconform` command. Results go to standard output, and all else to standard error."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -32,6 +33,8 @@ def _say(kind: str, message: object) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may not fit the locale
     # A cancelled CI job sends SIGTERM, and must clean up just as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

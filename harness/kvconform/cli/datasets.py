@@ -8,7 +8,7 @@ from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.datasets.formats import DATASET_FORMATS, Run
 from kvconform.datasets.writing import sample_of, write_dataset
-from kvconform.models.profiles import is_profile, load_profile
+from kvconform.models.profiles import profile_for
 from kvconform.models.tokenizer import load_tokenizer
 
 
@@ -57,13 +57,16 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     lines = [
         f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens.",
         f"Tokenizer {tokenizer.name}: {tokenizer.origin}.",
-        f"Re-encoded {scope} {len(verified):,} requests: {len(verified):,} of {len(verified):,} exact in length and sharing."
-        + " --verify full checks every one." * (len(verified) < len(trace)),
+        f"Re-encoded {scope} {len(verified):,} requests: "
+        f"{len(verified):,} of {len(verified):,} exact in length and sharing."
+        + " --verify full checks every one."
+        * (len(verified) < len(trace)),
     ]
-    profile = load_profile(args.tokenizer) if is_profile(args.tokenizer) else None
+    profile = profile_for(args.tokenizer)
     if profile and (over := int((trace.input_lengths + trace.output_lengths > profile.max_model_len).sum())):
         lines.append(
-            f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens. A server will not take them whole."
+            f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} "
+            "tokens. A server will not take them whole."
         )
     no_bos = (
         {"add_special_tokens": False}

@@ -55,7 +55,8 @@ def _estimate(args: argparse.Namespace) -> None:
         kv_bytes = load_profile(args.profile).kv_bytes_per_token if args.profile else trace.kv_bytes_per_token
         if not kv_bytes:
             raise InputError(
-                "--lmcache-gib needs the size of a token's KV, and this trace does not give it. Add --profile."
+                "--lmcache-gib needs the size of a token's KV, and this trace does not give it. "
+                "Add --profile."
             )
         num_chunks = chunks_in(args.lmcache_gib, kv_bytes, chunk_size)
     result = estimate(
@@ -114,7 +115,8 @@ def _summarize_log(args: argparse.Namespace) -> None:
             total = None
         if type(total) is not int or type(external) is not int:
             raise InputError(
-                f"{args.summary_json}: no whole number at estimated_prefix_reuse.hit_tokens. `kvconform estimate --json` writes one."
+                f"{args.summary_json}: no whole number at estimated_prefix_reuse.hit_tokens. "
+                "`kvconform estimate --json` writes one."
             )
         chunk_size = chunk_size or stated.get("chunk_size")
     print(json_text(summarize_log(args.log, total, external, chunk_size or CHUNK_SIZE)), end="")

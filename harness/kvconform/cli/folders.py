@@ -20,7 +20,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import CheckFailure, InputError, InputWarning
-from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, is_profile, load_profile
+from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
 from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
 from kvconform.support.documents import Document, suggestion
 
@@ -77,7 +77,7 @@ def _print_manifest(manifest: Document) -> None:
 
 def _fixed(args: argparse.Namespace) -> None:
     """Requests of one shape at an even rate, sharing nothing."""
-    profile = load_profile(args.model) if is_profile(args.model) else None
+    profile = profile_for(args.model)
     length = args.max_model_len or (profile.max_model_len if profile else DEFAULT_MAX_MODEL_LEN)
     shape = FixedShape(
         args.input_tokens, args.output_tokens, args.requests, args.per_gpu_rate, args.tp, length

@@ -46,7 +46,8 @@ def latency_figures(timings: list[Timed], speedup: float, weightless: bool) -> D
 def budget_problems(figures: Document, budgets: Document) -> Iterator[str]:
     if figures["client_fell_behind"]:
         yield (
-            f"the client fell behind: it sent {figures['late_ms']['p99']:.0f} ms late at p99, over {LATE_LIMIT_MS} ms, "
+            f"the client fell behind: it sent {figures['late_ms']['p99']:.0f} ms late at p99, "
+            f"over {LATE_LIMIT_MS} ms, "
             "so the server did not get the case's load. Lower the speed-up, or use a less busy machine."
         )
     for name, limits in budgets.items():

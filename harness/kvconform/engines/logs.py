@@ -100,7 +100,8 @@ def summarize_log(
             summary[f"lmcache_{form}"] = section
     if not summary:
         raise InputError(
-            f"{path}: no scheduler line ('Request N started running, ...') and no LMCache hit line is in this log. "
+            f"{path}: no scheduler line ('Request N started running, "
+            "...') and no LMCache hit line is in this log. "
             "Stock vLLM does not write the first; docs/gating.md says how to get them."
         )
     return summary | {"stdout_log": path}

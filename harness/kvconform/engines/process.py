@@ -62,7 +62,8 @@ class ServerProcess:
     def wait_ready(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
         if not wait_until(lambda: not self.running or is_ready(), timeout_s, 0.2):
             raise EngineError(
-                f"{self.name} was not ready within {timeout_s:g} s (--engine-timeout sets this).{self.log_end()}"
+                f"{self.name} was not ready within {timeout_s:g} s (--engine-timeout sets "
+                f"this).{self.log_end()}"
             )
         if not self.running:
             raise EngineError(

@@ -35,7 +35,7 @@ def replay(
     request_ids: Sequence[str],
     most_at_once: int | None = None,
 ) -> list[Timed]:
-    """Send each body at its time. One failure ends the replay, since the cache is then in an unknown state."""
+    """Send each body at its time. One failure ends the replay, as the cache's state is then unknown."""
     payloads = [json.dumps(body | _STREAMING).encode() for body in bodies]
     try:
         return asyncio.run(_replay(client, payloads, due_s, request_ids, most_at_once or len(payloads)))

@@ -20,7 +20,7 @@ def hit_bounds(trace: Trace, block_size: int, prefix_caching: bool = True) -> Hi
     earlier = ideal_hits(trace, block_size)
     later = ideal_hits(trace.select(np.arange(len(trace))[::-1]), block_size)[::-1]
     most = np.minimum(np.maximum(earlier, later), reusable)
-    # Whoever takes a block from the free queue already holds the prefix that all share, so it is never evicted.
+    # Whoever takes a free block already holds the prefix that all share, so that is never evicted.
     least = np.full(len(trace), min(earlier[1:].min(initial=reusable.min()), reusable.min()))
     least[0] = most[0] = 0
     # Each distinct block is computed at least once, whichever request gets to it first.

@@ -59,6 +59,14 @@ def load_profile(name: str, relative_to: Path = Path()) -> Profile:
     return _read_profile(path.absolute(), path.stat().st_mtime_ns if path.exists() else 0)
 
 
+def profile_for(tokenizer: str) -> Profile | None:
+    """The profile that a tokenizer's name stands for. A built-in one also goes by its hub name."""
+    if is_profile(tokenizer):
+        return load_profile(tokenizer)
+    known = () if Path(tokenizer).is_dir() else map(load_profile, built_in_profiles())
+    return next((profile for profile in known if profile.tokenizer == tokenizer), None)
+
+
 @functools.cache
 def _read_profile(path: Path, _modified: int) -> Profile:
     document = validated(read_yaml(path), "model-profile", path)

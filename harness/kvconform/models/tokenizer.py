@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.models.locate import locate, tokenizer_files
-from kvconform.models.profiles import Profile, is_profile, load_profile
+from kvconform.models.profiles import Profile, profile_for
 from kvconform.support.documents import compact_json, json_text, read_json
 from kvconform.support.files import file_sha256
 from kvconform.support.places import build_once, cache_dir
@@ -87,8 +87,8 @@ class Tokenizer:
 def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Tokenizer:
     """By profile name or file, hub name, or folder."""
     name = os.fspath(name)
-    if is_profile(name):
-        return profile_tokenizer(load_profile(name), None, trust_remote_code)
+    if profile := profile_for(name):
+        return profile_tokenizer(profile, None, trust_remote_code)
     return _load(name, *locate(name, trust_remote_code), trust_remote_code)
 
 

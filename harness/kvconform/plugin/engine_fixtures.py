@@ -236,6 +236,7 @@ def shrink(
                 "--shrink-budget is spent." if shrink_seconds[0] <= 0 else "a second run did not differ."
             )
         path = write_case(suite.path(suite.options.artifacts), shrunk, case, engine.name, assumed_rules)
-        return f"Smallest case that shows it ({len(shrunk.trace)} requests): {Path(suite.options.artifacts, path.name)}"
+        shown = Path(suite.options.artifacts, path.name)
+        return f"Smallest case that shows it ({len(shrunk.trace)} requests): {shown}"
 
     return smallest

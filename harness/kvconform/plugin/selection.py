@@ -42,7 +42,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
-    """A rule that says nothing about a case, such as one for fixed cases about a trace, is no check at all."""
+    """A rule that says nothing about a case, such as a fixed cases' rule about a trace, is no check."""
     made = yield
     return [item for item in made if _is_meaningful(item)] if isinstance(made, list) else made
 

@@ -59,7 +59,10 @@ class SharingCheck:
         measured = self._measured.add(index, tokens)
         if stated == measured:
             return None
-        return f"request {index} shares {measured.describe('tokens')}; the trace says {stated.describe('tokens')}"
+        return (
+            f"request {index} shares {measured.describe('tokens')}; "
+            f"the trace says {stated.describe('tokens')}"
+        )
 
     def _symbols(self, index: int) -> Tokens:
         """The plainest sequence with the trace's sharing: zeros, and a rank where each block starts.
@@ -98,7 +101,10 @@ def block_problems(prompts: Iterable[Tokens], block_ids: Iterable[list[int]], si
         for position, block_id in enumerate(ids):
             content = (parent, tokens[position * size : (position + 1) * size].tobytes())
             if id_of.setdefault(content, block_id) != block_id:
-                yield f"request {index}, block {position}: id {block_id} has the same prefix as id {id_of[content]}"
+                yield (
+                    f"request {index}, block {position}: "
+                    f"id {block_id} has the same prefix as id {id_of[content]}"
+                )
                 break
             if content_of.setdefault(block_id, content) != content:
                 yield f"request {index}, block {position}: id {block_id} stood for another prefix before"

@@ -82,7 +82,8 @@ class PromptWriter:
 def _refuse_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> None:
     if bos and trace.input_lengths.min() < 2:
         raise InputError(
-            f"request {trace.input_lengths.argmin()} has 1 token, so the server's BOS leaves no text to send. "
+            f"request {trace.input_lengths.argmin()} has 1 token, "
+            "so the server's BOS leaves no text to send. "
             "Send prompts with add_special_tokens false instead."
         )
     room = min(trace.block_size - bos, rank_digits(words))
@@ -102,7 +103,7 @@ def _path_keys(trace: Trace, ranks: Ints, seed: int) -> tuple[Keys, Keys]:
 
 
 def _openings(parent_keys: Keys, ranks: Ints, vocabulary: Vocabulary) -> NDArray[np.uint32]:
-    """Each node's first words. A digit is rotated by the digits before it, so that rank 0 looks like filler."""
+    """Each node's first words. A digit is rotated by those before it, so that rank 0 looks like filler."""
     base, fillers = len(vocabulary.words), vocabulary.fillers
     openings = np.empty((len(ranks), rank_digits(base)), dtype=np.uint32)
     state = ~parent_keys

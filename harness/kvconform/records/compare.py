@@ -69,7 +69,8 @@ def compare(old: Document, new: Document, accepted: list[str]) -> Comparison:
     for name in accepted:
         if name not in known:
             raise InputError(
-                f"--accept {name}: nothing has this name. {suggestion(name, known[: len(BEHAVIOURS) + len(changes)])}"
+                f"--accept {name}: nothing has this name. "
+                f"{suggestion(name, known[: len(BEHAVIOURS) + len(changes)])}"
             )
     changes = [replace(change, accepted=change.name in accepted) for change in changes]
     return Comparison(
@@ -98,7 +99,8 @@ def _refuse_unlike(old: Document, new: Document) -> None:
                 if names
             ]
             raise InputError(
-                f"the records are of different {what}: {'; '.join(only)}. Run both with the same cases and -k."
+                f"the records are of different {what}: {'; '.join(only)}. "
+                "Run both with the same cases and -k."
             )
 
 
@@ -168,7 +170,10 @@ def _hit_changes(name: str, before: Document, after: Document) -> Iterator[Chang
         elif (difference := now - was).any():
             first = int(np.flatnonzero(difference)[0])
             gained, lost = int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum())
-            detail = f"{tier}{gained:,} tokens gained, {lost:,} lost; first at request {first} ({was[first]} -> {now[first]})"
+            detail = (
+                f"{tier}{gained:,} tokens gained, {lost:,} lost; "
+                f"first at request {first} ({was[first]} -> {now[first]})"
+            )
             yield Change("hits", f"hits:{name}", detail, blocks=lost > 0)
 
 

@@ -36,7 +36,8 @@ def comparison_report(comparison: Comparison) -> Report:
     notes += ["--accept NAME lets a blocking change through."] * bool(blocking)
     notes += [WEIGHTLESS_NOTE] * (new["target"] in ("wheel", "python"))
     return Report(
-        f"{'BLOCKED' if blocking else 'OK'}: {upgrade}: {blocking} of {len(comparison.changes)} changes block",
+        f"{'BLOCKED' if blocking else 'OK'}: {upgrade}: "
+        f"{blocking} of {len(comparison.changes)} changes block",
         not blocking,
         tables,
         notes,

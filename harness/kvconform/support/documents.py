@@ -36,6 +36,8 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem or error.context}") from None
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    if document is None:
+        raise InputError(f"{path}: the file is empty")
     return _plain(document, path)
 
 
@@ -129,7 +131,11 @@ def _cause(error: "ValidationError") -> str:
         known = list(rules.get("properties", {}))
         unknown = next(key for key in found if key not in known)
         return f"unknown key {unknown!r}. {suggestion(unknown, known)}"
-    if error.validator == "const" and list(error.path) in (["version"], ["schema"]):
+    if (
+        error.validator == "const"
+        and type(found) is type(error.validator_value)
+        and list(error.path) in (["version"], ["schema"])
+    ):
         return f"this kvconform reads {error.validator_value!r}, not {found!r}. A newer one may read it."
     if error.validator in ("not", "oneOf", "anyOf", "pattern") and "description" in rules:
         return str(rules["description"])

@@ -163,7 +163,7 @@ _PREAMBLE_BRANCHES = 8
 
 
 def _sessions_from_prefixes(trace: Trace) -> Ints:
-    """A request joins the session of the request that it extends: one whose complete blocks it all repeats."""
+    """A request joins the session of the one that it extends, by repeating all its complete blocks."""
     sessions: list[int] = []
     first_user = array("q")
     branches: dict[int, int] = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 from kvconform.errors import InputError, InputWarning
 from kvconform.support import limits
 from kvconform.support.documents import suggestion
+from kvconform.support.progress import progress
 from kvconform.traces.readers.formats import FORMATS, Entry, Format, nearest_format
 from kvconform.traces.readers.rows import Row, read_rows
 from kvconform.traces.readers.values import BadRow
@@ -99,7 +100,8 @@ class _Reader:
 
     def read(self, path: Path) -> Iterator[tuple[Entry, str]]:
         recognized = False
-        for row in read_rows(path, lambda names: nearest_format(names) is not None):
+        rows = read_rows(path, lambda names: nearest_format(names) is not None)
+        for row in progress(rows, "reading"):
             problem = row.damage
             if problem is None:
                 if not recognized:
@@ -173,11 +175,16 @@ def _check_id_count(entry: Entry, size: int, format: Format) -> None:
 
     if format.ids == "none" or needed(size) == ids:
         return
+    if not ids:
+        raise BadRow(f"{tokens} tokens need {needed(size)} block ids, but the ids are missing or empty")
     problem = f"{tokens} tokens need {needed(size)} ids at block size {size}, but it has {ids}."
-    near = [tokens // ids, -(-tokens // ids)] if ids else []
+    near = [tokens // ids, -(-tokens // ids)]
     fits = [block for block in [2**power for power in range(17)] + near if block and needed(block) == ids]
     if fits and entry.block_size is None:
-        problem += f" Block size {fits[0]} would fit this row: if that is the trace's, give --trace-block-size {fits[0]}."
+        problem += (
+            f" Block size {fits[0]} would fit this row: if that is the trace's, "
+            f"give --trace-block-size {fits[0]}."
+        )
     elif fits:
         problem += f" Block size {fits[0]} would fit this row."
     raise BadRow(problem)

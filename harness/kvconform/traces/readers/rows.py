@@ -98,7 +98,8 @@ def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], del
                 yield Row(
                     where,
                     {},
-                    f"{where}: {len(cells)} cells under {width} headings. Quote cells that hold {delimiter!r}.",
+                    f"{where}: {len(cells)} cells under {width} headings. "
+                    f"Quote cells that hold {delimiter!r}.",
                 )
                 continue
             fields = dict(zip(names, cells, strict=False))
