@@ -1,5 +1,7 @@
 """The ways in which kvconform says no. Each carries a message that is complete without a traceback."""
 
+import warnings
+
 
 class InputError(ValueError):
     """A file, flag or argument is wrong. The message names the place and the cause."""
@@ -7,6 +9,10 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """The input was usable, but something in it was dropped or adjusted."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 class UnavailableError(InputError):

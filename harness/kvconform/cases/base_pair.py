@@ -1,11 +1,10 @@
 """A base CSV and its JSONL, paired row by row."""
 
 import math
-import warnings
 from pathlib import Path
 
 from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow
-from kvconform.errors import InputError, InputWarning
+from kvconform.errors import InputError, warn
 from kvconform.traces.readers import values
 from kvconform.traces.readers.rows import Row, read_rows
 from kvconform.traces.readers.values import BadRow, Fields
@@ -18,7 +17,7 @@ def read_base_pair(public_path: Path, private_path: Path) -> list[CaseRow]:
         raise InputError(f"{public_path} has {len(public)} rows, but {private_path} has {len(private)}")
     rows = [_paired(*pair) for pair in zip(public, private, strict=True)]
     if problem := _frontier_problem(rows):
-        warnings.warn(f"{public_path}: {problem}", InputWarning, stacklevel=2)
+        warn(f"{public_path}: {problem}")
     return rows
 
 

@@ -81,6 +81,19 @@ class Case:
         version: str | None = self.spec.get("engine", {}).get("assume_rules")
         return version
 
+    @property
+    def seed(self) -> int:
+        return int(self.spec.get("seed", 0))
+
+    @property
+    def source_files(self) -> list[Path]:
+        """The local files that the source names. For a base pair, the public one and then the private one."""
+        source = self.spec.get("source", {})
+        names = source.get("file") or [
+            source[key] for key in ("base_public", "base_private") if key in source
+        ]
+        return [self.file(name) for name in ([names] if isinstance(names, str) else names)]
+
     def file(self, name: str) -> Path:
         return self.path.parent / Path(name).expanduser()
 

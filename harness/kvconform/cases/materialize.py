@@ -53,38 +53,24 @@ def materialize_base_pair(
 
 
 def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root: Path) -> Document:
-    trace, spec = workload.trace, case.spec
-    source = spec.get("source", {})
-    _keep_inputs(
-        root,
-        [
-            case.file(source[key])
-            for key in ("base_public", "base_private", "file")
-            if isinstance(source.get(key), str)
-        ],
-    )
-    window = None if case.is_fixed else spec.get("rate_window_s", DEFAULT_RATE_WINDOW_S)
-    load = _Load(
-        not case.is_fixed, len(trace) / window if window else fixed_shape(case).per_gpu_rate, case.tp
-    )
-    with atomic_files(
-        root, (*_replaced_files(root), folder.SUMMARY, *[folder.DATASET] * ("dataset" in spec))
-    ) as staging:
-        manifest = _write_v1(
-            staging, root, _case_rows(case, workload, tokenizer), load, case.has_generated_text
-        )
-        if "dataset" in spec:
-            format, seed = DATASET_FORMATS[spec["dataset"]], spec.get("seed", 0)
-            write_dataset(staging / folder.DATASET, trace, tokenizer, format, [], seed, case.server_adds_bos)
-        ideal = estimate(trace, block_size=BLOCK_SIZE)
+    _keep_inputs(root, case.source_files)
+    trace, dataset = workload.trace, case.spec.get("dataset")
+    window = None if case.is_fixed else case.spec.get("rate_window_s", DEFAULT_RATE_WINDOW_S)
+    rate = len(trace) / window if window else fixed_shape(case).per_gpu_rate
+    rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.tp)
+    with atomic_files(root, _replaced_files(root) + _extra_files(dataset)) as staging:
+        manifest = _write_v1(staging, root, rows, load, trailing_bar=case.has_generated_text)
+        if dataset:
+            path, format = staging / folder.DATASET, DATASET_FORMATS[dataset]
+            write_dataset(path, trace, tokenizer, format, [], case.seed, case.server_adds_bos)
         summary = {
             "schema": _SUMMARY_SCHEMA,
             "case": case.id,
             "tokenizer_fingerprint": tokenizer.fingerprint,
             "dropped": workload.dropped,
             "rate_window_s": window,
-            "dataset_sha256": file_sha256(staging / folder.DATASET) if "dataset" in spec else None,
-            "estimated_prefix_reuse": ideal.as_json(),
+            "dataset_sha256": file_sha256(staging / folder.DATASET) if dataset else None,
+            "estimated_prefix_reuse": estimate(trace, block_size=BLOCK_SIZE).as_json(),
         }
         (staging / folder.SUMMARY).write_bytes(json_text(summary).encode())
         return manifest
@@ -122,9 +108,7 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
             runtime_block_ids=trace.block_keys(index, BLOCK_SIZE).tolist(),
             body=body,
         )
-        for index, body in enumerate(
-            text_bodies(trace, tokenizer, case.spec.get("seed", 0), case.server_adds_bos)
-        )
+        for index, body in enumerate(text_bodies(trace, tokenizer, case.seed, case.server_adds_bos))
     )
 
 
@@ -133,14 +117,18 @@ def _keep_inputs(root: Path, inputs: list[Path]) -> None:
         refuse_overwriting(root / name, inputs)
 
 
+def _extra_files(dataset: str | None) -> tuple[str, ...]:
+    return (folder.SUMMARY, folder.DATASET) if dataset else (folder.SUMMARY,)
+
+
 def _replaced_files(root: Path) -> tuple[str, ...]:
     """The v1 files, and the extras of an earlier case, which would describe the wrong requests."""
-    names = [folder.PRIVATE_JSONL, folder.PUBLIC_CSV, folder.MANIFEST]
+    names = (folder.PRIVATE_JSONL, folder.PUBLIC_CSV, folder.MANIFEST)
     with suppress(InputError):
         summary = read_json(root / folder.SUMMARY)
         if isinstance(summary, dict) and summary.get("schema") == _SUMMARY_SCHEMA:
-            names += [folder.SUMMARY, *[folder.DATASET] * bool(summary.get("dataset_sha256"))]
-    return tuple(names)
+            return names + _extra_files(summary.get("dataset_sha256"))
+    return names
 
 
 def _write_v1(

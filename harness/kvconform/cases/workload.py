@@ -55,9 +55,7 @@ def _load(case: Case, access: TraceAccess) -> Workload:
     else:
         if unusable := [key for key in _TEXT_KEYS if key in spec]:
             raise InputError(f"{unusable[0]}: applies to generated prompts, and a base pair brings its own")
-        base_rows = read_base_pair(
-            case.file(spec["source"]["base_public"]), case.file(spec["source"]["base_private"])
-        )
+        base_rows = read_base_pair(*case.source_files)
         trace = base_trace(base_rows)
     if "synthesize" in spec:
         trace = synthesize(trace, **spec["synthesize"])
@@ -67,11 +65,10 @@ def _load(case: Case, access: TraceAccess) -> Workload:
     fits = (trace.input_lengths + trace.output_lengths)[window] <= case.max_model_len
     dropped = int((~fits).sum())
     if dropped and (spec.get("over_length") != "drop" or not fits.any()):
+        advice = " `over_length: drop` leaves them out." if fits.any() else ""
         raise InputError(
-            f"{dropped} of {len(window)} requests are over the model's length of "
-            f"{case.max_model_len} tokens, "
-            f"the first being request {window[~fits][0]}."
-            + (" `over_length: drop` leaves them out." * bool(fits.any()))
+            f"{dropped} of {len(window)} requests are over the model's length of {case.max_model_len} "
+            f"tokens, the first being request {window[~fits][0]}.{advice}"
         )
     return Workload(trace.select(window[fits]), window[fits].tolist(), dropped, base_rows)
 
@@ -85,10 +82,7 @@ def _source_trace(case: Case, access: TraceAccess) -> Trace:
     if "url" in source:
         paths = [pinned_file(source["url"], source["sha256"], access)]
     else:
-        paths = [
-            case.file(name)
-            for name in ([source["file"]] if isinstance(source["file"], str) else source["file"])
-        ]
+        paths = case.source_files
         if "sha256" in source:
             if len(paths) > 1:
                 raise InputError("source.sha256: pins one file, but several are given")

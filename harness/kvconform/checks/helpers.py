@@ -24,11 +24,15 @@ def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
 def require(subject: str, problems: Iterable[str | None]) -> None:
     """Fail with the first few of the problems, if there are any."""
     found = filter(None, problems)
-    if shown := list(itertools.islice(found, _PROBLEMS_SHOWN)):
-        more = sum(1 for _ in found)
-        raise CheckFailure(
-            "\n".join([f"{subject}, {shown[0]}", *shown[1:], *[f"and {more} more"] * bool(more)])
-        )
+    shown = list(itertools.islice(found, _PROBLEMS_SHOWN))
+    if more := sum(1 for _ in found):
+        shown.append(f"and {more} more")
+    if shown:
+        raise CheckFailure(f"{subject}, " + "\n".join(shown))
+
+
+def require_equal(subject: str, what: str, found: object, expected: object) -> None:
+    require(subject, [unequal(what, found, expected)])
 
 
 def unequal(what: str, found: object, expected: object) -> str | None:
@@ -95,7 +99,7 @@ def counter_problems(engine: Engine, run: Run, expected: dict[str, int]) -> Iter
 
 def local_counter_problems(engine: Engine, run: Run) -> Iterator[str | None]:
     require_quiet(engine, run)
-    queried = sum(reply.prompt_tokens for reply in run.replies) * engine.geometry.prefix_caching
+    queried = sum(reply.prompt_tokens for reply in run.replies) if engine.geometry.prefix_caching else 0
     return counter_problems(engine, run, {"queries": queried, "hits": sum(reported_hits(engine, run))})
 
 

@@ -19,20 +19,11 @@ def test_concurrent_hits_stay_within_bounds(
     """Each request hits what all of them share and at most what any other has; no block is new twice over."""
     hits, geometry = helpers.reported_hits(engine, crowded_run), engine.geometry
     bounds = hit_bounds(trace, geometry.block_size, geometry.prefix_caching)
-    ranges = enumerate(zip(bounds.least, hits, bounds.most, strict=True))
-    require(
-        case.id,
-        (
-            f"request {index} reused {hit}, outside {least} to {most}"
-            for index, (least, hit, most) in ranges
-            if not least <= hit <= most
-        ),
-    )
-    require(
-        case.id,
-        [f"the hits add up to {sum(hits)}, and no order gives over {bounds.total}"]
-        * (sum(hits) > bounds.total),
-    )
+    for index, (least, hit, most) in enumerate(zip(bounds.least, hits, bounds.most, strict=True)):
+        if not least <= hit <= most:
+            require(case.id, [f"request {index} reused {hit}, outside {least} to {most}"])
+    if sum(hits) > bounds.total:
+        require(case.id, [f"the hits add up to {sum(hits)}, and no order gives over {bounds.total}"])
 
 
 def test_preempted_requests_complete(case: Case, trace: Trace, crowded_run: Run) -> None:

@@ -10,7 +10,7 @@ from kvconform.cases.folder import DATASET, MANIFEST, CaseFolder
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.cases.workload import Workload, load_workload
-from kvconform.checks.helpers import applies_to, require, unequal
+from kvconform.checks.helpers import applies_to, require, require_equal, unequal
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.estimates.tiers import estimate
 from kvconform.models.tokenizer import Tokenizer
@@ -55,29 +55,13 @@ def test_fixed_requests_share_nothing(case: Case, folder: CaseFolder) -> None:
 def test_rows_are_the_cases_requests(case: Case, folder: CaseFolder, workload: Workload) -> None:
     """The folder has the case's tp, and its requests with their lengths and their spacing in time."""
     trace, rows = workload.trace, folder.rows
-    require(
-        case.id,
-        [
-            unequal("tp", folder.manifest["tensor_parallel_size"], case.tp),
-            unequal("requests", len(rows), len(trace)),
-        ],
-    )
-    stated = zip(
-        trace.input_lengths.tolist(),
-        trace.output_lengths.tolist(),
-        (trace.arrivals - trace.arrivals[0]).tolist(),
-        strict=True,
-    )
-    require(
-        case.id,
-        (
-            f"request {index} is not the case's: {length} tokens in and {output} out, "
-            f"{elapsed:g} s after the first"
-            for index, (row, (length, output, elapsed)) in enumerate(zip(rows, stated, strict=True))
-            if (row.input_length, row.output_length) != (length, output)
-            or abs(row.arrived_at - rows[0].arrived_at - elapsed) > 1e-8
-        ),
-    )
+    require_equal(case.id, "tp", folder.manifest["tensor_parallel_size"], case.tp)
+    require_equal(case.id, "requests", len(rows), len(trace))
+    for index, row in enumerate(rows):
+        lengths = int(trace.input_lengths[index]), int(trace.output_lengths[index])
+        drift = (row.arrived_at - rows[0].arrived_at) - (trace.arrivals[index] - trace.arrivals[0])
+        if (row.input_length, row.output_length) != lengths or abs(drift) > 1e-8:
+            require(case.id, [f"request {index} is not the case's, in its lengths {lengths} or in its time"])
 
 
 @applies_to(lambda case: "expect" in case.spec)
@@ -97,7 +81,7 @@ def test_expected_figures(case: Case, workload: Workload) -> None:
 def test_dataset_has_the_same_requests(case: Case, folder: CaseFolder, workload: Workload) -> None:
     """The dataset for a benchmark tool has each request's prompt, lengths and time."""
     format, trace, lines = DATASET_FORMATS[case.spec["dataset"]], workload.trace, folder.json_lines(DATASET)
-    require(case.id, [unequal("rows in the dataset", len(lines), len(folder.rows))])
+    require_equal(case.id, "rows in the dataset", len(lines), len(folder.rows))
     expected = (
         format.fields_of(trace, index) | {format.text_key: row.body["prompt"]}
         for index, row in enumerate(folder.rows)

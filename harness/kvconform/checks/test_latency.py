@@ -29,4 +29,4 @@ def test_latency_is_within_budget(case: Case, replayed: tuple[Run, Document]) ->
     """The client kept to the arrival times, and each percentile that has a budget is within it."""
     run, figures = replayed
     if problems := list(budget_problems(figures, case.spec["latency"]["budgets"])):
-        require(case.id, [*problems, "The server had other traffic." * run.had_other_traffic])
+        require(case.id, [*problems, "The server had other traffic." if run.had_other_traffic else None])

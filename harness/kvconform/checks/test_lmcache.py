@@ -8,7 +8,7 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.checks import helpers
-from kvconform.checks.helpers import applies_to, require, unequal
+from kvconform.checks.helpers import applies_to, require, require_equal, unequal
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.engines.engine import Engine
@@ -92,9 +92,8 @@ def test_lmcache_counters_agree_with_its_hits(case: Case, engine: Engine, run: R
         )
     helpers.require_quiet(engine, run)
     (local, external), chunk = _split(engine, run), _chunk(engine)
-    skipped = (
-        sum(hit // chunk * chunk for hit in local) * lmcache_rules(engine.lmcache.version).lookup_skips_local
-    )
+    skips = lmcache_rules(engine.lmcache.version).lookup_skips_local
+    skipped = sum(hit // chunk * chunk for hit in local) if skips else 0
     whole = sum(reply.prompt_tokens // chunk * chunk for reply in run.replies)
     expected = {"lmcache_queries": whole - skipped, "lmcache_hits": sum(external) - skipped}
     require(case.id, helpers.counter_problems(engine, run, expected))
@@ -128,20 +127,15 @@ def test_lookup_log_has_the_cases_sharing(case: Case, trace: Trace, engine: Engi
     """Read back as a trace, LMCache's lookup log has the lengths and shared chunks of the case."""
     chunk, logged, stated = _chunk(engine), PrefixIndex(), PrefixIndex()
     indices = np.flatnonzero(trace.input_lengths >= chunk).tolist()  # shorter prompts are not logged
-    require(case.id, [unequal("lookups in the log", len(looked_up), len(indices))])
+    require_equal(case.id, "lookups in the log", len(looked_up), len(indices))
+
+    def described(source: Trace, position: int, seen: PrefixIndex, index: int) -> str:
+        shared = seen.add(index, source.block_keys(position, chunk))
+        return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunks')}"
+
     for position, index in enumerate(indices):
-        found = looked_up.input_lengths[position], logged.add(index, looked_up.block_keys(position, chunk))
-        wanted = trace.input_lengths[index], stated.add(index, trace.block_keys(index, chunk))
-        describe = "{} tokens, sharing {}".format
-        require(
-            case.id,
-            [
-                unequal(
-                    f"request {index} in the log",
-                    *(describe(length, shared.describe("chunks")) for length, shared in (found, wanted)),
-                )
-            ],
-        )
+        found, wanted = described(looked_up, position, logged, index), described(trace, index, stated, index)
+        require_equal(case.id, f"request {index} in the log", found, wanted)
 
 
 @applies_to(lambda case: not case.engine.prefix_caching)
@@ -150,7 +144,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
 ) -> None:
     """A dataset generated from the lookup log, and replayed, gets the hits of the run that wrote the log."""
     dataset, logged = tmp_path / "dataset.jsonl", np.flatnonzero(trace.input_lengths >= _chunk(engine))
-    require(case.id, [unequal("lookups in the log", len(looked_up), len(logged))])
+    require_equal(case.id, "lookups in the log", len(looked_up), len(logged))
     write_dataset(dataset, looked_up, tokenizer, DATASET_FORMATS["vllm"], sample_of(looked_up))
     prompts = [json.loads(line)["prompt"] for line in dataset.read_text().splitlines()]
     outputs = trace.output_lengths[logged].tolist()
@@ -158,7 +152,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
         probe_body(0, output=output) | {"prompt": prompt, "add_special_tokens": False}
         for prompt, output in zip(prompts, outputs, strict=True)
     ]
-    first = [helpers.reported_hits(engine, run)[index] for index in logged]
+    first = np.array(helpers.reported_hits(engine, run))[logged].tolist()
     _require_hits(case, looked_up, run_in_turn(engine, bodies).hits, first, "the replay reused")
 
 
@@ -166,15 +160,11 @@ def test_salts_isolate_in_lmcache(case: Case, engine: Engine) -> None:
     """A chunk that is stored under one cache_salt is not found under another."""
     body = probe_body(_chunk(engine) + 1)
     own, other = run_in_turn(engine, [body, body]), run_in_turn(engine, [body], new_salt())
-    require(
+    require_equal(
         case.id,
-        [
-            unequal(
-                "LMCache's hits for one salt twice and then another",
-                _split(engine, own)[1] + _split(engine, other)[1],
-                [0, _chunk(engine), 0],
-            )
-        ],
+        "LMCache's hits for one salt twice and then another",
+        _split(engine, own)[1] + _split(engine, other)[1],
+        [0, _chunk(engine), 0],
     )
 
 

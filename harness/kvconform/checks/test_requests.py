@@ -33,8 +33,10 @@ def test_server_tokenizes_as_we_do(
             if (response := engine.client.call("/tokenize", body)).status_code == 404:
                 helpers.cannot(engine, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
             theirs = engine.client.parsed("/tokenize", response)["tokens"]
-            problem = f"request {index}: the server's {len(theirs)} tokens are not our {len(ours)}"
-            require(case.id, [problem] * (theirs != ours.tolist()))
+            if theirs != ours.tolist():
+                require(
+                    case.id, [f"request {index}: the server's {len(theirs)} tokens are not our {len(ours)}"]
+                )
 
 
 def test_token_counts_equal_the_case(case: Case, trace: Trace, run: Run) -> None:

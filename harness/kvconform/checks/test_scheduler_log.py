@@ -18,11 +18,8 @@ def test_logged_first_starts_equal_the_estimate(
     case: Case, workload: Workload, scheduler_log: tuple[Path, str | None], assumed_rules: str | None
 ) -> None:
     """In a log of the case sent one request at a time, each first start reuses the estimated tokens."""
-    (path, version), log, lengths = (
-        scheduler_log,
-        read_log(scheduler_log[0]),
-        workload.trace.input_lengths.tolist(),
-    )
+    path, version = scheduler_log
+    log, lengths = read_log(path), workload.trace.input_lengths.tolist()
     version, starts = version or log.vllm_version or GATED_VLLM[-1], log.first_starts()
     if [start.prompt_tokens for start in starts] != lengths:
         raise CheckFailure(

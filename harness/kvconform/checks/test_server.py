@@ -3,7 +3,7 @@
 import pytest
 
 from kvconform.checks import helpers
-from kvconform.checks.helpers import require, unequal
+from kvconform.checks.helpers import require, require_equal
 from kvconform.engines.engine import Engine
 from kvconform.engines.probes import probe_body
 from kvconform.engines.runs import Run, run_in_turn
@@ -19,9 +19,7 @@ def _primed(engine: Engine) -> tuple[Document, Run]:
     body = probe_body(2 * engine.geometry.block_size + 1)
     run = run_in_turn(engine, [body, body])
     hits = helpers.reported_hits(engine, run)
-    require(
-        engine.name, [unequal("the hits of one prompt sent twice", hits, [0, 2 * engine.geometry.block_size])]
-    )
+    require_equal(engine.name, "the hits of one prompt sent twice", hits, [0, 2 * engine.geometry.block_size])
     return body, run
 
 
@@ -33,9 +31,8 @@ def test_usage_reports_a_repeat(probe_engine: Engine) -> None:
 def test_salts_isolate(probe_engine: Engine) -> None:
     """A prompt that is cached under one cache_salt is cold under another."""
     body, _ = _primed(probe_engine)
-    require(
-        probe_engine.name,
-        [unequal("the hit under another salt", run_in_turn(probe_engine, [body]).hits[0], 0)],
+    require_equal(
+        probe_engine.name, "the hit under another salt", run_in_turn(probe_engine, [body]).hits[0], 0
     )
 
 
@@ -47,7 +44,7 @@ def test_reset_empties_the_cache(probe_engine: Engine) -> None:
     body, run = _primed(engine)
     if engine.client.call("/reset_prefix_cache", {}).status_code == 404:
         helpers.cannot(engine, "/reset_prefix_cache is not there", "Start vLLM with VLLM_SERVER_DEV_MODE=1.")
-    require(engine.name, [unequal("the hit after a reset", engine.complete(body, run.salt).hit, 0)])
+    require_equal(engine.name, "the hit after a reset", engine.complete(body, run.salt).hit, 0)
 
 
 def test_behaviours_are_observed(probe_engine: Engine, behaviours: Document) -> None:

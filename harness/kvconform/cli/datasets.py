@@ -8,6 +8,7 @@ from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.datasets.formats import DATASET_FORMATS, Run
 from kvconform.datasets.writing import sample_of, write_dataset
+from kvconform.errors import warn
 from kvconform.models.profiles import profile_for
 from kvconform.models.tokenizer import load_tokenizer
 
@@ -48,37 +49,32 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     """Write prompts with exactly a trace's lengths and shared prefixes, for a benchmark tool."""
     trace = arguments.read_trace(args, args.output)
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
-    tokenizer, format = load_tokenizer(args.tokenizer, args.trust_remote_code), DATASET_FORMATS[args.format]
+    tokenizer, profile = load_tokenizer(args.tokenizer, args.trust_remote_code), profile_for(args.tokenizer)
+    if profile and (over := (trace.input_lengths + trace.output_lengths > profile.max_model_len).sum()):
+        warn(f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens")
+    format = DATASET_FORMATS[args.format]
     verified = list(range(len(trace))) if args.verify == "full" else sample_of(trace)
-    results = sys.stderr if args.output == Path("/dev/stdout") else sys.stdout
     write_dataset(args.output, trace, tokenizer, format, verified, args.seed, args.server_adds_bos)
 
-    scope = "all" if len(verified) == len(trace) else "a sample of"
+    checked = (
+        f"{len(verified):,} requests: {len(verified):,} of {len(verified):,} exact in length and sharing."
+    )
     lines = [
         f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens.",
         f"Tokenizer {tokenizer.name}: {tokenizer.origin}.",
-        f"Re-encoded {scope} {len(verified):,} requests: "
-        f"{len(verified):,} of {len(verified):,} exact in length and sharing."
-        + " --verify full checks every one."
-        * (len(verified) < len(trace)),
+        f"Re-encoded all {checked}"
+        if len(verified) == len(trace)
+        else f"Re-encoded a sample of {checked} --verify full checks every one.",
     ]
-    profile = profile_for(args.tokenizer)
-    if profile and (over := int((trace.input_lengths + trace.output_lengths > profile.max_model_len).sum())):
-        lines.append(
-            f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} "
-            "tokens. A server will not take them whole."
-        )
-    no_bos = (
-        {"add_special_tokens": False}
-        if tokenizer.added_before + tokenizer.added_after and not args.server_adds_bos
-        else {}
-    )
+    would_grow = tokenizer.added_before + tokenizer.added_after > 0 and not args.server_adds_bos
+    body = {"add_special_tokens": False} if would_grow else {}
     model = args.served_model or args.trace_model or (profile.tokenizer if profile else args.tokenizer)
-    run = Run(str(args.output), len(trace), model, str(tokenizer.folder), args.url, no_bos)
-    if line := format.command_line(run):
+    if line := format.command_line(
+        Run(str(args.output), len(trace), model, str(tokenizer.folder), args.url, body)
+    ):
         lines += ["Run it with:", line]
-    elif no_bos:
+    elif would_grow:
         lines.append(
             "Send these prompts with add_special_tokens false, or write them with --server-adds-bos."
         )
-    print(*lines, sep="\n", file=results)
+    print(*lines, sep="\n", file=sys.stderr if args.output == Path("/dev/stdout") else sys.stdout)

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import warnings
 from pathlib import Path
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.engines.logs import summarize_log
-from kvconform.errors import InputError, InputWarning
+from kvconform.errors import InputError, warn
 from kvconform.estimates.lmcache import MODES
 from kvconform.estimates.releases import CHUNK_SIZE, unknown_release_notes
 from kvconform.estimates.tiers import chunks_in, estimate
@@ -71,7 +70,7 @@ def _estimate(args: argparse.Namespace) -> None:
         lmcache_mode=args.lmcache_mode,
     )
     for note in unknown_release_notes(args.vllm, args.lmcache):
-        warnings.warn(note, InputWarning, stacklevel=1)
+        warn(note)
 
     tiers = {
         name: hits
@@ -87,12 +86,11 @@ def _estimate(args: argparse.Namespace) -> None:
             )
         )
         return
-    caches = [f"vLLM {args.vllm} ({args.num_blocks or 'ample'} blocks of {result.block_size})"] * bool(
-        args.vllm
-    )
-    caches += [f"LMCache {args.lmcache} ({num_chunks or 'ample'} chunks of {chunk_size})"] * bool(
-        args.lmcache
-    )
+    caches = []
+    if args.vllm:
+        caches.append(f"vLLM {args.vllm} ({args.num_blocks or 'ample'} blocks of {result.block_size})")
+    if args.lmcache:
+        caches.append(f"LMCache {args.lmcache} ({num_chunks or 'ample'} chunks of {chunk_size})")
     print(" in front of ".join(caches) or f"Ideal cache (blocks of {result.block_size})")
     print(f"{len(trace):,} requests, {result.prompt_tokens:,} prompt tokens")
     print(f"{result.hit_tokens:,} hit tokens ({result.hit_tokens / result.prompt_tokens:.1%})")

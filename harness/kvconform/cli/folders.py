@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from pathlib import Path
 
 from kvconform.cases.case import load_cases
@@ -19,7 +18,7 @@ from kvconform.cases.rules import FOLDER_RULES
 from kvconform.cases.workload import load_workload
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
-from kvconform.errors import CheckFailure, InputError, InputWarning
+from kvconform.errors import CheckFailure, InputError, warn
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
 from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
 from kvconform.support.documents import Document, suggestion
@@ -123,11 +122,7 @@ def _case(args: argparse.Namespace) -> None:
     }
     for case, workload in zip(cases, workloads, strict=True):
         if workload.dropped:
-            warnings.warn(
-                f"{case.id}: dropped {workload.dropped} requests over the model's length",
-                InputWarning,
-                stacklevel=1,
-            )
+            warn(f"{case.id}: dropped {workload.dropped} requests over the model's length")
         root = args.output_root / case.id if len(cases) > 1 else args.output_root
         _print_manifest(materialize_case(case, workload, tokenizers[case.profile], root))
 
@@ -142,7 +137,7 @@ def _verify(args: argparse.Namespace) -> int:
             problems = list(rule(folder))
         except CheckFailure as failure:
             problems = [str(failure)]
-        more = f" (and {len(problems) - 1} more)" * (len(problems) > 1)
+        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
         print(f"FAILED {name}: {problems[0]}{more}" if problems else f"ok     {name}")
         failed |= bool(problems)
     return int(failed)

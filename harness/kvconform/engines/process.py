@@ -74,7 +74,7 @@ class ServerProcess:
         lines = self.log.read_text(errors="replace").splitlines()
         # vLLM's last traceback only says that the engine core failed. The cause is further up.
         causes = [line for line in lines[:-_TAIL_LINES] if "Error: " in line or "Exception: " in line][-3:]
-        shown = [*causes, "..."] * bool(causes) + lines[-_TAIL_LINES:]
+        shown = [*causes, "...", *lines[-_TAIL_LINES:]] if causes else lines[-_TAIL_LINES:]
         return f"\nThe end of {self.log}:\n" + "\n".join(line[:400] for line in shown)
 
     def stop(self) -> None:

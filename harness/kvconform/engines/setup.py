@@ -10,7 +10,7 @@ from kvconform.engines.client import API_KEY_VARIABLE
 from kvconform.engines.engine import WEIGHTLESS_ALIAS
 from kvconform.engines.process import LOOPBACK
 from kvconform.errors import InputError
-from kvconform.estimates.releases import CHUNK_SIZE
+from kvconform.estimates.releases import CHUNK_SIZE, vllm_rules
 from kvconform.estimates.tiers import chunks_in
 from kvconform.models.locate import tokenizer_files
 from kvconform.models.profiles import Profile
@@ -137,6 +137,13 @@ def environment(runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, plugin
     }
 
 
+def _longest_request(runtime: Runtime, spec: ServerSpec) -> int:
+    """vLLM refuses to start unless its cache holds one request of the model's length."""
+    settings, length = spec.engine, spec.profile.max_model_len
+    block_size = settings.block_size or vllm_rules(runtime.vllm).default_block_size
+    return min(length, (settings.num_blocks - 1) * block_size) if settings.num_blocks else length
+
+
 def vllm_command(
     runtime: Runtime, spec: ServerSpec, tokenizer: Tokenizer, model: Path, port: int, lmcache_port: int
 ) -> list[str]:
@@ -154,7 +161,7 @@ def vllm_command(
         ),
         *("--enforce-eager", "--enable-prompt-tokens-details"),
         *("--scheduler-cls", f"{_PLUGIN}.scheduler.LoggingScheduler"),
-        *("--max-model-len", str(settings.max_model_len or spec.profile.max_model_len)),
+        *("--max-model-len", str(settings.max_model_len or _longest_request(runtime, spec))),
     ]
     # Caching is asked for only by leaving it alone: a release that turned it off by default must fail.
     command += [] if settings.prefix_caching else ["--no-enable-prefix-caching"]

@@ -32,7 +32,7 @@ class Target:
     def describe(self) -> str:
         how = {"url": "a running server", "python": "an existing environment", "wheel": "official wheels"}
         pair = f" with LMCache {self.lmcache}" if self.lmcache else ""
-        return f"vLLM {self.vllm}{pair} ({how[self.kind]}{', weightless' * self.weightless})"
+        return f"vLLM {self.vllm}{pair} ({how[self.kind]}{', weightless' if self.weightless else ''})"
 
     def interpreter(self) -> Path:
         return Path(self.python) if self.python else environments.install(self.vllm, self.lmcache)

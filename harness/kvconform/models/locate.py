@@ -19,11 +19,14 @@ _TOKENIZER_FILES = [
     "*.model",
     "*.tiktoken",
 ]
-_CODE_FILES = ["*.py"]
+
+
+def _patterns(with_code: bool) -> list[str]:
+    return [*_TOKENIZER_FILES, "*.py"] if with_code else _TOKENIZER_FILES
 
 
 def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
-    patterns = _TOKENIZER_FILES + _CODE_FILES * with_code
+    patterns = _patterns(with_code)
     return [
         path
         for path in sorted(folder.iterdir())
@@ -63,4 +66,4 @@ def _from_hub(name: str, with_code: bool, pinned: bool) -> Path:
         cached = [try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
         if all(isinstance(path, str) for path in cached):
             return Path(cached[0]).parent
-    return Path(snapshot_download(name, allow_patterns=_TOKENIZER_FILES + _CODE_FILES * with_code))
+    return Path(snapshot_download(name, allow_patterns=_patterns(with_code)))

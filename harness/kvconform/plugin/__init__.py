@@ -8,7 +8,7 @@ from kvconform.bootstrap import RESTART
 from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import unknown_release_notes
 from kvconform.options import add_options
-from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection
+from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection, shrink_fixtures
 from kvconform.plugin.recorder import BAD_INPUT, Recorder
 from kvconform.plugin.suite import SUITE, Suite
 
@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
         config.stash[SUITE] = Suite(config)
-    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures):
+    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, shrink_fixtures):
         config.pluginmanager.register(part)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config.stash[SUITE]))

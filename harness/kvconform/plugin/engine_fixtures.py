@@ -1,15 +1,14 @@
 """Fixtures that talk to an engine. Each kind of run happens once for a case, and all its checks share it."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from kvconform.cases.case import Case, EngineSettings
+from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.checks.helpers import cannot, require_quiet
 from kvconform.engines import lmcache
@@ -20,13 +19,11 @@ from kvconform.engines.pool import EnginePool, Starter
 from kvconform.engines.probes import observe_behaviours
 from kvconform.engines.runs import Run, expected_hits, run_in_turn, run_on_time, run_together
 from kvconform.engines.setup import Runtime, ServerSpec, refuse_misrepresented
-from kvconform.engines.shrink import Shrinker, write_case
 from kvconform.engines.target import connect
 from kvconform.errors import EngineError, InputError, Unsupported
 from kvconform.estimates.tiers import Estimate
 from kvconform.estimates.vllm import blocks_held
 from kvconform.models.profiles import Profile
-from kvconform.models.tokenizer import Tokenizer
 from kvconform.plugin.case_fixtures import Memo
 from kvconform.plugin.outcomes import Notes
 from kvconform.plugin.selection import subject_of
@@ -189,54 +186,3 @@ def looked_up(engine: Engine, run: Run, tmp_path: Path) -> Trace:
         cannot(
             engine, f"its lookup log cannot be read as a trace: {str(error).removeprefix(str(tmp_path))}", ""
         )
-
-
-@pytest.fixture(scope="session")
-def shrink_seconds(suite: Suite) -> list[float]:
-    """What is left of the budget, in a list so that checks can spend it."""
-    return [suite.options.shrink_budget]
-
-
-@pytest.fixture
-def shrink(
-    request: pytest.FixtureRequest,
-    case: Case,
-    trace: Trace,
-    engine: Engine,
-    tokenizer: Tokenizer,
-    assumed_rules: str | None,
-    suite: Suite,
-    start_engine: Starter,
-    shrink_seconds: list[float],
-) -> Callable[[], str | None]:
-    """Called on a failure: writes the smallest case that it can find, and says where."""
-
-    @contextmanager
-    def start_with(settings: EngineSettings) -> Iterator[Engine]:
-        with start_engine(replace(suite.server_for(case), engine=settings)) as ready:
-            yield ready()
-
-    def smallest() -> str | None:
-        if not suite.options.shrink_budget or request.node.get_closest_marker("xfail"):
-            return None
-        deadline = time.monotonic() + shrink_seconds[0]
-        try:
-            shrunk = Shrinker(case, tokenizer, assumed_rules, deadline).shrink(
-                trace, engine, start_with if engine.ours else None
-            )
-        except (
-            EngineError,
-            InputError,
-        ) as error:  # the difference in hits is the finding, and must still be told
-            return f"Not shrunk: {str(error).splitlines()[0]}"
-        finally:
-            shrink_seconds[0] = deadline - time.monotonic()
-        if shrunk is None:
-            return "Not shrunk: " + (
-                "--shrink-budget is spent." if shrink_seconds[0] <= 0 else "a second run did not differ."
-            )
-        path = write_case(suite.path(suite.options.artifacts), shrunk, case, engine.name, assumed_rules)
-        shown = Path(suite.options.artifacts, path.name)
-        return f"Smallest case that shows it ({len(shrunk.trace)} requests): {shown}"
-
-    return smallest

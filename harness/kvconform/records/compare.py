@@ -139,7 +139,7 @@ def _check_changes(old: Document, new: Document) -> Iterator[Change]:
             cause = after[name]["message"].partition("\n")[0] if name in after else ""
             # A check that passed and is no longer made vouches for nothing.
             blocks = now in _BAD_OUTCOMES or (was == "passed" and now != "xfailed")
-            yield Change("check", name, f"{was} -> {now}" + f": {cause}" * bool(cause), blocks)
+            yield Change("check", name, f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}", blocks)
 
 
 def _dataset_changes(name: str, before: Document, after: Document) -> Iterator[Change]:

@@ -30,7 +30,7 @@ def analysis_report(
     overview.append(("ideal hit rate", *(f"{one['ideal_hit_rate']:.1%}" for one in summaries.values())))
     spreads = [
         (
-            _words(name) + f", {label}" * (len(labels) > 1),
+            f"{_words(name)}, {label}" if len(labels) > 1 else _words(name),
             *(_number((one["distributions"][name] or {}).get(key)) for key in _SPREAD),
         )
         for name in first["distributions"]

@@ -3,7 +3,7 @@
 from kvconform.records.compare import Change, Comparison
 from kvconform.records.record import engine_name
 from kvconform.reports.model import Report, Table
-from kvconform.reports.run import WEIGHTLESS_NOTE, hit_charts, latency_charts
+from kvconform.reports.run import hit_charts, latency_charts, scope_notes
 
 _TITLES = {
     "behaviour": "Behaviours",
@@ -33,8 +33,9 @@ def comparison_report(comparison: Comparison) -> Report:
     notes = list(comparison.notes)
     if failing := sum(check["outcome"] in ("failed", "error") for check in new["checks"]):
         notes.append(f"{failing} checks fail in the new run.")
-    notes += ["--accept NAME lets a blocking change through."] * bool(blocking)
-    notes += [WEIGHTLESS_NOTE] * (new["target"] in ("wheel", "python"))
+    if blocking:
+        notes.append("--accept NAME lets a blocking change through.")
+    notes += scope_notes(new)
     return Report(
         f"{'BLOCKED' if blocking else 'OK'}: {upgrade}: "
         f"{blocking} of {len(comparison.changes)} changes block",

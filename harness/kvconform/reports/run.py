@@ -7,10 +7,6 @@ from kvconform.records.record import engine_name
 from kvconform.reports.model import Chart, Report, Series, Table, distribution
 from kvconform.support.documents import Document
 
-WEIGHTLESS_NOTE = (
-    "A weightless run checks scheduling and caching, not kernels, output quality or GPU latency. "
-    "Its timings are engine overhead."
-)
 _TIERS = {"hits": "", "local_hits": ", vLLM's own cache", "external_hits": ", LMCache"}
 
 
@@ -30,7 +26,7 @@ def run_report(record: Document) -> Report:
         for name, case in cases.items()
         if case.get("dataset", {}).get("dropped")
     ]
-    notes += record["notes"] + [WEIGHTLESS_NOTE] * (record["target"] in ("wheel", "python"))
+    notes += record["notes"] + scope_notes(record)
     return Report(
         f"{word} on {engine_name(record)}: {counts}",
         word == "PASSED",
@@ -43,26 +39,29 @@ def run_report(record: Document) -> Report:
     )
 
 
+def scope_notes(record: Document) -> list[str]:
+    if record["target"] not in ("wheel", "python"):
+        return []
+    return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU latency."]
+
+
 def _outcome_tables(record: Document) -> list[Table]:
     grouped: dict[tuple[str, str], list[Document]] = defaultdict(list)
     for check in record["checks"]:
         grouped[check["outcome"], check["message"]].append(check)
 
+    def named(checks: list[Document]) -> str:
+        first = "{check}[{case}]".format(**checks[0])
+        return f"{first} and {len(checks) - 1} more" if len(checks) > 1 else first
+
     def rows(*outcomes: str) -> list[tuple[str, ...]]:
         return [
-            (
-                f"{checks[0]['check']}[{checks[0]['case']}]"
-                + f" and {len(checks) - 1} more" * (len(checks) > 1),
-                message,
-            )
-            for (outcome, message), checks in grouped.items()
-            if outcome in outcomes
+            (named(checks), message) for (outcome, message), checks in grouped.items() if outcome in outcomes
         ]
 
     return [
-        Table(
-            "Failures", ("Check", "Cause"), rows("failed", "error"), in_terminal=False
-        ),  # pytest shows them
+        # In a terminal, pytest has just shown these.
+        Table("Failures", ("Check", "Cause"), rows("failed", "error"), in_terminal=False),
         Table("Skipped", ("Check", "Reason"), rows("skipped")),
         Table("Known deviations", ("Check", "Reason"), rows("xfailed")),
     ]
@@ -92,8 +91,8 @@ def _latency_tables(cases: Document) -> list[Table]:
                 "{p50:.1f}/{p90:.1f}/{p99:.1f}".format(**latency[key]) if latency[key] else "-"
                 for key in LATENCIES
             ]
-            late = (
-                f"{latency['late_ms']['p99']:.1f}" + " (client fell behind)" * latency["client_fell_behind"]
+            late = f"{latency['late_ms']['p99']:.1f}" + (
+                " (client fell behind)" if latency["client_fell_behind"] else ""
             )
             rates = f"{latency['requests_per_s']:.1f}", f"{latency['output_tokens_per_s']:.0f}"
             rows[timing_label(latency)].append((name, *spreads, *rates, late))

@@ -19,7 +19,7 @@ def terminal_lines(report: Report) -> list[str]:
             rows = [list(map(printable, row)) for row in table.rows]
             body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
             lines += ["", table.title, *(f"  {line}" for line in body.splitlines())]
-    return lines + [""] * bool(report.notes) + list(map(printable, report.notes))
+    return [*lines, "", *map(printable, report.notes)] if report.notes else lines
 
 
 def _literal(text: str) -> str:

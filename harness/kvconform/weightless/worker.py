@@ -82,7 +82,7 @@ class WeightlessWorker(worker_base.WorkerBase):
             caught_up = computed[name] + scheduled >= self.lengths[name]
             if caught_up:
                 self.lengths[name] = computed[name] + scheduled + 1
-            sample = [self.token] * caught_up
+            sample = [self.token] if caught_up else []
             samples.append(np.array(sample, dtype=np.int64) if _SAMPLES_ARE_ARRAYS else sample)
         names = list(step.num_scheduled_tokens)
         fields: dict[str, Any] = {

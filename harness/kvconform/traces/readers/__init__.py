@@ -2,12 +2,11 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvconform.errors import InputError, InputWarning
+from kvconform.errors import InputError, warn
 from kvconform.support import limits
 from kvconform.support.documents import suggestion
 from kvconform.support.progress import progress
@@ -51,7 +50,7 @@ def load_trace(
     _refuse_mixed_clocks(placed)
     entries = [entry for entry, _ in placed[:max_requests]]
     if silent := sum(entry.output_length == 0 for entry in entries):
-        _warn(f"{source}: {silent} requests have no output. They ask for 1 token, the least a server takes.")
+        warn(f"{source}: {silent} requests have no output. They ask for 1 token, the least a server takes.")
     assert reader.format
     assert reader.block_size
     trace = build_trace(list(_requests(entries, reader.format)), reader.block_size)
@@ -78,10 +77,6 @@ def trace_files(paths: Iterable[PathLike]) -> list[Path]:
     if not files:
         raise InputError("no trace file was given")
     return list(files.values())
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, InputWarning, stacklevel=2)
 
 
 @dataclass
@@ -116,7 +111,7 @@ class _Reader:
             if row.unfinished and (
                 self.format.live if self.format else path.name.startswith("lookup_hashes_")
             ):
-                _warn(f"{row.where}: dropped this half-written last line")
+                warn(f"{row.where}: dropped this half-written last line")
             elif self.skip_bad_rows:
                 self.bad_rows += 1
                 self.first_bad_row = self.first_bad_row or problem
@@ -155,16 +150,16 @@ class _Reader:
 
     def report(self, source: str, kept: int) -> None:
         if self.bad_rows:
-            _warn(f"skipped {self.bad_rows} bad rows. The first: {self.first_bad_row}")
+            warn(f"skipped {self.bad_rows} bad rows. The first: {self.first_bad_row}")
         if self.empty_prompts:
-            _warn(f"{source}: dropped {self.empty_prompts} requests with an empty prompt")
+            warn(f"{source}: dropped {self.empty_prompts} requests with an empty prompt")
         models = ", ".join(sorted(self.models)) or "none"
         if not kept and self.model:
             raise InputError(f"{source}: no request is for the model {self.model!r}. Models there: {models}.")
         if not kept:
             raise InputError(f"{source}: no requests")
         if len(self.models) > 1 and not self.model:
-            _warn(f"{source}: requests for several models ({models}) are read as one. --model picks one.")
+            warn(f"{source}: requests for several models ({models}) are read as one. --model picks one.")
 
 
 def _check_id_count(entry: Entry, size: int, format: Format) -> None:
