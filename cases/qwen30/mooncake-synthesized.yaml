@@ -16,3 +16,4 @@ synthesize:
   input_len_filter: 15384
 dataset: dynamo
 expect: {requests: 100, dropped: 0}
+snapshot: hashed

@@ -12,3 +12,4 @@ output_tokens: 8
 over_length: drop
 tp: 2
 expect: {requests: 150, dropped: 10}
+snapshot: hashed

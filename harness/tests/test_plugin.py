@@ -163,3 +163,12 @@ def test_other_projects_in_the_same_environment_get_none_of_our_options(tmp_path
         [sys.executable, "-m", "pytest", "--help"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, "--vllm" in done.stdout) == (0, False)
+
+
+def test_a_hashed_snapshot_tells_what_changed_without_the_figures(run_suite, tmp_path):
+    write_case(tmp_path, "c", FIXED, snapshot="hashed", input_tokens=12345)
+    assert run_suite("--snapshot-update", "-k", "snapshot").status == 0
+    assert "in=12345" not in (tmp_path / "cases/__snapshots__/qwen30-fixed-c.txt").read_text()
+    write_case(tmp_path, "c", FIXED, snapshot="hashed", input_tokens=12345, output_tokens=9)
+    lines = re.findall(r"^[-+]#0 (.*)", run_suite("-k", "snapshot").output, re.MULTILINE)
+    assert {word.partition("=")[0] for word in set(lines[0].split()) ^ set(lines[1].split())} == {"out"}

@@ -20,10 +20,11 @@ def snapshot_path(case: Case) -> Path:
     return case.path.parent / "__snapshots__" / f"{case.id}.txt"
 
 
-def snapshot_text(folder: CaseFolder) -> str:
+def snapshot_text(case: Case, folder: CaseFolder) -> str:
     manifest, summary = folder.manifest, folder.summary
     assert summary
     hits = summary["estimated_prefix_reuse"]["per_request"]
+    hashed = case.spec.get("snapshot") == "hashed"
     lines = [
         "kvconform-snapshot-v1",
         f"tokenizer {summary['tokenizer_fingerprint']}",
@@ -33,7 +34,9 @@ def snapshot_text(folder: CaseFolder) -> str:
         f"private {manifest['private_jsonl_sha256']}",
         *([f"dataset {summary['dataset_sha256']}"] if summary["dataset_sha256"] else []),
     ]
-    lines += [_request_line(index, row, hits[index]) for index, row in enumerate(folder.rows[:_LISTED])]
+    lines += [
+        _request_line(index, row, hits[index], hashed) for index, row in enumerate(folder.rows[:_LISTED])
+    ]
     for start in range(_LISTED, len(folder.rows), _GROUP):
         group = folder.rows[start : start + _GROUP]
         lines.append(
@@ -44,8 +47,15 @@ def snapshot_text(folder: CaseFolder) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _request_line(index: int, row: CaseRow, hit: int) -> str:
-    return (
-        f"#{index} at={round(row.arrived_at, 6)} in={row.input_length} out={row.output_length} "
-        f"session={row.session_id} hit={hit} prompt={_short_hash(row.body['prompt'])}"
-    )
+def _request_line(index: int, row: CaseRow, hit: int, hashed: bool) -> str:
+    figures = {
+        "at": round(row.arrived_at, 6),
+        "in": row.input_length,
+        "out": row.output_length,
+        "session": row.session_id,
+        "hit": hit,
+    }
+    shown = [
+        f"{name}={_short_hash([index, value])[:4] if hashed else value}" for name, value in figures.items()
+    ]
+    return f"#{index} {' '.join(shown)} prompt={_short_hash(row.body['prompt'])}"

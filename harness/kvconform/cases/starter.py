@@ -93,5 +93,5 @@ def write_starter(
         tokenizer = profile_tokenizer(cases[0].profile, tokenizer_folder, trust_remote_code)
         for case in cases:
             materialize_case(case, load_workload(case, TraceAccess()), tokenizer, Path(scratch, case.id))
-            write_text(snapshot_path(case), snapshot_text(CaseFolder(Path(scratch, case.id))))
+            write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))
     return [case.id for case in cases]

@@ -44,7 +44,7 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
 @applies_to(lambda case: case.spec.get("snapshot", True))
 def test_snapshot(case: Case, folder: CaseFolder, snapshot: SnapshotAssertion) -> None:
     """Each request's time, lengths, ideal hit and prompt hash equal the snapshot beside the case file."""
-    path, text = snapshot_path(case), snapshot_text(folder)
+    path, text = snapshot_path(case), snapshot_text(case, folder)
     if text == snapshot.use_extension(_stored_at(path)):
         return
     if not path.exists():

@@ -50,7 +50,12 @@ def analysis_report(
 
     def curve_chart(key: str, unit: str) -> Chart:
         series = [
-            Series(label, [100 * p["hit_rate"] for p in points], [p[key] for p in points])
+            Series(
+                label,
+                [100 * p["hit_rate"] for p in points],
+                [p[key] for p in points],
+                dashed=label != labels[0],
+            )
             for label, points in curves.items()
         ]
         return Chart(f"Cache size in {unit}", unit, "hit rate, %", series, log_x=True)
@@ -75,7 +80,10 @@ def analysis_report(
                     _words(name),
                     _words(name),
                     "% at or under",
-                    [distribution(label, one[name]) for label, one in samples.items()],
+                    [
+                        distribution(label, one[name], dashed=label != labels[0])
+                        for label, one in samples.items()
+                    ],
                     log_x=True,
                 )
                 for name, spread in first["distributions"].items()

@@ -23,6 +23,8 @@ class Series:
     marker: str | None = None
     """None draws a line."""
     steps: bool = False
+    dashed: bool = False
+    """For a line that may lie on top of another."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class Report:
 _MOST_POINTS = 400
 
 
-def distribution(label: str, samples: ArrayLike) -> Series:
+def distribution(label: str, samples: ArrayLike, dashed: bool = False) -> Series:
     """The share of the samples at or under each value, in percent."""
     ordered = np.sort(samples)
     values = np.unique(ordered[:: -(len(ordered) // _MOST_POINTS + 1)])
     shares = 100 * ordered.searchsorted(values, "right") / max(len(ordered), 1)
-    return Series(label, shares.tolist(), values.tolist(), steps=True)
+    return Series(label, shares.tolist(), values.tolist(), steps=True, dashed=dashed)

@@ -31,7 +31,10 @@ def _image(chart: Chart) -> str:
             style = (
                 {"marker": series.marker, "linestyle": "none", **_MARKER_STYLES[series.marker]}
                 if series.marker
-                else {"drawstyle": "steps-post" if series.steps else "default"}
+                else {
+                    "drawstyle": "steps-post" if series.steps else "default",
+                    "linestyle": "--" if series.dashed else "-",
+                }
             )
             lines += axes.plot(
                 series.x or range(len(series.y)),
