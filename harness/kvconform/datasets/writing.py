@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +17,7 @@ from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 
 _SAMPLE_TOKENS = 100_000
+_BATCH_BYTES = 2**21
 
 
 def sample_of(trace: Trace) -> list[int]:
@@ -60,8 +62,20 @@ def _write_rows(
     file: BinaryIO, trace: Trace, writer: PromptWriter, format: DatasetFormat, verified: set[int]
 ) -> Iterator[str]:
     """Write every row, and yield the prompts of some as a reader of those bytes gets them."""
-    for index in progress(range(len(trace)), "writing"):
-        row = format.row(trace, index, writer.text(index))
-        file.writelines(row)
-        if index in verified:
-            yield json.loads(b"".join(row))[format.text_key]
+    batch: list[bytes] = []
+    size, written = 0, None
+    # One batch is on its way to the disk while the next is made.
+    with ThreadPoolExecutor(1) as disk:
+        for index in progress(range(len(trace)), "writing"):
+            row = format.row(trace, index, writer.text(index))
+            batch += row
+            size += sum(map(len, row))
+            if size >= _BATCH_BYTES or index == len(trace) - 1:
+                if written:
+                    written.result()
+                written = disk.submit(lambda pieces: file.write(b"".join(pieces)), batch)
+                batch, size = [], 0
+            if index in verified:
+                yield json.loads(b"".join(row))[format.text_key]
+        if written:
+            written.result()

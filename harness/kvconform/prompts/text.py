@@ -6,6 +6,7 @@ differ as early as they can. The rest of the block is filler drawn from a hash o
 
 import os
 from collections.abc import Iterator
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,9 @@ from kvconform.support.seeded import STEP, Keys, mix, seed_key
 from kvconform.traces.trace import Ints, Trace
 
 _MOST_SIBLINGS = 2**30
+_DRAWS = 2**16
 _DRAWS_PER_HASH = 4
+T = TypeVar("T", bound=np.generic)
 
 
 def sibling_ranks(trace: Trace) -> Ints:
@@ -41,42 +44,44 @@ class PromptWriter:
         self._vocabulary = vocabulary
         self._bos = int(server_adds_bos)
         fillers = vocabulary.words[: vocabulary.fillers]
-        self._width = len(fillers[0])
-        self._filler_bytes = np.frombuffer("".join(fillers).encode(), dtype=f"V{self._width}")
+        self._filler_text = np.frombuffer("".join(fillers).encode(), dtype=f"V{len(fillers[0])}")
+        self._text_by_draw = self._filler_text[np.arange(_DRAWS) * vocabulary.fillers // _DRAWS]
         self._steps = np.arange(1, trace.block_size // _DRAWS_PER_HASH + 2, dtype=np.uint64) * STEP
 
         ranks = sibling_ranks(trace)
         _refuse_impossible(trace, ranks, len(vocabulary.words), self._bos)
         self._keys, parent_keys = _path_keys(trace, ranks, seed)
         self._openings = _openings(parent_keys, ranks, vocabulary)[:, : trace.block_size]
-        self._has_other_width = np.asarray(self._openings.max(axis=1) >= vocabulary.fillers)
+        self._opening_text = self._filler_text.take(self._openings, mode="clip")
+        # Only blocks with more siblings than there are fillers open with a word of another width.
+        is_irregular = np.asarray(self._openings.max(axis=1) >= vocabulary.fillers)
+        self._irregular_requests = set(trace.owners[is_irregular[trace.nodes]].tolist())
 
     def text(self, index: int) -> bytes:
         """ASCII letters and spaces."""
-        path = self._trace.path(index)
-        words = self._word_indices(path, int(self._trace.input_lengths[index]))
-        text = self._filler_bytes.take(words, mode="clip").tobytes()
-        if self._has_other_width[path].any():
-            pieces, done = [], 0
-            for position in np.flatnonzero(words >= self._vocabulary.fillers).tolist():
-                pieces += [
-                    text[done : position * self._width],
-                    self._vocabulary.words[words[position]].encode(),
-                ]
-                done = (position + 1) * self._width
-            text = b"".join([*pieces, text[done:]])
-        return text if self._vocabulary.leading_space else text[1:]
-
-    def _word_indices(self, path: Ints, length: int) -> NDArray[np.uint32]:
+        path, length = self._trace.path(index), int(self._trace.input_lengths[index])
         size = min(self._trace.block_size, length)
         hashes = mix(self._keys[path, None] + self._steps[: -(-size // _DRAWS_PER_HASH)])
-        words = hashes.astype("<u8", copy=False).view("<u2")[:, :size].astype(np.uint32)
-        words *= np.uint32(self._vocabulary.fillers)
-        words >>= np.uint32(16)
-        words[:, : self._openings.shape[1]] = self._openings[path, :size]
-        flat = words.reshape(-1)
+        blocks = self._text_by_draw.take(hashes.astype("<u8", copy=False).view("<u2")[:, :size], mode="wrap")
+        blocks[:, : self._openings.shape[1]] = self._opening_text[path, :size]
+        text = self._as_sent(blocks, length).tobytes()
+        if index in self._irregular_requests:
+            words = np.zeros(blocks.shape, dtype=np.uint32)
+            words[:, : self._openings.shape[1]] = self._openings[path, :size]
+            text = self._with_other_widths(text, self._as_sent(words, length))
+        return text if self._vocabulary.leading_space else text[1:]
+
+    def _as_sent(self, blocks: NDArray[T], length: int) -> NDArray[T]:
+        flat = blocks.reshape(-1)
         # The BOS takes the first block's first place, which pushes its last word out.
-        return (np.delete(flat, size - 1) if self._bos else flat)[: length - self._bos]
+        return (np.delete(flat, blocks.shape[1] - 1) if self._bos else flat)[: length - self._bos]
+
+    def _with_other_widths(self, text: bytes, words: NDArray[np.uint32]) -> bytes:
+        pieces, done, width = [], 0, self._filler_text.itemsize
+        for position in np.flatnonzero(words >= self._vocabulary.fillers).tolist():
+            pieces += [text[done : position * width], self._vocabulary.words[words[position]].encode()]
+            done = (position + 1) * width
+        return b"".join([*pieces, text[done:]])
 
 
 def _refuse_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> None:

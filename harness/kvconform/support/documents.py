@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 Document = dict[str, Any]
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
 def read_yaml(path: Path) -> Any:
@@ -99,7 +100,7 @@ def json_text(document: object) -> str:
 
 
 def compact_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return _COMPACT.encode(value)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake
 
 VLLM = "0.35.0"
-REQUIREMENTS = {"aiperf": "aiperf==0.13.0", "guidellm": "guidellm==0.8.1"}
+REQUIREMENTS = {"vllm": f"vllm[bench]=={VLLM}", "aiperf": "aiperf==0.13.0", "guidellm": "guidellm==0.8.1"}
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,6 @@ def server(qwen, tmp_path_factory):
 
 @pytest.fixture
 def tool_folder(tool, tmp_path):
-    if tool == "vllm":
-        yield install(VLLM).parent
-        return
     environment = tmp_path / "environment"
     subprocess.run([find_uv_bin(), "venv", "--python", sys.executable, environment], check=True)
     subprocess.run([find_uv_bin(), "pip", "install", "--python", environment, REQUIREMENTS[tool]], check=True)
@@ -64,7 +61,7 @@ def test_a_tool_gets_the_estimated_hits(cli, server, tmp_path, tool, tool_folder
     before, offset = server.client.metrics(), server.log.stat().st_size
 
     quiet = {
-        "HF_HUB_OFFLINE": "1",
+        "HF_ENDPOINT": server.client.url,  # keeps look-ups on loopback; HF_HUB_OFFLINE breaks aiperf
         "HF_HOME": str(tmp_path / "hub"),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

@@ -1,6 +1,7 @@
 """A JSON, JSONL or CSV file as numbered rows of named fields."""
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -27,6 +28,7 @@ class Row:
     unfinished: bool = False
 
 
+@functools.lru_cache
 def field_name(heading: str) -> str:
     return "_".join(heading.lower().replace("-", " ").split())
 
