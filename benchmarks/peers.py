@@ -3,6 +3,8 @@
 import argparse
 import itertools
 import json
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -24,6 +26,16 @@ def write_lookup_log(trace: Trace, path: Path) -> None:
             hashes = [hex(key) for key in trace.block_keys(index, trace.block_size).tolist()]
             row = {"timestamp": index, "request_id": str(index), "model_name": "m", "seq_len": length}
             print(json.dumps(row | {"chunk_size": trace.block_size, "chunk_hashes": hashes}), file=file)
+
+
+def as_hub_model(tokenizer: Tokenizer, hub: Path) -> str:
+    """aiperf's workers take a tokenizer only from the hub's cache, so make it one of a single entry."""
+    repository, commit = hub / "models--local--tokenizer", "0" * 40
+    shutil.copytree(tokenizer.folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    os.environ.update(HF_HUB_CACHE=str(hub), HF_HUB_OFFLINE="1")
+    return "local/tokenizer"
 
 
 def exactness(dataset: Path, trace: Trace, tokenizer: Tokenizer) -> tuple[int, int]:
@@ -54,7 +66,7 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
                 args.aiperf_env / "bin/python",
                 Path(__file__).with_name("peer_aiperf.py"),
                 args.trace,
-                tokenizer.folder,
+                as_hub_model(tokenizer, scratch / "hub"),
                 dataset,
             ],
         ),
