@@ -14,7 +14,7 @@ import kvconform
 from kvconform.options import OPTIONS
 from kvconform.plugin.deviations import check_names, load_deviations
 from kvconform.support.documents import read_yaml, yaml_text
-from samples import CHECKOUT, CHURN
+from samples import CHECKOUT, CHURN, RECORDED
 
 DOCS = CHECKOUT / "docs"
 
@@ -144,3 +144,9 @@ def test_imports_point_one_way():
                     rank[node.module.split(".")[1]] > rank[path.relative_to(package).parts[0]]
                 )
     assert backwards == []
+
+
+def test_the_readme_shows_the_real_verdict(cli):
+    shown = re.search(r"```text\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[1]
+    records = [RECORDED / f"runs/vllm-{version}.json" for version in ("0.22.1", "0.35.0")]
+    assert cli("compare", *records).out.startswith(shown)

@@ -212,3 +212,19 @@ def test_an_input_is_never_overwritten(cli, tmp_path, command):
     trace = Path(shutil.copy(CHURN, tmp_path))
     status, _, err = cli(*command, trace, "-i", tmp_path, "--trace-block-size", 16)
     assert (status, "also an input" in err, trace.read_bytes()) == (2, True, CHURN.read_bytes())
+
+
+def test_a_replaced_output_stays_as_private_as_it_was(cli, tmp_path):
+    dataset = (
+        "gen-dataset",
+        "-i",
+        TRICKY / "wide-ids.jsonl",
+        "--trace-block-size=16",
+        "--tokenizer=qwen30",
+        "-o",
+    )
+    outputs = {"private/real_requests.jsonl": fixed(tmp_path), "d.jsonl": (*dataset, tmp_path / "d.jsonl")}
+    for name, command in outputs.items():
+        cli(*command)
+        (tmp_path / name).chmod(0o600)
+        assert (cli(*command).status, (tmp_path / name).stat().st_mode & 0o777) == (0, 0o600)

@@ -60,6 +60,8 @@ def _vllm_command(run: Run) -> list[str]:
         *("--backend", "openai", "--dataset-name", "custom", "--dataset-path", run.dataset),
         *("--skip-chat-template", "--disable-shuffle", "--custom-output-len", "-1", "--ignore-eos"),
         *("--no-oversample", "--num-prompts", str(run.requests), "--ready-check-timeout-sec", "0"),
+        # These rows have no times, and all at once they would reach the server in any order.
+        *("--max-concurrency", "1"),
         *(("--extra-body", compact_json(run.body)) if run.body else ()),
     ]
 

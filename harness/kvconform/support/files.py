@@ -72,6 +72,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
+                if target.exists():
+                    shutil.copymode(target, partial)  # a file of prompts may have been made private
                 yield file
             partial.replace(target)
         finally:
@@ -123,6 +125,8 @@ def _swap_in(staging: Path, root: Path, names: tuple[str, ...]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_file():
             moves.append((target, staging / f"previous-{index}"))
+            if (staging / name).exists():
+                shutil.copymode(target, staging / name)
         if (staging / name).exists():
             moves.append((staging / name, target))
     try:
