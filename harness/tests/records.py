@@ -3,6 +3,7 @@
 from kvconform.engines.client import Reply
 from kvconform.engines.latency import latency_figures
 from kvconform.engines.replay import Timed
+from kvconform.engines.target import Target
 from kvconform.records.record import new_record
 
 
@@ -14,7 +15,7 @@ def latency(seconds, weightless=True):
 
 
 def run_record(name="m-trace-c"):
-    return new_record("wheel", "0.35.0", None) | {
+    return new_record(Target("0.35.0")) | {
         "complete": True,
         "models": {
             "m": {"fingerprint": "a" * 64, "behaviours": {"default_block_size": 16, "reset_reply": None}}

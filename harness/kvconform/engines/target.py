@@ -52,33 +52,38 @@ def resolve_target(
         raise InputError("--lmcache-url goes with --vllm-url and --lmcache VERSION")
     lmcache = None if lmcache is None else str(parse_version(lmcache))
     if url is not None:
-        client = _client(base_url(url), timeout_s)
-        names = tuple(model["id"] for model in client.json("/v1/models")["data"])
-        version = str(parse_version(client.json("/version")["version"]))
-        return Target(
-            version,
-            lmcache,
-            url=client.url,
-            lmcache_url=lmcache_url and base_url(lmcache_url),
-            served_names=names,
-        )
+        return _running_server(base_url(url), lmcache, lmcache_url and base_url(lmcache_url), timeout_s)
     if python is not None:
-        # Not resolved: a virtual environment's python is a link out of it.
-        path = Path(python).expanduser().absolute()
-        path = path / "bin" / "python" if path.is_dir() else path
-        versions = environments.versions_in(path)
-        if "vllm" not in versions:
-            raise InputError(f"--vllm-python {python}: vLLM is not installed there")
-        if lmcache and parse_version(versions.get("lmcache", "0")).public != parse_version(lmcache).public:
-            raise InputError(
-                f"--vllm-python {python}: it has LMCache {versions.get('lmcache', 'nowhere')}, not {lmcache}"
-            )
-        return Target(versions["vllm"], lmcache, python=str(path))
+        return _existing_environment(python, lmcache)
     if vllm is not None:
         return Target(str(parse_version(vllm)), lmcache)
     if lmcache:
         raise InputError("--lmcache needs vLLM in front of it: give --vllm, --vllm-python or --vllm-url")
     return None
+
+
+def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> Target:
+    client = _client(url, timeout_s)
+    try:
+        names = tuple(model["id"] for model in client.json("/v1/models")["data"])
+        version = str(parse_version(client.json("/version")["version"]))
+    except (KeyError, TypeError):
+        raise InputError(f"--vllm-url {url}: /v1/models and /version do not answer as vLLM's do") from None
+    return Target(version, lmcache, url=url, lmcache_url=lmcache_url, served_names=names)
+
+
+def _existing_environment(python: str, lmcache: str | None) -> Target:
+    # Not resolved: a virtual environment's python is a link out of it.
+    path = Path(python).expanduser().absolute()
+    path = path / "bin" / "python" if path.is_dir() else path
+    versions = environments.versions_in(path)
+    if "vllm" not in versions:
+        raise InputError(f"--vllm-python {python}: vLLM is not installed there")
+    if lmcache and parse_version(versions.get("lmcache", "0")).public != parse_version(lmcache).public:
+        raise InputError(
+            f"--vllm-python {python}: its LMCache is {versions.get('lmcache', 'missing')}, not {lmcache}"
+        )
+    return Target(versions["vllm"], lmcache, python=str(path))
 
 
 def _client(url: str, timeout_s: float) -> Client:

@@ -59,11 +59,19 @@ def pytest_runtest_makereport(
             "model": profile_of(subject).name,
             "live": bool(item.get_closest_marker("live")),
             "message": without_secrets(message),
-            "is_verdict": error is None or isinstance(error, AssertionError | Unsupported | UnavailableError),
+            "outcome": _outcome(report, error),
             "is_bad_input": isinstance(error, InputError) and not isinstance(error, UnavailableError),
             "notes": vars(notes if call.when == "setup" else Notes()),
         }
     return report
+
+
+def _outcome(report: pytest.TestReport, error: BaseException | None) -> str:
+    """A rule that does not hold has failed. Anything else that goes wrong is an error."""
+    if hasattr(report, "wasxfail"):
+        return "xfailed"
+    is_verdict = error is None or isinstance(error, AssertionError | Unsupported | UnavailableError)
+    return report.outcome if is_verdict else "error"
 
 
 def _message(report: pytest.TestReport, error: BaseException | None) -> str:

@@ -1,12 +1,12 @@
 """The controller's side: gathers outcomes into the run record, and has the last word on the run."""
 
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 import pytest
 
 from kvconform.errors import InputError
-from kvconform.estimates.releases import unknown_release_notes
 from kvconform.plugin.outcomes import skip_reason
 from kvconform.plugin.selection import LEFT_OUT
 from kvconform.plugin.suite import Suite
@@ -18,21 +18,19 @@ from kvconform.support.documents import Document, json_text
 from kvconform.support.files import write_text
 
 BAD_INPUT = 2
+_RAN_TO_A_VERDICT = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
 
 
 class Recorder:
     def __init__(self, suite: Suite) -> None:
         self._suite = suite
-        target = suite.target
-        self.record = new_record(
-            target.kind if target else "none", *((target.vllm, target.lmcache) if target else (None, None))
-        )
-        self.record["notes"] = unknown_release_notes(target.vllm, target.lmcache) if target else []
+        self.record = new_record(suite.target)
         self._checks: dict[str, Document] = {}
         self._other_skips: Counter[str] = Counter()
         self._left_out: dict[str, int] = {}
         self._finished = 0
-        self._ran_live = self._ran_lmcache = self._stopped = False
+        self._checked_live: set[str] = set()
+        self._lost_a_worker = False
         self._complaint: str | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -44,64 +42,39 @@ class Recorder:
                 self._other_skips[skip_reason(report)] += 1
             return
         if told["is_bad_input"]:
-            self._stopped = True
             pytest.exit(told["message"], BAD_INPUT)
-        if told["notes"]["model"]:
-            self.record["models"].setdefault(told["model"], {}).update(told["notes"]["model"])
-        if told["notes"]["case"]:
-            self.record["cases"].setdefault(told["subject"], {"model": told["model"]}).update(
-                told["notes"]["case"]
-            )
+        model, subject, notes = told["model"], told["subject"], told["notes"]
+        if notes["model"]:
+            self.record["models"].setdefault(model, {}).update(notes["model"])
+        if notes["case"]:
+            self.record["cases"].setdefault(subject, {"model": model}).update(notes["case"])
         if report.when == "call" or not report.passed:
-            outcome = (
-                "xfailed"
-                if hasattr(report, "wasxfail")
-                else report.outcome
-                if told["is_verdict"]
-                else "error"
-            )
-            self._checks[report.nodeid] = {
-                "check": told["check"],
-                "case": told["subject"],
-                "outcome": outcome,
-                "message": told["message"],
-            }
-            if told["live"] and outcome != "skipped":
-                self._ran_live = True
-                self._ran_lmcache |= any(
-                    case.lmcache for case in self._suite.cases if case.id == told["subject"]
-                )
+            check = {"case": subject} | {key: told[key] for key in ("check", "outcome", "message")}
+            self._checks[report.nodeid] = check
+            if told["live"] and told["outcome"] != "skipped":
+                self._checked_live.add(subject)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._left_out = getattr(node, "workeroutput", {}).get("kvconform_left_out", self._left_out)
-        self._stopped |= error is not None
+        self._lost_a_worker |= error is not None
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         self._left_out = session.config.stash.get(LEFT_OUT, self._left_out)
-        if session.config.option.collectonly or exitstatus not in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.TESTS_FAILED,
-        ):
+        if session.config.option.collectonly or exitstatus not in _RAN_TO_A_VERDICT:
             self._checks.clear()  # a run that was stopped leaves the previous outputs as they were
             return
-        if exitstatus == pytest.ExitCode.OK:
-            self._complaint = self._unchecked_target()
-        self.record["notes"] += filter(None, [self._complaint])
-        self.record["complete"] = (
-            not (self._stopped or self._complaint) and self._finished >= session.testscollected
-        )
-        self.record["checks"] = sorted(
-            self._checks.values(), key=lambda check: (check["case"], check["check"])
-        )
-        options, path = self._suite.options, self._suite.path
+        if exitstatus == pytest.ExitCode.OK and (unchecked := self._unchecked_target()):
+            self._complaint = unchecked
+            self.record["notes"].append(unchecked)
+        ran_all = self._finished >= session.testscollected and not self._lost_a_worker
+        self.record["complete"] = ran_all and not self._complaint
+        self.record["checks"] = sorted(self._checks.values(), key=itemgetter("case", "check"))
+        record_path, html_path, markdown_path = self._suite.outputs
         try:
-            if options.run_record:
-                write_text(path(options.run_record), json_text(self.record))
-            write_reports(
-                run_report(self.record),
-                *(name and path(name) for name in (options.report_html, options.report_markdown)),
-            )
+            if record_path:
+                write_text(record_path, json_text(self.record))
+            write_reports(run_report(self.record), html_path, markdown_path)
         except InputError as error:
             self._complaint = str(error)
         if self._complaint:
@@ -110,9 +83,10 @@ class Recorder:
     def _unchecked_target(self) -> str | None:
         """A green run must not look like a verdict on something that it never touched."""
         target = self._suite.target
-        if target and not self._ran_live:
+        if target and not self._checked_live:
             return "an engine was named, but no live check ran. Widen -k, or see the skips above."
-        if target and target.lmcache and not self._ran_lmcache:
+        with_lmcache = {case.id for case in self._suite.cases if case.lmcache}
+        if target and target.lmcache and not with_lmcache & self._checked_live:
             return "--lmcache was given, but no LMCache check ran. Select a case that has an `lmcache` key."
         if self._suite.recorded_log and not any("logged_first_starts" in nodeid for nodeid in self._checks):
             return "--vllm-log was given, but its check was not selected. Widen -k."

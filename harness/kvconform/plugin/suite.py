@@ -91,9 +91,10 @@ class Suite:
         )
 
     @property
-    def outputs(self) -> list[Path]:
+    def outputs(self) -> list[Path | None]:
+        """The record, the HTML page and the Markdown."""
         names = (self.options.run_record, self.options.report_html, self.options.report_markdown)
-        return [self.path(name) for name in names if name]
+        return [self.path(name) if name else None for name in names]
 
     def _profiles(self) -> dict[str, Profile]:
         profiles: dict[str, Profile] = {}
@@ -127,7 +128,7 @@ class Suite:
                 self.path(options.vllm_log).open("rb").close()
         if options.vllm_arg and not (options.vllm or options.vllm_python):
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
-        for path in self.outputs:
+        for path in filter(None, self.outputs):
             nearest = next(parent for parent in path.parents if parent.exists())
             if (
                 path.is_dir()

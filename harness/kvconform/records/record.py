@@ -5,23 +5,29 @@ import platform
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvconform.errors import InputError
+from kvconform.estimates.releases import unknown_release_notes
 from kvconform.support.documents import Document, read_json, validated
+
+if TYPE_CHECKING:  # `kvconform compare` has no use for an HTTP client
+    from kvconform.engines.target import Target
 
 HIT_KINDS = ("hits", "local_hits", "external_hits")
 
 
-def new_record(target: str, vllm: str | None, lmcache: str | None) -> Document:
+def new_record(target: "Target | None") -> Document:
+    vllm, lmcache = (target.vllm, target.lmcache) if target else (None, None)
     packages = {name: version(name) for name in ("kvconform", "transformers", "tokenizers")}
     return {
         "schema": "kvconform-run-v1",
         "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "complete": False,
         "versions": packages | {"python": platform.python_version(), "vllm": vllm, "lmcache": lmcache},
-        "target": target,
+        "target": target.kind if target else "none",
         "machine": f"{_processor()}, {os.cpu_count()} cores",
-        "notes": [],
+        "notes": unknown_release_notes(vllm, lmcache),
         "models": {},
         "cases": {},
         "checks": [],

@@ -25,69 +25,57 @@ def analysis_report(
     title: str, measured: dict[str, tuple[Trace, Reuse]], summaries: dict[str, Document], ks: Document | None
 ) -> Report:
     """Both mappings are by the traces' labels."""
-    labels, first = tuple(summaries), next(iter(summaries.values()))
-    overview = [(_words(key), *(_number(one[key]) for one in summaries.values())) for key in _OVERVIEW]
-    overview.append(("ideal hit rate", *(f"{one['ideal_hit_rate']:.1%}" for one in summaries.values())))
-    spreads = [
-        (
-            f"{_words(name)}, {label}" if len(labels) > 1 else _words(name),
-            *(_number((one["distributions"][name] or {}).get(key)) for key in _SPREAD),
-        )
-        for name in first["distributions"]
-        for label, one in summaries.items()
-    ]
-    curves = {label: one["hit_rate_by_cache_size"] for label, one in summaries.items()}
-    curve = [
-        (
-            *(_number(points[0][key]) for key in ("blocks", "tokens", "gib")),
-            *(f"{point['hit_rate']:.1%}" for point in points),
-        )
-        for points in zip(*curves.values(), strict=True)
-    ]
+    curves = {label: summary["hit_rate_by_cache_size"] for label, summary in summaries.items()}
     notes = [f"KS distance of {_words(name)}: {distance:.3f}" for name, distance in (ks or {}).items()]
-    has_gib = first["hit_rate_by_cache_size"][0]["gib"] is not None
-    notes += [] if has_gib else ["--profile NAME gives cache sizes in GiB."]
+    curve_charts = [_curve_chart(curves, "tokens", "tokens")]
+    if all(points[0]["gib"] for points in curves.values()):
+        curve_charts.append(_curve_chart(curves, "gib", "GiB"))
+    else:
+        notes.append("--profile NAME gives cache sizes in GiB.")
+    tables = [_overview_table(summaries), _spread_table(summaries), _curve_table(curves)]
+    charts = {
+        "Hit rate against cache size": curve_charts,
+        "Cumulative distributions": _distribution_charts(measured),
+    }
+    return Report(title, None, tables, notes, charts)
 
-    def curve_chart(key: str, unit: str) -> Chart:
-        series = [
-            Series(
-                label,
-                [100 * p["hit_rate"] for p in points],
-                [p[key] for p in points],
-                dashed=label != labels[0],
-            )
-            for label, points in curves.items()
-        ]
-        return Chart(f"Cache size in {unit}", unit, "hit rate, %", series, log_x=True)
 
-    samples = {label: distributions(*pair) for label, pair in measured.items()}
-    return Report(
-        title,
-        None,
-        [
-            Table("Overview", ("", *labels), overview),
-            Table("Distributions", ("", *_SPREAD), spreads),
-            Table("Hit rate in an LRU cache", ("Blocks", "Tokens", "GiB", *labels), curve),
-        ],
-        notes,
-        {
-            "Hit rate against cache size": [
-                curve_chart("tokens", "tokens"),
-                *([curve_chart("gib", "GiB")] if has_gib else []),
-            ],
-            "Cumulative distributions": [
-                Chart(
-                    _words(name),
-                    _words(name),
-                    "% at or under",
-                    [
-                        distribution(label, one[name], dashed=label != labels[0])
-                        for label, one in samples.items()
-                    ],
-                    log_x=True,
-                )
-                for name, spread in first["distributions"].items()
-                if spread
-            ],
-        },
-    )
+def _overview_table(summaries: dict[str, Document]) -> Table:
+    rows = [(_words(key), *(_number(one[key]) for one in summaries.values())) for key in _OVERVIEW]
+    rows.append(("ideal hit rate", *(f"{one['ideal_hit_rate']:.1%}" for one in summaries.values())))
+    return Table("Overview", ("", *summaries), rows)
+
+
+def _spread_table(summaries: dict[str, Document]) -> Table:
+    rows = []
+    for name in next(iter(summaries.values()))["distributions"]:
+        for label, summary in summaries.items():
+            heading = f"{_words(name)}, {label}" if len(summaries) > 1 else _words(name)
+            spread = summary["distributions"][name] or {}
+            rows.append((heading, *(_number(spread.get(key)) for key in _SPREAD)))
+    return Table("Distributions", ("", *_SPREAD), rows)
+
+
+def _curve_table(curves: dict[str, list[Document]]) -> Table:
+    rows = []
+    for points in zip(*curves.values(), strict=True):
+        sizes = [_number(points[0][key]) for key in ("blocks", "tokens", "gib")]
+        rows.append((*sizes, *(f"{point['hit_rate']:.1%}" for point in points)))
+    return Table("Hit rate in an LRU cache", ("Blocks", "Tokens", "GiB", *curves), rows)
+
+
+def _curve_chart(curves: dict[str, list[Document]], key: str, unit: str) -> Chart:
+    series = []
+    for place, (label, points) in enumerate(curves.items()):
+        rates, sizes = [100 * point["hit_rate"] for point in points], [point[key] for point in points]
+        series.append(Series(label, rates, sizes, dashed=place > 0))
+    return Chart(f"Cache size in {unit}", unit, "hit rate, %", series, log_x=True)
+
+
+def _distribution_charts(measured: dict[str, tuple[Trace, Reuse]]) -> list[Chart]:
+    series: dict[str, list[Series]] = {}
+    for place, (label, pair) in enumerate(measured.items()):
+        for name, samples in distributions(*pair).items():
+            if len(samples):
+                series.setdefault(_words(name), []).append(distribution(label, samples, dashed=place > 0))
+    return [Chart(name, name, "% at or under", lines, log_x=True) for name, lines in series.items()]

@@ -4,12 +4,15 @@ import base64
 import io
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
-from kvconform.reports.model import Chart, Report
+from kvconform.reports.model import Chart, Report, Series
 from kvconform.reports.text import printable
 
 _MARKER_STYLES: dict[str, dict[str, object]] = {
@@ -21,27 +24,25 @@ _MARKER_STYLES: dict[str, dict[str, object]] = {
 _MOST_VECTOR_POINTS = 1000
 
 
+def _draw(axes: Axes, series: Series) -> Line2D:
+    style: dict[str, Any]
+    if series.marker:
+        style = {"marker": series.marker, "linestyle": "none", **_MARKER_STYLES[series.marker]}
+    else:
+        style = {
+            "drawstyle": "steps-post" if series.steps else "default",
+            "linestyle": "--" if series.dashed else "-",
+        }
+    x = series.x or range(len(series.y))
+    return axes.plot(x, series.y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)[0]
+
+
 def _image(chart: Chart) -> str:
     # Labels can hold users' file names, which must not be read as TeX.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "kvconform"}):
         figure = Figure(figsize=(6.2, 2.9), layout="constrained")
         axes = figure.subplots()
-        lines = []
-        for series in chart.series:
-            style = (
-                {"marker": series.marker, "linestyle": "none", **_MARKER_STYLES[series.marker]}
-                if series.marker
-                else {
-                    "drawstyle": "steps-post" if series.steps else "default",
-                    "linestyle": "--" if series.dashed else "-",
-                }
-            )
-            lines += axes.plot(
-                series.x or range(len(series.y)),
-                series.y,
-                rasterized=len(series.y) > _MOST_VECTOR_POINTS,
-                **style,
-            )
+        lines = [_draw(axes, series) for series in chart.series]
         if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")

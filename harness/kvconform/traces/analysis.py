@@ -83,7 +83,7 @@ def distributions(trace: Trace, reuse: Reuse) -> dict[str, NDArray[np.number]]:
 
 
 def cache_sizes(reuses: list[Reuse]) -> list[int]:
-    """10, 20, 50, 100, ... blocks, up to the first size that holds every reuse."""
+    """1, 2, 5, 10, 20, ... blocks, up to the first size that holds every reuse."""
     largest = max(int(reuse.distances.max(initial=1)) for reuse in reuses)
     sizes = [step * 10**power for power in range(len(str(largest)) + 1) for step in (1, 2, 5)]
     return sizes[: next(place for place, size in enumerate(sizes) if size >= largest) + 1]
