@@ -30,7 +30,7 @@ TIERS = {"kind": "trace", "lmcache": {}}
 TIERS["source"] = {
     "block_size": 256,
     "requests": [
-        {"input_length": 530, "output_length": 2, "hash_ids": [name, name]} for name in (1, 1, 2, 1, 2)
+        {"input_length": 530, "output_length": 2, "hash_ids": [name] * 3} for name in (1, 1, 2, 1, 2)
     ],
 }
 # A running server cannot be restarted, and does not show its lookup log.
