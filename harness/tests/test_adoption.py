@@ -51,7 +51,8 @@ def test_the_wheel_runs_its_own_cases_in_an_empty_folder(tmp_path):
         CHECKOUT,
     ]
     subprocess.run(build, check=True)
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "lib", "zip")
+    (tmp_path / "site").symlink_to("lib")  # as lib64 is in many virtual environments
     (empty := tmp_path / "empty").mkdir()
     command = [sys.executable, "-m", "kvconform", "test", "--no-skips", "-k", "qwen30 and (base or recorded)"]
     done = subprocess.run(

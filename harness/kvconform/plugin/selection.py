@@ -18,9 +18,13 @@ LEFT_OUT = pytest.StashKey[dict[str, int]]()
 _BEHAVIOURS_CHECK = "test_behaviours_are_observed"
 
 
+def _is_check(function: pytest.Function) -> bool:
+    return function.path.parent.samefile(CHECKS)
+
+
 def subject_of(item: object) -> Case | Profile | None:
     """The case or the model that a check is about, and None for any other test."""
-    if not (isinstance(item, pytest.Function) and item.path.parent == CHECKS and hasattr(item, "callspec")):
+    if not (isinstance(item, pytest.Function) and _is_check(item) and hasattr(item, "callspec")):
         return None
     subject = item.callspec.params.get("case") or item.callspec.params.get("model")
     return subject if isinstance(subject, Case | Profile) else None
@@ -31,7 +35,7 @@ def subject_id(subject: Case | Profile) -> str:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if metafunc.definition.path.parent != CHECKS:
+    if not _is_check(metafunc.definition):
         return
     suite = metafunc.config.stash[SUITE]
     if "case" in metafunc.fixturenames:
@@ -42,7 +46,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
-    """A rule that says nothing about a case, such as a fixed cases' rule about a trace, is no check."""
+    """A rule that says nothing about a case, as one for fixed cases about a trace, is no check."""
     made = yield
     return [item for item in made if _is_meaningful(item)] if isinstance(made, list) else made
 

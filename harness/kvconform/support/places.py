@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from kvconform.support.files import atomic_folder, writing
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).absolute().parents[1]  # not resolved: pytest sees it as it was imported
 # A wheel carries the data inside the package; a checkout has it at the top level.
 DATA = _PACKAGE / "data" if (_PACKAGE / "data" / "schemas").is_dir() else _PACKAGE.parents[1]
 SCHEMAS = DATA / "schemas"
