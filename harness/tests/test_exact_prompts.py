@@ -21,6 +21,15 @@ from samples import RECORDED, TRICKY, common_prefix, trace_of
 from strategies import symbolic_prompts, workloads
 
 LETTERS = Vocabulary([f" {letter}" for letter in string.ascii_letters] + [" long", " longer"], 52, True)
+SMALL_DATASET = (
+    "gen-dataset",
+    "-i",
+    TRICKY / "partial-then-full.jsonl",
+    "--trace-block-size",
+    16,
+    "--tokenizer",
+    "qwen30",
+)
 GOOD_TRICKY = sorted(
     set(TRICKY.iterdir()) - {TRICKY / "negative-id.jsonl", TRICKY / "wrong-block-count.jsonl"}
 )
@@ -147,19 +156,7 @@ def test_a_tokenizer_without_transformers_fast_backend_encodes_the_same(qwen, tm
 )
 def test_dataset_rows(cli, qwen, tmp_path, format, row):
     path = tmp_path / "my data.jsonl"
-    result = cli(
-        "gen-dataset",
-        "-i",
-        TRICKY / "partial-then-full.jsonl",
-        "--trace-block-size",
-        16,
-        "--tokenizer",
-        "qwen30",
-        "-o",
-        path,
-        "--format",
-        format,
-    )
+    result = cli(*SMALL_DATASET, "-o", path, "--format", format)
     second = json.loads(path.read_text().splitlines()[1])
     counted = {
         key: len(qwen.encode([value])[0]) if isinstance(value, str) else value
@@ -195,17 +192,7 @@ def test_a_dataset_that_is_not_exact_is_not_written(cli, tmp_path, monkeypatch, 
     text = PromptWriter.text
     monkeypatch.setattr(PromptWriter, "text", lambda self, index: damage(text(self, index)))
     (output := tmp_path / "d.jsonl").write_text("previous")
-    result = cli(
-        "gen-dataset",
-        "-i",
-        TRICKY / "partial-then-full.jsonl",
-        "--trace-block-size",
-        16,
-        "--tokenizer",
-        "qwen30",
-        "-o",
-        output,
-    )
+    result = cli(*SMALL_DATASET, "-o", output)
     assert (result.status, cause in result.err) == (1, True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["previous"]
 

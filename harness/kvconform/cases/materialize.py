@@ -10,7 +10,7 @@ from kvconform.cases import folder
 from kvconform.cases.base_pair import read_base_pair
 from kvconform.cases.case import Case
 from kvconform.cases.fixed import FixedShape
-from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow
+from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow, exact_output
 from kvconform.cases.workload import Workload, fixed_shape
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import write_dataset
@@ -82,13 +82,8 @@ def text_bodies(
     """A completions request for each of the trace's."""
     writer = prompt_writer(trace, tokenizer, seed, server_adds_bos)
     for index, output in enumerate(trace.output_lengths.tolist()):
-        yield {
-            "prompt": writer.text(index).decode(),
-            "add_special_tokens": server_adds_bos,
-            "min_tokens": output,
-            "max_tokens": output,
-            "ignore_eos": True,
-        }
+        prompt = writer.text(index).decode()
+        yield {"prompt": prompt, "add_special_tokens": server_adds_bos} | exact_output(output)
 
 
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:

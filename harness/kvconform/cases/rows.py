@@ -8,6 +8,11 @@ BLOCK_SIZE = 16
 CSV_COLUMNS = ("arrived_at", "num_prefill_tokens", "num_decode_tokens", "session_id", "block_hash_ids")
 
 
+def exact_output(tokens: int) -> Document:
+    """The request fields that make a server write this many tokens, no more and no fewer."""
+    return {"min_tokens": tokens, "max_tokens": tokens, "ignore_eos": True}
+
+
 @dataclass(frozen=True)
 class CaseRow:
     """The fields are the private file's keys, in order."""
@@ -26,7 +31,7 @@ class CaseRow:
         return bool(self.body.get("add_special_tokens", True))
 
     def with_output_length(self, tokens: int) -> "CaseRow":
-        body = self.body | {"min_tokens": tokens, "max_tokens": tokens, "ignore_eos": True}
+        body = self.body | exact_output(tokens)
         return replace(self, output_length=tokens, body=body)
 
     def public_line(self, trailing_bar: bool = False) -> str:

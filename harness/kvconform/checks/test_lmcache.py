@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kvconform.cases.case import Case
+from kvconform.cases.rows import exact_output
 from kvconform.checks import helpers
 from kvconform.checks.helpers import applies_to, require, require_equal, unequal
 from kvconform.datasets.formats import DATASET_FORMATS
@@ -149,7 +150,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
     prompts = [json.loads(line)["prompt"] for line in dataset.read_text().splitlines()]
     outputs = trace.output_lengths[logged].tolist()
     bodies = [
-        probe_body(0, output=output) | {"prompt": prompt, "add_special_tokens": False}
+        {"prompt": prompt, "add_special_tokens": False} | exact_output(output)
         for prompt, output in zip(prompts, outputs, strict=True)
     ]
     first = np.array(helpers.reported_hits(engine, run))[logged].tolist()

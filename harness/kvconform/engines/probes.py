@@ -1,6 +1,7 @@
 """An engine's behaviours, from what it does and never from what its version number claims."""
 
 from kvconform.cases.case import EngineSettings
+from kvconform.cases.rows import exact_output
 from kvconform.engines.client import Reply
 from kvconform.engines.engine import Engine
 from kvconform.engines.metrics import COUNTERS
@@ -16,12 +17,7 @@ _CLAMPED_TO = 4
 
 def probe_body(tokens: int, variant: int = 0, output: int = 1) -> Document:
     """Token ids that any vocabulary has."""
-    return {
-        "prompt": [200 + variant] * tokens,
-        "min_tokens": output,
-        "max_tokens": output,
-        "ignore_eos": True,
-    }
+    return {"prompt": [200 + variant] * tokens} | exact_output(output)
 
 
 def observe_behaviours(engine: Engine) -> dict[str, str | int | None]:
