@@ -18,7 +18,7 @@ inputs:
     description: A list of failures to expect.
     default: ""
   baseline:
-    description: A run record to compare with. A blocking change fails the step.
+    description: A run record to compare with. A blocking change fails the step. If it is the results folder's record.json, the new record is record.new.json.
     default: ""
   accept:
     description: Names of changes to let through, one to a line.
@@ -71,15 +71,28 @@ runs:
         kvconform="$RUNNER_TEMP/kvconform/bin/kvconform"
         mapfile -t arguments < <(sed '/^[[:space:]]*$/d' <<<"$ARGUMENTS")
         mapfile -t accept < <(sed '/^[[:space:]]*$/d; s/^/--accept=/' <<<"$ACCEPT")
-        rm -f -- "$RESULTS"/{record.json,run.md,compare.md}
+        if [[ -n $BASELINE && ! -f $BASELINE ]]; then
+          echo "kvconform: error: the baseline $BASELINE is not a file" >&2
+          exit 2
+        fi
+        record=$RESULTS/record.json
+        if [[ $BASELINE -ef $record ]]; then record=$RESULTS/record.new.json; fi
+        stale=("$record" "$RESULTS"/{run.md,run.html,compare.md,compare.html,junit.xml})
+        for output in "${stale[@]}"; do
+          if [[ $BASELINE -ef $output ]]; then
+            echo "kvconform: error: the baseline $BASELINE would be overwritten. Give it another name." >&2
+            exit 2
+          fi
+        done
+        rm -f -- "${stale[@]}"
         status=0
         "$kvconform" test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--cases=$CASES" -k "$SELECT" \
-          ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "--run-record=$RESULTS/record.json" \
+          ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "--run-record=$record" \
           "--report-html=$RESULTS/run.html" "--report-markdown=$RESULTS/run.md" \
           "--junitxml=$RESULTS/junit.xml" "--artifacts=$RESULTS" "${arguments[@]}" || status=$?
-        if [[ -n $BASELINE && -f $RESULTS/record.json ]]; then
+        if [[ -n $BASELINE && -f $record ]]; then
           "$kvconform" compare "${accept[@]}" "--html=$RESULTS/compare.html" "--markdown=$RESULTS/compare.md" \
-            -- "$BASELINE" "$RESULTS/record.json" || status=$?
+            -- "$BASELINE" "$record" || status=$?
         fi
         for report in "$RESULTS"/{compare,run}.md; do
           if [[ -f $report ]]; then cat -- "$report" >>"$GITHUB_STEP_SUMMARY"; fi

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from kvconform.support.documents import yaml_text
 from kvconform.support.places import FIXTURES
+from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Request, build_trace
 
 CHECKOUT = Path(__file__).parents[2]

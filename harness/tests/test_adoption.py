@@ -13,7 +13,7 @@ from uv import find_uv_bin
 import kvconform
 from kvconform.options import OPTIONS
 from kvconform.plugin.deviations import check_names, load_deviations
-from kvconform.support.documents import read_yaml, yaml_text
+from kvconform.support.yaml_files import read_yaml, yaml_text
 from samples import CHECKOUT, CHURN, RECORDED
 
 DOCS = CHECKOUT / "docs"
@@ -26,7 +26,7 @@ def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monke
     assert cli("init", "-i", "our trace: #1.jsonl", "--trace-block-size", 16).status == 0
     result = run_suite("--no-skips")
     assert (result.status, result.record["cases"]["qwen30-trace-own"]["dataset"]["requests"]) == (0, 200)
-    assert len(load_deviations(tmp_path / "cases/known-deviations.yaml")) > 0
+    assert load_deviations(tmp_path / "cases/known-deviations.yaml") == []
     assert "not empty" in cli("init").err
 
 
@@ -87,33 +87,43 @@ def test_the_action_and_the_example_workflow_pass_actionlint(tmp_path):
     assert (done.returncode, done.stdout) == (0, "")
 
 
-@pytest.mark.parametrize(("gate", "comparison", "status"), [(0, 0, 0), (1, 0, 1), (0, 1, 1)])
-def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_path, gate, comparison, status):
+def run_action(folder, gate=0, comparison=0, **inputs):
+    """The Action's script, around a kvconform that notes its arguments and ends as told."""
     step = read_yaml(CHECKOUT / "action.yml")["runs"]["steps"][-1]
-    (command := tmp_path / "kvconform/bin/kvconform").parent.mkdir(parents=True)
+    (command := folder / "kvconform/bin/kvconform").parent.mkdir(parents=True)
     command.write_text(
-        '#!/bin/sh\nprintf "%s\\n" "$@" >> calls; touch record.json\n'
+        '#!/bin/sh\nprintf "%s\\n" "$@" >> calls\n'
+        'for word; do case $word in --run-record=*) echo new > "${word#*=}";; esac; done\n'
         f'[ "$1" = test ] && echo ran > run.md && exit {gate}\n'
         f"echo compared > compare.md; exit {comparison}\n"
     )
     command.chmod(0o755)
-    inputs = {
-        "VLLM": "1",
-        "SELECT": "a or $(touch ran)",
-        "BASELINE": "old.json",
-        "ACCEPT": "x[*]\n\ny\n",
-        "RESULTS": ".",
-    }
-    runner = {"RUNNER_TEMP": str(tmp_path), "GITHUB_STEP_SUMMARY": "summary"}
-    done = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", step["run"]],
-        cwd=tmp_path,
-        env=os.environ | dict.fromkeys(step["env"], "") | inputs | runner,
-    )
-    assert (done.returncode, (tmp_path / "summary").read_text()) == (status, "compared\nran\n")
-    assert {inputs["SELECT"], "--accept=x[*]", "--accept=y"} <= set(
-        (tmp_path / "calls").read_text().splitlines()
-    )
+    runner = {"RUNNER_TEMP": str(folder), "GITHUB_STEP_SUMMARY": "summary", "VLLM": "1", "RESULTS": "."}
+    environment = os.environ | dict.fromkeys(step["env"], "") | runner | inputs
+    return subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", step["run"]], cwd=folder, env=environment
+    ).returncode
+
+
+@pytest.mark.parametrize(("gate", "comparison", "status"), [(0, 0, 0), (1, 0, 1), (0, 1, 1), (0, 2, 2)])
+def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_path, gate, comparison, status):
+    (tmp_path / "old.json").touch()
+    inputs = {"SELECT": "a or $(touch ran)", "BASELINE": "old.json", "ACCEPT": "x[*]\n\ny\n"}
+    assert run_action(tmp_path, gate, comparison, **inputs) == status
+    assert (tmp_path / "summary").read_text() == "compared\nran\n"
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert {inputs["SELECT"], "--accept=x[*]", "--accept=y"} <= set(calls)
+
+
+def test_the_action_keeps_a_baseline_that_lies_among_its_results(tmp_path):
+    (tmp_path / "record.json").write_text("old\n")
+    assert run_action(tmp_path, BASELINE="record.json") == 0
+    compared = (tmp_path / "calls").read_text().splitlines()[-2:]
+    assert [(tmp_path / name).read_text() for name in compared] == ["old\n", "new\n"]
+
+
+def test_the_action_does_not_take_its_own_record_for_a_missing_baseline(tmp_path):
+    assert (run_action(tmp_path, BASELINE="record.json"), (tmp_path / "calls").exists()) == (2, False)
 
 
 def test_the_documented_example_prints_what_it_says(capsys, monkeypatch):

@@ -2,6 +2,7 @@ import hashlib
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -75,7 +76,7 @@ def test_a_case_file_as_people_save_it(tmp_path, text):
         ),
         (TYPED + ALIASES, "expands past the limit"),
         (TYPED + "a: " + "[" * 500 + "]" * 500, "depth"),
-        (TYPED + "#" * 2**20, "over the limit of 1,048,576 bytes"),
+        (TYPED + "#" * 2**20, "over the limit of 1,048,576 characters"),
         (
             "model: qwen30\nkind: trace\nsource: {generator: chat, sesions: 2}",
             "source: unknown key 'sesions'",
@@ -97,6 +98,31 @@ def test_a_bad_case_file_gets_one_message_and_no_output(cli, tmp_path, text, cau
     assert (status, out, err.count("\n"), (tmp_path / "out").exists()) == (2, "", 1, False)
     assert "bad.yaml" in err
     assert cause in err
+
+
+def test_cases_in_a_linked_folder_are_found_once(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    cases = write_case(tmp_path, "near", CHAT).parent
+    (cases / "linked").symlink_to(write_case(tmp_path / "elsewhere", "far", CHAT).parent)
+    (cases / "loop").symlink_to(cases)
+    assert {case.id for case in load_cases([cases])} == {"qwen30-trace-near", "qwen30-trace-far"}
+    (cases / "broken").symlink_to("absent")
+    with pytest.raises(InputError, match="broken: this link leads nowhere"):
+        load_cases([cases])
+
+
+def test_a_folder_of_cases_that_cannot_be_read_is_an_error(tmp_path, monkeypatch):
+    (locked := write_case(tmp_path, "near", CHAT).with_name("locked")).mkdir()
+    listing = Path.iterdir
+
+    def iterdir(path):  # permissions do not bind root, which CI may run as
+        if path == locked:
+            raise PermissionError(13, "Permission denied")
+        return listing(path)
+
+    monkeypatch.setattr(Path, "iterdir", iterdir)
+    with pytest.raises(InputError, match="locked: Permission denied"):
+        load_cases([locked.parent])
 
 
 def test_two_cases_cannot_have_one_id(tmp_path):

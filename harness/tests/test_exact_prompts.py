@@ -31,7 +31,7 @@ SMALL_DATASET = (
     "qwen30",
 )
 GOOD_TRICKY = sorted(
-    set(TRICKY.iterdir()) - {TRICKY / "negative-id.jsonl", TRICKY / "wrong-block-count.jsonl"}
+    set(TRICKY.glob("*.jsonl")) - {TRICKY / "negative-id.jsonl", TRICKY / "wrong-block-count.jsonl"}
 )
 
 

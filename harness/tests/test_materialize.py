@@ -4,12 +4,16 @@ import resource
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kvconform import load_trace
+from kvconform.cases.folder import DATASET, SUMMARY
 from kvconform.cases.rows import CaseRow
+from kvconform.datasets.formats import DATASET_FORMATS
+from kvconform.support.files import file_sha256
 from samples import CHAT, CHURN, RECORDED, TRICKY, write_case
 
 REFERENCE = RECORDED / "case-v1"
@@ -58,7 +62,7 @@ def test_reference_outputs_come_out_byte_for_byte_and_verify_after_a_move(cli, t
     assert cli("verify", moved).status == 0
     csv = moved / "public/frontier.csv"
     csv.write_text(csv.read_text().replace(",2,", ",3,"))
-    assert (cli("verify", moved).status, cli("verify", tmp_path).status) == (1, 2)
+    assert (cli("verify", moved).status, cli("verify", moved / "public").status) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +111,9 @@ def test_fixed_refusals(cli, tmp_path, changes, cause):
         ("frontier.csv", lambda text: text.replace("1.633000", "1.633001"), "line 1: arrived_at is 1.633"),
         ("frontier.csv", lambda text: text.replace(",52,0,", ",52,5,"), "line 1: session_id is 0, but 5"),
         ("real_requests.jsonl", lambda text: text[:-9], "line 8: truncated"),
+        ("real_requests.jsonl", lambda text: text.replace('"prompt"', '"text"'), "prompt is missing"),
+        ("real_requests.jsonl", lambda text: text.replace('"prompt":', '"prompt":[1.5],"was":'), "neither"),
+        ("real_requests.jsonl", lambda text: text.replace('"prompt":', '"prompt":"","was":'), "or empty"),
     ],
 )
 def test_base_pair_refusals(cli, tmp_path, name, edit, cause):
@@ -115,6 +122,77 @@ def test_base_pair_refusals(cli, tmp_path, name, edit, cause):
     status, _, err = cli(*paired(tmp_path / "out", base))
     assert (status, (tmp_path / "out").exists()) == (2, False)
     assert cause in err
+
+
+def test_a_base_pair_that_goes_back_in_time_is_refused(cli, tmp_path):
+    base = shutil.copytree(REFERENCE / "trace" / "base", tmp_path / "base")
+    for name, start in (("frontier.csv", 1), ("real_requests.jsonl", 0)):
+        lines = (base / name).read_text().splitlines(keepends=True)
+        (base / name).write_text("".join(lines[:start] + lines[start:][::-1]))
+    status, _, err = cli(*paired(tmp_path / "out", base))
+    assert (status, "Sort both files by time" in err) == (2, True)
+
+
+def test_a_rate_window_that_gives_no_finite_rate_is_refused(cli, tmp_path):
+    assert cli(*paired(tmp_path), "--rate-window-s", "1e-320").status == 2
+
+
+def in_summary(change):
+    def damage(root):
+        summary = json.loads((root / SUMMARY).read_text())
+        change(summary, summary["estimated_prefix_reuse"])
+        (root / SUMMARY).write_text(json.dumps(summary))
+
+    return damage
+
+
+def junk_dataset(stated):
+    def damage(root):
+        (root / DATASET).write_text('{"prompt": "junk", "output_tokens": 1}\n')
+        in_summary(lambda summary, _: summary.update(dataset_sha256=file_sha256(root / DATASET)))(root)
+        if not stated:
+            (root / SUMMARY).unlink()
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (in_summary(lambda _, reuse: reuse.update(hit_tokens=1)), "its hit_tokens"),
+        (in_summary(lambda _, reuse: reuse.update(prompt_tokens=1)), "its prompt_tokens"),
+        (in_summary(lambda _, reuse: reuse["per_request"].reverse()), "its per_request"),
+        (in_summary(lambda summary, _: summary.update(rate_window_s=None)), "not that of a trace case"),
+        (in_summary(lambda summary, _: summary.update(dataset_sha256=None)), "states its hash"),
+        (junk_dataset(stated=False), "states its hash"),
+        (junk_dataset(stated=True), "has 1 rows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_verify_holds_the_summary_and_the_dataset_to_the_rows(cli, tmp_path, damage, cause):
+    root = tmp_path / "out"
+    cli("materialize", "case", write_case(tmp_path, "c", CHAT, dataset="vllm"), "--output-root", root)
+    assert cli("verify", root).status == 0
+    damage(root)
+    status, out, _ = cli("verify", root)
+    assert (status, cause in out) == (1, True)
+
+
+@pytest.mark.parametrize("name", DATASET_FORMATS)
+def test_a_dataset_is_not_judged_by_its_own_writer(cli, tmp_path, monkeypatch, name):
+    command = (
+        "materialize",
+        "case",
+        write_case(tmp_path, "c", CHAT, dataset=name),
+        "--output-root",
+        tmp_path,
+    )
+    assert (cli(*command).status, cli("verify", tmp_path).status) == (0, 0)
+    right = DATASET_FORMATS[name]
+    wrong = replace(right, fields=lambda arrival, length, output: right.fields(arrival, length, output + 1))
+    monkeypatch.setitem(DATASET_FORMATS, name, wrong)
+    cli(*command)
+    assert "row 0 of the dataset is not request 0" in cli("verify", tmp_path).out
 
 
 def test_the_rate_window_can_be_given(cli, tmp_path):
@@ -141,6 +219,10 @@ def test_a_matrix_gets_a_folder_for_each_id(cli, tmp_path):
         tmp_path / "out",
     )
     assert [cli("verify", tmp_path / "out" / f"qwen30-trace-c-tp{tp}").status for tp in (1, 2)] == [0, 0]
+    assert cli("verify", tmp_path / "out").status == 0
+    for path in (tmp_path / "out/qwen30-trace-c-tp1").glob("*/*"):
+        path.unlink()
+    assert cli("verify", tmp_path / "out").status == 1
 
 
 def test_replacing_a_folder_drops_our_stale_extras_and_keeps_the_users_files(cli, tmp_path):

@@ -1,9 +1,10 @@
 """A base CSV and its JSONL, paired row by row."""
 
+import itertools
 import math
 from pathlib import Path
 
-from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow
+from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow, prompt_problem
 from kvconform.errors import InputError, warn
 from kvconform.traces.readers import values
 from kvconform.traces.readers.rows import Row, read_rows
@@ -16,6 +17,12 @@ def read_base_pair(public_path: Path, private_path: Path) -> list[CaseRow]:
     if len(public) != len(private):
         raise InputError(f"{public_path} has {len(public)} rows, but {private_path} has {len(private)}")
     rows = [_paired(*pair) for pair in zip(public, private, strict=True)]
+    for place, (before, row) in zip(private[1:], itertools.pairwise(rows), strict=True):
+        if row.arrived_at < before.arrived_at:
+            raise InputError(
+                f"{place.where}: it arrives at {row.arrived_at} s, after a row at {before.arrived_at} s. "
+                "Sort both files by time."
+            )
     if problem := _frontier_problem(rows):
         warn(f"{public_path}: {problem}")
     return rows
@@ -62,9 +69,11 @@ def _paired(public: Row, private: Row) -> CaseRow:
         body = values.field(fields, "body")
         if not isinstance(body, dict):
             raise BadRow("body is not a JSON object")
+        if problem := prompt_problem(body):
+            raise BadRow(problem)
         row = CaseRow(
             source_index=_number(fields, "source_index"),
-            arrived_at=values.moment(fields, "arrived_at"),
+            arrived_at=abs(values.moment(fields, "arrived_at")),  # -0.0 would be written with its sign
             input_length=values.count(fields, "input_length"),
             output_length=output_length,
             session_id=_number(fields, "session_id"),

@@ -12,7 +12,10 @@ from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import PROFILE_SUFFIX, Profile, load_profile
 from kvconform.support import limits
-from kvconform.support.documents import Document, read_yaml, schema, validated
+from kvconform.support.documents import Document, schema, validated
+from kvconform.support.files import files_under, user_path
+from kvconform.support.yaml_files import read_yaml
+from kvconform.traces.readers import trace_files
 
 DEVIATIONS_FILE = "known-deviations.yaml"
 # The order here is the order in an id, whatever the file's.
@@ -94,15 +97,24 @@ class Case:
         ]
         return [self.file(name) for name in ([names] if isinstance(names, str) else names)]
 
+    @property
+    def input_files(self) -> list[Path]:
+        """Every local file that the case is made from, which no output may replace."""
+        sources = [
+            file for path in self.source_files for file in (trace_files([path]) if path.is_dir() else [path])
+        ]
+        log = [self.file(self.spec["scheduler_log"]["file"])] if "scheduler_log" in self.spec else []
+        return [self.path, *filter(None, [self.profile.path]), *sources, *log]
+
     def file(self, name: str) -> Path:
-        return self.path.parent / Path(name).expanduser()
+        return self.path.parent / user_path(name)
 
 
 def load_cases(paths: Iterable[Path]) -> list[Case]:
     """Every case in these files and folders."""
     cases: dict[str, Case] = {}
     for path in paths:
-        files = _case_files(path) if path.is_dir() else [path]
+        files = case_files(path) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path}: no case files (*.yaml) are here. `kvconform init` writes some.")
         for case in itertools.chain.from_iterable(map(_read_cases, files)):
@@ -115,10 +127,14 @@ def load_cases(paths: Iterable[Path]) -> list[Case]:
     return list(cases.values())
 
 
-def _case_files(folder: Path) -> list[Path]:
+def case_files(folder: Path) -> list[Path]:
+    files = [path for path in files_under(folder) if not path.name.startswith(".")]
+    for path in files:
+        if path.is_symlink() and not path.exists() and not path.suffix:
+            raise InputError(f"{path}: this link leads nowhere, and may stand for a folder of cases")
     return [
         path
-        for path in sorted(folder.rglob("[!.]*"))
+        for path in files
         if path.suffix.lower() in (".yaml", ".yml")
         and not path.name.endswith(PROFILE_SUFFIX)
         and path.name != DEVIATIONS_FILE

@@ -8,7 +8,8 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from kvconform.errors import InputError, UnavailableError
-from kvconform.support.files import atomic_file, file_sha256
+from kvconform.support.files import file_sha256
+from kvconform.support.outputs import atomic_bytes
 from kvconform.support.places import cache_dir
 
 _TIMEOUT_S = 60
@@ -25,19 +26,25 @@ def check_sha256(place: object, found: str, pinned: str) -> None:
         raise InputError(f"{place}: checksum mismatch: its SHA-256 is {found}, and the case pins {pinned}")
 
 
-def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
+def places_of(url: str, sha256: str, access: TraceAccess) -> list[Path]:
+    """Where a public trace is looked for, the cache last."""
     name = PurePosixPath(urlsplit(url).path).name
+    return [*(folder / name for folder in access.folders), cache_dir("traces", sha256.lower(), name)]
+
+
+def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
     for folder in access.folders:
         if not folder.is_dir():
             raise InputError(f"--trace-dir {folder}: not a folder")
-    cached = cache_dir("traces", sha256.lower(), name)
-    for path in [*(folder / name for folder in access.folders), cached]:
+    places = places_of(url, sha256, access)
+    cached = places[-1]
+    for path in places:
         if path.is_file():
             check_sha256(path, file_sha256(path), sha256)
             return path
     if not access.download:
         raise UnavailableError(
-            f"{name} is not on this machine. Give --download, or --trace-dir with its folder."
+            f"{cached.name} is not on this machine. Give --download, or --trace-dir with its folder."
         )
     _download(url, sha256, cached)
     return cached
@@ -47,7 +54,7 @@ def _download(url: str, sha256: str, target: Path) -> None:
     import requests
 
     digest = hashlib.sha256()
-    with atomic_file(target) as file, tqdm(desc=target.name, unit="B", unit_scale=True, disable=None) as bar:
+    with atomic_bytes(target) as file, tqdm(desc=target.name, unit="B", unit_scale=True, disable=None) as bar:
         try:
             with requests.get(url, stream=True, timeout=_TIMEOUT_S) as reply:
                 reply.raise_for_status()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
-from kvconform.cases.rows import CSV_COLUMNS, CaseRow
+from kvconform.cases.rows import CSV_COLUMNS, CaseRow, prompt_problem
 from kvconform.errors import CheckFailure, InputError
 from kvconform.support.documents import Document, parse_json, schema_problem
 from kvconform.support.files import reading
@@ -15,8 +15,11 @@ MANIFEST = "public/manifest.json"
 SUMMARY = "public/summary.json"
 PRIVATE_JSONL = "private/real_requests.jsonl"
 DATASET = "private/dataset.jsonl"
+FILES = (PUBLIC_CSV, MANIFEST, SUMMARY, PRIVATE_JSONL, DATASET)
 
-_PUBLIC_LINE = re.compile(r"(\d+\.\d{12}),([1-9]\d*),([1-9]\d*),(-?\d+),((?:-?\d+(?:\|-?\d+)*)?)\|?")
+_PUBLIC_LINE = re.compile(
+    r"(\d+\.\d{12}),([1-9]\d{0,17}),([1-9]\d{0,17}),(-?\d{1,4300}),((?:-?\d{1,4300}(?:\|-?\d{1,4300})*+)?)\|?"
+)
 _PRIVATE_KEYS = [field.name for field in fields(CaseRow)]
 _PRIVATE_TYPES = [int, float, int, int, int, list, dict]
 
@@ -77,13 +80,10 @@ class CaseFolder:
                 raise CheckFailure(
                     f"{PRIVATE_JSONL}, line {number}: not the v1 fields {', '.join(_PRIVATE_KEYS)}"
                 )
-            prompt = row["body"].get("prompt")
-            if not (
-                isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) == {int})
-            ):
-                raise CheckFailure(
-                    f"{PRIVATE_JSONL}, line {number}: body.prompt is neither text nor token ids"
-                )
+            if problem := prompt_problem(row["body"]):
+                raise CheckFailure(f"{PRIVATE_JSONL}, line {number}: {problem}")
+            if not set(map(type, row["runtime_block_ids"])) <= {int}:
+                raise CheckFailure(f"{PRIVATE_JSONL}, line {number}: a block id is not a whole number")
             rows.append(CaseRow(**row))
         return rows
 
@@ -107,3 +107,18 @@ class CaseFolder:
         if problem := schema_problem(document, schema):
             raise CheckFailure(f"{name}: {problem}")
         return document
+
+
+def case_folders(root: Path) -> list[CaseFolder]:
+    """The folder itself, or those that a matrix wrote into it."""
+
+    def has_parts(path: Path) -> bool:
+        return any((path / name).exists() for name in FILES)
+
+    with reading(root):
+        inside = [path for path in sorted(root.iterdir()) if path.is_dir() and not path.name.startswith(".")]
+    # Beside whole cases, a folder with only public/ or private/ left is a case that lost its files.
+    found = [path for path in inside if (path / "public").is_dir() or (path / "private").is_dir()]
+    if not (has_parts(root) or any(map(has_parts, found))):
+        raise InputError(f"{root}: not a case folder. Neither it nor a folder in it has {MANIFEST}.")
+    return [CaseFolder(path) for path in [root] * has_parts(root) + found]

@@ -1,6 +1,7 @@
 """Writing case folders in the qwen30-latency-case-v1 format. Other tools hash these bytes."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from kvconform.estimates.tiers import estimate
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.text import prompt_writer
 from kvconform.support.documents import Document, json_text, read_json
-from kvconform.support.files import atomic_files, file_sha256, refuse_overwriting
+from kvconform.support.files import file_sha256
+from kvconform.support.outputs import atomic_files, refuse_clashes
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 
@@ -37,6 +39,10 @@ class _Load:
     per_gpu_rate: float
     tp: int
 
+    def __post_init__(self) -> None:
+        if not 0 < self.per_gpu_rate * self.tp < math.inf:
+            raise InputError("the rate window gives a rate that is not finite")
+
 
 def materialize_fixed(shape: FixedShape, tokenizer: Tokenizer, root: Path) -> Document:
     with atomic_files(root, _replaced_files(root)) as staging:
@@ -53,7 +59,7 @@ def materialize_base_pair(
 
 
 def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root: Path) -> Document:
-    _keep_inputs(root, case.source_files)
+    _keep_inputs(root, case.input_files)
     trace, dataset = workload.trace, case.spec.get("dataset")
     window = None if case.is_fixed else case.spec.get("rate_window_s", DEFAULT_RATE_WINDOW_S)
     rate = len(trace) / window if window else fixed_shape(case).per_gpu_rate
@@ -108,8 +114,7 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
 
 
 def _keep_inputs(root: Path, inputs: list[Path]) -> None:
-    for name in (folder.PUBLIC_CSV, folder.PRIVATE_JSONL):
-        refuse_overwriting(root / name, inputs)
+    refuse_clashes([root / name for name in folder.FILES], inputs)
 
 
 def _extra_files(dataset: str | None) -> tuple[str, ...]:

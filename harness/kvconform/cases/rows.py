@@ -13,6 +13,14 @@ def exact_output(tokens: int) -> Document:
     return {"min_tokens": tokens, "max_tokens": tokens, "ignore_eos": True}
 
 
+def prompt_problem(body: Document) -> str | None:
+    prompt = body.get("prompt")
+    if not prompt:
+        return "body.prompt is missing or empty"
+    is_ids = isinstance(prompt, list) and all(type(token) is int and 0 <= token < 2**31 for token in prompt)
+    return None if is_ids or isinstance(prompt, str) else "body.prompt is neither text nor token ids"
+
+
 @dataclass(frozen=True)
 class CaseRow:
     """The fields are the private file's keys, in order."""

@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from kvconform.cases.folder import DATASET, MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, SUMMARY, CaseFolder
-from kvconform.cases.rows import BLOCK_SIZE
+from kvconform.cases.rows import BLOCK_SIZE, CaseRow
 from kvconform.errors import CheckFailure
+from kvconform.support.documents import Document
 
 _TELLING_CHARACTERS = 24
+_MICROSECOND = {"timestamp": 1e-3, "relative_timestamp": 1e-6}  # datasets round their times to this
 
 
 def schema_problems(folder: CaseFolder) -> Iterator[str]:
@@ -121,6 +123,83 @@ def fixed_sharing_problems(folder: CaseFolder) -> Iterator[str]:
             yield f"request {index} starts with the same token as request {first_with[prompt[0]]}"
 
 
+def summary_problems(folder: CaseFolder) -> Iterator[str]:
+    summary, is_trace = folder.summary, folder.manifest["prefix_caching"]
+    if (folder.root / DATASET).exists() and not (summary and summary["dataset_sha256"]):
+        yield f"{DATASET} is there, but no {SUMMARY} states its hash"
+    if not summary:
+        return
+    if is_trace != (summary["rate_window_s"] is not None) or (summary["dropped"] and not is_trace):
+        yield f"{SUMMARY} is not that of a {'trace' if is_trace else 'fixed'} case"
+    hits = _ideal_hits(folder.rows)
+    found = {
+        "per_request": hits,
+        "hit_tokens": sum(hits),
+        "prompt_tokens": sum(row.input_length for row in folder.rows),
+    }
+    for key, value in found.items():
+        if summary["estimated_prefix_reuse"][key] != value:
+            yield f"{SUMMARY}: its {key} is not what the rows give"
+
+
+def _ideal_hits(rows: list[CaseRow]) -> list[int]:
+    """From the written ids, and not by the estimate that wrote the summary."""
+    prefixes: dict[tuple[int, int], int] = {}
+    hits = []
+    for row in rows:
+        known, prefix, blocks = len(prefixes), -1, 0
+        for block in row.runtime_block_ids:
+            prefix = prefixes.setdefault((prefix, block), len(prefixes))
+            blocks += prefix < known
+        hits.append(blocks * BLOCK_SIZE)
+    return hits
+
+
+def _dataset_rows(row: CaseRow, seconds: float) -> dict[str, Document]:
+    """A request in each format, as docs/datasets.md has them. It shares no code with the writer."""
+    text, length, output = row.body["prompt"], row.input_length, row.output_length
+    return {
+        "vllm": {"prompt": text, "output_tokens": output},
+        "aiperf": {"timestamp": 1000 * seconds, "text_input": text, "output_length": output},
+        "dynamo": {
+            "timestamp": 1000 * seconds,
+            "input_length": length,
+            "output_length": output,
+            "input_text": text,
+        },
+        "guidellm": {
+            "prompt": text,
+            "prompt_tokens_count": length,
+            "output_tokens_count": output,
+            "relative_timestamp": seconds,
+        },
+    }
+
+
+def _is_same(key: str, found: object, expected: object) -> bool:
+    if key in _MICROSECOND and isinstance(found, int | float) and isinstance(expected, float):
+        return expected - _MICROSECOND[key] <= found <= expected + _MICROSECOND[key]
+    return found == expected
+
+
+def dataset_problems(folder: CaseFolder, format: str | None = None) -> Iterator[str]:
+    """Without a format, it is the one whose fields the first row has."""
+    if not (format or (folder.root / DATASET).exists()):
+        return
+    lines, rows = folder.json_lines(DATASET), folder.rows
+    if len(lines) != len(rows):
+        yield f"{DATASET} has {len(lines)} rows, not {len(rows)}"
+    by_fields = {frozenset(fields): name for name, fields in _dataset_rows(rows[0], 0).items()}
+    if not (format := format or by_fields.get(frozenset(lines[0]))):
+        yield f"{DATASET} is in no format that kvconform writes"
+        return
+    for index, (line, row) in enumerate(zip(lines, rows, strict=False)):
+        expected = _dataset_rows(row, row.arrived_at - rows[0].arrived_at)[format]
+        keys = [key for key in expected | line if not _is_same(key, line.get(key), expected.get(key))]
+        if keys:
+            yield f"row {index} of the dataset is not request {index}, in {', '.join(keys)}"
+
+
 FOLDER_RULES: dict[str, Callable[[CaseFolder], Iterator[str]]] = {
     "files match their schemas": schema_problems,
     "only complete blocks have ids": block_count_problems,
@@ -129,4 +208,6 @@ FOLDER_RULES: dict[str, Callable[[CaseFolder], Iterator[str]]] = {
     "arrivals and rates": arrival_problems,
     "hashes": hash_problems,
     "fixed requests share nothing": fixed_sharing_problems,
+    "the summary describes the rows": summary_problems,
+    "the dataset has the same requests": dataset_problems,
 }

@@ -11,11 +11,12 @@ from kvconform.cases.materialize import materialize_case
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
-from kvconform.models.profiles import PROFILE_SUFFIX
+from kvconform.models.profiles import PROFILE_SUFFIX, Profile, built_in_profiles
 from kvconform.models.tokenizer import profile_tokenizer
-from kvconform.support.documents import Document, yaml_text
-from kvconform.support.files import atomic_folder, write_text
-from kvconform.support.places import FIXTURES, SCHEMAS
+from kvconform.support.documents import Document
+from kvconform.support.outputs import atomic_folder, write_text
+from kvconform.support.places import SCHEMAS
+from kvconform.support.yaml_files import yaml_text
 
 TRACE_REQUESTS = 200
 _SCHEMA = "case.schema.json"
@@ -47,6 +48,17 @@ _LMCACHE_STARTER: Document = {
     "engine": {"block_size": 16, "prefix_caching": False},
     "lmcache": {},
 }
+_NO_DEVIATIONS = """\
+# Failures to expect, for --known-deviations. The list is strict: an entry whose check passes fails the run.
+# An entry looks like this:
+#
+#   - check: test_hits_equal_the_estimate
+#     case: "*-churn"
+#     vllm: ">=0.20,<0.23"
+#     reason: Why this is accepted.
+version: 1
+deviations: []
+"""
 
 
 def own_trace_case(folder: Path, files: list[Path], reader: Document, requests: int) -> Document:
@@ -54,30 +66,29 @@ def own_trace_case(folder: Path, files: list[Path], reader: Document, requests: 
         "description": "The start of our own trace.",
         "kind": "trace",
         "source": {"file": [os.path.relpath(file.resolve(), folder.resolve()) for file in files], **reader},
-        "window": {"requests": min(requests, TRACE_REQUESTS)},
+        "window": {"requests": requests},
         "over_length": "drop",
     }
 
 
 def write_starter(
     folder: Path,
-    model: str | Document,
+    profile: Profile,
     own_trace: Document | None,
     tokenizer_folder: str | None,
     trust_remote_code: bool,
 ) -> list[str]:
-    """`model` is a built-in profile's name or a whole profile. Returns the new cases' ids."""
+    """Returns the new cases' ids."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already there and not empty. Name another folder.")
     files = {
         _SCHEMA: (SCHEMAS / _SCHEMA).read_text(),
-        DEVIATIONS_FILE: (FIXTURES / DEVIATIONS_FILE).read_text(),
+        DEVIATIONS_FILE: _NO_DEVIATIONS,
     }
-    if not isinstance(model, str):
-        files[model["name"] + PROFILE_SUFFIX], model = (
-            yaml_text(model, block=True),
-            model["name"] + PROFILE_SUFFIX,
-        )
+    model = profile.name
+    if profile.path not in built_in_profiles().values():
+        model += PROFILE_SUFFIX
+        files[model] = yaml_text(profile.as_document(folder), block=True)
     for name, spec in (
         _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
     ).items():

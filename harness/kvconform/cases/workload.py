@@ -13,7 +13,7 @@ from kvconform.errors import InputError
 from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
 from kvconform.traces.generators import GENERATORS
-from kvconform.traces.readers import load_trace
+from kvconform.traces.readers import load_trace_start
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace
 
@@ -87,7 +87,16 @@ def _source_trace(case: Case, access: TraceAccess) -> Trace:
             if len(paths) > 1:
                 raise InputError("source.sha256: pins one file, but several are given")
             check_sha256(paths[0], file_sha256(paths[0]), source["sha256"])
-    return load_trace(paths, **{key: source[key] for key in _READER_KEYS if key in source})
+    options = {key: source[key] for key in _READER_KEYS if key in source}
+    return load_trace_start(paths, _requests_needed(case), **options)
+
+
+def _requests_needed(case: Case) -> int | None:
+    """None where the case needs its whole source."""
+    window = case.spec.get("window", {})
+    if "synthesize" in case.spec or "requests" not in window or window.keys() & {"start_s", "end_s"}:
+        return None
+    return int(window.get("skip", 0) + window["requests"])
 
 
 def _inline_trace(rows: list[Document], block_size: int) -> Trace:

@@ -6,12 +6,11 @@ from pathlib import Path
 from kvconform.cases import rules
 from kvconform.cases.case import Case
 from kvconform.cases.downloads import TraceAccess
-from kvconform.cases.folder import DATASET, MANIFEST, CaseFolder
+from kvconform.cases.folder import MANIFEST, CaseFolder
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.checks.helpers import applies_to, require, require_equal, unequal
-from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.estimates.tiers import estimate
 from kvconform.models.tokenizer import Tokenizer
 
@@ -27,8 +26,9 @@ def test_only_complete_blocks_have_ids(case: Case, folder: CaseFolder) -> None:
 
 
 def test_public_and_private_rows_agree(case: Case, folder: CaseFolder) -> None:
-    """Both files describe the same requests, and each body asks for exactly its output length."""
+    """Both files and the summary describe the same requests, and each body asks for its output length."""
     require(case.id, rules.agreement_problems(folder))
+    require(case.id, rules.summary_problems(folder))
 
 
 def test_nothing_private_is_public(case: Case, folder: CaseFolder) -> None:
@@ -78,19 +78,9 @@ def test_expected_figures(case: Case, workload: Workload) -> None:
 
 
 @applies_to(lambda case: "dataset" in case.spec)
-def test_dataset_has_the_same_requests(case: Case, folder: CaseFolder, workload: Workload) -> None:
+def test_dataset_has_the_same_requests(case: Case, folder: CaseFolder) -> None:
     """The dataset for a benchmark tool has each request's prompt, lengths and time."""
-    format, trace, lines = DATASET_FORMATS[case.spec["dataset"]], workload.trace, folder.json_lines(DATASET)
-    require_equal(case.id, "rows in the dataset", len(lines), len(folder.rows))
-    expected = (
-        format.fields_of(trace, index) | {format.text_key: row.body["prompt"]}
-        for index, row in enumerate(folder.rows)
-    )
-    pairs = enumerate(zip(lines, expected, strict=True))
-    require(
-        case.id,
-        (f"row {index} of the dataset is not request {index}" for index, (line, row) in pairs if line != row),
-    )
+    require(case.id, rules.dataset_problems(folder, case.spec["dataset"]))
 
 
 def test_second_materialization_is_identical(

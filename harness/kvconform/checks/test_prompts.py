@@ -21,7 +21,7 @@ def test_round_trip_is_stable(
     case: Case, folder: CaseFolder, tokenizer: Tokenizer, encoded: list[Tokens]
 ) -> None:
     """Decoding a prompt's tokens gives its text back, so any number of round trips changes nothing."""
-    texts = (tokenizer.decode([tokens[int(case.server_adds_bos) :].tolist()])[0] for tokens in encoded)
+    texts = (tokenizer.text_of(tokens[int(case.server_adds_bos) :]) for tokens in encoded)
     pairs = enumerate(zip(texts, folder.rows, strict=True))
     require(
         case.id,

@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kvconform",
         description="A conformance suite for LLM prefix caching.",
-        epilog="Exit status: 0 fine, 1 a check failed, 2 bad input or usage.",
+        epilog="Exit status: 0 fine, 1 a check failed, 2 inconclusive, bad input or usage.",
     )
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -59,5 +59,8 @@ def main(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # as for a name that is too long, or a folder that may not be entered
+        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
+        return 2
     finally:
         signal.signal(signal.SIGTERM, previous)

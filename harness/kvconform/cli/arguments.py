@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
+from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.support.files import refuse_overwriting
+from kvconform.support.files import user_path
+from kvconform.support.outputs import refuse_clashes
 from kvconform.traces.readers import load_trace, trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.trace import Trace
@@ -22,6 +24,13 @@ def command(commands: Commands, name: str, handler: Handler) -> argparse.Argumen
     parser = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__, allow_abbrev=False)
     parser.set_defaults(handler=handler)
     return parser
+
+
+def path(text: str) -> Path:
+    try:
+        return user_path(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def count(text: str) -> int:
@@ -46,7 +55,7 @@ def add_trace_input(
     add(
         "-i",
         "--input",
-        type=Path,
+        type=path,
         nargs="+",
         action="extend",
         required=required,
@@ -71,8 +80,7 @@ def reader_options(args: argparse.Namespace) -> Document:
 
 
 def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
-    if output:
-        refuse_overwriting(output, trace_files(args.input))
+    refuse_clashes([output], trace_files(args.input))
     return load_trace(args.input, max_requests=args.max_samples, **reader_options(args))
 
 

@@ -1,7 +1,6 @@
 """gen-dataset."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from kvconform.cli import arguments
@@ -11,6 +10,8 @@ from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import warn
 from kvconform.models.profiles import profile_for
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.support.files import is_gzip
+from kvconform.support.outputs import refuse_clashes, stream_beside
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,7 +22,7 @@ def add_commands(commands: Commands) -> None:
     add(
         "-o",
         "--output",
-        type=Path,
+        type=arguments.path,
         default=Path("bench_dataset.jsonl"),
         metavar="FILE",
         help="default: %(default)s",
@@ -50,6 +51,7 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     trace = arguments.read_trace(args, args.output)
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
     tokenizer, profile = load_tokenizer(args.tokenizer, args.trust_remote_code), profile_for(args.tokenizer)
+    refuse_clashes([args.output], [*tokenizer.files, *([profile.path] if profile and profile.path else [])])
     if profile and (over := (trace.input_lengths + trace.output_lengths > profile.max_model_len).sum()):
         warn(f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens")
     format = DATASET_FORMATS[args.format]
@@ -69,12 +71,13 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     would_grow = tokenizer.added_before + tokenizer.added_after > 0 and not args.server_adds_bos
     body = {"add_special_tokens": False} if would_grow else {}
     model = args.served_model or args.trace_model or (profile.tokenizer if profile else args.tokenizer)
+    unpacked = args.output.with_suffix("") if is_gzip(args.output) else args.output
     if line := format.command_line(
-        Run(str(args.output), len(trace), model, str(tokenizer.folder), args.url, body)
+        Run(str(unpacked), len(trace), model, str(tokenizer.folder), args.url, body)
     ):
-        lines += ["Run it with:", line]
+        lines += ["Unpack it, and run it with:" if is_gzip(args.output) else "Run it with:", line]
     elif would_grow:
         lines.append(
             "Send these prompts with add_special_tokens false, or write them with --server-adds-bos."
         )
-    print(*lines, sep="\n", file=sys.stderr if args.output == Path("/dev/stdout") else sys.stdout)
+    print(*lines, sep="\n", file=stream_beside(args.output))

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
@@ -38,7 +37,10 @@ def add_commands(commands: Commands) -> None:
     parser = command(commands, "summarize-log", _summarize_log)
     parser.add_argument("log")
     parser.add_argument(
-        "--summary-json", type=Path, metavar="FILE", help="the output of `estimate --json`, to compare"
+        "--summary-json",
+        type=arguments.path,
+        metavar="FILE",
+        help="the output of `estimate --json`, to compare",
     )
     parser.add_argument(
         "--chunk-size", type=count, metavar="N", help=f"LMCache's; default: the estimate's, or {CHUNK_SIZE}"
@@ -117,4 +119,6 @@ def _summarize_log(args: argparse.Namespace) -> None:
                 "`kvconform estimate --json` writes one."
             )
         chunk_size = chunk_size or stated.get("chunk_size")
+        if not isinstance(chunk_size, int | None):
+            raise InputError(f"{args.summary_json}: chunk_size is not a whole number")
     print(json_text(summarize_log(args.log, total, external, chunk_size or CHUNK_SIZE)), end="")

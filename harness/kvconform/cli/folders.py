@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.fixed import FixedShape
-from kvconform.cases.folder import MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, CaseFolder
+from kvconform.cases.folder import case_folders
 from kvconform.cases.materialize import (
     DEFAULT_RATE_WINDOW_S,
     materialize_base_pair,
@@ -21,6 +20,7 @@ from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import CheckFailure, InputError, warn
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
 from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
+from kvconform.reports.text import printable
 from kvconform.support.documents import Document, suggestion
 
 
@@ -40,8 +40,8 @@ def add_commands(commands: Commands) -> None:
         "--max-model-len", type=count, metavar="N", help=f"default: the profile's, or {DEFAULT_MAX_MODEL_LEN}"
     )
 
-    trace.add_argument("--base-public", type=Path, required=True, metavar="CSV")
-    trace.add_argument("--base-private", type=Path, required=True, metavar="JSONL")
+    trace.add_argument("--base-public", type=arguments.path, required=True, metavar="CSV")
+    trace.add_argument("--base-private", type=arguments.path, required=True, metavar="JSONL")
     trace.add_argument(
         "--rate-window-s",
         type=number,
@@ -50,11 +50,11 @@ def add_commands(commands: Commands) -> None:
         help="the seconds of one GPU's load that the trace stands for; default: %(default)s",
     )
 
-    case.add_argument("case", type=Path, metavar="CASE.yaml")
+    case.add_argument("case", type=arguments.path, metavar="CASE.yaml")
     case.add_argument(
         "--id", help="one case of a matrix; without it, each goes into a folder named by its id"
     )
-    case.add_argument("--trace-dir", type=Path, action="append", default=[], metavar="DIR")
+    case.add_argument("--trace-dir", type=arguments.path, action="append", default=[], metavar="DIR")
     case.add_argument(
         "--download", action="store_true", help="fetch a public trace that is not on this machine"
     )
@@ -65,9 +65,9 @@ def add_commands(commands: Commands) -> None:
     for parser in (fixed, case):
         arguments.add_tokenizer_folder(parser)
     for parser in (fixed, trace, case):
-        parser.add_argument("--output-root", type=Path, required=True, metavar="DIR")
+        parser.add_argument("--output-root", type=arguments.path, required=True, metavar="DIR")
 
-    command(commands, "verify", _verify).add_argument("folder", type=Path, metavar="DIR")
+    command(commands, "verify", _verify).add_argument("folder", type=arguments.path, metavar="DIR")
 
 
 def _print_manifest(manifest: Document) -> None:
@@ -128,16 +128,17 @@ def _case(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    """Check a case folder, wherever it is now."""
-    if not any((args.folder / name).exists() for name in (MANIFEST, PUBLIC_CSV, PRIVATE_JSONL)):
-        raise InputError(f"{args.folder}: not a case folder. It has no {MANIFEST}.")
-    folder, failed = CaseFolder(args.folder), False
-    for name, rule in FOLDER_RULES.items():
-        try:
-            problems = list(rule(folder))
-        except CheckFailure as failure:
-            problems = [str(failure)]
-        more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-        print(f"FAILED {name}: {problems[0]}{more}" if problems else f"ok     {name}")
-        failed |= bool(problems)
+    """Check a case folder, or all those that a matrix wrote, wherever they are now."""
+    failed = False
+    for folder in case_folders(args.folder):
+        if folder.root != args.folder:
+            print(f"{printable(folder.root.name)}:")
+        for name, rule in FOLDER_RULES.items():
+            try:
+                problems = list(rule(folder))
+            except CheckFailure as failure:
+                problems = [str(failure)]
+            more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+            print(f"FAILED {name}: {printable(problems[0])}{more}" if problems else f"ok     {name}")
+            failed |= bool(problems)
     return int(failed)

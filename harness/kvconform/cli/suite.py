@@ -5,25 +5,27 @@ import os
 import warnings
 from pathlib import Path
 
-from kvconform.cases.starter import own_trace_case, write_starter
+from kvconform.cases.starter import TRACE_REQUESTS, own_trace_case, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command
 from kvconform.errors import InputWarning
-from kvconform.models.describe import profile_document
-from kvconform.models.profiles import built_in_profiles, is_profile, load_profile
+from kvconform.models.describe import describe_model
+from kvconform.models.profiles import is_profile, load_profile
 from kvconform.records.compare import compare
 from kvconform.records.record import load_record
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
-from kvconform.support.documents import Document, yaml_text
-from kvconform.support.files import refuse_overwriting
+from kvconform.support.outputs import refuse_clashes, stream_beside
 from kvconform.support.places import CHECKS
+from kvconform.support.yaml_files import yaml_text
 
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "init", _init)
-    parser.add_argument("folder", type=Path, nargs="?", default=Path("cases"), help="default: cases")
+    parser.add_argument(
+        "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
+    )
     parser.add_argument(
         "--model", default="qwen30", help="a profile, a hub name or a model's folder; default: qwen30"
     )
@@ -38,41 +40,39 @@ def add_commands(commands: Commands) -> None:
     commands.add_parser("test", help="Run the checks on ./cases. Takes the options of pytest.")
 
     parser = command(commands, "compare", _compare)
-    parser.add_argument("old", type=Path)
-    parser.add_argument("new", type=Path)
+    parser.add_argument("old", type=arguments.path)
+    parser.add_argument("new", type=arguments.path)
     parser.add_argument(
         "--accept", nargs="+", action="extend", default=[], metavar="NAME", help="changes to let through"
     )
-    parser.add_argument("--html", type=Path, metavar="FILE")
-    parser.add_argument("--markdown", type=Path, metavar="FILE")
+    parser.add_argument("--html", type=arguments.path, metavar="FILE")
+    parser.add_argument("--markdown", type=arguments.path, metavar="FILE")
 
 
 def _init(args: argparse.Namespace) -> None:
     """Write a starter cases folder, with a case for your trace if you give one."""
     own_trace = None
     if args.input:
+        args.max_samples = min(args.max_samples or TRACE_REQUESTS, TRACE_REQUESTS)
         own_trace = own_trace_case(
             args.folder, args.input, arguments.reader_options(args), len(arguments.read_trace(args))
         )
         warnings.simplefilter("ignore", InputWarning)  # the case reads the trace again
-    model: str | Document = args.model
-    if args.model not in built_in_profiles():
-        model = (
-            load_profile(args.model).as_document()
-            if is_profile(args.model)
-            else profile_document(args.model, None, args.trust_remote_code)
-        )
-    name = model if isinstance(model, str) else model["name"]
-    ids = write_starter(
-        args.folder, model, own_trace, arguments.tokenizer_folder(args, name), args.trust_remote_code
+    profile = (
+        load_profile(args.model)
+        if is_profile(args.model)
+        else describe_model(args.model, None, args.trust_remote_code)
     )
+    tokenizer_folder = arguments.tokenizer_folder(args, profile.name)
+    ids = write_starter(args.folder, profile, own_trace, tokenizer_folder, args.trust_remote_code)
     print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
     print("Next: kvconform test" + (f" --cases {args.folder}" if args.folder != Path("cases") else ""))
 
 
 def _profile(args: argparse.Namespace) -> None:
     """Print a model profile, to save as NAME.profile.yaml beside your cases."""
-    print(yaml_text(profile_document(args.model, args.name, args.trust_remote_code), block=True), end="")
+    profile = describe_model(args.model, args.name, args.trust_remote_code)
+    print(yaml_text(profile.as_document(Path()), block=True), end="")
 
 
 def run_checks(options: list[str]) -> int:
@@ -89,10 +89,9 @@ def run_checks(options: list[str]) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     """Say what changed between two run records. Exits 1 if a change blocks."""
-    for output in filter(None, (args.html, args.markdown)):
-        refuse_overwriting(output, [args.old, args.new])
+    refuse_clashes([args.html, args.markdown], [args.old, args.new])
     comparison = compare(load_record(args.old), load_record(args.new), args.accept)
     report = comparison_report(comparison)
     write_reports(report, args.html, args.markdown)
-    print(*terminal_lines(report), sep="\n")
+    print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
     return int(bool(comparison.blocking))

@@ -1,7 +1,6 @@
 """synthesize and analyze."""
 
 import argparse
-from pathlib import Path
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
@@ -10,7 +9,7 @@ from kvconform.reports.analysis import analysis_report
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
-from kvconform.support.files import refuse_overwriting
+from kvconform.support.outputs import refuse_clashes, stream_beside
 from kvconform.traces import analysis
 from kvconform.traces.readers import load_trace, trace_files
 from kvconform.traces.synthesis import synthesize
@@ -29,7 +28,7 @@ _KNOBS = {
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "synthesize", _synthesize)
     arguments.add_trace_input(parser)
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    parser.add_argument("-o", "--output", type=arguments.path, required=True, metavar="FILE")
     parser.add_argument("--num-requests", type=count, required=True, metavar="N")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     for name, (kind, metavar, help) in _KNOBS.items():
@@ -38,11 +37,15 @@ def add_commands(commands: Commands) -> None:
     parser = command(commands, "analyze", _analyze)
     arguments.add_trace_input(parser)
     parser.add_argument(
-        "--synthesis", type=Path, nargs="+", metavar="PATH", help="a second trace, to show beside the first"
+        "--synthesis",
+        type=arguments.path,
+        nargs="+",
+        metavar="PATH",
+        help="a second trace, to show beside the first",
     )
     parser.add_argument("--profile", metavar="NAME", help="a model, for cache sizes in GiB")
     parser.add_argument("--json", action="store_true", help="print JSON and not tables")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write one page with plots")
+    parser.add_argument("--html", type=arguments.path, metavar="FILE", help="also write one page with plots")
 
 
 def _synthesize(args: argparse.Namespace) -> None:
@@ -52,7 +55,8 @@ def _synthesize(args: argparse.Namespace) -> None:
     write_mooncake(args.output, trace)
     print(
         f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
-        f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}."
+        f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}.",
+        file=stream_beside(args.output),
     )
 
 
@@ -61,8 +65,7 @@ def _analyze(args: argparse.Namespace) -> None:
     source = arguments.read_trace(args, args.html)
     traces, ks = {"trace": source}, None
     if args.synthesis:
-        if args.html:
-            refuse_overwriting(args.html, trace_files(args.synthesis))
+        refuse_clashes([args.html], trace_files(args.synthesis))
         # Its own file states its block size, but a synthesis from elsewhere may not.
         other = load_trace(args.synthesis, block_size=source.block_size)
         traces = {"source": source, "synthesis": other}
@@ -70,7 +73,11 @@ def _analyze(args: argparse.Namespace) -> None:
             "input_tokens": analysis.ks_distance(source.input_lengths, other.input_lengths),
             "output_tokens": analysis.ks_distance(source.output_lengths, other.output_lengths),
         }
-    kv_bytes = load_profile(args.profile).kv_bytes_per_token if args.profile else source.kv_bytes_per_token
+    kv_bytes = source.kv_bytes_per_token
+    if args.profile:
+        profile = load_profile(args.profile)
+        refuse_clashes([args.html], filter(None, [profile.path]))
+        kv_bytes = profile.kv_bytes_per_token
     measured = {label: (trace, analysis.measure_reuse(trace)) for label, trace in traces.items()}
     sizes = analysis.cache_sizes([reuse for _, reuse in measured.values()])
     summaries = {label: analysis.summarize(*pair, sizes, kv_bytes) for label, pair in measured.items()}
@@ -80,7 +87,8 @@ def _analyze(args: argparse.Namespace) -> None:
     )
     report = analysis_report(title, measured, summaries, ks)
     write_reports(report, args.html, None)
+    stream = stream_beside(args.html)
     if args.json:
-        print(json_text(summaries | {"ks_distance": ks} if ks else summaries["trace"]), end="")
+        print(json_text(summaries | {"ks_distance": ks} if ks else summaries["trace"]), end="", file=stream)
     else:
-        print(*terminal_lines(report), sep="\n")
+        print(*terminal_lines(report), sep="\n", file=stream)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from kvconform.datasets.formats import DatasetFormat
 from kvconform.errors import CheckFailure
@@ -12,7 +12,7 @@ from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import SharingCheck, length_problem, special_token_problem
 from kvconform.prompts.text import PromptWriter, prompt_writer
 from kvconform.prompts.vocabulary import safe_vocabulary
-from kvconform.support.files import atomic_file
+from kvconform.support.outputs import atomic_file
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 
@@ -59,7 +59,7 @@ def write_dataset(
 
 
 def _write_rows(
-    file: BinaryIO, trace: Trace, writer: PromptWriter, format: DatasetFormat, verified: set[int]
+    file: IO[bytes], trace: Trace, writer: PromptWriter, format: DatasetFormat, verified: set[int]
 ) -> Iterator[str]:
     """Write every row, and yield the prompts of some as a reader of those bytes gets them."""
     batch: list[bytes] = []

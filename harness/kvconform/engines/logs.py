@@ -7,17 +7,18 @@ from pathlib import Path
 
 from kvconform.errors import InputError
 from kvconform.support.documents import Document
-from kvconform.support.files import reading
+from kvconform.support.files import bounded_lines, open_text, user_path
 
 RequestId = int | str
 
-_START = re.compile(r"Request (\S+) started running, prompt: (\d+), computed: (\d+)")
+_START = re.compile(r"Request (\S+) started running, prompt: (\d{1,18}), computed: (\d{1,18})")
 _PREEMPTION = re.compile(r"Request (\S+) preempted")
-_KV_CHECK = re.compile(r"Request (\S+) KV checked, reused: (\d+), wrong: (\d+)")
+_KV_CHECK = re.compile(r"Request (\S+) KV checked, reused: (\d{1,18}), wrong: (\d{1,18})")
 _SERVER_HIT = re.compile(
-    r"Prefetch request completed \(L1\+L2\): (\d+)/\d+ retained keys.*?external_request_id=([^\s,)]+)"
+    r"Prefetch request completed \(L1\+L2\): (\d{1,18})/\d+ retained keys"
+    r".{0,500}?external_request_id=([^\s,)]+)"
 )
-_CONNECTOR_HIT = re.compile(r"Reqid: (\S+), Total tokens \d+, .*?LMCache hit tokens: (\d+|None)")
+_CONNECTOR_HIT = re.compile(r"Reqid: (\S+), Total tokens \d+, .{0,500}?LMCache hit tokens: (\d{1,18}|None)")
 _VERSION = re.compile(r"LLM engine \(v(\d[\w.+]*)\)")
 
 
@@ -41,7 +42,7 @@ class EngineLog:
     def first_starts(self) -> list[Start]:
         """By request number where the ids are numbered without gaps, else in the order of the log."""
         numbers = {
-            name: re.fullmatch(r"(?:cmpl-|chatcmpl-)?(\d+)(?:-0)?(?:-[0-9a-f]{8})?", str(name))
+            name: re.fullmatch(r"(?:cmpl-|chatcmpl-)?(\d{1,18})(?:-0)?(?:-[0-9a-f]{8})?", str(name))
             for name in self.starts
         }
         by_number = {int(found[1]): name for name, found in numbers.items() if found}
@@ -75,16 +76,16 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
 
 
 def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
-    with reading(path), path.open(encoding="utf-8", errors="replace") as file:
+    with open_text(path, errors="replace") as file:
         if offset:
             file.seek(offset)
-        return parse_log(line for line in file if containing in line)
+        return parse_log(line for line in bounded_lines(file, path) if containing in line)
 
 
 def summarize_log(
     path: str, estimated_hit_tokens: int | None, estimated_lmcache_tokens: int | None, chunk_size: int
 ) -> Document:
-    log = read_log(Path(path))
+    log = read_log(user_path(path))
     summary = _scheduler_summary(log, estimated_hit_tokens) if log.starts or log.preempted else {}
     server = {name: chunks * chunk_size for name, chunks in log.server_hit_chunks.items()}
     # A log with both forms tells of the same requests twice, so the two are never added.

@@ -12,7 +12,6 @@ from kvconform.engines.process import LOOPBACK
 from kvconform.errors import InputError
 from kvconform.estimates.releases import CHUNK_SIZE, vllm_rules
 from kvconform.estimates.tiers import chunks_in
-from kvconform.models.locate import tokenizer_files
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import compact_json, json_text
@@ -95,7 +94,7 @@ def lmcache_chunks(settings: LmcacheSettings, profile: Profile) -> int:
 
 def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer) -> None:
     folder.mkdir()
-    for path in tokenizer_files(tokenizer.folder, tokenizer.trust_remote_code):
+    for path in tokenizer.files:
         if path.name != "config.json":
             (folder / path.name).symlink_to(path.resolve())
     (folder / "config.json").write_text(json_text(profile.config))

@@ -15,8 +15,8 @@ from kvconform.engines.runs import expected_hits, new_salt
 from kvconform.estimates.vllm import blocks_held
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support.documents import yaml_text
-from kvconform.support.files import write_text
+from kvconform.support.outputs import write_text
+from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import mooncake_rows
 
@@ -90,7 +90,8 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assum
     profile, model = case.profile, case.profile.name
     if case.spec["model"] not in built_in_profiles():
         model += PROFILE_SUFFIX
-        write_text(folder / model, yaml_text(profile.as_document()))
+        if not (profile.path and (folder / model).resolve() == profile.path.resolve()):
+            write_text(folder / model, yaml_text(profile.as_document(folder)))
     engine = vars(shrunk.settings) | {"assume_rules": assumed_rules}
     rows = [
         {key: value for key, value in row.items() if key != "timestamp"}

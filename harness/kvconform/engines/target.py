@@ -10,6 +10,7 @@ from kvconform.engines.engine import WEIGHTLESS_ALIAS, Engine, Lmcache, read_geo
 from kvconform.errors import InputError
 from kvconform.estimates.releases import CHUNK_SIZE, parse_version
 from kvconform.models.profiles import Profile
+from kvconform.support.files import user_path
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, time
 
 def _existing_environment(python: str, lmcache: str | None) -> Target:
     # Not resolved: a virtual environment's python is a link out of it.
-    path = Path(python).expanduser().absolute()
+    path = user_path(python).absolute()
     path = path / "bin" / "python" if path.is_dir() else path
     versions = environments.versions_in(path)
     if "vllm" not in versions:

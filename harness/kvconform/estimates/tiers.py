@@ -9,6 +9,7 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.lmcache import MODES, lmcache_hits
 from kvconform.estimates.releases import CHUNK_SIZE, lmcache_rules, vllm_rules
 from kvconform.estimates.vllm import vllm_hits
+from kvconform.support import limits
 from kvconform.traces.trace import Trace
 
 IDEAL_BLOCK_SIZE = 16
@@ -97,6 +98,8 @@ def estimate(
 
 def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
     chunk_bytes = kv_bytes_per_token * chunk_size
+    if gib > limits.LMCACHE_GIB:
+        raise InputError(f"LMCache's capacity is over the limit of {limits.LMCACHE_GIB:,} GiB")
     if gib * 2**30 < chunk_bytes:
         raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes")
     return int(gib * 2**30 // chunk_bytes)

@@ -6,6 +6,7 @@ from pathlib import Path
 from kvconform.errors import InputError
 from kvconform.models import qwen3
 from kvconform.models.profiles import Profile
+from kvconform.support.files import user_path
 from kvconform.support.places import build_once, cache_dir
 
 _TOKENIZER_FILES = [
@@ -36,8 +37,8 @@ def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
 
 def locate(source: str, with_code: bool, profile: Profile | None = None) -> tuple[Path, str]:
     """The folder, and where it came from in words. Only a profile's own source may be rebuilt."""
-    if Path(source).expanduser().is_dir():
-        return Path(source).expanduser().absolute(), "from a folder"
+    if user_path(source).is_dir():
+        return user_path(source).absolute(), "from a folder"
     if source.startswith((".", "/", "~")) or source.count("/") > 1 or Path(source).exists():
         raise InputError(f"{source}: not a folder. Name the folder that holds the tokenizer's files.")
     can_rebuild = profile is not None and profile.rebuild is not None and source == profile.tokenizer

@@ -1,12 +1,15 @@
 """A model profile: where its tokenizer is, what that must hash to, and the model's shape."""
 
 import functools
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.support.documents import Document, read_yaml, suggestion, validated
+from kvconform.support.documents import Document, suggestion, validated
+from kvconform.support.files import user_path
 from kvconform.support.places import FIXTURES
+from kvconform.support.yaml_files import read_yaml
 
 PROFILE_SUFFIX = ".profile.yaml"
 DEFAULT_MAX_MODEL_LEN = 40_960
@@ -23,9 +26,22 @@ class Profile:
     rebuild: str | None
     config: Document = field(compare=False, repr=False)
     """The model's config.json."""
+    path: Path | None = field(default=None, compare=False, repr=False)
+    """The file that it was read from."""
 
-    def as_document(self) -> Document:
-        return {"version": 1} | {name: value for name, value in vars(self).items() if value is not None}
+    def as_document(self, saved_in: Path) -> Document:
+        """For a profile file in the folder `saved_in`."""
+        is_folder = Path(self.tokenizer).is_absolute()
+        document = {
+            "version": 1,
+            "name": self.name,
+            "tokenizer": _portable(Path(self.tokenizer), saved_in) if is_folder else self.tokenizer,
+            "fingerprint": self.fingerprint,
+            "max_model_len": self.max_model_len,
+            "rebuild": self.rebuild,
+            "config": self.config,
+        }
+        return {key: value for key, value in document.items() if value is not None}
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -36,6 +52,15 @@ class Profile:
             return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)
+
+
+def _portable(folder: Path, saved_in: Path) -> str:
+    """Relative, so that a repository can move. A folder in another tree, such as /models, stays behind."""
+    folder, saved_in = (Path(os.path.abspath(path)) for path in (folder, saved_in))  # noqa: PTH100
+    if os.path.commonpath([folder, saved_in]) == folder.anchor:
+        return str(folder)
+    relative = os.path.relpath(folder, saved_in)
+    return relative if relative.startswith("..") else f"./{relative}"
 
 
 def built_in_profiles() -> dict[str, Path]:
@@ -55,7 +80,7 @@ def load_profile(name: str, relative_to: Path = Path()) -> Profile:
             f"unknown model profile {name!r}. {suggestion(name, list(known))} "
             f"For a model of your own, name a *{PROFILE_SUFFIX} file; `kvconform profile` writes one."
         )
-    path = known.get(name) or relative_to / name
+    path = known.get(name) or relative_to / user_path(name)
     return _read_profile(path.absolute(), path.stat().st_mtime_ns if path.exists() else 0)
 
 
@@ -70,12 +95,19 @@ def profile_for(tokenizer: str) -> Profile | None:
 @functools.cache
 def _read_profile(path: Path, _modified: int) -> Profile:
     document = validated(read_yaml(path), "model-profile", path)
-    folder = path.parent / document["tokenizer"]
     return Profile(
         name=document["name"],
-        tokenizer=str(folder) if folder.is_dir() else document["tokenizer"],
+        tokenizer=_tokenizer_source(document["tokenizer"], path),
         fingerprint=document["fingerprint"],
         max_model_len=document["max_model_len"],
         rebuild=document.get("rebuild"),
         config=document["config"],
+        path=path,
     )
+
+
+def _tokenizer_source(stated: str, profile: Path) -> str:
+    # `kvconform profile` cannot know where its output is saved, so its path is from a folder further up.
+    starts = [profile.parent, *profile.resolve().parents] if stated.startswith(".") else [profile.parent]
+    folders = (start / user_path(stated) for start in starts)
+    return next((str(folder) for folder in folders if folder.is_dir()), stated)

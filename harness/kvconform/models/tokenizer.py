@@ -21,6 +21,10 @@ from kvconform.support.places import build_once, cache_dir
 
 Tokens = NDArray[np.int32]
 _BATCH_CHARACTERS = 4_000_000
+# The library takes some 300 bytes a token, so a longer text goes in pieces, each with its surroundings.
+_PIECE_CHARACTERS = 1_000_000
+_PIECE_TOKENS = 100_000
+_SURROUNDINGS = 4096
 
 # Its advice to install PyTorch does not apply to tokenizers.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -40,6 +44,10 @@ class Tokenizer:
     added_before: int
     """How many tokens a server adds in front of a text unless told not to."""
     added_after: int
+
+    @property
+    def files(self) -> list[Path]:
+        return tokenizer_files(self.folder, self.trust_remote_code)
 
     @cached_property
     def _backend(self) -> Any:
@@ -72,7 +80,33 @@ class Tokenizer:
                     break
             if not batch:
                 return
-            yield from (np.array(ids, dtype=np.int32) for ids in self.encode(batch, add_special_tokens))
+            is_huge = self._backend is not None and len(batch[-1]) > _BATCH_CHARACTERS
+            whole = self.encode(batch[:-1] if is_huge else batch, add_special_tokens)
+            yield from (np.array(ids, dtype=np.int32) for ids in whole)
+            if is_huge:
+                yield self._encode_in_pieces(batch[-1], add_special_tokens)
+
+    def _encode_in_pieces(self, text: str, add_special_tokens: bool) -> Tokens:
+        """Each token is taken from the piece in which it starts."""
+        frame = self.encode(["a"], add_special_tokens=True)[0] if add_special_tokens else []
+        pieces = [np.array(frame[: self.added_before], dtype=np.int32)]
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            before = min(start, _SURROUNDINGS)
+            encoded = self._backend.encode(
+                text[start - before : start + _PIECE_CHARACTERS + _SURROUNDINGS], add_special_tokens=False
+            )
+            starts = np.array([offset for offset, _ in encoded.offsets]) - before
+            pieces.append(np.array(encoded.ids, dtype=np.int32)[(starts >= 0) & (starts < _PIECE_CHARACTERS)])
+        return np.concatenate([*pieces, np.array(frame[len(frame) - self.added_after :], dtype=np.int32)])
+
+    def text_of(self, tokens: Tokens) -> str:
+        """As `decode`, for one sequence of any length."""
+        pieces = []
+        for start in range(0, len(tokens), _PIECE_TOKENS):
+            lead = tokens[max(start - 1, 0) : start].tolist()  # a decoder drops the space of a first token
+            known, longer = self.decode([lead, lead + tokens[start : start + _PIECE_TOKENS].tolist()])
+            pieces.append(longer[len(known) :])
+        return "".join(pieces)
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
         if self._backend is None:

@@ -9,8 +9,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kvconform.engines.target import Target
 from kvconform.errors import InputError
-from kvconform.support.documents import read_yaml, suggestion, validated
+from kvconform.support.documents import suggestion, validated
 from kvconform.support.places import CHECKS
+from kvconform.support.yaml_files import read_yaml
 
 
 @dataclass(frozen=True)

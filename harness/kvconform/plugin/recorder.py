@@ -15,7 +15,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import Document, json_text
-from kvconform.support.files import write_text
+from kvconform.support.outputs import write_text
 
 BAD_INPUT = 2
 _RAN_TO_A_VERDICT = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)

@@ -18,7 +18,7 @@ from kvconform.models.profiles import Profile, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.plugin.deviations import load_deviations
 from kvconform.support.documents import Document, suggestion
-from kvconform.support.files import reading
+from kvconform.support.files import reading, user_path
 from kvconform.support.places import BUILT_IN_CASES
 
 
@@ -62,7 +62,7 @@ class Suite:
         return {"target": asdict(self.target) if self.target else None, "pid": os.getpid()}
 
     def path(self, name: str) -> Path:
-        return self._here / Path(name).expanduser()
+        return self._here / user_path(name)
 
     def tokenizer(self, profile: Profile) -> Tokenizer:
         if profile.name not in self._tokenizers:
@@ -99,7 +99,8 @@ class Suite:
     def _profiles(self) -> dict[str, Profile]:
         profiles: dict[str, Profile] = {}
         for case in self.cases:
-            if vars(profiles.setdefault(case.profile.name, case.profile)) != vars(case.profile):
+            other = profiles.setdefault(case.profile.name, case.profile)
+            if (other, other.config) != (case.profile, case.profile.config):
                 raise InputError(f"{case.path}: model: two different profiles are named {case.profile.name}")
         return profiles
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 from kvconform.reports.model import Report
 from kvconform.reports.text import markdown
-from kvconform.support.files import write_text
+from kvconform.support.outputs import write_text
 
 
 def write_reports(report: Report, html_path: Path | None, markdown_path: Path | None) -> None:

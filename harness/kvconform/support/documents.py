@@ -1,19 +1,14 @@
-"""YAML and JSON documents, checked against the schemas in schemas/."""
+"""JSON in and out, and documents checked against the schemas in schemas/."""
 
 import difflib
 import functools
-import io
 import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
 from kvconform.errors import InputError
 from kvconform.support import limits
-from kvconform.support.files import reading
+from kvconform.support.files import whole_text
 from kvconform.support.places import SCHEMAS
 
 if TYPE_CHECKING:
@@ -21,58 +16,6 @@ if TYPE_CHECKING:
 
 Document = dict[str, Any]
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
-
-
-def read_yaml(path: Path) -> Any:
-    with reading(path):
-        if path.stat().st_size > limits.YAML_BYTES:
-            raise InputError(f"{path}: over the limit of {limits.YAML_BYTES:,} bytes")
-        text = path.read_text(encoding="utf-8-sig")
-    yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth = limits.NESTING
-    try:
-        document = yaml.load(text)
-    except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem or error.context}") from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
-    if document is None:
-        raise InputError(f"{path}: the file is empty")
-    return _plain(document, path)
-
-
-def _plain(document: Any, path: Path) -> Any:
-    """Copy with aliases expanded, within the limits, and with 512.0 as 512."""
-    budget = limits.YAML_VALUES
-
-    def copy(value: Any, key: str, depth: int) -> Any:
-        nonlocal budget
-        budget -= 1
-        if budget < 0 or depth > limits.NESTING:
-            raise InputError(
-                f"{path}: expands past the limit of {limits.YAML_VALUES:,} values or {limits.NESTING} levels"
-            )
-        if isinstance(value, dict):
-            return {str(name): copy(item, str(name), depth + 1) for name, item in value.items()}
-        if isinstance(value, list):
-            return [copy(item, key, depth + 1) for item in value]
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InputError(f"{path}: {key}: {value} is not a finite number")
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-
-    return copy(document, "", 0)
-
-
-def yaml_text(document: Document, block: bool = False) -> str:
-    """Lists and mappings of plain values go on one line, unless `block`."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.default_flow_style = False if block else None
-    yaml.width = 2**20
-    text = io.StringIO()
-    yaml.dump(document, text)
-    return text.getvalue()
 
 
 def parse_json(text: str, where: str) -> Any:
@@ -90,9 +33,7 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    with reading(path):
-        text = path.read_text(encoding="utf-8-sig")
-    return parse_json(text, str(path))
+    return parse_json(whole_text(path, limits.LINE_CHARACTERS), str(path))
 
 
 def json_text(document: object) -> str:

@@ -7,7 +7,8 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from kvconform.support.files import atomic_folder, writing
+from kvconform.support.files import user_path
+from kvconform.support.outputs import atomic_folder, writing
 
 _PACKAGE = Path(__file__).absolute().parents[1]  # not resolved: pytest sees it as it was imported
 # A wheel carries the data inside the package; a checkout has it at the top level.
@@ -20,7 +21,7 @@ CHECKS = _PACKAGE / "checks"
 
 def cache_dir(*parts: str) -> Path:
     root = os.environ.get("KVCONFORM_CACHE") or platformdirs.user_cache_dir("kvconform")
-    return Path(root, *parts).expanduser().absolute()
+    return user_path(root).joinpath(*parts).absolute()
 
 
 def build_once(folder: Path, build: Callable[[Path], object]) -> Path:

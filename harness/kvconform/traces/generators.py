@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from kvconform.errors import InputError
+from kvconform.support import limits
 from kvconform.support.seeded import Stream
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
@@ -14,6 +16,11 @@ def _in_arrival_order(requests: list[Request], block_size: int = _BLOCK) -> Trac
     """Generators count in whole milliseconds."""
     ordered = sorted(requests, key=lambda request: request.arrival)
     return build_trace([replace(request, arrival=request.arrival / 1000) for request in ordered], block_size)
+
+
+def _refuse_too_many(requests: int) -> None:
+    if requests > limits.REQUESTS:
+        raise InputError(f"it makes up to {requests:,} requests, over the limit of {limits.REQUESTS:,}")
 
 
 def _growing_prompts(
@@ -49,6 +56,7 @@ def chat(
 ) -> Trace:
     """Conversations of 1 to `turns` turns under one system prompt."""
     refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
+    _refuse_too_many(sessions * turns)
     stream = Stream("chat", seed)
     requests: list[Request] = []
     for session in range(sessions):
@@ -67,6 +75,7 @@ def agent(
 ) -> Trace:
     """Tool loops of exactly `turns` quick steps under one long prefix of instructions and tools."""
     refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
+    _refuse_too_many(sessions * turns)
     stream = Stream("agent", seed)
     requests: list[Request] = []
     for session in range(sessions):

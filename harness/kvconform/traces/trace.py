@@ -122,7 +122,7 @@ def refuse_oversized(blocks: int, what: str = "the trace") -> None:
         raise InputError(f"{what} has {blocks:,} blocks, over the limit of {limits.TRACE_BLOCKS:,}")
 
 
-def build_trace(requests: Sequence[Request], block_size: int) -> Trace:
+def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bool = True) -> Trace:
     """Chain the requests' block ids into a prefix tree. The requests are already in arrival order."""
     refuse_oversized(sum(-(-request.input_length // block_size) for request in requests))
     known: dict[tuple[int, Hashable], int] = {}
@@ -145,7 +145,7 @@ def build_trace(requests: Sequence[Request], block_size: int) -> Trace:
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.array(nodes, dtype=np.int64),
     )
-    if all(request.session is None for request in requests):
+    if infer_sessions and all(request.session is None for request in requests):
         return replace(trace, sessions=_sessions_from_prefixes(trace))
     return trace
 

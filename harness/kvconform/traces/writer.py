@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvconform.support.documents import Document, compact_json
-from kvconform.support.files import atomic_file
+from kvconform.support.outputs import atomic_file
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 

@@ -1,25 +1,27 @@
 """Trace files in, one Trace out. Nothing after this knows the source format."""
 
-import itertools
+import heapq
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from kvconform.errors import InputError, warn
 from kvconform.support import limits
 from kvconform.support.documents import suggestion
+from kvconform.support.files import reading, user_path
 from kvconform.support.progress import progress
+from kvconform.traces.readers.clocks import EPOCH_TICKS, Clocks
 from kvconform.traces.readers.formats import FORMATS, Entry, Format, nearest_format
 from kvconform.traces.readers.rows import Row, read_rows
 from kvconform.traces.readers.values import BadRow
-from kvconform.traces.trace import Request, Trace, build_trace
+from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 PathLike = str | os.PathLike[str]
 
 _SUFFIXES = tuple(kind + packing for kind in (".jsonl", ".json", ".csv") for packing in ("", ".gz"))
-# In seconds or in milliseconds, times from here up are dates, and no real pause is half as long.
-_EPOCH_TICKS = 1e9
 
 
 def load_trace(
@@ -32,48 +34,44 @@ def load_trace(
     skip_bad_rows: bool = False,
 ) -> Trace:
     """Read files or folders as one trace: filter by `model`, sort by time, keep the first `max_requests`."""
+    if max_requests is not None and max_requests < 1:
+        raise InputError(f"the number of requests must be at least 1, not {max_requests}")
+    reader = _reader(format, block_size, model, skip_bad_rows)
+    return reader.load([paths] if isinstance(paths, str | os.PathLike) else paths, max_requests)
+
+
+def load_trace_start(paths: Iterable[PathLike], requests: int | None, **options: Any) -> Trace:
+    """The first requests just as the whole trace has them, without holding the rest in memory."""
+    return _reader(**options).load(paths, requests, as_in_the_whole=True)
+
+
+def _reader(
+    format: str | None = None,
+    block_size: int | None = None,
+    model: str | None = None,
+    skip_bad_rows: bool = False,
+) -> "_Reader":
     if format is not None and format not in FORMATS:
         raise InputError(f"unknown trace format {format!r}. {suggestion(format, list(FORMATS))}")
     if block_size is not None and not 1 <= block_size <= limits.BLOCK_TOKENS:
         raise InputError(
             f"the trace's block size must be from 1 to {limits.BLOCK_TOKENS:,}, not {block_size}"
         )
-    if max_requests is not None and max_requests < 1:
-        raise InputError(f"the number of requests must be at least 1, not {max_requests}")
-    files = trace_files([paths] if isinstance(paths, str | os.PathLike) else paths)
-    reader = _Reader(
-        FORMATS[format] if format else None, format is not None, block_size, model, skip_bad_rows
-    )
-    placed = sorted((pair for path in files for pair in reader.read(path)), key=lambda pair: pair[0].time)
-    source = str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
-    reader.report(source, len(placed))
-    _refuse_mixed_clocks(placed)
-    entries = [entry for entry, _ in placed[:max_requests]]
-    if silent := sum(entry.output_length == 0 for entry in entries):
-        warn(f"{source}: {silent} requests have no output. They ask for 1 token, the least a server takes.")
-    assert reader.format
-    assert reader.block_size
-    trace = build_trace(list(_requests(entries, reader.format)), reader.block_size)
-    kv_sizes = {entry.kv_bytes_per_token for entry in entries}
-    return replace(
-        trace,
-        kv_bytes_per_token=kv_sizes.pop() if len(kv_sizes) == 1 else None,
-        chunk_size=reader.block_size if reader.format.name == "lmcache" else None,
-    )
+    return _Reader(FORMATS[format] if format else None, format is not None, block_size, model, skip_bad_rows)
 
 
 def trace_files(paths: Iterable[PathLike]) -> list[Path]:
-    files: dict[Path, Path] = {}
-    for path in map(Path, paths):
+    files: dict[str, Path] = {}
+    for path in map(user_path, paths):
         found = [path]
         if path.is_dir():
-            found = sorted(
-                p for p in path.glob("[!.]*") if p.name.lower().endswith(_SUFFIXES) and p.is_file()
-            )
+            with reading(path):
+                visible = (p for p in path.iterdir() if not p.name.startswith("."))
+                found = sorted(p for p in visible if p.name.lower().endswith(_SUFFIXES) and not p.is_dir())
             found = [p for p in found if p.name.startswith("lookup_hashes_")] or found
             if not found:
                 raise InputError(f"{path}: no .jsonl, .json or .csv file is in this folder")
-        files.update((file.resolve(), file) for file in found)
+        files.update((os.path.realpath(file), file) for file in found)
     if not files:
         raise InputError("no trace file was given")
     return list(files.values())
@@ -92,8 +90,51 @@ class _Reader:
     bad_rows: int = 0
     first_bad_row: str = ""
     empty_prompts: int = 0
+    states_sessions: bool = False
+    clocks: Clocks = field(default_factory=Clocks)
 
-    def read(self, path: Path) -> Iterator[tuple[Entry, str]]:
+    def load(
+        self, paths: Iterable[PathLike], max_requests: int | None, as_in_the_whole: bool = False
+    ) -> Trace:
+        files = trace_files(paths)
+        source = str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
+        read = (entry for path in files for entry in self.read(path))
+        # Both keep ties in the file's order, and the first never holds more than it returns.
+        entries = (
+            heapq.nsmallest(max_requests, read, key=attrgetter("time"))
+            if max_requests
+            else sorted(self._within_limit(read, source), key=attrgetter("time"))
+        )
+        self.report(source, len(entries))
+        self.clocks.refuse_mixed()
+        if silent := sum(entry.output_length == 0 for entry in entries):
+            warn(
+                f"{source}: {silent} requests have no output. They ask for 1 token, the least a server takes."
+            )
+        assert self.format
+        assert self.block_size
+        trace = build_trace(
+            list(_requests(entries, self.format)),
+            self.block_size,
+            infer_sessions=not (as_in_the_whole and self.states_sessions),
+        )
+        kv_sizes = {entry.kv_bytes_per_token for entry in entries}
+        return replace(
+            trace,
+            kv_bytes_per_token=kv_sizes.pop() if len(kv_sizes) == 1 else None,
+            chunk_size=self.block_size if self.format.name == "lmcache" else None,
+        )
+
+    def _within_limit(self, entries: Iterable[Entry], source: str) -> Iterator[Entry]:
+        blocks = 0
+        for entry in entries:
+            assert self.block_size
+            blocks += -(-entry.input_length // self.block_size)
+            if blocks > limits.TRACE_BLOCKS:
+                refuse_oversized(blocks, f"{source}: its start already")
+            yield entry
+
+    def read(self, path: Path) -> Iterator[Entry]:
         recognized = False
         rows = read_rows(path, lambda names: nearest_format(names) is not None)
         for row in progress(rows, "reading"):
@@ -103,7 +144,10 @@ class _Reader:
                     self._recognize(row)
                     recognized = True
                 try:
-                    yield from [(entry, row.where) for entry in self._entries(row)]
+                    for entry in list(self._entries(row)):  # a bad row gives none of its entries
+                        self.clocks.note(entry.time, row.where)
+                        self.states_sessions |= entry.session is not None or entry.follows is not None
+                        yield entry
                 except BadRow as error:
                     problem = f"{row.where}: {error}"
             if problem is None:
@@ -185,17 +229,8 @@ def _check_id_count(entry: Entry, size: int, format: Format) -> None:
     raise BadRow(problem)
 
 
-def _refuse_mixed_clocks(placed: list[tuple[Entry, str]]) -> None:
-    for (early, early_place), (late, late_place) in itertools.pairwise(placed):
-        if late.time - early.time > _EPOCH_TICKS / 2:
-            raise InputError(
-                f"{late_place}: its time {late.time:.0f} is not on the same clock as {early.time:g} at "
-                f"{early_place}. Epoch and relative times cannot be mixed."
-            )
-
-
 def _requests(entries: list[Entry], format: Format) -> Iterator[Request]:
-    origin = entries[0].time if entries[0].time >= _EPOCH_TICKS else 0.0
+    origin = entries[0].time if entries[0].time >= EPOCH_TICKS else 0.0
     first_turn: dict[Hashable, Hashable] = {}
     for entry in entries:
         session = entry.session

@@ -4,6 +4,7 @@ import csv
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,10 @@ from kvconform.support.files import text_lines
 from kvconform.traces.readers.values import Fields
 
 _HEADER_WITHIN_LINES = 30
+_LONGEST_HEADING = 1000
+_SHOWN_CHARACTERS = 100
+_JSON_DOCUMENT = re.compile(r"\s*(\{\s*$|\[\s*+(\{|$))")
+_JSON_OBJECT = re.compile(r"\s*\{")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 csv.field_size_limit(limits.LINE_CHARACTERS)
 
@@ -28,31 +33,43 @@ class Row:
     unfinished: bool = False
 
 
-@functools.lru_cache
 def field_name(heading: str) -> str:
+    """No field that we read has a long name, so the start of a huge heading will do."""
+    return _normalized(heading[:_LONGEST_HEADING])
+
+
+@functools.lru_cache
+def _normalized(heading: str) -> str:
     return "_".join(heading.lower().replace("-", " ").split())
 
 
 def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Iterator[Row]:
     lines = text_lines(path)
-    head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    filled = [line.strip() for line in head if line.strip()]
-    if not filled:
-        return _json_lines(path, itertools.chain(head, lines))
-    if filled[0] == "{" or re.match(r"\[\s*(\{|$)", filled[0]):
-        return _json_document(path, itertools.chain(head, lines))
-    if any(line.startswith("{") for line in filled):
-        return _json_lines(path, itertools.chain(head, lines))
-    for (skipped, line), delimiter in itertools.product(enumerate(head), ",;\t"):
-        names = [
-            field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
-        if is_header(names):
-            return _table(path, itertools.chain(head[skipped + 1 :], lines), skipped + 1, names, delimiter)
+    passed: list[str] = []  # only their starts: a title is never read, and a line can be huge
+    for line in itertools.islice(lines, _HEADER_WITHIN_LINES):
+        from_here = itertools.chain(passed, [line], lines)
+        if _JSON_DOCUMENT.match(line) and not "".join(passed).strip():
+            return _json_document(path, from_here)
+        if _JSON_OBJECT.match(line):
+            return _json_lines(path, from_here)
+        for delimiter in ",;\t":
+            if is_header(names := _headings(line, delimiter, f"{path}, line {len(passed) + 1}")):
+                return _table(path, lines, len(passed) + 1, names, delimiter)
+        passed.append(line.strip()[:_SHOWN_CHARACTERS] + "\n")
+    if not (first := next(filter(str.strip, passed), None)):
+        return _json_lines(path, itertools.chain(passed, lines))
     raise InputError(
         f"{path}: not JSON, and no known CSV header (separated by commas, semicolons or tabs) is in its "
-        f"first {_HEADER_WITHIN_LINES} lines. It begins {filled[0][:100]!r}"
+        f"first {_HEADER_WITHIN_LINES} lines. It begins {first.strip()!r}"
     )
+
+
+def _headings(line: str, delimiter: str, where: str) -> list[str]:
+    if delimiter not in line:
+        return []
+    if line.count(delimiter) >= limits.CSV_COLUMNS:
+        raise InputError(f"{where}: over the limit of {limits.CSV_COLUMNS:,} columns")
+    return list(map(field_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
 
 
 def _json_row(where: str, value: object) -> Row:
@@ -86,15 +103,16 @@ def _json_document(path: Path, lines: Iterable[str]) -> Iterator[Row]:
 
 
 def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], delimiter: str) -> Iterator[Row]:
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
         raise InputError(f"{path}, line {skipped}: the column {twice[0]} appears twice")
     width = max(position for position, name in enumerate(names, 1) if name)
+    headings = names[:width]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for raw in reader:
             where = f"{path}, line {skipped + reader.line_num}"
             cells = [cell.strip() for cell in raw]
-            if not any(cells) or [field_name(cell) for cell in cells[:width]] == names[:width]:
+            if not any(cells) or [field_name(cell) for cell in cells[:width]] == headings:
                 continue
             if any(cells[len(names) :]):
                 yield Row(
