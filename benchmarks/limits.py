@@ -13,7 +13,6 @@ from measure import KVCONFORM
 from tabulate import tabulate
 
 from kvconform.support import limits
-from kvconform.support.places import FIXTURES
 
 CSV_HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 TRACE_CASE = "model: qwen30\nkind: trace\n"
@@ -41,7 +40,10 @@ def trace(parts: Iterable[str]) -> list[object]:
 
 
 def past_a_limit() -> Iterator[Trial]:
-    yield "YAML merge keys", case((FIXTURES / "tricky/merge-keys.yaml").read_text())
+    yield (
+        "YAML merge keys",
+        case((Path(__file__).parents[1] / "harness/tests/data/tricky/merge-keys.yaml").read_text()),
+    )
     yield "YAML, 1 MiB of values", case("a: [" + "1," * 520_000 + "]")
     yield "YAML, size", case("#" * 2**21)
     yield "YAML, nesting", case("a: " + "[" * 500_000)

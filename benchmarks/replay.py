@@ -5,15 +5,14 @@ import json
 import multiprocessing
 import socket
 import time
-from contextlib import closing
 
 import numpy as np
 from aiohttp import web
 
 from kvconform import generate_prompts
-from kvconform.engines.client import Client
-from kvconform.engines.latency import latency_figures
-from kvconform.engines.replay import replay
+from kvconform.targets.http import Client
+from kvconform.targets.latency import latency_figures
+from kvconform.targets.vllm.streams import replay
 from kvconform.traces.trace import Request, build_trace
 
 RATE, SECONDS, PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_S = 50, 20, 10_000, 128, 0.01
@@ -50,12 +49,12 @@ def main() -> None:
     listener = socket.create_server(("127.0.0.1", 0))
     stub = multiprocessing.Process(target=serve_stub, args=(listener,), daemon=True)
     stub.start()
-    bodies = [{"prompt": prompt} for prompt in generate_prompts(trace, "qwen30")]
-    with closing(Client(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)) as client:
-        figures = latency_figures(replay(client, bodies, due, list(map(str, range(len(due))))), 1, True)
-        drift = np.array(client.json("/arrivals")) - due
+    bodies = [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS} for prompt in generate_prompts(trace, "qwen30")]
+    client, ids = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", 30), list(map(str, range(len(due))))
+    figures = latency_figures(replay(client, bodies, due, ids, len(due)), 1, True)
+    drift = np.array(client.json("/arrivals", list[float])) - due
     stub.terminate()
-    print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures['late_ms']}")
+    print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures.late_ms}")
     behind = 1000 * np.percentile(drift - drift.min(), 99)
     print(f"As the stub saw it, behind the most punctual request: p99 {behind:.1f} ms")
 

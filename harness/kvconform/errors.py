@@ -20,12 +20,23 @@ class UnavailableError(InputError):
 
 
 class EngineError(RuntimeError):
-    """An engine could not be installed or started, or it stopped answering."""
+    """An engine could not be installed or started, or it stopped answering.
+
+    Only the first line is stored. Addresses, paths and whatever a server said go after it.
+    """
 
 
 class CheckFailure(AssertionError):
     """A conformance rule does not hold."""
 
 
+class SetupFailure(RuntimeError):
+    """A server of ours is not what it was started to be. That fails a check, and no deviation excuses it."""
+
+
 class Unsupported(RuntimeError):
     """The user's server cannot support a check. The message gives the reason and the fix."""
+
+
+class Inconclusive(RuntimeError):
+    """Hits differ, and something other than the engine may be the cause. The message gives the fix."""

@@ -1,15 +1,16 @@
 """The command line of `pytest` and `kvconform test`."""
 
 import argparse
-import math
 from typing import Any
 
 import pytest
 
+from kvconform.support import limits
+
 
 def _number_from_zero(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a finite number from 0 up, not {text}")
+    if not 0 <= float(text) <= limits.SECONDS:
+        raise argparse.ArgumentTypeError(f"must be a number from 0 to {limits.SECONDS:,}, not {text}")
     return float(text)
 
 

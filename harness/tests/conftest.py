@@ -1,4 +1,5 @@
 import importlib.util
+import re
 import subprocess
 import sys
 from collections import namedtuple
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from fake_engine import FakeEngine, serving
 from kvconform.cli import main
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.documents import read_json
@@ -45,6 +47,12 @@ class SuiteRun:
         self.status, self.output = done.returncode, done.stdout + done.stderr
         self.record = read_json(record) if record.exists() else None
 
+    @property
+    def verdicts(self):
+        """What the exit status, the banner and the record each say."""
+        banner = re.search(r"= kvconform =+\n(\w+) on ", self.output)
+        return self.status, banner and banner[1], self.record and self.record["verdict"]
+
     def checks(self, outcome):
         assert self.record, self.output
         return {check["check"] for check in self.record["checks"] if check["outcome"] == outcome}
@@ -59,6 +67,26 @@ def run_suite(tmp_path):
         record.unlink(missing_ok=True)
         command = [sys.executable, "-m", "kvconform", "test", "--run-record", record, *map(str, arguments)]
         return SuiteRun(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True), record)
+
+    return run
+
+
+@pytest.fixture
+def gate(qwen, tmp_path, run_suite):
+    """Run the live checks of the cases in tmp_path against a fake."""
+    # A running server cannot be restarted, and does not show its lookup log.
+    reachable = "live and not restart and not lookup_log"
+
+    def run(*arguments, faults=(), log=True, overrides=(), **settings):
+        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, **settings)
+        fake.overrides.update(overrides)
+        with serving(fake) as url:
+            options = ["--vllm-url", f"{url}/v1/", "-k", reachable, "--shrink-budget", 0]
+            options += ["--lmcache", "0.5.7.post1", "--lmcache-url", url] if fake.lmcache else []
+            options += ["--vllm-log", fake.log] if log else []
+            result = run_suite(*options, *arguments)
+        result.fake, result.url = fake, url
+        return result
 
     return run
 

@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +20,9 @@ class FakeEngine:
         self.lmcache, self.caching, self.api_key = lmcache, caching, api_key
         self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
         self.reset()
+        self.overrides = {}
+        """By path, a function from the right answer to the one to give."""
+        self.bodies = []
         log.touch()
 
     def reset(self):
@@ -90,6 +94,8 @@ class FakeEngine:
             "vllm counts no external" not in self.faults
         )
         self.counts["vllm:request_success"] += 1 + ("other traffic" in self.faults)
+        if "evicted by others" in self.faults and isinstance(body["prompt"], str):
+            self.reset()
         usage = {
             "prompt_tokens": len(prompt),
             "completion_tokens": max(output - ("short outputs" in self.faults), 1),
@@ -103,18 +109,26 @@ class FakeEngine:
         page = "".join(
             f"# TYPE {name}_total counter\n{name}_total {self.counts[name]}\n" for name in sorted(names)
         )
-        labels = f'block_size="{BLOCK}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"'
+        stated = BLOCK // 4 if "context parallel" in self.faults else BLOCK
+        labels = f'block_size="{stated}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"'
         page += f"vllm:cache_config_info{{{labels}}} 1\n"
         return page.replace("prefix_cache_hits", "cache_hits") if "renamed metric" in self.faults else page
 
     def answer(self, path, body, name):
         self.calls[path] += 1
+        answer = self.right_answer(path, body, name)
+        return self.overrides[path](answer) if path in self.overrides else answer
+
+    def right_answer(self, path, body, name):
         if path == "/v1/completions":
+            self.bodies.append(body)
             answer = self.complete(body, name)
             events = [{"choices": [{"text": "0"}]}] * 2 + [answer | {"choices": []}]
             stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
             return stream if body["stream"] else answer
         if path == "/reset_prefix_cache":
+            if "busy" in self.faults or ("busy at first" in self.faults and self.calls[path] == 1):
+                return {"success": False}
             if "reset does nothing" not in self.faults:
                 self.reset()
             return {"success": True}
@@ -132,7 +146,7 @@ class FakeEngine:
 
 
 @contextmanager
-def serving(engine):
+def serving(engine, tls=None):
     """The engine on loopback. Yields its URL."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -156,7 +170,8 @@ def serving(engine):
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
-                self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+                for part in answer if isinstance(answer, Iterator) else [answer]:
+                    self.wfile.write((part if isinstance(part, str) else json.dumps(part)).encode())
 
         do_POST = do_GET
 
@@ -167,8 +182,10 @@ def serving(engine):
         request_queue_size = 64
 
     with Server(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -1,22 +1,52 @@
-"""A small run record, to be changed by tests."""
+"""A small run record, as JSON, to be changed by tests."""
 
-from kvconform.engines.client import Reply
-from kvconform.engines.latency import latency_figures
-from kvconform.engines.replay import Timed
-from kvconform.engines.target import Target
-from kvconform.records.record import new_record
+import msgspec
+
+from kvconform.records.record import RunRecord
+from kvconform.records.verdict import judged
+from kvconform.targets.latency import latency_figures
+from kvconform.targets.observation import Reply, Timed
+
+VERSIONS = dict.fromkeys(("kvconform", "python", "transformers", "tokenizers"), "1")
 
 
 def latency(seconds, weightless=True):
     timings = [
         Timed(at, at, at + took, at + took, at + took, Reply(9, 1, 0)) for at, took in enumerate(seconds)
     ]
-    return latency_figures(timings, 1, weightless)
+    return msgspec.to_builtins(latency_figures(timings, 1, weightless))
 
 
-def run_record(name="m-trace-c"):
-    return new_record(Target("0.35.0")) | {
+def check(name, case, outcome="passed", live=True):
+    return {
+        "check": name,
+        "case": case,
+        "outcome": outcome,
+        "message": "",
+        "live": live,
+        "compares_hits": live,
+    }
+
+
+def geometry(block_size=16, num_blocks=400):
+    sizes = {"block_size": block_size, "num_blocks": num_blocks, "max_model_len": 1024}
+    return sizes | {"prefix_caching": True, "num_chunks": None, "chunk_size": None}
+
+
+def run_record(*names):
+    names = names or ["m-trace-c"]
+    return {
+        "schema": "kvconform-run-v2",
+        "started_at": "2026-01-01T00:00:00+00:00",
+        "verdict": "PASSED",
         "complete": True,
+        "versions": VERSIONS | {"vllm": "0.35.0", "lmcache": None},
+        "target": "wheel",
+        "engine_packages": {},
+        "machine": "one",
+        "notes": [],
+        "gaps": [],
+        "other_failures": [],
         "models": {
             "m": {"fingerprint": "a" * 64, "behaviours": {"default_block_size": 16, "reset_reply": None}}
         },
@@ -24,9 +54,15 @@ def run_record(name="m-trace-c"):
             name: {
                 "model": "m",
                 "dataset": {"requests": 3, "dropped": 0, "prompt_tokens": 200, "sha256": "b" * 64},
+                "geometry": geometry(),
                 "hits": {"expected": [0, 32, 48], "observed": [0, 32, 48]},
                 "latency": latency([0.1] * 16),
             }
+            for name in names
         },
-        "checks": [{"check": "test_x", "case": name, "outcome": "passed", "message": ""}],
+        "checks": [check(test, name) for name in names for test in ("test_x", "test_y")],
     }
+
+
+def typed(document):
+    return judged(msgspec.convert(document, RunRecord))

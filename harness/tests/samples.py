@@ -1,16 +1,17 @@
 """Small inputs that several tests use."""
 
 import json
+import re
 from pathlib import Path
 
-from kvconform.support.places import FIXTURES
+from kvconform.support.places import CHECKS, FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Request, build_trace
 
 CHECKOUT = Path(__file__).parents[2]
-TRICKY = FIXTURES / "tricky"
-RECORDED = FIXTURES / "recorded"
-CHURN = RECORDED / "vllm" / "churn.jsonl"
+TRICKY = Path(__file__).with_name("data") / "tricky"
+RECORDED = Path(__file__).with_name("data") / "recorded"
+CHURN = FIXTURES / "recorded" / "vllm" / "churn.jsonl"
 CHAT = {"kind": "trace", "source": {"generator": "chat", "sessions": 3}}
 FIXED = {"kind": "fixed", "input_tokens": 40, "output_tokens": 4, "requests": 5, "per_gpu_rate": 100}
 
@@ -20,6 +21,11 @@ def write_case(folder, name, spec, **more):
     path.parent.mkdir(exist_ok=True)
     path.write_text(yaml_text({"model": "qwen30"} | spec | more))
     return path
+
+
+def check_names():
+    sources = "".join(path.read_text() for path in CHECKS.glob("test_*.py"))
+    return re.findall(r"^def (test_\w+)", sources, re.MULTILINE)
 
 
 def write_rows(path, rows):

@@ -12,9 +12,9 @@ from uv import find_uv_bin
 
 import kvconform
 from kvconform.options import OPTIONS
-from kvconform.plugin.deviations import check_names, load_deviations
+from kvconform.plugin.deviations import load_deviations
 from kvconform.support.yaml_files import read_yaml, yaml_text
-from samples import CHECKOUT, CHURN, RECORDED
+from samples import CHECKOUT, CHURN, RECORDED, check_names
 
 DOCS = CHECKOUT / "docs"
 
@@ -143,7 +143,7 @@ def test_the_manual_names_every_check_option_and_public_name():
 
 def test_imports_point_one_way():
     layers = (
-        "errors options bootstrap support traces models estimates prompts datasets cases engines "
+        "errors options bootstrap support traces models estimates prompts datasets cases targets "
         "records reports checks plugin cli"
     )
     rank = {name: place for place, name in enumerate(layers.split())} | {"weightless": -1}

@@ -8,13 +8,14 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from kvconform import InputError
-from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.keys import FixedKeys
+from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.errors import UnavailableError
 from kvconform.support.documents import read_json
 from kvconform.support.places import SCHEMAS
-from samples import CHAT, CHURN, FIXED, TRICKY, contents, write_case
+from samples import CHAT, CHURN, TRICKY, contents, write_case
 
 TYPED = "model: qwen30\nkind: fixed\ninput_tokens: 40\noutput_tokens: 4\nrequests: 5\nper_gpu_rate: 100\n"
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}1]\n" for n in range(1, 12))
@@ -39,7 +40,7 @@ def test_a_matrix_gives_ids_in_one_order_whatever_the_files(tmp_path):
         ]
     )
     assert [case.id for case in cases] == [f"qwen30-trace-chat-block32-cachingoff-tp{tp}" for tp in (1, 2)]
-    assert (cases[1].tp, cases[1].engine.block_size, cases[1].engine.prefix_caching) == (2, 32, False)
+    assert (cases[1].tp, cases[1].deployment.block_size, cases[1].deployment.prefix_caching) == (2, 32, False)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,8 @@ def test_a_matrix_gives_ids_in_one_order_whatever_the_files(tmp_path):
 )
 def test_a_case_file_as_people_save_it(tmp_path, text):
     (tmp_path / "c.yaml").write_bytes(text.encode())
-    assert load_cases([tmp_path])[0].spec == {"model": "qwen30", "engine": {}} | FIXED
+    (case,) = load_cases([tmp_path])
+    assert (case.profile.name, case.requests) == ("qwen30", FixedKeys(40, 4, 5, 100))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,20 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from records import latency, run_record
-from samples import RECORDED
+from kvconform.errors import InputError
+from kvconform.records.compare import compare
+from records import check, geometry, latency, run_record, typed
+from samples import RECORDED, TRICKY
 
 CASE = ("cases", "m-trace-c")
-OBSERVED, OUTCOME = (*CASE, "hits", "observed"), ("checks", 0, "outcome")
+HITS, OUTCOME = (*CASE, "hits"), ("checks", 0, "outcome")
+
+
+def hits(*tokens):
+    return {"expected": tokens, "observed": tokens}
 
 
 @pytest.fixture
@@ -42,13 +50,15 @@ def test_a_record_compared_with_itself_passes(compare_with):
             "default_block_size",
             "16 -> not observed",
         ),
-        (OBSERVED, [0, 16, 96], "hits:m-trace-c", "48 tokens gained, 16 lost; first at request 1 (32 -> 16)"),
-        (CASE, {"model": "m"}, "hits:m-trace-c", "no longer measured"),
+        (HITS, hits(0, 16, 96), "hits:m-trace-c", "48 tokens gained, 16 lost; first at request 1 (32 -> 16)"),
+        ((*CASE, "dataset"), None, "dataset:m-trace-c", "no longer recorded"),
+        ((*CASE, "geometry"), geometry(num_blocks=200), "geometry:m-trace-c", "num_blocks 400 -> 200"),
+        ((*CASE, "geometry"), geometry(32, 200), "geometry:m-trace-c", "block_size 16 -> 32"),
         (OUTCOME, "failed", "test_x[m-trace-c]", "passed -> failed"),
         (OUTCOME, "skipped", "test_x[m-trace-c]", "passed -> skipped"),
         (
             ("checks",),
-            [{"check": "test_y", "case": "m-trace-c", "outcome": "passed", "message": ""}],
+            [check("test_y", "m-trace-c")],
             "test_x[m-trace-c]",
             "passed -> not run",
         ),
@@ -65,7 +75,7 @@ def test_a_change_blocks_until_it_is_accepted_by_name(compare_with, path, value,
 
 
 def test_gains_are_told_and_do_not_block(compare_with):
-    status, out, _ = compare_with({OBSERVED: [0, 32, 64]})
+    status, out, _ = compare_with({HITS: hits(0, 32, 64)})
     assert (status, "16 tokens gained, 0 lost" in out) == (0, True)
 
 
@@ -96,10 +106,11 @@ def test_latency_is_told_beyond_the_noise_and_between_like_runs(compare_with, ch
     [
         ({("cases", "m-trace-d"): {"model": "m"}}, "different cases: only the new run has m-trace-d"),
         ({("models", "n"): {}}, "different models"),
-        ({("complete",): False}, "the new run was cut short"),
+        ({("schema",): None}, "not a run record"),
+        ({("cases",): []}, "$.cases"),
         ({("target",): "none"}, "only one of the runs had an engine"),
         ({("schema",): "kvconform-run-v9"}, "A newer one may read it"),
-        ({OBSERVED: [0]}, "not equally long"),
+        ({(*HITS, "observed"): [0]}, "not equally long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -126,3 +137,110 @@ def test_stored_records_of_two_real_releases_show_their_six_known_changes(cli):
         "reset_reply",
         "counters_recount_waiting",
     ]
+
+
+def test_a_new_default_block_size_blocks_once_and_not_for_each_case_that_follows_it(compare_with):
+    changes = {
+        ("models", "m", "behaviours", "default_block_size"): 64,
+        (*CASE, "geometry"): geometry(64, 100),
+    }
+    assert [compare_with(changes, *more).status for more in ([], ["--accept", "default_block_size"])] == [
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({("complete",): False}, "The new run: The run was cut short"),
+        ({OUTCOME: "error"}, "The new run: m-trace-c: error"),
+        ({HITS: None}, "m-trace-c: no hits were recorded"),
+        (
+            {(*HITS, "observed"): [0, 32, 64]},
+            "m-trace-c: hits differ from the estimate, and no check has judged",
+        ),
+    ],
+    ids=["cut short", "errored", "no hits", "unexplained"],
+)
+def test_a_comparison_without_evidence_is_inconclusive_whatever_is_accepted(
+    compare_with, tmp_path, changes, cause
+):
+    accept = ("--accept", "hits:m-trace-c", "test_x[m-trace-c]", "--markdown", tmp_path / "out.md")
+    status, out, _ = compare_with(changes, *accept)
+    assert (status, out.startswith("INCONCLUSIVE"), cause in out) == (2, True, True), out
+    assert (tmp_path / "out.md").read_text().startswith("## INCONCLUSIVE")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "told"),
+    [
+        ("ok", "ok", 0, ["OK"]),
+        ("errored", "ok", 2, ["INCONCLUSIVE", "The old run", "answered 500"]),
+        ("ok", "errored", 2, ["INCONCLUSIVE", "The new run", "answered 500"]),
+        ("errored", "errored", 2, ["INCONCLUSIVE"]),
+        ("tiers-old", "tiers-new", 1, ["in vLLM's own cache: ", "in LMCache: no longer measured"]),
+    ],
+)
+def test_the_reported_records(cli, old, new, status, told):
+    result = cli("compare", *(TRICKY / f"records/{name}.json" for name in (old, new)))
+    assert (result.status, [words for words in told if words not in result.out]) == (status, []), result.out
+
+
+def skipping(record, name):
+    del record["cases"][name]
+    for one in record["checks"]:
+        one |= {"outcome": "skipped", "message": "It is absent."} if one["case"] == name else {}
+    return record
+
+
+@pytest.mark.parametrize("target", ["wheel", "none"])
+def test_a_skipped_case_is_only_named_but_two_runs_that_skipped_all_are_inconclusive(target):
+    some, every = (typed(skipping(run_record(*names), "a") | {"target": target}) for names in ("ab", "a"))
+    assert (compare(some, some, []).verdict, compare(some, some, []).not_covered) == (
+        "OK",
+        {"a": "It is absent."},
+    )
+    assert compare(every, every, []).verdict == "INCONCLUSIVE"
+
+
+def test_a_case_that_only_the_old_run_could_measure_blocks():
+    assert compare(typed(run_record(*"ab")), typed(skipping(run_record(*"ab"), "a")), []).verdict == "BLOCKED"
+
+
+@st.composite
+def damaged_records(draw):
+    record = run_record(*"abc")
+    for name, damage in draw(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 9)), max_size=4)):
+        case, checks = record["cases"].get(name, {}), [one for one in record["checks"] if one["case"] == name]
+        if damage < 3:
+            case.pop(("hits", "dataset", "geometry")[damage], None)
+        elif damage == 3:
+            record["cases"].pop(name, None)
+        elif damage == 4 and case:
+            case["hits"] = hits()
+        elif damage == 5 and case:
+            skipping(record, name)
+        elif damage == 6:
+            record["checks"] = [
+                one for one in record["checks"] if one not in checks[: draw(st.integers(1, 2))]
+            ]
+        elif checks:
+            draw(st.sampled_from(checks))["outcome"] = draw(st.sampled_from(["error", "failed", "skipped"]))
+    return typed(record)
+
+
+@given(damaged_records(), damaged_records(), st.booleans())
+def test_compare_never_says_ok_about_a_case_that_was_not_measured_on_both_sides(old, new, same):
+    new = old if same else new
+    try:
+        everything = [change.name for change in compare(old, new, []).changes]
+        comparison = compare(old, new, everything)
+    except InputError:
+        assert old.case_ids != new.case_ids
+        return
+    if comparison.verdict == "OK":
+        covered = (old.case_ids | new.case_ids) - set(comparison.not_covered)
+        assert covered
+        assert all(side.cases[name].hits.observed for side in (old, new) for name in covered)
+        assert not any(one.outcome == "error" for side in (old, new) for one in side.checks)

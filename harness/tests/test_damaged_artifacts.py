@@ -7,15 +7,14 @@ from dataclasses import replace
 
 import pytest
 
-from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import DATASET, MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, CaseFolder
+from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.workload import load_workload
-from kvconform.errors import CheckFailure
+from kvconform.errors import SetupFailure
 from kvconform.plugin.case_fixtures import encode_folder
-from kvconform.plugin.deviations import check_names
-from samples import CHAT, CHURN, FIXED, write_case, write_rows
+from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
 from test_wrong_engines import CAUGHT
 
 TRACE = CHAT | {"dataset": "dynamo", "expect": {"dropped": 0}}
@@ -199,18 +198,19 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
 
     def run_check(workload):
         given = {
-            "case": loaded,
-            "folder": CaseFolder(root),
-            "workload": workload,
-            "tokenizer": qwen,
-            "trace_access": TraceAccess(),
+            "kv_case": loaded,
+            "kv_folder": CaseFolder(root),
+            "kv_workload": workload,
+            "kv_trace": workload.trace,
+            "kv_tokenizer": qwen,
+            "kv_trace_access": TraceAccess(),
             "tmp_path": tmp_path / "again",
-            "scheduler_log": (root / LOG, "0.35.0"),
-            "assumed_rules": None,
+            "kv_scheduler_log": (root / LOG, "0.35.0"),
+            "kv_assumed_rules": None,
         }
         check(
             *(
-                given[key] if key in given else encode_folder(given["folder"], qwen)
+                given[key] if key in given else encode_folder(given["kv_folder"], qwen)
                 for key in inspect.signature(check).parameters
             )
         )
@@ -218,7 +218,7 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
     run_check(sound)
     if damage:
         damage(root)
-    with pytest.raises(CheckFailure, match=cause):
+    with pytest.raises((AssertionError, SetupFailure), match=cause):
         run_check(sound if damage else replace(sound, dropped=1))
 
 

@@ -22,7 +22,7 @@ def per_request(result):
 
 @pytest.mark.parametrize("version", ["0.22.1", "0.35.0"])
 def test_vllm_estimate_equals_the_recording(cli, version):
-    recorded = json.loads(CHURN.with_name(f"churn.cached_tokens.{version}.json").read_text())
+    recorded = json.loads((RECORDED / f"vllm/churn.cached_tokens.{version}.json").read_text())
     geometry = ("--trace-block-size", 16, "--block-size", 16, "--num-blocks", 200)
     assert len(recorded) == 600
     assert per_request(cli("estimate", "-i", CHURN, *geometry, "--vllm", version, "--json")) == recorded

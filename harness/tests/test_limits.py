@@ -8,8 +8,8 @@ import pytest
 
 import families
 from kvconform import InputError, load_trace
-from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.models import tokenizer as tokenizers
 from kvconform.support import limits

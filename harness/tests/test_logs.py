@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from kvconform.engines.logs import parse_log
-from samples import RECORDED
+from kvconform.targets.logs import parse_log
+from samples import CHURN, RECORDED
 
 SERVER = (
     "LMCache INFO: Prefetch request completed (L1+L2): {}/5 retained keys (2 L1, "
@@ -72,6 +72,6 @@ def test_both_forms_of_second_tier_lines_are_read_and_never_added(cli, tmp_path)
 def test_a_log_without_such_lines_and_an_estimate_without_its_key_are_errors(cli, tmp_path):
     (tmp_path / "log").write_text("[]")
     assert cli("summarize-log", tmp_path / "log")[:2] == (2, "")
-    assert cli("summarize-log", RECORDED / "vllm/churn.0.35.0.log", "--summary-json", tmp_path / "log")[
+    assert cli("summarize-log", CHURN.with_name("churn.0.35.0.log"), "--summary-json", tmp_path / "log")[
         :2
     ] == (2, "")

@@ -39,12 +39,12 @@ def test_workers_materialize_each_case_once_and_reach_the_same_results(run_suite
     write_case(tmp_path, "fixed", FIXED)
     alone = run_suite()
     (tmp_path / "counting.py").write_text(
-        "from kvconform.plugin import case_fixtures as fixtures\n"
-        "real = fixtures.materialize_case\n"
+        "from kvconform.plugin import suite\n"
+        "real = suite.materialize_case\n"
         "def counted(case, *rest):\n"
         "    with open('made.txt', 'a') as file: print(case.id, file=file)\n"
         "    return real(case, *rest)\n"
-        "fixtures.materialize_case = counted\n"
+        "suite.materialize_case = counted\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     spread = run_suite("-n", 2, "-p", "counting")

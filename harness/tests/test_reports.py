@@ -8,7 +8,7 @@ from playwright.sync_api import sync_playwright
 from kvconform.reports.page import html
 from kvconform.reports.run import run_report
 from kvconform.reports.text import markdown, terminal_lines
-from records import run_record
+from records import run_record, typed
 from samples import CHURN
 
 NAME = "<img src=x onerror=document.title='ran'> | **b** [a](b) $\\x$ \x1b[2J"
@@ -38,7 +38,7 @@ def test_a_page_leads_with_its_verdict_draws_its_charts_and_keeps_names_as_text(
 ):
     path = tmp_path / "page.html"
     if kind == "run":
-        path.write_text(html(run_report(failing_record())))
+        path.write_text(html(run_report(typed(failing_record()))))
     elif kind == "compare":
         for name, record in (("old", run_record(NAME)), ("new", failing_record())):
             (tmp_path / name).write_text(json.dumps(record))
@@ -56,14 +56,14 @@ def test_a_page_leads_with_its_verdict_draws_its_charts_and_keeps_names_as_text(
 
 
 def test_markdown_keeps_names_as_text():
-    page = MarkdownIt("commonmark").enable("table").render(markdown(run_report(failing_record())))
-    assert page.startswith("<h2>FAILED on vLLM 0.35.0: 1 failed</h2>")
+    page = MarkdownIt("commonmark").enable("table").render(markdown(run_report(typed(failing_record()))))
+    assert page.startswith("<h2>FAILED on vLLM 0.35.0: 1 failed, 1 passed</h2>")
     assert "<td>&lt;img src=x onerror=document.title='ran'&gt; | **b** [a](b) $\\x$" in page
     assert not any(tag in page for tag in ("<img", "<strong", "<a "))
 
 
 def test_the_terminal_gets_no_control_characters_and_weightless_times_are_labelled():
-    text = "\n".join(terminal_lines(run_report(failing_record())))
+    text = "\n".join(terminal_lines(run_report(typed(failing_record()))))
     assert ("\x1b" in text, "2 of 3" in text, "p50/p90/p99: engine overhead (no weights)" in text) == (
         False,
         True,

@@ -5,23 +5,34 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from fake_engine import FakeEngine, serving
 from kvconform import InputError
-from kvconform.engines import environments, pool
-from kvconform.engines.client import Reply, base_url
-from kvconform.engines.latency import budget_problems, latency_figures
-from kvconform.engines.metrics import Metrics
-from kvconform.engines.process import ServerProcess, wait_until
-from kvconform.engines.replay import Timed
-from kvconform.engines.setup import refuse_misrepresented
+from kvconform.cases.loading import load_cases
+from kvconform.checks import test_latency as latency_checks
 from kvconform.errors import EngineError
 from kvconform.models.profiles import load_profile
+from kvconform.support.waiting import wait_until
+from kvconform.targets import pool
+from kvconform.targets.ahead import PassesAhead
+from kvconform.targets.choice import choose
+from kvconform.targets.http import base_url
+from kvconform.targets.latency import Replay, latency_figures
+from kvconform.targets.metrics import Metrics
+from kvconform.targets.observation import Reply, Timed
+from kvconform.targets.probes import probe_body
+from kvconform.targets.processes import environments
+from kvconform.targets.processes.forks import WarmParent
+from kvconform.targets.processes.server import SupervisedProcess
+from kvconform.targets.vllm.connect import connect
+from kvconform.targets.vllm.setup import refuse_misrepresented
+from samples import FIXED, write_case
 
 # A server and a child of it, both deaf to SIGTERM.
 STUBBORN = (
@@ -31,7 +42,7 @@ STUBBORN = (
 
 
 def start(tmp_path, code, **more):
-    return ServerProcess("the server", [sys.executable, "-c", code], os.environ, tmp_path / "log", **more)
+    return SupervisedProcess("the server", [sys.executable, "-c", code], os.environ, tmp_path / "log", **more)
 
 
 def pids_in(log):
@@ -55,9 +66,10 @@ def test_stopping_ends_the_whole_group(tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_server_does_not_outlive_its_starter(tmp_path, how):
     code = (
-        "import os, pathlib, signal, sys, time; from kvconform.engines.process import ServerProcess\n"
+        "import os, pathlib, signal, sys, time\n"
+        "from kvconform.targets.processes.server import SupervisedProcess\n"
         "signal.signal(2, signal.default_int_handler)\n"
-        f"server = ServerProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, "
+        f"server = SupervisedProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, "
         "pathlib.Path('log').absolute())\n"
         "time.sleep(99)"
     )
@@ -90,6 +102,67 @@ def test_a_failed_start_gives_the_end_of_the_log_and_the_cause_above_it(tmp_path
     server.stop()
 
 
+def test_a_worker_that_dies_at_start_is_told_though_its_server_hangs_on(tmp_path):
+    server = start(tmp_path, "import time; print('WorkerProc failed to start.', flush=True); time.sleep(99)")
+    with pytest.raises(EngineError, match=r"(?s)died at start, in its worker.*WorkerProc"):
+        server.wait_ready(lambda: False, 90)
+    server.stop()
+
+
+FORKING = (
+    "import sys; from kvconform.weightless import forks\n"
+    "if job := forks.serve(int(sys.argv[1]), id): exec(job['code'])"
+)
+
+
+def job(code):
+    return {"code": code, "environment": {"GIVEN": "3"}, "grace_s": 0.1}
+
+
+def warm_parent(tmp_path, code=FORKING):
+    return WarmParent([sys.executable, "-c", code], os.environ, tmp_path / "parent.log")
+
+
+def test_forks_get_their_own_log_variables_and_status_and_stop_apart(tmp_path):
+    parent = warm_parent(tmp_path)
+    stubborn = parent.fork("one", job(STUBBORN), tmp_path / "one.log")
+    failing = parent.fork(
+        "two", job("import os; print('why'); exit(int(os.environ['GIVEN']))"), tmp_path / "two.log"
+    )
+    with pytest.raises(EngineError, match=r"(?s)two died at start, with status 3.*\nwhy$"):
+        failing.wait_ready(lambda: False, 60)
+    failing.stop()
+    pids = pids_in(stubborn.log)
+    assert (stubborn.status(), any(map(is_gone, pids))) == (None, False)
+    stubborn.stop()
+    assert wait_until(lambda: all(map(is_gone, pids)), 30)
+    parent.stop()
+
+
+def test_a_parent_that_cannot_import_gives_its_own_log(tmp_path):
+    parent = warm_parent(tmp_path, "import absent_module")
+    for name in ("queued", "late"):
+        with pytest.raises(EngineError, match=r"(?s)died at start.*absent_module"):
+            parent.fork(name, job(""), tmp_path / f"{name}.log").wait_ready(lambda: False, 60)
+    parent.stop()
+
+
+@pytest.mark.parametrize("killed", ["starter", "parent"])
+def test_a_fork_outlives_neither_its_starter_nor_its_parent(tmp_path, killed):
+    code = (
+        "import os, pathlib, sys, time; from kvconform.targets.processes.forks import WarmParent\n"
+        f"parent = WarmParent([sys.executable, '-c', {FORKING!r}], os.environ, pathlib.Path.cwd() / 'p')\n"
+        f"server = parent.fork('s', {job(STUBBORN)!r}, pathlib.Path('log').absolute()); time.sleep(99)"
+    )
+    with psutil.Popen([sys.executable, "-c", code], cwd=tmp_path) as starter:
+        pids_in(tmp_path / "log")
+        (supervisor,) = starter.children()
+        pids = [one.pid for one in starter.children(recursive=True)]
+        (starter if killed == "starter" else supervisor.children()[0]).kill()
+        assert wait_until(lambda: all(map(is_gone, pids)), 30)
+        starter.kill()
+
+
 def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
     events = []
     monkeypatch.setattr(pool, "_MOST_AT_ONCE", 2)
@@ -105,12 +178,12 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
         yield ready
         events.append(f"-{name}")
 
-    engines = pool.EnginePool(starter, "abcd")
-    assert [engines.engine("a"), engines.engine("a")] == ["a", "a"]
-    for message in ("died\nits log$", "died$"):
-        with pytest.raises(EngineError, match=message):
-            engines.engine("b")
-    assert [engines.engine("c"), engines.engine("d")] == ["c", "d"]
+    engines = pool.TargetPool(starter, "abcd")
+    assert [engines.target("a"), engines.target("a")] == ["a", "a"]
+    for _ in range(2):
+        with pytest.raises(EngineError, match="died"):
+            engines.target("b")
+    assert [engines.target("c"), engines.target("d")] == ["c", "d"]
     engines.close()
     assert " ".join(events) == "+a +b -b -a +c +d -c -d"
 
@@ -153,7 +226,7 @@ def test_environments_are_installed_once_listed_and_removed(cli, fake_uv):
     assert environments.install("0.35.0") == environments.install("v0.35.0")
     assert fake_uv.read_text().split() == ["venv", "pip"]
     with pytest.raises(
-        EngineError, match=r"vllm==0\.35\.0 with lmcache==1: error: No solution: needs api>=2"
+        EngineError, match=r"vllm==0\.35\.0 with lmcache==1\nerror: No solution: needs api>=2"
     ):
         environments.install("0.35.0", "1")
     assert cli("engines", "list").out == "vllm-0.35.0  0.0 GB\n"
@@ -191,9 +264,28 @@ def test_urls_as_people_write_them():
 def test_latency_figures_and_a_late_client_fails_any_budget(late, fell_behind):
     timings = [Timed(at - late, at, at + 0.1, at + 0.5, at + 1, Reply(9, 5, 0)) for at in (1, 2)]
     figures = latency_figures(timings, 1, False)
-    assert [figures[name]["p99"] for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
-    assert (figures["requests_per_s"], figures["output_tokens_per_s"]) == (1, 5)
-    assert (
-        any("fell behind" in problem for problem in budget_problems(figures, {"e2e_ms": {"p99": 9999}}))
-        == fell_behind
-    )
+    assert [figures.percentiles(name).p99 for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
+    assert (figures.requests_per_s, figures.output_tokens_per_s) == (1, 5)
+    case = SimpleNamespace(id="c", latency=SimpleNamespace(budgets={"e2e_ms": {"p99": 9999}}))
+    with pytest.raises(AssertionError, match="fell behind") if fell_behind else nullcontext():
+        latency_checks.test_latency_is_within_budget(
+            case, Replay(SimpleNamespace(had_other_traffic=False), figures)
+        )
+
+
+def test_a_pass_sent_ahead_waits_while_times_are_measured_and_one_not_begun_is_left_to_the_caller(
+    qwen, tmp_path
+):
+    fake = FakeEngine(qwen, tmp_path / "fake.log")
+    first, second = (load_cases([write_case(tmp_path, name, FIXED)])[0] for name in "ab")
+    with serving(fake) as url:
+        target = connect(choose(None, None, url, None, None, 30), first.profile, 30)
+        ahead, sent_before = PassesAhead(lambda _: nullcontext(lambda: target)), len(fake.bodies)
+        with ahead.paused():
+            for case in (first, second):
+                ahead.add(case, [probe_body(33)] * 2)
+            assert ahead.take(second) is None
+            assert not wait_until(lambda: len(fake.bodies) > sent_before, 0.3)
+        assert wait_until(lambda: len(fake.bodies) > sent_before, 30)
+        assert (ahead.take(first).per_request, len(fake.bodies)) == ([0, 32], sent_before + 2)
+    ahead.stop()

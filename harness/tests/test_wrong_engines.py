@@ -6,17 +6,17 @@ from dataclasses import replace
 import pytest
 
 from fake_engine import LONG_OUTPUT, FakeEngine, serving
-from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import text_bodies
 from kvconform.cases.workload import load_workload
 from kvconform.checks import test_lmcache as second_tier
 from kvconform.checks import test_server as server_checks
-from kvconform.engines.probes import observe_behaviours
-from kvconform.engines.runs import run_in_turn
-from kvconform.engines.target import connect, resolve_target
-from kvconform.errors import CheckFailure
 from kvconform.support.documents import schema_problem
+from kvconform.targets.choice import choose
+from kvconform.targets.passes import send_in_turn
+from kvconform.targets.probes import observe_behaviours
+from kvconform.targets.vllm.connect import connect
 from samples import CHAT, FIXED, trace_of, write_case
 
 CHURN = {"kind": "trace", "source": {"generator": "churn", "requests": 60, "documents": 4, "blocks": 14}}
@@ -33,41 +33,47 @@ TIERS["source"] = {
         {"input_length": 530, "output_length": 2, "hash_ids": [name] * 3} for name in (1, 1, 2, 1, 2)
     ],
 }
-# A running server cannot be restarted, and does not show its lookup log.
-REACHABLE = "live and not restart and not lookup_log"
 
+HITS, BOUNDS = "test_hits_equal_the_estimate", "test_concurrent_hits_stay_within_bounds"
+RATE, REPEAT = "test_hit_rate_is_at_least_the_minimum", "test_usage_reports_a_repeat"
+SALTS, RESET = "test_salts_isolate", "test_reset_empties_the_cache"
+COUNTERS = {"test_counters_agree_with_usage", "test_counters_count_each_request_once"}
+LOGS = {"test_log_agrees_with_usage", "test_usage_counts_only_first_starts"}
+LENGTHS = {"test_token_counts_equal_the_case", "test_preempted_requests_complete", "test_replay_completes"}
+EXTERNAL, CACHED = "test_external_hits_equal_the_estimate", "test_cached_tokens_equal_the_estimate"
+
+# Each fault, with all the checks that it fails. Every other check must stay quiet.
 FAULTS = {
-    "null details": {"test_usage_reports_a_repeat", "test_hits_equal_the_estimate"},
-    "cold prompt cached": {
-        "test_nothing_hits",
-        "test_usage_reports_a_repeat",
-        "test_hits_equal_the_estimate",
-    },
+    "cold prompt cached": {"test_nothing_hits", REPEAT, HITS, BOUNDS, SALTS, RESET},
     "preemption inflates hits": {
-        "test_concurrent_hits_stay_within_bounds",
+        BOUNDS,
+        "test_counters_count_each_request_once",
         "test_usage_counts_only_first_starts",
     },
     "counters count retries": {"test_counters_count_each_request_once"},
-    "one block short": {"test_hits_equal_the_estimate"},
-    "no hits": {"test_hits_equal_the_estimate", "test_concurrent_hits_stay_within_bounds"},
-    "ignored salt": {"test_salts_isolate"},
-    "added bos": {"test_server_tokenizes_as_we_do", "test_token_counts_equal_the_case"},
-    "fifo eviction": {"test_hits_equal_the_estimate"},
-    "short outputs": {
+    "one block short": {HITS, BOUNDS, REPEAT},
+    "no hits": {HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
+    "ignored salt": {SALTS, "test_nothing_hits", HITS, BOUNDS},
+    "added bos": {
+        "test_server_tokenizes_as_we_do",
+        HITS,
+        BOUNDS,
         "test_token_counts_equal_the_case",
         "test_preempted_requests_complete",
-        "test_replay_completes",
     },
-    "renamed metric": {"test_counters_agree_with_usage"},
-    "log disagrees": {"test_log_agrees_with_usage"},
-    "reset does nothing": {"test_reset_empties_the_cache"},
+    "fifo eviction": {HITS},
+    "short outputs": LENGTHS,
+    "renamed metric": COUNTERS,
+    "log disagrees": LOGS,
+    "reset does nothing": {RESET},
     "slow": {"test_latency_is_within_budget"},
 }
 TIER_FAULTS = {
-    "no external hits": {"test_external_hits_equal_the_estimate", "test_cached_tokens_equal_the_estimate"},
+    "no external hits": {EXTERNAL, CACHED, "test_salts_isolate_in_lmcache"},
     "local counted as external": {
         "test_local_hits_equal_the_estimate",
-        "test_external_hits_equal_the_estimate",
+        EXTERNAL,
+        "test_lmcache_counters_agree_with_its_hits",
     },
     "corrupted kv": {"test_loaded_kv_is_the_stored_kv"},
     "ignored salt": {"test_salts_isolate_in_lmcache"},
@@ -83,28 +89,8 @@ CALLED_DIRECTLY = {
 CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values())
 
 
-@pytest.fixture
-def gate(qwen, tmp_path, run_suite):
-    """Run the live checks of the cases in tmp_path against a fake."""
-
-    def run(*arguments, faults=(), log=True, **settings):
-        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, **settings)
-        with serving(fake) as url:
-            more = ["--lmcache", "0.5.7.post1", "--lmcache-url", url] * fake.lmcache + [
-                "--vllm-log",
-                fake.log,
-            ] * log
-            result = run_suite(
-                "--vllm-url", f"{url}/v1/", "-k", REACHABLE, "--shrink-budget", 0, *more, *arguments
-            )
-        result.fake = fake
-        return result
-
-    return run
-
-
 def write_cases(folder, **fixed):
-    write_case(folder, "churn", CHURN)
+    write_case(folder, "churn", CHURN, expect={"min_hit_rate": 0.1})
     write_case(folder, "crowd", CROWD)
     write_case(folder, "short", FIXED, **fixed)
 
@@ -126,7 +112,7 @@ def test_a_right_engine_passes_every_check(gate, tmp_path, workers):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_engine_is_caught(gate, tmp_path, fault):
     write_cases(tmp_path, **({"latency": {"budgets": {"ttft_ms": {"p50": 40}}}} if fault == "slow" else {}))
-    result = gate("--no-skips", "--allow-reset", "-k", " or ".join(FAULTS[fault]), faults=[fault])
+    result = gate("--no-skips", "--allow-reset", faults=[fault])
     assert (result.status, result.checks("failed"), result.checks("error")) == (1, FAULTS[fault], set()), (
         result.output
     )
@@ -137,7 +123,7 @@ def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
     write_case(tmp_path, "tiers", TIERS)
     result = gate(faults=[fault], lmcache=True)
     assert result.status == int(bool(fault)), result.output
-    assert result.checks("failed") >= TIER_FAULTS.get(fault, set())
+    assert result.checks("failed") == TIER_FAULTS.get(fault, set())
     assert fault or result.checks("passed") >= set().union(*TIER_FAULTS.values())
     assert result.record["cases"]["qwen30-trace-tiers"]["external_hits"]["expected"] == [0, 512, 0, 512, 512]
 
@@ -148,7 +134,7 @@ def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
         ("forgets", "restart", "after the restart LMCache found 0, expected 512"),
         ("unchained log", "log", "request 1 in the log: 530 tokens, sharing 1 chunks"),
         ("unchained log", "dataset", "the replay reused 256, expected 512"),
-        ("no hits", "behaviours", "freeing_rule could not be observed"),
+        ("no hits", "behaviours", "freeing_rule and last_token_rule could not be observed"),
     ],
 )
 def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call, cause):
@@ -163,17 +149,17 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
         tiers = call != "behaviours"
         fake = FakeEngine(qwen, tmp_path / "fake.log", [fault] * faulty, lmcache=tiers, caching=not tiers)
         with serving(fake) as url:
-            target = resolve_target(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
+            choice = choose(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
             restart = fake.chunks.clear if faulty else fake.reset
-            ours = replace(
-                connect(target, loaded.profile, None, fake.log, True, 30), ours=True, restart_vllm=restart
-            )
+            ours = connect(choice, loaded.profile, 30, log=fake.log, may_reset=True)
+            as_ours = [replace(tier, is_ours=True) for tier in ours.tiers]
+            ours = replace(ours, is_ours=True, start_anew=restart, tiers=as_ours)
             logged = unchained if faulty else sound
             {
                 "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(loaded, sound, sent, ours),
                 "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
                 "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
-                    loaded, sound, ours, run_in_turn(ours, sent), logged, qwen, tmp_path
+                    loaded, sound, ours, send_in_turn(ours, sent), logged, qwen, tmp_path
                 ),
                 "behaviours": lambda: server_checks.test_behaviours_are_observed(
                     ours, observe_behaviours(ours)
@@ -181,7 +167,7 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
             }[call]()
 
     run_check(faulty=False)
-    with pytest.raises(CheckFailure, match=cause):
+    with pytest.raises(AssertionError, match=cause):
         run_check(faulty=True)
 
 
@@ -200,11 +186,9 @@ def test_a_mismatch_names_the_rule_that_fits_and_shrinks_to_a_case_that_fails_al
 def test_what_a_server_cannot_support_is_skipped_with_the_fix_and_it_is_never_reset(gate, tmp_path):
     write_case(tmp_path, "chat", CHAT)
     write_case(tmp_path, "other", CHAT, engine={"block_size": 32})
-    result = gate(faults=["null details", "other traffic"], log=False)
+    result = gate(faults=["other traffic"], log=False)
     assert (result.status, result.fake.calls["/reset_prefix_cache"]) == (0, 0), result.output
-    assert "test_hits_equal_the_estimate" not in result.checks("passed")
     for fix in (
-        "--enable-prompt-tokens-details",
         "--vllm-log",
         "idle server",
         "block_size is 16",
@@ -229,7 +213,7 @@ def test_known_deviations_are_strict_and_by_version(gate, tmp_path):
             "known.yaml",
             "--no-skips",
             "-k",
-            "request_once",
+            "request_once or hits_equal",
             "--allow-reset",
             faults=faults,
         )
@@ -240,6 +224,14 @@ def test_known_deviations_are_strict_and_by_version(gate, tmp_path):
     assert run(">=0.30", ["dies"]).checks("xfailed") == set()
 
 
+def test_a_known_deviation_does_not_excuse_a_failed_set_up(gate, tmp_path):
+    write_case(tmp_path, "chat", CHAT)
+    entry = {"check": SALTS, "reason": "Known."}
+    (tmp_path / "known.yaml").write_text(json.dumps({"version": 1, "deviations": [entry]}))
+    result = gate("--known-deviations", "known.yaml", "-k", "salts", faults=["no hits"])
+    assert (result.status, result.checks("failed"), result.checks("xfailed")) == (1, {SALTS}, set())
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"), [("dies", "cannot be reached, or died"), ("hangs", "did not answer within 1 s")]
 )
@@ -247,7 +239,7 @@ def test_known_deviations_are_strict_and_by_version(gate, tmp_path):
 def test_a_lost_server_is_an_error_and_nothing_is_retried(gate, tmp_path, fault, cause, check):
     write_case(tmp_path, "short", FIXED, requests=1)
     result = gate("-k", check, "--engine-timeout", 1, faults=[fault])
-    assert (result.status, result.checks("passed"), result.fake.calls["/v1/completions"]) == (1, set(), 1)
+    assert (result.status, result.checks("passed"), result.fake.calls["/v1/completions"]) == (2, set(), 1)
     assert cause in result.output
 
 
@@ -260,11 +252,16 @@ def test_the_api_key_is_sent_and_neither_it_nor_a_prompt_is_ever_recorded(gate, 
     assert {check["message"] for check in result.record["checks"] if check["outcome"] == "error"} == {
         "/v1/completions answered 500"
     }
-    assert "s3cret" not in result.output + json.dumps(result.record) + (tmp_path / "junit.xml").read_text()
+    stored = json.dumps(result.record) + (tmp_path / "junit.xml").read_text()
+    assert "s3cret" not in result.output + stored
+    # Only the terminal has the address, and what the server said.
+    assert [(words in result.output, words in stored) for words in (result.url, "[200, 200")] == [
+        (True, False)
+    ] * 2
 
 
 def test_naming_an_engine_and_checking_nothing_on_it_is_not_a_pass(gate, tmp_path):
     write_case(tmp_path, "chat", CHAT)
     result = gate("-k", "manifest_hashes")
-    assert (result.status, result.record["complete"]) == (2, False)
+    assert result.verdicts == (2, "INCONCLUSIVE", "INCONCLUSIVE")
     assert "no live check ran" in result.output

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.cases import folder
+from kvconform.cases import folder, keys
 from kvconform.cases.base_pair import read_base_pair
 from kvconform.cases.case import Case
 from kvconform.cases.fixed import FixedShape
@@ -25,7 +25,6 @@ from kvconform.support.outputs import atomic_files, refuse_clashes
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace
 
-DEFAULT_RATE_WINDOW_S = 600
 _DESCRIPTIONS = {
     False: "fixed-shape: deterministic token IDs, uniform TP-normalized QPS, no prefix reuse",
     True: "trace-derived: exact input/arrival/session/prefix; output override only",
@@ -60,9 +59,11 @@ def materialize_base_pair(
 
 def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root: Path) -> Document:
     _keep_inputs(root, case.input_files)
-    trace, dataset = workload.trace, case.spec.get("dataset")
-    window = None if case.is_fixed else case.spec.get("rate_window_s", DEFAULT_RATE_WINDOW_S)
-    rate = len(trace) / window if window else fixed_shape(case).per_gpu_rate
+    trace, dataset = workload.trace, case.dataset
+    if isinstance(case.requests, keys.FixedKeys):
+        window, rate = None, case.requests.per_gpu_rate
+    else:
+        window, rate = case.requests.rate_window_s, len(trace) / case.requests.rate_window_s
     rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.tp)
     with atomic_files(root, _replaced_files(root) + _extra_files(dataset)) as staging:
         manifest = _write_v1(staging, root, rows, load, trailing_bar=case.has_generated_text)
@@ -94,8 +95,8 @@ def text_bodies(
 
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:
     trace = workload.trace
-    if case.is_fixed:
-        return fixed_shape(case).rows(tokenizer)
+    if isinstance(case.requests, keys.FixedKeys):
+        return fixed_shape(case, case.requests).rows(tokenizer)
     if workload.base_rows:
         picked = zip(workload.source_indices, trace.output_lengths.tolist(), strict=True)
         return [workload.base_rows[index].with_output_length(output) for index, output in picked]

@@ -24,7 +24,7 @@ def snapshot_text(case: Case, folder: CaseFolder) -> str:
     manifest, summary = folder.manifest, folder.summary
     assert summary
     hits = summary["estimated_prefix_reuse"]["per_request"]
-    hashed = case.spec.get("snapshot") == "hashed"
+    hashed = case.snapshot == "hashed"
     lines = [
         "kvconform-snapshot-v1",
         f"tokenizer {summary['tokenizer_fingerprint']}",

@@ -4,9 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
-from kvconform.cases.case import DEVIATIONS_FILE, load_cases
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
+from kvconform.cases.loading import DEVIATIONS_FILE, load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload

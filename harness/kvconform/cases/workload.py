@@ -1,24 +1,22 @@
 """From a case to its requests: source, synthesis, window, output override, length policy."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
+from kvconform.cases import keys
 from kvconform.cases.base_pair import base_trace, read_base_pair
 from kvconform.cases.case import Case
 from kvconform.cases.downloads import TraceAccess, check_sha256, pinned_file
 from kvconform.cases.fixed import FixedShape
 from kvconform.cases.rows import CaseRow
 from kvconform.errors import InputError
-from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
 from kvconform.traces.generators import GENERATORS
 from kvconform.traces.readers import load_trace_start
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace
-
-_READER_KEYS = ("format", "block_size", "model", "skip_bad_rows")
-_TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
 
 
 @dataclass(frozen=True)
@@ -30,11 +28,14 @@ class Workload:
     """Where the prompts come with the source: all of its rows, to be picked by `source_indices`."""
 
 
-def fixed_shape(case: Case) -> FixedShape:
-    spec = case.spec
-    rate = float(spec["per_gpu_rate"])
+def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
     return FixedShape(
-        spec["input_tokens"], spec["output_tokens"], spec["requests"], rate, case.tp, case.max_model_len
+        fixed.input_tokens,
+        fixed.output_tokens,
+        fixed.requests,
+        fixed.per_gpu_rate,
+        case.tp,
+        case.max_model_len,
     )
 
 
@@ -46,25 +47,28 @@ def load_workload(case: Case, access: TraceAccess) -> Workload:
 
 
 def _load(case: Case, access: TraceAccess) -> Workload:
-    spec, base_rows = case.spec, None
-    if case.is_fixed:
-        trace = fixed_shape(case).trace()
+    steps, base_rows = case.requests, None
+    if isinstance(steps, keys.FixedKeys):
+        trace = fixed_shape(case, steps).trace()
         return Workload(trace, list(range(len(trace))))
-    if case.has_generated_text:
-        trace = _source_trace(case, access)
-    else:
-        if unusable := [key for key in _TEXT_KEYS if key in spec]:
-            raise InputError(f"{unusable[0]}: applies to generated prompts, and a base pair brings its own")
-        base_rows = read_base_pair(*case.source_files)
-        trace = base_trace(base_rows)
-    if "synthesize" in spec:
-        trace = synthesize(trace, **spec["synthesize"])
-    if "output_tokens" in spec:
-        trace = trace.with_output_length(spec["output_tokens"])
-    window = _window(trace, spec.get("window", {}))
+    match case.source:
+        case keys.GeneratedSource(generator=name, parameters=parameters):
+            trace = GENERATORS[name](**parameters)
+        case keys.InlineSource() as inline:
+            trace = _inline_trace(inline)
+        case keys.FileSource() as source:
+            trace = _read_trace(source, case.source_files, access, _requests_needed(steps))
+        case _:
+            base_rows = read_base_pair(*case.source_files)
+            trace = base_trace(base_rows)
+    if steps.synthesize:
+        trace = synthesize(trace, **steps.synthesize)
+    if steps.output_tokens:
+        trace = trace.with_output_length(steps.output_tokens)
+    window = _window(trace, steps.window)
     fits = (trace.input_lengths + trace.output_lengths)[window] <= case.max_model_len
     dropped = int((~fits).sum())
-    if dropped and (spec.get("over_length") != "drop" or not fits.any()):
+    if dropped and (steps.over_length != "drop" or not fits.any()):
         advice = " `over_length: drop` leaves them out." if fits.any() else ""
         raise InputError(
             f"{dropped} of {len(window)} requests are over the model's length of {case.max_model_len} "
@@ -73,49 +77,48 @@ def _load(case: Case, access: TraceAccess) -> Workload:
     return Workload(trace.select(window[fits]), window[fits].tolist(), dropped, base_rows)
 
 
-def _source_trace(case: Case, access: TraceAccess) -> Trace:
-    source = dict(case.spec["source"])
-    if "generator" in source:
-        return GENERATORS[source.pop("generator")](**source)
-    if "requests" in source:
-        return _inline_trace(source["requests"], source["block_size"])
-    if "url" in source:
-        paths = [pinned_file(source["url"], source["sha256"], access)]
-    else:
-        paths = case.source_files
-        if "sha256" in source:
-            if len(paths) > 1:
-                raise InputError("source.sha256: pins one file, but several are given")
-            check_sha256(paths[0], file_sha256(paths[0]), source["sha256"])
-    options = {key: source[key] for key in _READER_KEYS if key in source}
-    return load_trace_start(paths, _requests_needed(case), **options)
+def _read_trace(source: keys.FileSource, paths: list[Path], access: TraceAccess, needed: int | None) -> Trace:
+    if source.url and source.sha256:
+        paths = [pinned_file(source.url, source.sha256, access)]
+    elif source.sha256:
+        if len(paths) > 1:
+            raise InputError("source.sha256: pins one file, but several are given")
+        check_sha256(paths[0], file_sha256(paths[0]), source.sha256)
+    return load_trace_start(
+        paths,
+        needed,
+        format=source.format,
+        block_size=source.block_size,
+        model=source.model,
+        skip_bad_rows=source.skip_bad_rows,
+    )
 
 
-def _requests_needed(case: Case) -> int | None:
+def _requests_needed(steps: keys.TraceKeys) -> int | None:
     """None where the case needs its whole source."""
-    window = case.spec.get("window", {})
-    if "synthesize" in case.spec or "requests" not in window or window.keys() & {"start_s", "end_s"}:
+    window = steps.window
+    if steps.synthesize or not window.requests or window.start_s or window.end_s:
         return None
-    return int(window.get("skip", 0) + window["requests"])
+    return window.skip + window.requests
 
 
-def _inline_trace(rows: list[Document], block_size: int) -> Trace:
+def _inline_trace(source: keys.InlineSource) -> Trace:
     requests = []
-    for index, row in enumerate(rows):
-        length, ids = row["input_length"], row["hash_ids"]
-        if len(ids) > (blocks := -(-length // block_size)):
+    for index, row in enumerate(source.requests):
+        length, ids = row.input_length, row.hash_ids
+        if len(ids) > (blocks := -(-length // source.block_size)):
             raise InputError(f"source.requests.{index}: {length} tokens have {blocks} blocks, not {len(ids)}")
-        requests.append(Request(row.get("timestamp", 0) / 1000, length, row["output_length"], ids))
-    return build_trace(sorted(requests, key=lambda request: request.arrival), block_size)
+        requests.append(Request(row.timestamp / 1000, length, row.output_length, ids))
+    return build_trace(sorted(requests, key=lambda request: request.arrival), source.block_size)
 
 
-def _window(trace: Trace, window: Document) -> Ints:
+def _window(trace: Trace, window: keys.Window) -> Ints:
     elapsed = np.round(trace.arrivals - trace.arrivals.min(), 9)
-    inside = np.flatnonzero((elapsed >= window.get("start_s", 0)) & (elapsed < window.get("end_s", np.inf)))
-    kept = inside[window.get("skip", 0) :][: window.get("requests")]
-    if len(kept) < window.get("requests", 1):
+    inside = np.flatnonzero((elapsed >= (window.start_s or 0)) & (elapsed < (window.end_s or np.inf)))
+    kept = inside[window.skip :][: window.requests]
+    if len(kept) < (wanted := window.requests or 1):
         raise InputError(
-            f"window: it holds {len(kept)} requests, fewer than {window.get('requests', 1)}. "
+            f"window: it holds {len(kept)} requests, fewer than {wanted}. "
             f"The source has {len(trace)} over {elapsed.max():g} s."
         )
     return kept

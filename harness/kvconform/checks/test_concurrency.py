@@ -3,44 +3,61 @@
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.checks import helpers
-from kvconform.checks.helpers import applies_to, require
-from kvconform.engines.engine import Engine
-from kvconform.engines.runs import Run
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import unequal_counters, unequal_requests
 from kvconform.estimates.bounds import hit_bounds
+from kvconform.targets.needs import require_hits, require_log
+from kvconform.targets.observation import Observation
+from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
-pytestmark = [pytest.mark.live, applies_to(lambda case: "concurrency" in case.spec and not case.lmcache)]
+pytestmark = applies_to(lambda case: case.concurrency and not case.deployment.tiers)
 
 
+@pytest.mark.compares_hits
 def test_concurrent_hits_stay_within_bounds(
-    case: Case, trace: Trace, engine: Engine, crowded_run: Run
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_crowd: Observation
 ) -> None:
-    """Each request hits what all of them share and at most what any other has; no block is new twice over."""
-    hits, geometry = helpers.reported_hits(engine, crowded_run), engine.geometry
-    bounds = hit_bounds(trace, geometry.block_size, geometry.prefix_caching)
-    for index, (least, hit, most) in enumerate(zip(bounds.least, hits, bounds.most, strict=True)):
-        if not least <= hit <= most:
-            require(case.id, [f"request {index} reused {hit}, outside {least} to {most}"])
-    if sum(hits) > bounds.total:
-        require(case.id, [f"the hits add up to {sum(hits)}, and no order gives over {bounds.total}"])
+    """A request reuses the prefix that all requests share, and no more than it shares with some other one.
 
-
-def test_preempted_requests_complete(case: Case, trace: Trace, crowded_run: Run) -> None:
-    """A request that was preempted still ends with its own prompt and completion lengths."""
-    require(
-        case.id,
-        helpers.token_count_problems(
-            crowded_run, trace.input_lengths.tolist(), trace.output_lengths.tolist()
-        ),
+    Some request must compute each distinct block, so the hits add up to no more than the ideal cache's.
+    """
+    require_hits(kv_target, kv_crowd)
+    bounds = hit_bounds(kv_trace, kv_target.layout.block_size, kv_target.layout.prefix_caching)
+    for index, (least, hit, most) in enumerate(
+        zip(bounds.least, kv_crowd.per_request, bounds.most, strict=True)
+    ):
+        assert least <= hit <= most, f"{kv_case.id}, request {index} reused {hit}, outside {least} to {most}"
+    assert kv_crowd.hit_tokens <= bounds.total, (
+        f"{kv_case.id}, the hits add up to {kv_crowd.hit_tokens}, and no order gives over {bounds.total}"
     )
 
 
-def test_usage_counts_only_first_starts(case: Case, engine: Engine, crowded_run: Run) -> None:
+def test_preempted_requests_complete(kv_case: Case, kv_trace: Trace, kv_crowd: Observation) -> None:
+    """A request that was preempted still ends with its own prompt and completion lengths."""
+    counted, lengths = (
+        kv_crowd.token_counts,
+        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
+    )
+    assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
+
+
+def test_usage_counts_only_first_starts(kv_case: Case, kv_target: Target, kv_crowd: Observation) -> None:
     """What a request finds cached when it starts again after a preemption is not in its cached_tokens."""
-    require(case.id, helpers.first_start_problems(engine, crowded_run))
+    require_log(kv_target, kv_crowd)
+    require_hits(kv_target, kv_crowd)
+    logged, usage = kv_crowd.first_starts, [(reply.prompt_tokens, reply.hit) for reply in kv_crowd.replies]
+    assert logged == usage, unequal_requests(
+        kv_case, "prompt and hit at its first start in the log", logged, usage
+    )
 
 
-def test_counters_count_each_request_once(case: Case, engine: Engine, crowded_run: Run) -> None:
+def test_counters_count_each_request_once(kv_case: Case, kv_target: Target, kv_crowd: Observation) -> None:
     """Neither waiting for room nor being preempted adds to the prefix-cache counters."""
-    require(case.id, helpers.local_counter_problems(engine, crowded_run))
+    require_hits(kv_target, kv_crowd)
+    expected = {
+        "queries": kv_crowd.prompt_tokens if kv_target.layout.prefix_caching else 0,
+        "hits": kv_crowd.hit_tokens,
+    }
+    grown = {key: kv_crowd.counters.get(key) for key in expected}
+    assert grown == expected, unequal_counters(kv_case, grown, expected)

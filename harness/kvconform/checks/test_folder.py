@@ -1,4 +1,4 @@
-"""The case folder is well formed, and is what the case describes."""
+"""The case folder is well formed, and is what the case describes. `kvconform verify` shares the `rules`."""
 
 import filecmp
 from pathlib import Path
@@ -10,88 +10,110 @@ from kvconform.cases.folder import MANIFEST, CaseFolder
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.cases.workload import Workload, load_workload
-from kvconform.checks.helpers import applies_to, require, require_equal, unequal
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import problems_in
 from kvconform.estimates.tiers import estimate
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.traces.trace import Trace
 
 
-def test_files_match_their_schemas(case: Case, folder: CaseFolder) -> None:
+def test_files_match_their_schemas(kv_case: Case, kv_folder: CaseFolder) -> None:
     """The manifest, the summary and every row have the format's fields and no others."""
-    require(case.id, rules.schema_problems(folder))
+    problems = list(rules.schema_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_only_complete_blocks_have_ids(case: Case, folder: CaseFolder) -> None:
+def test_only_complete_blocks_have_ids(kv_case: Case, kv_folder: CaseFolder) -> None:
     """A trace request has one public id for each complete 16-token block. A fixed request has none."""
-    require(case.id, rules.block_count_problems(folder))
+    problems = list(rules.block_count_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_public_and_private_rows_agree(case: Case, folder: CaseFolder) -> None:
+def test_public_and_private_rows_agree(kv_case: Case, kv_folder: CaseFolder) -> None:
     """Both files and the summary describe the same requests, and each body asks for its output length."""
-    require(case.id, rules.agreement_problems(folder))
-    require(case.id, rules.summary_problems(folder))
+    problems = list(rules.agreement_problems(kv_folder)) or list(rules.summary_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_nothing_private_is_public(case: Case, folder: CaseFolder) -> None:
+def test_nothing_private_is_public(kv_case: Case, kv_folder: CaseFolder) -> None:
     """The public folder holds no prompt text, no token ids and no unknown file."""
-    require(case.id, rules.privacy_problems(folder))
+    problems = list(rules.privacy_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_arrivals_and_rates(case: Case, folder: CaseFolder) -> None:
+def test_arrivals_and_rates(kv_case: Case, kv_folder: CaseFolder) -> None:
     """Arrivals never go back, fixed ones are evenly spaced, and the global rate is tp times a GPU's."""
-    require(case.id, rules.arrival_problems(folder))
+    problems = list(rules.arrival_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_manifest_hashes(case: Case, folder: CaseFolder) -> None:
+def test_manifest_hashes(kv_case: Case, kv_folder: CaseFolder) -> None:
     """Every stated hash is that of the bytes on disk."""
-    require(case.id, rules.hash_problems(folder))
+    problems = list(rules.hash_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
 @applies_to(lambda case: case.is_fixed)
-def test_fixed_requests_share_nothing(case: Case, folder: CaseFolder) -> None:
+def test_fixed_requests_share_nothing(kv_case: Case, kv_folder: CaseFolder) -> None:
     """No two prompts of a fixed case begin with the same token."""
-    require(case.id, rules.fixed_sharing_problems(folder))
+    problems = list(rules.fixed_sharing_problems(kv_folder))
+    assert not problems, problems_in(kv_case, problems)
 
 
-def test_rows_are_the_cases_requests(case: Case, folder: CaseFolder, workload: Workload) -> None:
+def test_rows_are_the_cases_requests(kv_case: Case, kv_folder: CaseFolder, kv_trace: Trace) -> None:
     """The folder has the case's tp, and its requests with their lengths and their spacing in time."""
-    trace, rows = workload.trace, folder.rows
-    require_equal(case.id, "tp", folder.manifest["tensor_parallel_size"], case.tp)
-    require_equal(case.id, "requests", len(rows), len(trace))
+    rows, tp = kv_folder.rows, kv_folder.manifest["tensor_parallel_size"]
+    assert tp == kv_case.tp, f"{kv_case.id}, tp: {tp}, expected {kv_case.tp}"
+    assert len(rows) == len(kv_trace), f"{kv_case.id}, requests: {len(rows)}, expected {len(kv_trace)}"
     for index, row in enumerate(rows):
-        lengths = int(trace.input_lengths[index]), int(trace.output_lengths[index])
-        drift = (row.arrived_at - rows[0].arrived_at) - (trace.arrivals[index] - trace.arrivals[0])
-        if (row.input_length, row.output_length) != lengths or abs(drift) > 1e-8:
-            require(case.id, [f"request {index} is not the case's, in its lengths {lengths} or in its time"])
+        lengths = int(kv_trace.input_lengths[index]), int(kv_trace.output_lengths[index])
+        drift = (row.arrived_at - rows[0].arrived_at) - (kv_trace.arrivals[index] - kv_trace.arrivals[0])
+        is_not = f"{kv_case.id}, request {index} is not the case's"
+        assert (row.input_length, row.output_length) == lengths, f"{is_not}, which has the lengths {lengths}"
+        assert abs(drift) <= 1e-8, f"{is_not}: it is {drift:g} s off"
 
 
-@applies_to(lambda case: "expect" in case.spec)
-def test_expected_figures(case: Case, workload: Workload) -> None:
+@applies_to(lambda case: case.expect.figures)
+def test_expected_figures(kv_case: Case, kv_workload: Workload) -> None:
     """The figures under `expect` in the case file hold."""
-    ideal = estimate(workload.trace, block_size=BLOCK_SIZE)
+    ideal = estimate(kv_workload.trace, block_size=BLOCK_SIZE)
     found = {
-        "requests": len(workload.trace),
-        "dropped": workload.dropped,
+        "requests": len(kv_workload.trace),
+        "dropped": kv_workload.dropped,
         "prompt_tokens": ideal.prompt_tokens,
         "ideal_hit_tokens": ideal.hit_tokens,
     }
-    require(case.id, (unequal(name, found[name], value) for name, value in case.spec["expect"].items()))
+    stated = kv_case.expect.figures
+    wrong = [
+        f"{name}: {found[name]}, expected {stated[name]}" for name in stated if found[name] != stated[name]
+    ]
+    assert not wrong, problems_in(kv_case, wrong)
 
 
-@applies_to(lambda case: "dataset" in case.spec)
-def test_dataset_has_the_same_requests(case: Case, folder: CaseFolder) -> None:
+@applies_to(lambda case: case.dataset)
+def test_dataset_has_the_same_requests(kv_case: Case, kv_folder: CaseFolder) -> None:
     """The dataset for a benchmark tool has each request's prompt, lengths and time."""
-    require(case.id, rules.dataset_problems(folder, case.spec["dataset"]))
+    problems = list(rules.dataset_problems(kv_folder, kv_case.dataset))
+    assert not problems, problems_in(kv_case, problems)
 
 
 def test_second_materialization_is_identical(
-    case: Case, folder: CaseFolder, tokenizer: Tokenizer, trace_access: TraceAccess, tmp_path: Path
+    kv_case: Case,
+    kv_folder: CaseFolder,
+    kv_tokenizer: Tokenizer,
+    kv_trace_access: TraceAccess,
+    tmp_path: Path,
 ) -> None:
     """Starting again from the case file gives the same bytes, apart from the manifest's two paths."""
-    again = materialize_case(case, load_workload(case, trace_access), tokenizer, tmp_path)
+    again = materialize_case(kv_case, load_workload(kv_case, kv_trace_access), kv_tokenizer, tmp_path)
+    names = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*")} - {MANIFEST}
+    _, differing, unreadable = filecmp.cmpfiles(kv_folder.root, tmp_path, sorted(names), shallow=False)
     keys = [key for key in again if key not in ("public_csv", "private_jsonl")]
-    names = [
-        name for path in tmp_path.glob("*/*") if (name := path.relative_to(tmp_path).as_posix()) != MANIFEST
-    ]
-    _, differing, unreadable = filecmp.cmpfiles(folder.root, tmp_path, names, shallow=False)
-    require(case.id, (f"{name} came out differently the second time" for name in differing + unreadable))
-    require(case.id, (unequal(f"the manifest's {key}", again[key], folder.manifest[key]) for key in keys))
+    changed = (
+        differing
+        + unreadable
+        + [f"the manifest's {key}" for key in keys if again[key] != kv_folder.manifest[key]]
+    )
+    assert not changed, problems_in(
+        kv_case, (f"{part} came out differently the second time" for part in changed)
+    )

@@ -3,30 +3,41 @@
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.checks import helpers
-from kvconform.checks.helpers import applies_to, require
-from kvconform.engines.latency import budget_problems
-from kvconform.engines.runs import Run
-from kvconform.support.documents import Document
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import problems_in, unequal_requests
+from kvconform.targets.latency import LATE_LIMIT_MS, Replay
 from kvconform.traces.trace import Trace
 
-pytestmark = [pytest.mark.live, applies_to(lambda case: case.is_fixed or "latency" in case.spec)]
+pytestmark = applies_to(lambda case: case.latency)
 
 
-def test_replay_completes(case: Case, trace: Trace, replayed: tuple[Run, Document]) -> None:
+def test_replay_completes(kv_case: Case, kv_trace: Trace, kv_replay: Replay) -> None:
     """Every request streams to its end with the case's lengths. The run record gets the timings."""
-    require(
-        case.id,
-        helpers.token_count_problems(
-            replayed[0], trace.input_lengths.tolist(), trace.output_lengths.tolist()
-        ),
+    counted, lengths = (
+        kv_replay.observed.token_counts,
+        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
     )
+    assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 
 @pytest.mark.needs_weights
-@applies_to(lambda case: "budgets" in case.spec.get("latency", {}))
-def test_latency_is_within_budget(case: Case, replayed: tuple[Run, Document]) -> None:
+@applies_to(lambda case: case.latency and case.latency.budgets)
+def test_latency_is_within_budget(kv_case: Case, kv_replay: Replay) -> None:
     """The client kept to the arrival times, and each percentile that has a budget is within it."""
-    run, figures = replayed
-    if problems := list(budget_problems(figures, case.spec["latency"]["budgets"])):
-        require(case.id, [*problems, "The server had other traffic." if run.had_other_traffic else None])
+    figures, budgets = kv_replay.figures, kv_case.latency.budgets if kv_case.latency else {}
+    assert not figures.client_fell_behind, (
+        f"{kv_case.id}, the client fell behind: it sent {figures.late_p99_ms:.0f} ms late at p99, over "
+        f"{LATE_LIMIT_MS} ms, so the server did not get the case's load. "
+        "Lower the speed-up, or use a less busy machine."
+    )
+    over = []
+    for metric, limits in budgets.items():
+        spread = figures.percentiles(metric)
+        assert spread, f"{kv_case.id}, {metric} has a budget, but no request has the two tokens that it takes"
+        over += [
+            f"{metric} {rank} is {getattr(spread, rank):.1f}, over its budget of {limit}"
+            for rank, limit in limits.items()
+            if getattr(spread, rank) > limit
+        ]
+    disturbed = "The server had other traffic." if kv_replay.observed.had_other_traffic else None
+    assert not over, problems_in(kv_case, [*over, disturbed])

@@ -1,4 +1,4 @@
-"""LMCache behind vLLM."""
+"""A second tier behind vLLM's own cache, and what is particular to LMCache as that tier."""
 
 import json
 from pathlib import Path
@@ -8,183 +8,180 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.rows import exact_output
-from kvconform.checks import helpers
-from kvconform.checks.helpers import applies_to, require, require_equal, unequal
+from kvconform.checks.marks import applies_to, needs
+from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_requests
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
-from kvconform.engines.engine import Engine
-from kvconform.engines.probes import probe_body
-from kvconform.engines.runs import Run, new_salt, run_in_turn
 from kvconform.errors import Unsupported
 from kvconform.estimates.releases import lmcache_rules
 from kvconform.estimates.tiers import Estimate
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.support.documents import Document
+from kvconform.targets.needs import lacking, require_hits_by_tier, require_log, require_quiet
+from kvconform.targets.observation import Observation
+from kvconform.targets.passes import new_salt, send_in_turn
+from kvconform.targets.probes import probe_body
+from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
 
-pytestmark = [pytest.mark.live, applies_to(lambda case: case.lmcache)]
-
-
-def _chunk(engine: Engine) -> int:
-    assert engine.geometry.chunk_size
-    return engine.geometry.chunk_size
-
-
-def _split(engine: Engine, run: Run) -> tuple[list[int], list[int]]:
-    """Each request's local and external hit."""
-    if any(reply.external_hit is None for reply in run.replies):
-        helpers.cannot(
-            engine,
-            "replies have no cached_token_stats",
-            "It takes the LMCacheMPConnector of a release that reports them.",
-        )
-    return [reply.local_hit or 0 for reply in run.replies], [reply.external_hit or 0 for reply in run.replies]
-
-
-def _require_hits(
-    case: Case, trace: Trace, observed: list[int], expected: list[int] | None, reused: str
-) -> None:
-    assert expected is not None
-    require(case.id, helpers.hit_differences(trace.input_lengths.tolist(), observed, expected, reused))
+pytestmark = applies_to(lambda case: case.deployment.tiers)
+only_lmcache = applies_to(lambda case: case.deployment.lmcache)
 
 
 def test_external_hits_equal_the_estimate(
-    case: Case, trace: Trace, engine: Engine, run: Run, expected: Estimate
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """Each request's lookup in LMCache finds the estimated chunks."""
-    _require_hits(case, trace, _split(engine, run)[1], expected.external, "LMCache found")
+    """Each request's lookup in the second tier finds the estimated chunks."""
+    require_hits_by_tier(kv_target, kv_observed)
+    found, expected = kv_observed.external, kv_expected.external or []
+    assert found == expected, unequal_hits(
+        kv_case, kv_trace, f"{kv_target.tiers[0].name} found", found, expected
+    )
 
 
 def test_local_hits_equal_the_estimate(
-    case: Case, trace: Trace, engine: Engine, run: Run, expected: Estimate
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """vLLM's own cache finds the estimated blocks, or nothing where it is off."""
-    _require_hits(case, trace, _split(engine, run)[0], expected.local, "vLLM's own cache found")
+    require_hits_by_tier(kv_target, kv_observed)
+    found, expected = kv_observed.local, kv_expected.local or []
+    assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
 
 def test_cached_tokens_equal_the_estimate(
-    case: Case, trace: Trace, engine: Engine, run: Run, expected: Estimate
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """cached_tokens is the larger of the two hits, and at most all but the last token."""
-    _require_hits(
-        case, trace, helpers.reported_hits(engine, run), expected.per_request, f"{engine.name} reused"
-    )
+    reused, expected = kv_observed.per_request, kv_expected.per_request
+    assert reused == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.name} reused", reused, expected)
 
 
-def test_vllm_counters_agree_with_both_tiers(case: Case, engine: Engine, run: Run) -> None:
-    """vLLM counts its own hits as local, and as external only what LMCache added to them."""
-    helpers.require_quiet(engine, run)
-    local, prompt = sum(_split(engine, run)[0]), sum(reply.prompt_tokens for reply in run.replies)
+def test_vllm_counters_agree_with_both_tiers(
+    kv_case: Case, kv_target: Target, kv_observed: Observation
+) -> None:
+    """vLLM counts its own hits as local, and as external only what the second tier added to them."""
+    require_quiet(kv_target, kv_observed)
+    require_hits_by_tier(kv_target, kv_observed)
+    local = sum(kv_observed.local)
     expected = {
         "hits": local,
-        "external_queries": prompt - local,
-        "external_hits": sum(helpers.reported_hits(engine, run)) - local,
+        "external_queries": kv_observed.prompt_tokens - local,
+        "external_hits": kv_observed.hit_tokens - local,
     }
-    require(case.id, helpers.counter_problems(engine, run, expected))
+    grown = {key: kv_observed.counters.get(key) for key in expected}
+    assert grown == expected, unequal_counters(kv_case, grown, expected)
 
 
-def test_lmcache_counters_agree_with_its_hits(case: Case, engine: Engine, run: Run) -> None:
+@only_lmcache
+@needs(Capability.TIER_COUNTERS)
+def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """LMCache counts the whole chunks that it was asked for, and those that it found."""
-    assert engine.lmcache
-    if not engine.lmcache.client:
-        helpers.cannot(
-            engine, "LMCache's counters are out of reach", "Give its HTTP address with --lmcache-url."
-        )
-    helpers.require_quiet(engine, run)
-    (local, external), chunk = _split(engine, run), _chunk(engine)
-    skips = lmcache_rules(engine.lmcache.version).lookup_skips_local
-    skipped = sum(hit // chunk * chunk for hit in local) if skips else 0
-    whole = sum(reply.prompt_tokens // chunk * chunk for reply in run.replies)
-    expected = {"lmcache_queries": whole - skipped, "lmcache_hits": sum(external) - skipped}
-    require(case.id, helpers.counter_problems(engine, run, expected))
+    require_quiet(kv_target, kv_pass)
+    require_hits_by_tier(kv_target, kv_pass)
+    lmcache = kv_target.layout.tiers[0]
+    chunk, skips_local = lmcache.chunk_size, lmcache_rules(lmcache.version).lookup_skips_local
+    not_asked = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
+    whole = sum(reply.prompt_tokens // chunk * chunk for reply in kv_pass.replies)
+    expected = {"lmcache_queries": whole - not_asked, "lmcache_hits": sum(kv_pass.external) - not_asked}
+    grown = {key: kv_pass.counters.get(key, 0) for key in expected}  # they appear only once they have grown
+    assert grown == expected, unequal_counters(kv_case, grown, expected)
 
 
-def test_loaded_kv_is_the_stored_kv(case: Case, engine: Engine, run: Run) -> None:
+def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """Every reused position holds the values that the worker derives from the tokens up to it."""
-    if not (run.log and run.log.kv_checks):
-        helpers.cannot(
-            engine,
-            "no log has the weightless worker's KV checks",
-            "Gate the same pair with --vllm and --lmcache.",
-        )
-    checked = {run.index_of(name): counts for name, counts in run.log.kv_checks.items()}
-    started = {run.index_of(name): starts[0] for name, starts in helpers.log_of(engine, run).starts.items()}
-    hits = [started[index].computed_tokens for index in range(len(run.replies))]
-    require(
-        case.id,
-        (
-            unequal(f"request {index}: tokens checked, and wrong", checked.get(index), (hit, 0))
-            for index, hit in enumerate(hits)
-        ),
-    )
-    if hits == _split(engine, run)[0]:
+    if not kv_pass.log.kv_checks:
+        fix = "Gate the same pair with --vllm and --lmcache."
+        raise lacking(kv_target, "no log has the weightless worker's KV checks", fix)
+    require_log(kv_target, kv_pass)
+    require_hits_by_tier(kv_target, kv_pass)
+    reused = [start and start[1] for start in kv_pass.first_starts]
+    checked, all_right = kv_pass.by_request(kv_pass.log.kv_checks), [(tokens, 0) for tokens in reused]
+    assert checked == all_right, unequal_requests(kv_case, "tokens checked, and wrong", checked, all_right)
+    if reused == kv_pass.local:
         raise Unsupported(
-            f"{case.id} loaded nothing from LMCache. Give it repeats that vLLM's own cache cannot serve."
+            f"{kv_case.id} loaded nothing from LMCache. Give it repeats that vLLM's own cache cannot serve."
         )
 
 
-def test_lookup_log_has_the_cases_sharing(case: Case, trace: Trace, engine: Engine, looked_up: Trace) -> None:
+@only_lmcache
+def test_lookup_log_has_the_cases_sharing(
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_lookups: Trace
+) -> None:
     """Read back as a trace, LMCache's lookup log has the lengths and shared chunks of the case."""
-    chunk, logged, stated = _chunk(engine), PrefixIndex(), PrefixIndex()
-    indices = np.flatnonzero(trace.input_lengths >= chunk).tolist()  # shorter prompts are not logged
-    require_equal(case.id, "lookups in the log", len(looked_up), len(indices))
+    chunk, logged, stated = kv_target.layout.tiers[0].chunk_size, PrefixIndex(), PrefixIndex()
+    indices = np.flatnonzero(kv_trace.input_lengths >= chunk).tolist()  # shorter prompts are not logged
+    assert len(kv_lookups) == len(indices), (
+        f"{kv_case.id}, {len(kv_lookups)} lookups are logged, not {len(indices)}"
+    )
 
     def described(source: Trace, position: int, seen: PrefixIndex, index: int) -> str:
         shared = seen.add(index, source.block_keys(position, chunk))
         return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunks')}"
 
     for position, index in enumerate(indices):
-        found, wanted = described(looked_up, position, logged, index), described(trace, index, stated, index)
-        require_equal(case.id, f"request {index} in the log", found, wanted)
+        found, sent = (
+            described(kv_lookups, position, logged, index),
+            described(kv_trace, index, stated, index),
+        )
+        assert found == sent, f"{kv_case.id}, request {index} in the log: {found}, expected {sent}"
 
 
-@applies_to(lambda case: not case.engine.prefix_caching)
+@only_lmcache
+@applies_to(lambda case: not case.deployment.prefix_caching)
 def test_dataset_from_the_lookup_log_hits_the_same(
-    case: Case, trace: Trace, engine: Engine, run: Run, looked_up: Trace, tokenizer: Tokenizer, tmp_path: Path
+    kv_case: Case,
+    kv_trace: Trace,
+    kv_target: Target,
+    kv_observed: Observation,
+    kv_lookups: Trace,
+    kv_tokenizer: Tokenizer,
+    tmp_path: Path,
 ) -> None:
-    """A dataset generated from the lookup log, and replayed, gets the hits of the run that wrote the log."""
-    dataset, logged = tmp_path / "dataset.jsonl", np.flatnonzero(trace.input_lengths >= _chunk(engine))
-    require_equal(case.id, "lookups in the log", len(looked_up), len(logged))
-    write_dataset(dataset, looked_up, tokenizer, DATASET_FORMATS["vllm"], sample_of(looked_up))
-    prompts = [json.loads(line)["prompt"] for line in dataset.read_text().splitlines()]
-    outputs = trace.output_lengths[logged].tolist()
+    """A dataset generated from the lookup log, and replayed, gets the hits of the pass that wrote the log."""
+    logged = np.flatnonzero(kv_trace.input_lengths >= kv_target.layout.tiers[0].chunk_size)
+    assert len(kv_lookups) == len(logged), (
+        f"{kv_case.id}, {len(kv_lookups)} lookups are logged, not {len(logged)}"
+    )
+    dataset = tmp_path / "dataset.jsonl"
+    write_dataset(dataset, kv_lookups, kv_tokenizer, DATASET_FORMATS["vllm"], sample_of(kv_lookups))
+    rows = zip(dataset.read_text().splitlines(), kv_trace.output_lengths[logged].tolist(), strict=True)
     bodies = [
-        {"prompt": prompt, "add_special_tokens": False} | exact_output(output)
-        for prompt, output in zip(prompts, outputs, strict=True)
+        {"prompt": json.loads(line)["prompt"], "add_special_tokens": False} | exact_output(output)
+        for line, output in rows
     ]
-    first = np.array(helpers.reported_hits(engine, run))[logged].tolist()
-    _require_hits(case, looked_up, run_in_turn(engine, bodies).hits, first, "the replay reused")
+    first = np.array(kv_observed.per_request)[logged].tolist()
+    replayed = send_in_turn(kv_target, bodies).per_request
+    assert replayed == first, unequal_hits(kv_case, kv_lookups, "the replay reused", replayed, first)
 
 
-def test_salts_isolate_in_lmcache(case: Case, engine: Engine) -> None:
+@pytest.mark.compares_hits
+def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     """A chunk that is stored under one cache_salt is not found under another."""
-    body = probe_body(_chunk(engine) + 1)
-    own, other = run_in_turn(engine, [body, body]), run_in_turn(engine, [body], new_salt())
-    require_equal(
-        case.id,
-        "LMCache's hits for one salt twice and then another",
-        _split(engine, own)[1] + _split(engine, other)[1],
-        [0, _chunk(engine), 0],
+    chunk = kv_target.layout.tiers[0].chunk_size
+    body = probe_body(chunk + 1)
+    own, other = send_in_turn(kv_target, [body, body]), send_in_turn(kv_target, [body], new_salt())
+    require_hits_by_tier(kv_target, own)
+    found, expected = own.external + other.external, [0, chunk, 0]
+    assert found == expected, (
+        f"{kv_case.id}, hits for one salt twice and then another: {found}, expected {expected}"
     )
 
 
-@applies_to(lambda case: case.spec.get("lmcache") == {})
+@pytest.mark.compares_hits
+@pytest.mark.disturbs_server
+@needs(Capability.RESTART)
+@applies_to(lambda case: case.deployment.lmcache and case.deployment.lmcache.is_ample)
 def test_hits_survive_a_vllm_restart(
-    case: Case, trace: Trace, bodies: list[Document], engine: Engine
+    kv_case: Case, kv_trace: Trace, kv_bodies: list[Document], kv_target: Target
 ) -> None:
     """With ample room, a new vLLM under another PYTHONHASHSEED finds every chunk that the old one stored."""
-    if not engine.restart_vllm:
-        helpers.cannot(
-            engine, "the server is not ours to restart", "Gate the same pair with --vllm and --lmcache."
-        )
-    chunk, salt = _chunk(engine), run_in_turn(engine, bodies).salt
-    engine.restart_vllm()
-    everything = (trace.input_lengths // chunk * chunk).tolist()
-    _require_hits(
-        case,
-        trace,
-        _split(engine, run_in_turn(engine, bodies, salt))[1],
-        everything,
-        "after the restart LMCache found",
+    salt = send_in_turn(kv_target, kv_bodies).salt
+    kv_target.restart()
+    after = send_in_turn(kv_target, kv_bodies, salt)
+    require_hits_by_tier(kv_target, after)
+    chunk = kv_target.layout.tiers[0].chunk_size
+    stored = (kv_trace.input_lengths // chunk * chunk).tolist()
+    assert after.external == stored, unequal_hits(
+        kv_case, kv_trace, "after the restart LMCache found", after.external, stored
     )

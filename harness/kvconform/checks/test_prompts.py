@@ -3,58 +3,56 @@
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.rows import BLOCK_SIZE
-from kvconform.cases.workload import Workload
-from kvconform.checks.helpers import applies_to, require
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import problems_in
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.prompts.structure import SharingCheck, block_problems, length_problem, special_token_problem
+from kvconform.prompts.structure import SharingCheck, block_problems, special_token_problem
 from kvconform.prompts.vocabulary import safe_vocabulary
+from kvconform.traces.trace import Trace
 
 
-def test_prompts_encode_to_their_length(case: Case, folder: CaseFolder, encoded: list[Tokens]) -> None:
+def test_prompts_encode_to_their_length(
+    kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens]
+) -> None:
     """Each prompt is exactly as many tokens as its row says."""
-    pairs = enumerate(zip(encoded, folder.rows, strict=True))
-    require(case.id, (length_problem(index, tokens, row.input_length) for index, (tokens, row) in pairs))
+    for index, (tokens, row) in enumerate(zip(kv_encoded, kv_folder.rows, strict=True)):
+        assert len(tokens) == row.input_length, (
+            f"{kv_case.id}, request {index} re-encodes to {len(tokens)} tokens, not {row.input_length}"
+        )
 
 
 @applies_to(lambda case: case.has_generated_text)
 def test_round_trip_is_stable(
-    case: Case, folder: CaseFolder, tokenizer: Tokenizer, encoded: list[Tokens]
+    kv_case: Case, kv_folder: CaseFolder, kv_tokenizer: Tokenizer, kv_encoded: list[Tokens]
 ) -> None:
     """Decoding a prompt's tokens gives its text back, so any number of round trips changes nothing."""
-    texts = (tokenizer.text_of(tokens[int(case.server_adds_bos) :]) for tokens in encoded)
-    pairs = enumerate(zip(texts, folder.rows, strict=True))
-    require(
-        case.id,
-        (
-            f"request {index} does not decode to its own text"
-            for index, (text, row) in pairs
-            if text != row.body["prompt"]
-        ),
-    )
+    for index, (tokens, row) in enumerate(zip(kv_encoded, kv_folder.rows, strict=True)):
+        is_stable = kv_tokenizer.text_of(tokens[int(kv_case.server_adds_bos) :]) == row.body["prompt"]
+        assert is_stable, f"{kv_case.id}, request {index} does not decode to its own text"
 
 
 @applies_to(lambda case: case.has_generated_text or case.is_fixed)
-def test_prompts_hold_no_special_tokens(case: Case, tokenizer: Tokenizer, encoded: list[Tokens]) -> None:
+def test_prompts_hold_no_special_tokens(
+    kv_case: Case, kv_tokenizer: Tokenizer, kv_encoded: list[Tokens]
+) -> None:
     """Nothing in a prompt is a special token, apart from a BOS that the case asks for."""
-    require(
-        case.id,
-        (
-            special_token_problem(index, tokens, tokenizer, case.server_adds_bos)
-            for index, tokens in enumerate(encoded)
-        ),
-    )
+    for index, tokens in enumerate(kv_encoded):
+        problem = special_token_problem(index, tokens, kv_tokenizer, kv_case.server_adds_bos)
+        assert not problem, f"{kv_case.id}, {problem}"
 
 
 @applies_to(lambda case: case.has_generated_text)
 def test_sharing_equals_the_trace(
-    case: Case, workload: Workload, tokenizer: Tokenizer, encoded: list[Tokens]
+    kv_case: Case, kv_trace: Trace, kv_tokenizer: Tokenizer, kv_encoded: list[Tokens]
 ) -> None:
     """Any two prompts share exactly as many tokens as the trace says."""
-    sharing = SharingCheck(workload.trace, len(safe_vocabulary(tokenizer).words), case.server_adds_bos)
-    require(case.id, (sharing.problem(index, tokens) for index, tokens in enumerate(encoded)))
+    sharing = SharingCheck(kv_trace, len(safe_vocabulary(kv_tokenizer).words), kv_case.server_adds_bos)
+    problems = [sharing.problem(index, tokens) for index, tokens in enumerate(kv_encoded)]
+    assert not any(problems), problems_in(kv_case, problems)
 
 
 @applies_to(lambda case: not case.is_fixed)
-def test_block_ids_match_the_text(case: Case, folder: CaseFolder, encoded: list[Tokens]) -> None:
+def test_block_ids_match_the_text(kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens]) -> None:
     """Two public block ids are equal exactly when the prompts agree up to the end of those blocks."""
-    require(case.id, block_problems(encoded, (row.block_ids for row in folder.public_rows), BLOCK_SIZE))
+    problems = list(block_problems(kv_encoded, (row.block_ids for row in kv_folder.public_rows), BLOCK_SIZE))
+    assert not problems, problems_in(kv_case, problems)

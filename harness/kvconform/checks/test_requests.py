@@ -2,91 +2,101 @@
 
 from collections.abc import Callable
 
-import pytest
-
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
-from kvconform.checks import helpers
-from kvconform.checks.helpers import applies_to, require
-from kvconform.engines.engine import Engine
-from kvconform.engines.runs import Run, expected_hits
-from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.tiers import Estimate
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import other_rules_that_fit, unequal_counters, unequal_hits, unequal_requests
+from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.tokenizer import Tokens
+from kvconform.targets.needs import require_log, require_quiet
+from kvconform.targets.observation import Observation
+from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
-
-pytestmark = pytest.mark.live
 
 
 @applies_to(lambda case: not case.is_fixed)
 def test_server_tokenizes_as_we_do(
-    case: Case, folder: CaseFolder, encoded: list[Tokens], engine: Engine
+    kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens], kv_target: Target
 ) -> None:
     """/tokenize gives the same ids as our tokenizer, for every text prompt."""
-    for index, (row, ours) in enumerate(zip(folder.rows, encoded, strict=True)):
+    first_with: dict[tuple[str, bool], int] = {}
+    for index, row in enumerate(kv_folder.rows):
         if isinstance(row.body["prompt"], str):
-            body = {
-                "model": engine.model,
-                "prompt": row.body["prompt"],
-                "add_special_tokens": row.adds_special_tokens,
-            }
-            if (response := engine.client.call("/tokenize", body)).status_code == 404:
-                helpers.cannot(engine, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
-            theirs = engine.client.parsed("/tokenize", response)["tokens"]
-            if theirs != ours.tolist():
-                require(
-                    case.id, [f"request {index}: the server's {len(theirs)} tokens are not our {len(ours)}"]
-                )
+            first_with.setdefault((row.body["prompt"], row.adds_special_tokens), index)
+    for index, theirs in zip(first_with.values(), kv_target.tokenize(list(first_with)), strict=True):
+        ours = kv_encoded[index].tolist()
+        assert theirs == ours, (
+            f"{kv_case.id}, request {index}: the server's {len(theirs)} tokens are not our {len(ours)}"
+        )
 
 
-def test_token_counts_equal_the_case(case: Case, trace: Trace, run: Run) -> None:
+def test_token_counts_equal_the_case(kv_case: Case, kv_trace: Trace, kv_pass: Observation) -> None:
     """The usage has each request's prompt and completion lengths."""
-    require(
-        case.id,
-        helpers.token_count_problems(run, trace.input_lengths.tolist(), trace.output_lengths.tolist()),
+    counted, lengths = (
+        kv_pass.token_counts,
+        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
     )
+    assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 
-@applies_to(lambda case: not case.lmcache)
+@applies_to(lambda case: not case.deployment.tiers)
 def test_hits_equal_the_estimate(
-    case: Case,
-    trace: Trace,
-    engine: Engine,
-    run: Run,
-    expected: Estimate,
-    assumed_rules: str | None,
-    shrink: Callable[[], str | None],
+    kv_case: Case,
+    kv_trace: Trace,
+    kv_target: Target,
+    kv_observed: Observation,
+    kv_expected: Estimate,
+    kv_assumed_rules: str | None,
+    kv_shrink: Callable[[], str],
 ) -> None:
     """Each request's cached_tokens is the estimate, with no tolerance."""
-    hits = helpers.reported_hits(engine, run)
-    problems = helpers.hit_differences(
-        trace.input_lengths.tolist(), hits, expected.per_request, f"{engine.name} reused"
+    observed, expected = kv_observed.per_request, kv_expected.per_request
+
+    def hits_under(rules: str) -> list[int]:
+        return estimate_layout(kv_trace, kv_target.layout, rules).per_request
+
+    assert observed == expected, (
+        f"{unequal_hits(kv_case, kv_trace, f'{kv_target.name} reused', observed, expected)} "
+        f"{other_rules_that_fit(observed, kv_assumed_rules or kv_target.version, hits_under)}\n{kv_shrink()}"
     )
-    if problems:
-        # Other traffic can evict our blocks, but under our salt it can never add a hit.
-        if all(found <= most for found, most in zip(hits, ideal_hits(trace, 1).tolist(), strict=True)):
-            helpers.require_quiet(engine, run)
-        verdict = helpers.other_rules_verdict(
-            hits,
-            assumed_rules or engine.version,
-            lambda rules: expected_hits(trace, engine, rules).per_request,
-        )
-        require(case.id, [problems[0], f"{problems[1]} {verdict}", shrink()])
 
 
-@applies_to(lambda case: not case.lmcache and (case.is_fixed or not case.engine.prefix_caching))
-def test_nothing_hits(case: Case, engine: Engine, run: Run) -> None:
+@applies_to(lambda case: case.expect.min_hit_rate is not None)
+def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
+    """The share of the prompt tokens that the engine reused is at least `expect.min_hit_rate`."""
+    rate, least = kv_observed.hit_tokens / kv_observed.prompt_tokens, kv_case.expect.min_hit_rate or 0
+    assert rate >= least, (
+        f"{kv_case.id}, {kv_target.name} reused {kv_observed.hit_tokens:,} of {kv_observed.prompt_tokens:,} "
+        f"prompt tokens. That is {rate:.4f}, under the min_hit_rate of {least}."
+    )
+
+
+@applies_to(lambda case: not case.deployment.tiers and (case.is_fixed or not case.deployment.prefix_caching))
+def test_nothing_hits(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """A fixed case, and any case with caching off, reuses no token at all."""
-    hits = enumerate(helpers.reported_hits(engine, run))
-    require(case.id, (f"request {index}: {engine.name} reused {hit} tokens" for index, hit in hits if hit))
+    for index, hit in enumerate(kv_observed.per_request):
+        assert hit == 0, f"{kv_case.id}, request {index}: {kv_target.name} reused {hit} tokens"
 
 
-def test_log_agrees_with_usage(case: Case, engine: Engine, run: Run) -> None:
+def test_log_agrees_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """Each request's first start in the scheduler's log has the prompt length and the hit of its usage."""
-    require(case.id, helpers.first_start_problems(engine, run))
+    require_log(kv_target, kv_observed)
+    logged, usage = (
+        kv_observed.first_starts,
+        [(reply.prompt_tokens, reply.hit) for reply in kv_observed.replies],
+    )
+    assert logged == usage, unequal_requests(
+        kv_case, "prompt and hit at its first start in the log", logged, usage
+    )
 
 
-@applies_to(lambda case: not case.lmcache)
-def test_counters_agree_with_usage(case: Case, engine: Engine, run: Run) -> None:
+@applies_to(lambda case: not case.deployment.tiers)
+def test_counters_agree_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """The prefix-cache counters grow by the sums of the prompt lengths and of the hits."""
-    require(case.id, helpers.local_counter_problems(engine, run))
+    require_quiet(kv_target, kv_observed)
+    expected = {
+        "queries": kv_observed.prompt_tokens if kv_target.layout.prefix_caching else 0,
+        "hits": kv_observed.hit_tokens,
+    }
+    grown = {key: kv_observed.counters.get(key) for key in expected}
+    assert grown == expected, unequal_counters(kv_case, grown, expected)

@@ -2,52 +2,65 @@
 
 import pytest
 
-from kvconform.checks import helpers
-from kvconform.checks.helpers import require, require_equal
-from kvconform.engines.engine import Engine
-from kvconform.engines.probes import probe_body
-from kvconform.engines.runs import Run, run_in_turn
+from kvconform.checks.marks import needs
+from kvconform.errors import SetupFailure
 from kvconform.support.documents import Document
-
-pytestmark = pytest.mark.live
-
-
-def _primed(engine: Engine) -> tuple[Document, Run]:
-    """A prompt, and a run in which it missed and then hit: a later miss proves nothing without that."""
-    if not engine.geometry.prefix_caching:
-        helpers.cannot(engine, "prefix caching is off", "Start vLLM with --enable-prefix-caching.")
-    body = probe_body(2 * engine.geometry.block_size + 1)
-    run = run_in_turn(engine, [body, body])
-    hits = helpers.reported_hits(engine, run)
-    require_equal(engine.name, "the hits of one prompt sent twice", hits, [0, 2 * engine.geometry.block_size])
-    return body, run
+from kvconform.targets.needs import require_hits
+from kvconform.targets.observation import Observation
+from kvconform.targets.passes import send_in_turn
+from kvconform.targets.probes import Behaviours, probe_body
+from kvconform.targets.target import Capability, Target
 
 
-def test_usage_reports_a_repeat(probe_engine: Engine) -> None:
+def _sent_twice(target: Target) -> tuple[Document, Observation]:
+    """A prompt of two blocks and one token."""
+    body = probe_body(2 * target.layout.block_size + 1)
+    observed = send_in_turn(target, [body, body])
+    require_hits(target, observed)
+    return body, observed
+
+
+def _cached_prompt(target: Target) -> tuple[Document, str]:
+    """A prompt and its salt. A later miss proves nothing unless it has been seen to hit."""
+    body, observed = _sent_twice(target)
+    if not observed.per_request[1]:
+        raise SetupFailure(f"{target.name} did not reuse a repeated prompt, so a miss would prove nothing")
+    return body, observed.salt
+
+
+@pytest.mark.compares_hits
+@needs(Capability.PREFIX_CACHING)
+def test_usage_reports_a_repeat(kv_probe_target: Target) -> None:
     """A cold prompt reports no cached tokens, and the same prompt again reports its complete blocks."""
-    _primed(probe_engine)
-
-
-def test_salts_isolate(probe_engine: Engine) -> None:
-    """A prompt that is cached under one cache_salt is cold under another."""
-    body, _ = _primed(probe_engine)
-    require_equal(
-        probe_engine.name, "the hit under another salt", run_in_turn(probe_engine, [body]).hits[0], 0
+    hits, expected = _sent_twice(kv_probe_target)[1].per_request, [0, 2 * kv_probe_target.layout.block_size]
+    assert hits == expected, (
+        f"{kv_probe_target.name}, the hits of one prompt sent twice: {hits}, expected {expected}"
     )
 
 
-def test_reset_empties_the_cache(probe_engine: Engine) -> None:
+@pytest.mark.compares_hits
+@needs(Capability.PREFIX_CACHING)
+def test_salts_isolate(kv_probe_target: Target) -> None:
+    """A prompt that is cached under one cache_salt is cold under another."""
+    body, salt = _cached_prompt(kv_probe_target)
+    hit = kv_probe_target.complete(body, f"{salt}other").hit
+    assert hit == 0, f"{kv_probe_target.name}, the hit under another salt: {hit}, expected 0"
+
+
+@pytest.mark.compares_hits
+@needs(Capability.RESET, Capability.PREFIX_CACHING)
+def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
     """After POST /reset_prefix_cache, a prompt that was cached is cold. The reply is not taken on trust."""
-    engine = probe_engine
-    if not engine.may_reset:
-        helpers.cannot(engine, "a reset would empty the cache for everyone", "Give --allow-reset if it may.")
-    body, run = _primed(engine)
-    if engine.client.call("/reset_prefix_cache", {}).status_code == 404:
-        helpers.cannot(engine, "/reset_prefix_cache is not there", "Start vLLM with VLLM_SERVER_DEV_MODE=1.")
-    require_equal(engine.name, "the hit after a reset", engine.complete(body, run.salt).hit, 0)
+    body, salt = _cached_prompt(kv_probe_target)
+    kv_probe_target.reset()
+    hit = kv_probe_target.complete(body, salt).hit
+    assert hit == 0, f"{kv_probe_target.name}, the hit after a reset: {hit}, expected 0"
 
 
-def test_behaviours_are_observed(probe_engine: Engine, behaviours: Document) -> None:
+@pytest.mark.disturbs_server
+def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
     """Every behaviour that `kvconform compare` tracks can be seen on a server of ours."""
-    unseen = [name for name, value in behaviours.items() if value is None and probe_engine.ours]
-    require(probe_engine.name, (f"{name} could not be observed" for name in unseen))
+    unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
+    if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
+        unseen.discard("default_block_size")
+    assert not unseen, f"{kv_probe_target.name}, {' and '.join(sorted(unseen))} could not be observed"

@@ -12,8 +12,7 @@ from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
-from kvconform.checks.helpers import applies_to
-from kvconform.errors import CheckFailure
+from kvconform.checks.marks import applies_to
 from kvconform.support.files import text_lines
 
 _DIFF_LINES = 40
@@ -41,18 +40,20 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
     return BesideTheCase
 
 
-@applies_to(lambda case: case.spec.get("snapshot", True))
-def test_snapshot(case: Case, folder: CaseFolder, snapshot: SnapshotAssertion) -> None:
-    """Each request's time, lengths, ideal hit and prompt hash equal the snapshot beside the case file."""
-    path, text = snapshot_path(case), snapshot_text(case, folder)
-    if text == snapshot.use_extension(_stored_at(path)):
-        return
-    if not path.exists():
-        raise CheckFailure(f"{case.id} has no snapshot yet. --snapshot-update writes it.")
+def _difference(path: Path, text: str) -> str:
     diff = difflib.unified_diff(
         list(text_lines(path)), text.splitlines(keepends=True), "snapshot", "now", n=0
     )
-    shown = "".join(itertools.islice((line for line in diff if not line.startswith("@@")), _DIFF_LINES))
-    raise CheckFailure(
-        f"{case.id} differs from its snapshot. If that is meant, --snapshot-update accepts it.\n{shown}"
+    return "".join(itertools.islice((line for line in diff if not line.startswith("@@")), _DIFF_LINES))
+
+
+@applies_to(lambda case: case.snapshot)
+def test_snapshot(kv_case: Case, kv_folder: CaseFolder, snapshot: SnapshotAssertion) -> None:
+    """Each request's time, lengths, ideal hit and prompt hash equal the snapshot beside the case file."""
+    path, text = snapshot_path(kv_case), snapshot_text(kv_case, kv_folder)
+    is_same = text == snapshot.use_extension(_stored_at(path))
+    assert is_same or path.exists(), f"{kv_case.id} has no snapshot yet. --snapshot-update writes it."
+    assert is_same, (
+        f"{kv_case.id} differs from its snapshot. If that is meant, --snapshot-update accepts it.\n"
+        f"{_difference(path, text)}"
     )

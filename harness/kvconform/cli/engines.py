@@ -3,10 +3,10 @@
 import argparse
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from kvconform.cases.case import EngineSettings, LmcacheSettings
+from kvconform.cases.deployment import Deployment, Lmcache
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.models.profiles import load_profile
@@ -39,7 +39,7 @@ def add_commands(commands: Commands) -> None:
 
 def _list(args: argparse.Namespace) -> None:
     """Show each environment and its size. Environments share files, so the sizes overlap."""
-    from kvconform.engines.environments import installed
+    from kvconform.targets.processes.environments import installed
 
     print(
         "\n".join(f"{name}  {size / 1e9:.1f} GB" for name, size in installed().items()) or "None installed."
@@ -48,14 +48,14 @@ def _list(args: argparse.Namespace) -> None:
 
 def _install(args: argparse.Namespace) -> None:
     """Install an environment ahead of a run, and print its Python."""
-    from kvconform.engines.environments import install
+    from kvconform.targets.processes.environments import install
 
     print(install(args.vllm, args.lmcache))
 
 
 def _remove(args: argparse.Namespace) -> None:
     """Remove environments by name."""
-    from kvconform.engines.environments import remove
+    from kvconform.targets.processes.environments import remove
 
     for name in args.names:
         remove(name)
@@ -64,29 +64,35 @@ def _remove(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
-    from kvconform.engines.launch import Servers
-    from kvconform.engines.setup import Runtime, ServerSpec, refuse_misrepresented
-    from kvconform.engines.target import resolve_target
+    from kvconform.targets.choice import choose
+    from kvconform.targets.runtime import Runtime
+    from kvconform.targets.vllm.launch import Launcher
+    from kvconform.targets.vllm.setup import refuse_misrepresented
 
     profile = load_profile(args.model)
     refuse_misrepresented(profile)
     tokenizer = profile_tokenizer(
         profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
     )
-    target = resolve_target(args.vllm, args.vllm_python, None, args.lmcache, None, _TIMEOUT_S)
-    assert target
-    settings = EngineSettings(
-        args.block_size, args.num_blocks, args.max_model_len, not args.no_prefix_caching
+    choice = choose(args.vllm, args.vllm_python, None, args.lmcache, None, _TIMEOUT_S)
+    assert choice
+    sizes = args.block_size, args.num_blocks, args.max_model_len
+    deployment = Deployment(
+        profile, *sizes, not args.no_prefix_caching, tiers=(Lmcache(),) if args.lmcache else ()
     )
-    spec = ServerSpec(profile, settings, LmcacheSettings() if args.lmcache else None)
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
-        runtime = Runtime(target.interpreter(), target.vllm, target.lmcache, Path(workspace), _TIMEOUT_S)
-        with Servers(runtime, spec, tokenizer, args.port) as ready, suppress(KeyboardInterrupt):
-            engine = ready()
-            flags = f"--vllm-url {engine.client.url} --vllm-log {engine.log}"
-            if engine.lmcache and engine.lmcache.client:
-                flags += f" --lmcache {engine.lmcache.version} --lmcache-url {engine.lmcache.client.url}"
-            print(f"{engine.name} is serving the model {engine.model}: {flags}", flush=True)
+        runtime = Runtime(choice.interpreter(), choice.vllm, choice.lmcache, Path(workspace), _TIMEOUT_S)
+        with (
+            closing(Launcher(runtime)) as launcher,
+            launcher.start(deployment, tokenizer, args.port) as ready,
+            suppress(KeyboardInterrupt),
+        ):
+            server = ready()
+            options = [
+                f"--vllm-url {server.client.url} --vllm-log {server.log}",
+                *(tier.options for tier in server.tiers),
+            ]
+            print(f"{server.name} is serving the model {server.model}: {' '.join(options)}", flush=True)
             while True:
                 time.sleep(2)
-                engine.client.call("/version")  # raises, with the end of the log, once the server is gone
+                server.client.call("/version")  # raises, with the end of the log, once the server is gone

@@ -5,13 +5,13 @@ import json
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
-from kvconform.engines.logs import summarize_log
 from kvconform.errors import InputError, warn
 from kvconform.estimates.lmcache import MODES
 from kvconform.estimates.releases import CHUNK_SIZE, unknown_release_notes
 from kvconform.estimates.tiers import chunks_in, estimate
 from kvconform.models.profiles import load_profile
 from kvconform.support.documents import Document, json_text, read_json
+from kvconform.targets.logs import summarize_log
 
 
 def add_commands(commands: Commands) -> None:

@@ -3,12 +3,12 @@
 import argparse
 import json
 
-from kvconform.cases.case import load_cases
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.fixed import FixedShape
 from kvconform.cases.folder import case_folders
+from kvconform.cases.keys import DEFAULT_RATE_WINDOW_S
+from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import (
-    DEFAULT_RATE_WINDOW_S,
     materialize_base_pair,
     materialize_case,
     materialize_fixed,

@@ -12,7 +12,7 @@ from kvconform.errors import InputWarning
 from kvconform.models.describe import describe_model
 from kvconform.models.profiles import is_profile, load_profile
 from kvconform.records.compare import compare
-from kvconform.records.record import load_record
+from kvconform.records.storage import load_record
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
@@ -37,7 +37,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--name", help="the profile's name, which starts its test ids")
     arguments.add_remote_code(parser)
 
-    commands.add_parser("test", help="Run the checks on ./cases. Takes the options of pytest.")
+    commands.add_parser(
+        "test", help="Run the checks on ./cases, or on the cases named. Takes the options of pytest."
+    )
 
     parser = command(commands, "compare", _compare)
     parser.add_argument("old", type=arguments.path)
@@ -81,17 +83,18 @@ def run_checks(options: list[str]) -> int:
     from kvconform.options import join_values
 
     # Apart from this folder's own pytest settings, and with no bare path, which remote workers refuse.
-    own = ["-p", "kvconform.plugin", "--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
+    own = ["-p", "kvconform.plugin", "-p", "kvconform.plugin.command"]
+    own += ["--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
     own += [f"--override-ini=cache_dir={Path('.pytest_cache').absolute()}", "--pyargs", "kvconform.checks"]
     status = pytest.main([*own, *join_values(options)])
     return 2 if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else int(status)
 
 
 def _compare(args: argparse.Namespace) -> int:
-    """Say what changed between two run records. Exits 1 if a change blocks."""
+    """Say what changed between two run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
     refuse_clashes([args.html, args.markdown], [args.old, args.new])
     comparison = compare(load_record(args.old), load_record(args.new), args.accept)
     report = comparison_report(comparison)
     write_reports(report, args.html, args.markdown)
     print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
-    return int(bool(comparison.blocking))
+    return comparison.exit_status

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.releases import EVICTION_SHARE, EVICTION_WATERMARK
+from kvconform.estimates.releases import EVICTION_SHARE, EVICTION_WATERMARK, lmcache_rules
+from kvconform.support.documents import Count, Stored
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
 
@@ -44,6 +45,23 @@ MODES: dict[str, Callable[[Chunks, list[Hashable], int, int], None]] = {
     "server": _server,
     "in-process": _in_process,
 }
+
+
+class LmcacheLayout(Stored, frozen=True, tag="lmcache", tag_field="kind"):
+    version: str
+    chunk_size: Count
+    num_chunks: Count | None
+    """None for ample room, which a running server is taken to have."""
+    mode: str = "server"
+
+    def hits(self, trace: Trace, local: Ints | None) -> Ints:
+        """What each lookup reports. `local` holds the hits of the vLLM in front, if there is one."""
+        rules, skipped = lmcache_rules(self.version), np.zeros(len(trace), dtype=np.int64)
+        has_connector = local is not None and self.mode == "server"
+        if local is not None and has_connector and rules.lookup_skips_local:
+            skipped = local // self.chunk_size
+        stores_output = has_connector and rules.stores_output
+        return lmcache_hits(trace, self.chunk_size, self.num_chunks, self.mode, skipped, stores_output)
 
 
 def lmcache_hits(

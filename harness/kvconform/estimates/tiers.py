@@ -6,8 +6,9 @@ import numpy as np
 
 from kvconform.errors import InputError
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.lmcache import MODES, lmcache_hits
-from kvconform.estimates.releases import CHUNK_SIZE, lmcache_rules, vllm_rules
+from kvconform.estimates.layout import Layout, full_attention
+from kvconform.estimates.lmcache import MODES, LmcacheLayout
+from kvconform.estimates.releases import CHUNK_SIZE, vllm_rules
 from kvconform.estimates.vllm import vllm_hits
 from kvconform.support import limits
 from kvconform.traces.trace import Trace
@@ -72,26 +73,38 @@ def estimate(
         raise InputError(f"unknown LMCache mode {lmcache_mode!r}. Known: {', '.join(MODES)}.")
 
     chunk_size = chunk_size or trace.chunk_size or CHUNK_SIZE
-    hits = nothing = np.zeros(len(trace), dtype=np.int64)
-    local = external = None
+    tiers = (LmcacheLayout(lmcache, chunk_size, num_chunks, lmcache_mode),) if lmcache else ()
     if vllm:
-        rules = vllm_rules(vllm)
-        block_size = block_size or rules.default_block_size
-        hits = local = vllm_hits(trace, block_size, num_blocks, rules) if prefix_caching else nothing
-    if lmcache:
-        connector, is_connected = lmcache_rules(lmcache), bool(vllm) and lmcache_mode == "server"
-        skipped = hits // chunk_size if is_connected and connector.lookup_skips_local else nothing
-        stores_output = is_connected and connector.stores_output
-        external = lmcache_hits(trace, chunk_size, num_chunks, lmcache_mode, skipped, stores_output)
-        hits = np.minimum(np.maximum(hits, external), trace.input_lengths - 1) if vllm else external
-    block_size = chunk_size if lmcache and not vllm else block_size or IDEAL_BLOCK_SIZE
-    if not (vllm or lmcache):
-        hits = ideal_hits(trace, block_size)
+        block_size = block_size or vllm_rules(vllm).default_block_size
+        layout = Layout(
+            groups=full_attention(block_size),
+            block_size=block_size,
+            num_blocks=num_blocks,
+            prefix_caching=prefix_caching,
+            tiers=tiers,
+        )
+        return estimate_layout(trace, layout, vllm)
+    prompt_tokens = int(trace.input_lengths.sum())
+    if tiers:
+        hits = tiers[0].hits(trace, None).tolist()
+        return Estimate(hits, prompt_tokens, chunk_size, external=list(hits))
+    block_size = block_size or IDEAL_BLOCK_SIZE
+    return Estimate(ideal_hits(trace, block_size).tolist(), prompt_tokens, block_size)
+
+
+def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
+    """Hits for requests sent one at a time, by the rules of the release `vllm`."""
+    hits = local = np.zeros(len(trace), dtype=np.int64)
+    if layout.prefix_caching:
+        hits = local = vllm_hits(trace, layout.block_size, layout.num_blocks, vllm_rules(vllm))
+    external = np.max([tier.hits(trace, local) for tier in layout.tiers], axis=0) if layout.tiers else None
+    if external is not None:
+        hits = np.minimum(np.maximum(local, external), trace.input_lengths - 1)
     return Estimate(
         per_request=hits.tolist(),
         prompt_tokens=int(trace.input_lengths.sum()),
-        block_size=block_size,
-        local=None if local is None else local.tolist(),
+        block_size=layout.block_size,
+        local=local.tolist(),
         external=None if external is None else external.tolist(),
     )
 

@@ -4,17 +4,19 @@ import sys
 
 import pytest
 
-from kvconform.bootstrap import RESTART
 from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import unknown_release_notes
 from kvconform.options import add_options
-from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection, shrink_fixtures
-from kvconform.plugin.recorder import BAD_INPUT, Recorder
+from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection
+from kvconform.plugin.recorder import NO_VERDICT, Recorder
 from kvconform.plugin.suite import SUITE, Suite
 
 _MARKERS = (
-    "live: needs an engine",
+    "live: needs an engine. kvconform sets it from a test's fixtures",
     "needs_weights: needs an engine with real weights",
+    "needs(*capabilities): what the engine must be able to do",
+    "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
+    "disturbs_server: runs after the other checks on its server",
     "scheduler_log: reads a recorded scheduler log",
     "applies_to(predicate): the cases that a check says something about",
 )
@@ -27,13 +29,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     """Here, and not in pytest_configure, so that bad input ends the run with one message and our status."""
-    if config.option.help or config.option.version or RESTART in config.stash:
+    if config.option.help or config.option.version:
         return None
     try:
         config.stash[SUITE] = Suite(config)
-    except (InputError, EngineError) as error:
+    except InputError as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
-        return BAD_INPUT if isinstance(error, InputError) else pytest.ExitCode.TESTS_FAILED
+        return NO_VERDICT
+    except EngineError as error:
+        print(f"kvconform: INCONCLUSIVE: no case was run, as {error}", file=sys.stderr)
+        return NO_VERDICT
     return None
 
 
@@ -44,18 +49,18 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
         config.stash[SUITE] = Suite(config)
-    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, shrink_fixtures):
+    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures):
         config.pluginmanager.register(part)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config.stash[SUITE]))
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    suite, target = config.stash[SUITE], config.stash[SUITE].target
+    suite, choice = config.stash[SUITE], config.stash[SUITE].choice
     lines = [
         f"kvconform: {len(suite.cases)} cases from {', '.join(map(str, suite.case_paths))}",
-        f"engine: {target.describe() if target else 'none named'}",
-        *(unknown_release_notes(target.vllm, target.lmcache) if target else []),
+        f"engine: {choice.describe() if choice else 'none named'}",
+        *(unknown_release_notes(choice.vllm, choice.lmcache) if choice else []),
     ]
     named = [profile for name, profile in suite.profiles.items() if name in config.option.keyword]
     for profile in named or suite.profiles.values():
@@ -67,8 +72,3 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
         except InputError:  # an error only if one of its cases is selected, and told in full then
             lines.append(f"tokenizer {profile.name}: not available")
     return lines
-
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    if hasattr(session.config, "workeroutput"):
-        session.config.workeroutput["kvconform_left_out"] = session.config.stash.get(selection.LEFT_OUT, {})

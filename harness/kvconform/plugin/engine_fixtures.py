@@ -1,188 +1,169 @@
-"""Fixtures that talk to an engine. Each kind of run happens once for a case, and all its checks share it."""
+"""Fixtures that talk to an engine. Each kind of pass happens once for a case, and all its checks share it."""
 
-import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import asdict
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.folder import CaseFolder
-from kvconform.checks.helpers import cannot, require_quiet
-from kvconform.engines import lmcache
-from kvconform.engines.engine import Engine
-from kvconform.engines.latency import latency_figures
-from kvconform.engines.launch import Servers
-from kvconform.engines.pool import EnginePool, Starter
-from kvconform.engines.probes import observe_behaviours
-from kvconform.engines.runs import Run, expected_hits, run_in_turn, run_on_time, run_together
-from kvconform.engines.setup import Runtime, ServerSpec, refuse_misrepresented
-from kvconform.engines.target import connect
-from kvconform.errors import EngineError, InputError, Unsupported
-from kvconform.estimates.tiers import Estimate
-from kvconform.estimates.vllm import blocks_held
+from kvconform.errors import Inconclusive, InputError, Unsupported
+from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.profiles import Profile
-from kvconform.plugin.case_fixtures import Memo
-from kvconform.plugin.outcomes import Notes
-from kvconform.plugin.selection import subject_of
+from kvconform.plugin.servers import Servers
+from kvconform.plugin.shrinking import ShrinkBudget
+from kvconform.plugin.subjects import is_live, subject_of, takes
 from kvconform.plugin.suite import Suite
+from kvconform.support import limits
 from kvconform.support.documents import Document
+from kvconform.targets import needs
+from kvconform.targets.ahead import PassesAhead
+from kvconform.targets.latency import Replay, latency_figures
+from kvconform.targets.observation import Observation
+from kvconform.targets.passes import send_in_turn, send_on_time, send_together
+from kvconform.targets.probes import Behaviours, observe_behaviours
+from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
 
 
 @pytest.fixture(scope="session")
-def start_engine(suite: Suite, workspace: Path, pytestconfig: pytest.Config) -> Starter:
-    target, options = suite.target, suite.options
-    assert target
-
-    @functools.cache
-    def runtime() -> Runtime | EngineError:
-        capture = pytestconfig.pluginmanager.getplugin("capturemanager")
-        with capture.global_and_fixture_disabled() if capture else nullcontext():  # an install shows progress
-            try:
-                python = target.interpreter()
-            except EngineError as error:
-                return error
-        arguments = tuple(options.vllm_arg)
-        return Runtime(
-            python, target.vllm, target.lmcache, workspace, options.engine_timeout, arguments, suite.owner_pid
-        )
-
-    def start(spec: ServerSpec) -> AbstractContextManager[Callable[[], Engine]]:
-        if target.url:
-            log = suite.path(options.vllm_log) if options.vllm_log else None
-            settings = options.vllm_model, log, options.allow_reset, options.engine_timeout
-            return nullcontext(lambda: connect(target, spec.profile, *settings))
-        refuse_misrepresented(spec.profile)  # before an install of minutes
-        if isinstance(installed := runtime(), EngineError):
-            raise installed
-        return Servers(installed, spec, suite.tokenizer(spec.profile))
-
-    return start
+def kv_servers(request: pytest.FixtureRequest, kv_workspace: Path) -> Iterator[Servers]:
+    subjects = dict.fromkeys(filter(None, map(subject_of, filter(is_live, request.session.items))))
+    with closing(Servers(request.config, kv_workspace, list(subjects))) as servers:
+        yield servers
 
 
 @pytest.fixture(scope="session")
-def engines(request: pytest.FixtureRequest, suite: Suite, start_engine: Starter) -> Iterator[EnginePool]:
-    subjects = (subject_of(item) for item in request.session.items if item.get_closest_marker("live"))
-    planned = list(dict.fromkeys(suite.server_for(subject) for subject in subjects if subject))
-    # An xdist worker does not know which of the servers will fall to it.
-    starts_ahead = not (suite.options.vllm_url or hasattr(request.config, "workerinput"))
-    with closing(EnginePool(start_engine, planned if starts_ahead else ())) as pool:
-        yield pool
+def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: Servers) -> PassesAhead:
+    subjects = dict.fromkeys(subject_of(item) for item in request.session.items if takes(item, "kv_pass"))
+    kv_servers.send_ahead([case for case in subjects if isinstance(case, Case)][1:])
+    return kv_servers.ahead
+
+
+@pytest.fixture(scope="session")
+def kv_server(kv_case: Case, kv_trace: Trace, kv_servers: Servers) -> Target:
+    target = kv_servers.target_for(kv_case)
+    needs.require_deployment(target, kv_case, kv_trace)
+    return target
+
+
+def _with_what_is_needed(target: Target, request: pytest.FixtureRequest) -> Target:
+    for marker in request.node.iter_markers("needs"):
+        needs.require(target, *marker.args)
+    return target
 
 
 @pytest.fixture
-def engine(case: Case, trace: Trace, suite: Suite, engines: EnginePool, notes: Notes) -> Engine:
-    running = engines.engine(suite.server_for(case))
-    notes.case["geometry"] = asdict(running.geometry)
-    _require_geometry(case, trace, running)
-    return running
+def kv_target(request: pytest.FixtureRequest, kv_server: Target) -> Target:
+    return _with_what_is_needed(kv_server, request)
 
 
-def _require_geometry(case: Case, trace: Trace, engine: Engine) -> None:
-    geometry, fix = engine.geometry, "Start the server with the case's settings, or change the case's."
-    wanted: Document = {"block_size": case.engine.block_size, "num_blocks": case.engine.num_blocks}
-    # A fixed case shares nothing, so it can run with caching on or off.
-    wanted["prefix_caching"] = None if case.is_fixed and not engine.ours else case.engine.prefix_caching
-    for name, value in wanted.items():
-        if value not in (None, found := getattr(geometry, name)):
-            cannot(
-                engine, f"the server has another geometry: {name} is {found}, and the case needs {value}", fix
-            )
-    longest = int((trace.input_lengths + trace.output_lengths).max())
-    if (
-        longest > geometry.max_model_len
-        or blocks_held(trace, geometry.block_size).max() >= geometry.num_blocks
-    ):
-        cannot(engine, f"the server has another geometry: a request of {longest} tokens does not fit", fix)
-    if case.spec.get("lmcache") and not engine.ours:
-        cannot(
-            engine,
-            "the case sets LMCache's capacity, and a running server has its own",
-            "Gate the pair with --vllm and --lmcache.",
+@pytest.fixture
+def kv_probe_target(request: pytest.FixtureRequest, kv_model: Profile, kv_servers: Servers) -> Target:
+    return _with_what_is_needed(kv_servers.target_for(kv_model), request)
+
+
+@pytest.fixture
+def kv_behaviours(kv_probe_target: Target) -> Behaviours:
+    return observe_behaviours(kv_probe_target)
+
+
+@pytest.fixture(scope="session")
+def kv_expected(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None) -> Estimate:
+    """The hits that this engine should give, for the case sent one request at a time."""
+    return estimate_layout(kv_trace, kv_server.layout, kv_assumed_rules or kv_server.version)
+
+
+@pytest.fixture(scope="session")
+def kv_pass(
+    kv_case: Case,
+    kv_bodies: list[Document],
+    kv_server: Target,
+    kv_expected: Estimate,
+    kv_passes_ahead: PassesAhead,
+) -> Observation:
+    # It takes kv_expected since the record sets each pass beside its estimate.
+    return kv_passes_ahead.take(kv_case) or send_in_turn(kv_server, kv_bodies)
+
+
+@pytest.fixture
+def kv_observed(
+    kv_trace: Trace, kv_server: Target, kv_pass: Observation, kv_expected: Estimate
+) -> Observation:
+    """The hits that this engine gave, for the case sent one request at a time."""
+    needs.require_hits(kv_server, kv_pass)
+    differs = kv_pass.per_request != kv_expected.per_request or (
+        kv_pass.reports_tiers
+        and (kv_pass.local, kv_pass.external) != (kv_expected.local, kv_expected.external)
+    )
+    # Other traffic can evict our blocks, but under our salt it can never add a hit.
+    if kv_pass.had_other_traffic and differs and (kv_pass.per_request <= ideal_hits(kv_trace, 1)).all():
+        raise Inconclusive(
+            "hits differ from the estimate, but other traffic may have evicted them. "
+            "Run against an idle server."
         )
+    return kv_pass
 
 
-@pytest.fixture
-def probe_engine(model: Profile, suite: Suite, engines: EnginePool, notes: Notes) -> Engine:
-    tokenizer = suite.tokenizer(model)
-    notes.model.update(fingerprint=tokenizer.fingerprint, origin=tokenizer.origin)
-    return engines.engine(suite.server_for(model))
-
-
-@pytest.fixture
-def behaviours(probe_engine: Engine, notes: Notes) -> Document:
-    notes.model["behaviours"] = observed = observe_behaviours(probe_engine)
+@pytest.fixture(scope="session")
+def kv_crowd(kv_case: Case, kv_bodies: list[Document], kv_server: Target) -> Observation:
+    assert kv_case.concurrency
+    observed = send_together(kv_server, kv_bodies, kv_case.concurrency)
+    needs.require_quiet(kv_server, observed)
+    if not (observed.counters.get("preemptions") or observed.log.preempted):
+        raise Unsupported("no request was preempted. Give the case a smaller cache or longer outputs.")
     return observed
 
 
-@pytest.fixture
-def bodies(folder: CaseFolder) -> list[Document]:
-    return [row.body for row in folder.rows]
-
-
-@pytest.fixture
-def expected(case: Case, trace: Trace, engine: Engine, assumed_rules: str | None, memo: Memo) -> Estimate:
-    return memo.once(case.id, "expected", lambda: expected_hits(trace, engine, assumed_rules))
-
-
-@pytest.fixture
-def run(
-    case: Case, bodies: list[Document], engine: Engine, expected: Estimate, memo: Memo, notes: Notes
-) -> Run:
-    def first_run() -> Run:
-        made = run_in_turn(engine, bodies)
-        if made.reports_hits:
-            notes.case["hits"] = {"expected": expected.per_request, "observed": made.hits}
-        if engine.lmcache and all(reply.external_hit is not None for reply in made.replies):
-            local, external = (
-                [reply.local_hit for reply in made.replies],
-                [reply.external_hit for reply in made.replies],
-            )
-            notes.case["local_hits"] = {"expected": expected.local, "observed": local}
-            notes.case["external_hits"] = {"expected": expected.external, "observed": external}
-        return made
-
-    return memo.once(case.id, "run", first_run)
-
-
-@pytest.fixture
-def crowded_run(case: Case, bodies: list[Document], engine: Engine, memo: Memo) -> Run:
-    made = memo.once(case.id, "crowded", lambda: run_together(engine, bodies, case.spec["concurrency"]))
-    require_quiet(engine, made)
-    if not (made.counters.get("preemptions") or (made.log and made.log.preempted)):
-        raise Unsupported("no request was preempted. Give the case a smaller cache or longer outputs.")
-    return made
-
-
-@pytest.fixture
-def replayed(
-    case: Case, trace: Trace, bodies: list[Document], engine: Engine, suite: Suite, memo: Memo, notes: Notes
-) -> tuple[Run, Document]:
-    def replay() -> tuple[Run, Document]:
-        speedup = suite.options.replay_speedup or case.spec.get("latency", {}).get("speedup", 1)
-        made, timings = run_on_time(
-            engine, bodies, ((trace.arrivals - trace.arrivals.min()) / speedup).tolist()
+@pytest.fixture(scope="session")
+def kv_replay(
+    kv_case: Case,
+    kv_trace: Trace,
+    kv_bodies: list[Document],
+    kv_server: Target,
+    kv_suite: Suite,
+    kv_servers: Servers,
+) -> Replay:
+    assert kv_case.latency
+    speedup, elapsed = (
+        kv_suite.options.replay_speedup or kv_case.latency.speedup,
+        kv_trace.arrivals - kv_trace.arrivals.min(),
+    )
+    if elapsed.max() > limits.SECONDS * speedup:
+        raise InputError(
+            f"{kv_case.path}: at a speed-up of {speedup:g}, "
+            f"its replay is over the limit of {limits.SECONDS:,} s"
         )
-        notes.case["latency"] = figures = latency_figures(timings, speedup, engine.weightless)
-        return made, figures
-
-    return memo.once(case.id, "replayed", replay)
+    with kv_servers.ahead.paused():
+        observed, timings = send_on_time(kv_server, kv_bodies, (elapsed / speedup).tolist())
+    return Replay(observed, latency_figures(timings, speedup, kv_server.weightless))
 
 
 @pytest.fixture
-def looked_up(engine: Engine, run: Run, tmp_path: Path) -> Trace:
-    """What LMCache logged of this run."""
-    assert engine.lmcache
-    if not engine.lmcache.lookup_logs:
-        cannot(
-            engine, "LMCache's lookup log is out of reach", "Gate the same pair with --vllm and --lmcache."
-        )
+def kv_lookups(kv_server: Target, kv_pass: Observation, tmp_path: Path) -> Trace:
+    needs.require(kv_server, Capability.LOOKUP_LOG)
     try:
-        return lmcache.logged_lookups(engine.lmcache.lookup_logs, run.name, tmp_path)
+        return kv_server.tiers[0].lookups(kv_pass.name, tmp_path)
     except InputError as error:
-        cannot(
-            engine, f"its lookup log cannot be read as a trace: {str(error).removeprefix(str(tmp_path))}", ""
-        )
+        raise needs.lacking(kv_server, f"its lookup log cannot be read as a trace: {error}", "") from None
+
+
+@pytest.fixture(scope="session")
+def kv_shrink_budget(kv_suite: Suite, kv_servers: Servers) -> ShrinkBudget:
+    return ShrinkBudget(kv_suite, kv_servers)
+
+
+@pytest.fixture
+def kv_shrink(
+    request: pytest.FixtureRequest,
+    kv_case: Case,
+    kv_server: Target,
+    kv_assumed_rules: str | None,
+    kv_shrink_budget: ShrinkBudget,
+) -> Callable[[], str]:
+    def shrink() -> str:
+        is_expected = request.node.get_closest_marker("xfail")
+        return "" if is_expected else kv_shrink_budget.shrink(kv_case, kv_server, kv_assumed_rules)
+
+    return shrink

@@ -3,35 +3,67 @@
 This runs where the check ran. What it attaches to a report reaches the controller under xdist.
 """
 
+import re
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from typing import cast
 
+import msgspec
 import pytest
 
-from kvconform.engines.client import without_secrets
-from kvconform.errors import CheckFailure, EngineError, InputError, UnavailableError, Unsupported
-from kvconform.plugin.selection import subject_id, subject_of
-from kvconform.plugin.suite import profile_of
+from kvconform.cases.case import Case
+from kvconform.errors import (
+    CheckFailure,
+    EngineError,
+    Inconclusive,
+    InputError,
+    SetupFailure,
+    UnavailableError,
+    Unsupported,
+)
+from kvconform.plugin.evidence import case_evidence, model_evidence
+from kvconform.plugin.privacy import storable
+from kvconform.plugin.servers import Servers
+from kvconform.plugin.subjects import Subject, compares_hits, is_live, profile_of, subject_id, subject_of
+from kvconform.plugin.suite import SUITE
 from kvconform.records.figures import case_figures
-from kvconform.support.documents import Document
+from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome
+from kvconform.support.places import CHECKS
+from kvconform.targets.http import without_secrets
+
+_OUR_ERRORS = (CheckFailure, EngineError, Inconclusive, InputError, SetupFailure)
+_BROKEN_RULES = (AssertionError, pytest.fail.Exception)
+_ALREADY_TOLD = pytest.StashKey[set[object]]()
 
 
-@dataclass
-class Notes:
-    case: Document = field(default_factory=dict)
-    model: Document = field(default_factory=dict)
+class Finding(msgspec.Struct, frozen=True):
+    """What one phase of one check adds to the record."""
+
+    check: Check
+    model_name: str
+    is_bad_input: bool
+    model: ModelRecord | None = None
+    case: CaseRecord | None = None
+    engine_packages: dict[str, str] = {}
 
 
-_NOTES = pytest.StashKey[Notes]()
-
-
-def notes_of(item: pytest.Item) -> Notes:
-    return item.stash.setdefault(_NOTES, Notes())
+def finding_in(report: pytest.TestReport) -> Finding | None:
+    return msgspec.convert(getattr(report, "kvconform", None), Finding | None)
 
 
 def skip_reason(report: pytest.TestReport) -> str:
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(report.longrepr)
     return reason.removeprefix("Skipped: ")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """A known deviation is marked only now, so that it never excuses a failed set-up."""
+    suite = item.config.stash[SUITE]
+    if isinstance(item, pytest.Function) and (subject := subject_of(item)):
+        for deviation in suite.deviations:
+            if deviation.names(item.originalname, subject_id(subject)) and deviation.holds_for(suite.choice):
+                item.add_marker(pytest.mark.xfail(reason=deviation.reason, strict=True, raises=_BROKEN_RULES))
+    yield
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -41,49 +73,93 @@ def pytest_runtest_makereport(
     report = yield
     subject, error = subject_of(item), call.excinfo.value if call.excinfo else None
     if subject and isinstance(error, Unsupported | UnavailableError):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: {error}")
-    elif subject and report.failed and isinstance(error, CheckFailure | EngineError | InputError):
-        report.longrepr = without_secrets(str(error))
+        reason = storable(str(error), item.config.stash[SUITE])
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: {reason}")
     message = _message(report, error)
-    if report.skipped and not hasattr(report, "wasxfail") and item.config.option.no_skips:
+    is_forbidden_skip = report.skipped and not hasattr(report, "wasxfail") and item.config.option.no_skips
+    if is_forbidden_skip:
         report.outcome = "failed"
         report.longrepr = message = f"skipped, which --no-skips forbids: {message}"
-
     if subject and isinstance(item, pytest.Function):
-        notes = notes_of(item)
-        if call.when == "setup":
-            item.user_properties += case_figures(notes.case).items()
-        vars(report)["kvconform"] = {
-            "check": item.originalname,
-            "subject": subject_id(subject),
-            "model": profile_of(subject).name,
-            "live": bool(item.get_closest_marker("live")),
-            "message": without_secrets(message),
-            "outcome": _outcome(report, error),
-            "is_bad_input": isinstance(error, InputError) and not isinstance(error, UnavailableError),
-            "notes": vars(notes if call.when == "setup" else Notes()),
-        }
+        outcome = "failed" if is_forbidden_skip else _outcome(report, error)
+        if report.failed and error and not is_forbidden_skip:
+            _make_plain(item, report, error, message)
+        vars(report)["kvconform"] = msgspec.to_builtins(
+            _finding(item, subject, call.when, outcome, message, error)
+        )
     return report
 
 
-def _outcome(report: pytest.TestReport, error: BaseException | None) -> str:
+def _make_plain(item: pytest.Item, report: pytest.TestReport, error: BaseException, message: str) -> None:
+    """A team's own assertion keeps its traceback. Ours say all in their message."""
+    is_our_assertion = isinstance(error, AssertionError) and item.path.parent.samefile(CHECKS)
+    if isinstance(error, _OUR_ERRORS) or is_our_assertion:
+        report.longrepr = without_secrets(message)
+    details = str(error).partition("\n")[2]
+    if isinstance(error, EngineError) and details and _is_new(item, details):
+        report.sections.append(("Details, which no report holds", without_secrets(details)))
+
+
+def _is_new(item: pytest.Item, key: object) -> bool:
+    told = item.config.stash.setdefault(_ALREADY_TOLD, set())
+    is_new = key not in told
+    told.add(key)
+    return is_new
+
+
+def _finding(
+    item: pytest.Function,
+    subject: Subject,
+    when: str,
+    outcome: Outcome,
+    message: str,
+    error: BaseException | None,
+) -> Finding:
+    suite, name = item.config.stash[SUITE], subject_id(subject)
+    message = storable(message, suite)
+    check = Check(item.originalname, name, outcome, message, is_live(item), compares_hits(item))
+    is_bad_input = isinstance(error, InputError) and not isinstance(error, UnavailableError)
+    finding = Finding(check, profile_of(subject).name, is_bad_input)
+    if when != "setup":
+        return finding
+    fixtures = item.funcargs
+    case = case_evidence(subject, fixtures, suite) if isinstance(subject, Case) else None
+    item.user_properties += case_figures(case).items() if case else ()
+    parts = tuple(part is None for part in msgspec.structs.astuple(case)) if case else ()
+    has_server = fixtures.keys() & {"kv_server", "kv_probe_target"} and "kv_servers" in fixtures
+    return msgspec.structs.replace(
+        finding,
+        model=model_evidence(subject, fixtures, suite),
+        case=case if not all(parts[1:]) and _is_new(item, (name, parts)) else None,
+        engine_packages=cast(Servers, fixtures["kv_servers"]).packages
+        if has_server and _is_new(item, "packages")
+        else {},
+    )
+
+
+def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
     """A rule that does not hold has failed. Anything else that goes wrong is an error."""
     if hasattr(report, "wasxfail"):
-        return "xfailed"
-    is_verdict = error is None or isinstance(error, AssertionError | Unsupported | UnavailableError)
-    return report.outcome if is_verdict else "error"
+        return "xfailed" if report.skipped else "passed"
+    if report.failed:
+        return "failed" if error is None or isinstance(error, (*_BROKEN_RULES, SetupFailure)) else "error"
+    return "skipped" if report.skipped else "passed"
 
 
 def _message(report: pytest.TestReport, error: BaseException | None) -> str:
-    """Only words that we wrote: a traceback, a log's end or a server's reply could quote a prompt."""
+    """Only words that a check's author wrote: a traceback, a log or a server's reply could quote a prompt."""
     if hasattr(report, "wasxfail"):
         return str(report.wasxfail)
     if report.skipped:
         return skip_reason(report)
     if isinstance(error, EngineError):
         return str(error).partition("\n")[0]
-    if isinstance(error, CheckFailure | InputError):
+    if isinstance(error, _OUR_ERRORS):
         return str(error)
+    if isinstance(error, _BROKEN_RULES):
+        # pytest puts the compared values after an assertion's own message, and indents that message.
+        own = re.split(r"(?:^|\n)assert ", str(error))[0].replace("\n  ", "\n").strip()
+        return own or "an assertion failed; the terminal has it"
     if error:
         return f"{type(error).__name__}; the terminal has the traceback"
     return (

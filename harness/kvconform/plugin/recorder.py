@@ -1,104 +1,180 @@
-"""The controller's side: gathers outcomes into the run record, and has the last word on the run."""
+"""The controller's side: gathers findings into the run record, and has the last word on the run."""
 
+import os
+import platform
 from collections import Counter
-from operator import itemgetter
-from typing import Any
+from collections.abc import Callable
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
 
+import msgspec
 import pytest
 
 from kvconform.errors import InputError
-from kvconform.plugin.outcomes import skip_reason
-from kvconform.plugin.selection import LEFT_OUT
+from kvconform.estimates.releases import unknown_release_notes
+from kvconform.plugin.outcomes import finding_in, skip_reason
+from kvconform.plugin.privacy import storable
+from kvconform.plugin.selection import SELECTION, Selection
 from kvconform.plugin.suite import Suite
-from kvconform.records.record import new_record
+from kvconform.records.record import SCHEMA, CaseRecord, Check, ModelRecord, RunRecord, Versions
+from kvconform.records.storage import record_text
+from kvconform.records.verdict import EXIT_STATUS, judged
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
-from kvconform.reports.text import terminal_lines
-from kvconform.support.documents import Document, json_text
+from kvconform.reports.text import printable, terminal_lines
 from kvconform.support.outputs import write_text
 
-BAD_INPUT = 2
-_RAN_TO_A_VERDICT = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+NO_VERDICT = 2
+Part = TypeVar("Part", CaseRecord, ModelRecord)
 
 
 class Recorder:
     def __init__(self, suite: Suite) -> None:
         self._suite = suite
-        self.record = new_record(suite.target)
-        self._checks: dict[str, Document] = {}
+        self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
+        self._checks: dict[str, Check] = {}
+        self._models: dict[str, ModelRecord] = {}
+        self._cases: dict[str, CaseRecord] = {}
+        self._engine_packages: dict[str, str] = {}
+        self._other_failures: dict[str, str] = {}
         self._other_skips: Counter[str] = Counter()
-        self._left_out: dict[str, int] = {}
+        self._selection = Selection()
         self._finished = 0
-        self._checked_live: set[str] = set()
-        self._lost_a_worker = False
-        self._complaint: str | None = None
+        self._lost_a_worker = self._could_not_collect = False
+        self._record: RunRecord | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._finished += report.when == "teardown"
-        told = getattr(report, "kvconform", None)
-        if told is None:
-            if report.skipped and not hasattr(report, "wasxfail"):
+        # The id of a test outside pytest's root folder does not name its file.
+        file, _, name = report.location
+        key = f"{file} {report.nodeid}"
+        if not (found := finding_in(report)):
+            if report.failed:
+                # Without its parameters, which could hold anything.
+                self._other_failures[key] = f"{Path(file).name}::{name.partition('[')[0]}"
+            elif report.skipped and not hasattr(report, "wasxfail"):
                 self._other_skips[skip_reason(report)] += 1
             return
-        if told["is_bad_input"]:
-            pytest.exit(told["message"], BAD_INPUT)
-        model, subject, notes = told["model"], told["subject"], told["notes"]
-        if notes["model"]:
-            self.record["models"].setdefault(model, {}).update(notes["model"])
-        if notes["case"]:
-            self.record["cases"].setdefault(subject, {"model": model}).update(notes["case"])
-        if report.when == "call" or not report.passed:
-            check = {"case": subject} | {key: told[key] for key in ("check", "outcome", "message")}
-            self._checks[report.nodeid] = check
-            if told["live"] and told["outcome"] != "skipped":
-                self._checked_live.add(subject)
+        if found.is_bad_input:
+            pytest.exit(found.check.message, NO_VERDICT)
+        _add(self._models, found.model_name, found.model)
+        _add(self._cases, found.check.case, found.case)
+        self._engine_packages |= found.engine_packages
+        earlier = self._checks.get(key)
+        if (report.when == "call" or not report.passed) and not (earlier and earlier.outcome == "failed"):
+            self._checks[key] = found.check
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._could_not_collect = True
+            self._other_failures[report.nodeid] = f"collecting {Path(report.nodeid).name or 'a test file'}"
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        self._left_out = getattr(node, "workeroutput", {}).get("kvconform_left_out", self._left_out)
+        if told := getattr(node, "workeroutput", {}).get("kvconform"):
+            self._selection = msgspec.convert(told, Selection)
         self._lost_a_worker |= error is not None
 
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        self._left_out = session.config.stash.get(LEFT_OUT, self._left_out)
-        if session.config.option.collectonly or exitstatus not in _RAN_TO_A_VERDICT:
-            self._checks.clear()  # a run that was stopped leaves the previous outputs as they were
-            return
-        if exitstatus == pytest.ExitCode.OK and (unchecked := self._unchecked_target()):
-            self._complaint = unchecked
-            self.record["notes"].append(unchecked)
-        ran_all = self._finished >= session.testscollected and not self._lost_a_worker
-        self.record["complete"] = ran_all and not self._complaint
-        self.record["checks"] = sorted(self._checks.values(), key=itemgetter("case", "check"))
-        record_path, html_path, markdown_path = self._suite.outputs
-        try:
-            if record_path:
-                write_text(record_path, json_text(self.record))
-            write_reports(run_report(self.record), html_path, markdown_path)
-        except InputError as error:
-            self._complaint = str(error)
-        if self._complaint:
-            session.exitstatus = BAD_INPUT
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._selection = session.config.stash.get(SELECTION, self._selection)
+        option, status = session.config.option, session.exitstatus
+        # xdist reports a stop at --maxfail as an interruption.
+        has_failed = self._could_not_collect or 0 < (option.maxfail or 0) <= session.testsfailed
+        has_ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or (
+            status == pytest.ExitCode.INTERRUPTED and has_failed
+        )
+        is_about_us = (
+            self._checks or self._suite.choice or self._suite.recorded_log or any(self._suite.outputs)
+        )
+        if option.collectonly or option.setuponly or not (has_ended and is_about_us):
+            return  # a run that was stopped leaves the previous outputs as they were
+        if status and not (self._other_failures or session.testsfailed):
+            self._other_failures[""] = "another pytest plugin"
+        ran_all = self._finished >= session.testscollected and not (
+            self._lost_a_worker or self._could_not_collect
+        )
+        self._record = self._written(judged(self._gathered(ran_all)))
+        session.exitstatus = EXIT_STATUS[self._record.verdict]
 
-    def _unchecked_target(self) -> str | None:
+    def _gathered(self, ran_all: bool) -> RunRecord:
+        choice = self._suite.choice
+        vllm, lmcache = (choice.vllm, choice.lmcache) if choice else (None, None)
+        libraries = version("transformers"), version("tokenizers")
+        return RunRecord(
+            schema=SCHEMA,
+            started_at=self._started_at,
+            verdict="INCOMPLETE",
+            complete=ran_all,
+            versions=Versions(version("kvconform"), platform.python_version(), *libraries, vllm, lmcache),
+            target=choice.kind if choice else "none",
+            engine_packages=self._engine_packages,
+            machine=f"{_processor()}, {os.cpu_count()} cores",
+            notes=[*unknown_release_notes(vllm, lmcache), *self._selection.warnings],
+            gaps=self._named_but_untouched() if ran_all else [],
+            models=self._models,
+            cases=self._cases,
+            checks=sorted(self._checks.values(), key=lambda check: (check.case, check.check)),
+            other_failures=sorted(self._other_failures.values()),
+        )
+
+    def _named_but_untouched(self) -> list[str]:
         """A green run must not look like a verdict on something that it never touched."""
-        target = self._suite.target
-        if target and not self._checked_live:
-            return "an engine was named, but no live check ran. Widen -k, or see the skips above."
-        with_lmcache = {case.id for case in self._suite.cases if case.lmcache}
-        if target and target.lmcache and not with_lmcache & self._checked_live:
-            return "--lmcache was given, but no LMCache check ran. Select a case that has an `lmcache` key."
-        if self._suite.recorded_log and not any("logged_first_starts" in nodeid for nodeid in self._checks):
-            return "--vllm-log was given, but its check was not selected. Widen -k."
-        return None
+        choice, live = self._suite.choice, [check for check in self._checks.values() if check.live]
+        with_lmcache = {case.id for case in self._suite.cases if case.deployment.lmcache}
+        ran = {check.case for check in live if check.outcome != "skipped"}
+        if choice and not live:
+            return ["An engine was named, but no live check ran. Widen -k."]
+        if choice and choice.lmcache and ran and not with_lmcache & ran:
+            return ["--lmcache was given, but no LMCache check ran. Select a case that has an `lmcache` key."]
+        if self._suite.recorded_log and not self._selection.reads_a_log:
+            return ["--vllm-log was given, but its check was not selected. Widen -k."]
+        return []
+
+    def _written(self, record: RunRecord) -> RunRecord:
+        """An output that cannot be written is a gap, which the others then tell of."""
+        record_path, html_path, markdown_path = self._suite.outputs
+        writers: list[Callable[[RunRecord], None]] = [
+            lambda record: write_reports(run_report(record), html_path, None),
+            lambda record: write_reports(run_report(record), None, markdown_path),
+            lambda record: write_text(record_path, record_text(record)) if record_path else None,
+        ]
+        pending = list(writers)
+        while pending:
+            write = pending.pop(0)
+            try:
+                write(record)
+            except InputError as error:
+                record = judged(
+                    msgspec.structs.replace(record, gaps=[*record.gaps, storable(str(error), self._suite)])
+                )
+                writers.remove(write)
+                pending = list(writers)
+        return record
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = terminal_lines(run_report(self.record)) if self._checks else []
+        lines = terminal_lines(run_report(self._record)) if self._record else list(self._selection.warnings)
         lines += [f"Skipped {count} other tests: {reason}" for reason, count in self._other_skips.items()]
-        lines += [f"Left out {count} {reason}" for reason, count in self._left_out.items()]
-        if lines or self._complaint:
+        lines += [f"Left out {count} {reason}" for reason, count in self._selection.left_out.items()]
+        if lines:
             terminalreporter.section("kvconform")
             for line in lines:
-                terminalreporter.line(line)
-        if self._complaint:
-            terminalreporter.line(f"error: {self._complaint}", red=True)
+                terminalreporter.line(printable(line))
+
+
+def _add(parts: dict[str, Part], name: str, new: Part | None) -> None:
+    if new is not None:
+        known = {key: value for key, value in msgspec.structs.asdict(new).items() if value}
+        parts[name] = msgspec.structs.replace(parts.get(name, new), **known)
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next(
+        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
+        platform.machine(),
+    )

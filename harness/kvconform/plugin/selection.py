@@ -1,47 +1,39 @@
 """Which checks run on which cases, and in what order."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
-from kvconform.models.profiles import Profile
-from kvconform.plugin.suite import SUITE, Suite, profile_of
-from kvconform.support.places import CHECKS
-
-LEFT_OUT = pytest.StashKey[dict[str, int]]()
-_BEHAVIOURS_CHECK = "test_behaviours_are_observed"
+from kvconform.plugin.subjects import is_live, profile_of, subject_id, subject_of, takes
+from kvconform.plugin.suite import SUITE, Suite
+from kvconform.support.documents import suggestion
+from kvconform.targets.logs import read_log
 
 
-def _is_check(function: pytest.Function) -> bool:
-    return function.path.parent.samefile(CHECKS)
+class Selection(msgspec.Struct, frozen=True):
+    """What the summary tells of the collection."""
+
+    left_out: dict[str, int] = {}
+    """How many checks, by reason."""
+    warnings: list[str] = []
+    reads_a_log: bool = False
 
 
-def subject_of(item: object) -> Case | Profile | None:
-    """The case or the model that a check is about, and None for any other test."""
-    if not (isinstance(item, pytest.Function) and _is_check(item) and hasattr(item, "callspec")):
-        return None
-    subject = item.callspec.params.get("case") or item.callspec.params.get("model")
-    return subject if isinstance(subject, Case | Profile) else None
-
-
-def subject_id(subject: Case | Profile) -> str:
-    return subject.id if isinstance(subject, Case) else subject.name
+SELECTION = pytest.StashKey[Selection]()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if not _is_check(metafunc.definition):
-        return
     suite = metafunc.config.stash[SUITE]
-    if "case" in metafunc.fixturenames:
-        metafunc.parametrize("case", suite.cases, ids=subject_id)
-    elif "model" in metafunc.fixturenames:
-        metafunc.parametrize("model", suite.profiles.values(), ids=subject_id)
+    if "kv_case" in metafunc.fixturenames:
+        metafunc.parametrize("kv_case", suite.cases, ids=subject_id, indirect=True)
+    elif "kv_model" in metafunc.fixturenames:
+        metafunc.parametrize("kv_model", list(suite.profiles.values()), ids=subject_id, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -56,11 +48,20 @@ def _is_meaningful(item: pytest.Item) -> bool:
     if not isinstance(case, Case):
         return True
     if item.get_closest_marker("scheduler_log"):
-        return bool(item.config.stash[SUITE].recorded_log) or "scheduler_log" in case.spec
+        return bool(item.config.stash[SUITE].recorded_log) or case.scheduler_log is not None
     return all(marker.args[0](case) for marker in item.iter_markers("applies_to"))
 
 
-@pytest.hookimpl(wrapper=True)
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if subject := subject_of(item):
+        if is_live(item):
+            item.add_marker(pytest.mark.live)
+        # One worker then makes each case, and starts each server. Two on a running server would disturb it.
+        server = f"server-{item.config.stash[SUITE].server_number(subject)}"
+        item.add_marker(pytest.mark.xdist_group(server if is_live(item) else subject_id(subject)))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
@@ -68,36 +69,34 @@ def pytest_collection_modifyitems(
     yield  # -k and -m have had their say after this
 
     reasons = {item: _why_left_out(item, suite) for item in items} | _logs_of_other_cases(items, suite)
-    config.stash[LEFT_OUT] = dict(Counter(filter(None, reasons.values())))
     config.hook.pytest_deselected(items=[item for item in items if reasons[item]])
     items[:] = [item for item in items if not reasons[item]]
     if suite.options.run_record:
         items += _missing_probes(items, collected, suite)
-    items.sort(key=lambda item: _order(item, suite))
-
-    for item in items:
-        if isinstance(item, pytest.Function) and (subject := subject_of(item)):
-            for deviation in suite.deviations:
-                if deviation.covers(item.originalname, subject_id(subject), suite.target):
-                    item.add_marker(
-                        pytest.mark.xfail(reason=deviation.reason, strict=True, raises=AssertionError)
-                    )
+    # pytest has ordered the tests by their fixtures' parameters, which we do better.
+    places = {item: place for place, item in enumerate(collected)}
+    items.sort(key=lambda item: (_order(item, suite), places.get(item, 0) if subject_of(item) else 0))
+    config.stash[SELECTION] = Selection(
+        dict(Counter(filter(None, reasons.values()))),
+        list(_unmatched_deviations(collected, suite)),
+        any(item.get_closest_marker("scheduler_log") for item in items),
+    )
 
 
 def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
-    subject, target = subject_of(item), suite.target
-    if not (subject and item.get_closest_marker("live")):
+    subject, choice = subject_of(item), suite.choice
+    if not (subject and is_live(item)):
         return None
-    uses_lmcache = isinstance(subject, Case) and subject.lmcache is not None
-    if uses_lmcache and not (target and target.lmcache):
+    uses_lmcache = isinstance(subject, Case) and subject.deployment.lmcache is not None
+    if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
-    if not target:
+    if not choice:
         return "live checks: give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
-    if item.get_closest_marker("needs_weights") and target.weightless:
+    if item.get_closest_marker("needs_weights") and choice.weightless:
         return "latency budgets: give --vllm-url of a server with real weights"
-    if target.url and target.lmcache and not uses_lmcache:
+    if choice.url and choice.lmcache and not uses_lmcache:
         return "checks of vLLM alone: run them on a server without LMCache"
-    served = [one for one in suite.profiles.values() if {one.name, one.tokenizer} & set(target.served_names)]
+    served = [one for one in suite.profiles.values() if {one.name, one.tokenizer} & set(choice.served_names)]
     if served and profile_of(subject) not in served:
         return f"live checks of {profile_of(subject).name}: give --vllm-url of a server with that model"
     return None
@@ -123,24 +122,35 @@ def _missing_probes(
     selected: list[pytest.Item], collected: list[pytest.Item], suite: Suite
 ) -> list[pytest.Item]:
     """A live run's record has the behaviours, however narrow its -k."""
-    live = {
-        profile_of(one) for item in selected if item.get_closest_marker("live") and (one := subject_of(item))
-    }
-    return [
-        item
+    models = {profile_of(subject) for item in selected if is_live(item) and (subject := subject_of(item))}
+    probes = [item for item in collected if takes(item, "kv_behaviours") and subject_of(item) in models]
+    return [item for item in probes if item not in selected and not _why_left_out(item, suite)]
+
+
+def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterator[str]:
+    """An entry for another release, or for a check that -k left out, still matches."""
+    checks = [
+        (item.originalname, subject_id(subject))
         for item in collected
-        if item.name.startswith(_BEHAVIOURS_CHECK)
-        and subject_of(item) in live
-        and item not in selected
-        and not _why_left_out(item, suite)
+        if isinstance(item, pytest.Function) and (subject := subject_of(item))
     ]
+    names = sorted({name for name, _ in checks})
+    for deviation in suite.deviations:
+        if not any(deviation.names(*check) for check in checks):
+            advice = "" if deviation.check in names else f" {suggestion(deviation.check, names)}"
+            entry = f"{deviation.check}[{deviation.case}]"
+            yield f"Warning: the known deviation {entry} matches no check.{advice}"
 
 
-def _order(item: pytest.Item, suite: Suite) -> tuple[int, str, str, bool]:
-    """A case's checks together, and live ones by server, so that nothing is made or started twice."""
+def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, bool]:
+    """A case's checks together, and live ones by server, so that nothing is made or started twice.
+
+    On one server, the probes come after the cases, so that a server which they overwhelm costs no case.
+    """
     subject = subject_of(item)
     if subject is None:
-        return 1, "", "", False
-    if not item.get_closest_marker("live"):
-        return 0, "", subject_id(subject), False
-    return 2, repr(suite.server_for(subject)), subject_id(subject), "restart" in item.name
+        return 1, 0, False, "", False
+    if not is_live(item):
+        return 0, 0, False, subject_id(subject), False
+    is_last = item.get_closest_marker("disturbs_server") is not None
+    return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), is_last

@@ -1,36 +1,47 @@
 """One pytest process's view of the run: what the options name, loaded once."""
 
 import os
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from kvconform.cases.case import Case, load_cases
-from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.case import Case
+from kvconform.cases.deployment import Deployment
+from kvconform.cases.downloads import TraceAccess, places_of
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.keys import FileSource
+from kvconform.cases.loading import load_cases
+from kvconform.cases.materialize import materialize_case
+from kvconform.cases.snapshot import snapshot_path
 from kvconform.cases.workload import Workload, load_workload
-from kvconform.engines.probes import PROBE_SETTINGS
-from kvconform.engines.setup import ServerSpec
-from kvconform.engines.target import Target, resolve_target
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import Profile, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.plugin.deviations import load_deviations
+from kvconform.plugin.subjects import Subject, profile_of
 from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.outputs import refuse_clashes, writing
+from kvconform.support.places import BUILT_IN_CASES, build_once
+from kvconform.targets.choice import Choice, choose
+from kvconform.targets.probes import probe_deployment
+from kvconform.targets.vllm.flags import ExtraFlags
 
 
-def profile_of(subject: Case | Profile) -> Profile:
-    return subject.profile if isinstance(subject, Case) else subject
+def _is_meant_as_folder(path: Path) -> bool:
+    """A link that leads nowhere must be an error, and not a silent run of the built-in cases."""
+    return path.is_dir() or (path.is_symlink() and not path.exists())
 
 
 class Suite:
     def __init__(self, config: pytest.Config) -> None:
         self.options = options = config.option
         self._here = config.invocation_params.dir
-        default = self._here / "cases" if (self._here / "cases").is_dir() else BUILT_IN_CASES
+        default = self._here / "cases" if _is_meant_as_folder(self._here / "cases") else BUILT_IN_CASES
         self.case_paths = [self.path(name) for name in options.cases] or [default]
         self.cases = load_cases(self.case_paths)
         self.profiles = self._profiles()
@@ -41,14 +52,18 @@ class Suite:
         self._tokenizer_folders = self._parse_tokenizers()
         self._tokenizers: dict[str, Tokenizer] = {}
         self._workloads: dict[str, Workload] = {}
+        self._server_numbers: dict[Deployment, int] = {}
+        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._here)
+        self.folders = {self._here, *(case.path.parent for case in self.cases), *self.access.folders}
         self._refuse_unusable_options()
+        self._refuse_unusable_outputs()
 
         # Workers take the controller's word, so that all of them collect the same checks.
         told = getattr(config, "workerinput", {}).get("kvconform")
         if told:
-            self.target = Target(**told["target"]) if told["target"] else None
+            self.choice = Choice(**told["choice"]) if told["choice"] else None
         else:
-            self.target = resolve_target(
+            self.choice = choose(
                 options.vllm,
                 options.vllm_python,
                 options.vllm_url,
@@ -59,7 +74,7 @@ class Suite:
         self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
 
     def for_workers(self) -> Document:
-        return {"target": asdict(self.target) if self.target else None, "pid": os.getpid()}
+        return {"choice": asdict(self.choice) if self.choice else None, "pid": os.getpid()}
 
     def path(self, name: str) -> Path:
         return self._here / user_path(name)
@@ -77,11 +92,30 @@ class Suite:
             self._workloads[case.id] = load_workload(case, self.access)
         return self._workloads[case.id]
 
-    def server_for(self, subject: Case | Profile) -> ServerSpec:
+    def folder(self, case: Case, workspace: Path) -> CaseFolder:
+        workload, tokenizer, root = (
+            self.workload(case),
+            self.tokenizer(case.profile),
+            workspace / case.id / "case",
+        )
+        try:
+            # The marker's lock, and its appearing only on success, make this once for all workers.
+            build_once(root.with_name("done"), lambda _: materialize_case(case, workload, tokenizer, root))
+        except InputError as error:
+            raise InputError(f"{case.path}: {error}") from None
+        return CaseFolder(root)
+
+    def server_for(self, subject: Subject) -> Deployment:
         # The user's server is one and the same, whatever settings a case would like.
-        if isinstance(subject, Profile) or self.options.vllm_url:
-            return ServerSpec(profile_of(subject), PROBE_SETTINGS)
-        return ServerSpec(subject.profile, subject.engine, subject.lmcache)
+        if isinstance(subject, Case) and not self.options.vllm_url:
+            return subject.deployment
+        return probe_deployment(profile_of(subject))
+
+    def server_number(self, subject: Subject) -> int:
+        """The same in every worker, since all collect in the same order."""
+        if self.options.vllm_url:
+            return 0
+        return self._server_numbers.setdefault(self.server_for(subject), len(self._server_numbers))
 
     @property
     def recorded_log(self) -> Path | None:
@@ -129,14 +163,31 @@ class Suite:
                 self.path(options.vllm_log).open("rb").close()
         if options.vllm_arg and not (options.vllm or options.vllm_python):
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
-        for path in filter(None, self.outputs):
-            nearest = next(parent for parent in path.parents if parent.exists())
-            if (
-                path.is_dir()
-                or not nearest.is_dir()
-                or not os.access(path if path.exists() else nearest, os.W_OK)
-            ):
-                raise InputError(f"{path}: cannot write a file there")
+        if sys.flags.optimize and options.assertmode == "plain":
+            raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
+
+    def _refuse_unusable_outputs(self) -> None:
+        named_by_pytest = [getattr(self.options, name, None) for name in ("xmlpath", "log_file")]
+        outputs = [*filter(None, self.outputs), *map(self.path, filter(None, named_by_pytest))]
+        for path in outputs:
+            with writing(path):
+                nearest = next(parent for parent in path.parents if parent.exists())
+                may_write = os.access(path if path.exists() else nearest, os.W_OK)
+                if path.is_dir() or not nearest.is_dir() or not may_write:
+                    raise InputError(f"{path}: cannot write a file there")
+        if outputs:
+            refuse_clashes(outputs, self._inputs())
+
+    def _inputs(self) -> Iterator[Path]:
+        yield from map(self.path, filter(None, [self.options.vllm_log, self.options.known_deviations]))
+        yield from self.extra_flags.files
+        for case in self.cases:
+            yield from (*case.input_files, snapshot_path(case))
+            if isinstance(case.source, FileSource) and case.source.url and case.source.sha256:
+                yield from places_of(case.source.url, case.source.sha256, self.access)
+        for folder in (*self._tokenizer_folders.values(), *(one.tokenizer for one in self.profiles.values())):
+            yield from Path(folder).glob("*token*")
+            yield from (Path(folder, name) for name in ("config.json", "vocab.json", "merges.txt"))
 
 
 SUITE = pytest.StashKey[Suite]()

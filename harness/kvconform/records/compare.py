@@ -1,206 +1,155 @@
-"""What changed between two run records, and whether it blocks an upgrade."""
+"""Two run records: whether they are evidence enough, and whether what changed blocks an upgrade."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import numpy as np
+from typing import Literal
 
 from kvconform.errors import InputError
-from kvconform.records.figures import LATENCIES, timing_label
-from kvconform.support.documents import Document, suggestion
-
-_BATCHES = 4
-_FEWEST_IN_BATCH = 3
-_SMALLEST_LATENCY_CHANGE = 0.1
-_BAD_OUTCOMES = ("failed", "error")
-BEHAVIOURS = (
-    "default_block_size",
-    "freeing_rule",
-    "last_token_rule",
-    "details_without_hit",
-    "over_long_request",
-    "reset_reply",
-    "metric_names",
-    "counters_recount_waiting",
-)
-
-
-@dataclass(frozen=True)
-class Change:
-    kind: str
-    name: str
-    """What `--accept` takes."""
-    detail: str
-    blocks: bool
-    accepted: bool = False
+from kvconform.records import changes
+from kvconform.records.changes import BEHAVIOURS, Change
+from kvconform.records.record import RunRecord
+from kvconform.records.verdict import gaps_in, listed
+from kvconform.support.documents import suggestion
 
 
 @dataclass(frozen=True)
 class Comparison:
-    old: Document
-    new: Document
+    old: RunRecord
+    new: RunRecord
     changes: list[Change]
+    gaps: list[str]
+    """What could not be measured. No --accept lets these through."""
+    not_covered: dict[str, str]
+    """Cases that the verdict says nothing about, each with its reason."""
     notes: list[str]
 
     @property
     def blocking(self) -> list[Change]:
         return [change for change in self.changes if change.blocks and not change.accepted]
 
+    @property
+    def verdict(self) -> Literal["OK", "BLOCKED", "INCONCLUSIVE"]:
+        return "INCONCLUSIVE" if self.gaps else "BLOCKED" if self.blocking else "OK"
 
-def compare(old: Document, new: Document, accepted: list[str]) -> Comparison:
-    _refuse_unlike(old, new)
-    notes = list(new["notes"])
-    changes = [*_model_changes(old, new, notes), *_check_changes(old, new)]
-    for name in sorted(_case_ids(new)):
-        before, after = old["cases"].get(name, {}), new["cases"].get(name, {})
-        changes += _dataset_changes(name, before, after)
-        changes += _hit_changes(name, before, after)
-        if "latency" in before and "latency" in after:
-            if reason := _why_latency_differs(old, new, before, after):
-                notes.append(f"{name}: latency is not compared, as {reason}.")
-            else:
-                changes += _latency_changes(name, before["latency"], after["latency"])
+    @property
+    def exit_status(self) -> int:
+        return {"OK": 0, "BLOCKED": 1, "INCONCLUSIVE": 2}[self.verdict]
 
-    known = [*BEHAVIOURS, *(change.name for change in changes)]
-    known += [f"{kind}:{name}" for kind in ("hits", "dataset") for name in _case_ids(new)]
-    known += [f"tokenizer:{model}" for model in new["models"]] + [
-        _check_name(check) for check in new["checks"]
+
+def compare(old: RunRecord, new: RunRecord, accepted: list[str]) -> Comparison:
+    if (old.target == "none") != (new.target == "none"):
+        raise InputError("only one of the runs had an engine, so they cannot be compared")
+    gaps = [
+        f"The {side} run: {gap}" for side, record in (("old", old), ("new", new)) for gap in _gaps(record)
     ]
-    for name in accepted:
-        if name not in known:
-            raise InputError(
-                f"--accept {name}: nothing has this name. "
-                f"{suggestion(name, known[: len(BEHAVIOURS) + len(changes)])}"
-            )
-    changes = [replace(change, accepted=change.name in accepted) for change in changes]
+    if not gaps:  # a run with gaps may have lost cases through them
+        _refuse_unlike("models", set(old.models), set(new.models))
+        _refuse_unlike("cases", old.case_ids, new.case_ids)
+    not_covered = _not_covered(old, new)
+    gaps = gaps or list(_unmeasured(old, new, not_covered))
+    found = list(dict.fromkeys(_changes(old, new)))
+    _refuse_unknown_names(accepted, found, old, new)
+    found = [replace(change, accepted=change.name in accepted) for change in found]
+    found.sort(key=lambda change: not change.blocks or change.accepted)
     return Comparison(
-        old, new, sorted(changes, key=lambda change: not change.blocks or change.accepted), notes
+        old, new, found, gaps, not_covered, list(dict.fromkeys([*new.notes, *_notes(old, new)]))
     )
 
 
-def _case_ids(record: Document) -> set[str]:
-    return ({check["case"] for check in record["checks"]} - set(record["models"])) | set(record["cases"])
+def _gaps(record: RunRecord) -> list[str]:
+    if gaps := gaps_in(record):
+        return gaps
+    if all(check.outcome == "skipped" for check in record.checks):
+        reasons = dict.fromkeys(check.message for check in record.checks)
+        return [" ".join([f"It checked nothing of {listed(record.case_ids) or 'any case'}.", *reasons])]
+    return []
 
 
-def _refuse_unlike(old: Document, new: Document) -> None:
-    for side, record in (("old", old), ("new", new)):
-        if not (record["complete"] and record["checks"]):
-            raise InputError(f"the {side} run was cut short or checked nothing, so it cannot be compared")
-    if (old["target"] == "none") != (new["target"] == "none"):
-        raise InputError("only one of the runs had an engine, so they cannot be compared")
-    for what, before, after in (
-        ("models", set(old["models"]), set(new["models"])),
-        ("cases", _case_ids(old), _case_ids(new)),
-    ):
-        if before != after:
-            only = [
-                f"only the {side} run has {', '.join(sorted(names))}"
-                for side, names in (("old", before - after), ("new", after - before))
-                if names
-            ]
-            raise InputError(
-                f"the records are of different {what}: {'; '.join(only)}. "
-                "Run both with the same cases and -k."
-            )
+def _refuse_unlike(what: str, before: set[str], after: set[str]) -> None:
+    sides = (("old", before - after), ("new", after - before))
+    if only := [f"only the {side} run has {', '.join(sorted(names))}" for side, names in sides if names]:
+        raise InputError(
+            f"the records are of different {what}: {'; '.join(only)}. Run both with the same cases and -k."
+        )
 
 
-def _model_changes(old: Document, new: Document, notes: list[str]) -> Iterator[Change]:
-    seen = set()
-    for model, before in old["models"].items():
-        after = new["models"][model]
-        if before.get("fingerprint") != after.get("fingerprint"):
-            prints = (side.get("fingerprint", "none")[:12] for side in (before, after))
-            yield Change(
-                "tokenizer", f"tokenizer:{model}", "fingerprint {} -> {}".format(*prints), blocks=True
-            )
-        behaviours = before.get("behaviours", {}), after.get("behaviours", {})
-        for name in dict.fromkeys([*BEHAVIOURS, *behaviours[0], *behaviours[1]]):
-            was, now = (side.get(name) for side in behaviours)
-            if was == now or (name, was, now) in seen:
-                continue
-            seen.add((name, was, now))
-            if was is None:
-                notes.append(f"{name} was not observed in the old run. It is now: {now}.")
-            else:
-                yield Change(
-                    "behaviour", name, f"{was} -> {'not observed' if now is None else now}", blocks=True
-                )
-
-
-def _check_name(check: Document) -> str:
-    return f"{check['check']}[{check['case']}]"
-
-
-def _check_changes(old: Document, new: Document) -> Iterator[Change]:
-    before, after = ({_check_name(check): check for check in record["checks"]} for record in (old, new))
-    for name in before | after:
-        was, now = (side[name]["outcome"] if name in side else "not run" for side in (before, after))
-        if was != now:
-            cause = after[name]["message"].partition("\n")[0] if name in after else ""
-            # A check that passed and is no longer made vouches for nothing.
-            blocks = now in _BAD_OUTCOMES or (was == "passed" and now != "xfailed")
-            yield Change("check", name, f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}", blocks)
-
-
-def _dataset_changes(name: str, before: Document, after: Document) -> Iterator[Change]:
-    was, now = before.get("dataset"), after.get("dataset")
-    if was and now and was != now:
-        figures = [
-            f"{key} {was[key]} -> {now[key]}" for key in was if key != "sha256" and was[key] != now[key]
+def _why_not_measured(record: RunRecord, name: str) -> str | None:
+    """The record's own reason for lacking the case's hits or, without an engine, its checks."""
+    checks = [check for check in record.checks if check.case == name]
+    if record.target != "none":
+        if record.case(name).hits_by_tier.get(""):
+            return None
+        if checks and not any(check.live for check in checks):
+            return "none of its live checks was selected, or it needs an engine that was not named"
+        checks = [check for check in checks if check.compares_hits] or [
+            check for check in checks if check.live
         ]
-        yield Change(
-            "dataset", f"dataset:{name}", ", ".join(figures) or "same sizes, other content", blocks=True
-        )
+    if checks and all(check.outcome == "skipped" for check in checks):
+        return checks[0].message or "skipped"
+    return None
 
 
-def _hit_changes(name: str, before: Document, after: Document) -> Iterator[Change]:
-    if "hits" in before and "hits" not in after:
-        yield Change("hits", f"hits:{name}", "no longer measured", blocks=True)
-    for kind, tier in (("hits", ""), ("external_hits", "in LMCache: ")):
-        if kind not in before or kind not in after:
-            continue
-        was, now = np.array(before[kind]["observed"]), np.array(after[kind]["observed"])
-        if len(was) != len(now):
-            yield Change(
-                "hits",
-                f"hits:{name}",
-                f"{tier}{was.sum():,} -> {now.sum():,} tokens, on other requests",
-                bool(now.sum() < was.sum()),
-            )
-        elif (difference := now - was).any():
-            first = int(np.flatnonzero(difference)[0])
-            gained, lost = int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum())
-            detail = (
-                f"{tier}{gained:,} tokens gained, {lost:,} lost; "
-                f"first at request {first} ({was[first]} -> {now[first]})"
-            )
-            yield Change("hits", f"hits:{name}", detail, blocks=lost > 0)
-
-
-def _why_latency_differs(old: Document, new: Document, before: Document, after: Document) -> str | None:
-    was, now = before["latency"], after["latency"]
+def _not_covered(old: RunRecord, new: RunRecord) -> dict[str, str]:
     reasons = {
-        "only one run had real weights": was["weightless"] != now["weightless"],
-        "the machines differ": old["machine"] != new["machine"],
-        "the speed-ups differ": was["speedup"] != now["speedup"],
-        "the datasets differ": before.get("dataset") != after.get("dataset"),
-        "the client fell behind": was["client_fell_behind"] or now["client_fell_behind"],
-        "it has too few requests to measure the noise": len(now["samples"]["e2e_ms"])
-        < _BATCHES * _FEWEST_IN_BATCH,
+        name: _why_not_measured(new, name) or _why_not_measured(old, name) for name in sorted(new.case_ids)
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _latency_changes(name: str, before: Document, after: Document) -> Iterator[Change]:
-    """The noise is how far the median wanders from one part of a run to the next."""
-    for metric in LATENCIES:
-        runs = [np.array(side["samples"][metric]) for side in (before, after)]
-        if min(map(len, runs)) < _BATCHES * _FEWEST_IN_BATCH:
-            continue
-        was, now = (float(np.median(samples)) for samples in runs)
-        noise = sum(
-            float(np.ptp([np.median(part) for part in np.array_split(samples, _BATCHES)])) for samples in runs
-        )
-        if abs(now - was) > max(noise, _SMALLEST_LATENCY_CHANGE * was):
-            detail = f"{metric} p50 {was:.2f} -> {now:.2f} (noise {noise:.2f}), {timing_label(after)}"
-            yield Change("latency", f"latency:{name}", detail, blocks=False)
+def _unmeasured(old: RunRecord, new: RunRecord, not_covered: dict[str, str]) -> Iterator[str]:
+    if new.target == "none":
+        if new.case_ids and new.case_ids <= set(not_covered):
+            yield f"No case was checked in both runs: {listed(new.case_ids)}. Mend what skipped them."
+        return
+    was, now = ({name for name in side.case_ids if "" in side.case(name).hits_by_tier} for side in (old, new))
+    for side, record, measured in (("old", old, was), ("new", new, now)):
+        if silent := [name for name in record.case_ids - measured if not _why_not_measured(record, name)]:
+            yield f"The {side} run: {listed(silent)}: no hits were recorded. Run it with all of their checks."
+    if not was & now:
+        yield "No case has hits in both runs. Select a case that both engines can run."
+    if unknown := [name for name in was & now if new.case(name).dataset and not old.case(name).dataset]:
+        yield f"The old run: {listed(unknown)}: it does not say which requests it sent. Run it again."
+
+
+def _changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+    for model in sorted(old.models.keys() & new.models.keys()):
+        yield from changes.model_changes(model, old.models[model], new.models[model])
+    yield from changes.check_changes(old, new)
+    for name in sorted(new.case_ids):
+        before, after = old.case(name), new.case(name)
+        yield from changes.dataset_changes(name, before, after)
+        yield from changes.geometry_changes(name, old, new)
+        yield from changes.hit_changes(name, before, after)
+        if before.latency and after.latency and not changes.why_latency_does_not_compare(name, old, new):
+            yield from changes.latency_changes(name, before.latency, after.latency)
+
+
+def _notes(old: RunRecord, new: RunRecord) -> Iterator[str]:
+    for model in sorted(old.models.keys() & new.models.keys()):
+        for name, now in new.models[model].behaviours.items():
+            if now is not None and old.models[model].behaviours.get(name) is None:
+                yield f"{name} was not observed in the old run. It is now: {now}."
+    for name in sorted(new.case_ids):
+        before, after = old.case(name), new.case(name)
+        if before.latency and after.latency and (why := changes.why_latency_does_not_compare(name, old, new)):
+            yield f"{name}: latency is not compared, as {why}."
+        if before.deployment and after.deployment and before.deployment.flags != after.deployment.flags:
+            flags = (" ".join(side.flags) or "none" for side in (before.deployment, after.deployment))
+            yield f"{name}: the flags differ: {' -> '.join(flags)}."
+
+
+def _refuse_unknown_names(accepted: list[str], found: list[Change], old: RunRecord, new: RunRecord) -> None:
+    likely = [*BEHAVIOURS, *(change.name for change in found)]
+    known = {
+        *likely,
+        *(
+            f"{kind}:{name}"
+            for kind in ("hits", "dataset", "geometry")
+            for name in old.case_ids | new.case_ids
+        ),
+        *(f"tokenizer:{model}" for model in new.models),
+        *(check.name for check in new.checks),
+    }
+    for name in accepted:
+        if name not in known:
+            raise InputError(f"--accept {name}: nothing has this name. {suggestion(name, likely)}")

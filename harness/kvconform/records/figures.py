@@ -1,30 +1,31 @@
 """A case's entry in the run record as flat figures, for JUnit properties."""
 
-from kvconform.records.record import HIT_KINDS
-from kvconform.support.documents import Document
+from msgspec.structs import asdict
 
-LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
-
-
-def timing_label(latency: Document) -> str:
-    return "engine overhead (no weights)" if latency["weightless"] else "model latency"
+from kvconform.records.record import CaseRecord
+from kvconform.targets.latency import LATENCIES
 
 
-def case_figures(case: Document) -> dict[str, object]:
-    figures = {
-        name: value
-        for name, value in (case.get("dataset", {}) | case.get("geometry", {})).items()
-        if value is not None
-    }
-    for kind in HIT_KINDS:
+def case_figures(case: CaseRecord) -> dict[str, object]:
+    figures: dict[str, object] = {}
+    for part in filter(None, [case.dataset, case.geometry]):
+        figures |= {name: value for name, value in asdict(part).items() if value is not None}
+    for kind, hits in (
+        ("hit", case.hits),
+        ("local_hit", case.local_hits),
+        ("external_hit", case.external_hits),
+    ):
+        if hits:
+            figures[f"expected_{kind}_tokens"] = sum(hits.expected)
+            figures[f"observed_{kind}_tokens"] = sum(hits.observed)
+    if latency := case.latency:
         figures |= {
-            f"{side}_{kind.removesuffix('s')}_tokens": sum(hits) for side, hits in case.get(kind, {}).items()
-        }
-    if latency := case.get("latency"):
-        figures["timings"] = timing_label(latency)
-        figures |= {
-            key: latency[key] for key in ("requests_per_s", "output_tokens_per_s", "client_fell_behind")
+            "timings": latency.label,
+            "requests_per_s": latency.requests_per_s,
+            "output_tokens_per_s": latency.output_tokens_per_s,
+            "client_fell_behind": latency.client_fell_behind,
         }
         for name in (*LATENCIES, "late_ms"):
-            figures |= {f"{name}_{rank}": value for rank, value in (latency[name] or {}).items()}
+            if spread := latency.percentiles(name):
+                figures |= {f"{name}_{rank}": value for rank, value in asdict(spread).items()}
     return figures

@@ -1,61 +1,141 @@
-"""The run record, as schemas/run-record.schema.json describes it. It holds no prompts and no secrets."""
+"""The run record. It holds no prompt, path or secret. schemas/run-record.schema.json is made from it."""
 
-import os
-import platform
-from datetime import UTC, datetime
-from importlib.metadata import version
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Annotated, Literal
 
-from kvconform.errors import InputError
-from kvconform.estimates.releases import unknown_release_notes
-from kvconform.support.documents import Document, read_json, validated
+from msgspec import Meta
 
-if TYPE_CHECKING:  # `kvconform compare` has no use for an HTTP client
-    from kvconform.engines.target import Target
+from kvconform.estimates.layout import Layout
+from kvconform.support.documents import Amount, Count, Scalar, Stored
+from kvconform.targets.latency import LatencyFigures
 
-HIT_KINDS = ("hits", "local_hits", "external_hits")
+SCHEMA: Literal["kvconform-run-v2"] = "kvconform-run-v2"
+Outcome = Literal["passed", "skipped", "xfailed", "error", "failed"]
+Verdict = Literal["PASSED", "FAILED", "INCONCLUSIVE", "INCOMPLETE"]
+Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 
-def new_record(target: "Target | None") -> Document:
-    vllm, lmcache = (target.vllm, target.lmcache) if target else (None, None)
-    packages = {name: version(name) for name in ("kvconform", "transformers", "tokenizers")}
-    return {
-        "schema": "kvconform-run-v1",
-        "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "complete": False,
-        "versions": packages | {"python": platform.python_version(), "vllm": vllm, "lmcache": lmcache},
-        "target": target.kind if target else "none",
-        "machine": f"{_processor()}, {os.cpu_count()} cores",
-        "notes": unknown_release_notes(vllm, lmcache),
-        "models": {},
-        "cases": {},
-        "checks": [],
-    }
+class Versions(Stored, frozen=True):
+    kvconform: str
+    python: str
+    transformers: str
+    tokenizers: str
+    vllm: str | None
+    lmcache: str | None
 
 
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next(
-        (line.partition(":")[2].strip() for line in lines if line.startswith("model name")),
-        platform.machine(),
-    )
+class ModelRecord(Stored, frozen=True, omit_defaults=True):
+    """A behaviour is null where it could not be observed."""
+
+    fingerprint: Sha256 | None = None
+    origin: str | None = None
+    behaviours: dict[str, str | int | None] = {}
 
 
-def load_record(path: Path) -> Document:
-    record = validated(read_json(path), "run-record", path)
-    for name, case in record["cases"].items():
-        for kind in HIT_KINDS & case.keys():
-            if len(case[kind]["expected"]) != len(case[kind]["observed"]):
-                raise InputError(f"{path}: cases.{name}.{kind}: expected and observed are not equally long")
-    return record
+class Dataset(Stored, frozen=True):
+    requests: Count
+    dropped: Amount
+    prompt_tokens: Count
+    sha256: Sha256
 
 
-def engine_name(record: Document) -> str:
-    versions = record["versions"]
-    if not versions["vllm"]:
-        return "no engine"
-    return f"vLLM {versions['vllm']}" + (
-        f" with LMCache {versions['lmcache']}" if versions["lmcache"] else ""
-    )
+class Geometry(Stored, frozen=True):
+    """The layout's main figures, which records of every version have."""
+
+    block_size: Count
+    num_blocks: Count
+    prefix_caching: bool
+    max_model_len: Count
+    num_chunks: Count | None
+    chunk_size: Count | None
+
+
+class Served(Stored, frozen=True):
+    """What a case ran on: the flags that reached the server, and what the engine resolved them to."""
+
+    flags: list[str]
+    notes: list[str]
+    settings: dict[str, Scalar]
+    rules: str
+    """The vLLM release whose rules the estimate assumed."""
+
+
+class Hits(Stored, frozen=True):
+    """Tokens, by request."""
+
+    expected: list[Amount]
+    observed: list[Amount]
+
+    def __post_init__(self) -> None:
+        if len(self.expected) != len(self.observed):
+            raise ValueError("expected and observed are not equally long")
+
+    @property
+    def differing(self) -> list[int]:
+        pairs = enumerate(zip(self.expected, self.observed, strict=True))
+        return [index for index, (expected, observed) in pairs if expected != observed]
+
+
+class CaseRecord(Stored, frozen=True, omit_defaults=True):
+    model: str
+    dataset: Dataset | None = None
+    deployment: Served | None = None
+    layout: Layout | None = None
+    geometry: Geometry | None = None
+    hits: Hits | None = None
+    local_hits: Hits | None = None
+    external_hits: Hits | None = None
+    latency: LatencyFigures | None = None
+
+    @property
+    def hits_by_tier(self) -> dict[str, Hits]:
+        """Those that were measured, by their tier's name. What a request reused in all has the name ""."""
+        named = {"": self.hits, "vLLM's own cache": self.local_hits, "LMCache": self.external_hits}
+        return {tier: hits for tier, hits in named.items() if hits and hits.observed}
+
+
+class Check(Stored, frozen=True):
+    check: str
+    case: str
+    """The id of a case, or the name of a model."""
+    outcome: Outcome
+    message: str
+    live: bool
+    compares_hits: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.check}[{self.case}]"
+
+
+class RunRecord(Stored, frozen=True, kw_only=True):
+    """A run of kvconform. `gaps` says what it could not measure, and how to mend that."""
+
+    schema: Literal["kvconform-run-v2"]
+    started_at: str
+    verdict: Verdict
+    complete: bool
+    """False if the run was cut short."""
+    versions: Versions
+    target: Literal["none", "wheel", "python", "url"]
+    engine_packages: dict[str, str]
+    machine: str
+    """Processor and core count, to tell whether latencies compare."""
+    notes: list[str]
+    gaps: list[str]
+    models: dict[str, ModelRecord]
+    cases: dict[str, CaseRecord]
+    checks: list[Check]
+    other_failures: list[str]
+    """Tests in the same run that are no checks, such as a team's own."""
+
+    @property
+    def engine_name(self) -> str:
+        names = {"vLLM": self.versions.vllm, "LMCache": self.versions.lmcache}
+        return " with ".join(f"{name} {version}" for name, version in names.items() if version) or "no engine"
+
+    @property
+    def case_ids(self) -> set[str]:
+        return ({check.case for check in self.checks} - set(self.models)) | set(self.cases)
+
+    def case(self, name: str) -> CaseRecord:
+        return self.cases.get(name) or CaseRecord(model="")

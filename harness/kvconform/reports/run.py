@@ -1,37 +1,32 @@
 """The report of one run."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
-from kvconform.records.figures import LATENCIES, timing_label
-from kvconform.records.record import engine_name
-from kvconform.reports.model import Chart, Report, Series, Table, distribution
-from kvconform.support.documents import Document
+from kvconform.records.record import CaseRecord, Check, RunRecord
+from kvconform.records.verdict import listed
+from kvconform.reports.charts import hit_charts, latency_charts, with_tier
+from kvconform.reports.model import Report, Table
+from kvconform.targets.latency import LATENCIES
 
-_TIERS = {"hits": "", "local_hits": ", vLLM's own cache", "external_hits": ", LMCache"}
 
-
-def run_report(record: Document) -> Report:
-    outcomes = Counter(check["outcome"] for check in record["checks"])
-    bad = outcomes["failed"] + outcomes["error"]
-    word = "FAILED" if bad else "PASSED" if record["complete"] and outcomes["passed"] else "INCOMPLETE"
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()) or "no checks"
-    cases = dict(sorted(record["cases"].items()))
-    notes = [
-        f"Tokenizer {name}: {model['origin']}."
-        for name, model in record["models"].items()
-        if "origin" in model
-    ]
-    notes += [
-        f"{name}: dropped {case['dataset']['dropped']} requests over the model's length."
-        for name, case in cases.items()
-        if case.get("dataset", {}).get("dropped")
-    ]
-    notes += record["notes"] + scope_notes(record)
+def run_report(record: RunRecord) -> Report:
+    outcomes: Counter[str] = Counter(check.outcome for check in record.checks)
+    counts = [f"{count} {outcome}" for outcome, count in outcomes.most_common()] or ["no checks"]
+    counts += [f"{len(record.other_failures)} other tests failed"] if record.other_failures else []
+    cases = dict(sorted(record.cases.items()))
     return Report(
-        f"{word} on {engine_name(record)}: {counts}",
-        word == "PASSED",
-        [*_outcome_tables(record), _hits_table(cases), *_latency_tables(cases), _behaviours_table(record)],
-        notes,
+        f"{record.verdict} on {record.engine_name}: {', '.join(counts)}",
+        record.verdict == "PASSED",
+        [
+            gaps_table(record.gaps),
+            *_outcome_tables(record),
+            _hits_table(cases),
+            *_latency_tables(cases),
+            _deployments_table(cases),
+            _behaviours_table(record),
+        ],
+        [*_notes(record), *record.notes, *scope_notes(record)],
         {
             "Expected against observed hits, by request": hit_charts(cases),
             "Latency distributions": latency_charts({"": cases}),
@@ -39,110 +34,109 @@ def run_report(record: Document) -> Report:
     )
 
 
-def scope_notes(record: Document) -> list[str]:
-    if record["target"] not in ("wheel", "python"):
+def gaps_table(gaps: list[str]) -> Table:
+    return Table("Could not be measured", ("Cause and fix",), [(gap,) for gap in gaps])
+
+
+def scope_notes(record: RunRecord) -> list[str]:
+    if record.target not in ("wheel", "python"):
         return []
     return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU latency."]
 
 
-def _outcome_tables(record: Document) -> list[Table]:
-    grouped: dict[tuple[str, str], list[Document]] = defaultdict(list)
-    for check in record["checks"]:
-        grouped[check["outcome"], check["message"]].append(check)
+def _notes(record: RunRecord) -> Iterator[str]:
+    yield from (f"Tokenizer {name}: {model.origin}." for name, model in record.models.items() if model.origin)
+    noted = defaultdict(list)
+    for name, case in sorted(record.cases.items()):
+        if case.dataset and case.dataset.dropped:
+            yield f"{name}: dropped {case.dataset.dropped} requests over the model's length."
+        for note in case.deployment.notes if case.deployment else ():
+            noted[note].append(name)
+    yield from (f"{listed(names)}: {note}" for note, names in noted.items())
 
-    def named(checks: list[Document]) -> str:
-        first = "{check}[{case}]".format(**checks[0])
-        return f"{first} and {len(checks) - 1} more" if len(checks) > 1 else first
+
+def _outcome_tables(record: RunRecord) -> list[Table]:
+    grouped: dict[tuple[str, str], list[Check]] = defaultdict(list)
+    for check in record.checks:
+        grouped[check.outcome, check.message].append(check)
 
     def rows(*outcomes: str) -> list[tuple[str, ...]]:
         return [
-            (named(checks), message) for (outcome, message), checks in grouped.items() if outcome in outcomes
+            (checks[0].name + (f" and {len(checks) - 1} more" if len(checks) > 1 else ""), message)
+            for (outcome, message), checks in grouped.items()
+            if outcome in outcomes
         ]
 
+    others = [
+        (name, "not a check of kvconform; the terminal has the cause") for name in record.other_failures
+    ]
     return [
         # In a terminal, pytest has just shown these.
-        Table("Failures", ("Check", "Cause"), rows("failed", "error"), in_terminal=False),
+        Table("Failures", ("Check", "Cause"), [*rows("failed", "error"), *others], in_terminal=False),
         Table("Skipped", ("Check", "Reason"), rows("skipped")),
         Table("Known deviations", ("Check", "Reason"), rows("xfailed")),
+        _checks_table(record),
     ]
 
 
-def _hits_table(cases: Document) -> Table:
+def _checks_table(record: RunRecord) -> Table:
+    outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+    for check in record.checks:
+        outcomes[check.check][check.outcome] += 1
+    rows: list[tuple[str, ...]] = [
+        (name, ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+        for name, counts in sorted(outcomes.items())
+    ]
+    return Table("Checks", ("Check", "Outcomes"), rows, in_terminal=False)
+
+
+def _hits_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = []
     for name, case in cases.items():
-        for kind, tier in _TIERS.items():
-            if hits := case.get(kind):
-                equal = sum(
-                    one == other for one, other in zip(hits["expected"], hits["observed"], strict=True)
+        for tier, hits in case.hits_by_tier.items():
+            geometry, requests = None if tier else case.geometry, len(hits.observed)
+            rows.append(
+                (
+                    with_tier(name, tier),
+                    f"{geometry.num_blocks} x {geometry.block_size}" if geometry else "",
+                    f"{sum(hits.expected):,}",
+                    f"{sum(hits.observed):,}",
+                    f"{requests - len(hits.differing)} of {requests}",
                 )
-                cache = "{num_blocks} x {block_size}".format(**case["geometry"]) if "geometry" in case else ""
-                totals = (f"{sum(hits[side]):,}" for side in ("expected", "observed"))
-                rows.append(
-                    (name + tier, "" if tier else cache, *totals, f"{equal} of {len(hits['observed'])}")
-                )
+            )
     return Table("Hit tokens", ("Case", "Blocks", "Expected", "Observed", "Requests equal"), rows)
 
 
-def _latency_tables(cases: Document) -> list[Table]:
+def _latency_tables(cases: dict[str, CaseRecord]) -> list[Table]:
     rows: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for name, case in cases.items():
-        if latency := case.get("latency"):
+        if latency := case.latency:
             spreads = [
-                "{p50:.1f}/{p90:.1f}/{p99:.1f}".format(**latency[key]) if latency[key] else "-"
-                for key in LATENCIES
+                f"{one.p50:.1f}/{one.p90:.1f}/{one.p99:.1f}" if one else "-"
+                for one in map(latency.percentiles, LATENCIES)
             ]
-            late = f"{latency['late_ms']['p99']:.1f}" + (
-                " (client fell behind)" if latency["client_fell_behind"] else ""
+            late = f"{latency.late_p99_ms:.1f}" + (
+                " (client fell behind)" if latency.client_fell_behind else ""
             )
-            rates = f"{latency['requests_per_s']:.1f}", f"{latency['output_tokens_per_s']:.0f}"
-            rows[timing_label(latency)].append((name, *spreads, *rates, late))
+            rates = f"{latency.requests_per_s:.1f}", f"{latency.output_tokens_per_s:.0f}"
+            rows[latency.label].append((name, *spreads, *rates, late))
     columns = ("Case", "TTFT", "Per token", "End to end", "Req/s", "Tok/s", "Sent late, p99")
     return [Table(f"Timings in ms, p50/p90/p99: {label}", columns, found) for label, found in rows.items()]
 
 
-def _behaviours_table(record: Document) -> Table:
+def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = [
-        (model, name, "not observed" if value is None else str(value))
-        for model, facts in record["models"].items()
-        for name, value in facts.get("behaviours", {}).items()
+        (name, " ".join(case.deployment.flags), case.deployment.rules)
+        for name, case in cases.items()
+        if case.deployment
+    ]
+    return Table("Deployments", ("Case", "Flags", "Estimated by the rules of"), rows, in_terminal=False)
+
+
+def _behaviours_table(record: RunRecord) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (name, behaviour, "not observed" if value is None else str(value))
+        for name, model in record.models.items()
+        for behaviour, value in model.behaviours.items()
     ]
     return Table("Behaviours", ("Model", "Behaviour", "Observed"), rows, in_terminal=False)
-
-
-def hit_charts(cases: Document, old_cases: Document | None = None) -> list[Chart]:
-    """Cases that differ come first."""
-    charts = []
-    for name, case in cases.items():
-        for kind, tier in _TIERS.items():
-            if hits := case.get(kind):
-                series = [
-                    Series("expected", hits["expected"], marker="o"),
-                    Series("observed", hits["observed"], marker="."),
-                ]
-                pairs = enumerate(zip(hits["expected"], hits["observed"], strict=True))
-                if wrong := {index: found for index, (wanted, found) in pairs if wanted != found}:
-                    series.append(Series("differs", list(wrong.values()), list(wrong), marker="x"))
-                old = (old_cases or {}).get(name, {}).get(kind, hits)["observed"]
-                if old != hits["observed"]:
-                    series.append(Series("old run", old, marker="_"))
-                charts.append(Chart(name + tier, "request", "hit tokens", series))
-    return sorted(charts, key=lambda chart: -len(chart.series))
-
-
-def latency_charts(runs: dict[str, Document]) -> list[Chart]:
-    """`runs` holds each run's cases under its label."""
-    charts = []
-    for name, case in list(runs.values())[-1].items():
-        if "latency" in case:
-            series = [
-                distribution(
-                    f"{label} {metric.removesuffix('_ms')}".strip(), cases[name]["latency"]["samples"][metric]
-                )
-                for label, cases in runs.items()
-                if "latency" in cases.get(name, {})
-                for metric in LATENCIES
-            ]
-            charts.append(
-                Chart(name, f"ms, {timing_label(case['latency'])}", "% of requests", series, log_x=True)
-            )
-    return charts

@@ -4,7 +4,9 @@ import difflib
 import functools
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta, Struct
 
 from kvconform.errors import InputError
 from kvconform.support import limits
@@ -15,7 +17,14 @@ if TYPE_CHECKING:
     from jsonschema import ValidationError
 
 Document = dict[str, Any]
+Scalar = str | int | float | bool | None
+Count = Annotated[int, Meta(ge=1)]
+Amount = Annotated[int, Meta(ge=0, le=2**53)]
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
+
+
+class Stored(Struct, frozen=True, forbid_unknown_fields=True):
+    """A part of a file that we write, and later read back."""
 
 
 def parse_json(text: str, where: str) -> Any:

@@ -11,6 +11,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker import worker_base
 
 from .kv import HEAD_SIZE, LAYERS, TOKEN_BYTES, KvTransfer
+from .report import write_report
 
 # These differ between releases.
 _OUTPUT_FIELDS = {field.name: str(field.type) for field in dataclasses.fields(ModelRunnerOutput)}
@@ -50,6 +51,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         )
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
+        write_report(self.vllm_config, kv_cache_config)
         if self.vllm_config.kv_transfer_config is not None:
             self.transfer = KvTransfer(self.vllm_config, kv_cache_config)
 

@@ -1,5 +1,7 @@
 """The gate fails on real vLLM that has been broken, and leaves nothing running. Installs engines."""
 
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvconform.engines.process import wait_until
+from kvconform.support.waiting import wait_until
 from samples import CHAT, write_case
 from test_servers import is_gone
 
@@ -63,3 +65,30 @@ def test_no_server_is_left_after_pytest_is_killed(tmp_path):
         run.kill()
     assert len(pids) >= 3
     assert wait_until(lambda: all(map(is_gone, pids)), 10)
+
+
+def test_a_cases_own_config_is_served_and_recorded(run_suite, tmp_path):
+    path = write_case(
+        tmp_path, "chat", CHAT, engine={"config": "prod.yaml", "args": "-tp 4 --api-key s3cret"}
+    )
+    config = "kv-cache-dtype: fp8\nmax-num-batched-tokens: 2048\nblock-size: 32\nasync-scheduling: false\n"
+    path.with_name("prod.yaml").write_text(f"{config}host: 0.0.0.0\ndownload-dir: {tmp_path}\n")
+    result = run_suite("--vllm=0.35.0", "-m", "live", "--no-skips")
+    assert result.status == 0, result.output
+    served = result.record["cases"]["qwen30-trace-chat"]["deployment"]
+    resolved = {"cache.cache_dtype": "fp8", "scheduler.max_num_batched_tokens": 2048, "cache.block_size": 32}
+    assert served["settings"].items() >= resolved.items()
+    assert {"--kv-cache-dtype=fp8", "--max-num-batched-tokens=2048", "--block-size=32"} <= set(
+        served["flags"]
+    )
+    assert result.record["models"]["qwen30"]["behaviours"]["default_block_size"] == 64
+    assert result.record["engine_packages"]["vllm"] == "0.35.0"
+    assert not re.search(f"s3cret|{tmp_path}|{Path.home()}", json.dumps(result.record))
+
+
+def test_tensor_parallelism_in_vllm_arg_runs_and_a_block_size_there_is_no_default(run_suite, tmp_path):
+    write_case(tmp_path, "chat", CHAT)
+    flags = ("--vllm-arg=--tensor-parallel-size=4", "--vllm-arg=--block-size=32")
+    result = run_suite("--vllm=0.35.0", *flags, "-k", "hits_equal")
+    assert result.status == 0, result.output
+    assert result.record["models"]["qwen30"]["behaviours"]["default_block_size"] is None

@@ -5,18 +5,19 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
 from kvconform import estimate
-from kvconform.cases.case import EngineSettings
-from kvconform.engines.environments import install
-from kvconform.engines.launch import Servers
-from kvconform.engines.logs import read_log
-from kvconform.engines.setup import Runtime, ServerSpec
+from kvconform.cases.deployment import Deployment
 from kvconform.models.profiles import load_profile
+from kvconform.targets.logs import read_log
+from kvconform.targets.processes.environments import install
+from kvconform.targets.runtime import Runtime
+from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake
 
@@ -27,7 +28,8 @@ REQUIREMENTS = {"vllm": f"vllm[bench]=={VLLM}", "aiperf": "aiperf==0.13.0", "gui
 @pytest.fixture(scope="module")
 def server(qwen, tmp_path_factory):
     runtime = Runtime(install(VLLM), VLLM, None, tmp_path_factory.mktemp("server"), 600)
-    with Servers(runtime, ServerSpec(load_profile("qwen30"), EngineSettings(block_size=16)), qwen) as ready:
+    deployment = Deployment(load_profile("qwen30"), block_size=16)
+    with closing(Launcher(runtime)) as launcher, launcher.start(deployment, qwen) as ready:
         yield ready()
 
 
@@ -57,7 +59,7 @@ def test_a_tool_gets_the_estimated_hits(cli, server, tmp_path, tool, tool_folder
         *target,
     )
     program, *arguments = shlex.split(written.out.splitlines()[-1])
-    server.client.json("/reset_prefix_cache", {})
+    server.reset()
     before, offset = server.client.metrics(), server.log.stat().st_size
 
     quiet = {

@@ -1,0 +1,100 @@
+"""What a case asks to be served."""
+
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+
+from kvconform.cases.flags import Flag, last_of
+from kvconform.errors import InputError
+from kvconform.models.profiles import Profile
+from kvconform.support import limits
+
+SIZE_FLAGS = {
+    "block_size": "--block-size",
+    "num_blocks": "--num-gpu-blocks-override",
+    "max_model_len": "--max-model-len",
+}
+CACHING_FLAG = "--enable-prefix-caching"
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_LEFT_TO_VLLM = ("auto", "-1", "None")
+
+
+@dataclass(frozen=True)
+class Lmcache:
+    """With no capacity, it has ample room."""
+
+    num_chunks: int | None = None
+    gib: float | None = None
+
+    @property
+    def is_ample(self) -> bool:
+        return not (self.num_chunks or self.gib)
+
+
+TierRequest = Lmcache
+"""The union of the tiers that a case can ask for."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Cases with equal deployments share a server. None leaves a choice to the engine."""
+
+    profile: Profile
+    block_size: int | None = None
+    num_blocks: int | None = None
+    max_model_len: int | None = None
+    prefix_caching: bool = True
+    flags: tuple[Flag, ...] = ()
+    """The team's own serve flags, apart from those that the three sizes above stand for."""
+    tiers: tuple[TierRequest, ...] = ()
+    notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def lmcache(self) -> Lmcache | None:
+        return next((tier for tier in self.tiers if isinstance(tier, Lmcache)), None)
+
+
+def deployment_of(
+    profile: Profile,
+    sizes: dict[str, int],
+    prefix_caching: bool | None,
+    flags: tuple[Flag, ...],
+    tiers: tuple[TierRequest, ...],
+) -> Deployment:
+    """The case's own keys win over its flags, so that a matrix can vary one setting of a real config."""
+    sizes, notes = dict(sizes), []
+    for key, name in SIZE_FLAGS.items():
+        if (flag := last_of(flags, name)) and (size := size_in(flag)) and sizes.setdefault(key, size) != size:
+            notes.append(f"{name} is overridden by engine.{key}.")
+    caching = last_of(flags, CACHING_FLAG)
+    if prefix_caching is None:
+        prefix_caching = caching is None or caching.is_on
+    elif caching and caching.is_on != prefix_caching:
+        notes.append(f"{CACHING_FLAG} is overridden by engine.prefix_caching.")
+    # Asking for caching outright is kept: it differs from leaving it to the release's default.
+    absorbed = [
+        *SIZE_FLAGS.values(),
+        *([] if prefix_caching and caching and caching.is_on else [CACHING_FLAG]),
+    ]
+    return Deployment(
+        profile,
+        sizes.get("block_size"),
+        sizes.get("num_blocks"),
+        sizes.get("max_model_len"),
+        prefix_caching,
+        tuple(flag for flag in flags if flag.setting not in absorbed),
+        tiers,
+        tuple(notes),
+    )
+
+
+def size_in(flag: Flag) -> int | None:
+    """vLLM takes 32k for 32,000 and 32K for 32,768."""
+    text = " ".join(flag.values)
+    if text in _LEFT_TO_VLLM:
+        return None
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?)([kmKM]?)", text)
+    size = Decimal(found[1]) * _MULTIPLES[found[2]] if found else 0
+    if not 1 <= size <= limits.PROMPT_TOKENS or size % 1:
+        raise InputError(f"{flag.name} takes a whole number from 1 to {limits.PROMPT_TOKENS:,}, not {text!r}")
+    return int(size)

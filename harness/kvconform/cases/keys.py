@@ -1,0 +1,95 @@
+"""The keys of a case file as types. schemas/case.schema.json has their rules, and is applied first."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kvconform.support.documents import Document
+
+DEFAULT_RATE_WINDOW_S = 600
+
+
+class Window(Struct, frozen=True):
+    start_s: float | None = None
+    end_s: float | None = None
+    skip: int = 0
+    requests: int | None = None
+
+
+class Latency(Struct, frozen=True):
+    speedup: int | float = 1
+    budgets: dict[str, dict[str, int | float]] = {}
+    """Milliseconds, by metric and then by percentile."""
+
+
+class SchedulerLog(Struct, frozen=True):
+    file: str
+    vllm: str
+
+
+class Expectations(Struct, frozen=True):
+    requests: int | None = None
+    dropped: int | None = None
+    prompt_tokens: int | None = None
+    ideal_hit_tokens: int | None = None
+    min_hit_rate: float | None = None
+
+    @property
+    def figures(self) -> dict[str, int]:
+        """Those that need no engine."""
+        stated = {name: getattr(self, name) for name in self.__struct_fields__ if name != "min_hit_rate"}
+        return {name: value for name, value in stated.items() if value is not None}
+
+
+class FileSource(Struct, frozen=True):
+    """A trace on this machine, or a public one."""
+
+    file: str | list[str] = []
+    url: str | None = None
+    sha256: str | None = None
+    format: str | None = None
+    block_size: int | None = None
+    model: str | None = None
+    skip_bad_rows: bool = False
+
+
+class BasePairSource(Struct, frozen=True):
+    base_public: str
+    base_private: str
+
+
+class InlineRequest(Struct, frozen=True):
+    input_length: int
+    output_length: int
+    hash_ids: list[int]
+    timestamp: int | float = 0
+
+
+class InlineSource(Struct, frozen=True):
+    block_size: int
+    requests: list[InlineRequest]
+
+
+class GeneratedSource(Struct, frozen=True):
+    generator: str
+    parameters: dict[str, int]
+
+
+Source = FileSource | BasePairSource | InlineSource | GeneratedSource
+
+
+class FixedKeys(Struct, frozen=True):
+    input_tokens: int
+    output_tokens: int
+    requests: int
+    per_gpu_rate: float
+
+
+class TraceKeys(Struct, frozen=True):
+    """What is done to the source, in this order."""
+
+    synthesize: Document | None = None
+    window: Window = Window()
+    output_tokens: int | None = None
+    over_length: Literal["error", "drop"] = "error"
+    rate_window_s: int | float = DEFAULT_RATE_WINDOW_S

@@ -1,0 +1,170 @@
+"""Case files: finding them, validating them, and expanding their matrix."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from msgspec import convert
+
+from kvconform.cases import keys
+from kvconform.cases.case import Case
+from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache, deployment_of
+from kvconform.cases.flags import merged, parse_flags, read_config
+from kvconform.errors import InputError
+from kvconform.estimates.releases import parse_version
+from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
+from kvconform.support import limits
+from kvconform.support.documents import Document, schema, validated
+from kvconform.support.files import files_under, user_path
+from kvconform.support.yaml_files import read_yaml
+
+DEVIATIONS_FILE = "known-deviations.yaml"
+# The order here is the order in an id, whatever the file's.
+_ID_PREFIXES = {
+    "input_tokens": "in",
+    "output_tokens": "out",
+    "requests": "n",
+    "per_gpu_rate": "rate",
+    "seed": "seed",
+    "block_size": "block",
+    "num_blocks": "blocks",
+    "prefix_caching": "caching",
+    "tp": "tp",
+}
+_ENGINE_AXES = ("block_size", "num_blocks", "prefix_caching")
+_TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
+
+
+def load_cases(paths: Iterable[Path]) -> list[Case]:
+    """Every case in these files and folders."""
+    cases: dict[str, Case] = {}
+    for path in paths:
+        files = case_files(path) if path.is_dir() else [path]
+        if not files:
+            raise InputError(f"{path}: no case files (*.yaml) are here. `kvconform init` writes some.")
+        for case in _read_files(files):
+            # Snapshots are named by id, and some file systems ignore case.
+            if other := cases.get(case.id.lower()):
+                raise InputError(
+                    f"{case.path}: the id {case.id} is also that of {other.path}. Give one a name."
+                )
+            cases[case.id.lower()] = case
+    return list(cases.values())
+
+
+def is_case(document: object) -> bool:
+    return isinstance(document, dict) and "kind" in document
+
+
+def _read_files(files: list[Path]) -> list[Case]:
+    """A config file of vllm serve may lie among the cases that name it."""
+    documents = {file: read_yaml(file) for file in files}
+    cases = [case for file in files if is_case(documents[file]) for case in _cases_in(documents[file], file)]
+    configs = {config.resolve() for case in cases for config in case.config_files}
+    for file in files:
+        if not is_case(documents[file]) and file.resolve() not in configs:
+            validated(documents[file], "case", file)
+    return cases
+
+
+def case_files(folder: Path) -> list[Path]:
+    files = [path for path in files_under(folder) if not path.name.startswith(".")]
+    for path in files:
+        if path.is_symlink() and not path.exists() and not path.suffix:
+            raise InputError(f"{path}: this link leads nowhere, and may stand for a folder of cases")
+    return [
+        path
+        for path in files
+        if path.suffix.lower() in (".yaml", ".yml")
+        and not path.name.endswith(PROFILE_SUFFIX)
+        and path.name != DEVIATIONS_FILE
+    ]
+
+
+def _cases_in(document: Document, path: Path) -> Iterator[Case]:
+    validated(document, "case", path)
+    name = document.get("name", path.stem)
+    if not re.match(schema("case")["properties"]["name"]["pattern"], name):
+        raise InputError(f"{path}: this file name cannot be part of a test id. Give the case a name.")
+    matrix = document.get("matrix", {})
+    document = {key: value for key, value in document.items() if key != "matrix"}
+    if (size := math.prod(map(len, matrix.values()))) > limits.MATRIX_CASES:
+        raise InputError(f"{path}: matrix: {size:,} cases, over the limit of {limits.MATRIX_CASES:,}")
+    for axis in matrix:
+        if axis in (document.get("engine", {}) if axis in _ENGINE_AXES else document):
+            raise InputError(f"{path}: matrix.{axis}: also given outside the matrix. Keep one.")
+    for combination in itertools.product(*matrix.values()):
+        chosen = dict(zip(matrix, combination, strict=True))
+        engine = document.get("engine", {}) | {axis: chosen[axis] for axis in _ENGINE_AXES if axis in chosen}
+        others = {axis: value for axis, value in chosen.items() if axis not in _ENGINE_AXES}
+        filled = validated(document | others | {"engine": engine}, "case", path)
+        suffixes = [prefix + _in_id(chosen[axis]) for axis, prefix in _ID_PREFIXES.items() if axis in chosen]
+        try:
+            yield _case(path, "-".join([filled["kind"], name, *suffixes]), filled)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def _case(path: Path, name: str, document: Document) -> Case:
+    deployment, config_files = _deployment(document, path.parent)
+    rules = document["engine"].get("assume_rules")
+    log = convert(document.get("scheduler_log"), keys.SchedulerLog | None)
+    for version in filter(None, [rules, log.vllm if log else None]):
+        parse_version(version)
+    is_fixed = document["kind"] == "fixed"
+    return Case(
+        id=f"{deployment.profile.name}-{name}",
+        path=path,
+        deployment=deployment,
+        requests=convert(document, keys.FixedKeys) if is_fixed else convert(document, keys.TraceKeys),
+        source=None if is_fixed else _source(document),
+        tp=document.get("tp", 1),
+        seed=document.get("seed", 0),
+        server_adds_bos=document.get("server_adds_bos", False),
+        dataset=document.get("dataset"),
+        snapshot=document.get("snapshot", True),
+        assumed_rules=rules,
+        concurrency=document.get("concurrency"),
+        latency=convert(document.get("latency", {} if is_fixed else None), keys.Latency | None),
+        scheduler_log=log,
+        expect=convert(document.get("expect", {}), keys.Expectations),
+        config_files=config_files,
+    )
+
+
+def _source(document: Document) -> keys.Source:
+    source = document["source"]
+    if "generator" in source:
+        parameters = {name: value for name, value in source.items() if name != "generator"}
+        return keys.GeneratedSource(source["generator"], parameters)
+    if "base_public" in source:
+        if unusable := [key for key in _TEXT_KEYS if key in document]:
+            raise InputError(f"{unusable[0]}: applies to generated prompts, and a base pair brings its own")
+        return convert(source, keys.BasePairSource)
+    return convert(source, keys.InlineSource) if "requests" in source else convert(source, keys.FileSource)
+
+
+def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Path, ...]]:
+    """Also the config files that it was read from."""
+    engine, profile, files = document["engine"], load_profile(document["model"], folder), []
+    if engine.get("max_model_len", 0) > profile.max_model_len:
+        raise InputError(f"engine.max_model_len: over {profile.name}'s {profile.max_model_len} tokens")
+
+    def find(name: str) -> Path:
+        files.append(folder / user_path(name))
+        return files[-1]
+
+    sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
+    tiers = (Lmcache(**document["lmcache"]),) if "lmcache" in document else ()
+    try:
+        config = read_config(find(engine["config"])) if "config" in engine else ()
+        flags = merged(config, parse_flags(engine.get("args", ()), find))
+        return deployment_of(profile, sizes, engine.get("prefix_caching"), flags, tiers), tuple(files)
+    except InputError as error:
+        raise InputError(f"engine: {error}") from None
+
+
+def _in_id(value: object) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else str(value)

@@ -1,0 +1,16 @@
+"""How a check says where it applies, and what it needs."""
+
+from collections.abc import Callable
+
+import pytest
+
+from kvconform.cases.case import Case
+from kvconform.targets.target import Capability
+
+
+def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
+    return pytest.mark.applies_to.with_args(predicate)
+
+
+def needs(*capabilities: Capability) -> pytest.MarkDecorator:
+    return pytest.mark.needs.with_args(*capabilities)

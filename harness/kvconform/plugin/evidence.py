@@ -1,0 +1,85 @@
+"""What a check's fixtures hold, as parts of the run record. No fixture writes to the record itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kvconform.cases.case import Case
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.workload import Workload
+from kvconform.estimates.layout import Layout
+from kvconform.estimates.tiers import Estimate
+from kvconform.plugin.privacy import storable
+from kvconform.plugin.subjects import Subject, profile_of
+from kvconform.plugin.suite import Suite
+from kvconform.records.record import CaseRecord, Dataset, Geometry, Hits, ModelRecord, Served
+from kvconform.targets.needs import why_hits_are_unknown
+from kvconform.targets.observation import Observation
+from kvconform.targets.target import Target
+
+Fixtures = Mapping[str, Any]
+"""Those of one test that were set up, by name."""
+
+
+def model_evidence(subject: Subject, fixtures: Fixtures, suite: Suite) -> ModelRecord | None:
+    if not fixtures.keys() & {"kv_tokenizer", "kv_folder", "kv_server", "kv_probe_target"}:
+        return None
+    tokenizer = suite.tokenizer(profile_of(subject))
+    return ModelRecord(
+        tokenizer.fingerprint, storable(tokenizer.origin, suite), fixtures.get("kv_behaviours", {})
+    )
+
+
+def case_evidence(case: Case, fixtures: Fixtures, suite: Suite) -> CaseRecord:
+    folder, target, replay = (fixtures.get(name) for name in ("kv_folder", "kv_server", "kv_replay"))
+    hits = (
+        _hits(target, fixtures["kv_pass"], fixtures["kv_expected"])
+        if target and {"kv_pass", "kv_expected"} <= fixtures.keys()
+        else {}
+    )
+    return CaseRecord(
+        model=case.profile.name,
+        dataset=folder and _dataset(folder, suite.workload(case)),
+        deployment=target and _served(case, target, suite),
+        layout=target and target.layout,
+        geometry=target and _geometry(target.layout),
+        hits=hits.get("all"),
+        local_hits=hits.get("local"),
+        external_hits=hits.get("external"),
+        latency=replay and replay.figures,
+    )
+
+
+def _dataset(folder: CaseFolder, workload: Workload) -> Dataset:
+    trace = workload.trace
+    return Dataset(
+        len(trace), workload.dropped, int(trace.input_lengths.sum()), folder.manifest["private_jsonl_sha256"]
+    )
+
+
+def _served(case: Case, target: Target, suite: Suite) -> Served:
+    notes = [*case.deployment.notes, *target.notes]
+    if case.deployment.flags and not target.is_ours:
+        notes.append("A running server has its own flags, so the case's are not applied.")
+    rules = suite.options.assume_rules or case.assumed_rules or target.version
+    return Served(list(target.flags), notes, dict(target.settings), rules)
+
+
+def _geometry(layout: Layout) -> Geometry:
+    assert layout.num_blocks
+    assert layout.max_model_len
+    chunks = (layout.tiers[0].num_chunks, layout.tiers[0].chunk_size) if layout.tiers else (None, None)
+    return Geometry(
+        layout.block_size, layout.num_blocks, layout.prefix_caching, layout.max_model_len, *chunks
+    )
+
+
+def _hits(target: Target, observed: Observation, expected: Estimate) -> dict[str, Hits]:
+    if why_hits_are_unknown(target, observed):
+        return {}
+    hits = {"all": Hits(expected.per_request, observed.per_request)}
+    if expected.local and expected.external and observed.reports_tiers:
+        hits |= {
+            "local": Hits(expected.local, observed.local),
+            "external": Hits(expected.external, observed.external),
+        }
+    return hits

@@ -1,0 +1,153 @@
+"""What differs between two run records, one kind of change to a function."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from kvconform.records.record import CaseRecord, Check, Geometry, ModelRecord, Outcome, RunRecord
+from kvconform.targets.latency import LATENCIES, LatencyFigures
+
+_BATCHES = 4
+_FEWEST_SAMPLES = 3 * _BATCHES
+_SMALLEST_LATENCY_CHANGE = 0.1
+BEHAVIOURS = (
+    "default_block_size",
+    "freeing_rule",
+    "last_token_rule",
+    "details_without_hit",
+    "over_long_request",
+    "reset_reply",
+    "metric_names",
+    "counters_recount_waiting",
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    name: str
+    """What `--accept` takes."""
+    detail: str
+    blocks: bool
+    accepted: bool = False
+
+
+def _differences(before: Struct, after: Struct) -> dict[str, str]:
+    was, now = asdict(before), asdict(after)
+    return {key: f"{key} {was[key]} -> {now[key]}" for key in was if was[key] != now[key]}
+
+
+def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterator[Change]:
+    if before.fingerprint != after.fingerprint:
+        was, now = ((side.fingerprint or "none")[:12] for side in (before, after))
+        yield Change("tokenizer", f"tokenizer:{model}", f"fingerprint {was} -> {now}", blocks=True)
+    for name in dict.fromkeys([*BEHAVIOURS, *before.behaviours]):
+        old, new = before.behaviours.get(name), after.behaviours.get(name)
+        if old not in (None, new):
+            yield Change("behaviour", name, f"{old} -> {'not observed' if new is None else new}", blocks=True)
+
+
+def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+    before, after = _by_name(old), _by_name(new)
+    for name in before | after:
+        was, now = (side[name].outcome if name in side else "not run" for side in (before, after))
+        if was != now:
+            cause = after[name].message.partition("\n")[0] if name in after else ""
+            # A check that passed and is no longer made vouches for nothing.
+            blocks = now in ("failed", "error") or (was == "passed" and now != "xfailed")
+            yield Change("check", name, f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}", blocks)
+
+
+def _by_name(record: RunRecord) -> dict[str, Check]:
+    """A team's check can have parameters of its own. Then its worst outcome counts."""
+    return {
+        check.name: check
+        for check in sorted(
+            record.checks, key=lambda check: (check.case, check.check, get_args(Outcome).index(check.outcome))
+        )
+    }
+
+
+def dataset_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    if before.dataset and not after.dataset:
+        yield Change("dataset", f"dataset:{name}", "no longer recorded", blocks=True)
+    elif before.dataset and after.dataset and (found := _differences(before.dataset, after.dataset)):
+        sizes = ", ".join(text for key, text in found.items() if key != "sha256")
+        yield Change("dataset", f"dataset:{name}", sizes or "same sizes, other content", blocks=True)
+
+
+def geometry_changes(name: str, old: RunRecord, new: RunRecord) -> Iterator[Change]:
+    was, now = old.case(name).geometry, new.case(name).geometry
+    if was and now and (found := _differences(was, now)):
+        # A new default blocks once, as a behaviour, and not again for each case that follows it.
+        is_default = _has_default_block_size(old, name) and _has_default_block_size(new, name)
+        blocks = not (is_default and _only_cut_otherwise(was, now))
+        yield Change("geometry", f"geometry:{name}", ", ".join(found.values()), blocks)
+
+
+def _has_default_block_size(record: RunRecord, name: str) -> bool:
+    case = record.case(name)
+    default = record.models.get(case.model, ModelRecord()).behaviours.get("default_block_size")
+    return case.geometry is not None and case.geometry.block_size == default
+
+
+def _only_cut_otherwise(was: Geometry, now: Geometry) -> bool:
+    changed = set(_differences(was, now))
+    if was.num_blocks == now.num_blocks:
+        return "block_size" in changed and changed <= {"block_size", "max_model_len"}
+    resized = abs(was.num_blocks * was.block_size - now.num_blocks * now.block_size)
+    return changed == {"block_size", "num_blocks"} and resized < max(was.block_size, now.block_size)
+
+
+def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    for tier, hits in before.hits_by_tier.items():
+        where = f"in {tier}: " if tier else ""
+        if tier not in after.hits_by_tier:
+            yield Change("hits", f"hits:{name}", f"{where}no longer measured", blocks=True)
+            continue
+        was, now = np.array(hits.observed), np.array(after.hits_by_tier[tier].observed)
+        if len(was) != len(now):
+            detail = f"{where}{was.sum():,} -> {now.sum():,} tokens, on other requests"
+            yield Change("hits", f"hits:{name}", detail, blocks=bool(now.sum() < was.sum()))
+        elif (difference := now - was).any():
+            first = int(np.flatnonzero(difference)[0])
+            gained, lost = int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum())
+            detail = (
+                f"{where}{gained:,} tokens gained, {lost:,} lost; "
+                f"first at request {first} ({was[first]} -> {now[first]})"
+            )
+            yield Change("hits", f"hits:{name}", detail, blocks=lost > 0)
+
+
+def why_latency_does_not_compare(name: str, old: RunRecord, new: RunRecord) -> str | None:
+    was, now = old.case(name).latency, new.case(name).latency
+    assert was
+    assert now
+    reasons = {
+        "only one run had real weights": was.weightless != now.weightless,
+        "the machines differ": old.machine != new.machine,
+        "the speed-ups differ": was.speedup != now.speedup,
+        "the datasets differ": old.case(name).dataset != new.case(name).dataset,
+        "the client fell behind": was.client_fell_behind or now.client_fell_behind,
+        "it has too few requests to measure the noise": len(now.samples.e2e_ms) < _FEWEST_SAMPLES,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def latency_changes(name: str, before: LatencyFigures, after: LatencyFigures) -> Iterator[Change]:
+    """The noise is how far the median wanders from one part of a run to the next."""
+    for metric in LATENCIES:
+        runs = [np.array(side.samples_of(metric)) for side in (before, after)]
+        if min(map(len, runs)) < _FEWEST_SAMPLES:
+            continue
+        was, now = (float(np.median(samples)) for samples in runs)
+        noise = sum(
+            float(np.ptp([np.median(part) for part in np.array_split(samples, _BATCHES)])) for samples in runs
+        )
+        if abs(now - was) > max(noise, _SMALLEST_LATENCY_CHANGE * was):
+            detail = f"{metric} p50 {was:.2f} -> {now:.2f} (noise {noise:.2f}), {after.label}"
+            yield Change("latency", f"latency:{name}", detail, blocks=False)

@@ -1,0 +1,60 @@
+"""Run records on disk, of this version and of earlier ones."""
+
+from pathlib import Path
+
+import msgspec
+
+from kvconform.errors import InputError
+from kvconform.records.record import SCHEMA, RunRecord
+from kvconform.records.verdict import judged
+from kvconform.support.documents import Document, json_text, read_json, validated
+
+# Version 1 tells these only by name. The lists are those of its release, and never change.
+_V1_COMPARES_HITS = """
+test_hits_equal_the_estimate test_nothing_hits test_log_agrees_with_usage test_counters_agree_with_usage
+test_usage_reports_a_repeat test_salts_isolate test_reset_empties_the_cache
+test_concurrent_hits_stay_within_bounds test_external_hits_equal_the_estimate
+test_local_hits_equal_the_estimate test_cached_tokens_equal_the_estimate
+test_vllm_counters_agree_with_both_tiers test_salts_isolate_in_lmcache test_hits_survive_a_vllm_restart
+test_dataset_from_the_lookup_log_hits_the_same
+"""
+_V1_OTHER_LIVE = """
+test_server_tokenizes_as_we_do test_token_counts_equal_the_case test_behaviours_are_observed
+test_preempted_requests_complete test_usage_counts_only_first_starts test_counters_count_each_request_once
+test_replay_completes test_latency_is_within_budget test_lmcache_counters_agree_with_its_hits
+test_loaded_kv_is_the_stored_kv test_lookup_log_has_the_cases_sharing
+"""
+
+
+def record_text(record: RunRecord) -> str:
+    return json_text(msgspec.to_builtins(record))
+
+
+def load_record(path: Path) -> RunRecord:
+    document = read_json(path)
+    name = document.get("schema") if isinstance(document, dict) else None
+    if name == "kvconform-run-v1":
+        return judged(_converted(_from_v1(validated(document, "run-record-v1", path)), path))
+    if isinstance(name, str) and name.startswith("kvconform-run-") and name != SCHEMA:
+        raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
+    if name != SCHEMA:
+        raise InputError(f"{path}: not a run record. --run-record writes one.")
+    return _converted(document, path)
+
+
+def _converted(document: Document, path: Path) -> RunRecord:
+    try:
+        return msgspec.convert(document, RunRecord)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _from_v1(document: Document) -> Document:
+    compares_hits = _V1_COMPARES_HITS.split()
+    live = compares_hits + _V1_OTHER_LIVE.split()
+    checks = [
+        check | {"live": check["check"] in live, "compares_hits": check["check"] in compares_hits}
+        for check in document["checks"]
+    ]
+    new: Document = {"verdict": "INCOMPLETE", "engine_packages": {}, "gaps": [], "other_failures": []}
+    return document | new | {"schema": SCHEMA, "checks": checks}

@@ -1,0 +1,76 @@
+"""What a run amounts to. The banner, the reports, the record and the exit status all come from here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from kvconform.records.record import Check, RunRecord, Verdict
+
+EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
+_NAMES_SHOWN = 6
+
+
+def judged(record: RunRecord) -> RunRecord:
+    """With its gaps and its verdict filled in."""
+    gaps = gaps_in(record)
+    # An error on an engine's side says nothing about its cache. One without an engine is a finding.
+    has_failed = record.other_failures or any(
+        check.outcome == "failed" or (check.outcome == "error" and not check.live) for check in record.checks
+    )
+    has_passed = any(check.outcome in ("passed", "xfailed") for check in record.checks)
+    verdict: Verdict = (
+        "FAILED" if has_failed else "INCONCLUSIVE" if gaps else "PASSED" if has_passed else "INCOMPLETE"
+    )
+    return replace(record, gaps=gaps, verdict=verdict)
+
+
+def gaps_in(record: RunRecord) -> list[str]:
+    gaps = [*record.gaps, *by_message(check for check in record.checks if check.outcome == "error")]
+    if not record.complete and not record.gaps:
+        gaps.append("The run was cut short. Run it to its end.")
+    if not gaps and record.target != "none":
+        gaps += [*_nothing_compared(record), *_unexplained_differences(record)]
+    return list(dict.fromkeys(gaps))
+
+
+def listed(names: Iterable[str]) -> str:
+    names = sorted(set(names))
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def by_message(checks: Iterable[Check]) -> list[str]:
+    """One line for each cause, with the cases that it struck."""
+    cases = defaultdict(list)
+    for check in checks:
+        cases[check.message.partition("\n")[0] or check.outcome].append(check.case)
+    return [f"{listed(names)}: {message}" for message, names in cases.items()]
+
+
+def _nothing_compared(record: RunRecord) -> Iterator[str]:
+    hit_checks = [check for check in record.checks if check.compares_hits]
+    compared = {check.case for check in hit_checks if check.outcome != "skipped"}
+    skipped = [check for check in hit_checks if check.case not in compared]
+    if any(sum(case.hits.observed) for case in record.cases.values() if case.hits):
+        return
+    # Where checks were skipped, zeros that equal zeros are no evidence that the cache works.
+    if skipped:
+        yield from (f"No hit was compared for {line}" for line in by_message(skipped))
+    elif not compared:
+        cases = f" for {listed(record.case_ids)}" if record.case_ids else ""
+        yield f"No hit was compared{cases}. Select a check of hits too, such as test_hits_equal_the_estimate."
+
+
+def _unexplained_differences(record: RunRecord) -> Iterator[str]:
+    told = {check.case for check in record.checks if check.live and check.outcome in ("failed", "xfailed")}
+    differing = [
+        name
+        for name, case in record.cases.items()
+        if name not in told and any(hits.differing for hits in case.hits_by_tier.values())
+    ]
+    if differing:
+        yield (
+            f"{listed(differing)}: hits differ from the estimate, and no check has judged that. "
+            "Run all of their checks, on an idle server."
+        )

@@ -1,0 +1,90 @@
+"""What is under test: an official wheel, an existing environment, or a running server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kvconform.errors import InputError
+from kvconform.estimates.releases import parse_version
+from kvconform.support.files import user_path
+from kvconform.targets.http import Client, api_key, base_url
+from kvconform.targets.processes import environments
+from kvconform.targets.vllm import api
+
+
+@dataclass(frozen=True)
+class Choice:
+    vllm: str
+    lmcache: str | None = None
+    python: str | None = None
+    url: str | None = None
+    lmcache_url: str | None = None
+    served_names: tuple[str, ...] = ()
+
+    @property
+    def kind(self) -> Literal["url", "python", "wheel"]:
+        return "url" if self.url else "python" if self.python else "wheel"
+
+    @property
+    def weightless(self) -> bool:
+        return not self.url or api.WEIGHTLESS_ALIAS in self.served_names
+
+    def describe(self) -> str:
+        how = {"url": "a running server", "python": "an existing environment", "wheel": "official wheels"}
+        pair = f" with LMCache {self.lmcache}" if self.lmcache else ""
+        return f"vLLM {self.vllm}{pair} ({how[self.kind]}{', weightless' if self.weightless else ''})"
+
+    @property
+    def is_installed(self) -> bool:
+        return bool(self.python) or environments.is_installed(self.vllm, self.lmcache)
+
+    def interpreter(self) -> Path:
+        return Path(self.python) if self.python else environments.install(self.vllm, self.lmcache)
+
+
+def choose(
+    vllm: str | None,
+    python: str | None,
+    url: str | None,
+    lmcache: str | None,
+    lmcache_url: str | None,
+    timeout_s: float,
+) -> Choice | None:
+    if sum(given is not None for given in (vllm, python, url)) > 1:
+        raise InputError("give only one of --vllm, --vllm-python and --vllm-url")
+    if lmcache_url and not (url and lmcache):
+        raise InputError("--lmcache-url goes with --vllm-url and --lmcache VERSION")
+    lmcache = None if lmcache is None else str(parse_version(lmcache))
+    if url is not None:
+        return _running_server(base_url(url), lmcache, lmcache_url and base_url(lmcache_url), timeout_s)
+    if python is not None:
+        return _existing_environment(python, lmcache)
+    if vllm is not None:
+        return Choice(str(parse_version(vllm)), lmcache)
+    if lmcache:
+        raise InputError("--lmcache needs vLLM in front of it: give --vllm, --vllm-python or --vllm-url")
+    return None
+
+
+def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> Choice:
+    client = Client(url, timeout_s, api_key())
+    names = tuple(model.id for model in api.served_models(client))
+    try:
+        version = str(parse_version(client.json("/version", api.Version).version))
+    except InputError:
+        raise client.error("/version did not answer with a release number") from None
+    return Choice(version, lmcache, url=url, lmcache_url=lmcache_url, served_names=names)
+
+
+def _existing_environment(python: str, lmcache: str | None) -> Choice:
+    # Not resolved: a virtual environment's python is a link out of it.
+    path = user_path(python).absolute()
+    path = path / "bin" / "python" if path.is_dir() else path
+    versions = environments.versions_in(path)
+    if "vllm" not in versions:
+        raise InputError(f"--vllm-python {python}: vLLM is not installed there")
+    if lmcache and parse_version(versions.get("lmcache", "0")).public != parse_version(lmcache).public:
+        raise InputError(
+            f"--vllm-python {python}: its LMCache is {versions.get('lmcache', 'missing')}, not {lmcache}"
+        )
+    return Choice(versions["vllm"], lmcache, python=str(path))

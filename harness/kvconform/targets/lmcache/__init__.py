@@ -1,0 +1,1 @@
+"""LMCache: its launch and its API."""

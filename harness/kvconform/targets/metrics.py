@@ -1,0 +1,63 @@
+"""A Prometheus page, and the counters that the gate reads from it."""
+
+import math
+from dataclasses import dataclass
+
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from kvconform.errors import EngineError
+
+# A release may expose a counter under its old and its new name. The first found is used, never the sum.
+COUNTERS = {
+    "queries": ("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
+    "hits": ("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
+    "external_queries": ("vllm:external_prefix_cache_queries_total",),
+    "external_hits": ("vllm:external_prefix_cache_hits_total",),
+    "preemptions": ("vllm:num_preemptions_total",),
+    "finished": ("vllm:request_success_total",),
+    "lmcache_queries": ("lmcache_mp_lookup_requested_tokens_total",),
+    "lmcache_hits": ("lmcache_mp_lookup_hit_tokens_total",),
+}
+
+
+@dataclass(frozen=True)
+class Metrics:
+    samples: tuple[Sample, ...]
+
+    @classmethod
+    def parse(cls, page: str) -> "Metrics":
+        try:
+            return cls(
+                tuple(sample for family in text_string_to_metric_families(page) for sample in family.samples)
+            )
+        except (ValueError, IndexError) as error:
+            raise EngineError(f"/metrics is not a Prometheus page\n{str(error)[:300]}") from None
+
+    def starting_with(self, prefix: str) -> "Metrics":
+        return Metrics(tuple(sample for sample in self.samples if sample.name.startswith(prefix)))
+
+    def named(self, name: str) -> list[Sample]:
+        return [sample for sample in self.samples if sample.name == name]
+
+    def counter(self, key: str) -> int | None:
+        """The sum over all labels, or None where the server has no such metric."""
+        found = next(filter(None, map(self.named, COUNTERS[key])), None)
+        if found is None:
+            return None
+        if not math.isfinite(total := sum(sample.value for sample in found)):
+            raise EngineError(f"the metric {found[0].name} is not a finite number")
+        return round(total)
+
+    def since(self, earlier: "Metrics") -> dict[str, int]:
+        """How much each counter that the server has now has grown."""
+        now = {key: self.counter(key) for key in COUNTERS}
+        return {key: value - (earlier.counter(key) or 0) for key, value in now.items() if value is not None}
+
+    @property
+    def busy(self) -> bool:
+        return any(
+            sample.value
+            for name in ("running", "waiting")
+            for sample in self.named(f"vllm:num_requests_{name}")
+        )

@@ -1,0 +1,80 @@
+"""What a check needs of a target before it can say anything. Each of these raises where that is missing."""
+
+import math
+
+from kvconform.cases.case import Case
+from kvconform.errors import SetupFailure, Unsupported
+from kvconform.estimates.vllm import blocks_held
+from kvconform.targets.observation import Observation
+from kvconform.targets.target import Capability, Target
+from kvconform.traces.trace import Trace
+
+
+def lacking(target: Target, reason: str, fix: str) -> Exception:
+    """A server of ours was started with all that it needs, so there this is a failure and not a skip."""
+    return SetupFailure(f"{target.name}: {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+
+
+def require(target: Target, *needed: Capability) -> None:
+    for capability in needed:
+        if capability not in target.capabilities:
+            raise lacking(target, *capability.value)
+
+
+def require_deployment(target: Target, case: Case, trace: Trace) -> None:
+    """The server is what the case asks for, and its requests fit."""
+    layout, wanted = target.layout, case.deployment
+
+    def other_geometry(how: str) -> Exception:
+        fix = "Start the server with the case's settings, or change the case's."
+        return lacking(target, f"the server has another geometry: {how}", fix)
+
+    if wanted.block_size not in (None, layout.block_size, *(group.block_size for group in layout.groups)):
+        raise other_geometry(f"block_size is {layout.block_size}, and the case needs {wanted.block_size}")
+    if wanted.num_blocks not in (None, layout.num_blocks):
+        raise other_geometry(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
+    # A fixed case shares nothing, so it can run with caching on or off.
+    if wanted.prefix_caching != layout.prefix_caching and (target.is_ours or not case.is_fixed):
+        raise other_geometry(
+            f"prefix_caching is {layout.prefix_caching}, and the case needs {wanted.prefix_caching}"
+        )
+    longest, most_blocks = (
+        (trace.input_lengths + trace.output_lengths).max(),
+        blocks_held(trace, layout.block_size).max(),
+    )
+    if longest > (layout.max_model_len or math.inf) or most_blocks >= (layout.num_blocks or math.inf):
+        raise other_geometry(f"a request of {longest} tokens does not fit")
+    if not (target.is_ours or all(tier.is_ample for tier in wanted.tiers)):
+        fix = "Gate the pair with --vllm and --lmcache."
+        raise lacking(target, "the case sets LMCache's capacity, and a running server has its own", fix)
+
+
+def require_quiet(target: Target, observed: Observation) -> None:
+    if observed.had_other_traffic:
+        raise lacking(target, "the server had other traffic", "Run against an idle server.")
+
+
+def why_hits_are_unknown(target: Target, observed: Observation) -> Exception | None:
+    if not observed.reports_hits:
+        fix = "Start vLLM with --enable-prompt-tokens-details."
+        return lacking(target, "the usage has no prompt_tokens_details", fix)
+    if not target.tiers and observed.counters.get("external_queries"):
+        return lacking(target, "the server has a KV connector", "If it is LMCache, give --lmcache VERSION.")
+    return None
+
+
+def require_hits(target: Target, observed: Observation) -> None:
+    if problem := why_hits_are_unknown(target, observed):
+        raise problem
+
+
+def require_hits_by_tier(target: Target, observed: Observation) -> None:
+    if not observed.reports_tiers:
+        fix = "It takes the LMCacheMPConnector of a release that reports them."
+        raise lacking(target, "replies have no cached_token_stats", fix)
+
+
+def require_log(target: Target, observed: Observation) -> None:
+    if not observed.log.starts:
+        fix = "Start vLLM with the logging scheduler (docs/gating.md), and give its output with --vllm-log."
+        raise lacking(target, "no scheduler log has this run's starts", fix)

@@ -1,0 +1,105 @@
+"""Sending a case's requests to a target, in one of three ways.
+
+Each pass has a salt of its own. Other passes' blocks can then never hit, and since they are ahead of ours in
+the free queue they act just like empty ones, so a pass needs no reset to start cold.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+
+from kvconform.support.documents import Document
+from kvconform.support.progress import progress
+from kvconform.support.waiting import wait_until
+from kvconform.targets.logs import EngineLog, read_log
+from kvconform.targets.metrics import Metrics
+from kvconform.targets.observation import Observation, Reply, Timed, request_id
+from kvconform.targets.target import Target
+
+_LAG_S = 3  # counters and logs trail the last answer
+_IDLE_WITHIN_S = 1
+
+
+def new_salt() -> str:
+    return f"kvconform{uuid.uuid4().hex[:16]}"
+
+
+def send_in_turn(target: Target, bodies: Iterable[Document], salt: str | None = None) -> Observation:
+    """One request at a time. Given an earlier pass's salt, it goes on from that pass's cache."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        replies = []
+        for index, body in enumerate(progress(bodies, "sending")):
+            replies.append(target.complete(body, salt, request_id(name, index)))
+            for tier in target.tiers:
+                tier.settle()
+        return replies
+
+    return _observe(target, send, salt)
+
+
+def send_together(target: Target, bodies: Sequence[Document], at_once: int) -> Observation:
+    """The first request alone, so that what all of them share is cached, and then the rest at once."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        first = target.complete(bodies[0], salt, request_id(name, 0))
+        ids = [request_id(name, index) for index in range(1, len(bodies))]
+        return [first, *(one.reply for one in target.replay(bodies[1:], salt, [0] * len(ids), ids, at_once))]
+
+    return _observe(target, send, None)
+
+
+def send_on_time(
+    target: Target, bodies: Sequence[Document], due_s: Sequence[float]
+) -> tuple[Observation, list[Timed]]:
+    timings: list[Timed] = []
+
+    def send(name: str, salt: str) -> list[Reply]:
+        ids = [request_id(name, index) for index in range(len(bodies))]
+        timings.extend(target.replay(bodies, salt, due_s, ids, len(bodies)))
+        return [one.reply for one in timings]
+
+    return _observe(target, send, None), timings
+
+
+def _observe(target: Target, send: Callable[[str, str], list[Reply]], salt: str | None) -> Observation:
+    name = new_salt()
+    for tier in target.tiers if salt is None else ():
+        tier.empty()
+    was_idle = _is_idle(target)
+    before = _steady_metrics(target)
+    offset = target.log.stat().st_size if target.log else 0
+    replies = send(name, salt or name)
+
+    sent = len(replies)
+    wait_until(lambda: target.metrics().since(before).get("finished", sent) >= sent, _LAG_S)
+    counters = _steady_metrics(target).since(before)
+    log = EngineLog()
+    if path := target.log:
+        wait_until(lambda: len(read_log(path, offset, name).starts) >= sent, _LAG_S, 0.2)
+        log = read_log(path, offset, name)
+    was_alone = target.is_ours or (was_idle and counters.get("finished", 0) <= sent and _is_idle(target))
+    return Observation(name, salt or name, replies, counters, log, had_other_traffic=not was_alone)
+
+
+def _is_idle(target: Target) -> bool:
+    return target.is_ours or wait_until(lambda: not target.metrics().busy, _IDLE_WITHIN_S)
+
+
+def _all_metrics(target: Target) -> Metrics:
+    pages = [target.metrics(), *(tier.metrics() for tier in target.tiers)]
+    return Metrics(tuple(sample for page in pages for sample in page.samples))
+
+
+def _steady_metrics(target: Target) -> Metrics:
+    """A tier counts on a thread of its own, so read until two readings agree."""
+    readings = [_all_metrics(target)]
+
+    def is_steady() -> bool:
+        time.sleep(0.2)
+        readings.append(_all_metrics(target))
+        return not any(readings[-1].since(readings[-2]).values())
+
+    if target.tiers:
+        wait_until(is_steady, _LAG_S)
+    return readings[-1]

@@ -1,0 +1,132 @@
+"""An engine's behaviours, from what it does and never from what its version number claims."""
+
+from kvconform.cases.deployment import Deployment
+from kvconform.cases.rows import exact_output
+from kvconform.errors import Unsupported
+from kvconform.estimates.releases import freeing_rule_name
+from kvconform.models.profiles import Profile
+from kvconform.support.documents import Document
+from kvconform.targets.metrics import COUNTERS
+from kvconform.targets.observation import Reply
+from kvconform.targets.passes import new_salt, send_together
+from kvconform.targets.target import Capability, Target
+
+Behaviours = dict[str, str | int | None]
+"""None for what a server does not let us see."""
+
+_MOST_TOKENS_WEIGHTLESS = 2**15
+# With real weights, perhaps on a CPU, each token costs time, and an output token the most.
+_MOST_TOKENS_WITH_WEIGHTS = 2**13
+_LONGEST_OUTPUT_WITH_WEIGHTS = 16
+_LARGEST_HIT_SIZE = 2**12
+_CLAMPED_TO = 4
+
+
+def probe_deployment(profile: Profile) -> Deployment:
+    """A cache small enough to fill, with the block size left to the engine."""
+    return Deployment(profile, num_blocks=100, max_model_len=1024)
+
+
+def probe_body(tokens: int, variant: int = 0, output: int = 1) -> Document:
+    """Token ids that any vocabulary has."""
+    return {"prompt": [200 + variant] * tokens} | exact_output(output)
+
+
+def _capacity(target: Target) -> int:
+    assert target.layout.num_blocks
+    return (target.layout.num_blocks - 1) * target.layout.block_size
+
+
+def _longest_request(target: Target) -> int:
+    return min(target.layout.max_model_len or _capacity(target), _capacity(target))
+
+
+def observe_hit_size(target: Target) -> int:
+    """The tokens that hits come in, which can be more than the block size that a server states."""
+
+    def repeat(tokens: int) -> Reply:
+        salt = new_salt()
+        return [target.complete(probe_body(tokens + 1), salt) for _ in range(2)][-1]
+
+    def own_hit(reply: Reply) -> int:
+        return reply.by_tier.local if reply.by_tier else reply.hit
+
+    stated = size = target.layout.block_size
+    before = target.metrics()
+    while size < min(_longest_request(target) // 2, max(_LARGEST_HIT_SIZE, stated) + 1):
+        reply = repeat(size)
+        if found := own_hit(reply):
+            # A second look, so that a fault is not learnt as a block size.
+            is_size = found > stated and found % stated == 0 and own_hit(repeat(2 * found)) == 2 * found
+            return found if is_size else stated
+        if reply.cached_tokens is None and target.metrics().since(before).get("hits", 1):
+            break  # it does not report its hits
+        size *= 2
+    return stated
+
+
+def observe_behaviours(target: Target) -> Behaviours:
+    size, may_reset = target.layout.block_size, Capability.RESET in target.capabilities
+    aligned, salt = probe_body(2 * size), new_salt()
+    cold, warm = target.complete(aligned, salt), target.complete(aligned, salt)
+    most_tokens = _MOST_TOKENS_WEIGHTLESS if target.weightless else _MOST_TOKENS_WITH_WEIGHTS
+    may_fill = may_reset and warm.hit and _capacity(target) <= most_tokens
+    may_send_longest = may_reset and (target.weightless or _longest_request(target) <= most_tokens)
+    return {
+        "default_block_size": size if Capability.DEFAULT_BLOCK_SIZE in target.capabilities else None,
+        "freeing_rule": _freeing_rule(target) if may_fill else None,
+        "last_token_rule": _last_token_rule(warm, size) if warm.hit else None,
+        "details_without_hit": "null" if cold.cached_tokens is None else f"cached_tokens: {cold.hit}",
+        "over_long_request": _over_long_reply(target) if may_send_longest else None,
+        "reset_reply": _reset_reply(target) if may_reset else None,
+        "metric_names": _metric_names(target),
+        "counters_recount_waiting": _recounts_waiting(target) if may_fill else None,
+    }
+
+
+def _last_token_rule(warm: Reply, block_size: int) -> str:
+    recomputed = warm.prompt_tokens - warm.hit
+    amounts = {0: "nothing", 1: "its last token", block_size: "its last block"}
+    return f"a fully cached prompt recomputes {amounts.get(recomputed, f'{recomputed} tokens')}"
+
+
+def _freeing_rule(target: Target) -> str:
+    """One-token requests leave only an unhashed block. From the front, they all reuse the same one."""
+    body, salt = probe_body(target.layout.block_size + 1), new_salt()
+    target.complete(body, salt)
+    for _ in range(target.layout.num_blocks or 0):
+        target.complete(probe_body(1, variant=1), salt)
+    return freeing_rule_name(to_front=target.complete(body, salt).hit > 0)
+
+
+def _over_long_reply(target: Target) -> str:
+    body = probe_body(_longest_request(target) - _CLAMPED_TO) | {"max_tokens": 4 * _CLAMPED_TO}
+    answer = target.answer_to(body, new_salt())
+    if isinstance(answer, int):
+        return str(answer)
+    return "200, output clamped" if answer.completion_tokens <= _CLAMPED_TO else "200, output in full"
+
+
+def _reset_reply(target: Target) -> str | None:
+    try:
+        return target.reset()
+    except Unsupported:
+        return None
+
+
+def _metric_names(target: Target) -> str:
+    exposed = {sample.name for sample in target.metrics().samples}
+    read = {name for key in ("queries", "hits", "preemptions") for name in COUNTERS[key]}
+    return ", ".join(sorted(exposed & {*read, "vllm:cache_config_info"})) or "none that kvconform reads"
+
+
+def _recounts_waiting(target: Target) -> str | None:
+    """Ask for twice the cache at once, so that requests wait for room."""
+    length = _longest_request(target)
+    prompt = length * 2 // 3
+    output = length - prompt if target.weightless else min(length - prompt, _LONGEST_OUTPUT_WITH_WEIGHTS)
+    count = 2 * _capacity(target) // prompt + 3
+    observed = send_together(target, [probe_body(prompt, index, output) for index in range(count)], count)
+    if observed.had_other_traffic or "queries" not in observed.counters:
+        return None
+    return "yes" if observed.counters["queries"] > count * prompt else "no"

@@ -1,0 +1,1 @@
+"""Environments, and server processes that cannot outlive us."""

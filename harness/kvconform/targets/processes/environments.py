@@ -1,0 +1,139 @@
+"""One cached virtual environment for each official release, or pair of releases."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+from packaging.version import Version
+from uv import find_uv_bin
+
+from kvconform.errors import EngineError, InputError
+from kvconform.estimates.releases import parse_version
+from kvconform.support.documents import parse_json
+from kvconform.support.places import cache_dir
+
+NEEDED_GB = 12
+_READY = "kvconform-ready"
+_VERSIONS_SCRIPT = """
+import json
+from importlib.metadata import distributions
+print(json.dumps({(found.metadata["Name"] or "").lower(): found.version for found in distributions()}))
+"""
+
+
+def _root() -> Path:
+    return cache_dir("engines")
+
+
+def _pins(vllm: str, lmcache: str | None) -> dict[str, Version]:
+    return {name: parse_version(text) for name, text in (("vllm", vllm), ("lmcache", lmcache)) if text}
+
+
+def _folder(pins: dict[str, Version]) -> Path:
+    return _root() / "-".join(f"{name}-{version}" for name, version in pins.items())
+
+
+def is_installed(vllm: str, lmcache: str | None = None) -> bool:
+    folder = _folder(_pins(vllm, lmcache))
+    return (folder / _READY).exists() and (folder / "bin" / "python").exists()
+
+
+def install(vllm: str, lmcache: str | None = None) -> Path:
+    """The environment's Python, installing it first if need be."""
+    pins = _pins(vllm, lmcache)
+    folder = _folder(pins)
+    python = folder / "bin" / "python"
+    _root().mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if is_installed(vllm, lmcache):
+            return python
+        requirements = [f"{name}=={version}" for name, version in pins.items()]
+        wanted = " with ".join(requirements)
+        if (free := shutil.disk_usage(_root()).free / 1e9) < NEEDED_GB:
+            raise EngineError(
+                f"{wanted} needs {NEEDED_GB} GB, and the cache's disk has {free:.1f} free. "
+                "`kvconform engines list` shows what can be removed, and KVCONFORM_CACHE moves the cache."
+                f"\nIt is in {_root()}."
+            )
+        print(f"\nkvconform: installing {wanted}. This takes minutes, once.", file=sys.stderr)
+        try:
+            _uv(f"install {wanted}", "venv", "--clear", "--python", sys.executable, str(folder))
+            _uv(
+                f"install {wanted}",
+                "pip",
+                "install",
+                "--python",
+                str(python),
+                "--only-binary",
+                ",".join(pins),
+                *requirements,
+            )
+            (folder / _READY).touch()
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return python
+
+
+def _uv(purpose: str, *arguments: str) -> None:
+    environment = {"UV_CACHE_DIR": str(cache_dir("uv")), **os.environ}
+    lines = []
+    # Run outside the user's project, whose own uv overrides would change what is resolved.
+    with subprocess.Popen(
+        [find_uv_bin(), *arguments], cwd=_root(), env=environment, stderr=subprocess.PIPE, text=True
+    ) as uv:
+        assert uv.stderr
+        for line in uv.stderr:
+            lines.append(line.strip())
+            if line.lstrip().startswith(("Resolved", "Downloading", "Prepared", "Installed")):
+                print(f"  {line.strip()}", file=sys.stderr)
+    if uv.returncode:
+        start = next((number for number, line in enumerate(lines) if line.startswith("error")), -10)
+        raise EngineError("\n".join([f"cannot {purpose}", *lines[start:]]))
+
+
+def installed() -> dict[str, int]:
+    """Each environment's name and its size in bytes."""
+    return {
+        folder.name: sum(path.lstat().st_size for path in folder.rglob("*"))
+        for folder in sorted(_root().glob("vllm-*"))
+        if folder.is_dir()
+    }
+
+
+def remove(name: str) -> None:
+    known = [folder.name for folder in _root().glob("vllm-*") if folder.is_dir()]
+    if name not in known:
+        raise InputError(
+            f"no environment is named {name!r}. Installed: {', '.join(sorted(known)) or 'none'}."
+        )
+    folder = _root() / name
+    for process in psutil.process_iter(["cmdline"]):
+        if any(word.startswith(f"{folder}/") for word in process.info["cmdline"] or ()):
+            raise InputError(f"{name} is in use by process {process.pid}")
+    try:
+        with FileLock(f"{folder}.lock", timeout=0):
+            (folder / _READY).unlink(missing_ok=True)
+            shutil.rmtree(folder)
+    except Timeout:
+        raise InputError(f"{name} is being installed") from None
+    # Its files are hard links into the download cache, so only this frees the disk.
+    if cache_dir("uv").is_dir():
+        _uv("empty the download cache", "cache", "clean", "--cache-dir", str(cache_dir("uv")))
+
+
+def versions_in(python: Path) -> dict[str, str]:
+    """The packages of someone else's environment, without importing or writing anything there."""
+    try:
+        done = subprocess.run(
+            [python, "-B", "-c", _VERSIONS_SCRIPT], capture_output=True, text=True, timeout=120, check=True
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = getattr(error, "strerror", None) or "it does not run as Python"
+        raise InputError(f"--vllm-python {python}: {cause}") from None
+    versions: dict[str, str] = parse_json(done.stdout.strip().rpartition("\n")[2], f"--vllm-python {python}")
+    return versions

@@ -1,0 +1,1 @@
+"""vLLM: its flags, its launch and its API."""

@@ -1,0 +1,107 @@
+"""The shapes of vLLM's answers."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from kvconform.errors import InputError, Unsupported
+from kvconform.estimates.layout import Layout, full_attention
+from kvconform.models.profiles import Profile
+from kvconform.support import limits
+from kvconform.support.documents import Amount, Document
+from kvconform.targets.http import Client
+from kvconform.targets.observation import Reply
+from kvconform.targets.target import Tier
+
+COMPLETIONS = "/v1/completions"
+WEIGHTLESS_ALIAS = "kvconform-weightless"
+"""A second model name, by which a weightless server is known even when it is reached by URL."""
+
+
+class _Details(Struct):
+    cached_tokens: Amount | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: Amount
+    completion_tokens: Amount
+    prompt_tokens_details: _Details | None = None
+
+
+class _Completion(Struct):
+    usage: _Usage
+
+
+class Model(Struct):
+    id: str
+    root: str | None = None
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: list[Model]
+
+
+class Version(Struct):
+    version: str
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+
+
+def reply_in(client: Client, answer: Document, tiers: Sequence[Tier]) -> Reply:
+    usage = client.shaped(COMPLETIONS, answer, _Completion).usage
+    cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
+    by_tier = next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
+    return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier)
+
+
+def served_models(client: Client) -> list[Model]:
+    return client.json("/v1/models", _Models).data
+
+
+def served_model(client: Client, profile: Profile, wanted: str | None = None) -> Model:
+    models = {model.id: model for model in served_models(client)}
+    names = [wanted] if wanted else [profile.tokenizer, profile.name]
+    # Aliases of one model share a root, and then any of them will do.
+    if not wanted and len({model.root or name for name, model in models.items()}) == 1:
+        names += models
+    name = next((name for name in names if name in models), None)
+    if name is None:
+        raise InputError(
+            f"the server has the models {', '.join(models)}. Name {profile.name}'s with --vllm-model."
+        )
+    return models[name]
+
+
+def cache_labels(client: Client) -> dict[str, str]:
+    configs = client.metrics().named("vllm:cache_config_info")
+    if len(configs) > 1:
+        raise Unsupported("the server has several engines, each with its own cache. Point --vllm-url at one.")
+    return configs[0].labels if configs else {}
+
+
+def stated_layout(labels: dict[str, str], model: Model, tiers: Sequence[Tier]) -> Layout:
+    """As far as the metrics tell. They have no groups, and their block size may not be that of a hit."""
+    try:
+        block_size, num_blocks = int(labels["block_size"]), int(labels["num_gpu_blocks"])
+        caching = {"True": True, "False": False}[labels["enable_prefix_caching"]]
+        is_usable = (
+            0 < block_size <= limits.BLOCK_TOKENS and num_blocks > 1 and (model.max_model_len or 0) > 1
+        )
+    except (KeyError, ValueError):
+        is_usable = False
+    if not is_usable:
+        raise Unsupported(
+            "the server does not give its geometry in vllm:cache_config_info and /v1/models. "
+            "Expose /metrics, and start it without --disable-log-stats."
+        )
+    return Layout(
+        groups=full_attention(block_size),
+        block_size=block_size,
+        num_blocks=num_blocks,
+        prefix_caching=caching,
+        max_model_len=model.max_model_len,
+        tiers=tuple(tier.layout for tier in tiers),
+    )

@@ -1,0 +1,51 @@
+"""A vLLM that someone else runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from kvconform.models.profiles import Profile
+from kvconform.targets.choice import Choice
+from kvconform.targets.http import Client, api_key
+from kvconform.targets.lmcache.tier import running_lmcache
+from kvconform.targets.masking import masked
+from kvconform.targets.probes import observe_hit_size
+from kvconform.targets.target import Capability, Tier
+from kvconform.targets.vllm import api
+from kvconform.targets.vllm.server import VllmServer
+
+
+def connect(
+    choice: Choice,
+    profile: Profile,
+    timeout_s: float,
+    model_name: str | None = None,
+    log: Path | None = None,
+    may_reset: bool = False,
+) -> VllmServer:
+    assert choice.url
+    client, tiers = Client(choice.url, timeout_s, api_key()), _tiers(choice, timeout_s)
+    model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
+    server = VllmServer(
+        version=choice.vllm,
+        client=client,
+        model=model.id,
+        layout=api.stated_layout(labels, model, tiers),
+        weightless=choice.weightless,
+        granted=frozenset([Capability.RESET] if may_reset else []),
+        tiers=tiers,
+        log=log,
+        settings=masked("", {f"cache.{name}": value for name, value in labels.items()}),
+    )
+    stated = server.layout.block_size
+    if not server.layout.prefix_caching or (size := observe_hit_size(server)) == stated:
+        return server
+    note = f"The server states blocks of {stated} tokens, but its hits come in steps of {size}."
+    return replace(server, layout=msgspec.structs.replace(server.layout, block_size=size), notes=[note])
+
+
+def _tiers(choice: Choice, timeout_s: float) -> Sequence[Tier]:
+    status = Client(choice.lmcache_url, timeout_s) if choice.lmcache_url else None
+    return [running_lmcache(choice.lmcache, status)] if choice.lmcache else []

@@ -1,0 +1,152 @@
+"""Which of a team's serve flags a weightless server takes. docs/cases.md lists the others."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconform.cases.deployment import SIZE_FLAGS, Deployment, size_in
+from kvconform.cases.flags import Flag, last_of, merged, parse_flags
+from kvconform.errors import InputError
+from kvconform.support.files import user_path
+
+
+def _because(reason: str, names: str) -> dict[str, str]:
+    return {f"--{name}": reason for name in names.split()}
+
+
+_ALWAYS_OURS = {
+    **_because("kvconform chooses the address", "host port uds root-path api-key grpc enable-ssl-refresh"),
+    **_because(
+        "kvconform chooses the address", "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs ssl-ciphers"
+    ),
+    **_because("the profile is the model", "model served-model-name"),
+    **_because("one process stands for every GPU", "distributed-executor-backend api-server-count headless"),
+    **_because("one process stands for every GPU", "nnodes node-rank master-addr master-port"),
+}
+_OURS_IN_A_CASE = {
+    **_because(
+        "the profile is the model",
+        "tokenizer revision tokenizer-revision code-revision hf-config-path hf-token config-format "
+        "tokenizer-mode skip-tokenizer-init trust-remote-code",
+    ),
+    **_because("kvconform brings its own", "scheduler-cls worker-cls worker-extension-cls"),
+    **_because(
+        "the checks read the usage, the metrics and the log",
+        "enable-prompt-tokens-details disable-log-stats log-config-file",
+    ),
+    **_because(
+        "there are no weights or kernels",
+        "enforce-eager load-format download-dir model-loader-extra-config compilation-config device",
+    ),
+    **_because(
+        "it names a file, code or an address outside the case",
+        "chat-template middleware tool-parser-plugin reasoning-parser-plugin logits-processors "
+        "io-processor-plugin tool-server allowed-local-media-path otlp-traces-endpoint "
+        "collect-detailed-traces kv-events-config profiler-config",
+    ),
+}
+_ALREADY_ON = ("--enforce-eager", "--enable-prompt-tokens-details")
+_REFUSED_IN_A_CASE = {
+    **_because("it has no draft model", "speculative-config"),
+    **_because(
+        "its only connector is that of the case's `lmcache` key", "kv-transfer-config ec-transfer-config"
+    ),
+    **_because("it does not offload KV", "kv-offloading-size"),
+    **_because("it loads no adapters", "lora-modules"),
+    **_because("its KV has another size. Give engine.num_blocks", "kv-cache-memory-bytes"),
+}
+_ONLY_ONE = _because(
+    "it runs one engine, in one process", "data-parallel-size data-parallel-size-local pipeline-parallel-size"
+)
+_NO_EFFECT = _because("there is no GPU. engine.num_blocks sets the cache's size", "gpu-memory-utilization")
+_KNOWN = [*_ALWAYS_OURS, *_OURS_IN_A_CASE, *_REFUSED_IN_A_CASE, *_ONLY_ONE, *SIZE_FLAGS.values()]
+
+
+@dataclass(frozen=True)
+class ExtraFlags:
+    """From --vllm-arg. A case's own flags win over a config file named there, and lose to the rest."""
+
+    config: tuple[Flag, ...] = ()
+    direct: tuple[Flag, ...] = ()
+    files: tuple[Path, ...] = ()
+
+    @classmethod
+    def parse(cls, arguments: Sequence[str], folder: Path) -> "ExtraFlags":
+        files = []
+
+        def find(name: str) -> Path:
+            files.append(folder / user_path(name))
+            return files[-1]
+
+        try:
+            everything = parse_flags(arguments, find)
+            direct = parse_flags(arguments, None)
+            extra = cls(tuple(flag for flag in everything if flag not in direct), direct, tuple(files))
+            _refuse(map(_in_full, extra.config), _REFUSED_IN_A_CASE)
+            _refuse(map(_in_full, extra.direct), {})
+        except InputError as error:
+            raise InputError(f"--vllm-arg: {error}") from None
+        return extra
+
+
+@dataclass(frozen=True)
+class ServeFlags:
+    flags: tuple[Flag, ...]
+    notes: tuple[str, ...]
+
+    def size(self, key: str) -> int | None:
+        flag = last_of(self.flags, SIZE_FLAGS[key])
+        return size_in(flag) if flag else None
+
+
+def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
+    """Raises InputError for a flag that a weightless server cannot honour."""
+    sizes = [
+        Flag(name, (str(size),)) for key, name in SIZE_FLAGS.items() if (size := getattr(deployment, key))
+    ]
+    # Caching is asked for only by leaving it alone: a release that turned it off by default must fail.
+    caching = [] if deployment.prefix_caching else [Flag("--no-enable-prefix-caching")]
+    config = [
+        flag
+        for flag in extra.config
+        if flag.setting != SIZE_FLAGS["max_model_len"] or not deployment.num_blocks
+    ]
+    stated = merged(map(_in_full, config), map(_in_full, deployment.flags), sizes, caching)
+    _refuse(stated, _REFUSED_IN_A_CASE)
+    notes = []
+
+    def kept(flags: Iterable[Flag], ours: dict[str, str]) -> list[Flag]:
+        taken = []
+        for flag in flags:
+            if flag.setting in _NO_EFFECT:
+                notes.append(f"{flag.setting} has no effect, as {_NO_EFFECT[flag.setting]}.")
+            if flag.setting not in ours:
+                taken.append(flag)
+            elif flag.is_on != (flag.setting in _ALREADY_ON) or flag.values:
+                notes.append(f"{flag.setting} is overridden, as {ours[flag.setting]}.")
+        return taken
+
+    flags = merged(
+        kept(stated, _OURS_IN_A_CASE | _ALWAYS_OURS), kept(map(_in_full, extra.direct), _ALWAYS_OURS)
+    )
+    return ServeFlags(flags, tuple(dict.fromkeys(notes)))
+
+
+def _in_full(flag: Flag) -> Flag:
+    """vLLM takes any start of a name that only one flag has."""
+    if flag.setting in _KNOWN or not flag.setting.startswith("--"):
+        return flag
+    fitting = [name for name in _KNOWN if name.startswith(flag.setting)]
+    if len(fitting) != 1:
+        return flag
+    return Flag(flag.name.replace(flag.setting[2:], fitting[0][2:], 1), flag.values, flag.is_false)
+
+
+def _refuse(flags: Iterable[Flag], reasons: dict[str, str]) -> None:
+    for flag in flags:
+        reason = _ONLY_ONE.get(flag.setting) if flag.values != ("1",) else None
+        if reason := reason or reasons.get(flag.setting):
+            raise InputError(
+                f"a weightless server cannot honour {flag.setting}, as {reason}. "
+                "Leave the flag out, or gate a running server with --vllm-url."
+            )

@@ -1,0 +1,169 @@
+"""Starting weightless vLLM, with the tiers that a deployment asks for."""
+
+import functools
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache
+from kvconform.cases.flags import last_of
+from kvconform.errors import EngineError, Unsupported
+from kvconform.estimates.layout import Group
+from kvconform.models.profiles import Profile
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.support.documents import Scalar
+from kvconform.support.places import build_once
+from kvconform.targets.http import Client
+from kvconform.targets.lmcache.launch import LmcacheServer
+from kvconform.targets.masking import masked, masked_flag
+from kvconform.targets.processes.forks import WarmParent
+from kvconform.targets.processes.server import LOOPBACK, Process, free_ports
+from kvconform.targets.runtime import Runtime
+from kvconform.targets.target import Capability, Tier
+from kvconform.targets.vllm import api, setup
+from kvconform.targets.vllm.flags import ExtraFlags, ServeFlags, serve_flags
+from kvconform.targets.vllm.server import VllmServer
+
+_TIER_SERVERS = {Lmcache: LmcacheServer}
+# A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
+_FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
+_GRACE_S = 3  # for a connector to take its leave. A server without one has nothing to save.
+
+
+class _Report(msgspec.Struct):
+    """As weightless/report.py writes it."""
+
+    groups: tuple[Group, ...]
+    settings: dict[str, Scalar]
+
+    @property
+    def hit_size(self) -> int:
+        ranks = (self.settings[f"parallel.{stage}_context_parallel_size"] for stage in ("decode", "prefill"))
+        return math.lcm(*(group.block_size for group in self.groups)) * math.prod(int(n or 1) for n in ranks)
+
+
+class Launcher:
+    """Most of a start is imports, so it does them once, and forks each server."""
+
+    def __init__(self, runtime: Runtime, extra_flags: ExtraFlags | None = None) -> None:
+        self._runtime, self._extra_flags = runtime, extra_flags or ExtraFlags()
+        self._folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="launcher-"))
+        self._plugin = setup.write_plugin(self._folder / "plugin")
+        # vLLM's sockets need a short path, and a killed server leaves them behind.
+        self._sockets = tempfile.TemporaryDirectory(prefix="kvconform-", ignore_cleanup_errors=True)
+        self._parents: dict[int, WarmParent] = {}
+        self._parent(_FIRST_HASH_SEED)
+
+    def close(self) -> None:
+        for parent in self._parents.values():
+            parent.stop()
+        self._sockets.cleanup()
+
+    def _parent(self, hash_seed: int) -> WarmParent:
+        runtime = self._runtime
+        if hash_seed not in self._parents:
+            self._parents[hash_seed] = WarmParent(
+                [str(runtime.python), "-m", f"{setup.PLUGIN}.parent"],
+                runtime.environment(hash_seed, self._plugin) | {"VLLM_RPC_BASE_PATH": self._sockets.name},
+                self._folder / f"parent-{hash_seed}.log",
+                runtime.owner_pid,
+            )
+        return self._parents[hash_seed]
+
+    @contextmanager
+    def start(
+        self, deployment: Deployment, tokenizer: Tokenizer, port: int | None = None
+    ) -> Iterator[Callable[[], VllmServer]]:
+        """Gives the function that waits for the server, so that several can start at once."""
+        runtime, profile = self._runtime, deployment.profile
+        stated = serve_flags(deployment, self._extra_flags)
+        folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
+        model = build_once(self._folder / profile.name, lambda to: setup.write_model(to, profile, tokenizer))
+        report = folder / "report.json"
+        with ExitStack() as stack:
+            tiers = []
+            for request in deployment.tiers:
+                tiers.append(_TIER_SERVERS[type(request)](runtime, request, profile, folder, self._plugin))
+                stack.callback(tiers[-1].process.stop)
+            port = port or free_ports(1)[0]
+            job = {
+                "arguments": [
+                    str(model),
+                    *setup.default_arguments(runtime.vllm, profile, tokenizer, stated),
+                    *(word for tier in tiers for word in tier.serve_flags),
+                    *setup.stated_arguments(stated, folder),
+                    *setup.owned_arguments(profile, port),
+                ],
+                "environment": setup.worker_variables(profile, tokenizer, report),
+                "grace_s": _GRACE_S if tiers else 0,
+            }
+            processes: list[Process] = []
+            client = Client(
+                f"http://{LOOPBACK}:{port}", runtime.timeout_s, log_end=lambda: processes[-1].log_end()
+            )
+
+            def fork(hash_seed: int) -> None:
+                processes.append(
+                    self._parent(hash_seed).fork(f"vLLM {runtime.vllm}", job, folder / "vllm.log")
+                )
+                stack.callback(processes[-1].stop)
+
+            def wait() -> None:
+                processes[-1].wait_ready(lambda: client.is_up("/health"), runtime.timeout_s)
+
+            def restart() -> None:
+                processes[-1].stop()
+                fork(_RESTART_HASH_SEED)
+                wait()
+
+            def ready() -> VllmServer:
+                running = [tier.ready() for tier in tiers]
+                wait()
+                return _described(runtime.vllm, client, profile, stated, running, folder, restart)
+
+            fork(_FIRST_HASH_SEED)  # its connector waits for the tiers
+            yield functools.cache(ready)
+
+
+def _described(
+    version: str,
+    client: Client,
+    profile: Profile,
+    stated: ServeFlags,
+    tiers: Sequence[Tier],
+    folder: Path,
+    restart: Callable[[], None],
+) -> VllmServer:
+    model = api.served_model(client, profile)
+    try:
+        layout = api.stated_layout(api.cache_labels(client), model, tiers)
+    except Unsupported as problem:
+        raise EngineError(str(problem)) from None
+    settings = {}
+    if (folder / "report.json").exists():  # a worker named in --vllm-arg may write none
+        report = msgspec.json.decode((folder / "report.json").read_bytes(), type=_Report)
+        layout = msgspec.structs.replace(layout, groups=report.groups, block_size=report.hit_size)
+        settings = masked("", report.settings)
+    is_default = (
+        not last_of(stated.flags, SIZE_FLAGS["block_size"])
+        and layout.block_size == layout.groups[0].block_size
+    )
+    return VllmServer(
+        version=version,
+        client=client,
+        model=model.id,
+        layout=layout,
+        weightless=True,
+        is_ours=True,
+        granted=frozenset({Capability.RESET, *([Capability.DEFAULT_BLOCK_SIZE] if is_default else [])}),
+        tiers=tiers,
+        log=folder / "vllm.log",
+        flags=[word for flag in stated.flags for word in masked_flag(flag).words],
+        settings=settings,
+        notes=stated.notes,
+        start_anew=restart,
+    )

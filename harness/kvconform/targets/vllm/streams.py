@@ -1,0 +1,114 @@
+"""Sending requests without waiting for earlier answers, and timing their streams."""
+
+import asyncio
+import json
+import ssl
+import time
+from collections.abc import Sequence
+
+import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
+
+from kvconform.support.documents import Document
+from kvconform.targets.http import Answer, Client
+from kvconform.targets.observation import Timed
+from kvconform.targets.vllm.api import COMPLETIONS, reply_in
+
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
+# Under the 5 s after which the server drops an idle connection, so that we never send into a closing one.
+_KEEP_ALIVE_S = 2
+_SPARE_EVENTS = 1000
+
+
+def replay(
+    client: Client, bodies: Sequence[Document], due_s: Sequence[float], ids: Sequence[str], at_once: int
+) -> list[Timed]:
+    """Send each body at its time. One failure ends the replay, as the cache's state is then unknown."""
+    client.refuse_if_lost()
+    try:
+        return asyncio.run(_replay(client, bodies, due_s, ids, at_once))
+    except ExceptionGroup as group:
+        first = group.exceptions[0]
+        if isinstance(first, HttpProcessingError):
+            raise client.error("a stream held a line that is too long, or damaged") from None
+        raise (
+            client.lose(first) if isinstance(first, aiohttp.ClientError | TimeoutError) else first
+        ) from None
+
+
+def _trust(client: Client) -> ssl.SSLContext | bool:
+    if not (path := client.authorities):
+        return True
+    return (
+        ssl.create_default_context(capath=path) if path.is_dir() else ssl.create_default_context(cafile=path)
+    )
+
+
+async def _replay(
+    client: Client, bodies: Sequence[Document], due_s: Sequence[float], ids: Sequence[str], at_once: int
+) -> list[Timed]:
+    payloads = [json.dumps(body | _STREAMING).encode() for body in bodies]
+    places = asyncio.Semaphore(at_once)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=_trust(client)),
+        timeout=aiohttp.ClientTimeout(),
+        headers=client.headers | {"Content-Type": "application/json"},
+        trust_env=client.uses_proxies,
+    ) as session:
+        origin = time.perf_counter()
+
+        async def send(index: int) -> Timed:
+            async with places:
+                sent, most_events = time.perf_counter(), bodies[index]["max_tokens"] + _SPARE_EVENTS
+                tokens_at, last = await _stream(session, client, payloads[index], ids[index], most_events)
+            times = (sent, tokens_at[0], tokens_at[-1], time.perf_counter())
+            sent, first_token, last_token, ended = (moment - origin for moment in times)
+            return Timed(due_s[index], sent, first_token, last_token, ended, reply_in(client, last, ()))
+
+        tasks = {}
+        async with asyncio.TaskGroup() as group:
+            for index in sorted(range(len(payloads)), key=due_s.__getitem__):
+                await asyncio.sleep(origin + due_s[index] - time.perf_counter())
+                tasks[index] = group.create_task(send(index))
+    return [tasks[index].result() for index in range(len(payloads))]
+
+
+async def _stream(
+    session: aiohttp.ClientSession, client: Client, payload: bytes, request_id: str, most_events: int
+) -> tuple[list[float], Document]:
+    """When each token came, and the event with the usage."""
+    tokens_at, usage = [], None
+    url, headers = client.url + COMPLETIONS, {"X-Request-Id": request_id}
+    async with (
+        asyncio.timeout(client.timeout_s) as limit,
+        session.post(url, data=payload, headers=headers, allow_redirects=False) as response,
+    ):
+        if response.status != 200:
+            text = (await response.content.read(2**16)).decode(errors="replace")
+            raise client.refusal(COMPLETIONS, Answer(response.status, text))
+        async for line in response.content:
+            if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                continue
+            event = _event(client, line[5:])
+            usage = event if event.get("usage") else usage
+            if event.get("choices"):
+                tokens_at.append(time.perf_counter())
+                # Only a token earns more time. A proxy's keep-alive comments can go on without end.
+                limit.reschedule(asyncio.get_running_loop().time() + client.timeout_s)
+            if len(tokens_at) > most_events:
+                raise client.error("a stream went on far past the tokens that were asked for")
+    if not (tokens_at and usage):
+        raise client.error("a stream ended without its tokens or its usage")
+    return tokens_at, usage
+
+
+def _event(client: Client, data: bytes) -> Document:
+    try:
+        event = json.loads(data)
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict):
+        raise client.error("a stream held an event that is not a JSON object")
+    if "error" in event:
+        raise client.error("a stream ended in an error", str(event["error"]))
+    return event

@@ -1,0 +1,32 @@
+"""`python -m kvconform_weightless.parent DESCRIPTOR`: import vLLM once, and fork each `vllm serve`."""
+
+import gc
+import sys
+
+from . import forks, warmup
+
+
+def _prepare(job: forks.Job) -> None:
+    warmup.load_model_files(job["arguments"][0], "--trust-remote-code" in job["arguments"])
+    gc.freeze()  # else each child's collections walk the parent's heap, and so copy it
+
+
+def _serve(arguments: list[str]) -> None:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.cli.main import main
+
+    # Each renderer gets a copy of the tokenizer, which takes a second.
+    few_copies = (
+        [f"--renderer-num-workers={warmup.RENDERERS}"] if hasattr(EngineArgs, "renderer_num_workers") else []
+    )
+    model, *flags = arguments
+    sys.argv = ["vllm", "serve", model, *few_copies, *flags]
+    main()
+
+
+if __name__ == "__main__":
+    gc.disable()  # imports make little garbage, and many objects
+    warmup.import_vllm()
+    if job := forks.serve(int(sys.argv[1]), _prepare):
+        gc.enable()
+        _serve(job["arguments"])

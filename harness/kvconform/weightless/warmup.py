@@ -1,0 +1,93 @@
+"""Work that each server would do at its start, done once in their parent. None of it changes a result.
+
+It leans on names that differ between releases. Where one is missing, the server does that work itself.
+"""
+
+import copy
+import functools
+import importlib
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_MODULES = (
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.collect_env",
+    "vllm.entrypoints.cli.launch",
+    "vllm.entrypoints.cli.openai",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.cli.serve",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.engine.core",
+    "vllm.v1.executor.uniproc_executor",
+    f"{__package__}.scheduler",
+    f"{__package__}.worker",
+)
+RENDERERS = 2
+_spare_copies: dict[int, list[Any]] = {}
+
+
+def import_vllm() -> None:
+    importlib.import_module("vllm.entrypoints.cli.main")
+    for name in _MODULES:
+        with suppress(Exception):
+            importlib.import_module(name)
+    with suppress(Exception):
+        from vllm.model_executor.layers.quantization import get_quantization_config
+
+        get_quantization_config("fp8")  # imports them all, as each start does to see if one applies
+    # vLLM asks a new interpreter about each architecture, to keep CUDA out of its own process.
+    registry = importlib.import_module("vllm.model_executor.models.registry")
+    vars(registry)["_run_in_subprocess"] = lambda function: function()
+
+
+@functools.cache
+def load_model_files(folder: str, trust_remote_code: bool) -> None:
+    with suppress(Exception):
+        from vllm.model_executor.models.registry import ModelRegistry
+
+        for architecture in json.loads(Path(folder, "config.json").read_text())["architectures"]:
+            ModelRegistry.models[architecture].load_model_cls()
+    with suppress(Exception):
+        from vllm.tokenizers.registry import cached_get_tokenizer
+
+        # Just as the server will ask, since the arguments are the cache's key.
+        tokenizer = cached_get_tokenizer(
+            folder,
+            runner_type="generate",
+            tokenizer_mode="auto",
+            revision=None,
+            trust_remote_code=trust_remote_code,
+        )
+        _copy_ahead(tokenizer.backend_tokenizer)
+        _list_vocabulary_ahead(tokenizer)
+        # Loads the tokenizer once more, and keeps the result.
+        find_template = importlib.import_module("vllm.renderers.hf")._try_get_processor_chat_template
+        revisions = {name: None for name in inspect.signature(find_template).parameters if "revision" in name}
+        find_template(tokenizer, trust_remote_code=trust_remote_code, **revisions)
+
+
+def _copy_ahead(backend: Any) -> None:
+    """A deep copy of a tokenizer takes a second, and a fork copies ready ones for nothing."""
+    _spare_copies[id(backend)] = [copy.deepcopy(backend) for _ in range(RENDERERS + 1)]
+    vars(copy)["_deepcopy_dispatch"][type(backend)] = _spare_or_new_copy
+
+
+def _spare_or_new_copy(backend: Any, memo: object) -> Any:
+    spares = _spare_copies.get(id(backend))
+    return spares.pop() if spares else copy.copy(backend)
+
+
+def _list_vocabulary_ahead(tokenizer: Any) -> None:
+    """vLLM lists it for each copy, only to find the largest id."""
+    backend, vocabulary = tokenizer.backend_tokenizer, tokenizer.get_vocab()
+    equal = [backend, *_spare_copies[id(backend)]]
+    owner: Any = next(kind for kind in type(tokenizer).__mro__[1:] if "get_vocab" in vars(kind))
+    list_anew = owner.get_vocab
+
+    def get_vocab(self: Any) -> Any:
+        return vocabulary if any(self.backend_tokenizer is one for one in equal) else list_anew(self)
+
+    owner.get_vocab = get_vocab

@@ -1,0 +1,116 @@
+"""A case's own serve flags: how they are read, and which reach a weightless server."""
+
+from pathlib import Path
+
+import pytest
+
+from kvconform import InputError
+from kvconform.cases.flags import Flag
+from kvconform.cases.loading import load_cases
+from kvconform.targets.masking import masked_flag
+from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
+from samples import CHAT, write_case
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The words and the notes that a case's `engine` key comes to."""
+
+    def load(engine, config="", extra=()):
+        path = write_case(tmp_path, "c", CHAT, engine=engine)
+        path.with_name("prod.yaml").write_bytes(config.encode())
+        (case,) = load_cases([path.parent if "config" in engine else path])
+        stated = serve_flags(case.deployment, ExtraFlags.parse(extra, path.parent))
+        return sorted(word for flag in stated.flags for word in flag.words), [
+            *case.deployment.notes,
+            *stated.notes,
+        ]
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("engine", "config"),
+    [
+        ({"args": ["--kv-cache-dtype", "fp8", "--block-size", 32, "--max-model-len", "2K"]}, ""),
+        ({"args": ["--kv_cache_dtype fp8", "--block-size=32", "--max-model-l=2048"]}, ""),
+        ({"args": "vllm serve \\\n --kv-cache-dtype 'fp8' --block-size 32", "max_model_len": 2048}, ""),
+        ({"config": "prod.yaml"}, "\ufeffkv_cache_dtype: fp8\r\nblock-size: 32\r\nmax-model-len: 2048\r\n"),
+        (
+            {"config": "prod.yaml", "args": "--block-size 32"},
+            "{kv-cache-dtype: fp8, block-size: 8, max-model-len: 2K}",
+        ),
+        (
+            {"args": "--config prod.yaml --block-size 32"},
+            "{kv-cache-dtype: fp8, max-model-len: 2048, seed: null}",
+        ),
+    ],
+    ids=["list", "spellings", "pasted", "config", "args win", "config in args"],
+)
+def test_flags_as_people_write_them(served, engine, config):
+    assert served(engine, config) == (["--block-size=32", "--kv-cache-dtype=fp8", "--max-model-len=2048"], [])
+
+
+def test_flags_that_we_own_are_overridden_with_a_note(served):
+    args = (
+        "Qwen/Qwen3 --host 0.0.0.0 --port 1 --scheduler-cls a.B --distributed-executor-backend ray --seed 1"
+    )
+    words, notes = served(
+        {"args": f"{args} --api-key s3cret --enforce-eager --block-size 8", "block_size": 32}
+    )
+    assert words == ["--block-size=32", "--seed=1"]
+    assert [note.partition(" is overridden")[0][2:] for note in notes] == [
+        *("block-size", "model", "host", "port", "scheduler-cls", "distributed-executor-backend", "api-key")
+    ]
+
+
+def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
+    extra = ["--config", "prod.yaml", "--seed=2", "--scheduler-cls=a.B"]
+    words, _ = served({"args": "--seed 1", "block_size": 32}, "{block-size: 8, dtype: half}", extra)
+    assert words == ["--block-size=32", "--dtype=half", "--scheduler-cls=a.B", "--seed=2"]
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ("-dp 2", "cannot honour --data-parallel-size"),
+        ("--pipeline-parallel-s=2", "cannot honour --pipeline-parallel-size"),
+        ("--kv-transfer-config.kv_role kv_both", "cannot honour --kv-transfer-config"),
+        ("--kv-offloading-size 8", "cannot honour --kv-offloading-size"),
+        ("--block-size many", "--block-size takes a whole number"),
+        ("--seed '1", "cannot be read as a command line"),
+        ("--config absent.yaml", "absent.yaml: No such file"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused_by_name(served, args, cause):
+    with pytest.raises(InputError, match=cause):
+        served({"args": args})
+
+
+def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_suite, gate, tmp_path):
+    write_case(tmp_path, "c", CHAT, engine={"args": "--lora-modules a=b"}, snapshot=False)
+    refused = run_suite("--vllm", "0.0.1")
+    assert (refused.status, "c.yaml: a weightless server cannot honour --lora-modules" in refused.output) == (
+        2,
+        True,
+    )
+    assert ("installing" in refused.output, run_suite().status) == (False, 0)
+    assert "the case's are not applied" in gate().output
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "stored"),
+    [
+        ("--kv-cache-dtype", "fp8", "fp8"),
+        ("--hf-token", "hf_abc", "[masked]"),
+        ("--generation-config", str(Path.home() / "config"), "[masked]"),
+        (
+            "--x",
+            '{"n": 2, "a": {"api_key": "k", "dir": "./b"}}',
+            '{"n":2,"a":{"api_key":"[masked]","dir":"[masked]"}}',
+        ),
+    ],
+    ids=["plain", "secret", "path", "json"],
+)
+def test_a_stored_flag_holds_no_secret_or_path(name, value, stored):
+    assert masked_flag(Flag(name, (value,))).values == (stored,)
