@@ -46,6 +46,12 @@ OPTIONS = {
     "--vllm-log": _value(
         "FILE", "A scheduler log: the live one with --vllm-url, else a recorded run of a case."
     ),
+    "--vllm-layout": _value(
+        "FILE", "With --vllm-url: what `kvconform layout --json` prints for that server."
+    ),
+    "--hardware": _value(
+        "NAME", "The GPU that weightless servers stand for, where a case names none. Default: h100."
+    ),
     "--allow-reset": _flag("With --vllm-url: the server's cache may be reset and filled."),
     "--lmcache": _value("VERSION", "Gate this LMCache release behind vLLM."),
     "--lmcache-url": _value("URL", "With --vllm-url: the HTTP address of its LMCache server."),

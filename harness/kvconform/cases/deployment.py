@@ -47,6 +47,8 @@ class Deployment:
     flags: tuple[Flag, ...] = ()
     """The team's own serve flags, apart from those that the three sizes above stand for."""
     tiers: tuple[TierRequest, ...] = ()
+    tp: int = 1
+    hardware: str | None = None
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -84,7 +86,7 @@ def deployment_of(
         prefix_caching,
         tuple(flag for flag in flags if flag.setting not in absorbed),
         tiers,
-        tuple(notes),
+        notes=tuple(notes),
     )
 
 

@@ -1,6 +1,7 @@
 """The flags of `vllm serve`, from a command line or a config file, in one spelling."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.errors import InputError
+from kvconform.support.documents import parse_json
+from kvconform.support.files import user_path
 from kvconform.support.yaml_files import read_yaml
 
 _SHORT_NAMES = {
@@ -134,3 +137,25 @@ def merged(*sources: Iterable[Flag]) -> tuple[Flag, ...]:
 
 def last_of(flags: Iterable[Flag], setting: str) -> Flag | None:
     return next((flag for flag in reversed(list(flags)) if flag.setting == setting), None)
+
+
+def with_draft_model(flags: Iterable[Flag], locate: Callable[[str], str]) -> tuple[Flag, ...]:
+    """The same flags, with the draft model of --speculative-config passed through `locate`."""
+
+    def located(flag: Flag) -> Flag:
+        if flag.name == "--speculative-config.model":
+            return Flag(flag.name, tuple(map(locate, flag.values)))
+        if flag.name != "--speculative-config" or flag.is_false:
+            return flag
+        config = parse_json(" ".join(flag.values), flag.name)
+        if isinstance(config, dict) and isinstance(config.get("model"), str):
+            return Flag(flag.name, (json.dumps(config | {"model": locate(config["model"])}),))
+        return flag
+
+    return tuple(map(located, flags))
+
+
+def local_folder(start: Path, name: str) -> str:
+    """Absolute, if it names a folder. Anything else may be a hub name."""
+    path = start / user_path(name)
+    return str(path.absolute()) if os.path.isdir(path) else name  # noqa: PTH112

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import convert
@@ -11,7 +12,7 @@ from msgspec import convert
 from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache, deployment_of
-from kvconform.cases.flags import merged, parse_flags, read_config
+from kvconform.cases.flags import local_folder, merged, parse_flags, read_config, with_draft_model
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
@@ -161,7 +162,9 @@ def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Pat
     try:
         config = read_config(find(engine["config"])) if "config" in engine else ()
         flags = merged(config, parse_flags(engine.get("args", ()), find))
-        return deployment_of(profile, sizes, engine.get("prefix_caching"), flags, tiers), tuple(files)
+        flags = with_draft_model(flags, lambda name: local_folder(folder, name))
+        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags, tiers)
+        return replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware")), tuple(files)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
 

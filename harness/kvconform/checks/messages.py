@@ -58,3 +58,17 @@ def other_rules_that_fit(observed: list[int], version: str, hits_under: Callable
     del others[vllm_rules(version).freeing_rule]
     fitting = next((rule for rule, since in others.items() if hits_under(since) == observed), None)
     return f'All {len(observed)} fit the rule "{fitting}".' if fitting else "No other known rule set fits."
+
+
+def wrong_kv(case: Case, checks: Sequence[tuple[int, int] | None]) -> str:
+    def told(index: int, check: tuple[int, int] | None) -> str | None:
+        if check is None:
+            return f"request {index}: its KV was never checked"
+        reused, wrong = check
+        return (
+            f"request {index} reused {reused} tokens, and read missing or foreign KV for {wrong}"
+            if wrong
+            else None
+        )
+
+    return problems_in(case, (told(index, check) for index, check in enumerate(checks)))

@@ -23,7 +23,7 @@ def test_concurrent_hits_stay_within_bounds(
     Some request must compute each distinct block, so the hits add up to no more than the ideal cache's.
     """
     require_hits(kv_target, kv_crowd)
-    bounds = hit_bounds(kv_trace, kv_target.layout.block_size, kv_target.layout.prefix_caching)
+    bounds = hit_bounds(kv_trace, kv_target.layout)
     for index, (least, hit, most) in enumerate(
         zip(bounds.least, kv_crowd.per_request, bounds.most, strict=True)
     ):

@@ -53,7 +53,8 @@ def test_hits_equal_the_estimate(
     observed, expected = kv_observed.per_request, kv_expected.per_request
 
     def hits_under(rules: str) -> list[int]:
-        return estimate_layout(kv_trace, kv_target.layout, rules).per_request
+        is_plain = kv_target.layout.is_plain  # other layouts differ in more than this one rule
+        return estimate_layout(kv_trace, kv_target.layout, rules).per_request if is_plain else []
 
     assert observed == expected, (
         f"{unequal_hits(kv_case, kv_trace, f'{kv_target.name} reused', observed, expected)} "

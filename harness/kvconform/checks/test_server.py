@@ -32,8 +32,11 @@ def _cached_prompt(target: Target) -> tuple[Document, str]:
 @needs(Capability.PREFIX_CACHING)
 def test_usage_reports_a_repeat(kv_probe_target: Target) -> None:
     """A cold prompt reports no cached tokens, and the same prompt again reports its complete blocks."""
-    hits, expected = _sent_twice(kv_probe_target)[1].per_request, [0, 2 * kv_probe_target.layout.block_size]
-    assert hits == expected, (
+    layout, hits = kv_probe_target.layout, _sent_twice(kv_probe_target)[1].per_request
+    expected = [0, 2 * layout.block_size]
+    # With draft layers, older releases give up the last block.
+    is_one_short = (layout.speculation or layout.unknowns) and hits == [0, layout.block_size]
+    assert hits == expected or is_one_short, (
         f"{kv_probe_target.name}, the hits of one prompt sent twice: {hits}, expected {expected}"
     )
 
@@ -63,4 +66,6 @@ def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behavio
     unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
         unseen.discard("default_block_size")
+    if not kv_probe_target.layout.is_plain:  # these probes count on full attention's rules
+        unseen -= {"freeing_rule", "last_token_rule", "counters_recount_waiting"}
     assert not unseen, f"{kv_probe_target.name}, {' and '.join(sorted(unseen))} could not be observed"

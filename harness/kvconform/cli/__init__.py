@@ -8,7 +8,7 @@ import sys
 import warnings
 from importlib.metadata import version
 
-from kvconform.cli import datasets, engines, estimates, folders, suite, traces
+from kvconform.cli import datasets, engines, estimates, folders, layouts, suite, traces
 from kvconform.errors import CheckFailure, EngineError, InputError, InputWarning
 
 _INTERRUPTED = 130
@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (suite, folders, datasets, estimates, traces, engines):
+    for module in (suite, folders, datasets, estimates, layouts, traces, engines):
         module.add_commands(commands)
     return parser
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kvconform.errors import InputError
+from kvconform.estimates.layout_file import read_layout
+from kvconform.models.profiles import load_profile
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
@@ -97,3 +99,10 @@ def add_tokenizer_folder(parser: argparse.ArgumentParser) -> None:
 
 def tokenizer_folder(args: argparse.Namespace, profile: str) -> str | None:
     return args.tokenizer and str(args.tokenizer).removeprefix(f"{profile}=")
+
+
+def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:
+    """From --layout, else from --profile, else from an LMCache lookup log."""
+    if args.layout:
+        return read_layout(args.layout).layout.kv_bytes_per_token
+    return load_profile(args.profile).kv_bytes_per_token if args.profile else trace.kv_bytes_per_token

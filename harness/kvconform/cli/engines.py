@@ -70,7 +70,6 @@ def _serve(args: argparse.Namespace) -> None:
     from kvconform.targets.vllm.setup import refuse_misrepresented
 
     profile = load_profile(args.model)
-    refuse_misrepresented(profile)
     tokenizer = profile_tokenizer(
         profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
     )
@@ -80,6 +79,7 @@ def _serve(args: argparse.Namespace) -> None:
     deployment = Deployment(
         profile, *sizes, not args.no_prefix_caching, tiers=(Lmcache(),) if args.lmcache else ()
     )
+    refuse_misrepresented(deployment)
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
         runtime = Runtime(choice.interpreter(), choice.vllm, choice.lmcache, Path(workspace), _TIMEOUT_S)
         with (

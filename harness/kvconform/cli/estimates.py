@@ -3,15 +3,18 @@
 import argparse
 import json
 
+import msgspec
+
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import InputError, warn
-from kvconform.estimates.lmcache import MODES
-from kvconform.estimates.releases import CHUNK_SIZE, unknown_release_notes
-from kvconform.estimates.tiers import chunks_in, estimate
-from kvconform.models.profiles import load_profile
+from kvconform.estimates.layout_file import LayoutFile, read_layout
+from kvconform.estimates.lmcache import MODES, LmcacheLayout
+from kvconform.estimates.releases import CHUNK_SIZE, parse_version, unknown_release_notes
+from kvconform.estimates.tiers import Estimate, chunks_in, estimate, estimate_layout
 from kvconform.support.documents import Document, json_text, read_json
 from kvconform.targets.logs import summarize_log
+from kvconform.traces.trace import Trace
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,7 +24,13 @@ def add_commands(commands: Commands) -> None:
     add("--block-size", type=count, metavar="N", help="the engine's; default: the release's, or 16")
     add("--output-len", type=count, metavar="N", help="in place of the trace's output lengths")
     add("--vllm", metavar="VERSION")
-    add("--num-blocks", type=count, metavar="N", help="as vLLM counts them; default: ample room")
+    add("--layout", type=arguments.path, metavar="FILE", help="what `kvconform layout --json` printed")
+    add(
+        "--num-blocks",
+        type=count,
+        metavar="N",
+        help="as vLLM counts them; default: the layout's, or ample room",
+    )
     add("--no-prefix-caching", action="store_true", help="vLLM's own cache is off")
     add("--lmcache", metavar="VERSION")
     add("--lmcache-mode", choices=MODES, default="server", help="default: %(default)s")
@@ -49,28 +58,36 @@ def add_commands(commands: Commands) -> None:
 
 def _estimate(args: argparse.Namespace) -> None:
     """Estimate each request's hit, for the ideal cache or for the releases named."""
+    described = read_layout(args.layout) if args.layout else None
     trace = arguments.read_trace(args)
+    trace = trace.with_output_length(args.output_len) if args.output_len else trace
     chunk_size = args.chunk_size or trace.chunk_size or CHUNK_SIZE
     num_chunks = args.num_chunks
     if args.lmcache_gib:
-        kv_bytes = load_profile(args.profile).kv_bytes_per_token if args.profile else trace.kv_bytes_per_token
-        if not kv_bytes:
+        if not (kv_bytes := arguments.kv_bytes_per_token(args, trace)):
             raise InputError(
                 "--lmcache-gib needs the size of a token's KV, and this trace does not give it. "
-                "Add --profile."
+                "Add --profile or --layout."
             )
         num_chunks = chunks_in(args.lmcache_gib, kv_bytes, chunk_size)
-    result = estimate(
-        trace.with_output_length(args.output_len) if args.output_len else trace,
-        block_size=args.block_size,
-        vllm=args.vllm,
-        num_blocks=args.num_blocks,
-        prefix_caching=not args.no_prefix_caching,
-        lmcache=args.lmcache,
-        num_chunks=num_chunks,
-        chunk_size=chunk_size,
-        lmcache_mode=args.lmcache_mode,
-    )
+    if described:
+        args.vllm, args.num_blocks = (
+            args.vllm or described.vllm,
+            args.num_blocks or described.layout.num_blocks,
+        )
+        result = _estimate_described(trace, described, args, chunk_size, num_chunks)
+    else:
+        result = estimate(
+            trace,
+            block_size=args.block_size,
+            vllm=args.vllm,
+            num_blocks=args.num_blocks,
+            prefix_caching=not args.no_prefix_caching,
+            lmcache=args.lmcache,
+            num_chunks=num_chunks,
+            chunk_size=chunk_size,
+            lmcache_mode=args.lmcache_mode,
+        )
     for note in unknown_release_notes(args.vllm, args.lmcache):
         warn(note)
 
@@ -100,6 +117,29 @@ def _estimate(args: argparse.Namespace) -> None:
         print(
             f"vLLM's own cache finds {sum(tiers['local']):,}, and LMCache reports {sum(tiers['external']):,}"
         )
+
+
+def _estimate_described(
+    trace: Trace, described: LayoutFile, args: argparse.Namespace, chunk_size: int, num_chunks: int | None
+) -> Estimate:
+    if args.block_size not in (None, described.layout.block_size):
+        raise InputError(f"--block-size: the layout has blocks of {described.layout.block_size}")
+    if num_chunks and not args.lmcache:
+        raise InputError("a number of chunks describes LMCache: name its release too (--lmcache)")
+    if parse_version(args.vllm).public != parse_version(described.vllm).public:
+        warn(f"the layout is that of vLLM {described.vllm}, and {args.vllm} may make another")
+    longest = described.layout.max_model_len
+    if longest and (over := (trace.input_lengths + trace.output_lengths > longest).sum()):
+        warn(f"{over:,} requests are over the layout's length of {longest:,} tokens")
+    layout = msgspec.structs.replace(
+        described.layout,
+        num_blocks=args.num_blocks,
+        prefix_caching=described.layout.prefix_caching and not args.no_prefix_caching,
+        tiers=(LmcacheLayout(args.lmcache, chunk_size, num_chunks, args.lmcache_mode),)
+        if args.lmcache
+        else (),
+    )
+    return estimate_layout(trace, layout, args.vllm)
 
 
 def _summarize_log(args: argparse.Namespace) -> None:

@@ -44,6 +44,9 @@ def add_commands(commands: Commands) -> None:
         help="a second trace, to show beside the first",
     )
     parser.add_argument("--profile", metavar="NAME", help="a model, for cache sizes in GiB")
+    parser.add_argument(
+        "--layout", type=arguments.path, metavar="FILE", help="the same from `kvconform layout --json`"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON and not tables")
     parser.add_argument("--html", type=arguments.path, metavar="FILE", help="also write one page with plots")
 
@@ -73,11 +76,8 @@ def _analyze(args: argparse.Namespace) -> None:
             "input_tokens": analysis.ks_distance(source.input_lengths, other.input_lengths),
             "output_tokens": analysis.ks_distance(source.output_lengths, other.output_lengths),
         }
-    kv_bytes = source.kv_bytes_per_token
-    if args.profile:
-        profile = load_profile(args.profile)
-        refuse_clashes([args.html], filter(None, [profile.path]))
-        kv_bytes = profile.kv_bytes_per_token
+    refuse_clashes([args.html], filter(None, [args.layout, args.profile and load_profile(args.profile).path]))
+    kv_bytes = arguments.kv_bytes_per_token(args, source)
     measured = {label: (trace, analysis.measure_reuse(trace)) for label, trace in traces.items()}
     sizes = analysis.cache_sizes([reuse for _, reuse in measured.values()])
     summaries = {label: analysis.summarize(*pair, sizes, kv_bytes) for label, pair in measured.items()}

@@ -24,7 +24,66 @@ VLLM_RULES = (
     VllmRules(since="0.24.0", frees_unhashed_to_front=True, default_block_size=16),
     VllmRules(since="0.34.0", frees_unhashed_to_front=True, default_block_size=64),
 )
-GATED_VLLM = ("0.11.2", "0.22.1", "0.32.0", "0.35.0")
+GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0")
+
+
+@dataclass(frozen=True)
+class StepRules:
+    """For windows, Mamba and speculation. docs/cache-models.md tells what each rule does to hits."""
+
+    releases: tuple[str, ...]
+    """Those whose source was read. These rules change too often to lend them to a neighbour."""
+
+    # A lookup
+    drafts_drop_a_block: bool = False
+    """With draft layers, the last block that was found is not used."""
+    mamba_finds_the_dropped_block: bool = False
+    """A bug: Mamba still looks at that block, so a hit can reach past the attention layers' KV."""
+    remembers_junctions: bool = True
+    """Where full attention found more than the other groups, they cache that point too."""
+    retains_the_prompts_end: bool = False
+    """They also cache the end of a prompt that fills its last block."""
+
+    # A step
+    frees_behind_finished_steps: bool = True
+    """Otherwise, behind all the steps that were scheduled."""
+    first_step_has_draft_slots: bool = True
+    pads_a_one_token_prefill: bool = False
+    """With drafts, so that it looks like a decode step."""
+    counts_output_exactly: bool = False
+    """The scheduler counts each step in flight, and takes back the drafts past an output's end."""
+
+    # Mamba
+    mamba_waits_for_drafts: bool = False
+    """It frees a state later by as many tokens as there are drafts."""
+    mamba_frees_past_gaps: bool = False
+    mamba_saves_in_step: bool = False
+    mamba_follows_conversations: bool = False
+    """It caches the last state that an output completed, and evicts first that of two turns back."""
+
+
+# Read from v1/core/single_type_kv_cache_manager.py, kv_cache_coordinator.py and sched/ in each wheel.
+STEP_RULES = (
+    StepRules(
+        releases=("0.22",),
+        drafts_drop_a_block=True,
+        mamba_finds_the_dropped_block=True,
+        remembers_junctions=False,
+        frees_behind_finished_steps=False,
+        first_step_has_draft_slots=False,
+        mamba_waits_for_drafts=True,
+    ),
+    StepRules(releases=("0.29",), drafts_drop_a_block=True),
+    StepRules(
+        releases=("0.35",),
+        retains_the_prompts_end=True,
+        pads_a_one_token_prefill=True,
+        counts_output_exactly=True,
+        mamba_frees_past_gaps=True,
+        mamba_saves_in_step=True,
+        mamba_follows_conversations=True,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +125,11 @@ def _has_reached(version: str, since: str) -> bool:
 
 def vllm_rules(version: str) -> VllmRules:
     return [rules for rules in VLLM_RULES if _has_reached(version, rules.since)][-1]
+
+
+def step_rules(version: str) -> StepRules | None:
+    parsed = parse_version(version)
+    return next((rules for rules in STEP_RULES if f"{parsed.major}.{parsed.minor}" in rules.releases), None)
 
 
 def lmcache_rules(version: str) -> LmcacheRules:

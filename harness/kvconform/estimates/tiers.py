@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvconform.errors import InputError
+from kvconform.estimates.coverage import why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.layout import Layout, full_attention
 from kvconform.estimates.lmcache import MODES, LmcacheLayout
-from kvconform.estimates.releases import CHUNK_SIZE, vllm_rules
+from kvconform.estimates.releases import CHUNK_SIZE, step_rules, vllm_rules
+from kvconform.estimates.steps.requests import requests_of
+from kvconform.estimates.steps.scheduler import stepped_hits
 from kvconform.estimates.vllm import vllm_hits
 from kvconform.support import limits
-from kvconform.traces.trace import Trace
+from kvconform.support.progress import progress
+from kvconform.traces.trace import Ints, Trace
 
 IDEAL_BLOCK_SIZE = 16
 
@@ -95,8 +99,10 @@ def estimate(
 def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
     """Hits for requests sent one at a time, by the rules of the release `vllm`."""
     hits = local = np.zeros(len(trace), dtype=np.int64)
+    if reason := why_not_modelled(layout, vllm):
+        raise InputError(f"there is no estimate, as {reason}")
     if layout.prefix_caching:
-        hits = local = vllm_hits(trace, layout.block_size, layout.num_blocks, vllm_rules(vllm))
+        hits = local = _local_hits(trace, layout, vllm)
     external = np.max([tier.hits(trace, local) for tier in layout.tiers], axis=0) if layout.tiers else None
     if external is not None:
         hits = np.minimum(np.maximum(local, external), trace.input_lengths - 1)
@@ -109,10 +115,24 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
     )
 
 
+def _local_hits(trace: Trace, layout: Layout, vllm: str) -> Ints:
+    rules, for_steps = vllm_rules(vllm), step_rules(vllm)
+    if layout.is_plain or not for_steps:
+        return vllm_hits(trace, layout.block_size, layout.num_blocks, rules)
+    requests = progress(requests_of(trace, layout), "estimating", len(trace))
+    return np.fromiter(stepped_hits(requests, layout, for_steps, rules.frees_unhashed_to_front), np.int64)
+
+
+def bytes_in(gib: float) -> int:
+    if gib > limits.LMCACHE_GIB:
+        raise InputError(f"a cache's capacity is over the limit of {limits.LMCACHE_GIB:,} GiB")
+    return int(gib * 2**30)
+
+
 def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
     chunk_bytes = kv_bytes_per_token * chunk_size
-    if gib > limits.LMCACHE_GIB:
-        raise InputError(f"LMCache's capacity is over the limit of {limits.LMCACHE_GIB:,} GiB")
-    if gib * 2**30 < chunk_bytes:
+    if not chunk_bytes:
+        raise InputError("this model has no attention layer, so its KV has no size for each token")
+    if bytes_in(gib) < chunk_bytes:
         raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes")
-    return int(gib * 2**30 // chunk_bytes)
+    return bytes_in(gib) // chunk_bytes

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from kvconform.errors import InputError
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, Profile
+from kvconform.models.shape import text_model
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.support.documents import read_json, validated
+from kvconform.support.documents import Document, read_json, validated
 from kvconform.support.files import user_path
 
 
@@ -15,19 +16,39 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
     tokenizer = load_tokenizer(source, trust_remote_code)
     if not (tokenizer.folder / "config.json").exists():
         raise InputError(f"{source}: it has no config.json, which a profile takes the model's shape from")
-    config = read_json(tokenizer.folder / "config.json")
-    if not isinstance(config, dict):
-        raise InputError(f"{source}: its config.json is not a JSON object")
-    config.pop("_name_or_path", None)  # a path on the machine that saved the model
+    config = _read_config(tokenizer.folder / "config.json")
     is_folder = user_path(source).is_dir()
     stem = tokenizer.folder.resolve().name if is_folder else source.rpartition("/")[2]
     profile = Profile(
         name=name or re.sub(r"[^a-z0-9]+", "_", stem.lower()).strip("_")[:64],
         tokenizer=str(tokenizer.folder) if is_folder else source,
         fingerprint=tokenizer.fingerprint,
-        max_model_len=config.get("max_position_embeddings", DEFAULT_MAX_MODEL_LEN),
+        max_model_len=_length_in(config),
         rebuild=None,
         config=config,
     )
     validated(profile.as_document(Path()), "model-profile", source)
     return profile
+
+
+def describe_config(path: Path) -> Profile:
+    """From a config.json alone. It has no tokenizer, so it is good for a layout only."""
+    config = _read_config(path / "config.json" if path.is_dir() else path)
+    profile = Profile("model", "none", "0" * 64, _length_in(config), None, config)
+    validated(profile.as_document(Path()), "model-profile", path)
+    return profile
+
+
+def _read_config(path: Path) -> Document:
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise InputError(f"{path}: not a JSON object")
+    for part in (config, *config.values()):
+        if isinstance(part, dict):
+            part.pop("_name_or_path", None)  # a path on the machine that saved the model
+    return config
+
+
+def _length_in(config: Document) -> int:
+    length: int = text_model(config).get("max_position_embeddings", DEFAULT_MAX_MODEL_LEN)
+    return length

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvconform.errors import InputError
+from kvconform.models import shape
 from kvconform.support.documents import Document, suggestion, validated
 from kvconform.support.files import user_path
 from kvconform.support.places import FIXTURES
@@ -13,7 +14,6 @@ from kvconform.support.yaml_files import read_yaml
 
 PROFILE_SUFFIX = ".profile.yaml"
 DEFAULT_MAX_MODEL_LEN = 40_960
-_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Profile:
     """The model's config.json."""
     path: Path | None = field(default=None, compare=False, repr=False)
     """The file that it was read from."""
+    borrows_tokenizer: bool = False
+    """Its own is out of reach, so only a weightless server can serve it."""
 
     def as_document(self, saved_in: Path) -> Document:
         """For a profile file in the folder `saved_in`."""
@@ -39,19 +41,19 @@ class Profile:
             "fingerprint": self.fingerprint,
             "max_model_len": self.max_model_len,
             "rebuild": self.rebuild,
+            "borrows_tokenizer": self.borrows_tokenizer or None,
             "config": self.config,
         }
         return {key: value for key, value in document.items() if value is not None}
 
     @property
+    def served_names(self) -> set[str]:
+        """The names by which a server may call this model."""
+        return {self.name} if self.borrows_tokenizer else {self.name, self.tokenizer}
+
+    @property
     def kv_bytes_per_token(self) -> int:
-        config = self.config
-        layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
-        width = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
-        if config.get("kv_lora_rank"):
-            return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
-        head_size = config.get("head_dim") or config["hidden_size"] // heads
-        return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)
+        return shape.kv_bytes_per_token(self.config)
 
 
 def _portable(folder: Path, saved_in: Path) -> str:
@@ -89,12 +91,16 @@ def profile_for(tokenizer: str) -> Profile | None:
     if is_profile(tokenizer):
         return load_profile(tokenizer)
     known = () if Path(tokenizer).is_dir() else map(load_profile, built_in_profiles())
-    return next((profile for profile in known if profile.tokenizer == tokenizer), None)
+    return next(
+        (profile for profile in known if profile.tokenizer == tokenizer and not profile.borrows_tokenizer),
+        None,
+    )
 
 
 @functools.cache
 def _read_profile(path: Path, _modified: int) -> Profile:
-    document = validated(read_yaml(path), "model-profile", path)
+    # transformers refuses 7 where a config has 7.0.
+    document = validated(read_yaml(path, keeps_floats="config"), "model-profile", path)
     return Profile(
         name=document["name"],
         tokenizer=_tokenizer_source(document["tokenizer"], path),
@@ -103,6 +109,7 @@ def _read_profile(path: Path, _modified: int) -> Profile:
         rebuild=document.get("rebuild"),
         config=document["config"],
         path=path,
+        borrows_tokenizer=document.get("borrows_tokenizer", False),
     )
 
 

@@ -14,6 +14,7 @@ from kvconform.plugin.suite import SUITE, Suite
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
     "needs_weights: needs an engine with real weights",
+    "needs_weightless: needs the weightless worker",
     "needs(*capabilities): what the engine must be able to do",
     "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
     "disturbs_server: runs after the other checks on its server",

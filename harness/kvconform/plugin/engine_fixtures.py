@@ -8,6 +8,7 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.errors import Inconclusive, InputError, Unsupported
+from kvconform.estimates.coverage import why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.profiles import Profile
@@ -70,9 +71,19 @@ def kv_behaviours(kv_probe_target: Target) -> Behaviours:
 
 
 @pytest.fixture(scope="session")
-def kv_expected(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None) -> Estimate:
+def kv_estimate(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None) -> Estimate | Unsupported:
+    layout, rules = kv_server.layout, kv_assumed_rules or kv_server.version
+    if reason := why_not_modelled(layout, rules):
+        return Unsupported(f"there is no estimate, as {reason}. The hits are still recorded for comparison.")
+    return estimate_layout(kv_trace, layout, rules)
+
+
+@pytest.fixture
+def kv_expected(kv_estimate: Estimate | Unsupported) -> Estimate:
     """The hits that this engine should give, for the case sent one request at a time."""
-    return estimate_layout(kv_trace, kv_server.layout, kv_assumed_rules or kv_server.version)
+    if isinstance(kv_estimate, Unsupported):
+        raise Unsupported(*kv_estimate.args)
+    return kv_estimate
 
 
 @pytest.fixture(scope="session")
@@ -80,29 +91,34 @@ def kv_pass(
     kv_case: Case,
     kv_bodies: list[Document],
     kv_server: Target,
-    kv_expected: Estimate,
+    kv_estimate: Estimate | Unsupported,
     kv_passes_ahead: PassesAhead,
 ) -> Observation:
-    # It takes kv_expected since the record sets each pass beside its estimate.
+    # It takes kv_estimate since the record sets each pass beside its estimate.
     return kv_passes_ahead.take(kv_case) or send_in_turn(kv_server, kv_bodies)
 
 
 @pytest.fixture
 def kv_observed(
-    kv_trace: Trace, kv_server: Target, kv_pass: Observation, kv_expected: Estimate
+    kv_trace: Trace, kv_server: Target, kv_pass: Observation, kv_estimate: Estimate | Unsupported
 ) -> Observation:
     """The hits that this engine gave, for the case sent one request at a time."""
     needs.require_hits(kv_server, kv_pass)
-    differs = kv_pass.per_request != kv_expected.per_request or (
-        kv_pass.reports_tiers
-        and (kv_pass.local, kv_pass.external) != (kv_expected.local, kv_expected.external)
+    is_as_expected = (
+        isinstance(kv_estimate, Estimate)
+        and kv_pass.per_request == kv_estimate.per_request
+        and (
+            not kv_pass.reports_tiers
+            or (kv_pass.local, kv_pass.external) == (kv_estimate.local, kv_estimate.external)
+        )
     )
     # Other traffic can evict our blocks, but under our salt it can never add a hit.
-    if kv_pass.had_other_traffic and differs and (kv_pass.per_request <= ideal_hits(kv_trace, 1)).all():
-        raise Inconclusive(
-            "hits differ from the estimate, but other traffic may have evicted them. "
-            "Run against an idle server."
-        )
+    if (
+        kv_pass.had_other_traffic
+        and not is_as_expected
+        and (kv_pass.per_request <= ideal_hits(kv_trace, 1)).all()
+    ):
+        raise Inconclusive("other traffic may have evicted some of its hits. Run against an idle server.")
     return kv_pass
 
 

@@ -6,8 +6,9 @@ from typing import Any
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.workload import Workload
+from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.layout import Layout
-from kvconform.estimates.tiers import Estimate
+from kvconform.estimates.tiers import IDEAL_BLOCK_SIZE, Estimate
 from kvconform.plugin.privacy import storable
 from kvconform.plugin.subjects import Subject, profile_of
 from kvconform.plugin.suite import Suite
@@ -32,8 +33,8 @@ def model_evidence(subject: Subject, fixtures: Fixtures, suite: Suite) -> ModelR
 def case_evidence(case: Case, fixtures: Fixtures, suite: Suite) -> CaseRecord:
     folder, target, replay = (fixtures.get(name) for name in ("kv_folder", "kv_server", "kv_replay"))
     hits = (
-        _hits(target, fixtures["kv_pass"], fixtures["kv_expected"])
-        if target and {"kv_pass", "kv_expected"} <= fixtures.keys()
+        _hits(target, fixtures["kv_pass"], fixtures["kv_estimate"])
+        if target and {"kv_pass", "kv_estimate"} <= fixtures.keys()
         else {}
     )
     return CaseRecord(
@@ -42,6 +43,9 @@ def case_evidence(case: Case, fixtures: Fixtures, suite: Suite) -> CaseRecord:
         deployment=target and _served(case, target, suite),
         layout=target and target.layout,
         geometry=target and _geometry(target.layout),
+        ideal_hit_tokens=int(ideal_hits(suite.workload(case).trace, IDEAL_BLOCK_SIZE).sum())
+        if hits
+        else None,
         hits=hits.get("all"),
         local_hits=hits.get("local"),
         external_hits=hits.get("external"),
@@ -73,9 +77,11 @@ def _geometry(layout: Layout) -> Geometry:
     )
 
 
-def _hits(target: Target, observed: Observation, expected: Estimate) -> dict[str, Hits]:
+def _hits(target: Target, observed: Observation, expected: object) -> dict[str, Hits]:
     if why_hits_are_unknown(target, observed):
         return {}
+    if not isinstance(expected, Estimate):
+        return {"all": Hits(None, observed.per_request)}
     hits = {"all": Hits(expected.per_request, observed.per_request)}
     if expected.local and expected.external and observed.reports_tiers:
         hits |= {

@@ -96,8 +96,12 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
         return "latency budgets: give --vllm-url of a server with real weights"
     if choice.url and choice.lmcache and not uses_lmcache:
         return "checks of vLLM alone: run them on a server without LMCache"
-    served = [one for one in suite.profiles.values() if {one.name, one.tokenizer} & set(choice.served_names)]
-    if served and profile_of(subject) not in served:
+    if item.get_closest_marker("needs_weightless") and not choice.weightless:
+        return "checks of the shadow KV: give --vllm VERSION or --vllm-python PATH"
+    served = [one for one in suite.profiles.values() if one.served_names & set(choice.served_names)]
+    if (served or (choice.url and profile_of(subject).borrows_tokenizer)) and profile_of(
+        subject
+    ) not in served:
         return f"live checks of {profile_of(subject).name}: give --vllm-url of a server with that model"
     return None
 

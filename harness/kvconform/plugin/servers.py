@@ -11,7 +11,7 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.deployment import Deployment
 from kvconform.errors import EngineError, InputError
-from kvconform.plugin.subjects import Subject, profile_of
+from kvconform.plugin.subjects import Subject
 from kvconform.plugin.suite import SUITE
 from kvconform.targets.ahead import PassesAhead, is_worth_a_server
 from kvconform.targets.pool import TargetPool
@@ -57,7 +57,13 @@ class Servers:
         assert choice
         if choice.url:
             log = suite.path(options.vllm_log) if options.vllm_log else None
-            settings = options.engine_timeout, options.vllm_model, log, options.allow_reset
+            settings = (
+                options.engine_timeout,
+                options.vllm_model,
+                log,
+                options.allow_reset,
+                suite.known_layout,
+            )
             return nullcontext(lambda: connect(choice, deployment.profile, *settings))
         self._launcher = self._launcher or self._new_launcher()
         if isinstance(self._launcher, EngineError):
@@ -78,7 +84,7 @@ class Servers:
 
     def _refuse_unservable(self, subject: Subject) -> None:
         try:
-            refuse_misrepresented(profile_of(subject))
+            refuse_misrepresented(self._suite.server_for(subject))
             serve_flags(self._suite.server_for(subject), self._suite.extra_flags)
         except InputError as error:
             raise InputError(

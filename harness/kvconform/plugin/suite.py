@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -18,7 +18,9 @@ from kvconform.cases.materialize import materialize_case
 from kvconform.cases.snapshot import snapshot_path
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.errors import InputError
+from kvconform.estimates.layout_file import read_layout
 from kvconform.estimates.releases import parse_version
+from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
 from kvconform.models.profiles import Profile, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.plugin.deviations import load_deviations
@@ -43,7 +45,10 @@ class Suite:
         self._here = config.invocation_params.dir
         default = self._here / "cases" if _is_meant_as_folder(self._here / "cases") else BUILT_IN_CASES
         self.case_paths = [self.path(name) for name in options.cases] or [default]
-        self.cases = load_cases(self.case_paths)
+        self.cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
+        self.known_layout = (
+            read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
+        )
         self.profiles = self._profiles()
         self.access = TraceAccess(tuple(map(self.path, options.trace_dir)), options.download)
         self.deviations = (
@@ -109,7 +114,9 @@ class Suite:
         # The user's server is one and the same, whatever settings a case would like.
         if isinstance(subject, Case) and not self.options.vllm_url:
             return subject.deployment
-        return probe_deployment(profile_of(subject))
+        profile = profile_of(subject)
+        hardware = next(case.deployment.hardware for case in self.cases if case.profile == profile)
+        return probe_deployment(profile, hardware)
 
     def server_number(self, subject: Subject) -> int:
         """The same in every worker, since all collect in the same order."""
@@ -129,6 +136,14 @@ class Suite:
         """The record, the HTML page and the Markdown."""
         names = (self.options.run_record, self.options.report_html, self.options.report_markdown)
         return [self.path(name) if name else None for name in names]
+
+    def _on_our_hardware(self, case: Case) -> Case:
+        name = case.deployment.hardware or self.options.hardware or DEFAULT_HARDWARE
+        if name not in HARDWARE:
+            raise InputError(
+                f"--hardware {name}: not a GPU that kvconform knows. {suggestion(name, list(HARDWARE))}"
+            )
+        return replace(case, deployment=replace(case.deployment, hardware=name))
 
     def _profiles(self) -> dict[str, Profile]:
         profiles: dict[str, Profile] = {}
@@ -163,6 +178,8 @@ class Suite:
                 self.path(options.vllm_log).open("rb").close()
         if options.vllm_arg and not (options.vllm or options.vllm_python):
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
+        if options.vllm_layout and not options.vllm_url:
+            raise InputError("--vllm-layout goes with --vllm-url. A server of ours tells its own layout.")
         if sys.flags.optimize and options.assertmode == "plain":
             raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
 
@@ -179,7 +196,10 @@ class Suite:
             refuse_clashes(outputs, self._inputs())
 
     def _inputs(self) -> Iterator[Path]:
-        yield from map(self.path, filter(None, [self.options.vllm_log, self.options.known_deviations]))
+        yield from map(
+            self.path,
+            filter(None, [self.options.vllm_log, self.options.vllm_layout, self.options.known_deviations]),
+        )
         yield from self.extra_flags.files
         for case in self.cases:
             yield from (*case.input_files, snapshot_path(case))

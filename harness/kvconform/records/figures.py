@@ -15,8 +15,9 @@ def case_figures(case: CaseRecord) -> dict[str, object]:
         ("local_hit", case.local_hits),
         ("external_hit", case.external_hits),
     ):
-        if hits:
+        if hits and hits.expected:
             figures[f"expected_{kind}_tokens"] = sum(hits.expected)
+        if hits:
             figures[f"observed_{kind}_tokens"] = sum(hits.observed)
     if latency := case.latency:
         figures |= {

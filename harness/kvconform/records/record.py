@@ -60,18 +60,18 @@ class Served(Stored, frozen=True):
 
 
 class Hits(Stored, frozen=True):
-    """Tokens, by request."""
+    """Tokens, by request. `expected` is null where there are no rules to estimate by."""
 
-    expected: list[Amount]
+    expected: list[Amount] | None
     observed: list[Amount]
 
     def __post_init__(self) -> None:
-        if len(self.expected) != len(self.observed):
+        if self.expected is not None and len(self.expected) != len(self.observed):
             raise ValueError("expected and observed are not equally long")
 
     @property
     def differing(self) -> list[int]:
-        pairs = enumerate(zip(self.expected, self.observed, strict=True))
+        pairs = enumerate(zip(self.expected or self.observed, self.observed, strict=True))
         return [index for index, (expected, observed) in pairs if expected != observed]
 
 
@@ -81,6 +81,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     deployment: Served | None = None
     layout: Layout | None = None
     geometry: Geometry | None = None
+    ideal_hit_tokens: Amount | None = None
     hits: Hits | None = None
     local_hits: Hits | None = None
     external_hits: Hits | None = None

@@ -16,10 +16,8 @@ def hit_charts(cases: Cases, old_cases: Cases | None = None) -> list[Chart]:
     charts = []
     for name, case in cases.items():
         for tier, hits in case.hits_by_tier.items():
-            series = [
-                Series("expected", list(hits.expected), marker="o"),
-                Series("observed", list(hits.observed), marker="."),
-            ]
+            series = [Series("expected", list(hits.expected), marker="o")] if hits.expected else []
+            series.append(Series("observed", list(hits.observed), marker="."))
             if wrong := hits.differing:
                 series.append(Series("differs", [hits.observed[at] for at in wrong], list(wrong), marker="x"))
             old = (old_cases or {}).get(name, case).hits_by_tier.get(tier, hits).observed

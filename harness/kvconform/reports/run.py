@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from kvconform.estimates.layout import Layout
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
@@ -99,12 +100,17 @@ def _hits_table(cases: dict[str, CaseRecord]) -> Table:
                 (
                     with_tier(name, tier),
                     f"{geometry.num_blocks} x {geometry.block_size}" if geometry else "",
-                    f"{sum(hits.expected):,}",
+                    f"{sum(hits.expected):,}" if hits.expected else "no estimate",
                     f"{sum(hits.observed):,}",
-                    f"{requests - len(hits.differing)} of {requests}",
+                    f"{requests - len(hits.differing)} of {requests}" if hits.expected else "",
+                    f"{sum(hits.observed) / case.ideal_hit_tokens:.1%}"
+                    if case.ideal_hit_tokens and not tier
+                    else "",
                 )
             )
-    return Table("Hit tokens", ("Case", "Blocks", "Expected", "Observed", "Requests equal"), rows)
+    return Table(
+        "Hit tokens", ("Case", "Blocks", "Expected", "Observed", "Requests equal", "Of the ideal"), rows
+    )
 
 
 def _latency_tables(cases: dict[str, CaseRecord]) -> list[Table]:
@@ -124,13 +130,29 @@ def _latency_tables(cases: dict[str, CaseRecord]) -> list[Table]:
     return [Table(f"Timings in ms, p50/p90/p99: {label}", columns, found) for label, found in rows.items()]
 
 
+def _groups(layout: Layout) -> str:
+    kinds = Counter(group.kind.replace("_", " ") for group in layout.groups)
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+
+
 def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = [
-        (name, " ".join(case.deployment.flags), case.deployment.rules)
+        (
+            name,
+            _groups(case.layout),
+            case.layout.hardware or "",
+            " ".join(case.deployment.flags),
+            case.deployment.rules,
+        )
         for name, case in cases.items()
-        if case.deployment
+        if case.deployment and case.layout
     ]
-    return Table("Deployments", ("Case", "Flags", "Estimated by the rules of"), rows, in_terminal=False)
+    return Table(
+        "Deployments",
+        ("Case", "KV groups", "Stands for", "Flags", "Estimated by the rules of"),
+        rows,
+        in_terminal=False,
+    )
 
 
 def _behaviours_table(record: RunRecord) -> Table:

@@ -15,7 +15,8 @@ from kvconform.support import limits
 from kvconform.support.files import whole_text
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
+    """512.0 becomes 512, except under the key `keeps_floats`."""
     text = whole_text(path, limits.YAML_CHARACTERS)
     try:
         _refuse_oversized(text, path)
@@ -29,7 +30,7 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     if document is None:
         raise InputError(f"{path}: the file is empty")
-    return _plain(document, "", path)
+    return _plain(document, (), path, keeps_floats)
 
 
 def _refuse_oversized(text: str, path: Path) -> None:
@@ -68,16 +69,17 @@ def _refuse_deep(depth: int, path: Path) -> None:
         raise InputError(f"{path}: its depth is past the limit of {limits.NESTING} levels")
 
 
-def _plain(value: Any, key: str, path: Path, depth: int = 0) -> Any:
-    """A copy with aliases expanded, and with 512.0 as 512."""
-    _refuse_deep(depth, path)
+def _plain(value: Any, keys: tuple[str, ...], path: Path, keeps_floats: str | None) -> Any:
+    """A copy with aliases expanded."""
+    _refuse_deep(len(keys), path)
     if isinstance(value, dict):
-        return {str(name): _plain(item, str(name), path, depth + 1) for name, item in value.items()}
+        return {str(name): _plain(item, (*keys, str(name)), path, keeps_floats) for name, item in value.items()}
+    key = keys[-1] if keys else ""
     if isinstance(value, list):
-        return [_plain(item, key, path, depth + 1) for item in value]
+        return [_plain(item, (*keys, key), path, keeps_floats) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{path}: {key}: {value} is not a finite number")
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    return int(value) if isinstance(value, float) and value.is_integer() and keeps_floats not in keys else value
 
 
 def yaml_text(document: Mapping[str, object], block: bool = False) -> str:

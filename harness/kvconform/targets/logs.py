@@ -34,7 +34,7 @@ class EngineLog:
     """In order of first start. Only that one is a prefix hit; a later one follows a preemption."""
     preempted: list[RequestId] = field(default_factory=list)
     kv_checks: dict[RequestId, tuple[int, int]] = field(default_factory=dict)
-    """Tokens reused, and how many of them had wrong KV."""
+    """The tokens reused at the first start, and the most that had wrong KV at any step."""
     server_hit_chunks: dict[RequestId, int] = field(default_factory=dict)
     connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
     vllm_version: str | None = None
@@ -64,7 +64,8 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
             log.starts.setdefault(_request_id(name), []).append(Start(int(prompt), int(computed)))
         log.preempted += map(_request_id, _PREEMPTION.findall(line))
         for name, reused, wrong in _KV_CHECK.findall(line):
-            log.kv_checks.setdefault(_request_id(name), (int(reused), int(wrong)))
+            at_first, wrong_before = log.kv_checks.get(_request_id(name), (int(reused), 0))
+            log.kv_checks[_request_id(name)] = at_first, max(wrong_before, int(wrong))
         for chunks, name in _SERVER_HIT.findall(line):
             log.server_hit_chunks.setdefault(_request_id(name), int(chunks))
         for name, tokens in _CONNECTOR_HIT.findall(line):

@@ -4,6 +4,7 @@ import math
 
 from kvconform.cases.case import Case
 from kvconform.errors import SetupFailure, Unsupported
+from kvconform.estimates.layout import MAMBA
 from kvconform.estimates.vllm import blocks_held
 from kvconform.targets.observation import Observation
 from kvconform.targets.target import Capability, Target
@@ -29,7 +30,14 @@ def require_deployment(target: Target, case: Case, trace: Trace) -> None:
         fix = "Start the server with the case's settings, or change the case's."
         return lacking(target, f"the server has another geometry: {how}", fix)
 
-    if wanted.block_size not in (None, layout.block_size, *(group.block_size for group in layout.groups)):
+    has_states = any(
+        group.kind == MAMBA for group in layout.groups
+    )  # vLLM then enlarges the blocks to fit one
+    if not has_states and wanted.block_size not in (
+        None,
+        layout.block_size,
+        *(group.block_size for group in layout.groups),
+    ):
         raise other_geometry(f"block_size is {layout.block_size}, and the case needs {wanted.block_size}")
     if wanted.num_blocks not in (None, layout.num_blocks):
         raise other_geometry(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
@@ -42,7 +50,9 @@ def require_deployment(target: Target, case: Case, trace: Trace) -> None:
         (trace.input_lengths + trace.output_lengths).max(),
         blocks_held(trace, layout.block_size).max(),
     )
-    if longest > (layout.max_model_len or math.inf) or most_blocks >= (layout.num_blocks or math.inf):
+    if longest > (layout.max_model_len or math.inf) or (
+        layout.is_plain and most_blocks >= (layout.num_blocks or math.inf)
+    ):
         raise other_geometry(f"a request of {longest} tokens does not fit")
     if not (target.is_ours or all(tier.is_ample for tier in wanted.tiers)):
         fix = "Gate the pair with --vllm and --lmcache."
@@ -78,3 +88,11 @@ def require_log(target: Target, observed: Observation) -> None:
     if not observed.log.starts:
         fix = "Start vLLM with the logging scheduler (docs/gating.md), and give its output with --vllm-log."
         raise lacking(target, "no scheduler log has this run's starts", fix)
+
+
+def require_shadow_kv(observed: Observation) -> None:
+    if not observed.log.kv_checks:
+        raise Unsupported(
+            "no log has the shadow KV's checks. It does not follow context parallelism, --prefix-match-unit "
+            "or unknown kinds of group. For a running server, give --vllm-log."
+        )

@@ -1,10 +1,12 @@
 """An engine's behaviours, from what it does and never from what its version number claims."""
 
-from kvconform.cases.deployment import Deployment
+from kvconform.cases.deployment import CACHING_FLAG, Deployment
+from kvconform.cases.flags import Flag
 from kvconform.cases.rows import exact_output
 from kvconform.errors import Unsupported
 from kvconform.estimates.releases import freeing_rule_name
 from kvconform.models.profiles import Profile
+from kvconform.models.shape import unusual_layers
 from kvconform.support.documents import Document
 from kvconform.targets.metrics import COUNTERS
 from kvconform.targets.observation import Reply
@@ -22,9 +24,13 @@ _LARGEST_HIT_SIZE = 2**12
 _CLAMPED_TO = 4
 
 
-def probe_deployment(profile: Profile) -> Deployment:
+def probe_deployment(profile: Profile, hardware: str | None = None) -> Deployment:
     """A cache small enough to fill, with the block size left to the engine."""
-    return Deployment(profile, num_blocks=100, max_model_len=1024)
+    if not unusual_layers(profile.config):
+        return Deployment(profile, num_blocks=100, max_model_len=1024, hardware=hardware)
+    # Their blocks can be of thousands of tokens, and older releases cache for Mamba only when asked to.
+    length = min(profile.max_model_len, _MOST_TOKENS_WITH_WEIGHTS)
+    return Deployment(profile, max_model_len=length, flags=(Flag(CACHING_FLAG),), hardware=hardware)
 
 
 def probe_body(tokens: int, variant: int = 0, output: int = 1) -> Document:
@@ -70,7 +76,7 @@ def observe_behaviours(target: Target) -> Behaviours:
     aligned, salt = probe_body(2 * size), new_salt()
     cold, warm = target.complete(aligned, salt), target.complete(aligned, salt)
     most_tokens = _MOST_TOKENS_WEIGHTLESS if target.weightless else _MOST_TOKENS_WITH_WEIGHTS
-    may_fill = may_reset and warm.hit and _capacity(target) <= most_tokens
+    may_fill = may_reset and target.layout.is_plain and warm.hit and _capacity(target) <= most_tokens
     may_send_longest = may_reset and (target.weightless or _longest_request(target) <= most_tokens)
     return {
         "default_block_size": size if Capability.DEFAULT_BLOCK_SIZE in target.capabilities else None,

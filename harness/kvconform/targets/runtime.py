@@ -11,6 +11,7 @@ from kvconform.targets.processes.server import LOOPBACK
 _QUIET_AND_LOCAL = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "LMCACHE_TRACK_USAGE": "false",

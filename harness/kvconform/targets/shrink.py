@@ -42,7 +42,7 @@ class Shrinker:
         assert layout.num_blocks
         pinned = replace(
             self.case.deployment,
-            block_size=layout.groups[0].block_size,
+            block_size=layout.groups[0].block_size if layout.is_plain else self.case.deployment.block_size,
             num_blocks=layout.num_blocks,
             prefix_caching=layout.prefix_caching,
         )
@@ -52,7 +52,13 @@ class Shrinker:
         # Showing an eviction takes enough requests to fill the cache, so a smaller cache takes fewer.
         usable = int(blocks_held(trace, layout.block_size).max()) * 5 // 4 + 1
         was_full = blocks_held(failing, layout.block_size).sum() >= layout.num_blocks
-        if start and was_full and usable < layout.num_blocks * 3 // 4 and time.monotonic() < self.deadline:
+        if (
+            start
+            and layout.is_plain
+            and was_full
+            and usable < layout.num_blocks * 3 // 4
+            and time.monotonic() < self.deadline
+        ):
             length = min(usable * layout.block_size, layout.max_model_len or self.case.max_model_len)
             smaller = replace(pinned, num_blocks=usable + 1, max_model_len=length)
             with start(smaller) as ready:
@@ -103,7 +109,7 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assum
     # One that names a path or a secret is overridden on a weightless server, so the case runs without it.
     shareable = [flag for flag in shrunk.deployment.flags if MASK not in "".join(masked_flag(flag).values)]
     words = [word for flag in shareable if not flag.is_false for word in flag.words]
-    engine |= {"args": words or None, "assume_rules": assumed_rules}
+    engine |= {"args": words or None, "hardware": shrunk.deployment.hardware, "assume_rules": assumed_rules}
     rows = [
         {key: value for key, value in row.items() if key != "timestamp"}
         for row in mooncake_rows(shrunk.trace)
@@ -114,6 +120,7 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assum
         "name": f"min-{case.id.removeprefix(profile.name + '-')}"[:64],
         "model": model,
         "kind": "trace",
+        "tp": shrunk.deployment.tp,
         "snapshot": False,
         "server_adds_bos": case.server_adds_bos,
         "engine": {key: value for key, value in engine.items() if value is not None},

@@ -1,4 +1,4 @@
-"""Tiny real KV tensors behind the real KV connector.
+"""Tiny real KV tensors behind the real KV connector: the shadow KV for what leaves the engine.
 
 A position's values are a hash of every token up to it, so KV that comes back damaged, shifted or from
 another prompt does not match.
@@ -6,18 +6,17 @@ another prompt does not match.
 
 import dataclasses
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from vllm.logger import init_logger
 from vllm.v1 import outputs
 
-LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
-HEAD_SIZE = 8
-TOKEN_BYTES = len(LAYERS) * 2 * HEAD_SIZE * 2
+from .sequences import Sequence, Work
+from .shadow import log_check
+from .stand_in import HEAD_SIZE, LAYERS
+
 _PRIME = 2**31 - 1
 _EXACT_IN_FLOAT16 = 2039
-
-logger = init_logger("vllm.kvconform")
 
 
 def _values(tokens: list[int]) -> Any:
@@ -54,15 +53,14 @@ class KvTransfer:
         )
         self.tensors = _allocate(vllm_config, kv_cache_config)
         self.connector.register_kv_caches(self.tensors)
-        self.values: dict[str, Any] = {}
-        self.blocks: dict[str, list[int]] = {}
+        self.values: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
 
-    def run(self, step: Any, computed: dict[str, int]) -> Any:
+    def run(self, step: Any, work: list[Work]) -> Any:
         connector, metadata = self.connector, step.kv_connector_metadata
         connector.handle_preemptions(metadata)
         connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
-        self._compute(step, computed)
+        self._compute(work)
         connector.wait_for_save()
         sent, received = connector.get_finished(step.finished_req_ids)
         report = {
@@ -78,35 +76,28 @@ class KvTransfer:
         connector.clear_connector_metadata()
         return outputs.KVConnectorOutput(**report)
 
-    def _compute(self, step: Any, computed: dict[str, int]) -> None:
-        for name in step.finished_req_ids:
-            self.values.pop(name, None)
-            self.blocks.pop(name, None)
-        for request in step.scheduled_new_reqs:
-            self.values[request.req_id] = _values(request.prompt_token_ids)
-            self.blocks[request.req_id] = list(request.block_ids[0])
-            self._verify(request.req_id, request.num_computed_tokens)
-        seen = step.scheduled_cached_reqs
-        for name, more in zip(seen.req_ids, seen.new_block_ids, strict=True):
-            kept = [] if name in seen.resumed_req_ids else self.blocks[name]
-            self.blocks[name] = kept + list(more[0] if more else ())
-        for name, scheduled in step.num_scheduled_tokens.items():
-            values = self.values[name][computed[name] : computed[name] + scheduled]
-            blocks, offsets = self._slots(name, computed[name], len(values))
+    def _compute(self, step: list[Work]) -> None:
+        for work in step:
+            if work.sequence not in self.values:
+                self.values[work.sequence] = _values(work.sequence.tokens)
+            values = self.values[work.sequence][work.start : work.end]
+            blocks, offsets = self._slots(work.sequence, work.start, len(values))
             for index, layer in enumerate(LAYERS):
                 view = self._by_slot(layer)
                 view[blocks, offsets] = values[:, index].reshape(-1, *view.shape[2:])
+        for work in step:  # only now, since a request may reuse what another computes in the same step
+            if work.is_first:
+                self._verify(work.sequence, work.start)
 
-    def _verify(self, name: str, reused: int) -> None:
-        expected = self.values[name][:reused]
-        blocks, offsets = self._slots(name, 0, len(expected))
+    def _verify(self, sequence: Sequence, reused: int) -> None:
+        expected = self.values[sequence][:reused]
+        blocks, offsets = self._slots(sequence, 0, len(expected))
         found = torch.stack([self._by_slot(layer)[blocks, offsets].flatten(1) for layer in LAYERS], dim=1)
-        wrong = int((found != expected).flatten(1).any(dim=1).sum())
-        logger.info("Request %s KV checked, reused: %d, wrong: %d", name, len(expected), wrong)
+        log_check(sequence.name, len(expected), int((found != expected).flatten(1).any(dim=1).sum()))
 
-    def _slots(self, name: str, start: int, count: int) -> tuple[Any, Any]:
+    def _slots(self, sequence: Sequence, start: int, count: int) -> tuple[Any, Any]:
         positions = torch.arange(start, start + count)
-        return torch.tensor(self.blocks[name])[positions // self.block_size], positions % self.block_size
+        return torch.tensor(sequence.tables[0])[positions // self.block_size], positions % self.block_size
 
     def _by_slot(self, layer: str) -> Any:
         """A view whose first two indices are the block and the place within it."""

@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from . import forks, warmup
+from . import forks, harmony, warmup
 
 
 def _prepare(job: forks.Job) -> None:
@@ -11,7 +11,7 @@ def _prepare(job: forks.Job) -> None:
     gc.freeze()  # else each child's collections walk the parent's heap, and so copy it
 
 
-def _serve(arguments: list[str]) -> None:
+def _serve(arguments: list[str], is_multimodal: bool) -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.cli.main import main
 
@@ -19,14 +19,19 @@ def _serve(arguments: list[str]) -> None:
     few_copies = (
         [f"--renderer-num-workers={warmup.RENDERERS}"] if hasattr(EngineArgs, "renderer_num_workers") else []
     )
+    # There are no images, and no files for their processor.
+    text_only = (
+        ["--language-model-only"] if is_multimodal and hasattr(EngineArgs, "language_model_only") else []
+    )
     model, *flags = arguments
-    sys.argv = ["vllm", "serve", model, *few_copies, *flags]
+    sys.argv = ["vllm", "serve", model, *few_copies, *text_only, *flags]
     main()
 
 
 if __name__ == "__main__":
     gc.disable()  # imports make little garbage, and many objects
+    harmony.stay_offline()
     warmup.import_vllm()
     if job := forks.serve(int(sys.argv[1]), _prepare):
         gc.enable()
-        _serve(job["arguments"])
+        _serve(job["arguments"], job["is_multimodal"])

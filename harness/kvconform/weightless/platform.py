@@ -1,18 +1,30 @@
+"""What we tell vLLM on a GPU's behalf. docs/models.md lists it."""
+
 from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from .orders import orders
+
 
 class WeightlessPlatform(Platform):
     _enum = PlatformEnum.OOT
-    device_name = "weightless"
+    device_name = "cpu"  # vLLM makes a torch.device of it
     device_type = "cpu"
     dist_backend = "gloo"
     simple_compile_backend = "eager"
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return cls.device_name
+        return orders().device_name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return orders().memory_gib * 2**30
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:
@@ -21,6 +33,22 @@ class WeightlessPlatform(Platform):
     @classmethod
     def import_kernels(cls) -> None:
         """The wheel's kernels need a GPU, and nothing here calls them."""
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        """Without it, vLLM silently treats window layers as full attention."""
+        return orders().builds_model
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, *_: Any, **__: Any
+    ) -> str:
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        name = orders().attention_backend
+        if attn_selector_config.use_mla:
+            name = "FLASHMLA_SPARSE" if attn_selector_config.use_sparse else "TRITON_MLA"
+        return str((selected_backend or AttentionBackendEnum[name]).get_path())
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

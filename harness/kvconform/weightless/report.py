@@ -1,11 +1,56 @@
-"""What the engine made of its flags, written to a file for kvconform to read."""
+"""What the engine made of its flags, in the terms of kvconform's `Layout`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
+from .orders import orders
+from .sequences import accepted_drafts
+
 _PARALLEL_SIZES = ("tensor_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
+# By the class of a group's manager or, in older releases, of its spec. A subclass has rules of its own.
+_KINDS = {
+    "FullAttention": "full_attention",
+    "MLAAttention": "full_attention",
+    "SlidingWindow": "sliding_window",
+    "ChunkedLocalAttention": "chunked_attention",
+    "Mamba": "mamba",
+}
+
+
+def describe_group(group: Any) -> dict[str, Any]:
+    if hasattr(group, "manager_config"):
+        name, rules = group.manager_config.manager_cls.__name__, group.manager_config.params
+        block_size, size = group.block_size, group.page_size_bytes
+    else:
+        spec = group.kv_cache_spec
+        specs = list(getattr(spec, "kv_cache_specs", {}).values()) or [spec] * len(group.layer_names)
+        name, rules = type(specs[0]).__name__, specs[0]
+        block_size, size = spec.block_size, sum(one.page_size_bytes for one in specs)
+    name = name.removesuffix("Manager").removesuffix("Spec")
+    windows = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
+    return {
+        "kind": _KINDS.get(name, name),
+        "block_size": block_size,
+        "layers": len(group.layer_names),
+        "bytes_per_block": size,
+        "window": getattr(rules, windows[name]) if name in windows else None,
+        "spare_blocks": getattr(rules, "num_speculative_blocks", 0),
+        "saves_in_step": bool(getattr(rules, "num_prefill_checkpoint_blocks", 0)),
+        "saves_every_state": getattr(rules, "mamba_cache_mode", None) == "all",
+    }
+
+
+def _speculation(vllm_config: Any) -> dict[str, Any] | None:
+    if not (config := vllm_config.speculative_config):
+        return None
+    return {
+        "method": config.method,
+        "drafts": config.num_speculative_tokens,
+        "accepted": accepted_drafts(config.num_speculative_tokens),
+        "has_draft_layers": config.method in ("eagle", "eagle3", "mtp"),
+        "hashed_ahead": getattr(vllm_config, "num_hash_lookahead_tokens", 0),
+    }
 
 
 def _scalars(prefix: str, config: Any) -> dict[str, Any]:
@@ -16,15 +61,17 @@ def _scalars(prefix: str, config: Any) -> dict[str, Any]:
     }
 
 
-def write_report(vllm_config: Any, kv_cache_config: Any) -> None:
+def write_report(vllm_config: Any, groups: list[dict[str, Any]], build_error: str | None) -> None:
     settings = _scalars("cache", vllm_config.cache_config) | _scalars(
         "scheduler", vllm_config.scheduler_config
     )
     settings |= {
         f"parallel.{name}": getattr(vllm_config.parallel_config, name, 1) for name in _PARALLEL_SIZES
     }
-    groups = [
-        {"kind": "full_attention", "block_size": getattr(group, "kv_cache_spec", group).block_size}
-        for group in kv_cache_config.kv_cache_groups
-    ]
-    Path(os.environ["KVCONFORM_REPORT"]).write_text(json.dumps({"groups": groups, "settings": settings}))
+    report = {
+        "groups": groups,
+        "speculation": _speculation(vllm_config),
+        "settings": settings,
+        "build_error": build_error,
+    }
+    Path(orders().report).write_text(json.dumps(report))

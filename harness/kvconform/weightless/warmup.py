@@ -22,6 +22,9 @@ _MODULES = (
     "vllm.v1.engine.async_llm",
     "vllm.v1.engine.core",
     "vllm.v1.executor.uniproc_executor",
+    "vllm.model_executor.model_loader.utils",
+    "vllm.v1.attention.backends.triton_attn",
+    "vllm.v1.worker.gpu.attn_utils",
     f"{__package__}.scheduler",
     f"{__package__}.worker",
 )

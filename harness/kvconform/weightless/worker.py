@@ -1,59 +1,102 @@
-"""A worker that answers every request with one constant token, again and again."""
+"""A worker that needs the KV of the real model, and answers every request with one constant token."""
 
 import dataclasses
-import os
 from typing import Any
 
 import numpy as np
-import torch
-from vllm.v1 import kv_cache_interface
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.logger import init_logger
+from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from .kv import HEAD_SIZE, LAYERS, TOKEN_BYTES, KvTransfer
-from .report import write_report
+from . import model, shadow, stand_in
+from .kv import KvTransfer
+from .orders import orders
+from .report import describe_group, write_report
+from .sequences import Sequences
 
+logger = init_logger("vllm.kvconform")
 # These differ between releases.
-_OUTPUT_FIELDS = {field.name: str(field.type) for field in dataclasses.fields(ModelRunnerOutput)}
+_OUTPUT_FIELDS = {field.name: str(field.type) for field in dataclasses.fields(outputs.ModelRunnerOutput)}
 _SAMPLES_ARE_ARRAYS = "ndarray" in _OUTPUT_FIELDS["sampled_token_ids"]
+
+
+class _Pending(outputs.AsyncModelRunnerOutput):
+    """As from a GPU. Given a finished result, older releases would not schedule a step ahead."""
+
+    def __init__(self, output: Any) -> None:
+        self._output = output
+
+    def get_output(self) -> Any:
+        return self._output
+
+    def get_kv_connector_output(self) -> None:
+        return None
 
 
 class WeightlessWorker(worker_base.WorkerBase):
     def init_device(self) -> None:
-        self.token = int(os.environ["KVCONFORM_OUTPUT_TOKEN"])
-        self.lengths: dict[str, int] = {}
+        self.orders = orders()
+        self.sequences = Sequences()
+        self.is_built = False
+        self.build_error: str | None = None
         self.transfer: KvTransfer | None = None
+        self.shadow: shadow.ShadowKv | None = None
         self.output: Any = None
+        self.sampled: list[str] = []
 
-    def _layer_specs(self, kind: Any) -> dict[str, Any]:
-        spec = kind(
-            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=HEAD_SIZE, dtype=torch.float16
-        )
-        return dict.fromkeys(LAYERS, spec)
+    def load_model(self, **_: Any) -> None:
+        try:
+            if self.orders.builds_model:
+                model.build_model(self.vllm_config)
+                self.is_built = True
+        except Exception as error:
+            self.build_error = f"{type(error).__name__}: {error}".partition("\n")[0]
+            logger.exception("kvconform cannot build the model: %s", self.build_error)
+            if not self.orders.may_stand_in or self.speculative_config:
+                raise
+            self.vllm_config.compilation_config.static_forward_context.clear()
+        if not self.is_built:
+            stand_in.pick_block_size(self.cache_config)
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
-        return self._layer_specs(kv_cache_interface.FullAttentionSpec)
+        if self.is_built:
+            self.specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
+        else:
+            self.specs = stand_in.kv_cache_spec(self.cache_config.block_size)
+        return self.specs
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Takes the place of get_kv_cache_spec in the newest releases."""
-        from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+        if self.is_built:
+            configs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
+        else:
+            configs = stand_in.kv_cache_layer_configs(self.cache_config.block_size)
+        self.specs = {layer: config.spec for layer, config in configs.items()}
+        return configs
 
-        specs = self._layer_specs(kv_cache_interface.AttentionSpec)
-        return {layer: FullAttentionManager.layer_config(spec) for layer, spec in specs.items()}
-
-    def get_supported_kv_cache_layouts(self) -> list[str]:
-        return ["LBHNC"]
+    def get_supported_kv_cache_layouts(self) -> Any:
+        return super().get_supported_kv_cache_layouts() if self.is_built else ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        blocks = self.cache_config.num_gpu_blocks_override or 0
-        return int(
-            max(int(os.environ["KVCONFORM_KV_TOKENS"]), blocks * self.cache_config.block_size) * TOKEN_BYTES
-        )
+        """Nothing is allocated for a built model, so any size is free."""
+        cache = self.cache_config
+        if self.is_built and cache.kv_cache_memory_bytes:
+            return int(cache.kv_cache_memory_bytes)
+        tokens = max(self.orders.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size)
+        return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        write_report(self.vllm_config, kv_cache_config)
+        groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
+        write_report(self.vllm_config, groups, self.build_error)
+        # With these, a hit ends within a block, or a block's slots lie on several GPUs.
+        has_whole_blocks = not getattr(self.cache_config, "prefix_match_unit", None) and all(
+            getattr(self.parallel_config, f"{stage}_context_parallel_size", 1) == 1
+            for stage in ("decode", "prefill")
+        )
         if self.vllm_config.kv_transfer_config is not None:
             self.transfer = KvTransfer(self.vllm_config, kv_cache_config)
+        elif has_whole_blocks and shadow.can_follow(groups):
+            self.shadow = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token)
 
     def compile_or_warm_up_model(self) -> Any:
         return worker_base.CompilationTimes(0.0, 0.0) if hasattr(worker_base, "CompilationTimes") else 0.0
@@ -62,46 +105,45 @@ class WeightlessWorker(worker_base.WorkerBase):
         return ("generate",)
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
-        """What the engine asks of a worker that has a model."""
+        """What the engine asks of a worker that has weights."""
 
-    load_model = initialize_cache = reset_encoder_cache = reset_mm_cache = take_draft_token_ids = _nothing
+    initialize_cache = reset_encoder_cache = reset_mm_cache = _nothing
     get_kv_connector_handshake_metadata = notify_kv_cache_ready = _nothing
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        step = scheduler_output
-        for name in step.finished_req_ids:
-            self.lengths.pop(name, None)
-        seen = step.scheduled_cached_reqs
-        computed = dict(zip(seen.req_ids, seen.num_computed_tokens, strict=True))
-        for request in step.scheduled_new_reqs:
-            # After a preemption, some releases send a request as new, with its output so far.
-            tokens = getattr(request, "prefill_token_ids", None) or request.prompt_token_ids
-            self.lengths[request.req_id] = len(tokens)
-            computed[request.req_id] = request.num_computed_tokens
-
-        samples: list[Any] = []
-        for name, scheduled in step.num_scheduled_tokens.items():
-            caught_up = computed[name] + scheduled >= self.lengths[name]
-            if caught_up:
-                self.lengths[name] = computed[name] + scheduled + 1
-            sample = [self.token] if caught_up else []
-            samples.append(np.array(sample, dtype=np.int64) if _SAMPLES_ARE_ARRAYS else sample)
-        names = list(step.num_scheduled_tokens)
+        step = self.sequences.work_in(scheduler_output)
+        if self.shadow:
+            self.shadow.run(step)
+        names = [work.sequence.name for work in step]
+        samples = [[self.orders.output_token] * work.output for work in step]
+        self.sampled = [work.sequence.name for work in step if work.output]
         fields: dict[str, Any] = {
             "req_ids": names,
             "req_id_to_index": {name: index for index, name in enumerate(names)},
-            "sampled_token_ids": samples,
+            "sampled_token_ids": [np.array(one, dtype=np.int64) for one in samples]
+            if _SAMPLES_ARE_ARRAYS
+            else samples,
             "logprobs": None,
             "prompt_logprobs_dict": {},
             "pooler_output": [],
-            "kv_connector_output": self.transfer.run(step, computed) if self.transfer else None,
+            "kv_connector_output": self.transfer.run(scheduler_output, step) if self.transfer else None,
         }
-        self.output = ModelRunnerOutput(**{name: fields[name] for name in fields.keys() & _OUTPUT_FIELDS})
+        self.output = outputs.ModelRunnerOutput(
+            **{name: fields[name] for name in fields.keys() & _OUTPUT_FIELDS}
+        )
         # Where sampling is a call of its own, the engine makes it only after a step that ran something.
         return None if names and hasattr(worker_base.WorkerBase, "sample_tokens") else self.output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        return self.output
+        return (
+            _Pending(self.output) if self.is_built and self.scheduler_config.async_scheduling else self.output
+        )
+
+    def take_draft_token_ids(self) -> Any:
+        if not self.speculative_config:
+            return None
+        count = self.speculative_config.num_speculative_tokens
+        return outputs.DraftTokenIds(self.sampled, [[self.orders.output_token] * count for _ in self.sampled])
 
     def shutdown(self) -> None:
         if transfer := getattr(self, "transfer", None):

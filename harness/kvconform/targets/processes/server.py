@@ -17,6 +17,7 @@ LOOPBACK = "127.0.0.1"
 _TAIL_LINES = 40
 # After these, vLLM can wait for its dead worker without end.
 _FATAL = re.compile(r"(WorkerProc|EngineCore) failed to start")
+_UNBUILT = re.compile(r"kvconform cannot build the model: (\w+)")
 _LAST_WORDS_S = 2
 
 
@@ -51,6 +52,8 @@ class Process(ABC):
         if has_failed():
             has_ended = wait_until(lambda: self.status() is not None, _LAST_WORDS_S)
             how = f"with status {self.status()}" if has_ended else "in its worker"
+            if unbuilt := _UNBUILT.search(self._output()):
+                how += f": the model cannot be built without a GPU ({unbuilt[1]}). Gate it with --vllm-url"
             raise EngineError(f"{self.name} died at start, {how}.{self.log_end()}")
 
     def _output(self) -> str:

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import msgspec
 
+from kvconform.errors import InputError
+from kvconform.estimates.layout import Layout
 from kvconform.models.profiles import Profile
+from kvconform.models.shape import unusual_layers
 from kvconform.targets.choice import Choice
 from kvconform.targets.http import Client, api_key
 from kvconform.targets.lmcache.tier import running_lmcache
@@ -24,6 +27,7 @@ def connect(
     model_name: str | None = None,
     log: Path | None = None,
     may_reset: bool = False,
+    known: Layout | None = None,
 ) -> VllmServer:
     assert choice.url
     client, tiers = Client(choice.url, timeout_s, api_key()), _tiers(choice, timeout_s)
@@ -32,7 +36,7 @@ def connect(
         version=choice.vllm,
         client=client,
         model=model.id,
-        layout=api.stated_layout(labels, model, tiers),
+        layout=_completed(api.stated_layout(labels, model, tiers), known, profile, client),
         weightless=choice.weightless,
         granted=frozenset([Capability.RESET] if may_reset else []),
         tiers=tiers,
@@ -44,6 +48,29 @@ def connect(
         return server
     note = f"The server states blocks of {stated} tokens, but its hits come in steps of {size}."
     return replace(server, layout=msgspec.structs.replace(server.layout, block_size=size), notes=[note])
+
+
+def _completed(stated: Layout, known: Layout | None, profile: Profile, client: Client) -> Layout:
+    """The metrics name no groups. `known` is the layout of a weightless server with the same flags."""
+    layout, unknowns = stated, []
+    if known:
+        if stated.block_size not in (known.block_size, *(group.block_size for group in known.groups)):
+            raise InputError(
+                f"--vllm-layout: it has blocks of {known.block_size}, and the server of {stated.block_size}. "
+                "Give `kvconform layout` the server's own flags."
+            )
+        own = {
+            name: getattr(stated, name) for name in ("num_blocks", "prefix_caching", "max_model_len", "tiers")
+        }
+        layout = msgspec.structs.replace(known, capacity_tokens=None, **own)
+    elif kind := unusual_layers(profile.config):
+        unknowns.append(
+            f"{profile.name} has {kind}, and a running server does not tell its layout. "
+            "Give --vllm-layout what `kvconform layout --json` prints"
+        )
+    if client.metrics().starting_with("vllm:spec_decode_").samples:
+        unknowns.append("the server speculates, and hits then depend on which drafts its model accepts")
+    return msgspec.structs.replace(layout, unknowns=(*layout.unknowns, *unknowns))
 
 
 def _tiers(choice: Choice, timeout_s: float) -> Sequence[Tier]:

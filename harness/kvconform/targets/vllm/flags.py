@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.cases.deployment import SIZE_FLAGS, Deployment, size_in
-from kvconform.cases.flags import Flag, last_of, merged, parse_flags
+from kvconform.cases.flags import Flag, last_of, local_folder, merged, parse_flags, with_draft_model
 from kvconform.errors import InputError
+from kvconform.models.shape import splits_over
 from kvconform.support.files import user_path
 
 
@@ -36,7 +37,8 @@ _OURS_IN_A_CASE = {
     ),
     **_because(
         "there are no weights or kernels",
-        "enforce-eager load-format download-dir model-loader-extra-config compilation-config device",
+        "enforce-eager load-format download-dir model-loader-extra-config compilation-config device "
+        "quantization attention-backend",
     ),
     **_because(
         "it names a file, code or an address outside the case",
@@ -47,18 +49,23 @@ _OURS_IN_A_CASE = {
 }
 _ALREADY_ON = ("--enforce-eager", "--enable-prompt-tokens-details")
 _REFUSED_IN_A_CASE = {
-    **_because("it has no draft model", "speculative-config"),
     **_because(
         "its only connector is that of the case's `lmcache` key", "kv-transfer-config ec-transfer-config"
     ),
     **_because("it does not offload KV", "kv-offloading-size"),
     **_because("it loads no adapters", "lora-modules"),
-    **_because("its KV has another size. Give engine.num_blocks", "kv-cache-memory-bytes"),
 }
+_REFUSED_WITH_A_TIER = _because(
+    "two small layers stand in for the model where KV must be held",
+    "speculative-config kv-cache-memory-bytes",
+)
+_TP = "--tensor-parallel-size"
 _ONLY_ONE = _because(
     "it runs one engine, in one process", "data-parallel-size data-parallel-size-local pipeline-parallel-size"
 )
-_NO_EFFECT = _because("there is no GPU. engine.num_blocks sets the cache's size", "gpu-memory-utilization")
+_NO_EFFECT = _because(
+    "there is no GPU. Give --kv-cache-memory-bytes or engine.num_blocks", "gpu-memory-utilization"
+)
 _KNOWN = [*_ALWAYS_OURS, *_OURS_IN_A_CASE, *_REFUSED_IN_A_CASE, *_ONLY_ONE, *SIZE_FLAGS.values()]
 
 
@@ -78,9 +85,12 @@ class ExtraFlags:
             files.append(folder / user_path(name))
             return files[-1]
 
+        def locate(name: str) -> str:
+            return local_folder(folder, name)
+
         try:
-            everything = parse_flags(arguments, find)
-            direct = parse_flags(arguments, None)
+            everything = with_draft_model(parse_flags(arguments, find), locate)
+            direct = with_draft_model(parse_flags(arguments, None), locate)
             extra = cls(tuple(flag for flag in everything if flag not in direct), direct, tuple(files))
             _refuse(map(_in_full, extra.config), _REFUSED_IN_A_CASE)
             _refuse(map(_in_full, extra.direct), {})
@@ -112,8 +122,14 @@ def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
         if flag.setting != SIZE_FLAGS["max_model_len"] or not deployment.num_blocks
     ]
     stated = merged(map(_in_full, config), map(_in_full, deployment.flags), sizes, caching)
-    _refuse(stated, _REFUSED_IN_A_CASE)
+    _refuse(stated, _REFUSED_IN_A_CASE | (_REFUSED_WITH_A_TIER if deployment.tiers else {}))
     notes = []
+    if deployment.tp > 1 and (reason := _why_tp_is_one(deployment)):
+        notes.append(f"The layout is that of tp 1, as {reason}.")
+    elif deployment.tp > 1:
+        if (flag := last_of(stated, _TP)) and flag.values != (str(deployment.tp),):
+            notes.append(f"{_TP} is overridden by the case's tp.")
+        stated = merged(stated, [Flag(_TP, (str(deployment.tp),))])
 
     def kept(flags: Iterable[Flag], ours: dict[str, str]) -> list[Flag]:
         taken = []
@@ -130,6 +146,13 @@ def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
         kept(stated, _OURS_IN_A_CASE | _ALWAYS_OURS), kept(map(_in_full, extra.direct), _ALWAYS_OURS)
     )
     return ServeFlags(flags, tuple(dict.fromkeys(notes)))
+
+
+def _why_tp_is_one(deployment: Deployment) -> str | None:
+    if deployment.tiers:
+        return "one worker holds the KV for a second tier"
+    is_even = splits_over(deployment.profile.config, deployment.tp)
+    return None if is_even else f"{deployment.tp} does not divide the model's heads"
 
 
 def _in_full(flag: Flag) -> Flag:

@@ -1,7 +1,6 @@
 """Starting weightless vLLM, with the tiers that a deployment asks for."""
 
 import functools
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,10 +11,9 @@ import msgspec
 from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache
 from kvconform.cases.flags import last_of
 from kvconform.errors import EngineError, Unsupported
-from kvconform.estimates.layout import Group
-from kvconform.models.profiles import Profile
+from kvconform.estimates.layout import full_attention
+from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support.documents import Scalar
 from kvconform.support.places import build_once
 from kvconform.targets.http import Client
 from kvconform.targets.lmcache.launch import LmcacheServer
@@ -26,24 +24,13 @@ from kvconform.targets.runtime import Runtime
 from kvconform.targets.target import Capability, Tier
 from kvconform.targets.vllm import api, setup
 from kvconform.targets.vllm.flags import ExtraFlags, ServeFlags, serve_flags
+from kvconform.targets.vllm.report import read_report
 from kvconform.targets.vllm.server import VllmServer
 
 _TIER_SERVERS = {Lmcache: LmcacheServer}
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
 _GRACE_S = 3  # for a connector to take its leave. A server without one has nothing to save.
-
-
-class _Report(msgspec.Struct):
-    """As weightless/report.py writes it."""
-
-    groups: tuple[Group, ...]
-    settings: dict[str, Scalar]
-
-    @property
-    def hit_size(self) -> int:
-        ranks = (self.settings[f"parallel.{stage}_context_parallel_size"] for stage in ("decode", "prefill"))
-        return math.lcm(*(group.block_size for group in self.groups)) * math.prod(int(n or 1) for n in ranks)
 
 
 class Launcher:
@@ -76,7 +63,7 @@ class Launcher:
 
     @contextmanager
     def start(
-        self, deployment: Deployment, tokenizer: Tokenizer, port: int | None = None
+        self, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
     ) -> Iterator[Callable[[], VllmServer]]:
         """Gives the function that waits for the server, so that several can start at once."""
         runtime, profile = self._runtime, deployment.profile
@@ -93,12 +80,13 @@ class Launcher:
             job = {
                 "arguments": [
                     str(model),
-                    *setup.default_arguments(runtime.vllm, profile, tokenizer, stated),
+                    *setup.default_arguments(runtime.vllm, deployment, tokenizer, stated),
                     *(word for tier in tiers for word in tier.serve_flags),
                     *setup.stated_arguments(stated, folder),
                     *setup.owned_arguments(profile, port),
                 ],
-                "environment": setup.worker_variables(profile, tokenizer, report),
+                "environment": setup.worker_variables(deployment, tokenizer, report),
+                "is_multimodal": "vision_config" in profile.config,
                 "grace_s": _GRACE_S if tiers else 0,
             }
             processes: list[Process] = []
@@ -123,7 +111,7 @@ class Launcher:
             def ready() -> VllmServer:
                 running = [tier.ready() for tier in tiers]
                 wait()
-                return _described(runtime.vllm, client, profile, stated, running, folder, restart)
+                return _described(runtime.vllm, client, deployment, stated, running, folder, restart)
 
             fork(_FIRST_HASH_SEED)  # its connector waits for the tiers
             yield functools.cache(ready)
@@ -132,25 +120,29 @@ class Launcher:
 def _described(
     version: str,
     client: Client,
-    profile: Profile,
+    deployment: Deployment,
     stated: ServeFlags,
     tiers: Sequence[Tier],
     folder: Path,
     restart: Callable[[], None],
 ) -> VllmServer:
-    model = api.served_model(client, profile)
+    model = api.served_model(client, deployment.profile)
     try:
         layout = api.stated_layout(api.cache_labels(client), model, tiers)
     except Unsupported as problem:
         raise EngineError(str(problem)) from None
-    settings = {}
-    if (folder / "report.json").exists():  # a worker named in --vllm-arg may write none
-        report = msgspec.json.decode((folder / "report.json").read_bytes(), type=_Report)
-        layout = msgspec.structs.replace(layout, groups=report.groups, block_size=report.hit_size)
-        settings = masked("", report.settings)
-    is_default = (
-        not last_of(stated.flags, SIZE_FLAGS["block_size"])
-        and layout.block_size == layout.groups[0].block_size
+    notes = list(stated.notes)
+    if report := read_report(folder / "report.json"):
+        layout = report.layout(layout, deployment.hardware or DEFAULT_HARDWARE, folder / "vllm.log")
+        if report.build_error:
+            cause = " ".join(masked("", report.build_error[:200].split()))
+            notes.append(
+                f"Two small layers of full attention stand in, as the model cannot be built: {cause}"
+            )
+        if report.build_error or tiers:  # their size is not the model's
+            layout = msgspec.structs.replace(layout, groups=full_attention(layout.groups[0].block_size))
+    is_default = not last_of(stated.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(
+        group.block_size for group in layout.groups
     )
     return VllmServer(
         version=version,
@@ -163,7 +155,7 @@ def _described(
         tiers=tiers,
         log=folder / "vllm.log",
         flags=[word for flag in stated.flags for word in masked_flag(flag).words],
-        settings=settings,
-        notes=stated.notes,
+        settings=masked("", report.settings) if report else {},
+        notes=notes,
         start_anew=restart,
     )

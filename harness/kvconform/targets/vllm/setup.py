@@ -1,57 +1,56 @@
 """What a weightless server is started with: its files and its command line."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
-from kvconform.cases.flags import last_of
+from kvconform.cases.deployment import Deployment
+from kvconform.cases.flags import last_of, with_draft_model
 from kvconform.errors import InputError
 from kvconform.estimates.releases import vllm_rules
+from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
 from kvconform.models.profiles import Profile
+from kvconform.models.shape import is_simple, unusual_layers
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support.documents import json_text
+from kvconform.support.documents import compact_json, json_text
 from kvconform.targets.processes.server import LOOPBACK
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.targets.vllm.flags import ServeFlags
 
 PLUGIN = "kvconform_weightless"
 _DEFAULT_KV_TOKENS = 2**20
+_SMALLEST_DEFAULT_BLOCK = 16
 
 
-def refuse_misrepresented(profile: Profile) -> None:
-    """The worker declares full attention in every layer, and other models are cached by other rules."""
-    config = profile.config | profile.config.get("text_config", {})
-    layer_kinds = {kind for key in ("layer_types", "layers_block_type") for kind in config.get(key) or ()}
-    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
-    hybrid_keys = (
-        "mamba",
-        "linear_",
-        "hybrid",
-        "attn_layer",
-        "ssm_",
-        "state_size",
-        "full_attention_interval",
-    )
-    if config.get("kv_lora_rank"):
-        kind = "multi-head latent attention (MLA)"
-    elif windowed or config.get("attention_chunk_size") or "sliding_attention" in layer_kinds:
-        kind = "sliding-window attention"
-    elif layer_kinds - {"full_attention"} or any(
-        key.startswith(hybrid_keys) and config[key] for key in config
-    ):
-        kind = "hybrid layers"
-    else:
-        return
-    raise InputError(
-        f"{profile.name} has {kind}, which the weightless worker would misrepresent. "
-        "Gate a real server with --vllm-url."
-    )
+def refuse_misrepresented(deployment: Deployment) -> None:
+    if deployment.tiers and not is_simple(deployment.profile.config):
+        kind = unusual_layers(deployment.profile.config) or "multi-head latent attention (MLA)"
+        raise InputError(
+            f"{deployment.profile.name} has {kind}, and with LMCache a weightless server holds the KV of "
+            "plain attention only. Gate a running server with --vllm-url."
+        )
 
 
-def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer) -> None:
-    for path in tokenizer.files:
+def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None) -> None:
+    for path in tokenizer.files if tokenizer else ():
         if path.name != "config.json":
             (folder / path.name).symlink_to(path.resolve())
     (folder / "config.json").write_text(json_text(profile.config))
+
+
+def local_draft_model(name: str) -> str:
+    """A server of ours reaches no hub, so a draft model's config is fetched for it."""
+    if "/" not in name or Path(name).is_dir():  # a method's name, or a folder
+        return name
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return str(Path(hf_hub_download(name, "config.json")).parent)
+    except Exception as error:  # the hub's errors have no common class
+        raise InputError(
+            f"--speculative-config: the draft model {name} is no folder, and the hub did not give its config "
+            f"({type(error).__name__}). Name a folder with its config.json."
+        ) from None
 
 
 def write_plugin(folder: Path) -> Path:
@@ -64,33 +63,55 @@ def write_plugin(folder: Path) -> Path:
     return folder
 
 
-def worker_variables(profile: Profile, tokenizer: Tokenizer, report: Path) -> dict[str, str]:
-    return {
-        "KVCONFORM_KV_TOKENS": str(max(_DEFAULT_KV_TOKENS, 2 * profile.max_model_len)),
+def worker_variables(deployment: Deployment, tokenizer: Tokenizer | None, report: Path) -> dict[str, str]:
+    """The fields of weightless/orders.py."""
+    orders = {
+        "kv_tokens": max(_DEFAULT_KV_TOKENS, 2 * deployment.profile.max_model_len),
         # Never a prompt's word, so that no later prompt can match a block of output.
-        "KVCONFORM_OUTPUT_TOKEN": str(tokenizer.encode(["0"])[0][-1]),
-        "KVCONFORM_REPORT": str(report),
+        "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
+        "report": str(report),
+        "builds_model": not deployment.tiers,
+        "may_stand_in": is_simple(deployment.profile.config),
+    }
+    return {
+        "KVCONFORM_ORDERS": compact_json(orders | asdict(HARDWARE[deployment.hardware or DEFAULT_HARDWARE]))
     }
 
 
-def default_arguments(vllm: str, profile: Profile, tokenizer: Tokenizer, stated: ServeFlags) -> list[str]:
+def _longest_request(vllm: str, deployment: Deployment, stated: ServeFlags) -> int | str:
+    """vLLM refuses to start unless its cache holds one request of the model's length."""
+    length, num_blocks = deployment.profile.max_model_len, stated.size("num_blocks")
+    if not num_blocks:
+        return length
+    if unusual_layers(deployment.profile.config) or last_of(stated.flags, "--speculative-config"):
+        return "auto"
+    hardware = HARDWARE[deployment.hardware or DEFAULT_HARDWARE]
+    has_usual_default = hardware.attention_backend == HARDWARE[DEFAULT_HARDWARE].attention_backend
+    default = vllm_rules(vllm).default_block_size if has_usual_default else _SMALLEST_DEFAULT_BLOCK
+    return min(length, (num_blocks - 1) * (stated.size("block_size") or default))
+
+
+def default_arguments(
+    vllm: str, deployment: Deployment, tokenizer: Tokenizer | None, stated: ServeFlags
+) -> list[str]:
     """These come first, so that --vllm-arg can override them."""
-    length = profile.max_model_len
-    if num_blocks := stated.size("num_blocks"):
-        # vLLM refuses to start unless its cache holds one request of the model's length.
-        length = min(
-            length, (num_blocks - 1) * (stated.size("block_size") or vllm_rules(vllm).default_block_size)
-        )
-    return [
-        *("--enforce-eager", "--enable-prompt-tokens-details"),
-        *([] if last_of(stated.flags, "--max-model-len") else [f"--max-model-len={length}"]),
+    words = [
+        "--enforce-eager",
+        "--enable-prompt-tokens-details",
         f"--scheduler-cls={PLUGIN}.scheduler.LoggingScheduler",
-        *(["--trust-remote-code"] if tokenizer.trust_remote_code else []),
     ]
+    if not last_of(stated.flags, "--max-model-len"):
+        words.append(f"--max-model-len={_longest_request(vllm, deployment, stated)}")
+    if tokenizer is None:
+        words.append("--skip-tokenizer-init")
+    elif tokenizer.trust_remote_code:
+        words.append("--trust-remote-code")
+    return words
 
 
 def stated_arguments(stated: ServeFlags, folder: Path) -> list[str]:
-    words = [word for flag in stated.flags if not flag.is_false for word in flag.words]
+    flags = with_draft_model(stated.flags, local_draft_model)
+    words = [word for flag in flags if not flag.is_false for word in flag.words]
     # Releases differ in what a config file's `false` means, so each gets to read it from one.
     if falses := [flag for flag in stated.flags if flag.is_false]:
         (config := folder / "config.yaml").write_text("".join(f"{flag.name[2:]}: false\n" for flag in falses))

@@ -28,9 +28,10 @@ class CorruptsKv(LoggingScheduler):
         compute = KvTransfer._compute
 
         # Between computing and storing. The worker shares this process.
-        def compute_and_flip(transfer, step, computed):
-            compute(transfer, step, computed)
-            for request in step.scheduled_new_reqs:
-                next(iter(transfer.tensors.values()))[request.block_ids[0][0]] *= -1
+        def compute_and_flip(transfer, step):
+            compute(transfer, step)
+            for work in step:
+                if work.is_first:
+                    next(iter(transfer.tensors.values()))[work.sequence.tables[0][0]] *= -1
 
         KvTransfer._compute = compute_and_flip

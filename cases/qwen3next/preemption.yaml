@@ -1,0 +1,12 @@
+# yaml-language-server: $schema=../../schemas/case.schema.json
+version: 1
+description: Long outputs at once in a small cache, so that requests are preempted.
+model: qwen3next
+kind: trace
+source: {generator: agent, seed: 1, sessions: 6, turns: 2, prefix_tokens: 1200, turn_tokens: 1200}
+engine:
+  args: [--enable-prefix-caching]
+  num_blocks: 48
+  max_model_len: 8192
+output_tokens: 700
+concurrency: 12

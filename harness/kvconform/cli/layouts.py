@@ -1,0 +1,86 @@
+"""layout. It imports late, so that the other commands do not pay for an HTTP stack."""
+
+import argparse
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from kvconform.cases.deployment import deployment_of
+from kvconform.cases.flags import Flag, local_folder, merged, parse_flags, with_draft_model
+from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.errors import warn
+from kvconform.estimates.coverage import why_not_modelled
+from kvconform.estimates.layout_file import SCHEMA, LayoutFile
+from kvconform.estimates.tiers import bytes_in
+from kvconform.models.describe import describe_config
+from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
+from kvconform.models.profiles import is_profile, load_profile
+from kvconform.reports.layout import layout_report
+from kvconform.reports.text import terminal_lines
+from kvconform.support.documents import json_text
+from kvconform.support.files import user_path
+
+_TIMEOUT_S = 600
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "layout", _layout)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--vllm", metavar="VERSION")
+    which.add_argument("--vllm-python", metavar="PATH")
+    add = parser.add_argument
+    add(
+        "--profile", required=True, metavar="P", help="a profile, a model's config.json, or a folder with one"
+    )
+    add(
+        "--vllm-arg",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="a flag of vllm serve, as --vllm-arg=ARG",
+    )
+    add("--hardware", choices=HARDWARE, default=DEFAULT_HARDWARE, help="default: %(default)s")
+    add("--tp", type=count, default=1, metavar="N", help="tensor parallel size")
+    add(
+        "--kv-gib",
+        type=number,
+        metavar="X",
+        help="one GPU's memory for KV; default: room for a million tokens",
+    )
+    add("--json", action="store_true", help="print it for `estimate --layout`")
+
+
+def _layout(args: argparse.Namespace) -> None:
+    """Show the KV groups, block sizes and capacity that a release makes of a model and its flags."""
+    from kvconform.targets.choice import choose
+    from kvconform.targets.runtime import Runtime
+    from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
+    from kvconform.targets.vllm.launch import Launcher
+
+    path = user_path(args.profile)
+    is_config = path.suffix.lower() == ".json" or (not is_profile(args.profile) and path.is_dir())
+    profile = describe_config(path) if is_config else load_profile(args.profile)
+    memory = [Flag("--kv-cache-memory-bytes", (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
+    # As a case's own, so that a pasted command line is taken just as it would be there.
+    flags = with_draft_model(parse_flags(args.vllm_arg, user_path), lambda name: local_folder(Path(), name))
+    asked = deployment_of(profile, {}, None, merged(flags, memory), ())
+    deployment = replace(asked, tp=args.tp, hardware=args.hardware)
+    serve_flags(deployment, ExtraFlags())  # refuses before an install
+    choice = choose(args.vllm, args.vllm_python, None, None, None, _TIMEOUT_S)
+    assert choice
+    with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
+        runtime = Runtime(choice.interpreter(), choice.vllm, None, Path(workspace), _TIMEOUT_S)
+        with closing(Launcher(runtime)) as launcher, launcher.start(deployment, None) as ready:
+            server = ready()
+    found = LayoutFile(
+        SCHEMA, choice.vllm, profile.name, list(server.flags), list(server.notes), server.layout
+    )
+    if reason := why_not_modelled(found.layout, found.vllm):
+        warn(f"there is no estimate for it, as {reason}")
+    if args.json:
+        print(json_text(msgspec.to_builtins(found)), end="")
+    else:
+        print(*terminal_lines(layout_report(found)), sep="\n")

@@ -1,0 +1,35 @@
+"""Requests as a cache sees them: two lengths, and a name for each block."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconform.estimates.layout import Layout
+from kvconform.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: int
+    output: int
+    names: Mapping[int, Sequence[Hashable]]
+    """By block size, for the whole blocks of prompt and output. Names are equal when the prefixes are."""
+
+
+def requests_of(trace: Trace, layout: Layout) -> Iterator[Request]:
+    ahead = layout.speculation.hashed_ahead if layout.speculation else 0
+    sizes = {group.block_size for group in layout.groups}
+    lengths = zip(trace.input_lengths.tolist(), trace.output_lengths.tolist(), strict=True)
+    for index, (prompt, output) in enumerate(lengths):
+        yield Request(prompt, output, {size: _names(trace, index, size, ahead) for size in sizes})
+
+
+def _names(trace: Trace, index: int, block_size: int, ahead: int) -> list[Hashable]:
+    """A prefix goes by its last token's place in the trace. Equal prompts are taken to have equal outputs."""
+    prompt, output = int(trace.input_lengths[index]), int(trace.output_lengths[index])
+    last_tokens = np.arange(block_size - 1 + ahead, prompt + output, block_size)
+    places = np.append(last_tokens[last_tokens < prompt], prompt - 1)
+    nodes = trace.path(index)[places // trace.block_size]
+    *in_prompt, whole_prompt = (nodes * trace.block_size + places % trace.block_size).tolist()
+    return [*in_prompt, *((whole_prompt, place) for place in last_tokens[len(in_prompt) :].tolist())]

@@ -1,0 +1,59 @@
+"""What a model's config.json tells of its KV without an engine. A `Layout` tells it exactly."""
+
+from kvconform.support.documents import Document
+
+_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_HYBRID_KEYS = ("mamba", "linear_", "hybrid", "attn_layer", "ssm_", "state_size", "full_attention_interval")
+
+
+def text_model(config: Document) -> Document:
+    """A multimodal model nests its language model's keys."""
+    nested = config.get("text_config")
+    return config | nested if isinstance(nested, dict) else config
+
+
+def _layer_kinds(config: Document) -> list[str]:
+    return [str(kind) for kind in config.get("layer_types") or config.get("layers_block_type") or ()]
+
+
+def unusual_layers(config: Document) -> str | None:
+    """What makes it more than full attention in every layer."""
+    config = text_model(config)
+    kinds = set(_layer_kinds(config))
+    has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
+    if has_window or config.get("attention_chunk_size") or "sliding_attention" in kinds:
+        return "sliding-window attention"
+    if kinds - {"full_attention"} or any(key.startswith(_HYBRID_KEYS) and config[key] for key in config):
+        return "hybrid layers"
+    return None
+
+
+def is_simple(config: Document) -> bool:
+    """Whether two small layers of full attention can stand in for it."""
+    return not (unusual_layers(config) or text_model(config).get("kv_lora_rank"))
+
+
+def splits_over(config: Document, gpus: int) -> bool:
+    config = text_model(config)
+    heads = config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads") or heads
+    return bool(heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0))
+
+
+def _attention_layers(config: Document) -> int:
+    if kinds := _layer_kinds(config):
+        return sum("attention" in kind and "linear" not in kind for kind in kinds)
+    if pattern := config.get("hybrid_override_pattern"):
+        return str(pattern).count("*")
+    period = config.get("full_attention_interval") or config.get("attn_layer_period") or 1
+    return int(config["num_hidden_layers"] // period)
+
+
+def kv_bytes_per_token(config: Document) -> int:
+    config = text_model(config)
+    layers, heads = _attention_layers(config), config["num_attention_heads"]
+    width = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
+    if config.get("kv_lora_rank"):
+        return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)

@@ -1,0 +1,24 @@
+"""Keeps gpt-oss from downloading its chat vocabulary at start. Completions do not use it."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+
+class _NoVocabulary:
+    def stop_tokens_for_assistant_actions(self) -> list[int]:
+        return []
+
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError(
+            "a weightless server downloads nothing. Set TIKTOKEN_ENCODINGS_BASE for gpt-oss's chat."
+        )
+
+
+def stay_offline() -> None:
+    """Call this before vLLM is imported."""
+    if not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
+        with suppress(ImportError):
+            import openai_harmony
+
+            openai_harmony.load_harmony_encoding = lambda _: _NoVocabulary()

@@ -1,0 +1,76 @@
+"""The real model on torch's meta device, where it takes no memory. Its layers say what KV they need."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+
+from .platform import WeightlessPlatform
+
+
+class _GpuForMamba(WeightlessPlatform):
+    """Mamba layers offer to save a state within a step only on a GPU. Other layers would look for kernels."""
+
+    def is_cuda_alike(self) -> bool:
+        return True
+
+
+def build_model(vllm_config: Any) -> None:
+    """Each layer that has KV enters itself in the config as it is built."""
+    layers, speculation = (
+        vllm_config.compilation_config.static_forward_context,
+        vllm_config.speculative_config,
+    )
+    with set_current_vllm_config(vllm_config):
+        _become_the_first_rank(vllm_config.parallel_config.tensor_parallel_size)
+        _build(vllm_config, vllm_config.model_config)
+        draft = speculation and speculation.draft_model_config
+        if draft and draft is not vllm_config.model_config:  # ngram has no model of its own
+            before = set(layers)
+            _build(vllm_config, draft)
+            for name in layers.keys() - before:
+                layers[name].is_draft_layer = True
+
+
+def layer_needs(vllm_config: Any, collector: str) -> dict[str, Any]:
+    """By one of the functions with which vLLM's GPU worker collects them."""
+    from vllm.v1.worker.gpu import attn_utils
+
+    with set_current_vllm_config(vllm_config):
+        return dict(getattr(attn_utils, collector)(vllm_config))
+
+
+def _become_the_first_rank(ranks: int) -> None:
+    from vllm import distributed
+
+    (store := Path("rendezvous").absolute()).unlink(missing_ok=True)
+    distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+    distributed.ensure_model_parallel_initialized(1, 1)
+    distributed.get_tp_group().world_size = ranks  # so that each layer takes one rank's share of the heads
+
+
+def _build(vllm_config: Any, model_config: Any) -> None:
+    from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    # Quantized layers look for GPU kernels as they are built, and weights have no say in the cache.
+    vllm_config.quant_config = model_config.quantization = None
+    get_model_architecture(model_config)  # imports the layers, so that they can be patched
+    with _without_kernels(), set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+        initialize_model(vllm_config, model_config=model_config)
+
+
+@contextmanager
+def _without_kernels() -> Iterator[None]:
+    with ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("vllm.model_executor.layers.mamba.") and "current_platform" in vars(module):
+                patches.enter_context(mock.patch.object(module, "current_platform", _GpuForMamba()))
+            if name.endswith(".mla_attention") and "get_mla_prefill_backend" in vars(module):
+                patches.enter_context(mock.patch.object(module, "get_mla_prefill_backend"))
+        yield

@@ -1,0 +1,22 @@
+"""What kvconform tells one server. It is read late, since a server is forked after these imports."""
+
+import json
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Orders:
+    output_token: int = 0
+    kv_tokens: int = 2**20
+    report: str = os.devnull
+    builds_model: bool = False
+    may_stand_in: bool = True
+    """Whether two small layers may take the place of a model that cannot be built."""
+    device_name: str = "weightless"
+    memory_gib: int = 0
+    attention_backend: str = "TRITON_ATTN"
+
+
+def orders() -> Orders:
+    return Orders(**json.loads(os.environ.get("KVCONFORM_ORDERS", "{}")))

@@ -1,0 +1,85 @@
+"""The running requests as a worker knows them, from the scheduler's messages."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(eq=False)
+class Sequence:
+    name: str
+    tokens: list[int]
+    """Those that it came with. Every later one is the worker's constant token."""
+    most_output: int
+    tables: list[list[int]]
+    """Each group's block ids."""
+    computed: int
+    length: int
+    """It gives output once this many tokens are computed."""
+    has_just_started: bool = True
+
+
+@dataclass(frozen=True)
+class Work:
+    """One request's part of one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    rejected: int
+    """The last tokens before `end` that are drafts which the worker rejects."""
+    output: int
+    is_first: bool
+    """Since it started, or started again."""
+
+
+def accepted_drafts(drafts: int) -> int:
+    """Some and not all, so that the scheduler has to roll back."""
+    return drafts // 2
+
+
+class Sequences:
+    def __init__(self) -> None:
+        self._running: dict[str, Sequence] = {}
+
+    def work_in(self, step: Any) -> list[Work]:
+        for name in step.finished_req_ids:
+            self._running.pop(name, None)
+        for new in step.scheduled_new_reqs:
+            # After a preemption, some releases send a request as new, with its output so far.
+            tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
+            tables = [list(ids) for ids in new.block_ids]
+            self._running[new.req_id] = Sequence(
+                new.req_id,
+                tokens,
+                new.sampling_params.max_tokens,
+                tables,
+                new.num_computed_tokens,
+                len(tokens),
+            )
+        self._update(step.scheduled_cached_reqs)
+        return [
+            _advance(self._running[name], scheduled, len(step.scheduled_spec_decode_tokens.get(name, ())))
+            for name, scheduled in step.num_scheduled_tokens.items()
+        ]
+
+    def _update(self, seen: Any) -> None:
+        for index, name in enumerate(seen.req_ids):
+            sequence = self._running[name]
+            if name in getattr(seen, "resumed_req_ids", ()):
+                sequence.tables = [[] for _ in sequence.tables]
+                sequence.computed, sequence.has_just_started = seen.num_computed_tokens[index], True
+                sequence.length = len(sequence.tokens) + seen.num_output_tokens[index]
+            # An async scheduler takes all drafts to be accepted until it hears otherwise.
+            sequence.computed = min(sequence.computed, seen.num_computed_tokens[index])
+            for table, more in zip(sequence.tables, seen.new_block_ids[index] or (), strict=False):
+                table += more
+
+
+def _advance(sequence: Sequence, scheduled: int, drafts: int) -> Work:
+    start, end, accepted = sequence.computed, sequence.computed + scheduled, accepted_drafts(drafts)
+    output = 1 + accepted if end >= sequence.length else 0
+    work = Work(sequence, start, end, drafts - accepted, output, sequence.has_just_started)
+    sequence.computed, sequence.has_just_started = end - work.rejected, False
+    if output:
+        sequence.length = sequence.computed + 1
+    return work

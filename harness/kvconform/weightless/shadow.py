@@ -1,0 +1,136 @@
+"""The shadow KV: for each slot, a hash of the prefix whose KV a GPU would have put there.
+
+It follows the block tables and knows no release's rules, so it tells whether a hit was true even where
+the estimate copies a bug. All groups write into one pool, as they do on a GPU.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from vllm.logger import init_logger
+
+from .sequences import Sequence, Work
+
+logger = init_logger("vllm.kvconform")
+_NOTHING = 0
+_RECHECK_TOKENS = 16
+_DRAFT_ROOM = 1024
+
+
+def log_check(name: str, reused: int, wrong: int) -> None:
+    logger.info("Request %s KV checked, reused: %d, wrong: %d", name, reused, wrong)
+
+
+def _prefix_hashes(tokens: Any, group: int) -> Any:
+    """At each position, a hash of the group and of every token up to there. It is never `_NOTHING`."""
+    terms = (tokens + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.arange(len(tokens), dtype=np.uint64)
+    terms = (terms ^ terms >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+    sums = (terms ^ terms >> np.uint64(32)).cumsum() + np.uint64(group)
+    return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
+
+
+class _Attention:
+    """A slot for each token."""
+
+    def __init__(self, group: dict[str, Any], slots: Any) -> None:
+        self.group, self.size, self.slots = group, group["block_size"], slots
+
+    def _first_read(self, position: int) -> int:
+        if self.group["kind"] == "sliding_window":
+            return max(position - int(self.group["window"]) + 1, 0)
+        return position - position % self.group["window"] if self.group["kind"] == "chunked_attention" else 0
+
+    def write(self, work: Work, table: list[int], hashes: Any) -> None:
+        values = hashes[work.start : work.end].copy()
+        values[len(values) - work.rejected :] = _NOTHING
+        for index in range(work.start // self.size, -(-work.end // self.size)):
+            base = index * self.size
+            low, high = max(work.start, base), min(work.end, base + self.size)
+            if table[index]:  # block 0 stands for none
+                self.slots[table[index], low - base : high - base] = values[
+                    low - work.start : high - work.start
+                ]
+
+    def wrong_tokens(self, work: Work, table: list[int], hashes: Any) -> int:
+        low, high = self._first_read(work.start), work.end - work.rejected
+        held = self.slots[table[low // self.size : -(-high // self.size)], : self.size].reshape(-1)
+        return int((held[low % self.size :][: high - low] != hashes[low:high]).sum())
+
+
+class _Mamba:
+    """A block holds one state, which stands for every token before it."""
+
+    def __init__(self, group: dict[str, Any], slots: Any) -> None:
+        self.group, self.size, self.slots = group, group["block_size"], slots
+
+    def write(self, work: Work, table: list[int], hashes: Any) -> None:
+        running, reached = (work.end - 1) // self.size, work.end - work.rejected
+        # Only drafts, or one token, carry a decode step over a boundary, and then its state is copied there.
+        is_decode = work.end - work.start == work.output + work.rejected
+        states = {running: reached}
+        for index in range(work.start // self.size, reached // self.size):
+            is_saved = self.group["saves_in_step"] and index == running - 1 and work.start % self.size == 0
+            if is_decode or is_saved or self.group["saves_every_state"]:
+                states[index] = (index + 1) * self.size
+        for index, position in states.items():
+            if index < len(table) and table[index]:
+                self.slots[table[index]] = hashes[position - 1]
+
+    def wrong_tokens(self, work: Work, table: list[int], hashes: Any) -> int:
+        if not work.start:
+            return 0
+        is_right = (self.slots[table[(work.start - 1) // self.size]] == hashes[work.start - 1]).all()
+        return 0 if is_right else work.start
+
+
+_KINDS: dict[str, type[_Attention | _Mamba]] = {
+    "full_attention": _Attention,
+    "sliding_window": _Attention,
+    "chunked_attention": _Attention,
+    "mamba": _Mamba,
+}
+
+
+def can_follow(groups: list[dict[str, Any]]) -> bool:
+    return all(group["kind"] in _KINDS for group in groups)
+
+
+class ShadowKv:
+    def __init__(self, groups: list[dict[str, Any]], num_blocks: int, output_token: int) -> None:
+        width = max((group["block_size"] for group in groups if group["kind"] != "mamba"), default=1)
+        self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
+        self.groups = [_KINDS[group["kind"]](group, self.slots) for group in groups]
+        self._output_token = output_token
+        self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
+
+    def run(self, step: list[Work]) -> None:
+        # A state is read before a step. Attention reads after it, so it can use what another request wrote.
+        wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
+        for work in step:
+            for group, table, hashes in self._by_group(work.sequence):
+                group.write(work, table, hashes)
+        for work, in_states in zip(step, wrong, strict=True):
+            # What is overwritten stays wrong, so a decoding request need not be checked at every token.
+            if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:
+                found = max(in_states, self._wrong(work, _Attention))
+                if work.is_first or found:
+                    log_check(work.sequence.name, work.start, found)
+
+    def _wrong(self, work: Work, kind: type) -> int:
+        parts = self._by_group(work.sequence)
+        return max(
+            (
+                group.wrong_tokens(work, table, hashes)
+                for group, table, hashes in parts
+                if isinstance(group, kind)
+            ),
+            default=0,
+        )
+
+    def _by_group(self, sequence: Sequence) -> list[tuple[_Attention | _Mamba, list[int], Any]]:
+        if sequence not in self._hashes:
+            output = [self._output_token] * (sequence.most_output + _DRAFT_ROOM)
+            tokens = np.array(sequence.tokens + output, dtype=np.uint64)
+            self._hashes[sequence] = [_prefix_hashes(tokens, group) for group in range(len(self.groups))]
+        return list(zip(self.groups, sequence.tables, self._hashes[sequence], strict=True))

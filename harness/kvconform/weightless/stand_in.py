@@ -1,0 +1,38 @@
+"""Two small layers of full attention: where KV must really be held, or a simple model cannot be built."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.v1 import kv_cache_interface
+
+from .orders import orders
+
+LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
+HEAD_SIZE = 8
+
+
+def pick_block_size(cache_config: Any) -> None:
+    """As vLLM does for real layers, by asking their backend."""
+    with suppress(ImportError, AttributeError):  # older releases have one default for all backends
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        if not cache_config.user_specified_block_size:
+            backend = AttentionBackendEnum[orders().attention_backend].get_class()
+            cache_config.block_size = backend.get_preferred_block_size(cache_config.block_size)
+
+
+def _specs(kind: Any, block_size: int) -> dict[str, Any]:
+    spec = kind(block_size=block_size, num_kv_heads=1, head_size=HEAD_SIZE, dtype=torch.float16)
+    return dict.fromkeys(LAYERS, spec)
+
+
+def kv_cache_spec(block_size: int) -> dict[str, Any]:
+    return _specs(kv_cache_interface.FullAttentionSpec, block_size)
+
+
+def kv_cache_layer_configs(block_size: int) -> dict[str, Any]:
+    from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+
+    specs = _specs(kv_cache_interface.AttentionSpec, block_size)
+    return {layer: FullAttentionManager.layer_config(spec) for layer, spec in specs.items()}
