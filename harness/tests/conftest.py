@@ -77,8 +77,8 @@ def gate(qwen, tmp_path, run_suite):
     # A running server cannot be restarted, and does not show its lookup log.
     reachable = "live and not restart and not lookup_log"
 
-    def run(*arguments, faults=(), log=True, overrides=(), **settings):
-        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, **settings)
+    def run(*arguments, faults=(), log=True, overrides=(), tokenizer=qwen, **settings):
+        fake = FakeEngine(tokenizer, tmp_path / "fake.log", faults, **settings)
         fake.overrides.update(overrides)
         with serving(fake) as url:
             options = ["--vllm-url", f"{url}/v1/", "-k", reachable, "--shrink-budget", 0]

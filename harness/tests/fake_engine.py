@@ -15,9 +15,11 @@ LONG_OUTPUT = 100
 
 
 class FakeEngine:
-    def __init__(self, tokenizer, log, faults=(), lmcache=False, caching=True, api_key=None):
+    def __init__(
+        self, tokenizer, log, faults=(), lmcache=False, caching=True, api_key=None, names=("served",)
+    ):
         self.tokenizer, self.log, self.faults = tokenizer, log, set(faults)
-        self.lmcache, self.caching, self.api_key = lmcache, caching, api_key
+        self.lmcache, self.caching, self.api_key, self.names = lmcache, caching, api_key, names
         self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
         self.reset()
         self.overrides = {}
@@ -73,10 +75,8 @@ class FakeEngine:
             local, external = 0, max(local, external)
         logged = hit + BLOCK * ("log disagrees" in self.faults)
         self.say(f"Request {name} started running, prompt: {len(prompt)}, computed: {logged}")
-        self.say(
-            f"Request {name} KV checked, reused: {hit}, wrong: "
-            f"{int('corrupted kv' in self.faults and hit > local)}"
-        )
+        wrong = ("corrupted kv" in self.faults and hit > local) or ("foreign kv" in self.faults and hit > 0)
+        self.say(f"Request {name} KV checked, reused: {hit}, wrong: {int(wrong)}")
         tries = 1
         if body["stream"] and output >= LONG_OUTPUT:
             again = len(prompt) // BLOCK * BLOCK
@@ -84,6 +84,8 @@ class FakeEngine:
                 f"Request {name} preempted\nRequest {name} started running, prompt: {len(prompt)}, "
                 f"computed: {again}"
             )
+            wrong = "kv lost in a preemption" in self.faults
+            self.say(f"Request {name} KV checked, reused: {again}, wrong: {int(wrong)}")
             self.counts["vllm:num_preemptions"] += 1
             reported = again if "preemption inflates hits" in self.faults else hit
             tries += "counters count retries" in self.faults
@@ -139,7 +141,7 @@ class FakeEngine:
         memory = {"memory_used_bytes": len(self.chunks), "memory_total_bytes": 10**6}
         return {
             "/version": {"version": "0.35.0"},
-            "/v1/models": {"data": [{"id": "served", "max_model_len": MAX_LENGTH}]},
+            "/v1/models": {"data": [{"id": name, "max_model_len": MAX_LENGTH} for name in self.names]},
             "/metrics": self.metrics(),
             "/status": {"chunk_size": CHUNK, "storage_manager": {"l1_manager": memory}},
         }.get(path)

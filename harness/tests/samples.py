@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from kvconform.models.profiles import load_profile
 from kvconform.support.places import CHECKS, FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Request, build_trace
@@ -11,6 +12,7 @@ from kvconform.traces.trace import Request, build_trace
 CHECKOUT = Path(__file__).parents[2]
 TRICKY = Path(__file__).with_name("data") / "tricky"
 RECORDED = Path(__file__).with_name("data") / "recorded"
+CONFIGS = RECORDED / "models" / "configs"
 CHURN = FIXTURES / "recorded" / "vllm" / "churn.jsonl"
 CHAT = {"kind": "trace", "source": {"generator": "chat", "sessions": 3}}
 FIXED = {"kind": "fixed", "input_tokens": 40, "output_tokens": 4, "requests": 5, "per_gpu_rate": 100}
@@ -21,6 +23,15 @@ def write_case(folder, name, spec, **more):
     path.parent.mkdir(exist_ok=True)
     path.write_text(yaml_text({"model": "qwen30"} | spec | more))
     return path
+
+
+def profile_with(folder, config_name, **changes):
+    """A profile beside the cases, of a recorded config and SmolLM2's tokenizer. Returns its file's name."""
+    config = json.loads((CONFIGS / f"{config_name}.json").read_text()) | changes
+    profile = load_profile("gptoss").as_document(folder) | {"name": "own", "config": config}
+    (folder / "cases").mkdir(exist_ok=True)
+    (folder / "cases" / "own.profile.yaml").write_text(yaml_text(profile))
+    return "own.profile.yaml"
 
 
 def check_names():

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kvconform import InputError, estimate, load_trace
 from kvconform.estimates.bounds import hit_bounds
+from kvconform.estimates.layout import Layout, full_attention
 from kvconform.estimates.releases import unknown_release_notes, vllm_rules
 from kvconform.traces.trace import Request, build_trace
 from reference import BlockPool
@@ -88,7 +89,8 @@ def test_ideal_hit_is_the_longest_earlier_prefix_in_whole_blocks(workload, block
 @given(workloads(most=8), st.integers(1, 4), st.data())
 def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     size, requests = workload
-    prompts, bounds = symbolic_prompts(*workload), hit_bounds(build_trace(requests, size), block)
+    layout = Layout(groups=full_attention(block), block_size=block, num_blocks=None)
+    prompts, bounds = symbolic_prompts(*workload), hit_bounds(build_trace(requests, size), layout)
     pool = BlockPool(block, max(map(len, prompts)) // block + data.draw(st.integers(2, 30)), True)
     hits = {at: pool.serve(prompts[at], 1) for at in [0, *data.draw(st.permutations(range(1, len(prompts))))]}
     assert all(bounds.least[at] <= hit <= bounds.most[at] for at, hit in hits.items())

@@ -14,6 +14,7 @@ import pytest
 
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
+from kvconform.cases.deployment import Deployment, Lmcache
 from kvconform.cases.loading import load_cases
 from kvconform.checks import test_latency as latency_checks
 from kvconform.errors import EngineError
@@ -199,13 +200,16 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
         ({"kv_lora_rank": 512}, "MLA"),
     ],
 )
-def test_a_model_that_the_worker_would_misrepresent_is_refused(config, kind):
+def test_with_lmcache_a_model_that_the_worker_would_misrepresent_is_refused(config, kind):
     profile = load_profile("qwen30")
-    refuse_misrepresented(
-        replace(profile, config=profile.config | {"sliding_window": 4096, "use_sliding_window": False})
-    )
+
+    def deployment(changes, *tiers):
+        return Deployment(replace(profile, config=profile.config | changes), tiers=tiers)
+
+    refuse_misrepresented(deployment(config))
+    refuse_misrepresented(deployment({"sliding_window": 4096, "use_sliding_window": False}, Lmcache()))
     with pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
-        refuse_misrepresented(replace(profile, config=profile.config | config))
+        refuse_misrepresented(deployment(config, Lmcache()))
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from kvconform.support.documents import schema_problem
 from kvconform.targets.choice import choose
 from kvconform.targets.passes import send_in_turn
 from kvconform.targets.probes import observe_behaviours
+from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.targets.vllm.connect import connect
 from samples import CHAT, FIXED, trace_of, write_case
 
@@ -80,13 +81,17 @@ TIER_FAULTS = {
     "lmcache counts nothing": {"test_lmcache_counters_agree_with_its_hits"},
     "vllm counts no external": {"test_vllm_counters_agree_with_both_tiers"},
 }
+SHADOW_FAULTS = {
+    "foreign kv": {"test_reused_kv_is_that_of_the_prefix", "test_kv_stays_true_under_preemption"},
+    "kv lost in a preemption": {"test_kv_stays_true_under_preemption"},
+}
 CALLED_DIRECTLY = {
     "test_behaviours_are_observed",
     "test_hits_survive_a_vllm_restart",
     "test_lookup_log_has_the_cases_sharing",
     "test_dataset_from_the_lookup_log_hits_the_same",
 }
-CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values())
+CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values(), *SHADOW_FAULTS.values())
 
 
 def write_cases(folder, **fixed):
@@ -116,6 +121,16 @@ def test_a_wrong_engine_is_caught(gate, tmp_path, fault):
     assert (result.status, result.checks("failed"), result.checks("error")) == (1, FAULTS[fault], set()), (
         result.output
     )
+
+
+@pytest.mark.parametrize("fault", [None, *SHADOW_FAULTS])
+def test_wrong_kv_is_caught(gate, tmp_path, fault):
+    write_cases(tmp_path)
+    result = gate(faults=[fault], names=("qwen30", WEIGHTLESS_ALIAS))
+    assert (result.status, result.checks("failed")) == (bool(fault), SHADOW_FAULTS.get(fault, set())), (
+        result.output
+    )
+    assert fault or result.checks("passed") >= SHADOW_FAULTS["foreign kv"]
 
 
 @pytest.mark.parametrize("fault", [None, *TIER_FAULTS])

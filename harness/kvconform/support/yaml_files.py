@@ -73,13 +73,17 @@ def _plain(value: Any, keys: tuple[str, ...], path: Path, keeps_floats: str | No
     """A copy with aliases expanded."""
     _refuse_deep(len(keys), path)
     if isinstance(value, dict):
-        return {str(name): _plain(item, (*keys, str(name)), path, keeps_floats) for name, item in value.items()}
+        return {
+            str(name): _plain(item, (*keys, str(name)), path, keeps_floats) for name, item in value.items()
+        }
     key = keys[-1] if keys else ""
     if isinstance(value, list):
         return [_plain(item, (*keys, key), path, keeps_floats) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{path}: {key}: {value} is not a finite number")
-    return int(value) if isinstance(value, float) and value.is_integer() and keeps_floats not in keys else value
+    return (
+        int(value) if isinstance(value, float) and value.is_integer() and keeps_floats not in keys else value
+    )
 
 
 def yaml_text(document: Mapping[str, object], block: bool = False) -> str:

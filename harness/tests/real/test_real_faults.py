@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from kvconform.support.waiting import wait_until
-from samples import CHAT, write_case
+from samples import CHAT, profile_with, write_case
 from test_servers import is_gone
 
 SMALL = {"num_blocks": 100, "max_model_len": 1024}
@@ -34,6 +34,31 @@ def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, caught, soun
     assert (caught in result.checks("failed"), sound in result.checks("passed")) == (True, True), (
         result.output
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"),
+    [
+        ("gptoss", "full_attention"),
+        ("gptoss", "sliding_window"),
+        ("qwen3next", "mamba"),
+        ("llama4-scout-text", "chunked_attention"),
+        ("deepseek3", "full_attention"),
+    ],
+)
+def test_a_hit_on_another_prefix_is_caught_in_each_kind_of_group(
+    run_suite, tmp_path, monkeypatch, model, kind
+):
+    """Every count is right, so only the shadow KV can tell."""
+    rows = [{"input_length": 2100, "output_length": 2, "hash_ids": [name] * 5} for name in (1, 1, 2, 2)]
+    model = profile_with(tmp_path, model) if "-" in model else model
+    write_case(tmp_path, "twice", CHAT, model=model, source={"block_size": 512, "requests": rows})
+    monkeypatch.setenv("FAULTY_KIND", kind)
+    fault = "--vllm-arg=--scheduler-cls=faulty.FindsAnotherPrefix"
+    result = run_suite("--vllm=0.35.0", fault, "-k", "twice and (reused_kv or hits_equal)")
+    assert result.checks("failed") == {"test_reused_kv_is_that_of_the_prefix"}, result.output
+    assert "test_hits_equal_the_estimate" in result.checks("passed")
+    assert re.findall(r"^E.* request (\d) reused", result.output, re.MULTILINE) == ["3"]
 
 
 def test_kv_corrupted_on_its_way_through_the_real_connector_is_caught(run_suite, tmp_path):

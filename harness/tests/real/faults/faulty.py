@@ -1,5 +1,7 @@
 """Faults for real vLLM, each a scheduler that first breaks one thing. Imported inside vLLM's environment."""
 
+import os
+
 from kvconform_weightless.scheduler import LoggingScheduler
 
 
@@ -13,6 +15,27 @@ class DropsABlock(LoggingScheduler):
             return find(hashes, max(find(hashes, longest, *rest, **more)[1] - size, 0), *rest, **more)
 
         coordinator.find_longest_cache_hit = one_block_less
+
+
+class FindsAnotherPrefix(LoggingScheduler):
+    """In groups of one kind, a hit ends with the block that an earlier, different hit ended with."""
+
+    def __init__(self, *args, **kwargs):
+        from kvconform_weightless.report import describe_group
+
+        super().__init__(*args, **kwargs)
+        kinds = [describe_group(group)["kind"] for group in self.kv_cache_config.kv_cache_groups]
+        group, coordinator = kinds.index(os.environ["FAULTY_KIND"]), self.kv_cache_manager.coordinator
+        find, earlier = coordinator.find_longest_cache_hit, []
+
+        def with_a_stale_block(*args, **kwargs):
+            found = find(*args, **kwargs)
+            if blocks := found[0][group]:
+                earlier.append(blocks[-1])
+                blocks[-1] = earlier[0]
+            return found
+
+        coordinator.find_longest_cache_hit = with_a_stale_block
 
 
 class NeverResets(LoggingScheduler):
