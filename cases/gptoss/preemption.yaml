@@ -8,5 +8,5 @@ engine:
   block_size: 64
   num_blocks: 260
   max_model_len: 8192
-output_tokens: 700
+output_tokens: 1400
 concurrency: 12
