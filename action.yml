@@ -5,6 +5,15 @@ inputs:
   vllm:
     description: The vLLM release to gate.
     required: true
+  old-vllm:
+    description: The vLLM release in production. With it, both run, and the verdict says what the upgrade costs.
+    default: ""
+  old-lmcache:
+    description: The LMCache release in production, if it has one.
+    default: ""
+  policy:
+    description: With old-vllm or baseline, a policy file. With old-vllm, the default is policy.yaml among the cases.
+    default: ""
   lmcache:
     description: The LMCache release to gate behind it.
     default: ""
@@ -18,13 +27,13 @@ inputs:
     description: A list of failures to expect.
     default: ""
   baseline:
-    description: A run record to compare with. A blocking change fails the step. If it is the results folder's record.json, the new record is record.new.json.
+    description: In place of old-vllm, a run record to compare with. A blocking change fails the step. If it is the results folder's record.json, the new record is record.new.json.
     default: ""
   accept:
     description: Names of changes to let through, one to a line.
     default: ""
   arguments:
-    description: More arguments for kvconform test, one to a line.
+    description: More arguments for kvconform gate or test, one to a line.
     default: --no-skips
   results:
     description: The folder for the run record, the reports and shrunk cases.
@@ -41,24 +50,22 @@ runs:
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
-    - name: Cache the engine's environment
-      uses: actions/cache@v4
-      with:
-        path: ${{ runner.temp }}/kvconform-cache/engines/vllm-${{ inputs.vllm }}${{ inputs.lmcache && '-lmcache-' }}${{ inputs.lmcache }}
-        key: kvconform-1-${{ runner.os }}-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{ inputs.vllm }}-${{ inputs.lmcache }}
     - name: Install kvconform
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/kvconform"
-        "$RUNNER_TEMP/kvconform/bin/pip" install -q -c "$GITHUB_ACTION_PATH/constraints.txt" "${GITHUB_ACTION_PATH}[offline]"
+        "$RUNNER_TEMP/kvconform/bin/pip" install -q --no-cache-dir -c "$GITHUB_ACTION_PATH/constraints.txt" "${GITHUB_ACTION_PATH}[offline]"
     # Inputs reach the script as variables, so that nothing in them is run as shell.
     - name: Gate
       shell: bash
       env:
         VLLM: ${{ inputs.vllm }}
         LMCACHE: ${{ inputs.lmcache }}
+        OLD_VLLM: ${{ inputs.old-vllm }}
+        OLD_LMCACHE: ${{ inputs.old-lmcache }}
+        POLICY: ${{ inputs.policy }}
         CASES: ${{ inputs.cases }}
         SELECT: ${{ inputs.select }}
         DEVIATIONS: ${{ inputs.known-deviations }}
@@ -71,6 +78,19 @@ runs:
         kvconform="$RUNNER_TEMP/kvconform/bin/kvconform"
         mapfile -t arguments < <(sed '/^[[:space:]]*$/d' <<<"$ARGUMENTS")
         mapfile -t accept < <(sed '/^[[:space:]]*$/d; s/^/--accept=/' <<<"$ACCEPT")
+        both=("--cases=$CASES" -k "$SELECT" ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "${arguments[@]}")
+        status=0
+        if [[ -n $OLD_VLLM ]]; then
+          if [[ -n $BASELINE ]]; then
+            echo "kvconform: error: give old-vllm or baseline, and not both" >&2
+            exit 2
+          fi
+          rm -f -- "$RESULTS/verdict.md"
+          "$kvconform" gate "$OLD_VLLM${OLD_LMCACHE:+,$OLD_LMCACHE}" "$VLLM${LMCACHE:+,$LMCACHE}" "--out=$RESULTS" \
+            ${POLICY:+"--policy=$POLICY"} "--junitxml=$RESULTS/junit.xml" "${accept[@]}" "${both[@]}" || status=$?
+          if [[ -f $RESULTS/verdict.md ]]; then cat -- "$RESULTS/verdict.md" >>"$GITHUB_STEP_SUMMARY"; fi
+          exit "$status"
+        fi
         if [[ -n $BASELINE && ! -f $BASELINE ]]; then
           echo "kvconform: error: the baseline $BASELINE is not a file" >&2
           exit 2
@@ -85,14 +105,12 @@ runs:
           fi
         done
         rm -f -- "${stale[@]}"
-        status=0
-        "$kvconform" test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--cases=$CASES" -k "$SELECT" \
-          ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "--run-record=$record" \
+        "$kvconform" test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--run-record=$record" \
           "--report-html=$RESULTS/run.html" "--report-markdown=$RESULTS/run.md" \
-          "--junitxml=$RESULTS/junit.xml" "--artifacts=$RESULTS" "${arguments[@]}" || status=$?
+          "--junitxml=$RESULTS/junit.xml" "--artifacts=$RESULTS" "${both[@]}" || status=$?
         if [[ -n $BASELINE && -f $record ]]; then
-          "$kvconform" compare "${accept[@]}" "--html=$RESULTS/compare.html" "--markdown=$RESULTS/compare.md" \
-            -- "$BASELINE" "$record" || status=$?
+          "$kvconform" compare "${accept[@]}" ${POLICY:+"--policy=$POLICY"} "--html=$RESULTS/compare.html" \
+            "--markdown=$RESULTS/compare.md" -- "$BASELINE" "$record" || status=$?
         fi
         for report in "$RESULTS"/{compare,run}.md; do
           if [[ -f $report ]]; then cat -- "$report" >>"$GITHUB_STEP_SUMMARY"; fi

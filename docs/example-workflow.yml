@@ -9,17 +9,31 @@ permissions:
 
 jobs:
   gate:
-    runs-on: ubuntu-latest # a first install needs 12 GB of free disk
-    timeout-minutes: 30
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
-      - id: pin
-        run: echo "vllm=$(sed -n 's/^vllm==\([0-9a-z.]*\).*/\1/p' requirements.txt)" >>"$GITHUB_OUTPUT"
+        with:
+          fetch-depth: 2 # the pull request merged, and the commit that it is merged into
+      - id: pins
+        name: Read the pins from both commits
+        run: |
+          pin() { # as in vllm==0.35.0, or vllm[audio] == 0.35.0 ; marker
+            git show "$1:requirements.txt" | tr -d '\357\273\277' |
+              sed -nE "s/^\s*$2\s*(\[[^]]*\])?\s*==\s*([0-9][0-9a-z.]*).*/\2/Ip" | tail -n 1
+          }
+          for side in old:HEAD^1 new:HEAD; do
+            vllm=$(pin "${side#*:}" vllm)
+            echo "${side%:*}-vllm=${vllm:?requirements.txt has no vllm==VERSION}"
+            echo "${side%:*}-lmcache=$(pin "${side#*:}" lmcache)"
+          done >>"$GITHUB_OUTPUT"
       - uses: your-org/kvconform@main
         with:
-          vllm: ${{ steps.pin.outputs.vllm }}
+          old-vllm: ${{ steps.pins.outputs.old-vllm }}
+          old-lmcache: ${{ steps.pins.outputs.old-lmcache }}
+          vllm: ${{ steps.pins.outputs.new-vllm }}
+          lmcache: ${{ steps.pins.outputs.new-lmcache }}
           known-deviations: cases/known-deviations.yaml
-          baseline: cases/baseline.json # the record.json of the release in production
       - uses: actions/upload-artifact@v4
         if: always()
         with:

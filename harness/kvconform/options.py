@@ -8,14 +8,14 @@ import pytest
 from kvconform.support import limits
 
 
-def _number_from_zero(text: str) -> float:
+def number_from_zero(text: str) -> float:
     if not 0 <= float(text) <= limits.SECONDS:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to {limits.SECONDS:,}, not {text}")
     return float(text)
 
 
 def _positive_number(text: str) -> float:
-    if not _number_from_zero(text):
+    if not number_from_zero(text):
         raise argparse.ArgumentTypeError("must be above 0")
     return float(text)
 
@@ -63,7 +63,7 @@ OPTIONS = {
         "X", "Replay this many times as fast, whatever the case says.", type=_positive_number
     ),
     "--shrink-budget": _value(
-        "SECONDS", "For shrinking failures, in all. Default: 180.", type=_number_from_zero, default=180.0
+        "SECONDS", "For shrinking failures, in all. Default: 180.", type=number_from_zero, default=180.0
     ),
     "--artifacts": _value("DIR", "Where shrunk cases go. Default: artifacts.", default="artifacts"),
     "--known-deviations": _value("FILE", "Failures to expect. One that passes fails."),

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from fake_engine import FakeEngine, serving
 from kvconform.cli import main
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.documents import read_json
+from records import run_record
 
 HAS_DEV_EXTRA = all(importlib.util.find_spec(name) for name in ("hypothesis", "scipy", "playwright"))
 collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
@@ -102,3 +104,21 @@ def mooncake(pytestconfig):
         if (path := Path(folder, "conversation_trace.jsonl")).exists():
             return path.absolute()
     pytest.skip("the Mooncake conversation trace is not on this machine. Give --trace-dir with its folder.")
+
+
+@pytest.fixture
+def compare_with(cli, tmp_path):
+    """Compare the sample record with a copy in which each path has a new value."""
+
+    def run(changes, *arguments):
+        new = run_record()
+        for (*parents, key), value in changes.items():
+            place = new
+            for parent in parents:
+                place = place[parent]
+            place[key] = value
+        for name, record in (("old", run_record()), ("new", new)):
+            (tmp_path / name).write_text(json.dumps(record))
+        return cli("compare", tmp_path / "old", tmp_path / "new", *arguments)
+
+    return run

@@ -8,6 +8,12 @@ from kvconform.targets.latency import latency_figures
 from kvconform.targets.observation import Reply, Timed
 
 VERSIONS = dict.fromkeys(("kvconform", "python", "transformers", "tokenizers"), "1")
+CASE = ("cases", "m-trace-c")
+HITS, OUTCOME = (*CASE, "hits"), ("checks", 0, "outcome")
+
+
+def hits(*tokens):
+    return {"expected": tokens, "observed": tokens}
 
 
 def latency(seconds, weightless=True):

@@ -13,6 +13,7 @@ from uv import find_uv_bin
 import kvconform
 from kvconform.options import OPTIONS
 from kvconform.plugin.deviations import load_deviations
+from kvconform.records.policy import Policy, load_policy
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from samples import CHECKOUT, CHURN, RECORDED, check_names
 
@@ -27,6 +28,7 @@ def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monke
     result = run_suite("--no-skips")
     assert (result.status, result.record["cases"]["qwen30-trace-own"]["dataset"]["requests"]) == (0, 200)
     assert load_deviations(tmp_path / "cases/known-deviations.yaml") == []
+    assert load_policy(tmp_path / "cases/policy.yaml") == Policy()
     assert "not empty" in cli("init").err
 
 
@@ -94,6 +96,7 @@ def run_action(folder, gate=0, comparison=0, **inputs):
     command.write_text(
         '#!/bin/sh\nprintf "%s\\n" "$@" >> calls\n'
         'for word; do case $word in --run-record=*) echo new > "${word#*=}";; esac; done\n'
+        f'[ "$1" = gate ] && echo verdict > verdict.md && exit {gate}\n'
         f'[ "$1" = test ] && echo ran > run.md && exit {gate}\n'
         f"echo compared > compare.md; exit {comparison}\n"
     )
@@ -113,6 +116,34 @@ def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_pat
     assert (tmp_path / "summary").read_text() == "compared\nran\n"
     calls = (tmp_path / "calls").read_text().splitlines()
     assert {inputs["SELECT"], "--accept=x[*]", "--accept=y"} <= set(calls)
+
+
+@pytest.mark.parametrize("status", [0, 1, 2])
+def test_with_an_old_release_the_action_gates_both(tmp_path, status):
+    inputs = {"OLD_VLLM": "0", "OLD_LMCACHE": "5", "LMCACHE": "6", "POLICY": "my policy", "ACCEPT": "x"}
+    assert (run_action(tmp_path, status, **inputs), (tmp_path / "summary").read_text()) == (
+        status,
+        "verdict\n",
+    )
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert (calls[:3], {"--policy=my policy", "--accept=x"} <= set(calls)) == (["gate", "0,5", "1,6"], True)
+
+
+def test_the_example_reads_both_commits_pins_as_people_write_them(tmp_path):
+    old = "\ufeffvLLM[audio,bench] == 0.22.1 ; sys_platform == 'linux'\r\n# lmcache==0.1\r\nvllm-omni==1\r\n"
+    git = ["git", "-C", tmp_path, "-c", "user.name=kvconform", "-c", "user.email=kvconform@localhost"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    for pins in (old, "lmcache==0.5.7.post1 \\\n  --hash=sha256:1\nvllm==0.32.0+cu130  # new\n"):
+        (tmp_path / "requirements.txt").write_text(pins)
+        subprocess.run([*git, "add", "."], check=True)
+        subprocess.run([*git, "commit", "-qm", "Pin"], check=True)
+    script = read_yaml(DOCS / "example-workflow.yml")["jobs"]["gate"]["steps"][1]["run"]
+    subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"GITHUB_OUTPUT": "out"}, check=True
+    )
+    assert (tmp_path / "out").read_text().split() == [
+        *("old-vllm=0.22.1", "old-lmcache=", "new-vllm=0.32.0", "new-lmcache=0.5.7.post1")
+    ]
 
 
 def test_the_action_keeps_a_baseline_that_lies_among_its_results(tmp_path):
@@ -144,7 +175,7 @@ def test_the_manual_names_every_check_option_and_public_name():
 def test_imports_point_one_way():
     layers = (
         "errors options bootstrap support traces models estimates prompts datasets cases targets "
-        "records reports checks plugin cli"
+        "records reports checks plugin gating cli"
     )
     rank = {name: place for place, name in enumerate(layers.split())} | {"weightless": -1}
     backwards = []

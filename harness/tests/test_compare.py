@@ -1,43 +1,20 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from kvconform.errors import InputError
 from kvconform.records.compare import compare
-from records import check, geometry, latency, run_record, typed
+from kvconform.records.policy import Policy
+from records import CASE, HITS, OUTCOME, check, geometry, hits, latency, run_record, typed
 from samples import RECORDED, TRICKY
-
-CASE = ("cases", "m-trace-c")
-HITS, OUTCOME = (*CASE, "hits"), ("checks", 0, "outcome")
-
-
-def hits(*tokens):
-    return {"expected": tokens, "observed": tokens}
-
-
-@pytest.fixture
-def compare_with(cli, tmp_path):
-    """Compare the sample record with a copy in which each path has a new value."""
-
-    def run(changes, *arguments):
-        new = run_record()
-        for (*parents, key), value in changes.items():
-            place = new
-            for parent in parents:
-                place = place[parent]
-            place[key] = value
-        for name, record in (("old", run_record()), ("new", new)):
-            (tmp_path / name).write_text(json.dumps(record))
-        return cli("compare", tmp_path / "old", tmp_path / "new", *arguments)
-
-    return run
 
 
 def test_a_record_compared_with_itself_passes(compare_with):
     status, out, _ = compare_with({})
-    assert (status, out.splitlines()[0]) == (0, "OK: vLLM 0.35.0 -> vLLM 0.35.0: 0 of 0 changes block")
+    assert (status, out.splitlines()[0]) == (
+        0,
+        "OK: vLLM 0.35.0 -> vLLM 0.35.0: the hits did not change in 1 case",
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,8 +60,8 @@ def test_gains_are_told_and_do_not_block(compare_with):
     ("changes", "told"),
     [
         ({(*CASE, "latency"): latency([0.2] * 16)}, "ttft_ms p50 100.00 -> 200.00"),
-        ({(*CASE, "latency"): latency([0.05] * 4 + [0.2] * 12)}, "0 of 0 changes"),
-        ({(*CASE, "latency"): latency([0.105] * 16)}, "0 of 0 changes"),
+        ({(*CASE, "latency"): latency([0.05] * 4 + [0.2] * 12)}, None),
+        ({(*CASE, "latency"): latency([0.105] * 16)}, None),
         (
             {(*CASE, "latency"): latency([0.2] * 16, weightless=False)},
             "not compared, as only one run had real weights",
@@ -98,7 +75,7 @@ def test_gains_are_told_and_do_not_block(compare_with):
 )
 def test_latency_is_told_beyond_the_noise_and_between_like_runs(compare_with, changes, told):
     status, out, _ = compare_with(changes)
-    assert (status, told in out) == (0, True)
+    assert (status, told in out if told else "latency:" not in out) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -127,9 +104,9 @@ def test_stored_records_of_two_real_releases_show_their_six_known_changes(cli):
     status, out, _ = cli(
         "compare", *(RECORDED / f"runs/vllm-{version}.json" for version in ("0.22.1", "0.35.0"))
     )
-    behaviours = out.partition("Behaviours\n")[2].partition("\n\n")[0].splitlines()[1:]
+    behaviours = out.partition("Blocking\n")[2].splitlines()[1:7]
     assert status == 1
-    assert [line.split()[1] for line in behaviours] == [
+    assert [line.split()[0] for line in behaviours] == [
         "default_block_size",
         "freeing_rule",
         "details_without_hit",
@@ -230,12 +207,12 @@ def damaged_records(draw):
     return typed(record)
 
 
-@given(damaged_records(), damaged_records(), st.booleans())
-def test_compare_never_says_ok_about_a_case_that_was_not_measured_on_both_sides(old, new, same):
+@given(damaged_records(), damaged_records(), st.booleans(), st.sampled_from([None, Policy()]))
+def test_compare_never_says_ok_about_a_case_that_was_not_measured_on_both_sides(old, new, same, policy):
     new = old if same else new
     try:
-        everything = [change.name for change in compare(old, new, []).changes]
-        comparison = compare(old, new, everything)
+        everything = [change.name for change in compare(old, new, [], policy).changes]
+        comparison = compare(old, new, everything, policy)
     except InputError:
         assert old.case_ids != new.case_ids
         return

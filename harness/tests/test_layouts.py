@@ -100,7 +100,16 @@ def test_a_layout_that_cannot_be_followed_gets_the_cause(cli, tmp_path, endings,
 
 
 def test_a_running_server_of_a_window_model_has_an_estimate_only_with_its_layout(gate, tmp_path):
-    write_case(tmp_path, "chat", CHAT, model="gptoss", source={"block_size": 16, "requests": [{"input_length": 48, "output_length": 1, "hash_ids": [1, 2, 3]}] * 2})
+    write_case(
+        tmp_path,
+        "chat",
+        CHAT,
+        model="gptoss",
+        source={
+            "block_size": 16,
+            "requests": [{"input_length": 48, "output_length": 1, "hash_ids": [1, 2, 3]}] * 2,
+        },
+    )
     settings = {"names": ("gptoss",), "tokenizer": load_tokenizer("gptoss")}
 
     unknown = gate("-k", "hits_equal or counters_agree", **settings)

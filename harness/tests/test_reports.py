@@ -31,7 +31,7 @@ def failing_record():
 
 
 @pytest.mark.parametrize(
-    ("kind", "verdict", "charts"), [("run", "FAILED", 2), ("compare", "BLOCKED", 2), ("analyze", "<img", 7)]
+    ("kind", "verdict", "charts"), [("run", "FAILED", 2), ("compare", "BLOCKED", 3), ("analyze", "<img", 7)]
 )
 def test_a_page_leads_with_its_verdict_draws_its_charts_and_keeps_names_as_text(
     cli, browser, tmp_path, kind, verdict, charts

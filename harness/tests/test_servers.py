@@ -216,8 +216,19 @@ def test_with_lmcache_a_model_that_the_worker_would_misrepresent_is_refused(conf
 def fake_uv(tmp_path, monkeypatch):
     """Makes an empty environment, and cannot resolve any LMCache."""
     (uv := tmp_path / "uv").write_text(
-        '#!/bin/sh\necho "$1" >> "$0.calls"\n[ "$1" = venv ] && mkdir -p "$5/bin" && touch "$5/bin/python"\n'
-        'case "$*" in *lmcache==*) echo "error: No solution: needs api>=2" >&2; exit 1;; esac\n'
+        f"""#!{sys.executable}
+import pathlib, sys
+words = sys.argv[1:]
+print(*words, file=open(sys.argv[0] + ".calls", "a"))
+if words[0] == "venv":
+    pathlib.Path(words[-1], "bin").mkdir(parents=True)
+    pathlib.Path(words[-1], "bin/python").touch()
+if words[1] == "compile":
+    wanted = open(words[-1]).read()
+    if "lmcache" in wanted:
+        sys.exit("error: No solution: needs api>=2")
+    pathlib.Path(words[words.index("-o") + 1]).write_text(wanted + "\\nflashinfer-cubin==1\\ntorch==2")
+"""
     )
     uv.chmod(0o755)
     monkeypatch.setenv("KVCONFORM_CACHE", str(tmp_path / "cache"))
@@ -228,7 +239,8 @@ def fake_uv(tmp_path, monkeypatch):
 
 def test_environments_are_installed_once_listed_and_removed(cli, fake_uv):
     assert environments.install("0.35.0") == environments.install("v0.35.0")
-    assert fake_uv.read_text().split() == ["venv", "pip"]
+    venv, resolve, install = (line.split() for line in fake_uv.read_text().splitlines())
+    assert (venv[0], resolve[1], install[-2:]) == ("venv", "compile", ["vllm==0.35.0", "torch==2"])
     with pytest.raises(
         EngineError, match=r"vllm==0\.35\.0 with lmcache==1\nerror: No solution: needs api>=2"
     ):
@@ -240,7 +252,7 @@ def test_environments_are_installed_once_listed_and_removed(cli, fake_uv):
 
 def test_a_short_disk_is_told_before_anything_is_fetched(fake_uv, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3e9))
-    with pytest.raises(EngineError, match=r"needs 12 GB, .* has 3\.0 free"):
+    with pytest.raises(EngineError, match=r"needs 8 GB, .* has 3\.0 free"):
         environments.install("0.35.0")
     assert not fake_uv.exists()
 

@@ -22,6 +22,7 @@ from kvconform.support.files import files_under, user_path
 from kvconform.support.yaml_files import read_yaml
 
 DEVIATIONS_FILE = "known-deviations.yaml"
+POLICY_FILE = "policy.yaml"
 # The order here is the order in an id, whatever the file's.
 _ID_PREFIXES = {
     "input_tokens": "in",
@@ -59,6 +60,12 @@ def is_case(document: object) -> bool:
     return isinstance(document, dict) and "kind" in document
 
 
+def is_policy(path: Path) -> bool:
+    """A case of this name, or a config file of vllm serve, is none."""
+    document = read_yaml(path) if path.name.endswith(POLICY_FILE) and path.is_file() else None
+    return isinstance(document, dict) and "version" in document and not {"kind", "model"} & document.keys()
+
+
 def _read_files(files: list[Path]) -> list[Case]:
     """A config file of vllm serve may lie among the cases that name it."""
     documents = {file: read_yaml(file) for file in files}
@@ -81,6 +88,7 @@ def case_files(folder: Path) -> list[Path]:
         if path.suffix.lower() in (".yaml", ".yml")
         and not path.name.endswith(PROFILE_SUFFIX)
         and path.name != DEVIATIONS_FILE
+        and not is_policy(path)
     ]
 
 

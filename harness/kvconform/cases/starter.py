@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.loading import DEVIATIONS_FILE, load_cases
+from kvconform.cases.loading import DEVIATIONS_FILE, POLICY_FILE, load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload
@@ -20,6 +20,7 @@ from kvconform.support.yaml_files import yaml_text
 
 TRACE_REQUESTS = 200
 _SCHEMA = "case.schema.json"
+_POLICY_SCHEMA = "policy.schema.json"
 _STARTERS: dict[str, Document] = {
     "short": {
         "description": "Short prompts that share nothing, at a steady rate.",
@@ -59,6 +60,28 @@ _NO_DEVIATIONS = """\
 version: 1
 deviations: []
 """
+_POLICY = f"""\
+# yaml-language-server: $schema={_POLICY_SCHEMA}
+# What blocks `kvconform gate`. A check that now fails or is gone, and a changed dataset, block too.
+version: 1
+
+# A case blocks when it prefills over this many percent more tokens.
+max_prefill_percent: 1
+
+tolerances:
+#  - {{case: "*-churn", max_prefill_percent: 5}}
+
+# Behaviours whose change blocks.
+depends_on:
+#  - details_without_hit
+
+# Changes to let through. The range is of the new release.
+accepted:
+#  - change: "hits:*-chat"
+#    reason: Larger blocks decode faster.
+#    max_prefill_percent: 12
+#    vllm: ">=0.34,<0.36"
+"""
 
 
 def own_trace_case(folder: Path, files: list[Path], reader: Document, requests: int) -> Document:
@@ -83,7 +106,9 @@ def write_starter(
         raise InputError(f"{folder}: already there and not empty. Name another folder.")
     files = {
         _SCHEMA: (SCHEMAS / _SCHEMA).read_text(),
+        _POLICY_SCHEMA: (SCHEMAS / _POLICY_SCHEMA).read_text(),
         DEVIATIONS_FILE: _NO_DEVIATIONS,
+        POLICY_FILE: _POLICY,
     }
     model = profile.name
     if profile.path not in built_in_profiles().values():

@@ -31,6 +31,15 @@ def _say(kind: str, message: object) -> None:
     print(f"kvconform: {kind}: {message}", file=sys.stderr)
 
 
+def _run(arguments: list[str]) -> int:
+    if arguments and arguments[0] in suite.GATES:
+        from kvconform.cli import gates  # it imports pytest and an HTTP stack
+
+        return gates.run(arguments[0], suite.GATES[arguments[0]], arguments[1:])
+    args = _parser().parse_args(arguments)
+    return args.handler(args) or 0
+
+
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -40,11 +49,10 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         if arguments[:1] == ["test"]:
             return suite.run_checks(arguments[1:])
-        args = _parser().parse_args(arguments)
         with warnings.catch_warnings():
             warnings.simplefilter("default", InputWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            status = args.handler(args) or 0
+            status = _run(arguments)
         sys.stdout.flush()
         return status
     except InputError as error:

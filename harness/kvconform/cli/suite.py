@@ -11,7 +11,9 @@ from kvconform.cli.arguments import Commands, command
 from kvconform.errors import InputWarning
 from kvconform.models.describe import describe_model
 from kvconform.models.profiles import is_profile, load_profile
+from kvconform.records.causes import Diagnosis
 from kvconform.records.compare import compare
+from kvconform.records.policy import load_policy
 from kvconform.records.storage import load_record
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.outputs import write_reports
@@ -20,8 +22,16 @@ from kvconform.support.outputs import refuse_clashes, stream_beside
 from kvconform.support.places import CHECKS
 from kvconform.support.yaml_files import yaml_text
 
+GATES = {
+    "gate": "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
+    "bisect": "Find the first release of vLLM or LMCache that blocks.",
+}
+
 
 def add_commands(commands: Commands) -> None:
+    for name, description in GATES.items():
+        commands.add_parser(name, help=description)
+
     parser = command(commands, "init", _init)
     parser.add_argument(
         "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
@@ -47,6 +57,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--accept", nargs="+", action="extend", default=[], metavar="NAME", help="changes to let through"
     )
+    parser.add_argument(
+        "--policy",
+        type=arguments.path,
+        metavar="FILE",
+        help="default: any lost hit or changed behaviour blocks",
+    )
     parser.add_argument("--html", type=arguments.path, metavar="FILE")
     parser.add_argument("--markdown", type=arguments.path, metavar="FILE")
 
@@ -68,7 +84,10 @@ def _init(args: argparse.Namespace) -> None:
     tokenizer_folder = arguments.tokenizer_folder(args, profile.name)
     ids = write_starter(args.folder, profile, own_trace, tokenizer_folder, args.trust_remote_code)
     print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
-    print("Next: kvconform test" + (f" --cases {args.folder}" if args.folder != Path("cases") else ""))
+    print(
+        "Next: kvconform gate OLD_VLLM NEW_VLLM"
+        + (f" --cases {args.folder}" if args.folder != Path("cases") else "")
+    )
 
 
 def _profile(args: argparse.Namespace) -> None:
@@ -92,9 +111,14 @@ def run_checks(options: list[str]) -> int:
 
 def _compare(args: argparse.Namespace) -> int:
     """Say what changed between two run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
-    refuse_clashes([args.html, args.markdown], [args.old, args.new])
-    comparison = compare(load_record(args.old), load_record(args.new), args.accept)
-    report = comparison_report(comparison)
+    refuse_clashes([args.html, args.markdown], filter(None, [args.old, args.new, args.policy]))
+    policy = load_policy(args.policy) if args.policy else None
+    comparison = compare(load_record(args.old), load_record(args.new), args.accept, policy)
+    untried = [
+        Diagnosis(name, why_untried="that takes the reruns of `kvconform gate`")
+        for name in comparison.costly_cases
+    ]
+    report = comparison_report(comparison, [] if comparison.gaps else untried)
     write_reports(report, args.html, args.markdown)
     print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
     return comparison.exit_status

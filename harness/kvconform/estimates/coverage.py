@@ -6,6 +6,7 @@ from kvconform.estimates.layout import CHUNKED_ATTENTION, FULL_ATTENTION, MAMBA,
 from kvconform.estimates.releases import STEP_RULES, step_rules
 from kvconform.estimates.steps.scheduler import GROUP_CLASSES
 
+NO_ESTIMATE = "there is no estimate"
 _METHODS = ("ngram", "mtp", "eagle", "eagle3")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvconform.errors import InputError
-from kvconform.estimates.coverage import why_not_modelled
+from kvconform.estimates.coverage import NO_ESTIMATE, why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.layout import Layout, full_attention
 from kvconform.estimates.lmcache import MODES, LmcacheLayout
@@ -100,7 +100,7 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
     """Hits for requests sent one at a time, by the rules of the release `vllm`."""
     hits = local = np.zeros(len(trace), dtype=np.int64)
     if reason := why_not_modelled(layout, vllm):
-        raise InputError(f"there is no estimate, as {reason}")
+        raise InputError(f"{NO_ESTIMATE}, as {reason}")
     if layout.prefix_caching:
         hits = local = _local_hits(trace, layout, vllm)
     external = np.max([tier.hits(trace, local) for tier in layout.tiers], axis=0) if layout.tiers else None

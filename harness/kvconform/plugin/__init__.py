@@ -33,7 +33,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     if config.option.help or config.option.version:
         return None
     try:
-        config.stash[SUITE] = Suite(config)
+        config.stash[SUITE] = Suite.of(config)
     except InputError as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
         return NO_VERDICT
@@ -49,7 +49,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help:
         return
     if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
-        config.stash[SUITE] = Suite(config)
+        config.stash[SUITE] = Suite.of(config)
     for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures):
         config.pluginmanager.register(part)
     if not hasattr(config, "workerinput"):

@@ -14,7 +14,7 @@ from kvconform.plugin.recorder import NO_VERDICT
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     here, has_cases = config.invocation_params.dir, bool(config.option.cases)
     try:
-        names = [name for name in config.args if _names_cases(here / name, here / "cases", has_cases)]
+        names = [name for name in config.args if names_cases(here / name, here / "cases", has_cases)]
     except (InputError, OSError) as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
         return NO_VERDICT
@@ -23,7 +23,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     return None
 
 
-def _names_cases(path: Path, default: Path, has_cases: bool) -> bool:
+def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in (".yaml", ".yml")
     if not any(next(path.rglob(pattern), None) for pattern in ("test_*.py", "*_test.py")):

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-from kvconform.errors import InputError
+from kvconform.records.ranges import Releases, releases_in
 from kvconform.support.documents import validated
 from kvconform.support.yaml_files import read_yaml
 from kvconform.targets.choice import Choice
@@ -16,32 +14,24 @@ from kvconform.targets.choice import Choice
 class Deviation:
     check: str
     case: str
-    vllm: SpecifierSet | None
-    lmcache: SpecifierSet | None
+    releases: Releases
     reason: str
 
     def names(self, check: str, case: str) -> bool:
         return check == self.check and fnmatchcase(case, self.case)
 
     def holds_for(self, choice: Choice | None) -> bool:
-        versions = (self.vllm, choice and choice.vllm), (self.lmcache, choice and choice.lmcache)
-        return all(
-            wanted is None or (version and wanted.contains(version, prereleases=True))
-            for wanted, version in versions
-        )
+        return self.releases.include(*((choice.vllm, choice.lmcache) if choice else (None, None)))
 
 
 def load_deviations(path: Path) -> list[Deviation]:
-    deviations = []
-    for index, entry in enumerate(validated(read_yaml(path), "known-deviations", path)["deviations"]):
-        where = f"{path}: deviations.{index}"
-        vllm, lmcache = (_version_range(entry.get(key), f"{where}.{key}") for key in ("vllm", "lmcache"))
-        deviations.append(Deviation(entry["check"], entry.get("case", "*"), vllm, lmcache, entry["reason"]))
-    return deviations
-
-
-def _version_range(text: str | None, where: str) -> SpecifierSet | None:
-    try:
-        return None if text is None else SpecifierSet(f"=={text}" if text[0].isdigit() else text)
-    except InvalidSpecifier:
-        raise InputError(f"{where}: {text!r} is not a version range such as '>=0.20,<0.23'") from None
+    entries = validated(read_yaml(path), "known-deviations", path)["deviations"]
+    return [
+        Deviation(
+            entry["check"],
+            entry.get("case", "*"),
+            releases_in(entry, f"{path}: deviations.{index}"),
+            entry["reason"],
+        )
+        for index, entry in enumerate(entries)
+    ]

@@ -8,7 +8,7 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.errors import Inconclusive, InputError, Unsupported
-from kvconform.estimates.coverage import why_not_modelled
+from kvconform.estimates.coverage import NO_ESTIMATE, why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.profiles import Profile
@@ -74,7 +74,7 @@ def kv_behaviours(kv_probe_target: Target) -> Behaviours:
 def kv_estimate(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None) -> Estimate | Unsupported:
     layout, rules = kv_server.layout, kv_assumed_rules or kv_server.version
     if reason := why_not_modelled(layout, rules):
-        return Unsupported(f"there is no estimate, as {reason}. The hits are still recorded for comparison.")
+        return Unsupported(f"{NO_ESTIMATE}, as {reason}. The hits are still recorded for comparison.")
     return estimate_layout(kv_trace, layout, rules)
 
 

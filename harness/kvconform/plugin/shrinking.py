@@ -31,7 +31,8 @@ class ShrinkBudget:
                 if time.monotonic() >= deadline:
                     return "Not shrunk: --shrink-budget is spent."
                 return "Not shrunk: a second run did not differ."
-            path = write_case(suite.path(suite.options.artifacts), shrunk, case, target.name, assumed_rules)
+            description = f"The last request's hit on {target.name} differs from the estimate."
+            path = write_case(suite.path(suite.options.artifacts), shrunk, case, description, assumed_rules)
         except (EngineError, InputError) as error:  # the difference in hits is the finding, and must be told
             return f"Not shrunk: {str(error).splitlines()[0]}"
         finally:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from kvconform.plugin.deviations import load_deviations
 from kvconform.plugin.subjects import Subject, profile_of
 from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
-from kvconform.support.outputs import refuse_clashes, writing
+from kvconform.support.outputs import refuse_clashes, refuse_unwritable
 from kvconform.support.places import BUILT_IN_CASES, build_once
 from kvconform.targets.choice import Choice, choose
 from kvconform.targets.probes import probe_deployment
@@ -40,9 +41,9 @@ def _is_meant_as_folder(path: Path) -> bool:
 
 
 class Suite:
-    def __init__(self, config: pytest.Config) -> None:
-        self.options = options = config.option
-        self._here = config.invocation_params.dir
+    def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
+        """`told` is what an xdist worker has from the controller."""
+        self.options, self._here = options, here
         default = self._here / "cases" if _is_meant_as_folder(self._here / "cases") else BUILT_IN_CASES
         self.case_paths = [self.path(name) for name in options.cases] or [default]
         self.cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
@@ -64,7 +65,6 @@ class Suite:
         self._refuse_unusable_outputs()
 
         # Workers take the controller's word, so that all of them collect the same checks.
-        told = getattr(config, "workerinput", {}).get("kvconform")
         if told:
             self.choice = Choice(**told["choice"]) if told["choice"] else None
         else:
@@ -77,6 +77,12 @@ class Suite:
                 options.engine_timeout,
             )
         self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Suite":
+        return cls(
+            config.option, config.invocation_params.dir, getattr(config, "workerinput", {}).get("kvconform")
+        )
 
     def for_workers(self) -> Document:
         return {"choice": asdict(self.choice) if self.choice else None, "pid": os.getpid()}
@@ -180,22 +186,17 @@ class Suite:
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
         if options.vllm_layout and not options.vllm_url:
             raise InputError("--vllm-layout goes with --vllm-url. A server of ours tells its own layout.")
-        if sys.flags.optimize and options.assertmode == "plain":
+        if sys.flags.optimize and getattr(options, "assertmode", None) == "plain":
             raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
 
     def _refuse_unusable_outputs(self) -> None:
         named_by_pytest = [getattr(self.options, name, None) for name in ("xmlpath", "log_file")]
         outputs = [*filter(None, self.outputs), *map(self.path, filter(None, named_by_pytest))]
-        for path in outputs:
-            with writing(path):
-                nearest = next(parent for parent in path.parents if parent.exists())
-                may_write = os.access(path if path.exists() else nearest, os.W_OK)
-                if path.is_dir() or not nearest.is_dir() or not may_write:
-                    raise InputError(f"{path}: cannot write a file there")
+        refuse_unwritable(outputs)
         if outputs:
-            refuse_clashes(outputs, self._inputs())
+            refuse_clashes(outputs, self.inputs())
 
-    def _inputs(self) -> Iterator[Path]:
+    def inputs(self) -> Iterator[Path]:
         yield from map(
             self.path,
             filter(None, [self.options.vllm_log, self.options.vllm_layout, self.options.known_deviations]),

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from kvconform.estimates.coverage import NO_ESTIMATE
+from kvconform.records.cost import cost_of
 from kvconform.records.record import CaseRecord, Check, Geometry, ModelRecord, Outcome, RunRecord
 from kvconform.targets.latency import LATENCIES, LatencyFigures
 
@@ -24,6 +26,7 @@ BEHAVIOURS = (
     "metric_names",
     "counters_recount_waiting",
 )
+_RIGHT_BEHAVIOURS = {"counters_recount_waiting": "no"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,21 @@ class Change:
     """What `--accept` takes."""
     detail: str
     blocks: bool
-    accepted: bool = False
+    """By the strict rules, until a policy has judged it."""
+    case: str = ""
+    percent: float | None = None
+    """How much more is prefilled, for a change in a case's hits."""
+    costs_nothing: bool = False
+    """Any cost shows in the case's hits, so under a policy it does not block by itself."""
+    is_fix: bool = False
+    accepted: str | None = None
+    """The reason for letting it through."""
+
+    @property
+    def effect(self) -> Literal["blocks", "accepted", "fixed", "harmless"]:
+        if self.blocks:
+            return "accepted" if self.accepted else "blocks"
+        return "fixed" if self.is_fix else "harmless"
 
 
 def _differences(before: Struct, after: Struct) -> dict[str, str]:
@@ -48,18 +65,37 @@ def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterat
     for name in dict.fromkeys([*BEHAVIOURS, *before.behaviours]):
         old, new = before.behaviours.get(name), after.behaviours.get(name)
         if old not in (None, new):
-            yield Change("behaviour", name, f"{old} -> {'not observed' if new is None else new}", blocks=True)
+            detail, is_fix = (
+                f"{old} -> {'not observed' if new is None else new}",
+                (name, new) in _RIGHT_BEHAVIOURS.items(),
+            )
+            yield Change("behaviour", name, detail, blocks=True, is_fix=is_fix)
 
 
 def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
     before, after = _by_name(old), _by_name(new)
-    for name in before | after:
+    for name, check in (before | after).items():
         was, now = (side[name].outcome if name in side else "not run" for side in (before, after))
         if was != now:
             cause = after[name].message.partition("\n")[0] if name in after else ""
             # A check that passed and is no longer made vouches for nothing.
-            blocks = now in ("failed", "error") or (was == "passed" and now != "xfailed")
-            yield Change("check", name, f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}", blocks)
+            is_gone = was == "passed" and now != "xfailed" and not _only_lacks_an_estimate(check, new)
+            yield Change(
+                "check",
+                name,
+                f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}",
+                blocks=now in ("failed", "error") or is_gone,
+                case=check.case,
+                is_fix=was in ("failed", "xfailed") and now == "passed",
+            )
+    for name in sorted(set(new.other_failures) - set(old.other_failures)):
+        yield Change("check", name, "this test of your own now fails", blocks=True)
+
+
+def _only_lacks_an_estimate(check: Check, new: RunRecord) -> bool:
+    """As on a release that is newer than our rules. Its hits are compared with the old ones instead."""
+    hits = new.case(check.case).hits
+    return check.outcome == "skipped" and NO_ESTIMATE in check.message and bool(hits and hits.observed)
 
 
 def _by_name(record: RunRecord) -> dict[str, Check]:
@@ -74,10 +110,12 @@ def _by_name(record: RunRecord) -> dict[str, Check]:
 
 def dataset_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
     if before.dataset and not after.dataset:
-        yield Change("dataset", f"dataset:{name}", "no longer recorded", blocks=True)
+        yield Change("dataset", f"dataset:{name}", "no longer recorded", blocks=True, case=name)
     elif before.dataset and after.dataset and (found := _differences(before.dataset, after.dataset)):
         sizes = ", ".join(text for key, text in found.items() if key != "sha256")
-        yield Change("dataset", f"dataset:{name}", sizes or "same sizes, other content", blocks=True)
+        yield Change(
+            "dataset", f"dataset:{name}", sizes or "same sizes, other content", blocks=True, case=name
+        )
 
 
 def geometry_changes(name: str, old: RunRecord, new: RunRecord) -> Iterator[Change]:
@@ -86,7 +124,9 @@ def geometry_changes(name: str, old: RunRecord, new: RunRecord) -> Iterator[Chan
         # A new default blocks once, as a behaviour, and not again for each case that follows it.
         is_default = _has_default_block_size(old, name) and _has_default_block_size(new, name)
         blocks = not (is_default and _only_cut_otherwise(was, now))
-        yield Change("geometry", f"geometry:{name}", ", ".join(found.values()), blocks)
+        yield Change(
+            "geometry", f"geometry:{name}", ", ".join(found.values()), blocks, name, costs_nothing=True
+        )
 
 
 def _has_default_block_size(record: RunRecord, name: str) -> bool:
@@ -104,23 +144,36 @@ def _only_cut_otherwise(was: Geometry, now: Geometry) -> bool:
 
 
 def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    cost = cost_of(before, after)
     for tier, hits in before.hits_by_tier.items():
         where = f"in {tier}: " if tier else ""
         if tier not in after.hits_by_tier:
-            yield Change("hits", f"hits:{name}", f"{where}no longer measured", blocks=True)
+            yield Change("hits", f"hits:{name}", f"{where}no longer measured", blocks=True, case=name)
             continue
         was, now = np.array(hits.observed), np.array(after.hits_by_tier[tier].observed)
         if len(was) != len(now):
-            detail = f"{where}{was.sum():,} -> {now.sum():,} tokens, on other requests"
-            yield Change("hits", f"hits:{name}", detail, blocks=bool(now.sum() < was.sum()))
+            detail, has_lost = (
+                f"{was.sum():,} -> {now.sum():,} tokens, on other requests",
+                now.sum() < was.sum(),
+            )
         elif (difference := now - was).any():
             first = int(np.flatnonzero(difference)[0])
             gained, lost = int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum())
-            detail = (
-                f"{where}{gained:,} tokens gained, {lost:,} lost; "
-                f"first at request {first} ({was[first]} -> {now[first]})"
-            )
-            yield Change("hits", f"hits:{name}", detail, blocks=lost > 0)
+            detail = f"{gained:,} tokens gained, {lost:,} lost; "
+            detail += f"first at request {first} ({was[first]} -> {now[first]})"
+            has_lost = lost > 0
+        else:
+            continue
+        yield Change(
+            "hits",
+            f"hits:{name}",
+            where + detail,
+            bool(has_lost),
+            name,
+            percent=cost.percent if cost and not tier else None,
+            costs_nothing=bool(tier),
+            is_fix=bool(now.sum() > was.sum()),
+        )
 
 
 def why_latency_does_not_compare(name: str, old: RunRecord, new: RunRecord) -> str | None:
@@ -150,4 +203,4 @@ def latency_changes(name: str, before: LatencyFigures, after: LatencyFigures) ->
         )
         if abs(now - was) > max(noise, _SMALLEST_LATENCY_CHANGE * was):
             detail = f"{metric} p50 {was:.2f} -> {now:.2f} (noise {noise:.2f}), {after.label}"
-            yield Change("latency", f"latency:{name}", detail, blocks=False)
+            yield Change("latency", f"latency:{name}", detail, blocks=False, case=name)

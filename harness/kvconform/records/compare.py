@@ -7,6 +7,8 @@ from typing import Literal
 from kvconform.errors import InputError
 from kvconform.records import changes
 from kvconform.records.changes import BEHAVIOURS, Change
+from kvconform.records.cost import Cost, cost_of
+from kvconform.records.policy import Policy
 from kvconform.records.record import RunRecord
 from kvconform.records.verdict import gaps_in, listed
 from kvconform.support.documents import suggestion
@@ -16,6 +18,8 @@ from kvconform.support.documents import suggestion
 class Comparison:
     old: RunRecord
     new: RunRecord
+    costs: dict[str, Cost]
+    """Of the cases whose hits both runs measured."""
     changes: list[Change]
     gaps: list[str]
     """What could not be measured. No --accept lets these through."""
@@ -25,7 +29,13 @@ class Comparison:
 
     @property
     def blocking(self) -> list[Change]:
-        return [change for change in self.changes if change.blocks and not change.accepted]
+        return [change for change in self.changes if change.effect == "blocks"]
+
+    @property
+    def costly_cases(self) -> list[str]:
+        """Those that block by prefilling more, the worst first."""
+        costly = {change.case: change.percent for change in self.blocking if (change.percent or 0) > 0}
+        return sorted(costly, key=lambda name: -self.costs[name].percent)
 
     @property
     def verdict(self) -> Literal["OK", "BLOCKED", "INCONCLUSIVE"]:
@@ -36,24 +46,27 @@ class Comparison:
         return {"OK": 0, "BLOCKED": 1, "INCONCLUSIVE": 2}[self.verdict]
 
 
-def compare(old: RunRecord, new: RunRecord, accepted: list[str]) -> Comparison:
+def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy | None = None) -> Comparison:
+    """Without a policy the rules are strict: the same cases, no lost hit, and no changed behaviour."""
     if (old.target == "none") != (new.target == "none"):
         raise InputError("only one of the runs had an engine, so they cannot be compared")
     gaps = [
         f"The {side} run: {gap}" for side, record in (("old", old), ("new", new)) for gap in _gaps(record)
     ]
-    if not gaps:  # a run with gaps may have lost cases through them
+    if not (gaps or policy):  # a run with gaps may have lost cases through them
         _refuse_unlike("models", set(old.models), set(new.models))
         _refuse_unlike("cases", old.case_ids, new.case_ids)
     not_covered = _not_covered(old, new)
     gaps = gaps or list(_unmeasured(old, new, not_covered))
     found = list(dict.fromkeys(_changes(old, new)))
     _refuse_unknown_names(accepted, found, old, new)
-    found = [replace(change, accepted=change.name in accepted) for change in found]
-    found.sort(key=lambda change: not change.blocks or change.accepted)
-    return Comparison(
-        old, new, found, gaps, not_covered, list(dict.fromkeys([*new.notes, *_notes(old, new)]))
-    )
+    notes = [*new.notes, *_notes(old, new)]
+    if policy:
+        found = [policy.judged(change, new) for change in found]
+        notes += () if gaps else policy.notes(found, old, new)
+    found = [replace(change, accepted="--accept") if change.name in accepted else change for change in found]
+    costs = {name: cost for name in sorted(new.cases) if (cost := cost_of(old.case(name), new.case(name)))}
+    return Comparison(old, new, costs, found, gaps, not_covered, list(dict.fromkeys(notes)))
 
 
 def _gaps(record: RunRecord) -> list[str]:
@@ -90,16 +103,16 @@ def _why_not_measured(record: RunRecord, name: str) -> str | None:
 
 
 def _not_covered(old: RunRecord, new: RunRecord) -> dict[str, str]:
-    reasons = {
-        name: _why_not_measured(new, name) or _why_not_measured(old, name) for name in sorted(new.case_ids)
-    }
-    return {name: reason for name, reason in reasons.items() if reason}
+    reasons = {name: _why_not_measured(new, name) or _why_not_measured(old, name) for name in new.case_ids}
+    reasons |= dict.fromkeys(old.case_ids - new.case_ids, "only the old run has it")
+    reasons |= dict.fromkeys(new.case_ids - old.case_ids, "only the new run has it")
+    return {name: reason for name, reason in sorted(reasons.items()) if reason}
 
 
 def _unmeasured(old: RunRecord, new: RunRecord, not_covered: dict[str, str]) -> Iterator[str]:
     if new.target == "none":
-        if new.case_ids and new.case_ids <= set(not_covered):
-            yield f"No case was checked in both runs: {listed(new.case_ids)}. Mend what skipped them."
+        if not_covered and new.case_ids <= set(not_covered):
+            yield f"No case was checked in both runs: {listed(not_covered)}. Mend what skipped them."
         return
     was, now = ({name for name in side.case_ids if "" in side.case(name).hits_by_tier} for side in (old, new))
     for side, record, measured in (("old", old, was), ("new", new, now)):
@@ -114,8 +127,12 @@ def _unmeasured(old: RunRecord, new: RunRecord, not_covered: dict[str, str]) -> 
 def _changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
     for model in sorted(old.models.keys() & new.models.keys()):
         yield from changes.model_changes(model, old.models[model], new.models[model])
-    yield from changes.check_changes(old, new)
-    for name in sorted(new.case_ids):
+    # Of a case or a model that only one run has, only a new failure counts.
+    was, now = ({*side.case_ids, *side.models, ""} for side in (old, new))
+    yield from (
+        one for one in changes.check_changes(old, new) if one.case in now and (one.case in was or one.blocks)
+    )
+    for name in sorted(old.case_ids & new.case_ids):
         before, after = old.case(name), new.case(name)
         yield from changes.dataset_changes(name, before, after)
         yield from changes.geometry_changes(name, old, new)

@@ -1,7 +1,12 @@
 """The charts of a run, or of two."""
 
+from collections import defaultdict
+from itertools import accumulate
+
+from kvconform.records.compare import Comparison
 from kvconform.records.record import CaseRecord
 from kvconform.reports.model import Chart, Series, distribution
+from kvconform.reports.names import braced
 from kvconform.targets.latency import LATENCIES
 
 Cases = dict[str, CaseRecord]
@@ -11,7 +16,7 @@ def with_tier(name: str, tier: str) -> str:
     return f"{name}, {tier}" if tier else name
 
 
-def hit_charts(cases: Cases, old_cases: Cases | None = None) -> list[Chart]:
+def hit_charts(cases: Cases) -> list[Chart]:
     """Cases that differ come first."""
     charts = []
     for name, case in cases.items():
@@ -20,11 +25,33 @@ def hit_charts(cases: Cases, old_cases: Cases | None = None) -> list[Chart]:
             series.append(Series("observed", list(hits.observed), marker="."))
             if wrong := hits.differing:
                 series.append(Series("differs", [hits.observed[at] for at in wrong], list(wrong), marker="x"))
-            old = (old_cases or {}).get(name, case).hits_by_tier.get(tier, hits).observed
-            if old != hits.observed:
-                series.append(Series("old run", list(old), marker="_"))
             charts.append(Chart(with_tier(name, tier), "request", "hit tokens", series))
     return sorted(charts, key=lambda chart: -len(chart.series))
+
+
+def cost_charts(comparison: Comparison) -> list[Chart]:
+    """Every case's hit rate, and then how the hits add up in each case where they changed."""
+    alike = defaultdict(list)
+    for name, cost in sorted(comparison.costs.items(), key=lambda item: -item[1].percent):
+        alike[cost].append(name)
+    if not alike:
+        return []
+    rates = [
+        Series(f"old: {comparison.old.engine_name}", [100 * cost.old.rate for cost in alike]),
+        Series(f"new: {comparison.new.engine_name}", [100 * cost.new.rate for cost in alike]),
+    ]
+    charts = [Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, alike.values())))]
+    for names in alike.values():
+        was, now = (
+            side.case(names[0]).hits_by_tier[""].observed for side in (comparison.old, comparison.new)
+        )
+        if was != now:
+            sums = [
+                Series(rate.label, list(accumulate(hits)))
+                for rate, hits in zip(rates, (was, now), strict=True)
+            ]
+            charts.append(Chart(braced(names), "request", "hit tokens so far", sums))
+    return charts
 
 
 def latency_charts(runs: dict[str, Cases]) -> list[Chart]:

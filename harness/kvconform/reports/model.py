@@ -34,6 +34,8 @@ class Chart:
     y_label: str
     series: list[Series]
     log_x: bool = False
+    bars: list[str] | None = None
+    """With these names, the series are bars beside each other."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Report:
     notes: list[str] = field(default_factory=list)
     charts: dict[str, list[Chart]] = field(default_factory=dict)
     """By heading."""
+    lead: Table | None = None
+    """It comes right after the verdict, and then the findings and the lead's charts."""
+    findings: list[str] = field(default_factory=list)
+    lead_charts: list[Chart] = field(default_factory=list)
 
 
 _MOST_POINTS = 400

@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -19,7 +20,6 @@ _MARKER_STYLES: dict[str, dict[str, object]] = {
     "o": {"markersize": 6, "markerfacecolor": "none", "color": "#8fa8c4"},
     ".": {"markersize": 4, "color": "#12355b"},
     "x": {"markersize": 7, "color": "#c62828"},
-    "_": {"markersize": 7, "color": "#e08a00"},
 }
 _MOST_VECTOR_POINTS = 1000
 
@@ -37,12 +37,24 @@ def _draw(axes: Axes, series: Series) -> Line2D:
     return axes.plot(x, series.y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)[0]
 
 
+def _draw_bars(axes: Axes, chart: Chart, names: list[str]) -> list[Any]:
+    height = 0.8 / len(chart.series)
+    axes.set_yticks(np.arange(len(names)) + 0.4 - height / 2, [printable(name)[-40:] for name in names])
+    axes.invert_yaxis()
+    return [
+        axes.barh(np.arange(len(names)) + place * height, series.y, height)
+        for place, series in enumerate(chart.series)
+    ]
+
+
 def _image(chart: Chart) -> str:
     # Labels can hold users' file names, which must not be read as TeX.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "kvconform"}):
-        figure = Figure(figsize=(6.2, 2.9), layout="constrained")
+        figure = Figure(figsize=(6.2, max(2.9, 0.3 * len(chart.bars or ()) + 1)), layout="constrained")
         axes = figure.subplots()
-        lines = [_draw(axes, series) for series in chart.series]
+        lines = (
+            _draw_bars(axes, chart, chart.bars) if chart.bars else [_draw(axes, one) for one in chart.series]
+        )
         if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")

@@ -108,6 +108,12 @@ def _hits_table(cases: dict[str, CaseRecord]) -> Table:
                     else "",
                 )
             )
+    measured = [case.hits for case in cases.values() if case.hits]
+    if len(measured) > 1:
+        expected = f"{sum(sum(hits.expected or ()) for hits in measured):,}"
+        observed = f"{sum(sum(hits.observed) for hits in measured):,}"
+        is_estimated = all(hits.expected for hits in measured)
+        rows.append((f"All {len(measured)} cases", "", expected if is_estimated else "", observed, "", ""))
     return Table(
         "Hit tokens", ("Case", "Blocks", "Expected", "Observed", "Requests equal", "Of the ideal"), rows
     )

@@ -4,7 +4,7 @@ import re
 
 from tabulate import tabulate
 
-from kvconform.reports.model import Report
+from kvconform.reports.model import Report, Table
 
 
 def printable(text: str) -> str:
@@ -13,13 +13,16 @@ def printable(text: str) -> str:
 
 
 def terminal_lines(report: Report) -> list[str]:
-    lines = [printable(report.verdict)]
-    for table in report.tables:
-        if table.rows and table.in_terminal:
-            rows = [list(map(printable, row)) for row in table.rows]
-            body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
-            lines += ["", table.title, *(f"  {line}" for line in body.splitlines())]
-    return [*lines, "", *map(printable, report.notes)] if report.notes else lines
+    def table_lines(table: Table | None) -> list[str]:
+        if not (table and table.rows and table.in_terminal):
+            return []
+        rows = [list(map(printable, row)) for row in table.rows]
+        body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
+        return [table.title, *(f"  {line}".rstrip() for line in body.splitlines())]
+
+    findings, notes = ([printable(line) for line in lines] for lines in (report.findings, report.notes))
+    parts = [table_lines(report.lead), findings, *map(table_lines, report.tables), notes]
+    return [printable(report.verdict), *(line for part in parts if part for line in ("", *part))]
 
 
 def _literal(text: str) -> str:
@@ -27,11 +30,19 @@ def _literal(text: str) -> str:
     return "<br>".join(map(printable, escaped.splitlines()))
 
 
+def _markdown_table(table: Table | None) -> str:
+    if not (table and table.rows):
+        return ""
+    header, *rows = [f"| {' | '.join(map(_literal, row))} |" for row in (table.columns, *table.rows)]
+    return "\n".join([f"### {table.title}", "", header, "|---" * len(table.columns) + "|", *rows])
+
+
 def markdown(report: Report) -> str:
-    lines = [f"## {_literal(report.verdict)}"]
-    for table in report.tables:
-        if table.rows:
-            header, *rows = [" | ".join(map(_literal, row)) for row in (table.columns, *table.rows)]
-            lines += ["", f"### {table.title}", "", f"| {header} |", "|---" * len(table.columns) + "|"]
-            lines += [f"| {row} |" for row in rows]
-    return "\n".join([*lines, "", *(f"- {_literal(note)}" for note in report.notes)]).rstrip() + "\n"
+    parts = [
+        f"## {_literal(report.verdict)}",
+        _markdown_table(report.lead),
+        *map(_literal, report.findings),
+        *map(_markdown_table, report.tables),
+        "\n".join(f"- {_literal(note)}" for note in report.notes),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"

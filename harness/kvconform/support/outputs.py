@@ -33,6 +33,15 @@ def refuse_clashes(outputs: Iterable[Path | None], inputs: Iterable[Path] = ()) 
             taken[_identity(output)] = "another output goes there too"
 
 
+def refuse_unwritable(outputs: Iterable[Path]) -> None:
+    for path in outputs:
+        with writing(path):
+            nearest = next(parent for parent in path.absolute().parents if parent.exists())
+            may_write = os.access(path if path.exists() else nearest, os.W_OK)
+            if path.is_dir() or not nearest.is_dir() or not may_write:
+                raise InputError(f"{path}: cannot write a file there")
+
+
 def _identity(path: Path) -> object:
     """Equal for two names of one file, whether or not it exists yet."""
     try:

@@ -1,7 +1,8 @@
 """From a run whose hits differ from the estimate to a small case that still shows it."""
 
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -80,25 +81,29 @@ class Shrinker:
         return None
 
     def _drop_requests(self, trace: Trace, target: Target) -> Trace:
-        """Try without ever shorter stretches, until no single request can go."""
-        stretch = max(len(trace) // 2, 1)
-        while len(trace) > 1 and time.monotonic() < self.deadline:
-            before, start = len(trace), 0
-            while start < len(trace) - 1:
-                kept = np.delete(np.arange(len(trace)), slice(start, min(start + stretch, len(trace) - 1)))
-                if (smaller := self._failing_start(trace.select(kept), target)) is not None:
-                    trace = smaller
-                elif time.monotonic() < self.deadline:
-                    start += stretch
-                else:
-                    return trace
-            if stretch == 1 and len(trace) == before:
-                break
-            stretch = max(stretch // 2, 1)
-        return trace
+        return fewest_requests(trace, lambda fewer: self._failing_start(fewer, target), self.deadline)
 
 
-def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assumed_rules: str | None) -> Path:
+def fewest_requests(trace: Trace, failing_start: Callable[[Trace], Trace | None], deadline: float) -> Trace:
+    """Try without ever shorter stretches, until no single request can go."""
+    stretch = max(len(trace) // 2, 1)
+    while len(trace) > 1 and time.monotonic() < deadline:
+        before, start = len(trace), 0
+        while start < len(trace) - 1:
+            kept = np.delete(np.arange(len(trace)), slice(start, min(start + stretch, len(trace) - 1)))
+            if (smaller := failing_start(trace.select(kept))) is not None:
+                trace = smaller
+            elif time.monotonic() < deadline:
+                start += stretch
+            else:
+                return trace
+        if stretch == 1 and len(trace) == before:
+            break
+        stretch = max(stretch // 2, 1)
+    return trace
+
+
+def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assumed_rules: str | None) -> Path:
     """Lengths and renumbered ids only: no text, no times, and no name from the user's trace."""
     profile, model = case.profile, case.profile.name
     if profile.path not in built_in_profiles().values():
@@ -116,7 +121,7 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assum
     ]
     document = {
         "version": 1,
-        "description": f"The last request's hit on {engine_name} differs from the estimate.",
+        "description": description,
         "name": f"min-{case.id.removeprefix(profile.name + '-')}"[:64],
         "model": model,
         "kind": "trace",
@@ -126,6 +131,8 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, engine_name: str, assum
         "engine": {key: value for key, value in engine.items() if value is not None},
         "source": {"block_size": shrunk.trace.block_size, "requests": rows},
     }
+    if lmcache := shrunk.deployment.lmcache:
+        document["lmcache"] = {key: value for key, value in asdict(lmcache).items() if value}
     path = folder / f"{case.id}.min.yaml"
     write_text(path, yaml_text(document))
     return path

@@ -1,9 +1,11 @@
 """One cached virtual environment for each official release, or pair of releases."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -16,7 +18,12 @@ from kvconform.estimates.releases import parse_version
 from kvconform.support.documents import parse_json
 from kvconform.support.places import cache_dir
 
-NEEDED_GB = 12
+FIRST_GB, FURTHER_GB = 8, 5  # environments share the files of equal wheels
+# Kernels and their compilers, which only a GPU would load.
+_GPU_ONLY = re.compile(
+    r"(flashinfer-.*|nvidia-cutlass-dsl.*|nvidia-cudnn-frontend|nvidia-nvvm|nvidia-cuda-nvcc|nccl-extensions"
+    r"|quack-kernels|tilelang|tokenspeed-.*|z3-solver|pynvvideocodec)=="
+)
 _READY = "kvconform-ready"
 _VERSIONS_SCRIPT = """
 import json
@@ -37,6 +44,15 @@ def _folder(pins: dict[str, Version]) -> Path:
     return _root() / "-".join(f"{name}-{version}" for name, version in pins.items())
 
 
+def name_of(vllm: str, lmcache: str | None = None) -> str:
+    return _folder(_pins(vllm, lmcache)).name
+
+
+def free_gb() -> float:
+    _root().mkdir(parents=True, exist_ok=True)
+    return shutil.disk_usage(_root()).free / 1e9
+
+
 def is_installed(vllm: str, lmcache: str | None = None) -> bool:
     folder = _folder(_pins(vllm, lmcache))
     return (folder / _READY).exists() and (folder / "bin" / "python").exists()
@@ -53,25 +69,20 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
             return python
         requirements = [f"{name}=={version}" for name, version in pins.items()]
         wanted = " with ".join(requirements)
-        if (free := shutil.disk_usage(_root()).free / 1e9) < NEEDED_GB:
+        needed = FURTHER_GB if any(_root().glob(f"*/{_READY}")) else FIRST_GB
+        if (free := free_gb()) < needed:
             raise EngineError(
-                f"{wanted} needs {NEEDED_GB} GB, and the cache's disk has {free:.1f} free. "
+                f"{wanted} needs {needed} GB, and the cache's disk has {free:.1f} free. "
                 "`kvconform engines list` shows what can be removed, and KVCONFORM_CACHE moves the cache."
                 f"\nIt is in {_root()}."
             )
         print(f"\nkvconform: installing {wanted}. This takes minutes, once.", file=sys.stderr)
         try:
-            _uv(f"install {wanted}", "venv", "--clear", "--python", sys.executable, str(folder))
-            _uv(
-                f"install {wanted}",
-                "pip",
-                "install",
-                "--python",
-                str(python),
-                "--only-binary",
-                ",".join(pins),
-                *requirements,
-            )
+            purpose, wheels = f"install {wanted}", ("--python", str(python), "--only-binary", ",".join(pins))
+            _uv(purpose, "venv", "--clear", "--python", sys.executable, str(folder))
+            # The full set is resolved, so that versions and conflicts are those of a GPU server.
+            kept = [pin for pin in _resolved(purpose, requirements, *wheels) if not _GPU_ONLY.match(pin)]
+            _uv(purpose, "pip", "install", "--no-deps", *wheels, *kept)
             (folder / _READY).touch()
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -79,17 +90,41 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
     return python
 
 
+def releases_between(package: str, first: str, last: str) -> list[str]:
+    """Those with a wheel, oldest first and without the two ends. uv asks the index that it installs from."""
+    purpose, found = f"list the releases of {package}", [last]
+    options = ("--no-deps", "--python", sys.executable, "--only-binary", package)
+    _root().mkdir(parents=True, exist_ok=True)
+    while parse_version(found[-1]) > parse_version(first):
+        (pin,) = _resolved(purpose, [f"{package}<={found[-1]},!={found[-1]}"], *options)
+        found.append(pin.partition("==")[2])
+    return found[-2:0:-1]
+
+
+def _resolved(purpose: str, requirements: list[str], *options: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        wanted, pins = Path(folder, "wanted.in"), Path(folder, "pins.txt")
+        wanted.write_text("\n".join(requirements))
+        _uv(purpose, "pip", "compile", "--no-header", "--no-annotate", "-o", str(pins), *options, str(wanted))
+        return pins.read_text().splitlines()
+
+
 def _uv(purpose: str, *arguments: str) -> None:
     environment = {"UV_CACHE_DIR": str(cache_dir("uv")), **os.environ}
     lines = []
     # Run outside the user's project, whose own uv overrides would change what is resolved.
     with subprocess.Popen(
-        [find_uv_bin(), *arguments], cwd=_root(), env=environment, stderr=subprocess.PIPE, text=True
+        [find_uv_bin(), *arguments],
+        cwd=_root(),
+        env=environment,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as uv:
         assert uv.stderr
         for line in uv.stderr:
             lines.append(line.strip())
-            if line.lstrip().startswith(("Resolved", "Downloading", "Prepared", "Installed")):
+            if line.lstrip().startswith(("Downloading", "Prepared", "Installed")):
                 print(f"  {line.strip()}", file=sys.stderr)
     if uv.returncode:
         start = next((number for number, line in enumerate(lines) if line.startswith("error")), -10)

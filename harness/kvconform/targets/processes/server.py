@@ -76,6 +76,7 @@ class SupervisedProcess(Process):
         log: Path,
         owner_pid: int | None = None,
         descriptors: tuple[int, ...] = (),
+        folder: Path | None = None,
     ) -> None:
         super().__init__(name, log)
         supervisor = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
@@ -86,7 +87,7 @@ class SupervisedProcess(Process):
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                cwd=log.parent,
+                cwd=folder or log.parent,
                 env=environment,
                 start_new_session=True,
                 pass_fds=descriptors,

@@ -4,12 +4,13 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache
-from kvconform.cases.flags import last_of
+from kvconform.cases.flags import Flag, last_of, merged
 from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.layout import full_attention
 from kvconform.models.hardware import DEFAULT_HARDWARE
@@ -63,11 +64,17 @@ class Launcher:
 
     @contextmanager
     def start(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
+        self,
+        deployment: Deployment,
+        tokenizer: Tokenizer | None,
+        port: int | None = None,
+        last_flags: Sequence[Flag] = (),
     ) -> Iterator[Callable[[], VllmServer]]:
         """Gives the function that waits for the server, so that several can start at once."""
         runtime, profile = self._runtime, deployment.profile
-        stated = serve_flags(deployment, self._extra_flags)
+        stated = serve_flags(
+            deployment, replace(self._extra_flags, direct=merged(self._extra_flags.direct, last_flags))
+        )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         model = build_once(self._folder / profile.name, lambda to: setup.write_model(to, profile, tokenizer))
         report = folder / "report.json"

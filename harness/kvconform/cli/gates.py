@@ -1,0 +1,122 @@
+"""gate and bisect. They take the options of `test`, and so are parsed apart from the other commands."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from kvconform.cases.loading import POLICY_FILE, is_policy
+from kvconform.cli import arguments
+from kvconform.errors import EngineError, InputError
+from kvconform.gating.bisect import bisect, ends
+from kvconform.gating.gate import Gate, Verdict, with_notes
+from kvconform.gating.results import Results
+from kvconform.gating.runs import Runner, say
+from kvconform.gating.sides import Engine, Side, parse_side
+from kvconform.options import OPTIONS, number_from_zero
+from kvconform.plugin.command import names_cases
+from kvconform.records.policy import Policy, load_policy
+from kvconform.reports.model import Report
+from kvconform.reports.text import terminal_lines
+from kvconform.support.files import user_path
+from kvconform.support.outputs import stream_beside
+
+_NAMED_BY_THE_SIDES = ("--vllm", "--vllm-python", "--vllm-url")
+_OF_PYTEST = ("-k", "-m", "-n", "-p")
+_HELP = {
+    "--lmcache": "The LMCache of a side that names none.",
+    "--artifacts": "Where cases go that differ from the estimate. Default: in the folder of --out.",
+    "--run-record": "Also write the new side's record here.",
+    "--report-html": "Also write the verdict's page here.",
+    "--report-markdown": "Also write the verdict's Markdown here.",
+}
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"kvconform {command}",
+        description=description,
+        epilog="Other options go to pytest. Exit status: 0 OK, 1 blocked, 2 inconclusive or bad input.",
+        allow_abbrev=False,
+    )
+    add, is_gate = parser.add_argument, command == "gate"
+    kinds = "a vLLM release, or a pair such as 0.32.0,0.5.7.post1" + ", a Python, a URL or a record" * is_gate
+    add("old", metavar="OLD" if is_gate else "GOOD", help=kinds)
+    add("new", metavar="NEW" if is_gate else "BAD", help="the same")
+    add("--policy", type=arguments.path, metavar="FILE", help=f"Default: {POLICY_FILE} among the cases.")
+    add("--accept", nargs="+", action="extend", default=[], metavar="NAME", help="Changes to let through.")
+    add(
+        "--out", type=arguments.path, default="kvconform-results", metavar="DIR", help="Default: %(default)s."
+    )
+    add(
+        "--remedy-budget",
+        type=number_from_zero,
+        default=300.0,
+        metavar="SECONDS",
+        help="For reruns. Default: 300.",
+    )
+    add("--junitxml", "--junit-xml", metavar="FILE", help="Write the new side's checks as JUnit XML.")
+    for name in _OF_PYTEST:
+        add(name, action="append", default=[], metavar="VALUE", help="As for pytest.")
+    for name, settings in OPTIONS.items():
+        add(name, **settings).help = (
+            argparse.SUPPRESS if name in _NAMED_BY_THE_SIDES else _HELP.get(name, settings["help"])
+        )
+    parser.set_defaults(artifacts=None)
+    return parser
+
+
+def run(command: str, description: str, words: list[str]) -> int:
+    args, rest = _parser(command, description).parse_known_args(words)
+    if args.vllm or args.vllm_python or args.vllm_url:
+        raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
+    old, new = (parse_side(text, args.lmcache) for text in (args.old, args.new))
+    if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
+        raise InputError("--junitxml needs a gate whose new side is run")
+    to_bisect = ends(old, new) if command == "bisect" else None
+    named = [
+        word
+        for word in rest
+        if not word.startswith("-") and names_cases(Path(word), Path("cases"), bool(args.cases))
+    ]
+    args.cases, args.artifacts = [*args.cases, *named], args.artifacts or str(args.out)
+    for_pytest = [word for name in _OF_PYTEST for value in getattr(args, name[1]) for word in (name, value)]
+    also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
+    results, policy_file = Results(args.out, old, new, *also), args.policy or _policy_among(args.cases)
+    policy = load_policy(policy_file) if policy_file else Policy()
+
+    with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
+        runner = Runner(args, [*for_pytest, *(word for word in rest if word not in named)], Path(scratch))
+        gate = Gate(runner, policy, args.accept, args.remedy_budget, results)
+        results.refuse_unusable([policy_file] if policy_file else [])
+        try:
+            for side in (old, new):
+                if isinstance(side, Engine):  # bad input is refused before any install
+                    results.refuse_unusable(list(runner.suite(side).inputs()))
+            verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
+        except EngineError as error:
+            results.clear()
+            verdict = _inconclusive(old, new, error)
+    verdict = with_notes(verdict, f"The policy is {policy_file.name}.") if policy_file else verdict
+    results.write_verdict(verdict.report)
+    print(*terminal_lines(verdict.report), sep="\n", file=stream_beside(*also))
+    sys.stdout.flush()
+    say(f"the records and reports are in {args.out}")
+    return verdict.exit_status
+
+
+def _policy_among(cases: list[str]) -> Path | None:
+    places = [path if path.is_dir() else path.parent for path in map(user_path, cases or ["cases"])]
+    found = {path.resolve(): path for place in places if is_policy(path := place / POLICY_FILE)}
+    if len(found) > 1:
+        raise InputError(
+            f"the cases have several policies: {', '.join(map(str, found.values()))}. Give --policy."
+        )
+    return next(iter(found.values()), None)
+
+
+def _inconclusive(old: Side, new: Side, error: EngineError) -> Verdict:
+    cause, _, details = str(error).partition("\n")
+    if details:
+        say(str(error))
+    return Verdict(Report(f"INCONCLUSIVE: {old.name} -> {new.name}: {cause}", False, []), 2)

@@ -1,0 +1,57 @@
+"""What an upgrade costs: the prompt tokens that no cache supplies, before and after."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvconform.records.record import CaseRecord
+
+
+@dataclass(frozen=True)
+class Reuse:
+    prompt_tokens: int
+    hit_tokens: int
+
+    @property
+    def rate(self) -> float:
+        return self.hit_tokens / self.prompt_tokens
+
+    @property
+    def prefill(self) -> int:
+        return self.prompt_tokens - self.hit_tokens
+
+
+@dataclass(frozen=True)
+class Cost:
+    old: Reuse
+    new: Reuse
+
+    @property
+    def percent(self) -> float:
+        """How much more is prefilled, for as many prompt tokens."""
+        was = max(self.old.prefill, 1) * self.new.prompt_tokens
+        return 100 * (max(self.new.prefill, 1) * self.old.prompt_tokens - was) / was
+
+
+def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
+    """None unless both sides measured the case's hits."""
+    sides = [
+        Reuse(case.dataset.prompt_tokens, sum(case.hits.observed))
+        for case in (before, after)
+        if case.dataset and case.hits and case.hits.observed
+    ]
+    return Cost(*sides) if len(sides) == 2 else None
+
+
+def total_cost(costs: Iterable[Cost]) -> Cost:
+    old, new = zip(*((cost.old, cost.new) for cost in costs), strict=True)
+    return Cost(_total(old), _total(new))
+
+
+def _total(sides: tuple[Reuse, ...]) -> Reuse:
+    return Reuse(sum(side.prompt_tokens for side in sides), sum(side.hit_tokens for side in sides))
+
+
+def percent_text(percent: float) -> str:
+    """Without its sign, and never 0 for a change."""
+    size = abs(percent)
+    return f"{size:,.0f}%" if size >= 10 else f"{size:.1f}%" if size >= 0.1 else "under 0.1%"

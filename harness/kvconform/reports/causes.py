@@ -1,0 +1,67 @@
+"""Cause and remedy, in sentences."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, changed_settings
+from kvconform.records.compare import Comparison
+from kvconform.records.cost import percent_text, total_cost
+from kvconform.reports.names import braced
+
+
+def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
+    """Cases with the same finding are told together."""
+    alike: dict[object, list[Diagnosis]] = defaultdict(list)
+    for one in diagnoses:
+        if one.best:
+            alike[one.best.settings, one.best.cost.percent > 0, one.why_unfinished].append(one)
+        else:
+            alike[_suspects(comparison, one.case), one.why_untried, one.why_unfinished].append(one)
+    for group in alike.values():
+        first, where = group[0], f" on {braced([one.case for one in group])}" if len(alike) > 1 else ""
+        suspects = _suspects(comparison, first.case)
+        if first.best:
+            yield f"Cause{where}: {'; '.join(map(_cause, first.best.settings))}."
+            yield _remedy([one.best for one in group if one.best], comparison.new.engine_name)
+        elif first.why_untried:
+            yield f"Cause{where}: not looked for, as {first.why_untried}. {suspects}".strip()
+        elif first.why_unfinished:
+            yield f"Cause{where}: not found. {suspects}".strip()
+        else:
+            yield f"Cause{where}: not a setting. No flag that undoes a changed one brings any hits back."
+        if first.why_unfinished:
+            yield f"Not every flag was tried, as {first.why_unfinished}."
+        for smallest in filter(None, (one.smallest for one in group)):
+            yield f"The smallest case on which they differ has {smallest.requests} requests: {smallest.path}"
+        yield from dict.fromkeys(
+            f"Not shrunk, as {one.why_not_shrunk}." for one in group if one.why_not_shrunk
+        )
+
+
+def _cause(setting: ChangedSetting) -> str:
+    if setting.old is None:
+        return f"{setting.option} is new, and is {setting.new}"
+    return (
+        f"{'the default of ' * setting.is_default}{setting.option} went from {setting.old} to {setting.new}"
+    )
+
+
+def _suspects(comparison: Comparison, case: str) -> str:
+    settings = changed_settings(comparison.old.case(case), comparison.new.case(case))
+    told = [f"{one.option[2:]} {one.old} -> {one.new}" for one in settings if one.old is not None]
+    return f"These settings differ: {', '.join(told)}." if told else ""
+
+
+def _remedy(reruns: list[Rerun], engine: str) -> str:
+    flags = " ".join(word for one in reruns[0].settings for word in (one.undone.name, *one.undone.values))
+    restored, requests = sum(one.restored for one in reruns), sum(one.requests for one in reruns)
+    percent = total_cost(one.cost for one in reruns).percent
+    counted = f"rerun, {restored:,} of {requests:,} requests"
+    if restored == requests:
+        return f"Remedy: with {flags}, {engine} has all the old hits ({counted})."
+    if percent <= 0:
+        return f"Remedy: with {flags}, {engine} prefills no more than before ({counted} have their old hits)."
+    return (
+        f"Partial remedy: with {flags}, {engine} still prefills {percent_text(percent)} more "
+        f"({counted} have their old hits)."
+    )

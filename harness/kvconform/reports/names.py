@@ -1,0 +1,22 @@
+"""Several names in one cell."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from string import digits
+
+
+def _are_equal(letters: tuple[str, ...]) -> bool:
+    return len(set(letters)) == 1
+
+
+def braced(names: Sequence[str]) -> str:
+    """As a shell would expand them: chat-tp{1,2,4}."""
+    names = list(dict.fromkeys(names))
+    if len(names) == 1:
+        return names[0]
+    start = "".join(letters[0] for letters in takewhile(_are_equal, zip(*names, strict=False))).rstrip(digits)
+    if not all(name[len(start) :][:1].isdigit() for name in names):
+        start = start[: max(map(start.rfind, "-:[")) + 1]
+    end = "]" if all(name.endswith("]") for name in names) and "[" in start else ""
+    middles = [name.removeprefix(start).removesuffix(end) for name in names]
+    return f"{start}{{{','.join(middles)}}}{end}" if start else ", ".join(names)
