@@ -53,6 +53,7 @@ def test_under_eviction_every_request_equals_the_estimate(run_suite, cli, tmp_pa
     printed = cli(
         "layout", f"--vllm={vllm}", f"--profile={model}", "--json", *(f"--vllm-arg={flag}" for flag in flags)
     )
+    assert printed.status == 0, printed.err
     (layout := tmp_path / "layout.json").write_text(printed.out)
     lost = 0
     for case in load_cases([tmp_path / "cases"]):
