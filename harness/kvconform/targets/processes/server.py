@@ -6,8 +6,8 @@ import socket
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kvconform.errors import EngineError
@@ -21,11 +21,18 @@ _UNBUILT = re.compile(r"kvconform cannot build the model: (\w+)")
 _LAST_WORDS_S = 2
 
 
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Bound but not listening: a server can take it by number, and it goes to no one else meanwhile."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        yield holder.getsockname()[1]
+
+
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)
-        ]
+        return [stack.enter_context(reserved_port()) for _ in range(count)]
 
 
 class Process(ABC):

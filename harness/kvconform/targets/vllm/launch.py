@@ -20,7 +20,7 @@ from kvconform.targets.http import Client
 from kvconform.targets.lmcache.launch import LmcacheServer
 from kvconform.targets.masking import masked, masked_flag
 from kvconform.targets.processes.forks import WarmParent
-from kvconform.targets.processes.server import LOOPBACK, Process, free_ports
+from kvconform.targets.processes.server import LOOPBACK, Process, reserved_port
 from kvconform.targets.runtime import Runtime
 from kvconform.targets.target import Capability, Tier
 from kvconform.targets.vllm import api, setup
@@ -83,7 +83,7 @@ class Launcher:
             for request in deployment.tiers:
                 tiers.append(_TIER_SERVERS[type(request)](runtime, request, profile, folder, self._plugin))
                 stack.callback(tiers[-1].process.stop)
-            port = port or free_ports(1)[0]
+            port = port or stack.enter_context(reserved_port())
             job = {
                 "arguments": [
                     str(model),
