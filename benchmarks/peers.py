@@ -1,10 +1,10 @@
 """gen-dataset beside aiperf and LMCache's generator, on a whole Mooncake trace, in one run."""
 
 import argparse
-import itertools
 import json
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,9 +12,7 @@ from measure import KVCONFORM, copy_and_hash, measure
 from tabulate import tabulate
 
 from kvconform import Trace, load_trace
-from kvconform.estimates.ideal import shared_tokens
 from kvconform.models.tokenizer import Tokenizer, load_tokenizer
-from kvconform.prompts.structure import PrefixIndex
 
 CHECKED = 500
 
@@ -38,16 +36,22 @@ def as_hub_model(tokenizer: Tokenizer, hub: Path) -> str:
     return "local/tokenizer"
 
 
-def exactness(dataset: Path, trace: Trace, tokenizer: Tokenizer) -> tuple[int, int]:
+def exactness(dataset: Path, trace: Path) -> tuple[int, int]:
     """Of the first prompts: how many have their length, and how many also share exactly their tokens."""
-    with dataset.open() as file:
-        prompts = [json.loads(line)["prompt"] for line in itertools.islice(file, CHECKED)]
-    index, shared, right_length, exact = PrefixIndex(), shared_tokens(trace), 0, 0
-    for at, tokens in enumerate(tokenizer.encode_all(prompts)):
-        has_length = len(tokens) == trace.input_lengths[at]
-        right_length += has_length
-        exact += index.add(at, tokens).length == shared[at] and has_length
-    return right_length, exact
+    command = [
+        *KVCONFORM,
+        "audit",
+        "-i",
+        dataset,
+        "--tokenizer=qwen30",
+        "--against",
+        trace,
+        f"-n={CHECKED}",
+        "--json",
+    ]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    inexact = {one["row"] for one in found["wrong_length"] + found["wrong_sharing"]}
+    return found["rows"] - len(found["wrong_length"]), found["rows"] - len(inexact)
 
 
 def main(args: argparse.Namespace, scratch: Path) -> None:
@@ -80,7 +84,7 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
     rows = [("copy and hash", floor.seconds, floor.seconds / ours.seconds, round(floor.peak_mib))]
     for name, (source, command) in tools.items():
         cost = ours if name == "kvconform" else measure(command, dataset, repeats=1)
-        counts = exactness(dataset, load_trace(source, max_requests=CHECKED), tokenizer)
+        counts = exactness(dataset, source)
         rows.append((name, cost.seconds, cost.seconds / ours.seconds, round(cost.peak_mib), *counts))
     columns = [
         "Tool",

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from kvconform.models.templates import chat_template
+from kvconform.texts.rendering import Renderer
 from reference import BlockPool
 
 BLOCK, BLOCKS, CHUNK, MAX_LENGTH = 16, 40, 256, 624
@@ -128,6 +130,11 @@ class FakeEngine:
             events = [{"choices": [{"text": "0"}]}] * 2 + [answer | {"choices": []}]
             stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
             return stream if body["stream"] else answer
+        if path == "/v1/chat/completions":
+            if "drops the tools" in self.faults:
+                body = body | {"tools": []}
+            prompt = Renderer(chat_template(self.tokenizer)).prompt(body)
+            return self.complete(body | {"prompt": prompt}, name) | {"prompt_token_ids": self.tokens(prompt)}
         if path == "/reset_prefix_cache":
             if "busy" in self.faults or ("busy at first" in self.faults and self.calls[path] == 1):
                 return {"success": False}

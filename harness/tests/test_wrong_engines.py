@@ -1,10 +1,12 @@
 """Each deliberately wrong engine is caught by the check that should catch it."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
+import fake_engine
 from fake_engine import LONG_OUTPUT, FakeEngine, serving
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
@@ -85,13 +87,14 @@ SHADOW_FAULTS = {
     "foreign kv": {"test_reused_kv_is_that_of_the_prefix", "test_kv_stays_true_under_preemption"},
     "kv lost in a preemption": {"test_kv_stays_true_under_preemption"},
 }
+RENDERING = "test_server_renders_as_we_do"
 CALLED_DIRECTLY = {
     "test_behaviours_are_observed",
     "test_hits_survive_a_vllm_restart",
     "test_lookup_log_has_the_cases_sharing",
     "test_dataset_from_the_lookup_log_hits_the_same",
 }
-CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values(), *SHADOW_FAULTS.values())
+CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values(), *SHADOW_FAULTS.values(), [RENDERING])
 
 
 def write_cases(folder, **fixed):
@@ -131,6 +134,23 @@ def test_wrong_kv_is_caught(gate, tmp_path, fault):
         result.output
     )
     assert fault or result.checks("passed") >= SHADOW_FAULTS["foreign kv"]
+
+
+def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(fake_engine, "BLOCKS", 400)
+    monkeypatch.setattr(fake_engine, "MAX_LENGTH", 4000)
+    write_case(tmp_path, "tools", CHAT, api="chat", source={"generator": "tools", "sessions": 1, "turns": 2})
+    assert gate().status == 0
+    (tmp_path / "record.json").rename(tmp_path / "old.json")
+    assert gate(faults=["drops the tools"]).checks("failed") == {
+        RENDERING,
+        HITS,
+        "test_token_counts_equal_the_case",
+    }
+    told = cli("compare", tmp_path / "old.json", tmp_path / "record.json").out
+    assert re.search(r"rendered differently, first request 0 at token \d+, at the end of message 1", told), (
+        told
+    )
 
 
 @pytest.mark.parametrize("fault", [None, *TIER_FAULTS])

@@ -57,7 +57,10 @@ def _paired(public: Row, private: Row) -> CaseRow:
             "session_id": _number(public.fields, "session_id"),
         }
         output_length = max(values.count(public.fields, "num_decode_tokens", 0), 1)
-        ids = values.ids_in_cell(public.fields.get("block_hash_ids"), "block_hash_ids")
+        ids = [
+            values.whole_number(one, "block_hash_ids: the id")
+            for one in values.ids(public.fields, "block_hash_ids")
+        ]
         if len(ids) != length // BLOCK_SIZE:
             raise BadRow(
                 f"{length} tokens have {length // BLOCK_SIZE} complete blocks, but it has {len(ids)} ids"

@@ -1,6 +1,7 @@
 """One case: its requests, its deployment, and what is asked of it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +9,9 @@ from kvconform.cases import keys
 from kvconform.cases.deployment import Deployment
 from kvconform.models.profiles import Profile
 from kvconform.support.files import user_path
-from kvconform.traces.readers import trace_files
+from kvconform.traces.readers.entries import Api
+from kvconform.traces.readers.folders import trace_files
+from kvconform.traces.readers.reader import holds_text
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,6 +33,7 @@ class Case:
     scheduler_log: keys.SchedulerLog | None
     expect: keys.Expectations
     config_files: tuple[Path, ...]
+    api: Api = "completions"
 
     def __repr__(self) -> str:
         return f"Case({self.id})"
@@ -42,9 +46,22 @@ class Case:
     def is_fixed(self) -> bool:
         return self.source is None
 
+    @cached_property
+    def reads_text(self) -> bool:
+        if isinstance(self.source, keys.FileSource):
+            return holds_text(self.source_files, self.source.options) or (
+                self.api != "completions" and not self.source.file
+            )
+        return isinstance(self.source, keys.GeneratedSource) and self.source.generator == keys.TOOLS_GENERATOR
+
+    @property
+    def sends_its_text(self) -> bool:
+        """A synthesis has only the source's lengths and sharing."""
+        return isinstance(self.requests, keys.TraceKeys) and not self.requests.synthesize and self.reads_text
+
     @property
     def has_generated_text(self) -> bool:
-        return not (self.is_fixed or isinstance(self.source, keys.BasePairSource))
+        return not (self.is_fixed or isinstance(self.source, keys.BasePairSource) or self.sends_its_text)
 
     @property
     def max_model_len(self) -> int:
@@ -67,7 +84,13 @@ class Case:
             file for path in self.source_files for file in (trace_files([path]) if path.is_dir() else [path])
         ]
         log = [self.file(self.scheduler_log.file)] if self.scheduler_log else []
-        return [self.path, *filter(None, [self.profile.path]), *self.config_files, *sources, *log]
+        return [
+            self.path,
+            *filter(None, [self.profile.path, self.deployment.chat_template]),
+            *self.config_files,
+            *sources,
+            *log,
+        ]
 
     def file(self, name: str) -> Path:
         return self.path.parent / user_path(name)

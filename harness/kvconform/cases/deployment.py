@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from decimal import Decimal
+from pathlib import Path
 
 from kvconform.cases.flags import Flag, last_of
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
 from kvconform.support import limits
+from kvconform.support.documents import Document, parse_json
 
 SIZE_FLAGS = {
     "block_size": "--block-size",
@@ -49,11 +51,23 @@ class Deployment:
     tiers: tuple[TierRequest, ...] = ()
     tp: int = 1
     hardware: str | None = None
+    chats: bool = False
+    """It gets chat requests, and so needs a template."""
+    chat_template: Path | None = None
+    """In place of the tokenizer's."""
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def lmcache(self) -> Lmcache | None:
         return next((tier for tier in self.tiers if isinstance(tier, Lmcache)), None)
+
+    @property
+    def template_kwargs(self) -> Document:
+        flag = last_of(self.flags, "--default-chat-template-kwargs")
+        if flag and "." in flag.name:
+            raise InputError(f"{flag.setting}: write it as one JSON object")
+        kwargs = parse_json(" ".join(flag.values), flag.name) if flag else {}
+        return kwargs if isinstance(kwargs, dict) else {}
 
 
 def deployment_of(

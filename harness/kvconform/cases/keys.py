@@ -5,13 +5,17 @@ from typing import Literal
 from msgspec import Struct
 
 from kvconform.support.documents import Document
+from kvconform.traces.readers.reader import ReadOptions
 
 DEFAULT_RATE_WINDOW_S = 600
+TOOLS_GENERATOR = "tools"
 
 
 class Window(Struct, frozen=True):
     start_s: float | None = None
     end_s: float | None = None
+    sessions: int | None = None
+    seed: int = 0
     skip: int = 0
     requests: int | None = None
 
@@ -51,6 +55,14 @@ class FileSource(Struct, frozen=True):
     block_size: int | None = None
     model: str | None = None
     skip_bad_rows: bool = False
+    time_unit: str | None = None
+    new_turns: bool = False
+
+    @property
+    def options(self) -> ReadOptions:
+        return ReadOptions(
+            self.format, self.block_size, self.model, self.skip_bad_rows, self.time_unit, self.new_turns
+        )
 
 
 class BasePairSource(Struct, frozen=True):

@@ -12,7 +12,7 @@ from msgspec import convert
 from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache, deployment_of
-from kvconform.cases.flags import local_folder, merged, parse_flags, read_config, with_draft_model
+from kvconform.cases.flags import last_of, local_folder, merged, parse_flags, read_config, with_draft_model
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
@@ -123,7 +123,7 @@ def _case(path: Path, name: str, document: Document) -> Case:
     for version in filter(None, [rules, log.vllm if log else None]):
         parse_version(version)
     is_fixed = document["kind"] == "fixed"
-    return Case(
+    case = Case(
         id=f"{deployment.profile.name}-{name}",
         path=path,
         deployment=deployment,
@@ -140,6 +140,32 @@ def _case(path: Path, name: str, document: Document) -> Case:
         scheduler_log=log,
         expect=convert(document.get("expect", {}), keys.Expectations),
         config_files=config_files,
+        api=document.get("api", "completions"),
+    )
+    return _with_chat_template(case, document.get("chat_template"))
+
+
+def _with_chat_template(case: Case, name: str | None) -> Case:
+    """A team's --chat-template matters only to a case that reads text."""
+    if (
+        case.api != "completions"
+        and not case.sends_its_text
+        and all(path.exists() for path in case.source_files)
+    ):
+        raise InputError(f"api: {case.api} needs a source that holds messages, and no synthesize")
+    if case.dataset and case.sends_its_text:
+        raise InputError("dataset: applies to generated prompts, and this source brings its own")
+    flag = last_of(case.deployment.flags, "--chat-template")
+    name = name or (flag.values[0] if flag and flag.values else None)
+    if not ((name or case.api != "completions") and case.reads_text):
+        return case
+    flags = tuple(one for one in case.deployment.flags if one != flag)
+    template = case.file(name).absolute() if name else None
+    return replace(
+        case,
+        deployment=replace(
+            case.deployment, flags=flags, chats=case.api != "completions", chat_template=template
+        ),
     )
 
 

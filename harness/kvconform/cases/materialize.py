@@ -66,7 +66,9 @@ def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root:
         window, rate = case.requests.rate_window_s, len(trace) / case.requests.rate_window_s
     rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.tp)
     with atomic_files(root, _replaced_files(root) + _extra_files(dataset)) as staging:
-        manifest = _write_v1(staging, root, rows, load, trailing_bar=case.has_generated_text)
+        manifest = _write_v1(
+            staging, root, rows, load, trailing_bar=case.has_generated_text or case.sends_its_text
+        )
         if dataset:
             path, format = staging / folder.DATASET, DATASET_FORMATS[dataset]
             write_dataset(path, trace, tokenizer, format, [], case.seed, case.server_adds_bos)
@@ -93,6 +95,14 @@ def text_bodies(
         yield {"prompt": prompt, "add_special_tokens": server_adds_bos} | exact_output(output)
 
 
+def _own_bodies(workload: Workload) -> Iterator[Document]:
+    """A chat request is stored as the completions request of its rendered prompt."""
+    for one, output in zip(workload.texts or (), workload.trace.output_lengths.tolist(), strict=True):
+        yield {"prompt": one.text.prompt, "add_special_tokens": one.text.adds_special_tokens} | exact_output(
+            output
+        )
+
+
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:
     trace = workload.trace
     if isinstance(case.requests, keys.FixedKeys):
@@ -100,6 +110,11 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
     if workload.base_rows:
         picked = zip(workload.source_indices, trace.output_lengths.tolist(), strict=True)
         return [workload.base_rows[index].with_output_length(output) for index, output in picked]
+    bodies = (
+        _own_bodies(workload)
+        if workload.texts
+        else text_bodies(trace, tokenizer, case.seed, case.server_adds_bos)
+    )
     return (
         CaseRow(
             source_index=workload.source_indices[index],
@@ -110,7 +125,7 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
             runtime_block_ids=trace.block_keys(index, BLOCK_SIZE).tolist(),
             body=body,
         )
-        for index, body in enumerate(text_bodies(trace, tokenizer, case.seed, case.server_adds_bos))
+        for index, body in enumerate(bodies)
     )
 
 

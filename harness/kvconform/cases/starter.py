@@ -8,6 +8,7 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.loading import DEVIATIONS_FILE, POLICY_FILE, load_cases
 from kvconform.cases.materialize import materialize_case
+from kvconform.cases.sample import Sample
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
@@ -18,7 +19,7 @@ from kvconform.support.outputs import atomic_folder, write_text
 from kvconform.support.places import SCHEMAS
 from kvconform.support.yaml_files import yaml_text
 
-TRACE_REQUESTS = 200
+_LENGTH_STEP = 1024
 _SCHEMA = "case.schema.json"
 _POLICY_SCHEMA = "policy.schema.json"
 _STARTERS: dict[str, Document] = {
@@ -84,14 +85,28 @@ accepted:
 """
 
 
-def own_trace_case(folder: Path, files: list[Path], reader: Document, requests: int) -> Document:
+def own_trace_case(
+    folder: Path, files: list[Path], reader: Document, sample: Sample, cache_tokens: int, profile: Profile
+) -> Document:
+    def beside_it(path: Path) -> str:
+        return os.path.relpath(path.resolve(), folder.resolve())
+
+    # In bytes, and not in blocks, so that it is the same cache whatever a release's block size.
+    memory = f"--kv-cache-memory-bytes={cache_tokens * profile.kv_bytes_per_token}"
     return {
-        "description": "The start of our own trace.",
+        "description": "Whole sessions of our own trace, in a cache that is scaled to match.",
         "kind": "trace",
-        "source": {"file": [os.path.relpath(file.resolve(), folder.resolve()) for file in files], **reader},
-        "window": {"requests": requests},
+        "source": {"file": list(map(beside_it, files)), **reader},
+        **({"window": sample.window} if sample.window else {}),
         "over_length": "drop",
+        "engine": {"args": [memory], "max_model_len": length_for(sample, profile)},
     }
+
+
+def length_for(sample: Sample, profile: Profile) -> int:
+    """The shortest that drops no more requests than the model's own."""
+    longest = int((sample.trace.input_lengths + sample.trace.output_lengths).max())
+    return min(-(-longest // _LENGTH_STEP) * _LENGTH_STEP, profile.max_model_len)
 
 
 def write_starter(
@@ -128,6 +143,8 @@ def write_starter(
         cases = load_cases([staging])
         tokenizer = profile_tokenizer(cases[0].profile, tokenizer_folder, trust_remote_code)
         for case in cases:
-            materialize_case(case, load_workload(case, TraceAccess()), tokenizer, Path(scratch, case.id))
+            materialize_case(
+                case, load_workload(case, TraceAccess(), lambda: tokenizer), tokenizer, Path(scratch, case.id)
+            )
             write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))
     return [case.id for case in cases]

@@ -1,7 +1,7 @@
 """From a case to its requests: source, synthesis, window, output override, length policy."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -12,9 +12,18 @@ from kvconform.cases.downloads import TraceAccess, check_sha256, pinned_file
 from kvconform.cases.fixed import FixedShape
 from kvconform.cases.rows import CaseRow
 from kvconform.errors import InputError
+from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
+from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
+from kvconform.texts.conversations import tool_conversations
+from kvconform.texts.prompts import Encoded, Prompter
+from kvconform.texts.sources import Source, text_trace
 from kvconform.traces.generators import GENERATORS
-from kvconform.traces.readers import load_trace_start
+from kvconform.traces.readers.entries import Entry
+from kvconform.traces.readers.folders import PathLike
+from kvconform.traces.readers.text_formats import TEXT_BLOCK_SIZE
+from kvconform.traces.readers.values import BadRow
+from kvconform.traces.sampling import session_places
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace
 
@@ -26,6 +35,8 @@ class Workload:
     dropped: int = 0
     base_rows: list[CaseRow] | None = field(default=None, repr=False)
     """Where the prompts come with the source: all of its rows, to be picked by `source_indices`."""
+    texts: list[Encoded] | None = field(default=None, repr=False)
+    """Where the case sends its source's own text: each request's."""
 
 
 def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
@@ -39,25 +50,42 @@ def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
     )
 
 
-def load_workload(case: Case, access: TraceAccess) -> Workload:
+def load_workload(
+    case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer] | None = None
+) -> Workload:
+    """The tokenizer is asked for only if the source holds text."""
+    deployment = case.deployment
     try:
-        return _load(case, access)
+        prompter = Prompter(
+            find_tokenizer or (lambda: profile_tokenizer(case.profile)),
+            deployment.chat_template,
+            deployment.template_kwargs if case.reads_text else {},
+            case.api,
+            case.server_adds_bos,
+        )
+        return _load(case, access, prompter)
     except InputError as error:
         raise type(error)(f"{case.path}: {error}") from None
 
 
-def _load(case: Case, access: TraceAccess) -> Workload:
+def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
     steps, base_rows = case.requests, None
+    read_again: Callable[[list[int]], Iterable[tuple[int, Entry]]] | None = None
     if isinstance(steps, keys.FixedKeys):
         trace = fixed_shape(case, steps).trace()
         return Workload(trace, list(range(len(trace))))
     match case.source:
+        case keys.GeneratedSource(generator=keys.TOOLS_GENERATOR, parameters=parameters):
+            trace, read_again = _generated_conversations(parameters, prompter)
         case keys.GeneratedSource(generator=name, parameters=parameters):
             trace = GENERATORS[name](**parameters)
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
-            trace = _read_trace(source, case.source_files, access, _requests_needed(steps))
+            files = Source(
+                _files(source, case, access), source.options, prompter if case.reads_text else None
+            )
+            trace, read_again = files.trace(_requests_needed(steps), as_in_the_whole=True), files.again
         case _:
             base_rows = read_base_pair(*case.source_files)
             trace = base_trace(base_rows)
@@ -74,30 +102,45 @@ def _load(case: Case, access: TraceAccess) -> Workload:
             f"{dropped} of {len(window)} requests are over the model's length of {case.max_model_len} "
             f"tokens, the first being request {window[~fits][0]}.{advice}"
         )
-    return Workload(trace.select(window[fits]), window[fits].tolist(), dropped, base_rows)
+    trace, indices = trace.select(window[fits]), window[fits].tolist()
+    if not (case.sends_its_text and read_again and trace.tokens):
+        return Workload(trace.in_blocks(), indices, dropped, base_rows)
+    serials = trace.tokens.serials.tolist()
+    entries = dict(read_again(serials))
+    return Workload(
+        trace, indices, dropped, texts=list(prompter.encoded(entries[serial] for serial in serials))
+    )
 
 
-def _read_trace(source: keys.FileSource, paths: list[Path], access: TraceAccess, needed: int | None) -> Trace:
+def _generated_conversations(
+    parameters: Document, prompter: Prompter
+) -> tuple[Trace, Callable[[list[int]], Iterable[tuple[int, Entry]]]]:
+    try:
+        entries = [prompter.prompted(entry) for entry in tool_conversations(**parameters)]
+    except BadRow as error:
+        raise InputError(f"source: {error}") from None
+
+    def requests(kept: list[Entry]) -> list[Request]:
+        return [Request(one.time, one.input_length, one.output_length, (), one.session) for one in kept]
+
+    return text_trace(entries, prompter, None, TEXT_BLOCK_SIZE, requests), lambda _: enumerate(entries)
+
+
+def _files(source: keys.FileSource, case: Case, access: TraceAccess) -> list[PathLike]:
+    paths = case.source_files
     if source.url and source.sha256:
         paths = [pinned_file(source.url, source.sha256, access)]
     elif source.sha256:
         if len(paths) > 1:
             raise InputError("source.sha256: pins one file, but several are given")
         check_sha256(paths[0], file_sha256(paths[0]), source.sha256)
-    return load_trace_start(
-        paths,
-        needed,
-        format=source.format,
-        block_size=source.block_size,
-        model=source.model,
-        skip_bad_rows=source.skip_bad_rows,
-    )
+    return list(paths)
 
 
 def _requests_needed(steps: keys.TraceKeys) -> int | None:
     """None where the case needs its whole source."""
     window = steps.window
-    if steps.synthesize or not window.requests or window.start_s or window.end_s:
+    if steps.synthesize or not window.requests or window.start_s or window.end_s or window.sessions:
         return None
     return window.skip + window.requests
 
@@ -115,6 +158,11 @@ def _inline_trace(source: keys.InlineSource) -> Trace:
 def _window(trace: Trace, window: keys.Window) -> Ints:
     elapsed = np.round(trace.arrivals - trace.arrivals.min(), 9)
     inside = np.flatnonzero((elapsed >= (window.start_s or 0)) & (elapsed < (window.end_s or np.inf)))
+    if window.sessions:
+        places = session_places(trace.sessions[inside], window.seed)
+        if (count := places.max(initial=-1) + 1) < window.sessions:
+            raise InputError(f"window: it holds {count} sessions, fewer than {window.sessions}")
+        inside = inside[places < window.sessions]
     kept = inside[window.skip :][: window.requests]
     if len(kept) < (wanted := window.requests or 1):
         raise InputError(

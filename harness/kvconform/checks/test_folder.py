@@ -105,7 +105,9 @@ def test_second_materialization_is_identical(
     tmp_path: Path,
 ) -> None:
     """Starting again from the case file gives the same bytes, apart from the manifest's two paths."""
-    again = materialize_case(kv_case, load_workload(kv_case, kv_trace_access), kv_tokenizer, tmp_path)
+    again = materialize_case(
+        kv_case, load_workload(kv_case, kv_trace_access, lambda: kv_tokenizer), kv_tokenizer, tmp_path
+    )
     names = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*")} - {MANIFEST}
     _, differing, unreadable = filecmp.cmpfiles(kv_folder.root, tmp_path, sorted(names), shallow=False)
     keys = [key for key in again if key not in ("public_csv", "private_jsonl")]

@@ -5,9 +5,16 @@ from collections.abc import Callable
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.checks.marks import applies_to
-from kvconform.checks.messages import other_rules_that_fit, unequal_counters, unequal_hits, unequal_requests
+from kvconform.checks.messages import (
+    other_rules_that_fit,
+    problems_in,
+    unequal_counters,
+    unequal_hits,
+    unequal_requests,
+)
 from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.tokenizer import Tokens
+from kvconform.records.rendering import Rendering
 from kvconform.targets.needs import require_log, require_quiet
 from kvconform.targets.observation import Observation
 from kvconform.targets.target import Target
@@ -30,12 +37,26 @@ def test_server_tokenizes_as_we_do(
         )
 
 
-def test_token_counts_equal_the_case(kv_case: Case, kv_trace: Trace, kv_pass: Observation) -> None:
+@applies_to(lambda case: case.api != "completions")
+def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None:
+    """From each request's messages and tools, the server makes the tokens that we make."""
+    problems = [f"the server's tokens part from ours in {departure}" for departure in kv_rendering.departures]
+    assert not problems, problems_in(kv_case, problems)
+
+
+def test_token_counts_equal_the_case(
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_pass: Observation
+) -> None:
     """The usage has each request's prompt and completion lengths."""
     counted, lengths = (
         kv_pass.token_counts,
         list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
     )
+    if kv_case.api == "messages" and not kv_target.weightless:  # this API cannot make a model go on
+        lengths = [
+            (prompt, min(output, given))
+            for (prompt, output), (_, given) in zip(lengths, counted, strict=True)
+        ]
     assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 

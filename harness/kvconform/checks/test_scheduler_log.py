@@ -29,7 +29,7 @@ def test_logged_first_starts_equal_the_estimate(
 
     def hits_under(rules: str) -> list[int]:
         return estimate(
-            kv_trace,
+            kv_trace.without_replies(),
             vllm=rules,
             block_size=deployment.block_size or vllm_rules(version).default_block_size,
             num_blocks=deployment.num_blocks,

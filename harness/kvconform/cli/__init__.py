@@ -1,20 +1,40 @@
 """The `kvconform` command. Results go to standard output, and all else to standard error."""
 
 import argparse
+import importlib
 import io
 import os
 import signal
 import sys
 import warnings
 from importlib.metadata import version
+from types import ModuleType
 
-from kvconform.cli import datasets, engines, estimates, folders, layouts, suite, traces
 from kvconform.errors import CheckFailure, EngineError, InputError, InputWarning
 
 _INTERRUPTED = 130
+# Each module's commands. Only the module of the one that is run is imported, so that it starts quickly.
+_COMMANDS = {
+    "start": ("init", "profile"),
+    "suite": ("test", "compare"),
+    "folders": ("materialize", "verify"),
+    "datasets": ("gen-dataset", "audit"),
+    "estimates": ("estimate", "summarize-log"),
+    "layouts": ("layout",),
+    "traces": ("synthesize", "convert", "analyze"),
+    "engines": ("engines", "serve"),
+}
+_GATES = {
+    "gate": "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
+    "bisect": "Find the first release of vLLM or LMCache that blocks.",
+}
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "kvconform",
         description="A conformance suite for LLM prefix caching.",
@@ -22,8 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (suite, folders, datasets, estimates, layouts, traces, engines):
-        module.add_commands(commands)
+    for name, description in _GATES.items():
+        commands.add_parser(name, help=description)
+    for name in [name for name in _COMMANDS if command in _COMMANDS[name]] or _COMMANDS:
+        _module(name).add_commands(commands)
     return parser
 
 
@@ -32,11 +54,10 @@ def _say(kind: str, message: object) -> None:
 
 
 def _run(arguments: list[str]) -> int:
-    if arguments and arguments[0] in suite.GATES:
-        from kvconform.cli import gates  # it imports pytest and an HTTP stack
-
-        return gates.run(arguments[0], suite.GATES[arguments[0]], arguments[1:])
-    args = _parser().parse_args(arguments)
+    command = arguments[0] if arguments else ""
+    if command in _GATES:
+        return int(_module("gates").run(command, _GATES[command], arguments[1:]))
+    args = _parser(command).parse_args(arguments)
     return args.handler(args) or 0
 
 
@@ -48,7 +69,7 @@ def main(arguments: list[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if arguments[:1] == ["test"]:
-            return suite.run_checks(arguments[1:])
+            return int(_module("suite").run_checks(arguments[1:]))
         with warnings.catch_warnings():
             warnings.simplefilter("default", InputWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)

@@ -6,15 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
-from kvconform.errors import InputError
+from kvconform.errors import InputError, warn
 from kvconform.estimates.layout_file import read_layout
 from kvconform.models.profiles import load_profile
+from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
-from kvconform.traces.readers import load_trace, trace_files
+from kvconform.texts.prompts import Prompter
+from kvconform.texts.sources import Source
+from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
+from kvconform.traces.readers.reader import TIME_UNITS, ReadOptions
 from kvconform.traces.trace import Trace
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -50,7 +54,10 @@ def number(text: str) -> float:
 
 
 def add_trace_input(
-    parser: argparse.ArgumentParser, required: bool = True, model_flag: str = "--model"
+    parser: argparse.ArgumentParser,
+    required: bool = True,
+    model_flag: str = "--model",
+    has_tokenizer: bool = False,
 ) -> None:
     group = parser.add_argument_group("the trace")
     add = group.add_argument
@@ -69,6 +76,16 @@ def add_trace_input(
     add(model_flag, dest="trace_model", metavar="NAME", help="keep only this model's requests")
     add("-n", "--max-samples", type=count, metavar="N", help="keep the first N requests")
     add("--skip-bad-rows", action="store_true", help="count damaged rows and go on")
+    add("--trace-time-unit", choices=TIME_UNITS, help="default: its format's")
+    add("--trace-new-turns", action="store_true", help="a session's rows hold only what is new in each turn")
+    add("--chat-template", type=path, metavar="FILE", help="for messages; default: the tokenizer's")
+    if not has_tokenizer:
+        add(
+            "--tokenizer",
+            metavar="NAME",
+            help="for a source that holds text: a profile, a hub name or a folder",
+        )
+        add_remote_code(parser)
 
 
 def reader_options(args: argparse.Namespace) -> Document:
@@ -77,13 +94,25 @@ def reader_options(args: argparse.Namespace) -> Document:
         "block_size": args.trace_block_size,
         "model": args.trace_model,
         "skip_bad_rows": args.skip_bad_rows,
+        "time_unit": args.trace_time_unit,
+        "new_turns": args.trace_new_turns,
     }
     return {name: value for name, value in options.items() if value}
 
 
+def source_of(args: argparse.Namespace, server_adds_bos: bool = False) -> Source:
+    name: str = args.tokenizer or getattr(args, "profile", None) or ""
+    prompter = Prompter(
+        lambda: load_tokenizer(name, args.trust_remote_code),
+        args.chat_template,
+        server_adds_bos=server_adds_bos,
+    )
+    return Source(args.input, ReadOptions(**reader_options(args)), prompter if name else None)
+
+
 def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
-    refuse_clashes([output], trace_files(args.input))
-    return load_trace(args.input, max_requests=args.max_samples, **reader_options(args))
+    refuse_clashes([output], [*trace_files(args.input), *filter(None, [args.chat_template])])
+    return source_of(args).trace(args.max_samples)
 
 
 def add_remote_code(parser: argparse.ArgumentParser) -> None:
@@ -105,4 +134,14 @@ def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:
     """From --layout, else from --profile, else from an LMCache lookup log."""
     if args.layout:
         return read_layout(args.layout).layout.kv_bytes_per_token
-    return load_profile(args.profile).kv_bytes_per_token if args.profile else trace.kv_bytes_per_token
+    if args.profile:
+        return load_profile(args.profile).kv_bytes_per_token
+    if trace.kv_bytes_per_token and not args.tp:
+        warn("the log has one GPU's share of the KV. If the server was tensor parallel, give --tp N.")
+    return trace.kv_bytes_per_token and trace.kv_bytes_per_token * (args.tp or 1)
+
+
+def add_tensor_parallel_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tp", type=count, metavar="N", help="the GPUs that shared a lookup log's KV; default: 1"
+    )

@@ -1,22 +1,28 @@
-"""gen-dataset."""
+"""gen-dataset and audit."""
 
 import argparse
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
+from kvconform.datasets.audit import audit
 from kvconform.datasets.formats import DATASET_FORMATS, Run
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import warn
 from kvconform.models.profiles import profile_for
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.reports.audit import audit_report
+from kvconform.reports.text import terminal_lines
+from kvconform.support.documents import json_text
 from kvconform.support.files import is_gzip
 from kvconform.support.outputs import refuse_clashes, stream_beside
+from kvconform.traces.readers.reader import ReadOptions
 
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "gen-dataset", _gen_dataset)
-    arguments.add_trace_input(parser)
+    arguments.add_trace_input(parser, has_tokenizer=True)
     add = parser.add_argument
     add("--tokenizer", required=True, help="a profile, a hub name or a folder")
     add(
@@ -45,10 +51,39 @@ def add_commands(commands: Commands) -> None:
     add("--served-model", metavar="NAME", help="the model in the printed command")
     arguments.add_remote_code(parser)
 
+    parser = command(commands, "audit", _audit)
+    arguments.add_trace_input(parser, has_tokenizer=True)
+    add = parser.add_argument
+    add("--tokenizer", required=True, help="a profile, a hub name or a folder")
+    add(
+        "--against",
+        type=arguments.path,
+        nargs="+",
+        metavar="TRACE",
+        help="what it was made from; the trace's options apply to this",
+    )
+    add("--server-adds-bos", action="store_true", help="count the BOS that a server would add")
+    add("--json", action="store_true", help="print every inexact row, as JSON")
+    arguments.add_remote_code(parser)
+
+
+def _audit(args: argparse.Namespace) -> int:
+    """Re-encode any tool's dataset, and find rows that are not what they claim. Exits 1 if there are some."""
+    dataset, trace = arguments.source_of(args, args.server_adds_bos), None
+    if args.against:
+        trace = replace(dataset, paths=args.against).trace(args.max_samples)
+        dataset = replace(dataset, options=ReadOptions(skip_bad_rows=args.skip_bad_rows))
+    found = audit(dataset, trace, args.max_samples)
+    if args.json:
+        print(json_text(asdict(found) | {"inexact_rows": found.inexact_rows}), end="")
+    else:
+        print(*terminal_lines(audit_report(found)), sep="\n")
+    return int(found.has_faults)
+
 
 def _gen_dataset(args: argparse.Namespace) -> None:
     """Write prompts with exactly a trace's lengths and shared prefixes, for a benchmark tool."""
-    trace = arguments.read_trace(args, args.output)
+    trace = arguments.read_trace(args, args.output).in_blocks()
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
     tokenizer, profile = load_tokenizer(args.tokenizer, args.trust_remote_code), profile_for(args.tokenizer)
     refuse_clashes([args.output], [*tokenizer.files, *([profile.path] if profile and profile.path else [])])

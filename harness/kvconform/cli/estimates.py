@@ -41,6 +41,7 @@ def add_commands(commands: Commands) -> None:
     )
     capacity.add_argument("--lmcache-gib", type=number, metavar="X", help="the same in GiB")
     add("--profile", metavar="NAME", help="the model whose KV --lmcache-gib holds; default: the lookup log's")
+    arguments.add_tensor_parallel_size(parser)
     add("--json", action="store_true", help="print each request's hit too")
 
     parser = command(commands, "summarize-log", _summarize_log)

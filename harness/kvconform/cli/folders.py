@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.fixed import FixedShape
@@ -113,13 +114,14 @@ def _case(args: argparse.Namespace) -> None:
             f"{args.case}: no case is named {args.id!r}. {suggestion(args.id, [case.id for case in known])}"
         )
     # Everything is read first, so that one bad case leaves no folder of the others behind.
-    workloads = [load_workload(case, TraceAccess(tuple(args.trace_dir), args.download)) for case in cases]
     tokenizers = {
         profile: profile_tokenizer(
             profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
         )
         for profile in {case.profile for case in cases}
     }
+    access = TraceAccess(tuple(args.trace_dir), args.download)
+    workloads = [load_workload(case, access, partial(tokenizers.__getitem__, case.profile)) for case in cases]
     for case, workload in zip(cases, workloads, strict=True):
         if workload.dropped:
             warn(f"{case.id}: dropped {workload.dropped} requests over the model's length")

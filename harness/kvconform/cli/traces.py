@@ -1,6 +1,8 @@
-"""synthesize and analyze."""
+"""synthesize, convert and analyze."""
 
 import argparse
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
@@ -10,9 +12,12 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.outputs import refuse_clashes, stream_beside
+from kvconform.texts.misses import misses_in
 from kvconform.traces import analysis
-from kvconform.traces.readers import load_trace, trace_files
+from kvconform.traces.readers.folders import trace_files
+from kvconform.traces.readers.reader import ReadOptions
 from kvconform.traces.synthesis import synthesize
+from kvconform.traces.trace import Trace
 from kvconform.traces.writer import write_mooncake
 
 _KNOBS = {
@@ -34,6 +39,10 @@ def add_commands(commands: Commands) -> None:
     for name, (kind, metavar, help) in _KNOBS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
 
+    parser = command(commands, "convert", _convert)
+    arguments.add_trace_input(parser)
+    parser.add_argument("-o", "--output", type=arguments.path, required=True, metavar="FILE")
+
     parser = command(commands, "analyze", _analyze)
     arguments.add_trace_input(parser)
     parser.add_argument(
@@ -47,6 +56,8 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--layout", type=arguments.path, metavar="FILE", help="the same from `kvconform layout --json`"
     )
+    arguments.add_tensor_parallel_size(parser)
+    parser.add_argument("--show-text", action="store_true", help="quote the prompts where a turn parts")
     parser.add_argument("--json", action="store_true", help="print JSON and not tables")
     parser.add_argument("--html", type=arguments.path, metavar="FILE", help="also write one page with plots")
 
@@ -56,10 +67,21 @@ def _synthesize(args: argparse.Namespace) -> None:
     knobs = {name: value for name in _KNOBS if (value := getattr(args, name))}
     trace = synthesize(arguments.read_trace(args, args.output), args.num_requests, seed=args.seed, **knobs)
     write_mooncake(args.output, trace)
+    _tell_written(args.output, trace)
+
+
+def _convert(args: argparse.Namespace) -> None:
+    """Write any source as a Mooncake trace, which has its lengths and sharing but no text."""
+    trace = arguments.read_trace(args, args.output)
+    write_mooncake(args.output, trace, with_sessions=True)
+    _tell_written(args.output, trace)
+
+
+def _tell_written(output: Path, trace: Trace) -> None:
     print(
-        f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
+        f"Wrote {output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
         f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}.",
-        file=stream_beside(args.output),
+        file=stream_beside(output),
     )
 
 
@@ -70,7 +92,9 @@ def _analyze(args: argparse.Namespace) -> None:
     if args.synthesis:
         refuse_clashes([args.html], trace_files(args.synthesis))
         # Its own file states its block size, but a synthesis from elsewhere may not.
-        other = load_trace(args.synthesis, block_size=source.block_size)
+        other = replace(
+            arguments.source_of(args), paths=args.synthesis, options=ReadOptions(block_size=source.block_size)
+        ).trace()
         traces = {"source": source, "synthesis": other}
         ks = {
             "input_tokens": analysis.ks_distance(source.input_lengths, other.input_lengths),
@@ -85,7 +109,11 @@ def _analyze(args: argparse.Namespace) -> None:
     title = " beside ".join(
         ", ".join(path.name for path in paths) for paths in (args.input, args.synthesis) if paths
     )
-    report = analysis_report(title, measured, summaries, ks)
+    misses = None
+    if source.tokens and not args.trace_new_turns and source.sessions.max() + 1 < len(source):
+        misses = misses_in(source, arguments.source_of(args), args.show_text)
+        next(iter(summaries.values()))["misses"] = list(map(asdict, misses))
+    report = analysis_report(title, measured, summaries, ks, misses)
     write_reports(report, args.html, None)
     stream = stream_beside(args.html)
     if args.json:

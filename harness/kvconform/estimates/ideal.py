@@ -5,8 +5,12 @@ import numpy as np
 from kvconform.traces.trace import Ints, Trace
 
 
-def shared_tokens(trace: Trace) -> Ints:
+def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
     """For each request, the longest prefix that it shares with any earlier one."""
+    if trace.tokens:
+        return trace.tokens.shared(
+            trace.input_lengths, trace.known_lengths if with_replies else trace.input_lengths
+        )
     shared = np.zeros(len(trace), dtype=np.int64)
     seen = np.zeros(trace.node_count, dtype=np.int64)  # the prefix length reached within each node
     nodes_so_far = 0
@@ -22,5 +26,5 @@ def shared_tokens(trace: Trace) -> Ints:
     return shared
 
 
-def ideal_hits(trace: Trace, block_size: int) -> Ints:
-    return shared_tokens(trace) // block_size * block_size
+def ideal_hits(trace: Trace, block_size: int, with_replies: bool = False) -> Ints:
+    return shared_tokens(trace, with_replies) // block_size * block_size

@@ -24,6 +24,7 @@ VLLM_RULES = (
     VllmRules(since="0.24.0", frees_unhashed_to_front=True, default_block_size=16),
     VllmRules(since="0.34.0", frees_unhashed_to_front=True, default_block_size=64),
 )
+MESSAGES_TAKE_A_SALT = "0.27.0"
 GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0")
 
 
@@ -118,13 +119,13 @@ def parse_version(text: str) -> Version:
         raise InputError(f"{text!r} is not a release number, such as {GATED_VLLM[-1]}") from None
 
 
-def _has_reached(version: str, since: str) -> bool:
+def has_reached(version: str, since: str) -> bool:
     """A candidate or a nightly of a release has that release's rules."""
     return Version(parse_version(version).base_version) >= Version(since)
 
 
 def vllm_rules(version: str) -> VllmRules:
-    return [rules for rules in VLLM_RULES if _has_reached(version, rules.since)][-1]
+    return [rules for rules in VLLM_RULES if has_reached(version, rules.since)][-1]
 
 
 def step_rules(version: str) -> StepRules | None:
@@ -133,7 +134,7 @@ def step_rules(version: str) -> StepRules | None:
 
 
 def lmcache_rules(version: str) -> LmcacheRules:
-    return [rules for rules in LMCACHE_RULES if _has_reached(version, rules.since)][-1]
+    return [rules for rules in LMCACHE_RULES if has_reached(version, rules.since)][-1]
 
 
 def unknown_release_notes(vllm: str | None, lmcache: str | None = None) -> list[str]:

@@ -101,6 +101,7 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
     hits = local = np.zeros(len(trace), dtype=np.int64)
     if reason := why_not_modelled(layout, vllm):
         raise InputError(f"{NO_ESTIMATE}, as {reason}")
+    trace = trace.without_replies() if layout.tiers else trace
     if layout.prefix_caching:
         hits = local = _local_hits(trace, layout, vllm)
     external = np.max([tier.hits(trace, local) for tier in layout.tiers], axis=0) if layout.tiers else None

@@ -22,7 +22,7 @@ def vllm_hits(trace: Trace, block_size: int, num_blocks: int | None, rules: Vllm
     reusable = (trace.input_lengths - 1) // block_size
     held = blocks_held(trace, block_size)
     if num_blocks is None or held.sum() < num_blocks:
-        ample: Ints = np.minimum(shared_tokens(trace) // block_size, reusable)
+        ample: Ints = np.minimum(shared_tokens(trace, with_replies=True) // block_size, reusable)
         return ample * block_size
     if held.max() >= num_blocks:
         index = int(np.argmax(held >= num_blocks))
@@ -32,10 +32,13 @@ def vllm_hits(trace: Trace, block_size: int, num_blocks: int | None, rules: Vllm
         )
     has_unhashed = (trace.input_lengths + trace.output_lengths - 1) % block_size != 0
     to_front = has_unhashed & rules.frees_unhashed_to_front
-    queue = _FreeQueue(num_blocks - 1, trace.node_count * trace.keys_per_node(block_size), int(held.sum()))
+    queue = _FreeQueue(num_blocks - 1, trace.key_count(block_size), int(held.sum()))
     hits = [
         queue.serve(
-            trace.block_keys(index, block_size), int(reusable[index]), int(held[index]), int(to_front[index])
+            trace.block_keys(index, block_size, with_reply=True),
+            int(reusable[index]),
+            int(held[index]),
+            int(to_front[index]),
         )
         for index in progress(range(len(trace)), "estimating")
     ]

@@ -66,6 +66,8 @@ class _Experiments:
 
     def remedy(self, name: str) -> Diagnosis:
         before, after = self._comparison.old.case(name), self._comparison.new.case(name)
+        if any(change.kind == "rendering" and change.case == name for change in self._comparison.changes):
+            return Diagnosis(name, why_untried="the two sides render its requests differently")
         if before.dataset != after.dataset:
             return Diagnosis(name, why_untried="the two sides were sent different requests")
         if not (before.deployment and before.deployment.settings):
@@ -87,7 +89,7 @@ class _Experiments:
         self._keep_time()
         case, flags = self._cases[name], [setting.undone for setting in settings]
         say(f"rerunning {name} with {' '.join(word for flag in flags for word in flag.words)}")
-        bodies = (row.body for row in self._suite.folder(case, self._runner.scratch).rows)
+        bodies = self._suite.requests(case, self._runner.scratch)
         launcher = self._launcher(self._new)
         try:
             with self._server(launcher, case, flags) as target:
@@ -139,7 +141,7 @@ class _Experiments:
             for side in (self._comparison.old, self._comparison.new)
         )
         first_loss = int(np.argmax(np.less(now, was)))
-        start = losing_start(self._suite.workload(case).trace.select(np.arange(first_loss + 1)))
+        start = losing_start(self._suite.workload(case).trace.in_blocks().select(np.arange(first_loss + 1)))
         return None if start is None else fewest_requests(start, in_time, self._deadline)
 
     def _keep_time(self) -> None:

@@ -9,8 +9,10 @@ from kvconform.models.profiles import Profile
 from kvconform.support.files import user_path
 from kvconform.support.places import build_once, cache_dir
 
+_REBUILT = "qwen3-rebuilt-v1"
 _TOKENIZER_FILES = [
     "added_tokens.json",
+    "chat_template.*",
     "config.json",
     "merges.txt",
     "special_tokens_map.json",
@@ -20,6 +22,10 @@ _TOKENIZER_FILES = [
     "*.model",
     "*.tiktoken",
 ]
+
+
+def is_rebuilt(folder: Path) -> bool:
+    return folder.name == _REBUILT
 
 
 def _patterns(with_code: bool) -> list[str]:
@@ -42,7 +48,7 @@ def locate(source: str, with_code: bool, profile: Profile | None = None) -> tupl
     if source.startswith((".", "/", "~")) or source.count("/") > 1 or Path(source).exists():
         raise InputError(f"{source}: not a folder. Name the folder that holds the tokenizer's files.")
     can_rebuild = profile is not None and profile.rebuild is not None and source == profile.tokenizer
-    rebuilt = cache_dir("tokenizers", "qwen3-rebuilt-v1")
+    rebuilt = cache_dir("tokenizers", _REBUILT)
     rebuilt_origin = f"rebuilt from dashscope's vocabulary, as the hub did not have {source}"
     if can_rebuild and rebuilt.is_dir():
         return rebuilt, rebuilt_origin

@@ -25,6 +25,7 @@ _BATCH_CHARACTERS = 4_000_000
 _PIECE_CHARACTERS = 1_000_000
 _PIECE_TOKENS = 100_000
 _SURROUNDINGS = 4096
+_MOST_CUTTING_POINTS = 32  # each makes the search for them slower
 
 # Its advice to install PyTorch does not apply to tokenizers.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -88,8 +89,7 @@ class Tokenizer:
 
     def _encode_in_pieces(self, text: str, add_special_tokens: bool) -> Tokens:
         """Each token is taken from the piece in which it starts."""
-        frame = self.encode(["a"], add_special_tokens=True)[0] if add_special_tokens else []
-        pieces = [np.array(frame[: self.added_before], dtype=np.int32)]
+        pieces = []
         for start in range(0, len(text), _PIECE_CHARACTERS):
             before = min(start, _SURROUNDINGS)
             encoded = self._backend.encode(
@@ -97,7 +97,9 @@ class Tokenizer:
             )
             starts = np.array([offset for offset, _ in encoded.offsets]) - before
             pieces.append(np.array(encoded.ids, dtype=np.int32)[(starts >= 0) & (starts < _PIECE_CHARACTERS)])
-        return np.concatenate([*pieces, np.array(frame[len(frame) - self.added_after :], dtype=np.int32)])
+        return (
+            self.with_added_tokens(np.concatenate(pieces)) if add_special_tokens else np.concatenate(pieces)
+        )
 
     def text_of(self, tokens: Tokens) -> str:
         """As `decode`, for one sequence of any length."""
@@ -113,6 +115,26 @@ class Tokenizer:
             return [self._wrapper.decode(ids) for ids in sequences]
         texts: list[str] = self._backend.decode_batch(sequences, skip_special_tokens=False)
         return texts
+
+    def cutting_points(self) -> list[str]:
+        """Special tokens before which a cut changes no token: matched as they stand, and inside no other."""
+        added = list(self._backend.get_added_tokens_decoder().values()) if self._backend else []
+        # Where another added token could begin earlier and run into it.
+        tails = {token.content[start:] for token in added for start in range(1, len(token.content))}
+        starts = {tail[:length] for tail in tails for length in range(1, len(tail) + 1)}
+        return [
+            token.content
+            for token in added
+            if token.special
+            and not (token.lstrip or token.single_word or token.normalized or token.content[:1].isspace())
+            and token.content not in starts
+            and not any(token.content[:length] in tails for length in range(1, len(token.content)))
+        ][:_MOST_CUTTING_POINTS]
+
+    def with_added_tokens(self, tokens: Tokens) -> Tokens:
+        """As a server frames a text, unless it is told not to."""
+        frame = np.array(self.encode(["a"], add_special_tokens=True)[0], dtype=np.int32)
+        return np.concatenate([frame[: self.added_before], tokens, frame[len(frame) - self.added_after :]])
 
     def ordinary_ids(self) -> list[int]:
         return [token for token in range(self.vocab_size) if token not in self.special_ids]

@@ -7,15 +7,21 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases.case import Case
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.live import live_requests
+from kvconform.cases.workload import Workload
 from kvconform.errors import Inconclusive, InputError, Unsupported
 from kvconform.estimates.coverage import NO_ESTIMATE, why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.releases import MESSAGES_TAKE_A_SALT, has_reached
 from kvconform.estimates.tiers import Estimate, estimate_layout
 from kvconform.models.profiles import Profile
+from kvconform.models.tokenizer import Tokenizer
 from kvconform.plugin.servers import Servers
 from kvconform.plugin.shrinking import ShrinkBudget
 from kvconform.plugin.subjects import is_live, subject_of, takes
 from kvconform.plugin.suite import Suite
+from kvconform.records.rendering import Rendering, rendering_of
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.targets import needs
@@ -75,7 +81,8 @@ def kv_estimate(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None
     layout, rules = kv_server.layout, kv_assumed_rules or kv_server.version
     if reason := why_not_modelled(layout, rules):
         return Unsupported(f"{NO_ESTIMATE}, as {reason}. The hits are still recorded for comparison.")
-    return estimate_layout(kv_trace, layout, rules)
+    plays_back = Capability.PLAYBACK in kv_server.capabilities
+    return estimate_layout(kv_trace if plays_back else kv_trace.without_replies(), layout, rules)
 
 
 @pytest.fixture
@@ -89,13 +96,31 @@ def kv_expected(kv_estimate: Estimate | Unsupported) -> Estimate:
 @pytest.fixture(scope="session")
 def kv_pass(
     kv_case: Case,
-    kv_bodies: list[Document],
+    kv_folder: CaseFolder,
+    kv_workload: Workload,
     kv_server: Target,
     kv_estimate: Estimate | Unsupported,
     kv_passes_ahead: PassesAhead,
 ) -> Observation:
     # It takes kv_estimate since the record sets each pass beside its estimate.
-    return kv_passes_ahead.take(kv_case) or send_in_turn(kv_server, kv_bodies)
+    if sent_ahead := kv_passes_ahead.take(kv_case):
+        return sent_ahead
+    if kv_case.api == "messages" and not has_reached(kv_server.version, MESSAGES_TAKE_A_SALT):
+        needs.require(kv_server, Capability.RESET)
+        kv_server.reset()
+    return send_in_turn(kv_server, live_requests(kv_case, kv_workload, kv_folder))
+
+
+@pytest.fixture(scope="session")
+def kv_rendering(
+    kv_workload: Workload, kv_tokenizer: Tokenizer, kv_server: Target, kv_pass: Observation
+) -> Rendering:
+    served = [reply.prompt_ids for reply in kv_pass.replies if reply.prompt_ids]
+    if len(served) < len(kv_pass.replies):
+        raise needs.lacking(
+            kv_server, "its replies do not hold their prompts' tokens", "Gate the release with --vllm."
+        )
+    return rendering_of(kv_workload.texts or [], served, kv_tokenizer)
 
 
 @pytest.fixture

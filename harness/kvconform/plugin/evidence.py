@@ -43,12 +43,15 @@ def case_evidence(case: Case, fixtures: Fixtures, suite: Suite) -> CaseRecord:
         deployment=target and _served(case, target, suite),
         layout=target and target.layout,
         geometry=target and _geometry(target.layout),
-        ideal_hit_tokens=int(ideal_hits(suite.workload(case).trace, IDEAL_BLOCK_SIZE).sum())
+        ideal_hit_tokens=int(
+            ideal_hits(suite.workload(case).trace, IDEAL_BLOCK_SIZE, with_replies=True).sum()
+        )
         if hits
         else None,
         hits=hits.get("all"),
         local_hits=hits.get("local"),
         external_hits=hits.get("external"),
+        rendering=fixtures.get("kv_rendering"),
         latency=replay and replay.figures,
     )
 

@@ -50,7 +50,7 @@ class Servers:
             with suppress(InputError):  # the case's own checks report this
                 # The checks of a tier read its server's own log.
                 if not case.deployment.tiers and is_worth_a_server(self._suite.workload(case).trace):
-                    self.ahead.add(case, [row.body for row in self._suite.folder(case, self._workspace).rows])
+                    self.ahead.add(case, self._suite.requests(case, self._workspace))
 
     def start(self, deployment: Deployment) -> AbstractContextManager[Callable[[], Target]]:
         suite, choice, options = self._suite, self._suite.choice, self._suite.options

@@ -25,7 +25,9 @@ class ShrinkBudget:
         shrinker = Shrinker(case, suite.tokenizer(case.profile), assumed_rules, deadline)
         try:
             shrunk = shrinker.shrink(
-                suite.workload(case).trace, target, self._servers.start if target.is_ours else None
+                suite.workload(case).trace.in_blocks(),
+                target,
+                self._servers.start if target.is_ours else None,
             )
             if shrunk is None:
                 if time.monotonic() >= deadline:

@@ -14,6 +14,7 @@ from kvconform.cases.deployment import Deployment
 from kvconform.cases.downloads import TraceAccess, places_of
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.keys import FileSource
+from kvconform.cases.live import live_requests
 from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.snapshot import snapshot_path
@@ -100,7 +101,7 @@ class Suite:
 
     def workload(self, case: Case) -> Workload:
         if case.id not in self._workloads:
-            self._workloads[case.id] = load_workload(case, self.access)
+            self._workloads[case.id] = load_workload(case, self.access, lambda: self.tokenizer(case.profile))
         return self._workloads[case.id]
 
     def folder(self, case: Case, workspace: Path) -> CaseFolder:
@@ -115,6 +116,9 @@ class Suite:
         except InputError as error:
             raise InputError(f"{case.path}: {error}") from None
         return CaseFolder(root)
+
+    def requests(self, case: Case, workspace: Path) -> list[Document]:
+        return live_requests(case, self.workload(case), self.folder(case, workspace))
 
     def server_for(self, subject: Subject) -> Deployment:
         # The user's server is one and the same, whatever settings a case would like.

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.prompts.text import rank_digits, sibling_ranks
+from kvconform.traces.paths import TokenTree
 from kvconform.traces.trace import Ints, Trace
 
 
@@ -25,23 +26,17 @@ class Shared:
 
 
 class PrefixIndex:
-    """A radix tree in which each sequence stores only what was new in it."""
-
     def __init__(self) -> None:
-        self._branches: dict[tuple[int | None, int, int], tuple[int, Tokens | Ints]] = {}
+        self._tree = TokenTree()
+        self._first_with_run: list[int] = []
 
     def add(self, name: int, sequence: Tokens | Ints) -> Shared:
-        first, length = None, 0
-        while length < len(sequence):
-            fork = (first, length, int(sequence[length]))
-            if fork not in self._branches:
-                self._branches[fork] = (name, sequence[length:].copy())
-                break
-            first, stored = self._branches[fork]
-            span = min(len(stored), len(sequence) - length)
-            differs = stored[:span] != sequence[length : length + span]
-            length += int(differs.argmax()) if differs.any() else span
-        return Shared(length, first)
+        path = self._tree.add(sequence)
+        known = int((path.runs < len(self._first_with_run)).sum())
+        self._first_with_run += [name] * (len(path.runs) - known)
+        if not known:
+            return Shared(0, None)
+        return Shared(int(path.ends[known - 1]), self._first_with_run[path.runs[known - 1]])
 
 
 class SharingCheck:

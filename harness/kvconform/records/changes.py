@@ -118,6 +118,21 @@ def dataset_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterato
         )
 
 
+def rendering_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    was, now = before.rendering, after.rendering
+    if not (was and now and before.dataset == after.dataset):
+        return
+    if differing := {
+        index for index, pair in enumerate(zip(was.hashes, now.hashes, strict=False)) if len(set(pair)) > 1
+    }:
+        # Both agree with ours, and so with each other, up to the first departure of either.
+        departures = [one for one in (*was.departures, *now.departures) if one.request in differing]
+        first = min(departures, key=lambda one: (one.request, one.token), default=f"request {min(differing)}")
+        detail = f"{len(differing)} of {len(now.hashes)} requests are rendered differently, first {first}"
+        is_ours = not any(one.request in differing for one in now.departures)
+        yield Change("rendering", f"rendering:{name}", detail, blocks=not is_ours, case=name, is_fix=is_ours)
+
+
 def geometry_changes(name: str, old: RunRecord, new: RunRecord) -> Iterator[Change]:
     was, now = old.case(name).geometry, new.case(name).geometry
     if was and now and (found := _differences(was, now)):

@@ -135,6 +135,7 @@ def _changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
     for name in sorted(old.case_ids & new.case_ids):
         before, after = old.case(name), new.case(name)
         yield from changes.dataset_changes(name, before, after)
+        yield from changes.rendering_changes(name, before, after)
         yield from changes.geometry_changes(name, old, new)
         yield from changes.hit_changes(name, before, after)
         if before.latency and after.latency and not changes.why_latency_does_not_compare(name, old, new):
@@ -161,7 +162,7 @@ def _refuse_unknown_names(accepted: list[str], found: list[Change], old: RunReco
         *likely,
         *(
             f"{kind}:{name}"
-            for kind in ("hits", "dataset", "geometry")
+            for kind in ("hits", "dataset", "geometry", "rendering")
             for name in old.case_ids | new.case_ids
         ),
         *(f"tokenizer:{model}" for model in new.models),

@@ -35,7 +35,7 @@ class Cost:
 def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
     """None unless both sides measured the case's hits."""
     sides = [
-        Reuse(case.dataset.prompt_tokens, sum(case.hits.observed))
+        Reuse((case.rendering or case.dataset).prompt_tokens, sum(case.hits.observed))
         for case in (before, after)
         if case.dataset and case.hits and case.hits.observed
     ]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from kvconform.estimates.layout import Layout
+from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
 from kvconform.targets.latency import LatencyFigures
 
@@ -85,6 +86,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     hits: Hits | None = None
     local_hits: Hits | None = None
     external_hits: Hits | None = None
+    rendering: Rendering | None = None
     latency: LatencyFigures | None = None
 
     @property

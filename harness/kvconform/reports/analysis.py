@@ -4,6 +4,7 @@ import re
 
 from kvconform.reports.model import Chart, Report, Series, Table, distribution
 from kvconform.support.documents import Document
+from kvconform.texts.misses import Miss
 from kvconform.traces.analysis import Reuse, distributions
 from kvconform.traces.trace import Trace
 
@@ -22,7 +23,11 @@ def _words(key: str) -> str:
 
 
 def analysis_report(
-    title: str, measured: dict[str, tuple[Trace, Reuse]], summaries: dict[str, Document], ks: Document | None
+    title: str,
+    measured: dict[str, tuple[Trace, Reuse]],
+    summaries: dict[str, Document],
+    ks: Document | None,
+    misses: list[Miss] | None = None,
 ) -> Report:
     """Both mappings are by the traces' labels."""
     curves = {label: summary["hit_rate_by_cache_size"] for label, summary in summaries.items()}
@@ -37,7 +42,26 @@ def analysis_report(
         "Hit rate against cache size": curve_charts,
         "Cumulative distributions": _distribution_charts(measured),
     }
-    return Report(title, None, tables, notes, charts)
+    findings = ["Every turn reuses all of its session's previous prompt."] if misses == [] else []
+    for miss in misses or ():
+        findings += [f"In {miss.place}: {miss.texts[0]!r} became {miss.texts[1]!r}"] if miss.texts else []
+    return Report(title, None, tables, notes, charts, _misses_table(misses or [], summaries), findings)
+
+
+def _misses_table(misses: list[Miss], summaries: dict[str, Document]) -> Table:
+    total = next(iter(summaries.values()))["prompt_tokens"]
+    rows: list[tuple[str, ...]] = [
+        (
+            miss.place,
+            f"{miss.tokens_lost:,}",
+            f"{miss.tokens_lost / total:.1%}",
+            f"{miss.requests:,}",
+            f"request {miss.example}, at token {miss.at_token:,}",
+        )
+        for miss in misses
+    ]
+    columns = ("It parts in", "Tokens lost", "Of all", "Requests", "The worst")
+    return Table("Where turns part from their session's previous request", columns, rows)
 
 
 def _overview_table(summaries: dict[str, Document]) -> Table:

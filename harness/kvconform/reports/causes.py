@@ -12,13 +12,19 @@ from kvconform.reports.names import braced
 def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
     """Cases with the same finding are told together."""
     alike: dict[object, list[Diagnosis]] = defaultdict(list)
+    rendered = {change.case: change.detail for change in comparison.changes if change.kind == "rendering"}
     for one in diagnoses:
-        if one.best:
+        if one.case in rendered:
+            yield f"Cause on {one.case}: {rendered[one.case]}."
+        elif one.best:
             alike[one.best.settings, one.best.cost.percent > 0, one.why_unfinished].append(one)
         else:
             alike[_suspects(comparison, one.case), one.why_untried, one.why_unfinished].append(one)
     for group in alike.values():
-        first, where = group[0], f" on {braced([one.case for one in group])}" if len(alike) > 1 else ""
+        first, where = (
+            group[0],
+            f" on {braced([one.case for one in group])}" if len(group) < len(diagnoses) else "",
+        )
         suspects = _suspects(comparison, first.case)
         if first.best:
             yield f"Cause{where}: {'; '.join(map(_cause, first.best.settings))}."

@@ -3,14 +3,26 @@
 import gzip
 import hashlib
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from kvconform.errors import InputError
 from kvconform.support import limits
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+ZSTD_SUFFIXES = (".zst", ".zstd")
+
+
+class CutShort(InputError):
+    """A packed file ends early, as it does while it is being written."""
 
 
 @contextmanager
@@ -20,8 +32,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path}: truncated or damaged gzip data: {error}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
+        kind = CutShort if isinstance(error, EOFError) else InputError
+        raise kind(
+            f"{path}: truncated or damaged {'gzip' if is_gzip(path) else 'zstd'} data: {error}"
+        ) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
@@ -42,8 +57,8 @@ def is_gzip(path: Path) -> bool:
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
-    """A UTF-8 file, unpacked if it is named .gz."""
-    opener = gzip.open if is_gzip(path) else open
+    """A UTF-8 file, unpacked if it is named .gz or .zst."""
+    opener: Any = gzip.open if is_gzip(path) else zstd.open if path.suffix.lower() in ZSTD_SUFFIXES else open
     with reading(path), opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
         yield file
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvconform.errors import InputError
+from kvconform.errors import InputError, warn
 from kvconform.support.documents import Document
 from kvconform.support.files import bounded_lines, open_text, user_path
 
@@ -80,7 +80,20 @@ def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
     with open_text(path, errors="replace") as file:
         if offset:
             file.seek(offset)
-        return parse_log(line for line in bounded_lines(file, path) if containing in line)
+        return parse_log(
+            line for line in bounded_lines(file, path) if containing in line and _is_whole(line, path)
+        )
+
+
+def _is_whole(line: str, path: Path) -> bool:
+    """A last line without its end may have lost digits."""
+    patterns = (_START, _KV_CHECK, _CONNECTOR_HIT, _SERVER_HIT)
+    is_cut = not line.endswith("\n") and any(
+        found.end() == len(line) for pattern in patterns for found in pattern.finditer(line)
+    )
+    if is_cut:
+        warn(f"{path}: left out the half-written last line")
+    return not is_cut
 
 
 def summarize_log(
@@ -104,7 +117,7 @@ def summarize_log(
         raise InputError(
             f"{path}: no scheduler line ('Request N started running, "
             "...') and no LMCache hit line is in this log. "
-            "Stock vLLM does not write the first; docs/gating.md says how to get them."
+            "Stock vLLM does not write the first; docs/running.md says how to get them."
         )
     return summary | {"stdout_log": path}
 

@@ -86,7 +86,7 @@ def require_hits_by_tier(target: Target, observed: Observation) -> None:
 
 def require_log(target: Target, observed: Observation) -> None:
     if not observed.log.starts:
-        fix = "Start vLLM with the logging scheduler (docs/gating.md), and give its output with --vllm-log."
+        fix = "Start vLLM with the logging scheduler (docs/running.md), and give its output with --vllm-log."
         raise lacking(target, "no scheduler log has this run's starts", fix)
 
 

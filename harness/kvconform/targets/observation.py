@@ -22,6 +22,8 @@ class Reply:
     cached_tokens: int | None
     """None where the usage has no details, which older releases also say for no hit."""
     by_tier: TierHits | None = None
+    prompt_ids: list[int] | None = field(default=None, repr=False)
+    """What the server made of a chat request, where it tells."""
 
     @property
     def hit(self) -> int:

@@ -21,6 +21,7 @@ class Capability(Enum):
     RESET = "a reset would empty the cache for everyone", "Give --allow-reset if that is acceptable."
     RESTART = "the server is not ours to restart", _START_IT_OURSELVES
     DEFAULT_BLOCK_SIZE = "a flag may have set the block size", _START_IT_OURSELVES
+    PLAYBACK = "its model writes replies of its own", _START_IT_OURSELVES
     TIER_COUNTERS = "LMCache's counters are out of reach", "Give its HTTP address with --lmcache-url."
     LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
 

@@ -42,6 +42,7 @@ def synthesize(
         output_len_multiplier=output_len_multiplier,
         input_len_filter=1 if input_len_filter is None else input_len_filter,
     )
+    source = source.in_blocks()
     core = _common_core(source)
     families = _families(source, core)
     shared, lengths = _scaled_lengths(source, prefix_len_multiplier, prompt_len_multiplier)

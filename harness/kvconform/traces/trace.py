@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.support import limits
+from kvconform.traces.paths import TokenPath, TokenPaths, TokenTree
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -46,6 +47,8 @@ class Trace:
     kv_bytes_per_token: int | None = None
     chunk_size: int | None = None
     """These two are known where the source is an LMCache log."""
+    tokens: TokenPaths | None = None
+    """Where the source has text, the sharing to the token. The nodes have it only to the block."""
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -78,16 +81,40 @@ class Trace:
     def path(self, index: int) -> Ints:
         return self.nodes[self.offsets[index] : self.offsets[index + 1]]
 
-    def keys_per_node(self, block_size: int) -> int:
+    @cached_property
+    def known_lengths(self) -> Ints:
+        """The tokens whose KV a later prompt could reuse. A reply's last token is never computed."""
+        replies = np.maximum(self.tokens.replies - 1, 0) if self.tokens else 0
+        return self.input_lengths + replies
+
+    def _keys_per_node(self, block_size: int) -> int:
         return -(-self.block_size // block_size)
 
-    def block_keys(self, index: int, block_size: int) -> Ints:
+    def key_count(self, block_size: int) -> int:
+        return (
+            self.tokens.key_count(block_size)
+            if self.tokens
+            else self.node_count * self._keys_per_node(block_size)
+        )
+
+    def block_keys(self, index: int, block_size: int, with_reply: bool = False) -> Ints:
         """Chained ids for a request's complete blocks of any size: equal exactly when the prefixes are."""
-        last_tokens = np.arange(block_size - 1, self.input_lengths[index], block_size)
+        length = (self.known_lengths if with_reply else self.input_lengths)[index]
+        last_tokens = np.arange(block_size - 1, length, block_size)
+        if self.tokens:
+            return self.tokens.keys(index, last_tokens, block_size)
         depth = last_tokens // self.block_size
         within = (last_tokens - depth * self.block_size) // block_size
-        keys: Ints = self.path(index)[depth] * self.keys_per_node(block_size) + within
+        keys: Ints = self.path(index)[depth] * self._keys_per_node(block_size) + within
         return keys
+
+    def prefix_ids(self, index: int, last_tokens: Ints) -> Ints:
+        """An id for the prefix that ends with each of these tokens."""
+        if self.tokens:
+            return self.tokens.keys(index, last_tokens, 1)
+        nodes = self.path(index)[last_tokens // self.block_size]
+        ids: Ints = nodes * self.block_size + last_tokens % self.block_size
+        return ids
 
     def select(self, indices: Ints) -> "Trace":
         """These requests, in this order, renumbered as if they were all there is."""
@@ -98,6 +125,7 @@ class Trace:
             output_lengths=self.output_lengths[indices],
             sessions=by_first_use(self.sessions[indices]),
             nodes=by_first_use(self.nodes[self.entries(indices)]),
+            tokens=self.tokens and self.tokens.select(indices),
         )
 
     def entries(self, indices: Ints) -> Ints:
@@ -108,7 +136,15 @@ class Trace:
         return entries
 
     def with_output_length(self, tokens: int) -> "Trace":
-        return replace(self, output_lengths=np.full(len(self), tokens, dtype=np.int64))
+        return replace(self.without_replies(), output_lengths=np.full(len(self), tokens, dtype=np.int64))
+
+    def without_replies(self) -> "Trace":
+        """As a server sees it that writes replies of its own."""
+        return replace(self, tokens=self.tokens.without_replies()) if self.tokens else self
+
+    def in_blocks(self) -> "Trace":
+        """With only the sharing that generated prompts have."""
+        return replace(self, tokens=None) if self.tokens else self
 
 
 def by_first_use(ids: Ints) -> Ints:
@@ -145,9 +181,60 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.array(nodes, dtype=np.int64),
     )
-    if infer_sessions and all(request.session is None for request in requests):
-        return replace(trace, sessions=_sessions_from_prefixes(trace))
-    return trace
+    return _with_sessions(trace, requests) if infer_sessions else trace
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    """What a request has beside its `Request`, where its tokens are known."""
+
+    path: TokenPath
+    reply: int
+    serial: int
+
+
+def build_token_trace(
+    requests: Sequence[Request], tokenized: Sequence[Tokenized], tree: TokenTree, block_size: int
+) -> Trace:
+    """The requests are already in arrival order, and have no block ids."""
+    lengths = np.array([request.input_length for request in requests], dtype=np.int64)
+    refuse_oversized(int((-(-lengths // block_size)).sum()))
+    tokens = TokenPaths(
+        paths=[one.path for one in tokenized],
+        starts=np.array(tree.starts, dtype=np.int64),
+        stops=np.array(tree.stops, dtype=np.int64),
+        replies=np.array([one.reply for one in tokenized], dtype=np.int64),
+        serials=np.array([one.serial for one in tokenized], dtype=np.int64),
+    )
+    node_of_key = np.full(tokens.key_count(block_size), ROOT)
+    node_of_tail: dict[int, int] = {}
+    nodes, node_count = array("q"), 0
+    for index, length in enumerate(lengths.tolist()):
+        keys = tokens.keys(index, np.arange(block_size - 1, length, block_size), block_size)
+        new = keys[node_of_key[keys] == ROOT]
+        node_of_key[new] = np.arange(node_count, node_count + len(new))
+        node_count += len(new)
+        nodes.frombytes(node_of_key[keys].tobytes())
+        if length % block_size:
+            nodes.append(
+                node_of_tail.setdefault(int(tokens.keys(index, np.array([length - 1]), 1)[0]), node_count)
+            )
+            node_count += nodes[-1] == node_count
+    trace = Trace(
+        block_size=block_size,
+        arrivals=np.array([request.arrival for request in requests], dtype=np.float64),
+        input_lengths=lengths,
+        output_lengths=np.array([request.output_length for request in requests], dtype=np.int64),
+        sessions=_stated_sessions(request.session for request in requests),
+        nodes=np.frombuffer(nodes, dtype=np.int64),
+        tokens=tokens,
+    )
+    return _with_sessions(trace, requests)
+
+
+def _with_sessions(trace: Trace, requests: Sequence[Request]) -> Trace:
+    is_stated = any(request.session is not None for request in requests)
+    return trace if is_stated else replace(trace, sessions=_sessions_from_prefixes(trace))
 
 
 def _stated_sessions(names: Iterable[Hashable | None]) -> Ints:

@@ -26,9 +26,11 @@ def mooncake_rows(trace: Trace) -> Iterator[Document]:
         }
 
 
-def write_mooncake(path: Path, trace: Trace) -> None:
+def write_mooncake(path: Path, trace: Trace, with_sessions: bool = False) -> None:
     # The format has no place for another block size, and a reader must not have to guess it.
     stated = {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
     with atomic_file(path) as file:
-        for row in progress(mooncake_rows(trace), "writing", len(trace)):
-            file.write(compact_json(row | stated).encode() + b"\n")
+        for index, row in enumerate(progress(mooncake_rows(trace), "writing", len(trace))):
+            # Not as session_id, by which aiperf would take each row for a new turn only.
+            session = {"session_number": int(trace.sessions[index])} if with_sessions else {}
+            file.write(compact_json(row | stated | session).encode() + b"\n")

@@ -10,6 +10,8 @@ class Orders:
     output_token: int = 0
     kv_tokens: int = 2**20
     report: str = os.devnull
+    playback: str = ""
+    """A folder. A reply that is left there is the next request's, whose prompt is left there in turn."""
     builds_model: bool = False
     may_stand_in: bool = True
     """Whether two small layers may take the place of a model that cannot be built."""

@@ -1,14 +1,18 @@
 """The running requests as a worker knows them, from the scheduler's messages."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from .orders import orders
 
 
 @dataclass(eq=False)
 class Sequence:
     name: str
     tokens: list[int]
-    """Those that it came with. Every later one is the worker's constant token."""
+    """Those that it came with."""
     most_output: int
     tables: list[list[int]]
     """Each group's block ids."""
@@ -16,6 +20,13 @@ class Sequence:
     length: int
     """It gives output once this many tokens are computed."""
     has_just_started: bool = True
+    reply: list[int] = field(default_factory=list)
+    """The tokens to play back. Every later one is the worker's constant token."""
+
+    def latest_output(self, count: int, constant: int) -> list[int]:
+        given = self.length - len(self.tokens)
+        played = self.reply[given - count : given]
+        return played + [constant] * (count - len(played))
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,16 @@ def accepted_drafts(drafts: int) -> int:
     return drafts // 2
 
 
+def _reply_to(prompt: list[int]) -> list[int]:
+    folder = orders().playback
+    if not (folder and (path := Path(folder, "reply.json")).exists()):
+        return []
+    reply: list[int] = json.loads(path.read_text())
+    path.unlink()
+    path.with_name("prompt.json").write_text(json.dumps(prompt))
+    return reply
+
+
 class Sequences:
     def __init__(self) -> None:
         self._running: dict[str, Sequence] = {}
@@ -55,6 +76,7 @@ class Sequences:
                 tables,
                 new.num_computed_tokens,
                 len(tokens),
+                reply=_reply_to(tokens),
             )
         self._update(step.scheduled_cached_reqs)
         return [

@@ -131,6 +131,6 @@ class ShadowKv:
     def _by_group(self, sequence: Sequence) -> list[tuple[_Attention | _Mamba, list[int], Any]]:
         if sequence not in self._hashes:
             output = [self._output_token] * (sequence.most_output + _DRAFT_ROOM)
-            tokens = np.array(sequence.tokens + output, dtype=np.uint64)
+            tokens = np.array(sequence.tokens + sequence.reply + output, dtype=np.uint64)
             self._hashes[sequence] = [_prefix_hashes(tokens, group) for group in range(len(self.groups))]
         return list(zip(self.groups, sequence.tables, self._hashes[sequence], strict=True))

@@ -1,4 +1,4 @@
-"""A worker that needs the KV of the real model, and answers every request with one constant token."""
+"""A worker that needs the KV of the real model, and answers with one constant token or a logged reply."""
 
 import dataclasses
 from typing import Any
@@ -115,7 +115,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         if self.shadow:
             self.shadow.run(step)
         names = [work.sequence.name for work in step]
-        samples = [[self.orders.output_token] * work.output for work in step]
+        samples = [work.sequence.latest_output(work.output, self.orders.output_token) for work in step]
         self.sampled = [work.sequence.name for work in step if work.output]
         fields: dict[str, Any] = {
             "req_ids": names,

@@ -26,10 +26,9 @@ def requests_of(trace: Trace, layout: Layout) -> Iterator[Request]:
 
 
 def _names(trace: Trace, index: int, block_size: int, ahead: int) -> list[Hashable]:
-    """A prefix goes by its last token's place in the trace. Equal prompts are taken to have equal outputs."""
+    """Equal prompts are taken to have equal outputs, where the trace does not know them."""
     prompt, output = int(trace.input_lengths[index]), int(trace.output_lengths[index])
+    known = prompt + (int(trace.tokens.replies[index]) if trace.tokens else 0)
     last_tokens = np.arange(block_size - 1 + ahead, prompt + output, block_size)
-    places = np.append(last_tokens[last_tokens < prompt], prompt - 1)
-    nodes = trace.path(index)[places // trace.block_size]
-    *in_prompt, whole_prompt = (nodes * trace.block_size + places % trace.block_size).tolist()
-    return [*in_prompt, *((whole_prompt, place) for place in last_tokens[len(in_prompt) :].tolist())]
+    *named, whole = trace.prefix_ids(index, np.append(last_tokens[last_tokens < known], known - 1)).tolist()
+    return [*named, *((whole, place) for place in last_tokens[len(named) :].tolist())]

@@ -17,7 +17,8 @@ from kvconform.targets.http import Client
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.observation import TierHits
 from kvconform.targets.target import Capability
-from kvconform.traces.readers import load_trace, trace_files
+from kvconform.texts.sources import load_trace
+from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace
 
 _SETTLE_S = 30

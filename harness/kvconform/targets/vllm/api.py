@@ -14,6 +14,7 @@ from kvconform.targets.observation import Reply
 from kvconform.targets.target import Tier
 
 COMPLETIONS = "/v1/completions"
+PATHS = {"completions": COMPLETIONS, "chat": "/v1/chat/completions", "messages": "/v1/messages"}
 WEIGHTLESS_ALIAS = "kvconform-weightless"
 """A second model name, by which a weightless server is known even when it is reached by URL."""
 
@@ -30,6 +31,18 @@ class _Usage(Struct):
 
 class _Completion(Struct):
     usage: _Usage
+    prompt_token_ids: list[int] | None = None
+
+
+class _MessageUsage(Struct):
+    input_tokens: Amount
+    output_tokens: Amount
+    cache_read_input_tokens: Amount | None = None
+    cache_creation_input_tokens: Amount | None = None
+
+
+class _Message(Struct):
+    usage: _MessageUsage
 
 
 class Model(Struct):
@@ -50,11 +63,20 @@ class Tokenized(Struct):
     tokens: list[int]
 
 
-def reply_in(client: Client, answer: Document, tiers: Sequence[Tier]) -> Reply:
-    usage = client.shaped(COMPLETIONS, answer, _Completion).usage
+def reply_in(client: Client, answer: Document, tiers: Sequence[Tier], path: str = COMPLETIONS) -> Reply:
+    completion = client.shaped(path, answer, _Completion)
+    usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     by_tier = next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
-    return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier)
+    return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier, completion.prompt_token_ids)
+
+
+def message_reply_in(client: Client, answer: Document, tiers: Sequence[Tier]) -> Reply:
+    """Its input_tokens leave out those that were read from the cache, or written to it."""
+    usage = client.shaped(PATHS["messages"], answer, _Message).usage
+    read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
+    by_tier = next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
+    return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
 
 
 def served_models(client: Client) -> list[Model]:

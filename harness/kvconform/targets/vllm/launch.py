@@ -76,7 +76,11 @@ class Launcher:
             deployment, replace(self._extra_flags, direct=merged(self._extra_flags.direct, last_flags))
         )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
-        model = build_once(self._folder / profile.name, lambda to: setup.write_model(to, profile, tokenizer))
+        chats = deployment.chats and not deployment.chat_template
+        model = build_once(
+            self._folder / f"{profile.name}-{chats}",
+            lambda to: setup.write_model(to, profile, tokenizer, chats),
+        )
         report = folder / "report.json"
         with ExitStack() as stack:
             tiers = []
@@ -165,4 +169,5 @@ def _described(
         settings=masked("", report.settings) if report else {},
         notes=notes,
         start_anew=restart,
+        playback=folder if report else None,
     )

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kvconform.cases.live import DIRECTIONS
 from kvconform.estimates.layout import Layout
-from kvconform.support.documents import Document, Scalar
+from kvconform.support.documents import Document, Scalar, compact_json, read_json
 from kvconform.support.waiting import wait_until
 from kvconform.targets.http import Answer, Client
 from kvconform.targets.metrics import Metrics
@@ -17,6 +18,7 @@ from kvconform.targets.target import Capability, Tier
 from kvconform.targets.vllm import api, streams
 
 _BUSY_FOR_S = 5
+_COUNTED_WITHIN_S = 3
 _TOKENIZED_AT_ONCE = 3
 _RESET = "/reset_prefix_cache"
 
@@ -37,6 +39,8 @@ class VllmServer:
     settings: Mapping[str, Scalar] = field(default_factory=dict)
     notes: Sequence[str] = ()
     start_anew: Callable[[], None] | None = None
+    playback: Path | None = None
+    """The folder in which its worker takes a reply to play back, and leaves the prompt that it got."""
 
     def __repr__(self) -> str:
         return self.name
@@ -47,7 +51,11 @@ class VllmServer:
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        has = {Capability.PREFIX_CACHING: self.layout.prefix_caching, Capability.RESTART: self.start_anew}
+        has = {
+            Capability.PREFIX_CACHING: self.layout.prefix_caching,
+            Capability.RESTART: self.start_anew,
+            Capability.PLAYBACK: self.playback and not self.tiers,
+        }
         return self.granted.union(filter(has.get, has), *(tier.capabilities for tier in self.tiers))
 
     def _request(self, body: Document, salt: str) -> Document:
@@ -58,7 +66,34 @@ class VllmServer:
         return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tiers)
 
     def complete(self, body: Document, salt: str, request_id: str | None = None) -> Reply:
-        return self._reply(self.client.call(api.COMPLETIONS, self._request(body, salt), request_id))
+        request = self._request(body, salt)
+        if not (directions := request.pop(DIRECTIONS, None)):
+            return self._reply(self.client.call(api.COMPLETIONS, request, request_id))
+        if self.playback:
+            reply_ids = directions["reply"] if Capability.PLAYBACK in self.capabilities else []
+            (self.playback / "reply.json").write_text(compact_json(reply_ids))
+        if directions["api"] == "messages":
+            reply = self._message(request, request_id)
+        else:
+            path, asks = api.PATHS[directions["api"]], {"return_token_ids": directions["api"] == "chat"}
+            reply = api.reply_in(
+                self.client, self.client.json(path, Document, request | asks, request_id), self.tiers, path
+            )
+        return replace(reply, prompt_ids=read_json(self.playback / "prompt.json")) if self.playback else reply
+
+    def _message(self, request: Document, request_id: str | None) -> Reply:
+        """Older releases report no hit in this API. Then the counters tell, if nothing else moved them."""
+        before = self.metrics()
+        answer = self.client.json(api.PATHS["messages"], Document, request, request_id)
+        reply = api.message_reply_in(self.client, answer, self.tiers)
+        if reply.cached_tokens is not None:
+            return reply
+        wait_until(lambda: self.metrics().since(before).get("finished", 1) > 0, _COUNTED_WITHIN_S, 0.01)
+        grown = self.metrics().since(before)
+        is_alone = grown.get("finished") == 1 and "hits" in grown
+        return (
+            replace(reply, cached_tokens=grown["hits"] + grown.get("external_hits", 0)) if is_alone else reply
+        )
 
     def answer_to(self, body: Document, salt: str) -> Reply | int:
         answer = self.client.call(api.COMPLETIONS, self._request(body, salt))

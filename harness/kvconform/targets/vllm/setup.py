@@ -11,6 +11,7 @@ from kvconform.estimates.releases import vllm_rules
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import is_simple, unusual_layers
+from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import compact_json, json_text
 from kvconform.targets.processes.server import LOOPBACK
@@ -31,10 +32,17 @@ def refuse_misrepresented(deployment: Deployment) -> None:
         )
 
 
-def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None) -> None:
+def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, chats: bool = False) -> None:
     for path in tokenizer.files if tokenizer else ():
         if path.name != "config.json":
             (folder / path.name).symlink_to(path.resolve())
+    if (
+        chats
+        and tokenizer
+        and not (folder / TEMPLATE_FILE).exists()
+        and (template := template_file(tokenizer))
+    ):
+        (folder / TEMPLATE_FILE).symlink_to(template)
     (folder / "config.json").write_text(json_text(profile.config))
 
 
@@ -70,6 +78,7 @@ def worker_variables(deployment: Deployment, tokenizer: Tokenizer | None, report
         # Never a prompt's word, so that no later prompt can match a block of output.
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
+        "playback": str(report.parent),
         "builds_model": not deployment.tiers,
         "may_stand_in": is_simple(deployment.profile.config),
     }
@@ -102,6 +111,8 @@ def default_arguments(
     ]
     if not last_of(stated.flags, "--max-model-len"):
         words.append(f"--max-model-len={_longest_request(vllm, deployment, stated)}")
+    if deployment.chats and deployment.chat_template:
+        words.append(f"--chat-template={deployment.chat_template}")
     if tokenizer is None:
         words.append("--skip-tokenizer-init")
     elif tokenizer.trust_remote_code:

@@ -1,68 +1,46 @@
 """What a row means in each trace format."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from kvconform.support import limits
-from kvconform.traces.readers import values
+from kvconform.traces.readers import text_formats, values
+from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, INPUT_NAMES, OUTPUT_NAMES, Entry, Format
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, count, moment
 
-DEFAULT_OUTPUT_LENGTH = 128
+_FRONTIER_BLOCK_SIZE = 16
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "half": 2, "bfloat16": 2, "float8": 1, "uint8": 1, "int8": 1}
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """One request, with its time still in the format's own unit."""
-
-    time: float
-    input_length: int
-    output_length: int
-    block_ids: Sequence[Hashable] = ()
-    block_size: int | None = None
-    session: Hashable | None = None
-    follows: Hashable | None = None
-    """The `session` value of the turn before, where a format links turns and does not name sessions."""
-    model: str | None = None
-    kv_bytes_per_token: int | None = None
-
-
-@dataclass(frozen=True)
-class Format:
-    name: str
-    required: frozenset[str]
-    parse: Callable[[Row], Iterator[Entry]]
-    block_size: int = 512
-    ticks_per_second: int = 1
-    ids: str = "none"
-    """Which blocks have an id: "all", only "complete" ones, or "none"."""
-    live: bool = False
-    """A server appends to it, so its last line may be half written."""
-
-
 def _stated_block_size(fields: Fields, name: str) -> int | None:
-    return count(fields, name, most=limits.BLOCK_TOKENS) if name in fields else None
+    return count(fields, name, most=limits.BLOCK_TOKENS) if values.has(fields, name) else None
 
 
-def _ids(fields: Fields, name: str) -> list[int]:
-    return values.whole_ids(values.items(fields, name), name)
+def _ids(fields: Fields, name: str) -> list[Any]:
+    values.field(fields, name)
+    return values.ids(fields, name)
 
 
 def _mooncake(row: Row) -> Iterator[Entry]:
     fields = row.fields
-    ids = _ids(fields, "hash_ids")
-    if min(ids, default=0) < 0:
-        raise BadRow(f"hash_ids: the id {min(ids)} is negative")
+    ids = values.ids(fields, "hash_ids")
+    numbers = [one for one in ids if type(one) is int] if str in map(type, ids) else ids
+    if min(numbers, default=0) < 0:
+        raise BadRow(f"hash_ids: the id {min(numbers)} is negative")
+    output, has_time = values.first_of(fields, OUTPUT_NAMES), values.has(fields, "timestamp")
+    delay = moment(fields, "delay") if values.has(fields, "delay") and not has_time else None
+    stated = {"time": has_time or delay is not None, "ids": values.has(fields, "hash_ids"), "output": output}
     yield Entry(
-        moment(fields, "timestamp"),
-        count(fields, "input_length"),
-        count(fields, "output_length", 0),
+        moment(fields, "timestamp") if has_time else 0.0,
+        count(fields, values.first_of(fields, INPUT_NAMES) or "input_length"),
+        count(fields, output, 0) if output else DEFAULT_OUTPUT_LENGTH,
         ids,
         _stated_block_size(fields, "block_size"),
-        values.label(fields.get("session_id")),
+        values.label(fields.get("session_id", fields.get("session_number"))),
+        delay=delay,
+        absent=tuple(name for name, is_stated in stated.items() if not is_stated),
     )
 
 
@@ -81,7 +59,8 @@ def _bailian(row: Row) -> Iterator[Entry]:
 
 def _lmcache(row: Row) -> Iterator[Entry]:
     fields = row.fields
-    hashes = values.items(fields, "chunk_hashes")
+    is_list = isinstance(values.nested(values.field(fields, "chunk_hashes")), list)
+    hashes = values.items(fields, "chunk_hashes") if is_list else values.ids(fields, "chunk_hashes")
     if not set(map(type, hashes)) <= {str, int} or "" in hashes:
         raise BadRow("chunk_hashes holds something that is not a hash")
     chunk_size = count(fields, "chunk_size", most=limits.BLOCK_TOKENS)
@@ -101,7 +80,9 @@ def _chunk_bytes(fields: Fields) -> int:
     try:
         return sum(
             _DTYPE_BYTES[dtype.removeprefix("torch.").split("_")[0]] * math.prod(map(int, shape))
-            for dtype, shape in zip(fields["dtypes"], fields["shapes"], strict=True)
+            for dtype, shape in zip(
+                values.nested(fields["dtypes"]), values.nested(fields["shapes"]), strict=True
+            )
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return 0
@@ -116,11 +97,15 @@ def _weka(row: Row) -> Iterator[Entry]:
     def walk(agent: Fields, start: float, lineage: tuple[int, ...]) -> Iterator[Entry]:
         if len(lineage) > limits.NESTING:
             raise BadRow(f"sub-agents are nested past the limit of {limits.NESTING} levels")
-        for position, item in enumerate(values.items(agent, "requests")):
+        requests = values.items(agent, "requests")
+        # Older captures time a sub-agent's requests from its start, and newer ones on the parent's clock.
+        times = (item.get("t") for item in requests if isinstance(item, dict))
+        is_relative = any(isinstance(time, int | float) and time < start for time in times)
+        for position, item in enumerate(requests):
             try:
                 if not isinstance(item, dict):
                     raise BadRow("not a JSON object")
-                time = start + moment(item, "t")
+                time = start * is_relative + moment(item, "t")
                 if item.get("type") == "subagent":
                     yield from walk(item, time, (*lineage, position))
                     continue
@@ -139,14 +124,14 @@ def _weka(row: Row) -> Iterator[Entry]:
 
 
 def _object(fields: Fields, name: str) -> Fields:
-    value = values.field(fields, name)
+    value = values.nested(values.field(fields, name))
     if not isinstance(value, dict):
         raise BadRow(f"{name} is {values.shown(value)}, not a JSON object")
     return value
 
 
 def _dynamo(row: Row) -> Iterator[Entry]:
-    event = _object(row.fields, "event")
+    event = row.fields if "event_type" in row.fields else _object(row.fields, "event")
     if values.field(event, "event_type") != "request_end":
         return
     request = _object(event, "request")
@@ -166,14 +151,13 @@ def _dynamo(row: Row) -> Iterator[Entry]:
 
 
 def _frontier(row: Row) -> Iterator[Entry]:
-    fields = row.fields
-    yield Entry(
-        moment(fields, "arrived_at"),
-        count(fields, "num_prefill_tokens"),
-        count(fields, "num_decode_tokens", 0),
-        values.ids_in_cell(fields.get("block_hash_ids"), "block_hash_ids"),
-        session=values.label(fields.get("session_id")),
-    )
+    fields, size = row.fields, _stated_block_size(row.fields, "block_size")
+    prompt, output = count(fields, "num_prefill_tokens"), count(fields, "num_decode_tokens", 0)
+    ids, block = values.ids(fields, "block_hash_ids"), size or _FRONTIER_BLOCK_SIZE
+    if output and len(ids) == (prompt + output) // block:  # Vidur's ids also cover the output
+        ids = ids[: prompt // block]
+    session, absent = values.label(fields.get("session_id")), () if "block_hash_ids" in fields else ("ids",)
+    yield Entry(moment(fields, "arrived_at"), prompt, output, ids, size, session, absent=absent)
 
 
 def _burstgpt(row: Row) -> Iterator[Entry]:
@@ -213,15 +197,24 @@ FORMATS = {
         ),
         Format("weka", _names("requests block_size"), _weka, 64, 1, "complete"),
         Format("dynamo", _names("event"), _dynamo, 16, 1000, "all", True),
-        Format("frontier", _FRONTIER_FIELDS, _frontier, 16, 1, "complete"),
+        Format("frontier", _FRONTIER_FIELDS, _frontier, _FRONTIER_BLOCK_SIZE, 1, "complete"),
         Format("burstgpt", _names("timestamp request_tokens response_tokens"), _burstgpt),
         Format("azure", _names("timestamp contexttokens generatedtokens"), _azure),
+        *text_formats.FORMATS,
     )
 }
 
 
-def nearest_format(names: Collection[str]) -> Format | None:
-    """The format with most of its fields among `names`, if that is over half of them."""
-    present = {known: len(known.required.intersection(names)) for known in FORMATS.values()}
+def nearest_format(fields: Fields) -> Format | None:
+    """The format with most of its fields in this row, if that is over half of them."""
+    if "event_type" in fields and not text_formats.format_of(fields):
+        return FORMATS["dynamo"]
+    if "hash_ids" not in fields and (of_text := text_formats.format_of(fields)):
+        return of_text
+    names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
+    present = {known: len(known.required & names) for known in FORMATS.values()}
     best = max(present, key=lambda known: (present[known], -len(known.required)))
-    return best if 2 * present[best] > len(best.required) else None
+    if 2 * present[best] > len(best.required) > 0:
+        return best
+    is_mooncake = {"input_length", "hash_ids"} <= names or {"input_length", "output_length"} <= names
+    return FORMATS["mooncake"] if is_mooncake else None

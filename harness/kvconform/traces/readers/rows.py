@@ -1,4 +1,4 @@
-"""A JSON, JSONL or CSV file as numbered rows of named fields."""
+"""A JSON, JSONL, CSV or Parquet file as numbered rows of named fields."""
 
 import csv
 import functools
@@ -12,9 +12,12 @@ from pathlib import Path
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import parse_json
-from kvconform.support.files import text_lines
+from kvconform.support.files import reading, text_lines
 from kvconform.traces.readers.values import Fields
 
+PROMPT_FIELDS = ("prompt", "text_input", "input_text", "text")
+_TIME_FIELDS = {"arrived_at", "timestamp", "delay", "relative_timestamp"}
+_PARQUET_ROWS_AT_ONCE = 256
 _HEADER_WITHIN_LINES = 30
 _LONGEST_HEADING = 1000
 _SHOWN_CHARACTERS = 100
@@ -44,6 +47,8 @@ def _normalized(heading: str) -> str:
 
 
 def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Iterator[Row]:
+    if path.suffix.lower() == ".parquet":
+        return _parquet(path)
     lines = text_lines(path)
     passed: list[str] = []  # only their starts: a title is never read, and a line can be huge
     for line in itertools.islice(lines, _HEADER_WITHIN_LINES):
@@ -56,16 +61,46 @@ def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Itera
             if is_header(names := _headings(line, delimiter, f"{path}, line {len(passed) + 1}")):
                 return _table(path, lines, len(passed) + 1, names, delimiter)
         passed.append(line.strip()[:_SHOWN_CHARACTERS] + "\n")
-    if not (first := next(filter(str.strip, passed), None)):
+    if not any(map(str.strip, passed)):
         return _json_lines(path, itertools.chain(passed, lines))
     raise InputError(
         f"{path}: not JSON, and no known CSV header (separated by commas, semicolons or tabs) is in its "
-        f"first {_HEADER_WITHIN_LINES} lines. It begins {first.strip()!r}"
+        f"first {_HEADER_WITHIN_LINES} lines. For one prompt to a line, give --trace-format lines."
+    )
+
+
+def plain_lines(path: Path) -> Iterator[Row]:
+    """One prompt to a line."""
+    for number, line in enumerate(text_lines(path), 1):
+        if line.strip():
+            yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
+
+
+def _parquet(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet  # slow to import
+
+    with reading(path), path.open("rb") as file:
+        try:
+            batches = parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS_AT_ONCE)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield _json_row(f"{path}, row {number}", _without_nulls(row))
+        except (ArrowException, OSError) as error:
+            raise InputError(f"{path}: truncated or damaged Parquet: {error}") from None
+
+
+def _without_nulls(value: object) -> object:
+    """Parquet gives each object the keys of all the others in its column."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return (
+        list(map(_without_nulls, value))
+        if isinstance(value, list) and value and isinstance(value[0], dict)
+        else value
     )
 
 
 def _headings(line: str, delimiter: str, where: str) -> list[str]:
-    if delimiter not in line:
+    if delimiter not in line and field_name(line) not in PROMPT_FIELDS:
         return []
     if line.count(delimiter) >= limits.CSV_COLUMNS:
         raise InputError(f"{where}: over the limit of {limits.CSV_COLUMNS:,} columns")
@@ -107,11 +142,12 @@ def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], del
         raise InputError(f"{path}, line {skipped}: the column {twice[0]} appears twice")
     width = max(position for position, name in enumerate(names, 1) if name)
     headings = names[:width]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    texts = {place for place, name in enumerate(names) if name in PROMPT_FIELDS}  # their spaces are tokens
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not texts, strict=True)
     try:
         for raw in reader:
             where = f"{path}, line {skipped + reader.line_num}"
-            cells = [cell.strip() for cell in raw]
+            cells = [cell if place in texts else cell.strip() for place, cell in enumerate(raw)]
             if not any(cells) or [field_name(cell) for cell in cells[:width]] == headings:
                 continue
             if any(cells[len(names) :]):
@@ -124,7 +160,7 @@ def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], del
                 continue
             fields = dict(zip(names, cells, strict=False))
             # Spreadsheets that separate by semicolons write decimal commas.
-            for name in fields.keys() & {"arrived_at", "timestamp"} if delimiter == ";" else ():
+            for name in fields.keys() & _TIME_FIELDS if delimiter == ";" else ():
                 if _DECIMAL_COMMA.fullmatch(fields[name]):
                     fields[name] = fields[name].replace(",", ".")
             yield Row(where, fields)

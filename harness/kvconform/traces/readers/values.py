@@ -1,8 +1,10 @@
 """Fields of a row, as people and spreadsheets write them."""
 
+import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -13,6 +15,7 @@ Fields = Mapping[str, Any]
 
 _WHOLE = re.compile(r"[+-]?\d{1,100}([.,]0+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+_ROUNDED = re.compile(r"[+-]?\d+([.,]\d+([eE][+-]?\d+)?|[eE][+-]\d+)")
 _EXACT_FLOATS = 2**53
 
 
@@ -23,6 +26,23 @@ class BadRow(ValueError):
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def has(fields: Fields, name: str) -> bool:
+    return fields.get(name) not in (None, "")
+
+
+def first_of(fields: Fields, names: Iterable[str]) -> str | None:
+    """The name that this row uses for a field."""
+    return next((name for name in names if has(fields, name)), None)
+
+
+def nested(value: Any) -> Any:
+    """A table's cell holds a list or an object as JSON."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def field(fields: Fields, name: str) -> Any:
@@ -77,24 +97,30 @@ def date_time(fields: Fields, name: str) -> float:
 
 
 def items(fields: Fields, name: str) -> list[Any]:
-    value = field(fields, name)
+    value = nested(field(fields, name))
     if not isinstance(value, list):
         raise BadRow(f"{name} is {shown(value)}, not a list")
     return value
 
 
-def whole_ids(values: list[Any], name: str) -> list[int]:
-    if set(map(type, values)) <= {int}:
-        return values
-    return [whole_number(value, f"{name}: the id") for value in values]
+def _one_id(value: object, name: str) -> Hashable:
+    """7, "7" and 7.0 are one. Other text is an id as it stands, unless it is a number that lost digits."""
+    if (
+        isinstance(value, str)
+        and value
+        and not (_WHOLE.fullmatch(value.strip()) or _ROUNDED.fullmatch(value))
+    ):
+        return value
+    return whole_number(value, f"{name}: the id")
 
 
-def ids_in_cell(cell: object, name: str) -> list[int]:
-    """Ids joined by bars or commas, perhaps in brackets, perhaps with a trailing bar."""
-    if isinstance(cell, list):
-        return whole_ids(cell, name)
-    text = "" if cell is None else str(cell).strip().strip("[]")
-    return whole_ids([part for part in re.split(r"[|,\s]+", text) if part], name)
+def ids(fields: Fields, name: str) -> list[Any]:
+    """A list or, in a cell, ids joined by bars, commas or spaces, perhaps in brackets."""
+    found = nested(fields.get(name))
+    if not isinstance(found, list):
+        text = "" if found is None else str(found).strip().strip("[]")
+        found = [part.strip("'\"") for part in re.split(r"[|,\s]+", text) if part]
+    return found if set(map(type, found)) <= {int} else [_one_id(value, name) for value in found]
 
 
 def label(value: object) -> str | None:

@@ -1,0 +1,54 @@
+"""A case that is small, and still hits as its whole trace does."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.tiers import IDEAL_BLOCK_SIZE
+from kvconform.support.documents import Document
+from kvconform.traces.analysis import measure_reuse
+from kvconform.traces.sampling import session_places
+from kvconform.traces.trace import Trace
+
+MOST_REQUESTS = 400
+_SEEDS = 40
+_SHARE_OF_THE_HITS = 0.9
+
+
+@dataclass(frozen=True)
+class Sample:
+    window: Document
+    trace: Trace
+
+
+def ideal_rate(trace: Trace) -> float:
+    return float(ideal_hits(trace, IDEAL_BLOCK_SIZE).sum() / trace.input_lengths.sum())
+
+
+def fair_sample(trace: Trace, most_requests: int, longest: int) -> Sample:
+    """Of several seeded samples of whole sessions, that whose ideal hit rate is nearest the trace's."""
+    fits = trace.input_lengths + trace.output_lengths <= longest
+    if len(trace) <= most_requests or not fits.any():
+        return Sample({}, trace.select(np.flatnonzero(fits)) if fits.any() else trace)
+    samples = []
+    for seed in range(_SEEDS):
+        places = session_places(trace.sessions, seed)
+        sessions = int(np.bincount(places, fits).cumsum().searchsorted(most_requests, "right"))
+        if len(kept := np.flatnonzero((places < sessions) & fits)):
+            samples.append(Sample({"sessions": sessions, "seed": seed}, trace.select(kept)))
+    if not samples:  # every session is longer than a sample may be
+        return Sample({"requests": most_requests}, trace.select(np.flatnonzero(fits)[:most_requests]))
+    wanted = ideal_rate(trace)
+    return min(samples, key=lambda sample: abs(ideal_rate(sample.trace) - wanted))
+
+
+def ample_cache_tokens(trace: Trace) -> int:
+    """The LRU cache in which the trace has most of its ideal hits."""
+    distances = measure_reuse(trace).distances
+    return int(np.quantile(distances, _SHARE_OF_THE_HITS)) * trace.block_size if len(distances) else 0
+
+
+def scaled_cache_tokens(cache_tokens: int, trace: Trace, sample: Trace) -> int:
+    """By the sample's share of the distinct blocks, so that each is evicted about as soon."""
+    return cache_tokens * sample.node_count // trace.node_count

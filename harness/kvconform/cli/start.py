@@ -1,0 +1,97 @@
+"""init and profile."""
+
+import argparse
+import os
+import warnings
+from pathlib import Path
+
+from kvconform.cases import sample as samples
+from kvconform.cases.starter import length_for, own_trace_case, write_starter
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command, number
+from kvconform.errors import InputWarning
+from kvconform.models.describe import describe_model
+from kvconform.models.profiles import Profile, is_profile, load_profile
+from kvconform.models.shape import unusual_layers
+from kvconform.models.tokenizer import profile_tokenizer
+from kvconform.support.documents import Document
+from kvconform.support.yaml_files import yaml_text
+from kvconform.texts.prompts import Prompter
+from kvconform.texts.sources import Source
+from kvconform.traces.readers.reader import ReadOptions
+
+_ROOM_FOR_STATES = 2**14
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "init", _init)
+    parser.add_argument(
+        "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
+    )
+    parser.add_argument("--model", help="a profile, a hub name or a model's folder; default: qwen30")
+    arguments.add_tokenizer_folder(parser)
+    arguments.add_trace_input(parser, required=False, model_flag="--trace-model", has_tokenizer=True)
+    parser.add_argument(
+        "--cache-tokens",
+        type=number,
+        metavar="N",
+        help="production's cache, to scale to the sample; default: one that gives 90%% of the ideal hits",
+    )
+
+    parser = command(commands, "profile", _profile)
+    parser.add_argument("model", help="a hub name, or a folder with config.json and the tokenizer")
+    parser.add_argument("--name", help="the profile's name, which starts its test ids")
+    arguments.add_remote_code(parser)
+
+
+def _init(args: argparse.Namespace) -> None:
+    """Write a starter cases folder, with a fair sample of your trace or chat log if you give one."""
+    if args.tokenizer and not args.model and is_profile(args.tokenizer):  # as the other commands take it
+        args.model, args.tokenizer = args.tokenizer, None
+    model = args.model or "qwen30"
+    profile = (
+        load_profile(model) if is_profile(model) else describe_model(model, None, args.trust_remote_code)
+    )
+    tokenizer_folder = arguments.tokenizer_folder(args, profile.name)
+    own, told = _own_case(args, profile, tokenizer_folder) if args.input else (None, [])
+    warnings.simplefilter("ignore", InputWarning)  # the case reads the trace again
+    ids = write_starter(args.folder, profile, own, tokenizer_folder, args.trust_remote_code)
+    print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
+    cases = f" --cases {args.folder}" if args.folder != Path("cases") else ""
+    print(*told, f"Next: kvconform gate OLD_VLLM NEW_VLLM{cases}", sep="\n")
+
+
+def _own_case(
+    args: argparse.Namespace, profile: Profile, tokenizer_folder: str | None
+) -> tuple[Document, list[str]]:
+    options = arguments.reader_options(args)
+    prompter = Prompter(
+        lambda: profile_tokenizer(profile, tokenizer_folder, args.trust_remote_code), args.chat_template
+    )
+    source = Source(args.input, ReadOptions(**options), prompter)
+    trace = source.trace()
+    sample = samples.fair_sample(
+        trace, min(args.max_samples or samples.MOST_REQUESTS, samples.MOST_REQUESTS), profile.max_model_len
+    )
+    whole_cache = int(args.cache_tokens or 0) or samples.ample_cache_tokens(trace)
+    scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
+    least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
+    case = own_trace_case(args.folder, args.input, options, sample, max(scaled, least), profile)
+    if trace.tokens and not args.trace_new_turns:
+        ((_, first),) = source.again([0])
+        case |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
+    if args.chat_template:
+        case["chat_template"] = os.path.relpath(args.chat_template.resolve(), args.folder.resolve())
+    raised = ", and raised to hold its longest request" if scaled < least else ""
+    return case, [
+        f"The sample has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "
+        f"{samples.ideal_rate(sample.trace):.1%}, and the whole trace's is {samples.ideal_rate(trace):.1%}.",
+        f"Its cache holds {max(scaled, least):,} tokens, scaled from {whole_cache:,}{raised}. "
+        "--cache-tokens N gives production's.",
+    ]
+
+
+def _profile(args: argparse.Namespace) -> None:
+    """Print a model profile, to save as NAME.profile.yaml beside your cases."""
+    profile = describe_model(args.model, args.name, args.trust_remote_code)
+    print(yaml_text(profile.as_document(Path()), block=True), end="")

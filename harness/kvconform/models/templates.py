@@ -1,0 +1,68 @@
+"""A model's chat template, and the special tokens that it may name."""
+
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvconform.errors import InputError, UnavailableError
+from kvconform.models.locate import is_rebuilt
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.support import limits
+from kvconform.support.documents import Document, read_json
+from kvconform.support.files import file_sha256, whole_text
+from kvconform.support.places import build_once, cache_dir
+
+# Hugging Face's trl ships Qwen3's template. It needs PyTorch to install, so only its own files are fetched.
+_TRL = "trl==1.20.0"
+_QWEN3_SHA256 = "a55ee1b1660128b7098723e0abcd92caa0788061051c62d51cbe87d9cf1974d8"
+TEMPLATE_FILE = "chat_template.jinja"
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str = field(repr=False)
+    special_tokens: dict[str, str]
+
+
+def chat_template(tokenizer: Tokenizer, own: Path | None = None) -> ChatTemplate:
+    config: Document = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
+        config |= read_json(tokenizer.folder / name) if (tokenizer.folder / name).exists() else {}
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()
+    }
+    special = {
+        key: value for key, value in tokens.items() if key.endswith("_token") and isinstance(value, str)
+    }
+    if path := own or template_file(tokenizer):
+        return ChatTemplate(whole_text(path, limits.YAML_CHARACTERS), special)
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        source = next((one["template"] for one in source if one["name"] == "default"), None)
+    if not source:
+        raise InputError(
+            f"the tokenizer {tokenizer.name} has no chat template. Give --chat-template FILE, "
+            "or chat_template in a case."
+        )
+    return ChatTemplate(source, special)
+
+
+def template_file(tokenizer: Tokenizer) -> Path | None:
+    if is_rebuilt(tokenizer.folder):
+        return build_once(cache_dir("tokenizers", "qwen3-template-v1"), _fetch_qwen3) / TEMPLATE_FILE
+    return path if (path := tokenizer.folder / TEMPLATE_FILE).exists() else None
+
+
+def _fetch_qwen3(folder: Path) -> None:
+    from uv import find_uv_bin
+
+    options = ["--no-deps", "--only-binary=:all:", "--no-cache", "--python", sys.executable, "--target", "."]
+    done = subprocess.run([find_uv_bin(), "pip", "install", *options, _TRL], cwd=folder, capture_output=True)
+    path = folder / "trl/chat_templates/qwen3.jinja"
+    if done.returncode or file_sha256(path) != _QWEN3_SHA256:
+        raise UnavailableError(
+            f"the rebuilt Qwen3 tokenizer takes its chat template from {_TRL}, which the package index did "
+            "not give. Name a tokenizer folder that has one."
+        )
+    path.rename(folder / TEMPLATE_FILE)

@@ -1,0 +1,66 @@
+"""What a reader makes of a row."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kvconform.support.documents import Document
+from kvconform.traces.readers.rows import Row
+
+DEFAULT_OUTPUT_LENGTH = 128
+INPUT_NAMES = (
+    "input_length",
+    "input_tokens",
+    "input_len",
+    "prompt_len",
+    "prompt_tokens",
+    "prompt_tokens_count",
+)
+OUTPUT_NAMES = ("output_length", "output_tokens", "output_len", "completion_tokens", "output_tokens_count")
+Api = Literal["completions", "chat", "messages"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """A request as its client sent it."""
+
+    api: Api
+    body: Document = field(repr=False)
+    reply: Document | str | None = field(default=None, repr=False)
+    """An assistant's message in the request's own API, or the text of a completion."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One request, with its time still in the format's own unit."""
+
+    time: float
+    input_length: int
+    """Beside text, what the row claims, or 0."""
+    output_length: int
+    block_ids: Sequence[Hashable] = ()
+    block_size: int | None = None
+    session: Hashable | None = None
+    follows: Hashable | None = None
+    """The `session` value of the turn before, where a format links turns and does not name sessions."""
+    model: str | None = None
+    kv_bytes_per_token: int | None = None
+    delay: float | None = None
+    """In place of a time: that since its session's previous request."""
+    absent: tuple[str, ...] = ()
+    """Which of "time", "ids" and "output" the row does not state."""
+    text: Text | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    required: frozenset[str]
+    parse: Callable[[Row], Iterator[Entry]]
+    block_size: int = 512
+    ticks_per_second: int = 1
+    ids: str = "none"
+    """Which blocks have an id: "all", only "complete" ones, or "none"."""
+    live: bool = False
+    """A server appends to it, so its last line may be half written."""
+    holds_text: bool = False

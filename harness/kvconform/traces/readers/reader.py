@@ -1,0 +1,260 @@
+"""From files to entries: what must agree from row to row and file to file, and what was left out."""
+
+import hashlib
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from kvconform.errors import InputError, warn
+from kvconform.support import limits
+from kvconform.support.documents import suggestion
+from kvconform.support.files import CutShort, user_path
+from kvconform.support.progress import progress
+from kvconform.traces.readers.clocks import Clocks
+from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, Format
+from kvconform.traces.readers.folders import PathLike, trace_files
+from kvconform.traces.readers.formats import FORMATS, nearest_format
+from kvconform.traces.readers.rows import Row, plain_lines, read_rows
+from kvconform.traces.readers.values import BadRow
+
+TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ASSUMED = {
+    "ids": "state no sharing, as they have no hash ids, so nothing of them hits",
+    "output": f"state no output length, and get {DEFAULT_OUTPUT_LENGTH} tokens",
+    "time": "state no time, and keep their place in the file",
+}
+_ENTRIES_THAT_TELL_FILES_APART = 3
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    format: str | None = None
+    block_size: int | None = None
+    model: str | None = None
+    skip_bad_rows: bool = False
+    time_unit: str | None = None
+    new_turns: bool = False
+
+    def __post_init__(self) -> None:
+        for what, name, known in (
+            ("trace format", self.format, FORMATS),
+            ("time unit", self.time_unit, TIME_UNITS),
+        ):
+            if name is not None and name not in known:
+                raise InputError(f"unknown {what} {name!r}. {suggestion(name, list(known))}")
+        if self.block_size is not None and not 1 <= self.block_size <= limits.BLOCK_TOKENS:
+            raise InputError(
+                f"the trace's block size must be from 1 to {limits.BLOCK_TOKENS:,}, not {self.block_size}"
+            )
+
+
+@dataclass
+class Reader:
+    paths: list[PathLike]
+    options: ReadOptions
+    on_text: Callable[[Entry], Entry] | None = None
+    """Raises BadRow for text that cannot be used. Without it, text is refused."""
+    format: Format | None = None
+    block_size: int | None = None
+    states_sessions: bool = False
+    _models: set[str] = field(default_factory=set)
+    _bad_rows: int = 0
+    _first_bad_row: str = ""
+    _empty_prompts: int = 0
+    _absent: Counter[str] = field(default_factory=Counter)
+    _clocks: Clocks = field(default_factory=Clocks)
+    _latest: dict[Hashable, float] = field(default_factory=dict)
+    """The time of each session's latest row."""
+    _last_time: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.format = FORMATS[self.options.format] if self.options.format else None
+        self.block_size, self.files = self.options.block_size, trace_files(self.paths)
+        more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
+        self.source = f"{self.files[0]}{more}"
+
+    def entries(self) -> Iterator[Entry]:
+        """In the order of the files."""
+        for path in self._without_copies():
+            self._last_time = 0.0 if self.format and not self.format.holds_text else self._last_time
+            try:
+                yield from self._read(path)
+            except CutShort:
+                if not self._may_be_growing(path):
+                    raise
+                warn(f"{path}: it ends early, as if it is still being written. Its start was read.")
+
+    def _without_copies(self) -> Iterator[Path]:
+        """A folder often holds a trace beside its packed or converted copy."""
+        named = {user_path(path) for path in self.paths}
+        by_start: dict[bytes, list[Path]] = {}
+        for path in self.files:
+            is_suspect = len(self.files) > 1 and path not in named
+            alike = (
+                by_start.setdefault(self._digest(path, _ENTRIES_THAT_TELL_FILES_APART), [])
+                if is_suspect
+                else []
+            )
+            if original := next((one for one in alike if self._digest(one) == self._digest(path)), None):
+                warn(f"{path}: left out, as it has the same requests as {original.name}")
+            else:
+                alike.append(path)
+                yield path
+
+    def _digest(self, path: Path, entries: int | None = None) -> bytes:
+        digest = hashlib.sha256()
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                for entry in itertools.islice(
+                    Reader([path], self.options, lambda entry: entry).entries(), entries
+                ):
+                    # Sessions, and ids that are local to a file, hold that file's name.
+                    ids = [one for one in entry.block_ids if not isinstance(one, tuple)]
+                    text = entry.text and entry.text.body
+                    digest.update(
+                        ascii((entry.time, entry.input_length, entry.output_length, ids, text)).encode()
+                    )
+            except InputError:  # told when it is read
+                return bytes(path)
+        return digest.digest() if digest.digest() != hashlib.sha256().digest() else bytes(path)
+
+    def _may_be_growing(self, path: Path) -> bool:
+        return self.format.live if self.format else path.name.startswith("lookup_hashes_")
+
+    def _read(self, path: Path) -> Iterator[Entry]:
+        recognized, is_plain = False, self.options.format == "lines"
+        rows = (
+            plain_lines(path)
+            if is_plain
+            else read_rows(path, lambda names: bool(nearest_format(dict.fromkeys(names))))
+        )
+        for row in progress(rows, "reading"):
+            problem = row.damage
+            if problem is None:
+                if not recognized:
+                    self._recognize(row)
+                    recognized = True
+                try:
+                    for entry in list(self._entries(row)):  # a bad row gives none of its entries
+                        yield self._timed(entry, row)
+                except BadRow as error:
+                    problem = f"{row.where}: {error}"
+            if problem is None:
+                continue
+            if row.unfinished and self._may_be_growing(path):
+                warn(f"{row.where}: dropped this half-written last line")
+            elif self.options.skip_bad_rows:
+                self._bad_rows += 1
+                self._first_bad_row = self._first_bad_row or problem
+            else:
+                raise InputError(problem)
+
+    def _recognize(self, row: Row) -> None:
+        found = self.format if self.options.format else nearest_format(row.fields)
+        if found is None:
+            raise InputError(
+                f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
+                f"Known: {', '.join(FORMATS)}."
+            )
+        if self.format not in (None, found):
+            raise InputError(f"{row.where}: this is a {found.name} trace, unlike the files before it")
+        if found.holds_text and not self.on_text:
+            raise InputError(f"{row.where}: it holds text. Name the model's tokenizer with --tokenizer.")
+        self.format = found
+
+    def _entries(self, row: Row) -> Iterator[Entry]:
+        assert self.format
+        for entry in self.format.parse(row):
+            if entry.model:
+                self._models.add(entry.model)
+            if self.options.model not in (None, entry.model):
+                continue
+            if entry.input_length == 0 and not entry.text:
+                self._empty_prompts += 1
+                continue
+            size = entry.block_size or self.block_size or self.format.block_size
+            if self.block_size not in (None, size):
+                raise BadRow(f"its block size is {size}, but the trace's is {self.block_size}")
+            if "ids" not in entry.absent:
+                _check_id_count(entry, size, self.format)
+            self.block_size = size
+            yield self.on_text(entry) if entry.text and self.on_text else entry
+
+    def _timed(self, entry: Entry, row: Row) -> Entry:
+        if entry.absent or entry.delay is not None:
+            self._absent.update(entry.absent)
+            if entry.delay is not None:
+                entry = replace(entry, time=self._latest.get(entry.session, self._last_time) + entry.delay)
+            elif "time" in entry.absent:
+                entry = replace(entry, time=max(self._latest.get(entry.session, 0), self._last_time))
+        if "time" not in entry.absent:
+            self._clocks.note(entry.time, row.where)
+        self._last_time = entry.time
+        self.states_sessions |= entry.session is not None or entry.follows is not None
+        if entry.session is not None and self.format is FORMATS["mooncake"]:
+            self._latest[entry.session] = entry.time
+        return entry
+
+    def report(self, entries: Iterable[Entry]) -> None:
+        """After reading, with the entries that were kept."""
+        source, model, outputs = self.source, self.options.model, [entry.output_length for entry in entries]
+        if self._bad_rows:
+            warn(f"skipped {self._bad_rows} bad rows. The first: {self._first_bad_row}")
+        if self._empty_prompts:
+            warn(f"{source}: dropped {self._empty_prompts} requests with an empty prompt")
+        models = ", ".join(sorted(self._models)) or "none"
+        if not outputs and model:
+            raise InputError(f"{source}: no request is for the model {model!r}. Models there: {models}.")
+        if not outputs:
+            raise InputError(f"{source}: no requests")
+        assert self.format
+        if len(self._models) > 1 and not model:
+            warn(f"{source}: requests for several models ({models}) are read as one. --model picks one.")
+        for what, count in self._absent.items():
+            if not self.format.holds_text:  # few logs have times
+                warn(f"{source}: {count:,} requests {_ASSUMED[what]}")
+        self._clocks.refuse_mixed()
+        if silent := outputs.count(0):
+            warn(
+                f"{source}: {silent} requests have no output. They ask for 1 token, the least a server takes."
+            )
+
+
+def holds_text(paths: Sequence[PathLike], options: ReadOptions) -> bool:
+    """False also where that cannot be told. Reading then gives the cause."""
+    if options.format:
+        return FORMATS[options.format].holds_text
+    with warnings.catch_warnings(action="ignore"), suppress(InputError):
+        reader = Reader(list(paths), options, lambda entry: entry)
+        reader.files = reader.files[:1]
+        with suppress(InputError):
+            next(reader.entries(), None)
+        return bool(reader.format and reader.format.holds_text)
+    return False
+
+
+def _check_id_count(entry: Entry, size: int, format: Format) -> None:
+    tokens, ids = entry.input_length, len(entry.block_ids)
+
+    def needed(block: int) -> int:
+        return -(-tokens // block) if format.ids == "all" else tokens // block
+
+    if format.ids == "none" or needed(size) == ids:
+        return
+    if not ids:
+        raise BadRow(f"{tokens} tokens need {needed(size)} block ids, but the ids are missing or empty")
+    problem = f"{tokens} tokens need {needed(size)} ids at block size {size}, but it has {ids}."
+    near = [tokens // ids, -(-tokens // ids)]
+    fits = [block for block in [2**power for power in range(17)] + near if block and needed(block) == ids]
+    if fits and entry.block_size is None:
+        problem += (
+            f" Block size {fits[0]} would fit this row: if that is the trace's, "
+            f"give --trace-block-size {fits[0]}."
+        )
+    elif fits:
+        problem += f" Block size {fits[0]} would fit this row."
+    raise BadRow(problem)
