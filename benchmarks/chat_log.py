@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 tokenizer, template = AutoTokenizer.from_pretrained(sys.argv[2]), open(sys.argv[3]).read()
 for line in open(sys.argv[1]):
     body = json.loads(line)
-    tokenizer.apply_chat_template(body["messages"], body["tools"], chat_template=template, add_generation_prompt=True)
+    messages, tools = body["messages"], body["tools"]
+    tokenizer.apply_chat_template(messages, tools, chat_template=template, add_generation_prompt=True)
 """
 
 

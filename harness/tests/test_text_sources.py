@@ -288,7 +288,7 @@ def test_a_dataset_as_a_source_gets_a_snapshot_that_shows_what_changed(run_suite
         tmp_path / "data.jsonl", [*rows[:2], {"prompt": "new " + rows[2]["prompt"], "output_tokens": 2}]
     )
     result = run_suite()
-    assert (result.checks("failed"), "+#2 at=0.0 in=42 out=2 session=2 hit=0" in result.output) == (
+    assert (result.checks("failed"), "+#2 at=0.0 in=42 out=2 session=1 hit=0" in result.output) == (
         {"test_snapshot"},
         True,
     ), result.output

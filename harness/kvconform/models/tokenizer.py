@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,8 @@ class Tokenizer:
     @cached_property
     def _backend(self) -> Any:
         """What transformers itself would call. Importing transformers takes longer than most runs."""
-        from tokenizers import Tokenizer as Backend
-
         saved = self.prepared / "backend.json"
-        return Backend.from_file(str(saved)) if saved.exists() else None
+        return _backend_in(saved) if saved.exists() else None
 
     @cached_property
     def _wrapper(self) -> Any:
@@ -138,6 +136,13 @@ class Tokenizer:
 
     def ordinary_ids(self) -> list[int]:
         return [token for token in range(self.vocab_size) if token not in self.special_ids]
+
+
+@lru_cache(maxsize=2)
+def _backend_in(saved: Path) -> Any:
+    from tokenizers import Tokenizer as Backend
+
+    return Backend.from_file(str(saved))
 
 
 def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Tokenizer:
