@@ -15,9 +15,10 @@ def _serve(arguments: list[str], is_multimodal: bool) -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.cli.main import main
 
-    # Each renderer gets a copy of the tokenizer, which takes a second.
+    # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
+    renderers = 1 if is_multimodal else warmup.RENDERERS
     few_copies = (
-        [f"--renderer-num-workers={warmup.RENDERERS}"] if hasattr(EngineArgs, "renderer_num_workers") else []
+        [f"--renderer-num-workers={renderers}"] if hasattr(EngineArgs, "renderer_num_workers") else []
     )
     # There are no images, and no files for their processor.
     text_only = (
