@@ -33,7 +33,7 @@ inputs:
     description: Names of changes to let through, one to a line.
     default: ""
   arguments:
-    description: More arguments for kvconform gate or test, one to a line.
+    description: More arguments for kvconform gate or test, one to a line. With old-vllm, the default is none.
     default: --no-skips
   results:
     description: The folder for the run record, the reports and shrunk cases.
@@ -78,6 +78,8 @@ runs:
         kvconform="$RUNNER_TEMP/kvconform/bin/kvconform"
         mapfile -t arguments < <(sed '/^[[:space:]]*$/d' <<<"$ARGUMENTS")
         mapfile -t accept < <(sed '/^[[:space:]]*$/d; s/^/--accept=/' <<<"$ACCEPT")
+        # In a gate, a check that is gone blocks anyway, and a release without an estimate must not.
+        if [[ -n $OLD_VLLM && $ARGUMENTS == --no-skips ]]; then arguments=(); fi
         both=("--cases=$CASES" -k "$SELECT" ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "${arguments[@]}")
         status=0
         if [[ -n $OLD_VLLM ]]; then

@@ -123,13 +123,23 @@ def test_the_actions_script_passes_inputs_as_text_and_keeps_each_failure(tmp_pat
 
 @pytest.mark.parametrize("status", [0, 1, 2])
 def test_with_an_old_release_the_action_gates_both(tmp_path, status):
-    inputs = {"OLD_VLLM": "0", "OLD_LMCACHE": "5", "LMCACHE": "6", "POLICY": "my policy", "ACCEPT": "x"}
+    inputs = {
+        "OLD_VLLM": "0",
+        "OLD_LMCACHE": "5",
+        "LMCACHE": "6",
+        "POLICY": "my policy",
+        "ARGUMENTS": "--no-skips",
+    }
     assert (run_action(tmp_path, status, **inputs), (tmp_path / "summary").read_text()) == (
         status,
         "verdict\n",
     )
     calls = (tmp_path / "calls").read_text().splitlines()
-    assert (calls[:3], {"--policy=my policy", "--accept=x"} <= set(calls)) == (["gate", "0,5", "1,6"], True)
+    assert (calls[:3], "--policy=my policy" in calls, "--no-skips" in calls) == (
+        ["gate", "0,5", "1,6"],
+        True,
+        False,
+    )
 
 
 def test_the_example_reads_both_commits_pins_as_people_write_them(tmp_path):

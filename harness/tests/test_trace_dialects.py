@@ -152,6 +152,17 @@ def test_a_trace_that_lies_twice_in_a_folder_is_read_once(tmp_path):
     assert len(read(tmp_path)[0]) == 7
 
 
+def test_two_weka_conversations_that_went_alike_are_both_read(tmp_path):
+    for name in ("a.json", "b.json"):
+        shutil.copy(READERS / "weka-absolute.json", tmp_path / name)
+    assert len(load_trace(tmp_path)) == 8
+
+
+def test_a_trace_of_hashes_that_also_has_prompts_needs_no_tokenizer(tmp_path):
+    (path := tmp_path / "t.csv").write_text("Timestamp,Request tokens,Response tokens,Prompt\n0,9,1,Hello\n")
+    assert load_trace(path).input_lengths.tolist() == [9]
+
+
 def test_a_lookup_logs_kv_size_is_one_ranks(cli):
     options = ["estimate", "-i", RECORDED / "lmcache", "--lmcache=0.5.7", "--lmcache-gib=4", "--json"]
     unstated, four = cli(*options), cli(*options, "--tp=4")

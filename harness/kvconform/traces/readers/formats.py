@@ -207,14 +207,14 @@ FORMATS = {
 
 def nearest_format(fields: Fields) -> Format | None:
     """The format with most of its fields in this row, if that is over half of them."""
-    if "event_type" in fields and not text_formats.format_of(fields):
-        return FORMATS["dynamo"]
-    if "hash_ids" not in fields and (of_text := text_formats.format_of(fields)):
-        return of_text
     names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
-    present = {known: len(known.required & names) for known in FORMATS.values()}
+    present = {known: len(known.required & names) for known in FORMATS.values() if not known.holds_text}
     best = max(present, key=lambda known: (present[known], -len(known.required)))
-    if 2 * present[best] > len(best.required) > 0:
+    # A trace of hashes may also carry its prompts.
+    if not (best.required <= names or "hash_ids" in names) and (of_text := text_formats.format_of(fields)):
+        return of_text
+    if 2 * present[best] > len(best.required):
         return best
-    is_mooncake = {"input_length", "hash_ids"} <= names or {"input_length", "output_length"} <= names
-    return FORMATS["mooncake"] if is_mooncake else None
+    if "input_length" in names and names & {"hash_ids", "output_length"}:
+        return FORMATS["mooncake"]
+    return FORMATS["dynamo"] if "event_type" in names else None

@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
+import os
 import warnings
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ _ASSUMED = {
     "time": "state no time, and keep their place in the file",
 }
 _ENTRIES_THAT_TELL_FILES_APART = 3
+_SESSIONS_REMEMBERED = 2**19  # so that reading the start of a huge trace takes little memory
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Reader:
     _empty_prompts: int = 0
     _absent: Counter[str] = field(default_factory=Counter)
     _clocks: Clocks = field(default_factory=Clocks)
-    _latest: dict[Hashable, float] = field(default_factory=dict)
+    _latest: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)
     """The time of each session's latest row."""
     _last_time: float = 0.0
 
@@ -106,12 +108,10 @@ class Reader:
                 yield path
 
     def _digest(self, path: Path, entries: int | None = None) -> bytes:
-        digest = hashlib.sha256()
+        digest, reader = hashlib.sha256(), Reader([path], self.options, lambda entry: entry)
         with warnings.catch_warnings(action="ignore"):
             try:
-                for entry in itertools.islice(
-                    Reader([path], self.options, lambda entry: entry).entries(), entries
-                ):
+                for entry in itertools.islice(reader.entries(), entries):
                     # Sessions, and ids that are local to a file, hold that file's name.
                     ids = [one for one in entry.block_ids if not isinstance(one, tuple)]
                     text = entry.text and entry.text.body
@@ -120,7 +120,10 @@ class Reader:
                     )
             except InputError:  # told when it is read
                 return bytes(path)
-        return digest.digest() if digest.digest() != hashlib.sha256().digest() else bytes(path)
+        if not reader.block_size:  # it has no requests
+            return bytes(path)
+        # Each WEKA file is a conversation of its own, even where two went alike.
+        return digest.digest() + os.fsencode(path.name.partition(".")[0]) * (reader.format is FORMATS["weka"])
 
     def _may_be_growing(self, path: Path) -> bool:
         return self.format.live if self.format else path.name.startswith("lookup_hashes_")
@@ -197,6 +200,9 @@ class Reader:
         self.states_sessions |= entry.session is not None or entry.follows is not None
         if entry.session is not None and self.format is FORMATS["mooncake"]:
             self._latest[entry.session] = entry.time
+            self._latest.move_to_end(entry.session)
+            if len(self._latest) > _SESSIONS_REMEMBERED:
+                self._latest.popitem(last=False)
         return entry
 
     def report(self, entries: Iterable[Entry]) -> None:
