@@ -110,7 +110,12 @@ def test_the_shadow_kv_finds_the_hit_that_reaches_past_its_kv(run_suite, tmp_pat
         ("0.11.2", {}, 1, "Two small layers of full attention stand in"),
         ("0.11.2", {}, 2, "Two small layers of full attention stand in"),
         ("0.35.0", {}, 3, "3 does not divide the model's heads"),
-        ("0.35.0", {"hidden_size": -32}, 1, "as the model cannot be built: "),
+        (
+            "0.35.0",
+            {"hidden_act": "no such function", "mlp_only_layers": [0]},
+            1,
+            "as the model cannot be built: ",
+        ),
     ],
 )
 def test_a_plain_model_falls_back_with_a_note(run_suite, tmp_path, vllm, changes, tp, note):
