@@ -42,7 +42,7 @@ def gaps_table(gaps: list[str]) -> Table:
 def scope_notes(record: RunRecord) -> list[str]:
     if record.target not in ("wheel", "python"):
         return []
-    return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU latency."]
+    return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU speed."]
 
 
 def _notes(record: RunRecord) -> Iterator[str]:

@@ -51,7 +51,7 @@ def test_where_no_flag_helps_the_smallest_case_is_written(cli, tmp_path):
 
 def test_a_release_against_itself_passes_without_a_word_on_latency(cli):
     result = cli("gate", "0.35.0", "0.35.0", BUILT_IN_CASES / "qwen30/chat.yaml", "-k", "tp1")
-    assert (result.status, re.findall("(?<!GPU )latency", result.out)) == (0, []), result.out
+    assert (result.status, "latency" in result.out) == (0, False), result.out
 
 
 def test_bisect_finds_the_release_that_lost_the_window_hits(cli):
