@@ -153,6 +153,21 @@ def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_
     )
 
 
+def test_an_api_that_the_server_lacks_is_a_skip_with_the_fix(gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(fake_engine, "BLOCKS", 400)
+    monkeypatch.setattr(fake_engine, "MAX_LENGTH", 4000)
+    write_case(tmp_path, "chat", CHAT)
+    write_case(
+        tmp_path, "tools", CHAT, api="messages", source={"generator": "tools", "sessions": 1, "turns": 1}
+    )
+    result = gate("-k", "hits_equal")
+    assert (result.status, result.checks("skipped"), "has no /v1/messages" in result.output) == (
+        0,
+        {HITS},
+        True,
+    )
+
+
 @pytest.mark.parametrize("fault", [None, *TIER_FAULTS])
 def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
     write_case(tmp_path, "tiers", TIERS)

@@ -24,6 +24,7 @@ VLLM_RULES = (
     VllmRules(since="0.24.0", frees_unhashed_to_front=True, default_block_size=16),
     VllmRules(since="0.34.0", frees_unhashed_to_front=True, default_block_size=64),
 )
+MODELS_BUILD_WITHOUT_A_GPU = "0.12.0"  # before it, every model needs the stand-in
 MESSAGES_TAKE_A_SALT = "0.27.0"
 GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0")
 

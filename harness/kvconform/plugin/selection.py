@@ -10,6 +10,8 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.errors import InputError
+from kvconform.estimates.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.models.shape import is_simple
 from kvconform.plugin.subjects import is_live, profile_of, subject_id, subject_of, takes
 from kvconform.plugin.suite import SUITE, Suite
 from kvconform.support.documents import suggestion
@@ -98,6 +100,12 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
         return "checks of vLLM alone: run them on a server without LMCache"
     if item.get_closest_marker("needs_weightless") and not choice.weightless:
         return "checks of the shadow KV: give --vllm VERSION or --vllm-python PATH"
+    if not (
+        choice.url
+        or is_simple(profile_of(subject).config)
+        or has_reached(choice.vllm, MODELS_BUILD_WITHOUT_A_GPU)
+    ):
+        return "live checks of window, Mamba and MLA models: give a newer vLLM, or --vllm-url"
     served = [one for one in suite.profiles.values() if one.served_names & set(choice.served_names)]
     if (served or (choice.url and profile_of(subject).borrows_tokenizer)) and profile_of(
         subject

@@ -67,7 +67,7 @@ def test_the_figures_of_a_gpu_log(layout, vllm, model, options, logged):
 
 
 def test_the_figures_of_a_gpu_log_of_a_plain_model(layout, tmp_path):
-    """Qwen3-14B."""
+    """Qwen3-14B. The log rounds its memory to 3.85 GiB."""
     shape = {"num_hidden_layers": 40, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
     model = {
         "architectures": ["Qwen3ForCausalLM"],

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.cases.live import DIRECTIONS
+from kvconform.errors import Unsupported
 from kvconform.estimates.layout import Layout
 from kvconform.support.documents import Document, Scalar, compact_json, read_json
 from kvconform.support.waiting import wait_until
@@ -83,9 +84,15 @@ class VllmServer:
 
     def _message(self, request: Document, request_id: str | None) -> Reply:
         """Older releases report no hit in this API. Then the counters tell, if nothing else moved them."""
-        before = self.metrics()
-        answer = self.client.json(api.PATHS["messages"], Document, request, request_id)
-        reply = api.message_reply_in(self.client, answer, self.tiers)
+        before, path = self.metrics(), api.PATHS["messages"]
+        answer = self.client.call(path, request, request_id)
+        if answer.status == 404:
+            raise Unsupported(f"the server has no {path}. Give the case api: chat.")
+        if answer.status == 400 and any(message["role"] == "system" for message in request["messages"]):
+            raise Unsupported(
+                f"the server refuses later system messages over {path}. Give the case api: chat."
+            )
+        reply = api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tiers)
         if reply.cached_tokens is not None:
             return reply
         wait_until(lambda: self.metrics().since(before).get("finished", 1) > 0, _COUNTED_WITHIN_S, 0.01)

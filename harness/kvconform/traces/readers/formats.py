@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from kvconform.support import limits
@@ -26,9 +27,9 @@ def _ids(fields: Fields, name: str) -> list[Any]:
 def _mooncake(row: Row) -> Iterator[Entry]:
     fields = row.fields
     ids = values.ids(fields, "hash_ids")
-    numbers = [one for one in ids if type(one) is int] if str in map(type, ids) else ids
-    if min(numbers, default=0) < 0:
-        raise BadRow(f"hash_ids: the id {min(numbers)} is negative")
+    with suppress(TypeError):  # ids that are text
+        if min(ids, default=0) < 0:
+            raise BadRow(f"hash_ids: the id {min(ids)} is negative")
     output, has_time = values.first_of(fields, OUTPUT_NAMES), values.has(fields, "timestamp")
     delay = moment(fields, "delay") if values.has(fields, "delay") and not has_time else None
     stated = {"time": has_time or delay is not None, "ids": values.has(fields, "hash_ids"), "output": output}
