@@ -102,9 +102,8 @@ class Trace:
         length = (self.known_lengths if with_reply else self.input_lengths)[index]
         if not self.tokens and self.block_size % block_size == 0:  # the usual case, without a division
             per_node = self._keys_per_node(block_size)
-            return np.add.outer(self.path(index) * per_node, np.arange(per_node)).ravel()[
-                : length // block_size
-            ]
+            in_nodes: Ints = np.add.outer(self.path(index) * per_node, np.arange(per_node))
+            return in_nodes.ravel()[: length // block_size]
         last_tokens = np.arange(block_size - 1, length, block_size)
         if self.tokens:
             return self.tokens.keys(index, last_tokens, block_size)
