@@ -19,7 +19,7 @@ def test_cases_profile_snapshots_and_deviations_give_the_same_checks_and_dataset
     result = run_suite("--no-skips", "--known-deviations", "cases/known-deviations.yaml")
     assert (result.status, "test_snapshot" in result.checks("passed")) == (0, True), result.output
     compared = cli("compare", RELEASED / "offline-run.json", tmp_path / "record.json")
-    assert compared.out.startswith("OK: no engine -> no engine: 0 of 0 changes block\n")
+    assert compared.out.startswith("OK: no engine -> no engine: no hits were compared, as no engine ran\n")
 
 
 def test_a_case_folder_verifies_and_comes_out_the_same_again(cli, tmp_path):
