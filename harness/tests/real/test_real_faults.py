@@ -58,7 +58,8 @@ def test_a_hit_on_another_prefix_is_caught_in_each_kind_of_group(
     result = run_suite("--vllm=0.35.0", fault, "-k", "twice and (reused_kv or hits_equal)")
     assert result.checks("failed") == {"test_reused_kv_is_that_of_the_prefix"}, result.output
     assert "test_hits_equal_the_estimate" in result.checks("passed")
-    assert re.findall(r"^E.* request (\d) reused", result.output, re.MULTILINE) == ["3"]
+    told = " ".join(check["message"] for check in result.record["checks"])
+    assert re.findall(r"request (\d) reused", told) == ["3"]
 
 
 def test_kv_corrupted_on_its_way_through_the_real_connector_is_caught(run_suite, tmp_path):
