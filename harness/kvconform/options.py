@@ -80,6 +80,13 @@ def add_options(parser: pytest.Parser) -> None:
         group.addoption(name, **settings)
 
 
+def default_options(**changed: object) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    for name, settings in OPTIONS.items():
+        parser.add_argument(name, **settings)
+    return parser.parse_args([], argparse.Namespace(**changed))
+
+
 def join_values(arguments: list[str]) -> list[str]:
     """`--option value` as `--option=value`, for our options that take one."""
     joined: list[str] = []

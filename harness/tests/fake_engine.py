@@ -18,11 +18,12 @@ LONG_OUTPUT = 100
 
 class FakeEngine:
     def __init__(
-        self, tokenizer, log, faults=(), lmcache=False, caching=True, api_key=None, names=("served",)
+        self, tokenizer, log, faults=(), lmcache=False, caching=True, api_key=None, names=("served",), ranks=1
     ):
         self.tokenizer, self.log, self.faults = tokenizer, log, set(faults)
         self.lmcache, self.caching, self.api_key, self.names = lmcache, caching, api_key, names
         self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
+        self.ranks, self.rank = ranks, 0
         self.reset()
         self.overrides = {}
         """By path, a function from the right answer to the one to give."""
@@ -31,7 +32,7 @@ class FakeEngine:
 
     def reset(self):
         to_front, refresh = "old freeing rule" not in self.faults, "fifo eviction" not in self.faults
-        self.pool = BlockPool(BLOCK, BLOCKS, to_front, refresh)
+        self.pools = [BlockPool(BLOCK, BLOCKS, to_front, refresh) for _ in range(self.ranks)]
 
     def tokens(self, prompt):
         if not isinstance(prompt, str):
@@ -43,7 +44,7 @@ class FakeEngine:
             print("INFO", line, file=log)
 
     def local_hit(self, prompt, output):
-        hit = self.pool.serve(prompt, output) if self.caching else 0
+        hit = self.pools[self.rank].serve(prompt, output) if self.caching else 0
         if "cold prompt cached" in self.faults and not hit:
             return len(prompt) - 1
         return 0 if "no hits" in self.faults else max(hit - BLOCK * ("one block short" in self.faults), 0)
@@ -114,8 +115,11 @@ class FakeEngine:
             f"# TYPE {name}_total counter\n{name}_total {self.counts[name]}\n" for name in sorted(names)
         )
         stated = BLOCK // 4 if "context parallel" in self.faults else BLOCK
-        labels = f'block_size="{stated}",num_gpu_blocks="{BLOCKS}",enable_prefix_caching="{self.caching}"'
-        page += f"vllm:cache_config_info{{{labels}}} 1\n"
+        blocks = BLOCKS * self.ranks
+        labels = f'block_size="{stated}",num_gpu_blocks="{blocks}",enable_prefix_caching="{self.caching}"'
+        page += "".join(
+            f'vllm:cache_config_info{{{labels},engine="{rank}"}} 1\n' for rank in range(self.ranks)
+        )
         return page.replace("prefix_cache_hits", "cache_hits") if "renamed metric" in self.faults else page
 
     def answer(self, path, body, name):
@@ -162,6 +166,9 @@ def serving(engine, tls=None):
         def do_GET(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
             with engine.lock:
+                if self.path == "/v1/completions":
+                    pin = None if "ignores pins" in engine.faults else self.headers["X-data-parallel-rank"]
+                    engine.rank = int(pin) if pin else (engine.rank + 1) % engine.ranks
                 answer = engine.answer(self.path, body, f"cmpl-{self.headers.get('X-Request-Id')}-0")
             status = 404 if answer is None else 200
             if (

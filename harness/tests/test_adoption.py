@@ -11,6 +11,7 @@ import pytest
 from uv import find_uv_bin
 
 import kvconform
+from kvconform.cases.loading import load_cases
 from kvconform.options import OPTIONS
 from kvconform.plugin.deviations import load_deviations
 from kvconform.records.policy import Policy, load_policy
@@ -33,6 +34,20 @@ def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monke
     assert load_deviations(tmp_path / "cases/known-deviations.yaml") == []
     assert load_policy(tmp_path / "cases/policy.yaml") == Policy()
     assert "not empty" in cli("init").err
+
+
+def test_init_takes_the_model_and_the_flags_of_a_serve_config(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = (
+        "model: HuggingFaceTB/SmolLM2-135M-Instruct\nmax-model-len: 600\nkv-offloading-size: 1\nseed: 3\n"
+    )
+    (tmp_path / "prod.yaml").write_text(config)
+    assert cli("init", "-i", CHURN, "--trace-block-size", 16, "--config", "prod.yaml").status == 0
+    deployment = load_cases([tmp_path / "cases/own.yaml"])[0].deployment
+    assert (deployment.profile.name, deployment.max_model_len) == ("smollm2", 600)
+    assert "--seed" in [flag.name for flag in deployment.flags]
+    assert 1200 <= deployment.offload.num_tokens <= 2**30 // deployment.profile.kv_bytes_per_token
+    assert "absent.yaml" in cli("init", "more", "--config", "absent.yaml").err
 
 
 def test_init_for_a_model_without_a_profile_writes_one(cli, run_suite, tmp_path):

@@ -73,10 +73,11 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
-        ("-dp 2", "cannot honour --data-parallel-size"),
+        ("-dp 200", "a case has 1 to 16 ranks"),
         ("--pipeline-parallel-s=2", "cannot honour --pipeline-parallel-size"),
         ("--kv-transfer-config.kv_role kv_both", "cannot honour --kv-transfer-config"),
-        ("--kv-offloading-size 8", "cannot honour --kv-offloading-size"),
+        ("--kv-offloading-size lots", "takes a number of GiB above 0"),
+        ("--kv-offloading-size 8 --kv-offloading-backend lmcache -dp 2", "one LMCache behind several ranks"),
         ("--block-size many", "--block-size takes a whole number"),
         ("--seed '1", "cannot be read as a command line"),
         ("--config absent.yaml", "absent.yaml: No such file"),
@@ -87,10 +88,69 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(served, args, cause):
         served({"args": args})
 
 
+def loaded(folder, args="", **keys):
+    return load_cases([write_case(folder, "c", CHAT, engine={"args": args}, **keys)])[0]
+
+
+@pytest.mark.parametrize(
+    ("args", "keys"),
+    [
+        ("-dp 2", {"dp": 2}),
+        ("--kv_offloading_size=8.5 --kv-offloading-backend native", {"offload": {"gib": 8.5}}),
+        ("--kv-offloading-size 8 --kv-offloading-backend lmcache", {"lmcache": {"gib": 8}}),
+        (
+            """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:1"}'""",
+            {"kv_events": True},
+        ),
+        ("--kv-events-config.enable_kv_cache_events true", {"kv_events": True}),
+        ("--enable-lora", {"never_shared": ["adapters"]}),
+    ],
+)
+def test_a_teams_flag_asks_for_the_same_as_the_cases_key(tmp_path, args, keys):
+    assert (
+        loaded(tmp_path, args).deployment
+        == loaded(tmp_path, **keys).deployment
+        != loaded(tmp_path).deployment
+    )
+
+
+def test_a_cases_keys_win_over_its_flags(tmp_path):
+    keys = {"dp": 1, "offload": {"num_tokens": 64}}
+    assert (
+        loaded(tmp_path, "-dp 200 --kv-offloading-size 8", **keys).deployment
+        == loaded(tmp_path, **keys).deployment
+    )
+
+
+def test_ranks_are_left_to_the_balancer_unless_pinned(tmp_path):
+    cases = loaded(tmp_path), loaded(tmp_path, "-dp 2"), loaded(tmp_path, "-dp 2", routing="pinned")
+    assert [case.is_balanced for case in cases] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"routing": "pinned"}, "routing: applies to several ranks"),
+        ({"lmcache": {}, "offload": {"gib": 1}}, "keep one of the two"),
+        ({"lmcache": {"gib": 1, "num_chunks": 2}}, "num_chunks or gib, and not both"),
+        ({"offload": {}}, "offload"),
+        ({"never_shared": ["images"]}, "qwen30 has no image_processor"),
+        ({"never_shared": ["adaptors"]}, "adapters"),
+        ({"aborts": ["running"], "lmcache": {}}, "concurrency"),
+    ],
+)
+def test_keys_that_do_not_fit_are_refused(tmp_path, keys, cause):
+    with pytest.raises(InputError, match=f"c.yaml: .*{cause}"):
+        loaded(tmp_path, **keys)
+
+
 def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_suite, gate, tmp_path):
-    write_case(tmp_path, "c", CHAT, engine={"args": "--lora-modules a=b"}, snapshot=False)
+    write_case(tmp_path, "c", CHAT, engine={"args": "-pp 2"}, snapshot=False)
     refused = run_suite("--vllm", "0.0.1")
-    assert (refused.status, "c.yaml: a weightless server cannot honour --lora-modules" in refused.output) == (
+    assert (
+        refused.status,
+        "c.yaml: a weightless server cannot honour --pipeline-parallel-size" in refused.output,
+    ) == (
         2,
         True,
     )

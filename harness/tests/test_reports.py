@@ -69,3 +69,13 @@ def test_the_terminal_gets_no_control_characters_and_weightless_times_are_labell
         True,
         True,
     )
+
+
+def test_a_deployment_is_shown_with_its_ranks_and_tiers():
+    record = run_record()
+    (case,) = record["cases"].values()
+    tier = {"kind": "offload", "version": "0.35.0", "chunk_size": 16, "num_chunks": 100}
+    groups = [{"kind": "full_attention", "block_size": 16}]
+    case["layout"] = {"groups": groups, "block_size": 16, "num_blocks": 400, "ranks": 2, "tiers": [tier]}
+    case["deployment"] = {"flags": [], "notes": [], "settings": {}, "rules": "0.35.0"}
+    assert "| 2 ranks, CPU tier |" in " ".join(markdown(run_report(typed(record))).split())

@@ -9,15 +9,18 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
+import msgspec
 import psutil
 import pytest
 
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
-from kvconform.cases.deployment import Deployment, Lmcache
+from kvconform.cases.deployment import Deployment, Lmcache, Offload
 from kvconform.cases.loading import load_cases
 from kvconform.checks import test_latency as latency_checks
-from kvconform.errors import EngineError
+from kvconform.errors import EngineError, Unsupported
+from kvconform.estimates.layout import SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.estimates.lmcache import LmcacheLayout
 from kvconform.models.profiles import load_profile
 from kvconform.support.waiting import wait_until
 from kvconform.targets import pool
@@ -26,8 +29,9 @@ from kvconform.targets.choice import choose
 from kvconform.targets.http import base_url
 from kvconform.targets.latency import Replay, latency_figures
 from kvconform.targets.metrics import Metrics
+from kvconform.targets.needs import require_a_mode_for_all_groups
 from kvconform.targets.observation import Reply, Timed
-from kvconform.targets.probes import probe_body
+from kvconform.targets.passes import probe_body
 from kvconform.targets.processes import environments
 from kvconform.targets.processes.forks import WarmParent
 from kvconform.targets.processes.server import SupervisedProcess
@@ -190,17 +194,17 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "kind"),
+    ("config", "kind", "lmcache_holds_it"),
     [
-        ({"sliding_window": 4096}, "sliding-window"),
-        ({"text_config": {"layer_types": ["sliding_attention", "full_attention"]}}, "sliding-window"),
-        ({"attention_chunk_size": 8192}, "sliding-window"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "hybrid"),
-        ({"mamba_d_state": 16}, "hybrid"),
-        ({"kv_lora_rank": 512}, "MLA"),
+        ({"sliding_window": 4096}, "sliding-window", True),
+        ({"text_config": {"layer_types": ["sliding_attention", "full_attention"]}}, "sliding-window", True),
+        ({"attention_chunk_size": 8192}, "sliding-window", False),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "hybrid", False),
+        ({"mamba_d_state": 16}, "hybrid", False),
+        ({"kv_lora_rank": 512}, "MLA", False),
     ],
 )
-def test_with_lmcache_a_model_that_the_worker_would_misrepresent_is_refused(config, kind):
+def test_with_a_tier_a_model_that_the_worker_would_misrepresent_is_refused(config, kind, lmcache_holds_it):
     profile = load_profile("qwen30")
 
     def deployment(changes, *tiers):
@@ -208,8 +212,25 @@ def test_with_lmcache_a_model_that_the_worker_would_misrepresent_is_refused(conf
 
     refuse_misrepresented(deployment(config))
     refuse_misrepresented(deployment({"sliding_window": 4096, "use_sliding_window": False}, Lmcache()))
-    with pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
+    refusal = pytest.raises(InputError, match=f"{kind}.*--vllm-url")
+    with nullcontext() if lmcache_holds_it else refusal:
         refuse_misrepresented(deployment(config, Lmcache()))
+    with refusal:
+        refuse_misrepresented(deployment(config, Offload(num_tokens=1600)))
+
+
+@pytest.mark.parametrize(
+    ("lmcache", "mode", "copies_windows"),
+    [("0.5.0", None, True), ("0.5.0", "engine_driven", False), ("0.4.7", None, False)],
+)
+def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(lmcache, mode, copies_windows):
+    plain = Layout(
+        groups=full_attention(16), block_size=16, num_blocks=None, tiers=(LmcacheLayout(lmcache, 256, None),)
+    )
+    windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
+    require_a_mode_for_all_groups(plain, Lmcache(transfer_mode=mode))
+    with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):
+        require_a_mode_for_all_groups(windows, Lmcache(transfer_mode=mode))
 
 
 @pytest.fixture

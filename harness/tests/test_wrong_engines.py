@@ -136,6 +136,19 @@ def test_wrong_kv_is_caught(gate, tmp_path, fault):
     assert fault or result.checks("passed") >= SHADOW_FAULTS["foreign kv"]
 
 
+@pytest.mark.parametrize("fault", [None, "ignores pins"])
+def test_a_running_server_with_ranks_gives_each_its_own_estimate(gate, tmp_path, fault):
+    write_case(tmp_path, "one", CHURN)
+    write_case(tmp_path, "two", CHURN, dp=2, routing="pinned")
+    write_case(tmp_path, "three", CHURN, dp=3, routing="pinned")
+    result = gate("-k", "hits_equal", faults=[fault], ranks=2)
+    outcomes = [check["outcome"] for check in result.record["checks"] if check["check"] == HITS]
+    verdict = "failed" if fault else "passed"
+    assert (outcomes, "it has 2 of the 3 ranks" in result.output) == ([verdict, "skipped", verdict], True)
+    one, two = (result.record["cases"][f"qwen30-trace-{name}"]["hits"]["expected"] for name in ("one", "two"))
+    assert sum(two) > sum(one)
+
+
 def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(fake_engine, "BLOCKS", 400)
     monkeypatch.setattr(fake_engine, "MAX_LENGTH", 4000)

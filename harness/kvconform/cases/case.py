@@ -34,6 +34,11 @@ class Case:
     expect: keys.Expectations
     config_files: tuple[Path, ...]
     api: Api = "completions"
+    is_balanced: bool = False
+    """vLLM chooses each request's rank. Otherwise its session does."""
+    aborts: tuple[str, ...] = ()
+    """The states in which requests are hung up on."""
+    asks_for_logprobs: bool = False
 
     def __repr__(self) -> str:
         return f"Case({self.id})"

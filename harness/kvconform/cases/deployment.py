@@ -17,7 +17,8 @@ SIZE_FLAGS = {
     "max_model_len": "--max-model-len",
 }
 CACHING_FLAG = "--enable-prefix-caching"
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+ADAPTERS_FLAG = "--enable-lora"
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _LEFT_TO_VLLM = ("auto", "-1", "None")
 
 
@@ -27,14 +28,24 @@ class Lmcache:
 
     num_chunks: int | None = None
     gib: float | None = None
+    transfer_mode: str | None = None
+    """By default, the one that a GPU uses."""
 
     @property
     def is_ample(self) -> bool:
         return not (self.num_chunks or self.gib)
 
 
-TierRequest = Lmcache
-"""The union of the tiers that a case can ask for."""
+@dataclass(frozen=True)
+class Offload:
+    """vLLM's own CPU tier. One of the two gives its capacity."""
+
+    num_tokens: int | None = None
+    gib: float | None = None
+
+
+TierRequest = Lmcache | Offload
+"""The tiers that a case can ask for."""
 
 
 @dataclass(frozen=True)
@@ -50,16 +61,31 @@ class Deployment:
     """The team's own serve flags, apart from those that the three sizes above stand for."""
     tiers: tuple[TierRequest, ...] = ()
     tp: int = 1
+    dp: int = 1
+    """Data-parallel ranks, each an engine with a cache of its own."""
     hardware: str | None = None
+    publishes_events: bool = False
+    takes_images: bool = False
     chats: bool = False
     """It gets chat requests, and so needs a template."""
     chat_template: Path | None = None
     """In place of the tokenizer's."""
+    reserved_for: str | None = None
+    """A case whose aborts may leave the server unfit for another."""
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def lmcache(self) -> Lmcache | None:
         return next((tier for tier in self.tiers if isinstance(tier, Lmcache)), None)
+
+    @property
+    def offload(self) -> Offload | None:
+        return next((tier for tier in self.tiers if isinstance(tier, Offload)), None)
+
+    @property
+    def takes_adapters(self) -> bool:
+        flag = last_of(self.flags, ADAPTERS_FLAG)
+        return flag is not None and flag.is_on
 
     @property
     def template_kwargs(self) -> Document:
@@ -75,7 +101,6 @@ def deployment_of(
     sizes: dict[str, int],
     prefix_caching: bool | None,
     flags: tuple[Flag, ...],
-    tiers: tuple[TierRequest, ...],
 ) -> Deployment:
     """The case's own keys win over its flags, so that a matrix can vary one setting of a real config."""
     sizes, notes = dict(sizes), []
@@ -99,18 +124,17 @@ def deployment_of(
         sizes.get("max_model_len"),
         prefix_caching,
         tuple(flag for flag in flags if flag.setting not in absorbed),
-        tiers,
         notes=tuple(notes),
     )
 
 
-def size_in(flag: Flag) -> int | None:
+def size_in(flag: Flag, most: int = limits.PROMPT_TOKENS) -> int | None:
     """vLLM takes 32k for 32,000 and 32K for 32,768."""
     text = " ".join(flag.values)
     if text in _LEFT_TO_VLLM:
         return None
-    found = re.fullmatch(r"(\d{1,12}(?:\.\d{1,6})?)([kmKM]?)", text)
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d{1,6})?)([kmgKMG]?)", text)
     size = Decimal(found[1]) * _MULTIPLES[found[2]] if found else 0
-    if not 1 <= size <= limits.PROMPT_TOKENS or size % 1:
-        raise InputError(f"{flag.name} takes a whole number from 1 to {limits.PROMPT_TOKENS:,}, not {text!r}")
+    if not 1 <= size <= most or size % 1:
+        raise InputError(f"{flag.name} takes a whole number from 1 to {most:,}, not {text!r}")
     return int(size)

@@ -11,7 +11,8 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache, deployment_of
+from kvconform.cases.deployment import SIZE_FLAGS, Deployment, deployment_of
+from kvconform.cases.features import with_features
 from kvconform.cases.flags import last_of, local_folder, merged, parse_flags, read_config, with_draft_model
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
@@ -118,6 +119,7 @@ def _cases_in(document: Document, path: Path) -> Iterator[Case]:
 
 def _case(path: Path, name: str, document: Document) -> Case:
     deployment, config_files = _deployment(document, path.parent)
+    deployment = replace(deployment, reserved_for=name if document.get("aborts") else None)
     rules = document["engine"].get("assume_rules")
     log = convert(document.get("scheduler_log"), keys.SchedulerLog | None)
     for version in filter(None, [rules, log.vllm if log else None]):
@@ -141,12 +143,17 @@ def _case(path: Path, name: str, document: Document) -> Case:
         expect=convert(document.get("expect", {}), keys.Expectations),
         config_files=config_files,
         api=document.get("api", "completions"),
+        is_balanced=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
+        aborts=tuple(document.get("aborts", ())),
+        asks_for_logprobs="logprobs" in document.get("never_shared", ()),
     )
+    if "routing" in document and deployment.dp == 1:
+        raise InputError("routing: applies to several ranks. Give the case dp: 2 or more.")
     return _with_chat_template(case, document.get("chat_template"))
 
 
 def _with_chat_template(case: Case, name: str | None) -> Case:
-    """A team's --chat-template matters only to a case that reads text."""
+    """A team's --chat-template matters only to a case that reads text or sends images."""
     if (
         case.api != "completions"
         and not case.sends_its_text
@@ -157,15 +164,13 @@ def _with_chat_template(case: Case, name: str | None) -> Case:
         raise InputError("dataset: applies to generated prompts, and this source brings its own")
     flag = last_of(case.deployment.flags, "--chat-template")
     name = name or (flag.values[0] if flag and flag.values else None)
-    if not ((name or case.api != "completions") and case.reads_text):
+    chats = (case.api != "completions" and case.reads_text) or case.deployment.takes_images
+    if not (chats or (name and case.reads_text)):
         return case
     flags = tuple(one for one in case.deployment.flags if one != flag)
     template = case.file(name).absolute() if name else None
     return replace(
-        case,
-        deployment=replace(
-            case.deployment, flags=flags, chats=case.api != "completions", chat_template=template
-        ),
+        case, deployment=replace(case.deployment, flags=flags, chats=chats, chat_template=template)
     )
 
 
@@ -192,15 +197,15 @@ def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Pat
         return files[-1]
 
     sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
-    tiers = (Lmcache(**document["lmcache"]),) if "lmcache" in document else ()
     try:
         config = read_config(find(engine["config"])) if "config" in engine else ()
         flags = merged(config, parse_flags(engine.get("args", ()), find))
         flags = with_draft_model(flags, lambda name: local_folder(folder, name))
-        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags, tiers)
-        return replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware")), tuple(files)
+        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
+    deployment = replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware"))
+    return with_features(deployment, document), tuple(files)
 
 
 def _in_id(value: object) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from kvconform.support.documents import Document, compact_json
+from kvconform.traces.readers.values import is_token_ids
 
 BLOCK_SIZE = 16
 CSV_COLUMNS = ("arrived_at", "num_prefill_tokens", "num_decode_tokens", "session_id", "block_hash_ids")
@@ -17,8 +18,8 @@ def prompt_problem(body: Document) -> str | None:
     prompt = body.get("prompt")
     if not prompt:
         return "body.prompt is missing or empty"
-    is_ids = isinstance(prompt, list) and all(type(token) is int and 0 <= token < 2**31 for token in prompt)
-    return None if is_ids or isinstance(prompt, str) else "body.prompt is neither text nor token ids"
+    is_usable = isinstance(prompt, str) or is_token_ids(prompt)
+    return None if is_usable else "body.prompt is neither text nor token ids"
 
 
 @dataclass(frozen=True)

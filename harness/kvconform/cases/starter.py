@@ -85,18 +85,19 @@ accepted:
 """
 
 
+def relative_to(folder: Path, path: Path) -> str:
+    return os.path.relpath(path.resolve(), folder.resolve())
+
+
 def own_trace_case(
     folder: Path, files: list[Path], reader: Document, sample: Sample, cache_tokens: int, profile: Profile
 ) -> Document:
-    def beside_it(path: Path) -> str:
-        return os.path.relpath(path.resolve(), folder.resolve())
-
     # In bytes, and not in blocks, so that it is the same cache whatever a release's block size.
     memory = f"--kv-cache-memory-bytes={cache_tokens * profile.kv_bytes_per_token}"
     return {
         "description": "Whole sessions of our own trace, in a cache that is scaled to match.",
         "kind": "trace",
-        "source": {"file": list(map(beside_it, files)), **reader},
+        "source": {"file": [relative_to(folder, path) for path in files], **reader},
         **({"window": sample.window} if sample.window else {}),
         "over_length": "drop",
         "engine": {"args": [memory], "max_model_len": length_for(sample, profile)},
@@ -113,10 +114,11 @@ def write_starter(
     folder: Path,
     profile: Profile,
     own_trace: Document | None,
+    serve_config: Path | None,
     tokenizer_folder: str | None,
     trust_remote_code: bool,
 ) -> list[str]:
-    """Returns the new cases' ids."""
+    """Returns the new cases' ids. `serve_config` goes to the team's own trace, or else to the chat case."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already there and not empty. Name another folder.")
     files = {
@@ -129,9 +131,12 @@ def write_starter(
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         files[model] = yaml_text(profile.as_document(folder), block=True)
-    for name, spec in (
-        _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
-    ).items():
+    specs = _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
+    if serve_config:
+        name = "own" if own_trace else "chat"
+        engine = {"config": relative_to(folder, serve_config)} | specs[name].get("engine", {})
+        specs[name] = specs[name] | {"engine": engine}
+    for name, spec in specs.items():
         files[f"{name}.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n" + yaml_text(
             {"version": 1, "model": model} | spec, block=True
         )

@@ -11,9 +11,11 @@ from kvconform.targets.observation import Observation
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
-pytestmark = applies_to(lambda case: case.concurrency and not case.deployment.tiers)
+pytestmark = applies_to(lambda case: case.concurrency)
+with_one_cache = applies_to(lambda case: not case.deployment.tiers)
 
 
+@with_one_cache
 @pytest.mark.compares_hits
 def test_concurrent_hits_stay_within_bounds(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_crowd: Observation
@@ -35,29 +37,25 @@ def test_concurrent_hits_stay_within_bounds(
 
 def test_preempted_requests_complete(kv_case: Case, kv_trace: Trace, kv_crowd: Observation) -> None:
     """A request that was preempted still ends with its own prompt and completion lengths."""
-    counted, lengths = (
-        kv_crowd.token_counts,
-        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
-    )
+    counted, lengths = kv_crowd.token_counts, kv_trace.token_counts
     assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 
+@with_one_cache
 def test_usage_counts_only_first_starts(kv_case: Case, kv_target: Target, kv_crowd: Observation) -> None:
     """What a request finds cached when it starts again after a preemption is not in its cached_tokens."""
     require_log(kv_target, kv_crowd)
     require_hits(kv_target, kv_crowd)
-    logged, usage = kv_crowd.first_starts, [(reply.prompt_tokens, reply.hit) for reply in kv_crowd.replies]
+    logged, usage = kv_crowd.first_starts, kv_crowd.prompts_and_hits
     assert logged == usage, unequal_requests(
         kv_case, "prompt and hit at its first start in the log", logged, usage
     )
 
 
+@with_one_cache
 def test_counters_count_each_request_once(kv_case: Case, kv_target: Target, kv_crowd: Observation) -> None:
     """Neither waiting for room nor being preempted adds to the prefix-cache counters."""
     require_hits(kv_target, kv_crowd)
-    expected = {
-        "queries": kv_crowd.prompt_tokens if kv_target.layout.prefix_caching else 0,
-        "hits": kv_crowd.hit_tokens,
-    }
+    expected = kv_crowd.usage_as_counters(kv_target.layout.prefix_caching)
     grown = {key: kv_crowd.counters.get(key) for key in expected}
     assert grown == expected, unequal_counters(kv_case, grown, expected)

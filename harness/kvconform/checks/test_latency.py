@@ -13,10 +13,7 @@ pytestmark = applies_to(lambda case: case.latency)
 
 def test_replay_completes(kv_case: Case, kv_trace: Trace, kv_replay: Replay) -> None:
     """Every request streams to its end with the case's lengths. The run record gets the timings."""
-    counted, lengths = (
-        kv_replay.observed.token_counts,
-        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
-    )
+    counted, lengths = kv_replay.observed.token_counts, kv_trace.token_counts
     assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 

@@ -20,15 +20,16 @@ from kvconform.prompts.structure import PrefixIndex
 from kvconform.support.documents import Document
 from kvconform.targets.needs import lacking, require_hits_by_tier, require_log, require_quiet
 from kvconform.targets.observation import Observation
-from kvconform.targets.passes import new_salt, send_in_turn
-from kvconform.targets.probes import probe_body
+from kvconform.targets.passes import new_salt, probe_body, send_in_turn
 from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tiers)
 only_lmcache = applies_to(lambda case: case.deployment.lmcache)
+has_an_estimate = applies_to(lambda case: not case.is_balanced)
 
 
+@has_an_estimate
 def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
@@ -40,6 +41,7 @@ def test_external_hits_equal_the_estimate(
     )
 
 
+@has_an_estimate
 def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
@@ -49,10 +51,11 @@ def test_local_hits_equal_the_estimate(
     assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
 
+@has_an_estimate
 def test_cached_tokens_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """cached_tokens is the larger of the two hits, and at most all but the last token."""
+    """cached_tokens is the larger of the two hits. With LMCache it is at most all but the last token."""
     reused, expected = kv_observed.per_request, kv_expected.per_request
     assert reused == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.name} reused", reused, expected)
 
@@ -100,7 +103,8 @@ def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_target: Target, kv_pass: O
     assert checked == all_right, unequal_requests(kv_case, "tokens checked, and wrong", checked, all_right)
     if reused == kv_pass.local:
         raise Unsupported(
-            f"{kv_case.id} loaded nothing from LMCache. Give it repeats that vLLM's own cache cannot serve."
+            f"{kv_case.id} loaded nothing from its second tier. "
+            "Give it repeats that vLLM's own cache cannot serve."
         )
 
 
@@ -155,6 +159,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
     assert replayed == first, unequal_hits(kv_case, kv_lookups, "the replay reused", replayed, first)
 
 
+@only_lmcache
 @pytest.mark.compares_hits
 def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     """A chunk that is stored under one cache_salt is not found under another."""

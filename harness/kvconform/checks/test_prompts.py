@@ -6,7 +6,7 @@ from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.prompts.structure import SharingCheck, block_problems, special_token_problem
+from kvconform.prompts.structure import SharingCheck, block_problems, length_problem, special_token_problem
 from kvconform.prompts.vocabulary import safe_vocabulary
 from kvconform.traces.trace import Trace
 
@@ -16,9 +16,8 @@ def test_prompts_encode_to_their_length(
 ) -> None:
     """Each prompt is exactly as many tokens as its row says."""
     for index, (tokens, row) in enumerate(zip(kv_encoded, kv_folder.rows, strict=True)):
-        assert len(tokens) == row.input_length, (
-            f"{kv_case.id}, request {index} re-encodes to {len(tokens)} tokens, not {row.input_length}"
-        )
+        problem = length_problem(index, tokens, row.input_length)
+        assert not problem, f"{kv_case.id}, {problem}"
 
 
 @applies_to(lambda case: case.has_generated_text)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
+from kvconform.cases.live import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import (
     other_rules_that_fit,
@@ -12,7 +13,7 @@ from kvconform.checks.messages import (
     unequal_hits,
     unequal_requests,
 )
-from kvconform.estimates.tiers import Estimate, estimate_layout
+from kvconform.estimates.tiers import Estimate, estimate_ranks
 from kvconform.models.tokenizer import Tokens
 from kvconform.records.rendering import Rendering
 from kvconform.targets.needs import require_log, require_quiet
@@ -48,10 +49,7 @@ def test_token_counts_equal_the_case(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_pass: Observation
 ) -> None:
     """The usage has each request's prompt and completion lengths."""
-    counted, lengths = (
-        kv_pass.token_counts,
-        list(zip(kv_trace.input_lengths.tolist(), kv_trace.output_lengths.tolist(), strict=True)),
-    )
+    counted, lengths = kv_pass.token_counts, kv_trace.token_counts
     if kv_case.api == "messages" and not kv_target.weightless:  # this API cannot make a model go on
         lengths = [
             (prompt, min(output, given))
@@ -60,7 +58,7 @@ def test_token_counts_equal_the_case(
     assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 
-@applies_to(lambda case: not case.deployment.tiers)
+@applies_to(lambda case: not (case.deployment.tiers or case.is_balanced))
 def test_hits_equal_the_estimate(
     kv_case: Case,
     kv_trace: Trace,
@@ -74,8 +72,9 @@ def test_hits_equal_the_estimate(
     observed, expected = kv_observed.per_request, kv_expected.per_request
 
     def hits_under(rules: str) -> list[int]:
-        is_plain = kv_target.layout.is_plain  # other layouts differ in more than this one rule
-        return estimate_layout(kv_trace, kv_target.layout, rules).per_request if is_plain else []
+        layout, ranks = kv_target.layout, pinned_ranks(kv_case, kv_trace)
+        # Other layouts differ in more than this one rule.
+        return estimate_ranks(kv_trace, ranks, layout, rules).per_request if layout.is_plain else []
 
     assert observed == expected, (
         f"{unequal_hits(kv_case, kv_trace, f'{kv_target.name} reused', observed, expected)} "
@@ -103,10 +102,9 @@ def test_nothing_hits(kv_case: Case, kv_target: Target, kv_observed: Observation
 def test_log_agrees_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """Each request's first start in the scheduler's log has the prompt length and the hit of its usage."""
     require_log(kv_target, kv_observed)
-    logged, usage = (
-        kv_observed.first_starts,
-        [(reply.prompt_tokens, reply.hit) for reply in kv_observed.replies],
-    )
+    logged, usage = kv_observed.first_starts, kv_observed.prompts_and_hits
+    if kv_target.layout.offloads:  # the usage counts a last token that was loaded, though it is computed too
+        usage = [(prompt, min(hit, prompt - 1)) for prompt, hit in usage]
     assert logged == usage, unequal_requests(
         kv_case, "prompt and hit at its first start in the log", logged, usage
     )
@@ -116,9 +114,6 @@ def test_log_agrees_with_usage(kv_case: Case, kv_target: Target, kv_observed: Ob
 def test_counters_agree_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """The prefix-cache counters grow by the sums of the prompt lengths and of the hits."""
     require_quiet(kv_target, kv_observed)
-    expected = {
-        "queries": kv_observed.prompt_tokens if kv_target.layout.prefix_caching else 0,
-        "hits": kv_observed.hit_tokens,
-    }
+    expected = kv_observed.usage_as_counters(kv_target.layout.prefix_caching)
     grown = {key: kv_observed.counters.get(key) for key in expected}
     assert grown == expected, unequal_counters(kv_case, grown, expected)

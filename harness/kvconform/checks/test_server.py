@@ -7,8 +7,8 @@ from kvconform.errors import SetupFailure
 from kvconform.support.documents import Document
 from kvconform.targets.needs import require_hits
 from kvconform.targets.observation import Observation
-from kvconform.targets.passes import send_in_turn
-from kvconform.targets.probes import Behaviours, probe_body
+from kvconform.targets.passes import probe_body, send_in_turn
+from kvconform.targets.probes import Behaviours
 from kvconform.targets.target import Capability, Target
 
 
@@ -66,6 +66,8 @@ def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behavio
     unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
         unseen.discard("default_block_size")
+    if Capability.EVENTS not in kv_probe_target.capabilities:
+        unseen.discard("event_format")
     if not kv_probe_target.layout.is_plain:  # these probes count on full attention's rules
         unseen -= {"freeing_rule", "last_token_rule", "counters_recount_waiting"}
     assert not unseen, f"{kv_probe_target.name}, {' and '.join(sorted(unseen))} could not be observed"

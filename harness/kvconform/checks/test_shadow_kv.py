@@ -8,10 +8,11 @@ from kvconform.checks.messages import wrong_kv
 from kvconform.targets.needs import require_shadow_kv
 from kvconform.targets.observation import Observation
 
+pytestmark = pytest.mark.needs_weightless
+
+
 # With a second tier, test_loaded_kv_is_the_stored_kv follows the KV through it.
-pytestmark = [pytest.mark.needs_weightless, applies_to(lambda case: not case.deployment.tiers)]
-
-
+@applies_to(lambda case: not case.deployment.tiers)
 def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_pass: Observation) -> None:
     """In every group, each slot that a request reads holds KV that was computed, and for its own prefix."""
     require_shadow_kv(kv_pass)

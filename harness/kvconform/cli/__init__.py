@@ -23,6 +23,7 @@ _COMMANDS = {
     "layouts": ("layout",),
     "traces": ("synthesize", "convert", "analyze"),
     "engines": ("engines", "serve"),
+    "regressions": ("regressions",),
 }
 _GATES = {
     "gate": "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",

@@ -65,7 +65,7 @@ def _remove(args: argparse.Namespace) -> None:
 def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
     from kvconform.targets.choice import choose
-    from kvconform.targets.runtime import Runtime
+    from kvconform.targets.lmcache.tier import lmcache_behind
     from kvconform.targets.vllm.launch import Launcher
     from kvconform.targets.vllm.setup import refuse_misrepresented
 
@@ -81,7 +81,7 @@ def _serve(args: argparse.Namespace) -> None:
     )
     refuse_misrepresented(deployment)
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
-        runtime = Runtime(choice.interpreter(), choice.vllm, choice.lmcache, Path(workspace), _TIMEOUT_S)
+        runtime = choice.runtime(Path(workspace), _TIMEOUT_S)
         with (
             closing(Launcher(runtime)) as launcher,
             launcher.start(deployment, tokenizer, args.port) as ready,
@@ -90,7 +90,7 @@ def _serve(args: argparse.Namespace) -> None:
             server = ready()
             options = [
                 f"--vllm-url {server.client.url} --vllm-log {server.log}",
-                *(tier.options for tier in server.tiers),
+                *([lmcache_behind(server).options] if args.lmcache else []),
             ]
             print(f"{server.name} is serving the model {server.model}: {' '.join(options)}", flush=True)
             while True:

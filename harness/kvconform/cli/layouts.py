@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from kvconform.cases.deployment import deployment_of
+from kvconform.cases.features import with_features
 from kvconform.cases.flags import Flag, local_folder, merged, parse_flags, with_draft_model
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import warn
@@ -56,7 +57,6 @@ def add_commands(commands: Commands) -> None:
 def _layout(args: argparse.Namespace) -> None:
     """Show the KV groups, block sizes and capacity that a release makes of a model and its flags."""
     from kvconform.targets.choice import choose
-    from kvconform.targets.runtime import Runtime
     from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
     from kvconform.targets.vllm.launch import Launcher
 
@@ -66,13 +66,14 @@ def _layout(args: argparse.Namespace) -> None:
     memory = [Flag("--kv-cache-memory-bytes", (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
     # As a case's own, so that a pasted command line is taken just as it would be there.
     flags = with_draft_model(parse_flags(args.vllm_arg, user_path), lambda name: local_folder(Path(), name))
-    asked = deployment_of(profile, {}, None, merged(flags, memory), ())
-    deployment = replace(asked, tp=args.tp, hardware=args.hardware)
+    asked = deployment_of(profile, {}, None, merged(flags, memory))
+    # Tiers and further ranks do not change what one engine's own cache is.
+    deployment = replace(with_features(asked, {}), tiers=(), dp=1, tp=args.tp, hardware=args.hardware)
     serve_flags(deployment, ExtraFlags())  # refuses before an install
     choice = choose(args.vllm, args.vllm_python, None, None, None, _TIMEOUT_S)
     assert choice
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
-        runtime = Runtime(choice.interpreter(), choice.vllm, None, Path(workspace), _TIMEOUT_S)
+        runtime = choice.runtime(Path(workspace), _TIMEOUT_S)
         with closing(Launcher(runtime)) as launcher, launcher.start(deployment, None) as ready:
             server = ready()
     found = LayoutFile(

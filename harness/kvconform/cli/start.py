@@ -1,17 +1,21 @@
 """init and profile."""
 
 import argparse
-import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases import sample as samples
-from kvconform.cases.starter import length_for, own_trace_case, write_starter
+from kvconform.cases.deployment import SIZE_FLAGS, size_in
+from kvconform.cases.features import offload_gib, offloads_to_lmcache
+from kvconform.cases.flags import Flag, last_of, local_folder, read_config
+from kvconform.cases.starter import length_for, own_trace_case, relative_to, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
 from kvconform.errors import InputWarning
+from kvconform.estimates.tiers import chunks_in
 from kvconform.models.describe import describe_model
-from kvconform.models.profiles import Profile, is_profile, load_profile
+from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.models.shape import unusual_layers
 from kvconform.models.tokenizer import profile_tokenizer
 from kvconform.support.documents import Document
@@ -28,7 +32,12 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
     )
-    parser.add_argument("--model", help="a profile, a hub name or a model's folder; default: qwen30")
+    parser.add_argument(
+        "--model", help="a profile, a hub name or a model's folder; default: the config's, else qwen30"
+    )
+    parser.add_argument(
+        "--config", type=arguments.path, metavar="FILE", help="your file for `vllm serve --config`"
+    )
     arguments.add_tokenizer_folder(parser)
     arguments.add_trace_input(parser, required=False, model_flag="--trace-model", has_tokenizer=True)
     parser.add_argument(
@@ -48,21 +57,31 @@ def _init(args: argparse.Namespace) -> None:
     """Write a starter cases folder, with a fair sample of your trace or chat log if you give one."""
     if args.tokenizer and not args.model and is_profile(args.tokenizer):  # as the other commands take it
         args.model, args.tokenizer = args.tokenizer, None
-    model = args.model or "qwen30"
-    profile = (
-        load_profile(model) if is_profile(model) else describe_model(model, None, args.trust_remote_code)
-    )
+    flags = read_config(args.config) if args.config else ()
+    profile = _profile_named(args.model or _model_in(flags, args.config) or "qwen30", args.trust_remote_code)
     tokenizer_folder = arguments.tokenizer_folder(args, profile.name)
-    own, told = _own_case(args, profile, tokenizer_folder) if args.input else (None, [])
+    own, told = _own_case(args, profile, tokenizer_folder, flags) if args.input else (None, [])
     warnings.simplefilter("ignore", InputWarning)  # the case reads the trace again
-    ids = write_starter(args.folder, profile, own, tokenizer_folder, args.trust_remote_code)
+    ids = write_starter(args.folder, profile, own, args.config, tokenizer_folder, args.trust_remote_code)
     print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
     cases = f" --cases {args.folder}" if args.folder != Path("cases") else ""
     print(*told, f"Next: kvconform gate OLD_VLLM NEW_VLLM{cases}", sep="\n")
 
 
+def _model_in(flags: tuple[Flag, ...], config: Path | None) -> str | None:
+    if not (config and (flag := last_of(flags, "--model")) and flag.values):
+        return None
+    name = local_folder(config.parent, flag.values[0])
+    built_in = profile_for(name)
+    return built_in.name if built_in and not is_profile(name) else name
+
+
+def _profile_named(model: str, trust_remote_code: bool) -> Profile:
+    return load_profile(model) if is_profile(model) else describe_model(model, None, trust_remote_code)
+
+
 def _own_case(
-    args: argparse.Namespace, profile: Profile, tokenizer_folder: str | None
+    args: argparse.Namespace, profile: Profile, tokenizer_folder: str | None, flags: tuple[Flag, ...]
 ) -> tuple[Document, list[str]]:
     options = arguments.reader_options(args)
     prompter = Prompter(
@@ -70,6 +89,8 @@ def _own_case(
     )
     source = Source(args.input, ReadOptions(**options), prompter)
     trace = source.trace()
+    if (flag := last_of(flags, SIZE_FLAGS["max_model_len"])) and (length := size_in(flag)):
+        profile = replace(profile, max_model_len=min(length, profile.max_model_len))
     sample = samples.fair_sample(
         trace, min(args.max_samples or samples.MOST_REQUESTS, samples.MOST_REQUESTS), profile.max_model_len
     )
@@ -77,11 +98,16 @@ def _own_case(
     scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
     least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
     case = own_trace_case(args.folder, args.input, options, sample, max(scaled, least), profile)
+    if (gib := offload_gib(flags)) and not offloads_to_lmcache(flags):
+        tier_tokens = samples.scaled_cache_tokens(
+            chunks_in(gib, profile.kv_bytes_per_token, 1), trace, sample.trace
+        )
+        case["offload"] = {"num_tokens": max(tier_tokens, least)}
     if trace.tokens and not args.trace_new_turns:
         ((_, first),) = source.again([0])
         case |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
     if args.chat_template:
-        case["chat_template"] = os.path.relpath(args.chat_template.resolve(), args.folder.resolve())
+        case["chat_template"] = relative_to(args.folder, args.chat_template)
     raised = ", and raised to hold its longest request" if scaled < least else ""
     return case, [
         f"The sample has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "

@@ -2,8 +2,16 @@
 
 import math
 
-from kvconform.estimates.layout import CHUNKED_ATTENTION, FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
-from kvconform.estimates.releases import STEP_RULES, step_rules
+from kvconform.estimates.layout import (
+    CHUNKED_ATTENTION,
+    FULL_ATTENTION,
+    MAMBA,
+    SLIDING_WINDOW,
+    Layout,
+    TierLayout,
+)
+from kvconform.estimates.lmcache import LmcacheLayout
+from kvconform.estimates.releases import OFFLOAD_RULES, STEP_RULES, offload_rules, step_rules
 from kvconform.estimates.steps.scheduler import GROUP_CLASSES
 
 NO_ESTIMATE = "there is no estimate"
@@ -11,7 +19,25 @@ _METHODS = ("ngram", "mtp", "eagle", "eagle3")
 
 
 def why_not_modelled(layout: Layout, vllm: str) -> str | None:
-    if layout.is_plain or not (layout.prefix_caching or layout.tiers):
+    reasons = (_why_not_for_tier(tier, layout) for tier in layout.tiers)
+    return next(filter(None, reasons), None) or _why_not_for_own_cache(layout, vllm)
+
+
+def _why_not_for_tier(tier: TierLayout, layout: Layout) -> str | None:
+    if isinstance(tier, LmcacheLayout):
+        # What it loads changes which points of a prefix vLLM's own cache keeps for its windows.
+        is_modelled = layout.is_plain or not layout.prefix_caching
+        return None if is_modelled else "kvconform has no rules for LMCache behind a cache with windows"
+    if not (rules := offload_rules(tier.version)):
+        known = ", ".join(release for rules in OFFLOAD_RULES for release in rules.releases)
+        return f"kvconform has rules for CPU offloading on vLLM {known}, but not on {tier.version}"
+    if rules.stores_output and not layout.async_scheduling:
+        return "kvconform has no rules for CPU offloading without async scheduling on this release"
+    return None
+
+
+def _why_not_for_own_cache(layout: Layout, vllm: str) -> str | None:
+    if layout.is_plain or not layout.prefix_caching:
         return None
     if layout.unknowns:
         return layout.unknowns[0]
@@ -41,6 +67,5 @@ def why_not_modelled(layout: Layout, vllm: str) -> str | None:
         and layout.prefill_chunk < size * (1 + drops),
         "states saved within a step on this release": any(one.saves_in_step for one in others)
         and not rules.mamba_saves_in_step,
-        "a second tier behind this layout": layout.tiers,
     }
     return next((f"kvconform has no rules for {what}" for what, holds in unmodelled.items() if holds), None)

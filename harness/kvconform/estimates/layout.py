@@ -5,9 +5,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvconform.estimates.lmcache import LmcacheLayout
+from kvconform.estimates.offload import OffloadLayout
 from kvconform.support.documents import Amount, Count, Stored
 
-TierLayout = LmcacheLayout
+TierLayout = LmcacheLayout | OffloadLayout
 """Each kind of tier is a class with a `chunk_size` and a `hits` method. This is the union of them."""
 
 
@@ -56,6 +57,8 @@ class Layout(Stored, frozen=True, kw_only=True):
     max_model_len: Count | None = None
     tiers: tuple[TierLayout, ...] = ()
     """The caches behind vLLM's own, nearest first."""
+    ranks: Count = 1
+    """Data-parallel engines. Each has all that is described here to itself."""
     prefill_chunk: Count = 8192
     async_scheduling: bool = True
     retention_interval: Amount | None = None
@@ -72,6 +75,10 @@ class Layout(Stored, frozen=True, kw_only=True):
         """One group of full attention, and nothing else that changes hits."""
         kinds = [group.kind for group in self.groups]
         return kinds == [FULL_ATTENTION] and not (self.speculation or self.unknowns)
+
+    @property
+    def offloads(self) -> bool:
+        return any(isinstance(tier, OffloadLayout) for tier in self.tiers)
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-import msgspec
-
 from kvconform.errors import InputError
 from kvconform.estimates.layout import Layout
-from kvconform.support.documents import Stored, read_json
+from kvconform.support.documents import Stored, converted, read_json
 
 SCHEMA: Literal["kvconform-layout-v1"] = "kvconform-layout-v1"
 
@@ -25,7 +23,4 @@ def read_layout(path: Path) -> LayoutFile:
     document = read_json(path)
     if not (isinstance(document, dict) and document.get("schema") == SCHEMA):
         raise InputError(f"{path}: not a {SCHEMA} file. `kvconform layout --json` prints one.")
-    try:
-        return msgspec.convert(document, LayoutFile)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}") from None
+    return converted(document, LayoutFile, path)

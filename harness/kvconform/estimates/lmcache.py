@@ -1,39 +1,30 @@
 """LMCache's two modes, for requests sent one at a time. docs/cache-models.md states the rules."""
 
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.lru import Chunks, held_in_a_row, output_keys, touch_tail_to_head
 from kvconform.estimates.releases import EVICTION_SHARE, EVICTION_WATERMARK, lmcache_rules
 from kvconform.support.documents import Count, Stored
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
-
-Chunks = OrderedDict[Hashable, None]
-"""What is held, next to be evicted first."""
-
-
-def _touch_tail_to_head(held: Chunks, keys: list[Hashable]) -> None:
-    for key in reversed(keys):
-        if key in held:
-            held.move_to_end(key)
 
 
 def _server(held: Chunks, keys: list[Hashable], hit: int, capacity: int) -> None:
     missing = [key for key in keys[hit:] if key not in held]
     if len(held) + len(missing) <= capacity:
         held.update(dict.fromkeys(missing))
-    _touch_tail_to_head(held, keys)
+    touch_tail_to_head(held, keys)
     while len(held) / capacity >= EVICTION_WATERMARK:
         for _ in range(max(1, int(EVICTION_SHARE * len(held)))):
             held.popitem(last=False)
 
 
 def _in_process(held: Chunks, keys: list[Hashable], hit: int, capacity: int) -> None:
-    _touch_tail_to_head(held, keys[:hit])
+    touch_tail_to_head(held, keys[:hit])
     # A request cannot evict its own chunks, so one that is larger than the cache stores only its head.
     new = [key for key in keys[hit:] if key not in held][: capacity - hit]
     while len(held) + len(new) > capacity:
@@ -78,12 +69,9 @@ def lmcache_hits(
     for index in progress(range(len(trace)), "estimating"):
         keys = trace.block_keys(index, chunk_size).tolist()
         hit = int(skipped[index])
-        hit += sum(1 for _ in itertools.takewhile(held.__contains__, keys[hit:]))
+        hit += held_in_a_row(held, keys[hit:])
         if stores_output:
-            # No lookup finds these, but they take room. Equal prompts are taken to have equal outputs.
-            length = int(trace.input_lengths[index])
-            chunks = (length + int(trace.output_lengths[index]) - 1) // chunk_size
-            keys += [(int(trace.path(index)[-1]), length, chunk) for chunk in range(len(keys), chunks)]
+            keys += output_keys(trace, index, chunk_size)
         MODES[mode](held, keys, hit, num_chunks)
         hits.append(hit)
     return np.array(hits, dtype=np.int64) * chunk_size

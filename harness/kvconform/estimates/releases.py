@@ -89,6 +89,24 @@ STEP_RULES = (
 
 
 @dataclass(frozen=True)
+class OffloadRules:
+    """For vLLM's own CPU tier."""
+
+    releases: tuple[str, ...]
+    """Those on which the estimate was compared with live runs."""
+    stores_output: bool
+    refreshes_the_head: bool
+    """After a load, it also counts as used what vLLM's own cache had of the prompt."""
+
+
+OFFLOAD_RULES = (
+    OffloadRules(releases=("0.22",), stores_output=True, refreshes_the_head=True),
+    OffloadRules(releases=("0.23",), stores_output=False, refreshes_the_head=True),
+    OffloadRules(releases=("0.35",), stores_output=False, refreshes_the_head=False),
+)
+
+
+@dataclass(frozen=True)
 class LmcacheRules:
     since: str
     lookup_skips_local: bool
@@ -103,6 +121,7 @@ LMCACHE_RULES = (
     LmcacheRules(since="0.5.6", lookup_skips_local=False, stores_output=False),
     LmcacheRules(since="0.5.7", lookup_skips_local=True, stores_output=False),
 )
+LMCACHE_DRIVES_WITHOUT_A_GPU = "0.5.0"  # before it, the mode that GPUs use needs CUDA
 CHUNK_SIZE = 256
 EVICTION_WATERMARK = 0.8
 EVICTION_SHARE = 0.2
@@ -129,9 +148,17 @@ def vllm_rules(version: str) -> VllmRules:
     return [rules for rules in VLLM_RULES if has_reached(version, rules.since)][-1]
 
 
-def step_rules(version: str) -> StepRules | None:
+def _series(version: str) -> str:
     parsed = parse_version(version)
-    return next((rules for rules in STEP_RULES if f"{parsed.major}.{parsed.minor}" in rules.releases), None)
+    return f"{parsed.major}.{parsed.minor}"
+
+
+def step_rules(version: str) -> StepRules | None:
+    return next((rules for rules in STEP_RULES if _series(version) in rules.releases), None)
+
+
+def offload_rules(version: str) -> OffloadRules | None:
+    return next((rules for rules in OFFLOAD_RULES if _series(version) in rules.releases), None)
 
 
 def lmcache_rules(version: str) -> LmcacheRules:

@@ -30,7 +30,7 @@ class Estimate:
     local: list[int] | None = None
     """What vLLM's own cache finds."""
     external: list[int] | None = None
-    """What LMCache's lookup finds, whether or not vLLM has it too."""
+    """What the second tier's lookup finds, whether or not vLLM has it too."""
 
     @property
     def hit_tokens(self) -> int:
@@ -106,13 +106,37 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str) -> Estimate:
         hits = local = _local_hits(trace, layout, vllm)
     external = np.max([tier.hits(trace, local) for tier in layout.tiers], axis=0) if layout.tiers else None
     if external is not None:
-        hits = np.minimum(np.maximum(local, external), trace.input_lengths - 1)
+        # The last token is always computed, yet the usage counts a prompt that was offloaded in full.
+        hits = np.minimum(np.maximum(local, external), trace.input_lengths - (not layout.offloads))
     return Estimate(
         per_request=hits.tolist(),
         prompt_tokens=int(trace.input_lengths.sum()),
         block_size=layout.block_size,
         local=local.tolist(),
         external=None if external is None else external.tolist(),
+    )
+
+
+def estimate_ranks(trace: Trace, ranks: Ints, layout: Layout, vllm: str) -> Estimate:
+    """As `estimate_layout`, where each request goes to the data-parallel rank that `ranks` names."""
+    if not ranks.any():
+        return estimate_layout(trace, layout, vllm)
+    parts = [
+        estimate_layout(trace.select(np.flatnonzero(ranks == rank)), layout, vllm)
+        for rank in np.unique(ranks)
+    ]
+    places = np.argsort(np.argsort(ranks, kind="stable"))
+
+    def in_order(by_rank: list[list[int] | None]) -> list[int]:
+        joined = [hit for hits in by_rank for hit in hits or ()]
+        return [joined[place] for place in places] if joined else []
+
+    return Estimate(
+        per_request=in_order([part.per_request for part in parts]),
+        prompt_tokens=int(trace.input_lengths.sum()),
+        block_size=layout.block_size,
+        local=in_order([part.local for part in parts]),
+        external=in_order([part.external for part in parts]) or None,
     )
 
 
@@ -125,8 +149,8 @@ def _local_hits(trace: Trace, layout: Layout, vllm: str) -> Ints:
 
 
 def bytes_in(gib: float) -> int:
-    if gib > limits.LMCACHE_GIB:
-        raise InputError(f"a cache's capacity is over the limit of {limits.LMCACHE_GIB:,} GiB")
+    if gib > limits.TIER_GIB:
+        raise InputError(f"a cache's capacity is over the limit of {limits.TIER_GIB:,} GiB")
     return int(gib * 2**30)
 
 

@@ -1,11 +1,12 @@
 """The first release that blocks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.gating.gate import Gate, Verdict, with_notes
+from kvconform.gating.installs import Installs
 from kvconform.gating.runs import say
 from kvconform.gating.sides import Engine, Side
 from kvconform.records.record import RunRecord
@@ -34,39 +35,12 @@ def ends(good: Side, bad: Side) -> tuple[str, Engine, Engine]:
     return differing[0], good, bad
 
 
-@dataclass
-class _Installs:
-    """The environments that this search installed. No other is ever removed."""
-
-    ours: list[str] = field(default_factory=list)
-
-    def make_room_for(self, engine: Engine) -> None:
-        assert engine.vllm
-        if not environments.is_installed(engine.vllm, engine.lmcache):
-            while self.ours and environments.free_gb() < environments.FIRST_GB:
-                self._remove(self.ours[0])
-            self.ours.append(environments.name_of(engine.vllm, engine.lmcache))
-
-    def keep_only(self, *engines: Engine) -> None:
-        kept = {environments.name_of(one.vllm, one.lmcache) for one in engines if one.vllm}
-        for name in [name for name in self.ours if name not in kept]:
-            self._remove(name)
-
-    def _remove(self, name: str) -> None:
-        self.ours.remove(name)
-        try:
-            environments.remove(name)
-            say(f"removed the environment {name}")
-        except InputError:  # its install failed, or another run has taken it up
-            pass
-
-
 def bisect(gate: Gate, package: str, good: Engine, bad: Engine) -> Verdict:
     first, last = getattr(good, package), getattr(bad, package)
     between = environments.releases_between(package, *sorted((first, last), key=parse_version))
     between = between if parse_version(first) < parse_version(last) else between[::-1]
     engines = [replace(good, **{package: release}) for release in (first, *between, last)]
-    installs, step = _Installs(), (good, bad)
+    installs, step = Installs(), (good, bad)
     records: dict[Engine, RunRecord] = {}
 
     def record_of(engine: Engine) -> RunRecord:

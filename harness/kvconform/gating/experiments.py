@@ -20,8 +20,7 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, Reuse
 from kvconform.support.documents import Document
 from kvconform.targets.passes import send_in_turn
-from kvconform.targets.runtime import Runtime
-from kvconform.targets.shrink import Shrunk, fewest_requests, write_case
+from kvconform.targets.shrink import Shrunk, fewest_requests, why_not_shrinkable, write_case
 from kvconform.targets.target import Target
 from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.trace import Ints, Trace
@@ -45,8 +44,9 @@ def diagnose(
         found = {name: experiments.remedy(name) for name in by_size}
         experiments.allow(runner.options.shrink_budget)
         for name in by_size:
-            if not (found[name].best or found[name].why_untried or found[name].why_unfinished):
-                found[name] = experiments.shrunk(found[name], out)
+            one = found[name]
+            if not (one.best or one.pinned or one.why_untried or one.why_unfinished):
+                found[name] = experiments.shrunk(one, out)
     return [found[name] for name in names]
 
 
@@ -72,9 +72,12 @@ class _Experiments:
             return Diagnosis(name, why_untried="the two sides were sent different requests")
         if not (before.deployment and before.deployment.settings):
             return Diagnosis(name, why_untried="the old record has no settings. Give its release instead")
-        reruns, why_unfinished = [], None
+        reruns, pinned, why_unfinished = [], None, None
         percent, changed = self._comparison.costs[name].percent, changed_settings(before, after)
         try:
+            if self._cases[name].is_balanced:
+                pinned = self._rerun(name, (), pins_sessions=True)
+                pinned = pinned if pinned and pinned.cost.percent < percent else None
             for rerun in trials(changed, self._helped, percent, lambda undone: self._rerun(name, undone)):
                 reruns.append(rerun)
         except _OutOfTime:
@@ -83,12 +86,14 @@ class _Experiments:
             why_unfinished = str(error).partition("\n")[0]
         if (best := best_of(reruns)) and best.settings not in self._helped:
             self._helped.append(best.settings)
-        return Diagnosis(name, best, why_unfinished)
+        return Diagnosis(name, best, why_unfinished=why_unfinished, pinned=None if best else pinned)
 
-    def _rerun(self, name: str, settings: Settings) -> Rerun | None:
+    def _rerun(self, name: str, settings: Settings, pins_sessions: bool = False) -> Rerun | None:
         self._keep_time()
         case, flags = self._cases[name], [setting.undone for setting in settings]
-        say(f"rerunning {name} with {' '.join(word for flag in flags for word in flag.words)}")
+        case = replace(case, is_balanced=False) if pins_sessions else case
+        how = " ".join(word for flag in flags for word in flag.words) or "each session on one rank"
+        say(f"rerunning {name} with {how}")
         bodies = self._suite.requests(case, self._runner.scratch)
         launcher = self._launcher(self._new)
         try:
@@ -107,6 +112,8 @@ class _Experiments:
         if not isinstance(self._old, Engine) or self._old.url:
             return replace(diagnosis, why_not_shrunk="kvconform cannot start the old side")
         case = self._cases[diagnosis.case]
+        if reason := why_not_shrinkable(case):
+            return replace(diagnosis, why_not_shrunk=reason)
         try:
             self._keep_time()
             say(f"shrinking {case.id}")
@@ -160,9 +167,7 @@ class _Experiments:
         if engine not in self._launchers:
             choice, timeout_s = self._runner.suite(engine).choice, self._runner.options.engine_timeout
             assert choice
-            runtime = Runtime(
-                choice.interpreter(), choice.vllm, choice.lmcache, self._runner.scratch, timeout_s
-            )
+            runtime = choice.runtime(self._runner.scratch, timeout_s)
             self._launchers[engine] = self._stack.enter_context(
                 closing(Launcher(runtime, self._suite.extra_flags))
             )

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, Profile
+from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, IMAGE_PROCESSOR_FILE, Profile
 from kvconform.models.shape import text_model
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.documents import Document, read_json, validated
@@ -17,6 +17,7 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
     if not (tokenizer.folder / "config.json").exists():
         raise InputError(f"{source}: it has no config.json, which a profile takes the model's shape from")
     config = _read_config(tokenizer.folder / "config.json")
+    processor = tokenizer.folder / IMAGE_PROCESSOR_FILE
     is_folder = user_path(source).is_dir()
     stem = tokenizer.folder.resolve().name if is_folder else source.rpartition("/")[2]
     profile = Profile(
@@ -26,6 +27,7 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
         max_model_len=_length_in(config),
         rebuild=None,
         config=config,
+        image_processor=_read_config(processor) if processor.exists() else None,
     )
     validated(profile.as_document(Path()), "model-profile", source)
     return profile

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from kvconform.errors import InputError
 from kvconform.models import qwen3
-from kvconform.models.profiles import Profile
+from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
 from kvconform.support.files import user_path
 from kvconform.support.places import build_once, cache_dir
 
-_REBUILT = "qwen3-rebuilt-v1"
+_REBUILT = "qwen3-rebuilt-v2"
 _TOKENIZER_FILES = [
     "added_tokens.json",
     "chat_template.*",
@@ -32,13 +32,13 @@ def _patterns(with_code: bool) -> list[str]:
     return [*_TOKENIZER_FILES, "*.py"] if with_code else _TOKENIZER_FILES
 
 
+def _matches(file: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(file, pattern) for pattern in patterns)
+
+
 def tokenizer_files(folder: Path, with_code: bool) -> list[Path]:
     patterns = _patterns(with_code)
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns)
-    ]
+    return [path for path in sorted(folder.iterdir()) if path.is_file() and _matches(path.name, patterns)]
 
 
 def locate(source: str, with_code: bool, profile: Profile | None = None) -> tuple[Path, str]:
@@ -66,11 +66,20 @@ def locate(source: str, with_code: bool, profile: Profile | None = None) -> tupl
 
 
 def _from_hub(name: str, with_code: bool, pinned: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
 
     # A pinned vocabulary cannot have moved on, so a copy at hand saves asking.
     if pinned and not with_code:
         cached = [try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
         if all(isinstance(path, str) for path in cached):
             return Path(cached[0]).parent
-    return Path(snapshot_download(name, allow_patterns=_patterns(with_code)))
+    patterns = [*_patterns(with_code), IMAGE_PROCESSOR_FILE]
+    # File by file, since a snapshot needs a listing by commit, which some mirrors do not have.
+    try:
+        listed = list_repo_files(name)
+    except Exception:  # without the hub, a snapshot is what was fetched before
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    fetched = [hf_hub_download(name, file) for file in listed if "/" not in file and _matches(file, patterns)]
+    if not fetched:
+        raise FileNotFoundError("it has no tokenizer files")
+    return Path(fetched[0]).parent

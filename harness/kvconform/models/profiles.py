@@ -13,6 +13,7 @@ from kvconform.support.places import FIXTURES
 from kvconform.support.yaml_files import read_yaml
 
 PROFILE_SUFFIX = ".profile.yaml"
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
 DEFAULT_MAX_MODEL_LEN = 40_960
 
 
@@ -30,6 +31,8 @@ class Profile:
     """The file that it was read from."""
     borrows_tokenizer: bool = False
     """Its own is out of reach, so only a weightless server can serve it."""
+    image_processor: Document | None = field(default=None, compare=False, repr=False)
+    """The model's preprocessor_config.json."""
 
     def as_document(self, saved_in: Path) -> Document:
         """For a profile file in the folder `saved_in`."""
@@ -43,6 +46,7 @@ class Profile:
             "rebuild": self.rebuild,
             "borrows_tokenizer": self.borrows_tokenizer or None,
             "config": self.config,
+            "image_processor": self.image_processor,
         }
         return {key: value for key, value in document.items() if value is not None}
 
@@ -110,6 +114,7 @@ def _read_profile(path: Path, _modified: int) -> Profile:
         config=document["config"],
         path=path,
         borrows_tokenizer=document.get("borrows_tokenizer", False),
+        image_processor=document.get("image_processor"),
     )
 
 

@@ -46,7 +46,7 @@ def rebuild(ranks: Path, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     # Written by hand, because the transformers of older vLLM releases cannot read what a new one saves.
     config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
+        "tokenizer_class": "Qwen2Tokenizer",  # their image processors take no other
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
         "model_max_length": 131072,

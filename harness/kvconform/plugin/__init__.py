@@ -17,7 +17,7 @@ _MARKERS = (
     "needs_weightless: needs the weightless worker",
     "needs(*capabilities): what the engine must be able to do",
     "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
-    "disturbs_server: runs after the other checks on its server",
+    "disturbs_server(last=False): runs after the other checks on its server",
     "scheduler_log: reads a recorded scheduler log",
     "applies_to(predicate): the cases that a check says something about",
 )

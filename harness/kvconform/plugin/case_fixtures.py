@@ -14,6 +14,7 @@ from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.plugin.servers import Servers
 from kvconform.plugin.suite import SUITE, Suite
 from kvconform.support.documents import Document
+from kvconform.support.places import build_once
 from kvconform.traces.trace import Trace
 
 
@@ -104,8 +105,18 @@ def encode_folder(folder: CaseFolder, tokenizer: Tokenizer) -> list[Tokens]:
 
 
 @pytest.fixture(scope="session")
-def kv_encoded(kv_folder: CaseFolder, kv_tokenizer: Tokenizer) -> list[Tokens]:
-    return encode_folder(kv_folder, kv_tokenizer)
+def kv_encoded(
+    kv_case: Case, kv_folder: CaseFolder, kv_tokenizer: Tokenizer, kv_workspace: Path
+) -> list[Tokens]:
+    """Kept on disk, since the live checks need it again after all the offline ones."""
+
+    def save(to: Path) -> None:
+        prompts = encode_folder(kv_folder, kv_tokenizer)
+        np.save(to / "tokens.npy", np.concatenate(prompts))
+        np.save(to / "ends.npy", np.cumsum([len(prompt) for prompt in prompts]))
+
+    saved = build_once(kv_workspace / kv_case.id / "encoded", save)
+    return np.split(np.load(saved / "tokens.npy"), np.load(saved / "ends.npy")[:-1])
 
 
 @pytest.fixture(scope="session")

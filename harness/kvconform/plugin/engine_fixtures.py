@@ -8,13 +8,13 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.live import live_requests
+from kvconform.cases.live import live_requests, pinned_ranks
 from kvconform.cases.workload import Workload
 from kvconform.errors import Inconclusive, InputError, Unsupported
 from kvconform.estimates.coverage import NO_ESTIMATE, why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.releases import MESSAGES_TAKE_A_SALT, has_reached
-from kvconform.estimates.tiers import Estimate, estimate_layout
+from kvconform.estimates.tiers import Estimate, estimate_ranks
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.plugin.servers import Servers
@@ -26,7 +26,9 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.targets import needs
 from kvconform.targets.ahead import PassesAhead
+from kvconform.targets.events.passes import Published, send_and_listen
 from kvconform.targets.latency import Replay, latency_figures
+from kvconform.targets.lmcache.tier import lmcache_behind
 from kvconform.targets.observation import Observation
 from kvconform.targets.passes import send_in_turn, send_on_time, send_together
 from kvconform.targets.probes import Behaviours, observe_behaviours
@@ -77,12 +79,16 @@ def kv_behaviours(kv_probe_target: Target) -> Behaviours:
 
 
 @pytest.fixture(scope="session")
-def kv_estimate(kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None) -> Estimate | Unsupported:
+def kv_estimate(
+    kv_case: Case, kv_trace: Trace, kv_server: Target, kv_assumed_rules: str | None
+) -> Estimate | Unsupported:
     layout, rules = kv_server.layout, kv_assumed_rules or kv_server.version
-    if reason := why_not_modelled(layout, rules):
+    reason = "the balancer chooses the ranks" if kv_case.is_balanced else why_not_modelled(layout, rules)
+    if reason:
         return Unsupported(f"{NO_ESTIMATE}, as {reason}. The hits are still recorded for comparison.")
     plays_back = Capability.PLAYBACK in kv_server.capabilities
-    return estimate_layout(kv_trace if plays_back else kv_trace.without_replies(), layout, rules)
+    trace = kv_trace if plays_back else kv_trace.without_replies()
+    return estimate_ranks(trace, pinned_ranks(kv_case, trace), layout, rules)
 
 
 @pytest.fixture
@@ -96,8 +102,7 @@ def kv_expected(kv_estimate: Estimate | Unsupported) -> Estimate:
 @pytest.fixture(scope="session")
 def kv_pass(
     kv_case: Case,
-    kv_folder: CaseFolder,
-    kv_workload: Workload,
+    kv_requests: list[Document],
     kv_server: Target,
     kv_estimate: Estimate | Unsupported,
     kv_passes_ahead: PassesAhead,
@@ -105,10 +110,27 @@ def kv_pass(
     # It takes kv_estimate since the record sets each pass beside its estimate.
     if sent_ahead := kv_passes_ahead.take(kv_case):
         return sent_ahead
-    if kv_case.api == "messages" and not has_reached(kv_server.version, MESSAGES_TAKE_A_SALT):
-        needs.require(kv_server, Capability.RESET)
-        kv_server.reset()
-    return send_in_turn(kv_server, live_requests(kv_case, kv_workload, kv_folder))
+    _reset_if_salts_are_ignored(kv_case, kv_server)
+    # Some releases evict from the CPU tier in the order of its hashes, so two runs agree only under one salt.
+    return send_in_turn(kv_server, kv_requests, kv_case.id if kv_server.layout.offloads else None)
+
+
+def _reset_if_salts_are_ignored(case: Case, target: Target) -> None:
+    if case.api == "messages" and not has_reached(target.version, MESSAGES_TAKE_A_SALT):
+        needs.require(target, Capability.RESET)
+        target.reset(with_tiers=target.layout.offloads)
+
+
+@pytest.fixture(scope="session")
+def kv_requests(kv_case: Case, kv_folder: CaseFolder, kv_workload: Workload) -> list[Document]:
+    return live_requests(kv_case, kv_workload, kv_folder)
+
+
+@pytest.fixture(scope="session")
+def kv_published(kv_case: Case, kv_requests: list[Document], kv_server: Target) -> Published:
+    needs.require(kv_server, Capability.EVENTS, Capability.PREFIX_CACHING)
+    _reset_if_salts_are_ignored(kv_case, kv_server)
+    return send_and_listen(kv_server, kv_requests)
 
 
 @pytest.fixture(scope="session")
@@ -185,7 +207,7 @@ def kv_replay(
 def kv_lookups(kv_server: Target, kv_pass: Observation, tmp_path: Path) -> Trace:
     needs.require(kv_server, Capability.LOOKUP_LOG)
     try:
-        return kv_server.tiers[0].lookups(kv_pass.name, tmp_path)
+        return lmcache_behind(kv_server).lookups(kv_pass.name, tmp_path)
     except InputError as error:
         raise needs.lacking(kv_server, f"its lookup log cannot be read as a trace: {error}", "") from None
 

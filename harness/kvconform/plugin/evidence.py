@@ -1,5 +1,6 @@
 """What a check's fixtures hold, as parts of the run record. No fixture writes to the record itself."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from kvconform.records.record import CaseRecord, Dataset, Geometry, Hits, ModelR
 from kvconform.targets.needs import why_hits_are_unknown
 from kvconform.targets.observation import Observation
 from kvconform.targets.target import Target
+from kvconform.traces.trace import Trace
 
 Fixtures = Mapping[str, Any]
 """Those of one test that were set up, by name."""
@@ -43,17 +45,18 @@ def case_evidence(case: Case, fixtures: Fixtures, suite: Suite) -> CaseRecord:
         deployment=target and _served(case, target, suite),
         layout=target and target.layout,
         geometry=target and _geometry(target.layout),
-        ideal_hit_tokens=int(
-            ideal_hits(suite.workload(case).trace, IDEAL_BLOCK_SIZE, with_replies=True).sum()
-        )
-        if hits
-        else None,
+        ideal_hit_tokens=_ideal_hit_tokens(suite.workload(case).trace) if hits else None,
         hits=hits.get("all"),
         local_hits=hits.get("local"),
         external_hits=hits.get("external"),
         rendering=fixtures.get("kv_rendering"),
         latency=replay and replay.figures,
     )
+
+
+@functools.cache  # each check of a case asks
+def _ideal_hit_tokens(trace: Trace) -> int:
+    return int(ideal_hits(trace, IDEAL_BLOCK_SIZE, with_replies=True).sum())
 
 
 def _dataset(folder: CaseFolder, workload: Workload) -> Dataset:

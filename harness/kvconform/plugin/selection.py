@@ -154,7 +154,7 @@ def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterato
             yield f"Warning: the known deviation {entry} matches no check.{advice}"
 
 
-def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, bool]:
+def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
     """A case's checks together, and live ones by server, so that nothing is made or started twice.
 
     On one server, the probes come after the cases, so that a server which they overwhelm costs no case.
@@ -164,5 +164,5 @@ def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, bool]:
         return 1, 0, False, "", False
     if not is_live(item):
         return 0, 0, False, subject_id(subject), False
-    is_last = item.get_closest_marker("disturbs_server") is not None
-    return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), is_last
+    lateness = sum(1 + mark.kwargs.get("last", False) for mark in item.iter_markers("disturbs_server"))
+    return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

@@ -16,7 +16,6 @@ from kvconform.plugin.suite import SUITE
 from kvconform.targets.ahead import PassesAhead, is_worth_a_server
 from kvconform.targets.pool import TargetPool
 from kvconform.targets.processes.environments import versions_in
-from kvconform.targets.runtime import Runtime
 from kvconform.targets.target import Target
 from kvconform.targets.vllm.connect import connect
 from kvconform.targets.vllm.flags import serve_flags
@@ -97,9 +96,7 @@ class Servers:
         capture = self._config.pluginmanager.getplugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else nullcontext():  # an install shows progress
             try:
-                python = choice.interpreter()
+                runtime = choice.runtime(self._workspace, suite.options.engine_timeout, suite.owner_pid)
             except EngineError as error:
                 return error
-        timeout_s = suite.options.engine_timeout
-        runtime = Runtime(python, choice.vllm, choice.lmcache, self._workspace, timeout_s, suite.owner_pid)
         return Launcher(runtime, suite.extra_flags)

@@ -7,7 +7,7 @@ from kvconform.cases.case import Case
 from kvconform.errors import EngineError, InputError
 from kvconform.plugin.servers import Servers
 from kvconform.plugin.suite import Suite
-from kvconform.targets.shrink import Shrinker, write_case
+from kvconform.targets.shrink import Shrinker, why_not_shrinkable, write_case
 from kvconform.targets.target import Target
 
 
@@ -21,6 +21,8 @@ class ShrinkBudget:
         suite = self._suite
         if not suite.options.shrink_budget:
             return ""
+        if reason := why_not_shrinkable(case):
+            return f"Not shrunk: {reason}."
         deadline = time.monotonic() + self._seconds_left
         shrinker = Shrinker(case, suite.tokenizer(case.profile), assumed_rules, deadline)
         try:

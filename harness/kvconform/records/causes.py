@@ -69,6 +69,8 @@ class Diagnosis:
     case: str
     best: Rerun | None = None
     """None if no flag that was tried helps."""
+    pinned: Rerun | None = None
+    """Where no flag helps, but keeping each session on one rank does."""
     why_untried: str | None = None
     why_unfinished: str | None = None
     smallest: Smallest | None = None

@@ -25,6 +25,7 @@ BEHAVIOURS = (
     "reset_reply",
     "metric_names",
     "counters_recount_waiting",
+    "event_format",
 )
 _RIGHT_BEHAVIOURS = {"counters_recount_waiting": "no"}
 

@@ -92,7 +92,8 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     @property
     def hits_by_tier(self) -> dict[str, Hits]:
         """Those that were measured, by their tier's name. What a request reused in all has the name ""."""
-        named = {"": self.hits, "vLLM's own cache": self.local_hits, "LMCache": self.external_hits}
+        second = "the CPU tier" if self.layout and self.layout.offloads else "LMCache"
+        named = {"": self.hits, "vLLM's own cache": self.local_hits, second: self.external_hits}
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 
 

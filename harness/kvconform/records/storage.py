@@ -7,7 +7,7 @@ import msgspec
 from kvconform.errors import InputError
 from kvconform.records.record import SCHEMA, RunRecord
 from kvconform.records.verdict import judged
-from kvconform.support.documents import Document, json_text, read_json, validated
+from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
 # Version 1 tells these only by name. The lists are those of its release, and never change.
 _V1_COMPARES_HITS = """
@@ -34,19 +34,12 @@ def load_record(path: Path) -> RunRecord:
     document = read_json(path)
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
-        return judged(_converted(_from_v1(validated(document, "run-record-v1", path)), path))
+        return judged(converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path))
     if isinstance(name, str) and name.startswith("kvconform-run-") and name != SCHEMA:
         raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
     if name != SCHEMA:
         raise InputError(f"{path}: not a run record. --run-record writes one.")
-    return _converted(document, path)
-
-
-def _converted(document: Document, path: Path) -> RunRecord:
-    try:
-        return msgspec.convert(document, RunRecord)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: {error}") from None
+    return converted(document, RunRecord, path)
 
 
 def _from_v1(document: Document) -> Document:

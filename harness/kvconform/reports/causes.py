@@ -16,6 +16,9 @@ def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Iterator
     for one in diagnoses:
         if one.case in rendered:
             yield f"Cause on {one.case}: {rendered[one.case]}."
+        elif one.pinned:
+            yield f"Cause on {one.case}: the balancer sends a session's requests to different ranks."
+            yield _remedy([one.pinned], comparison.new.engine_name)
         elif one.best:
             alike[one.best.settings, one.best.cost.percent > 0, one.why_unfinished].append(one)
         else:
@@ -60,6 +63,7 @@ def _suspects(comparison: Comparison, case: str) -> str:
 
 def _remedy(reruns: list[Rerun], engine: str) -> str:
     flags = " ".join(word for one in reruns[0].settings for word in (one.undone.name, *one.undone.values))
+    flags = flags or "each session pinned to a rank by the header X-data-parallel-rank"
     restored, requests = sum(one.restored for one in reruns), sum(one.requests for one in reruns)
     percent = total_cost(one.cost for one in reruns).percent
     counted = f"rerun, {restored:,} of {requests:,} requests"

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from kvconform.estimates.layout import Layout
+from kvconform.estimates.offload import OffloadLayout
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
@@ -141,11 +142,19 @@ def _groups(layout: Layout) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items())
 
 
+def _caches(layout: Layout) -> str:
+    """Beyond one engine with its own cache."""
+    ranks = [f"{layout.ranks} ranks"] if layout.ranks > 1 else []
+    tiers = ["CPU tier" if isinstance(tier, OffloadLayout) else "LMCache" for tier in layout.tiers]
+    return ", ".join([*ranks, *tiers])
+
+
 def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             name,
             _groups(case.layout),
+            _caches(case.layout),
             case.layout.hardware or "",
             " ".join(case.deployment.flags),
             case.deployment.rules,
@@ -155,7 +164,7 @@ def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
     ]
     return Table(
         "Deployments",
-        ("Case", "KV groups", "Stands for", "Flags", "Estimated by the rules of"),
+        ("Case", "KV groups", "Ranks and tiers", "Stands for", "Flags", "Estimated by the rules of"),
         rows,
         in_terminal=False,
     )

@@ -4,8 +4,9 @@ import difflib
 import functools
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
 from kvconform.errors import InputError
@@ -16,6 +17,7 @@ from kvconform.support.places import SCHEMAS
 if TYPE_CHECKING:
     from jsonschema import ValidationError
 
+T = TypeVar("T")
 Document = dict[str, Any]
 Scalar = str | int | float | bool | None
 Count = Annotated[int, Meta(ge=1)]
@@ -103,3 +105,10 @@ def validated(document: Any, name: str, where: object) -> Document:
         raise InputError(f"{where}: {problem}")
     checked: Document = document
     return checked
+
+
+def converted(document: Document, shape: type[T], where: object) -> T:
+    try:
+        return msgspec.convert(document, shape)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: {error}") from None

@@ -9,6 +9,7 @@ from kvconform.estimates.releases import parse_version
 from kvconform.support.files import user_path
 from kvconform.targets.http import Client, api_key, base_url
 from kvconform.targets.processes import environments
+from kvconform.targets.runtime import Runtime
 from kvconform.targets.vllm import api
 
 
@@ -40,6 +41,9 @@ class Choice:
 
     def interpreter(self) -> Path:
         return Path(self.python) if self.python else environments.install(self.vllm, self.lmcache)
+
+    def runtime(self, workspace: Path, timeout_s: float, owner_pid: int | None = None) -> Runtime:
+        return Runtime(self.interpreter(), self.vllm, self.lmcache, workspace, timeout_s, owner_pid)
 
 
 def choose(

@@ -23,6 +23,7 @@ from kvconform.targets.metrics import Metrics
 API_KEY_VARIABLE = "VLLM_API_KEY"
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 T = TypeVar("T")
+Headers = dict[str, str]
 
 
 def base_url(text: str) -> str:
@@ -95,18 +96,18 @@ class Client:
         if self._lost:
             raise EngineError(f"{self._lost}, in an earlier check")
 
-    def call(self, path: str, body: Document | None = None, request_id: str | None = None) -> Answer:
+    def call(self, path: str, body: Document | None = None, headers: Headers | None = None) -> Answer:
         """GET, or POST where there is a body. Any status is the caller's to judge."""
         self.refuse_if_lost()
         try:
-            return self._send(path, body, {"X-Request-Id": request_id} if request_id else {}, self.timeout_s)
+            return self._send(path, body, headers or {}, self.timeout_s)
         except (requests.RequestException, TimeoutError) as error:
             raise self.lose(error) from None
 
     def json(
-        self, path: str, shape: type[T], body: Document | None = None, request_id: str | None = None
+        self, path: str, shape: type[T], body: Document | None = None, headers: Headers | None = None
     ) -> T:
-        return self.parsed(path, self.call(path, body, request_id), shape)
+        return self.parsed(path, self.call(path, body, headers), shape)
 
     def parsed(self, path: str, answer: Answer, shape: type[T]) -> T:
         if answer.status != 200:
@@ -137,7 +138,7 @@ class Client:
         answer = self.call("/metrics")
         return Metrics.parse(answer.text if answer.status == 200 else "")
 
-    def _send(self, path: str, body: Document | None, headers: dict[str, str], timeout_s: float) -> Answer:
+    def _send(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> Answer:
         """In a thread, since the library's limit is on each read, and a trickle of bytes never meets it."""
         answer: Future[Answer] = Future()
 
@@ -150,9 +151,7 @@ class Client:
         threading.Thread(target=exchange, daemon=True).start()
         return answer.result(timeout_s)
 
-    def _exchange(
-        self, path: str, body: Document | None, headers: dict[str, str], timeout_s: float
-    ) -> Answer:
+    def _exchange(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> Answer:
         deadline, content = time.monotonic() + timeout_s, bytearray()
         # A connection of its own: a server may drop a kept one just as we reuse it.
         with requests.Session() as session:

@@ -1,6 +1,7 @@
 """A Prometheus page, and the counters that the gate reads from it."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,12 +22,16 @@ COUNTERS = {
 }
 
 
+_BUCKETS = re.compile(r"^[\w:]+_bucket\{.*\n", re.MULTILINE)  # most of a page, and no check reads them
+
+
 @dataclass(frozen=True)
 class Metrics:
     samples: tuple[Sample, ...]
 
     @classmethod
     def parse(cls, page: str) -> "Metrics":
+        page = _BUCKETS.sub("", page)
         try:
             return cls(
                 tuple(sample for family in text_string_to_metric_families(page) for sample in family.samples)

@@ -3,8 +3,11 @@
 import math
 
 from kvconform.cases.case import Case
+from kvconform.cases.deployment import Lmcache
 from kvconform.errors import SetupFailure, Unsupported
-from kvconform.estimates.layout import MAMBA
+from kvconform.estimates.layout import MAMBA, Layout
+from kvconform.estimates.lmcache import LmcacheLayout
+from kvconform.estimates.releases import LMCACHE_DRIVES_WITHOUT_A_GPU, has_reached
 from kvconform.estimates.vllm import blocks_held
 from kvconform.targets.observation import Observation
 from kvconform.targets.target import Capability, Target
@@ -54,9 +57,30 @@ def require_deployment(target: Target, case: Case, trace: Trace) -> None:
         layout.is_plain and most_blocks >= (layout.num_blocks or math.inf)
     ):
         raise other_geometry(f"a request of {longest} tokens does not fit")
-    if not (target.is_ours or all(tier.is_ample for tier in wanted.tiers)):
+    if wanted.dp > layout.ranks:
+        raise other_geometry(f"it has {layout.ranks} of the {wanted.dp} ranks that the case needs")
+    if wanted.offload and not layout.offloads:
+        fix = "Gate the release with --vllm."
+        raise lacking(
+            target, "the case sets a CPU tier's capacity, which a running server does not tell", fix
+        )
+    if wanted.lmcache and not (target.is_ours or wanted.lmcache.is_ample):
         fix = "Gate the pair with --vllm and --lmcache."
         raise lacking(target, "the case sets LMCache's capacity, and a running server has its own", fix)
+    if wanted.lmcache and target.is_ours:
+        require_a_mode_for_all_groups(layout, wanted.lmcache)
+
+
+def require_a_mode_for_all_groups(layout: Layout, wanted: Lmcache) -> None:
+    """In the engine-driven mode, LMCache would end the engine at its first store."""
+    if len(layout.groups) == 1:
+        return
+    (tier,) = (tier for tier in layout.tiers if isinstance(tier, LmcacheLayout))
+    if wanted.transfer_mode == "engine_driven" or not has_reached(tier.version, LMCACHE_DRIVES_WITHOUT_A_GPU):
+        raise Unsupported(
+            "LMCache copies the KV of windows only in the mode lmcache_driven. "
+            f"Use that mode, which runs without a GPU from LMCache {LMCACHE_DRIVES_WITHOUT_A_GPU}."
+        )
 
 
 def require_quiet(target: Target, observed: Observation) -> None:

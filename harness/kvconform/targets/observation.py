@@ -29,6 +29,11 @@ class Reply:
     def hit(self) -> int:
         return self.cached_tokens or 0
 
+    @property
+    def own_hit(self) -> int:
+        """In vLLM's own cache. Where they find nothing, older releases of LMCache say that it had none."""
+        return self.by_tier.local if self.by_tier and self.by_tier.external else self.hit
+
 
 @dataclass(frozen=True)
 class Timed:
@@ -72,6 +77,11 @@ class Observation:
         return [(reply.prompt_tokens, reply.completion_tokens) for reply in self.replies]
 
     @property
+    def prompts_and_hits(self) -> list[tuple[int, int]]:
+        """Each request's prompt tokens and hit, as its usage has them."""
+        return [(reply.prompt_tokens, reply.hit) for reply in self.replies]
+
+    @property
     def first_starts(self) -> list[tuple[int, int] | None]:
         """Each request's prompt tokens and hit, as the log has them for its first start."""
         logged = self.by_request(self.log.starts)
@@ -89,11 +99,15 @@ class Observation:
 
     @property
     def local(self) -> list[int]:
-        return [reply.by_tier.local for reply in self.replies if reply.by_tier]
+        return [reply.own_hit for reply in self.replies if reply.by_tier]
 
     @property
     def external(self) -> list[int]:
         return [reply.by_tier.external for reply in self.replies if reply.by_tier]
+
+    def usage_as_counters(self, prefix_caching: bool) -> dict[str, int]:
+        """The sums of the usage, by the prefix-cache counter that should grow by each."""
+        return {"queries": self.prompt_tokens if prefix_caching else 0, "hits": self.hit_tokens}
 
     def by_request(self, logged: Mapping[RequestId, T]) -> list[T | None]:
         """What a part of the log says about each request, in the order of sending."""

@@ -1,4 +1,4 @@
-"""Sending a case's requests to a target, in one of three ways.
+"""Sending a case's requests to a target, in one of four ways.
 
 Each pass has a salt of its own. Other passes' blocks can then never hit, and since they are ahead of ours in
 the free queue they act just like empty ones, so a pass needs no reset to start cold.
@@ -6,8 +6,12 @@ the free queue they act just like empty ones, so a pass needs no reset to start 
 
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
+from kvconform.cases.live import DIRECTIONS, Directions, directions_in
+from kvconform.cases.rows import exact_output
+from kvconform.errors import EngineError, Unsupported
 from kvconform.support.documents import Document
 from kvconform.support.progress import progress
 from kvconform.support.waiting import wait_until
@@ -18,10 +22,25 @@ from kvconform.targets.target import Target
 
 _LAG_S = 3  # counters and logs trail the last answer
 _IDLE_WITHIN_S = 1
+_TOKENS_BEFORE_AN_ABORT, _ABORTED_WITHIN_S = 50, 30
+_OUR_BALANCER_HEARS_S, _ANY_BALANCER_HEARS_S = 0.4, 5.6
 
 
 def new_salt() -> str:
     return f"kvconform{uuid.uuid4().hex[:16]}"
+
+
+def probe_body(tokens: int, variant: int = 0, output: int = 1) -> Document:
+    """Token ids that any vocabulary has."""
+    return {"prompt": [200 + variant] * tokens} | exact_output(output)
+
+
+@contextmanager
+def lone_request(target: Target) -> Iterator[None]:
+    with ExitStack() as tiers:
+        for tier in target.tiers:
+            tiers.enter_context(tier.lone_request())
+        yield
 
 
 def send_in_turn(target: Target, bodies: Iterable[Document], salt: str | None = None) -> Observation:
@@ -30,9 +49,11 @@ def send_in_turn(target: Target, bodies: Iterable[Document], salt: str | None = 
     def send(name: str, salt: str) -> list[Reply]:
         replies = []
         for index, body in enumerate(progress(bodies, "sending")):
-            replies.append(target.complete(body, salt, request_id(name, index)))
-            for tier in target.tiers:
-                tier.settle()
+            with lone_request(target):
+                replies.append(target.complete(body, salt, request_id(name, index)))
+            if directions_in(body).rank is None and target.layout.ranks > 1:
+                # Until the balancer hears of this request's end, the next one's rank would be left to luck.
+                time.sleep(_OUR_BALANCER_HEARS_S if target.is_ours else _ANY_BALANCER_HEARS_S)
         return replies
 
     return _observe(target, send, salt)
@@ -56,10 +77,23 @@ def send_on_time(
 
     def send(name: str, salt: str) -> list[Reply]:
         ids = [request_id(name, index) for index in range(len(bodies))]
-        timings.extend(target.replay(bodies, salt, due_s, ids, len(bodies)))
+        unpinned = [body | {DIRECTIONS: Directions(rank=None)} for body in bodies]
+        timings.extend(target.replay(unpinned, salt, due_s, ids, len(bodies)))
         return [one.reply for one in timings]
 
     return _observe(target, send, None), timings
+
+
+def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> int:
+    """Fill the caches, and then hang up on requests that find their prompts there. Returns how many."""
+    salt, crowd = send_in_turn(target, bodies).salt, bodies[-at_once:]
+    before = target.metrics()
+    target.abort(crowd, salt, _TOKENS_BEFORE_AN_ABORT)
+    if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
+        raise EngineError(f"requests still ran {_ABORTED_WITHIN_S} s after their client had hung up")
+    if (aborted := len(crowd) - target.metrics().since(before).get("finished", 0)) <= 0:
+        raise Unsupported("every request ended before it could be aborted. Give the case longer outputs.")
+    return aborted
 
 
 def _observe(target: Target, send: Callable[[str, str], list[Reply]], salt: str | None) -> Observation:

@@ -1,16 +1,17 @@
 """An engine's behaviours, from what it does and never from what its version number claims."""
 
+from dataclasses import replace
+
 from kvconform.cases.deployment import CACHING_FLAG, Deployment
 from kvconform.cases.flags import Flag
-from kvconform.cases.rows import exact_output
 from kvconform.errors import Unsupported
 from kvconform.estimates.releases import freeing_rule_name
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
-from kvconform.support.documents import Document
+from kvconform.targets.events.passes import observe_wire_format
 from kvconform.targets.metrics import COUNTERS
 from kvconform.targets.observation import Reply
-from kvconform.targets.passes import new_salt, send_together
+from kvconform.targets.passes import new_salt, probe_body, send_together
 from kvconform.targets.target import Capability, Target
 
 Behaviours = dict[str, str | int | None]
@@ -26,16 +27,13 @@ _CLAMPED_TO = 4
 
 def probe_deployment(profile: Profile, hardware: str | None = None) -> Deployment:
     """A cache small enough to fill, with the block size left to the engine."""
+    deployment = Deployment(profile, hardware=hardware)
     if not unusual_layers(profile.config):
-        return Deployment(profile, num_blocks=100, max_model_len=1024, hardware=hardware)
+        # Events only here, since with them older releases treat every layer as full attention.
+        return replace(deployment, num_blocks=100, max_model_len=1024, publishes_events=True)
     # Their blocks can be of thousands of tokens, and older releases cache for Mamba only when asked to.
     length = min(profile.max_model_len, _MOST_TOKENS_WITH_WEIGHTS)
-    return Deployment(profile, max_model_len=length, flags=(Flag(CACHING_FLAG),), hardware=hardware)
-
-
-def probe_body(tokens: int, variant: int = 0, output: int = 1) -> Document:
-    """Token ids that any vocabulary has."""
-    return {"prompt": [200 + variant] * tokens} | exact_output(output)
+    return replace(deployment, max_model_len=length, flags=(Flag(CACHING_FLAG),))
 
 
 def _capacity(target: Target) -> int:
@@ -54,16 +52,13 @@ def observe_hit_size(target: Target) -> int:
         salt = new_salt()
         return [target.complete(probe_body(tokens + 1), salt) for _ in range(2)][-1]
 
-    def own_hit(reply: Reply) -> int:
-        return reply.by_tier.local if reply.by_tier else reply.hit
-
     stated = size = target.layout.block_size
     before = target.metrics()
     while size < min(_longest_request(target) // 2, max(_LARGEST_HIT_SIZE, stated) + 1):
         reply = repeat(size)
-        if found := own_hit(reply):
+        if found := reply.own_hit:
             # A second look, so that a fault is not learnt as a block size.
-            is_size = found > stated and found % stated == 0 and own_hit(repeat(2 * found)) == 2 * found
+            is_size = found > stated and found % stated == 0 and repeat(2 * found).own_hit == 2 * found
             return found if is_size else stated
         if reply.cached_tokens is None and target.metrics().since(before).get("hits", 1):
             break  # it does not report its hits
@@ -87,6 +82,7 @@ def observe_behaviours(target: Target) -> Behaviours:
         "reset_reply": _reset_reply(target) if may_reset else None,
         "metric_names": _metric_names(target),
         "counters_recount_waiting": _recounts_waiting(target) if may_fill else None,
+        "event_format": observe_wire_format(target) if target.events else None,
     }
 
 

@@ -84,6 +84,10 @@ class Shrinker:
         return fewest_requests(trace, lambda fewer: self._failing_start(fewer, target), self.deadline)
 
 
+def why_not_shrinkable(case: Case) -> str | None:
+    return "leaving a request out would move others to another rank" if case.deployment.dp > 1 else None
+
+
 def fewest_requests(trace: Trace, failing_start: Callable[[Trace], Trace | None], deadline: float) -> Trace:
     """Try without ever shorter stretches, until no single request can go."""
     stretch = max(len(trace) // 2, 1)
@@ -131,8 +135,9 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
         "engine": {key: value for key, value in engine.items() if value is not None},
         "source": {"block_size": shrunk.trace.block_size, "requests": rows},
     }
-    if lmcache := shrunk.deployment.lmcache:
-        document["lmcache"] = {key: value for key, value in asdict(lmcache).items() if value}
+    for name, tier in (("lmcache", shrunk.deployment.lmcache), ("offload", shrunk.deployment.offload)):
+        if tier:
+            document[name] = {key: value for key, value in asdict(tier).items() if value}
     path = folder / f"{case.id}.min.yaml"
     write_text(path, yaml_text(document))
     return path

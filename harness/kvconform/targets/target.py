@@ -1,15 +1,16 @@
 """The system under test, as the checks see it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
 from typing import Protocol
 
 from kvconform.estimates.layout import Layout, TierLayout
 from kvconform.support.documents import Document, Scalar
+from kvconform.targets.events.stream import EventStream
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.observation import Reply, TierHits, Timed
-from kvconform.traces.trace import Trace
 
 _START_IT_OURSELVES = "Gate the same release with --vllm, and --lmcache if it has one."
 
@@ -23,6 +24,8 @@ class Capability(Enum):
     DEFAULT_BLOCK_SIZE = "a flag may have set the block size", _START_IT_OURSELVES
     PLAYBACK = "its model writes replies of its own", _START_IT_OURSELVES
     TIER_COUNTERS = "LMCache's counters are out of reach", "Give its HTTP address with --lmcache-url."
+    EVENTS = "its KV events are out of reach", _START_IT_OURSELVES
+    ADAPTERS = "it cannot load kvconform's adapters", _START_IT_OURSELVES
     LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
 
 
@@ -39,18 +42,25 @@ class Tier(Protocol):
     def request_fields(self) -> Document:
         """What a request must hold for its answer to tell the tiers' hits apart."""
 
-    @property
-    def options(self) -> str:
-        """The options of `kvconform test` that reach this tier."""
-
     def hits_in(self, answer: Document) -> TierHits | None: ...
     def metrics(self) -> Metrics: ...
-    def settle(self) -> None:
-        """Wait until it has stored and evicted all that it will."""
+    def lone_request(self) -> AbstractContextManager[None]:
+        """Around a request that is sent alone. At the exit, it has stored and evicted all that it will."""
 
-    def empty(self) -> None: ...
-    def lookups(self, pass_name: str, scratch: Path) -> Trace:
-        """What it logged of one pass. Needs LOOKUP_LOG."""
+    def empty(self) -> None:
+        """As far as an earlier pass's chunks could change a later one's hits."""
+
+
+class TierServer(Protocol):
+    """What a weightless vLLM is started with, to have a tier behind it."""
+
+    @property
+    def serve_flags(self) -> list[str]: ...
+    @property
+    def variables(self) -> dict[str, str]: ...
+    def wait(self) -> None: ...
+    def tier(self, block_size: int) -> Tier: ...
+    def stop(self) -> None: ...
 
 
 class Target(Protocol):
@@ -81,19 +91,28 @@ class Target(Protocol):
     @property
     def notes(self) -> Sequence[str]: ...
 
-    def complete(self, body: Document, salt: str, request_id: str | None = None) -> Reply: ...
+    @property
+    def events(self) -> EventStream | None: ...
+
+    def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply: ...
     def answer_to(self, body: Document, salt: str) -> Reply | int:
         """The reply, or the status of a refusal."""
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int
     ) -> list[Timed]: ...
+    def abort(self, bodies: Sequence[Document], salt: str, after_tokens: int) -> None:
+        """Send all at once. After this many tokens hang up on those that wait, and later on the rest."""
+
+    def adapter(self, name: str, weights: str) -> AbstractContextManager[None]:
+        """Keeps an adapter loaded. Equal `weights` stand for the same files. Needs ADAPTERS."""
+
     def tokenize(self, prompts: Sequence[tuple[str, bool]]) -> Iterator[list[int]]:
         """Each text comes with its `add_special_tokens`."""
 
     def metrics(self) -> Metrics: ...
-    def reset(self) -> str:
-        """Empty the cache, and describe the reply. Needs RESET."""
+    def reset(self, with_tiers: bool = False) -> str:
+        """Empty vLLM's own cache, and describe the reply. Needs RESET."""
 
     def restart(self) -> None:
         """Start the engine anew, in front of the same tiers. Needs RESTART."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvconform.errors import InputError
 from kvconform.support import limits
-from kvconform.support.documents import Document
+from kvconform.support.documents import Document, compact_json
 from kvconform.support.seeded import Stream
 from kvconform.traces.readers.entries import Entry, Text
 
@@ -53,7 +53,7 @@ def tool_conversations(
                 messages.append({"role": "system", "content": f"This is turn {turn}. {_words(stream, 10)}"})
             for calls_left in range(stream.between(0, 2), -1, -1):
                 reply: Document = {"role": "assistant", "content": _words(stream, 60)}
-                arguments = json.dumps({"query": _words(stream, 20), "limit": turn}, separators=(",", ":"))
+                arguments = compact_json({"query": _words(stream, 20), "limit": turn})
                 function = {"name": _TOOLS[stream.between(0, len(_TOOLS) - 1)], "arguments": arguments}
                 call = {"id": f"call{len(messages)}", "type": "function", "function": function}
                 reply |= {"content": None, "tool_calls": [call]} if calls_left else {}

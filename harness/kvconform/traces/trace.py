@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.support import limits
+from kvconform.traces.paths import Ints as Ints
 from kvconform.traces.paths import TokenPath, TokenPaths, TokenTree
 
-Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 ROOT = -1
 
@@ -52,6 +52,11 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.arrivals)
+
+    @property
+    def token_counts(self) -> list[tuple[int, int]]:
+        """Each request's input and output length."""
+        return list(zip(self.input_lengths.tolist(), self.output_lengths.tolist(), strict=True))
 
     @cached_property
     def offsets(self) -> Ints:

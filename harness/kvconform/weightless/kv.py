@@ -1,7 +1,7 @@
 """Tiny real KV tensors behind the real KV connector: the shadow KV for what leaves the engine.
 
-A position's values are a hash of every token up to it, so KV that comes back damaged, shifted or from
-another prompt does not match.
+A position's values are a hash of its layer and of every token up to it, so KV that comes back damaged,
+shifted or from another prompt does not match.
 """
 
 import dataclasses
@@ -11,20 +11,19 @@ from weakref import WeakKeyDictionary
 import torch
 from vllm.v1 import outputs
 
+from . import lmcache, offload
+from .orders import orders
+from .report import describe_group
 from .sequences import Sequence, Work
-from .shadow import log_check
-from .stand_in import HEAD_SIZE, LAYERS
+from .shadow import first_read, log_check
 
 _PRIME = 2**31 - 1
 _EXACT_IN_FLOAT16 = 2039
 
 
-def _values(tokens: list[int]) -> Any:
-    """[position, layer, key and value]"""
+def _prefix_hashes(tokens: list[int]) -> Any:
     terms = (torch.tensor(tokens) + 1) * (torch.arange(len(tokens)) * 48271 % _PRIME + 1) % _PRIME
-    lanes = torch.arange(len(LAYERS) * 2 * HEAD_SIZE) * 16807 + 69621
-    mixed = (terms.cumsum(0) % _PRIME)[:, None] * lanes % _PRIME % _EXACT_IN_FLOAT16 + 1
-    return mixed.to(torch.float16).reshape(len(tokens), len(LAYERS), 2 * HEAD_SIZE)
+    return terms.cumsum(0) % _PRIME
 
 
 def _allocate(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
@@ -38,22 +37,73 @@ def _allocate(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
             )
         )
     # LMCache takes a CPU tensor to have this layout, and misreads another without a word.
-    shape = (2, kv_cache_config.num_blocks, 1, cache.block_size, HEAD_SIZE)
-    return {layer: torch.zeros(shape, dtype=torch.float16) for layer in LAYERS}
+    shape = (2, kv_cache_config.num_blocks, 1, cache.block_size, orders().head_size)
+    return {
+        layer: torch.zeros(shape, dtype=torch.float16)
+        for group in kv_cache_config.kv_cache_groups
+        for layer in group.layer_names
+    }
+
+
+def _by_slot(tensor: Any) -> Any:
+    """A view whose first two indices are the block and the place within it."""
+    return tensor.permute(1, 3, 0, 2, 4) if tensor.dim() == 5 else tensor.transpose(1, 2)
+
+
+class _Group:
+    """The layers that share one block table."""
+
+    def __init__(self, group: Any, tensors: dict[str, Any]) -> None:
+        self.rules = describe_group(group)
+        numbers = {layer: number for number, layer in enumerate(tensors)}
+        self.layers = {numbers[layer]: _by_slot(tensors[layer]) for layer in group.layer_names}
+
+    def write(self, table: list[int], hashes: Any, start: int, end: int) -> None:
+        slots = self._slots(table, start, end)
+        for number, view in self.layers.items():
+            view[slots] = _values(hashes[start:end], number, view)
+
+    def wrong_tokens(self, table: list[int], hashes: Any, reused: int) -> int:
+        start = first_read(self.rules, reused)
+        slots = self._slots(table, start, reused)
+        wrong = [
+            (view[slots] != _values(hashes[start:reused], number, view)).flatten(1).any(dim=1)
+            for number, view in self.layers.items()
+        ]
+        return int(torch.stack(wrong).any(dim=0).sum())
+
+    def _slots(self, table: list[int], start: int, end: int) -> tuple[Any, Any]:
+        positions, size = torch.arange(start, end), self.rules["block_size"]
+        return torch.tensor(table)[positions // size], positions % size
+
+
+def _values(hashes: Any, layer: int, view: Any) -> Any:
+    """What `view` should hold at the positions that have these hashes."""
+    width = view[0, 0].numel()
+    lanes = torch.arange(layer * width, (layer + 1) * width) * 16807 + 69621
+    mixed = hashes[:, None] * lanes % _PRIME % _EXACT_IN_FLOAT16 + 1
+    return mixed.to(torch.float16).reshape(len(hashes), *view.shape[2:])
 
 
 class KvTransfer:
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-        from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+        from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
 
-        self.block_size = vllm_config.cache_config.block_size
         self.connector = KVConnectorFactory.create_connector(
             vllm_config, KVConnectorRole.WORKER, kv_cache_config
         )
+        # vLLM decides this. A connector may have the method for the sake of a newer release.
+        self._asks_for_results = hasattr(KVConnectorBase_V1, "get_transfer_results")
         self.tensors = _allocate(vllm_config, kv_cache_config)
-        self.connector.register_kv_caches(self.tensors)
-        self.values: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
+        if type(self.connector).__name__ == "OffloadingConnector":
+            offload.register(self.connector, self.tensors, list(map(_by_slot, self.tensors.values())))
+        else:
+            self.connector.register_kv_caches(self.tensors)
+            lmcache.unlink_shared_memory()
+        # Only now, since a connector may have moved the tensors.
+        self._groups = [_Group(group, self.tensors) for group in kv_cache_config.kv_cache_groups]
+        self._hashes: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
 
     def run(self, step: Any, work: list[Work]) -> Any:
         connector, metadata = self.connector, step.kv_connector_metadata
@@ -62,7 +112,12 @@ class KvTransfer:
         connector.start_load_kv(None)
         self._compute(work)
         connector.wait_for_save()
-        sent, received = connector.get_finished(step.finished_req_ids)
+        lmcache.await_stores(connector)
+        if self._asks_for_results:
+            results = connector.get_transfer_results(step.finished_req_ids)
+            sent, received = results.finished_sending, results.finished_recving
+        else:
+            sent, received = connector.get_finished(step.finished_req_ids)
         report = {
             "finished_sending": sent or None,
             "finished_recving": received or None,
@@ -78,28 +133,17 @@ class KvTransfer:
 
     def _compute(self, step: list[Work]) -> None:
         for work in step:
-            if work.sequence not in self.values:
-                self.values[work.sequence] = _values(work.sequence.tokens)
-            values = self.values[work.sequence][work.start : work.end]
-            blocks, offsets = self._slots(work.sequence, work.start, len(values))
-            for index, layer in enumerate(LAYERS):
-                view = self._by_slot(layer)
-                view[blocks, offsets] = values[:, index].reshape(-1, *view.shape[2:])
+            for group, table, hashes in self._by_group(work.sequence):
+                group.write(table, hashes, work.start, work.end)
         for work in step:  # only now, since a request may reuse what another computes in the same step
             if work.is_first:
-                self._verify(work.sequence, work.start)
+                parts = self._by_group(work.sequence)
+                wrong = max(group.wrong_tokens(table, hashes, work.start) for group, table, hashes in parts)
+                log_check(work.sequence.name, work.start, wrong)
 
-    def _verify(self, sequence: Sequence, reused: int) -> None:
-        expected = self.values[sequence][:reused]
-        blocks, offsets = self._slots(sequence, 0, len(expected))
-        found = torch.stack([self._by_slot(layer)[blocks, offsets].flatten(1) for layer in LAYERS], dim=1)
-        log_check(sequence.name, len(expected), int((found != expected).flatten(1).any(dim=1).sum()))
-
-    def _slots(self, sequence: Sequence, start: int, count: int) -> tuple[Any, Any]:
-        positions = torch.arange(start, start + count)
-        return torch.tensor(sequence.tables[0])[positions // self.block_size], positions % self.block_size
-
-    def _by_slot(self, layer: str) -> Any:
-        """A view whose first two indices are the block and the place within it."""
-        tensor = self.tensors[layer]
-        return tensor.permute(1, 3, 0, 2, 4) if tensor.dim() == 5 else tensor.transpose(1, 2)
+    def _by_group(self, sequence: Sequence) -> list[tuple[_Group, list[int], Any]]:
+        if sequence not in self._hashes:
+            output = [orders().output_token] * (sequence.most_output + 1)
+            self._hashes[sequence] = _prefix_hashes(sequence.tokens + output)
+        hashes = self._hashes[sequence]
+        return [(group, table, hashes) for group, table in zip(self._groups, sequence.tables, strict=True)]

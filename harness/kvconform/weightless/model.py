@@ -1,8 +1,9 @@
 """The real model on torch's meta device, where it takes no memory. Its layers say what KV they need."""
 
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,7 +27,7 @@ def build_model(vllm_config: Any) -> None:
         vllm_config.compilation_config.static_forward_context,
         vllm_config.speculative_config,
     )
-    with set_current_vllm_config(vllm_config):
+    with set_current_vllm_config(vllm_config), _without_other_ranks(vllm_config.parallel_config):
         _become_the_first_rank(vllm_config.parallel_config.tensor_parallel_size)
         _build(vllm_config, vllm_config.model_config)
         draft = speculation and speculation.draft_model_config
@@ -45,10 +46,15 @@ def layer_needs(vllm_config: Any, collector: str) -> dict[str, Any]:
         return dict(getattr(attn_utils, collector)(vllm_config))
 
 
+def _without_other_ranks(parallel_config: Any) -> AbstractContextManager[object]:
+    """Experts would be spread over the data-parallel ranks, which has no say in the cache."""
+    return mock.patch.multiple(parallel_config, data_parallel_size=1, data_parallel_rank=0)
+
+
 def _become_the_first_rank(ranks: int) -> None:
     from vllm import distributed
 
-    (store := Path("rendezvous").absolute()).unlink(missing_ok=True)
+    (store := Path(f"rendezvous-{os.getpid()}").absolute()).unlink(missing_ok=True)
     distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
     distributed.ensure_model_parallel_initialized(1, 1)
     distributed.get_tp_group().world_size = ranks  # so that each layer takes one rank's share of the heads

@@ -1,5 +1,6 @@
 """What kvconform tells one server. It is read late, since a server is forked after these imports."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -9,16 +10,24 @@ from dataclasses import dataclass
 class Orders:
     output_token: int = 0
     kv_tokens: int = 2**20
-    report: str = os.devnull
+    report: str = "report.json"
     playback: str = ""
     """A folder. A reply that is left there is the next request's, whose prompt is left there in turn."""
     builds_model: bool = False
     may_stand_in: bool = True
     """Whether two small layers may take the place of a model that cannot be built."""
+    holds_kv: bool = False
+    """For a tier to copy. Each layer then has one small head."""
+    head_size: int = 8
     device_name: str = "weightless"
     memory_gib: int = 0
     attention_backend: str = "TRITON_ATTN"
 
 
 def orders() -> Orders:
-    return Orders(**json.loads(os.environ.get("KVCONFORM_ORDERS", "{}")))
+    return _parsed(os.environ.get("KVCONFORM_ORDERS", "{}"))
+
+
+@functools.cache
+def _parsed(text: str) -> Orders:
+    return Orders(**json.loads(text))

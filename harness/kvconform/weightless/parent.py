@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from . import forks, harmony, warmup
+from . import forks, harmony, ranks, warmup
 
 
 def _prepare(job: forks.Job) -> None:
@@ -11,7 +11,7 @@ def _prepare(job: forks.Job) -> None:
     gc.freeze()  # else each child's collections walk the parent's heap, and so copy it
 
 
-def _serve(arguments: list[str], is_multimodal: bool) -> None:
+def _serve(arguments: list[str], is_multimodal: bool, takes_images: bool) -> None:
     from vllm.engine.arg_utils import EngineArgs
     from vllm.entrypoints.cli.main import main
 
@@ -20,10 +20,9 @@ def _serve(arguments: list[str], is_multimodal: bool) -> None:
     few_copies = (
         [f"--renderer-num-workers={renderers}"] if hasattr(EngineArgs, "renderer_num_workers") else []
     )
-    # There are no images, and no files for their processor.
-    text_only = (
-        ["--language-model-only"] if is_multimodal and hasattr(EngineArgs, "language_model_only") else []
-    )
+    # Without images there are no files for their processor.
+    is_text_only = is_multimodal and not takes_images and hasattr(EngineArgs, "language_model_only")
+    text_only = ["--language-model-only"] if is_text_only else []
     model, *flags = arguments
     sys.argv = ["vllm", "serve", model, *few_copies, *text_only, *flags]
     main()
@@ -35,4 +34,7 @@ if __name__ == "__main__":
     warmup.import_vllm()
     if job := forks.serve(int(sys.argv[1]), _prepare):
         gc.enable()
-        _serve(job["arguments"], job["is_multimodal"])
+        if job["has_ranks"]:
+            ranks.confine_stores()
+            ranks.hasten_heartbeat()
+        _serve(job["arguments"], job["is_multimodal"], job["takes_images"])

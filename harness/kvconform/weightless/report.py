@@ -1,6 +1,7 @@
 """What the engine made of its flags, in the terms of kvconform's `Layout`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -74,4 +75,6 @@ def write_report(vllm_config: Any, groups: list[dict[str, Any]], build_error: st
         "settings": settings,
         "build_error": build_error,
     }
-    Path(orders().report).write_text(json.dumps(report))
+    # Every data-parallel rank writes the same, perhaps at once.
+    (own := Path(f"report-{os.getpid()}.json")).write_text(json.dumps(report))
+    own.replace(orders().report)

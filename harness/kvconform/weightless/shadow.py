@@ -30,16 +30,18 @@ def _prefix_hashes(tokens: Any, group: int) -> Any:
     return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
 
 
+def first_read(group: dict[str, Any], position: int) -> int:
+    """The earliest position that attention at `position` looks at."""
+    if group["kind"] == "sliding_window":
+        return max(position - int(group["window"]) + 1, 0)
+    return position - position % group["window"] if group["kind"] == "chunked_attention" else 0
+
+
 class _Attention:
     """A slot for each token."""
 
     def __init__(self, group: dict[str, Any], slots: Any) -> None:
         self.group, self.size, self.slots = group, group["block_size"], slots
-
-    def _first_read(self, position: int) -> int:
-        if self.group["kind"] == "sliding_window":
-            return max(position - int(self.group["window"]) + 1, 0)
-        return position - position % self.group["window"] if self.group["kind"] == "chunked_attention" else 0
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         values = hashes[work.start : work.end].copy()
@@ -53,7 +55,7 @@ class _Attention:
                 ]
 
     def wrong_tokens(self, work: Work, table: list[int], hashes: Any) -> int:
-        low, high = self._first_read(work.start), work.end - work.rejected
+        low, high = first_read(self.group, work.start), work.end - work.rejected
         held = self.slots[table[low // self.size : -(-high // self.size)], : self.size].reshape(-1)
         return int((held[low % self.size :][: high - low] != hashes[low:high]).sum())
 

@@ -1,5 +1,6 @@
 """Two small layers of full attention: where KV must really be held, or a simple model cannot be built."""
 
+import dataclasses
 from contextlib import suppress
 from typing import Any
 
@@ -8,8 +9,7 @@ from vllm.v1 import kv_cache_interface
 
 from .orders import orders
 
-LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
-HEAD_SIZE = 8
+_LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
 
 
 def pick_block_size(cache_config: Any) -> None:
@@ -22,9 +22,18 @@ def pick_block_size(cache_config: Any) -> None:
             cache_config.block_size = backend.get_preferred_block_size(cache_config.block_size)
 
 
+def _one_small_head() -> dict[str, Any]:
+    return {"num_kv_heads": 1, "head_size": orders().head_size, "dtype": torch.float16}
+
+
+def shrunk(spec: Any) -> Any:
+    """A real layer's rules, with KV that is small enough to hold."""
+    values = {"head_size_v": orders().head_size} if hasattr(spec, "head_size_v") else {}
+    return dataclasses.replace(spec, **_one_small_head(), **values)
+
+
 def _specs(kind: Any, block_size: int) -> dict[str, Any]:
-    spec = kind(block_size=block_size, num_kv_heads=1, head_size=HEAD_SIZE, dtype=torch.float16)
-    return dict.fromkeys(LAYERS, spec)
+    return dict.fromkeys(_LAYERS, kind(block_size=block_size, **_one_small_head()))
 
 
 def kv_cache_spec(block_size: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 _MODULES = (
     "vllm.entrypoints.cli.benchmark.main",
@@ -19,6 +20,8 @@ _MODULES = (
     "vllm.entrypoints.cli.openai",
     "vllm.entrypoints.cli.run_batch",
     "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.anthropic.api_router",
+    "vllm.entrypoints.openai.responses.api_router",
     "vllm.v1.engine.async_llm",
     "vllm.v1.engine.core",
     "vllm.v1.executor.uniproc_executor",
@@ -66,9 +69,17 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
         )
         _copy_ahead(tokenizer.backend_tokenizer)
         _list_vocabulary_ahead(tokenizer)
-        # Loads the tokenizer once more, and keeps the result.
-        find_template = importlib.import_module("vllm.renderers.hf")._try_get_processor_chat_template
-        revisions = {name: None for name in inspect.signature(find_template).parameters if "revision" in name}
+        for name in ("_vocab", "_merges"):
+            if table := vars(tokenizer).get(name):
+                _share_between_copies(table)
+        _find_template_ahead(tokenizer, trust_remote_code)
+
+
+def _find_template_ahead(tokenizer: Any, trust_remote_code: bool) -> None:
+    """vLLM keeps the answer. It would load the tokenizer once more, only to see that it is no processor."""
+    find_template = importlib.import_module("vllm.renderers.hf")._try_get_processor_chat_template
+    revisions = {name: None for name in inspect.signature(find_template).parameters if "revision" in name}
+    with mock.patch("transformers.AutoTokenizer.from_pretrained", return_value=tokenizer):
         find_template(tokenizer, trust_remote_code=trust_remote_code, **revisions)
 
 
@@ -81,6 +92,13 @@ def _copy_ahead(backend: Any) -> None:
 def _spare_or_new_copy(backend: Any, memo: object) -> Any:
     spares = _spare_copies.get(id(backend))
     return spares.pop() if spares else copy.copy(backend)
+
+
+def _share_between_copies(table: Any) -> None:
+    """Many tokenizers keep the tables that they were built from, which never change and copy slowly."""
+    copiers = vars(copy)["_deepcopy_dispatch"]
+    copy_anew = copiers[type(table)]
+    copiers[type(table)] = lambda value, memo: value if value is table else copy_anew(value, memo)
 
 
 def _list_vocabulary_ahead(tokenizer: Any) -> None:

@@ -29,8 +29,8 @@ class _Pending(outputs.AsyncModelRunnerOutput):
     def get_output(self) -> Any:
         return self._output
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> Any:
+        return self._output.kv_connector_output
 
 
 class WeightlessWorker(worker_base.WorkerBase):
@@ -60,7 +60,8 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         if self.is_built:
-            self.specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
+            specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
+            self.specs = {layer: self._as_held(spec) for layer, spec in specs.items()}
         else:
             self.specs = stand_in.kv_cache_spec(self.cache_config.block_size)
         return self.specs
@@ -68,19 +69,27 @@ class WeightlessWorker(worker_base.WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Takes the place of get_kv_cache_spec in the newest releases."""
         if self.is_built:
-            configs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
+            needs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
+            configs = {
+                layer: dataclasses.replace(config, spec=self._as_held(config.spec))
+                for layer, config in needs.items()
+            }
         else:
             configs = stand_in.kv_cache_layer_configs(self.cache_config.block_size)
         self.specs = {layer: config.spec for layer, config in configs.items()}
         return configs
 
+    def _as_held(self, spec: Any) -> Any:
+        return stand_in.shrunk(spec) if self.orders.holds_kv else spec
+
     def get_supported_kv_cache_layouts(self) -> Any:
-        return super().get_supported_kv_cache_layouts() if self.is_built else ["LBHNC"]
+        is_real = self.is_built and not self.orders.holds_kv
+        return super().get_supported_kv_cache_layouts() if is_real else ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        """Nothing is allocated for a built model, so any size is free."""
+        """Nothing is allocated without a tier, so any size is free."""
         cache = self.cache_config
-        if self.is_built and cache.kv_cache_memory_bytes:
+        if self.is_built and cache.kv_cache_memory_bytes and not self.orders.holds_kv:
             return int(cache.kv_cache_memory_bytes)
         tokens = max(self.orders.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size)
         return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
@@ -108,7 +117,13 @@ class WeightlessWorker(worker_base.WorkerBase):
         """What the engine asks of a worker that has weights."""
 
     initialize_cache = reset_encoder_cache = reset_mm_cache = _nothing
-    get_kv_connector_handshake_metadata = notify_kv_cache_ready = _nothing
+    get_kv_connector_handshake_metadata = notify_kv_cache_ready = execute_dummy_batch = _nothing
+
+    def add_lora(self, adapter: Any) -> bool:
+        """The cache knows an adapter only by what the scheduler has of it."""
+        return True
+
+    remove_lora = add_lora
 
     def execute_model(self, scheduler_output: Any) -> Any:
         step = self.sequences.work_in(scheduler_output)
@@ -135,9 +150,8 @@ class WeightlessWorker(worker_base.WorkerBase):
         return None if names and hasattr(worker_base.WorkerBase, "sample_tokens") else self.output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
-        return (
-            _Pending(self.output) if self.is_built and self.scheduler_config.async_scheduling else self.output
-        )
+        runs_ahead = (self.is_built or self.transfer) and self.scheduler_config.async_scheduling
+        return _Pending(self.output) if runs_ahead else self.output
 
     def take_draft_token_ids(self) -> Any:
         if not self.speculative_config:

@@ -20,8 +20,7 @@ class Request:
 def requests_of(trace: Trace, layout: Layout) -> Iterator[Request]:
     ahead = layout.speculation.hashed_ahead if layout.speculation else 0
     sizes = {group.block_size for group in layout.groups}
-    lengths = zip(trace.input_lengths.tolist(), trace.output_lengths.tolist(), strict=True)
-    for index, (prompt, output) in enumerate(lengths):
+    for index, (prompt, output) in enumerate(trace.token_counts):
         yield Request(prompt, output, {size: _names(trace, index, size, ahead) for size in sizes})
 
 

@@ -1,6 +1,8 @@
 """A running LMCache server, kept in the state that its estimate assumes."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +18,13 @@ from kvconform.support.waiting import wait_until
 from kvconform.targets.http import Client
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.observation import TierHits
-from kvconform.targets.target import Capability
+from kvconform.targets.target import Capability, Target
 from kvconform.texts.sources import load_trace
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace
 
 _SETTLE_S = 30
+_UNLOCKED_WITHIN_S = 5
 _CLEAR_PATHS = ("/cache/clear", "/clear-cache", "/api/clear-cache")  # newest first
 # Another's server may never be idle, so there is only a store to allow time for.
 _BLIND_WAIT_S = 0.2
@@ -31,6 +34,7 @@ class _Memory(Struct):
     memory_used_bytes: float
     memory_total_bytes: float
     write_locked_count: int = 0
+    read_locked_count: int = 0
 
 
 class _Eviction(Struct):
@@ -70,6 +74,8 @@ class LmcacheTier:
     client: Client | None = None
     is_ours: bool = False
     lookup_logs: Path | None = None
+    hold: Path | None = None
+    """While this file exists, a server of ours does not evict."""
 
     @property
     def name(self) -> str:
@@ -86,6 +92,7 @@ class LmcacheTier:
 
     @property
     def options(self) -> str:
+        """Those of `kvconform test` that reach it."""
         return f"--lmcache {self.layout.version}" + (
             f" --lmcache-url {self.client.url}" if self.client else ""
         )
@@ -102,34 +109,68 @@ class LmcacheTier:
     def metrics(self) -> Metrics:
         return self.client.metrics().starting_with("lmcache") if self.client else Metrics(())
 
-    def settle(self) -> None:
+    @contextmanager
+    def lone_request(self) -> Iterator[None]:
+        with self._without_evictions():
+            yield
+            self._wait_until(self._has_stored)
+        self._settle()
+
+    @contextmanager
+    def _without_evictions(self) -> Iterator[None]:
+        if self.hold:
+            self.hold.touch()
+        try:
+            yield
+        finally:
+            if self.hold:
+                self.hold.unlink()
+
+    def _settle(self) -> None:
         """Eviction runs once a second."""
         if not self.is_ours:
             time.sleep(_BLIND_WAIT_S)
-        if self.client and not wait_until(self._is_settled, _SETTLE_S):
-            raise self.client.error(f"LMCache did not finish storing and evicting within {_SETTLE_S} s")
+        self._wait_until(lambda status: self._has_stored(status) and not status.storage_manager.will_evict)
 
-    def _is_settled(self) -> bool:
-        assert self.client
-        status = self.client.json("/status", _Status)
+    def _has_stored(self, status: _Status) -> bool:
         is_storing = status.active_sessions or status.storage_manager.l1_manager.write_locked_count
-        return not (self.is_ours and is_storing) and not status.storage_manager.will_evict
+        return not (self.is_ours and is_storing)
+
+    def _wait_until(self, holds: Callable[[_Status], bool]) -> None:
+        client = self.client
+        if client and not wait_until(lambda: holds(client.json("/status", _Status)), _SETTLE_S):
+            raise client.error(f"LMCache did not finish storing and evicting within {_SETTLE_S} s")
 
     def empty(self) -> None:
         """Salts keep hits apart, but an earlier pass's chunks would still count towards the watermark."""
         if self.is_ours and (client := self.client):
-            self.settle()
-            cleared = any(client.call(path, {}).status == 200 for path in _CLEAR_PATHS)
+            self._settle()
+            cleared = any(client.call(path, {"force": True}).status == 200 for path in _CLEAR_PATHS)
             if not cleared or client.json("/status", _Status).storage_manager.l1_manager.memory_used_bytes:
                 raise client.error("LMCache could not be emptied between passes")
 
+    def locked_chunks(self) -> int:
+        """Those that stay locked, once locks that are about to go have had their time."""
+        assert self.client
+        client = self.client
+
+        def count() -> int:
+            memory = client.json("/status", _Status).storage_manager.l1_manager
+            return memory.read_locked_count + memory.write_locked_count
+
+        return 0 if wait_until(lambda: not count(), _UNLOCKED_WITHIN_S, 0.1) else count()
+
     def lookups(self, pass_name: str, scratch: Path) -> Trace:
-        """Read as any user's log would be."""
+        """What it logged of one pass, read as any user's log would be."""
         assert self.lookup_logs
         files = trace_files([self.lookup_logs])
         lines = [line for path in files for line in text_lines(path) if pass_name in line]
         (extract := scratch / "lookup_hashes_run.jsonl").write_text("".join(lines))
         return load_trace(extract)
+
+
+def lmcache_behind(target: Target) -> LmcacheTier:
+    return next(tier for tier in target.tiers if isinstance(tier, LmcacheTier))
 
 
 def running_lmcache(version: str, client: Client | None) -> LmcacheTier:

@@ -10,7 +10,7 @@ from kvconform.models.profiles import Profile
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
 from kvconform.targets.http import Client
-from kvconform.targets.observation import Reply
+from kvconform.targets.observation import Reply, TierHits
 from kvconform.targets.target import Tier
 
 COMPLETIONS = "/v1/completions"
@@ -67,7 +67,7 @@ def reply_in(client: Client, answer: Document, tiers: Sequence[Tier], path: str 
     completion = client.shaped(path, answer, _Completion)
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    by_tier = next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
+    by_tier = _hits_by_tier(answer, tiers)
     return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier, completion.prompt_token_ids)
 
 
@@ -75,8 +75,12 @@ def message_reply_in(client: Client, answer: Document, tiers: Sequence[Tier]) ->
     """Its input_tokens leave out those that were read from the cache, or written to it."""
     usage = client.shaped(PATHS["messages"], answer, _Message).usage
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
-    by_tier = next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
+    by_tier = _hits_by_tier(answer, tiers)
     return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
+
+
+def _hits_by_tier(answer: Document, tiers: Sequence[Tier]) -> TierHits | None:
+    return next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
 
 
 def served_models(client: Client) -> list[Model]:
@@ -97,22 +101,24 @@ def served_model(client: Client, profile: Profile, wanted: str | None = None) ->
     return models[name]
 
 
-def cache_labels(client: Client) -> dict[str, str]:
-    configs = client.metrics().named("vllm:cache_config_info")
-    if len(configs) > 1:
-        raise Unsupported("the server has several engines, each with its own cache. Point --vllm-url at one.")
-    return configs[0].labels if configs else {}
+def cache_labels(client: Client) -> list[dict[str, str]]:
+    """One set for each data-parallel rank."""
+    return [config.labels for config in client.metrics().named("vllm:cache_config_info")]
 
 
-def stated_layout(labels: dict[str, str], model: Model, tiers: Sequence[Tier]) -> Layout:
+def stated_layout(ranks: list[dict[str, str]], model: Model) -> Layout:
     """As far as the metrics tell. They have no groups, and their block size may not be that of a hit."""
+    if len({labels.get("engine") for labels in ranks}) < len(ranks):
+        raise Unsupported("the metrics are those of several servers. Point --vllm-url at one.")
     try:
-        block_size, num_blocks = int(labels["block_size"]), int(labels["num_gpu_blocks"])
+        labels = ranks[0]
+        # Each rank states the blocks of all.
+        block_size, num_blocks = int(labels["block_size"]), int(labels["num_gpu_blocks"]) // len(ranks)
         caching = {"True": True, "False": False}[labels["enable_prefix_caching"]]
         is_usable = (
             0 < block_size <= limits.BLOCK_TOKENS and num_blocks > 1 and (model.max_model_len or 0) > 1
         )
-    except (KeyError, ValueError):
+    except (LookupError, ValueError):
         is_usable = False
     if not is_usable:
         raise Unsupported(
@@ -125,5 +131,5 @@ def stated_layout(labels: dict[str, str], model: Model, tiers: Sequence[Tier]) -
         num_blocks=num_blocks,
         prefix_caching=caching,
         max_model_len=model.max_model_len,
-        tiers=tuple(tier.layout for tier in tiers),
+        ranks=len(ranks),
     )

@@ -32,16 +32,19 @@ def connect(
     assert choice.url
     client, tiers = Client(choice.url, timeout_s, api_key()), _tiers(choice, timeout_s)
     model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
+    stated_layout = msgspec.structs.replace(
+        api.stated_layout(labels, model), tiers=tuple(tier.layout for tier in tiers)
+    )
     server = VllmServer(
         version=choice.vllm,
         client=client,
         model=model.id,
-        layout=_completed(api.stated_layout(labels, model, tiers), known, profile, client),
+        layout=_completed(stated_layout, known, profile, client),
         weightless=choice.weightless,
         granted=frozenset([Capability.RESET] if may_reset else []),
         tiers=tiers,
         log=log,
-        settings=masked("", {f"cache.{name}": value for name, value in labels.items()}),
+        settings=masked("", {f"cache.{name}": value for name, value in labels[0].items()}),
     )
     stated = server.layout.block_size
     if not server.layout.prefix_caching or (size := observe_hit_size(server)) == stated:
@@ -60,7 +63,8 @@ def _completed(stated: Layout, known: Layout | None, profile: Profile, client: C
                 "Give `kvconform layout` the server's own flags."
             )
         own = {
-            name: getattr(stated, name) for name in ("num_blocks", "prefix_caching", "max_model_len", "tiers")
+            name: getattr(stated, name)
+            for name in ("num_blocks", "prefix_caching", "max_model_len", "tiers", "ranks")
         }
         layout = msgspec.structs.replace(known, capacity_tokens=None, **own)
     elif kind := unusual_layers(profile.config):

@@ -23,6 +23,11 @@ _ALWAYS_OURS = {
     **_because("the profile is the model", "model served-model-name"),
     **_because("one process stands for every GPU", "distributed-executor-backend api-server-count headless"),
     **_because("one process stands for every GPU", "nnodes node-rank master-addr master-port"),
+    **_because(
+        "all ranks run on this machine, behind one balancer",
+        "data-parallel-size-local data-parallel-rank data-parallel-start-rank data-parallel-address "
+        "data-parallel-rpc-port data-parallel-backend data-parallel-hybrid-lb data-parallel-external-lb",
+    ),
 }
 _OURS_IN_A_CASE = {
     **_because(
@@ -30,7 +35,7 @@ _OURS_IN_A_CASE = {
         "tokenizer revision tokenizer-revision code-revision hf-config-path hf-token config-format "
         "tokenizer-mode skip-tokenizer-init trust-remote-code",
     ),
-    **_because("kvconform brings its own", "scheduler-cls worker-cls worker-extension-cls"),
+    **_because("kvconform brings its own", "scheduler-cls worker-cls worker-extension-cls lora-modules"),
     **_because(
         "the checks read the usage, the metrics and the log",
         "enable-prompt-tokens-details disable-log-stats log-config-file",
@@ -50,19 +55,17 @@ _OURS_IN_A_CASE = {
 _ALREADY_ON = ("--enforce-eager", "--enable-prompt-tokens-details")
 _REFUSED_IN_A_CASE = {
     **_because(
-        "its only connector is that of the case's `lmcache` key", "kv-transfer-config ec-transfer-config"
+        "its only connectors are those of a case's `lmcache` and `offload` keys",
+        "kv-transfer-config ec-transfer-config",
     ),
-    **_because("it does not offload KV", "kv-offloading-size"),
-    **_because("it loads no adapters", "lora-modules"),
+    **_because("only a case's own flags, or its `offload` key, can ask for a tier", "kv-offloading-size"),
 }
-_REFUSED_WITH_A_TIER = _because(
-    "two small layers stand in for the model where KV must be held",
-    "speculative-config kv-cache-memory-bytes",
-)
+_REFUSED_WITH_A_TIER = _because("the KV that is held for a tier has no drafts", "speculative-config")
 _TP = "--tensor-parallel-size"
-_ONLY_ONE = _because(
-    "it runs one engine, in one process", "data-parallel-size data-parallel-size-local pipeline-parallel-size"
-)
+_ONLY_ONE = {
+    **_because("each engine runs in one process", "pipeline-parallel-size"),
+    **_because("only a case's own flags, or its `dp` key, can ask for ranks", "data-parallel-size"),
+}
 _NO_EFFECT = _because(
     "there is no GPU. Give --kv-cache-memory-bytes or engine.num_blocks", "gpu-memory-utilization"
 )

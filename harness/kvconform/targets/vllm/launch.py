@@ -7,31 +7,29 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from kvconform.cases.deployment import SIZE_FLAGS, Deployment, Lmcache
-from kvconform.cases.flags import Flag, last_of, merged
-from kvconform.errors import EngineError, Unsupported
-from kvconform.estimates.layout import full_attention
-from kvconform.models.hardware import DEFAULT_HARDWARE
+from kvconform.cases.deployment import Deployment
+from kvconform.cases.flags import Flag, merged
+from kvconform.errors import EngineError
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.support.documents import Document
 from kvconform.support.places import build_once
+from kvconform.targets.events.stream import listening
 from kvconform.targets.http import Client
 from kvconform.targets.lmcache.launch import LmcacheServer
-from kvconform.targets.masking import masked, masked_flag
 from kvconform.targets.processes.forks import WarmParent
+from kvconform.targets.processes.listeners import refuse_open_ports
 from kvconform.targets.processes.server import LOOPBACK, Process, reserved_port
 from kvconform.targets.runtime import Runtime
-from kvconform.targets.target import Capability, Tier
-from kvconform.targets.vllm import api, setup
-from kvconform.targets.vllm.flags import ExtraFlags, ServeFlags, serve_flags
-from kvconform.targets.vllm.report import read_report
+from kvconform.targets.target import TierServer
+from kvconform.targets.vllm import setup
+from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
+from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
+from kvconform.targets.vllm.offload import OffloadServer
 from kvconform.targets.vllm.server import VllmServer
 
-_TIER_SERVERS = {Lmcache: LmcacheServer}
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
-_GRACE_S = 3  # for a connector to take its leave. A server without one has nothing to save.
+_GRACE_S = 3  # for LMCache's connector to take its leave. A server without one has nothing to save.
 
 
 class Launcher:
@@ -71,103 +69,97 @@ class Launcher:
         last_flags: Sequence[Flag] = (),
     ) -> Iterator[Callable[[], VllmServer]]:
         """Gives the function that waits for the server, so that several can start at once."""
-        runtime, profile = self._runtime, deployment.profile
+        runtime = self._runtime
         stated = serve_flags(
             deployment, replace(self._extra_flags, direct=merged(self._extra_flags.direct, last_flags))
         )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
-        chats = deployment.chats and not deployment.chat_template
-        model = build_once(
+        with ExitStack() as stack:
+            tiers = self._tier_servers(deployment, folder)
+            for tier in tiers:
+                stack.callback(tier.stop)
+            events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
+            port = port or stack.enter_context(reserved_port())
+            arguments = [
+                str(self._model_folder(deployment, tokenizer)),
+                *setup.default_arguments(runtime.vllm, deployment, tokenizer, stated),
+                *(word for tier in tiers for word in tier.serve_flags),
+                *setup.stated_arguments(stated, folder),
+                *(events.serve_flags if events else ()),
+                *setup.owned_arguments(deployment, port),
+            ]
+            variables = setup.engine_variables(deployment, tokenizer, stated, folder / REPORT_FILE)
+            variables |= {name: value for tier in tiers for name, value in tier.variables.items()}
+            job = _job(deployment, arguments, variables)
+            engine = _Engine(runtime, port, folder, lambda seed: self._fork(seed, job, folder), stack.close)
+            stack.callback(engine.stop)
+
+            def ready() -> VllmServer:
+                for tier in tiers:  # the engine's connector waits for them too
+                    tier.wait()
+                engine.wait()
+                server = described(runtime.vllm, engine.client, deployment, stated, tiers, folder)
+                return replace(server, start_anew=engine.restart, events=events)
+
+            yield functools.cache(ready)
+
+    def _fork(self, hash_seed: int, job: Document, folder: Path) -> Process:
+        return self._parent(hash_seed).fork(f"vLLM {self._runtime.vllm}", job, folder / LOG_FILE)
+
+    def _model_folder(self, deployment: Deployment, tokenizer: Tokenizer | None) -> Path:
+        profile, chats = deployment.profile, deployment.chats and not deployment.chat_template
+        return build_once(
             self._folder / f"{profile.name}-{chats}",
             lambda to: setup.write_model(to, profile, tokenizer, chats),
         )
-        report = folder / "report.json"
-        with ExitStack() as stack:
-            tiers = []
-            for request in deployment.tiers:
-                tiers.append(_TIER_SERVERS[type(request)](runtime, request, profile, folder, self._plugin))
-                stack.callback(tiers[-1].process.stop)
-            port = port or stack.enter_context(reserved_port())
-            job = {
-                "arguments": [
-                    str(model),
-                    *setup.default_arguments(runtime.vllm, deployment, tokenizer, stated),
-                    *(word for tier in tiers for word in tier.serve_flags),
-                    *setup.stated_arguments(stated, folder),
-                    *setup.owned_arguments(profile, port),
-                ],
-                "environment": setup.worker_variables(deployment, tokenizer, report),
-                "is_multimodal": "vision_config" in profile.config,
-                "grace_s": _GRACE_S if tiers else 0,
-            }
-            processes: list[Process] = []
-            client = Client(
-                f"http://{LOOPBACK}:{port}", runtime.timeout_s, log_end=lambda: processes[-1].log_end()
-            )
 
-            def fork(hash_seed: int) -> None:
-                processes.append(
-                    self._parent(hash_seed).fork(f"vLLM {runtime.vllm}", job, folder / "vllm.log")
-                )
-                stack.callback(processes[-1].stop)
-
-            def wait() -> None:
-                processes[-1].wait_ready(lambda: client.is_up("/health"), runtime.timeout_s)
-
-            def restart() -> None:
-                processes[-1].stop()
-                fork(_RESTART_HASH_SEED)
-                wait()
-
-            def ready() -> VllmServer:
-                running = [tier.ready() for tier in tiers]
-                wait()
-                return _described(runtime.vllm, client, deployment, stated, running, folder, restart)
-
-            fork(_FIRST_HASH_SEED)  # its connector waits for the tiers
-            yield functools.cache(ready)
+    def _tier_servers(self, deployment: Deployment, folder: Path) -> list[TierServer]:
+        if deployment.lmcache:
+            return [LmcacheServer(self._runtime, deployment, folder, self._plugin)]
+        return [OffloadServer(self._runtime.vllm, deployment)] if deployment.offload else []
 
 
-def _described(
-    version: str,
-    client: Client,
-    deployment: Deployment,
-    stated: ServeFlags,
-    tiers: Sequence[Tier],
-    folder: Path,
-    restart: Callable[[], None],
-) -> VllmServer:
-    model = api.served_model(client, deployment.profile)
-    try:
-        layout = api.stated_layout(api.cache_labels(client), model, tiers)
-    except Unsupported as problem:
-        raise EngineError(str(problem)) from None
-    notes = list(stated.notes)
-    if report := read_report(folder / "report.json"):
-        layout = report.layout(layout, deployment.hardware or DEFAULT_HARDWARE, folder / "vllm.log")
-        if report.build_error:
-            cause = " ".join(masked("", report.build_error[:200].split()))
-            notes.append(
-                f"Two small layers of full attention stand in, as the model cannot be built: {cause}"
-            )
-        if report.build_error or tiers:  # their size is not the model's
-            layout = msgspec.structs.replace(layout, groups=full_attention(layout.groups[0].block_size))
-    is_default = not last_of(stated.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(
-        group.block_size for group in layout.groups
-    )
-    return VllmServer(
-        version=version,
-        client=client,
-        model=model.id,
-        layout=layout,
-        weightless=True,
-        is_ours=True,
-        granted=frozenset({Capability.RESET, *([Capability.DEFAULT_BLOCK_SIZE] if is_default else [])}),
-        tiers=tiers,
-        log=folder / "vllm.log",
-        flags=[word for flag in stated.flags for word in masked_flag(flag).words],
-        settings=masked("", report.settings) if report else {},
-        notes=notes,
-        start_anew=restart,
-        playback=folder if report else None,
-    )
+def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]) -> Document:
+    """What the warm parent needs to fork a server."""
+    return {
+        "arguments": arguments,
+        "environment": variables,
+        "is_multimodal": "vision_config" in deployment.profile.config,
+        "takes_images": deployment.takes_images,
+        "has_ranks": deployment.dp > 1,
+        "grace_s": _GRACE_S if deployment.lmcache else 0,
+    }
+
+
+class _Engine:
+    """The vLLM process at a port, which a restart replaces."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        port: int,
+        folder: Path,
+        fork: Callable[[int], Process],
+        stop_deployment: Callable[[], None],
+    ) -> None:
+        self._folder, self._fork, self._stop_deployment = folder, fork, stop_deployment
+        self._process = fork(_FIRST_HASH_SEED)
+        self.client = Client(
+            f"http://{LOOPBACK}:{port}", runtime.timeout_s, log_end=lambda: self._process.log_end()
+        )
+
+    def wait(self) -> None:
+        self._process.wait_ready(lambda: self.client.is_up("/health"), self.client.timeout_s)
+        try:
+            refuse_open_ports(self._process.name, self._folder)
+        except EngineError:
+            self._stop_deployment()
+            raise
+
+    def restart(self) -> None:
+        self._process.stop()
+        self._process = self._fork(_RESTART_HASH_SEED)
+        self.wait()
+
+    def stop(self) -> None:
+        self._process.stop()

@@ -3,20 +3,24 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvconform.cases.live import DIRECTIONS
+from kvconform.cases.live import DIRECTIONS, directions_in
 from kvconform.errors import Unsupported
 from kvconform.estimates.layout import Layout
 from kvconform.support.documents import Document, Scalar, compact_json, read_json
 from kvconform.support.waiting import wait_until
+from kvconform.targets.events.stream import EventStream
 from kvconform.targets.http import Answer, Client
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.needs import lacking
-from kvconform.targets.observation import Reply, Timed
+from kvconform.targets.observation import Reply, TierHits, Timed
 from kvconform.targets.target import Capability, Tier
 from kvconform.targets.vllm import api, streams
+from kvconform.targets.vllm.adapters import loaded_adapter
+from kvconform.targets.vllm.streams import Outgoing
 
 _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
@@ -42,6 +46,9 @@ class VllmServer:
     start_anew: Callable[[], None] | None = None
     playback: Path | None = None
     """The folder in which its worker takes a reply to play back, and leaves the prompt that it got."""
+    adapters: Path | None = None
+    """A folder from which it loads adapters while it runs."""
+    events: EventStream | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -56,62 +63,94 @@ class VllmServer:
             Capability.PREFIX_CACHING: self.layout.prefix_caching,
             Capability.RESTART: self.start_anew,
             Capability.PLAYBACK: self.playback and not self.tiers,
+            Capability.ADAPTERS: self.adapters,
+            Capability.EVENTS: self.events,
         }
         return self.granted.union(filter(has.get, has), *(tier.capabilities for tier in self.tiers))
 
-    def _request(self, body: Document, salt: str) -> Document:
-        for_tiers = {name: value for tier in self.tiers for name, value in tier.request_fields.items()}
-        return body | for_tiers | {"model": self.model, "cache_salt": salt, "stream": False}
+    def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> Outgoing:
+        directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
+        fields |= {"model": directions.adapter or self.model, "stream": False}
+        if self.is_ours and self.layout.speculation:
+            fields.pop("min_tokens", None)  # older releases refuse it with drafts, and ignore_eos is enough
+        headers = {"X-Request-Id": request_id} if request_id else {}
+        if self.layout.ranks > 1 and directions.rank is not None:
+            headers["X-data-parallel-rank"] = str(directions.rank)
+        return Outgoing(fields | ({"cache_salt": salt} if salt else {}), headers)
 
-    def _reply(self, answer: Answer) -> Reply:
-        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tiers)
+    @property
+    def _for_tiers(self) -> Document:
+        """Not for a stream: LMCache crashes the engine if one with these is aborted before its lookup."""
+        return {name: value for tier in self.tiers for name, value in tier.request_fields.items()}
 
-    def complete(self, body: Document, salt: str, request_id: str | None = None) -> Reply:
-        request = self._request(body, salt)
-        if not (directions := request.pop(DIRECTIONS, None)):
-            return self._reply(self.client.call(api.COMPLETIONS, request, request_id))
-        if self.playback:
-            reply_ids = directions["reply"] if Capability.PLAYBACK in self.capabilities else []
-            (self.playback / "reply.json").write_text(compact_json(reply_ids))
-        if directions["api"] == "messages":
-            reply = self._message(request, request_id)
-        else:
-            path, asks = api.PATHS[directions["api"]], {"return_token_ids": directions["api"] == "chat"}
-            reply = api.reply_in(
-                self.client, self.client.json(path, Document, request | asks, request_id), self.tiers, path
-            )
-        return replace(reply, prompt_ids=read_json(self.playback / "prompt.json")) if self.playback else reply
+    def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply:
+        directions, request = directions_in(body), self._outgoing(body, salt, request_id)
+        playback = self.playback if directions.reply is not None else None
+        if playback:
+            reply_ids = directions.reply if Capability.PLAYBACK in self.capabilities else []
+            (playback / "reply.json").write_text(compact_json(reply_ids))
+        # Older releases report no hit over /v1/messages, and none says what its CPU tier gave.
+        before = self.metrics() if directions.api == "messages" or self.layout.offloads else None
+        reply = (
+            self._message(request) if directions.api == "messages" else self._reply(directions.api, request)
+        )
+        if before and (reply.cached_tokens is None or self.layout.offloads):
+            reply = self._with_counted_hits(reply, before)
+        return replace(reply, prompt_ids=read_json(playback / "prompt.json")) if playback else reply
 
-    def _message(self, request: Document, request_id: str | None) -> Reply:
-        """Older releases report no hit in this API. Then the counters tell, if nothing else moved them."""
-        before, path = self.metrics(), api.PATHS["messages"]
-        answer = self.client.call(path, request, request_id)
+    def _reply(self, kind: str, request: Outgoing) -> Reply:
+        path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
+        answer = self.client.json(path, Document, request.body | asks | self._for_tiers, request.headers)
+        return api.reply_in(self.client, answer, self.tiers, path)
+
+    def _message(self, request: Outgoing) -> Reply:
+        path = api.PATHS["messages"]
+        answer = self.client.call(path, request.body | self._for_tiers, request.headers)
         if answer.status == 404:
             raise Unsupported(f"the server has no {path}. Give the case api: chat.")
-        if answer.status == 400 and any(message["role"] == "system" for message in request["messages"]):
+        if answer.status == 400 and any(message["role"] == "system" for message in request.body["messages"]):
             raise Unsupported(
                 f"the server refuses later system messages over {path}. Give the case api: chat."
             )
-        reply = api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tiers)
-        if reply.cached_tokens is not None:
+        return api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tiers)
+
+    def _with_counted_hits(self, reply: Reply, before: Metrics) -> Reply:
+        """The counters tell what the answer does not, if nothing else moved them."""
+        grown: dict[str, int] = {}
+
+        def is_counted() -> bool:
+            grown.update(self.metrics().since(before))
+            return grown.get("finished", 1) > 0
+
+        wait_until(is_counted, _COUNTED_WITHIN_S, 0.01)
+        if grown.get("finished") != 1 or "hits" not in grown:
             return reply
-        wait_until(lambda: self.metrics().since(before).get("finished", 1) > 0, _COUNTED_WITHIN_S, 0.01)
-        grown = self.metrics().since(before)
-        is_alone = grown.get("finished") == 1 and "hits" in grown
-        return (
-            replace(reply, cached_tokens=grown["hits"] + grown.get("external_hits", 0)) if is_alone else reply
+        counted = TierHits(grown["hits"], grown["hits"] + grown.get("external_hits", 0))
+        return replace(
+            reply,
+            cached_tokens=counted.external if reply.cached_tokens is None else reply.cached_tokens,
+            by_tier=counted if self.layout.offloads else reply.by_tier,
         )
 
     def answer_to(self, body: Document, salt: str) -> Reply | int:
-        answer = self.client.call(api.COMPLETIONS, self._request(body, salt))
-        return self._reply(answer) if answer.status == 200 else answer.status
+        request = self._outgoing(body, salt)
+        answer = self.client.call(api.COMPLETIONS, request.body, request.headers)
+        if answer.status != 200:
+            return answer.status
+        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tiers)
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int
     ) -> list[Timed]:
-        return streams.replay(
-            self.client, [self._request(body, salt) for body in bodies], due_s, ids, at_once
-        )
+        requests = [self._outgoing(body, salt, name) for body, name in zip(bodies, ids, strict=True)]
+        return streams.replay(self.client, requests, due_s, at_once)
+
+    def abort(self, bodies: Sequence[Document], salt: str, after_tokens: int) -> None:
+        streams.abort(self.client, [self._outgoing(body, salt) for body in bodies], after_tokens)
+
+    def adapter(self, name: str, weights: str) -> AbstractContextManager[None]:
+        assert self.adapters
+        return loaded_adapter(self.client, name, self.adapters / weights)
 
     def tokenize(self, prompts: Sequence[tuple[str, bool]]) -> Iterator[list[int]]:
         with ThreadPoolExecutor(_TOKENIZED_AT_ONCE) as threads:
@@ -127,11 +166,12 @@ class VllmServer:
         """Its own only: the page can repeat some of its connector's."""
         return self.client.metrics().starting_with("vllm:")
 
-    def reset(self) -> str:
+    def reset(self, with_tiers: bool = False) -> str:
         answers: list[Answer] = []
+        path = f"{_RESET}?reset_external=true" if with_tiers else _RESET
 
         def is_taken() -> bool:
-            answers.append(self.client.call(_RESET, {}))
+            answers.append(self.client.call(path, {}))
             return not re.search(r'"success"\s*:\s*false', answers[-1].text)
 
         if not wait_until(is_taken, _BUSY_FOR_S, 0.5):

@@ -4,31 +4,39 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from kvconform.cases.deployment import Deployment
+from kvconform.cases.deployment import Deployment, size_in
+from kvconform.cases.features import RANKS_FLAG
 from kvconform.cases.flags import last_of, with_draft_model
 from kvconform.errors import InputError
 from kvconform.estimates.releases import vllm_rules
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
-from kvconform.models.profiles import Profile
-from kvconform.models.shape import is_simple, unusual_layers
+from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
+from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
 from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.support import limits
 from kvconform.support.documents import compact_json, json_text
+from kvconform.targets.held_kv import head_size, held_bytes_per_token, real_bytes_per_token
 from kvconform.targets.processes.server import LOOPBACK
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.targets.vllm.flags import ServeFlags
 
 PLUGIN = "kvconform_weightless"
 _DEFAULT_KV_TOKENS = 2**20
+_MOST_HELD_BYTES = 2**28
 _SMALLEST_DEFAULT_BLOCK = 16
 
 
 def refuse_misrepresented(deployment: Deployment) -> None:
-    if deployment.tiers and not is_simple(deployment.profile.config):
-        kind = unusual_layers(deployment.profile.config) or "multi-head latent attention (MLA)"
+    config = deployment.profile.config
+    if deployment.tiers and not (is_simple(config) or (deployment.lmcache and has_only_windows(config))):
+        kind = unusual_layers(config) or "multi-head latent attention (MLA)"
+        tier, can_hold = (
+            ("LMCache", "full and sliding-window") if deployment.lmcache else ("CPU offloading", "full")
+        )
         raise InputError(
-            f"{deployment.profile.name} has {kind}, and with LMCache a weightless server holds the KV of "
-            "plain attention only. Gate a running server with --vllm-url."
+            f"{deployment.profile.name} has {kind}, and for {tier} a weightless server holds the KV of "
+            f"{can_hold} attention only. Leave the tier out, or gate a running server with --vllm-url."
         )
 
 
@@ -44,6 +52,8 @@ def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, cha
     ):
         (folder / TEMPLATE_FILE).symlink_to(template)
     (folder / "config.json").write_text(json_text(profile.config))
+    if profile.image_processor:
+        (folder / IMAGE_PROCESSOR_FILE).write_text(json_text(profile.image_processor))
 
 
 def local_draft_model(name: str) -> str:
@@ -71,20 +81,35 @@ def write_plugin(folder: Path) -> Path:
     return folder
 
 
-def worker_variables(deployment: Deployment, tokenizer: Tokenizer | None, report: Path) -> dict[str, str]:
-    """The fields of weightless/orders.py."""
+def engine_variables(
+    deployment: Deployment, tokenizer: Tokenizer | None, stated: ServeFlags, report: Path
+) -> dict[str, str]:
+    """`orders` has the fields of weightless/orders.py."""
+    may_stand_in = is_simple(deployment.profile.config)
     orders = {
-        "kv_tokens": max(_DEFAULT_KV_TOKENS, 2 * deployment.profile.max_model_len),
+        "kv_tokens": _kv_tokens(deployment, stated),
         # Never a prompt's word, so that no later prompt can match a block of output.
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
         "playback": str(report.parent),
-        "builds_model": not deployment.tiers,
-        "may_stand_in": is_simple(deployment.profile.config),
+        "builds_model": not (deployment.tiers and may_stand_in),
+        "may_stand_in": may_stand_in,
+        "holds_kv": bool(deployment.tiers),
+        "head_size": head_size(deployment),
     }
     return {
-        "KVCONFORM_ORDERS": compact_json(orders | asdict(HARDWARE[deployment.hardware or DEFAULT_HARDWARE]))
+        "KVCONFORM_ORDERS": compact_json(orders | asdict(HARDWARE[deployment.hardware or DEFAULT_HARDWARE])),
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(deployment.takes_adapters)),
     }
+
+
+def _kv_tokens(deployment: Deployment, stated: ServeFlags) -> int:
+    """The cache's size, unless the worker can take it from the flags."""
+    memory = last_of(stated.flags, "--kv-cache-memory-bytes")
+    if deployment.tiers and memory and (size := size_in(memory, limits.TIER_GIB * 2**30)):
+        return size * deployment.tp // real_bytes_per_token(deployment)
+    most = _MOST_HELD_BYTES // held_bytes_per_token(deployment) if deployment.tiers else _DEFAULT_KV_TOKENS
+    return max(min(_DEFAULT_KV_TOKENS, most), 2 * deployment.profile.max_model_len)
 
 
 def _longest_request(vllm: str, deployment: Deployment, stated: ServeFlags) -> int | str:
@@ -130,8 +155,9 @@ def stated_arguments(stated: ServeFlags, folder: Path) -> list[str]:
     return words
 
 
-def owned_arguments(profile: Profile, port: int) -> list[str]:
+def owned_arguments(deployment: Deployment, port: int) -> list[str]:
     return [
-        *("--served-model-name", profile.name, WEIGHTLESS_ALIAS),
+        *("--served-model-name", deployment.profile.name, WEIGHTLESS_ALIAS),
         *(f"--host={LOOPBACK}", f"--port={port}", "--distributed-executor-backend=uni"),
+        *([f"{RANKS_FLAG}={deployment.dp}", "--api-server-count=1"] if deployment.dp > 1 else []),
     ]

@@ -4,13 +4,17 @@ import asyncio
 import json
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from kvconform.support.documents import Document
-from kvconform.targets.http import Answer, Client
+from kvconform.targets.http import Answer, Client, Headers
 from kvconform.targets.observation import Timed
 from kvconform.targets.vllm.api import COMPLETIONS, reply_in
 
@@ -18,15 +22,29 @@ _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 # Under the 5 s after which the server drops an idle connection, so that we never send into a closing one.
 _KEEP_ALIVE_S = 2
 _SPARE_EVENTS = 1000
+T = TypeVar("T")
 
 
-def replay(
-    client: Client, bodies: Sequence[Document], due_s: Sequence[float], ids: Sequence[str], at_once: int
-) -> list[Timed]:
-    """Send each body at its time. One failure ends the replay, as the cache's state is then unknown."""
-    client.refuse_if_lost()
+@dataclass(frozen=True)
+class Outgoing:
+    body: Document
+    headers: Headers
+
+
+def replay(client: Client, requests: Sequence[Outgoing], due_s: Sequence[float], at_once: int) -> list[Timed]:
+    """Send each request at its time. One failure ends the replay, as the cache's state is then unknown."""
+    return _run(client, _replay(client, requests, due_s, at_once))
+
+
+def abort(client: Client, requests: Sequence[Outgoing], after_tokens: int) -> None:
+    _run(client, _abort(client, requests, after_tokens))
+
+
+def _run(client: Client, sending: Coroutine[None, None, T]) -> T:
     try:
-        return asyncio.run(_replay(client, bodies, due_s, ids, at_once))
+        with closing(sending):
+            client.refuse_if_lost()
+            return asyncio.run(sending)
     except ExceptionGroup as group:
         first = group.exceptions[0]
         if isinstance(first, HttpProcessingError):
@@ -44,23 +62,30 @@ def _trust(client: Client) -> ssl.SSLContext | bool:
     )
 
 
-async def _replay(
-    client: Client, bodies: Sequence[Document], due_s: Sequence[float], ids: Sequence[str], at_once: int
-) -> list[Timed]:
-    payloads = [json.dumps(body | _STREAMING).encode() for body in bodies]
-    places = asyncio.Semaphore(at_once)
-    async with aiohttp.ClientSession(
+def _session(client: Client) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=_trust(client)),
         timeout=aiohttp.ClientTimeout(),
         headers=client.headers | {"Content-Type": "application/json"},
         trust_env=client.uses_proxies,
-    ) as session:
+    )
+
+
+def _payload(request: Outgoing) -> bytes:
+    return json.dumps(request.body | _STREAMING).encode()
+
+
+async def _replay(
+    client: Client, requests: Sequence[Outgoing], due_s: Sequence[float], at_once: int
+) -> list[Timed]:
+    payloads, places = list(map(_payload, requests)), asyncio.Semaphore(at_once)
+    async with _session(client) as session:
         origin = time.perf_counter()
 
         async def send(index: int) -> Timed:
             async with places:
-                sent, most_events = time.perf_counter(), bodies[index]["max_tokens"] + _SPARE_EVENTS
-                tokens_at, last = await _stream(session, client, payloads[index], ids[index], most_events)
+                sent = time.perf_counter()
+                tokens_at, last = await _stream(session, client, requests[index], payloads[index])
             times = (sent, tokens_at[0], tokens_at[-1], time.perf_counter())
             sent, first_token, last_token, ended = (moment - origin for moment in times)
             return Timed(due_s[index], sent, first_token, last_token, ended, reply_in(client, last, ()))
@@ -73,15 +98,37 @@ async def _replay(
     return [tasks[index].result() for index in range(len(payloads))]
 
 
+async def _abort(client: Client, requests: Sequence[Outgoing], after_tokens: int) -> None:
+    tasks: list[asyncio.Task[object]] = []
+    tokens = [0] * len(requests)
+
+    def count_a_token(index: int) -> None:
+        """Those that wait go first. Else they would start, and what an abort interrupts would be luck."""
+        tokens[index] += 1
+        for task, given in zip(tasks, tokens, strict=True):
+            if sum(tokens) == after_tokens * (2 if given else 1):
+                task.cancel()
+
+    async with _session(client) as session, asyncio.TaskGroup() as group:
+        tasks += (
+            group.create_task(_stream(session, client, one, _payload(one), partial(count_a_token, index)))
+            for index, one in enumerate(requests)
+        )
+
+
 async def _stream(
-    session: aiohttp.ClientSession, client: Client, payload: bytes, request_id: str, most_events: int
+    session: aiohttp.ClientSession,
+    client: Client,
+    request: Outgoing,
+    payload: bytes,
+    on_token: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], Document]:
     """When each token came, and the event with the usage."""
     tokens_at, usage = [], None
-    url, headers = client.url + COMPLETIONS, {"X-Request-Id": request_id}
+    url, most_events = client.url + COMPLETIONS, request.body["max_tokens"] + _SPARE_EVENTS
     async with (
         asyncio.timeout(client.timeout_s) as limit,
-        session.post(url, data=payload, headers=headers, allow_redirects=False) as response,
+        session.post(url, data=payload, headers=request.headers, allow_redirects=False) as response,
     ):
         if response.status != 200:
             text = (await response.content.read(2**16)).decode(errors="replace")
@@ -93,6 +140,7 @@ async def _stream(
             usage = event if event.get("usage") else usage
             if event.get("choices"):
                 tokens_at.append(time.perf_counter())
+                on_token()
                 # Only a token earns more time. A proxy's keep-alive comments can go on without end.
                 limit.reschedule(asyncio.get_running_loop().time() + client.timeout_s)
             if len(tokens_at) > most_events:

@@ -1,5 +1,6 @@
 """From files to entries: what must agree from row to row and file to file, and what was left out."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -94,6 +95,7 @@ class Reader:
         """A folder often holds a trace beside its packed or converted copy."""
         named = {user_path(path) for path in self.paths}
         by_start: dict[bytes, list[Path]] = {}
+        whole = functools.cache(self._digest)
         for path in self.files:
             is_suspect = len(self.files) > 1 and path not in named
             alike = (
@@ -101,7 +103,7 @@ class Reader:
                 if is_suspect
                 else []
             )
-            if original := next((one for one in alike if self._digest(one) == self._digest(path)), None):
+            if original := next((one for one in alike if whole(one) == whole(path)), None):
                 warn(f"{path}: left out, as it has the same requests as {original.name}")
             else:
                 alike.append(path)

@@ -87,8 +87,7 @@ def _prompt(fields: Fields) -> str | list[int]:
     prompt = fields[name] if (name := first_of(fields, PROMPT_FIELDS)) else None
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]
-    is_ids = isinstance(prompt, list) and all(type(token) is int and 0 <= token < 2**31 for token in prompt)
-    if not (isinstance(prompt, str) or is_ids):
+    if not (isinstance(prompt, str) or values.is_token_ids(prompt)):
         raise BadRow("it has no messages, and no prompt that is one text or one list of token ids")
     return prompt  # type: ignore[return-value]
 

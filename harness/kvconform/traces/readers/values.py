@@ -127,3 +127,7 @@ def label(value: object) -> str | None:
     """A session or model name, with 7, "7" and 7.0 as one."""
     text = "" if value is None else str(value).strip()
     return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", text) or None
+
+
+def is_token_ids(value: object) -> bool:
+    return isinstance(value, list) and all(type(token) is int and 0 <= token < 2**31 for token in value)

@@ -1,6 +1,8 @@
 """Faults for real vLLM, each a scheduler that first breaks one thing. Imported inside vLLM's environment."""
 
 import os
+import socket
+import time
 
 from kvconform_weightless.scheduler import LoggingScheduler
 
@@ -38,6 +40,15 @@ class FindsAnotherPrefix(LoggingScheduler):
         coordinator.find_longest_cache_hit = with_a_stale_block
 
 
+class PrefillsSlowly(LoggingScheduler):
+    """As on a busy machine. LMCache's turn to evict then comes between the stores of one prompt."""
+
+    def schedule(self, *args, **kwargs):
+        step = super().schedule(*args, **kwargs)
+        time.sleep(step.total_num_scheduled_tokens / 500)
+        return step
+
+
 class NeverResets(LoggingScheduler):
     def reset_prefix_cache(self, *args, **kwargs):
         return True
@@ -58,3 +69,38 @@ class CorruptsKv(LoggingScheduler):
                     next(iter(transfer.tensors.values()))[work.sequence.tables[0][0]] *= -1
 
         KvTransfer._compute = compute_and_flip
+
+
+class HidesEvictions(LoggingScheduler):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        take = self.kv_cache_manager.take_events
+        self.kv_cache_manager.take_events = lambda: [e for e in take() if type(e).__name__ != "BlockRemoved"]
+
+
+class NamesOtherParents(LoggingScheduler):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        take = self.kv_cache_manager.take_events
+
+        def with_other_parents():
+            events = take()
+            for event in events:
+                if getattr(event, "parent_block_hash", None):
+                    event.parent_block_hash ^= 1
+            return events
+
+        self.kv_cache_manager.take_events = with_other_parents
+
+
+class KeepsItsTier(LoggingScheduler):
+    def reset_connector_cache(self):
+        return True
+
+
+class ListensEverywhere(LoggingScheduler):
+    """Only for a network namespace of its own."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.door = socket.create_server(("0.0.0.0", 0))

@@ -1,0 +1,8 @@
+# yaml-language-server: $schema=../../schemas/case.schema.json
+version: 1
+description: LMCache alone behind a model with windows, with too little room.
+model: gptoss
+kind: trace
+source: {generator: churn, seed: 1, requests: 40, documents: 8, blocks: 6, block_size: 256}
+engine: {block_size: 16, num_blocks: 600, max_model_len: 4096, prefix_caching: false}
+lmcache: {num_chunks: 32}

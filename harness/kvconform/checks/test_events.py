@@ -1,0 +1,91 @@
+"""KV events, as a router that places requests by them needs them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pytest
+
+from kvconform.cases.case import Case
+from kvconform.cases.live import pinned_ranks
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import problems_in, unequal_hits
+from kvconform.errors import SetupFailure, Unsupported
+from kvconform.models.tokenizer import Tokens
+from kvconform.targets.events.mirror import Mirror, why_no_mirror
+from kvconform.targets.events.passes import Published
+from kvconform.targets.events.wire import BlockStored
+from kvconform.targets.target import Target
+from kvconform.traces.trace import Trace
+
+pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.deployment.prefix_caching)
+
+
+def _prompts(published: Published, encoded: list[Tokens]) -> list[list[int]]:
+    """A chat's are the server's own, which test_server_renders_as_we_do judges."""
+    replies = published.observed.replies
+    return [reply.prompt_ids or ours.tolist() for reply, ours in zip(replies, encoded, strict=True)]
+
+
+def _stores(published: Published) -> Iterator[tuple[int, BlockStored, Mirror]]:
+    """Each with its request, and with its rank's mirror as it was just before."""
+    mirrors: dict[int, Mirror] = defaultdict(Mirror)
+    has_stored = False
+    for index, batches in enumerate(published.batches):
+        for batch in batches:
+            for event in batch.events:
+                if isinstance(event, BlockStored):
+                    has_stored = True
+                    yield index, event, mirrors[batch.rank]
+                mirrors[batch.rank].hear(event)
+    if not has_stored:
+        raise SetupFailure("no block of the whole case was announced")
+
+
+@pytest.mark.compares_hits
+@applies_to(lambda case: not case.is_balanced)
+def test_events_predict_each_hit(
+    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
+) -> None:
+    """A mirror of vLLM's own cache that is built from the events alone tells each hit before it happens."""
+    if reason := why_no_mirror(kv_target.layout):
+        raise Unsupported(f"kvconform cannot mirror this cache, as {reason}")
+    mirrors: dict[int, Mirror] = defaultdict(Mirror)
+    predicted, ranks = [], pinned_ranks(kv_case, kv_trace).tolist()
+    for prompt, rank, batches in zip(
+        _prompts(kv_published, kv_encoded), ranks, kv_published.batches, strict=True
+    ):
+        predicted.append(mirrors[rank].hit(prompt, kv_target.layout))
+        for batch in batches:
+            for event in batch.events:
+                mirrors[batch.rank].hear(event)
+    found = [reply.own_hit for reply in kv_published.observed.replies]
+    assert found == predicted, unequal_hits(
+        kv_case, kv_trace, "against its events, vLLM found", found, predicted
+    )
+
+
+def test_event_parents_were_announced(kv_case: Case, kv_published: Published) -> None:
+    """The parent that an event names is a block of an earlier event."""
+    orphans = [
+        f"request {index}: {len(event.block_hashes)} blocks follow one that was never announced"
+        for index, event, mirror in _stores(kv_published)
+        if event.parent_block_hash is not None and not mirror.was_announced(event.parent_block_hash)
+    ]
+    assert not orphans, problems_in(kv_case, orphans)
+
+
+def test_event_tokens_are_the_requests(
+    kv_case: Case, kv_encoded: list[Tokens], kv_published: Published
+) -> None:
+    """An event has the tokens of each of its blocks, and they are the request's, just after the parent."""
+    prompts, problems = _prompts(kv_published, kv_encoded), []
+    for index, event, mirror in _stores(kv_published):
+        start, tokens = mirror.end_of(event.parent_block_hash), event.token_ids
+        if not event.has_tokens_for_each_block:
+            blocks = f"{len(event.block_hashes)} blocks of {event.block_size}"
+            problems.append(f"request {index}: an event has {len(tokens)} tokens for {blocks}")
+        elif (
+            start is not None and (sent := prompts[index][start : start + len(tokens)]) != tokens[: len(sent)]
+        ):
+            problems.append(f"request {index}: an event's tokens are not those of the prompt from {start}")
+    assert not problems, problems_in(kv_case, problems)

@@ -1,0 +1,61 @@
+"""regressions. It imports late, so that the other commands do not pay for pytest."""
+
+import argparse
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command
+from kvconform.errors import InputError
+from kvconform.reports.model import Report, Table
+from kvconform.reports.text import terminal_lines
+from kvconform.support.documents import suggestion
+from kvconform.support.outputs import refuse_unwritable
+from kvconform.support.places import BUILT_IN_CASES
+
+
+def add_commands(commands: Commands) -> None:
+    add = command(commands, "regressions", _regressions).add_argument
+    add("names", nargs="*", metavar="NAME", help="default: all")
+    add("--list", action="store_true", help="show them, and run nothing")
+    add("--keep-engines", action="store_true", help="keep the environments that it installs, if they fit")
+    add(
+        "--out",
+        type=arguments.path,
+        default="kvconform-results",
+        metavar="DIR",
+        help="for each release's run record; default: %(default)s",
+    )
+
+
+def _regressions(args: argparse.Namespace) -> int:
+    """Replay publicly reported bugs on their bad and good releases, to see that each is caught."""
+    from kvconform.gating.corpus import load_corpus
+    from kvconform.gating.replay import replay
+    from kvconform.gating.runs import Runner
+    from kvconform.options import default_options
+
+    corpus = {one.name: one for one in load_corpus()}
+    for name in args.names:
+        if name not in corpus:
+            raise InputError(f"no regression is named {name!r}. {suggestion(name, list(corpus))}")
+    chosen = [corpus[name] for name in dict.fromkeys(args.names or corpus)]
+    if args.list:
+        rows: list[tuple[str, ...]] = [(one.name, one.bad, one.good or "open", one.report) for one in chosen]
+        _show(f"{len(chosen)} reported bugs", ("Name", "Bad", "Good", "Report"), rows)
+        return 0
+    refuse_unwritable([args.out / "record.json"])
+    options = default_options(cases=[str(BUILT_IN_CASES)], shrink_budget=0, junitxml=None)
+    with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
+        replayed = replay(chosen, Runner(options, [], Path(scratch)), args.out, args.keep_engines)
+    results = Counter(one.result for one in replayed)
+    classes = {one.regression.kind for one in replayed if one.result == "caught"}
+    rows = [(one.regression.name, one.result, one.seen) for one in replayed]
+    caught = f"Caught {results['caught']} of {len(replayed)} reported bugs, in {len(classes)} classes"
+    _show(caught, ("Name", "Result", "Seen"), rows)
+    return 1 if results["missed"] or results["false alarm"] else 2 if results["inconclusive"] else 0
+
+
+def _show(title: str, columns: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+    print(*terminal_lines(Report(title, None, [Table("Regressions", columns, rows)])), sep="\n")

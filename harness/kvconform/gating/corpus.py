@@ -1,0 +1,93 @@
+"""The regression corpus: reported bugs, each with the releases and the built-in case that show it."""
+
+from pathlib import Path
+from typing import Literal
+
+from msgspec import field
+
+from kvconform.gating.sides import Engine, parse_side
+from kvconform.records.compare import compare
+from kvconform.records.cost import percent_text
+from kvconform.records.policy import Policy
+from kvconform.records.record import Check, RunRecord
+from kvconform.support.documents import Stored, converted
+from kvconform.support.places import FIXTURES
+from kvconform.support.yaml_files import read_yaml
+
+CORPUS = FIXTURES / "regressions.yaml"
+Result = Literal["caught", "missed", "false alarm", "inconclusive"]
+
+
+class Regression(Stored, frozen=True, kw_only=True):
+    name: str
+    report: str
+    kind: str = field(name="class")
+    symptom: str
+    case: str
+    bad: str
+    good: str | None = None
+    """None while the bug is open."""
+    check: str | None = None
+    """None where the gate from `good` to `bad` blocks."""
+    shows: str = ""
+    """Words of the check's failure, so that another fault is not taken for this one."""
+
+    def __post_init__(self) -> None:
+        if not (self.check or self.good):
+            raise ValueError(f"{self.name} needs a check, or a good release to compare with")
+
+    @property
+    def engines(self) -> list[Engine]:
+        """The bad one, and then any good one."""
+        sides = (parse_side(text, None) for text in (self.bad, self.good) if text)
+        return [side for side in sides if isinstance(side, Engine)]
+
+
+class _Corpus(Stored, frozen=True):
+    version: Literal[1]
+    regressions: list[Regression]
+
+
+def load_corpus(path: Path = CORPUS) -> list[Regression]:
+    return converted(read_yaml(path), _Corpus, path).regressions
+
+
+def judged(regression: Regression, bad: RunRecord, good: RunRecord | None = None) -> tuple[Result, str]:
+    """With what was seen."""
+    if regression.check is None:
+        assert good
+        return _by_the_gate(regression.case, bad, good)
+    on_bad, on_good = (_check_in(side, regression) if side else None for side in (bad, good))
+    for record, check in ((bad, on_bad), (good, on_good)):
+        if record and not (check and check.outcome in ("passed", "failed")):
+            return "inconclusive", f"{record.engine_name}: {_first_line(check) or 'the check did not run'}"
+    assert on_bad
+    if on_bad.outcome == "passed":
+        return "missed", f"it passes on {bad.engine_name}"
+    if regression.shows not in on_bad.message:
+        return "missed", f"it fails for another reason: {_first_line(on_bad)}"
+    if on_good and on_good.outcome == "failed":
+        return "false alarm", f"it fails on the good release too: {_first_line(on_good)}"
+    return "caught", _first_line(on_bad)
+
+
+def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, str]:
+    for record in (bad, good):
+        if errors := [check for check in record.checks if check.case == case and check.outcome == "error"]:
+            return "inconclusive", f"{record.engine_name}: {_first_line(errors[0])}"
+    comparison = compare(good, bad, [], Policy())
+    if not (cost := comparison.costs.get(case)):
+        return "inconclusive", "its hits were not measured on both releases"
+    rates = f"the hit rate goes from {cost.old.rate:.1%} to {cost.new.rate:.1%}"
+    if case not in comparison.costly_cases:
+        return "missed", f"{rates}, which does not block"
+    return "caught", f"{rates}, and {percent_text(cost.percent)} more is prefilled"
+
+
+def _check_in(record: RunRecord, regression: Regression) -> Check | None:
+    wanted = regression.check, regression.case
+    return next((check for check in record.checks if (check.check, check.case) == wanted), None)
+
+
+def _first_line(check: Check | None) -> str:
+    return check.message.partition("\n")[0].removeprefix(f"{check.case}, ") if check else ""

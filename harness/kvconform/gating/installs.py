@@ -1,0 +1,35 @@
+"""Engines that one command installs for itself, and removes as the disk fills."""
+
+from dataclasses import dataclass, field
+
+from kvconform.errors import InputError
+from kvconform.gating.runs import say
+from kvconform.gating.sides import Engine
+from kvconform.targets.processes import environments
+
+
+@dataclass
+class Installs:
+    """The environments that this command installed. No other is ever removed."""
+
+    ours: list[str] = field(default_factory=list)
+
+    def make_room_for(self, engine: Engine) -> None:
+        assert engine.vllm
+        if not environments.is_installed(engine.vllm, engine.lmcache):
+            while self.ours and environments.free_gb() < environments.FIRST_GB:
+                self._remove(self.ours[0])
+            self.ours.append(environments.name_of(engine.vllm, engine.lmcache))
+
+    def keep_only(self, *engines: Engine) -> None:
+        kept = {environments.name_of(one.vllm, one.lmcache) for one in engines if one.vllm}
+        for name in [name for name in self.ours if name not in kept]:
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        self.ours.remove(name)
+        try:
+            environments.remove(name)
+            say(f"removed the environment {name}")
+        except InputError:  # its install failed, or another run has taken it up
+            pass

@@ -1,0 +1,62 @@
+"""Replaying the corpus. Each release runs once, on the cases of all the bugs that name it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvconform.errors import EngineError
+from kvconform.estimates.releases import parse_version
+from kvconform.gating.corpus import Regression, Result, judged
+from kvconform.gating.installs import Installs
+from kvconform.gating.runs import Runner, say
+from kvconform.gating.sides import Engine
+from kvconform.records.record import RunRecord
+from kvconform.records.storage import record_text
+from kvconform.support.outputs import write_text
+from kvconform.targets.processes.environments import name_of
+
+
+@dataclass(frozen=True)
+class Replayed:
+    regression: Regression
+    result: Result
+    seen: str
+
+
+def replay(
+    regressions: Sequence[Regression], runner: Runner, out: Path, keeps_engines: bool
+) -> list[Replayed]:
+    # In order, since neighbouring releases share most of their files.
+    engines = sorted({engine for one in regressions for engine in one.engines}, key=_by_release)
+    installs, records, failures = Installs(), {}, {}
+    try:
+        for engine in engines:
+            cases = sorted({one.case for one in regressions if engine in one.engines})
+            installs.make_room_for(engine)
+            try:
+                records[engine] = _run(runner, engine, cases, out)
+            except EngineError as error:
+                say(str(error))
+                failures[engine] = str(error).partition("\n")[0]
+    finally:
+        if not keeps_engines:
+            installs.keep_only()
+    return [
+        Replayed(one, "inconclusive", failure)
+        if (failure := next(filter(None, map(failures.get, one.engines)), None))
+        else Replayed(one, *judged(one, *(records[engine] for engine in one.engines)))
+        for one in regressions
+    ]
+
+
+def _by_release(engine: Engine) -> tuple[object, ...]:
+    return tuple(parse_version(release or "0") for release in (engine.vllm, engine.lmcache))
+
+
+def _run(runner: Runner, engine: Engine, cases: list[str], out: Path) -> RunRecord:
+    assert engine.vllm
+    # A restart takes long, and shows none of these bugs.
+    selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not restart"
+    (record,) = replace(runner, pytest_arguments=["-m", "live", "-k", selection]).records(engine)
+    write_text(out / f"{name_of(engine.vllm, engine.lmcache)}.json", record_text(record))
+    return record

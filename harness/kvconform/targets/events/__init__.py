@@ -1,0 +1,1 @@
+"""KV events: what a router hears of the cache."""

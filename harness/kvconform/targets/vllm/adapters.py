@@ -1,0 +1,26 @@
+"""LoRA adapters for a weightless server, which reads only their config."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvconform.support.documents import Document, json_text
+from kvconform.targets.http import Client
+
+# Of rank 1, which any --max-lora-rank allows.
+_CONFIG = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}
+
+
+@contextmanager
+def loaded_adapter(client: Client, name: str, folder: Path) -> Iterator[None]:
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        (folder / "adapter_config.json").write_text(json_text(_CONFIG | {"revision": folder.name}))
+    _post(client, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+    yield
+    _post(client, "/v1/unload_lora_adapter", {"lora_name": name})
+
+
+def _post(client: Client, path: str, body: Document) -> None:
+    if (answer := client.call(path, body)).status != 200:
+        raise client.refusal(path, answer)

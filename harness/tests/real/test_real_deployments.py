@@ -1,0 +1,143 @@
+"""Tiers, ranks, events and adapters on real vLLM. Installs engines."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvconform.models.tokenizer import load_tokenizer
+from kvconform.support.places import BUILT_IN_CASES
+from kvconform.targets.processes.environments import install
+from samples import CHAT, write_case
+
+PAIR = ("--vllm=0.32.0", "--lmcache=0.5.7.post1")
+SMALL = {"block_size": 16, "num_blocks": 100, "max_model_len": 1024}
+CHURN = {
+    "kind": "trace",
+    "model": "smollm2",
+    "source": {"generator": "churn", "requests": 60},
+    "engine": SMALL,
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder_with_the_faults(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
+
+
+@pytest.mark.parametrize("vllm", ["0.22.1", "0.35.0"])
+def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
+    """With prompts that take one step, and with prompts that take several."""
+    print("seed", seed := random.randrange(10**6))
+    sources = {
+        "churn": {"generator": "churn", "requests": 150, "documents": 10},
+        "chat": {"generator": "chat", "sessions": 30, "turn_tokens": 120},
+    }
+    for name, source in sources.items():
+        for step in (256, 8192):
+            engine = SMALL | {"args": [f"--max-num-batched-tokens={step}", "--max-num-seqs=16"]}
+            keys = {
+                "source": source | {"seed": seed + step},
+                "engine": engine,
+                "offload": {"num_tokens": 2400},
+            }
+            write_case(tmp_path, f"{name}{step}", CHURN, **keys)
+    result = run_suite(f"--vllm={vllm}", "-k", "equal_the_estimate or stored_kv", "--no-skips")
+    assert result.status == 0, result.output
+    hits = [
+        (case["local_hits"]["observed"], case["hits"]["observed"]) for case in result.record["cases"].values()
+    ]
+    loads = [[total > own for own, total in zip(*pair, strict=True)] for pair in hits]
+    print(sum(map(len, loads)), "requests,", sum(map(sum, loads)), "of them with a load")
+    assert all(map(any, loads))
+
+
+@pytest.mark.parametrize(
+    ("fault", "keys", "caught"),
+    [
+        ("HidesEvictions", {"kv_events": True}, {"test_events_predict_each_hit"}),
+        (
+            "NamesOtherParents",
+            {"kv_events": True},
+            {"test_events_predict_each_hit", "test_event_parents_were_announced"},
+        ),
+        ("KeepsItsTier", {"offload": {"num_tokens": 3200}}, {"test_a_full_reset_empties_the_cpu_tier"}),
+        ("CorruptsKv", {"offload": {"num_tokens": 3200}}, {"test_loaded_kv_is_the_stored_kv"}),
+    ],
+)
+def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, keys, caught):
+    write_case(tmp_path, "churn", CHURN, **keys)
+    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
+    assert (result.checks("failed"), result.checks("error")) == (caught, set()), result.output
+
+
+def test_the_gate_sees_a_balancer_that_scatters_and_no_change_where_there_is_none(cli):
+    case = BUILT_IN_CASES / "smollm2/ranks-balanced.yaml"
+    result = cli("gate", "0.24.0", "0.25.0", case)
+    assert (result.status, "X-data-parallel-rank, vLLM 0.25.0 has all the old hits" in result.out) == (
+        1,
+        True,
+    )
+    assert [cli("gate", release, release, case).status for release in ("0.24.0", "0.25.0")] == [0, 0]
+
+
+def test_images_reach_a_release_with_an_older_transformers(run_suite):
+    case = ("--cases", BUILT_IN_CASES / "qwen25vl/offload.yaml")
+    result = run_suite("--vllm=0.22.1", *case, "-k", "image", "--no-skips")
+    assert "test_different_images_share_nothing" in result.checks("passed"), result.output
+
+
+def test_lmcache_leaves_no_shared_memory_in_either_mode(run_suite, tmp_path):
+    before = set(Path("/dev/shm").iterdir())
+    for mode in ("lmcache_driven", "engine_driven"):
+        engine = {"prefix_caching": False}
+        source = CHAT["source"] | {"prefix_tokens": 256}
+        write_case(tmp_path, mode, CHURN, source=source, engine=engine, lmcache={"transfer_mode": mode})
+    cases = ("--cases", "cases", "--cases", BUILT_IN_CASES / "qwen30/lmcache-crowd.yaml")
+    result = run_suite(*PAIR, *cases, "-m", "live", "-k", "not restart", "--no-skips")
+    assert (result.status, set(Path("/dev/shm").iterdir()) - before) == (0, set()), result.output
+
+
+def test_a_slow_machine_does_not_change_what_lmcache_evicts(run_suite):
+    case = ("--cases", BUILT_IN_CASES / "qwen30/lmcache-evicting.yaml")
+    slow = ("--scheduler-cls=faulty.PrefillsSlowly", "--max-num-batched-tokens=256", "--max-num-seqs=16")
+    flags = (f"--vllm-arg={flag}" for flag in slow)
+    result = run_suite(*PAIR, *case, *flags, "-k", "external_hits_equal", "--no-skips")
+    assert "test_external_hits_equal_the_estimate" in result.checks("passed"), result.output
+
+
+def test_a_late_commit_does_not_change_what_lmcache_evicts(run_suite, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults") / "late_commits"))
+    case = ("--cases", BUILT_IN_CASES / "qwen30/lmcache-two-tier.yaml")
+    result = run_suite(*PAIR, *case, "-k", "external_hits_equal", "--no-skips")
+    assert "test_external_hits_equal_the_estimate" in result.checks("passed"), result.output
+
+
+def run_without_a_network(*arguments):
+    """There, a port that is open on every interface can still be reached by nobody."""
+    install("0.35.0")
+    load_tokenizer("smollm2")
+    script = 'ip link set lo up && HF_HUB_OFFLINE=1 exec "$@"'
+    command = [sys.executable, "-m", "kvconform", "test", "--vllm=0.35.0", "-m", "live", *arguments]
+    return subprocess.run(
+        ["unshare", "-rn", "sh", "-c", script, "sh", *command], capture_output=True, text=True
+    )
+
+
+def test_ranks_of_experts_with_a_tier_and_events_stay_on_loopback(tmp_path):
+    keys = {"dp": 2, "routing": "pinned", "kv_events": True}
+    write_case(tmp_path, "experts", CHURN, model="qwen30", **keys)
+    write_case(tmp_path, "tier", CHURN, offload={"num_tokens": 1600}, **keys)
+    done = run_without_a_network("--no-skips")
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_server_that_listens_beyond_loopback_is_stopped(tmp_path):
+    write_case(tmp_path, "churn", CHURN)
+    done = run_without_a_network("--vllm-arg=--scheduler-cls=faulty.ListensEverywhere")
+    assert (done.returncode, "listens beyond loopback, so it was stopped" in done.stdout) == (2, True), (
+        done.stdout
+    )

@@ -1,0 +1,183 @@
+"""Each wrong adapter, image, event or lock is caught by the check that should catch it, and by no other."""
+
+import inspect
+from dataclasses import replace
+from types import SimpleNamespace
+
+import msgspec
+import numpy as np
+import pytest
+
+from kvconform.cases.loading import load_cases
+from kvconform.checks import test_events as event_checks
+from kvconform.checks import test_isolation as isolation_checks
+from kvconform.checks import test_leaks as leak_checks
+from kvconform.errors import EngineError, SetupFailure
+from kvconform.estimates.layout import MAMBA, SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.support.places import BUILT_IN_CASES
+from kvconform.targets.events.mirror import Mirror
+from kvconform.targets.events.passes import observe_wire_format, send_and_listen
+from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
+from kvconform.targets.lmcache.tier import LmcacheTier
+from samples import trace_of
+from toy_target import ToyTarget
+
+SAME = {"test_the_same_adapter_hits", "test_the_same_image_hits"}
+RELOADED, SALTS = "test_a_reloaded_adapter_starts_cold", "test_salts_isolate_in_every_cache"
+ISOLATION_FAULTS = {
+    "ignores adapters": {"test_adapters_share_nothing", RELOADED},
+    "ignores the weights": {RELOADED},
+    "mixes salts and adapters": {"test_a_salt_is_not_an_adapter"},
+    "ignores images": {"test_different_images_share_nothing"},
+    "ignores salts": {SALTS},
+    "keeps only plain text": SAME,
+    "serves logprobs": {"test_prompt_logprobs_reuse_nothing"},
+}
+RESET, PREDICTS = "test_a_full_reset_empties_the_cpu_tier", "test_events_predict_each_hit"
+EVENT_FAULTS = {
+    "silent evictions": {PREDICTS},
+    "unknown parents": {PREDICTS, "test_event_parents_were_announced"},
+    "shifted tokens": {PREDICTS, "test_event_tokens_are_the_requests"},
+}
+LEAKS = {
+    "test_finished_requests_leave_no_lock",
+    "test_aborted_requests_leave_no_lock",
+    "test_aborts_in_the_queue_leave_no_lock",
+}
+CAUGHT = LEAKS.union(*ISOLATION_FAULTS.values(), *EVENT_FAULTS.values(), [RESET])
+
+
+@pytest.fixture(scope="module")
+def case():
+    return replace(load_cases([BUILT_IN_CASES / "qwen25vl/offload.yaml"])[0], concurrency=2)
+
+
+def failing(module, **fixtures):
+    failed = set()
+    for name, check in vars(module).items():
+        try:
+            if name.startswith("test_"):
+                check(*(fixtures[fixture] for fixture in inspect.signature(check).parameters))
+        except AssertionError:
+            failed.add(name)
+    return failed
+
+
+@pytest.mark.parametrize("cache", ["own", "tier"])
+@pytest.mark.parametrize("fault", [None, *ISOLATION_FAULTS])
+def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
+    failed = failing(isolation_checks, kv_case=case, kv_target=ToyTarget((cache, fault)), kv_requests=[])
+    if (cache, fault) == ("tier", "ignores salts"):  # the others count on a new salt to start cold
+        assert SALTS in failed
+    else:
+        assert failed == ISOLATION_FAULTS.get(fault, set())
+
+
+def test_a_tier_that_survives_a_full_reset_is_caught(case):
+    target = ToyTarget(("tier", "survives a reset"))
+    assert failing(isolation_checks, kv_case=case, kv_target=target, kv_requests=[]) == {RESET}
+
+
+PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]
+
+
+@pytest.mark.parametrize("fault", [None, *EVENT_FAULTS])
+def test_wrong_events_are_caught(case, fault):
+    target = ToyTarget(("events", fault))
+    failed = failing(
+        event_checks,
+        kv_case=case,
+        kv_target=target,
+        kv_trace=trace_of(16, *[(200, "") for _ in PROMPTS]),
+        kv_encoded=list(map(np.array, PROMPTS)),
+        kv_published=send_and_listen(target, [{"prompt": prompt} for prompt in PROMPTS]),
+    )
+    assert failed == EVENT_FAULTS.get(fault, set())
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "cause"),
+    [("none", SetupFailure, "published no KV event"), ("gaps", EngineError, "lost")],
+)
+def test_missing_events_are_never_a_pass(fault, error, cause):
+    with pytest.raises(error, match=cause):
+        send_and_listen(ToyTarget(("events", fault)), [{"prompt": prompt} for prompt in PROMPTS])
+
+
+def test_silence_is_a_behaviour_too():
+    assert observe_wire_format(ToyTarget(("events", "none"))) == "none are published"
+
+
+@pytest.mark.parametrize("locked", [0, 3])
+def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
+    monkeypatch.setattr("kvconform.targets.lmcache.tier._UNLOCKED_WITHIN_S", 0.01)
+    for name in ("send_together", "send_and_abort"):
+        monkeypatch.setattr(leak_checks, name, lambda *_, **__: 1)
+    memory = {"memory_used_bytes": 1, "memory_total_bytes": 9, "read_locked_count": locked}
+    client = SimpleNamespace(
+        json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
+    )
+    target = SimpleNamespace(tiers=[LmcacheTier(None, client)])
+    assert failing(leak_checks, kv_case=case, kv_target=target, kv_bodies=[]) == (LEAKS if locked else set())
+
+
+def frames(*events):
+    return [b"", (5).to_bytes(8), msgspec.msgpack.encode([1.5, list(events), 1])]
+
+
+def test_both_wire_formats_give_the_same_events():
+    stored = {"block_hashes": [9], "parent_block_hash": None, "token_ids": [4, 5], "block_size": 2}
+    arrays = batch_in(
+        frames(
+            ["BlockStored", *stored.values(), None, "GPU", None, None, 1, "a later field"],
+            ["BlockRemoved", [9], "CPU"],
+            ["SomethingNew", 1],
+        )
+    )
+    maps = batch_in(frames({"type": "BlockStored", **stored, "medium": "GPU", "group_idx": 1, "new": 0}))
+    assert arrays.events == maps.events == [BlockStored(**stored, medium="GPU", group_idx=1)]
+    assert (maps.number, maps.rank) == (5, 1)
+    assert [arrays.wire_format, maps.wire_format] == [
+        f"{one}, with hashes as integers" for one in ("arrays", "maps")
+    ]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        [b"{}"],
+        [b"", b"", b"\xc1"],
+        frames({"kind": 1}),
+        frames({"type": "BlockStored"}),
+        frames(3),
+        frames([]),
+    ],
+)
+def test_another_wire_format_is_named_as_such(message):
+    with pytest.raises(UnknownWireFormat):
+        batch_in(message)
+
+
+@pytest.mark.parametrize(
+    ("group", "held", "hit"),
+    [
+        (Group(SLIDING_WINDOW, 2, window=4), [2, 3], 6),
+        (Group(SLIDING_WINDOW, 2, window=4), [1, 3], 2),
+        (Group(MAMBA, 2), [2], 4),
+        (Group(MAMBA, 2), [], 0),
+    ],
+)
+def test_a_mirror_resumes_only_where_every_group_can(group, held, hit):
+    mirror, prompt = Mirror(), list(range(7))
+    mirror.hear(BlockStored([1, 2, 3], None, prompt[:6], 2, group_idx=0))
+    mirror.hear(BlockStored(held, None, prompt[:6], 2, group_idx=1))
+    assert mirror.hit(prompt, Layout(groups=(*full_attention(2), group), block_size=2, num_blocks=9)) == hit
+
+
+def test_a_mirror_counts_the_copies_of_a_block():
+    mirror, layout = Mirror(), Layout(groups=full_attention(2), block_size=2, num_blocks=9)
+    hits = []
+    for event in [BlockStored([1], None, [0, 1], 2)] * 2 + [BlockRemoved([1])] * 2:
+        mirror.hear(event)
+        hits.append(mirror.hit([0, 1, 2], layout))
+    assert hits == [2, 2, 2, 0]

@@ -1,0 +1,90 @@
+"""A target in this process, with switchable faults, for the checks that need a server of ours."""
+
+import time
+from contextlib import contextmanager
+
+from kvconform.cases.live import directions_in
+from kvconform.estimates.layout import Layout, full_attention
+from kvconform.estimates.offload import OffloadLayout
+from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
+from kvconform.targets.metrics import Metrics
+from kvconform.targets.observation import Reply, TierHits
+from kvconform.targets.target import Capability
+from kvconform.targets.vllm.offload import OffloadTier
+
+BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
+
+
+class ToyTarget:
+    """Two caches of block hashes. A fault is a pair: the cache that has it, or "events", and its name."""
+
+    name, is_ours, log, capabilities = "the toy", True, None, frozenset(Capability)
+
+    def __init__(self, fault=(None, None)):
+        self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
+        self.tiers = [OffloadTier(OffloadLayout("0.35.0", BLOCK, 1000))]
+        self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
+        self.events, self.unread, self.published = self, [], 0
+
+    def hashes(self, cache, tokens, salt, adapter, image):
+        fault = self.fault[1] if self.fault[0] == cache else None
+        roots = {
+            None: (salt, adapter, self.adapters.get(adapter), image),
+            "ignores adapters": (salt, image),
+            "ignores the weights": (salt, adapter, image),
+            "mixes salts and adapters": (salt or adapter, salt and self.adapters.get(adapter), image),
+            "ignores images": (salt, adapter, self.adapters.get(adapter)),
+            "ignores salts": (adapter, self.adapters.get(adapter), image),
+            "keeps only plain text": (salt, (adapter or image) and time.monotonic_ns()),
+        }
+        root = roots.get(fault, roots[None])
+        return [hash((root, *tokens[:end])) for end in range(BLOCK, len(tokens) + 1, BLOCK)]
+
+    def complete(self, body, salt, request_id=None):
+        image = str(body["messages"]) if "messages" in body else None
+        tokens = [1, 2, *[IMAGE_TOKEN] * 40, 3] if image else body["prompt"]
+        hits = {}
+        for name, cache in self.caches.items():
+            hashes = self.hashes(name, tokens, salt, directions_in(body).adapter, image)
+            may_read = "prompt_logprobs" not in body or self.fault == (name, "serves logprobs")
+            usable = hashes[: (len(tokens) - 1) // BLOCK] if may_read else []
+            found = next((at for at, one in enumerate(usable) if one not in cache), len(usable))
+            hits[name] = found * BLOCK
+            self.store(name, hashes, tokens)
+        # As with older releases of LMCache, a tier that finds nothing hides the engine's own hit.
+        by_tier = TierHits(hits["own"] if hits["tier"] else 0, hits["tier"])
+        return Reply(len(tokens), 1, max(hits.values()), by_tier, tokens)
+
+    def store(self, name, hashes, tokens):
+        cache, events = self.caches[name], []
+        for at, one in enumerate(hashes):
+            if one not in cache:
+                parent = hashes[at - 1] if at else None
+                parent = 7 if at and self.fault == ("events", "unknown parents") else parent
+                start = at * BLOCK + (self.fault == ("events", "shifted tokens"))
+                events.append(BlockStored([one], parent, [*tokens, 0][start : start + BLOCK], BLOCK))
+            cache[one] = None
+        while name == "own" and len(cache) > ROOM:
+            del cache[evicted := next(iter(cache))]
+            events += [] if self.fault == ("events", "silent evictions") else [BlockRemoved([evicted])]
+        if name == "own" and events and self.fault != ("events", "none"):
+            self.published += 1 + (self.fault == ("events", "gaps"))
+            self.unread.append(Batch(self.published, time.time(), 0, events, "maps"))
+
+    def received(self, wait_s):
+        batches, self.unread = self.unread, []
+        return batches
+
+    @contextmanager
+    def adapter(self, name, weights):
+        self.adapters[name] = weights
+        yield
+        del self.adapters[name]
+
+    def reset(self, with_tiers=False):
+        self.caches["own"].clear()
+        if with_tiers and self.fault != ("tier", "survives a reset"):
+            self.caches["tier"].clear()
+
+    def metrics(self):
+        return Metrics(())
