@@ -17,7 +17,7 @@ def figures(trace: Trace, source: Trace) -> list[float]:
         ks_distance(source.input_lengths, trace.input_lengths),
         ks_distance(source.output_lengths, trace.output_lengths),
         len(trace) / np.ptp(trace.arrivals),
-        np.median(reuse.gaps_s),
+        float(np.median(reuse.gaps_s)),
     ]
 
 

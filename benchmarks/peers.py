@@ -49,7 +49,7 @@ def exactness(dataset: Path, trace: Path) -> tuple[int, int]:
         f"-n={CHECKED}",
         "--json",
     ]
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    found = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE).stdout)
     inexact = {one["row"] for one in found["wrong_length"] + found["wrong_sharing"]}
     return found["rows"] - len(found["wrong_length"]), found["rows"] - len(inexact)
 
@@ -81,7 +81,9 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
     }
     ours = measure(tools["kvconform"][1], dataset)
     floor = copy_and_hash(dataset)
-    rows = [("copy and hash", floor.seconds, floor.seconds / ours.seconds, round(floor.peak_mib))]
+    rows: list[tuple[object, ...]] = [
+        ("copy and hash", floor.seconds, floor.seconds / ours.seconds, round(floor.peak_mib))
+    ]
     for name, (source, command) in tools.items():
         cost = ours if name == "kvconform" else measure(command, dataset, repeats=1)
         counts = exactness(dataset, source)

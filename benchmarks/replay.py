@@ -12,7 +12,7 @@ from aiohttp import web
 from kvconform import generate_prompts
 from kvconform.targets.http import Client
 from kvconform.targets.latency import latency_figures
-from kvconform.targets.vllm.streams import replay
+from kvconform.targets.vllm.streams import Outgoing, replay
 from kvconform.traces.trace import Request, build_trace
 
 RATE, SECONDS, PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_S = 50, 20, 10_000, 128, 0.01
@@ -50,8 +50,9 @@ def main() -> None:
     stub = multiprocessing.Process(target=serve_stub, args=(listener,), daemon=True)
     stub.start()
     bodies = [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS} for prompt in generate_prompts(trace, "qwen30")]
-    client, ids = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", 30), list(map(str, range(len(due))))
-    figures = latency_figures(replay(client, bodies, due, ids, len(due)), 1, True)
+    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)
+    requests = [Outgoing(body, {}) for body in bodies]
+    figures = latency_figures(replay(client, requests, due, len(due)), 1, True)
     drift = np.array(client.json("/arrivals", list[float])) - due
     stub.terminate()
     print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures.late_ms}")
