@@ -90,10 +90,10 @@ def relative_to(folder: Path, path: Path) -> str:
 
 
 def own_trace_case(
-    folder: Path, files: list[Path], reader: Document, sample: Sample, cache_tokens: int, profile: Profile
+    folder: Path, files: list[Path], reader: Document, sample: Sample, cache_bytes: int, profile: Profile
 ) -> Document:
     # In bytes, and not in blocks, so that it is the same cache whatever a release's block size.
-    memory = f"--kv-cache-memory-bytes={cache_tokens * profile.kv_bytes_per_token}"
+    memory = f"--kv-cache-memory-bytes={cache_bytes}"
     return {
         "description": "Whole sessions of our own trace, in a cache that is scaled to match.",
         "kind": "trace",

@@ -9,6 +9,7 @@ from kvconform.cases import sample as samples
 from kvconform.cases.deployment import SIZE_FLAGS, size_in
 from kvconform.cases.features import offload_gib, offloads_to_lmcache
 from kvconform.cases.flags import Flag, last_of, local_folder, read_config
+from kvconform.cases.kv_size import real_bytes_per_token
 from kvconform.cases.starter import length_for, own_trace_case, relative_to, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
@@ -97,11 +98,10 @@ def _own_case(
     whole_cache = int(args.cache_tokens or 0) or samples.ample_cache_tokens(trace)
     scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
     least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
-    case = own_trace_case(args.folder, args.input, options, sample, max(scaled, least), profile)
+    token_bytes = real_bytes_per_token(profile, flags)
+    case = own_trace_case(args.folder, args.input, options, sample, max(scaled, least) * token_bytes, profile)
     if (gib := offload_gib(flags)) and not offloads_to_lmcache(flags):
-        tier_tokens = samples.scaled_cache_tokens(
-            chunks_in(gib, profile.kv_bytes_per_token, 1), trace, sample.trace
-        )
+        tier_tokens = samples.scaled_cache_tokens(chunks_in(gib, token_bytes, 1), trace, sample.trace)
         case["offload"] = {"num_tokens": max(tier_tokens, least)}
     if trace.tokens and not args.trace_new_turns:
         ((_, first),) = source.again([0])

@@ -2,7 +2,6 @@
 
 from kvconform.support.documents import Document
 
-_DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _HYBRID_KEYS = ("mamba", "linear_", "hybrid", "attn_layer", "ssm_", "state_size", "full_attention_interval")
 
 
@@ -57,10 +56,10 @@ def _attention_layers(config: Document) -> int:
     return int(config["num_hidden_layers"] // period)
 
 
-def kv_bytes_per_token(config: Document) -> int:
+def kv_bytes_per_token(config: Document, width: int = 2) -> int:
+    """`width` is a value's bytes. Left to itself, vLLM serves even a float32 model in 16 bits."""
     config = text_model(config)
     layers, heads = _attention_layers(config), config["num_attention_heads"]
-    width = _DTYPE_BYTES.get(config.get("dtype") or config.get("torch_dtype") or "", 2)
     if config.get("kv_lora_rank"):
         return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
     head_size = config.get("head_dim") or config["hidden_size"] // heads

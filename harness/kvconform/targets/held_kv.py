@@ -1,7 +1,6 @@
-"""The small KV that a weightless worker holds for a tier to copy, and the model's that it stands for."""
+"""The small KV that a weightless worker holds for a tier to copy."""
 
 from kvconform.cases.deployment import Deployment
-from kvconform.cases.flags import last_of
 from kvconform.models.shape import is_simple, text_model
 
 _STAND_IN_LAYERS = 2
@@ -17,10 +16,3 @@ def held_bytes_per_token(deployment: Deployment) -> int:
     config = deployment.profile.config
     layers: int = _STAND_IN_LAYERS if is_simple(config) else text_model(config)["num_hidden_layers"]
     return layers * head_size(deployment) * _BYTES_OF_A_KEY_AND_A_VALUE
-
-
-def real_bytes_per_token(deployment: Deployment) -> int:
-    """On all the GPUs of one engine."""
-    dtype = last_of(deployment.flags, "--kv-cache-dtype")
-    is_halved = dtype is not None and "".join(dtype.values).startswith("fp8")
-    return deployment.profile.kv_bytes_per_token // (2 if is_halved else 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.targets.processes.environments import install
@@ -72,6 +73,27 @@ def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, keys, caught
     write_case(tmp_path, "churn", CHURN, **keys)
     result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
     assert (result.checks("failed"), result.checks("error")) == (caught, set()), result.output
+
+
+@pytest.mark.parametrize(("tier", "engine"), [("offload", ["--vllm=0.35.0"]), ("lmcache", PAIR)])
+def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_bytes(run_suite, tmp_path, tier, engine):
+    """Whether the flag comes from the case or from --vllm-arg."""
+    token_bytes = load_profile("smollm2").kv_bytes_per_token
+
+    def capacities(*flags, extra=()):
+        args = [f"--kv-cache-memory-bytes={1024 * token_bytes}", *flags]
+        keys = {tier: {"gib": 1024 * token_bytes / 2**30}}
+        write_case(
+            tmp_path, "c", CHURN, engine={"block_size": 16, "max_model_len": 1000, "args": args}, **keys
+        )
+        result = run_suite(*engine, *extra, "-k", "equal_the_estimate", "--no-skips")
+        assert result.status == 0, result.output
+        layout = result.record["cases"]["smollm2-trace-c"]["layout"]
+        return layout["num_blocks"], layout["tiers"][0]["num_chunks"]
+
+    doubled = tuple(2 * size for size in capacities())
+    assert capacities("--kv-cache-dtype=fp8") == doubled
+    assert capacities(extra=["--vllm-arg=--kv-cache-dtype=fp8"]) == doubled
 
 
 def test_the_gate_sees_a_balancer_that_scatters_and_no_change_where_there_is_none(cli):

@@ -21,13 +21,15 @@ _HASH_SEED = 1  # unlike any vLLM's, as in a real deployment
 
 
 class LmcacheServer:
-    def __init__(self, runtime: Runtime, deployment: Deployment, folder: Path, plugin: Path) -> None:
+    def __init__(
+        self, runtime: Runtime, deployment: Deployment, real_bytes_per_token: int, folder: Path, plugin: Path
+    ) -> None:
         request, chunk_bytes = deployment.lmcache, held_bytes_per_token(deployment) * CHUNK_SIZE
         assert request
         assert runtime.lmcache
         chunks = request.num_chunks or min(_AMPLE_CHUNKS, _AMPLE_BYTES // chunk_bytes)
         if request.gib:
-            chunks = chunks_in(request.gib, deployment.profile.kv_bytes_per_token, CHUNK_SIZE)
+            chunks = chunks_in(request.gib, real_bytes_per_token, CHUNK_SIZE)
         has_modes = has_reached(runtime.lmcache, LMCACHE_DRIVES_WITHOUT_A_GPU)
         self._mode = (request.transfer_mode or "lmcache_driven") if has_modes else None
         self._reserved = ExitStack()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kvconform.cases.deployment import Deployment
 from kvconform.cases.flags import Flag, merged
+from kvconform.cases.kv_size import real_bytes_per_token
 from kvconform.errors import EngineError
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Document
@@ -23,7 +24,7 @@ from kvconform.targets.runtime import Runtime
 from kvconform.targets.target import TierServer
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
-from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
+from kvconform.targets.vllm.flags import ExtraFlags, ServeFlags, serve_flags
 from kvconform.targets.vllm.offload import OffloadServer
 from kvconform.targets.vllm.server import VllmServer
 
@@ -75,7 +76,7 @@ class Launcher:
         )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         with ExitStack() as stack:
-            tiers = self._tier_servers(deployment, folder)
+            tiers = self._tier_servers(deployment, stated, folder)
             for tier in tiers:
                 stack.callback(tier.stop)
             events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
@@ -113,10 +114,11 @@ class Launcher:
             lambda to: setup.write_model(to, profile, tokenizer, chats),
         )
 
-    def _tier_servers(self, deployment: Deployment, folder: Path) -> list[TierServer]:
+    def _tier_servers(self, deployment: Deployment, stated: ServeFlags, folder: Path) -> list[TierServer]:
+        token_bytes = real_bytes_per_token(deployment.profile, stated.flags)
         if deployment.lmcache:
-            return [LmcacheServer(self._runtime, deployment, folder, self._plugin)]
-        return [OffloadServer(self._runtime.vllm, deployment)] if deployment.offload else []
+            return [LmcacheServer(self._runtime, deployment, token_bytes, folder, self._plugin)]
+        return [OffloadServer(self._runtime.vllm, deployment, token_bytes)] if deployment.offload else []
 
 
 def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]) -> Document:

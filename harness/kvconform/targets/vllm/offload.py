@@ -9,7 +9,7 @@ from kvconform.errors import EngineError
 from kvconform.estimates.offload import OffloadLayout
 from kvconform.estimates.tiers import chunks_in
 from kvconform.support.documents import Document
-from kvconform.targets.held_kv import held_bytes_per_token, real_bytes_per_token
+from kvconform.targets.held_kv import held_bytes_per_token
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.target import Capability
 
@@ -39,11 +39,11 @@ class OffloadTier:
 
 
 class OffloadServer:
-    def __init__(self, vllm: str, deployment: Deployment) -> None:
+    def __init__(self, vllm: str, deployment: Deployment, real_bytes_per_token: int) -> None:
         request = deployment.offload
         assert request
         self._vllm, self._bytes_per_token = vllm, held_bytes_per_token(deployment)
-        self._tokens = request.num_tokens or chunks_in(request.gib or 0, real_bytes_per_token(deployment), 1)
+        self._tokens = request.num_tokens or chunks_in(request.gib or 0, real_bytes_per_token, 1)
 
     @property
     def serve_flags(self) -> list[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from kvconform.cases.deployment import Deployment, size_in
 from kvconform.cases.features import RANKS_FLAG
 from kvconform.cases.flags import last_of, with_draft_model
+from kvconform.cases.kv_size import real_bytes_per_token
 from kvconform.errors import InputError
 from kvconform.estimates.releases import vllm_rules
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
@@ -16,7 +17,7 @@ from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support import limits
 from kvconform.support.documents import compact_json, json_text
-from kvconform.targets.held_kv import head_size, held_bytes_per_token, real_bytes_per_token
+from kvconform.targets.held_kv import head_size, held_bytes_per_token
 from kvconform.targets.processes.server import LOOPBACK
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.targets.vllm.flags import ServeFlags
@@ -107,7 +108,7 @@ def _kv_tokens(deployment: Deployment, stated: ServeFlags) -> int:
     """The cache's size, unless the worker can take it from the flags."""
     memory = last_of(stated.flags, "--kv-cache-memory-bytes")
     if deployment.tiers and memory and (size := size_in(memory, limits.TIER_GIB * 2**30)):
-        return size * deployment.tp // real_bytes_per_token(deployment)
+        return size * deployment.tp // real_bytes_per_token(deployment.profile, stated.flags)
     most = _MOST_HELD_BYTES // held_bytes_per_token(deployment) if deployment.tiers else _DEFAULT_KV_TOKENS
     return max(min(_DEFAULT_KV_TOKENS, most), 2 * deployment.profile.max_model_len)
 
