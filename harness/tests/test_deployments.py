@@ -114,6 +114,22 @@ def test_a_teams_flag_asks_for_the_same_as_the_cases_key(tmp_path, args, keys):
     )
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_offered"),
+    [
+        ({}, True),
+        ({"lmcache": {}}, True),
+        ({"lmcache": {"gib": 1}}, False),
+        ({"offload": {"gib": 1}}, False),
+    ],
+)
+def test_a_refusal_offers_a_running_server_only_where_the_case_can_run_on_one(tmp_path, keys, is_offered):
+    deployment = loaded(tmp_path, "--pipeline-parallel-size 2", **keys).deployment
+    with pytest.raises(InputError, match="Leave the flag out") as refusal:
+        serve_flags(deployment, ExtraFlags())
+    assert ("--vllm-url" in str(refusal.value)) == is_offered
+
+
 def test_a_cases_keys_win_over_its_flags(tmp_path):
     keys = {"dp": 1, "offload": {"num_tokens": 64}}
     assert (

@@ -212,10 +212,9 @@ def test_with_a_tier_a_model_that_the_worker_would_misrepresent_is_refused(confi
 
     refuse_misrepresented(deployment(config))
     refuse_misrepresented(deployment({"sliding_window": 4096, "use_sliding_window": False}, Lmcache()))
-    refusal = pytest.raises(InputError, match=f"{kind}.*--vllm-url")
-    with nullcontext() if lmcache_holds_it else refusal:
+    with nullcontext() if lmcache_holds_it else pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
         refuse_misrepresented(deployment(config, Lmcache()))
-    with refusal:
+    with pytest.raises(InputError, match=f"{kind}.*Leave the tier out.$"):
         refuse_misrepresented(deployment(config, Offload(num_tokens=1600)))
 
 

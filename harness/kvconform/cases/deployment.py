@@ -83,6 +83,11 @@ class Deployment:
         return next((tier for tier in self.tiers if isinstance(tier, Offload)), None)
 
     @property
+    def sizes_a_tier(self) -> bool:
+        """Only a server of ours can then run it."""
+        return bool(self.offload or (self.lmcache and not self.lmcache.is_ample))
+
+    @property
     def takes_adapters(self) -> bool:
         flag = last_of(self.flags, ADAPTERS_FLAG)
         return flag is not None and flag.is_on

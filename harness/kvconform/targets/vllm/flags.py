@@ -125,7 +125,7 @@ def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
         if flag.setting != SIZE_FLAGS["max_model_len"] or not deployment.num_blocks
     ]
     stated = merged(map(_in_full, config), map(_in_full, deployment.flags), sizes, caching)
-    _refuse(stated, _REFUSED_IN_A_CASE | (_REFUSED_WITH_A_TIER if deployment.tiers else {}))
+    _refuse(stated, _REFUSED_IN_A_CASE | (_REFUSED_WITH_A_TIER if deployment.tiers else {}), deployment)
     notes = []
     if deployment.tp > 1 and (reason := _why_tp_is_one(deployment)):
         notes.append(f"The layout is that of tp 1, as {reason}.")
@@ -168,11 +168,16 @@ def _in_full(flag: Flag) -> Flag:
     return Flag(flag.name.replace(flag.setting[2:], fitting[0][2:], 1), flag.values, flag.is_false)
 
 
-def _refuse(flags: Iterable[Flag], reasons: dict[str, str]) -> None:
+def way_out(cause: str, deployment: Deployment | None) -> str:
+    """A running server is offered only where the case would not skip there."""
+    if deployment and deployment.sizes_a_tier:
+        return f"Leave the {cause} out."
+    return f"Leave the {cause} out, or gate a running server with --vllm-url."
+
+
+def _refuse(flags: Iterable[Flag], reasons: dict[str, str], deployment: Deployment | None = None) -> None:
     for flag in flags:
         reason = _ONLY_ONE.get(flag.setting) if flag.values != ("1",) else None
         if reason := reason or reasons.get(flag.setting):
-            raise InputError(
-                f"a weightless server cannot honour {flag.setting}, as {reason}. "
-                "Leave the flag out, or gate a running server with --vllm-url."
-            )
+            fix = way_out("flag", deployment)
+            raise InputError(f"a weightless server cannot honour {flag.setting}, as {reason}. {fix}")

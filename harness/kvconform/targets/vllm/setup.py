@@ -20,7 +20,7 @@ from kvconform.support.documents import compact_json, json_text
 from kvconform.targets.held_kv import head_size, held_bytes_per_token
 from kvconform.targets.processes.server import LOOPBACK
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
-from kvconform.targets.vllm.flags import ServeFlags
+from kvconform.targets.vllm.flags import ServeFlags, way_out
 
 PLUGIN = "kvconform_weightless"
 _DEFAULT_KV_TOKENS = 2**20
@@ -37,7 +37,7 @@ def refuse_misrepresented(deployment: Deployment) -> None:
         )
         raise InputError(
             f"{deployment.profile.name} has {kind}, and for {tier} a weightless server holds the KV of "
-            f"{can_hold} attention only. Leave the tier out, or gate a running server with --vllm-url."
+            f"{can_hold} attention only. {way_out('tier', deployment)}"
         )
 
 
