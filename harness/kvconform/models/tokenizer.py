@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from kvconform.errors import InputError
 from kvconform.models.locate import locate, tokenizer_files
 from kvconform.models.profiles import Profile, profile_for
+from kvconform.support.batches import batches
 from kvconform.support.documents import compact_json, json_text, read_json
 from kvconform.support.files import file_sha256
 from kvconform.support.places import build_once, cache_dir
@@ -68,17 +69,8 @@ class Tokenizer:
         ]
 
     def encode_all(self, texts: Iterable[str], add_special_tokens: bool = False) -> Iterator[Tokens]:
-        """Any number of texts, in batches that keep every core busy and memory bounded."""
-        remaining = iter(texts)
-        while True:
-            batch, size = [], 0
-            for text in remaining:
-                batch.append(text)
-                size += len(text) + 1
-                if size >= _BATCH_CHARACTERS:
-                    break
-            if not batch:
-                return
+        """Any number of texts, of any length."""
+        for batch in batches(texts, lambda text: len(text) + 1, _BATCH_CHARACTERS):
             is_huge = self._backend is not None and len(batch[-1]) > _BATCH_CHARACTERS
             whole = self.encode(batch[:-1] if is_huge else batch, add_special_tokens)
             yield from (np.array(ids, dtype=np.int32) for ids in whole)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvconform.models.templates import chat_template
 from kvconform.models.tokenizer import Tokenizer, Tokens
+from kvconform.support.batches import batches
 from kvconform.support.documents import Document
 from kvconform.texts import anthropic
 from kvconform.texts.encoding import PieceEncoder
@@ -100,17 +101,13 @@ class Prompter:
         return PieceEncoder(self.tokenizer)
 
     def encoded(self, entries: Iterable[Entry]) -> Iterator[Encoded]:
-        """In batches, so that every core works and memory stays bounded."""
-        batch: list[tuple[Entry, Prompted]] = []
-        size = 0
-        for entry in entries:
+        def with_text(entry: Entry) -> tuple[Entry, Prompted]:
             assert isinstance(entry.text, Prompted)
-            batch.append((entry, entry.text))
-            size += len(entry.text.prompt)
-            if size >= _BATCH_CHARACTERS or len(batch) >= _BATCH_REQUESTS:
-                yield from self._encoded(batch)
-                batch, size = [], 0
-        yield from self._encoded(batch)
+            return entry, entry.text
+
+        pairs = map(with_text, entries)
+        for batch in batches(pairs, lambda pair: len(pair[1].prompt), _BATCH_CHARACTERS, _BATCH_REQUESTS):
+            yield from self._encoded(batch)
 
     def _encoded(self, batch: list[tuple[Entry, Prompted]]) -> Iterator[Encoded]:
         texts = [
@@ -118,7 +115,7 @@ class Prompter:
             for _, text in batch
             for one in (text.prompt if isinstance(text.prompt, str) else "", text.reply_text)
         ]
-        tokens = self._encoder.encode(texts) if batch else []
+        tokens = self._encoder.encode(texts)
         for (entry, text), prompt, reply in zip(batch, tokens[::2], tokens[1::2], strict=True):
             if not isinstance(text.prompt, str):
                 prompt = np.array(text.prompt, dtype=np.int32)
