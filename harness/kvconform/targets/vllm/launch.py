@@ -115,10 +115,12 @@ class Launcher:
         )
 
     def _tier_servers(self, deployment: Deployment, stated: ServeFlags, folder: Path) -> list[TierServer]:
+        if not deployment.tiers:
+            return []
         token_bytes = real_bytes_per_token(deployment.profile, stated.flags)
         if deployment.lmcache:
             return [LmcacheServer(self._runtime, deployment, token_bytes, folder, self._plugin)]
-        return [OffloadServer(self._runtime.vllm, deployment, token_bytes)] if deployment.offload else []
+        return [OffloadServer(self._runtime.vllm, deployment, token_bytes)]
 
 
 def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]) -> Document:
