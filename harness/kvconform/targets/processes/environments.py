@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import psutil
@@ -15,7 +17,7 @@ from uv import find_uv_bin
 
 from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import parse_version
-from kvconform.support.documents import parse_json
+from kvconform.support.documents import Document, parse_json
 from kvconform.support.places import cache_dir
 
 FIRST_GB, FURTHER_GB = 8, 5  # environments share the files of equal wheels
@@ -24,7 +26,9 @@ _GPU_ONLY = re.compile(
     r"(flashinfer-.*|nvidia-cutlass-dsl.*|nvidia-cudnn-frontend|nvidia-nvvm|nvidia-cuda-nvcc|nccl-extensions"
     r"|quack-kernels|tilelang|tokenspeed-.*|z3-solver|pynvvideocodec)=="
 )
-_READY = "kvconform-ready"
+_READY = "kvconform-as-released"
+# A release's own companions, such as its kernels, can be uploaded a little after it.
+_UPLOADS_TRAIL_BY = timedelta(days=1)
 _VERSIONS_SCRIPT = """
 import json
 from importlib.metadata import distributions
@@ -81,7 +85,8 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
             purpose, wheels = f"install {wanted}", ("--python", str(python), "--only-binary", ",".join(pins))
             _uv(purpose, "venv", "--clear", "--python", sys.executable, str(folder))
             # The full set is resolved, so that versions and conflicts are those of a GPU server.
-            kept = [pin for pin in _resolved(purpose, requirements, *wheels) if not _GPU_ONLY.match(pin)]
+            locked = _resolved(purpose, requirements, *wheels, *_as_released(purpose, requirements, *wheels))
+            kept = [pin for pin in _pins_in(locked) if not _GPU_ONLY.match(pin)]
             _uv(purpose, "pip", "install", "--no-deps", *wheels, *kept)
             (folder / _READY).touch()
         except BaseException:
@@ -96,17 +101,36 @@ def releases_between(package: str, first: str, last: str) -> list[str]:
     options = ("--no-deps", "--python", sys.executable, "--only-binary", package)
     _root().mkdir(parents=True, exist_ok=True)
     while parse_version(found[-1]) > parse_version(first):
-        (pin,) = _resolved(purpose, [f"{package}<={found[-1]},!={found[-1]}"], *options)
-        found.append(pin.partition("==")[2])
+        (locked,) = _resolved(purpose, [f"{package}<={found[-1]},!={found[-1]}"], *options)
+        found.append(locked["version"])
     return found[-2:0:-1]
 
 
-def _resolved(purpose: str, requirements: list[str], *options: str) -> list[str]:
+def _as_released(purpose: str, requirements: list[str], *options: str) -> list[str]:
+    """uv's options for the dependencies of the release's own day. Later ones can break it."""
+    uploads: list[datetime] = [
+        wheel["upload-time"]
+        for package in _resolved(purpose, requirements, "--no-deps", *options)
+        for wheel in package["wheels"]
+        if "upload-time" in wheel
+    ]
+    if not uploads:
+        print("  The index has no upload times, so the dependencies are today's.", file=sys.stderr)
+        return []
+    return ["--exclude-newer", (max(uploads) + _UPLOADS_TRAIL_BY).isoformat()]
+
+
+def _pins_in(packages: list[Document]) -> list[str]:
+    return [f"{package['name']}=={package['version']}" for package in packages]
+
+
+def _resolved(purpose: str, requirements: list[str], *options: str) -> list[Document]:
+    """The packages, as a pylock.toml has them."""
     with tempfile.TemporaryDirectory() as folder:
-        wanted, pins = Path(folder, "wanted.in"), Path(folder, "pins.txt")
+        wanted, lock = Path(folder, "wanted.in"), Path(folder, "pylock.toml")
         wanted.write_text("\n".join(requirements))
-        _uv(purpose, "pip", "compile", "--no-header", "--no-annotate", "-o", str(pins), *options, str(wanted))
-        return pins.read_text().splitlines()
+        _uv(purpose, "pip", "compile", "-o", str(lock), *options, str(wanted))
+        return list(tomllib.loads(lock.read_text())["packages"])
 
 
 def _uv(purpose: str, *arguments: str) -> None:
