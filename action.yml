@@ -87,10 +87,11 @@ runs:
             echo "kvconform: error: give old-vllm or baseline, and not both" >&2
             exit 2
           fi
-          rm -f -- "$RESULTS/verdict.md"
+          # Bad input leaves the last gate's verdict in the results, and that is not this step's.
+          started=$(mktemp "$RUNNER_TEMP/started.XXXXXX")
           "$kvconform" gate "$OLD_VLLM${OLD_LMCACHE:+,$OLD_LMCACHE}" "$VLLM${LMCACHE:+,$LMCACHE}" "--out=$RESULTS" \
             ${POLICY:+"--policy=$POLICY"} "--junitxml=$RESULTS/junit.xml" "${accept[@]}" "${both[@]}" || status=$?
-          if [[ -f $RESULTS/verdict.md ]]; then cat -- "$RESULTS/verdict.md" >>"$GITHUB_STEP_SUMMARY"; fi
+          if [[ ! $started -nt $RESULTS/verdict.md ]]; then cat -- "$RESULTS/verdict.md" >>"$GITHUB_STEP_SUMMARY"; fi
           exit "$status"
         fi
         if [[ -n $BASELINE && ! -f $BASELINE ]]; then

@@ -26,6 +26,21 @@ class EngineError(RuntimeError):
     """
 
 
+class OurFailure(EngineError):
+    """kvconform's own code does not fit this release. That says nothing about the release."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"kvconform does not support this release yet: {cause}")
+
+
+class ReleaseFailure(EngineError):
+    """The engine's own code refused its flags, or died on them."""
+
+
+class UnknownFlag(ReleaseFailure):
+    """It has no such flag."""
+
+
 class CheckFailure(AssertionError):
     """A conformance rule does not hold."""
 
@@ -36,6 +51,10 @@ class SetupFailure(RuntimeError):
 
 class Unsupported(RuntimeError):
     """The user's server cannot support a check. The message gives the reason and the fix."""
+
+
+class CannotJudge(Unsupported):
+    """The check is past one of kvconform's own limits, through no fault of the server."""
 
 
 class Inconclusive(RuntimeError):

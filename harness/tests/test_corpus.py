@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from kvconform.cases.loading import load_cases
 from kvconform.gating import replay as replaying
-from kvconform.gating.corpus import Regression, judged, load_corpus
+from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
 from kvconform.plugin.deviations import load_deviations
 from kvconform.records.record import Check, Hits, RunRecord
-from kvconform.support.places import BUILT_IN_CASES, FIXTURES
+from kvconform.support.places import FIXTURES
 from kvconform.targets.choice import Choice
 from records import run_record
 from samples import CHECKOUT, check_names
@@ -21,9 +21,9 @@ BY_THE_GATE = Regression(name="bug", report="", kind="Eviction", symptom="", cas
 BY_A_CHECK = replace(BY_THE_GATE, check="test_it", shows="the symptom")
 
 
-def test_every_entry_names_a_built_in_case_and_a_check_and_is_in_the_manual():
+def test_every_entry_names_a_case_and_a_check_and_is_in_the_manual():
     cases, manual = (
-        {case.id for case in load_cases([BUILT_IN_CASES])},
+        {case.id for case in load_cases(CASE_FOLDERS)},
         (CHECKOUT / "docs/regressions.md").read_text(),
     )
     assert len({one.name for one in CORPUS}) == len({one.report for one in CORPUS}) == len(CORPUS)

@@ -1,7 +1,8 @@
 """What a case asks to be served."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SIZE_FLAGS = {
 }
 CACHING_FLAG = "--enable-prefix-caching"
 ADAPTERS_FLAG = "--enable-lora"
+TP_FLAG = "--tensor-parallel-size"
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _LEFT_TO_VLLM = ("auto", "-1", "None")
 
@@ -130,6 +132,23 @@ def deployment_of(
         prefix_caching,
         tuple(flag for flag in flags if flag.setting not in absorbed),
         notes=tuple(notes),
+    )
+
+
+def longest_request(profile: Profile, flags: Sequence[Flag]) -> int:
+    """A team's flags may stretch the model's own length, as by YaRN."""
+    flag = last_of(flags, SIZE_FLAGS["max_model_len"])
+    return (flag and size_in(flag)) or profile.max_model_len
+
+
+def overridden(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
+    """With the sizes and the caching that these flags put in place of its own."""
+    sizes: Document = {
+        key: size_in(flag) for key, name in SIZE_FLAGS.items() if (flag := last_of(flags, name))
+    }
+    caching = last_of(flags, CACHING_FLAG)
+    return replace(
+        deployment, prefix_caching=caching.is_on if caching else deployment.prefix_caching, **sizes
     )
 
 

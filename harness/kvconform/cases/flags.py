@@ -25,6 +25,7 @@ _SHORT_NAMES = {
     "-n": "--nnodes",
     "-q": "--quantization",
 }
+TEMPLATE_FLAG = "--chat-template"
 _FLAG = re.compile(r"--?[A-Za-z]")  # unlike a value such as -1
 # vLLM reads its config as YAML 1.1, in which these are booleans.
 _YAML_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
@@ -123,7 +124,19 @@ def read_config(path: Path) -> tuple[Flag, ...]:
             flags.append(Flag(name, tuple(map(_text, value if isinstance(value, list) else [value]))))
     if any("\0" in value for flag in flags for value in flag.values):
         raise InputError(f"{path}: a flag cannot hold a NUL character")
-    return tuple(flags)
+    return _with_files_beside(flags, path.parent)
+
+
+def _with_files_beside(flags: Iterable[Flag], folder: Path) -> tuple[Flag, ...]:
+    """A template or a draft model that lies beside the config is that one, wherever we are run from."""
+
+    def located(flag: Flag) -> Flag:
+        is_template = flag.name == TEMPLATE_FLAG and len(flag.values) == 1
+        if is_template and os.path.isfile(path := folder / flag.values[0]):  # noqa: PTH113
+            return Flag(flag.name, (str(path.absolute()),))
+        return flag
+
+    return with_draft_model(map(located, flags), lambda name: local_folder(folder, name))
 
 
 def merged(*sources: Iterable[Flag]) -> tuple[Flag, ...]:

@@ -11,9 +11,17 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.cases.deployment import SIZE_FLAGS, Deployment, deployment_of
+from kvconform.cases.deployment import SIZE_FLAGS, Deployment, deployment_of, longest_request
 from kvconform.cases.features import with_features
-from kvconform.cases.flags import last_of, local_folder, merged, parse_flags, read_config, with_draft_model
+from kvconform.cases.flags import (
+    TEMPLATE_FLAG,
+    last_of,
+    local_folder,
+    merged,
+    parse_flags,
+    read_config,
+    with_draft_model,
+)
 from kvconform.errors import InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
@@ -162,7 +170,7 @@ def _with_chat_template(case: Case, name: str | None) -> Case:
         raise InputError(f"api: {case.api} needs a source that holds messages, and no synthesize")
     if case.dataset and case.sends_its_text:
         raise InputError("dataset: applies to generated prompts, and this source brings its own")
-    flag = last_of(case.deployment.flags, "--chat-template")
+    flag = last_of(case.deployment.flags, TEMPLATE_FLAG)
     name = name or (flag.values[0] if flag and flag.values else None)
     chats = (case.api != "completions" and case.reads_text) or case.deployment.takes_images
     if not (chats or (name and case.reads_text)):
@@ -189,8 +197,6 @@ def _source(document: Document) -> keys.Source:
 def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Path, ...]]:
     """Also the config files that it was read from."""
     engine, profile, files = document["engine"], load_profile(document["model"], folder), []
-    if engine.get("max_model_len", 0) > profile.max_model_len:
-        raise InputError(f"engine.max_model_len: over {profile.name}'s {profile.max_model_len} tokens")
 
     def find(name: str) -> Path:
         files.append(folder / user_path(name))
@@ -204,6 +210,10 @@ def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Pat
         deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
+    if engine.get("max_model_len", 0) > (
+        longest := max(longest_request(profile, flags), profile.max_model_len)
+    ):
+        raise InputError(f"engine.max_model_len: over {profile.name}'s {longest} tokens")
     deployment = replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware"))
     return with_features(deployment, document), tuple(files)
 

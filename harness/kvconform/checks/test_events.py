@@ -9,7 +9,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.live import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in, unequal_hits
-from kvconform.errors import SetupFailure, Unsupported
+from kvconform.errors import CannotJudge, SetupFailure
 from kvconform.models.tokenizer import Tokens
 from kvconform.targets.events.mirror import Mirror, why_no_mirror
 from kvconform.targets.events.passes import Published
@@ -48,7 +48,7 @@ def test_events_predict_each_hit(
 ) -> None:
     """A mirror of vLLM's own cache that is built from the events alone tells each hit before it happens."""
     if reason := why_no_mirror(kv_target.layout):
-        raise Unsupported(f"kvconform cannot mirror this cache, as {reason}")
+        raise CannotJudge(f"kvconform cannot mirror this cache, as {reason}")
     mirrors: dict[int, Mirror] = defaultdict(Mirror)
     predicted, ranks = [], pinned_ranks(kv_case, kv_trace).tolist()
     for prompt, rank, batches in zip(

@@ -12,13 +12,19 @@ from kvconform.checks.marks import applies_to, needs
 from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_requests
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
-from kvconform.errors import Unsupported
+from kvconform.errors import CannotJudge
 from kvconform.estimates.releases import lmcache_rules
 from kvconform.estimates.tiers import Estimate
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.support.documents import Document
-from kvconform.targets.needs import lacking, require_hits_by_tier, require_log, require_quiet
+from kvconform.targets.needs import (
+    out_of_reach,
+    require_an_unbroken_watch,
+    require_hits_by_tier,
+    require_log,
+    require_quiet,
+)
 from kvconform.targets.observation import Observation
 from kvconform.targets.passes import new_salt, probe_body, send_in_turn
 from kvconform.targets.target import Capability, Target
@@ -82,6 +88,8 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
     """LMCache counts the whole chunks that it was asked for, and those that it found."""
     require_quiet(kv_target, kv_pass)
     require_hits_by_tier(kv_target, kv_pass)
+    if kv_target.is_ours and kv_target.layout.unknowns:
+        raise CannotJudge(f"kvconform has no rules for these counters, as {kv_target.layout.unknowns[0]}")
     lmcache = kv_target.layout.tiers[0]
     chunk, skips_local = lmcache.chunk_size, lmcache_rules(lmcache.version).lookup_skips_local
     not_asked = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
@@ -93,16 +101,17 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """Every reused position holds the values that the worker derives from the tokens up to it."""
+    require_an_unbroken_watch(kv_pass)
     if not kv_pass.log.kv_checks:
         fix = "Gate the same pair with --vllm and --lmcache."
-        raise lacking(kv_target, "no log has the weightless worker's KV checks", fix)
+        raise out_of_reach(kv_target, "no log has the weightless worker's KV checks", fix)
     require_log(kv_target, kv_pass)
     require_hits_by_tier(kv_target, kv_pass)
     reused = [start and start[1] for start in kv_pass.first_starts]
     checked, all_right = kv_pass.by_request(kv_pass.log.kv_checks), [(tokens, 0) for tokens in reused]
     assert checked == all_right, unequal_requests(kv_case, "tokens checked, and wrong", checked, all_right)
     if reused == kv_pass.local:
-        raise Unsupported(
+        raise CannotJudge(
             f"{kv_case.id} loaded nothing from its second tier. "
             "Give it repeats that vLLM's own cache cannot serve."
         )

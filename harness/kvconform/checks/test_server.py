@@ -61,6 +61,7 @@ def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
 
 
 @pytest.mark.disturbs_server
+@pytest.mark.judges_kvconform
 def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
     """Every behaviour that `kvconform compare` tracks can be seen on a server of ours."""
     unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}

@@ -9,17 +9,20 @@ from kvconform.cases.loading import POLICY_FILE, is_policy
 from kvconform.cli import arguments
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
-from kvconform.gating.gate import Gate, Verdict, with_notes
+from kvconform.gating.command import gate_command, shareable
+from kvconform.gating.gate import SET_ASIDE, Gate, Verdict, with_notes
 from kvconform.gating.results import Results
-from kvconform.gating.runs import Runner, say
-from kvconform.gating.sides import Engine, Side, parse_side
+from kvconform.gating.runs import Runner
+from kvconform.gating.sides import Engine, Side, parse_side, with_arguments
 from kvconform.options import OPTIONS, number_from_zero
 from kvconform.plugin.command import names_cases
+from kvconform.plugin.suite import has_own_cases
 from kvconform.records.policy import Policy, load_policy
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.files import user_path
 from kvconform.support.outputs import stream_beside
+from kvconform.support.progress import say
 
 _NAMED_BY_THE_SIDES = ("--vllm", "--vllm-python", "--vllm-url")
 _OF_PYTEST = ("-k", "-m", "-n", "-p")
@@ -43,6 +46,14 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     kinds = "a vLLM release, or a pair such as 0.32.0,0.5.7.post1" + ", a Python, a URL or a record" * is_gate
     add("old", metavar="OLD" if is_gate else "GOOD", help=kinds)
     add("new", metavar="NEW" if is_gate else "BAD", help="the same")
+    for side in ("old", "new") if is_gate else ():
+        add(
+            f"--{side}-arg",
+            action="append",
+            default=[],
+            metavar="ARG",
+            help=f"As --vllm-arg, for the {side} side alone. Write it as --{side}-arg=ARG.",
+        )
     add("--policy", type=arguments.path, metavar="FILE", help=f"Default: {POLICY_FILE} among the cases.")
     add("--accept", nargs="+", action="extend", default=[], metavar="NAME", help="Changes to let through.")
     add(
@@ -71,6 +82,11 @@ def run(command: str, description: str, words: list[str]) -> int:
     if args.vllm or args.vllm_python or args.vllm_url:
         raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
     old, new = (parse_side(text, args.lmcache) for text in (args.old, args.new))
+    if command == "gate":
+        old, new = (
+            with_arguments(old, args.old_arg, "--old-arg"),
+            with_arguments(new, args.new_arg, "--new-arg"),
+        )
     if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None
@@ -80,14 +96,21 @@ def run(command: str, description: str, words: list[str]) -> int:
         if not word.startswith("-") and names_cases(Path(word), Path("cases"), bool(args.cases))
     ]
     args.cases, args.artifacts = [*args.cases, *named], args.artifacts or str(args.out)
+    if any(isinstance(side, Engine) for side in (old, new)):
+        _refuse_unchosen_cases(args)
     for_pytest = [word for name in _OF_PYTEST for value in getattr(args, name[1]) for word in (name, value)]
     also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
     results, policy_file = Results(args.out, old, new, *also), args.policy or _policy_among(args.cases)
     policy = load_policy(policy_file) if policy_file else Policy()
 
+    def command_for(*sides: Side) -> list[str]:
+        pairs = zip((args.old, args.new), sides, strict=True)
+        releases = {text: side.release for text, side in pairs if to_bisect and isinstance(side, Engine)}
+        return gate_command(words, releases)
+
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
         runner = Runner(args, [*for_pytest, *(word for word in rest if word not in named)], Path(scratch))
-        gate = Gate(runner, policy, args.accept, args.remedy_budget, results)
+        gate = Gate(runner, policy, args.accept, args.remedy_budget, results, command_for)
         results.refuse_unusable([policy_file] if policy_file else [])
         try:
             for side in (old, new):
@@ -95,14 +118,25 @@ def run(command: str, description: str, words: list[str]) -> int:
                     results.refuse_unusable(list(runner.suite(side).inputs()))
             verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
         except EngineError as error:
-            results.clear()
-            verdict = _inconclusive(old, new, error)
+            verdict = with_notes(_inconclusive(old, new, error), *[SET_ASIDE] * results.set_aside())
     verdict = with_notes(verdict, f"The policy is {policy_file.name}.") if policy_file else verdict
-    results.write_verdict(verdict.report)
+    urls = [
+        text for text, side in ((args.old, old), (args.new, new)) if isinstance(side, Engine) and side.url
+    ]
+    results.write_verdict(shareable(verdict.report, urls))
     print(*terminal_lines(verdict.report), sep="\n", file=stream_beside(*also))
     sys.stdout.flush()
-    say(f"the records and reports are in {args.out}")
+    say(f"this gate's {'records and reports are' if verdict.report.tables else 'verdict is'} in {args.out}")
     return verdict.exit_status
+
+
+def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
+    if not (args.cases or "".join(args.k).strip() or has_own_cases(Path.cwd())):
+        raise InputError(
+            "there is no cases/ here, and a verdict on the built-in cases may not be about a model that you "
+            "serve. `kvconform init` writes cases from your log and flags, and --cases DIR names a folder of "
+            "them. Or choose built-in ones with -k, as in -k qwen30, or all with -k 'trace or fixed'."
+        )
 
 
 def _policy_among(cases: list[str]) -> Path | None:

@@ -12,7 +12,6 @@ from kvconform.reports.model import Report, Table
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import suggestion
 from kvconform.support.outputs import refuse_unwritable
-from kvconform.support.places import BUILT_IN_CASES
 
 
 def add_commands(commands: Commands) -> None:
@@ -31,7 +30,7 @@ def add_commands(commands: Commands) -> None:
 
 def _regressions(args: argparse.Namespace) -> int:
     """Replay publicly reported bugs on their bad and good releases, to see that each is caught."""
-    from kvconform.gating.corpus import load_corpus
+    from kvconform.gating.corpus import CASE_FOLDERS, load_corpus
     from kvconform.gating.replay import replay
     from kvconform.gating.runs import Runner
     from kvconform.options import default_options
@@ -46,7 +45,7 @@ def _regressions(args: argparse.Namespace) -> int:
         _show(f"{len(chosen)} reported bugs", ("Name", "Bad", "Good", "Report"), rows)
         return 0
     refuse_unwritable([args.out / "record.json"])
-    options = default_options(cases=[str(BUILT_IN_CASES)], shrink_budget=0, junitxml=None)
+    options = default_options(cases=list(map(str, CASE_FOLDERS)), shrink_budget=0, junitxml=None)
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
         replayed = replay(chosen, Runner(options, [], Path(scratch)), args.out, args.keep_engines)
     results = Counter(one.result for one in replayed)

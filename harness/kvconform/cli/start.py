@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases import sample as samples
-from kvconform.cases.deployment import SIZE_FLAGS, size_in
+from kvconform.cases.deployment import longest_request
 from kvconform.cases.features import offload_gib, offloads_to_lmcache
-from kvconform.cases.flags import Flag, last_of, local_folder, read_config
-from kvconform.cases.kv_size import real_bytes_per_token
+from kvconform.cases.flags import TEMPLATE_FLAG, Flag, last_of, local_folder, read_config
+from kvconform.cases.kv_size import bytes_per_token_on_a_gpu, real_bytes_per_token
 from kvconform.cases.starter import length_for, own_trace_case, relative_to, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
@@ -20,6 +20,7 @@ from kvconform.models.profiles import Profile, is_profile, load_profile, profile
 from kvconform.models.shape import unusual_layers
 from kvconform.models.tokenizer import profile_tokenizer
 from kvconform.support.documents import Document
+from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
 from kvconform.texts.prompts import Prompter
 from kvconform.texts.sources import Source
@@ -77,6 +78,11 @@ def _model_in(flags: tuple[Flag, ...], config: Path | None) -> str | None:
     return built_in.name if built_in and not is_profile(name) else name
 
 
+def _template_in(flags: tuple[Flag, ...]) -> Path | None:
+    flag = last_of(flags, TEMPLATE_FLAG)
+    return user_path(flag.values[0]) if flag and flag.values else None
+
+
 def _profile_named(model: str, trust_remote_code: bool) -> Profile:
     return load_profile(model) if is_profile(model) else describe_model(model, None, trust_remote_code)
 
@@ -85,29 +91,30 @@ def _own_case(
     args: argparse.Namespace, profile: Profile, tokenizer_folder: str | None, flags: tuple[Flag, ...]
 ) -> tuple[Document, list[str]]:
     options = arguments.reader_options(args)
+    template = args.chat_template or _template_in(flags)
     prompter = Prompter(
-        lambda: profile_tokenizer(profile, tokenizer_folder, args.trust_remote_code), args.chat_template
+        lambda: profile_tokenizer(profile, tokenizer_folder, args.trust_remote_code), template
     )
     source = Source(args.input, ReadOptions(**options), prompter)
     trace = source.trace()
-    if (flag := last_of(flags, SIZE_FLAGS["max_model_len"])) and (length := size_in(flag)):
-        profile = replace(profile, max_model_len=min(length, profile.max_model_len))
+    profile = replace(profile, max_model_len=longest_request(profile, flags))
     sample = samples.fair_sample(
         trace, min(args.max_samples or samples.MOST_REQUESTS, samples.MOST_REQUESTS), profile.max_model_len
     )
     whole_cache = int(args.cache_tokens or 0) or samples.ample_cache_tokens(trace)
     scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
     least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
-    token_bytes = real_bytes_per_token(profile, flags)
-    case = own_trace_case(args.folder, args.input, options, sample, max(scaled, least) * token_bytes, profile)
+    cache_bytes = max(scaled, least) * bytes_per_token_on_a_gpu(profile, flags)
+    case = own_trace_case(args.folder, args.input, options, sample, cache_bytes, profile)
     if (gib := offload_gib(flags)) and not offloads_to_lmcache(flags):
-        tier_tokens = samples.scaled_cache_tokens(chunks_in(gib, token_bytes, 1), trace, sample.trace)
+        whole_tier = chunks_in(gib, real_bytes_per_token(profile, flags), 1)
+        tier_tokens = samples.scaled_cache_tokens(whole_tier, trace, sample.trace)
         case["offload"] = {"num_tokens": max(tier_tokens, least)}
     if trace.tokens and not args.trace_new_turns:
         ((_, first),) = source.again([0])
         case |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
-    if args.chat_template:
-        case["chat_template"] = relative_to(args.folder, args.chat_template)
+    if template and (args.chat_template or not template.is_absolute()):  # else the config leads to it
+        case["chat_template"] = relative_to(args.folder, template)
     raised = ", and raised to hold its longest request" if scaled < least else ""
     return case, [
         f"The sample has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "

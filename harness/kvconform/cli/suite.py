@@ -60,7 +60,7 @@ def _compare(args: argparse.Namespace) -> int:
         Diagnosis(name, why_untried="that takes the reruns of `kvconform gate`")
         for name in comparison.costly_cases
     ]
-    report = comparison_report(comparison, [] if comparison.gaps else untried)
+    report = comparison_report(comparison, untried if comparison.verdict == "BLOCKED" else [])
     write_reports(report, args.html, args.markdown)
     print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
     return comparison.exit_status

@@ -24,6 +24,8 @@ def why_not_modelled(layout: Layout, vllm: str) -> str | None:
 
 
 def _why_not_for_tier(tier: TierLayout, layout: Layout) -> str | None:
+    if layout.unknowns:
+        return layout.unknowns[0]
     if isinstance(tier, LmcacheLayout):
         # What it loads changes which points of a prefix vLLM's own cache keeps for its windows.
         is_modelled = layout.is_plain or not layout.prefix_caching

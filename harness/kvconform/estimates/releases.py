@@ -1,6 +1,6 @@
 """What differs between engine releases. Every per-release fact lives here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.version import InvalidVersion, Version
 
@@ -26,7 +26,7 @@ VLLM_RULES = (
 )
 MODELS_BUILD_WITHOUT_A_GPU = "0.12.0"  # before it, every model needs the stand-in
 MESSAGES_TAKE_A_SALT = "0.27.0"
-GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0")
+GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0", "0.36.0")
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,20 @@ class StepRules:
     mamba_saves_in_step: bool = False
     mamba_follows_conversations: bool = False
     """It caches the last state that an output completed, and evicts first that of two turns back."""
+    mamba_detaches_checkpoints: bool = False
+    """A state that is saved within a step has a block outside the request's table, which is free at once."""
 
 
 # Read from v1/core/single_type_kv_cache_manager.py, kv_cache_coordinator.py and sched/ in each wheel.
+_STEPS_OF_0_35 = StepRules(
+    releases=("0.35",),
+    retains_the_prompts_end=True,
+    pads_a_one_token_prefill=True,
+    counts_output_exactly=True,
+    mamba_frees_past_gaps=True,
+    mamba_saves_in_step=True,
+    mamba_follows_conversations=True,
+)
 STEP_RULES = (
     StepRules(
         releases=("0.22",),
@@ -76,15 +87,8 @@ STEP_RULES = (
         mamba_waits_for_drafts=True,
     ),
     StepRules(releases=("0.29",), drafts_drop_a_block=True),
-    StepRules(
-        releases=("0.35",),
-        retains_the_prompts_end=True,
-        pads_a_one_token_prefill=True,
-        counts_output_exactly=True,
-        mamba_frees_past_gaps=True,
-        mamba_saves_in_step=True,
-        mamba_follows_conversations=True,
-    ),
+    _STEPS_OF_0_35,
+    replace(_STEPS_OF_0_35, releases=("0.36",), mamba_detaches_checkpoints=True),
 )
 
 
@@ -102,7 +106,7 @@ class OffloadRules:
 OFFLOAD_RULES = (
     OffloadRules(releases=("0.22",), stores_output=True, refreshes_the_head=True),
     OffloadRules(releases=("0.23",), stores_output=False, refreshes_the_head=True),
-    OffloadRules(releases=("0.35",), stores_output=False, refreshes_the_head=False),
+    OffloadRules(releases=("0.35", "0.36"), stores_output=False, refreshes_the_head=False),
 )
 
 
@@ -141,7 +145,11 @@ def parse_version(text: str) -> Version:
 
 def has_reached(version: str, since: str) -> bool:
     """A candidate or a nightly of a release has that release's rules."""
-    return Version(parse_version(version).base_version) >= Version(since)
+    return Version(_base(version)) >= Version(since)
+
+
+def _base(version: str) -> str:
+    return parse_version(version).base_version
 
 
 def vllm_rules(version: str) -> VllmRules:
@@ -151,6 +159,12 @@ def vllm_rules(version: str) -> VllmRules:
 def _series(version: str) -> str:
     parsed = parse_version(version)
     return f"{parsed.major}.{parsed.minor}"
+
+
+def is_newer_than_our_rules(vllm: str | None, lmcache: str | None = None) -> bool:
+    """Its source was never read, so an estimate only supposes that it keeps the last known rules."""
+    newer_vllm = vllm is not None and Version(_series(vllm)) > Version(_series(GATED_VLLM[-1]))
+    return newer_vllm or (lmcache is not None and not has_reached(GATED_LMCACHE[-1], _base(lmcache)))
 
 
 def step_rules(version: str) -> StepRules | None:

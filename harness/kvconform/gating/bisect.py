@@ -7,9 +7,9 @@ from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.gating.gate import Gate, Verdict, with_notes
 from kvconform.gating.installs import Installs
-from kvconform.gating.runs import say
 from kvconform.gating.sides import Engine, Side
 from kvconform.records.record import RunRecord
+from kvconform.support.progress import say
 from kvconform.targets.processes import environments
 
 
@@ -39,7 +39,10 @@ def bisect(gate: Gate, package: str, good: Engine, bad: Engine) -> Verdict:
     first, last = getattr(good, package), getattr(bad, package)
     between = environments.releases_between(package, *sorted((first, last), key=parse_version))
     between = between if parse_version(first) < parse_version(last) else between[::-1]
-    engines = [replace(good, **{package: release}) for release in (first, *between, last)]
+    engines = [
+        replace(good, vllm=release) if package == "vllm" else replace(good, lmcache=release)
+        for release in (first, *between, last)
+    ]
     installs, step = Installs(), (good, bad)
     records: dict[Engine, RunRecord] = {}
 

@@ -1,4 +1,4 @@
-"""The regression corpus: reported bugs, each with the releases and the built-in case that show it."""
+"""The regression corpus: reported bugs, each with the releases and the case that show it."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,10 +11,12 @@ from kvconform.records.cost import percent_text
 from kvconform.records.policy import Policy
 from kvconform.records.record import Check, RunRecord
 from kvconform.support.documents import Stored, converted
-from kvconform.support.places import FIXTURES
+from kvconform.support.places import BUILT_IN_CASES, FIXTURES
 from kvconform.support.yaml_files import read_yaml
 
 CORPUS = FIXTURES / "regressions.yaml"
+# The second has those that today's releases refuse, or run with skips.
+CASE_FOLDERS = (BUILT_IN_CASES, FIXTURES / "regressions")
 Result = Literal["caught", "missed", "false alarm", "inconclusive"]
 
 
@@ -72,10 +74,13 @@ def judged(regression: Regression, bad: RunRecord, good: RunRecord | None = None
 
 
 def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, str]:
+    comparison = compare(good, bad, [], Policy())
+    for refusal in comparison.refusals:
+        if refusal.case == case:
+            return "caught", refusal.detail
     for record in (bad, good):
         if errors := [check for check in record.checks if check.case == case and check.outcome == "error"]:
             return "inconclusive", f"{record.engine_name}: {_first_line(errors[0])}"
-    comparison = compare(good, bad, [], Policy())
     if not (cost := comparison.costs.get(case)):
         return "inconclusive", "its hits were not measured on both releases"
     rates = f"the hit rate goes from {cost.old.rate:.1%} to {cost.new.rate:.1%}"

@@ -1,6 +1,7 @@
 """Reruns that explain a loss: the new release with old settings, and both releases on ever fewer requests."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -11,14 +12,15 @@ import numpy as np
 from kvconform.cases.case import Case
 from kvconform.cases.flags import Flag
 from kvconform.cases.materialize import text_bodies
-from kvconform.errors import EngineError, InputError
+from kvconform.errors import EngineError, InputError, ReleaseFailure, UnknownFlag
 from kvconform.gating.remedy import Settings, best_of, trials
-from kvconform.gating.runs import Runner, say
+from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side
-from kvconform.records.causes import Diagnosis, Rerun, Smallest, changed_settings
+from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, Smallest, changed_settings
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, Reuse
 from kvconform.support.documents import Document
+from kvconform.support.progress import Meter, Status
 from kvconform.targets.passes import send_in_turn
 from kvconform.targets.shrink import Shrunk, fewest_requests, why_not_shrinkable, write_case
 from kvconform.targets.target import Target
@@ -33,7 +35,7 @@ class _OutOfTime(Exception):
 def diagnose(
     comparison: Comparison, old: Side, new: Side, runner: Runner, budget_s: float, out: Path
 ) -> list[Diagnosis]:
-    names = [] if comparison.gaps else comparison.costly_cases
+    names = comparison.costly_cases if comparison.verdict == "BLOCKED" else []
     if not (names and isinstance(new, Engine) and not new.url):
         return [Diagnosis(name, why_untried="kvconform cannot start the new side") for name in names]
     with ExitStack() as stack:
@@ -59,10 +61,17 @@ class _Experiments:
         self._cases = {case.id: case for case in self._suite.cases}
         self._launchers: dict[Engine, Launcher] = {}
         self._helped: list[Settings] = []
-        self._deadline = 0.0
+        self._refused: dict[str, list[ChangedSetting]] = defaultdict(list)
+        self._budget_s = self._deadline = 0.0
+        self._activity = "looking for the cause"
+        stack.enter_context(Meter(new.name, "s of the budget", self._status))
+
+    def _status(self) -> Status:
+        spent = self._budget_s - max(self._deadline - time.monotonic(), 0)
+        return Status(self._activity, int(spent), int(self._budget_s))
 
     def allow(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
+        self._budget_s, self._deadline = seconds, time.monotonic() + seconds
 
     def remedy(self, name: str) -> Diagnosis:
         before, after = self._comparison.old.case(name), self._comparison.new.case(name)
@@ -86,21 +95,27 @@ class _Experiments:
             why_unfinished = str(error).partition("\n")[0]
         if (best := best_of(reruns)) and best.settings not in self._helped:
             self._helped.append(best.settings)
-        return Diagnosis(name, best, why_unfinished=why_unfinished, pinned=None if best else pinned)
+        refused = tuple(" ".join(one.undone.words) for one in self._refused[name])
+        return Diagnosis(name, best, None if best else pinned, why_unfinished=why_unfinished, refused=refused)
 
     def _rerun(self, name: str, settings: Settings, pins_sessions: bool = False) -> Rerun | None:
         self._keep_time()
+        settings = tuple(replace(one, is_old_refused=one in self._refused[name]) for one in settings)
         case, flags = self._cases[name], [setting.undone for setting in settings]
         case = replace(case, is_balanced=False) if pins_sessions else case
         how = " ".join(word for flag in flags for word in flag.words) or "each session on one rank"
-        say(f"rerunning {name} with {how}")
+        self._activity = f"rerunning {name} with {how}"
         bodies = self._suite.requests(case, self._runner.scratch)
         launcher = self._launcher(self._new)
         try:
             with self._server(launcher, case, flags) as target:
                 hits = self._hits(target, bodies)
-        except (EngineError, InputError):
-            return None
+        except (EngineError, InputError) as error:
+            has_the_flag = isinstance(error, ReleaseFailure) and not isinstance(error, UnknownFlag)
+            if not (has_the_flag and len(settings) == 1 and settings[0].may_be_turned_off):
+                return None
+            self._refused[name] += settings
+            return self._rerun(name, settings)
         old, was = (
             self._comparison.costs[name].old,
             self._comparison.old.cases[name].hits_by_tier[""].observed,
@@ -116,7 +131,7 @@ class _Experiments:
             return replace(diagnosis, why_not_shrunk=reason)
         try:
             self._keep_time()
-            say(f"shrinking {case.id}")
+            self._activity = f"shrinking {case.id}"
             launchers = self._launcher(self._old), self._launcher(self._new)
             with self._server(launchers[0], case) as old, self._server(launchers[1], case) as new:
                 trace = self._fewest_requests(case, old, new)
@@ -165,12 +180,10 @@ class _Experiments:
 
     def _launcher(self, engine: Engine) -> Launcher:
         if engine not in self._launchers:
-            choice, timeout_s = self._runner.suite(engine).choice, self._runner.options.engine_timeout
-            assert choice
-            runtime = choice.runtime(self._runner.scratch, timeout_s)
-            self._launchers[engine] = self._stack.enter_context(
-                closing(Launcher(runtime, self._suite.extra_flags))
-            )
+            suite = self._runner.suite(engine)
+            assert suite.choice
+            runtime = suite.choice.runtime(self._runner.scratch, self._runner.options.engine_timeout)
+            self._launchers[engine] = self._stack.enter_context(closing(Launcher(runtime, suite.extra_flags)))
         return self._launchers[engine]
 
     @contextmanager

@@ -1,5 +1,6 @@
 """From two sides to a verdict."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as changed
@@ -13,6 +14,8 @@ from kvconform.records.policy import Policy
 from kvconform.records.record import RunRecord
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.model import Report
+
+SET_ASIDE = "This gate measured nothing. The results of the last one that did are in the folder `earlier`."
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,21 @@ class Gate:
     accepted: list[str]
     remedy_budget_s: float
     results: Results
+    command: Callable[[Side, Side], list[str]]
+    """The gate between two sides, with this one's options."""
 
     def comparison(self, old: RunRecord, new: RunRecord) -> Comparison:
         return compare(_without_overhead(old), _without_overhead(new), self.accepted, self.policy)
 
     def verdict(self, old: Side, new: Side, records: tuple[RunRecord, RunRecord]) -> Verdict:
-        self.results.write_runs(*records)
         comparison = self.comparison(*records)
+        has_set_aside = (
+            comparison.verdict == "INCONCLUSIVE" and not comparison.costs and self.results.set_aside()
+        )
+        self.results.write_runs(*records)
         diagnoses = diagnose(comparison, old, new, self.runner, self.remedy_budget_s, self.results.folder)
-        return Verdict(comparison_report(comparison, diagnoses), comparison.exit_status)
+        report = comparison_report(comparison, diagnoses, self.command(old, new))
+        return with_notes(Verdict(report, comparison.exit_status), *[SET_ASIDE] * has_set_aside)
 
     def run(self, old: Side, new: Side) -> Verdict:
         was, now = self.runner.records(old, new)

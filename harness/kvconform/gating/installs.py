@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from kvconform.errors import InputError
-from kvconform.gating.runs import say
 from kvconform.gating.sides import Engine
+from kvconform.support.progress import say
 from kvconform.targets.processes import environments
 
 

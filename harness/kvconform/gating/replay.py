@@ -8,11 +8,13 @@ from kvconform.errors import EngineError
 from kvconform.estimates.releases import parse_version
 from kvconform.gating.corpus import Regression, Result, judged
 from kvconform.gating.installs import Installs
-from kvconform.gating.runs import Runner, say
+from kvconform.gating.results import refuse_foreign
+from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
 from kvconform.support.outputs import write_text
+from kvconform.support.progress import say
 from kvconform.targets.processes.environments import name_of
 
 
@@ -28,6 +30,7 @@ def replay(
 ) -> list[Replayed]:
     # In order, since neighbouring releases share most of their files.
     engines = sorted({engine for one in regressions for engine in one.engines}, key=_by_release)
+    refuse_foreign([_record_path(out, engine) for engine in engines])
     installs, records, failures = Installs(), {}, {}
     try:
         for engine in engines:
@@ -54,9 +57,13 @@ def _by_release(engine: Engine) -> tuple[object, ...]:
 
 
 def _run(runner: Runner, engine: Engine, cases: list[str], out: Path) -> RunRecord:
-    assert engine.vllm
     # A restart takes long, and shows none of these bugs.
     selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not restart"
     (record,) = replace(runner, pytest_arguments=["-m", "live", "-k", selection]).records(engine)
-    write_text(out / f"{name_of(engine.vllm, engine.lmcache)}.json", record_text(record))
+    write_text(_record_path(out, engine), record_text(record))
     return record
+
+
+def _record_path(out: Path, engine: Engine) -> Path:
+    assert engine.vllm
+    return out / f"{name_of(engine.vllm, engine.lmcache)}.json"

@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kvconform.errors import EngineError, InputError
@@ -17,6 +18,7 @@ from kvconform.plugin.suite import Suite
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import printable
+from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
 from kvconform.support.waiting import wait_until
 from kvconform.targets.processes import environments
 from kvconform.targets.processes.server import SupervisedProcess
@@ -24,10 +26,6 @@ from kvconform.targets.processes.server import SupervisedProcess
 _FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
 _OUTPUTS = ("run_record", "report_html", "report_markdown")
 _LINES_SHOWN = 80
-
-
-def say(text: str) -> None:
-    print(f"kvconform: {text}", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,8 @@ class Runner:
 
     def _options_for(self, engine: Engine) -> Namespace:
         options = vars(self.options) | dict.fromkeys(_OUTPUTS) | engine.options
-        options |= {"vllm_arg": []} if engine.url else dict.fromkeys(_FOR_A_RUNNING_SERVER)
+        options["vllm_arg"] = [] if engine.url else [*self.options.vllm_arg, *engine.arguments]
+        options |= {} if engine.url else dict.fromkeys(_FOR_A_RUNNING_SERVER)
         artifacts = Path(self.options.artifacts, f"vllm-{engine.vllm}" if engine.vllm else "engine")
         return Namespace(**options | {"artifacts": str(artifacts), "xmlpath": self.options.junitxml})
 
@@ -79,12 +78,21 @@ class Runner:
                 command = self._command(engine, folder)
                 if self.options.junitxml and ends_with_the_new and engine is engines[-1]:
                     command.append(f"--junitxml={self.options.junitxml}")
+                variables = os.environ | {FOLDER_VARIABLE: str(folder)}
                 runs.append(
-                    SupervisedProcess(engine.name, command, os.environ, folder / "log", folder=Path.cwd())
+                    SupervisedProcess(engine.name, command, variables, folder / "log", folder=Path.cwd())
                 )
                 stack.callback(runs[-1].stop)
-            wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)
+            _wait_for(runs)
             return [_record_of(run) for run in runs]
+
+
+def _wait_for(runs: list[SupervisedProcess]) -> None:
+    labels = ("old, ", "new, ") if len(runs) == 2 else ("",)
+    with ExitStack() as meters:
+        for label, run in zip(labels, runs, strict=True):
+            meters.enter_context(Meter(label + run.name, "checks", partial(status_in, run.log.parent)))
+        wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)
 
 
 def _record_of(run: SupervisedProcess) -> RunRecord:

@@ -1,7 +1,8 @@
 """What OLD and NEW can be."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconform.errors import InputError
@@ -10,6 +11,7 @@ from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.support.files import user_path
 from kvconform.targets.http import base_url
+from kvconform.targets.vllm.flags import ExtraFlags
 
 _RELEASES = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*?)(?:\s*,\s*(?:lmcache==)?(v?\d[\w.+!]*)?)?", re.IGNORECASE)
 
@@ -22,11 +24,18 @@ class Engine:
     python: str | None = None
     url: str | None = None
     lmcache: str | None = None
+    arguments: tuple[str, ...] = ()
+    """Serve flags for this side alone."""
 
     @property
     def options(self) -> dict[str, str | None]:
         """Those of `kvconform test`, as argparse names them."""
         return {"vllm": self.vllm, "vllm_python": self.python, "vllm_url": self.url, "lmcache": self.lmcache}
+
+    @property
+    def release(self) -> str:
+        """As a command line names it."""
+        return ",".join(filter(None, [self.vllm, self.lmcache]))
 
     @property
     def name(self) -> str:
@@ -52,6 +61,18 @@ class Stored:
 
 
 Side = Engine | Stored
+
+
+def with_arguments(side: Side, arguments: Sequence[str], option: str) -> Side:
+    if not arguments:
+        return side
+    if not isinstance(side, Engine) or side.url:
+        raise InputError(f"{option} is for a side that kvconform starts, and not for a URL or a record")
+    try:
+        ExtraFlags.parse(arguments, Path.cwd())
+    except InputError as error:
+        raise InputError(str(error).replace("--vllm-arg", option, 1)) from None
+    return replace(side, arguments=tuple(arguments))
 
 
 def parse_side(text: str, lmcache: str | None) -> Side:

@@ -47,6 +47,13 @@ def splits_over(config: Document, gpus: int) -> bool:
     return bool(heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0))
 
 
+def kv_shards(config: Document, gpus: int) -> int:
+    """The parts that a token's KV is split into. Further GPUs hold copies, and with MLA all do."""
+    config = text_model(config)
+    kv_heads: int = config.get("num_key_value_heads") or config["num_attention_heads"]
+    return 1 if config.get("kv_lora_rank") or not splits_over(config, gpus) else min(gpus, kv_heads)
+
+
 def _attention_layers(config: Document) -> int:
     if kinds := _layer_kinds(config):
         return sum("attention" in kind and "linear" not in kind for kind in kinds)

@@ -18,6 +18,7 @@ _MARKERS = (
     "needs(*capabilities): what the engine must be able to do",
     "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
     "disturbs_server(last=False): runs after the other checks on its server",
+    "judges_kvconform: its failure shows a limit of kvconform, and no fault of the engine",
     "scheduler_log: reads a recorded scheduler log",
     "applies_to(predicate): the cases that a check says something about",
 )

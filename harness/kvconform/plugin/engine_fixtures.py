@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from kvconform.cases.case import Case
+from kvconform.cases.deployment import overridden
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.live import live_requests, pinned_ranks
 from kvconform.cases.workload import Workload
-from kvconform.errors import Inconclusive, InputError, Unsupported
+from kvconform.errors import CannotJudge, Inconclusive, InputError, Unsupported
 from kvconform.estimates.coverage import NO_ESTIMATE, why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.releases import MESSAGES_TAKE_A_SALT, has_reached
@@ -51,9 +52,12 @@ def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: Servers) -> Pass
 
 
 @pytest.fixture(scope="session")
-def kv_server(kv_case: Case, kv_trace: Trace, kv_servers: Servers) -> Target:
-    target = kv_servers.target_for(kv_case)
-    needs.require_deployment(target, kv_case, kv_trace)
+def kv_server(kv_case: Case, kv_trace: Trace, kv_servers: Servers, kv_suite: Suite) -> Target:
+    target, wanted = (
+        kv_servers.target_for(kv_case),
+        overridden(kv_case.deployment, kv_suite.extra_flags.direct),
+    )
+    needs.require_deployment(target, wanted, kv_trace, kv_case.is_fixed)
     return target
 
 
@@ -139,7 +143,7 @@ def kv_rendering(
 ) -> Rendering:
     served = [reply.prompt_ids for reply in kv_pass.replies if reply.prompt_ids]
     if len(served) < len(kv_pass.replies):
-        raise needs.lacking(
+        raise needs.out_of_reach(
             kv_server, "its replies do not hold their prompts' tokens", "Gate the release with --vllm."
         )
     return rendering_of(kv_workload.texts or [], served, kv_tokenizer)
@@ -175,7 +179,7 @@ def kv_crowd(kv_case: Case, kv_bodies: list[Document], kv_server: Target) -> Obs
     observed = send_together(kv_server, kv_bodies, kv_case.concurrency)
     needs.require_quiet(kv_server, observed)
     if not (observed.counters.get("preemptions") or observed.log.preempted):
-        raise Unsupported("no request was preempted. Give the case a smaller cache or longer outputs.")
+        raise CannotJudge("no request was preempted. Give the case a smaller cache or longer outputs.")
     return observed
 
 
@@ -209,7 +213,9 @@ def kv_lookups(kv_server: Target, kv_pass: Observation, tmp_path: Path) -> Trace
     try:
         return lmcache_behind(kv_server).lookups(kv_pass.name, tmp_path)
     except InputError as error:
-        raise needs.lacking(kv_server, f"its lookup log cannot be read as a trace: {error}", "") from None
+        raise needs.out_of_reach(
+            kv_server, f"its lookup log cannot be read as a trace: {error}", ""
+        ) from None
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,8 @@ Fixtures = Mapping[str, Any]
 
 def model_evidence(subject: Subject, fixtures: Fixtures, suite: Suite) -> ModelRecord | None:
     if not fixtures.keys() & {"kv_tokenizer", "kv_folder", "kv_server", "kv_probe_target"}:
-        return None
+        # Named all the same, so that a probe whose server did not start is not taken for a case.
+        return None if isinstance(subject, Case) else ModelRecord()
     tokenizer = suite.tokenizer(profile_of(subject))
     return ModelRecord(
         tokenizer.fingerprint, storable(tokenizer.origin, suite), fixtures.get("kv_behaviours", {})
@@ -71,7 +72,7 @@ def _served(case: Case, target: Target, suite: Suite) -> Served:
     if case.deployment.flags and not target.is_ours:
         notes.append("A running server has its own flags, so the case's are not applied.")
     rules = suite.options.assume_rules or case.assumed_rules or target.version
-    return Served(list(target.flags), notes, dict(target.settings), rules)
+    return Served(list(target.flags), notes, dict(target.settings), rules, list(target.hooks))
 
 
 def _geometry(layout: Layout) -> Geometry:
@@ -86,12 +87,12 @@ def _geometry(layout: Layout) -> Geometry:
 def _hits(target: Target, observed: Observation, expected: object) -> dict[str, Hits]:
     if why_hits_are_unknown(target, observed):
         return {}
-    if not isinstance(expected, Estimate):
-        return {"all": Hits(None, observed.per_request)}
-    hits = {"all": Hits(expected.per_request, observed.per_request)}
-    if expected.local and expected.external and observed.reports_tiers:
-        hits |= {
-            "local": Hits(expected.local, observed.local),
-            "external": Hits(expected.external, observed.external),
-        }
+    in_all, local, external = (
+        (expected.per_request, expected.local, expected.external)
+        if isinstance(expected, Estimate)
+        else [None] * 3
+    )
+    hits = {"all": Hits(in_all, observed.per_request)}
+    if target.tiers and observed.reports_tiers:
+        hits |= {"local": Hits(local, observed.local), "external": Hits(external, observed.external)}
     return hits

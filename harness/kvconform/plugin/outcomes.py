@@ -12,22 +12,35 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.errors import (
+    CannotJudge,
     CheckFailure,
     EngineError,
     Inconclusive,
     InputError,
+    OurFailure,
+    ReleaseFailure,
     SetupFailure,
     UnavailableError,
     Unsupported,
 )
+from kvconform.estimates.releases import is_newer_than_our_rules
 from kvconform.plugin.evidence import case_evidence, model_evidence
 from kvconform.plugin.privacy import storable
 from kvconform.plugin.servers import Servers
-from kvconform.plugin.subjects import Subject, compares_hits, is_live, profile_of, subject_id, subject_of
+from kvconform.plugin.subjects import (
+    Subject,
+    compares_hits,
+    is_live,
+    profile_of,
+    subject_id,
+    subject_of,
+    takes,
+)
 from kvconform.plugin.suite import SUITE
 from kvconform.records.figures import case_figures
-from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome
+from kvconform.records.record import Blame, CaseRecord, Check, ModelRecord, Outcome
 from kvconform.support.places import CHECKS
+from kvconform.support.progress import tell_activity
 from kvconform.targets.http import without_secrets
 
 _OUR_ERRORS = (CheckFailure, EngineError, Inconclusive, InputError, SetupFailure)
@@ -53,6 +66,12 @@ def finding_in(report: pytest.TestReport) -> Finding | None:
 def skip_reason(report: pytest.TestReport) -> str:
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else str(report.longrepr)
     return reason.removeprefix("Skipped: ")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if subject := subject_of(item):
+        tell_activity(f"{'measuring' if is_live(item) else 'checking the dataset of'} {subject_id(subject)}")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -81,7 +100,7 @@ def pytest_runtest_makereport(
         report.outcome = "failed"
         report.longrepr = message = f"skipped, which --no-skips forbids: {message}"
     if subject and isinstance(item, pytest.Function):
-        outcome = "failed" if is_forbidden_skip else _outcome(report, error)
+        outcome = "failed" if is_forbidden_skip else _outcome(item, report, error)
         if report.failed and error and not is_forbidden_skip:
             _make_plain(item, report, error, message)
         vars(report)["kvconform"] = msgspec.to_builtins(
@@ -117,7 +136,8 @@ def _finding(
 ) -> Finding:
     suite, name = item.config.stash[SUITE], subject_id(subject)
     message = storable(message, suite)
-    check = Check(item.originalname, name, outcome, message, is_live(item), compares_hits(item))
+    blame = _blame(item, subject, outcome, error)
+    check = Check(item.originalname, name, outcome, message, is_live(item), compares_hits(item), blame)
     is_bad_input = isinstance(error, InputError) and not isinstance(error, UnavailableError)
     finding = Finding(check, profile_of(subject).name, is_bad_input)
     if when != "setup":
@@ -137,10 +157,36 @@ def _finding(
     )
 
 
-def _outcome(report: pytest.TestReport, error: BaseException | None) -> Outcome:
+def _blame(
+    item: pytest.Item, subject: Subject, outcome: Outcome, error: BaseException | None
+) -> Blame | None:
+    if isinstance(error, ReleaseFailure):
+        return "release"
+    if isinstance(error, OurFailure | CannotJudge) or (outcome == "error" and _is_our_bug(item, error)):
+        return "kvconform"
+    suite = item.config.stash[SUITE]
+    if outcome == "failed" and isinstance(error, AssertionError) and takes(item, "kv_expected"):
+        is_stated = suite.options.assume_rules or (isinstance(subject, Case) and subject.assumed_rules)
+        if (
+            suite.choice
+            and not is_stated
+            and is_newer_than_our_rules(suite.choice.vllm, suite.choice.lmcache)
+        ):
+            return "supposed rules"
+    return None
+
+
+def _is_our_bug(item: pytest.Item, error: BaseException | None) -> bool:
+    """An error that none of our messages foresaw, in a check that is ours."""
+    return is_live(item) and item.path.parent.samefile(CHECKS) and not isinstance(error, _OUR_ERRORS)
+
+
+def _outcome(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> Outcome:
     """A rule that does not hold has failed. Anything else that goes wrong is an error."""
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "passed"
+    if report.failed and isinstance(error, AssertionError) and item.get_closest_marker("judges_kvconform"):
+        return "error"
     if report.failed:
         return "failed" if error is None or isinstance(error, (*_BROKEN_RULES, SetupFailure)) else "error"
     return "skipped" if report.skipped else "passed"

@@ -3,7 +3,7 @@
 import os
 import platform
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +25,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
 from kvconform.reports.text import printable, terminal_lines
 from kvconform.support.outputs import write_text
+from kvconform.support.progress import tell_count
 
 NO_VERDICT = 2
 Part = TypeVar("Part", CaseRecord, ModelRecord)
@@ -41,13 +42,15 @@ class Recorder:
         self._other_failures: dict[str, str] = {}
         self._other_skips: Counter[str] = Counter()
         self._selection = Selection()
-        self._finished = 0
+        self._finished = self._collected = 0
         self._lost_a_worker = self._could_not_collect = False
         self._record: RunRecord | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._finished += report.when == "teardown"
+        if report.when == "teardown":
+            self._finished += 1
+            tell_count(self._finished, self._collected)
         # The id of a test outside pytest's root folder does not name its file.
         file, _, name = report.location
         key = f"{file} {report.nodeid}"
@@ -66,6 +69,14 @@ class Recorder:
         earlier = self._checks.get(key)
         if (report.when == "call" or not report.passed) and not (earlier and earlier.outcome == "failed"):
             self._checks[key] = found.check
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collected = len(session.items)
+        tell_count(0, self._collected)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._collected = len(ids)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -119,6 +130,7 @@ class Recorder:
             cases=self._cases,
             checks=sorted(self._checks.values(), key=lambda check: (check.case, check.check)),
             other_failures=sorted(self._other_failures.values()),
+            built_in_cases=sorted(self._suite.built_in_ids & {check.case for check in self._checks.values()}),
         )
 
     def _named_but_untouched(self) -> list[str]:

@@ -13,6 +13,7 @@ from kvconform.cases.deployment import Deployment
 from kvconform.errors import EngineError, InputError
 from kvconform.plugin.subjects import Subject
 from kvconform.plugin.suite import SUITE
+from kvconform.support.progress import detail
 from kvconform.targets.ahead import PassesAhead, is_worth_a_server
 from kvconform.targets.pool import TargetPool
 from kvconform.targets.processes.environments import versions_in
@@ -41,7 +42,8 @@ class Servers:
             self._pool.start_ahead()
 
     def target_for(self, subject: Subject) -> Target:
-        return self._pool.target(self._suite.server_for(subject))
+        with detail("starting its server"):
+            return self._pool.target(self._suite.server_for(subject))
 
     def send_ahead(self, cases: Sequence[Case]) -> None:
         """From the last case backwards, to meet the checks coming from the first."""

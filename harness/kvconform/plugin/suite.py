@@ -36,8 +36,9 @@ from kvconform.targets.probes import probe_deployment
 from kvconform.targets.vllm.flags import ExtraFlags
 
 
-def _is_meant_as_folder(path: Path) -> bool:
+def has_own_cases(folder: Path) -> bool:
     """A link that leads nowhere must be an error, and not a silent run of the built-in cases."""
+    path = folder / "cases"
     return path.is_dir() or (path.is_symlink() and not path.exists())
 
 
@@ -45,7 +46,7 @@ class Suite:
     def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
         """`told` is what an xdist worker has from the controller."""
         self.options, self._here = options, here
-        default = self._here / "cases" if _is_meant_as_folder(self._here / "cases") else BUILT_IN_CASES
+        default = self._here / "cases" if has_own_cases(self._here) else BUILT_IN_CASES
         self.case_paths = [self.path(name) for name in options.cases] or [default]
         self.cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
         self.known_layout = (
@@ -133,6 +134,12 @@ class Suite:
         if self.options.vllm_url:
             return 0
         return self._server_numbers.setdefault(self.server_for(subject), len(self._server_numbers))
+
+    @property
+    def built_in_ids(self) -> set[str]:
+        return {
+            case.id for case in self.cases if case.path.resolve().is_relative_to(BUILT_IN_CASES.resolve())
+        }
 
     @property
     def recorded_log(self) -> Path | None:

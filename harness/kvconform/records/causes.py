@@ -19,11 +19,17 @@ class ChangedSetting:
     """None if the old release has no such setting."""
     new: str
     is_default: bool
+    is_old_refused: bool = False
+
+    @property
+    def may_be_turned_off(self) -> bool:
+        """In place of an old value that is refused."""
+        return not (self.is_old_refused or self.old in (None, "None", "True", "False") or self.new == "None")
 
     @property
     def undone(self) -> Flag:
-        """With its old value or, where it is new, turned off."""
-        value = self.old or ("False" if self.new == "True" else "None")
+        """With its old value or, where it is new or that value is now refused, turned off."""
+        value = (not self.is_old_refused and self.old) or ("False" if self.new == "True" else "None")
         if value in ("True", "False"):
             return Flag(self.option if value == "True" else self.option.replace("--", "--no-", 1))
         return Flag(self.option, (value,))
@@ -75,3 +81,5 @@ class Diagnosis:
     why_unfinished: str | None = None
     smallest: Smallest | None = None
     why_not_shrunk: str | None = None
+    refused: tuple[str, ...] = ()
+    """Flags that the new release has, with old values that it no longer takes."""

@@ -46,6 +46,8 @@ class Change:
     is_fix: bool = False
     accepted: str | None = None
     """The reason for letting it through."""
+    is_final: bool = False
+    """Nothing lets it through, since it would pass hits that were not measured."""
 
     @property
     def effect(self) -> Literal["blocks", "accepted", "fixed", "harmless"]:
@@ -74,10 +76,12 @@ def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterat
 
 
 def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
-    before, after = _by_name(old), _by_name(new)
+    """An error, and a check that we could not make, are no change. faults.py tells of those."""
+    before, after = checks_by_name(old), checks_by_name(new)
     for name, check in (before | after).items():
         was, now = (side[name].outcome if name in side else "not run" for side in (before, after))
-        if was != now:
+        is_unjudged = now == "error" or (now == "skipped" and check.blame == "kvconform")
+        if was != now and not is_unjudged:
             cause = after[name].message.partition("\n")[0] if name in after else ""
             # A check that passed and is no longer made vouches for nothing.
             is_gone = was == "passed" and now != "xfailed" and not _only_lacks_an_estimate(check, new)
@@ -85,7 +89,8 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
                 "check",
                 name,
                 f"{was} -> {now}: {cause}" if cause else f"{was} -> {now}",
-                blocks=now in ("failed", "error") or is_gone,
+                # Rules that are only supposed judge nothing. The hits are compared directly instead.
+                blocks=check.blame != "supposed rules" if now == "failed" else is_gone,
                 case=check.case,
                 is_fix=was in ("failed", "xfailed") and now == "passed",
             )
@@ -99,7 +104,7 @@ def _only_lacks_an_estimate(check: Check, new: RunRecord) -> bool:
     return check.outcome == "skipped" and NO_ESTIMATE in check.message and bool(hits and hits.observed)
 
 
-def _by_name(record: RunRecord) -> dict[str, Check]:
+def checks_by_name(record: RunRecord) -> dict[str, Check]:
     """A team's check can have parameters of its own. Then its worst outcome counts."""
     return {
         check.name: check
@@ -164,7 +169,7 @@ def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Ch
     for tier, hits in before.hits_by_tier.items():
         where = f"in {tier}: " if tier else ""
         if tier not in after.hits_by_tier:
-            yield Change("hits", f"hits:{name}", f"{where}no longer measured", blocks=True, case=name)
+            yield Change("hits", f"hits:{name}", f"{where}no longer measured", True, name, is_final=True)
             continue
         was, now = np.array(hits.observed), np.array(after.hits_by_tier[tier].observed)
         if len(was) != len(now):

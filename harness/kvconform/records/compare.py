@@ -1,15 +1,15 @@
 """Two run records: whether they are evidence enough, and whether what changed blocks an upgrade."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvconform.errors import InputError
-from kvconform.records import changes
+from kvconform.records import changes, faults
 from kvconform.records.changes import BEHAVIOURS, Change
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.policy import Policy
-from kvconform.records.record import RunRecord
+from kvconform.records.record import Check, RunRecord
 from kvconform.records.verdict import gaps_in, listed
 from kvconform.support.documents import suggestion
 
@@ -23,6 +23,8 @@ class Comparison:
     changes: list[Change]
     gaps: list[str]
     """What could not be measured. No --accept lets these through."""
+    unmade: list[Change]
+    """What kvconform could not check. The verdict is open until each is accepted."""
     not_covered: dict[str, str]
     """Cases that the verdict says nothing about, each with its reason."""
     notes: list[str]
@@ -32,6 +34,14 @@ class Comparison:
         return [change for change in self.changes if change.effect == "blocks"]
 
     @property
+    def refusals(self) -> list[Change]:
+        return [change for change in self.changes if change.kind == faults.REFUSAL]
+
+    @property
+    def unwaived(self) -> list[Change]:
+        return [one for one in self.unmade if not one.accepted]
+
+    @property
     def costly_cases(self) -> list[str]:
         """Those that block by prefilling more, the worst first."""
         costly = {change.case: change.percent for change in self.blocking if (change.percent or 0) > 0}
@@ -39,7 +49,7 @@ class Comparison:
 
     @property
     def verdict(self) -> Literal["OK", "BLOCKED", "INCONCLUSIVE"]:
-        return "INCONCLUSIVE" if self.gaps else "BLOCKED" if self.blocking else "OK"
+        return "INCONCLUSIVE" if self.gaps or self.unwaived else "BLOCKED" if self.blocking else "OK"
 
     @property
     def exit_status(self) -> int:
@@ -50,27 +60,48 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy 
     """Without a policy the rules are strict: the same cases, no lost hit, and no changed behaviour."""
     if (old.target == "none") != (new.target == "none"):
         raise InputError("only one of the runs had an engine, so they cannot be compared")
+    refusals = faults.refusals(old, new)
+    refused = {change.case for change in refusals}
     gaps = [
-        f"The {side} run: {gap}" for side, record in (("old", old), ("new", new)) for gap in _gaps(record)
+        *(f"The old run: {gap}" for gap in _gaps(old, lambda check: faults.is_our_error(check, old))),
+        *(
+            f"The new run: {gap}"
+            for gap in _gaps(new, lambda check: faults.is_our_error(check, new) or check.case in refused)
+        ),
     ]
     if not (gaps or policy):  # a run with gaps may have lost cases through them
         _refuse_unlike("models", set(old.models), set(new.models))
         _refuse_unlike("cases", old.case_ids, new.case_ids)
     not_covered = _not_covered(old, new)
-    gaps = gaps or list(_unmeasured(old, new, not_covered))
-    found = list(dict.fromkeys(_changes(old, new)))
+    gaps = gaps or list(_unmeasured(old, new, not_covered, refused))
+    found = [*refusals, *_unmade(old, new, refusals), *_changes(old, new, refused)]
+    found = list(dict.fromkeys(found))
     _refuse_unknown_names(accepted, found, old, new)
     notes = [*new.notes, *_notes(old, new)]
     if policy:
         found = [policy.judged(change, new) for change in found]
         notes += () if gaps else policy.notes(found, old, new)
-    found = [replace(change, accepted="--accept") if change.name in accepted else change for change in found]
+    found = [replace(one, accepted="--accept") if _is_named(one, accepted) else one for one in found]
     costs = {name: cost for name in sorted(new.cases) if (cost := cost_of(old.case(name), new.case(name)))}
-    return Comparison(old, new, costs, found, gaps, not_covered, list(dict.fromkeys(notes)))
+    unmade = [change for change in found if change.kind == faults.UNMADE]
+    differences = [change for change in found if change.kind != faults.UNMADE]
+    return Comparison(old, new, costs, differences, gaps, unmade, not_covered, list(dict.fromkeys(notes)))
 
 
-def _gaps(record: RunRecord) -> list[str]:
-    if gaps := gaps_in(record):
+def _is_named(change: Change, accepted: list[str]) -> bool:
+    """A check that could not be made also goes by its name alone, for all its cases."""
+    names = {change.name, change.name.partition("[")[0]} if change.kind == faults.UNMADE else {change.name}
+    return not change.is_final and not names.isdisjoint(accepted)
+
+
+def _unmade(old: RunRecord, new: RunRecord, refusals: list[Change]) -> Iterator[Change]:
+    """A probe that died as the cases did is only more of the same."""
+    reasons = {f"The new run: {change.detail}" for change in refusals}
+    return (change for change in faults.unmade(old, new) if change.detail not in reasons)
+
+
+def _gaps(record: RunRecord, told_apart: Callable[[Check], bool]) -> list[str]:
+    if gaps := gaps_in(record, told_apart):
         return gaps
     if all(check.outcome == "skipped" for check in record.checks):
         reasons = dict.fromkeys(check.message for check in record.checks)
@@ -109,30 +140,46 @@ def _not_covered(old: RunRecord, new: RunRecord) -> dict[str, str]:
     return {name: reason for name, reason in sorted(reasons.items()) if reason}
 
 
-def _unmeasured(old: RunRecord, new: RunRecord, not_covered: dict[str, str]) -> Iterator[str]:
+def _unmeasured(
+    old: RunRecord, new: RunRecord, not_covered: dict[str, str], refused: set[str]
+) -> Iterator[str]:
     if new.target == "none":
         if not_covered and new.case_ids <= set(not_covered):
             yield f"No case was checked in both runs: {listed(not_covered)}. Mend what skipped them."
         return
     was, now = ({name for name in side.case_ids if "" in side.case(name).hits_by_tier} for side in (old, new))
+    is_told = False
     for side, record, measured in (("old", old, was), ("new", new, now)):
-        if silent := [name for name in record.case_ids - measured if not _why_not_measured(record, name)]:
+        silent = {
+            name for name in record.case_ids - measured - refused if not _why_not_measured(record, name)
+        }
+        if ours := silent & {check.case for check in record.checks if check.blame == "kvconform"}:
+            is_told = True
+            yield f"The {side} run: {listed(ours)}: no hits were measured, and that cannot be waived."
+        if silent := silent - ours:
             yield f"The {side} run: {listed(silent)}: no hits were recorded. Run it with all of their checks."
-    if not was & now:
+    if not (was & now or refused or is_told):
         yield "No case has hits in both runs. Select a case that both engines can run."
     if unknown := [name for name in was & now if new.case(name).dataset and not old.case(name).dataset]:
         yield f"The old run: {listed(unknown)}: it does not say which requests it sent. Run it again."
 
 
-def _changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Change]:
+    """Of a case or a probe that did not run, the cause is told, and not all that follows from it."""
+    errors = {check.case for check in new.checks if check.outcome == "error"}
     for model in sorted(old.models.keys() & new.models.keys()):
-        yield from changes.model_changes(model, old.models[model], new.models[model])
+        before_it, after_it = old.models[model], new.models[model]
+        if after_it.fingerprint or model not in errors:
+            yield from changes.model_changes(model, before_it, after_it)
     # Of a case or a model that only one run has, only a new failure counts.
     was, now = ({*side.case_ids, *side.models, ""} for side in (old, new))
     yield from (
-        one for one in changes.check_changes(old, new) if one.case in now and (one.case in was or one.blocks)
+        one
+        for one in changes.check_changes(old, new)
+        if one.case in now - refused and (one.case in was or one.blocks)
     )
-    for name in sorted(old.case_ids & new.case_ids):
+    unrun = {name for name in errors | refused if not faults.has_hits(new, name)}
+    for name in sorted(old.case_ids & new.case_ids - unrun):
         before, after = old.case(name), new.case(name)
         yield from changes.dataset_changes(name, before, after)
         yield from changes.rendering_changes(name, before, after)
@@ -166,7 +213,8 @@ def _refuse_unknown_names(accepted: list[str], found: list[Change], old: RunReco
             for name in old.case_ids | new.case_ids
         ),
         *(f"tokenizer:{model}" for model in new.models),
-        *(check.name for check in new.checks),
+        *(name for check in new.checks for name in (check.name, check.check)),
+        *(hook.id for case in new.cases.values() if case.deployment for hook in case.deployment.hooks),
     }
     for name in accepted:
         if name not in known:

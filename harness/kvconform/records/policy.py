@@ -57,7 +57,8 @@ class Policy:
             for one in self.accepted
             if one.names(change) and one.is_about(new) and one.has_room_for(change)
         )
-        return replace(change, blocks=blocks, accepted=next(reasons, None) if blocks else None)
+        accepted = next(reasons, None) if blocks and not change.is_final else None
+        return replace(change, blocks=blocks, accepted=accepted)
 
     def _blocks(self, change: Change) -> bool:
         if change.kind == "behaviour":

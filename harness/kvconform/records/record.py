@@ -1,5 +1,6 @@
 """The run record. It holds no prompt, path or secret. schemas/run-record.schema.json is made from it."""
 
+from collections import defaultdict
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -8,8 +9,12 @@ from kvconform.estimates.layout import Layout
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
 from kvconform.targets.latency import LatencyFigures
+from kvconform.targets.target import Hook
 
-SCHEMA: Literal["kvconform-run-v2"] = "kvconform-run-v2"
+SCHEMA: Literal["kvconform-run-v3"] = "kvconform-run-v3"
+Schema = Literal["kvconform-run-v2", "kvconform-run-v3"]
+"""Version 3 only added fields that have defaults."""
+Blame = Literal["kvconform", "release", "supposed rules"]
 Outcome = Literal["passed", "skipped", "xfailed", "error", "failed"]
 Verdict = Literal["PASSED", "FAILED", "INCONCLUSIVE", "INCOMPLETE"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
@@ -58,6 +63,7 @@ class Served(Stored, frozen=True):
     settings: dict[str, Scalar]
     rules: str
     """The vLLM release whose rules the estimate assumed."""
+    hooks: list[Hook] = []
 
 
 class Hits(Stored, frozen=True):
@@ -97,7 +103,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 
 
-class Check(Stored, frozen=True):
+class Check(Stored, frozen=True, omit_defaults=True):
     check: str
     case: str
     """The id of a case, or the name of a model."""
@@ -105,6 +111,9 @@ class Check(Stored, frozen=True):
     message: str
     live: bool
     compares_hits: bool
+    blame: Blame | None = None
+    """Where it is known why the check did not pass: a limit or a fault of ours, the engine's refusal or
+    death, or an estimate by the rules of an earlier release."""
 
     @property
     def name(self) -> str:
@@ -114,7 +123,7 @@ class Check(Stored, frozen=True):
 class RunRecord(Stored, frozen=True, kw_only=True):
     """A run of kvconform. `gaps` says what it could not measure, and how to mend that."""
 
-    schema: Literal["kvconform-run-v2"]
+    schema: Schema
     started_at: str
     verdict: Verdict
     complete: bool
@@ -131,6 +140,8 @@ class RunRecord(Stored, frozen=True, kw_only=True):
     checks: list[Check]
     other_failures: list[str]
     """Tests in the same run that are no checks, such as a team's own."""
+    built_in_cases: list[str] = []
+    """Those of its cases that come with kvconform."""
 
     @property
     def engine_name(self) -> str:
@@ -140,6 +151,16 @@ class RunRecord(Stored, frozen=True, kw_only=True):
     @property
     def case_ids(self) -> set[str]:
         return ({check.case for check in self.checks} - set(self.models)) | set(self.cases)
+
+    @property
+    def missing_hooks(self) -> dict[Hook, list[str]]:
+        """Those that did not apply, each with its cases."""
+        cases = defaultdict(list)
+        for name, case in sorted(self.cases.items()):
+            for hook in case.deployment.hooks if case.deployment else ():
+                if hook.problem:
+                    cases[hook].append(name)
+        return cases
 
     def case(self, name: str) -> CaseRecord:
         return self.cases.get(name) or CaseRecord(model="")

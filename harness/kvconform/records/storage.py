@@ -1,11 +1,12 @@
 """Run records on disk, of this version and of earlier ones."""
 
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
 from kvconform.errors import InputError
-from kvconform.records.record import SCHEMA, RunRecord
+from kvconform.records.record import SCHEMA, RunRecord, Schema
 from kvconform.records.verdict import judged
 from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
@@ -35,11 +36,11 @@ def load_record(path: Path) -> RunRecord:
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
         return judged(converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path))
-    if isinstance(name, str) and name.startswith("kvconform-run-") and name != SCHEMA:
+    if name in get_args(Schema):
+        return converted(document, RunRecord, path)
+    if isinstance(name, str) and name.startswith("kvconform-run-"):
         raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
-    if name != SCHEMA:
-        raise InputError(f"{path}: not a run record. --run-record writes one.")
-    return converted(document, RunRecord, path)
+    raise InputError(f"{path}: not a run record. --run-record writes one.")
 
 
 def _from_v1(document: Document) -> Document:

@@ -1,11 +1,12 @@
 """What a run amounts to. The banner, the reports, the record and the exit status all come from here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
 from kvconform.records.record import Check, RunRecord, Verdict
+from kvconform.targets.target import Hook
 
 EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
 _NAMES_SHOWN = 6
@@ -25,13 +26,29 @@ def judged(record: RunRecord) -> RunRecord:
     return replace(record, gaps=gaps, verdict=verdict)
 
 
-def gaps_in(record: RunRecord) -> list[str]:
-    gaps = [*record.gaps, *by_message(check for check in record.checks if check.outcome == "error")]
+def gaps_in(record: RunRecord, told_apart: Callable[[Check], bool] | None = None) -> list[str]:
+    """A comparison tells of the missing hooks, and of the errors in `told_apart`, in its own way."""
+    errors = [check for check in record.checks if check.outcome == "error"]
+    hooks = [
+        f"{listed(cases)}: {missing_hook(hook)}"
+        for hook, cases in record.missing_hooks.items()
+        if hook.changes_hits
+    ]
+    derived = [*by_message(errors), *hooks]
+    gaps = [gap for gap in record.gaps if gap not in derived]
+    gaps += by_message(check for check in errors if not told_apart(check)) if told_apart else derived
     if not record.complete and not record.gaps:
         gaps.append("The run was cut short. Run it to its end.")
-    if not gaps and record.target != "none":
+    if not (gaps or errors) and record.target != "none":
         gaps += [*_nothing_compared(record), *_unexplained_differences(record)]
+    elif not gaps:
+        gaps += _unexplained_differences(record)
     return list(dict.fromkeys(gaps))
+
+
+def missing_hook(hook: Hook) -> str:
+    effect = "the hits may not be a GPU server's" if hook.changes_hits else "it went on without"
+    return f'kvconform\'s hook "{hook.name}" did not apply ({hook.problem}), so {effect}.'
 
 
 def listed(names: Iterable[str]) -> str:
@@ -63,7 +80,8 @@ def _nothing_compared(record: RunRecord) -> Iterator[str]:
 
 
 def _unexplained_differences(record: RunRecord) -> Iterator[str]:
-    told = {check.case for check in record.checks if check.live and check.outcome in ("failed", "xfailed")}
+    ends = ("failed", "xfailed", "error")
+    told = {check.case for check in record.checks if check.live and check.outcome in ends}
     differing = [
         name
         for name, case in record.cases.items()

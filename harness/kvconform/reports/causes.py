@@ -1,5 +1,6 @@
 """Cause and remedy, in sentences."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -8,8 +9,10 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, total_cost
 from kvconform.reports.names import braced
 
+CONFIRMATION = "To confirm it: "
 
-def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Iterator[str]:
+
+def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Sequence[str]) -> Iterator[str]:
     """Cases with the same finding are told together."""
     alike: dict[object, list[Diagnosis]] = defaultdict(list)
     rendered = {change.case: change.detail for change in comparison.changes if change.kind == "rendering"}
@@ -32,12 +35,17 @@ def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Iterator
         if first.best:
             yield f"Cause{where}: {'; '.join(map(_cause, first.best.settings))}."
             yield _remedy([one.best for one in group if one.best], comparison.new.engine_name)
+            flags = [f"--new-arg={word}" for one in first.best.settings for word in one.undone.words]
+            yield f"{CONFIRMATION}{shlex.join([*command, *flags])}"
         elif first.why_untried:
             yield f"Cause{where}: not looked for, as {first.why_untried}. {suspects}".strip()
         elif first.why_unfinished:
             yield f"Cause{where}: not found. {suspects}".strip()
         else:
-            yield f"Cause{where}: not a setting. No flag that undoes a changed one brings any hits back."
+            cause = "not found" if any(one.refused for one in group) else "not a setting"
+            yield f"Cause{where}: {cause}. No flag that undoes a changed setting brings any hits back."
+        if refused := dict.fromkeys(flag for one in group if not one.best for flag in one.refused):
+            yield f"{comparison.new.engine_name} does not start with {', nor with '.join(refused)}."
         if first.why_unfinished:
             yield f"Not every flag was tried, as {first.why_unfinished}."
         for smallest in filter(None, (one.smallest for one in group)):

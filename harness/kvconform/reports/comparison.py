@@ -7,74 +7,46 @@ from kvconform.records.causes import Diagnosis
 from kvconform.records.changes import Change
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, percent_text, total_cost
-from kvconform.records.verdict import listed
+from kvconform.records.verdict import missing_hook
 from kvconform.reports.causes import findings
 from kvconform.reports.charts import cost_charts, latency_charts
+from kvconform.reports.headline import headline, lost_hooks, on_both_sides
 from kvconform.reports.model import Report, Table
-from kvconform.reports.names import braced
+from kvconform.reports.names import alike, braced
 from kvconform.reports.run import gaps_table, scope_notes
 
 _TITLES = {"blocks": "Blocking", "accepted": "Accepted", "fixed": "Fixed or better", "harmless": "Harmless"}
 
 
-def comparison_report(comparison: Comparison, diagnoses: Sequence[Diagnosis]) -> Report:
+def comparison_report(
+    comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Sequence[str] = ()
+) -> Report:
+    """`command` is the gate that a remedy's flags are added to, to confirm it."""
     old, new = comparison.old, comparison.new
     reasons = defaultdict(list)
     for name, reason in comparison.not_covered.items():
         reasons[reason].append(name)
     tables = [
         gaps_table(comparison.gaps),
-        *(Table(title, ("Name", "Change"), _rows(comparison, effect)) for effect, title in _TITLES.items()),
+        _unmade_table(comparison),
+        _failing_table(comparison),
+        *(
+            Table(title, ("Name", "Change"), _rows(comparison.changes, effect))
+            for effect, title in _TITLES.items()
+        ),
         Table(
             "Not covered", ("Case", "Reason"), [(braced(names), reason) for reason, names in reasons.items()]
         ),
     ]
     return Report(
-        f"{comparison.verdict}: {old.engine_name} -> {new.engine_name}{_summary(comparison)}",
+        headline(comparison),
         comparison.verdict == "OK",
         tables,
         [*comparison.notes, *_notes(comparison), *scope_notes(new)],
         {"Latency distributions": latency_charts({"old": old.cases, "new": new.cases})},
         lead=_cost_table(comparison),
-        findings=list(findings(comparison, diagnoses)),
+        findings=list(findings(comparison, diagnoses, command)),
         lead_charts=cost_charts(comparison),
-    )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def _summary(comparison: Comparison) -> str:
-    if comparison.gaps:
-        return ": the runs did not measure enough to tell"
-    costly, costs = comparison.costly_cases, comparison.costs
-    others = len(_alike([one for one in comparison.blocking if one.kind != "hits" or one.case not in costly]))
-    parts = []
-    if costly:
-        more = f", and more on {_counted(len(costly) - 1, 'other case')}" if costly[1:] else ""
-        parts.append(f"prefills {percent_text(costs[costly[0]].percent)} more tokens on {costly[0]}{more}")
-    if others:
-        parts.append(f"{_counted(others, 'other change' if costly else 'change')} block{'s' * (others == 1)}")
-    if not costly:
-        parts.append(_what_the_hits_did(comparison))
-    if comparison.not_covered:
-        parts.append(f"{_counted(len(comparison.not_covered), 'case')} not covered")
-    return (" " if costly else ": ") + "; ".join(parts)
-
-
-def _what_the_hits_did(comparison: Comparison) -> str:
-    changed = {one.case for one in comparison.changes if one.percent is not None}
-    if not comparison.costs:
-        return "no hits were compared, as no engine ran"
-    if not changed:
-        return f"the hits did not change in {_counted(len(comparison.costs), 'case')}"
-    worst = max(changed, key=lambda name: comparison.costs[name].percent)
-    percent = comparison.costs[worst].percent
-    return (
-        f"it prefills at most {percent_text(percent)} more, on {worst}"
-        if percent > 0
-        else "no case prefills more"
     )
 
 
@@ -85,10 +57,10 @@ def _change_text(cost: Cost) -> str:
 
 def _cost_table(comparison: Comparison) -> Table:
     effects = {one.case: one.effect for one in comparison.changes if one.percent is not None and one.blocks}
-    alike = defaultdict(list)
+    equal = defaultdict(list)
     for name, cost in sorted(comparison.costs.items(), key=lambda item: -item[1].percent):
-        alike[cost, effects.get(name, "")].append(name)
-    rows = [_cost_row(braced(names), cost, effect) for (cost, effect), names in alike.items()]
+        equal[cost, effects.get(name, "")].append(name)
+    rows = [_cost_row(braced(names), cost, effect) for (cost, effect), names in equal.items()]
     if len(rows) > 1:
         rows.append(
             _cost_row(f"All {len(comparison.costs)} cases", total_cost(comparison.costs.values()), "")
@@ -107,25 +79,37 @@ def _cost_row(name: str, cost: Cost, effect: str) -> tuple[str, ...]:
     )
 
 
-def _alike(changes: list[Change]) -> dict[tuple[str, str], list[Change]]:
-    """The same change in several cases, as in those of a matrix."""
-    alike = defaultdict(list)
-    for change in changes:
-        detail = change.detail.replace(f"{change.case}, ", "") if change.case else change.detail
-        detail += f". Accepted: {change.accepted}" if change.effect == "accepted" else ""
-        alike[change.name.replace(change.case, ""), detail].append(change)
-    return alike
+def _rows(changes: list[Change], effect: str) -> list[tuple[str, ...]]:
+    groups = alike([change for change in changes if change.effect == effect])
+    return [(braced([one.name for one in group]), detail) for (_, detail), group in groups.items()]
 
 
-def _rows(comparison: Comparison, effect: str) -> list[tuple[str, ...]]:
-    alike = _alike([change for change in comparison.changes if change.effect == effect])
-    return [(braced([one.name for one in changes]), detail) for (_, detail), changes in alike.items()]
+def _unmade_table(comparison: Comparison) -> Table:
+    """By cause, since one can strike every check of a case."""
+    by_cause = defaultdict(list)
+    for one in comparison.unmade:
+        by_cause[one.detail + (f" Waived: {one.accepted}" if one.accepted else "")].append(one.name)
+    rows: list[tuple[str, ...]] = [
+        (names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), cause)
+        for cause, names in by_cause.items()
+    ]
+    return Table("Could not be checked", ("Check", "Cause"), rows)
+
+
+def _failing_table(comparison: Comparison) -> Table:
+    failing = [
+        Change("check", check.name, check.message.partition("\n")[0], True, check.case)
+        for check in on_both_sides(comparison, "failed", "xfailed")
+    ]
+    own = sorted(set(comparison.old.other_failures) & set(comparison.new.other_failures))
+    rows = [*_rows(failing, "blocks"), *((name, "a test of your own") for name in own)]
+    return Table("Failing on both sides, and so no change", ("Check", "On the new side"), rows)
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:
-    changed, new = {change.name for change in comparison.changes}, comparison.new
-    failing = {check.name for check in new.checks if check.outcome == "failed"} | set(new.other_failures)
-    if failing - changed:
-        yield f"These fail in both runs, and so are no change: {listed(failing - changed)}."
-    if comparison.verdict == "BLOCKED":
+    yield from map(missing_hook, lost_hooks(comparison))
+    if comparison.unwaived and not comparison.gaps:
+        names = dict.fromkeys(one.name.partition("[")[0] for one in comparison.unwaived)
+        yield f"The hits were measured. To get a verdict on them alone, give --accept {' '.join(names)}"
+    if comparison.verdict == "BLOCKED" and not all(one.is_final for one in comparison.blocking):
         yield "--accept NAME, or an entry in the policy, lets a blocking change through."

@@ -1,8 +1,11 @@
 """Several names in one cell."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 from string import digits
+
+from kvconform.records.changes import Change
 
 
 def _are_equal(letters: tuple[str, ...]) -> bool:
@@ -20,3 +23,15 @@ def braced(names: Sequence[str]) -> str:
     end = "]" if all(name.endswith("]") for name in names) and "[" in start else ""
     middles = [name.removeprefix(start).removesuffix(end) for name in names]
     return f"{start}{{{','.join(middles)}}}{end}" if start else ", ".join(names)
+
+
+def alike(changes: Sequence[Change]) -> dict[tuple[str, str], list[Change]]:
+    """The same change in several cases, as in those of a matrix."""
+    groups = defaultdict(list)
+    for change in changes:
+        detail = change.detail.replace(f"{change.case}, ", "") if change.case else change.detail
+        detail = (
+            f"{detail.rstrip('.')}. Accepted: {change.accepted}" if change.effect == "accepted" else detail
+        )
+        groups[change.name.replace(change.case, ""), detail].append(change)
+    return groups

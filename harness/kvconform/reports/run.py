@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kvconform.estimates.layout import Layout
 from kvconform.estimates.offload import OffloadLayout
 from kvconform.records.record import CaseRecord, Check, RunRecord
-from kvconform.records.verdict import listed
+from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
 from kvconform.reports.model import Report, Table
 from kvconform.targets.latency import LATENCIES
@@ -55,6 +55,9 @@ def _notes(record: RunRecord) -> Iterator[str]:
         for note in case.deployment.notes if case.deployment else ():
             noted[note].append(name)
     yield from (f"{listed(names)}: {note}" for note, names in noted.items())
+    for hook, names in record.missing_hooks.items():
+        if not hook.changes_hits:  # those are gaps
+            yield f"{listed(names)}: {missing_hook(hook)}"
 
 
 def _outcome_tables(record: RunRecord) -> list[Table]:

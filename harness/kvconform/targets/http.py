@@ -68,19 +68,26 @@ class Answer:
 
 class Client:
     def __init__(
-        self, url: str, timeout_s: float, key: str | None = None, log_end: Callable[[], str] = str
+        self,
+        url: str,
+        timeout_s: float,
+        key: str | None = None,
+        log_end: Callable[[], str] = str,
+        known_failure: Callable[[str], EngineError | None] = lambda _: None,
     ) -> None:
+        """`known_failure` gives the cause that a server of ours has noted, followed by the given details."""
         self.url = url
         self.timeout_s = timeout_s
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.uses_proxies = urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")
         self.authorities = _trusted_authorities() if url.startswith("https") else None
-        self._log_end = log_end
+        self._log_end, self._known_failure = log_end, known_failure
         self._lost: str | None = None
 
     def error(self, what: str, detail: str = "") -> EngineError:
         """Only the first line is stored, so what a server said, and its address, go after it."""
-        return EngineError(f"{what}\n{self.url}: {without_secrets(detail)[:300]}{self._log_end()}")
+        details = f"\n{self.url}: {without_secrets(detail)[:300]}{self._log_end()}"
+        return self._known_failure(details) or EngineError(what + details)
 
     def lose(self, cause: Exception) -> EngineError:
         """Later calls fail at once, so that a hung server costs one time limit."""
@@ -94,7 +101,7 @@ class Client:
 
     def refuse_if_lost(self) -> None:
         if self._lost:
-            raise EngineError(f"{self._lost}, in an earlier check")
+            raise self._known_failure("") or EngineError(f"{self._lost}, in an earlier check")
 
     def call(self, path: str, body: Document | None = None, headers: Headers | None = None) -> Answer:
         """GET, or POST where there is a body. Any status is the caller's to judge."""

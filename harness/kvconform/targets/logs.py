@@ -14,6 +14,7 @@ RequestId = int | str
 _START = re.compile(r"Request (\S+) started running, prompt: (\d{1,18}), computed: (\d{1,18})")
 _PREEMPTION = re.compile(r"Request (\S+) preempted")
 _KV_CHECK = re.compile(r"Request (\S+) KV checked, reused: (\d{1,18}), wrong: (\d{1,18})")
+_KV_NOT_CHECKED = re.compile(r"Request \S+ KV not checked: (.+)")
 _SERVER_HIT = re.compile(
     r"Prefetch request completed \(L1\+L2\): (\d{1,18})/\d+ retained keys"
     r".{0,500}?external_request_id=([^\s,)]+)"
@@ -35,6 +36,8 @@ class EngineLog:
     preempted: list[RequestId] = field(default_factory=list)
     kv_checks: dict[RequestId, tuple[int, int]] = field(default_factory=dict)
     """The tokens reused at the first start, and the most that had wrong KV at any step."""
+    kv_unchecked: str | None = None
+    """What made the worker stop checking the KV."""
     server_hit_chunks: dict[RequestId, int] = field(default_factory=dict)
     connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
     vllm_version: str | None = None
@@ -66,6 +69,8 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
         for name, reused, wrong in _KV_CHECK.findall(line):
             at_first, wrong_before = log.kv_checks.get(_request_id(name), (int(reused), 0))
             log.kv_checks[_request_id(name)] = at_first, max(wrong_before, int(wrong))
+        if stop := _KV_NOT_CHECKED.search(line):
+            log.kv_unchecked = stop[1]
         for chunks, name in _SERVER_HIT.findall(line):
             log.server_hit_chunks.setdefault(_request_id(name), int(chunks))
         for name, tokens in _CONNECTOR_HIT.findall(line):

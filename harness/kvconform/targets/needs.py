@@ -2,13 +2,13 @@
 
 import math
 
-from kvconform.cases.case import Case
-from kvconform.cases.deployment import Lmcache
-from kvconform.errors import SetupFailure, Unsupported
+from kvconform.cases.deployment import Deployment, Lmcache
+from kvconform.errors import CannotJudge, OurFailure, SetupFailure, Unsupported
 from kvconform.estimates.layout import MAMBA, Layout
 from kvconform.estimates.lmcache import LmcacheLayout
 from kvconform.estimates.releases import LMCACHE_DRIVES_WITHOUT_A_GPU, has_reached
 from kvconform.estimates.vllm import blocks_held
+from kvconform.targets.masking import quoted
 from kvconform.targets.observation import Observation
 from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
@@ -19,15 +19,20 @@ def lacking(target: Target, reason: str, fix: str) -> Exception:
     return SetupFailure(f"{target.name}: {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
 
 
+def out_of_reach(target: Target, reason: str, fix: str) -> Exception:
+    """For what only kvconform has use for. A release that moves it has broken no rule."""
+    return OurFailure(f"on {target.name}, {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+
+
 def require(target: Target, *needed: Capability) -> None:
     for capability in needed:
         if capability not in target.capabilities:
             raise lacking(target, *capability.value)
 
 
-def require_deployment(target: Target, case: Case, trace: Trace) -> None:
-    """The server is what the case asks for, and its requests fit."""
-    layout, wanted = target.layout, case.deployment
+def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_nothing: bool) -> None:
+    """The server is what a case asks for, and its requests fit."""
+    layout = target.layout
 
     def other_geometry(how: str) -> Exception:
         fix = "Start the server with the case's settings, or change the case's."
@@ -45,7 +50,7 @@ def require_deployment(target: Target, case: Case, trace: Trace) -> None:
     if wanted.num_blocks not in (None, layout.num_blocks):
         raise other_geometry(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
     # A fixed case shares nothing, so it can run with caching on or off.
-    if wanted.prefix_caching != layout.prefix_caching and (target.is_ours or not case.is_fixed):
+    if wanted.prefix_caching != layout.prefix_caching and (target.is_ours or not shares_nothing):
         raise other_geometry(
             f"prefix_caching is {layout.prefix_caching}, and the case needs {wanted.prefix_caching}"
         )
@@ -105,18 +110,27 @@ def require_hits(target: Target, observed: Observation) -> None:
 def require_hits_by_tier(target: Target, observed: Observation) -> None:
     if not observed.reports_tiers:
         fix = "It takes the LMCacheMPConnector of a release that reports them."
-        raise lacking(target, "replies have no cached_token_stats", fix)
+        raise out_of_reach(target, "replies have no cached_token_stats", fix)
 
 
 def require_log(target: Target, observed: Observation) -> None:
     if not observed.log.starts:
         fix = "Start vLLM with the logging scheduler (docs/running.md), and give its output with --vllm-log."
-        raise lacking(target, "no scheduler log has this run's starts", fix)
+        causes = "".join(f" ({hook.name}: {hook.problem})" for hook in target.hooks if hook.problem)
+        raise out_of_reach(target, f"no scheduler log has this run's starts{causes}", fix)
 
 
-def require_shadow_kv(observed: Observation) -> None:
+def require_an_unbroken_watch(observed: Observation) -> None:
+    """Wrong KV that was found before the worker stopped checking is still a finding."""
+    if (cause := observed.log.kv_unchecked) and not any(
+        wrong for _, wrong in observed.log.kv_checks.values()
+    ):
+        raise OurFailure(f"the shadow KV stopped judging, as {quoted(cause, ())}")
+
+
+def require_shadow_kv(target: Target, observed: Observation) -> None:
+    if target.unfollowed:
+        raise CannotJudge(f"the shadow KV does not follow {target.unfollowed}")
+    require_an_unbroken_watch(observed)
     if not observed.log.kv_checks:
-        raise Unsupported(
-            "no log has the shadow KV's checks. It does not follow context parallelism, --prefix-match-unit "
-            "or unknown kinds of group. For a running server, give --vllm-log."
-        )
+        raise out_of_reach(target, "no log has the shadow KV's checks", "Give its log with --vllm-log.")

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from kvconform.cases.live import DIRECTIONS, Directions, directions_in
 from kvconform.cases.rows import exact_output
-from kvconform.errors import EngineError, Unsupported
+from kvconform.errors import CannotJudge, EngineError
 from kvconform.support.documents import Document
 from kvconform.support.progress import progress
 from kvconform.support.waiting import wait_until
@@ -70,6 +70,16 @@ def send_together(target: Target, bodies: Sequence[Document], at_once: int) -> O
     return _observe(target, send, None)
 
 
+def send_as_a_burst(target: Target, bodies: Sequence[Document]) -> Observation:
+    """All at once, to a cold cache. From their ids, a weightless server knows to start them in one step."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        ids = [request_id(name, index) for index in range(len(bodies))]
+        return [one.reply for one in target.replay(bodies, salt, [0] * len(ids), ids, len(ids))]
+
+    return _observe(target, send, None, f"burst{len(bodies)}")
+
+
 def send_on_time(
     target: Target, bodies: Sequence[Document], due_s: Sequence[float]
 ) -> tuple[Observation, list[Timed]]:
@@ -92,12 +102,14 @@ def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> 
     if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
         raise EngineError(f"requests still ran {_ABORTED_WITHIN_S} s after their client had hung up")
     if (aborted := len(crowd) - target.metrics().since(before).get("finished", 0)) <= 0:
-        raise Unsupported("every request ended before it could be aborted. Give the case longer outputs.")
+        raise CannotJudge("every request ended before it could be aborted. Give the case longer outputs.")
     return aborted
 
 
-def _observe(target: Target, send: Callable[[str, str], list[Reply]], salt: str | None) -> Observation:
-    name = new_salt()
+def _observe(
+    target: Target, send: Callable[[str, str], list[Reply]], salt: str | None, label: str = ""
+) -> Observation:
+    name = new_salt() + label
     for tier in target.tiers if salt is None else ():
         tier.empty()
     was_idle = _is_idle(target)

@@ -45,6 +45,11 @@ def _longest_request(target: Target) -> int:
     return min(target.layout.max_model_len or _capacity(target), _capacity(target))
 
 
+def longest_prompt(target: Target, output: int) -> int:
+    """That a probe can send, with this many tokens of output."""
+    return max(_longest_request(target) - output, 1)
+
+
 def observe_hit_size(target: Target) -> int:
     """The tokens that hits come in, which can be more than the block size that a server states."""
 

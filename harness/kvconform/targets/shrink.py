@@ -1,7 +1,9 @@
 """From a run whose hits differ from the estimate to a small case that still shows it."""
 
+import itertools
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -15,8 +17,9 @@ from kvconform.estimates.vllm import blocks_held
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.outputs import write_text
+from kvconform.support.seals import is_sealed, sealed
 from kvconform.support.yaml_files import yaml_text
-from kvconform.targets.masking import MASK, masked_flag
+from kvconform.targets.masking import is_shareable
 from kvconform.targets.passes import new_salt
 from kvconform.targets.pool import Starter
 from kvconform.targets.target import Target
@@ -113,11 +116,14 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         if not (profile.path and (folder / model).resolve() == profile.path.resolve()):
-            write_text(folder / model, yaml_text(profile.as_document(folder)))
+            model = _write_beside_others(
+                folder, profile.name, PROFILE_SUFFIX, profile.as_document(folder)
+            ).name
     engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
-    # One that names a path or a secret is overridden on a weightless server, so the case runs without it.
-    shareable = [flag for flag in shrunk.deployment.flags if MASK not in "".join(masked_flag(flag).values)]
-    words = [word for flag in shareable if not flag.is_false for word in flag.words]
+    flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
+    words = [word for flag in flags if is_shareable(flag) for word in flag.words]
+    if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
+        description += f" Left out, as their values may be private: {', '.join(left_out)}."
     engine |= {"args": words or None, "hardware": shrunk.deployment.hardware, "assume_rules": assumed_rules}
     rows = [
         {key: value for key, value in row.items() if key != "timestamp"}
@@ -138,6 +144,12 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
     for name, tier in (("lmcache", shrunk.deployment.lmcache), ("offload", shrunk.deployment.offload)):
         if tier:
             document[name] = {key: value for key, value in asdict(tier).items() if value}
-    path = folder / f"{case.id}.min.yaml"
-    write_text(path, yaml_text(document))
+    return _write_beside_others(folder, case.id, ".min.yaml", document)
+
+
+def _write_beside_others(folder: Path, stem: str, suffix: str, document: Mapping[str, object]) -> Path:
+    """People edit these files. One that is not as we left it stays, and ours takes the next number."""
+    names = itertools.chain([stem + suffix], (f"{stem}.{number}{suffix}" for number in itertools.count(2)))
+    path = next(one for one in map(folder.joinpath, names) if not os.path.lexists(one) or is_sealed(one))
+    write_text(path, sealed(yaml_text(document), "# {}"))
     return path

@@ -1,5 +1,6 @@
 """The system under test, as the checks see it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from kvconform.estimates.layout import Layout, TierLayout
-from kvconform.support.documents import Document, Scalar
+from kvconform.support.documents import Document, Scalar, Stored
 from kvconform.targets.events.stream import EventStream
 from kvconform.targets.metrics import Metrics
 from kvconform.targets.observation import Reply, TierHits, Timed
@@ -27,6 +28,21 @@ class Capability(Enum):
     EVENTS = "its KV events are out of reach", _START_IT_OURSELVES
     ADAPTERS = "it cannot load kvconform's adapters", _START_IT_OURSELVES
     LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
+
+
+class Hook(Stored, frozen=True, omit_defaults=True):
+    """A place at which a weightless server reaches into the engine."""
+
+    name: str
+    changes_hits: bool = False
+    """Without it, the hits may not be those of a GPU server."""
+    problem: str | None = None
+    """None if it applied."""
+
+    @property
+    def id(self) -> str:
+        """What `--accept` takes."""
+        return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
 
 
 class Tier(Protocol):
@@ -90,6 +106,11 @@ class Target(Protocol):
     def settings(self) -> Mapping[str, Scalar]: ...
     @property
     def notes(self) -> Sequence[str]: ...
+    @property
+    def hooks(self) -> Sequence[Hook]: ...
+    @property
+    def unfollowed(self) -> str | None:
+        """What its worker has that the shadow KV does not follow."""
 
     @property
     def events(self) -> EventStream | None: ...

@@ -1,8 +1,10 @@
 """Keeps gpt-oss from downloading its chat vocabulary at start. Completions do not use it."""
 
 import os
-from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
+
+from .hooks import hook, require
 
 
 class _NoVocabulary:
@@ -17,8 +19,9 @@ class _NoVocabulary:
 
 def stay_offline() -> None:
     """Call this before vLLM is imported."""
-    if not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
-        with suppress(ImportError):
+    if find_spec("openai_harmony") and not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
+        with hook("no download for gpt-oss"):
             import openai_harmony
 
+            require(openai_harmony, "load_harmony_encoding")
             openai_harmony.load_harmony_encoding = lambda _: _NoVocabulary()

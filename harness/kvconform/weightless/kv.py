@@ -5,6 +5,7 @@ shifted or from another prompt does not match.
 """
 
 import dataclasses
+import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,9 +17,14 @@ from .orders import orders
 from .report import describe_group
 from .sequences import Sequence, Work
 from .shadow import first_read, log_check
+from .steps import Judge
 
 _PRIME = 2**31 - 1
 _EXACT_IN_FLOAT16 = 2039
+# The connector acts on these itself. Every slot is written or loaded before it is read, so none needs zeros.
+_FOLLOWED_FIELDS = frozenset(
+    ["kv_connector_metadata", "has_sync_kv_loads", "has_pending_kv_transfers", "new_block_ids_to_zero"]
+)
 
 
 def _prefix_hashes(tokens: list[int]) -> Any:
@@ -95,22 +101,31 @@ class KvTransfer:
         )
         # vLLM decides this. A connector may have the method for the sake of a newer release.
         self._asks_for_results = hasattr(KVConnectorBase_V1, "get_transfer_results")
+        self._is_told_who_was_preempted = (
+            "preempted_req_ids" in inspect.signature(KVConnectorBase_V1.handle_preemptions).parameters
+        )
+        self.package = type(self.connector).__module__.partition(".")[0]
         self.tensors = _allocate(vllm_config, kv_cache_config)
         if type(self.connector).__name__ == "OffloadingConnector":
             offload.register(self.connector, self.tensors, list(map(_by_slot, self.tensors.values())))
         else:
             self.connector.register_kv_caches(self.tensors)
             lmcache.unlink_shared_memory()
+            lmcache.confirm_hooks(self.connector)
         # Only now, since a connector may have moved the tensors.
         self._groups = [_Group(group, self.tensors) for group in kv_cache_config.kv_cache_groups]
         self._hashes: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
+        self._judge = Judge(lambda _, work: self._compute(work), _FOLLOWED_FIELDS)
 
     def run(self, step: Any, work: list[Work]) -> Any:
         connector, metadata = self.connector, step.kv_connector_metadata
-        connector.handle_preemptions(metadata)
+        if not self._is_told_who_was_preempted:
+            connector.handle_preemptions(metadata)
+        elif step.preempted_req_ids:
+            connector.handle_preemptions(step.preempted_req_ids)
         connector.bind_connector_metadata(metadata)
         connector.start_load_kv(None)
-        self._compute(work)
+        self._judge.run(step, work)
         connector.wait_for_save()
         lmcache.await_stores(connector)
         if self._asks_for_results:

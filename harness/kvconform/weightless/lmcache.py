@@ -8,6 +8,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
+from .hooks import hook, require
+
 _COMMITTED_WITHIN_S, _POLL_S = 5, 0.005
 
 
@@ -18,6 +20,11 @@ def unlink_shared_memory() -> None:
     """
     for path in Path("/dev/shm").glob(f"lmcache_kv_{os.getpid()}_*"):
         path.unlink()
+
+
+@hook("LMCache's stores are awaited", changes_hits=True)
+def confirm_hooks(connector: Any) -> None:
+    require(connector.worker_adapter, "store_futures")
 
 
 def await_stores(connector: Any) -> None:

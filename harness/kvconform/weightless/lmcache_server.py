@@ -8,13 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lmcache.cli.main import main
-from lmcache.v1.distributed.eviction_policy.lru import LRUEvictionPolicy
+from . import failures
 
 _REFRESH_S = 0.05  # the status shows a request's end just before its chunks are refreshed
 
 
 def put_off_evictions(while_exists: Path) -> None:
+    from lmcache.v1.distributed.eviction_policy.lru import LRUEvictionPolicy
+
     choose = LRUEvictionPolicy.get_eviction_actions
 
     def choose_between_requests(*args: Any, **kwargs: Any) -> Any:
@@ -27,5 +28,8 @@ def put_off_evictions(while_exists: Path) -> None:
 
 
 if __name__ == "__main__":
-    put_off_evictions(Path(sys.argv.pop(1)))
-    main()
+    with failures.noting():
+        from lmcache.cli.main import main
+
+        put_off_evictions(Path(sys.argv.pop(1)))
+        main()

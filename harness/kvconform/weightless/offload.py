@@ -1,7 +1,9 @@
 """A memory copy in place of CUDA's. The connector, its manager and its eviction are vLLM's own."""
 
 import ctypes
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import is_dataclass
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -9,7 +11,7 @@ from unittest import mock
 class _Copier:
     """For one group of KV. Copies end as they start."""
 
-    def __init__(self, layers: list[Any], result: type) -> None:
+    def __init__(self, layers: list[Any], result: Callable[[int, bool], Any]) -> None:
         self._layers, self._result = layers, result
         self._held: dict[Hashable, Any] = {}
         self._done: list[Any] = []
@@ -45,10 +47,13 @@ class _Copier:
         done, self._done = self._done, []
         return done
 
+    def is_ready(self) -> bool:
+        return True
+
     def _nothing(self, *args: Any) -> None:
         """What the connector asks of copies that take time."""
 
-    wait = shutdown = start_deferred_setup = _nothing
+    wait = make_compute_wait = shutdown = start_deferred_setup = _nothing
 
 
 def _blocks(device: Any, cpu: Any) -> Iterator[tuple[int, int]]:
@@ -65,18 +70,29 @@ def _pages(device: Any, cpu: Any) -> Iterator[tuple[tuple[int, int], int, int]]:
 
 def register(connector: Any, tensors: dict[str, Any], by_block: list[Any]) -> None:
     """In place of the connector's `register_kv_caches`. `by_block` has views whose first index is a block."""
+    side = connector.connector_worker
+    if not hasattr(side.spec, "get_worker"):
+        _register_handlers(side.worker, by_block)
+        return
     from vllm.v1.kv_offload import base
 
-    side = connector.connector_worker
     if hasattr(base, "DevicePointers"):
         with mock.patch.object(side.spec, "get_worker", return_value=_Copier([], base.TransferResult)):
             connector.register_kv_caches(tensors)
-    elif hasattr(side.spec, "get_worker"):  # their own registration asks real layers for their backend
+    else:  # their own registration asks real layers for their backend
         side.worker = _Copier(by_block, base.TransferResult)
-    else:
-        from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
-        from vllm.v1.kv_offload.worker.worker import TransferResult
 
-        copier, places = _Copier(by_block, TransferResult), (base.GPULoadStoreSpec, CPULoadStoreSpec)
-        side.worker.register_handler(*places, copier)
-        side.worker.register_handler(*reversed(places), copier)
+
+def _register_handlers(worker: Any, by_block: list[Any]) -> None:
+    """Through 0.24, a worker has a handler for each direction."""
+    from vllm.v1.kv_offload.worker.worker import TransferResult
+
+    if find_spec("vllm.v1.kv_offload.mediums"):
+        from vllm.v1.kv_offload.mediums import CPULoadStoreSpec, GPULoadStoreSpec
+    else:
+        from vllm.v1.kv_offload.base import GPULoadStoreSpec
+        from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
+    result: Any = TransferResult if is_dataclass(TransferResult) else lambda *pair: pair
+    copier = _Copier(by_block, result)
+    worker.register_handler(GPULoadStoreSpec, CPULoadStoreSpec, copier)
+    worker.register_handler(CPULoadStoreSpec, GPULoadStoreSpec, copier)

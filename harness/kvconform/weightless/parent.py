@@ -1,9 +1,13 @@
 """`python -m kvconform_weightless.parent DESCRIPTOR`: import vLLM once, and fork each `vllm serve`."""
 
 import gc
+import importlib
 import sys
 
-from . import forks, harmony, ranks, warmup
+from . import failures, forks, harmony, ranks, warmup
+from .hooks import has_applied, hook, require
+
+_SCHEDULER_HOOK = "scheduler log"
 
 
 def _prepare(job: forks.Job) -> None:
@@ -11,20 +15,39 @@ def _prepare(job: forks.Job) -> None:
     gc.freeze()  # else each child's collections walk the parent's heap, and so copy it
 
 
-def _serve(arguments: list[str], is_multimodal: bool, takes_images: bool) -> None:
+def _load_scheduler() -> None:
+    with hook(_SCHEDULER_HOOK):
+        require(importlib.import_module(f"{__package__}.scheduler").Scheduler, "schedule", "add_request")
+        importlib.import_module(f"{__package__}.bursts")
+
+
+def _own_flags(is_multimodal: bool, takes_images: bool) -> list[str]:
+    """Those that depend on what this release has."""
     from vllm.engine.arg_utils import EngineArgs
+
+    flags = []
+    if has_applied(_SCHEDULER_HOOK):  # without it, hits can still be observed
+        flags.append(f"--scheduler-cls={__package__}.bursts.WeightlessScheduler")
+    # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
+    if hasattr(EngineArgs, "renderer_num_workers"):
+        flags.append(f"--renderer-num-workers={1 if is_multimodal else warmup.RENDERERS}")
+    # Without images there are no files for their processor.
+    if is_multimodal and not takes_images and hasattr(EngineArgs, "language_model_only"):
+        flags.append("--language-model-only")
+    return flags
+
+
+def _serve(job: forks.Job) -> None:
     from vllm.entrypoints.cli.main import main
 
-    # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
-    renderers = 1 if is_multimodal else warmup.RENDERERS
-    few_copies = (
-        [f"--renderer-num-workers={renderers}"] if hasattr(EngineArgs, "renderer_num_workers") else []
-    )
-    # Without images there are no files for their processor.
-    is_text_only = is_multimodal and not takes_images and hasattr(EngineArgs, "language_model_only")
-    text_only = ["--language-model-only"] if is_text_only else []
-    model, *flags = arguments
-    sys.argv = ["vllm", "serve", model, *few_copies, *text_only, *flags]
+    from .platform import confirm_hooks
+
+    confirm_hooks()
+    if job["has_ranks"]:
+        ranks.confine_stores()
+        ranks.hasten_heartbeat()
+    model, *flags = job["arguments"]
+    sys.argv = ["vllm", "serve", model, *_own_flags(job["is_multimodal"], job["takes_images"]), *flags]
     main()
 
 
@@ -32,9 +55,8 @@ if __name__ == "__main__":
     gc.disable()  # imports make little garbage, and many objects
     harmony.stay_offline()
     warmup.import_vllm()
+    _load_scheduler()
     if job := forks.serve(int(sys.argv[1]), _prepare):
         gc.enable()
-        if job["has_ranks"]:
-            ranks.confine_stores()
-            ranks.hasten_heartbeat()
-        _serve(job["arguments"], job["is_multimodal"], job["takes_images"])
+        with failures.noting():
+            _serve(job)

@@ -4,7 +4,11 @@ from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from .hooks import hook, is_from, require
 from .orders import orders
+
+# Were one of these renamed, vLLM would take its own default for our answer, and say nothing.
+_DECIDE_THE_LAYOUT = ("get_device_name", "get_device_total_memory", "get_attn_backend_cls")
 
 
 class WeightlessPlatform(Platform):
@@ -56,3 +60,13 @@ class WeightlessPlatform(Platform):
             vllm_config.parallel_config.worker_cls = f"{__package__}.worker.WeightlessWorker"
         # Old releases leave the default to the platform. This is what their CUDA platform picks.
         vllm_config.cache_config.block_size = vllm_config.cache_config.block_size or 16
+
+
+def confirm_hooks() -> None:
+    from vllm.platforms import current_platform
+
+    if not isinstance(current_platform, WeightlessPlatform):
+        raise RuntimeError("vLLM did not load our platform plugin")
+    for name in (*_DECIDE_THE_LAYOUT, *["support_hybrid_kv_cache"] * is_from("0.12")):
+        with hook(f"Platform.{name}", changes_hits=True):
+            require(Platform, name)

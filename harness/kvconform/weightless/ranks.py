@@ -4,9 +4,12 @@ import socket
 from typing import Any
 from unittest import mock
 
+from .hooks import hook
+
 _HEARTBEAT_MS = 50
 
 
+@hook("ranks meet on loopback")
 def confine_stores() -> None:
     """The ranks meet at a TCPStore, which listens on every interface whatever host it is given."""
     import torch.distributed
@@ -23,6 +26,7 @@ def confine_stores() -> None:
     torch.distributed.TCPStore.__init__ = start_on_loopback
 
 
+@hook("the balancer's heartbeat", changes_hits=True)
 def hasten_heartbeat() -> None:
     """The balancer may learn only every 5 s that a rank is idle again. This spares waiting for that."""
     import zmq

@@ -1,10 +1,12 @@
 """What the engine made of its flags, in the terms of kvconform's `Layout`."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from .hooks import tried
 from .orders import orders
 from .sequences import accepted_drafts
 
@@ -62,10 +64,17 @@ def _scalars(prefix: str, config: Any) -> dict[str, Any]:
     }
 
 
-def write_report(vllm_config: Any, groups: list[dict[str, Any]], build_error: str | None) -> None:
-    settings = _scalars("cache", vllm_config.cache_config) | _scalars(
-        "scheduler", vllm_config.scheduler_config
-    )
+def _choices(annotation: Any) -> set[str]:
+    """The words of a Literal, at any depth."""
+    parts = get_args(annotation)
+    return {part for part in parts if isinstance(part, str)}.union(*map(_choices, parts))
+
+
+def write_report(vllm_config: Any, groups: list[dict[str, Any]], findings: dict[str, Any]) -> None:
+    """`findings` has the report's other fields."""
+    configs = {"cache": vllm_config.cache_config, "scheduler": vllm_config.scheduler_config}
+    settings = {name: value for part in configs.items() for name, value in _scalars(*part).items()}
+    fields = [field for config in configs.values() for field in dataclasses.fields(config)]
     settings |= {
         f"parallel.{name}": getattr(vllm_config.parallel_config, name, 1) for name in _PARALLEL_SIZES
     }
@@ -73,7 +82,9 @@ def write_report(vllm_config: Any, groups: list[dict[str, Any]], build_error: st
         "groups": groups,
         "speculation": _speculation(vllm_config),
         "settings": settings,
-        "build_error": build_error,
+        "choices": sorted(word for field in fields for word in _choices(field.type)),
+        "hooks": [dataclasses.asdict(one) for one in tried()],
+        **findings,
     }
     # Every data-parallel rank writes the same, perhaps at once.
     (own := Path(f"report-{os.getpid()}.json")).write_text(json.dumps(report))

@@ -1,5 +1,7 @@
 """vLLM's own scheduler, with a log line for each start and preemption. It changes no decision."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vllm.logger import init_logger
@@ -7,6 +9,14 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 logger = init_logger("vllm.kvconform")  # vLLM prints only the loggers under its own name
+
+
+@contextmanager
+def _never_fatal() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.warning("kvconform cannot log this step: %s: %s", type(error).__name__, error)
 
 
 class LoggingScheduler(Scheduler):
@@ -18,8 +28,15 @@ class LoggingScheduler(Scheduler):
         return object.__new__(cls)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        running = [(request, request.num_preemptions) for request in self.running]
+        running = []
+        with _never_fatal():
+            running = [(request, request.num_preemptions) for request in self.running]
         step = super().schedule(*args, **kwargs)
+        with _never_fatal():
+            self._log_changes(running, step)
+        return step
+
+    def _log_changes(self, running: list[tuple[Any, int]], step: Any) -> None:
         for request, preemptions in running:
             if request.num_preemptions > preemptions:
                 logger.info("Request %s preempted", request.request_id)
@@ -31,4 +48,3 @@ class LoggingScheduler(Scheduler):
         for name, tokens in computed.items():
             prompt = self.requests[name].num_prompt_tokens
             logger.info("Request %s started running, prompt: %d, computed: %d", name, prompt, tokens)
-        return step

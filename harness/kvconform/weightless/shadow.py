@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from vllm.logger import init_logger
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from .sequences import Sequence, Work
 
@@ -16,6 +17,10 @@ logger = init_logger("vllm.kvconform")
 _NOTHING = 0
 _RECHECK_TOKENS = 16
 _DRAFT_ROOM = 1024
+_CHECKPOINTS = "mamba_prefill_checkpoints"
+# From 0.36, a state that is saved within a step goes to a block that the step names.
+_NAMES_CHECKPOINTS = _CHECKPOINTS in SchedulerOutput.__dataclass_fields__
+FOLLOWED_FIELDS = frozenset([_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"])
 
 
 def log_check(name: str, reused: int, wrong: int) -> None:
@@ -65,6 +70,7 @@ class _Mamba:
 
     def __init__(self, group: dict[str, Any], slots: Any) -> None:
         self.group, self.size, self.slots = group, group["block_size"], slots
+        self.saves_in_table = group["saves_in_step"] and not _NAMES_CHECKPOINTS
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         running, reached = (work.end - 1) // self.size, work.end - work.rejected
@@ -72,7 +78,7 @@ class _Mamba:
         is_decode = work.end - work.start == work.output + work.rejected
         states = {running: reached}
         for index in range(work.start // self.size, reached // self.size):
-            is_saved = self.group["saves_in_step"] and index == running - 1 and work.start % self.size == 0
+            is_saved = self.saves_in_table and index == running - 1 and work.start % self.size == 0
             if is_decode or is_saved or self.group["saves_every_state"]:
                 states[index] = (index + 1) * self.size
         for index, position in states.items():
@@ -94,8 +100,14 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
 }
 
 
-def can_follow(groups: list[dict[str, Any]]) -> bool:
-    return all(group["kind"] in _KINDS for group in groups)
+def why_not_followed(vllm_config: Any, groups: list[dict[str, Any]]) -> str | None:
+    if getattr(vllm_config.cache_config, "prefix_match_unit", None):
+        return "--prefix-match-unit"  # a hit then ends within a block
+    for stage in ("decode", "prefill"):
+        if getattr(vllm_config.parallel_config, f"{stage}_context_parallel_size", 1) > 1:
+            return "context parallelism"  # a block's slots then lie on several GPUs
+    unknown = [group["kind"] for group in groups if group["kind"] not in _KINDS]
+    return f"groups of the kind {unknown[0]}" if unknown else None
 
 
 class ShadowKv:
@@ -106,18 +118,31 @@ class ShadowKv:
         self._output_token = output_token
         self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
 
-    def run(self, step: list[Work]) -> None:
+    def run(self, orders: Any, step: list[Work]) -> None:
+        """`orders` is the scheduler's own account of the step."""
+        if fresh := getattr(orders, "new_block_ids_to_zero", None):
+            self.slots[fresh] = _NOTHING
+        for source, copy in getattr(orders, "kv_cache_block_copies", None) or ():
+            self.slots[copy] = self.slots[source]
         # A state is read before a step. Attention reads after it, so it can use what another request wrote.
         wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
         for work in step:
             for group, table, hashes in self._by_group(work.sequence):
                 group.write(work, table, hashes)
+        self._save_checkpoints(getattr(orders, _CHECKPOINTS, None) or {}, step)
         for work, in_states in zip(step, wrong, strict=True):
             # What is overwritten stays wrong, so a decoding request need not be checked at every token.
             if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:
                 found = max(in_states, self._wrong(work, _Attention))
                 if work.is_first or found:
                     log_check(work.sequence.name, work.start, found)
+
+    def _save_checkpoints(self, by_group: dict[int, dict[str, tuple[int, int]]], step: list[Work]) -> None:
+        for group, by_request in by_group.items():
+            for work in step:
+                if work.sequence.name in by_request:
+                    offset, block = by_request[work.sequence.name]
+                    self.slots[block] = self._hashes[work.sequence][group][work.start + offset - 1]
 
     def _wrong(self, work: Work, kind: type) -> int:
         parts = self._by_group(work.sequence)

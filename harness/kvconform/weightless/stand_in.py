@@ -1,12 +1,12 @@
 """Two small layers of full attention: where KV must really be held, or a simple model cannot be built."""
 
 import dataclasses
-from contextlib import suppress
 from typing import Any
 
 import torch
 from vllm.v1 import kv_cache_interface
 
+from .hooks import hook, is_from
 from .orders import orders
 
 _LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
@@ -14,7 +14,9 @@ _LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
 
 def pick_block_size(cache_config: Any) -> None:
     """As vLLM does for real layers, by asking their backend."""
-    with suppress(ImportError, AttributeError):  # older releases have one default for all backends
+    if not is_from("0.19"):  # older releases have one default for all backends
+        return
+    with hook("the backend picks the block size", changes_hits=True):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         if not cache_config.user_specified_block_size:

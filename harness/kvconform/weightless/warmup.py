@@ -13,7 +13,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from .hooks import hook, is_from, require
+
 _MODULES = (
+    "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.benchmark.main",
     "vllm.entrypoints.cli.collect_env",
     "vllm.entrypoints.cli.launch",
@@ -28,7 +31,6 @@ _MODULES = (
     "vllm.model_executor.model_loader.utils",
     "vllm.v1.attention.backends.triton_attn",
     "vllm.v1.worker.gpu.attn_utils",
-    f"{__package__}.scheduler",
     f"{__package__}.worker",
 )
 RENDERERS = 2
@@ -36,7 +38,7 @@ _spare_copies: dict[int, list[Any]] = {}
 
 
 def import_vllm() -> None:
-    importlib.import_module("vllm.entrypoints.cli.main")
+    """A module that fails here is either not in this release, or fails again where its error is noted."""
     for name in _MODULES:
         with suppress(Exception):
             importlib.import_module(name)
@@ -45,18 +47,22 @@ def import_vllm() -> None:
 
         get_quantization_config("fp8")  # imports them all, as each start does to see if one applies
     # vLLM asks a new interpreter about each architecture, to keep CUDA out of its own process.
-    registry = importlib.import_module("vllm.model_executor.models.registry")
-    vars(registry)["_run_in_subprocess"] = lambda function: function()
+    with hook("models are inspected in process"):
+        registry = importlib.import_module("vllm.model_executor.models.registry")
+        require(registry, "_run_in_subprocess")
+        vars(registry)["_run_in_subprocess"] = lambda function: function()
 
 
 @functools.cache
 def load_model_files(folder: str, trust_remote_code: bool) -> None:
-    with suppress(Exception):
+    with suppress(Exception):  # more imports
         from vllm.model_executor.models.registry import ModelRegistry
 
         for architecture in json.loads(Path(folder, "config.json").read_text())["architectures"]:
             ModelRegistry.models[architecture].load_model_cls()
-    with suppress(Exception):
+    if not (is_from("0.22") and any(Path(folder).glob("tokenizer*"))):
+        return
+    with hook("the tokenizer is loaded ahead"):
         from vllm.tokenizers.registry import cached_get_tokenizer
 
         # Just as the server will ask, since the arguments are the cache's key.

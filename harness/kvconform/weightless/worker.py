@@ -9,10 +9,12 @@ from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
 from . import model, shadow, stand_in
+from .hooks import described, hook
 from .kv import KvTransfer
 from .orders import orders
 from .report import describe_group, write_report
 from .sequences import Sequences
+from .steps import Judge
 
 logger = init_logger("vllm.kvconform")
 # These differ between releases.
@@ -40,23 +42,32 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.is_built = False
         self.build_error: str | None = None
         self.transfer: KvTransfer | None = None
-        self.shadow: shadow.ShadowKv | None = None
+        self.shadow: Judge | None = None
         self.output: Any = None
         self.sampled: list[str] = []
 
     def load_model(self, **_: Any) -> None:
-        try:
-            if self.orders.builds_model:
-                model.build_model(self.vllm_config)
-                self.is_built = True
-        except Exception as error:
-            self.build_error = f"{type(error).__name__}: {error}".partition("\n")[0]
-            logger.exception("kvconform cannot build the model: %s", self.build_error)
-            if not self.orders.may_stand_in or self.speculative_config:
-                raise
-            self.vllm_config.compilation_config.static_forward_context.clear()
+        if self.orders.builds_model and self.orders.may_stand_in and not self.speculative_config:
+            with hook("the model is built"):
+                self._build()
+            if not self.is_built:
+                self.vllm_config.compilation_config.static_forward_context.clear()
+        elif self.orders.builds_model:
+            self._build()
         if not self.is_built:
             stand_in.pick_block_size(self.cache_config)
+
+    def _build(self) -> None:
+        try:
+            model.build_model(self.vllm_config)
+        except Exception as error:
+            self.build_error = described(error)
+            logger.warning("kvconform cannot build the model", exc_info=True)
+            raise RuntimeError(f"the model cannot be built without a GPU ({self.build_error})") from error
+        self.is_built = True
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         if self.is_built:
@@ -96,16 +107,20 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
-        write_report(self.vllm_config, groups, self.build_error)
-        # With these, a hit ends within a block, or a block's slots lie on several GPUs.
-        has_whole_blocks = not getattr(self.cache_config, "prefix_match_unit", None) and all(
-            getattr(self.parallel_config, f"{stage}_context_parallel_size", 1) == 1
-            for stage in ("decode", "prefill")
-        )
+        if any(group["kind"] == "mamba" for group in groups):
+            model.confirm_mamba_patch()
+        unfollowed = None
         if self.vllm_config.kv_transfer_config is not None:
             self.transfer = KvTransfer(self.vllm_config, kv_cache_config)
-        elif has_whole_blocks and shadow.can_follow(groups):
-            self.shadow = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token)
+        elif not (unfollowed := shadow.why_not_followed(self.vllm_config, groups)):
+            kv = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token)
+            self.shadow = Judge(kv.run, shadow.FOLLOWED_FIELDS)
+        findings = {
+            "build_error": self.build_error,
+            "unfollowed": unfollowed,
+            "connector_package": self.transfer and self.transfer.package,
+        }
+        write_report(self.vllm_config, groups, findings)
 
     def compile_or_warm_up_model(self) -> Any:
         return worker_base.CompilationTimes(0.0, 0.0) if hasattr(worker_base, "CompilationTimes") else 0.0
@@ -128,7 +143,7 @@ class WeightlessWorker(worker_base.WorkerBase):
     def execute_model(self, scheduler_output: Any) -> Any:
         step = self.sequences.work_in(scheduler_output)
         if self.shadow:
-            self.shadow.run(step)
+            self.shadow.run(scheduler_output, step)
         names = [work.sequence.name for work in step]
         samples = [work.sequence.latest_output(work.output, self.orders.output_token) for work in step]
         self.sampled = [work.sequence.name for work in step if work.output]

@@ -70,6 +70,10 @@ class FullAttention:
                 block.cache(self.names[index], self.shelf)
         self.offered = max(self.offered, whole)
 
+    def save_checkpoint(self, start: int, end: int) -> Block | None:
+        """A cached block that this step writes, and that the request does not hold."""
+        return None
+
     def next_boundary(self, position: int) -> int:
         """The first position from here on near which a step takes, frees or caches a block."""
         return self.blocks_for(position) * self.size

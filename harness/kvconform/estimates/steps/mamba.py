@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from kvconform.estimates.layout import Group, Layout
 from kvconform.estimates.releases import StepRules
 from kvconform.estimates.steps.groups import SlidingWindow
-from kvconform.estimates.steps.pool import Pool
+from kvconform.estimates.steps.pool import Block, Pool
 from kvconform.estimates.steps.requests import Request
 
 _FALLBACK = object()
@@ -65,12 +65,21 @@ class AlignedState(EveryState):
             return
         first_spare = held - spare if self.has_grown else held
         self.previous_state, self.has_grown = first_spare - 1 if held else None, True
-        first_written = last - self._saves_within(start, end)
+        first_written = last - (self._saves_within(start, end) and not self.rules.mamba_detaches_checkpoints)
         table += [None] * (first_written - held)
         for index in range(first_spare, min(held, first_written)):  # spare blocks move along
             table.append(table[index])
             table[index] = None
         table += self.pool.take(last + 1 + spare - len(table))
+
+    def save_checkpoint(self, start: int, end: int) -> Block | None:
+        is_prefill = start < self.request.prompt - 1
+        if not (self.rules.mamba_detaches_checkpoints and is_prefill and self._saves_within(start, end)):
+            return None
+        (block,), index = self.pool.take(1), (end - 1) // self.size - 1
+        block.cache(self.names[index], self.shelf)
+        self.last_cached = max(self.last_cached or 0, index)
+        return block
 
     def _output_has_a_state(self, position: int) -> bool:
         keeps_it = self.rules.mamba_follows_conversations and self.layout.retention_interval is not None

@@ -122,7 +122,9 @@ class _Steps:
             group.grow(
                 start, end, self.draft_slots if rules.first_step_has_draft_slots or not is_first else 0
             )
+        checkpoints = [group.save_checkpoint(start, end) for group in self.groups]
         self._cache_up_to(end)
+        self.groups[0].pool.free(checkpoints)
 
         self.scheduled = end
         self.awaited += 1 + drafts if end >= self.prompt else 0

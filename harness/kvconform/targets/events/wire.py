@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kvconform.errors import EngineError
+from kvconform.errors import OurFailure
 
 BlockHash = int | bytes
 _OWN_CACHE = (None, "GPU")
@@ -57,7 +57,7 @@ class Batch:
     """None where no event shows it."""
 
 
-class UnknownWireFormat(EngineError):
+class UnknownWireFormat(OurFailure):
     pass
 
 
@@ -71,7 +71,7 @@ def batch_in(frames: list[bytes]) -> Batch:
         own = [event for event in events if event.medium in _OWN_CACHE]
         return Batch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own))
     except (msgspec.MsgspecError, ValueError, TypeError, LookupError) as error:
-        raise UnknownWireFormat(f"KV events came in a form that kvconform does not know\n{error}") from None
+        raise UnknownWireFormat(f"KV events came in an unknown form\n{error}") from None
 
 
 def _with_names(event: list[Any]) -> dict[str, Any]:

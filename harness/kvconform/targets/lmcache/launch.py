@@ -45,10 +45,9 @@ class LmcacheServer:
             *("--eviction-policy", "LRU", "--supported-transfer-mode", self._mode or "auto"),
             *("--lookup-hash-log-dir", str(folder / "lookups")),
         ]
-        environment = runtime.environment(_HASH_SEED, plugin)
-        self._process = SupervisedProcess(
-            f"LMCache {runtime.lmcache}", command, environment, folder / "lmcache.log", runtime.owner_pid
-        )
+        environment, name = runtime.environment(_HASH_SEED, plugin), f"LMCache {runtime.lmcache}"
+        (own_folder := folder / "lmcache").mkdir()  # its failures are noted there
+        self._process = SupervisedProcess(name, command, environment, own_folder / "log", runtime.owner_pid)
         self._http = f"{LOOPBACK}:{http_port}"
         self._client = Client(f"http://{self._http}", runtime.timeout_s, log_end=self._process.log_end)
         layout = LmcacheLayout(runtime.lmcache, CHUNK_SIZE, chunks)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from contextlib import nullcontext
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from kvconform.errors import EngineError, InputError
 from kvconform.estimates.releases import parse_version
 from kvconform.support.documents import Document, parse_json
 from kvconform.support.places import cache_dir
+from kvconform.support.progress import Meter, Status, say
 
 FIRST_GB, FURTHER_GB = 8, 5  # environments share the files of equal wheels
 # Kernels and their compilers, which only a GPU would load.
@@ -80,7 +82,7 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
                 "`kvconform engines list` shows what can be removed, and KVCONFORM_CACHE moves the cache."
                 f"\nIt is in {_root()}."
             )
-        print(f"\nkvconform: installing {wanted}. This takes minutes, once.", file=sys.stderr)
+        say(f"installing {wanted}. This takes minutes, once.")
         try:
             purpose, wheels = f"install {wanted}", ("--python", str(python), "--only-binary", ",".join(pins))
             _uv(purpose, "venv", "--clear", "--python", sys.executable, str(folder))
@@ -115,7 +117,7 @@ def _as_released(purpose: str, requirements: list[str], *options: str) -> list[s
         if "upload-time" in wheel
     ]
     if not uploads:
-        print("  The index has no upload times, so the dependencies are today's.", file=sys.stderr)
+        say("the index has no upload times, so the dependencies are today's")
         return []
     return ["--exclude-newer", (max(uploads) + _UPLOADS_TRAIL_BY).isoformat()]
 
@@ -135,24 +137,30 @@ def _resolved(purpose: str, requirements: list[str], *options: str) -> list[Docu
 
 def _uv(purpose: str, *arguments: str) -> None:
     environment = {"UV_CACHE_DIR": str(cache_dir("uv")), **os.environ}
-    lines = []
+    lines: list[str] = []
     # Run outside the user's project, whose own uv overrides would change what is resolved.
-    with subprocess.Popen(
-        [find_uv_bin(), *arguments],
-        cwd=_root(),
-        env=environment,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as uv:
+    with (
+        subprocess.Popen(
+            [find_uv_bin(), *arguments],
+            cwd=_root(),
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+        ) as uv,
+        Meter(purpose, "large files", lambda: _status_of(lines)) if "install" in arguments else nullcontext(),
+    ):
         assert uv.stderr
         for line in uv.stderr:
             lines.append(line.strip())
-            if line.lstrip().startswith(("Downloading", "Prepared", "Installed")):
-                print(f"  {line.strip()}", file=sys.stderr)
     if uv.returncode:
         start = next((number for number, line in enumerate(lines) if line.startswith("error")), -10)
         raise EngineError("\n".join([f"cannot {purpose}", *lines[start:]]))
+
+
+def _status_of(uv_lines: list[str]) -> Status:
+    begun, done = (sum(line.startswith(word) for line in uv_lines) for word in ("Downloading", "Downloaded"))
+    return Status("downloading" if done < begun else "installing", done, begun)
 
 
 def installed() -> dict[str, int]:

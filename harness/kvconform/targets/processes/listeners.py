@@ -22,7 +22,7 @@ def refuse_open_ports(name: str, folder: Path) -> None:
 def _beyond_loopback(folder: Path) -> Iterator[str]:
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has ended meanwhile
-            for socket in process.net_connections() if Path(process.cwd()) == folder else ():
+            for socket in process.net_connections() if Path(process.cwd()).is_relative_to(folder) else ():
                 if socket.status == psutil.CONN_LISTEN and not _is_loopback(socket.laddr.ip):
                     yield f"{socket.laddr.ip} port {socket.laddr.port}"
 

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from kvconform.errors import EngineError
 from kvconform.support.waiting import wait_until
+from kvconform.targets.failures import Failures
 
 LOOPBACK = "127.0.0.1"
 _TAIL_LINES = 40
 # After these, vLLM can wait for its dead worker without end.
 _FATAL = re.compile(r"(WorkerProc|EngineCore) failed to start")
-_UNBUILT = re.compile(r"kvconform cannot build the model: (\w+)")
 _LAST_WORDS_S = 2
 
 
@@ -42,7 +42,11 @@ class Process(ABC):
     @abstractmethod
     def stop(self) -> None: ...
 
-    def wait_ready(self, is_ready: Callable[[], bool], timeout_s: float) -> None:
+    def wait_ready(
+        self, is_ready: Callable[[], bool], timeout_s: float, failures: Failures | None = None
+    ) -> None:
+        failures = failures or Failures(self.name, self.log.parent)
+
         def has_failed() -> bool:
             return self.status() is not None or bool(_FATAL.search(self._output()))
 
@@ -54,9 +58,9 @@ class Process(ABC):
         if has_failed():
             has_ended = wait_until(lambda: self.status() is not None, _LAST_WORDS_S)
             how = f"with status {self.status()}" if has_ended else "in its worker"
-            if unbuilt := _UNBUILT.search(self._output()):
-                how += f": the model cannot be built without a GPU ({unbuilt[1]}). Gate it with --vllm-url"
-            raise EngineError(f"{self.name} died at start, {how}.{self.log_end()}")
+            details = self.log_end()
+            raise failures.at_start(details) or EngineError(f"{self.name} died at start, {how}.{details}")
+        failures.forget()
 
     def _output(self) -> str:
         return self.log.read_text(errors="replace")

@@ -13,7 +13,7 @@ from kvconform.models.shape import unusual_layers
 from kvconform.targets.choice import Choice
 from kvconform.targets.http import Client, api_key
 from kvconform.targets.lmcache.tier import running_lmcache
-from kvconform.targets.masking import masked
+from kvconform.targets.masking import masked_settings
 from kvconform.targets.probes import observe_hit_size
 from kvconform.targets.target import Capability, Tier
 from kvconform.targets.vllm import api
@@ -44,7 +44,7 @@ def connect(
         granted=frozenset([Capability.RESET] if may_reset else []),
         tiers=tiers,
         log=log,
-        settings=masked("", {f"cache.{name}": value for name, value in labels[0].items()}),
+        settings=masked_settings({f"cache.{name}": value for name, value in labels[0].items()}),
     )
     stated = server.layout.block_size
     if not server.layout.prefix_caching or (size := observe_hit_size(server)) == stated:

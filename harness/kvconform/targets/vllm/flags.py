@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.cases.deployment import SIZE_FLAGS, Deployment, size_in
+from kvconform.cases.deployment import SIZE_FLAGS, TP_FLAG, Deployment, size_in
 from kvconform.cases.flags import Flag, last_of, local_folder, merged, parse_flags, with_draft_model
 from kvconform.errors import InputError
 from kvconform.models.shape import splits_over
@@ -61,7 +61,6 @@ _REFUSED_IN_A_CASE = {
     **_because("only a case's own flags, or its `offload` key, can ask for a tier", "kv-offloading-size"),
 }
 _REFUSED_WITH_A_TIER = _because("the KV that is held for a tier has no drafts", "speculative-config")
-_TP = "--tensor-parallel-size"
 _ONLY_ONE = {
     **_because("each engine runs in one process", "pipeline-parallel-size"),
     **_because("only a case's own flags, or its `dp` key, can ask for ranks", "data-parallel-size"),
@@ -130,9 +129,9 @@ def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
     if deployment.tp > 1 and (reason := _why_tp_is_one(deployment)):
         notes.append(f"The layout is that of tp 1, as {reason}.")
     elif deployment.tp > 1:
-        if (flag := last_of(stated, _TP)) and flag.values != (str(deployment.tp),):
-            notes.append(f"{_TP} is overridden by the case's tp.")
-        stated = merged(stated, [Flag(_TP, (str(deployment.tp),))])
+        if (flag := last_of(stated, TP_FLAG)) and flag.values != (str(deployment.tp),):
+            notes.append(f"{TP_FLAG} is overridden by the case's tp.")
+        stated = merged(stated, [Flag(TP_FLAG, (str(deployment.tp),))])
 
     def kept(flags: Iterable[Flag], ours: dict[str, str]) -> list[Flag]:
         taken = []

@@ -15,6 +15,7 @@ from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.places import build_once
 from kvconform.targets.events.stream import listening
+from kvconform.targets.failures import Failures
 from kvconform.targets.http import Client
 from kvconform.targets.lmcache.launch import LmcacheServer
 from kvconform.targets.processes.forks import WarmParent
@@ -92,7 +93,8 @@ class Launcher:
             variables = setup.engine_variables(deployment, tokenizer, stated, folder / REPORT_FILE)
             variables |= {name: value for tier in tiers for name, value in tier.variables.items()}
             job = _job(deployment, arguments, variables)
-            engine = _Engine(runtime, port, folder, lambda seed: self._fork(seed, job, folder), stack.close)
+            failures = Failures(f"vLLM {runtime.vllm}", folder, stated.flags)
+            engine = _Engine(runtime, port, failures, lambda seed: self._fork(seed, job, folder), stack.close)
             stack.callback(engine.stop)
 
             def ready() -> VllmServer:
@@ -142,20 +144,23 @@ class _Engine:
         self,
         runtime: Runtime,
         port: int,
-        folder: Path,
+        failures: Failures,
         fork: Callable[[int], Process],
         stop_deployment: Callable[[], None],
     ) -> None:
-        self._folder, self._fork, self._stop_deployment = folder, fork, stop_deployment
+        self._failures, self._fork, self._stop_deployment = failures, fork, stop_deployment
         self._process = fork(_FIRST_HASH_SEED)
         self.client = Client(
-            f"http://{LOOPBACK}:{port}", runtime.timeout_s, log_end=lambda: self._process.log_end()
+            f"http://{LOOPBACK}:{port}",
+            runtime.timeout_s,
+            log_end=lambda: self._process.log_end(),
+            known_failure=failures.while_serving,
         )
 
     def wait(self) -> None:
-        self._process.wait_ready(lambda: self.client.is_up("/health"), self.client.timeout_s)
+        self._process.wait_ready(lambda: self.client.is_up("/health"), self.client.timeout_s, self._failures)
         try:
-            refuse_open_ports(self._process.name, self._folder)
+            refuse_open_ports(self._process.name, self._failures.folder)
         except EngineError:
             self._stop_deployment()
             raise

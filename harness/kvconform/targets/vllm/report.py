@@ -8,6 +8,7 @@ import msgspec
 
 from kvconform.estimates.layout import MAMBA, Group, Layout, Speculation
 from kvconform.support.documents import Scalar
+from kvconform.targets.target import Hook
 
 _CAPACITY = re.compile(r"KV cache size: ([\d,]+) tokens")
 # Settings that change the hits of windows, Mamba or speculation, with the values that the rules assume.
@@ -28,8 +29,13 @@ class Report(msgspec.Struct, frozen=True):
     groups: tuple[Group, ...]
     speculation: Speculation | None
     settings: dict[str, Scalar]
+    choices: frozenset[str]
+    """The words that vLLM's settings can take."""
+    hooks: tuple[Hook, ...]
     build_error: str | None
     """Why two small layers stand in for the model."""
+    unfollowed: str | None
+    connector_package: str | None
 
     def _number(self, name: str) -> int | None:
         value = self.settings.get(name)

@@ -15,9 +15,9 @@ from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream
 from kvconform.targets.http import Answer, Client
 from kvconform.targets.metrics import Metrics
-from kvconform.targets.needs import lacking
+from kvconform.targets.needs import lacking, out_of_reach
 from kvconform.targets.observation import Reply, TierHits, Timed
-from kvconform.targets.target import Capability, Tier
+from kvconform.targets.target import Capability, Hook, Tier
 from kvconform.targets.vllm import api, streams
 from kvconform.targets.vllm.adapters import loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
@@ -43,6 +43,8 @@ class VllmServer:
     flags: Sequence[str] = ()
     settings: Mapping[str, Scalar] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    hooks: Sequence[Hook] = ()
+    unfollowed: str | None = None
     start_anew: Callable[[], None] | None = None
     playback: Path | None = None
     """The folder in which its worker takes a reply to play back, and leaves the prompt that it got."""
@@ -159,7 +161,7 @@ class VllmServer:
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": add_special_tokens}
         if (answer := self.client.call("/tokenize", body)).status == 404:
-            raise lacking(self, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
+            raise out_of_reach(self, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
         return self.client.parsed("/tokenize", answer, api.Tokenized).tokens
 
     def metrics(self) -> Metrics:
@@ -178,7 +180,7 @@ class VllmServer:
             raise lacking(self, "requests hold blocks, so the server refuses a reset", "Run when it is idle.")
         status, text = answers[-1].status, "".join(answers[-1].text.split())
         if status == 404:
-            raise lacking(self, f"{_RESET} is not there", "Start vLLM with VLLM_SERVER_DEV_MODE=1.")
+            raise out_of_reach(self, f"{_RESET} is not there", "Start vLLM with VLLM_SERVER_DEV_MODE=1.")
         if status != 200:
             raise self.client.refusal(_RESET, answers[-1])
         # Never the server's own words, which could hold anything.

@@ -7,9 +7,9 @@ from pathlib import Path
 from kvconform.cases.deployment import Deployment, size_in
 from kvconform.cases.features import RANKS_FLAG
 from kvconform.cases.flags import last_of, with_draft_model
-from kvconform.cases.kv_size import real_bytes_per_token
+from kvconform.cases.kv_size import bytes_per_token_on_a_gpu
 from kvconform.errors import InputError
-from kvconform.estimates.releases import vllm_rules
+from kvconform.estimates.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
 from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
@@ -107,8 +107,10 @@ def engine_variables(
 def _kv_tokens(deployment: Deployment, stated: ServeFlags) -> int:
     """The cache's size, unless the worker can take it from the flags."""
     memory = last_of(stated.flags, "--kv-cache-memory-bytes")
-    if deployment.tiers and memory and (size := size_in(memory, limits.TIER_GIB * 2**30)):
-        return size * deployment.tp // real_bytes_per_token(deployment.profile, stated.flags)
+    if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)):
+        token_bytes = bytes_per_token_on_a_gpu(deployment.profile, stated.flags, deployment.tp)
+        if token_bytes:  # a model without attention layers has none
+            return size // token_bytes
     most = _MOST_HELD_BYTES // held_bytes_per_token(deployment) if deployment.tiers else _DEFAULT_KV_TOKENS
     return max(min(_DEFAULT_KV_TOKENS, most), 2 * deployment.profile.max_model_len)
 
@@ -118,7 +120,8 @@ def _longest_request(vllm: str, deployment: Deployment, stated: ServeFlags) -> i
     length, num_blocks = deployment.profile.max_model_len, stated.size("num_blocks")
     if not num_blocks:
         return length
-    if unusual_layers(deployment.profile.config) or last_of(stated.flags, "--speculative-config"):
+    is_unusual = unusual_layers(deployment.profile.config) or last_of(stated.flags, "--speculative-config")
+    if is_unusual or is_newer_than_our_rules(vllm):
         return "auto"
     hardware = HARDWARE[deployment.hardware or DEFAULT_HARDWARE]
     has_usual_default = hardware.attention_backend == HARDWARE[DEFAULT_HARDWARE].attention_backend
@@ -130,11 +133,7 @@ def default_arguments(
     vllm: str, deployment: Deployment, tokenizer: Tokenizer | None, stated: ServeFlags
 ) -> list[str]:
     """These come first, so that --vllm-arg can override them."""
-    words = [
-        "--enforce-eager",
-        "--enable-prompt-tokens-details",
-        f"--scheduler-cls={PLUGIN}.scheduler.LoggingScheduler",
-    ]
+    words = ["--enforce-eager", "--enable-prompt-tokens-details"]
     if not last_of(stated.flags, "--max-model-len"):
         words.append(f"--max-model-len={_longest_request(vllm, deployment, stated)}")
     if deployment.chats and deployment.chat_template:

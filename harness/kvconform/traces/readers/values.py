@@ -15,7 +15,8 @@ Fields = Mapping[str, Any]
 
 _WHOLE = re.compile(r"[+-]?\d{1,100}([.,]0+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
-_ROUNDED = re.compile(r"[+-]?\d+([.,]\d+([eE][+-]?\d+)?|[eE][+-]\d+)")
+# As a program or a spreadsheet writes one: whole, or rounded to a fraction or an exponent.
+_SPELLS_A_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,99})([.,][0-9]+([eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?")
 _EXACT_FLOATS = 2**53
 
 
@@ -104,12 +105,8 @@ def items(fields: Fields, name: str) -> list[Any]:
 
 
 def _one_id(value: object, name: str) -> Hashable:
-    """7, "7" and 7.0 are one. Other text is an id as it stands, unless it is a number that lost digits."""
-    if (
-        isinstance(value, str)
-        and value
-        and not (_WHOLE.fullmatch(value.strip()) or _ROUNDED.fullmatch(value))
-    ):
+    """7, "7" and 7.0 are one. Other text, such as "007", is an id as it stands, unless it has lost digits."""
+    if isinstance(value, str) and value and not _SPELLS_A_NUMBER.fullmatch(value.strip()):
         return value
     return whole_number(value, f"{name}: the id")
 

@@ -1,0 +1,66 @@
+"""The cache works at all. This needs neither an estimate nor a second release."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvconform.cases.case import Case
+from kvconform.cases.live import pinned_ranks
+from kvconform.checks.marks import applies_to
+from kvconform.checks.messages import problems_in
+from kvconform.estimates.floor import own_floor, tier_floor
+from kvconform.estimates.layout import Layout
+from kvconform.targets.needs import require, require_hits
+from kvconform.targets.observation import Observation
+from kvconform.targets.passes import probe_body, send_in_turn
+from kvconform.targets.probes import longest_prompt
+from kvconform.targets.target import Capability, Target
+from kvconform.traces.trace import Request, Trace, build_trace
+
+_LEAST_SHARE = 0.75
+_PROBED_BLOCKS = (3, 5)
+
+
+def _shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
+    own, in_tiers = own_floor(trace, layout), tier_floor(trace, layout)
+    for cache, floor in (("the cache", own), ("only its second tier", in_tiers * (in_tiers > own))):
+        given = np.minimum(hits, floor)
+        if given.sum() < _LEAST_SHARE * floor.sum():
+            yield (
+                f"{what} reused {given.sum():,} of the {floor.sum():,} repeated tokens that {cache} has room "
+                f"for. {np.count_nonzero((floor > 0) & (given == 0))} of {np.count_nonzero(floor)} repeats "
+                "hit nothing."
+            )
+
+
+def _in_the_case(case: Case, trace: Trace, hits: Sequence[int], target: Target) -> Iterator[str]:
+    if case.is_balanced or (target.layout.unknowns and not target.is_ours):
+        return  # which cache a request met, or how much that holds, is not known
+    ranks = pinned_ranks(case, trace)
+    for rank in np.unique(ranks):
+        sent = np.flatnonzero(ranks == rank)
+        what = f"its requests to rank {rank}" if case.deployment.dp > 1 else "its requests"
+        yield from _shortfalls(what, trace.select(sent), [hits[index] for index in sent], target.layout)
+
+
+def _in_a_probe(target: Target) -> Iterator[str]:
+    """For a case that has no repeats with room of its own."""
+    size = max([target.layout.block_size, *(tier.layout.chunk_size for tier in target.tiers)])
+    lengths = [min(blocks * size + size // 2, longest_prompt(target, 1)) for blocks in _PROBED_BLOCKS]
+    twice = [(variant, length) for variant, length in enumerate(lengths) for _ in range(2)]
+    observed = send_in_turn(target, [probe_body(length, variant) for variant, length in twice])
+    require_hits(target, observed)
+    requests = [Request(0, length, 1, [variant] * -(-length // size)) for variant, length in twice]
+    sent = build_trace(requests, size)
+    yield from _shortfalls("prompts that were sent twice", sent, observed.per_request, target.layout)
+
+
+@applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tiers)
+def test_repeats_that_have_room_hit(
+    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation
+) -> None:
+    """A repeated prompt that has room hits about as much as the layout allows."""
+    if not kv_target.tiers:
+        require(kv_target, Capability.PREFIX_CACHING)
+    problems = [*_in_the_case(kv_case, kv_trace, kv_observed.per_request, kv_target), *_in_a_probe(kv_target)]
+    assert not problems, problems_in(kv_case, problems)

@@ -1,0 +1,57 @@
+"""What one side could not do, and whose fault that is: the new release's, which blocks, or ours."""
+
+from collections.abc import Iterator
+
+from kvconform.records.changes import Change, checks_by_name
+from kvconform.records.record import Check, RunRecord
+from kvconform.records.verdict import missing_hook
+
+REFUSAL = "refusal"
+UNMADE = "unmade"
+"""Something that kvconform could not check. It leaves the verdict open until it is waived."""
+
+
+def has_hits(record: RunRecord, case: str) -> bool:
+    return "" in record.case(case).hits_by_tier
+
+
+def refusals(old: RunRecord, new: RunRecord) -> list[Change]:
+    """The cases that the old release ran, and the new one refused, died on or did not serve as asked."""
+    died_before = {check.case for check in old.checks if check.blame == "release"}
+    found: dict[str, Change] = {}
+    for check in new.checks:
+        case = check.case
+        is_refused = check.blame == "release" or (check.live and _failed_unmeasured(check, new))
+        if is_refused and has_hits(old, case) and case not in died_before:
+            reason = check.message.partition("\n")[0]
+            found.setdefault(case, Change(REFUSAL, f"{REFUSAL}:{case}", reason, True, case, is_final=True))
+    return list(found.values())
+
+
+def _failed_unmeasured(check: Check, record: RunRecord) -> bool:
+    """As where the release has turned caching off, so that no pass was sent."""
+    return check.outcome == "failed" and check.compares_hits and not has_hits(record, check.case)
+
+
+def unmade(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+    before = checks_by_name(old)
+    for name, check in checks_by_name(new).items():
+        has_passed = name in before and before[name].outcome == "passed"
+        if check.outcome == "skipped" and check.blame == "kvconform" and has_passed:
+            yield Change(UNMADE, name, f"The new run: {check.message}", True, check.case)
+    for side, record in (("old", old), ("new", new)):
+        for check in record.checks:
+            if is_our_error(check, record):
+                cause = check.message.partition("\n")[0]
+                yield Change(UNMADE, check.name, f"The {side} run: {cause}", True, check.case)
+        for hook in record.missing_hooks:
+            if hook.changes_hits:
+                yield Change(UNMADE, hook.id, f"The {side} run: {missing_hook(hook)}", True)
+
+
+def is_our_error(check: Check, record: RunRecord) -> bool:
+    """The server that probes a model has flags of ours, so it is no fault of a release to refuse those."""
+    is_probe = check.case not in record.case_ids
+    return check.outcome == "error" and (
+        check.blame == "kvconform" or (check.blame == "release" and is_probe)
+    )

@@ -1,0 +1,139 @@
+"""A verdict's first line. It counts all that is amiss, so that a bare OK means a healthy cache."""
+
+from collections.abc import Iterator
+
+from kvconform.estimates.coverage import NO_ESTIMATE
+from kvconform.records.changes import checks_by_name
+from kvconform.records.compare import Comparison
+from kvconform.records.cost import percent_text
+from kvconform.records.record import Check, RunRecord
+from kvconform.reports.names import alike
+from kvconform.targets.target import Hook
+
+
+def headline(comparison: Comparison) -> str:
+    old, new = comparison.old, comparison.new
+    sides = f"{_side(old, new)} -> {_side(new, old)}"
+    if comparison.verdict == "BLOCKED" and comparison.costly_cases and not comparison.refusals:
+        first, *more = _findings(comparison)
+        start = f"{sides} {first}"
+    else:
+        first, *more = (*_why_open(comparison), *_findings(comparison))
+        start = f"{sides}: {first}"
+    parts = [start, *more, *_reservations(comparison)]
+    return f"{comparison.verdict}: {'; '.join(parts)}{_whose_cases(new)}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _side(record: RunRecord, other: RunRecord) -> str:
+    """With the flags that it has in every case, and the other side in none."""
+    own, others = (
+        [case.deployment.flags for case in side.cases.values() if case.deployment] for side in (record, other)
+    )
+    if not (own and others) or "url" in (record.target, other.target):
+        return record.engine_name
+    flags = [
+        flag for flag in own[0] if all(flag in one for one in own) and not all(flag in one for one in others)
+    ]
+    return f"{record.engine_name} with {' '.join(flags)}" if flags else record.engine_name
+
+
+def _why_open(comparison: Comparison) -> Iterator[str]:
+    causes = dict.fromkeys(one.detail.partition(": ")[2].rstrip(".") for one in comparison.unwaived)
+    if causes:
+        more = f", and {counted(len(causes) - 1, 'more such cause')}" if len(causes) > 1 else ""
+        yield f"the fault is ours, and not vLLM's: {next(iter(causes))}{more}"
+    elif comparison.gaps:
+        died = [
+            check for side in (comparison.old, comparison.new) for check in side.checks if _has_died(check)
+        ]
+        reason = "".join(f" ({check.message.splitlines()[0].rstrip('.')})" for check in died[:1])
+        yield f"the runs did not measure enough to tell{'' if comparison.refusals else reason}"
+
+
+def _has_died(check: Check) -> bool:
+    return check.blame == "release"
+
+
+def _findings(comparison: Comparison) -> Iterator[str]:
+    costly, costs, refusals = comparison.costly_cases, comparison.costs, comparison.refusals
+    if refusals:
+        more = f" and {counted(len(refusals) - 1, 'other case')}" if refusals[1:] else ""
+        yield f"on {refusals[0].case}{more}, {refusals[0].detail.rstrip('.')}"
+    if costly:
+        more = f", and more on {counted(len(costly) - 1, 'other case')}" if costly[1:] else ""
+        yield f"prefills {percent_text(costs[costly[0]].percent)} more tokens on {costly[0]}{more}"
+    told = {f"hits:{name}" for name in costly} | {one.name for one in refusals}
+    if others := len(alike([one for one in comparison.blocking if one.name not in told])):
+        yield f"{counted(others, 'other change' if told else 'change')} block{'s' * (others == 1)}"
+    if not costly and (costs or comparison.new.target == "none"):
+        yield _what_the_hits_did(comparison)
+
+
+def _what_the_hits_did(comparison: Comparison) -> str:
+    changed = {one.case for one in comparison.changes if one.percent is not None}
+    if not comparison.costs:
+        return "no hits were compared, as no engine ran"
+    if not changed:
+        return f"the hits did not change in {counted(len(comparison.costs), 'case')}"
+    worst = max(changed, key=lambda name: comparison.costs[name].percent)
+    percent = comparison.costs[worst].percent
+    return (
+        f"it prefills at most {percent_text(percent)} more, on {worst}"
+        if percent > 0
+        else "no case prefills more"
+    )
+
+
+def on_both_sides(comparison: Comparison, *outcomes: str) -> list[Check]:
+    before = checks_by_name(comparison.old)
+    return [
+        check
+        for name, check in checks_by_name(comparison.new).items()
+        if check.outcome in outcomes and name in before and before[name].outcome in outcomes
+    ]
+
+
+def lost_hooks(comparison: Comparison) -> list[Hook]:
+    """Those that the old release had use of. One that changes hits leaves the verdict open instead."""
+    missing_before = {hook.name for hook in comparison.old.missing_hooks}
+    return [
+        hook
+        for hook in comparison.new.missing_hooks
+        if not (hook.changes_hits or hook.name in missing_before)
+    ]
+
+
+def _reservations(comparison: Comparison) -> Iterator[str]:
+    old, new = comparison.old, comparison.new
+    failing = on_both_sides(comparison, "failed", "xfailed")
+    if count := len(failing) + len(set(old.other_failures) & set(new.other_failures)):
+        yield f"{counted(count, 'check')} fail{'s' * (count == 1)} on both sides"
+    if accepted := [one for one in comparison.changes if one.effect == "accepted"]:
+        yield f"{counted(len(accepted), 'change')} accepted"
+    if waived := {one.name for one in comparison.unmade if one.accepted}:
+        yield f"{counted(len(waived), 'check')} waived"
+    if unmade := [check for check in on_both_sides(comparison, "skipped") if check.blame == "kvconform"]:
+        yield f"{counted(len(unmade), 'check')} could be made on neither side"
+    if supposed := {check.case for check in new.checks if check.blame == "supposed rules"}:
+        yield f"its rules are not those that kvconform knows, in {counted(len(supposed), 'case')}"
+    if unestimated := {check.case for check in new.checks if NO_ESTIMATE in check.message}:
+        yield f"no estimate for {counted(len(unestimated), 'case')}"
+    for name in dict.fromkeys(hook.name for hook in lost_hooks(comparison)):
+        yield f'kvconform\'s hook "{name}" no longer applies'
+    if comparison.not_covered:
+        yield f"{counted(len(comparison.not_covered), 'case')} not covered"
+
+
+def _whose_cases(record: RunRecord) -> str:
+    built_in = set(record.built_in_cases)
+    if not built_in:
+        return ""
+    return (
+        " (built-in cases)"
+        if built_in >= record.case_ids
+        else f" ({counted(len(built_in), 'built-in case')})"
+    )

@@ -1,0 +1,93 @@
+"""Notes each error that may end a server, and whose it is. targets/vllm/failures.py reads the notes."""
+
+import argparse
+import json
+import logging
+import os
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .hooks import described
+
+_FILE = "failures.jsonl"
+_OURS = Path(__file__).parent
+# These stand on the stack while vLLM does its own work.
+_CALLERS_OF_VLLM = ("parent.py", "failures.py", "scheduler.py", "bursts.py", "ranks.py", "lmcache_server.py")
+# What a worker or a platform should have provided, and what only a GPU would run.
+_IN_OUR_PLACE = re.compile(
+    r"/(vllm/(v1/(worker/|executor/|serial_utils)|platforms/|model_executor/)|torch/|triton/)"
+)
+_ABOUT_US = re.compile(r"Weightless|kvconform|(?i:\b(lib)?(cuda|nvidia|rocm|triton|platform)\b)")
+
+
+@contextmanager
+def noting() -> Iterator[None]:
+    """Around a server's main function. The processes that it forks go on noting."""
+    server, make_record, refuse = os.getpid(), logging.getLogRecordFactory(), argparse.ArgumentParser.error
+
+    def make_and_note(*args: Any, **named: Any) -> logging.LogRecord:
+        record = make_record(*args, **named)
+        if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1]:
+            _note_error("logged" if os.getpid() == server else "engine", record.exc_info[1])
+        return record
+
+    def note_and_refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+        _note("usage", False, message)
+        refuse(parser, message)
+
+    logging.setLogRecordFactory(make_and_note)
+    argparse.ArgumentParser.error = note_and_refuse  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    except Exception as error:
+        _note_error("server", error)
+        raise
+
+
+def _note(where: str, is_ours: bool, reason: str) -> None:
+    with Path(_FILE).open("a") as notes:
+        notes.write(json.dumps({"where": where, "is_ours": is_ours, "reason": reason}) + "\n")
+
+
+def _note_error(where: str, error: BaseException) -> None:
+    if not isinstance(error, OSError | MemoryError):  # those are the machine's
+        ours = next(filter(_is_ours, _with_its_causes(error)), None)
+        _note(where, ours is not None, _reason(ours or error))
+
+
+def _with_its_causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _is_ours(error: BaseException) -> bool:
+    """In doubt it is, since blaming vLLM blocks an upgrade."""
+    files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)] or [Path()]
+    return bool(
+        isinstance(error, ImportError)  # kernels are left out of the environment
+        or type(getattr(error, "obj", None)).__module__.startswith(f"{__package__}.")
+        or any(file.parent == _OURS and file.name not in _CALLERS_OF_VLLM for file in files)
+        or files[-1].parent == _OURS
+        or _IN_OUR_PLACE.search(str(files[-1]))
+        or _ABOUT_US.search(_complaint(error))
+    )
+
+
+def _complaint(error: BaseException) -> str:
+    """Without the advice that follows it, which may speak of GPUs, and without paths, which may be ours."""
+    return re.sub(r"\S*/\S*", "", _reason(error).partition(". ")[0])
+
+
+def _reason(error: BaseException) -> str:
+    if callable(problems := getattr(error, "errors", None)):  # pydantic's own text quotes the whole config
+        first = problems()[0]
+        reason = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+        return reason.partition("\n")[0]
+    if str(error) or not (frames := traceback.extract_tb(error.__traceback__)):
+        return described(error)
+    return f"{described(error)} in {frames[-1].name}"
