@@ -1,6 +1,7 @@
 """gate and bisect, and the search for a remedy. tests/real has them on real releases."""
 
 import json
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from kvconform.gating.sides import Engine, parse_side
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.cost import Cost, Reuse
 from kvconform.records.record import CaseRecord, Served
+from kvconform.support import progress
 from kvconform.targets.processes import environments
 from records import hits, run_record, typed
 from samples import CHAT, CHECKOUT, write_case
@@ -100,16 +102,106 @@ def test_a_gate_follows_the_policy_among_the_cases(cli, tmp_path):
     assert (result.status, "The policy is policy.yaml" in result.out) == (0, True)
 
 
-def test_a_side_that_dies_or_is_absent_is_inconclusive_and_leaves_no_earlier_verdict(
-    cli, gate_fakes, qwen, tmp_path
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_a_gate_that_measures_nothing_keeps_the_last_results_apart(
+    cli, gate_fakes, qwen, tmp_path, monkeypatch
 ):
-    verdict = tmp_path / "kvconform-results/verdict.md"
-    assert (gate_fakes(faults=["dies"]).status, verdict.read_text()[:15]) == (2, "## INCONCLUSIVE")
+    results = tmp_path / "kvconform-results"
+    assert gate_fakes().status == 0
+    measured = files_in(results)
     with serving(FakeEngine(qwen, tmp_path / "fake.log")) as closed:
         pass
-    assert cli("gate", closed, closed).status == 2
-    assert {path.name for path in verdict.parent.iterdir()} == {"verdict.md", "verdict.html"}
-    assert "127.0.0.1" not in verdict.read_text()
+
+    def absent(*_):
+        raise EngineError("cannot install vllm==0.3.6")
+
+    monkeypatch.setattr(environments, "install", absent)
+    for attempt in (
+        lambda: cli("gate", "0.3.5", "0.3.6"),
+        lambda: gate_fakes(faults=["dies"]),
+        lambda: cli("gate", closed, closed),
+    ):
+        result, verdict = attempt(), (results / "verdict.md").read_text()
+        assert (result.status, "earlier" in result.out, files_in(results / "earlier")) == (2, True, measured)
+        assert (verdict[:15], "127.0.0.1" in verdict) == ("## INCONCLUSIVE", False)
+        assert measured["new.json"] not in files_in(results).values()
+
+
+@pytest.mark.parametrize("name", ["old.json", "new.json", "new.html", "verdict.html", "verdict.md"])
+def test_a_file_of_someone_elses_is_never_replaced(cli, tmp_path, name):
+    (tmp_path / "record.json").write_text(json.dumps(run_record()))
+    (tmp_path / name).write_text('{"mine": 1}')
+    result = cli("gate", "record.json", "record.json", "--out", ".")
+    assert (result.status, f"{name}: kvconform did not write" in result.err) == (2, True)
+    assert files_in(tmp_path).keys() == {"record.json", name}
+    assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
+def test_our_own_results_are_replaced_until_someone_adds_to_them(cli, tmp_path):
+    (tmp_path / "record.json").write_text(json.dumps(run_record()))
+    assert [cli("gate", "record.json", "record.json").status for _ in range(2)] == [0, 0]
+    with (tmp_path / "kvconform-results/verdict.md").open("a") as verdict:
+        verdict.write("Approved for Tuesday.\n")
+    assert "edited since" in cli("gate", "record.json", "record.json").err
+
+
+@pytest.mark.parametrize("command", ["gate", "bisect"])
+@pytest.mark.parametrize("arguments", [[], ["-k", ""], ["-m", "live"]])
+def test_without_cases_it_stops_and_says_how_to_choose(cli, tmp_path, monkeypatch, command, arguments):
+    (tmp_path / "cases").rename(tmp_path / "elsewhere")
+    monkeypatch.setattr(environments, "install", lambda *_: pytest.fail("it went on"))
+    result = cli(command, "0.35.0", "0.36.0", *arguments)
+    assert (result.status, "-k" in result.err, "--cases" in result.err, result.out) == (2, True, True, "")
+
+
+def test_a_verdict_on_built_in_cases_says_so(cli, qwen, tmp_path):
+    def headline(*arguments):
+        with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
+            return cli("gate", url, url, *arguments).out.splitlines()[0]
+
+    assert "built-in" not in headline("-k", "hits_equal")
+    (tmp_path / "cases").rename(tmp_path / "elsewhere")
+    assert headline("-k", "hits_equal and qwen30-trace-base-tp1").endswith("(built-in cases)")
+
+
+def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, tmp_path):
+    given = []
+
+    def records(runner, *sides):
+        given.extend(runner.suite(side).extra_flags.direct for side in sides)
+        return [typed(run_record())] * 2
+
+    monkeypatch.setattr(Runner, "records", records)
+    assert (
+        cli("gate", "1", "1", "--new-arg=--c", "--vllm-arg=--a=1", "--old-arg=--b", "--new-arg=2").status == 0
+    )
+    words = [[word for flag in flags for word in flag.words] for flags in given]
+    assert words == [["--a=1", "--b"], ["--a=1", "--c=2"]]
+    assert (
+        "--old-arg is for a side that kvconform starts"
+        in cli("gate", "localhost:1", "1", "--old-arg=--b").err
+    )
+    for flag in ("-pp=2", "--kv-offloading-size=40"):  # for a tier, the worker would allocate the real KV
+        assert "--new-arg: a weightless server cannot" in cli("gate", "1", "1", f"--new-arg={flag}").err
+
+
+def test_outside_a_terminal_progress_comes_in_plain_lines(gate_fakes, monkeypatch):
+    monkeypatch.setattr(progress, "_LINE_AFTER_S", 0)
+    told = gate_fakes(faults=["slow"]).err
+    assert re.search(r"running server: measuring qwen30-trace-chat.* \(\d+ of \d+ checks left", told), told
+    assert "\r" not in told
+
+
+def test_an_old_value_that_is_refused_gives_way_to_turning_it_off():
+    interval = ChangedSetting("--interval", "576", "0", True)
+    refused = replace(interval, is_old_refused=True)
+    assert [(one.undone.words, one.may_be_turned_off) for one in (interval, refused)] == [
+        (["--interval=576"], True),
+        (["--interval=None"], False),
+    ]
 
 
 def test_the_settings_to_undo_come_from_the_records_alone():

@@ -252,3 +252,18 @@ def test_public_traces_load(mooncake, name, requests):
     if not (folder := mooncake.parents[1] / name).is_dir():
         pytest.skip(f"no {name} folder is beside the Mooncake trace's")
     assert len(load_trace(folder)) == requests
+
+
+@pytest.mark.parametrize("other", ["007", "07", "+7", "7.0.0", "\u0667"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_ids_that_are_other_text_are_other_blocks(tmp_path, suffix, other):
+    names, path = ["7", other, other, "7.0"], tmp_path / f"trace.{suffix}"
+    if suffix == "csv":
+        rows = "".join(f"{at},512,1,{name}\n" for at, name in enumerate(names))
+        path.write_text(f"timestamp,input_length,output_length,hash_ids\n{rows}")
+    else:
+        write_rows(
+            path,
+            [{"timestamp": 0, "input_length": 512, "output_length": 1, "hash_ids": [name]} for name in names],
+        )
+    assert estimate(load_trace(path)).per_request == [0, 0, 512, 512]

@@ -247,7 +247,10 @@ if words[1] == "compile":
     wanted = open(words[-1]).read()
     if "lmcache" in wanted:
         sys.exit("error: No solution: needs api>=2")
-    pathlib.Path(words[words.index("-o") + 1]).write_text(wanted + "\\nflashinfer-cubin==1\\ntorch==2")
+    pins = [wanted.split("=="), *[("flashinfer-cubin", "1"), ("torch", "2")] * ("--no-deps" not in words)]
+    table = '[[packages]]\\nname = "%s"\\nversion = "%s"\\n'
+    table += "wheels = [{{upload-time = 2026-07-14T08:00:00Z}}]\\n"
+    pathlib.Path(words[words.index("-o") + 1]).write_text("".join(table % tuple(pin) for pin in pins))
 """
     )
     uv.chmod(0o755)
@@ -259,8 +262,9 @@ if words[1] == "compile":
 
 def test_environments_are_installed_once_listed_and_removed(cli, fake_uv):
     assert environments.install("0.35.0") == environments.install("v0.35.0")
-    venv, resolve, install = (line.split() for line in fake_uv.read_text().splitlines())
+    venv, _, resolve, install = (line.split() for line in fake_uv.read_text().splitlines())
     assert (venv[0], resolve[1], install[-2:]) == ("venv", "compile", ["vllm==0.35.0", "torch==2"])
+    assert resolve[resolve.index("--exclude-newer") + 1] == "2026-07-15T08:00:00+00:00"
     with pytest.raises(
         EngineError, match=r"vllm==0\.35\.0 with lmcache==1\nerror: No solution: needs api>=2"
     ):

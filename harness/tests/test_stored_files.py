@@ -9,6 +9,7 @@ import pytest
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.support.documents import read_json, schema
+from records import run_record
 from samples import RECORDED
 
 RELEASED = RECORDED.with_name("released")
@@ -44,6 +45,13 @@ def holds(whole, part):
 def test_a_run_record_loses_nothing(path):
     stored = read_json(path)
     assert stored.pop("schema") == "kvconform-run-v1"
+    assert holds(json.loads(msgspec.json.encode(load_record(path))), stored)
+
+
+def test_a_record_of_version_2_opens_whole(tmp_path):
+    (path := tmp_path / "record.json").write_text(json.dumps(run_record()))
+    stored = read_json(path)
+    assert stored["schema"] == "kvconform-run-v2"
     assert holds(json.loads(msgspec.json.encode(load_record(path))), stored)
 
 

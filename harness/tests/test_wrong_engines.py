@@ -39,6 +39,7 @@ TIERS["source"] = {
 
 HITS, BOUNDS = "test_hits_equal_the_estimate", "test_concurrent_hits_stay_within_bounds"
 RATE, REPEAT = "test_hit_rate_is_at_least_the_minimum", "test_usage_reports_a_repeat"
+ALIVE, BURST = "test_repeats_that_have_room_hit", "test_kv_stays_true_in_a_burst"
 SALTS, RESET = "test_salts_isolate", "test_reset_empties_the_cache"
 COUNTERS = {"test_counters_agree_with_usage", "test_counters_count_each_request_once"}
 LOGS = {"test_log_agrees_with_usage", "test_usage_counts_only_first_starts"}
@@ -55,7 +56,7 @@ FAULTS = {
     },
     "counters count retries": {"test_counters_count_each_request_once"},
     "one block short": {HITS, BOUNDS, REPEAT},
-    "no hits": {HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
+    "no hits": {ALIVE, HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
     "ignored salt": {SALTS, "test_nothing_hits", HITS, BOUNDS},
     "added bos": {
         "test_server_tokenizes_as_we_do",
@@ -72,7 +73,7 @@ FAULTS = {
     "slow": {"test_latency_is_within_budget"},
 }
 TIER_FAULTS = {
-    "no external hits": {EXTERNAL, CACHED, "test_salts_isolate_in_lmcache"},
+    "no external hits": {ALIVE, EXTERNAL, CACHED, "test_salts_isolate_in_lmcache"},
     "local counted as external": {
         "test_local_hits_equal_the_estimate",
         EXTERNAL,
@@ -84,7 +85,7 @@ TIER_FAULTS = {
     "vllm counts no external": {"test_vllm_counters_agree_with_both_tiers"},
 }
 SHADOW_FAULTS = {
-    "foreign kv": {"test_reused_kv_is_that_of_the_prefix", "test_kv_stays_true_under_preemption"},
+    "foreign kv": {BURST, "test_reused_kv_is_that_of_the_prefix", "test_kv_stays_true_under_preemption"},
     "kv lost in a preemption": {"test_kv_stays_true_under_preemption"},
 }
 RENDERING = "test_server_renders_as_we_do"
@@ -147,6 +148,20 @@ def test_a_running_server_with_ranks_gives_each_its_own_estimate(gate, tmp_path,
     assert (outcomes, "it has 2 of the 3 ranks" in result.output) == ([verdict, "skipped", verdict], True)
     one, two = (result.record["cases"][f"qwen30-trace-{name}"]["hits"]["expected"] for name in ("one", "two"))
     assert sum(two) > sum(one)
+
+
+def test_a_dead_cache_fails_without_an_estimate_and_is_counted_if_dead_on_both_sides(gate, cli, tmp_path):
+    write_case(tmp_path, "short", FIXED)
+    write_case(tmp_path, "balanced", CHAT, dp=2)
+    result = gate("-k", "fixed or trace", faults=["no hits"], ranks=2)
+    dead = {
+        check["case"]
+        for check in result.record["checks"]
+        if check["check"] == ALIVE and check["outcome"] == "failed"
+    }
+    assert (result.status, dead) == (1, {"qwen30-fixed-short", "qwen30-trace-balanced"}), result.output
+    told = cli("compare", tmp_path / "record.json", tmp_path / "record.json").out
+    assert "2 checks fail on both sides" in told.splitlines()[0]
 
 
 def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_path, monkeypatch):

@@ -17,11 +17,11 @@ from kvconform.targets.probes import longest_prompt
 from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Request, Trace, build_trace
 
-_LEAST_SHARE = 0.75
+_LEAST_SHARE = 0.6  # docs/cache-models.md has what working releases reach
 _PROBED_BLOCKS = (3, 5)
 
 
-def _shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
+def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
     own, in_tiers = own_floor(trace, layout), tier_floor(trace, layout)
     for cache, floor in (("the cache", own), ("only its second tier", in_tiers * (in_tiers > own))):
         given = np.minimum(hits, floor)
@@ -40,7 +40,7 @@ def _in_the_case(case: Case, trace: Trace, hits: Sequence[int], target: Target) 
     for rank in np.unique(ranks):
         sent = np.flatnonzero(ranks == rank)
         what = f"its requests to rank {rank}" if case.deployment.dp > 1 else "its requests"
-        yield from _shortfalls(what, trace.select(sent), [hits[index] for index in sent], target.layout)
+        yield from shortfalls(what, trace.select(sent), [hits[index] for index in sent], target.layout)
 
 
 def _in_a_probe(target: Target) -> Iterator[str]:
@@ -52,7 +52,7 @@ def _in_a_probe(target: Target) -> Iterator[str]:
     require_hits(target, observed)
     requests = [Request(0, length, 1, [variant] * -(-length // size)) for variant, length in twice]
     sent = build_trace(requests, size)
-    yield from _shortfalls("prompts that were sent twice", sent, observed.per_request, target.layout)
+    yield from shortfalls("prompts that were sent twice", sent, observed.per_request, target.layout)
 
 
 @applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tiers)

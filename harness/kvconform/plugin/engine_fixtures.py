@@ -88,11 +88,14 @@ def kv_estimate(
 ) -> Estimate | Unsupported:
     layout, rules = kv_server.layout, kv_assumed_rules or kv_server.version
     reason = "the balancer chooses the ranks" if kv_case.is_balanced else why_not_modelled(layout, rules)
-    if reason:
-        return Unsupported(f"{NO_ESTIMATE}, as {reason}. The hits are still recorded for comparison.")
-    plays_back = Capability.PLAYBACK in kv_server.capabilities
-    trace = kv_trace if plays_back else kv_trace.without_replies()
-    return estimate_ranks(trace, pinned_ranks(kv_case, trace), layout, rules)
+    if not reason:
+        plays_back = Capability.PLAYBACK in kv_server.capabilities
+        trace = kv_trace if plays_back else kv_trace.without_replies()
+        try:
+            return estimate_ranks(trace, pinned_ranks(kv_case, trace), layout, rules)
+        except InputError as error:  # the engine has started on it, so the limit is that of our model
+            reason = str(error).rstrip(".")
+    return Unsupported(f"{NO_ESTIMATE}, as {reason}. The hits are still recorded for comparison.")
 
 
 @pytest.fixture

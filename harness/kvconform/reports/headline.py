@@ -69,14 +69,14 @@ def _findings(comparison: Comparison) -> Iterator[str]:
     told = {f"hits:{name}" for name in costly} | {one.name for one in refusals}
     if others := len(alike([one for one in comparison.blocking if one.name not in told])):
         yield f"{counted(others, 'other change' if told else 'change')} block{'s' * (others == 1)}"
-    if not costly and (costs or comparison.new.target == "none"):
+    if not costly and (costs or not (refusals or comparison.gaps or comparison.unwaived)):
         yield _what_the_hits_did(comparison)
 
 
 def _what_the_hits_did(comparison: Comparison) -> str:
     changed = {one.case for one in comparison.changes if one.percent is not None}
     if not comparison.costs:
-        return "no hits were compared, as no engine ran"
+        return "no hits were compared" + ", as no engine ran" * (comparison.new.target == "none")
     if not changed:
         return f"the hits did not change in {counted(len(comparison.costs), 'case')}"
     worst = max(changed, key=lambda name: comparison.costs[name].percent)

@@ -29,7 +29,7 @@ def _in_an_empty_folder_with_the_faults(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
 
 
-@pytest.mark.parametrize("vllm", ["0.22.1", "0.35.0"])
+@pytest.mark.parametrize("vllm", ["0.22.1", "0.35.0", "0.36.0"])
 def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
     """With prompts that take one step, and with prompts that take several."""
     print("seed", seed := random.randrange(10**6))
@@ -104,6 +104,25 @@ def test_the_gate_sees_a_balancer_that_scatters_and_no_change_where_there_is_non
         True,
     )
     assert [cli("gate", release, release, case).status for release in ("0.24.0", "0.25.0")] == [0, 0]
+
+
+@pytest.mark.parametrize("vllm", ["0.15.1", "0.17.1", "0.19.1"])
+def test_the_cpu_tier_of_an_old_release_gives_back_what_it_stored(run_suite, vllm):
+    result = run_suite(
+        f"--vllm={vllm}", "--cases", BUILT_IN_CASES / "smollm2/offload.yaml", "-k", "stored_kv or room"
+    )
+    assert result.checks("passed") >= {
+        "test_loaded_kv_is_the_stored_kv",
+        "test_repeats_that_have_room_hit",
+    }, result.output
+
+
+def test_vllms_own_connector_for_lmcache_does_not_get_lmcaches_rules(run_suite, monkeypatch):
+    monkeypatch.setenv("LMCACHE_USE_UPSTREAM_MP", "1")
+    result = run_suite(*PAIR, "--cases", BUILT_IN_CASES / "qwen30/lmcache-ample.yaml", "-k", "external_hits")
+    assert (result.checks("failed"), "a connector of its own" in result.output) == (set(), True), (
+        result.output
+    )
 
 
 def test_images_reach_a_release_with_an_older_transformers(run_suite):

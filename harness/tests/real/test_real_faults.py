@@ -30,7 +30,7 @@ def _faults_on_the_path(monkeypatch):
 )
 def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, caught, sound):
     write_case(tmp_path, "chat", CHAT, engine=SMALL)
-    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
+    result = run_suite("--vllm=0.36.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
     assert (caught in result.checks("failed"), sound in result.checks("passed")) == (True, True), (
         result.output
     )
@@ -55,7 +55,7 @@ def test_a_hit_on_another_prefix_is_caught_in_each_kind_of_group(
     write_case(tmp_path, "twice", CHAT, model=model, source={"block_size": 512, "requests": rows})
     monkeypatch.setenv("FAULTY_KIND", kind)
     fault = "--vllm-arg=--scheduler-cls=faulty.FindsAnotherPrefix"
-    result = run_suite("--vllm=0.35.0", fault, "-k", "twice and (reused_kv or hits_equal)")
+    result = run_suite("--vllm=0.36.0", fault, "-k", "twice and (reused_kv or hits_equal)")
     assert result.checks("failed") == {"test_reused_kv_is_that_of_the_prefix"}, result.output
     assert "test_hits_equal_the_estimate" in result.checks("passed")
     told = " ".join(check["message"] for check in result.record["checks"])
@@ -78,7 +78,7 @@ def test_no_server_is_left_after_pytest_is_killed(tmp_path):
         "-m",
         "kvconform",
         "test",
-        "--vllm=0.35.0",
+        "--vllm=0.36.0",
         "-k",
         "token_counts",
         "--basetemp=temp",
@@ -99,7 +99,7 @@ def test_a_cases_own_config_is_served_and_recorded(run_suite, tmp_path):
     )
     config = "kv-cache-dtype: fp8\nmax-num-batched-tokens: 2048\nblock-size: 32\nasync-scheduling: false\n"
     path.with_name("prod.yaml").write_text(f"{config}host: 0.0.0.0\ndownload-dir: {tmp_path}\n")
-    result = run_suite("--vllm=0.35.0", "-m", "live", "--no-skips")
+    result = run_suite("--vllm=0.36.0", "-m", "live", "--no-skips")
     assert result.status == 0, result.output
     served = result.record["cases"]["qwen30-trace-chat"]["deployment"]
     resolved = {"cache.cache_dtype": "fp8", "scheduler.max_num_batched_tokens": 2048, "cache.block_size": 32}
@@ -108,13 +108,13 @@ def test_a_cases_own_config_is_served_and_recorded(run_suite, tmp_path):
         served["flags"]
     )
     assert result.record["models"]["qwen30"]["behaviours"]["default_block_size"] == 64
-    assert result.record["engine_packages"]["vllm"] == "0.35.0"
+    assert result.record["engine_packages"]["vllm"] == "0.36.0"
     assert not re.search(f"s3cret|{tmp_path}|{Path.home()}", json.dumps(result.record))
 
 
 def test_tensor_parallelism_in_vllm_arg_runs_and_a_block_size_there_is_no_default(run_suite, tmp_path):
     write_case(tmp_path, "chat", CHAT)
     flags = ("--vllm-arg=--tensor-parallel-size=4", "--vllm-arg=--block-size=32")
-    result = run_suite("--vllm=0.35.0", *flags, "-k", "hits_equal")
+    result = run_suite("--vllm=0.36.0", *flags, "-k", "hits_equal")
     assert result.status == 0, result.output
     assert result.record["models"]["qwen30"]["behaviours"]["default_block_size"] is None

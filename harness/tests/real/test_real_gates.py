@@ -1,11 +1,14 @@
 """gate and bisect on real releases. Installs engines."""
 
 import re
+import shlex
 
 import pytest
 
 from kvconform.support.places import BUILT_IN_CASES
-from samples import CHAT, CHECKOUT, write_case
+from samples import CHAT, CHECKOUT, TRICKY, write_case
+
+DEPLOYMENTS = TRICKY / "deployments"
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +34,51 @@ def test_the_readme_shows_real_output(cli):
     ).groups()
     result = cli(*command.split())
     assert (result.status, result.out[: len(shown)]) == (1, shown)
+    confirmed = cli(*shlex.split(shown.partition("To confirm it: kvconform ")[2].splitlines()[0]))
+    assert (confirmed.status, "the hits did not change" in confirmed.out) == (0, True), confirmed.out
+
+
+def test_the_newest_release_passes_on_a_mamba_model_and_the_cpu_tier(cli):
+    result = cli("gate", "0.35.0", "0.36.0", "-k", "qwen3next-trace-endings or smollm2-trace-offload")
+    headline = "OK: vLLM 0.35.0 -> vLLM 0.36.0: the hits did not change in 2 cases (built-in cases)"
+    assert (result.status, result.out.splitlines()[0]) == (0, headline), result.out
+
+
+def test_a_change_of_flags_on_one_release_wins_over_the_cases_own(cli, tmp_path):
+    write_case(tmp_path, "chat", CHAT, engine={"block_size": 16}, snapshot=False)
+    result = cli("gate", "0.36.0", "0.36.0", "-k", "hits_equal", "--new-arg=--block-size=128")
+    assert (result.status, "with --block-size=128 prefills" in result.out.splitlines()[0]) == (1, True), (
+        result.out
+    )
+    assert "Cause: --block-size went from 16 to 128." in result.out
+
+
+def test_an_old_value_that_the_new_release_refuses_is_turned_off_instead(cli, tmp_path):
+    source = {"generator": "agent", "sessions": 3, "turns": 1, "prefix_tokens": 4700, "turn_tokens": 1400}
+    engine = {"args": ["--max-num-batched-tokens=1200"], "max_model_len": 8192}
+    write_case(tmp_path, "endings", CHAT, model="qwen3next", source=source, engine=engine, snapshot=False)
+    result = cli(
+        "gate", "0.35.0", "0.36.0", "-k", "hits_equal", "--old-arg=--prefix-cache-retention-interval=1152"
+    )
+    assert "Remedy: with --prefix-cache-retention-interval None" in result.out, result.out
+
+
+def test_init_at_tp_4_gives_the_cache_that_it_prints(cli, run_suite):
+    files = ("--config", DEPLOYMENTS / "tp4.yaml", "-i", DEPLOYMENTS / "rotation.jsonl")
+    assert cli("init", *files, "--cache-tokens=4096").status == 0
+    case = run_suite("--vllm=0.36.0", "-k", "own and hits_equal").record["cases"]["qwen30-trace-own"]
+    assert (case["layout"]["capacity_tokens"], sum(case["hits"]["observed"])) == (4096, 0)
+
+
+def test_a_length_that_the_new_release_refuses_blocks_with_its_reason(cli, tmp_path):
+    write_case(
+        tmp_path, "long", CHAT, engine={"config": str(DEPLOYMENTS / "long-context.yaml")}, snapshot=False
+    )
+    result = cli("gate", "0.29.0", "0.32.0", "-k", "hits_equal")
+    assert (result.status, "greater than the derived max_model_len" in result.out.splitlines()[0]) == (
+        1,
+        True,
+    ), result.out
 
 
 def test_where_no_flag_helps_the_smallest_case_is_written(cli, tmp_path):

@@ -10,7 +10,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.traces.writer import mooncake_rows
 from samples import CHAT, CONFIGS, profile_with, write_case, write_rows
 
-RELEASES = ["0.22.1", "0.29.0", "0.35.0"]
+RELEASES = ["0.22.1", "0.29.0", "0.35.0", "0.36.0"]
 CACHING = "--enable-prefix-caching"
 SHADOW = "test_reused_kv_is_that_of_the_prefix"
 
@@ -39,7 +39,7 @@ WORKLOADS = {
 @pytest.mark.parametrize("vllm", RELEASES)
 def test_under_eviction_every_request_equals_the_estimate(run_suite, cli, tmp_path, vllm, kind):
     model, flags, *blocks = DEPLOYMENTS[kind]
-    flags = [*flags, f"--num-gpu-blocks-override={blocks[vllm == '0.35.0']}", "--max-model-len=8192"]
+    flags = [*flags, f"--num-gpu-blocks-override={blocks[vllm >= '0.35.0']}", "--max-model-len=8192"]
     for name, source in WORKLOADS.items():
         for seed in (101, 102):
             spec = {"model": model, "source": source | {"seed": seed}, "engine": {"args": flags}}
@@ -139,3 +139,10 @@ def test_a_release_without_rules_skips_only_the_exact_check(run_suite, tmp_path)
     assert (result.status, result.checks("skipped")) == (0, {"test_hits_equal_the_estimate"}), result.output
     hits = result.record["cases"]["gptoss-trace-chat"]["hits"]
     assert (hits["expected"], sum(hits["observed"]) > 0) == (None, True)
+
+
+def test_a_length_that_is_fitted_to_the_cache_reaches_the_worker(run_suite, tmp_path):
+    write_case(tmp_path, "chat", CHAT, model="gptoss", engine={"num_blocks": 100})
+    result = run_suite("--vllm=0.36.0", "-k", "hits_equal", "--no-skips")
+    assert result.status == 0, result.output
+    assert result.record["cases"]["gptoss-trace-chat"]["layout"]["max_model_len"] < 6400

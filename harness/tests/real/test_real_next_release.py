@@ -52,7 +52,7 @@ def gate_edited(project, cli, monkeypatch):
         pytest.param(
             {A_CALL_AT_START: f"        self.collective_rpc('warm_the_kv')\n{A_CALL_AT_START}"},
             "warm_the_kv",
-            id="new call",
+            id="new_call",
         ),
         pytest.param(
             {"--enable-prompt-tokens-details": "--x", "enable_prompt_tokens_details": "usage_details"},

@@ -94,8 +94,7 @@ class ExtraFlags:
             everything = with_draft_model(parse_flags(arguments, find), locate)
             direct = with_draft_model(parse_flags(arguments, None), locate)
             extra = cls(tuple(flag for flag in everything if flag not in direct), direct, tuple(files))
-            _refuse(map(_in_full, extra.config), _REFUSED_IN_A_CASE)
-            _refuse(map(_in_full, extra.direct), {})
+            _refuse(map(_in_full, everything), _REFUSED_IN_A_CASE)
         except InputError as error:
             raise InputError(f"--vllm-arg: {error}") from None
         return extra

@@ -1,0 +1,156 @@
+"""Whose fault a failure is, and what that makes of the verdict. tests/real has it on an edited release."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from kvconform.cases.flags import parse_flags
+from kvconform.errors import OurFailure, ReleaseFailure, UnknownFlag
+from kvconform.estimates.releases import GATED_VLLM, is_newer_than_our_rules
+from kvconform.targets.failures import Failures
+from records import check, hits, run_record
+
+CASE = "m-trace-c"
+SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "kind", "reason"),
+    [
+        (
+            "vllm/config/model.py",
+            "raise ValueError('too long. It may hurt CUDA.')",
+            ReleaseFailure,
+            "too long",
+        ),
+        ("vllm/v1/core/pool.py", "assert False", ReleaseFailure, "AssertionError in <module>"),
+        ("vllm/v1/core/pool.py", "import flashinfer", OurFailure, "flashinfer"),
+        ("vllm/v1/core/pool.py", "raise RuntimeError('No CUDA GPUs')", OurFailure, "No CUDA"),
+        ("vllm/v1/serial_utils.py", "raise NotImplementedError('warm')", OurFailure, "warm"),
+        ("vllm/v1/core/pool.py", "hooks.Hook('', False, None).lacking", OurFailure, "lacking"),
+        ("vllm/v1/core/pool.py", "hooks.require(int, 'renamed')", OurFailure, "renamed"),
+        ("vllm/cli.py", "ArgumentParser().parse_args(['--theirs=s3cret'])", UnknownFlag, "--theirs=[masked]"),
+        ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", OurFailure, "--ours"),
+        ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
+    ],
+)
+def test_a_failed_start_is_blamed_by_where_it_was_raised(tmp_path, file, code, kind, reason):
+    script = f"""
+from argparse import ArgumentParser
+from kvconform.weightless import failures, hooks
+with failures.noting():
+    exec(compile({code!r}, "/site/{file}", "exec"))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    found = Failures("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).at_start("")
+    assert (type(found), reason in str(found)) == (kind, True), found
+
+
+@pytest.fixture
+def verdict(cli, tmp_path, monkeypatch):
+    """Of two sample records, after `edit` has changed them."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(edit, *arguments):
+        records = run_record(CASE, "m-trace-d"), run_record(CASE, "m-trace-d")
+        edit(*records)
+        for name, record in zip(("a.json", "b.json"), records, strict=True):
+            (tmp_path / name).write_text(json.dumps(record))
+        result = cli("gate", "a.json", "b.json", *arguments)
+        assert result.out, result.err
+        return result.status, result.out.partition("\n")[0]
+
+    return run
+
+
+def end(record, outcome, blame, message="the cause", checks=1):
+    for one in record["checks"][:checks]:
+        one |= {"outcome": outcome, "blame": blame, "message": message}
+
+
+def never_ran(record, blame, outcome="error"):
+    end(record, outcome, blame, checks=2)
+    record["cases"][CASE] = {"model": "m"}
+
+
+@pytest.mark.parametrize("outcome", ["error", "skipped"])
+@pytest.mark.parametrize("name", ["test_x", f"test_x[{CASE}]"])
+def test_a_check_that_we_cannot_make_is_open_until_it_is_waived(verdict, outcome, name):
+    status, headline = verdict(lambda _, new: end(new, outcome, "kvconform"))
+    assert (status, "the fault is ours" in headline, "the cause; the hits did not" in headline) == (
+        2,
+        True,
+        True,
+    )
+    status, headline = verdict(lambda _, new: end(new, outcome, "kvconform"), "--accept", name)
+    assert (status, headline.endswith("1 check waived")) == (0, True)
+
+
+def test_lost_hits_are_shown_beside_our_failure_and_block_once_it_is_waived(verdict):
+    def edit(_, new):
+        end(new, "error", "kvconform")
+        new["cases"][CASE]["hits"] = hits(0, 0, 0)
+
+    assert [
+        (status, "prefills 67% more" in line)
+        for status, line in (verdict(edit), verdict(edit, "--accept=test_x"))
+    ] == [(2, True), (1, True)]
+
+
+def test_nothing_waives_hits_that_were_not_measured(verdict, tmp_path):
+    (tmp_path / "all.yaml").write_text(
+        "{version: 1, accepted: [{change: '*', reason: Any., max_prefill_percent: 999}]}"
+    )
+    waivers = ("--policy=all.yaml", "--accept", f"hits:{CASE}", "test_x", "test_y", f"test_x[{CASE}]")
+    assert verdict(lambda _, new: never_ran(new, "kvconform"), *waivers)[0] == 2
+    assert verdict(lambda _, new: never_ran(new, None, "skipped"), *waivers)[0] == 1
+    assert verdict(lambda _, new: never_ran(new, "release"), *waivers, f"refusal:{CASE}")[0] == 1
+
+
+@pytest.mark.parametrize(("blame", "outcome"), [("release", "error"), (None, "failed")])
+def test_what_the_old_release_ran_and_the_new_one_does_not_blocks_with_the_reason(verdict, blame, outcome):
+    status, headline = verdict(lambda _, new: never_ran(new, blame, outcome))
+    assert (status, f"on {CASE}, the cause" in headline) == (1, True)
+
+
+def test_what_neither_ran_and_a_death_without_a_cause_are_inconclusive(verdict):
+    status, headline = verdict(lambda *both: [never_ran(side, "release") for side in both])
+    assert (status, "the cause" in headline) == (2, True)
+    assert verdict(lambda _, new: never_ran(new, None))[0] == 2
+
+
+def test_a_release_may_refuse_our_probes_flags(verdict):
+    def edit(old, new):
+        old["checks"].append(check("test_probe", "m"))
+        new["checks"].append(check("test_probe", "m", "error") | {"blame": "release", "message": "too small"})
+
+    assert [verdict(edit)[0], verdict(edit, "--accept=test_probe")[0]] == [2, 0]
+
+
+@pytest.mark.parametrize(("changes_hits", "status"), [(True, 2), (False, 0)])
+def test_a_hook_that_no_longer_applies_is_named(verdict, changes_hits, status):
+    def edit(old, new):
+        for record, problem in ((old, None), (new, "it is gone")):
+            hook = {"name": "a patch", "changes_hits": changes_hits, "problem": problem}
+            record["cases"][CASE]["deployment"] = SERVED | {"hooks": [hook]}
+
+    found, headline = verdict(edit)
+    assert (found, '"a patch"' in headline, verdict(edit, "--accept=hook:a-patch")[0]) == (status, True, 0)
+
+
+def test_rules_that_are_only_supposed_do_not_block(verdict):
+    status, headline = verdict(lambda _, new: end(new, "failed", "supposed rules"))
+    assert (status, "its rules are not those that kvconform knows" in headline) == (0, True)
+    assert verdict(lambda _, new: end(new, "failed", None))[0] == 1
+    releases = [(GATED_VLLM[-1],), ("0.30.0", "0.5.7"), ("0.99.0rc1",), ("0.30.0", "0.99")]
+    assert [is_newer_than_our_rules(*pair) for pair in releases] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("outcome", ["failed", "xfailed"])
+def test_only_a_healthy_cache_gets_a_bare_ok(verdict, outcome):
+    bare = "OK: vLLM 0.35.0 -> vLLM 0.35.0: the hits did not change in 2 cases"
+    assert verdict(lambda *_: None) == (0, bare)
+    failing = verdict(lambda *both: [end(side, outcome, None, checks=2) for side in both])
+    assert failing == (0, f"{bare}; 2 checks fail on both sides")

@@ -1,0 +1,57 @@
+"""The least that a working cache hits: no working release is under it, and a dead one is."""
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvconform.checks.test_liveness import shortfalls
+from kvconform.estimates.floor import own_floor, tier_floor
+from kvconform.estimates.layout import Layout, Speculation
+from kvconform.estimates.lmcache import LmcacheLayout
+from kvconform.estimates.offload import OffloadLayout
+from kvconform.estimates.tiers import estimate_layout
+from kvconform.traces.generators import churn
+from samples import trace_of
+from test_stepped_estimates import FULL, MAMBA, RECORDINGS, layout_of, trace_named
+
+
+def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repeats_lost():
+    for recording in RECORDINGS:
+        trace, layout = trace_named(recording["trace"]), msgspec.convert(recording["layout"], Layout)
+        assert not list(shortfalls("", trace, recording["cached_tokens"], layout)), recording["name"]
+        assert list(shortfalls("", trace, own_floor(trace, layout) // 2, layout)), recording["name"]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 999), st.integers(12, 90), st.sampled_from(["0.22.1", "0.36.0"]), st.booleans())
+def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcache):
+    trace = churn(seed=seed, requests=40, documents=4, blocks=8, block_size=64)
+    tier = LmcacheLayout("0.5.7", 64, 3 * blocks) if is_lmcache else OffloadLayout(vllm, 64, 3 * blocks)
+    layout = layout_of(FULL, num_blocks=blocks, tiers=(tier,))
+    expected = estimate_layout(trace, layout, vllm)
+    assert (own_floor(trace, layout) <= expected.local).all()
+    assert not list(shortfalls("", trace, expected.per_request, layout))
+
+
+def test_mamba_owes_a_whole_prompt_at_once_and_a_shared_start_the_third_time():
+    trace = trace_of(64, *[(257, [1, 2, end, end, end]) for end in (3, 4, 5, 5)])
+    drafting = Speculation("mtp", 2, 1, has_draft_layers=True)
+    assert own_floor(trace, layout_of(FULL)).tolist() == [0, 128, 128, 256]
+    assert own_floor(trace, layout_of(FULL, MAMBA)).tolist() == [0, 0, 128, 256]
+    assert own_floor(trace, layout_of(FULL, MAMBA, speculation=drafting)).tolist() == [0, 0, 64, 192]
+
+
+@pytest.mark.parametrize(("num_blocks", "owed"), [(9, 0), (10, 128)])
+def test_a_repeat_is_owed_only_if_all_since_then_fits(num_blocks, owed):
+    trace = trace_of(64, *[(129, [name] * 3) for name in (1, 2, 1)])
+    assert own_floor(trace, layout_of(FULL, num_blocks=num_blocks)).tolist() == [0, 0, owed]
+
+
+def test_a_dead_tier_does_not_hide_behind_a_working_cache():
+    trace = churn(seed=1, requests=60, documents=8, blocks=8, block_size=64)
+    layout = layout_of(FULL, num_blocks=16, tiers=(OffloadLayout("0.36.0", 64, 1000),))
+    alone = np.array(estimate_layout(trace, layout, "0.36.0").local)
+    assert (tier_floor(trace, layout) > alone).any()
+    assert ["second tier" in told for told in shortfalls("", trace, alone, layout)] == [True]
