@@ -101,7 +101,7 @@ def test_lost_hits_are_shown_beside_our_failure_and_block_once_it_is_waived(verd
 
 def test_nothing_waives_hits_that_were_not_measured(verdict, tmp_path):
     (tmp_path / "all.yaml").write_text(
-        "{version: 1, accepted: [{change: '*', reason: Any., max_prefill_percent: 999}]}"
+        "{version: 1, accepted: [{change: '*', reason: Any., max_prefill_percent: 999, vllm: '>0'}]}"
     )
     waivers = ("--policy=all.yaml", "--accept", f"hits:{CASE}", "test_x", "test_y", f"test_x[{CASE}]")
     assert verdict(lambda _, new: never_ran(new, "kvconform"), *waivers)[0] == 2

@@ -5,22 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 
-from .hooks import hook
-from .platform import WeightlessPlatform
-
-
-class _GpuForMamba(WeightlessPlatform):
-    """Mamba layers offer to save a state within a step only on a GPU. Other layers would look for kernels."""
-
-    def is_cuda_alike(self) -> bool:
-        return True
+from . import mamba
 
 
 def build_model(vllm_config: Any) -> None:
@@ -73,25 +64,9 @@ def _build(vllm_config: Any, model_config: Any) -> None:
         initialize_model(vllm_config, model_config=model_config)
 
 
-def _mamba_modules() -> list[ModuleType]:
-    return [
-        module
-        for name, module in list(sys.modules.items())
-        if name.startswith("vllm.model_executor.layers.mamba.") and "current_platform" in vars(module)
-    ]
-
-
-@hook("Mamba layers are told of a GPU", changes_hits=True)
-def confirm_mamba_patch() -> None:
-    if not _mamba_modules():
-        raise LookupError("no module of vllm.model_executor.layers.mamba has current_platform")
-
-
 @contextmanager
 def _without_kernels() -> Iterator[None]:
-    with ExitStack() as patches:
-        for module in _mamba_modules():
-            patches.enter_context(mock.patch.object(module, "current_platform", _GpuForMamba()))
+    with mamba.told_of_a_gpu(), ExitStack() as patches:
         for name, module in list(sys.modules.items()):  # without this one, the build fails
             if name.endswith(".mla_attention") and "get_mla_prefill_backend" in vars(module):
                 patches.enter_context(mock.patch.object(module, "get_mla_prefill_backend"))

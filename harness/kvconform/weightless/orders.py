@@ -21,6 +21,7 @@ class Orders:
     head_size: int = 8
     device_name: str = "weightless"
     memory_gib: int = 0
+    compute_capability: int | None = None
     attention_backend: str = "TRITON_ATTN"
 
 

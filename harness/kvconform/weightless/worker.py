@@ -8,7 +8,7 @@ from vllm.logger import init_logger
 from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from . import model, shadow, stand_in
+from . import mamba, model, shadow, stand_in
 from .hooks import described, hook
 from .kv import KvTransfer
 from .orders import orders
@@ -108,7 +108,7 @@ class WeightlessWorker(worker_base.WorkerBase):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
         if any(group["kind"] == "mamba" for group in groups):
-            model.confirm_mamba_patch()
+            mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
         unfollowed = None
         if self.vllm_config.kv_transfer_config is not None:
             self.transfer = KvTransfer(self.vllm_config, kv_cache_config)

@@ -95,3 +95,11 @@ def test_the_gpu_picks_the_defaults(layout, hardware, block_size, prefill_chunk)
 
 def test_a_layout_is_one_ranks_share(layout):
     assert layout("0.22.1", "qwen3next", "--tp=4", CACHING)["block_size"] == 272
+
+
+@pytest.mark.parametrize(
+    ("hardware", "saves"), [("h100", True), ("b200", True), ("a100", False), ("mi300x", False)]
+)
+def test_the_gpus_own_kernel_decides_whether_a_state_is_saved_within_a_step(cli, hardware, saves):
+    printed = cli("layout", "--vllm=0.34.0", "--profile=qwen3next", f"--hardware={hardware}", "--json")
+    assert json.loads(printed.out)["layout"]["groups"][0].get("saves_in_step", False) == saves
