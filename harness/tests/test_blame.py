@@ -32,6 +32,12 @@ SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
         ("vllm/v1/core/pool.py", "hooks.Hook('', False, None).lacking", OurFailure, "lacking"),
         ("vllm/v1/core/pool.py", "hooks.require(int, 'renamed')", OurFailure, "renamed"),
         ("vllm/cli.py", "ArgumentParser().parse_args(['--theirs=s3cret'])", UnknownFlag, "--theirs=[masked]"),
+        (
+            "vllm/v1/core/pool.py",
+            "with hooks.hook('lost', True): 1 / 0\nraise ValueError",
+            OurFailure,
+            '"lost"',
+        ),
         ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", OurFailure, "--ours"),
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
     ],
@@ -127,6 +133,7 @@ def test_a_release_may_refuse_our_probes_flags(verdict):
         new["checks"].append(check("test_probe", "m", "error") | {"blame": "release", "message": "too small"})
 
     assert [verdict(edit)[0], verdict(edit, "--accept=test_probe")[0]] == [2, 0]
+    assert verdict(lambda old, new: (never_ran(new, "release"), edit(old, new)))[0] == 1
 
 
 @pytest.mark.parametrize(("changes_hits", "status"), [(True, 2), (False, 0)])

@@ -7,7 +7,9 @@ import pytest
 from kvconform import InputError
 from kvconform.cases.flags import Flag
 from kvconform.cases.loading import load_cases
+from kvconform.models.profiles import load_profile
 from kvconform.targets.masking import masked_flag
+from kvconform.targets.probes import probe_deployment
 from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
 from samples import CHAT, write_case
 
@@ -190,3 +192,9 @@ def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_su
 )
 def test_a_stored_flag_holds_no_secret_or_path(name, value, stored):
     assert masked_flag(Flag(name, (value,))).values == (stored,)
+
+
+def test_a_length_for_all_servers_leaves_the_probes_their_own(tmp_path):
+    extra = ExtraFlags.parse(["--max-model-len=32768", "--seed=1"], tmp_path)
+    stated = serve_flags(probe_deployment(load_profile("qwen30")), extra)
+    assert (stated.size("max_model_len"), stated.flags[-1].name) == (1024, "--seed")

@@ -135,9 +135,15 @@ def test_a_file_of_someone_elses_is_never_replaced(cli, tmp_path, name):
     (tmp_path / "record.json").write_text(json.dumps(run_record()))
     (tmp_path / name).write_text('{"mine": 1}')
     result = cli("gate", "record.json", "record.json", "--out", ".")
-    assert (result.status, f"{name}: kvconform did not write" in result.err) == (2, True)
+    assert (result.status, f"{name}: this is not what an earlier run" in result.err) == (2, True)
     assert files_in(tmp_path).keys() == {"record.json", name}
     assert (tmp_path / name).read_text() == '{"mine": 1}'
+
+
+def test_a_baseline_that_someone_saved_there_is_not_replaced_either(cli, tmp_path):
+    for name in ("record.json", "old.json"):
+        (tmp_path / name).write_text(json.dumps(run_record()))
+    assert "old.json: this is not what" in cli("gate", "record.json", "record.json", "--out", ".").err
 
 
 def test_our_own_results_are_replaced_until_someone_adds_to_them(cli, tmp_path):
@@ -145,7 +151,7 @@ def test_our_own_results_are_replaced_until_someone_adds_to_them(cli, tmp_path):
     assert [cli("gate", "record.json", "record.json").status for _ in range(2)] == [0, 0]
     with (tmp_path / "kvconform-results/verdict.md").open("a") as verdict:
         verdict.write("Approved for Tuesday.\n")
-    assert "edited since" in cli("gate", "record.json", "record.json").err
+    assert "so it is not replaced" in cli("gate", "record.json", "record.json").err
 
 
 @pytest.mark.parametrize("command", ["gate", "bisect"])

@@ -74,6 +74,8 @@ class Deployment:
     """In place of the tokenizer's."""
     reserved_for: str | None = None
     """A case whose aborts may leave the server unfit for another."""
+    is_probe: bool = False
+    """Its cache and its length are what the probes need, whatever flags the cases get."""
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property

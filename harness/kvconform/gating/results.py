@@ -28,7 +28,7 @@ def refuse_foreign(paths: list[Path]) -> None:
     for path in paths:
         if (path.exists() or path.is_symlink()) and not _is_ours(path):
             raise InputError(
-                f"{path}: kvconform did not write this, or it was edited since, so it is not replaced. "
+                f"{path}: this is not what an earlier run of this command left, so it is not replaced. "
                 "Move it, or give --out another folder."
             )
 
@@ -37,6 +37,9 @@ def _is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
     if path.suffix == ".json":
+        # A gate leaves a page beside each record. One without is a baseline that someone keeps.
+        if path.stem in _SIDES and not _is_ours(path.with_suffix(".html")):
+            return False
         with suppress(InputError):
             return bool(load_record(path))
         return False
@@ -112,9 +115,9 @@ class Results:
         for name in _VERDICTS:  # so that the last verdict never stands beside these records
             (self.folder / name).unlink(missing_ok=True)
         for name, record in zip(_SIDES, (old, new), strict=True):
+            write_reports(run_report(record), self.folder / f"{name}.html", None)
             if name in self._records:
                 write_text(self._records[name], record_text(record))
-            write_reports(run_report(record), self.folder / f"{name}.html", None)
         if self.also_record:
             write_text(self.also_record, record_text(new))
 

@@ -74,7 +74,7 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy 
         _refuse_unlike("cases", old.case_ids, new.case_ids)
     not_covered = _not_covered(old, new)
     gaps = gaps or list(_unmeasured(old, new, not_covered, refused))
-    found = [*refusals, *_unmade(old, new, refusals), *_changes(old, new, refused)]
+    found = [*refusals, *faults.unmade(old, new), *_changes(old, new, refused)]
     found = list(dict.fromkeys(found))
     _refuse_unknown_names(accepted, found, old, new)
     notes = [*new.notes, *_notes(old, new)]
@@ -92,12 +92,6 @@ def _is_named(change: Change, accepted: list[str]) -> bool:
     """A check that could not be made also goes by its name alone, for all its cases."""
     names = {change.name, change.name.partition("[")[0]} if change.kind == faults.UNMADE else {change.name}
     return not change.is_final and not names.isdisjoint(accepted)
-
-
-def _unmade(old: RunRecord, new: RunRecord, refusals: list[Change]) -> Iterator[Change]:
-    """A probe that died as the cases did is only more of the same."""
-    reasons = {f"The new run: {change.detail}" for change in refusals}
-    return (change for change in faults.unmade(old, new) if change.detail not in reasons)
 
 
 def _gaps(record: RunRecord, told_apart: Callable[[Check], bool]) -> list[str]:

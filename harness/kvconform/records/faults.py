@@ -34,19 +34,25 @@ def _failed_unmeasured(check: Check, record: RunRecord) -> bool:
 
 
 def unmade(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+    """Hooks come first, since one that is missing may be the cause of the rest."""
+    sides, is_refused = (("old", old), ("new", new)), bool(refusals(old, new))
+    for side, record in sides:
+        for hook in record.missing_hooks:
+            if hook.changes_hits:
+                yield Change(UNMADE, hook.id, f"The {side} run: {missing_hook(hook)}", True)
+    for side, record in sides:
+        for check in record.checks:
+            # A probe that was refused along with the cases is only more of the same.
+            if is_our_error(check, record) and not (
+                check.blame == "release" and record is new and is_refused
+            ):
+                cause = check.message.partition("\n")[0]
+                yield Change(UNMADE, check.name, f"The {side} run: {cause}", True, check.case)
     before = checks_by_name(old)
     for name, check in checks_by_name(new).items():
         has_passed = name in before and before[name].outcome == "passed"
         if check.outcome == "skipped" and check.blame == "kvconform" and has_passed:
             yield Change(UNMADE, name, f"The new run: {check.message}", True, check.case)
-    for side, record in (("old", old), ("new", new)):
-        for check in record.checks:
-            if is_our_error(check, record):
-                cause = check.message.partition("\n")[0]
-                yield Change(UNMADE, check.name, f"The {side} run: {cause}", True, check.case)
-        for hook in record.missing_hooks:
-            if hook.changes_hits:
-                yield Change(UNMADE, hook.id, f"The {side} run: {missing_hook(hook)}", True)
 
 
 def is_our_error(check: Check, record: RunRecord) -> bool:

@@ -27,7 +27,7 @@ _CLAMPED_TO = 4
 
 def probe_deployment(profile: Profile, hardware: str | None = None) -> Deployment:
     """A cache small enough to fill, with the block size left to the engine."""
-    deployment = Deployment(profile, hardware=hardware)
+    deployment = Deployment(profile, hardware=hardware, is_probe=True)
     if not unusual_layers(profile.config):
         # Events only here, since with them older releases treat every layer as full attention.
         return replace(deployment, num_blocks=100, max_model_len=1024, publishes_events=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .hooks import described
+from .hooks import described, tried
 
 _FILE = "failures.jsonl"
 _OURS = Path(__file__).parent
@@ -54,9 +54,14 @@ def _note(where: str, is_ours: bool, reason: str) -> None:
 
 
 def _note_error(where: str, error: BaseException) -> None:
-    if not isinstance(error, OSError | MemoryError):  # those are the machine's
-        ours = next(filter(_is_ours, _with_its_causes(error)), None)
-        _note(where, ours is not None, _reason(ours or error))
+    if isinstance(error, OSError | MemoryError):  # those are the machine's
+        return
+    if ours := next(filter(_is_ours, _with_its_causes(error)), None):
+        _note(where, True, _reason(ours))
+    elif missing := [hook.name for hook in tried() if hook.changes_hits and hook.problem]:
+        _note(where, True, f'Our hook "{missing[0]}" did not apply, and then: {_reason(error)}')
+    else:
+        _note(where, False, _reason(error))
 
 
 def _with_its_causes(error: BaseException | None) -> Iterator[BaseException]:

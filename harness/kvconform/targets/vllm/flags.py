@@ -68,6 +68,7 @@ _ONLY_ONE = {
 _NO_EFFECT = _because(
     "there is no GPU. Give --kv-cache-memory-bytes or engine.num_blocks", "gpu-memory-utilization"
 )
+_OF_A_PROBE = (SIZE_FLAGS["num_blocks"], SIZE_FLAGS["max_model_len"])
 _KNOWN = [*_ALWAYS_OURS, *_OURS_IN_A_CASE, *_REFUSED_IN_A_CASE, *_ONLY_ONE, *SIZE_FLAGS.values()]
 
 
@@ -143,9 +144,12 @@ def serve_flags(deployment: Deployment, extra: ExtraFlags) -> ServeFlags:
                 notes.append(f"{flag.setting} is overridden, as {ours[flag.setting]}.")
         return taken
 
-    flags = merged(
-        kept(stated, _OURS_IN_A_CASE | _ALWAYS_OURS), kept(map(_in_full, extra.direct), _ALWAYS_OURS)
-    )
+    direct = [
+        flag
+        for flag in map(_in_full, extra.direct)
+        if not (deployment.is_probe and flag.setting in _OF_A_PROBE)
+    ]
+    flags = merged(kept(stated, _OURS_IN_A_CASE | _ALWAYS_OURS), kept(direct, _ALWAYS_OURS))
     return ServeFlags(flags, tuple(dict.fromkeys(notes)))
 
 
