@@ -119,10 +119,10 @@ def test_the_cpu_tier_of_an_old_release_gives_back_what_it_stored(run_suite, vll
 
 def test_vllms_own_connector_for_lmcache_does_not_get_lmcaches_rules(run_suite, monkeypatch):
     monkeypatch.setenv("LMCACHE_USE_UPSTREAM_MP", "1")
-    result = run_suite(*PAIR, "--cases", BUILT_IN_CASES / "qwen30/lmcache-ample.yaml", "-k", "external_hits")
-    assert (result.checks("failed"), "a connector of its own" in result.output) == (set(), True), (
-        result.output
-    )
+    case = ("--cases", BUILT_IN_CASES / "qwen30/lmcache-ample.yaml")
+    result = run_suite("--vllm=0.22.1", "--lmcache=0.4.7", *case, "-k", "external_hits")
+    assert result.checks("skipped") == {"test_external_hits_equal_the_estimate"}, result.output
+    assert "no estimate, as vLLM fell back to a connector of its own" in result.output
 
 
 def test_images_reach_a_release_with_an_older_transformers(run_suite):
