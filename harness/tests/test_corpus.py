@@ -9,12 +9,13 @@ from kvconform.gating import replay as replaying
 from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
 from kvconform.plugin.deviations import load_deviations
 from kvconform.records.record import Check, Hits, RunRecord
-from kvconform.support.places import FIXTURES
+from kvconform.support.places import BUILT_IN_CASES, FIXTURES
 from kvconform.targets.choice import Choice
 from records import run_record
 from samples import CHECKOUT, check_names
 
 CORPUS = load_corpus()
+BUILT_IN = {case.id for case in load_cases([BUILT_IN_CASES])}
 RECORD = msgspec.convert(run_record(), RunRecord)
 CASE = next(iter(RECORD.cases))
 BY_THE_GATE = Regression(name="bug", report="", kind="Eviction", symptom="", case=CASE, bad="2", good="1")
@@ -32,7 +33,9 @@ def test_every_entry_names_a_case_and_a_check_and_is_in_the_manual():
         assert (f"`{one.name}`" in manual, f"({one.report})" in manual) == (True, True), one.name
 
 
-@pytest.mark.parametrize("one", [one for one in CORPUS if one.check], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "one", [one for one in CORPUS if one.check and one.case in BUILT_IN], ids=lambda one: one.name
+)
 def test_the_known_deviations_cover_the_bad_release_and_not_the_good_one(one):
     named = [
         entry

@@ -28,6 +28,7 @@ _GPU_ONLY = re.compile(
     r"(flashinfer-.*|nvidia-cutlass-dsl.*|nvidia-cudnn-frontend|nvidia-nvvm|nvidia-cuda-nvcc|nccl-extensions"
     r"|quack-kernels|tilelang|tokenspeed-.*|z3-solver|pynvvideocodec)=="
 )
+_NO_RELEASE = re.compile(r"there is no version of (vllm|lmcache)==")
 _READY = "kvconform-as-released"
 # A release's own companions, such as its kernels, can be uploaded a little after it.
 _UPLOADS_TRAIL_BY = timedelta(days=1)
@@ -155,7 +156,8 @@ def _uv(purpose: str, *arguments: str) -> None:
             lines.append(line.strip())
     if uv.returncode:
         start = next((number for number, line in enumerate(lines) if line.startswith("error")), -10)
-        raise EngineError("\n".join([f"cannot {purpose}", *lines[start:]]))
+        cause = ": the package index has no such release" * bool(_NO_RELEASE.search(" ".join(lines)))
+        raise EngineError("\n".join([f"cannot {purpose}{cause}", *lines[start:]]))
 
 
 def _status_of(uv_lines: list[str]) -> Status:
