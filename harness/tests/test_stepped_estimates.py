@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kvconform import InputError, load_trace
 from kvconform.estimates.coverage import why_not_modelled
 from kvconform.estimates.layout import Group, Layout, Speculation
+from kvconform.estimates.lmcache import LmcacheLayout
 from kvconform.estimates.releases import step_rules, vllm_rules
 from kvconform.estimates.steps import scheduler
 from kvconform.estimates.steps.requests import requests_of
@@ -104,6 +105,11 @@ def test_skipping_uneventful_steps_changes_no_hit(seed, other, speculation, vllm
         (layout_of(FULL, speculation=Speculation("dflash", 4, 2, False)), "0.35.0", "speculation by dflash"),
         (layout_of(MAMBA, FULL, prefill_chunk=32), "0.35.0", "a prefill chunk"),
         (layout_of(FULL, unknowns=("a flag is set",)), "0.35.0", "a flag is set"),
+        (
+            layout_of(FULL, tiers=(LmcacheLayout("0.5.7", 256, None),), unknowns=("another connector",)),
+            "0.35.0",
+            "another connector",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -117,12 +117,14 @@ def test_the_cpu_tier_of_an_old_release_gives_back_what_it_stored(run_suite, vll
     }, result.output
 
 
-def test_vllms_own_connector_for_lmcache_does_not_get_lmcaches_rules(run_suite, monkeypatch):
+def test_vllms_own_connector_for_lmcache_gives_no_verdict(run_suite, monkeypatch):
     monkeypatch.setenv("LMCACHE_USE_UPSTREAM_MP", "1")
     case = ("--cases", BUILT_IN_CASES / "qwen30/lmcache-ample.yaml")
-    result = run_suite("--vllm=0.22.1", "--lmcache=0.4.7", *case, "-k", "external_hits")
-    assert result.checks("skipped") == {"test_external_hits_equal_the_estimate"}, result.output
-    assert "no estimate, as vLLM fell back to a connector of its own" in result.output
+    result = run_suite(*PAIR, *case, "-k", "external_hits")
+    # That connector cannot call this LMCache, so there is nothing to judge.
+    assert result.verdicts == (2, "INCONCLUSIVE", "INCONCLUSIVE"), result.output
+    assert result.checks("error") == {"test_external_hits_equal_the_estimate"}
+    assert "does not start: TypeError" in result.output
 
 
 def test_images_reach_a_release_with_an_older_transformers(run_suite):
