@@ -19,6 +19,7 @@ from kvconform.traces.trace import Request, Trace, build_trace
 
 _LEAST_SHARE = 0.6  # docs/cache-models.md has what working releases reach
 _PROBED_BLOCKS = (3, 5)
+_FIRST_VARIANT = 50  # apart from other probes, which an engine that ignores salts would find cached
 
 
 def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
@@ -33,10 +34,14 @@ def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> 
             )
 
 
-def _in_the_case(case: Case, trace: Trace, hits: Sequence[int], target: Target) -> Iterator[str]:
+def _in_the_case(case: Case, trace: Trace, observed: Observation, target: Target) -> Iterator[str]:
     if case.is_balanced or (target.layout.unknowns and not target.is_ours):
         return  # which cache a request met, or how much that holds, is not known
-    ranks = pinned_ranks(case, trace)
+    if any(
+        seen < sent for (seen, _), (sent, _) in zip(observed.token_counts, trace.token_counts, strict=True)
+    ):
+        return  # the server rendered less than the case repeats, which other checks report
+    hits, ranks = observed.per_request, pinned_ranks(case, trace)
     for rank in np.unique(ranks):
         sent = np.flatnonzero(ranks == rank)
         what = f"its requests to rank {rank}" if case.deployment.dp > 1 else "its requests"
@@ -47,7 +52,7 @@ def _in_a_probe(target: Target) -> Iterator[str]:
     """For a case that has no repeats with room of its own."""
     size = max([target.layout.block_size, *(tier.layout.chunk_size for tier in target.tiers)])
     lengths = [min(blocks * size + size // 2, longest_prompt(target, 1)) for blocks in _PROBED_BLOCKS]
-    twice = [(variant, length) for variant, length in enumerate(lengths) for _ in range(2)]
+    twice = [(variant, length) for variant, length in enumerate(lengths, _FIRST_VARIANT) for _ in range(2)]
     observed = send_in_turn(target, [probe_body(length, variant) for variant, length in twice])
     require_hits(target, observed)
     requests = [Request(0, length, 1, [variant] * -(-length // size)) for variant, length in twice]
@@ -62,5 +67,5 @@ def test_repeats_that_have_room_hit(
     """A repeated prompt that has room hits about as much as the layout allows."""
     if not kv_target.tiers:
         require(kv_target, Capability.PREFIX_CACHING)
-    problems = [*_in_the_case(kv_case, kv_trace, kv_observed.per_request, kv_target), *_in_a_probe(kv_target)]
+    problems = [*_in_the_case(kv_case, kv_trace, kv_observed, kv_target), *_in_a_probe(kv_target)]
     assert not problems, problems_in(kv_case, problems)
