@@ -40,6 +40,8 @@ SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
         ),
         ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", OurFailure, "--ours"),
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
+        ("site-packages/codec/__init__.py", "raise RuntimeError('no FFmpeg')", type(None), ""),
+        ("site-packages/vllm/config.py", "raise RuntimeError('refused')", ReleaseFailure, "refused"),
     ],
 )
 def test_a_failed_start_is_blamed_by_where_it_was_raised(tmp_path, file, code, kind, reason):

@@ -247,7 +247,8 @@ if words[1] == "compile":
     wanted = open(words[-1]).read()
     if "lmcache" in wanted:
         sys.exit("error: No solution: needs api>=2")
-    pins = [wanted.split("=="), *[("flashinfer-cubin", "1"), ("torch", "2")] * ("--no-deps" not in words)]
+    others = [("flashinfer-cubin", "1"), ("torchcodec", "0.14"), ("torch", "2")]
+    pins = [wanted.split("=="), *others * ("--no-deps" not in words)]
     table = '[[packages]]\\nname = "%s"\\nversion = "%s"\\n'
     table += "wheels = [{{upload-time = 2026-07-14T08:00:00Z}}]\\n"
     pathlib.Path(words[words.index("-o") + 1]).write_text("".join(table % tuple(pin) for pin in pins))

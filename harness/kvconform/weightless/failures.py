@@ -21,6 +21,7 @@ _CALLERS_OF_VLLM = ("parent.py", "failures.py", "scheduler.py", "bursts.py", "ra
 _IN_OUR_PLACE = re.compile(
     r"/(vllm/(v1/(worker/|executor/|serial_utils)|platforms/|model_executor/)|torch/|triton/)"
 )
+_A_DEPENDENCY = re.compile(r"/site-packages/(?!vllm/)")
 _ABOUT_US = re.compile(r"Weightless|kvconform|(?i:\b(lib)?(cuda|nvidia|rocm|triton|platform)\b)")
 
 
@@ -58,10 +59,17 @@ def _note_error(where: str, error: BaseException) -> None:
         return
     if ours := next(filter(_is_ours, _with_its_causes(error)), None):
         _note(where, True, _reason(ours))
+    elif _is_from_importing_a_dependency(error):  # the environment's, whatever the flags are
+        return
     elif missing := [hook.name for hook in tried() if hook.changes_hits and hook.problem]:
         _note(where, True, f'Our hook "{missing[0]}" did not apply, and then: {_reason(error)}')
     else:
         _note(where, False, _reason(error))
+
+
+def _is_from_importing_a_dependency(error: BaseException) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    return any(frame.name == "<module>" and _A_DEPENDENCY.search(frame.filename) for frame in frames)
 
 
 def _with_its_causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -28,6 +28,8 @@ _GPU_ONLY = re.compile(
     r"(flashinfer-.*|nvidia-cutlass-dsl.*|nvidia-cudnn-frontend|nvidia-nvvm|nvidia-cuda-nvcc|nccl-extensions"
     r"|quack-kernels|tilelang|tokenspeed-.*|z3-solver|pynvvideocodec)=="
 )
+# It decodes only video and audio, and without the machine's FFmpeg its import stops vLLM 0.25.0.
+_NEEDS_FFMPEG = "torchcodec==0."
 _NO_RELEASE = re.compile(r"there is no version of (vllm|lmcache)==")
 _READY = "kvconform-as-released"
 # A release's own companions, such as its kernels, can be uploaded a little after it.
@@ -89,7 +91,9 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
             _uv(purpose, "venv", "--clear", "--python", sys.executable, str(folder))
             # The full set is resolved, so that versions and conflicts are those of a GPU server.
             locked = _resolved(purpose, requirements, *wheels, *_as_released(purpose, requirements, *wheels))
-            kept = [pin for pin in _pins_in(locked) if not _GPU_ONLY.match(pin)]
+            kept = [
+                pin for pin in _pins_in(locked) if not (_GPU_ONLY.match(pin) or pin.startswith(_NEEDS_FFMPEG))
+            ]
             _uv(purpose, "pip", "install", "--no-deps", *wheels, *kept)
             (folder / _READY).touch()
         except BaseException:
