@@ -49,7 +49,7 @@ def _in_the_case(case: Case, trace: Trace, observed: Observation, target: Target
 
 
 def _in_a_probe(target: Target) -> Iterator[str]:
-    """For a case that has no repeats with room of its own."""
+    """So that a dead cache also fails a case that has no repeats with room of its own."""
     size = max([target.layout.block_size, *(tier.layout.chunk_size for tier in target.tiers)])
     lengths = [min(blocks * size + size // 2, longest_prompt(target, 1)) for blocks in _PROBED_BLOCKS]
     twice = [(variant, length) for variant, length in enumerate(lengths, _FIRST_VARIANT) for _ in range(2)]

@@ -95,4 +95,4 @@ def _check_in(record: RunRecord, regression: Regression) -> Check | None:
 
 
 def _first_line(check: Check | None) -> str:
-    return check.message.partition("\n")[0].removeprefix(f"{check.case}, ") if check else ""
+    return check.first_line.removeprefix(f"{check.case}, ") if check else ""

@@ -82,7 +82,7 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
         was, now = (side[name].outcome if name in side else "not run" for side in (before, after))
         is_unjudged = now == "error" or (now == "skipped" and check.blame == "kvconform")
         if was != now and not is_unjudged:
-            cause = after[name].message.partition("\n")[0] if name in after else ""
+            cause = after[name].first_line if name in after else ""
             # A check that passed and is no longer made vouches for nothing.
             is_gone = was == "passed" and now != "xfailed" and not _only_lacks_an_estimate(check, new)
             yield Change(

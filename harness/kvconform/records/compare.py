@@ -74,7 +74,7 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy 
         _refuse_unlike("cases", old.case_ids, new.case_ids)
     not_covered = _not_covered(old, new)
     gaps = gaps or list(_unmeasured(old, new, not_covered, refused))
-    found = [*refusals, *faults.unmade(old, new), *_changes(old, new, refused)]
+    found = [*refusals, *faults.unmade(old, new, bool(refusals)), *_changes(old, new, refused)]
     found = list(dict.fromkeys(found))
     _refuse_unknown_names(accepted, found, old, new)
     notes = [*new.notes, *_notes(old, new)]
@@ -141,7 +141,7 @@ def _unmeasured(
         if not_covered and new.case_ids <= set(not_covered):
             yield f"No case was checked in both runs: {listed(not_covered)}. Mend what skipped them."
         return
-    was, now = ({name for name in side.case_ids if "" in side.case(name).hits_by_tier} for side in (old, new))
+    was, now = ({name for name in side.case_ids if side.has_hits(name)} for side in (old, new))
     is_told = False
     for side, record, measured in (("old", old, was), ("new", new, now)):
         silent = {
@@ -172,7 +172,7 @@ def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Chan
         for one in changes.check_changes(old, new)
         if one.case in now - refused and (one.case in was or one.blocks)
     )
-    unrun = {name for name in errors | refused if not faults.has_hits(new, name)}
+    unrun = {name for name in errors | refused if not new.has_hits(name)}
     for name in sorted(old.case_ids & new.case_ids - unrun):
         before, after = old.case(name), new.case(name)
         yield from changes.dataset_changes(name, before, after)

@@ -11,10 +11,6 @@ UNMADE = "unmade"
 """Something that kvconform could not check. It leaves the verdict open until it is waived."""
 
 
-def has_hits(record: RunRecord, case: str) -> bool:
-    return "" in record.case(case).hits_by_tier
-
-
 def refusals(old: RunRecord, new: RunRecord) -> list[Change]:
     """The cases that the old release ran, and the new one refused, died on or did not serve as asked."""
     died_before = {check.case for check in old.checks if check.blame == "release"}
@@ -22,20 +18,21 @@ def refusals(old: RunRecord, new: RunRecord) -> list[Change]:
     for check in new.checks:
         case = check.case
         is_refused = check.blame == "release" or (check.live and _failed_unmeasured(check, new))
-        if is_refused and has_hits(old, case) and case not in died_before:
-            reason = check.message.partition("\n")[0]
-            found.setdefault(case, Change(REFUSAL, f"{REFUSAL}:{case}", reason, True, case, is_final=True))
+        if is_refused and old.has_hits(case) and case not in died_before:
+            found.setdefault(
+                case, Change(REFUSAL, f"{REFUSAL}:{case}", check.first_line, True, case, is_final=True)
+            )
     return list(found.values())
 
 
 def _failed_unmeasured(check: Check, record: RunRecord) -> bool:
     """As where the release has turned caching off, so that no pass was sent."""
-    return check.outcome == "failed" and check.compares_hits and not has_hits(record, check.case)
+    return check.outcome == "failed" and check.compares_hits and not record.has_hits(check.case)
 
 
-def unmade(old: RunRecord, new: RunRecord) -> Iterator[Change]:
+def unmade(old: RunRecord, new: RunRecord, is_refused: bool) -> Iterator[Change]:
     """Hooks come first, since one that is missing may be the cause of the rest."""
-    sides, is_refused = (("old", old), ("new", new)), bool(refusals(old, new))
+    sides = ("old", old), ("new", new)
     for side, record in sides:
         for hook in record.missing_hooks:
             if hook.changes_hits:
@@ -46,8 +43,7 @@ def unmade(old: RunRecord, new: RunRecord) -> Iterator[Change]:
             if is_our_error(check, record) and not (
                 check.blame == "release" and record is new and is_refused
             ):
-                cause = check.message.partition("\n")[0]
-                yield Change(UNMADE, check.name, f"The {side} run: {cause}", True, check.case)
+                yield Change(UNMADE, check.name, f"The {side} run: {check.first_line}", True, check.case)
     before = checks_by_name(old)
     for name, check in checks_by_name(new).items():
         has_passed = name in before and before[name].outcome == "passed"

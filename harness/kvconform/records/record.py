@@ -119,6 +119,10 @@ class Check(Stored, frozen=True, omit_defaults=True):
     def name(self) -> str:
         return f"{self.check}[{self.case}]"
 
+    @property
+    def first_line(self) -> str:
+        return self.message.partition("\n")[0]
+
 
 class RunRecord(Stored, frozen=True, kw_only=True):
     """A run of kvconform. `gaps` says what it could not measure, and how to mend that."""
@@ -164,3 +168,6 @@ class RunRecord(Stored, frozen=True, kw_only=True):
 
     def case(self, name: str) -> CaseRecord:
         return self.cases.get(name) or CaseRecord(model="")
+
+    def has_hits(self, case: str) -> bool:
+        return "" in self.case(case).hits_by_tier

@@ -61,7 +61,7 @@ def by_message(checks: Iterable[Check]) -> list[str]:
     """One line for each cause, with the cases that it struck."""
     cases = defaultdict(list)
     for check in checks:
-        cases[check.message.partition("\n")[0] or check.outcome].append(check.case)
+        cases[check.first_line or check.outcome].append(check.case)
     return [f"{listed(names)}: {message}" for message, names in cases.items()]
 
 

@@ -98,7 +98,7 @@ def _unmade_table(comparison: Comparison) -> Table:
 
 def _failing_table(comparison: Comparison) -> Table:
     failing = [
-        Change("check", check.name, check.message.partition("\n")[0], True, check.case)
+        Change("check", check.name, check.first_line, True, check.case)
         for check in on_both_sides(comparison, "failed", "xfailed")
     ]
     own = sorted(set(comparison.old.other_failures) & set(comparison.new.other_failures))

@@ -14,14 +14,12 @@ from kvconform.targets.target import Hook
 def headline(comparison: Comparison) -> str:
     old, new = comparison.old, comparison.new
     sides = f"{_side(old, new)} -> {_side(new, old)}"
-    if comparison.verdict == "BLOCKED" and comparison.costly_cases and not comparison.refusals:
-        first, *more = _findings(comparison)
-        start = f"{sides} {first}"
-    else:
-        first, *more = (*_why_open(comparison), *_findings(comparison))
-        start = f"{sides}: {first}"
-    parts = [start, *more, *_reservations(comparison)]
-    return f"{comparison.verdict}: {'; '.join(parts)}{_whose_cases(new)}"
+    starts_with_a_cost = (
+        comparison.verdict == "BLOCKED" and comparison.costly_cases and not comparison.refusals
+    )
+    start = f"{sides} " if starts_with_a_cost else f"{sides}: "
+    parts = [*_why_open(comparison), *_findings(comparison), *_reservations(comparison)]
+    return f"{comparison.verdict}: {start}{'; '.join(parts)}{_whose_cases(new)}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -48,14 +46,10 @@ def _why_open(comparison: Comparison) -> Iterator[str]:
         yield f"the fault is ours, and not vLLM's: {next(iter(causes))}{more}"
     elif comparison.gaps:
         died = [
-            check for side in (comparison.old, comparison.new) for check in side.checks if _has_died(check)
+            check for check in (*comparison.old.checks, *comparison.new.checks) if check.blame == "release"
         ]
-        reason = "".join(f" ({check.message.splitlines()[0].rstrip('.')})" for check in died[:1])
+        reason = "".join(f" ({check.first_line.rstrip('.')})" for check in died[:1])
         yield f"the runs did not measure enough to tell{'' if comparison.refusals else reason}"
-
-
-def _has_died(check: Check) -> bool:
-    return check.blame == "release"
 
 
 def _findings(comparison: Comparison) -> Iterator[str]:

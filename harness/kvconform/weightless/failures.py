@@ -1,4 +1,4 @@
-"""Notes each error that may end a server, and whose it is. targets/vllm/failures.py reads the notes."""
+"""Notes each error that may end a server, and whose it is. targets/failures.py reads the notes."""
 
 import argparse
 import json
