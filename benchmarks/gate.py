@@ -8,16 +8,15 @@ from pathlib import Path
 from measure import KVCONFORM
 from tabulate import tabulate
 
-from kvconform.cases.deployment import Deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.servers.environments import install
+from kvconform.servers.http import Client
+from kvconform.servers.process import LOOPBACK, SupervisedProcess, reserved_port
+from kvconform.servers.runtime import Runtime
 from kvconform.support.places import BUILT_IN_CASES
-from kvconform.targets.http import Client
-from kvconform.targets.processes.environments import install
-from kvconform.targets.processes.server import LOOPBACK, SupervisedProcess, reserved_port
-from kvconform.targets.runtime import Runtime
 from kvconform.targets.vllm import setup
-from kvconform.targets.vllm.flags import ServeFlags
 
 OLD, NEW = "0.22.1", "0.35.0"
 
@@ -30,7 +29,7 @@ def cold_start(scratch: Path, port: int) -> float:
     setup.write_model(model, profile, tokenizer)
     runtime = Runtime(install(NEW), NEW, None, scratch, 600)
     environment = runtime.environment(1, setup.write_plugin(scratch / "plugin"))
-    environment |= setup.engine_variables(deployment, tokenizer, ServeFlags((), ()), scratch / "report.json")
+    environment |= setup.engine_variables(deployment, tokenizer, scratch / "report.json")
     command = [str(runtime.python.with_name("vllm")), "serve", str(model), "--enforce-eager"]
     start, client = time.perf_counter(), Client(f"http://{LOOPBACK}:{port}", 600)
     server = SupervisedProcess(

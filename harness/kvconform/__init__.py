@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvconform.errors import InputError, InputWarning
-    from kvconform.estimates.tiers import Estimate, estimate
+    from kvconform.estimates.estimate import Estimate, estimate
     from kvconform.prompts.text import generate_prompts
     from kvconform.texts.sources import load_trace
     from kvconform.traces.synthesis import synthesize
@@ -28,11 +28,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Estimate": "estimates.tiers",
+    "Estimate": "estimates.estimate",
     "InputError": "errors",
     "InputWarning": "errors",
     "Trace": "traces.trace",
-    "estimate": "estimates.tiers",
+    "estimate": "estimates.estimate",
     "generate_prompts": "prompts.text",
     "load_trace": "texts.sources",
     "synthesize": "traces.synthesis",

@@ -57,5 +57,12 @@ class CannotJudge(Unsupported):
     """The check is past one of kvconform's own limits, through no fault of the server."""
 
 
+class NoEstimate(InputError):
+    """kvconform has no rules for this cache. What is observed does not depend on them."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"there is no estimate, as {reason}")
+
+
 class Inconclusive(RuntimeError):
     """Hits differ, and something other than the engine may be the cause. The message gives the fix."""

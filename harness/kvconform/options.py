@@ -1,11 +1,12 @@
 """The command line of `pytest` and `kvconform test`."""
 
 import argparse
+import sys
 from typing import Any
 
-import pytest
-
 from kvconform.support import limits
+
+TEST_COMMAND = (sys.executable, "-P", "-m", "kvconform.plugin")
 
 
 def number_from_zero(text: str) -> float:
@@ -72,12 +73,6 @@ OPTIONS = {
     "--report-html": _value("FILE", "Write the run as one HTML page."),
     "--report-markdown": _value("FILE", "Write the run as Markdown."),
 }
-
-
-def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("kvconform")
-    for name, settings in OPTIONS.items():
-        group.addoption(name, **settings)
 
 
 def default_options(**changed: object) -> argparse.Namespace:

@@ -1,13 +1,13 @@
 import importlib.util
 import json
 import re
-import subprocess
 import sys
 from collections import namedtuple
 from pathlib import Path
 
 import pytest
 
+import warm
 from fake_engine import FakeEngine, serving
 from kvconform.cli import main
 from kvconform.models.tokenizer import load_tokenizer
@@ -30,6 +30,16 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line("Left out the harness's own tests: pip install -e '.[dev]' includes them.")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _with_bytecode(kv_workspace):
+    """Where the environment forbids it, each process that a test starts would compile pytest's plugins anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        if sys.dont_write_bytecode:
+            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            patch.setenv("PYTHONPYCACHEPREFIX", str(kv_workspace / "bytecode"))
+        yield
+
+
 @pytest.fixture
 def cli(capsys):
     """Run a kvconform command in this process."""
@@ -45,8 +55,8 @@ def cli(capsys):
 
 
 class SuiteRun:
-    def __init__(self, done, record):
-        self.status, self.output = done.returncode, done.stdout + done.stderr
+    def __init__(self, status, output, record):
+        self.status, self.output = status, output
         self.record = read_json(record) if record.exists() else None
 
     @property
@@ -61,14 +71,17 @@ class SuiteRun:
 
 
 @pytest.fixture
-def run_suite(tmp_path):
+def run_suite(tmp_path, tmp_path_factory):
     """Run `kvconform test` in tmp_path, as a process of its own."""
 
     def run(*arguments):
         record = tmp_path / "record.json"
         record.unlink(missing_ok=True)
-        command = [sys.executable, "-m", "kvconform", "test", "--run-record", record, *map(str, arguments)]
-        return SuiteRun(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True), record)
+        output = tmp_path_factory.mktemp("run") / "output"
+        status = warm.run_checks(
+            [str(word) for word in ("--run-record", record, *arguments)], tmp_path, output
+        )
+        return SuiteRun(status, output.read_text(), record)
 
     return run
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
+from kvconform.measuring.latency import latency_figures
 from kvconform.records.record import RunRecord
 from kvconform.records.verdict import judged
-from kvconform.targets.latency import latency_figures
-from kvconform.targets.observation import Reply, Timed
+from kvconform.targets.replies import Reply, Timed
 
 VERSIONS = dict.fromkeys(("kvconform", "python", "transformers", "tokenizers"), "1")
 CASE = ("cases", "m-trace-c")

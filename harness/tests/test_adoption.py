@@ -13,7 +13,7 @@ from uv import find_uv_bin
 import kvconform
 from kvconform.cases.loading import load_cases
 from kvconform.options import OPTIONS
-from kvconform.plugin.deviations import load_deviations
+from kvconform.records.deviations import load_deviations
 from kvconform.records.policy import Policy, load_policy
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from samples import CHECKOUT, CHURN, check_names
@@ -46,7 +46,7 @@ def test_init_takes_the_model_and_the_flags_of_a_serve_config(cli, tmp_path, mon
     deployment = load_cases([tmp_path / "cases/own.yaml"])[0].deployment
     assert (deployment.profile.name, deployment.max_model_len) == ("smollm2", 600)
     assert "--seed" in [flag.name for flag in deployment.flags]
-    assert 1200 <= deployment.offload.num_tokens <= 2**30 // deployment.profile.kv_bytes_per_token
+    assert 1200 <= deployment.tier.num_tokens <= 2**30 // deployment.profile.kv_bytes_per_token
     assert "absent.yaml" in cli("init", "more", "--config", "absent.yaml").err
 
 

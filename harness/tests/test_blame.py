@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from kvconform.cases.flags import parse_flags
 from kvconform.errors import OurFailure, ReleaseFailure, UnknownFlag
-from kvconform.estimates.releases import GATED_VLLM, is_newer_than_our_rules
-from kvconform.targets.failures import Failures
+from kvconform.flags.parsing import parse_flags
+from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
+from kvconform.servers.failures import Failures
 from records import check, hits, run_record
 
 CASE = "m-trace-c"

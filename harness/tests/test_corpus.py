@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from kvconform.cases.loading import load_cases
 from kvconform.gating import replay as replaying
 from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
-from kvconform.plugin.deviations import load_deviations
+from kvconform.records.deviations import load_deviations
 from kvconform.records.record import Check, Hits, RunRecord
 from kvconform.support.places import BUILT_IN_CASES, FIXTURES
-from kvconform.targets.choice import Choice
 from records import run_record
 from samples import CHECKOUT, check_names
 
@@ -42,9 +41,7 @@ def test_the_known_deviations_cover_the_bad_release_and_not_the_good_one(one):
         for entry in load_deviations(FIXTURES / "known-deviations.yaml")
         if entry.names(one.check, one.case)
     ]
-    listed = [
-        any(entry.holds_for(Choice(side.vllm, side.lmcache)) for entry in named) for side in one.engines
-    ]
+    listed = [any(entry.releases.include(side.vllm, side.lmcache) for entry in named) for side in one.engines]
     assert listed == [True, False][: len(listed)]
 
 
@@ -81,7 +78,7 @@ def test_the_command_runs_each_release_once_and_removes_what_it_installed(cli, m
     ran, removed = [], []
     monkeypatch.setenv("KVCONFORM_CACHE", str(tmp_path))
     monkeypatch.setattr(replaying.Runner, "records", lambda _, engine: ran.append(engine.vllm) or [RECORD])
-    monkeypatch.setattr("kvconform.targets.processes.environments.remove", removed.append)
+    monkeypatch.setattr("kvconform.servers.environments.remove", removed.append)
     result = cli("regressions", "salt-as-adapter", "reloaded-adapter", "--out", tmp_path / "out")
     assert (result.status, ran, removed) == (2, ["0.30.0", "0.31.0"], ["vllm-0.30.0", "vllm-0.31.0"])
     assert "Caught 0 of 2" in result.out

@@ -11,9 +11,9 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import DATASET, MANIFEST, PRIVATE_JSONL, PUBLIC_CSV, CaseFolder
 from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import materialize_case
+from kvconform.cases.prepared import encode_folder
 from kvconform.cases.workload import load_workload
 from kvconform.errors import SetupFailure
-from kvconform.plugin.case_fixtures import encode_folder
 from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
 from test_wrong_deployments import CAUGHT as CAUGHT_ON_A_TOY
 from test_wrong_engines import CAUGHT

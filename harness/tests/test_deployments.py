@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from kvconform import InputError
-from kvconform.cases.flags import Flag
 from kvconform.cases.loading import load_cases
+from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.flags.masking import masked_flag
+from kvconform.flags.parsing import Flag
+from kvconform.measuring.probes import probe_deployment
 from kvconform.models.profiles import load_profile
-from kvconform.targets.masking import masked_flag
-from kvconform.targets.probes import probe_deployment
-from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
 from samples import CHAT, write_case
 
 
@@ -22,7 +22,7 @@ def served(tmp_path):
         path = write_case(tmp_path, "c", CHAT, engine=engine)
         path.with_name("prod.yaml").write_bytes(config.encode())
         (case,) = load_cases([path.parent if "config" in engine else path])
-        stated = serve_flags(case.deployment, ExtraFlags.parse(extra, path.parent))
+        stated = as_served(case.deployment, ExtraFlags.parse(extra, path.parent))
         return sorted(word for flag in stated.flags for word in flag.words), [
             *case.deployment.notes,
             *stated.notes,
@@ -128,7 +128,7 @@ def test_a_teams_flag_asks_for_the_same_as_the_cases_key(tmp_path, args, keys):
 def test_a_refusal_offers_a_running_server_only_where_the_case_can_run_on_one(tmp_path, keys, is_offered):
     deployment = loaded(tmp_path, "--pipeline-parallel-size 2", **keys).deployment
     with pytest.raises(InputError, match="Leave the flag out") as refusal:
-        serve_flags(deployment, ExtraFlags())
+        as_served(deployment, ExtraFlags())
     assert ("--vllm-url" in str(refusal.value)) == is_offered
 
 
@@ -196,5 +196,5 @@ def test_a_stored_flag_holds_no_secret_or_path(name, value, stored):
 
 def test_a_length_for_all_servers_leaves_the_probes_their_own(tmp_path):
     extra = ExtraFlags.parse(["--max-model-len=32768", "--seed=1"], tmp_path)
-    stated = serve_flags(probe_deployment(load_profile("qwen30")), extra)
-    assert (stated.size("max_model_len"), stated.flags[-1].name) == (1024, "--seed")
+    stated = as_served(probe_deployment(load_profile("qwen30")), extra)
+    assert (stated.max_model_len, stated.flags[-1].name) == (1024, "--seed")

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from kvconform import InputError, estimate, load_trace
 from kvconform.estimates.bounds import hit_bounds
-from kvconform.estimates.layout import Layout, full_attention
-from kvconform.estimates.releases import unknown_release_notes, vllm_rules
+from kvconform.layout import Layout, full_attention
+from kvconform.releases import unknown_release_notes, vllm_rules
 from kvconform.traces.trace import Request, build_trace
 from reference import BlockPool
 from samples import CHURN, RECORDED, TRICKY, common_prefix, trace_of

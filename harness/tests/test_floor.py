@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvconform.checks.test_liveness import shortfalls
+from kvconform.estimates.estimate import estimate_layout
 from kvconform.estimates.floor import own_floor, tier_floor
-from kvconform.estimates.layout import Layout, Speculation
-from kvconform.estimates.lmcache import LmcacheLayout
-from kvconform.estimates.offload import OffloadLayout
-from kvconform.estimates.tiers import estimate_layout
+from kvconform.estimates.lmcache import lmcache_layout
+from kvconform.layout import Layout, Speculation, TierLayout
+from kvconform.tiers.tier import KINDS
 from kvconform.traces.generators import churn
 from samples import trace_of
 from test_stepped_estimates import FULL, MAMBA, RECORDINGS, layout_of, trace_named
@@ -28,9 +28,11 @@ def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repea
 @given(st.integers(0, 999), st.integers(12, 90), st.sampled_from(["0.22.1", "0.36.0"]), st.booleans())
 def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcache):
     trace = churn(seed=seed, requests=40, documents=4, blocks=8, block_size=64)
-    tier = LmcacheLayout("0.5.7", 64, 3 * blocks) if is_lmcache else OffloadLayout(vllm, 64, 3 * blocks)
+    tier = (
+        lmcache_layout("0.5.7", 64, 3 * blocks) if is_lmcache else TierLayout("offload", vllm, 64, 3 * blocks)
+    )
     layout = layout_of(FULL, num_blocks=blocks, tiers=(tier,))
-    expected = estimate_layout(trace, layout, vllm)
+    expected = estimate_layout(trace, layout, vllm, KINDS[tier.kind].rules)
     assert (own_floor(trace, layout) <= expected.local).all()
     assert not list(shortfalls("", trace, expected.per_request, layout))
 
@@ -51,7 +53,7 @@ def test_a_repeat_is_owed_only_if_all_since_then_fits(num_blocks, owed):
 
 def test_a_dead_tier_does_not_hide_behind_a_working_cache():
     trace = churn(seed=1, requests=60, documents=8, blocks=8, block_size=64)
-    layout = layout_of(FULL, num_blocks=16, tiers=(OffloadLayout("0.36.0", 64, 1000),))
+    layout = layout_of(FULL, num_blocks=16, tiers=(TierLayout("offload", "0.36.0", 64, 1000),))
     alone = np.array(estimate_layout(trace, layout, "0.36.0").local)
     assert (tier_floor(trace, layout) > alone).any()
     assert ["second tier" in told for told in shortfalls("", trace, alone, layout)] == [True]

@@ -18,8 +18,8 @@ from kvconform.gating.sides import Engine, parse_side
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.cost import Cost, Reuse
 from kvconform.records.record import CaseRecord, Served
+from kvconform.servers import environments
 from kvconform.support import progress
-from kvconform.targets.processes import environments
 from records import hits, run_record, typed
 from samples import CHAT, CHECKOUT, write_case
 

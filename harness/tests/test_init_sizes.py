@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from kvconform.cases.flags import last_of, parse_flags
-from kvconform.cases.kv_size import bytes_per_token_on_a_gpu
 from kvconform.cases.loading import load_cases
+from kvconform.deployments.deployment import Deployment
+from kvconform.flags.parsing import last_of, parse_flags
 from kvconform.models.profiles import load_profile
 from samples import TRICKY, write_rows
 
@@ -31,8 +31,8 @@ def init(cli, tmp_path, monkeypatch):
 )
 def test_a_gpu_holds_its_share_of_the_heads_and_never_less_than_one(model, gpus, token_bytes):
     profile = load_profile(model)
-    assert bytes_per_token_on_a_gpu(profile, parse_flags(f"-tp {gpus}", None)) == token_bytes
-    assert bytes_per_token_on_a_gpu(profile, (), gpus) == token_bytes
+    assert Deployment(profile, flags=parse_flags(f"-tp {gpus}", None)).bytes_per_token_on_a_gpu == token_bytes
+    assert Deployment(profile, tp=gpus).bytes_per_token_on_a_gpu == token_bytes
 
 
 def test_the_memory_that_is_written_is_one_gpus(init):

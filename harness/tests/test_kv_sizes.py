@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kvconform.cases.flags import parse_flags
-from kvconform.cases.kv_size import real_bytes_per_token
 from kvconform.cases.loading import load_cases
+from kvconform.deployments.deployment import Deployment
+from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from samples import CHURN
 
@@ -27,7 +27,7 @@ def test_a_tokens_size_is_vllms(saved_as, args, bytes_per_block):
     """The sizes are what `kvconform layout --vllm 0.35.0` gives for a block of 64 tokens."""
     profile = load_profile("smollm2")
     profile = replace(profile, config=profile.config | {"torch_dtype": saved_as})
-    assert real_bytes_per_token(profile, parse_flags(args.split(), None)) * 64 == bytes_per_block
+    assert Deployment(profile, flags=parse_flags(args.split(), None)).bytes_per_token * 64 == bytes_per_block
     assert profile.kv_bytes_per_token * 64 == 1_474_560
 
 
@@ -40,7 +40,7 @@ def test_init_sizes_its_caches_for_an_fp8_config(cli, tmp_path):
         assert cli("init", tmp_path / dtype, "--model", "smollm2", "--config", config, *trace).status == 0
         deployment = load_cases([tmp_path / dtype / "own.yaml"])[0].deployment
         (memory,) = (flag for flag in deployment.flags if flag.name == "--kv-cache-memory-bytes")
-        return int(memory.values[0]), deployment.offload.num_tokens
+        return int(memory.values[0]), deployment.tier.num_tokens
 
     memory, tier_tokens = sizes("auto")
     assert sizes("fp8") == (memory // 2, pytest.approx(2 * tier_tokens, abs=2))

@@ -7,14 +7,14 @@ import pytest
 
 from fake_engine import BLOCK
 from kvconform.cases.loading import load_cases
-from kvconform.estimates.layout import Group, Layout
-from kvconform.estimates.layout_file import SCHEMA, LayoutFile
+from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.layout import Group, Layout
 from kvconform.models.describe import describe_config
 from kvconform.models.hardware import HARDWARE
 from kvconform.models.profiles import load_profile
 from kvconform.models.shape import kv_bytes_per_token
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
+from kvconform.records.layout_file import SCHEMA, LayoutFile
 from samples import CHAT, CHECKOUT, CONFIGS, write_case, write_rows
 
 WINDOWED = (Group("sliding_window", BLOCK, window=128), Group("full_attention", BLOCK))
@@ -67,7 +67,7 @@ def test_the_schema_names_every_gpu():
 )
 def test_a_cases_tp_reaches_the_server_or_gets_a_note(tmp_path, more, words, note):
     (case,) = load_cases([write_case(tmp_path, "c", CHAT, **more)])
-    stated = serve_flags(case.deployment, ExtraFlags())
+    stated = as_served(case.deployment, ExtraFlags())
     assert [word for flag in stated.flags for word in flag.words] == words
     assert [note in line for line in stated.notes] == [True] * bool(note)
 

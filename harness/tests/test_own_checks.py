@@ -39,9 +39,8 @@ def team(tmp_path):
     def run(*arguments):
         outputs = ["--run-record", tmp_path / "record.json", "--report-markdown", tmp_path / "run.md"]
         command = [sys.executable, "-m", "pytest", *map(str, [*outputs, *arguments])]
-        return SuiteRun(
-            subprocess.run(command, cwd=root, capture_output=True, text=True), tmp_path / "record.json"
-        )
+        done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        return SuiteRun(done.returncode, done.stdout + done.stderr, tmp_path / "record.json")
 
     run.root = root
     return run

@@ -39,7 +39,7 @@ def test_workers_materialize_each_case_once_and_reach_the_same_results(run_suite
     write_case(tmp_path, "fixed", FIXED)
     alone = run_suite()
     (tmp_path / "counting.py").write_text(
-        "from kvconform.plugin import suite\n"
+        "from kvconform.measuring import suite\n"
         "real = suite.materialize_case\n"
         "def counted(case, *rest):\n"
         "    with open('made.txt', 'a') as file: print(case.id, file=file)\n"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -15,29 +16,31 @@ import pytest
 
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
-from kvconform.cases.deployment import Deployment, Lmcache, Offload
-from kvconform.cases.loading import load_cases
 from kvconform.checks import test_latency as latency_checks
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import EngineError, Unsupported
-from kvconform.estimates.layout import SLIDING_WINDOW, Group, Layout, full_attention
-from kvconform.estimates.lmcache import LmcacheLayout
+from kvconform.layout import SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.measuring.ahead import PassesAhead
+from kvconform.measuring.latency import Replay, latency_figures
+from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import load_profile
+from kvconform.options import default_options
+from kvconform.servers import environments
+from kvconform.servers.forks import WarmParent
+from kvconform.servers.http import base_url
+from kvconform.servers.metrics import Metrics
+from kvconform.servers.process import SupervisedProcess
+from kvconform.servers.runtime import Runtime
 from kvconform.support.waiting import wait_until
 from kvconform.targets import pool
-from kvconform.targets.ahead import PassesAhead
 from kvconform.targets.choice import choose
-from kvconform.targets.http import base_url
-from kvconform.targets.latency import Replay, latency_figures
-from kvconform.targets.metrics import Metrics
-from kvconform.targets.needs import require_a_mode_for_all_groups
-from kvconform.targets.observation import Reply, Timed
-from kvconform.targets.passes import probe_body
-from kvconform.targets.processes import environments
-from kvconform.targets.processes.forks import WarmParent
-from kvconform.targets.processes.server import SupervisedProcess
+from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
-from kvconform.targets.vllm.setup import refuse_misrepresented
-from samples import FIXED, write_case
+from kvconform.tiers.lmcache import Lmcache
+from kvconform.tiers.offload import Offload
+from kvconform.tiers.tier import Site, TierRequest
+from samples import CHAT, write_case
 
 # A server and a child of it, both deaf to SIGTERM.
 STUBBORN = (
@@ -72,7 +75,7 @@ def test_stopping_ends_the_whole_group(tmp_path):
 def test_a_server_does_not_outlive_its_starter(tmp_path, how):
     code = (
         "import os, pathlib, signal, sys, time\n"
-        "from kvconform.targets.processes.server import SupervisedProcess\n"
+        "from kvconform.servers.process import SupervisedProcess\n"
         "signal.signal(2, signal.default_int_handler)\n"
         f"server = SupervisedProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, "
         "pathlib.Path('log').absolute())\n"
@@ -155,7 +158,7 @@ def test_a_parent_that_cannot_import_gives_its_own_log(tmp_path):
 @pytest.mark.parametrize("killed", ["starter", "parent"])
 def test_a_fork_outlives_neither_its_starter_nor_its_parent(tmp_path, killed):
     code = (
-        "import os, pathlib, sys, time; from kvconform.targets.processes.forks import WarmParent\n"
+        "import os, pathlib, sys, time; from kvconform.servers.forks import WarmParent\n"
         f"parent = WarmParent([sys.executable, '-c', {FORKING!r}], os.environ, pathlib.Path.cwd() / 'p')\n"
         f"server = parent.fork('s', {job(STUBBORN)!r}, pathlib.Path('log').absolute()); time.sleep(99)"
     )
@@ -207,29 +210,30 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
 def test_with_a_tier_a_model_that_the_worker_would_misrepresent_is_refused(config, kind, lmcache_holds_it):
     profile = load_profile("qwen30")
 
-    def deployment(changes, *tiers):
-        return Deployment(replace(profile, config=profile.config | changes), tiers=tiers)
+    def serve(changes, tier=None):
+        as_served(Deployment(replace(profile, config=profile.config | changes), tier=tier), ExtraFlags())
 
-    refuse_misrepresented(deployment(config))
-    refuse_misrepresented(deployment({"sliding_window": 4096, "use_sliding_window": False}, Lmcache()))
+    serve(config)
+    serve({"sliding_window": 4096, "use_sliding_window": False}, TierRequest(Lmcache))
     with nullcontext() if lmcache_holds_it else pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
-        refuse_misrepresented(deployment(config, Lmcache()))
+        serve(config, TierRequest(Lmcache))
     with pytest.raises(InputError, match=f"{kind}.*Leave the tier out.$"):
-        refuse_misrepresented(deployment(config, Offload(num_tokens=1600)))
+        serve(config, TierRequest(Offload, num_tokens=1600))
 
 
 @pytest.mark.parametrize(
     ("lmcache", "mode", "copies_windows"),
     [("0.5.0", None, True), ("0.5.0", "engine_driven", False), ("0.4.7", None, False)],
 )
-def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(lmcache, mode, copies_windows):
-    plain = Layout(
-        groups=full_attention(16), block_size=16, num_blocks=None, tiers=(LmcacheLayout(lmcache, 256, None),)
-    )
+def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, mode, copies_windows):
+    plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
     windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
-    require_a_mode_for_all_groups(plain, Lmcache(transfer_mode=mode))
-    with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):
-        require_a_mode_for_all_groups(windows, Lmcache(transfer_mode=mode))
+    runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
+    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, 64, runtime, tmp_path, tmp_path)
+    with Lmcache.start(site) as tier:
+        tier.require_fit(plain)
+        with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):
+            tier.require_fit(windows)
 
 
 @pytest.fixture
@@ -318,13 +322,17 @@ def test_a_pass_sent_ahead_waits_while_times_are_measured_and_one_not_begun_is_l
     qwen, tmp_path
 ):
     fake = FakeEngine(qwen, tmp_path / "fake.log")
-    first, second = (load_cases([write_case(tmp_path, name, FIXED)])[0] for name in "ab")
+    row = {"input_length": 33, "output_length": 1, "hash_ids": [1, 2, 3]}
+    for name in "ab":
+        write_case(tmp_path, name, CHAT, source={"block_size": 16, "requests": [row] * 2})
+    suite = Suite(default_options(), tmp_path)
+    first, second = suite.cases
     with serving(fake) as url:
         target = connect(choose(None, None, url, None, None, 30), first.profile, 30)
         ahead, sent_before = PassesAhead(lambda _: nullcontext(lambda: target)), len(fake.bodies)
         with ahead.paused():
             for case in (first, second):
-                ahead.add(case, [probe_body(33)] * 2)
+                ahead.add(suite.prepared(case, tmp_path))
             assert ahead.take(second) is None
             assert not wait_until(lambda: len(fake.bodies) > sent_before, 0.3)
         assert wait_until(lambda: len(fake.bodies) > sent_before, 30)

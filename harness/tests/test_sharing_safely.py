@@ -5,13 +5,12 @@ import shlex
 
 import pytest
 
-from kvconform.cases.flags import Flag, parse_flags
 from kvconform.cases.loading import load_cases
+from kvconform.cases.writing import Shrunk, write_case
+from kvconform.flags.masking import MASK, masked_flag, masked_settings, quoted
+from kvconform.flags.parsing import Flag, parse_flags
 from kvconform.gating.command import gate_command, shareable
-from kvconform.reports.causes import CONFIRMATION
-from kvconform.reports.model import Report
-from kvconform.targets.masking import MASK, masked_flag, masked_settings, quoted
-from kvconform.targets.shrink import Shrunk, write_case
+from kvconform.reports.model import Confirmation, Report
 from samples import CHAT, profile_with, trace_of
 from samples import write_case as write_own_case
 
@@ -88,7 +87,7 @@ def test_the_stored_command_lacks_what_only_the_terminal_may_show():
     words = ["staging:8000", "0.36.0", "-k", "a or b", "--cases", "/home/me/cases", "--policy=cases/p.yaml"]
     words += ["--vllm-arg=--hf-token", "--vllm-arg=s3cret", f"--new-arg=--x={json.dumps({'url': 's3cret'})}"]
     words += ["--old-arg=--token s3cret", "--new-arg=--block-size=16"]
-    report = Report("", False, [], findings=[CONFIRMATION + shlex.join(gate_command(words, {}))])
-    (stored,) = shareable(report, ["staging:8000"]).findings
+    report = Report("", False, [], findings=[Confirmation(gate_command(words, {}))])
+    (stored,) = map(str, shareable(report, ["staging:8000"]).findings)
     assert [part for part in ("s3cret", "staging", "/home") if part in stored] == []
     assert {"a or b", "--policy=cases/p.yaml", "--new-arg=--block-size=16"} <= set(shlex.split(stored))

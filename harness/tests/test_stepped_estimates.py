@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from kvconform import InputError, load_trace
 from kvconform.estimates.coverage import why_not_modelled
-from kvconform.estimates.layout import Group, Layout, Speculation
-from kvconform.estimates.lmcache import LmcacheLayout
-from kvconform.estimates.releases import step_rules, vllm_rules
+from kvconform.estimates.estimate import estimate_layout
+from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.estimates.steps import scheduler
 from kvconform.estimates.steps.requests import requests_of
-from kvconform.estimates.tiers import estimate_layout
 from kvconform.estimates.vllm import vllm_hits
+from kvconform.layout import Group, Layout, Speculation
+from kvconform.releases import step_rules, vllm_rules
 from kvconform.support.files import text_lines
 from kvconform.traces.generators import chat, churn
 from kvconform.traces.trace import Request, build_trace
@@ -106,7 +106,7 @@ def test_skipping_uneventful_steps_changes_no_hit(seed, other, speculation, vllm
         (layout_of(MAMBA, FULL, prefill_chunk=32), "0.35.0", "a prefill chunk"),
         (layout_of(FULL, unknowns=("a flag is set",)), "0.35.0", "a flag is set"),
         (
-            layout_of(FULL, tiers=(LmcacheLayout("0.5.7", 256, None),), unknowns=("another connector",)),
+            layout_of(FULL, tiers=(lmcache_layout("0.5.7", 256, None),), unknowns=("another connector",)),
             "0.35.0",
             "another connector",
         ),

@@ -13,12 +13,12 @@ from kvconform.checks import test_events as event_checks
 from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.errors import EngineError, SetupFailure
-from kvconform.estimates.layout import MAMBA, SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.layout import MAMBA, SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.measuring.events import observe_wire_format, send_and_listen
+from kvconform.measuring.mirror import Mirror
 from kvconform.support.places import BUILT_IN_CASES
-from kvconform.targets.events.mirror import Mirror
-from kvconform.targets.events.passes import observe_wire_format, send_and_listen
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
-from kvconform.targets.lmcache.tier import LmcacheTier
+from kvconform.tiers.lmcache import Lmcache
 from samples import trace_of
 from toy_target import ToyTarget
 
@@ -110,14 +110,14 @@ def test_silence_is_a_behaviour_too():
 
 @pytest.mark.parametrize("locked", [0, 3])
 def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
-    monkeypatch.setattr("kvconform.targets.lmcache.tier._UNLOCKED_WITHIN_S", 0.01)
+    monkeypatch.setattr("kvconform.tiers.lmcache._UNLOCKED_WITHIN_S", 0.01)
     for name in ("send_together", "send_and_abort"):
         monkeypatch.setattr(leak_checks, name, lambda *_, **__: 1)
     memory = {"memory_used_bytes": 1, "memory_total_bytes": 9, "read_locked_count": locked}
     client = SimpleNamespace(
         json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
     )
-    target = SimpleNamespace(tiers=[LmcacheTier(None, client)])
+    target = SimpleNamespace(tier=Lmcache(None, client))
     assert failing(leak_checks, kv_case=case, kv_target=target, kv_bodies=[]) == (LEAKS if locked else set())
 
 

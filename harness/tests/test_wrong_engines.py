@@ -14,10 +14,10 @@ from kvconform.cases.materialize import text_bodies
 from kvconform.cases.workload import load_workload
 from kvconform.checks import test_lmcache as second_tier
 from kvconform.checks import test_server as server_checks
+from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.probes import observe_behaviours
 from kvconform.support.documents import schema_problem
 from kvconform.targets.choice import choose
-from kvconform.targets.passes import send_in_turn
-from kvconform.targets.probes import observe_behaviours
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.targets.vllm.connect import connect
 from samples import CHAT, FIXED, trace_of, write_case
@@ -231,8 +231,8 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
             choice = choose(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
             restart = fake.chunks.clear if faulty else fake.reset
             ours = connect(choice, loaded.profile, 30, log=fake.log, may_reset=True)
-            as_ours = [replace(tier, is_ours=True) for tier in ours.tiers]
-            ours = replace(ours, is_ours=True, start_anew=restart, tiers=as_ours)
+            as_ours = ours.tier and replace(ours.tier, is_ours=True)
+            ours = replace(ours, is_ours=True, start_anew=restart, tier=as_ours)
             logged = unchained if faulty else sound
             {
                 "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(loaded, sound, sent, ours),

@@ -4,13 +4,13 @@ import time
 from contextlib import contextmanager
 
 from kvconform.cases.live import directions_in
-from kvconform.estimates.layout import Layout, full_attention
-from kvconform.estimates.offload import OffloadLayout
+from kvconform.layout import Layout, full_attention
+from kvconform.servers.metrics import Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
-from kvconform.targets.metrics import Metrics
-from kvconform.targets.observation import Reply, TierHits
+from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability
-from kvconform.targets.vllm.offload import OffloadTier
+from kvconform.tiers.offload import Offload
+from kvconform.tiers.tier import TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 
@@ -22,7 +22,7 @@ class ToyTarget:
 
     def __init__(self, fault=(None, None)):
         self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
-        self.tiers = [OffloadTier(OffloadLayout("0.35.0", BLOCK, 1000))]
+        self.tier = Offload("0.35.0", 1000 * BLOCK, 1)
         self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
 
@@ -35,6 +35,7 @@ class ToyTarget:
             "mixes salts and adapters": (salt or adapter, salt and self.adapters.get(adapter), image),
             "ignores images": (salt, adapter, self.adapters.get(adapter)),
             "ignores salts": (adapter, self.adapters.get(adapter), image),
+            "keeps nothing": time.monotonic_ns(),
             "keeps only plain text": (salt, (adapter or image) and time.monotonic_ns()),
         }
         root = roots.get(fault, roots[None])

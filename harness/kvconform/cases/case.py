@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from kvconform.cases import keys
-from kvconform.cases.deployment import Deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import Profile
 from kvconform.support.files import user_path
 from kvconform.traces.readers.entries import Api
@@ -70,7 +70,7 @@ class Case:
 
     @property
     def max_model_len(self) -> int:
-        return self.deployment.max_model_len or self.profile.max_model_len
+        return self.deployment.longest_request
 
     @property
     def source_files(self) -> list[Path]:
@@ -99,3 +99,15 @@ class Case:
 
     def file(self, name: str) -> Path:
         return self.path.parent / user_path(name)
+
+
+Subject = Case | Profile
+"""What a check is about: a case, or a model's server as such."""
+
+
+def subject_id(subject: Subject) -> str:
+    return subject.id if isinstance(subject, Case) else subject.name
+
+
+def profile_of(subject: Subject) -> Profile:
+    return subject.profile if isinstance(subject, Case) else subject

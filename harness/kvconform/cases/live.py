@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from kvconform.cases.case import Case
-from kvconform.cases.folder import CaseFolder
 from kvconform.cases.rows import exact_output
 from kvconform.cases.workload import Workload
 from kvconform.support.documents import Document
@@ -36,10 +35,10 @@ def pinned_ranks(case: Case, trace: Trace) -> Ints:
     return trace.sessions % case.deployment.dp
 
 
-def live_requests(case: Case, workload: Workload, folder: CaseFolder) -> list[Document]:
+def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> list[Document]:
     trace, requests = workload.trace, []
-    for index, (row, pinned) in enumerate(zip(folder.rows, pinned_ranks(case, trace).tolist(), strict=True)):
-        body, reply = row.body, None
+    for index, (body, pinned) in enumerate(zip(bodies, pinned_ranks(case, trace).tolist(), strict=True)):
+        reply = None
         if workload.texts and trace.tokens:
             one = workload.texts[index]
             reply = one.reply[: trace.tokens.replies[index]].tolist()

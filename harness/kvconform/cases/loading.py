@@ -11,9 +11,10 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.cases.deployment import SIZE_FLAGS, Deployment, deployment_of, longest_request
-from kvconform.cases.features import with_features
-from kvconform.cases.flags import (
+from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
+from kvconform.deployments.features import deployment_of, with_features
+from kvconform.errors import InputError
+from kvconform.flags.parsing import (
     TEMPLATE_FLAG,
     last_of,
     local_folder,
@@ -22,13 +23,14 @@ from kvconform.cases.flags import (
     read_config,
     with_draft_model,
 )
-from kvconform.errors import InputError
-from kvconform.estimates.releases import parse_version
 from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
+from kvconform.releases import parse_version
 from kvconform.support import limits
 from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
 from kvconform.support.yaml_files import read_yaml
+from kvconform.tiers.offload import Offload
+from kvconform.tiers.tier import KINDS
 
 DEVIATIONS_FILE = "known-deviations.yaml"
 POLICY_FILE = "policy.yaml"
@@ -102,7 +104,7 @@ def case_files(folder: Path) -> list[Path]:
 
 
 def _cases_in(document: Document, path: Path) -> Iterator[Case]:
-    validated(document, "case", path)
+    _validate(document, path)
     name = document.get("name", path.stem)
     if not re.match(schema("case")["properties"]["name"]["pattern"], name):
         raise InputError(f"{path}: this file name cannot be part of a test id. Give the case a name.")
@@ -117,12 +119,20 @@ def _cases_in(document: Document, path: Path) -> Iterator[Case]:
         chosen = dict(zip(matrix, combination, strict=True))
         engine = document.get("engine", {}) | {axis: chosen[axis] for axis in _ENGINE_AXES if axis in chosen}
         others = {axis: value for axis, value in chosen.items() if axis not in _ENGINE_AXES}
-        filled = validated(document | others | {"engine": engine}, "case", path)
+        _validate(filled := document | others | {"engine": engine}, path)
         suffixes = [prefix + _in_id(chosen[axis]) for axis, prefix in _ID_PREFIXES.items() if axis in chosen]
         try:
             yield _case(path, "-".join([filled["kind"], name, *suffixes]), filled)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
+
+
+def _validate(document: Document, path: Path) -> None:
+    """A kind of tier that the schema does not name takes the capacities of vLLM's own."""
+    unlisted = KINDS.keys() - schema("case")["properties"].keys()
+    validated(
+        {Offload.key if key in unlisted else key: value for key, value in document.items()}, "case", path
+    )
 
 
 def _case(path: Path, name: str, document: Document) -> Case:
@@ -210,9 +220,8 @@ def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Pat
         deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
-    if engine.get("max_model_len", 0) > (
-        longest := max(longest_request(profile, flags), profile.max_model_len)
-    ):
+    longest = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
+    if engine.get("max_model_len", 0) > longest:
         raise InputError(f"engine.max_model_len: over {profile.name}'s {longest} tokens")
     deployment = replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware"))
     return with_features(deployment, document), tuple(files)
@@ -220,3 +229,22 @@ def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Pat
 
 def _in_id(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+
+def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
+    if not path.is_dir():
+        return path.suffix.lower() in (".yaml", ".yml")
+    if not any(next(path.rglob(pattern), None) for pattern in ("test_*.py", "*_test.py")):
+        if not case_files(path):
+            raise InputError(f"{path}: holds neither case files (*.yaml) nor tests")
+        return True
+    holds_default = default.is_dir() and default.resolve().is_relative_to(path.resolve())
+    if not (has_cases or holds_default) and case_files(path):
+        raise InputError(f"{path}: holds both tests and YAML files. Say where the cases are with --cases.")
+    return False
+
+
+def has_own_cases(folder: Path) -> bool:
+    """A link that leads nowhere must be an error, and not a silent run of the built-in cases."""
+    path = folder / "cases"
+    return path.is_dir() or (path.is_symlink() and not path.exists())

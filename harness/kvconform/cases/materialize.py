@@ -16,7 +16,7 @@ from kvconform.cases.workload import Workload, fixed_shape
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import write_dataset
 from kvconform.errors import InputError
-from kvconform.estimates.tiers import estimate
+from kvconform.estimates.estimate import estimate
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.text import prompt_writer
 from kvconform.support.documents import Document, json_text, read_json

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.tiers import IDEAL_BLOCK_SIZE
 from kvconform.support.documents import Document
 from kvconform.traces.analysis import measure_reuse
 from kvconform.traces.sampling import session_places

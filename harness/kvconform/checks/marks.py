@@ -14,3 +14,7 @@ def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
 
 def needs(*capabilities: Capability) -> pytest.MarkDecorator:
     return pytest.mark.needs.with_args(*capabilities)
+
+
+def has_a_tier_in_the_engine(case: Case) -> bool:
+    return case.deployment.tier is not None and not case.deployment.tier.kind.has_own_server

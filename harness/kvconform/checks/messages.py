@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kvconform.cases.case import Case
-from kvconform.estimates.releases import VLLM_RULES, vllm_rules
-from kvconform.targets.metrics import COUNTERS
+from kvconform.releases import VLLM_RULES, vllm_rules
+from kvconform.servers.metrics import COUNTERS
 from kvconform.traces.trace import Trace
 
 _PROBLEMS_SHOWN = 5

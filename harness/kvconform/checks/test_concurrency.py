@@ -6,13 +6,13 @@ from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import unequal_counters, unequal_requests
 from kvconform.estimates.bounds import hit_bounds
-from kvconform.targets.needs import require_hits, require_log
-from kvconform.targets.observation import Observation
+from kvconform.measuring.needs import require_hits, require_log
+from kvconform.measuring.observation import Observation
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.concurrency)
-with_one_cache = applies_to(lambda case: not case.deployment.tiers)
+with_one_cache = applies_to(lambda case: not case.deployment.tier)
 
 
 @with_one_cache

@@ -10,9 +10,9 @@ from kvconform.cases.live import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.errors import CannotJudge, SetupFailure
+from kvconform.measuring.events import Published
+from kvconform.measuring.mirror import Mirror, why_no_mirror
 from kvconform.models.tokenizer import Tokens
-from kvconform.targets.events.mirror import Mirror, why_no_mirror
-from kvconform.targets.events.passes import Published
 from kvconform.targets.events.wire import BlockStored
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace

@@ -12,7 +12,7 @@ from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in
-from kvconform.estimates.tiers import estimate
+from kvconform.estimates.estimate import estimate
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.traces.trace import Trace
 

@@ -1,22 +1,25 @@
-"""What must never be shared, in vLLM's own cache or in a tier behind it. What is the same must hit."""
+"""What must never be shared, in vLLM's own cache or in a tier. Each miss follows a control that hits."""
+
+from functools import partial
 
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.checks.marks import applies_to, needs
+from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine, needs
 from kvconform.checks.messages import problems_in
-from kvconform.errors import SetupFailure, Unsupported
-from kvconform.support.documents import Document
-from kvconform.targets.isolation import (
+from kvconform.errors import Unsupported
+from kvconform.measuring.isolation import (
     Requests,
     Sent,
     cacheable_body,
+    chat_body,
+    hits_after_a_control,
     image_body,
-    last_hit_by_cache,
-    last_reply_by_cache,
+    replies_by_cache,
 )
-from kvconform.targets.observation import Reply
-from kvconform.targets.passes import new_salt
+from kvconform.support.documents import Document
+from kvconform.targets.bodies import new_salt
+from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability, Target
 
 # They leave blocks without a salt, and empty caches.
@@ -37,21 +40,14 @@ def _in_turn(*bodies: Document) -> Requests:
     return requests
 
 
-def _require_a_repeat_to_hit(target: Target, body: Document) -> None:
-    for cache, hit in last_hit_by_cache(target, _in_turn(body, body)).items():
-        if not hit:
-            raise SetupFailure(f"{cache} did not serve a repeated prompt, so a miss would prove nothing")
-
-
 @with_adapters
 @needs(Capability.ADAPTERS)
 def test_the_same_adapter_hits(kv_case: Case, kv_target: Target) -> None:
     """A prompt that is sent twice to one adapter is reused."""
     with kv_target.adapter(name := new_salt(), "first"):
         body = cacheable_body(kv_target, name)
-        hits = last_hit_by_cache(kv_target, _in_turn(body, body))
-    missed = [f"{cache} has nothing for an adapter's repeat" for cache, hit in hits.items() if not hit]
-    assert not missed, problems_in(kv_case, missed)
+        for cache, (_, (hit, _)) in replies_by_cache(kv_target, _in_turn(body, body)).items():
+            assert hit, f"{kv_case.id}, {cache} has nothing for an adapter's repeat"
 
 
 @with_adapters
@@ -60,9 +56,9 @@ def test_adapters_share_nothing(kv_case: Case, kv_target: Target) -> None:
     """What one adapter computed is reused by no other, and not by the base model."""
     one, other = new_salt(), new_salt()
     with kv_target.adapter(one, "first"), kv_target.adapter(other, "second"):
-        first = cacheable_body(kv_target, one)
-        by_another = last_hit_by_cache(kv_target, _in_turn(first, cacheable_body(kv_target, other)))
-        by_the_base = last_hit_by_cache(kv_target, _in_turn(first, cacheable_body(kv_target)))
+        first, second, base = (cacheable_body(kv_target, adapter) for adapter in (one, other, None))
+        by_another = hits_after_a_control(kv_target, _in_turn(first, first, second))
+        by_the_base = hits_after_a_control(kv_target, _in_turn(first, first, base))
     assert not any(by_another.values()), _reused(kv_case, by_another, "one adapter another's")
     assert not any(by_the_base.values()), _reused(kv_case, by_the_base, "the base model an adapter's")
 
@@ -74,11 +70,11 @@ def test_a_reloaded_adapter_starts_cold(kv_case: Case, kv_target: Target) -> Non
 
     def requests() -> Sent:
         name, salt = new_salt(), new_salt()
-        for weights in ("first", "second"):
+        for weights, times in (("first", 2), ("second", 1)):
             with kv_target.adapter(name, weights):
-                yield cacheable_body(kv_target, name), salt
+                yield from [(cacheable_body(kv_target, name), salt)] * times
 
-    hits = last_hit_by_cache(kv_target, requests)
+    hits = hits_after_a_control(kv_target, requests)
     assert not any(hits.values()), _reused(kv_case, hits, "a reloaded adapter the old one's")
 
 
@@ -89,10 +85,10 @@ def test_a_salt_is_not_an_adapter(kv_case: Case, kv_target: Target) -> None:
 
     def requests() -> Sent:
         with kv_target.adapter(name := new_salt(), "first"):
-            yield cacheable_body(kv_target, name), None
+            yield from [(cacheable_body(kv_target, name), None)] * 2
             yield cacheable_body(kv_target), name
 
-    hits = last_hit_by_cache(kv_target, requests)
+    hits = hits_after_a_control(kv_target, requests)
     assert not any(hits.values()), _reused(kv_case, hits, "a salt, from the adapter of that name,")
 
 
@@ -108,47 +104,53 @@ def _image_start(case: Case, reply: Reply) -> int:
 def test_the_same_image_hits(kv_case: Case, kv_target: Target) -> None:
     """A prompt with an image that is sent twice is reused, the image too."""
     body = image_body(kv_target, corner=0)
-    for cache, (hit, reply) in last_reply_by_cache(kv_target, _in_turn(body, body)).items():
+    for cache, (_, (hit, reply)) in replies_by_cache(kv_target, _in_turn(body, body)).items():
         assert hit > _image_start(kv_case, reply), f"{kv_case.id}, {cache} has nothing of a repeated image"
 
 
 @with_images
 def test_different_images_share_nothing(kv_case: Case, kv_target: Target) -> None:
     """Two prompts whose images differ in one pixel share at most the text before them."""
-    requests = _in_turn(image_body(kv_target, corner=0), image_body(kv_target, corner=255))
-    for cache, (hit, reply) in last_reply_by_cache(kv_target, requests).items():
-        start = _image_start(kv_case, reply)
-        assert hit <= start, f"{kv_case.id}, {cache} gave {hit} tokens, though the images differ from {start}"
+    one, other = image_body(kv_target, corner=0), image_body(kv_target, corner=255)
+    hits = hits_after_a_control(kv_target, _in_turn(one, one, other), partial(_image_start, kv_case))
+    assert not any(hits.values()), _reused(kv_case, hits, "one image, from where it begins, another's")
 
 
 @applies_to(lambda case: case.asks_for_logprobs)
 def test_prompt_logprobs_reuse_nothing(kv_case: Case, kv_target: Target) -> None:
     """A request for its prompt's logprobs computes every token, since no cache holds those."""
-    _require_a_repeat_to_hit(kv_target, body := cacheable_body(kv_target))
-    hits = last_hit_by_cache(kv_target, _in_turn(body, body | {"prompt_logprobs": 1}))
+    body = cacheable_body(kv_target)
+    hits = hits_after_a_control(kv_target, _in_turn(body, body, body | {"prompt_logprobs": 1}))
     assert not any(hits.values()), _reused(kv_case, hits, "a request for prompt logprobs")
 
 
 @applies_to(
-    lambda case: case.deployment.offload or (case.api != "completions" and case.deployment.prefix_caching)
+    lambda case: (
+        has_a_tier_in_the_engine(case) or (case.api != "completions" and case.deployment.prefix_caching)
+    )
 )
-def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_requests: list[Document]) -> None:
+def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target) -> None:
     """What is cached under one cache_salt is cold under another, also in the CPU tier and over a chat API."""
-    body = cacheable_body(kv_target) if kv_case.api == "completions" else kv_requests[0]
-    hits = last_hit_by_cache(kv_target, lambda: ((body, new_salt()) for _ in range(2)))
+    body = cacheable_body(kv_target) if kv_case.api == "completions" else chat_body(kv_target, kv_case.api)
+
+    def requests() -> Sent:
+        yield from [(body, new_salt())] * 2
+        yield body, new_salt()
+
+    hits = hits_after_a_control(kv_target, requests)
     assert not any(hits.values()), _reused(kv_case, hits, "one salt another's")
 
 
 @needs(Capability.RESET)
-@applies_to(lambda case: case.deployment.offload)
+@applies_to(has_a_tier_in_the_engine)
 def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> None:
     """A plain reset empties only vLLM's own cache. With reset_external=true, the CPU tier is cold too."""
-    _require_a_repeat_to_hit(kv_target, body := cacheable_body(kv_target))
 
     def requests() -> Sent:
-        yield body, (salt := new_salt())
+        request = cacheable_body(kv_target), new_salt()
+        yield from [request] * 2
         kv_target.reset(with_tiers=True)
-        yield body, salt
+        yield request
 
-    hits = last_hit_by_cache(kv_target, requests)
+    hits = hits_after_a_control(kv_target, requests)
     assert not any(hits.values()), _reused(kv_case, hits, "a request after a full reset")

@@ -5,7 +5,7 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in, unequal_requests
-from kvconform.targets.latency import LATE_LIMIT_MS, Replay
+from kvconform.measuring.latency import LATE_LIMIT_MS, Replay
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.latency)

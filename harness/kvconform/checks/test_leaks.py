@@ -4,23 +4,27 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to, needs
+from kvconform.measuring.passes import send_and_abort, send_together
 from kvconform.support.documents import Document
-from kvconform.targets.lmcache.tier import lmcache_behind
-from kvconform.targets.passes import send_and_abort, send_together
 from kvconform.targets.target import Capability, Target
 
 pytestmark = [
     pytest.mark.disturbs_server,
-    applies_to(lambda case: case.deployment.lmcache and case.concurrency),
+    applies_to(lambda case: case.deployment.needs_lmcache and case.concurrency),
     needs(Capability.TIER_COUNTERS, Capability.RESTART),  # on a shared server, a lock may be another's
 ]
+
+
+def _locked_chunks(target: Target) -> int:
+    assert target.tier
+    return target.tier.locked_chunks()
 
 
 def test_finished_requests_leave_no_lock(kv_case: Case, kv_bodies: list[Document], kv_target: Target) -> None:
     """After requests that overlapped and were preempted, LMCache can evict every chunk."""
     assert kv_case.concurrency
     send_together(kv_target, kv_bodies, kv_case.concurrency)
-    locked = lmcache_behind(kv_target).locked_chunks()
+    locked = _locked_chunks(kv_target)
     assert not locked, f"{kv_case.id}, {locked} chunks stay locked after all requests have finished"
 
 
@@ -28,7 +32,7 @@ def test_finished_requests_leave_no_lock(kv_case: Case, kv_bodies: list[Document
 def test_aborted_requests_leave_no_lock(kv_case: Case, kv_bodies: list[Document], kv_target: Target) -> None:
     """The same holds for a request whose client hangs up while it runs."""
     send_and_abort(kv_target, kv_bodies, at_once=1)
-    locked = lmcache_behind(kv_target).locked_chunks()
+    locked = _locked_chunks(kv_target)
     assert not locked, f"{kv_case.id}, {locked} chunks stay locked after a running request was aborted"
 
 
@@ -40,5 +44,5 @@ def test_aborts_in_the_queue_leave_no_lock(
     """And for requests that are aborted after their lookup, while they wait for room."""
     assert kv_case.concurrency
     aborted = send_and_abort(kv_target, kv_bodies, kv_case.concurrency)
-    locked = lmcache_behind(kv_target).locked_chunks()
+    locked = _locked_chunks(kv_target)
     assert not locked, f"{kv_case.id}, {locked} chunks stay locked after {aborted} requests were aborted"

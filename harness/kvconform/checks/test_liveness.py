@@ -9,11 +9,12 @@ from kvconform.cases.live import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in
 from kvconform.estimates.floor import own_floor, tier_floor
-from kvconform.estimates.layout import Layout
-from kvconform.targets.needs import require, require_hits
-from kvconform.targets.observation import Observation
-from kvconform.targets.passes import probe_body, send_in_turn
-from kvconform.targets.probes import longest_prompt
+from kvconform.layout import Layout
+from kvconform.measuring.needs import require, require_hits
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.probes import longest_prompt
+from kvconform.targets.bodies import probe_body
 from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Request, Trace, build_trace
 
@@ -50,7 +51,7 @@ def _in_the_case(case: Case, trace: Trace, observed: Observation, target: Target
 
 def _in_a_probe(target: Target) -> Iterator[str]:
     """So that a dead cache also fails a case that has no repeats with room of its own."""
-    size = max([target.layout.block_size, *(tier.layout.chunk_size for tier in target.tiers)])
+    size = target.layout.largest_unit
     lengths = [min(blocks * size + size // 2, longest_prompt(target, 1)) for blocks in _PROBED_BLOCKS]
     twice = [(variant, length) for variant, length in enumerate(lengths, _FIRST_VARIANT) for _ in range(2)]
     observed = send_in_turn(target, [probe_body(length, variant) for variant, length in twice])
@@ -60,12 +61,12 @@ def _in_a_probe(target: Target) -> Iterator[str]:
     yield from shortfalls("prompts that were sent twice", sent, observed.per_request, target.layout)
 
 
-@applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tiers)
+@applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tier)
 def test_repeats_that_have_room_hit(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation
 ) -> None:
     """A repeated prompt that has room hits about as much as the layout allows."""
-    if not kv_target.tiers:
+    if not kv_target.tier:
         require(kv_target, Capability.PREFIX_CACHING)
     problems = [*_in_the_case(kv_case, kv_trace, kv_observed, kv_target), *_in_a_probe(kv_target)]
     assert not problems, problems_in(kv_case, problems)

@@ -13,25 +13,25 @@ from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_re
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import CannotJudge
-from kvconform.estimates.releases import lmcache_rules
-from kvconform.estimates.tiers import Estimate
-from kvconform.models.tokenizer import Tokenizer
-from kvconform.prompts.structure import PrefixIndex
-from kvconform.support.documents import Document
-from kvconform.targets.needs import (
-    out_of_reach,
+from kvconform.estimates.estimate import Estimate
+from kvconform.measuring.needs import (
     require_an_unbroken_watch,
     require_hits_by_tier,
     require_log,
     require_quiet,
 )
-from kvconform.targets.observation import Observation
-from kvconform.targets.passes import new_salt, probe_body, send_in_turn
-from kvconform.targets.target import Capability, Target
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.passes import send_in_turn
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.prompts.structure import PrefixIndex
+from kvconform.releases import lmcache_rules
+from kvconform.support.documents import Document
+from kvconform.targets.bodies import new_salt, probe_body
+from kvconform.targets.target import Capability, Target, out_of_reach
 from kvconform.traces.trace import Trace
 
-pytestmark = applies_to(lambda case: case.deployment.tiers)
-only_lmcache = applies_to(lambda case: case.deployment.lmcache)
+pytestmark = applies_to(lambda case: case.deployment.tier)
+only_lmcache = applies_to(lambda case: case.deployment.needs_lmcache)
 has_an_estimate = applies_to(lambda case: not case.is_balanced)
 
 
@@ -42,9 +42,8 @@ def test_external_hits_equal_the_estimate(
     """Each request's lookup in the second tier finds the estimated chunks."""
     require_hits_by_tier(kv_target, kv_observed)
     found, expected = kv_observed.external, kv_expected.external or []
-    assert found == expected, unequal_hits(
-        kv_case, kv_trace, f"{kv_target.tiers[0].name} found", found, expected
-    )
+    assert kv_target.tier
+    assert found == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected)
 
 
 @has_an_estimate
@@ -185,7 +184,8 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
 @pytest.mark.compares_hits
 @pytest.mark.disturbs_server
 @needs(Capability.RESTART)
-@applies_to(lambda case: case.deployment.lmcache and case.deployment.lmcache.is_ample)
+@only_lmcache
+@applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
 def test_hits_survive_a_vllm_restart(
     kv_case: Case, kv_trace: Trace, kv_bodies: list[Document], kv_target: Target
 ) -> None:

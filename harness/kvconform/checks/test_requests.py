@@ -13,11 +13,11 @@ from kvconform.checks.messages import (
     unequal_hits,
     unequal_requests,
 )
-from kvconform.estimates.tiers import Estimate, estimate_ranks
+from kvconform.estimates.estimate import Estimate, estimate_ranks
+from kvconform.measuring.needs import require_log, require_quiet
+from kvconform.measuring.observation import Observation
 from kvconform.models.tokenizer import Tokens
 from kvconform.records.rendering import Rendering
-from kvconform.targets.needs import require_log, require_quiet
-from kvconform.targets.observation import Observation
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
@@ -58,7 +58,7 @@ def test_token_counts_equal_the_case(
     assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
 
 
-@applies_to(lambda case: not (case.deployment.tiers or case.is_balanced))
+@applies_to(lambda case: not (case.deployment.tier or case.is_balanced))
 def test_hits_equal_the_estimate(
     kv_case: Case,
     kv_trace: Trace,
@@ -92,7 +92,7 @@ def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_target: Target, kv_o
     )
 
 
-@applies_to(lambda case: not case.deployment.tiers and (case.is_fixed or not case.deployment.prefix_caching))
+@applies_to(lambda case: not case.deployment.tier and (case.is_fixed or not case.deployment.prefix_caching))
 def test_nothing_hits(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """A fixed case, and any case with caching off, reuses no token at all."""
     for index, hit in enumerate(kv_observed.per_request):
@@ -103,14 +103,14 @@ def test_log_agrees_with_usage(kv_case: Case, kv_target: Target, kv_observed: Ob
     """Each request's first start in the scheduler's log has the prompt length and the hit of its usage."""
     require_log(kv_target, kv_observed)
     logged, usage = kv_observed.first_starts, kv_observed.prompts_and_hits
-    if kv_target.layout.offloads:  # the usage counts a last token that was loaded, though it is computed too
+    if kv_target.tier and kv_target.tier.rules.counts_the_last_token:
         usage = [(prompt, min(hit, prompt - 1)) for prompt, hit in usage]
     assert logged == usage, unequal_requests(
         kv_case, "prompt and hit at its first start in the log", logged, usage
     )
 
 
-@applies_to(lambda case: not case.deployment.tiers)
+@applies_to(lambda case: not case.deployment.tier)
 def test_counters_agree_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
     """The prefix-cache counters grow by the sums of the prompt lengths and of the hits."""
     require_quiet(kv_target, kv_observed)

@@ -7,8 +7,8 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.checks.messages import other_rules_that_fit, unequal_hits
 from kvconform.errors import SetupFailure
-from kvconform.estimates.releases import GATED_VLLM, vllm_rules
-from kvconform.estimates.tiers import estimate
+from kvconform.estimates.estimate import estimate
+from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.targets.logs import read_log
 from kvconform.traces.trace import Trace
 

@@ -4,11 +4,12 @@ import pytest
 
 from kvconform.checks.marks import needs
 from kvconform.errors import SetupFailure
+from kvconform.measuring.needs import require_hits
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
-from kvconform.targets.needs import require_hits
-from kvconform.targets.observation import Observation
-from kvconform.targets.passes import probe_body, send_in_turn
-from kvconform.targets.probes import Behaviours
+from kvconform.targets.bodies import probe_body
 from kvconform.targets.target import Capability, Target
 
 

@@ -7,10 +7,11 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import wrong_kv
-from kvconform.targets.needs import require_shadow_kv
-from kvconform.targets.observation import Observation
-from kvconform.targets.passes import probe_body, send_as_a_burst
-from kvconform.targets.probes import longest_prompt
+from kvconform.measuring.needs import require_shadow_kv
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.passes import send_as_a_burst
+from kvconform.measuring.probes import longest_prompt
+from kvconform.targets.bodies import probe_body
 from kvconform.targets.target import Target
 
 pytestmark = pytest.mark.needs_weightless
@@ -18,7 +19,7 @@ _BLOCKS_SHARED, _OUTPUT, _VARIANTS = 3, 4, 500
 
 
 # With a second tier, test_loaded_kv_is_the_stored_kv follows the KV through it.
-@applies_to(lambda case: not case.deployment.tiers)
+@applies_to(lambda case: not case.deployment.tier)
 def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """In every group, each slot that a request reads holds KV that was computed, and for its own prefix."""
     require_shadow_kv(kv_target, kv_pass)

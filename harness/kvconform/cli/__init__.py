@@ -11,12 +11,13 @@ from importlib.metadata import version
 from types import ModuleType
 
 from kvconform.errors import CheckFailure, EngineError, InputError, InputWarning
+from kvconform.options import TEST_COMMAND
 
 _INTERRUPTED = 130
 # Each module's commands. Only the module of the one that is run is imported, so that it starts quickly.
 _COMMANDS = {
     "start": ("init", "profile"),
-    "suite": ("test", "compare"),
+    "comparison": ("compare",),
     "folders": ("materialize", "verify"),
     "datasets": ("gen-dataset", "audit"),
     "estimates": ("estimate", "summarize-log"),
@@ -25,6 +26,7 @@ _COMMANDS = {
     "engines": ("engines", "serve"),
     "regressions": ("regressions",),
 }
+_TEST = "Run the checks on ./cases, or on the cases named. Takes the options of pytest."
 _GATES = {
     "gate": "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
     "bisect": "Find the first release of vLLM or LMCache that blocks.",
@@ -43,7 +45,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, description in _GATES.items():
+    for name, description in (_GATES | {"test": _TEST}).items():
         commands.add_parser(name, help=description)
     for name in [name for name in _COMMANDS if command in _COMMANDS[name]] or _COMMANDS:
         _module(name).add_commands(commands)
@@ -70,7 +72,8 @@ def main(arguments: list[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         if arguments[:1] == ["test"]:
-            return int(_module("suite").run_checks(arguments[1:]))
+            # In place of this process, so that a signal or a kill reaches pytest itself.
+            os.execv(sys.executable, [*TEST_COMMAND, *arguments[1:]])
         with warnings.catch_warnings():
             warnings.simplefilter("default", InputWarning)
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kvconform.errors import InputError, warn
-from kvconform.estimates.layout_file import read_layout
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.records.layout_file import read_layout
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path

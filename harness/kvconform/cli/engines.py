@@ -1,4 +1,4 @@
-"""engines and serve. They import late, so that the other commands do not pay for an HTTP stack."""
+"""engines and serve."""
 
 import argparse
 import tempfile
@@ -6,11 +6,17 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from kvconform.cases.deployment import Deployment, Lmcache
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import profile_tokenizer
+from kvconform.servers.environments import install, installed, remove
+from kvconform.targets.choice import choose
+from kvconform.targets.vllm.launch import Launcher
+from kvconform.tiers.lmcache import Lmcache
+from kvconform.tiers.tier import TierRequest
 
 _TIMEOUT_S = 600
 
@@ -39,8 +45,6 @@ def add_commands(commands: Commands) -> None:
 
 def _list(args: argparse.Namespace) -> None:
     """Show each environment and its size. Environments share files, so the sizes overlap."""
-    from kvconform.targets.processes.environments import installed
-
     print(
         "\n".join(f"{name}  {size / 1e9:.1f} GB" for name, size in installed().items()) or "None installed."
     )
@@ -48,15 +52,11 @@ def _list(args: argparse.Namespace) -> None:
 
 def _install(args: argparse.Namespace) -> None:
     """Install an environment ahead of a run, and print its Python."""
-    from kvconform.targets.processes.environments import install
-
     print(install(args.vllm, args.lmcache))
 
 
 def _remove(args: argparse.Namespace) -> None:
     """Remove environments by name."""
-    from kvconform.targets.processes.environments import remove
-
     for name in args.names:
         remove(name)
         print(f"Removed {name}.")
@@ -64,11 +64,6 @@ def _remove(args: argparse.Namespace) -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
-    from kvconform.targets.choice import choose
-    from kvconform.targets.lmcache.tier import lmcache_behind
-    from kvconform.targets.vllm.launch import Launcher
-    from kvconform.targets.vllm.setup import refuse_misrepresented
-
     profile = load_profile(args.model)
     tokenizer = profile_tokenizer(
         profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
@@ -77,9 +72,9 @@ def _serve(args: argparse.Namespace) -> None:
     assert choice
     sizes = args.block_size, args.num_blocks, args.max_model_len
     deployment = Deployment(
-        profile, *sizes, not args.no_prefix_caching, tiers=(Lmcache(),) if args.lmcache else ()
+        profile, *sizes, not args.no_prefix_caching, tier=TierRequest(Lmcache) if args.lmcache else None
     )
-    refuse_misrepresented(deployment)
+    as_served(deployment, ExtraFlags())  # refuses before an install
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
         runtime = choice.runtime(Path(workspace), _TIMEOUT_S)
         with (
@@ -88,11 +83,10 @@ def _serve(args: argparse.Namespace) -> None:
             suppress(KeyboardInterrupt),
         ):
             server = ready()
-            options = [
-                f"--vllm-url {server.client.url} --vllm-log {server.log}",
-                *([lmcache_behind(server).options] if args.lmcache else []),
-            ]
-            print(f"{server.name} is serving the model {server.model}: {' '.join(options)}", flush=True)
+            options = f"--vllm-url {server.client.url} --vllm-log {server.log}"
+            if server.tier and server.tier.client:
+                options += f" --lmcache {choice.lmcache} --lmcache-url {server.tier.client.url}"
+            print(f"{server.name} is serving the model {server.model}: {options}", flush=True)
             while True:
                 time.sleep(2)
                 server.client.call("/version")  # raises, with the end of the log, once the server is gone

@@ -8,10 +8,11 @@ import msgspec
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import InputError, warn
-from kvconform.estimates.layout_file import LayoutFile, read_layout
-from kvconform.estimates.lmcache import MODES, LmcacheLayout
-from kvconform.estimates.releases import CHUNK_SIZE, parse_version, unknown_release_notes
-from kvconform.estimates.tiers import Estimate, chunks_in, estimate, estimate_layout
+from kvconform.estimates.estimate import LMCACHE, Estimate, estimate, estimate_layout
+from kvconform.estimates.lmcache import MODES, lmcache_layout
+from kvconform.models.shape import chunks_in
+from kvconform.records.layout_file import LayoutFile, read_layout
+from kvconform.releases import CHUNK_SIZE, parse_version, unknown_release_notes
 from kvconform.support.documents import Document, json_text, read_json
 from kvconform.targets.logs import summarize_log
 from kvconform.traces.trace import Trace
@@ -136,11 +137,11 @@ def _estimate_described(
         described.layout,
         num_blocks=args.num_blocks,
         prefix_caching=described.layout.prefix_caching and not args.no_prefix_caching,
-        tiers=(LmcacheLayout(args.lmcache, chunk_size, num_chunks, args.lmcache_mode),)
+        tiers=(lmcache_layout(args.lmcache, chunk_size, num_chunks, args.lmcache_mode),)
         if args.lmcache
         else (),
     )
-    return estimate_layout(trace, layout, args.vllm)
+    return estimate_layout(trace, layout, args.vllm, LMCACHE if args.lmcache else None)
 
 
 def _summarize_log(args: argparse.Namespace) -> None:

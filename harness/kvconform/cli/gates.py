@@ -5,19 +5,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvconform.cases.loading import POLICY_FILE, is_policy
+from kvconform.cases.loading import POLICY_FILE, has_own_cases, names_cases
 from kvconform.cli import arguments
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
 from kvconform.gating.command import gate_command, shareable
 from kvconform.gating.gate import SET_ASIDE, Gate, Verdict, with_notes
+from kvconform.gating.policies import chosen_policy
 from kvconform.gating.results import Results
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side, parse_side, with_arguments
 from kvconform.options import OPTIONS, number_from_zero
-from kvconform.plugin.command import names_cases
-from kvconform.plugin.suite import has_own_cases
-from kvconform.records.policy import Policy, load_policy
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.files import user_path
@@ -100,8 +98,7 @@ def run(command: str, description: str, words: list[str]) -> int:
         _refuse_unchosen_cases(args)
     for_pytest = [word for name in _OF_PYTEST for value in getattr(args, name[1]) for word in (name, value)]
     also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
-    results, policy_file = Results(args.out, old, new, *also), args.policy or _policy_among(args.cases)
-    policy = load_policy(policy_file) if policy_file else Policy()
+    results, policy = Results(args.out, old, new, *also), chosen_policy(args.policy, args.cases)
 
     def command_for(*sides: Side) -> list[str]:
         pairs = zip((args.old, args.new), sides, strict=True)
@@ -111,7 +108,7 @@ def run(command: str, description: str, words: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
         runner = Runner(args, [*for_pytest, *(word for word in rest if word not in named)], Path(scratch))
         gate = Gate(runner, policy, args.accept, args.remedy_budget, results, command_for)
-        results.refuse_unusable([policy_file] if policy_file else [])
+        results.refuse_unusable([policy.path] if policy.path else [])
         try:
             for side in (old, new):
                 if isinstance(side, Engine):  # bad input is refused before any install
@@ -119,7 +116,6 @@ def run(command: str, description: str, words: list[str]) -> int:
             verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
         except EngineError as error:
             verdict = with_notes(_inconclusive(old, new, error), *[SET_ASIDE] * results.set_aside())
-    verdict = with_notes(verdict, f"The policy is {policy_file.name}.") if policy_file else verdict
     urls = [
         text for text, side in ((args.old, old), (args.new, new)) if isinstance(side, Engine) and side.url
     ]
@@ -137,16 +133,6 @@ def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
             "serve. `kvconform init` writes cases from your log and flags, and --cases DIR names a folder of "
             "them. Or choose built-in ones with -k, as in -k qwen30, or all with -k 'trace or fixed'."
         )
-
-
-def _policy_among(cases: list[str]) -> Path | None:
-    places = [path if path.is_dir() else path.parent for path in map(user_path, cases or ["cases"])]
-    found = {path.resolve(): path for place in places if is_policy(path := place / POLICY_FILE)}
-    if len(found) > 1:
-        raise InputError(
-            f"the cases have several policies: {', '.join(map(str, found.values()))}. Give --policy."
-        )
-    return next(iter(found.values()), None)
 
 
 def _inconclusive(old: Side, new: Side, error: EngineError) -> Verdict:

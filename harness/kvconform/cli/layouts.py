@@ -1,4 +1,4 @@
-"""layout. It imports late, so that the other commands do not pay for an HTTP stack."""
+"""layout."""
 
 import argparse
 import tempfile
@@ -8,21 +8,24 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.cases.deployment import deployment_of
-from kvconform.cases.features import with_features
-from kvconform.cases.flags import Flag, local_folder, merged, parse_flags, with_draft_model
 from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.deployments.deployment import MEMORY_FLAG
+from kvconform.deployments.features import deployment_of, with_features
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import warn
 from kvconform.estimates.coverage import why_not_modelled
-from kvconform.estimates.layout_file import SCHEMA, LayoutFile
-from kvconform.estimates.tiers import bytes_in
+from kvconform.flags.parsing import Flag, local_folder, merged, parse_flags, with_draft_model
 from kvconform.models.describe import describe_config
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
 from kvconform.models.profiles import is_profile, load_profile
+from kvconform.models.shape import bytes_in
+from kvconform.records.layout_file import SCHEMA, LayoutFile
 from kvconform.reports.layout import layout_report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import user_path
+from kvconform.targets.choice import choose
+from kvconform.targets.vllm.launch import Launcher
 
 _TIMEOUT_S = 600
 
@@ -56,20 +59,16 @@ def add_commands(commands: Commands) -> None:
 
 def _layout(args: argparse.Namespace) -> None:
     """Show the KV groups, block sizes and capacity that a release makes of a model and its flags."""
-    from kvconform.targets.choice import choose
-    from kvconform.targets.vllm.flags import ExtraFlags, serve_flags
-    from kvconform.targets.vllm.launch import Launcher
-
     path = user_path(args.profile)
     is_config = path.suffix.lower() == ".json" or (not is_profile(args.profile) and path.is_dir())
     profile = describe_config(path) if is_config else load_profile(args.profile)
-    memory = [Flag("--kv-cache-memory-bytes", (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
+    memory = [Flag(MEMORY_FLAG, (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
     # As a case's own, so that a pasted command line is taken just as it would be there.
     flags = with_draft_model(parse_flags(args.vllm_arg, user_path), lambda name: local_folder(Path(), name))
     asked = deployment_of(profile, {}, None, merged(flags, memory))
     # Tiers and further ranks do not change what one engine's own cache is.
-    deployment = replace(with_features(asked, {}), tiers=(), dp=1, tp=args.tp, hardware=args.hardware)
-    serve_flags(deployment, ExtraFlags())  # refuses before an install
+    deployment = replace(with_features(asked, {}), tier=None, dp=1, tp=args.tp, hardware=args.hardware)
+    as_served(deployment, ExtraFlags())  # refuses before an install
     choice = choose(args.vllm, args.vllm_python, None, None, None, _TIMEOUT_S)
     assert choice
     with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:

@@ -1,4 +1,4 @@
-"""regressions. It imports late, so that the other commands do not pay for pytest."""
+"""regressions."""
 
 import argparse
 import tempfile
@@ -8,6 +8,10 @@ from pathlib import Path
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command
 from kvconform.errors import InputError
+from kvconform.gating.corpus import CASE_FOLDERS, load_corpus
+from kvconform.gating.replay import replay
+from kvconform.gating.runs import Runner
+from kvconform.options import default_options
 from kvconform.reports.model import Report, Table
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import suggestion
@@ -30,11 +34,6 @@ def add_commands(commands: Commands) -> None:
 
 def _regressions(args: argparse.Namespace) -> int:
     """Replay publicly reported bugs on their bad and good releases, to see that each is caught."""
-    from kvconform.gating.corpus import CASE_FOLDERS, load_corpus
-    from kvconform.gating.replay import replay
-    from kvconform.gating.runs import Runner
-    from kvconform.options import default_options
-
     corpus = {one.name: one for one in load_corpus()}
     for name in args.names:
         if name not in corpus:

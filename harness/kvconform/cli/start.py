@@ -6,15 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases import sample as samples
-from kvconform.cases.deployment import longest_request
-from kvconform.cases.features import offload_gib, offloads_to_lmcache
-from kvconform.cases.flags import TEMPLATE_FLAG, Flag, last_of, local_folder, read_config
-from kvconform.cases.kv_size import bytes_per_token_on_a_gpu, real_bytes_per_token
 from kvconform.cases.starter import length_for, own_trace_case, relative_to, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
+from kvconform.deployments.features import deployment_of, tier_in
 from kvconform.errors import InputWarning
-from kvconform.estimates.tiers import chunks_in
+from kvconform.flags.parsing import TEMPLATE_FLAG, Flag, last_of, local_folder, read_config
 from kvconform.models.describe import describe_model
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.models.shape import unusual_layers
@@ -97,19 +94,19 @@ def _own_case(
     )
     source = Source(args.input, ReadOptions(**options), prompter)
     trace = source.trace()
-    profile = replace(profile, max_model_len=longest_request(profile, flags))
+    deployment = replace(deployment_of(profile, {}, None, flags), tier=tier_in(flags))
+    profile = replace(profile, max_model_len=deployment.longest_request)
     sample = samples.fair_sample(
         trace, min(args.max_samples or samples.MOST_REQUESTS, samples.MOST_REQUESTS), profile.max_model_len
     )
     whole_cache = int(args.cache_tokens or 0) or samples.ample_cache_tokens(trace)
     scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
     least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
-    cache_bytes = max(scaled, least) * bytes_per_token_on_a_gpu(profile, flags)
+    cache_bytes = max(scaled, least) * deployment.bytes_per_token_on_a_gpu
     case = own_trace_case(args.folder, args.input, options, sample, cache_bytes, profile)
-    if (gib := offload_gib(flags)) and not offloads_to_lmcache(flags):
-        whole_tier = chunks_in(gib, real_bytes_per_token(profile, flags), 1)
+    if (tier := deployment.tier) and not tier.kind.has_own_server and (whole_tier := deployment.tier_tokens):
         tier_tokens = samples.scaled_cache_tokens(whole_tier, trace, sample.trace)
-        case["offload"] = {"num_tokens": max(tier_tokens, least)}
+        case[tier.kind.key] = {"num_tokens": max(tier_tokens, least)}
     if trace.tokens and not args.trace_new_turns:
         ((_, first),) = source.again([0])
         case |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.layout import Layout
+from kvconform.layout import Layout
 from kvconform.traces.trace import Trace
 
 

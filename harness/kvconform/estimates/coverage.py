@@ -2,47 +2,25 @@
 
 import math
 
-from kvconform.estimates.layout import (
+from kvconform.estimates.steps.scheduler import GROUP_CLASSES
+from kvconform.layout import (
     CHUNKED_ATTENTION,
     FULL_ATTENTION,
     MAMBA,
     SLIDING_WINDOW,
     Layout,
-    TierLayout,
 )
-from kvconform.estimates.lmcache import LmcacheLayout
-from kvconform.estimates.releases import OFFLOAD_RULES, STEP_RULES, offload_rules, step_rules
-from kvconform.estimates.steps.scheduler import GROUP_CLASSES
+from kvconform.releases import STEP_RULES, step_rules
 
-NO_ESTIMATE = "there is no estimate"
 _METHODS = ("ngram", "mtp", "eagle", "eagle3")
 
 
 def why_not_modelled(layout: Layout, vllm: str) -> str | None:
-    reasons = (_why_not_for_tier(tier, layout) for tier in layout.tiers)
-    return next(filter(None, reasons), None) or _why_not_for_own_cache(layout, vllm)
-
-
-def _why_not_for_tier(tier: TierLayout, layout: Layout) -> str | None:
-    if layout.unknowns:
+    """Of vLLM's own cache. A tier's rules tell their own limits."""
+    if layout.unknowns and (layout.prefix_caching or layout.tiers):
         return layout.unknowns[0]
-    if isinstance(tier, LmcacheLayout):
-        # What it loads changes which points of a prefix vLLM's own cache keeps for its windows.
-        is_modelled = layout.is_plain or not layout.prefix_caching
-        return None if is_modelled else "kvconform has no rules for LMCache behind a cache with windows"
-    if not (rules := offload_rules(tier.version)):
-        known = ", ".join(release for rules in OFFLOAD_RULES for release in rules.releases)
-        return f"kvconform has rules for CPU offloading on vLLM {known}, but not on {tier.version}"
-    if rules.stores_output and not layout.async_scheduling:
-        return "kvconform has no rules for CPU offloading without async scheduling on this release"
-    return None
-
-
-def _why_not_for_own_cache(layout: Layout, vllm: str) -> str | None:
     if layout.is_plain or not layout.prefix_caching:
         return None
-    if layout.unknowns:
-        return layout.unknowns[0]
     if not (rules := step_rules(vllm)):
         known = ", ".join(release for rules in STEP_RULES for release in rules.releases)
         return f"kvconform has rules for windows, Mamba and speculation on vLLM {known}, but not on {vllm}"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvconform.estimates.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Group, Layout
+from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Group, Layout
 from kvconform.traces.trace import Ints, Trace
 
 # A request may leave a point to resume at where it parts from another, and at the ends of prompt and output.

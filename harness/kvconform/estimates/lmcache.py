@@ -5,10 +5,11 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from kvconform.errors import NoEstimate
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.lru import Chunks, held_in_a_row, output_keys, touch_tail_to_head
-from kvconform.estimates.releases import EVICTION_SHARE, EVICTION_WATERMARK, lmcache_rules
-from kvconform.support.documents import Count, Stored
+from kvconform.layout import Layout, TierLayout
+from kvconform.releases import EVICTION_SHARE, EVICTION_WATERMARK, lmcache_rules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
 
@@ -38,40 +39,34 @@ MODES: dict[str, Callable[[Chunks, list[Hashable], int, int], None]] = {
 }
 
 
-class LmcacheLayout(Stored, frozen=True, tag="lmcache", tag_field="kind"):
-    version: str
-    chunk_size: Count
-    num_chunks: Count | None
-    """None for ample room, which a running server is taken to have."""
-    mode: str = "server"
-
-    def hits(self, trace: Trace, local: Ints | None) -> Ints:
-        """What each lookup reports. `local` holds the hits of the vLLM in front, if there is one."""
-        rules, skipped = lmcache_rules(self.version), np.zeros(len(trace), dtype=np.int64)
-        has_connector = local is not None and self.mode == "server"
-        if local is not None and has_connector and rules.lookup_skips_local:
-            skipped = local // self.chunk_size
-        stores_output = has_connector and rules.stores_output
-        return lmcache_hits(trace, self.chunk_size, self.num_chunks, self.mode, skipped, stores_output)
+def lmcache_layout(version: str, chunk_size: int, num_chunks: int | None, mode: str = "server") -> TierLayout:
+    return TierLayout("lmcache", version, chunk_size, num_chunks, mode)
 
 
-def lmcache_hits(
-    trace: Trace, chunk_size: int, num_chunks: int | None, mode: str, skipped: Ints, stores_output: bool
-) -> Ints:
-    """The tokens that each request's lookup reports, with ample room for None.
+def lmcache_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
+    """What each lookup reports, behind a vLLM whose own cache finds `local`."""
+    # What it loads changes which points of a prefix vLLM's own cache keeps for its windows.
+    if layout.prefix_caching and not layout.is_plain:
+        raise NoEstimate("kvconform has no rules for LMCache behind a cache with windows")
+    return lookups(trace, layout.tiers[0], local)
 
-    `skipped` is the number of leading chunks that each lookup takes for granted.
-    """
-    if num_chunks is None:
-        return ideal_hits(trace, chunk_size)
+
+def lookups(trace: Trace, tier: TierLayout, local: Ints | None = None) -> Ints:
+    """The tokens that each request's lookup reports. Without `local`, no vLLM is in front."""
+    size, rules = tier.chunk_size, lmcache_rules(tier.version)
+    if tier.num_chunks is None:
+        return ideal_hits(trace, size)
+    mode = tier.mode or "server"
+    has_connector = local is not None and mode == "server"
     held: Chunks = OrderedDict()
     hits = []
     for index in progress(range(len(trace)), "estimating"):
-        keys = trace.block_keys(index, chunk_size).tolist()
-        hit = int(skipped[index])
+        keys, hit = trace.block_keys(index, size).tolist(), 0
+        if local is not None and has_connector and rules.lookup_skips_local:
+            hit = int(local[index]) // size
         hit += held_in_a_row(held, keys[hit:])
-        if stores_output:
-            keys += output_keys(trace, index, chunk_size)
-        MODES[mode](held, keys, hit, num_chunks)
+        if has_connector and rules.stores_output:
+            keys += output_keys(trace, index, size)
+        MODES[mode](held, keys, hit, tier.num_chunks)
         hits.append(hit)
-    return np.array(hits, dtype=np.int64) * chunk_size
+    return np.array(hits, dtype=np.int64) * size

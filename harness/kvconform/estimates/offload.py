@@ -6,55 +6,56 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from kvconform.errors import InputError
+from kvconform.errors import NoEstimate
 from kvconform.estimates.lru import Chunks, held_in_a_row, output_keys, touch_tail_to_head
-from kvconform.estimates.releases import offload_rules
-from kvconform.support.documents import Count, Stored
+from kvconform.layout import Layout
+from kvconform.releases import OFFLOAD_RULES, OffloadRules, offload_rules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
 
 
-class OffloadLayout(Stored, frozen=True, tag="offload", tag_field="kind"):
-    version: str
-    """Of vLLM."""
-    chunk_size: Count
-    """One of vLLM's blocks."""
-    num_chunks: Count
+def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
+    """Where each hit ends, once this tier has extended that of vLLM's own cache."""
+    rules, size, capacity = _rules(layout), layout.tiers[0].chunk_size, layout.tiers[0].num_chunks
+    assert capacity
+    lengths = trace.input_lengths + trace.output_lengths
+    if lengths.max() // size > capacity:
+        raise NoEstimate(
+            f"request {lengths.argmax()} has {lengths.max()} tokens, and the CPU tier holds only "
+            f"{capacity * size}. Give the tier room for its longest request"
+        )
+    held: Chunks = OrderedDict()
+    hits = []
+    for index in progress(range(len(trace)), "estimating"):
+        keys, own = trace.block_keys(index, size).tolist(), int(local[index]) // size
+        hit = own + held_in_a_row(held, keys[own:])
+        hits.append(hit)
+        has_loaded = hit > own
+        used = keys[own:] if has_loaded and not rules.refreshes_the_head else keys
+        touch_tail_to_head(held, used)
+        _store(held, capacity, keys[hit:] if has_loaded else keys, used)
+        if rules.stores_output:
+            # The scheduler runs a step ahead, so it never sees the last token that is computed.
+            for key in output_keys(trace, index, size, unseen=1):
+                keys.append(key)
+                _store(held, capacity, [key], keys)
+    return np.array(hits, dtype=np.int64) * size
 
-    def hits(self, trace: Trace, local: Ints) -> Ints:
-        """Where each hit ends, once this tier has extended that of vLLM's own cache."""
-        rules, size = offload_rules(self.version), self.chunk_size
-        assert rules
-        self._refuse_oversized(trace)
-        held: Chunks = OrderedDict()
-        hits = []
-        for index in progress(range(len(trace)), "estimating"):
-            keys, own = trace.block_keys(index, size).tolist(), int(local[index]) // size
-            hit = own + held_in_a_row(held, keys[own:])
-            hits.append(hit)
-            has_loaded = hit > own
-            used = keys[own:] if has_loaded and not rules.refreshes_the_head else keys
-            touch_tail_to_head(held, used)
-            self._store(held, keys[hit:] if has_loaded else keys, used)
-            if rules.stores_output:
-                # The scheduler runs a step ahead, so it never sees the last token that is computed.
-                for key in output_keys(trace, index, size, unseen=1):
-                    keys.append(key)
-                    self._store(held, [key], keys)
-        return np.array(hits, dtype=np.int64) * size
 
-    def _store(self, held: Chunks, offered: list[Hashable], used: list[Hashable]) -> None:
-        if new := [key for key in offered if key not in held]:
-            protected, excess = set(offered), max(len(held) + len(new) - self.num_chunks, 0)
-            for key in list(itertools.islice((key for key in held if key not in protected), excess)):
-                del held[key]
-            held.update(dict.fromkeys(new))
-            touch_tail_to_head(held, used)
+def _rules(layout: Layout) -> OffloadRules:
+    vllm = layout.tiers[0].version
+    if not (rules := offload_rules(vllm)):
+        known = ", ".join(release for rules in OFFLOAD_RULES for release in rules.releases)
+        raise NoEstimate(f"kvconform has rules for CPU offloading on vLLM {known}, but not on {vllm}")
+    if rules.stores_output and not layout.async_scheduling:
+        raise NoEstimate("kvconform has no rules for CPU offloading without async scheduling on this release")
+    return rules
 
-    def _refuse_oversized(self, trace: Trace) -> None:
-        lengths = trace.input_lengths + trace.output_lengths
-        if lengths.max() // self.chunk_size > self.num_chunks:
-            raise InputError(
-                f"request {lengths.argmax()} has {lengths.max()} tokens, and the CPU tier holds only "
-                f"{self.num_chunks * self.chunk_size}. Give the tier room for its longest request."
-            )
+
+def _store(held: Chunks, capacity: int, offered: list[Hashable], used: list[Hashable]) -> None:
+    if new := [key for key in offered if key not in held]:
+        protected, excess = set(offered), max(len(held) + len(new) - capacity, 0)
+        for key in list(itertools.islice((key for key in held if key not in protected), excess)):
+            del held[key]
+        held.update(dict.fromkeys(new))
+        touch_tail_to_head(held, used)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
-from kvconform.estimates.releases import VllmRules
+from kvconform.releases import VllmRules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvconform.errors import EngineError, InputError
-from kvconform.estimates.releases import parse_version
 from kvconform.gating.gate import Gate, Verdict, with_notes
 from kvconform.gating.installs import Installs
 from kvconform.gating.sides import Engine, Side
 from kvconform.records.record import RunRecord
+from kvconform.releases import parse_version
+from kvconform.servers import environments
 from kvconform.support.progress import say
-from kvconform.targets.processes import environments
 
 
 def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int]:

@@ -1,14 +1,12 @@
 """A gate's own command line, for confirming its remedy."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.cases.flags import Flag
-from kvconform.reports.causes import CONFIRMATION
-from kvconform.reports.model import Report
-from kvconform.targets.masking import MASK, masked_flag
+from kvconform.flags.masking import MASK, masked_flag
+from kvconform.flags.parsing import Flag
+from kvconform.reports.model import Confirmation, Report
 
 _SERVE_FLAGS = ("--vllm-arg", "--old-arg", "--new-arg")
 _NAME_A_SERVER = ("--lmcache-url", "--vllm-model", "--tx")
@@ -23,9 +21,7 @@ def gate_command(words: Sequence[str], other_sides: Mapping[str, str]) -> list[s
 def shareable(report: Report, sides: Sequence[str]) -> Report:
     """The terminal has the command as it was typed. A file has no address, outside path or private value."""
     findings = [
-        CONFIRMATION + shlex.join(_masked(shlex.split(line.removeprefix(CONFIRMATION)), sides))
-        if line.startswith(CONFIRMATION)
-        else line
+        Confirmation(_masked(line.command, sides)) if isinstance(line, Confirmation) else line
         for line in report.findings
     ]
     return replace(report, findings=findings)

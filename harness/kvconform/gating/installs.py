@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from kvconform.errors import InputError
 from kvconform.gating.sides import Engine
+from kvconform.servers import environments
 from kvconform.support.progress import say
-from kvconform.targets.processes import environments
 
 
 @dataclass

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconform.errors import EngineError
-from kvconform.estimates.releases import parse_version
 from kvconform.gating.corpus import Regression, Result, judged
 from kvconform.gating.installs import Installs
 from kvconform.gating.results import refuse_foreign
@@ -13,9 +12,10 @@ from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
+from kvconform.releases import parse_version
+from kvconform.servers.environments import name_of
 from kvconform.support.outputs import write_text
 from kvconform.support.progress import say
-from kvconform.targets.processes.environments import name_of
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from kvconform.errors import InputError
 from kvconform.gating.sides import Side, Stored
+from kvconform.records.compare import compare
+from kvconform.records.policy import Policy
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record, record_text
 from kvconform.reports.model import Report
@@ -131,7 +133,6 @@ def _hold_a_measurement(folder: Path) -> bool:
     """Hits on both sides, or a verdict that needed none."""
     with suppress(InputError):
         old, new = (load_record(folder / f"{side}.json") for side in _SIDES)
-        if any(case.hits and old.case(name).hits for name, case in new.cases.items()):
-            return True
-    verdict = folder / "verdict.md"
-    return verdict.is_file() and verdict.read_text(errors="replace").startswith(("## OK", "## BLOCKED"))
+        comparison = compare(old, new, [], Policy())
+        return bool(comparison.costs or not comparison.gaps)
+    return False

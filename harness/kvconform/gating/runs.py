@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
@@ -13,15 +12,15 @@ from pathlib import Path
 
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.sides import Engine, Side, Stored
-from kvconform.options import OPTIONS
-from kvconform.plugin.suite import Suite
+from kvconform.measuring.suite import Suite
+from kvconform.options import OPTIONS, TEST_COMMAND
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import printable
+from kvconform.servers import environments
+from kvconform.servers.process import SupervisedProcess
 from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
 from kvconform.support.waiting import wait_until
-from kvconform.targets.processes import environments
-from kvconform.targets.processes.server import SupervisedProcess
 
 _FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
 _OUTPUTS = ("run_record", "report_html", "report_markdown")
@@ -67,7 +66,7 @@ class Runner:
                     [] if value is None or value is False else [name if value is True else f"{name}={value}"]
                 )
         own = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"--run-record={folder / 'record.json'}"]
-        return [sys.executable, "-m", "kvconform", "test", *own, *words, *self.pytest_arguments]
+        return [*TEST_COMMAND, *own, *words, *self.pytest_arguments]
 
     def _run_together(self, engines: list[Engine], ends_with_the_new: bool) -> list[RunRecord]:
         say(f"running the checks on {' and on '.join(engine.name for engine in engines)}")
@@ -84,7 +83,23 @@ class Runner:
                 )
                 stack.callback(runs[-1].stop)
             _wait_for(runs)
-            return [_record_of(run) for run in runs]
+            return [self._record_of(engine, run) for engine, run in zip(engines, runs, strict=True)]
+
+    def _record_of(self, engine: Engine, run: SupervisedProcess) -> RunRecord:
+        path = run.log.with_name("record.json")
+        record = load_record(path) if path.exists() else None
+        if record and not (record.gaps or record.other_failures):
+            return record
+        # Only the terminal gets what a server said, since that can hold an address or a prompt.
+        output = run.log.read_text(errors="replace")
+        lines = [printable(line) for line in output.splitlines()[-_LINES_SHOWN:]]
+        say("\n  ".join([f"the run on {run.name} ended with:", *lines]))
+        if record:
+            return record
+        self.suite(engine)  # raises if a running server has gone, which ends a run with the same status
+        if run.status() != 2:
+            raise EngineError(f"the run on {run.name} ended without a record. The terminal has the cause.")
+        raise InputError(f"the run on {run.name} was refused, for the reason above")
 
 
 def _wait_for(runs: list[SupervisedProcess]) -> None:
@@ -93,19 +108,3 @@ def _wait_for(runs: list[SupervisedProcess]) -> None:
         for label, run in zip(labels, runs, strict=True):
             meters.enter_context(Meter(label + run.name, "checks", partial(status_in, run.log.parent)))
         wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)
-
-
-def _record_of(run: SupervisedProcess) -> RunRecord:
-    path = run.log.with_name("record.json")
-    record = load_record(path) if path.exists() else None
-    if record and not (record.gaps or record.other_failures):
-        return record
-    # Only the terminal gets what a server said, since that can hold an address or a prompt.
-    output = run.log.read_text(errors="replace")
-    lines = [printable(line) for line in output.splitlines()[-_LINES_SHOWN:]]
-    say("\n  ".join([f"the run on {run.name} ended with:", *lines]))
-    if record:
-        return record
-    if "kvconform: INCONCLUSIVE" in output or run.status() != 2:
-        raise EngineError(f"the run on {run.name} ended without a record. The terminal has the cause.")
-    raise InputError(f"the run on {run.name} was refused, for the reason above")

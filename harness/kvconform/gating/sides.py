@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvconform.deployments.serving import ExtraFlags
 from kvconform.errors import InputError
-from kvconform.estimates.releases import parse_version
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
+from kvconform.releases import parse_version
+from kvconform.servers.http import base_url
 from kvconform.support.files import user_path
-from kvconform.targets.http import base_url
-from kvconform.targets.vllm.flags import ExtraFlags
 
 _RELEASES = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*?)(?:\s*,\s*(?:lmcache==)?(v?\d[\w.+!]*)?)?", re.IGNORECASE)
 

@@ -1,5 +1,7 @@
 """What a model's config.json tells of its KV without an engine. A `Layout` tells it exactly."""
 
+from kvconform.errors import InputError
+from kvconform.support import limits
 from kvconform.support.documents import Document
 
 _HYBRID_KEYS = ("mamba", "linear_", "hybrid", "attn_layer", "ssm_", "state_size", "full_attention_interval")
@@ -71,3 +73,18 @@ def kv_bytes_per_token(config: Document, width: int = 2) -> int:
         return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
     head_size = config.get("head_dim") or config["hidden_size"] // heads
     return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)
+
+
+def bytes_in(gib: float) -> int:
+    if gib > limits.TIER_GIB:
+        raise InputError(f"a cache's capacity is over the limit of {limits.TIER_GIB:,} GiB")
+    return int(gib * 2**30)
+
+
+def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
+    chunk_bytes = kv_bytes_per_token * chunk_size
+    if not chunk_bytes:
+        raise InputError("this model has no attention layer, so its KV has no size for each token")
+    if bytes_in(gib) < chunk_bytes:
+        raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes")
+    return bytes_in(gib) // chunk_bytes

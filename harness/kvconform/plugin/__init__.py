@@ -1,76 +1,8 @@
-"""The pytest plugin. `pytest_plugins = ["kvconform.plugin"]` turns it on."""
+"""The pytest plugin. `pytest_plugins = ["kvconform.plugin"]` turns it on.
 
-import sys
+It imports nothing, because every pytest run in this environment loads `bootstrap` from here.
 
-import pytest
+PYTEST_DONT_REWRITE
+"""
 
-from kvconform.errors import EngineError, InputError
-from kvconform.estimates.releases import unknown_release_notes
-from kvconform.options import add_options
-from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection
-from kvconform.plugin.recorder import NO_VERDICT, Recorder
-from kvconform.plugin.suite import SUITE, Suite
-
-_MARKERS = (
-    "live: needs an engine. kvconform sets it from a test's fixtures",
-    "needs_weights: needs an engine with real weights",
-    "needs_weightless: needs the weightless worker",
-    "needs(*capabilities): what the engine must be able to do",
-    "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
-    "disturbs_server(last=False): runs after the other checks on its server",
-    "judges_kvconform: its failure shows a limit of kvconform, and no fault of the engine",
-    "scheduler_log: reads a recorded scheduler log",
-    "applies_to(predicate): the cases that a check says something about",
-)
-
-
-def pytest_addoption(parser: pytest.Parser) -> None:
-    add_options(parser)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> int | None:
-    """Here, and not in pytest_configure, so that bad input ends the run with one message and our status."""
-    if config.option.help or config.option.version:
-        return None
-    try:
-        config.stash[SUITE] = Suite.of(config)
-    except InputError as error:
-        print(f"kvconform: error: {error}", file=sys.stderr)
-        return NO_VERDICT
-    except EngineError as error:
-        print(f"kvconform: INCONCLUSIVE: no case was run, as {error}", file=sys.stderr)
-        return NO_VERDICT
-    return None
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    for marker in _MARKERS:
-        config.addinivalue_line("markers", marker)
-    if config.option.help:
-        return
-    if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
-        config.stash[SUITE] = Suite.of(config)
-    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures):
-        config.pluginmanager.register(part)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config.stash[SUITE]))
-
-
-def pytest_report_header(config: pytest.Config) -> list[str]:
-    suite, choice = config.stash[SUITE], config.stash[SUITE].choice
-    lines = [
-        f"kvconform: {len(suite.cases)} cases from {', '.join(map(str, suite.case_paths))}",
-        f"engine: {choice.describe() if choice else 'none named'}",
-        *(unknown_release_notes(choice.vllm, choice.lmcache) if choice else []),
-    ]
-    named = [profile for name, profile in suite.profiles.items() if name in config.option.keyword]
-    for profile in named or suite.profiles.values():
-        try:
-            tokenizer = suite.tokenizer(profile)
-            lines.append(
-                f"tokenizer {profile.name}: {tokenizer.origin}, fingerprint {tokenizer.fingerprint[:12]}"
-            )
-        except InputError:  # an error only if one of its cases is selected, and told in full then
-            lines.append(f"tokenizer {profile.name}: not available")
-    return lines
+pytest_plugins = ["kvconform.plugin.startup"]

@@ -8,11 +8,13 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
+from kvconform.cases.prepared import Prepared, encode_folder
 from kvconform.cases.workload import Workload
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.plugin.servers import Servers
-from kvconform.plugin.suite import SUITE, Suite
+from kvconform.plugin.subjects import SUITE
 from kvconform.support.documents import Document
 from kvconform.support.places import build_once
 from kvconform.traces.trace import Trace
@@ -68,40 +70,25 @@ def kv_trace(kv_workload: Workload) -> Trace:
 
 
 @pytest.fixture(scope="session")
-def kv_folder(kv_case: Case, kv_suite: Suite, kv_workspace: Path) -> CaseFolder:
-    return kv_suite.folder(kv_case, kv_workspace)
+def kv_prepared(kv_case: Case, kv_suite: Suite, kv_workspace: Path) -> Prepared:
+    return kv_suite.prepared(kv_case, kv_workspace)
 
 
 @pytest.fixture(scope="session")
-def kv_bodies(kv_folder: CaseFolder) -> list[Document]:
-    return [row.body for row in kv_folder.rows]
+def kv_folder(kv_prepared: Prepared) -> CaseFolder:
+    assert kv_prepared.folder
+    return kv_prepared.folder
+
+
+@pytest.fixture(scope="session")
+def kv_bodies(kv_prepared: Prepared) -> list[Document]:
+    return kv_prepared.bodies
 
 
 @pytest.fixture
 def kv_prompts(kv_bodies: list[Document]) -> list[str | list[int]]:
     """Each request's prompt: text, or token ids in a fixed case."""
     return [body["prompt"][:] for body in kv_bodies]
-
-
-def encode_folder(folder: CaseFolder, tokenizer: Tokenizer) -> list[Tokens]:
-    """Each written prompt as a server would take it."""
-    texts = {
-        special: tokenizer.encode_all(
-            [
-                row.body["prompt"]
-                for row in folder.rows
-                if isinstance(row.body["prompt"], str) and row.adds_special_tokens == special
-            ],
-            special,
-        )
-        for special in (False, True)
-    }
-    return [
-        next(texts[row.adds_special_tokens])
-        if isinstance(row.body["prompt"], str)
-        else np.array(row.body["prompt"], dtype=np.int32)
-        for row in folder.rows
-    ]
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,10 @@
 """For `kvconform test` alone: a path on its command line can name cases, as well as tests."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
-from kvconform.cases.loading import case_files
+from kvconform.cases.loading import names_cases
 from kvconform.errors import InputError
 from kvconform.plugin.recorder import NO_VERDICT
 
@@ -21,16 +20,3 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     config.args = [name for name in config.args if name not in names]
     config.option.cases = [*config.option.cases, *names]
     return None
-
-
-def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
-    if not path.is_dir():
-        return path.suffix.lower() in (".yaml", ".yml")
-    if not any(next(path.rglob(pattern), None) for pattern in ("test_*.py", "*_test.py")):
-        if not case_files(path):
-            raise InputError(f"{path}: holds neither case files (*.yaml) nor tests")
-        return True
-    holds_default = default.is_dir() and default.resolve().is_relative_to(path.resolve())
-    if not (has_cases or holds_default) and case_files(path):
-        raise InputError(f"{path}: holds both tests and YAML files. Say where the cases are with --cases.")
-    return False

@@ -4,46 +4,39 @@ This runs where the check ran. What it attaches to a report reaches the controll
 """
 
 import re
-from collections.abc import Generator
-from typing import cast
+from collections.abc import Generator, Mapping
+from typing import Any, cast
 
 import msgspec
 import pytest
 
-from kvconform.cases.case import Case
+from kvconform.cases.case import Case, Subject, profile_of, subject_id
 from kvconform.errors import (
     CannotJudge,
     CheckFailure,
     EngineError,
     Inconclusive,
     InputError,
+    NoEstimate,
     OurFailure,
     ReleaseFailure,
     SetupFailure,
     UnavailableError,
     Unsupported,
 )
-from kvconform.estimates.releases import is_newer_than_our_rules
-from kvconform.plugin.evidence import case_evidence, model_evidence
-from kvconform.plugin.privacy import storable
-from kvconform.plugin.servers import Servers
-from kvconform.plugin.subjects import (
-    Subject,
-    compares_hits,
-    is_live,
-    profile_of,
-    subject_id,
-    subject_of,
-    takes,
-)
-from kvconform.plugin.suite import SUITE
+from kvconform.measuring.recording import case_record, dataset_record
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.suite import Suite
+from kvconform.plugin.subjects import SUITE, compares_hits, is_live, subject_of, takes
 from kvconform.records.figures import case_figures
 from kvconform.records.record import Blame, CaseRecord, Check, ModelRecord, Outcome
+from kvconform.releases import is_newer_than_our_rules
 from kvconform.support.places import CHECKS
 from kvconform.support.progress import tell_activity
-from kvconform.targets.http import without_secrets
+from kvconform.support.secrets import without_secrets
 
 _OUR_ERRORS = (CheckFailure, EngineError, Inconclusive, InputError, SetupFailure)
+_SKIPS = (NoEstimate, UnavailableError, Unsupported)
 _BROKEN_RULES = (AssertionError, pytest.fail.Exception)
 _ALREADY_TOLD = pytest.StashKey[set[object]]()
 
@@ -80,7 +73,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     suite = item.config.stash[SUITE]
     if isinstance(item, pytest.Function) and (subject := subject_of(item)):
         for deviation in suite.deviations:
-            if deviation.names(item.originalname, subject_id(subject)) and deviation.holds_for(suite.choice):
+            if deviation.names(item.originalname, subject_id(subject)) and deviation.releases.include(
+                *suite.releases
+            ):
                 item.add_marker(pytest.mark.xfail(reason=deviation.reason, strict=True, raises=_BROKEN_RULES))
     yield
 
@@ -91,8 +86,9 @@ def pytest_runtest_makereport(
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     subject, error = subject_of(item), call.excinfo.value if call.excinfo else None
-    if subject and isinstance(error, Unsupported | UnavailableError):
-        reason = storable(str(error), item.config.stash[SUITE])
+    if subject and isinstance(error, _SKIPS):
+        more = ". The hits are still recorded for comparison." if isinstance(error, NoEstimate) else ""
+        reason = item.config.stash[SUITE].storable(f"{error}{more}")
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: {reason}")
     message = _message(report, error)
     is_forbidden_skip = report.skipped and not hasattr(report, "wasxfail") and item.config.option.no_skips
@@ -135,31 +131,49 @@ def _finding(
     error: BaseException | None,
 ) -> Finding:
     suite, name = item.config.stash[SUITE], subject_id(subject)
-    message = storable(message, suite)
+    message = suite.storable(message)
     blame = _blame(item, subject, outcome, error)
     check = Check(item.originalname, name, outcome, message, is_live(item), compares_hits(item), blame)
-    is_bad_input = isinstance(error, InputError) and not isinstance(error, UnavailableError)
+    is_bad_input = isinstance(error, InputError) and not isinstance(error, _SKIPS)
     finding = Finding(check, profile_of(subject).name, is_bad_input)
     if when != "setup":
         return finding
     fixtures = item.funcargs
-    case = case_evidence(subject, fixtures, suite) if isinstance(subject, Case) else None
+    case = _case_so_far(fixtures)
     item.user_properties += case_figures(case).items() if case else ()
     parts = tuple(part is None for part in msgspec.structs.astuple(case)) if case else ()
-    has_server = fixtures.keys() & {"kv_server", "kv_probe_target"} and "kv_servers" in fixtures
+    has_server = fixtures.keys() & {"kv_evidence", "kv_probe_target"} and "kv_servers" in fixtures
     return msgspec.structs.replace(
         finding,
-        model=model_evidence(subject, fixtures, suite),
-        case=case if not all(parts[1:]) and _is_new(item, (name, parts)) else None,
+        model=_model_so_far(subject, fixtures, suite),
+        case=case if case and _is_new(item, (name, parts)) else None,
         engine_packages=cast(Servers, fixtures["kv_servers"]).packages
         if has_server and _is_new(item, "packages")
         else {},
     )
 
 
+def _case_so_far(fixtures: Mapping[str, Any]) -> CaseRecord | None:
+    if "kv_evidence" in fixtures:
+        return case_record(fixtures["kv_evidence"])
+    return dataset_record(fixtures["kv_prepared"]) if "kv_prepared" in fixtures else None
+
+
+def _model_so_far(subject: Subject, fixtures: Mapping[str, Any], suite: Suite) -> ModelRecord | None:
+    if not fixtures.keys() & {"kv_tokenizer", "kv_prepared", "kv_evidence", "kv_probe_target"}:
+        # Named all the same, so that a probe whose server did not start is not taken for a case.
+        return None if isinstance(subject, Case) else ModelRecord()
+    tokenizer = suite.tokenizer(profile_of(subject))
+    return ModelRecord(
+        tokenizer.fingerprint, suite.storable(tokenizer.origin), fixtures.get("kv_behaviours", {})
+    )
+
+
 def _blame(
     item: pytest.Item, subject: Subject, outcome: Outcome, error: BaseException | None
 ) -> Blame | None:
+    if isinstance(error, NoEstimate):
+        return "no estimate"
     if isinstance(error, ReleaseFailure):
         return "release"
     if isinstance(error, OurFailure | CannotJudge) or (outcome == "error" and _is_our_bug(item, error)):
@@ -167,11 +181,7 @@ def _blame(
     suite = item.config.stash[SUITE]
     if outcome == "failed" and isinstance(error, AssertionError) and takes(item, "kv_expected"):
         is_stated = suite.options.assume_rules or (isinstance(subject, Case) and subject.assumed_rules)
-        if (
-            suite.choice
-            and not is_stated
-            and is_newer_than_our_rules(suite.choice.vllm, suite.choice.lmcache)
-        ):
+        if not is_stated and is_newer_than_our_rules(*suite.releases):
             return "supposed rules"
     return None
 

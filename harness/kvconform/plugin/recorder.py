@@ -13,14 +13,13 @@ import msgspec
 import pytest
 
 from kvconform.errors import InputError
-from kvconform.estimates.releases import unknown_release_notes
+from kvconform.measuring.suite import Suite
 from kvconform.plugin.outcomes import finding_in, skip_reason
-from kvconform.plugin.privacy import storable
 from kvconform.plugin.selection import SELECTION, Selection
-from kvconform.plugin.suite import Suite
 from kvconform.records.record import SCHEMA, CaseRecord, Check, ModelRecord, RunRecord, Versions
 from kvconform.records.storage import record_text
 from kvconform.records.verdict import EXIT_STATUS, judged
+from kvconform.releases import unknown_release_notes
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
 from kvconform.reports.text import printable, terminal_lines
@@ -112,8 +111,7 @@ class Recorder:
         session.exitstatus = EXIT_STATUS[self._record.verdict]
 
     def _gathered(self, ran_all: bool) -> RunRecord:
-        choice = self._suite.choice
-        vllm, lmcache = (choice.vllm, choice.lmcache) if choice else (None, None)
+        choice, (vllm, lmcache) = self._suite.choice, self._suite.releases
         libraries = version("transformers"), version("tokenizers")
         return RunRecord(
             schema=SCHEMA,
@@ -136,7 +134,7 @@ class Recorder:
     def _named_but_untouched(self) -> list[str]:
         """A green run must not look like a verdict on something that it never touched."""
         choice, live = self._suite.choice, [check for check in self._checks.values() if check.live]
-        with_lmcache = {case.id for case in self._suite.cases if case.deployment.lmcache}
+        with_lmcache = {case.id for case in self._suite.cases if case.deployment.needs_lmcache}
         ran = {check.case for check in live if check.outcome != "skipped"}
         if choice and not live:
             return ["An engine was named, but no live check ran. Widen -k."]
@@ -161,7 +159,7 @@ class Recorder:
                 write(record)
             except InputError as error:
                 record = judged(
-                    msgspec.structs.replace(record, gaps=[*record.gaps, storable(str(error), self._suite)])
+                    msgspec.structs.replace(record, gaps=[*record.gaps, self._suite.storable(str(error))])
                 )
                 writers.remove(write)
                 pending = list(writers)

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from kvconform.plugin.selection import SELECTION
-from kvconform.plugin.suite import SUITE
+from kvconform.plugin.subjects import SUITE
 
 
 def pytest_configure(config: pytest.Config) -> None:

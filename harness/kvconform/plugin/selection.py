@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 import pytest
 
-from kvconform.cases.case import Case
+from kvconform.cases.case import Case, profile_of, subject_id
 from kvconform.errors import InputError
-from kvconform.estimates.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.measuring.suite import Suite
 from kvconform.models.shape import is_simple
-from kvconform.plugin.subjects import is_live, profile_of, subject_id, subject_of, takes
-from kvconform.plugin.suite import SUITE, Suite
+from kvconform.plugin.subjects import SUITE, is_live, subject_of, takes
+from kvconform.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
 from kvconform.support.documents import suggestion
 from kvconform.targets.logs import read_log
 
@@ -89,7 +89,7 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     subject, choice = subject_of(item), suite.choice
     if not (subject and is_live(item)):
         return None
-    uses_lmcache = isinstance(subject, Case) and subject.deployment.lmcache is not None
+    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:

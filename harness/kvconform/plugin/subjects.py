@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvconform.cases.case import Case
-from kvconform.models.profiles import Profile
+from kvconform.cases.case import Subject
+from kvconform.measuring.suite import Suite
 
-Subject = Case | Profile
+SUITE = pytest.StashKey[Suite]()
 
 
 def subject_of(item: object) -> Subject | None:
@@ -16,21 +16,13 @@ def subject_of(item: object) -> Subject | None:
     return subject if isinstance(subject, Subject) else None
 
 
-def subject_id(subject: Subject) -> str:
-    return subject.id if isinstance(subject, Case) else subject.name
-
-
-def profile_of(subject: Subject) -> Profile:
-    return subject.profile if isinstance(subject, Case) else subject
-
-
 def takes(item: pytest.Item, *fixtures: str) -> bool:
     """Whether it needs any of these, directly or through another."""
     return isinstance(item, pytest.Function) and any(name in item.fixturenames for name in fixtures)
 
 
 def is_live(item: pytest.Item) -> bool:
-    return takes(item, "kv_server", "kv_probe_target")
+    return takes(item, "kv_evidence", "kv_probe_target")
 
 
 def compares_hits(item: pytest.Item) -> bool:

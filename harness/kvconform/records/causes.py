@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.cases.flags import Flag
+from kvconform.flags.masking import MASK
+from kvconform.flags.parsing import Flag
 from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord
-from kvconform.targets.masking import MASK
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from kvconform.estimates.coverage import NO_ESTIMATE
 from kvconform.records.cost import cost_of
-from kvconform.records.record import CaseRecord, Check, Geometry, ModelRecord, Outcome, RunRecord
-from kvconform.targets.latency import LATENCIES, LatencyFigures
+from kvconform.records.latency import LATENCIES, LatencyFigures
+from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome, RunRecord
 
 _BATCHES = 4
 _FEWEST_SAMPLES = 3 * _BATCHES
@@ -37,12 +36,10 @@ class Change:
     """What `--accept` takes."""
     detail: str
     blocks: bool
-    """By the strict rules, until a policy has judged it."""
+    """For a behaviour, and for a change that has a `percent`, the policy sets it."""
     case: str = ""
     percent: float | None = None
     """How much more is prefilled, for a change in a case's hits."""
-    costs_nothing: bool = False
-    """Any cost shows in the case's hits, so under a policy it does not block by itself."""
     is_fix: bool = False
     accepted: str | None = None
     """The reason for letting it through."""
@@ -72,7 +69,7 @@ def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterat
                 f"{old} -> {'not observed' if new is None else new}",
                 (name, new) in _RIGHT_BEHAVIOURS.items(),
             )
-            yield Change("behaviour", name, detail, blocks=True, is_fix=is_fix)
+            yield Change("behaviour", name, detail, blocks=False, is_fix=is_fix)
 
 
 def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
@@ -100,8 +97,7 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
 
 def _only_lacks_an_estimate(check: Check, new: RunRecord) -> bool:
     """As on a release that is newer than our rules. Its hits are compared with the old ones instead."""
-    hits = new.case(check.case).hits
-    return check.outcome == "skipped" and NO_ESTIMATE in check.message and bool(hits and hits.observed)
+    return check.outcome == "skipped" and check.blame == "no estimate" and new.has_hits(check.case)
 
 
 def checks_by_name(record: RunRecord) -> dict[str, Check]:
@@ -139,29 +135,10 @@ def rendering_changes(name: str, before: CaseRecord, after: CaseRecord) -> Itera
         yield Change("rendering", f"rendering:{name}", detail, blocks=not is_ours, case=name, is_fix=is_ours)
 
 
-def geometry_changes(name: str, old: RunRecord, new: RunRecord) -> Iterator[Change]:
-    was, now = old.case(name).geometry, new.case(name).geometry
-    if was and now and (found := _differences(was, now)):
-        # A new default blocks once, as a behaviour, and not again for each case that follows it.
-        is_default = _has_default_block_size(old, name) and _has_default_block_size(new, name)
-        blocks = not (is_default and _only_cut_otherwise(was, now))
-        yield Change(
-            "geometry", f"geometry:{name}", ", ".join(found.values()), blocks, name, costs_nothing=True
-        )
-
-
-def _has_default_block_size(record: RunRecord, name: str) -> bool:
-    case = record.case(name)
-    default = record.models.get(case.model, ModelRecord()).behaviours.get("default_block_size")
-    return case.geometry is not None and case.geometry.block_size == default
-
-
-def _only_cut_otherwise(was: Geometry, now: Geometry) -> bool:
-    changed = set(_differences(was, now))
-    if was.num_blocks == now.num_blocks:
-        return "block_size" in changed and changed <= {"block_size", "max_model_len"}
-    resized = abs(was.num_blocks * was.block_size - now.num_blocks * now.block_size)
-    return changed == {"block_size", "num_blocks"} and resized < max(was.block_size, now.block_size)
+def geometry_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    """Any cost shows in the case's hits."""
+    if before.geometry and after.geometry and (found := _differences(before.geometry, after.geometry)):
+        yield Change("geometry", f"geometry:{name}", ", ".join(found.values()), blocks=False, case=name)
 
 
 def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
@@ -173,26 +150,21 @@ def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Ch
             continue
         was, now = np.array(hits.observed), np.array(after.hits_by_tier[tier].observed)
         if len(was) != len(now):
-            detail, has_lost = (
-                f"{was.sum():,} -> {now.sum():,} tokens, on other requests",
-                now.sum() < was.sum(),
-            )
+            detail = f"{was.sum():,} -> {now.sum():,} tokens, on other requests"
         elif (difference := now - was).any():
             first = int(np.flatnonzero(difference)[0])
             gained, lost = int(difference.clip(min=0).sum()), int(-difference.clip(max=0).sum())
             detail = f"{gained:,} tokens gained, {lost:,} lost; "
             detail += f"first at request {first} ({was[first]} -> {now[first]})"
-            has_lost = lost > 0
         else:
             continue
         yield Change(
             "hits",
             f"hits:{name}",
             where + detail,
-            bool(has_lost),
+            not tier and bool(now.sum() < was.sum()),  # what one tier loses, the other may give
             name,
             percent=cost.percent if cost and not tier else None,
-            costs_nothing=bool(tier),
             is_fix=bool(now.sum() > was.sum()),
         )
 

@@ -56,8 +56,7 @@ class Comparison:
         return {"OK": 0, "BLOCKED": 1, "INCONCLUSIVE": 2}[self.verdict]
 
 
-def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy | None = None) -> Comparison:
-    """Without a policy the rules are strict: the same cases, no lost hit, and no changed behaviour."""
+def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy) -> Comparison:
     if (old.target == "none") != (new.target == "none"):
         raise InputError("only one of the runs had an engine, so they cannot be compared")
     refusals = faults.refusals(old, new)
@@ -69,18 +68,14 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy 
             for gap in _gaps(new, lambda check: faults.is_our_error(check, new) or check.case in refused)
         ),
     ]
-    if not (gaps or policy):  # a run with gaps may have lost cases through them
-        _refuse_unlike("models", set(old.models), set(new.models))
-        _refuse_unlike("cases", old.case_ids, new.case_ids)
     not_covered = _not_covered(old, new)
     gaps = gaps or list(_unmeasured(old, new, not_covered, refused))
     found = [*refusals, *faults.unmade(old, new, bool(refusals)), *_changes(old, new, refused)]
     found = list(dict.fromkeys(found))
     _refuse_unknown_names(accepted, found, old, new)
-    notes = [*new.notes, *_notes(old, new)]
-    if policy:
-        found = [policy.judged(change, new) for change in found]
-        notes += () if gaps else policy.notes(found, old, new)
+    found = [policy.judged(change, new) for change in found]
+    notes = [*new.notes, *_notes(old, new), *(() if gaps else policy.notes(found, old, new))]
+    notes += [f"The policy is {policy.path.name}."] if policy.path else []
     found = [replace(one, accepted="--accept") if _is_named(one, accepted) else one for one in found]
     costs = {name: cost for name in sorted(new.cases) if (cost := cost_of(old.case(name), new.case(name)))}
     unmade = [change for change in found if change.kind == faults.UNMADE]
@@ -101,14 +96,6 @@ def _gaps(record: RunRecord, told_apart: Callable[[Check], bool]) -> list[str]:
         reasons = dict.fromkeys(check.message for check in record.checks)
         return [" ".join([f"It checked nothing of {listed(record.case_ids) or 'any case'}.", *reasons])]
     return []
-
-
-def _refuse_unlike(what: str, before: set[str], after: set[str]) -> None:
-    sides = (("old", before - after), ("new", after - before))
-    if only := [f"only the {side} run has {', '.join(sorted(names))}" for side, names in sides if names]:
-        raise InputError(
-            f"the records are of different {what}: {'; '.join(only)}. Run both with the same cases and -k."
-        )
 
 
 def _why_not_measured(record: RunRecord, name: str) -> str | None:
@@ -177,7 +164,7 @@ def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Chan
         before, after = old.case(name), new.case(name)
         yield from changes.dataset_changes(name, before, after)
         yield from changes.rendering_changes(name, before, after)
-        yield from changes.geometry_changes(name, old, new)
+        yield from changes.geometry_changes(name, before, after)
         yield from changes.hit_changes(name, before, after)
         if before.latency and after.latency and not changes.why_latency_does_not_compare(name, old, new):
             yield from changes.latency_changes(name, before.latency, after.latency)

@@ -2,8 +2,8 @@
 
 from msgspec.structs import asdict
 
+from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord
-from kvconform.targets.latency import LATENCIES
 
 
 def case_figures(case: CaseRecord) -> dict[str, object]:

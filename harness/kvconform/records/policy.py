@@ -1,7 +1,7 @@
 """A team's word on which changes block an upgrade."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -44,6 +44,7 @@ class Policy:
     """By a pattern of case ids. The first that matches holds."""
     depends_on: tuple[str, ...] = ()
     accepted: tuple[Acceptance, ...] = ()
+    path: Path | None = field(default=None, compare=False)
 
     def tolerance_for(self, case: str) -> float:
         return next(
@@ -65,7 +66,7 @@ class Policy:
             return change.name in self.depends_on
         if change.percent is not None:
             return change.percent > self.tolerance_for(change.case)
-        return change.blocks and not change.costs_nothing
+        return change.blocks
 
     def notes(self, changes: list[Change], old: RunRecord, new: RunRecord) -> Iterator[str]:
         """The entries that do nothing in this comparison."""
@@ -115,4 +116,5 @@ def load_policy(path: Path) -> Policy:
         tuple((entry["case"], entry["max_prefill_percent"]) for entry in document.get("tolerances") or ()),
         depends_on,
         tuple(accepted),
+        path,
     )

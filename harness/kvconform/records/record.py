@@ -1,20 +1,20 @@
 """The run record. It holds no prompt, path or secret. schemas/run-record.schema.json is made from it."""
 
+import re
 from collections import defaultdict
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from kvconform.estimates.layout import Layout
+from kvconform.layout import Layout, tier_name
+from kvconform.records.latency import LatencyFigures
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
-from kvconform.targets.latency import LatencyFigures
-from kvconform.targets.target import Hook
 
 SCHEMA: Literal["kvconform-run-v3"] = "kvconform-run-v3"
 Schema = Literal["kvconform-run-v2", "kvconform-run-v3"]
 """Version 3 only added fields that have defaults."""
-Blame = Literal["kvconform", "release", "supposed rules"]
+Blame = Literal["kvconform", "release", "supposed rules", "no estimate"]
 Outcome = Literal["passed", "skipped", "xfailed", "error", "failed"]
 Verdict = Literal["PASSED", "FAILED", "INCONCLUSIVE", "INCOMPLETE"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
@@ -53,6 +53,21 @@ class Geometry(Stored, frozen=True):
     max_model_len: Count
     num_chunks: Count | None
     chunk_size: Count | None
+
+
+class Hook(Stored, frozen=True, omit_defaults=True):
+    """A place at which a weightless server reaches into the engine."""
+
+    name: str
+    changes_hits: bool = False
+    """Without it, the hits may not be those of a GPU server."""
+    problem: str | None = None
+    """None if it applied."""
+
+    @property
+    def id(self) -> str:
+        """What `--accept` takes."""
+        return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
 
 
 class Served(Stored, frozen=True):
@@ -98,7 +113,8 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     @property
     def hits_by_tier(self) -> dict[str, Hits]:
         """Those that were measured, by their tier's name. What a request reused in all has the name ""."""
-        second = "the CPU tier" if self.layout and self.layout.offloads else "LMCache"
+        # Version 1 has no layouts, and had one kind of tier.
+        second = tier_name(self.layout.tiers[0].kind if self.layout and self.layout.tiers else "lmcache")
         named = {"": self.hits, "vLLM's own cache": self.local_hits, second: self.external_hits}
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 
@@ -113,7 +129,7 @@ class Check(Stored, frozen=True, omit_defaults=True):
     compares_hits: bool
     blame: Blame | None = None
     """Where it is known why the check did not pass: a limit or a fault of ours, the engine's refusal or
-    death, or an estimate by the rules of an earlier release."""
+    death, an estimate by the rules of an earlier release, or the lack of any."""
 
     @property
     def name(self) -> str:

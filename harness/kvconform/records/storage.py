@@ -1,12 +1,12 @@
 """Run records on disk, of this version and of earlier ones."""
 
 from pathlib import Path
-from typing import get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from kvconform.errors import InputError
-from kvconform.records.record import SCHEMA, RunRecord, Schema
+from kvconform.records.record import SCHEMA, RunRecord
 from kvconform.records.verdict import judged
 from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
@@ -36,11 +36,22 @@ def load_record(path: Path) -> RunRecord:
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
         return judged(converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path))
-    if name in get_args(Schema):
+    if name == "kvconform-run-v2":
+        return _from_v2(converted(document, RunRecord, path))
+    if name == SCHEMA:
         return converted(document, RunRecord, path)
     if isinstance(name, str) and name.startswith("kvconform-run-"):
         raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
     raise InputError(f"{path}: not a run record. --run-record writes one.")
+
+
+def _from_v2(record: RunRecord) -> RunRecord:
+    """Version 2 tells the lack of an estimate only in the words of its release."""
+    checks = [
+        replace(check, blame="no estimate") if "there is no estimate" in check.message else check
+        for check in record.checks
+    ]
+    return replace(record, checks=checks)
 
 
 def _from_v1(document: Document) -> Document:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kvconform.records.record import Check, RunRecord, Verdict
-from kvconform.targets.target import Hook
+from kvconform.records.record import Check, Hook, RunRecord, Verdict
 
 EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
 _NAMES_SHOWN = 6

@@ -1,18 +1,18 @@
 """Cause and remedy, in sentences."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, changed_settings
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, total_cost
+from kvconform.reports.model import Confirmation
 from kvconform.reports.names import braced
 
-CONFIRMATION = "To confirm it: "
 
-
-def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Sequence[str]) -> Iterator[str]:
+def findings(
+    comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Sequence[str]
+) -> Iterator[str | Confirmation]:
     """Cases with the same finding are told together."""
     alike: dict[object, list[Diagnosis]] = defaultdict(list)
     rendered = {change.case: change.detail for change in comparison.changes if change.kind == "rendering"}
@@ -36,7 +36,7 @@ def findings(comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Se
             yield f"Cause{where}: {'; '.join(map(_cause, first.best.settings))}."
             yield _remedy([one.best for one in group if one.best], comparison.new.engine_name)
             flags = [f"--new-arg={word}" for one in first.best.settings for word in one.undone.words]
-            yield f"{CONFIRMATION}{shlex.join([*command, *flags])}"
+            yield Confirmation([*command, *flags])
         elif first.why_untried:
             yield f"Cause{where}: not looked for, as {first.why_untried}. {suspects}".strip()
         elif first.why_unfinished:

@@ -4,10 +4,10 @@ from collections import defaultdict
 from itertools import accumulate
 
 from kvconform.records.compare import Comparison
+from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord
 from kvconform.reports.model import Chart, Series, distribution
 from kvconform.reports.names import braced
-from kvconform.targets.latency import LATENCIES
 
 Cases = dict[str, CaseRecord]
 

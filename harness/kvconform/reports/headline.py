@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-from kvconform.estimates.coverage import NO_ESTIMATE
 from kvconform.records.changes import checks_by_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
-from kvconform.records.record import Check, RunRecord
+from kvconform.records.record import Check, Hook, RunRecord
 from kvconform.reports.names import alike
-from kvconform.targets.target import Hook
 
 
 def headline(comparison: Comparison) -> str:
@@ -114,7 +112,7 @@ def _reservations(comparison: Comparison) -> Iterator[str]:
         yield f"{counted(len(unmade), 'check')} could be made on neither side"
     if supposed := {check.case for check in new.checks if check.blame == "supposed rules"}:
         yield f"its rules are not those that kvconform knows, in {counted(len(supposed), 'case')}"
-    if unestimated := {check.case for check in new.checks if NO_ESTIMATE in check.message}:
+    if unestimated := {check.case for check in new.checks if check.blame == "no estimate"}:
         yield f"no estimate for {counted(len(unestimated), 'case')}"
     for name in dict.fromkeys(hook.name for hook in lost_hooks(comparison)):
         yield f'kvconform\'s hook "{name}" no longer applies'

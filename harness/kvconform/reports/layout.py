@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from kvconform.estimates.layout import Layout
-from kvconform.estimates.layout_file import LayoutFile
+from kvconform.layout import Layout
+from kvconform.records.layout_file import LayoutFile
 from kvconform.reports.model import Report, Table
 
 

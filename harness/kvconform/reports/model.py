@@ -1,5 +1,7 @@
 """A report, before it is written for any one medium. Every string in it is plain text."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,6 +41,14 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Confirmation:
+    command: list[str]
+
+    def __str__(self) -> str:
+        return f"To confirm it: {shlex.join(self.command)}"
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: str
     good: bool | None
@@ -49,7 +59,7 @@ class Report:
     """By heading."""
     lead: Table | None = None
     """It comes right after the verdict, and then the findings and the lead's charts."""
-    findings: list[str] = field(default_factory=list)
+    findings: Sequence[str | Confirmation] = ()
     lead_charts: list[Chart] = field(default_factory=list)
 
 

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from kvconform.estimates.layout import Layout
-from kvconform.estimates.offload import OffloadLayout
+from kvconform.layout import Layout, tier_name
+from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
 from kvconform.reports.model import Report, Table
-from kvconform.targets.latency import LATENCIES
 
 
 def run_report(record: RunRecord) -> Report:
@@ -148,8 +147,7 @@ def _groups(layout: Layout) -> str:
 def _caches(layout: Layout) -> str:
     """Beyond one engine with its own cache."""
     ranks = [f"{layout.ranks} ranks"] if layout.ranks > 1 else []
-    tiers = ["CPU tier" if isinstance(tier, OffloadLayout) else "LMCache" for tier in layout.tiers]
-    return ", ".join([*ranks, *tiers])
+    return ", ".join([*ranks, *(tier_name(tier.kind).removeprefix("the ") for tier in layout.tiers)])
 
 
 def _deployments_table(cases: dict[str, CaseRecord]) -> Table:

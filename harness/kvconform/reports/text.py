@@ -20,7 +20,7 @@ def terminal_lines(report: Report) -> list[str]:
         body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
         return [table.title, *(f"  {line}".rstrip() for line in body.splitlines())]
 
-    findings, notes = ([printable(line) for line in lines] for lines in (report.findings, report.notes))
+    findings, notes = ([printable(str(line)) for line in lines] for lines in (report.findings, report.notes))
     parts = [table_lines(report.lead), findings, *map(table_lines, report.tables), notes]
     return [printable(report.verdict), *(line for part in parts if part for line in ("", *part))]
 
@@ -41,7 +41,7 @@ def markdown(report: Report) -> str:
     parts = [
         f"## {_literal(report.verdict)}",
         _markdown_table(report.lead),
-        *map(_literal, report.findings),
+        *(_literal(str(line)) for line in report.findings),
         *map(_markdown_table, report.tables),
         "\n".join(f"- {_literal(note)}" for note in report.notes),
     ]

@@ -1,28 +1,58 @@
 """YAML in, within the limits, and YAML out."""
 
 import io
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml as libyaml
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.files import whole_text
 
 
+class _TooLarge(Exception):
+    pass
+
+
+class _MeasuringConstructor(SafeConstructor):
+    def construct_document(self, node: Any) -> Any:
+        """Measured before anything is built, since building merges copies what aliases stand for."""
+        if _values_in(node, {}) > limits.YAML_VALUES:
+            raise _TooLarge
+        return super().construct_document(node)
+
+
+def _values_in(node: Node, known: dict[int, float]) -> float:
+    if id(node) not in known:
+        known[id(node)] = math.inf  # an alias inside its own anchor never ends
+        parts = () if isinstance(node, ScalarNode) else node.value
+        parts = itertools.chain(*parts) if isinstance(node, MappingNode) else parts
+        known[id(node)] = 1 + sum(_values_in(part, known) for part in parts)
+    return known[id(node)]
+
+
 def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
     """512.0 becomes 512, except under the key `keeps_floats`."""
-    text = whole_text(path, limits.YAML_CHARACTERS)
+    text, yaml = whole_text(path, limits.YAML_CHARACTERS), YAML(typ="safe", pure=True)
+    yaml.Constructor = _MeasuringConstructor
     try:
-        _refuse_oversized(text, path)
-        document = YAML(typ="safe", pure=True).load(text)
-    except InputError:
-        raise
+        # Parsing that many values takes long, and counting what separates them does not.
+        if text.count(",") + text.count("\n") > limits.YAML_VALUES:
+            raise _TooLarge
+        document = yaml.load(text)
+    except _TooLarge:
+        raise InputError(
+            f"{path}: too large: it expands past the limit of {limits.YAML_VALUES:,} values"
+        ) from None
+    except RecursionError:
+        raise _too_deep(path) from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem or error.context}") from None
@@ -33,45 +63,14 @@ def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
     return _plain(document, (), path, keeps_floats)
 
 
-def _refuse_oversized(text: str, path: Path) -> None:
-    """Measured before anything is built, since building merges copies what aliases stand for."""
-    try:
-        _measure(libyaml.parse(text, libyaml.CSafeLoader), path)  # twenty times as fast, but YAML 1.1
-    except libyaml.YAMLError:
-        _measure(YAML(typ="safe", pure=True).parse(text), path)
-
-
-def _measure(events: Iterable[Any], path: Path) -> None:
-    values = 0.0
-    sizes: dict[str | None, float] = {}  # by anchor
-    open_collections: list[tuple[str | None, float]] = []
-    for event in events:
-        match type(event).__name__:
-            case "ScalarEvent":
-                sizes[event.anchor] = 1
-                values += 1
-            case "AliasEvent":
-                values += sizes.get(event.anchor, 1)
-            case "MappingStartEvent" | "SequenceStartEvent":
-                sizes[event.anchor] = math.inf  # an alias inside its own anchor never ends
-                open_collections.append((event.anchor, values))
-                values += 1
-            case "MappingEndEvent" | "SequenceEndEvent":
-                anchor, before = open_collections.pop()
-                sizes[anchor] = values - before
-        if values > limits.YAML_VALUES:
-            raise InputError(f"{path}: too large: it expands past the limit of {limits.YAML_VALUES:,} values")
-        _refuse_deep(len(open_collections), path)
-
-
-def _refuse_deep(depth: int, path: Path) -> None:
-    if depth > limits.NESTING:
-        raise InputError(f"{path}: its depth is past the limit of {limits.NESTING} levels")
+def _too_deep(path: Path) -> InputError:
+    return InputError(f"{path}: its depth is past the limit of {limits.NESTING} levels")
 
 
 def _plain(value: Any, keys: tuple[str, ...], path: Path, keeps_floats: str | None) -> Any:
     """A copy with aliases expanded."""
-    _refuse_deep(len(keys), path)
+    if len(keys) > limits.NESTING:
+        raise _too_deep(path)
     if isinstance(value, dict):
         return {
             str(name): _plain(item, (*keys, str(name)), path, keeps_floats) for name, item in value.items()

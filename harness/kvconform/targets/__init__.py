@@ -1,1 +1,1 @@
-"""Starting, driving and observing real servers."""
+"""The engine under test: choosing it, starting or reaching it, and sending it requests."""

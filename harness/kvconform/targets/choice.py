@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from kvconform.errors import InputError
-from kvconform.estimates.releases import parse_version
+from kvconform.releases import parse_version
+from kvconform.servers import environments
+from kvconform.servers.http import Client, base_url
+from kvconform.servers.runtime import Runtime
 from kvconform.support.files import user_path
-from kvconform.targets.http import Client, api_key, base_url
-from kvconform.targets.processes import environments
-from kvconform.targets.runtime import Runtime
+from kvconform.support.secrets import api_key
 from kvconform.targets.vllm import api
 
 

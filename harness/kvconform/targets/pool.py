@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
-from kvconform.cases.deployment import Deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.errors import EngineError, InputError
 from kvconform.targets.target import Target
 

@@ -1,17 +1,20 @@
 """The system under test, as the checks see it."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum
 from pathlib import Path
 from typing import Protocol
 
-from kvconform.estimates.layout import Layout, TierLayout
-from kvconform.support.documents import Document, Scalar, Stored
+from kvconform.deployments.deployment import Deployment
+from kvconform.errors import OurFailure, SetupFailure, Unsupported
+from kvconform.layout import Layout
+from kvconform.records.record import Hook
+from kvconform.servers.metrics import Metrics
+from kvconform.support.documents import Document, Scalar
 from kvconform.targets.events.stream import EventStream
-from kvconform.targets.metrics import Metrics
-from kvconform.targets.observation import Reply, TierHits, Timed
+from kvconform.targets.replies import Reply, Timed
+from kvconform.tiers.tier import Tier
 
 _START_IT_OURSELVES = "Gate the same release with --vllm, and --lmcache if it has one."
 
@@ -30,55 +33,6 @@ class Capability(Enum):
     LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
 
 
-class Hook(Stored, frozen=True, omit_defaults=True):
-    """A place at which a weightless server reaches into the engine."""
-
-    name: str
-    changes_hits: bool = False
-    """Without it, the hits may not be those of a GPU server."""
-    problem: str | None = None
-    """None if it applied."""
-
-    @property
-    def id(self) -> str:
-        """What `--accept` takes."""
-        return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
-
-
-class Tier(Protocol):
-    """A cache behind the engine's own."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def layout(self) -> TierLayout: ...
-    @property
-    def capabilities(self) -> frozenset[Capability]: ...
-    @property
-    def request_fields(self) -> Document:
-        """What a request must hold for its answer to tell the tiers' hits apart."""
-
-    def hits_in(self, answer: Document) -> TierHits | None: ...
-    def metrics(self) -> Metrics: ...
-    def lone_request(self) -> AbstractContextManager[None]:
-        """Around a request that is sent alone. At the exit, it has stored and evicted all that it will."""
-
-    def empty(self) -> None:
-        """As far as an earlier pass's chunks could change a later one's hits."""
-
-
-class TierServer(Protocol):
-    """What a weightless vLLM is started with, to have a tier behind it."""
-
-    @property
-    def serve_flags(self) -> list[str]: ...
-    @property
-    def variables(self) -> dict[str, str]: ...
-    def wait(self) -> None: ...
-    def tier(self, block_size: int) -> Tier: ...
-    def stop(self) -> None: ...
-
-
 class Target(Protocol):
     @property
     def name(self) -> str: ...
@@ -87,7 +41,11 @@ class Target(Protocol):
     @property
     def layout(self) -> Layout: ...
     @property
-    def tiers(self) -> Sequence[Tier]: ...
+    def tier(self) -> Tier | None: ...
+    @property
+    def started_as(self) -> Deployment | None:
+        """With every flag that it was given. None for someone else's."""
+
     @property
     def capabilities(self) -> frozenset[Capability]: ...
     @property
@@ -137,3 +95,13 @@ class Target(Protocol):
 
     def restart(self) -> None:
         """Start the engine anew, in front of the same tiers. Needs RESTART."""
+
+
+def lacking(target: Target, reason: str, fix: str) -> Exception:
+    """A server of ours was started with all that it needs, so there this is a failure and not a skip."""
+    return SetupFailure(f"{target.name}: {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+
+
+def out_of_reach(target: Target, reason: str, fix: str) -> Exception:
+    """For what only kvconform has use for. A release that moves it has broken no rule."""
+    return OurFailure(f"on {target.name}, {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")

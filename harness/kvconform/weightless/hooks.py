@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
-
-from packaging.version import Version
 
 
 @dataclass(frozen=True)
@@ -47,9 +44,3 @@ def require(owner: Any, *names: str) -> None:
     """What replaces or overrides a name that vLLM no longer has would never be called."""
     for name in names:
         getattr(owner, name)
-
-
-def is_from(release: str) -> bool:
-    """For a hook that older releases have no need of. A checkout without a number is taken to be new."""
-    installed = Version(version("vllm")).release
-    return installed >= Version(release).release or installed < (0, 2)

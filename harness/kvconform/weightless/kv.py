@@ -4,15 +4,13 @@ A position's values are a hash of its layer and of every token up to it, so KV t
 shifted or from another prompt does not match.
 """
 
-import dataclasses
-import inspect
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from vllm.v1 import outputs
 
-from . import lmcache, offload
+from . import lmcache, offload, releases
 from .orders import orders
 from .report import describe_group
 from .sequences import Sequence, Work
@@ -32,37 +30,13 @@ def _prefix_hashes(tokens: list[int]) -> Any:
     return terms.cumsum(0) % _PRIME
 
 
-def _allocate(vllm_config: Any, kv_cache_config: Any) -> dict[str, Any]:
-    from vllm.v1.worker import utils
-
-    cache = vllm_config.cache_config
-    if hasattr(cache, "get_resolved_kv_cache_layout"):
-        return dict(
-            utils.allocate_kv_cache(
-                kv_cache_config, torch.device("cpu"), cache.get_resolved_kv_cache_layout()
-            )
-        )
-    # LMCache takes a CPU tensor to have this layout, and misreads another without a word.
-    shape = (2, kv_cache_config.num_blocks, 1, cache.block_size, orders().head_size)
-    return {
-        layer: torch.zeros(shape, dtype=torch.float16)
-        for group in kv_cache_config.kv_cache_groups
-        for layer in group.layer_names
-    }
-
-
-def _by_slot(tensor: Any) -> Any:
-    """A view whose first two indices are the block and the place within it."""
-    return tensor.permute(1, 3, 0, 2, 4) if tensor.dim() == 5 else tensor.transpose(1, 2)
-
-
 class _Group:
     """The layers that share one block table."""
 
     def __init__(self, group: Any, tensors: dict[str, Any]) -> None:
         self.rules = describe_group(group)
         numbers = {layer: number for number, layer in enumerate(tensors)}
-        self.layers = {numbers[layer]: _by_slot(tensors[layer]) for layer in group.layer_names}
+        self.layers = {numbers[layer]: releases.by_slot(tensors[layer]) for layer in group.layer_names}
 
     def write(self, table: list[int], hashes: Any, start: int, end: int) -> None:
         slots = self._slots(table, start, end)
@@ -94,20 +68,15 @@ def _values(hashes: Any, layer: int, view: Any) -> Any:
 class KvTransfer:
     def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-        from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1, KVConnectorRole
+        from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 
         self.connector = KVConnectorFactory.create_connector(
             vllm_config, KVConnectorRole.WORKER, kv_cache_config
         )
-        # vLLM decides this. A connector may have the method for the sake of a newer release.
-        self._asks_for_results = hasattr(KVConnectorBase_V1, "get_transfer_results")
-        self._is_told_who_was_preempted = (
-            "preempted_req_ids" in inspect.signature(KVConnectorBase_V1.handle_preemptions).parameters
-        )
         self.package = type(self.connector).__module__.partition(".")[0]
-        self.tensors = _allocate(vllm_config, kv_cache_config)
+        self.tensors = releases.allocated_kv(vllm_config.cache_config, kv_cache_config, orders().head_size)
         if type(self.connector).__name__ == "OffloadingConnector":
-            offload.register(self.connector, self.tensors, list(map(_by_slot, self.tensors.values())))
+            releases.register_copier(self.connector, self.tensors, partial(offload.Copier, self.tensors))
         else:
             self.connector.register_kv_caches(self.tensors)
             lmcache.unlink_shared_memory()
@@ -118,33 +87,16 @@ class KvTransfer:
         self._judge = Judge(lambda _, work: self._compute(work), _FOLLOWED_FIELDS)
 
     def run(self, step: Any, work: list[Work]) -> Any:
-        connector, metadata = self.connector, step.kv_connector_metadata
-        if not self._is_told_who_was_preempted:
-            connector.handle_preemptions(metadata)
-        elif step.preempted_req_ids:
-            connector.handle_preemptions(step.preempted_req_ids)
-        connector.bind_connector_metadata(metadata)
+        connector = self.connector
+        releases.tell_of_preemptions(connector, step)
+        connector.bind_connector_metadata(step.kv_connector_metadata)
         connector.start_load_kv(None)
         self._judge.run(step, work)
         connector.wait_for_save()
         lmcache.await_stores(connector)
-        if self._asks_for_results:
-            results = connector.get_transfer_results(step.finished_req_ids)
-            sent, received = results.finished_sending, results.finished_recving
-        else:
-            sent, received = connector.get_finished(step.finished_req_ids)
-        report = {
-            "finished_sending": sent or None,
-            "finished_recving": received or None,
-            "invalid_block_ids": connector.get_block_ids_with_load_errors(),
-        }
-        if any(
-            field.name == "kv_connector_worker_meta"
-            for field in dataclasses.fields(outputs.KVConnectorOutput)
-        ):
-            report["kv_connector_worker_meta"] = connector.build_connector_worker_meta()
+        output = releases.transfer_output(connector, step)
         connector.clear_connector_metadata()
-        return outputs.KVConnectorOutput(**report)
+        return output
 
     def _compute(self, step: list[Work]) -> None:
         for work in step:

@@ -9,12 +9,12 @@ from unittest import mock
 
 from vllm.platforms.interface import DeviceCapability
 
-from .hooks import hook, is_from
+from . import releases
+from .hooks import hook
 from .orders import orders
 from .platform import WeightlessPlatform
 
 _KERNEL_CHOICE = "_resolve_gdn_prefill_backend"
-_KERNELS_DIFFER_FROM = "0.33"
 _CUDA_OF_THE_WHEELS = 13
 
 
@@ -63,7 +63,7 @@ def told_of_a_gpu() -> Iterator[None]:
     with ExitStack() as patches:
         for module in _modules():
             patches.enter_context(mock.patch.object(module, "current_platform", _AnyGpu()))
-            if hasattr(module, _KERNEL_CHOICE) and is_from(_KERNELS_DIFFER_FROM):
+            if _KERNEL_CHOICE in vars(module) and releases.has("linear attention kernel by GPU"):
                 patches.enter_context(mock.patch.object(module, _KERNEL_CHOICE, _on_this_gpu(module)))
         yield
 
@@ -73,7 +73,7 @@ def confirm_hooks(layers: dict[str, Any]) -> None:
         if not _modules():
             raise LookupError("no module of vllm.model_executor.layers.mamba has current_platform")
     is_gated_delta = any("GatedDelta" in type(layer).__name__ for layer in layers.values())
-    if is_gated_delta and is_from(_KERNELS_DIFFER_FROM):
+    if is_gated_delta and releases.has("linear attention kernel by GPU"):
         with hook("the GPU picks linear attention's kernel", changes_hits=True):
-            if not any(hasattr(module, _KERNEL_CHOICE) for module in _modules()):
+            if not any(_KERNEL_CHOICE in vars(module) for module in _modules()):
                 raise LookupError(f"no module of vllm.model_executor.layers.mamba has {_KERNEL_CHOICE}")

@@ -2,22 +2,21 @@
 
 import ctypes
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import is_dataclass
-from importlib.util import find_spec
 from typing import Any
-from unittest import mock
+
+from .releases import by_slot, optional
 
 
-class _Copier:
+class Copier:
     """For one group of KV. Copies end as they start."""
 
-    def __init__(self, layers: list[Any], result: Callable[[int, bool], Any]) -> None:
-        self._layers, self._result = layers, result
+    def __init__(self, tensors: dict[str, Any], result: Callable[[int, bool], Any]) -> None:
+        self._layers, self._result = list(map(by_slot, tensors.values())), result
         self._held: dict[Hashable, Any] = {}
         self._done: list[Any] = []
 
     def submit_store(self, job: int, device: Any, cpu: Any) -> bool:
-        if hasattr(device, "ptrs"):
+        if optional(device, "ptrs") is not None:
             for page, address, size in _pages(device, cpu):
                 self._held[page] = ctypes.string_at(address, size)
         else:
@@ -26,7 +25,7 @@ class _Copier:
         return self._finish(job)
 
     def submit_load(self, job: int, cpu: Any, device: Any, expedited: bool = False) -> bool:
-        if hasattr(device, "ptrs"):
+        if optional(device, "ptrs") is not None:
             for page, address, size in _pages(device, cpu):
                 ctypes.memmove(address, self._held[page], size)
         else:
@@ -61,38 +60,8 @@ def _blocks(device: Any, cpu: Any) -> Iterator[tuple[int, int]]:
 
 
 def _pages(device: Any, cpu: Any) -> Iterator[tuple[tuple[int, int], int, int]]:
-    """The newest releases give addresses, layer by layer."""
+    """Layer by layer."""
     chunks = cpu.block_ids.tolist()
     for index, (address, size) in enumerate(zip(device.ptrs.tolist(), device.sizes.tolist(), strict=True)):
         layer, block = divmod(index, len(chunks))
         yield (layer, chunks[block]), address, size
-
-
-def register(connector: Any, tensors: dict[str, Any], by_block: list[Any]) -> None:
-    """In place of the connector's `register_kv_caches`. `by_block` has views whose first index is a block."""
-    side = connector.connector_worker
-    if not hasattr(side.spec, "get_worker"):
-        _register_handlers(side.worker, by_block)
-        return
-    from vllm.v1.kv_offload import base
-
-    if hasattr(base, "DevicePointers"):
-        with mock.patch.object(side.spec, "get_worker", return_value=_Copier([], base.TransferResult)):
-            connector.register_kv_caches(tensors)
-    else:  # their own registration asks real layers for their backend
-        side.worker = _Copier(by_block, base.TransferResult)
-
-
-def _register_handlers(worker: Any, by_block: list[Any]) -> None:
-    """Through 0.24, a worker has a handler for each direction."""
-    from vllm.v1.kv_offload.worker.worker import TransferResult
-
-    if find_spec("vllm.v1.kv_offload.mediums"):
-        from vllm.v1.kv_offload.mediums import CPULoadStoreSpec, GPULoadStoreSpec
-    else:
-        from vllm.v1.kv_offload.base import GPULoadStoreSpec
-        from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
-    result: Any = TransferResult if is_dataclass(TransferResult) else lambda *pair: pair
-    copier = _Copier(by_block, result)
-    worker.register_handler(GPULoadStoreSpec, CPULoadStoreSpec, copier)
-    worker.register_handler(CPULoadStoreSpec, GPULoadStoreSpec, copier)

@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 
-from . import failures, forks, harmony, ranks, warmup
+from . import failures, forks, harmony, ranks, releases, warmup
 from .hooks import has_applied, hook, require
 
 _SCHEDULER_HOOK = "scheduler log"
@@ -23,16 +23,14 @@ def _load_scheduler() -> None:
 
 def _own_flags(is_multimodal: bool, takes_images: bool) -> list[str]:
     """Those that depend on what this release has."""
-    from vllm.engine.arg_utils import EngineArgs
-
     flags = []
     if has_applied(_SCHEDULER_HOOK):  # without it, hits can still be observed
         flags.append(f"--scheduler-cls={__package__}.bursts.WeightlessScheduler")
     # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
-    if hasattr(EngineArgs, "renderer_num_workers"):
+    if releases.has_engine_argument("renderer_num_workers"):
         flags.append(f"--renderer-num-workers={1 if is_multimodal else warmup.RENDERERS}")
     # Without images there are no files for their processor.
-    if is_multimodal and not takes_images and hasattr(EngineArgs, "language_model_only"):
+    if is_multimodal and not takes_images and releases.has_engine_argument("language_model_only"):
         flags.append("--language-model-only")
     return flags
 

@@ -4,7 +4,8 @@ from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from .hooks import hook, is_from, require
+from . import releases
+from .hooks import hook, require
 from .orders import orders
 
 # Were one of these renamed, vLLM would take its own default for our answer, and say nothing.
@@ -67,6 +68,6 @@ def confirm_hooks() -> None:
 
     if not isinstance(current_platform, WeightlessPlatform):
         raise RuntimeError("vLLM did not load our platform plugin")
-    for name in (*_DECIDE_THE_LAYOUT, *["support_hybrid_kv_cache"] * is_from("0.12")):
+    for name in (*_DECIDE_THE_LAYOUT, *["support_hybrid_kv_cache"] * releases.has("hybrid KV cache")):
         with hook(f"Platform.{name}", changes_hits=True):
             require(Platform, name)

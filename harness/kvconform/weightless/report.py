@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, get_args
 
+from . import releases
 from .hooks import tried
 from .orders import orders
 from .sequences import accepted_drafts
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
-# By the class of a group's manager or, in older releases, of its spec. A subclass has rules of its own.
+# By the name of a group's class. A subclass has rules of its own.
 _KINDS = {
     "FullAttention": "full_attention",
     "MLAAttention": "full_attention",
@@ -22,14 +23,7 @@ _KINDS = {
 
 
 def describe_group(group: Any) -> dict[str, Any]:
-    if hasattr(group, "manager_config"):
-        name, rules = group.manager_config.manager_cls.__name__, group.manager_config.params
-        block_size, size = group.block_size, group.page_size_bytes
-    else:
-        spec = group.kv_cache_spec
-        specs = list(getattr(spec, "kv_cache_specs", {}).values()) or [spec] * len(group.layer_names)
-        name, rules = type(specs[0]).__name__, specs[0]
-        block_size, size = spec.block_size, sum(one.page_size_bytes for one in specs)
+    name, rules, block_size, size = releases.group_facts(group)
     name = name.removesuffix("Manager").removesuffix("Spec")
     windows = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
     return {
@@ -38,9 +32,9 @@ def describe_group(group: Any) -> dict[str, Any]:
         "layers": len(group.layer_names),
         "bytes_per_block": size,
         "window": getattr(rules, windows[name]) if name in windows else None,
-        "spare_blocks": getattr(rules, "num_speculative_blocks", 0),
-        "saves_in_step": bool(getattr(rules, "num_prefill_checkpoint_blocks", 0)),
-        "saves_every_state": getattr(rules, "mamba_cache_mode", None) == "all",
+        "spare_blocks": releases.optional(rules, "num_speculative_blocks"),
+        "saves_in_step": bool(releases.optional(rules, "num_prefill_checkpoint_blocks")),
+        "saves_every_state": releases.optional(rules, "mamba_cache_mode") == "all",
     }
 
 
@@ -52,7 +46,7 @@ def _speculation(vllm_config: Any) -> dict[str, Any] | None:
         "drafts": config.num_speculative_tokens,
         "accepted": accepted_drafts(config.num_speculative_tokens),
         "has_draft_layers": config.method in ("eagle", "eagle3", "mtp"),
-        "hashed_ahead": getattr(vllm_config, "num_hash_lookahead_tokens", 0),
+        "hashed_ahead": releases.optional(vllm_config, "num_hash_lookahead_tokens"),
     }
 
 
@@ -76,7 +70,7 @@ def write_report(vllm_config: Any, groups: list[dict[str, Any]], findings: dict[
     settings = {name: value for part in configs.items() for name, value in _scalars(*part).items()}
     fields = [field for config in configs.values() for field in dataclasses.fields(config)]
     settings |= {
-        f"parallel.{name}": getattr(vllm_config.parallel_config, name, 1) for name in _PARALLEL_SIZES
+        f"parallel.{name}": releases.optional(vllm_config.parallel_config, name) for name in _PARALLEL_SIZES
     }
     report = {
         "groups": groups,

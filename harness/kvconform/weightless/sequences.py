@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import releases
 from .orders import orders
 
 
@@ -66,8 +67,7 @@ class Sequences:
         for name in step.finished_req_ids:
             self._running.pop(name, None)
         for new in step.scheduled_new_reqs:
-            # After a preemption, some releases send a request as new, with its output so far.
-            tokens = list(getattr(new, "prefill_token_ids", None) or new.prompt_token_ids)
+            tokens = list(releases.optional(new, "prefill_token_ids") or new.prompt_token_ids)
             tables = [list(ids) for ids in new.block_ids]
             self._running[new.req_id] = Sequence(
                 new.req_id,
@@ -87,7 +87,7 @@ class Sequences:
     def _update(self, seen: Any) -> None:
         for index, name in enumerate(seen.req_ids):
             sequence = self._running[name]
-            if name in getattr(seen, "resumed_req_ids", ()):
+            if name in releases.optional(seen, "resumed_req_ids"):
                 sequence.tables = [[] for _ in sequence.tables]
                 sequence.computed, sequence.has_just_started = seen.num_computed_tokens[index], True
                 sequence.length = len(sequence.tokens) + seen.num_output_tokens[index]

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from vllm.logger import init_logger
-from vllm.v1.core.sched.output import SchedulerOutput
 
+from . import releases
 from .sequences import Sequence, Work
 
 logger = init_logger("vllm.kvconform")
@@ -18,8 +18,6 @@ _NOTHING = 0
 _RECHECK_TOKENS = 16
 _DRAFT_ROOM = 1024
 _CHECKPOINTS = "mamba_prefill_checkpoints"
-# From 0.36, a state that is saved within a step goes to a block that the step names.
-_NAMES_CHECKPOINTS = _CHECKPOINTS in SchedulerOutput.__dataclass_fields__
 FOLLOWED_FIELDS = frozenset([_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"])
 
 
@@ -70,7 +68,7 @@ class _Mamba:
 
     def __init__(self, group: dict[str, Any], slots: Any) -> None:
         self.group, self.size, self.slots = group, group["block_size"], slots
-        self.saves_in_table = group["saves_in_step"] and not _NAMES_CHECKPOINTS
+        self.saves_in_table = group["saves_in_step"] and not releases.names_checkpoints()
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         running, reached = (work.end - 1) // self.size, work.end - work.rejected
@@ -101,10 +99,10 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
 
 
 def why_not_followed(vllm_config: Any, groups: list[dict[str, Any]]) -> str | None:
-    if getattr(vllm_config.cache_config, "prefix_match_unit", None):
+    if releases.optional(vllm_config.cache_config, "prefix_match_unit"):
         return "--prefix-match-unit"  # a hit then ends within a block
     for stage in ("decode", "prefill"):
-        if getattr(vllm_config.parallel_config, f"{stage}_context_parallel_size", 1) > 1:
+        if releases.optional(vllm_config.parallel_config, f"{stage}_context_parallel_size") > 1:
             return "context parallelism"  # a block's slots then lie on several GPUs
     unknown = [group["kind"] for group in groups if group["kind"] not in _KINDS]
     return f"groups of the kind {unknown[0]}" if unknown else None
@@ -120,16 +118,16 @@ class ShadowKv:
 
     def run(self, orders: Any, step: list[Work]) -> None:
         """`orders` is the scheduler's own account of the step."""
-        if fresh := getattr(orders, "new_block_ids_to_zero", None):
+        if fresh := releases.optional(orders, "new_block_ids_to_zero"):
             self.slots[fresh] = _NOTHING
-        for source, copy in getattr(orders, "kv_cache_block_copies", None) or ():
+        for source, copy in releases.optional(orders, "kv_cache_block_copies") or ():
             self.slots[copy] = self.slots[source]
         # A state is read before a step. Attention reads after it, so it can use what another request wrote.
         wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
         for work in step:
             for group, table, hashes in self._by_group(work.sequence):
                 group.write(work, table, hashes)
-        self._save_checkpoints(getattr(orders, _CHECKPOINTS, None) or {}, step)
+        self._save_checkpoints(releases.optional(orders, _CHECKPOINTS) or {}, step)
         for work, in_states in zip(step, wrong, strict=True):
             # What is overwritten stays wrong, so a decoding request need not be checked at every token.
             if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:

@@ -6,14 +6,14 @@ It leans on names that differ between releases. Where one is missing, the server
 import copy
 import functools
 import importlib
-import inspect
 import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from .hooks import hook, is_from, require
+from . import releases
+from .hooks import hook, require
 
 _MODULES = (
     "vllm.entrypoints.cli.main",
@@ -60,7 +60,7 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
 
         for architecture in json.loads(Path(folder, "config.json").read_text())["architectures"]:
             ModelRegistry.models[architecture].load_model_cls()
-    if not (is_from("0.22") and any(Path(folder).glob("tokenizer*"))):
+    if not (releases.has("tokenizer registry") and any(Path(folder).glob("tokenizer*"))):
         return
     with hook("the tokenizer is loaded ahead"):
         from vllm.tokenizers.registry import cached_get_tokenizer
@@ -84,7 +84,7 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
 def _find_template_ahead(tokenizer: Any, trust_remote_code: bool) -> None:
     """vLLM keeps the answer. It would load the tokenizer once more, only to see that it is no processor."""
     find_template = importlib.import_module("vllm.renderers.hf")._try_get_processor_chat_template
-    revisions = {name: None for name in inspect.signature(find_template).parameters if "revision" in name}
+    revisions = releases.without_revisions(find_template)
     with mock.patch("transformers.AutoTokenizer.from_pretrained", return_value=tokenizer):
         find_template(tokenizer, trust_remote_code=trust_remote_code, **revisions)
 

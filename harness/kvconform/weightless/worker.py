@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 from vllm.logger import init_logger
 from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from . import mamba, model, shadow, stand_in
+from . import mamba, model, releases, shadow, stand_in
 from .hooks import described, hook
 from .kv import KvTransfer
 from .orders import orders
@@ -17,9 +16,6 @@ from .sequences import Sequences
 from .steps import Judge
 
 logger = init_logger("vllm.kvconform")
-# These differ between releases.
-_OUTPUT_FIELDS = {field.name: str(field.type) for field in dataclasses.fields(outputs.ModelRunnerOutput)}
-_SAMPLES_ARE_ARRAYS = "ndarray" in _OUTPUT_FIELDS["sampled_token_ids"]
 
 
 class _Pending(outputs.AsyncModelRunnerOutput):
@@ -123,7 +119,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         write_report(self.vllm_config, groups, findings)
 
     def compile_or_warm_up_model(self) -> Any:
-        return worker_base.CompilationTimes(0.0, 0.0) if hasattr(worker_base, "CompilationTimes") else 0.0
+        return releases.no_compilation_time()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -147,22 +143,17 @@ class WeightlessWorker(worker_base.WorkerBase):
         names = [work.sequence.name for work in step]
         samples = [work.sequence.latest_output(work.output, self.orders.output_token) for work in step]
         self.sampled = [work.sequence.name for work in step if work.output]
-        fields: dict[str, Any] = {
-            "req_ids": names,
-            "req_id_to_index": {name: index for index, name in enumerate(names)},
-            "sampled_token_ids": [np.array(one, dtype=np.int64) for one in samples]
-            if _SAMPLES_ARE_ARRAYS
-            else samples,
-            "logprobs": None,
-            "prompt_logprobs_dict": {},
-            "pooler_output": [],
-            "kv_connector_output": self.transfer.run(scheduler_output, step) if self.transfer else None,
-        }
-        self.output = outputs.ModelRunnerOutput(
-            **{name: fields[name] for name in fields.keys() & _OUTPUT_FIELDS}
+        self.output = releases.step_output(
+            samples,
+            req_ids=names,
+            req_id_to_index={name: index for index, name in enumerate(names)},
+            logprobs=None,
+            prompt_logprobs_dict={},
+            pooler_output=[],
+            kv_connector_output=self.transfer.run(scheduler_output, step) if self.transfer else None,
         )
         # Where sampling is a call of its own, the engine makes it only after a step that ran something.
-        return None if names and hasattr(worker_base.WorkerBase, "sample_tokens") else self.output
+        return None if names and releases.samples_in_a_call_of_its_own() else self.output
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         runs_ahead = (self.is_built or self.transfer) and self.scheduler_config.async_scheduling

@@ -12,11 +12,11 @@ import pytest
 from uv import find_uv_bin
 
 from kvconform import estimate
-from kvconform.cases.deployment import Deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
+from kvconform.servers.environments import install
+from kvconform.servers.runtime import Runtime
 from kvconform.targets.logs import read_log
-from kvconform.targets.processes.environments import install
-from kvconform.targets.runtime import Runtime
 from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake

@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 
-from kvconform.estimates.layout import Group, Layout
-from kvconform.estimates.releases import StepRules
 from kvconform.estimates.steps.pool import Block, Pool, Shelf
 from kvconform.estimates.steps.requests import Request
+from kvconform.layout import Group, Layout
+from kvconform.releases import StepRules
 
 
 class FullAttention:

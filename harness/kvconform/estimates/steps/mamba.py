@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 
-from kvconform.estimates.layout import Group, Layout
-from kvconform.estimates.releases import StepRules
 from kvconform.estimates.steps.groups import SlidingWindow
 from kvconform.estimates.steps.pool import Block, Pool
 from kvconform.estimates.steps.requests import Request
+from kvconform.layout import Group, Layout
+from kvconform.releases import StepRules
 
 _FALLBACK = object()
 

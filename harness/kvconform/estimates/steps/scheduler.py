@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from kvconform import layout as kinds
 from kvconform.errors import InputError
-from kvconform.estimates import layout as kinds
-from kvconform.estimates.layout import Group, Layout
-from kvconform.estimates.releases import StepRules
 from kvconform.estimates.steps.groups import ChunkedAttention, FullAttention, SlidingWindow
 from kvconform.estimates.steps.mamba import AlignedState, EveryState
 from kvconform.estimates.steps.pool import Pool
 from kvconform.estimates.steps.requests import Request
+from kvconform.layout import Group, Layout
+from kvconform.releases import StepRules
 
 GROUP_CLASSES: dict[str, type[FullAttention]] = {
     kinds.FULL_ATTENTION: FullAttention,

@@ -7,9 +7,9 @@ from typing import Any
 import zmq
 
 from kvconform.errors import EngineError
+from kvconform.servers.process import LOOPBACK
 from kvconform.support.documents import compact_json
 from kvconform.targets.events.wire import Batch, batch_in
-from kvconform.targets.processes.server import LOOPBACK
 
 _TRIES = 20
 

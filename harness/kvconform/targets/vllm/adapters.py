@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kvconform.servers.http import Client
 from kvconform.support.documents import Document, json_text
-from kvconform.targets.http import Client
 
 # Of rank 1, which any --max-lora-rank allows.
 _CONFIG = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}

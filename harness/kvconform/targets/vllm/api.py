@@ -1,17 +1,15 @@
 """The shapes of vLLM's answers."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from kvconform.errors import InputError, Unsupported
-from kvconform.estimates.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention
 from kvconform.models.profiles import Profile
+from kvconform.servers.http import Client
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
-from kvconform.targets.http import Client
-from kvconform.targets.observation import Reply, TierHits
-from kvconform.targets.target import Tier
+from kvconform.targets.replies import Reply
+from kvconform.tiers.tier import Tier
 
 COMPLETIONS = "/v1/completions"
 PATHS = {"completions": COMPLETIONS, "chat": "/v1/chat/completions", "messages": "/v1/messages"}
@@ -63,24 +61,20 @@ class Tokenized(Struct):
     tokens: list[int]
 
 
-def reply_in(client: Client, answer: Document, tiers: Sequence[Tier], path: str = COMPLETIONS) -> Reply:
+def reply_in(client: Client, answer: Document, tier: Tier | None, path: str = COMPLETIONS) -> Reply:
     completion = client.shaped(path, answer, _Completion)
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    by_tier = _hits_by_tier(answer, tiers)
+    by_tier = tier.hits_in(answer) if tier else None
     return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier, completion.prompt_token_ids)
 
 
-def message_reply_in(client: Client, answer: Document, tiers: Sequence[Tier]) -> Reply:
+def message_reply_in(client: Client, answer: Document, tier: Tier | None) -> Reply:
     """Its input_tokens leave out those that were read from the cache, or written to it."""
     usage = client.shaped(PATHS["messages"], answer, _Message).usage
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
-    by_tier = _hits_by_tier(answer, tiers)
+    by_tier = tier.hits_in(answer) if tier else None
     return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
-
-
-def _hits_by_tier(answer: Document, tiers: Sequence[Tier]) -> TierHits | None:
-    return next(filter(None, (tier.hits_in(answer) for tier in tiers)), None)
 
 
 def served_models(client: Client) -> list[Model]:

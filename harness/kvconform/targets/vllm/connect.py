@@ -1,23 +1,26 @@
 """A vLLM that someone else runs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from kvconform.errors import InputError
-from kvconform.estimates.layout import Layout
+from kvconform.flags.masking import masked_settings
+from kvconform.layout import Layout
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
+from kvconform.servers.http import Client
+from kvconform.support.secrets import api_key
+from kvconform.targets.bodies import new_salt, probe_body
 from kvconform.targets.choice import Choice
-from kvconform.targets.http import Client, api_key
-from kvconform.targets.lmcache.tier import running_lmcache
-from kvconform.targets.masking import masked_settings
-from kvconform.targets.probes import observe_hit_size
-from kvconform.targets.target import Capability, Tier
+from kvconform.targets.replies import Reply
+from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
 from kvconform.targets.vllm.server import VllmServer
+from kvconform.tiers.tier import KINDS, Remote, with_tier
+
+_LARGEST_HIT_SIZE = 2**12
 
 
 def connect(
@@ -30,11 +33,11 @@ def connect(
     known: Layout | None = None,
 ) -> VllmServer:
     assert choice.url
-    client, tiers = Client(choice.url, timeout_s, api_key()), _tiers(choice, timeout_s)
+    client = Client(choice.url, timeout_s, api_key())
+    remote = Remote(client, choice.lmcache, choice.lmcache_url)
+    tier = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
     model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
-    stated_layout = msgspec.structs.replace(
-        api.stated_layout(labels, model), tiers=tuple(tier.layout for tier in tiers)
-    )
+    stated_layout = with_tier(api.stated_layout(labels, model), tier)
     server = VllmServer(
         version=choice.vllm,
         client=client,
@@ -42,12 +45,12 @@ def connect(
         layout=_completed(stated_layout, known, profile, client),
         weightless=choice.weightless,
         granted=frozenset([Capability.RESET] if may_reset else []),
-        tiers=tiers,
+        tier=tier,
         log=log,
         settings=masked_settings({f"cache.{name}": value for name, value in labels[0].items()}),
     )
     stated = server.layout.block_size
-    if not server.layout.prefix_caching or (size := observe_hit_size(server)) == stated:
+    if not server.layout.prefix_caching or (size := _observe_hit_size(server)) == stated:
         return server
     note = f"The server states blocks of {stated} tokens, but its hits come in steps of {size}."
     return replace(server, layout=msgspec.structs.replace(server.layout, block_size=size), notes=[note])
@@ -77,6 +80,22 @@ def _completed(stated: Layout, known: Layout | None, profile: Profile, client: C
     return msgspec.structs.replace(layout, unknowns=(*layout.unknowns, *unknowns))
 
 
-def _tiers(choice: Choice, timeout_s: float) -> Sequence[Tier]:
-    status = Client(choice.lmcache_url, timeout_s) if choice.lmcache_url else None
-    return [running_lmcache(choice.lmcache, status)] if choice.lmcache else []
+def _observe_hit_size(target: Target) -> int:
+    """The tokens that hits come in, which can be more than the block size that a server states."""
+
+    def repeat(tokens: int) -> Reply:
+        salt = new_salt()
+        return [target.complete(probe_body(tokens + 1), salt) for _ in range(2)][-1]
+
+    stated = size = target.layout.block_size
+    before = target.metrics()
+    while size < min(target.layout.longest_request // 2, max(_LARGEST_HIT_SIZE, stated) + 1):
+        reply = repeat(size)
+        if found := reply.own_hit:
+            # A second look, so that a fault is not learnt as a block size.
+            is_size = found > stated and found % stated == 0 and repeat(2 * found).own_hit == 2 * found
+            return found if is_size else stated
+        if reply.cached_tokens is None and target.metrics().since(before).get("hits", 1):
+            break  # it does not report its hits
+        size *= 2
+    return stated

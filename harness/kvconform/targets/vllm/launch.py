@@ -1,4 +1,4 @@
-"""Starting weightless vLLM, with the tiers that a deployment asks for."""
+"""Starting weightless vLLM, with the tier that a deployment asks for."""
 
 import functools
 import tempfile
@@ -7,31 +7,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.cases.deployment import Deployment
-from kvconform.cases.flags import Flag, merged
-from kvconform.cases.kv_size import real_bytes_per_token
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import EngineError
+from kvconform.flags.parsing import Flag, merged
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.servers.failures import Failures
+from kvconform.servers.forks import WarmParent
+from kvconform.servers.http import Client
+from kvconform.servers.listeners import refuse_open_ports
+from kvconform.servers.process import LOOPBACK, Process, reserved_port
+from kvconform.servers.runtime import PLUGIN, Runtime
 from kvconform.support.documents import Document
 from kvconform.support.places import build_once
 from kvconform.targets.events.stream import listening
-from kvconform.targets.failures import Failures
-from kvconform.targets.http import Client
-from kvconform.targets.lmcache.launch import LmcacheServer
-from kvconform.targets.processes.forks import WarmParent
-from kvconform.targets.processes.listeners import refuse_open_ports
-from kvconform.targets.processes.server import LOOPBACK, Process, reserved_port
-from kvconform.targets.runtime import Runtime
-from kvconform.targets.target import TierServer
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
-from kvconform.targets.vllm.flags import ExtraFlags, ServeFlags, serve_flags
-from kvconform.targets.vllm.offload import OffloadServer
 from kvconform.targets.vllm.server import VllmServer
+from kvconform.tiers.tier import Site
 
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
-_GRACE_S = 3  # for LMCache's connector to take its leave. A server without one has nothing to save.
+_GRACE_S = 3  # for a connector to take its leave of a tier's server. Any other engine has nothing to save.
 
 
 class Launcher:
@@ -55,7 +52,7 @@ class Launcher:
         runtime = self._runtime
         if hash_seed not in self._parents:
             self._parents[hash_seed] = WarmParent(
-                [str(runtime.python), "-m", f"{setup.PLUGIN}.parent"],
+                [str(runtime.python), "-m", f"{PLUGIN}.parent"],
                 runtime.environment(hash_seed, self._plugin) | {"VLLM_RPC_BASE_PATH": self._sockets.name},
                 self._folder / f"parent-{hash_seed}.log",
                 runtime.owner_pid,
@@ -72,36 +69,39 @@ class Launcher:
     ) -> Iterator[Callable[[], VllmServer]]:
         """Gives the function that waits for the server, so that several can start at once."""
         runtime = self._runtime
-        stated = serve_flags(
+        deployment = as_served(
             deployment, replace(self._extra_flags, direct=merged(self._extra_flags.direct, last_flags))
         )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         with ExitStack() as stack:
-            tiers = self._tier_servers(deployment, stated, folder)
-            for tier in tiers:
-                stack.callback(tier.stop)
+            tier = None
+            if asked := deployment.tier:
+                sizes = deployment.tier_tokens, deployment.held_bytes_per_token
+                tier = stack.enter_context(
+                    asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin))
+                )
             events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
             port = port or stack.enter_context(reserved_port())
             arguments = [
                 str(self._model_folder(deployment, tokenizer)),
-                *setup.default_arguments(runtime.vllm, deployment, tokenizer, stated),
-                *(word for tier in tiers for word in tier.serve_flags),
-                *setup.stated_arguments(stated, folder),
+                *setup.default_arguments(runtime.vllm, deployment, tokenizer),
+                *(tier.serve_flags if tier else ()),
+                *setup.stated_arguments(deployment, folder),
                 *(events.serve_flags if events else ()),
                 *setup.owned_arguments(deployment, port),
             ]
-            variables = setup.engine_variables(deployment, tokenizer, stated, folder / REPORT_FILE)
-            variables |= {name: value for tier in tiers for name, value in tier.variables.items()}
+            variables = setup.engine_variables(deployment, tokenizer, folder / REPORT_FILE)
+            variables |= tier.variables if tier else {}
             job = _job(deployment, arguments, variables)
-            failures = Failures(f"vLLM {runtime.vllm}", folder, stated.flags)
+            failures = Failures(f"vLLM {runtime.vllm}", folder, deployment.flags)
             engine = _Engine(runtime, port, failures, lambda seed: self._fork(seed, job, folder), stack.close)
             stack.callback(engine.stop)
 
             def ready() -> VllmServer:
-                for tier in tiers:  # the engine's connector waits for them too
+                if tier:  # the engine's connector waits for it too
                     tier.wait()
                 engine.wait()
-                server = described(runtime.vllm, engine.client, deployment, stated, tiers, folder)
+                server = described(runtime.vllm, engine.client, deployment, tier, folder)
                 return replace(server, start_anew=engine.restart, events=events)
 
             yield functools.cache(ready)
@@ -116,14 +116,6 @@ class Launcher:
             lambda to: setup.write_model(to, profile, tokenizer, chats),
         )
 
-    def _tier_servers(self, deployment: Deployment, stated: ServeFlags, folder: Path) -> list[TierServer]:
-        if not deployment.tiers:
-            return []
-        token_bytes = real_bytes_per_token(deployment.profile, stated.flags)
-        if deployment.lmcache:
-            return [LmcacheServer(self._runtime, deployment, token_bytes, folder, self._plugin)]
-        return [OffloadServer(self._runtime.vllm, deployment, token_bytes)]
-
 
 def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]) -> Document:
     """What the warm parent needs to fork a server."""
@@ -133,7 +125,7 @@ def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]
         "is_multimodal": "vision_config" in deployment.profile.config,
         "takes_images": deployment.takes_images,
         "has_ranks": deployment.dp > 1,
-        "grace_s": _GRACE_S if deployment.lmcache else 0,
+        "grace_s": _GRACE_S if deployment.tier and deployment.tier.kind.has_own_server else 0,
     }
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.estimates.layout import MAMBA, Group, Layout, Speculation
+from kvconform.layout import MAMBA, Group, Layout, Speculation
+from kvconform.records.record import Hook
 from kvconform.support.documents import Scalar
-from kvconform.targets.target import Hook
 
 _CAPACITY = re.compile(r"KV cache size: ([\d,]+) tokens")
 # Settings that change the hits of windows, Mamba or speculation, with the values that the rules assume.

@@ -8,19 +8,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.cases.live import DIRECTIONS, directions_in
+from kvconform.deployments.deployment import Deployment
 from kvconform.errors import Unsupported
-from kvconform.estimates.layout import Layout
+from kvconform.layout import Layout
+from kvconform.records.record import Hook
+from kvconform.servers.http import Answer, Client
+from kvconform.servers.metrics import Metrics
 from kvconform.support.documents import Document, Scalar, compact_json, read_json
 from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream
-from kvconform.targets.http import Answer, Client
-from kvconform.targets.metrics import Metrics
-from kvconform.targets.needs import lacking, out_of_reach
-from kvconform.targets.observation import Reply, TierHits, Timed
-from kvconform.targets.target import Capability, Hook, Tier
+from kvconform.targets.replies import Reply, Timed
+from kvconform.targets.target import Capability, lacking, out_of_reach
 from kvconform.targets.vllm import api, streams
 from kvconform.targets.vllm.adapters import loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
+from kvconform.tiers.tier import Tier, TierHits
 
 _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
@@ -38,7 +40,8 @@ class VllmServer:
     is_ours: bool = False
     granted: frozenset[Capability] = frozenset()
     """The capabilities that neither the layout nor a tier decides."""
-    tiers: Sequence[Tier] = ()
+    tier: Tier | None = None
+    started_as: Deployment | None = None
     log: Path | None = None
     flags: Sequence[str] = ()
     settings: Mapping[str, Scalar] = field(default_factory=dict)
@@ -57,18 +60,20 @@ class VllmServer:
 
     @property
     def name(self) -> str:
-        return " with ".join([f"vLLM {self.version}", *(tier.name for tier in self.tiers)])
+        return f"vLLM {self.version}" + (f" with {self.tier.name}" if self.tier else "")
 
     @property
     def capabilities(self) -> frozenset[Capability]:
         has = {
             Capability.PREFIX_CACHING: self.layout.prefix_caching,
             Capability.RESTART: self.start_anew,
-            Capability.PLAYBACK: self.playback and not self.tiers,
+            Capability.PLAYBACK: self.playback and not self.tier,
             Capability.ADAPTERS: self.adapters,
             Capability.EVENTS: self.events,
+            Capability.TIER_COUNTERS: self.tier and self.tier.client,
+            Capability.LOOKUP_LOG: self.tier and self.tier.lookup_logs,
         }
-        return self.granted.union(filter(has.get, has), *(tier.capabilities for tier in self.tiers))
+        return self.granted.union(filter(has.get, has))
 
     def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> Outgoing:
         directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
@@ -81,9 +86,13 @@ class VllmServer:
         return Outgoing(fields | ({"cache_salt": salt} if salt else {}), headers)
 
     @property
-    def _for_tiers(self) -> Document:
+    def _for_its_tier(self) -> Document:
         """Not for a stream: LMCache crashes the engine if one with these is aborted before its lookup."""
-        return {name: value for tier in self.tiers for name, value in tier.request_fields.items()}
+        return dict(self.tier.request_fields) if self.tier else {}
+
+    @property
+    def _counts_its_tier(self) -> bool:
+        return self.tier is not None and not self.tier.has_own_server
 
     def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply:
         directions, request = directions_in(body), self._outgoing(body, salt, request_id)
@@ -91,30 +100,30 @@ class VllmServer:
         if playback:
             reply_ids = directions.reply if Capability.PLAYBACK in self.capabilities else []
             (playback / "reply.json").write_text(compact_json(reply_ids))
-        # Older releases report no hit over /v1/messages, and none says what its CPU tier gave.
-        before = self.metrics() if directions.api == "messages" or self.layout.offloads else None
+        # Older releases report no hit over /v1/messages, and none says what a tier of its own gave.
+        before = self.metrics() if directions.api == "messages" or self._counts_its_tier else None
         reply = (
             self._message(request) if directions.api == "messages" else self._reply(directions.api, request)
         )
-        if before and (reply.cached_tokens is None or self.layout.offloads):
+        if before and (reply.cached_tokens is None or self._counts_its_tier):
             reply = self._with_counted_hits(reply, before)
         return replace(reply, prompt_ids=read_json(playback / "prompt.json")) if playback else reply
 
     def _reply(self, kind: str, request: Outgoing) -> Reply:
         path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
-        answer = self.client.json(path, Document, request.body | asks | self._for_tiers, request.headers)
-        return api.reply_in(self.client, answer, self.tiers, path)
+        answer = self.client.json(path, Document, request.body | asks | self._for_its_tier, request.headers)
+        return api.reply_in(self.client, answer, self.tier, path)
 
     def _message(self, request: Outgoing) -> Reply:
         path = api.PATHS["messages"]
-        answer = self.client.call(path, request.body | self._for_tiers, request.headers)
+        answer = self.client.call(path, request.body | self._for_its_tier, request.headers)
         if answer.status == 404:
             raise Unsupported(f"the server has no {path}. Give the case api: chat.")
         if answer.status == 400 and any(message["role"] == "system" for message in request.body["messages"]):
             raise Unsupported(
                 f"the server refuses later system messages over {path}. Give the case api: chat."
             )
-        return api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tiers)
+        return api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tier)
 
     def _with_counted_hits(self, reply: Reply, before: Metrics) -> Reply:
         """The counters tell what the answer does not, if nothing else moved them."""
@@ -131,7 +140,7 @@ class VllmServer:
         return replace(
             reply,
             cached_tokens=counted.external if reply.cached_tokens is None else reply.cached_tokens,
-            by_tier=counted if self.layout.offloads else reply.by_tier,
+            by_tier=counted if self._counts_its_tier else reply.by_tier,
         )
 
     def answer_to(self, body: Document, salt: str) -> Reply | int:
@@ -139,7 +148,7 @@ class VllmServer:
         answer = self.client.call(api.COMPLETIONS, request.body, request.headers)
         if answer.status != 200:
             return answer.status
-        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tiers)
+        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tier)
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int

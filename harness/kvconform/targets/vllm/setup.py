@@ -4,41 +4,18 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from kvconform.cases.deployment import Deployment, size_in
-from kvconform.cases.features import RANKS_FLAG
-from kvconform.cases.flags import last_of, with_draft_model
-from kvconform.cases.kv_size import bytes_per_token_on_a_gpu
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.features import RANKS_FLAG
 from kvconform.errors import InputError
-from kvconform.estimates.releases import is_newer_than_our_rules, vllm_rules
-from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
+from kvconform.flags.parsing import last_of, with_draft_model
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
-from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
+from kvconform.models.shape import is_simple
 from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support import limits
+from kvconform.servers.process import LOOPBACK
+from kvconform.servers.runtime import PLUGIN
 from kvconform.support.documents import compact_json, json_text
-from kvconform.targets.held_kv import head_size, held_bytes_per_token
-from kvconform.targets.processes.server import LOOPBACK
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
-from kvconform.targets.vllm.flags import ServeFlags, way_out
-
-PLUGIN = "kvconform_weightless"
-_DEFAULT_KV_TOKENS = 2**20
-_MOST_HELD_BYTES = 2**28
-_SMALLEST_DEFAULT_BLOCK = 16
-
-
-def refuse_misrepresented(deployment: Deployment) -> None:
-    config = deployment.profile.config
-    if deployment.tiers and not (is_simple(config) or (deployment.lmcache and has_only_windows(config))):
-        kind = unusual_layers(config) or "multi-head latent attention (MLA)"
-        tier, can_hold = (
-            ("LMCache", "full and sliding-window") if deployment.lmcache else ("CPU offloading", "full")
-        )
-        raise InputError(
-            f"{deployment.profile.name} has {kind}, and for {tier} a weightless server holds the KV of "
-            f"{can_hold} attention only. {way_out('tier', deployment)}"
-        )
 
 
 def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, chats: bool = False) -> None:
@@ -82,60 +59,31 @@ def write_plugin(folder: Path) -> Path:
     return folder
 
 
-def engine_variables(
-    deployment: Deployment, tokenizer: Tokenizer | None, stated: ServeFlags, report: Path
-) -> dict[str, str]:
+def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report: Path) -> dict[str, str]:
     """`orders` has the fields of weightless/orders.py."""
     may_stand_in = is_simple(deployment.profile.config)
     orders = {
-        "kv_tokens": _kv_tokens(deployment, stated),
+        "kv_tokens": deployment.cache_tokens,
         # Never a prompt's word, so that no later prompt can match a block of output.
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
         "playback": str(report.parent),
-        "builds_model": not (deployment.tiers and may_stand_in),
+        "builds_model": not (deployment.tier and may_stand_in),
         "may_stand_in": may_stand_in,
-        "holds_kv": bool(deployment.tiers),
-        "head_size": head_size(deployment),
+        "holds_kv": bool(deployment.tier),
+        "head_size": deployment.head_size,
     }
     return {
-        "KVCONFORM_ORDERS": compact_json(orders | asdict(HARDWARE[deployment.hardware or DEFAULT_HARDWARE])),
+        "KVCONFORM_ORDERS": compact_json(orders | asdict(deployment.gpu)),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(deployment.takes_adapters)),
     }
 
 
-def _kv_tokens(deployment: Deployment, stated: ServeFlags) -> int:
-    """The cache's size, unless the worker can take it from the flags."""
-    memory = last_of(stated.flags, "--kv-cache-memory-bytes")
-    if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)):
-        token_bytes = bytes_per_token_on_a_gpu(deployment.profile, stated.flags, deployment.tp)
-        if token_bytes:  # a model without attention layers has none
-            return size // token_bytes
-    most = _MOST_HELD_BYTES // held_bytes_per_token(deployment) if deployment.tiers else _DEFAULT_KV_TOKENS
-    return max(min(_DEFAULT_KV_TOKENS, most), 2 * deployment.profile.max_model_len)
-
-
-def _longest_request(vllm: str, deployment: Deployment, stated: ServeFlags) -> int | str:
-    """vLLM refuses to start unless its cache holds one request of the model's length."""
-    length, num_blocks = deployment.profile.max_model_len, stated.size("num_blocks")
-    if not num_blocks:
-        return length
-    is_unusual = unusual_layers(deployment.profile.config) or last_of(stated.flags, "--speculative-config")
-    if is_unusual or is_newer_than_our_rules(vllm):
-        return "auto"
-    hardware = HARDWARE[deployment.hardware or DEFAULT_HARDWARE]
-    has_usual_default = hardware.attention_backend == HARDWARE[DEFAULT_HARDWARE].attention_backend
-    default = vllm_rules(vllm).default_block_size if has_usual_default else _SMALLEST_DEFAULT_BLOCK
-    return min(length, (num_blocks - 1) * (stated.size("block_size") or default))
-
-
-def default_arguments(
-    vllm: str, deployment: Deployment, tokenizer: Tokenizer | None, stated: ServeFlags
-) -> list[str]:
+def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | None) -> list[str]:
     """These come first, so that --vllm-arg can override them."""
     words = ["--enforce-eager", "--enable-prompt-tokens-details"]
-    if not last_of(stated.flags, "--max-model-len"):
-        words.append(f"--max-model-len={_longest_request(vllm, deployment, stated)}")
+    if not last_of(deployment.flags, "--max-model-len"):
+        words.append(f"--max-model-len={deployment.length_that_fits(vllm)}")
     if deployment.chats and deployment.chat_template:
         words.append(f"--chat-template={deployment.chat_template}")
     if tokenizer is None:
@@ -145,11 +93,11 @@ def default_arguments(
     return words
 
 
-def stated_arguments(stated: ServeFlags, folder: Path) -> list[str]:
-    flags = with_draft_model(stated.flags, local_draft_model)
+def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
+    flags = with_draft_model(deployment.flags, local_draft_model)
     words = [word for flag in flags if not flag.is_false for word in flag.words]
     # Releases differ in what a config file's `false` means, so each gets to read it from one.
-    if falses := [flag for flag in stated.flags if flag.is_false]:
+    if falses := [flag for flag in deployment.flags if flag.is_false]:
         (config := folder / "config.yaml").write_text("".join(f"{flag.name[2:]}: false\n" for flag in falses))
         words += ["--config", str(config)]
     return words

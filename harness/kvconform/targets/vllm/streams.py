@@ -13,9 +13,9 @@ from typing import TypeVar
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
+from kvconform.servers.http import Answer, Client, Headers
 from kvconform.support.documents import Document
-from kvconform.targets.http import Answer, Client, Headers
-from kvconform.targets.observation import Timed
+from kvconform.targets.replies import Timed
 from kvconform.targets.vllm.api import COMPLETIONS, reply_in
 
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
@@ -88,7 +88,7 @@ async def _replay(
                 tokens_at, last = await _stream(session, client, requests[index], payloads[index])
             times = (sent, tokens_at[0], tokens_at[-1], time.perf_counter())
             sent, first_token, last_token, ended = (moment - origin for moment in times)
-            return Timed(due_s[index], sent, first_token, last_token, ended, reply_in(client, last, ()))
+            return Timed(due_s[index], sent, first_token, last_token, ended, reply_in(client, last, None))
 
         tasks = {}
         async with asyncio.TaskGroup() as group:

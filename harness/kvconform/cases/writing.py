@@ -1,0 +1,67 @@
+"""A shrunk case as a file that can go into a bug report."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconform.cases.case import Case
+from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
+from kvconform.flags.masking import is_shareable
+from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
+from kvconform.support.outputs import write_text
+from kvconform.support.seals import is_sealed, sealed
+from kvconform.support.yaml_files import yaml_text
+from kvconform.traces.trace import Trace
+from kvconform.traces.writer import mooncake_rows
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    trace: Trace
+    deployment: Deployment
+
+
+def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assumed_rules: str | None) -> Path:
+    """Lengths and renumbered ids only: no text, no times, and no name from the user's trace."""
+    profile, model = case.profile, case.profile.name
+    if profile.path not in built_in_profiles().values():
+        model += PROFILE_SUFFIX
+        if not (profile.path and (folder / model).resolve() == profile.path.resolve()):
+            model = _write_beside_others(
+                folder, profile.name, PROFILE_SUFFIX, profile.as_document(folder)
+            ).name
+    engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
+    flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
+    words = [word for flag in flags if is_shareable(flag) for word in flag.words]
+    if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
+        description += f" Left out, as their values may be private: {', '.join(left_out)}."
+    engine |= {"args": words or None, "hardware": shrunk.deployment.hardware, "assume_rules": assumed_rules}
+    rows = [
+        {key: value for key, value in row.items() if key != "timestamp"}
+        for row in mooncake_rows(shrunk.trace)
+    ]
+    document = {
+        "version": 1,
+        "description": description,
+        "name": f"min-{case.id.removeprefix(profile.name + '-')}"[:64],
+        "model": model,
+        "kind": "trace",
+        "tp": shrunk.deployment.tp,
+        "snapshot": False,
+        "server_adds_bos": case.server_adds_bos,
+        "engine": {key: value for key, value in engine.items() if value is not None},
+        "source": {"block_size": shrunk.trace.block_size, "requests": rows},
+    }
+    if tier := shrunk.deployment.tier:
+        document[tier.kind.key] = {key: value for key, value in vars(tier).items() if value and key != "kind"}
+    return _write_beside_others(folder, case.id, ".min.yaml", document)
+
+
+def _write_beside_others(folder: Path, stem: str, suffix: str, document: Mapping[str, object]) -> Path:
+    """People edit these files. One that is not as we left it stays, and ours takes the next number."""
+    names = itertools.chain([stem + suffix], (f"{stem}.{number}{suffix}" for number in itertools.count(2)))
+    path = next(one for one in map(folder.joinpath, names) if not os.path.lexists(one) or is_sealed(one))
+    write_text(path, sealed(yaml_text(document), "# {}"))
+    return path

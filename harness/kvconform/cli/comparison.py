@@ -1,0 +1,46 @@
+"""compare."""
+
+import argparse
+
+from kvconform.cli import arguments
+from kvconform.cli.arguments import Commands, command
+from kvconform.gating.policies import chosen_policy
+from kvconform.records.causes import Diagnosis
+from kvconform.records.compare import compare
+from kvconform.records.storage import load_record
+from kvconform.reports.comparison import comparison_report
+from kvconform.reports.outputs import write_reports
+from kvconform.reports.text import terminal_lines
+from kvconform.support.outputs import refuse_clashes, stream_beside
+
+
+def add_commands(commands: Commands) -> None:
+    parser = command(commands, "compare", _compare)
+    parser.add_argument("old", type=arguments.path)
+    parser.add_argument("new", type=arguments.path)
+    parser.add_argument(
+        "--accept", nargs="+", action="extend", default=[], metavar="NAME", help="changes to let through"
+    )
+    parser.add_argument(
+        "--policy",
+        type=arguments.path,
+        metavar="FILE",
+        help="default: as for gate",
+    )
+    parser.add_argument("--html", type=arguments.path, metavar="FILE")
+    parser.add_argument("--markdown", type=arguments.path, metavar="FILE")
+
+
+def _compare(args: argparse.Namespace) -> int:
+    """Say what changed between two run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
+    policy = chosen_policy(args.policy, [])
+    refuse_clashes([args.html, args.markdown], filter(None, [args.old, args.new, policy.path]))
+    comparison = compare(load_record(args.old), load_record(args.new), args.accept, policy)
+    untried = [
+        Diagnosis(name, why_untried="that takes the reruns of `kvconform gate`")
+        for name in comparison.costly_cases
+    ]
+    report = comparison_report(comparison, untried if comparison.verdict == "BLOCKED" else [])
+    write_reports(report, args.html, args.markdown)
+    print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
+    return comparison.exit_status

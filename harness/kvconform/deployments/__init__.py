@@ -1,0 +1,1 @@
+"""What is served: a model, its flags, its tier and their sizes."""

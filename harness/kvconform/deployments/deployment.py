@@ -1,0 +1,145 @@
+"""What a case asks to be served, and every size that follows from it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.flags.parsing import Flag, last_of, size_in, text_of
+from kvconform.models import shape
+from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE, Hardware
+from kvconform.models.profiles import Profile
+from kvconform.releases import is_newer_than_our_rules, vllm_rules
+from kvconform.support import limits
+from kvconform.support.documents import Document, parse_json
+from kvconform.tiers.tier import Tier, TierRequest
+
+SIZE_FLAGS = {
+    "block_size": "--block-size",
+    "num_blocks": "--num-gpu-blocks-override",
+    "max_model_len": "--max-model-len",
+}
+CACHING_FLAG = "--enable-prefix-caching"
+ADAPTERS_FLAG = "--enable-lora"
+TP_FLAG = "--tensor-parallel-size"
+MEMORY_FLAG = "--kv-cache-memory-bytes"
+_DEFAULT_CACHE_TOKENS = 2**20
+_SMALLEST_DEFAULT_BLOCK = 16
+_STAND_IN_LAYERS = 2
+_BYTES_OF_A_HELD_KEY_AND_VALUE = 4
+_MOST_HELD_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Cases with equal deployments share a server. None leaves a choice to the engine."""
+
+    profile: Profile
+    block_size: int | None = None
+    num_blocks: int | None = None
+    max_model_len: int | None = None
+    prefix_caching: bool = True
+    flags: tuple[Flag, ...] = ()
+    """The team's own serve flags, apart from those that the three sizes above stand for."""
+    tier: TierRequest | None = None
+    tp: int = 1
+    dp: int = 1
+    """Data-parallel ranks, each an engine with a cache of its own."""
+    hardware: str | None = None
+    publishes_events: bool = False
+    takes_images: bool = False
+    chats: bool = False
+    """It gets chat requests, and so needs a template."""
+    chat_template: Path | None = None
+    """In place of the tokenizer's."""
+    reserved_for: str | None = None
+    """A case whose aborts may leave the server unfit for another."""
+    is_probe: bool = False
+    """Its cache and its length are what the probes need, whatever flags the cases get."""
+    notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def needs_lmcache(self) -> bool:
+        return self.tier is not None and self.tier.kind.package == "lmcache"
+
+    @property
+    def gpu(self) -> Hardware:
+        return HARDWARE[self.hardware or DEFAULT_HARDWARE]
+
+    @property
+    def takes_adapters(self) -> bool:
+        flag = last_of(self.flags, ADAPTERS_FLAG)
+        return flag is not None and flag.is_on
+
+    @property
+    def template_kwargs(self) -> Document:
+        flag = last_of(self.flags, "--default-chat-template-kwargs")
+        if flag and "." in flag.name:
+            raise InputError(f"{flag.setting}: write it as one JSON object")
+        kwargs = parse_json(" ".join(flag.values), flag.name) if flag else {}
+        return kwargs if isinstance(kwargs, dict) else {}
+
+    @property
+    def longest_request(self) -> int:
+        """A team's flags may stretch the model's own length, as by YaRN."""
+        return self.max_model_len or self.profile.max_model_len
+
+    def length_that_fits(self, vllm: str) -> int | str:
+        """vLLM refuses to start unless its cache holds one request of the model's length."""
+        if not self.num_blocks:
+            return self.longest_request
+        is_unusual = shape.unusual_layers(self.profile.config) or last_of(self.flags, "--speculative-config")
+        if is_unusual or is_newer_than_our_rules(vllm):
+            return "auto"
+        is_usual_gpu = self.gpu.attention_backend == HARDWARE[DEFAULT_HARDWARE].attention_backend
+        default = vllm_rules(vllm).default_block_size if is_usual_gpu else _SMALLEST_DEFAULT_BLOCK
+        return min(self.longest_request, (self.num_blocks - 1) * (self.block_size or default))
+
+    @property
+    def bytes_per_token(self) -> int:
+        """On all the GPUs of one engine. Exact for fp8, and only near for the other quantized types."""
+        model_type, cache_type = (
+            text_of(self.flags, name, "auto") for name in ("--dtype", "--kv-cache-dtype")
+        )
+        width = 2 if cache_type in ("auto", "float16", "bfloat16") else 1
+        is_full = cache_type == "auto" and model_type in ("float", "float32")
+        return shape.kv_bytes_per_token(self.profile.config, 4 if is_full else width)
+
+    @property
+    def bytes_per_token_on_a_gpu(self) -> int:
+        """What --kv-cache-memory-bytes pays for. A case's own `tp` wins over the flag."""
+        flag = last_of(self.flags, TP_FLAG)
+        gpus = self.tp if self.tp > 1 else (flag and size_in(flag)) or 1
+        return self.bytes_per_token // shape.kv_shards(self.profile.config, gpus)
+
+    @property
+    def head_size(self) -> int:
+        """Of the small KV that a weightless worker holds in place of the model's."""
+        return (self.tier.kind if self.tier else Tier).head_size
+
+    @property
+    def held_bytes_per_token(self) -> int:
+        config = self.profile.config
+        layers: int = (
+            _STAND_IN_LAYERS if shape.is_simple(config) else shape.text_model(config)["num_hidden_layers"]
+        )
+        return layers * self.head_size * _BYTES_OF_A_HELD_KEY_AND_VALUE
+
+    @property
+    def cache_tokens(self) -> int:
+        """The size of vLLM's own cache, for a worker that cannot take it from the flags."""
+        memory = last_of(self.flags, MEMORY_FLAG)
+        # A model without attention layers has no bytes for a token.
+        if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)) and self.bytes_per_token_on_a_gpu:
+            return size // self.bytes_per_token_on_a_gpu
+        most = _MOST_HELD_BYTES // self.held_bytes_per_token if self.tier else _DEFAULT_CACHE_TOKENS
+        return max(min(_DEFAULT_CACHE_TOKENS, most), 2 * self.profile.max_model_len)
+
+    @property
+    def tier_tokens(self) -> int | None:
+        """None for ample room."""
+        if not (tier := self.tier) or tier.is_ample:
+            return None
+        unit = tier.kind.chunk_tokens
+        return tier.num_tokens or unit * (
+            tier.num_chunks or shape.chunks_in(tier.gib or 0, self.bytes_per_token, unit)
+        )

@@ -1,0 +1,110 @@
+"""A deployment from a case's keys, and from the serve flags that it brings."""
+
+import math
+from dataclasses import replace
+
+from kvconform.deployments.deployment import ADAPTERS_FLAG, CACHING_FLAG, SIZE_FLAGS, Deployment
+from kvconform.errors import InputError
+from kvconform.flags.parsing import Flag, last_of, merged, size_in, text_of
+from kvconform.layout import tier_name
+from kvconform.models.profiles import Profile
+from kvconform.support import limits
+from kvconform.support.documents import Document, parse_json
+from kvconform.tiers.offload import OFFLOAD_FLAG, Offload
+from kvconform.tiers.tier import KINDS, TierRequest
+
+RANKS_FLAG = "--data-parallel-size"
+_BACKEND_FLAG = "--kv-offloading-backend"
+_EVENTS_FLAG = "--kv-events-config"
+
+
+def deployment_of(
+    profile: Profile,
+    sizes: dict[str, int],
+    prefix_caching: bool | None,
+    flags: tuple[Flag, ...],
+) -> Deployment:
+    """The case's own keys win over its flags, so that a matrix can vary one setting of a real config."""
+    sizes, notes = dict(sizes), []
+    for key, name in SIZE_FLAGS.items():
+        if (flag := last_of(flags, name)) and (size := size_in(flag)) and sizes.setdefault(key, size) != size:
+            notes.append(f"{name} is overridden by engine.{key}.")
+    caching = last_of(flags, CACHING_FLAG)
+    if prefix_caching is None:
+        prefix_caching = caching is None or caching.is_on
+    elif caching and caching.is_on != prefix_caching:
+        notes.append(f"{CACHING_FLAG} is overridden by engine.prefix_caching.")
+    # Asking for caching outright is kept: it differs from leaving it to the release's default.
+    absorbed = [
+        *SIZE_FLAGS.values(),
+        *([] if prefix_caching and caching and caching.is_on else [CACHING_FLAG]),
+    ]
+    return Deployment(
+        profile,
+        sizes.get("block_size"),
+        sizes.get("num_blocks"),
+        sizes.get("max_model_len"),
+        prefix_caching,
+        tuple(flag for flag in flags if flag.setting not in absorbed),
+        notes=tuple(notes),
+    )
+
+
+def with_features(deployment: Deployment, case: Document) -> Deployment:
+    """`case` is a case file's document. Its keys win over the flags, which are then left out."""
+    flags, never_shared = deployment.flags, case.get("never_shared", ())
+    tier, dp = _tier(case, flags), case.get("dp") or _ranks(flags)
+    if dp > 1 and tier and tier.kind.has_own_server:
+        name = tier_name(tier.kind.key)
+        raise InputError(f"kvconform has no rules for one {name} behind several ranks. Give the case dp: 1.")
+    if "images" in never_shared and not deployment.profile.image_processor:
+        raise InputError(f"never_shared: the profile {deployment.profile.name} has no image_processor")
+    absorbed = (RANKS_FLAG, OFFLOAD_FLAG, _BACKEND_FLAG, _EVENTS_FLAG)
+    kept = [flag for flag in flags if flag.setting not in absorbed]
+    return replace(
+        deployment,
+        flags=merged(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
+        tier=tier,
+        dp=dp,
+        publishes_events=case.get("kv_events", _asks_for_events(flags)),
+        takes_images="images" in never_shared,
+    )
+
+
+def _tier(case: Document, flags: tuple[Flag, ...]) -> TierRequest | None:
+    keys = [key for key in KINDS if key in case]
+    if len(keys) > 1:
+        raise InputError(f"{' and '.join(keys)}: vLLM takes one connector, so keep one of the two")
+    return TierRequest(KINDS[keys[0]], **case[keys[0]]) if keys else tier_in(flags)
+
+
+def tier_in(flags: tuple[Flag, ...]) -> TierRequest | None:
+    if (text := text_of(flags, OFFLOAD_FLAG, "None")) == "None":
+        return None
+    try:
+        gib = float(text)
+    except ValueError:
+        gib = math.nan
+    if not 0 < gib <= limits.TIER_GIB:
+        raise InputError(f"{OFFLOAD_FLAG} takes a number of GiB above 0, not {text!r}")
+    return TierRequest(KINDS.get(text_of(flags, _BACKEND_FLAG, "native"), Offload), gib)
+
+
+def _ranks(flags: tuple[Flag, ...]) -> int:
+    text = text_of(flags, RANKS_FLAG, "1")
+    if text not in map(str, range(1, limits.RANKS + 1)):
+        raise InputError(
+            f"{RANKS_FLAG}: a case has 1 to {limits.RANKS} ranks, not {text!r}. Its key dp overrides this."
+        )
+    return int(text)
+
+
+def _asks_for_events(flags: tuple[Flag, ...]) -> bool:
+    key, is_on = "enable_kv_cache_events", False
+    for flag in flags:
+        if flag.name == _EVENTS_FLAG and flag.values:
+            config = parse_json(" ".join(flag.values), flag.name)
+            is_on = isinstance(config, dict) and bool(config.get(key))
+        elif flag.name.replace("-", "_").endswith(f".{key}"):
+            is_on = " ".join(flag.values).lower() in ("true", "1")
+    return is_on

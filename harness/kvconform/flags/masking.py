@@ -1,0 +1,97 @@
+"""Flags, settings and a server's words as they may be stored: free text only where it is known to be safe."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from kvconform.flags.parsing import Flag
+from kvconform.support.documents import Scalar, compact_json
+from kvconform.support.secrets import without_secrets
+
+MASK = "[masked]"
+# Flags, settings and JSON keys whose value is one of vLLM's own words.
+_CHOICES = """
+all2all_backend attention_backend backend chat_template_content_format compilation_mode convert
+cudagraph_mode device dtype cache_dtype kv_cache_dtype kv_cache_layout kv_offloading_backend kv_role
+load_format logprobs_mode mamba_backend mamba_cache_dtype mamba_cache_mode mamba_ssm_cache_dtype method
+mm_encoder_tp_mode mm_processor_cache_type model_impl moe_backend performance_mode policy
+prefix_caching_hash_algo publisher quantization reasoning_effort reasoning_parser rope_type runner
+runner_type scheduling_policy tokenizer_mode tool_call_parser uvicorn_log_level
+"""
+_CHOICE_NAMES = frozenset(_CHOICES.split())
+_WORD = re.compile(r"[A-Za-z][\w-]{0,47}")
+_FIGURE = re.compile(r"-?\d{1,18}(\.\d{1,18})?(e[+-]?\d{1,3}|[kmgKMG])?|[Tt]rue|[Ff]alse|None|null|auto")
+# Under these names even a figure may be private.
+_PRIVATE_NAME = re.compile(r"(^|_)(keys?|token|secret|password|passwd|pin|credentials?|id|account)$", re.I)
+_PLACE_OR_TOKENS = re.compile(r"""[^\s'"(]*[/\\@][^\s'",)]+|\b\d+(\.\d+){3}\b(:\d+)?|\[(\d+, ){3,}[^]]*]?""")
+_LONGEST_QUOTE = 300
+
+
+def masked(name: str, value: Any, choices: Collection[str] = ()) -> Any:
+    """`choices` are more words that the engine has named as its own."""
+    if isinstance(value, dict):
+        return {key if _WORD.fullmatch(key) else MASK: masked(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [masked(name, item) for item in value]
+    if value is None or isinstance(value, bool):
+        return value
+    return value if _is_safe(name, str(value), choices) else MASK
+
+
+def masked_settings(settings: Mapping[str, Scalar], choices: Collection[str] = ()) -> dict[str, Scalar]:
+    return {name: masked(name, value, choices) for name, value in settings.items()}
+
+
+def _is_safe(name: str, text: str, choices: Collection[str]) -> bool:
+    key = name.rpartition(".")[2].lstrip("-").replace("-", "_")
+    if _PRIVATE_NAME.search(key) or without_secrets(text) != text:
+        return False
+    return bool(
+        _FIGURE.fullmatch(text) or text in choices or (key in _CHOICE_NAMES and _WORD.fullmatch(text))
+    )
+
+
+def masked_flag(flag: Flag) -> Flag:
+    def masked_text(text: str) -> str:
+        document = _parsed(text)
+        is_json = isinstance(document, dict | list)
+        return compact_json(masked(flag.name, document)) if is_json else masked(flag.name, text)
+
+    return replace(flag, values=tuple(map(masked_text, flag.values)))
+
+
+def is_shareable(flag: Flag) -> bool:
+    return MASK not in "".join(masked_flag(flag).values)
+
+
+def quoted(words: str, flags: Iterable[Flag]) -> str:
+    """What a server said of itself, without whatever it repeats of these flags that may not be stored."""
+    private = {
+        text for flag in flags for value in flag.values for text in _private(flag.name, _parsed(value))
+    }
+    for text in sorted(filter(None, private), key=len, reverse=True):
+        words = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", MASK, words)
+    words = _PLACE_OR_TOKENS.sub(MASK, without_secrets(words.partition("\n")[0][: 10 * _LONGEST_QUOTE]))
+    return words if len(words) <= _LONGEST_QUOTE else f"{words[:_LONGEST_QUOTE].rpartition(' ')[0]} ..."
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        if isinstance(document := json.loads(text), dict | list):
+            return document
+    return text
+
+
+def _private(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from () if _WORD.fullmatch(key) else [key]
+            yield from _private(key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _private(name, item)
+    elif masked(name, value) == MASK:
+        yield str(value)

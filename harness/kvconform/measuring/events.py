@@ -1,0 +1,77 @@
+"""A pass of requests, with the events that each one caused."""
+
+import bisect
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kvconform.cases.live import DIRECTIONS, Directions
+from kvconform.errors import EngineError, SetupFailure
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.passes import send_in_turn
+from kvconform.support.documents import Document
+from kvconform.targets.bodies import new_salt, probe_body
+from kvconform.targets.events.wire import Batch, UnknownWireFormat
+from kvconform.targets.target import Target
+
+_TRIES, _WAIT_S = 20, 0.5
+
+
+@dataclass(frozen=True)
+class Published:
+    observed: Observation
+    batches: list[list[Batch]] = field(repr=False)
+    """For each request, from its start to that of the next."""
+
+
+def send_and_listen(target: Target, bodies: Sequence[Document]) -> Published:
+    sent_at: list[float] = []
+
+    def timed() -> Iterator[Document]:
+        for body in bodies:
+            sent_at.append(time.time())  # the clock that the server, on this machine, stamps a batch with
+            yield body
+
+    _catch_up(target)
+    observed = send_in_turn(target, timed())
+    sent_at.append(time.time())
+    batches = [batch for batch in _catch_up(target) if sent_at[0] <= batch.time < sent_at[-1]]
+    _refuse_gaps(batches)
+    by_request: list[list[Batch]] = [[] for _ in bodies]
+    for batch in batches:
+        by_request[bisect.bisect_right(sent_at, batch.time) - 1].append(batch)
+    return Published(observed, by_request)
+
+
+def observe_wire_format(target: Target) -> str:
+    try:
+        return next(
+            (one.wire_format for one in _catch_up(target) if one.wire_format), "no block is announced"
+        )
+    except UnknownWireFormat:
+        return "a form that kvconform does not know"
+    except SetupFailure:
+        return "none are published"
+
+
+def _catch_up(target: Target) -> list[Batch]:
+    """Every batch so far. A publisher drops what it sends before it has us, so ask until it answers."""
+    assert target.events
+    batches: list[Batch] = []
+    for rank in range(target.layout.ranks):
+        body, start = probe_body(2 * target.layout.block_size + 1), time.time()
+        for _ in range(_TRIES):
+            target.complete(body | {DIRECTIONS: Directions(rank=rank)}, new_salt())
+            batches += target.events.received(_WAIT_S)
+            if any(batch.rank == rank and batch.time >= start for batch in batches):
+                break
+        else:
+            raise SetupFailure(f"{target.name} published no KV event for {_TRIES} new prompts")
+    return batches
+
+
+def _refuse_gaps(batches: list[Batch]) -> None:
+    for rank in {batch.rank for batch in batches}:
+        numbers = [batch.number for batch in batches if batch.rank == rank]
+        if numbers != list(range(numbers[0], numbers[-1] + 1)):
+            raise EngineError("KV events were lost on their way. Use a less busy machine.")

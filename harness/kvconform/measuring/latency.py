@@ -1,0 +1,50 @@
+"""A replay's timings as figures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvconform.measuring.observation import Observation
+from kvconform.records.latency import LatencyFigures, Percentiles, Samples
+from kvconform.targets.replies import Timed
+
+LATE_LIMIT_MS = 20
+
+
+@dataclass(frozen=True)
+class Replay:
+    observed: Observation
+    figures: LatencyFigures
+
+
+def _milliseconds(seconds: list[float]) -> list[float]:
+    return [round(1000 * value, 3) for value in seconds]
+
+
+def _percentiles(samples: list[float]) -> Percentiles | None:
+    return Percentiles(*np.percentile(samples, (50, 90, 99)).round(3).tolist()) if samples else None
+
+
+def latency_figures(timings: list[Timed], speedup: float, weightless: bool) -> LatencyFigures:
+    streamed = [one for one in timings if one.reply.completion_tokens > 1]
+    samples = Samples(
+        _milliseconds([one.first_token - one.sent for one in timings]),
+        _milliseconds(
+            [(one.last_token - one.first_token) / (one.reply.completion_tokens - 1) for one in streamed]
+        ),
+        _milliseconds([one.ended - one.sent for one in timings]),
+    )
+    late = _percentiles(_milliseconds([max(one.sent - one.due, 0) for one in timings]))
+    duration = max(one.ended for one in timings) - min(one.sent for one in timings)
+    return LatencyFigures(
+        weightless=weightless,
+        speedup=speedup,
+        client_fell_behind=late is not None and late.p99 > LATE_LIMIT_MS,
+        requests_per_s=round(len(timings) / duration, 3),
+        output_tokens_per_s=round(sum(one.reply.completion_tokens for one in timings) / duration, 3),
+        ttft_ms=_percentiles(samples.ttft_ms),
+        tpot_ms=_percentiles(samples.tpot_ms),
+        e2e_ms=_percentiles(samples.e2e_ms),
+        late_ms=late,
+        samples=samples,
+    )

@@ -1,0 +1,137 @@
+"""Sending a case's requests to a target, in one of four ways.
+
+Each pass has a salt of its own. Other passes' blocks can then never hit, and since they are ahead of ours in
+the free queue they act just like empty ones, so a pass needs no reset to start cold.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+
+from kvconform.cases.live import DIRECTIONS, Directions, directions_in
+from kvconform.errors import CannotJudge, EngineError
+from kvconform.measuring.observation import Observation, request_id
+from kvconform.servers.metrics import Metrics
+from kvconform.support.documents import Document
+from kvconform.support.progress import progress
+from kvconform.support.waiting import wait_until
+from kvconform.targets.bodies import new_salt
+from kvconform.targets.logs import EngineLog, read_log
+from kvconform.targets.replies import Reply, Timed
+from kvconform.targets.target import Target
+
+_LAG_S = 3  # counters and logs trail the last answer
+_IDLE_WITHIN_S = 1
+_TOKENS_BEFORE_AN_ABORT, _ABORTED_WITHIN_S = 50, 30
+_OUR_BALANCER_HEARS_S, _ANY_BALANCER_HEARS_S = 0.4, 5.6
+
+
+def send_alone(target: Target, body: Document, salt: str | None, name: str | None = None) -> Reply:
+    with target.tier.lone_request() if target.tier else nullcontext():
+        return target.complete(body, salt, name)
+
+
+def send_in_turn(target: Target, bodies: Iterable[Document], salt: str | None = None) -> Observation:
+    """One request at a time. Given an earlier pass's salt, it goes on from that pass's cache."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        replies = []
+        for index, body in enumerate(progress(bodies, "sending")):
+            replies.append(send_alone(target, body, salt, request_id(name, index)))
+            if directions_in(body).rank is None and target.layout.ranks > 1:
+                # Until the balancer hears of this request's end, the next one's rank would be left to luck.
+                time.sleep(_OUR_BALANCER_HEARS_S if target.is_ours else _ANY_BALANCER_HEARS_S)
+        return replies
+
+    return _observe(target, send, salt)
+
+
+def send_together(target: Target, bodies: Sequence[Document], at_once: int) -> Observation:
+    """The first request alone, so that what all of them share is cached, and then the rest at once."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        first = target.complete(bodies[0], salt, request_id(name, 0))
+        ids = [request_id(name, index) for index in range(1, len(bodies))]
+        return [first, *(one.reply for one in target.replay(bodies[1:], salt, [0] * len(ids), ids, at_once))]
+
+    return _observe(target, send, None)
+
+
+def send_as_a_burst(target: Target, bodies: Sequence[Document]) -> Observation:
+    """All at once, to a cold cache. From their ids, a weightless server knows to start them in one step."""
+
+    def send(name: str, salt: str) -> list[Reply]:
+        ids = [request_id(name, index) for index in range(len(bodies))]
+        return [one.reply for one in target.replay(bodies, salt, [0] * len(ids), ids, len(ids))]
+
+    return _observe(target, send, None, f"burst{len(bodies)}")
+
+
+def send_on_time(
+    target: Target, bodies: Sequence[Document], due_s: Sequence[float]
+) -> tuple[Observation, list[Timed]]:
+    timings: list[Timed] = []
+
+    def send(name: str, salt: str) -> list[Reply]:
+        ids = [request_id(name, index) for index in range(len(bodies))]
+        unpinned = [body | {DIRECTIONS: Directions(rank=None)} for body in bodies]
+        timings.extend(target.replay(unpinned, salt, due_s, ids, len(bodies)))
+        return [one.reply for one in timings]
+
+    return _observe(target, send, None), timings
+
+
+def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> int:
+    """Fill the caches, and then hang up on requests that find their prompts there. Returns how many."""
+    salt, crowd = send_in_turn(target, bodies).salt, bodies[-at_once:]
+    before = target.metrics()
+    target.abort(crowd, salt, _TOKENS_BEFORE_AN_ABORT)
+    if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
+        raise EngineError(f"requests still ran {_ABORTED_WITHIN_S} s after their client had hung up")
+    if (aborted := len(crowd) - target.metrics().since(before).get("finished", 0)) <= 0:
+        raise CannotJudge("every request ended before it could be aborted. Give the case longer outputs.")
+    return aborted
+
+
+def _observe(
+    target: Target, send: Callable[[str, str], list[Reply]], salt: str | None, label: str = ""
+) -> Observation:
+    name = new_salt() + label
+    if target.tier and salt is None:
+        target.tier.empty()
+    was_idle = _is_idle(target)
+    before = _steady_metrics(target)
+    offset = target.log.stat().st_size if target.log else 0
+    replies = send(name, salt or name)
+
+    sent = len(replies)
+    wait_until(lambda: target.metrics().since(before).get("finished", sent) >= sent, _LAG_S)
+    counters = _steady_metrics(target).since(before)
+    log = EngineLog()
+    if path := target.log:
+        wait_until(lambda: len(read_log(path, offset, name).starts) >= sent, _LAG_S, 0.2)
+        log = read_log(path, offset, name)
+    was_alone = target.is_ours or (was_idle and counters.get("finished", 0) <= sent and _is_idle(target))
+    return Observation(name, salt or name, replies, counters, log, had_other_traffic=not was_alone)
+
+
+def _is_idle(target: Target) -> bool:
+    return target.is_ours or wait_until(lambda: not target.metrics().busy, _IDLE_WITHIN_S)
+
+
+def _all_metrics(target: Target) -> Metrics:
+    return Metrics(target.metrics().samples + (target.tier.metrics().samples if target.tier else ()))
+
+
+def _steady_metrics(target: Target) -> Metrics:
+    """A tier counts on a thread of its own, so read until two readings agree."""
+    readings = [_all_metrics(target)]
+
+    def is_steady() -> bool:
+        time.sleep(0.2)
+        readings.append(_all_metrics(target))
+        return not any(readings[-1].since(readings[-2]).values())
+
+    if target.tier:
+        wait_until(is_steady, _LAG_S)
+    return readings[-1]

@@ -1,0 +1,108 @@
+"""The servers of one process: the only place where a run starts or reaches one."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+
+from kvconform.cases.case import Case, Subject
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.serving import as_served
+from kvconform.errors import EngineError, InputError
+from kvconform.flags.parsing import Flag
+from kvconform.measuring.ahead import PassesAhead, is_worth_a_server
+from kvconform.measuring.suite import Suite
+from kvconform.servers.environments import versions_in
+from kvconform.support.progress import detail
+from kvconform.targets.pool import TargetPool
+from kvconform.targets.target import Target
+from kvconform.targets.vllm.connect import connect
+from kvconform.targets.vllm.launch import Launcher
+
+
+class Servers:
+    def __init__(
+        self,
+        suite: Suite,
+        workspace: Path,
+        subjects: Sequence[Subject] = (),
+        knows_the_order: bool = True,
+        while_installing: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        """`subjects` will be asked for. If that is to be in this order, their servers start ahead."""
+        self._suite, self._workspace, self._while_installing = suite, workspace, while_installing
+        self._launcher: Launcher | EngineError | None = None
+        choice, planned = suite.choice, []
+        if choice and subjects and not choice.url:
+            for subject in subjects:
+                self._refuse_unservable(subject)  # before an install or a start
+            if knows_the_order:
+                planned = list(dict.fromkeys(map(suite.server_for, subjects)))
+        self._pool = TargetPool(self.start, planned)
+        self._has_spare_core = bool(planned) and (os.cpu_count() or 1) > 1
+        self.ahead = PassesAhead(self.start)
+        if choice and choice.is_installed:
+            self._pool.start_ahead()
+
+    def target_for(self, subject: Subject) -> Target:
+        with detail("starting its server"):
+            return self._pool.target(self._suite.server_for(subject))
+
+    def send_ahead(self, cases: Sequence[Case]) -> None:
+        """From the last case backwards, to meet the checks coming from the first."""
+        for case in reversed(cases) if self._has_spare_core else ():
+            with suppress(InputError):  # the case's own checks report this
+                # The checks of a tier read its server's own log.
+                if not case.deployment.tier and is_worth_a_server(self._suite.workload(case).trace):
+                    self.ahead.add(self._suite.prepared(case, self._workspace))
+
+    def start(
+        self, deployment: Deployment, last_flags: Sequence[Flag] = ()
+    ) -> AbstractContextManager[Callable[[], Target]]:
+        suite, choice, options = self._suite, self._suite.choice, self._suite.options
+        assert choice
+        if choice.url:
+            log = suite.path(options.vllm_log) if options.vllm_log else None
+            settings = (
+                options.engine_timeout,
+                options.vllm_model,
+                log,
+                options.allow_reset,
+                suite.known_layout,
+            )
+            return nullcontext(lambda: connect(choice, deployment.profile, *settings))
+        self._launcher = self._launcher or self._new_launcher()
+        if isinstance(self._launcher, EngineError):
+            raise self._launcher
+        return self._launcher.start(deployment, suite.tokenizer(deployment.profile), last_flags=last_flags)
+
+    @functools.cached_property
+    def packages(self) -> dict[str, str]:
+        """Those of the engine's environment, once a server has started from it."""
+        choice = self._suite.choice
+        return versions_in(choice.interpreter()) if choice and not choice.url else {}
+
+    def close(self) -> None:
+        self.ahead.stop()
+        self._pool.close()
+        if isinstance(self._launcher, Launcher):
+            self._launcher.close()
+
+    def _refuse_unservable(self, subject: Subject) -> None:
+        try:
+            as_served(self._suite.server_for(subject), self._suite.extra_flags)
+        except InputError as error:
+            raise InputError(
+                f"{subject.path}: {error}" if isinstance(subject, Case) else str(error)
+            ) from None
+
+    def _new_launcher(self) -> Launcher | EngineError:
+        suite, choice = self._suite, self._suite.choice
+        assert choice
+        with self._while_installing():
+            try:
+                runtime = choice.runtime(self._workspace, suite.options.engine_timeout, suite.owner_pid)
+            except EngineError as error:
+                return error
+        return Launcher(runtime, suite.extra_flags)

@@ -1,0 +1,209 @@
+"""What the options of a run name, loaded once for each process."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from kvconform.cases.case import Case, Subject, profile_of
+from kvconform.cases.downloads import TraceAccess, places_of
+from kvconform.cases.folder import CaseFolder
+from kvconform.cases.keys import FileSource
+from kvconform.cases.loading import has_own_cases, load_cases
+from kvconform.cases.materialize import materialize_case
+from kvconform.cases.prepared import Prepared
+from kvconform.cases.snapshot import snapshot_path
+from kvconform.cases.workload import Workload, load_workload
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.serving import ExtraFlags
+from kvconform.errors import InputError
+from kvconform.measuring.probes import probe_deployment
+from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE
+from kvconform.models.profiles import Profile, built_in_profiles
+from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
+from kvconform.records.deviations import load_deviations
+from kvconform.records.layout_file import read_layout
+from kvconform.releases import parse_version
+from kvconform.support.documents import Document, suggestion
+from kvconform.support.files import reading, user_path
+from kvconform.support.outputs import refuse_clashes, refuse_unwritable
+from kvconform.support.places import BUILT_IN_CASES, build_once
+from kvconform.support.secrets import storable
+from kvconform.targets.choice import Choice, choose
+
+
+class Suite:
+    def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
+        """`told` is what an xdist worker has from the controller."""
+        self.options, self._here = options, here
+        default = self._here / "cases" if has_own_cases(self._here) else BUILT_IN_CASES
+        self.case_paths = [self.path(name) for name in options.cases] or [default]
+        self.cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
+        self.known_layout = (
+            read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
+        )
+        self.profiles = self._profiles()
+        self.access = TraceAccess(tuple(map(self.path, options.trace_dir)), options.download)
+        self.deviations = (
+            load_deviations(self.path(options.known_deviations)) if options.known_deviations else []
+        )
+        self._tokenizer_folders = self._parse_tokenizers()
+        self._tokenizers: dict[str, Tokenizer] = {}
+        self._workloads: dict[str, Workload] = {}
+        self._server_numbers: dict[Deployment, int] = {}
+        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._here)
+        self._refuse_unusable_options()
+        self._refuse_unusable_outputs()
+
+        # Workers take the controller's word, so that all of them collect the same checks.
+        if told:
+            self.choice = Choice(**told["choice"]) if told["choice"] else None
+        else:
+            self.choice = choose(
+                options.vllm,
+                options.vllm_python,
+                options.vllm_url,
+                options.lmcache,
+                options.lmcache_url,
+                options.engine_timeout,
+            )
+        self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
+
+    def for_workers(self) -> Document:
+        return {"choice": asdict(self.choice) if self.choice else None, "pid": os.getpid()}
+
+    def path(self, name: str) -> Path:
+        return self._here / user_path(name)
+
+    def tokenizer(self, profile: Profile) -> Tokenizer:
+        if profile.name not in self._tokenizers:
+            folder = self._tokenizer_folders.get(profile.name)
+            self._tokenizers[profile.name] = profile_tokenizer(
+                profile, folder, self.options.trust_remote_code
+            )
+        return self._tokenizers[profile.name]
+
+    def workload(self, case: Case) -> Workload:
+        if case.id not in self._workloads:
+            self._workloads[case.id] = load_workload(case, self.access, lambda: self.tokenizer(case.profile))
+        return self._workloads[case.id]
+
+    def prepared(self, case: Case, workspace: Path) -> Prepared:
+        workload, tokenizer = self.workload(case), self.tokenizer(case.profile)
+        root = workspace / case.id / "case"
+        try:
+            # The marker's lock, and its appearing only on success, make this once for all workers.
+            build_once(root.with_name("done"), lambda _: materialize_case(case, workload, tokenizer, root))
+        except InputError as error:
+            raise InputError(f"{case.path}: {error}") from None
+        return Prepared(case, workload, tokenizer, CaseFolder(root))
+
+    def storable(self, text: str) -> str:
+        return storable(text, {self._here, *(case.path.parent for case in self.cases), *self.access.folders})
+
+    def server_for(self, subject: Subject) -> Deployment:
+        # The user's server is one and the same, whatever settings a case would like.
+        if isinstance(subject, Case) and not self.options.vllm_url:
+            return subject.deployment
+        profile = profile_of(subject)
+        hardware = next(case.deployment.hardware for case in self.cases if case.profile == profile)
+        return probe_deployment(profile, hardware)
+
+    def server_number(self, subject: Subject) -> int:
+        """The same in every worker, since all collect in the same order."""
+        if self.options.vllm_url:
+            return 0
+        return self._server_numbers.setdefault(self.server_for(subject), len(self._server_numbers))
+
+    @property
+    def releases(self) -> tuple[str | None, str | None]:
+        """Of vLLM and of LMCache."""
+        return (self.choice.vllm, self.choice.lmcache) if self.choice else (None, None)
+
+    @property
+    def built_in_ids(self) -> set[str]:
+        return {
+            case.id for case in self.cases if case.path.resolve().is_relative_to(BUILT_IN_CASES.resolve())
+        }
+
+    @property
+    def recorded_log(self) -> Path | None:
+        """With a running server, --vllm-log is that server's log instead."""
+        return (
+            self.path(self.options.vllm_log) if self.options.vllm_log and not self.options.vllm_url else None
+        )
+
+    @property
+    def outputs(self) -> list[Path | None]:
+        """The record, the HTML page and the Markdown."""
+        names = (self.options.run_record, self.options.report_html, self.options.report_markdown)
+        return [self.path(name) if name else None for name in names]
+
+    def _on_our_hardware(self, case: Case) -> Case:
+        name = case.deployment.hardware or self.options.hardware or DEFAULT_HARDWARE
+        if name not in HARDWARE:
+            raise InputError(
+                f"--hardware {name}: not a GPU that kvconform knows. {suggestion(name, list(HARDWARE))}"
+            )
+        return replace(case, deployment=replace(case.deployment, hardware=name))
+
+    def _profiles(self) -> dict[str, Profile]:
+        profiles: dict[str, Profile] = {}
+        for case in self.cases:
+            other = profiles.setdefault(case.profile.name, case.profile)
+            if (other, other.config) != (case.profile, case.profile.config):
+                raise InputError(f"{case.path}: model: two different profiles are named {case.profile.name}")
+        return profiles
+
+    def _parse_tokenizers(self) -> dict[str, str]:
+        folders, known = {}, sorted({*self.profiles, *built_in_profiles()})
+        for given in self.options.tokenizer:
+            name, _, folder = given.partition("=")
+            if not folder:
+                raise InputError(
+                    f"--tokenizer {given}: write it as PROFILE=PATH, such as {known[0]}=./tokenizer"
+                )
+            if name not in known:
+                raise InputError(
+                    f"--tokenizer {given}: no profile is named {name!r}. {suggestion(name, known)}"
+                )
+            folders[name] = str(self.path(folder))
+        return folders
+
+    def _refuse_unusable_options(self) -> None:
+        """Now, and not after a run of minutes."""
+        options = self.options
+        if options.assume_rules:
+            parse_version(options.assume_rules)
+        if options.vllm_log:
+            with reading(self.path(options.vllm_log)):
+                self.path(options.vllm_log).open("rb").close()
+        if options.vllm_arg and not (options.vllm or options.vllm_python):
+            raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
+        if options.vllm_layout and not options.vllm_url:
+            raise InputError("--vllm-layout goes with --vllm-url. A server of ours tells its own layout.")
+        if sys.flags.optimize and getattr(options, "assertmode", None) == "plain":
+            raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
+
+    def _refuse_unusable_outputs(self) -> None:
+        named_by_pytest = [getattr(self.options, name, None) for name in ("xmlpath", "log_file")]
+        outputs = [*filter(None, self.outputs), *map(self.path, filter(None, named_by_pytest))]
+        refuse_unwritable(outputs)
+        if outputs:
+            refuse_clashes(outputs, self.inputs())
+
+    def inputs(self) -> Iterator[Path]:
+        yield from map(
+            self.path,
+            filter(None, [self.options.vllm_log, self.options.vllm_layout, self.options.known_deviations]),
+        )
+        yield from self.extra_flags.files
+        for case in self.cases:
+            yield from (*case.input_files, snapshot_path(case))
+            if isinstance(case.source, FileSource) and case.source.url and case.source.sha256:
+                yield from places_of(case.source.url, case.source.sha256, self.access)
+        for folder in (*self._tokenizer_folders.values(), *(one.tokenizer for one in self.profiles.values())):
+            yield from Path(folder).glob("*token*")
+            yield from (Path(folder, name) for name in ("config.json", "vocab.json", "merges.txt"))

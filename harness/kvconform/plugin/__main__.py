@@ -1,0 +1,26 @@
+"""`kvconform test` becomes this program: pytest on the built-in checks, whatever folder it is run in."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from kvconform.options import join_values
+from kvconform.support.places import CHECKS
+
+
+def main(options: list[str]) -> int:
+    # Apart from this folder's own pytest settings, and with no bare path, which remote workers refuse.
+    own = ["-p", "kvconform.plugin", "-p", "kvconform.plugin.command"]
+    own += ["--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
+    own += [f"--override-ini=cache_dir={Path('.pytest_cache').absolute()}", "--pyargs", "kvconform.checks"]
+    # A cancelled CI job sends SIGTERM, and must clean up just as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = pytest.main([*own, *join_values(options)])
+    return 2 if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else int(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,33 @@
+"""The user's list of failures to expect."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from kvconform.records.ranges import Releases, releases_in
+from kvconform.support.documents import validated
+from kvconform.support.yaml_files import read_yaml
+
+
+@dataclass(frozen=True)
+class Deviation:
+    check: str
+    case: str
+    releases: Releases
+    reason: str
+
+    def names(self, check: str, case: str) -> bool:
+        return check == self.check and fnmatchcase(case, self.case)
+
+
+def load_deviations(path: Path) -> list[Deviation]:
+    entries = validated(read_yaml(path), "known-deviations", path)["deviations"]
+    return [
+        Deviation(
+            entry["check"],
+            entry.get("case", "*"),
+            releases_in(entry, f"{path}: deviations.{index}"),
+            entry["reason"],
+        )
+        for index, entry in enumerate(entries)
+    ]

@@ -1,0 +1,26 @@
+"""A layout on disk, as `kvconform layout --json` prints it."""
+
+from pathlib import Path
+from typing import Literal
+
+from kvconform.errors import InputError
+from kvconform.layout import Layout
+from kvconform.support.documents import Stored, converted, read_json
+
+SCHEMA: Literal["kvconform-layout-v1"] = "kvconform-layout-v1"
+
+
+class LayoutFile(Stored, frozen=True):
+    schema: Literal["kvconform-layout-v1"]
+    vllm: str
+    model: str
+    flags: list[str]
+    notes: list[str]
+    layout: Layout
+
+
+def read_layout(path: Path) -> LayoutFile:
+    document = read_json(path)
+    if not (isinstance(document, dict) and document.get("schema") == SCHEMA):
+        raise InputError(f"{path}: not a {SCHEMA} file. `kvconform layout --json` prints one.")
+    return converted(document, LayoutFile, path)

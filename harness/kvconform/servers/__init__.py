@@ -1,0 +1,1 @@
+"""Installing, starting and calling a server. Nothing here knows of cases."""

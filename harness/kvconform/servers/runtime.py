@@ -1,0 +1,55 @@
+"""Where servers of ours run, and with which environment variables."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvconform.servers.process import LOOPBACK
+from kvconform.support.places import cache_dir
+from kvconform.support.secrets import API_KEY_VARIABLE
+
+PLUGIN = "kvconform_weightless"
+"""The name under which weightless/ is imported there."""
+_QUIET_AND_LOCAL = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "PYTHONUNBUFFERED": "1",
+    "VLLM_HOST_IP": LOOPBACK,  # else vLLM probes an outside address to learn its own
+    "VLLM_LOGGING_LEVEL": "INFO",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+# A start without bytecode takes several times as long.
+_DROPPED = (API_KEY_VARIABLE, "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "VLLM_PLUGINS", "VLLM_PORT")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    python: Path
+    vllm: str
+    lmcache: str | None
+    workspace: Path
+    timeout_s: float
+    owner_pid: int | None = None
+
+    def environment(self, hash_seed: int, *import_paths: Path) -> dict[str, str]:
+        variables = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+        if not self.python.is_relative_to(cache_dir()):
+            variables["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))
+        inherited = [
+            Path(path).absolute() for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path
+        ]
+        return {
+            **variables,
+            **_QUIET_AND_LOCAL,
+            "PYTHONHASHSEED": str(hash_seed),
+            "PYTHONPATH": os.pathsep.join(map(str, [*import_paths, *inherited])),
+            # By release: they would overwrite each other's facts about models.
+            "VLLM_CACHE_ROOT": str(cache_dir("vllm", self.vllm)),
+            "VLLM_CONFIG_ROOT": str(cache_dir("vllm", self.vllm)),
+        }

@@ -1,1 +1,0 @@
-"""LMCache: its launch and its API."""

@@ -1,1 +1,0 @@
-"""Environments, and server processes that cannot outlive us."""

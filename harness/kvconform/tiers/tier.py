@@ -1,0 +1,139 @@
+"""All that kvconform asks of a tier. A new kind is one subclass of `Tier`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Self
+
+import msgspec
+
+from kvconform.estimates.estimate import TierRules
+from kvconform.layout import Layout, TierLayout, tier_name
+from kvconform.servers.http import Client
+from kvconform.servers.metrics import Metrics
+from kvconform.servers.runtime import Runtime
+from kvconform.support.documents import Document
+from kvconform.traces.trace import Trace
+
+KINDS: dict[str, type["Tier"]] = {}
+"""By the key with which a case asks for one."""
+
+
+@dataclass(frozen=True)
+class TierRequest:
+    """What a case asks for. With no capacity, the tier has ample room."""
+
+    kind: type["Tier"]
+    gib: float | None = None
+    num_tokens: int | None = None
+    num_chunks: int | None = None
+    transfer_mode: str | None = None
+
+    @property
+    def is_ample(self) -> bool:
+        return not (self.gib or self.num_tokens or self.num_chunks)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a tier of ours is started, and with which sizes."""
+
+    request: TierRequest
+    tokens: int | None
+    """Its capacity. None for ample room."""
+    held_bytes_per_token: int
+    runtime: Runtime
+    folder: Path
+    plugin: Path
+
+
+@dataclass(frozen=True)
+class Remote:
+    """Someone else's vLLM, and what its user has said of it."""
+
+    client: Client
+    lmcache: str | None
+    lmcache_url: str | None
+
+
+@dataclass(frozen=True)
+class TierHits:
+    local: int
+    external: int
+
+
+class Tier:
+    """The defaults are those of a tier in the engine's own process, which only vLLM's counters tell of."""
+
+    key: ClassVar[str]
+    rules: ClassVar[TierRules]
+    package: ClassVar[str | None] = None
+    """The one that must be installed beside vLLM."""
+    has_own_server: ClassVar[bool] = False
+    """It then outlives vLLM and its resets, and tells its hits in each answer."""
+    chunk_tokens: ClassVar[int] = 1
+    """What its capacity is counted in."""
+    head_size: ClassVar[int] = 8
+    """Of the one small head that a weightless worker holds for it to copy."""
+    holds_windows: ClassVar[bool] = False
+
+    serve_flags: Sequence[str] = ()
+    variables: Mapping[str, str] = {}
+    """These two connect a vLLM of ours to it."""
+    request_fields: Mapping[str, object] = {}
+    """What a request must hold for `hits_in` to read its answer."""
+    client: Client | None = None
+    lookup_logs: Path | None = None
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.key] = cls
+
+    @classmethod
+    def start(cls, site: Site) -> AbstractContextManager[Self]:
+        """Without waiting for it, so that vLLM can start meanwhile."""
+        raise NotImplementedError
+
+    @classmethod
+    def find(cls, remote: Remote) -> Self | None:
+        """The tier of this kind that is behind a running server."""
+        return None
+
+    def layout(self, block_size: int) -> TierLayout:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        return tier_name(self.key)
+
+    def wait(self) -> None:
+        """Until it is ready."""
+
+    def require_fit(self, layout: Layout) -> None:
+        """Raises Unsupported where it cannot serve such an engine."""
+
+    def hits_in(self, answer: Document) -> TierHits | None:
+        return None
+
+    def metrics(self) -> Metrics:
+        return Metrics(())
+
+    @contextmanager
+    def lone_request(self) -> Iterator[None]:
+        """Around a request that is sent alone. At the exit, it has stored and evicted all that it will."""
+        yield
+
+    def empty(self) -> None:
+        """As far as an earlier pass's chunks could change a later one's hits."""
+
+    def locked_chunks(self) -> int:
+        """Those that stay locked, once locks that are about to go have had their time. Needs `client`."""
+        raise NotImplementedError
+
+    def lookups(self, pass_name: str) -> Trace:
+        """What it logged of one pass, read as any user's log would be. Needs `lookup_logs`."""
+        raise NotImplementedError
+
+
+def with_tier(layout: Layout, tier: Tier | None) -> Layout:
+    return msgspec.structs.replace(layout, tiers=(tier.layout(layout.block_size),) if tier else ())

@@ -1,0 +1,33 @@
+"""A process that has done what each `kvconform test` does first. Tests fork their runs from it."""
+
+import multiprocessing.forkserver
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+_FORKS = multiprocessing.get_context("forkserver")
+
+
+def run_checks(arguments, folder, output):
+    """The exit status of `kvconform test`, in a process of its own."""
+    _FORKS.set_forkserver_preload(["warm_imports"])
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+        multiprocessing.forkserver.ensure_running()
+    process = _FORKS.Process(target=_run, args=(arguments, folder, output, dict(os.environ)))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def _run(arguments, folder, output, environment):
+    from kvconform.plugin.__main__ import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    os.chdir(folder)
+    with output.open("w") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.exit(main(arguments))
