@@ -12,7 +12,7 @@ inputs:
     description: The LMCache release in production, if it has one.
     default: ""
   policy:
-    description: With old-vllm or baseline, a policy file. With old-vllm, the default is policy.yaml among the cases.
+    description: With old-vllm or baseline, a policy file. The default is policy.yaml among the cases.
     default: ""
   lmcache:
     description: The LMCache release to gate behind it.
@@ -27,14 +27,14 @@ inputs:
     description: A list of failures to expect.
     default: ""
   baseline:
-    description: In place of old-vllm, a run record to compare with. A blocking change fails the step. If it is the results folder's record.json, the new record is record.new.json.
+    description: In place of old-vllm, a run record that is the gate's old side. If it is the results folder's record.json, the new record is record.new.json.
     default: ""
   accept:
     description: Names of changes to let through, one to a line.
     default: ""
   arguments:
-    description: More arguments for kvconform gate or test, one to a line. With old-vllm, the default is none.
-    default: --no-skips
+    description: More arguments for kvconform gate or test, one to a line. auto is none for a gate, and --no-skips for a test.
+    default: auto
   results:
     description: The folder for the run record, the reports and shrunk cases.
     default: kvconform-results
@@ -75,47 +75,30 @@ runs:
         RESULTS: ${{ inputs.results }}
       run: |
         export KVCONFORM_CACHE="$RUNNER_TEMP/kvconform-cache"
-        kvconform="$RUNNER_TEMP/kvconform/bin/kvconform"
-        mapfile -t arguments < <(sed '/^[[:space:]]*$/d' <<<"$ARGUMENTS")
-        mapfile -t accept < <(sed '/^[[:space:]]*$/d; s/^/--accept=/' <<<"$ACCEPT")
-        # In a gate, a check that is gone blocks anyway, and a release without an estimate must not.
-        if [[ -n $OLD_VLLM && $ARGUMENTS == --no-skips ]]; then arguments=(); fi
-        both=("--cases=$CASES" -k "$SELECT" ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "${arguments[@]}")
-        status=0
-        if [[ -n $OLD_VLLM ]]; then
-          if [[ -n $BASELINE ]]; then
-            echo "kvconform: error: give old-vllm or baseline, and not both" >&2
-            exit 2
-          fi
-          # Bad input leaves the last gate's verdict in the results, and that is not this step's.
-          started=$(mktemp "$RUNNER_TEMP/started.XXXXXX")
-          "$kvconform" gate "$OLD_VLLM${OLD_LMCACHE:+,$OLD_LMCACHE}" "$VLLM${LMCACHE:+,$LMCACHE}" "--out=$RESULTS" \
-            ${POLICY:+"--policy=$POLICY"} "--junitxml=$RESULTS/junit.xml" "${accept[@]}" "${both[@]}" || status=$?
-          if [[ ! $started -nt $RESULTS/verdict.md ]]; then cat -- "$RESULTS/verdict.md" >>"$GITHUB_STEP_SUMMARY"; fi
-          exit "$status"
-        fi
-        if [[ -n $BASELINE && ! -f $BASELINE ]]; then
-          echo "kvconform: error: the baseline $BASELINE is not a file" >&2
-          exit 2
-        fi
+        lines() { sed '/^[[:space:]]*$/d' <<<"$1"; }
+        refuse() { echo "kvconform: error: $1" >&2; exit 2; }
+        if [[ -n $BASELINE && -n $OLD_VLLM ]]; then refuse "give old-vllm or baseline, and not both"; fi
+        if [[ -n $BASELINE && ! -f $BASELINE ]]; then refuse "the baseline $BASELINE is not a file"; fi
+        if [[ -n $BASELINE && $BASELINE != /* ]]; then BASELINE=./$BASELINE; fi
         record=$RESULTS/record.json
         if [[ $BASELINE -ef $record ]]; then record=$RESULTS/record.new.json; fi
-        stale=("$record" "$RESULTS"/{run.md,run.html,compare.md,compare.html,junit.xml})
-        for output in "${stale[@]}"; do
-          if [[ $BASELINE -ef $output ]]; then
-            echo "kvconform: error: the baseline $BASELINE would be overwritten. Give it another name." >&2
-            exit 2
-          fi
-        done
-        rm -f -- "${stale[@]}"
-        "$kvconform" test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--run-record=$record" \
-          "--report-html=$RESULTS/run.html" "--report-markdown=$RESULTS/run.md" \
-          "--junitxml=$RESULTS/junit.xml" "--artifacts=$RESULTS" "${both[@]}" || status=$?
-        if [[ -n $BASELINE && -f $record ]]; then
-          "$kvconform" compare "${accept[@]}" ${POLICY:+"--policy=$POLICY"} "--html=$RESULTS/compare.html" \
-            "--markdown=$RESULTS/compare.md" -- "$BASELINE" "$record" || status=$?
+        if [[ -n $BASELINE$OLD_VLLM ]]; then
+          # A check that is gone blocks a gate anyway, and a release without an estimate must not.
+          usual="" report=$RESULTS/verdict.md
+          mapfile -t accept < <(lines "$ACCEPT")
+          command=(gate "${BASELINE:-$OLD_VLLM${OLD_LMCACHE:+,$OLD_LMCACHE}}" "$VLLM${LMCACHE:+,$LMCACHE}"
+            "--out=$RESULTS" ${POLICY:+"--policy=$POLICY"} "${accept[@]/#/--accept=}")
+        else
+          usual=--no-skips report=$RESULTS/run.md
+          command=(test "--vllm=$VLLM" ${LMCACHE:+"--lmcache=$LMCACHE"} "--artifacts=$RESULTS"
+            "--report-html=$RESULTS/run.html" "--report-markdown=$report")
         fi
-        for report in "$RESULTS"/{compare,run}.md; do
-          if [[ -f $report ]]; then cat -- "$report" >>"$GITHUB_STEP_SUMMARY"; fi
-        done
+        if [[ $ARGUMENTS == auto ]]; then ARGUMENTS=$usual; fi
+        mapfile -t arguments < <(lines "$ARGUMENTS")
+        # Bad input leaves the last report in the results, and that is not this step's.
+        started=$(mktemp "$RUNNER_TEMP/started.XXXXXX")
+        status=0
+        "$RUNNER_TEMP/kvconform/bin/kvconform" "${command[@]}" "--cases=$CASES" -k "$SELECT" "--run-record=$record" \
+          "--junitxml=$RESULTS/junit.xml" ${DEVIATIONS:+"--known-deviations=$DEVIATIONS"} "${arguments[@]}" || status=$?
+        if [[ ! $started -nt $report ]]; then cat -- "$report" >>"$GITHUB_STEP_SUMMARY"; fi
         exit "$status"

@@ -1,9 +1,11 @@
-"""A gate on one small case, remedy included, beside one cold start of `vllm serve`."""
+"""A run of the checks, and a gate with its remedy, beside a cold start of `vllm serve`."""
 
+import argparse
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 from measure import KVCONFORM
 from tabulate import tabulate
@@ -18,7 +20,8 @@ from kvconform.servers.runtime import Runtime
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.targets.vllm import setup
 
-OLD, NEW = "0.22.1", "0.35.0"
+OLD, NEW = "0.22.1", "0.36.0"
+ROUNDS = 3
 
 
 def cold_start(scratch: Path, port: int) -> float:
@@ -41,22 +44,38 @@ def cold_start(scratch: Path, port: int) -> float:
     return seconds
 
 
-def gate(scratch: Path) -> float:
-    case = ["--cases", str(BUILT_IN_CASES / "qwen30/chat.yaml"), "-k", "tp1"]
+def seconds(arguments: list[str], shows: str) -> float:
     start = time.perf_counter()
-    done = subprocess.run(
-        [*KVCONFORM, "gate", OLD, NEW, *case, "--out", scratch], capture_output=True, text=True
-    )
-    assert "has all the old hits" in done.stdout, done
+    done = subprocess.run([*KVCONFORM, *arguments], capture_output=True, text=True)
+    assert shows in done.stdout, done
     return time.perf_counter() - start
 
 
+def one_round(scratch: Path, trace: Path) -> dict[str, float]:
+    with reserved_port() as port:
+        cold = cold_start(scratch, port)
+    cases = ["test", str(BUILT_IN_CASES / "qwen30"), "--vllm", NEW, "--trace-dir", str(trace.parent)]
+    one_case = [str(BUILT_IN_CASES / "qwen30/chat.yaml"), "-k", "tp1", "--out", str(scratch / "out")]
+    return {
+        "A cold start": cold,
+        "test, on the qwen30 cases": seconds([*cases, "-p", "no:cacheprovider"], "PASSED"),
+        "gate, on one case, with its remedy": seconds(["gate", OLD, NEW, *one_case], "has all the old hits"),
+    }
+
+
+def main(trace: Path, scratch: Path) -> None:
+    """A shared machine's speed drifts, so each ratio is to the cold start of the same round."""
+    # The first round fills the caches of bytecode and of facts about the model.
+    rounds = [one_round(scratch / str(number), trace) for number in range(1 + ROUNDS)][1:]
+    rows = [
+        (name, median(one[name] for one in rounds), median(one[name] / one["A cold start"] for one in rounds))
+        for name in rounds[0]
+    ]
+    print(tabulate(rows, ["Process", "Seconds", "x a cold start"], "github", floatfmt=".1f"))
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
-        # The first round fills the caches of bytecode and of facts about the model.
-        cold, gated = [(cold_start(Path(folder, name), port), gate(Path(folder, name))) for name in "ab"][-1]
-    print(
-        tabulate(
-            [(cold, gated, gated / cold)], ["Cold start, s", "Gate, s", "Ratio"], "github", floatfmt=".1f"
-        )
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path)
+    with tempfile.TemporaryDirectory() as folder:
+        main(parser.parse_args().trace.absolute(), Path(folder))

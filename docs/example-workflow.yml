@@ -34,7 +34,7 @@ jobs:
           vllm: ${{ steps.pins.outputs.new-vllm }}
           lmcache: ${{ steps.pins.outputs.new-lmcache }}
           known-deviations: cases/known-deviations.yaml
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: kvconform

@@ -16,6 +16,12 @@ from records import run_record
 
 HAS_DEV_EXTRA = all(importlib.util.find_spec(name) for name in ("hypothesis", "scipy", "playwright"))
 collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
+# A fake has no balancer to hear of a request's end, and nothing that goes on after its answer.
+WITHOUT_WAITS = {
+    "kvconform.measuring.passes._ANY_BALANCER_HEARS_S": 0,
+    "kvconform.measuring.passes._STEADY_FOR_S": 0,
+    "kvconform.tiers.lmcache._BLIND_WAIT_S": 0,
+}
 Result = namedtuple("Result", "status out err")
 
 if HAS_DEV_EXTRA:
@@ -32,7 +38,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session", autouse=True)
 def _with_bytecode(kv_workspace):
-    """Where the environment forbids it, each process that a test starts would compile pytest's plugins anew."""
+    """Where the environment forbids it, each process that a test starts would compile all anew."""
     with pytest.MonkeyPatch.context() as patch:
         if sys.dont_write_bytecode:
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
@@ -74,13 +80,11 @@ class SuiteRun:
 def run_suite(tmp_path, tmp_path_factory):
     """Run `kvconform test` in tmp_path, as a process of its own."""
 
-    def run(*arguments):
+    def run(*arguments, patches=None):
         record = tmp_path / "record.json"
         record.unlink(missing_ok=True)
         output = tmp_path_factory.mktemp("run") / "output"
-        status = warm.run_checks(
-            [str(word) for word in ("--run-record", record, *arguments)], tmp_path, output
-        )
+        status = warm.run_checks(["--run-record", record, *arguments], tmp_path, output, patches or {})
         return SuiteRun(status, output.read_text(), record)
 
     return run
@@ -99,7 +103,7 @@ def gate(qwen, tmp_path, run_suite):
             options = ["--vllm-url", f"{url}/v1/", "-k", reachable, "--shrink-budget", 0]
             options += ["--lmcache", "0.5.7.post1", "--lmcache-url", url] if fake.lmcache else []
             options += ["--vllm-log", fake.log] if log else []
-            result = run_suite(*options, *arguments)
+            result = run_suite(*options, *arguments, patches=WITHOUT_WAITS)
         result.fake, result.url = fake, url
         return result
 

@@ -23,6 +23,7 @@ class FakeEngine:
         self.tokenizer, self.log, self.faults = tokenizer, log, set(faults)
         self.lmcache, self.caching, self.api_key, self.names = lmcache, caching, api_key, names
         self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
+        self.counts.update({"vllm:external_prefix_cache_queries": 0} if lmcache else {})
         self.ranks, self.rank = ranks, 0
         self.reset()
         self.overrides = {}
@@ -145,6 +146,9 @@ class FakeEngine:
             if "reset does nothing" not in self.faults:
                 self.reset()
             return {"success": True}
+        if path == "/reset_prefix_cache?reset_external=true":
+            self.chunks.clear()
+            return self.right_answer("/reset_prefix_cache", body, name)
         if path == "/tokenize":
             return {"tokens": self.tokens(body["prompt"])}
         if path == "/cache/clear":

@@ -2,11 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvconform.errors import InputError
+from kvconform.records.changes import BEHAVIOURS
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from records import CASE, HITS, OUTCOME, check, geometry, hits, latency, run_record, typed
 from samples import RECORDED, TRICKY
+
+DEFAULT_BLOCK_SIZE = ("models", "m", "behaviours", "default_block_size")
 
 
 def test_a_record_compared_with_itself_passes(compare_with):
@@ -20,17 +22,10 @@ def test_a_record_compared_with_itself_passes(compare_with):
 @pytest.mark.parametrize(
     ("path", "value", "name", "detail"),
     [
-        (("models", "m", "behaviours", "default_block_size"), 64, "default_block_size", "16 -> 64"),
-        (
-            ("models", "m", "behaviours", "default_block_size"),
-            None,
-            "default_block_size",
-            "16 -> not observed",
-        ),
-        (HITS, hits(0, 16, 96), "hits:m-trace-c", "48 tokens gained, 16 lost; first at request 1 (32 -> 16)"),
+        (DEFAULT_BLOCK_SIZE, 64, "default_block_size", "16 -> 64"),
+        (DEFAULT_BLOCK_SIZE, None, "default_block_size", "16 -> not observed"),
+        (HITS, hits(0, 0, 64), "hits:m-trace-c", "16 tokens gained, 32 lost; first at request 1 (32 -> 0)"),
         ((*CASE, "dataset"), None, "dataset:m-trace-c", "no longer recorded"),
-        ((*CASE, "geometry"), geometry(num_blocks=200), "geometry:m-trace-c", "num_blocks 400 -> 200"),
-        ((*CASE, "geometry"), geometry(32, 200), "geometry:m-trace-c", "block_size 16 -> 32"),
         (OUTCOME, "failed", "test_x[m-trace-c]", "passed -> failed"),
         (OUTCOME, "skipped", "test_x[m-trace-c]", "passed -> skipped"),
         (
@@ -44,11 +39,37 @@ def test_a_record_compared_with_itself_passes(compare_with):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
-def test_a_change_blocks_until_it_is_accepted_by_name(compare_with, path, value, name, detail):
+def test_a_change_blocks_until_it_is_accepted_by_name(
+    compare_with, tmp_path, monkeypatch, path, value, name, detail
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "cases").mkdir()
+    (tmp_path / "cases/policy.yaml").write_text("{version: 1, depends_on: [default_block_size]}")
     status, out, _ = compare_with({path: value})
     assert (status, name in out, detail in out) == (1, True, True)
     assert compare_with({path: value}, "--accept", "freeing_rule").status == 1
     assert compare_with({path: value}, "--accept", name).status == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "detail"),
+    [
+        ({DEFAULT_BLOCK_SIZE: 64}, "16 -> 64"),
+        ({DEFAULT_BLOCK_SIZE: 64, (*CASE, "geometry"): geometry(64, 100)}, "block_size 16 -> 64"),
+        ({(*CASE, "geometry"): geometry(num_blocks=200)}, "num_blocks 400 -> 200"),
+        ({(*CASE, "geometry"): geometry(32, 200)}, "block_size 16 -> 32"),
+        ({HITS: hits(0, 16, 96)}, "48 tokens gained, 16 lost; first at request 1 (32 -> 16)"),
+        ({("cases", "m-trace-d"): run_record()["cases"]["m-trace-c"]}, "only the new run has it"),
+        ({("models", "n"): {}}, "the hits did not change"),
+    ],
+    ids=range(7),
+)
+def test_what_costs_nothing_is_told_and_passes_just_as_in_a_gate(
+    compare_with, cli, tmp_path, changes, detail
+):
+    compared = compare_with(changes)
+    gated = cli("gate", tmp_path / "old", tmp_path / "new", "--out", tmp_path / "out")
+    assert (compared.status, detail in compared.out, gated[:2]) == (0, True, compared[:2])
 
 
 def test_gains_are_told_and_do_not_block(compare_with):
@@ -81,8 +102,6 @@ def test_latency_is_told_beyond_the_noise_and_between_like_runs(compare_with, ch
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({("cases", "m-trace-d"): {"model": "m"}}, "different cases: only the new run has m-trace-d"),
-        ({("models", "n"): {}}, "different models"),
         ({("schema",): None}, "not a run record"),
         ({("cases",): []}, "$.cases"),
         ({("target",): "none"}, "only one of the runs had an engine"),
@@ -104,26 +123,14 @@ def test_stored_records_of_two_real_releases_show_their_six_known_changes(cli):
     status, out, _ = cli(
         "compare", *(RECORDED / f"runs/vllm-{version}.json" for version in ("0.22.1", "0.35.0"))
     )
-    behaviours = out.partition("Blocking\n")[2].splitlines()[1:7]
-    assert status == 1
-    assert [line.split()[0] for line in behaviours] == [
+    assert (status, "prefills" in out.partition("\n")[0]) == (1, True)
+    assert [word for line in out.splitlines() for word in line.split()[:1] if word in BEHAVIOURS] == [
+        "counters_recount_waiting",
         "default_block_size",
         "freeing_rule",
         "details_without_hit",
         "over_long_request",
         "reset_reply",
-        "counters_recount_waiting",
-    ]
-
-
-def test_a_new_default_block_size_blocks_once_and_not_for_each_case_that_follows_it(compare_with):
-    changes = {
-        ("models", "m", "behaviours", "default_block_size"): 64,
-        (*CASE, "geometry"): geometry(64, 100),
-    }
-    assert [compare_with(changes, *more).status for more in ([], ["--accept", "default_block_size"])] == [
-        1,
-        0,
     ]
 
 
@@ -174,15 +181,18 @@ def skipping(record, name):
 @pytest.mark.parametrize("target", ["wheel", "none"])
 def test_a_skipped_case_is_only_named_but_two_runs_that_skipped_all_are_inconclusive(target):
     some, every = (typed(skipping(run_record(*names), "a") | {"target": target}) for names in ("ab", "a"))
-    assert (compare(some, some, []).verdict, compare(some, some, []).not_covered) == (
+    assert (compare(some, some, [], Policy()).verdict, compare(some, some, [], Policy()).not_covered) == (
         "OK",
         {"a": "It is absent."},
     )
-    assert compare(every, every, []).verdict == "INCONCLUSIVE"
+    assert compare(every, every, [], Policy()).verdict == "INCONCLUSIVE"
 
 
 def test_a_case_that_only_the_old_run_could_measure_blocks():
-    assert compare(typed(run_record(*"ab")), typed(skipping(run_record(*"ab"), "a")), []).verdict == "BLOCKED"
+    assert (
+        compare(typed(run_record(*"ab")), typed(skipping(run_record(*"ab"), "a")), [], Policy()).verdict
+        == "BLOCKED"
+    )
 
 
 @st.composite
@@ -207,15 +217,11 @@ def damaged_records(draw):
     return typed(record)
 
 
-@given(damaged_records(), damaged_records(), st.booleans(), st.sampled_from([None, Policy()]))
-def test_compare_never_says_ok_about_a_case_that_was_not_measured_on_both_sides(old, new, same, policy):
+@given(damaged_records(), damaged_records(), st.booleans())
+def test_compare_never_says_ok_about_a_case_that_was_not_measured_on_both_sides(old, new, same):
     new = old if same else new
-    try:
-        everything = [change.name for change in compare(old, new, [], policy).changes]
-        comparison = compare(old, new, everything, policy)
-    except InputError:
-        assert old.case_ids != new.case_ids
-        return
+    everything = [change.name for change in compare(old, new, [], Policy()).changes]
+    comparison = compare(old, new, everything, Policy())
     if comparison.verdict == "OK":
         covered = (old.case_ids | new.case_ids) - set(comparison.not_covered)
         assert covered

@@ -25,7 +25,7 @@ def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repea
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 999), st.integers(12, 90), st.sampled_from(["0.22.1", "0.36.0"]), st.booleans())
+@given(st.integers(0, 999), st.integers(14, 90), st.sampled_from(["0.22.1", "0.36.0"]), st.booleans())
 def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcache):
     trace = churn(seed=seed, requests=40, documents=4, blocks=8, block_size=64)
     tier = (

@@ -30,6 +30,22 @@ def test_merge_keys_are_measured_before_they_are_expanded(cli, tmp_path):
     assert (status, "too large" in err) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a: [" + "1," * 520_000 + "]", "too large"),
+        ("a: &a [*a]", "too large"),
+        ("a: " + "[" * 40 + "]" * 40, "its depth is past"),
+        ("a: " + "[" * 500_000, "its depth is past"),
+    ],
+    ids=["values", "endless", "deep", "very deep"],
+)
+def test_yaml_past_a_limit_is_refused(tmp_path, text, cause):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load_cases([tmp_path / "c.yaml"])
+
+
 def test_a_wide_header_is_read_and_a_wider_one_refused(tmp_path):
     def load(columns):
         header = "Timestamp,Request tokens,Response tokens" + "".join(f",c{n}" for n in range(columns))

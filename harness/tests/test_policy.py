@@ -101,10 +101,22 @@ def test_a_tier_that_is_no_longer_measured_blocks(cli, tmp_path):
     assert cli("compare", *records, "--policy", policy).status == 1
 
 
-def test_a_release_that_we_have_no_rules_for_is_judged_by_its_hits(under):
-    skipped = {OUTCOME: "skipped", ("checks", 0, "message"): "there is no estimate, as it is new"}
+@pytest.mark.parametrize(
+    ("schema", "field", "value"),
+    [
+        ("kvconform-run-v3", "blame", "no estimate"),
+        ("kvconform-run-v2", "message", "there is no estimate, as it is new"),
+    ],
+)
+def test_a_release_that_we_have_no_rules_for_is_judged_by_its_hits(under, schema, field, value):
+    skipped = {OUTCOME: "skipped", ("schema",): schema, ("checks", 0, field): value}
     same, fewer = ({HITS: {"expected": None, "observed": [0, 32, last]}} for last in (48, 0))
     assert [under("", skipped | changes).status for changes in (same, fewer)] == [0, 1]
+
+
+def test_the_words_of_a_skip_excuse_nothing(under):
+    said = {("schema",): "kvconform-run-v3", ("checks", 0, "message"): "there is no estimate, as I say"}
+    assert under("", {OUTCOME: "skipped"} | said).status == 1
 
 
 def test_cases_of_one_side_are_named_and_the_rest_compared():

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 
@@ -267,3 +268,12 @@ def test_ids_that_are_other_text_are_other_blocks(tmp_path, suffix, other):
             [{"timestamp": 0, "input_length": 512, "output_length": 1, "hash_ids": [name]} for name in names],
         )
     assert estimate(load_trace(path)).per_request == [0, 0, 512, 512]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("heading", ["cost (in, out)", "tags (a,b,c,d,e)", "x;y;z;w;v"])
+def test_a_heading_that_holds_another_separator_does_not_change_the_dialect(tmp_path, delimiter, heading):
+    with (tmp_path / "t.csv").open("w") as file:
+        rows = [["Timestamp", "Request tokens", "Response tokens", heading], [0, 40, 5]]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    assert load_trace(tmp_path / "t.csv").input_lengths.tolist() == [40]

@@ -1,4 +1,4 @@
-"""What an earlier release stored opens whole. Everything in data/released was written by b5e289f."""
+"""What an earlier release stored opens whole. Each folder of data/released was written by that commit."""
 
 import json
 import shutil
@@ -6,13 +6,16 @@ import shutil
 import msgspec
 import pytest
 
+from kvconform.records.layout_file import read_layout
+from kvconform.records.policy import Policy, load_policy
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.support.documents import read_json, schema
 from records import run_record
-from samples import RECORDED
+from samples import CHURN, RECORDED
 
-RELEASED = RECORDED.with_name("released")
+RELEASED = RECORDED.with_name("released") / "b5e289f"
+LATEST = RELEASED.with_name("7c39c29")
 
 
 def test_cases_profile_snapshots_and_deviations_give_the_same_checks_and_datasets(cli, run_suite, tmp_path):
@@ -53,6 +56,34 @@ def test_a_record_of_version_2_opens_whole(tmp_path):
     stored = read_json(path)
     assert stored["schema"] == "kvconform-run-v2"
     assert holds(json.loads(msgspec.json.encode(load_record(path))), stored)
+
+
+def test_the_latest_releases_cases_snapshots_and_policy_pass_as_they_are(cli, run_suite, tmp_path):
+    shutil.copytree(LATEST / "cases", tmp_path / "cases")
+    result = run_suite("--no-skips", "--known-deviations", "cases/known-deviations.yaml")
+    assert (result.status, load_policy(LATEST / "cases/policy.yaml")) == (0, Policy()), result.output
+    for name in ("run.json", "lmcache-run.json"):
+        for case, stored in load_record(LATEST / name).cases.items():
+            assert result.record["cases"][case]["dataset"] == msgspec.to_builtins(stored.dataset)
+
+
+@pytest.mark.parametrize(
+    ("name", "tier", "told"),
+    [("run.json", "the CPU tier", "2 cases"), ("lmcache-run.json", "LMCache", "1 case")],
+)
+def test_the_latest_releases_records_open_whole_with_their_tiers(cli, name, tier, told):
+    record, compared = load_record(LATEST / name), cli("compare", LATEST / name, LATEST / name)
+    assert holds(json.loads(msgspec.json.encode(record)), read_json(LATEST / name))
+    assert any(tier in case.hits_by_tier for case in record.cases.values())
+    assert (compared.status, f"the hits did not change in {told}" in compared.out) == (0, True), compared.out
+
+
+def test_the_latest_releases_layout_opens_whole_and_gives_an_estimate(cli):
+    assert json.loads(msgspec.json.encode(read_layout(LATEST / "layout.json"))) == read_json(
+        LATEST / "layout.json"
+    )
+    result = cli("estimate", "-i", CHURN, "--trace-block-size=16", "--layout", LATEST / "layout.json")
+    assert (result.status, "blocks of 576" in result.out) == (0, True), result.err
 
 
 def test_the_records_schema_is_made_from_its_type():

@@ -19,18 +19,24 @@ from kvconform.measuring.mirror import Mirror
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.tiers.lmcache import Lmcache
-from samples import trace_of
+from samples import check_names, trace_of
 from toy_target import ToyTarget
 
 SAME = {"test_the_same_adapter_hits", "test_the_same_image_hits"}
 RELOADED, SALTS = "test_a_reloaded_adapter_starts_cold", "test_salts_isolate_in_every_cache"
+OF_ADAPTERS_AND_IMAGES = {
+    "test_adapters_share_nothing",
+    RELOADED,
+    "test_a_salt_is_not_an_adapter",
+    "test_different_images_share_nothing",
+}
 ISOLATION_FAULTS = {
     "ignores adapters": {"test_adapters_share_nothing", RELOADED},
     "ignores the weights": {RELOADED},
     "mixes salts and adapters": {"test_a_salt_is_not_an_adapter"},
     "ignores images": {"test_different_images_share_nothing"},
     "ignores salts": {SALTS},
-    "keeps only plain text": SAME,
+    "keeps only plain text": SAME | {f"control of {name}" for name in OF_ADAPTERS_AND_IMAGES},
     "serves logprobs": {"test_prompt_logprobs_reuse_nothing"},
 }
 RESET, PREDICTS = "test_a_full_reset_empties_the_cpu_tier", "test_events_predict_each_hit"
@@ -44,7 +50,7 @@ LEAKS = {
     "test_aborted_requests_leave_no_lock",
     "test_aborts_in_the_queue_leave_no_lock",
 }
-CAUGHT = LEAKS.union(*ISOLATION_FAULTS.values(), *EVENT_FAULTS.values(), [RESET])
+CAUGHT = LEAKS.union(*ISOLATION_FAULTS.values(), *EVENT_FAULTS.values(), [RESET]) & set(check_names())
 
 
 @pytest.fixture(scope="module")
@@ -60,22 +66,34 @@ def failing(module, **fixtures):
                 check(*(fixtures[fixture] for fixture in inspect.signature(check).parameters))
         except AssertionError:
             failed.add(name)
+        except SetupFailure:
+            failed.add(f"control of {name}")
     return failed
 
 
 @pytest.mark.parametrize("cache", ["own", "tier"])
 @pytest.mark.parametrize("fault", [None, *ISOLATION_FAULTS])
 def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
-    failed = failing(isolation_checks, kv_case=case, kv_target=ToyTarget((cache, fault)), kv_requests=[])
+    failed = failing(isolation_checks, kv_case=case, kv_target=ToyTarget((cache, fault)))
     if (cache, fault) == ("tier", "ignores salts"):  # the others count on a new salt to start cold
         assert SALTS in failed
     else:
         assert failed == ISOLATION_FAULTS.get(fault, set())
 
 
+@pytest.mark.parametrize("cache", ["own", "tier"])
+@pytest.mark.parametrize("api", ["completions", "chat"])
+def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
+    failed = failing(
+        isolation_checks, kv_case=replace(case, api=api), kv_target=ToyTarget((cache, "keeps nothing"))
+    )
+    every = {name for name in vars(isolation_checks) if name.startswith("test_")}
+    assert failed == SAME | {f"control of {name}" for name in every - SAME}
+
+
 def test_a_tier_that_survives_a_full_reset_is_caught(case):
     target = ToyTarget(("tier", "survives a reset"))
-    assert failing(isolation_checks, kv_case=case, kv_target=target, kv_requests=[]) == {RESET}
+    assert failing(isolation_checks, kv_case=case, kv_target=target) == {RESET}
 
 
 PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]

@@ -9,18 +9,18 @@ from unittest import mock
 _FORKS = multiprocessing.get_context("forkserver")
 
 
-def run_checks(arguments, folder, output):
+def run_checks(arguments, folder, output, patches):
     """The exit status of `kvconform test`, in a process of its own."""
     _FORKS.set_forkserver_preload(["warm_imports"])
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
         multiprocessing.forkserver.ensure_running()
-    process = _FORKS.Process(target=_run, args=(arguments, folder, output, dict(os.environ)))
+    process = _FORKS.Process(target=_run, args=(arguments, folder, output, patches, dict(os.environ)))
     process.start()
     process.join()
     return process.exitcode
 
 
-def _run(arguments, folder, output, environment):
+def _run(arguments, folder, output, patches, environment):
     from kvconform.plugin.__main__ import main
 
     os.environ.clear()
@@ -30,4 +30,6 @@ def _run(arguments, folder, output, environment):
     with output.open("w") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
-    sys.exit(main(arguments))
+    for name, value in patches.items():
+        mock.patch(name, value).start()
+    sys.exit(main(list(map(str, arguments))))

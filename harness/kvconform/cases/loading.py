@@ -29,7 +29,7 @@ from kvconform.support import limits
 from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
 from kvconform.support.yaml_files import read_yaml
-from kvconform.tiers.offload import Offload
+from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import KINDS
 
 DEVIATIONS_FILE = "known-deviations.yaml"
@@ -128,10 +128,10 @@ def _cases_in(document: Document, path: Path) -> Iterator[Case]:
 
 
 def _validate(document: Document, path: Path) -> None:
-    """A kind of tier that the schema does not name takes the capacities of vLLM's own."""
+    """A kind of tier that the schema does not name takes the same capacities as LMCache."""
     unlisted = KINDS.keys() - schema("case")["properties"].keys()
     validated(
-        {Offload.key if key in unlisted else key: value for key, value in document.items()}, "case", path
+        {Lmcache.key if key in unlisted else key: value for key, value in document.items()}, "case", path
     )
 
 

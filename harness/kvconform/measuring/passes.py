@@ -21,7 +21,7 @@ from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.target import Target
 
 _LAG_S = 3  # counters and logs trail the last answer
-_IDLE_WITHIN_S = 1
+_IDLE_WITHIN_S, _STEADY_FOR_S = 1, 0.2
 _TOKENS_BEFORE_AN_ABORT, _ABORTED_WITHIN_S = 50, 30
 _OUR_BALANCER_HEARS_S, _ANY_BALANCER_HEARS_S = 0.4, 5.6
 
@@ -128,7 +128,7 @@ def _steady_metrics(target: Target) -> Metrics:
     readings = [_all_metrics(target)]
 
     def is_steady() -> bool:
-        time.sleep(0.2)
+        time.sleep(_STEADY_FOR_S)
         readings.append(_all_metrics(target))
         return not any(readings[-1].since(readings[-2]).values())
 

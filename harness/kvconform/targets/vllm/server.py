@@ -28,6 +28,10 @@ _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
 _TOKENIZED_AT_ONCE = 3
 _RESET = "/reset_prefix_cache"
+_DEVELOPMENT_MODE = (
+    "VLLM_SERVER_DEV_MODE=1 adds it, but also lets anyone call its workers' methods without the API key. "
+    "Set it only on a server that no one else can reach."
+)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -189,7 +193,7 @@ class VllmServer:
             raise lacking(self, "requests hold blocks, so the server refuses a reset", "Run when it is idle.")
         status, text = answers[-1].status, "".join(answers[-1].text.split())
         if status == 404:
-            raise out_of_reach(self, f"{_RESET} is not there", "Start vLLM with VLLM_SERVER_DEV_MODE=1.")
+            raise out_of_reach(self, f"{_RESET} is not there", _DEVELOPMENT_MODE)
         if status != 200:
             raise self.client.refusal(_RESET, answers[-1])
         # Never the server's own words, which could hold anything.

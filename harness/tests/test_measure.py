@@ -1,0 +1,100 @@
+"""`measure` by itself, with no run of pytest around it."""
+
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+
+import pytest
+
+from fake_engine import FakeEngine, serving
+from kvconform.errors import CannotJudge, EngineError, Inconclusive, NoEstimate, Unsupported
+from kvconform.measuring.evidence import measure
+from kvconform.measuring.recording import case_record
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.shrinking import Deadline, OutOfTime, Shrinker
+from kvconform.measuring.suite import Suite
+from kvconform.options import default_options
+from samples import CHAT, write_case
+from test_wrong_engines import CHURN
+
+COMPLETIONS = "/v1/completions"
+
+
+@pytest.fixture
+def measured(qwen, tmp_path, tmp_path_factory):
+    """A case's evidence on a fake, and that fake. What is sent to reach it is not counted."""
+    with ExitStack() as stack:
+
+        def run(spec=CHAT, faults=(), ranks=1, **options):
+            write_case(tmp_path, "c", spec)
+            fake = FakeEngine(qwen, tmp_path / "fake.log", ranks=ranks)
+            suite = Suite(default_options(vllm_url=stack.enter_context(serving(fake))), tmp_path)
+            target = stack.enter_context(closing(Servers(suite, tmp_path))).target_for(suite.cases[0])
+            fake.faults.update(faults)
+            fake.calls.clear()
+            fake.reset()
+            return measure(
+                suite.prepared(suite.cases[0], tmp_path_factory.mktemp("made")), target, **options
+            ), fake
+
+        yield run
+
+
+def test_nothing_is_sent_until_it_is_asked_for_and_nothing_twice(measured):
+    evidence, fake = measured()
+    assert (evidence.expected().hit_tokens > 0, case_record(evidence).hits, fake.calls) == (True, None, {})
+    assert (
+        evidence.observed().per_request == evidence.in_turn().per_request == evidence.expected().per_request
+    )
+    assert case_record(evidence).hits.observed == evidence.expected().per_request
+    assert (fake.calls[COMPLETIONS], evidence.unmeasured) == (len(evidence.prepared.trace), {})
+
+
+@pytest.mark.parametrize(
+    ("spec", "faults", "part", "reason"),
+    [
+        (CHAT | {"dp": 2}, [], "expected", NoEstimate),
+        (CHAT | {"concurrency": 2}, [], "crowd", CannotJudge),
+        (CHAT, [], "published", Unsupported),
+        (CHAT, ["dies"], "in_turn", EngineError),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_measured_keeps_its_reason_and_is_not_tried_again(
+    measured, spec, faults, part, reason
+):
+    evidence, fake = measured(spec, faults, ranks=spec.get("dp", 1))
+    sent = []
+    for _ in range(2):
+        with pytest.raises(reason):
+            getattr(evidence, part)()
+        sent.append(fake.calls[COMPLETIONS])
+    assert (type(evidence.unmeasured[part]), sent[0]) == (reason, sent[1])
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [(["null details"], Unsupported), (["other traffic", "evicted by others"], Inconclusive)],
+)
+def test_hits_that_may_not_be_the_engines_are_not_handed_out(measured, faults, reason):
+    with pytest.raises(reason):
+        measured(faults=faults)[0].observed()
+
+
+def test_a_server_that_is_not_what_the_case_asks_for_is_refused(measured):
+    with pytest.raises(Unsupported, match="block_size is 16"):
+        measured(CHAT | {"engine": {"block_size": 32}})
+
+
+def test_a_spent_budget_ends_a_pass_and_a_shrinking(measured, tmp_path):
+    evidence, fake = measured(pace=Deadline.after(0).pace)
+    with pytest.raises(OutOfTime):
+        evidence.in_turn()
+    assert fake.calls[COMPLETIONS] == 0
+    evidence, _ = measured(CHURN, ["old freeing rule"])
+    assert Shrinker(0, None, tmp_path).shrink(evidence) == "--shrink-budget is spent"
+
+
+def test_the_gate_and_the_corpus_load_without_pytest():
+    code = "import sys, kvconform.cli.gates, kvconform.cli.regressions; sys.exit('pytest' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

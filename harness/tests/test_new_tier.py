@@ -1,0 +1,59 @@
+"""A kind of tier is one class: with it, a case can ask for that tier, and the tier checks run."""
+
+from pathlib import Path
+
+import pytest
+
+from fake_engine import FakeEngine, serving
+from samples import write_case
+from test_wrong_engines import ALIVE, CACHED, EXTERNAL, TIERS
+
+KV, SALTS = "test_loaded_kv_is_the_stored_kv", "test_salts_isolate_in_every_cache"
+RESET = "test_a_full_reset_empties_the_cpu_tier"
+OF_ANY_TIER = {
+    ALIVE,
+    CACHED,
+    EXTERNAL,
+    KV,
+    RESET,
+    SALTS,
+    "test_local_hits_equal_the_estimate",
+    "test_vllm_counters_agree_with_both_tiers",
+}
+
+
+@pytest.fixture
+def with_a_toy(qwen, run_suite, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    write_case(tmp_path, "toy", {"kind": "trace", "source": TIERS["source"], "toy": {}})
+
+    def run(*arguments, faults=(), has_a_tier=True):
+        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, lmcache=has_a_tier)
+        with serving(fake) as url:
+            options = ["--vllm-url", url, "--vllm-log", fake.log, "--allow-reset", "-k", "live and trace"]
+            return run_suite(*options, *arguments)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [
+        (None, set()),
+        ("corrupted kv", {KV}),
+        ("no external hits", {ALIVE, CACHED, EXTERNAL, RESET, SALTS}),
+        ("ignored salt", {SALTS}),
+    ],
+)
+def test_the_tier_checks_run_on_it(with_a_toy, fault, failed):
+    result = with_a_toy("-p", "toy_tier", faults=[fault])
+    case = result.record["cases"]["qwen30-trace-toy"]
+    assert (result.status, result.checks("failed")) == (bool(failed), failed), result.output
+    assert (case["layout"]["tiers"][0]["kind"], ", the toy tier" in result.output) == ("toy", True)
+    assert fault or result.checks("passed") >= OF_ANY_TIER
+
+
+def test_a_server_without_it_is_no_pass_and_without_the_class_its_key_is_unknown(with_a_toy):
+    lacking, unknown = with_a_toy("-p", "toy_tier", has_a_tier=False), with_a_toy()
+    assert (lacking.status, "does not have the toy tier" in lacking.output) == (2, True), lacking.output
+    assert (unknown.status, "unknown key 'toy'" in unknown.output) == (2, True)

@@ -1,0 +1,22 @@
+"""A new kind of tier, whole. Importing this module is all that kvconform gets of it."""
+
+from kvconform.estimates.estimate import TierRules
+from kvconform.estimates.ideal import ideal_hits
+from kvconform.layout import TierLayout
+from kvconform.tiers.tier import Tier
+
+
+class Toy(Tier):
+    """It lives in the engine, and keeps every chunk of 256 tokens for ever."""
+
+    key = "toy"
+    rules = TierRules(
+        lambda trace, layout, local: ideal_hits(trace, 256).clip(local, trace.input_lengths - 1)
+    )
+
+    @classmethod
+    def find(cls, remote):
+        return cls() if remote.client.metrics().counter("external_queries") is not None else None
+
+    def layout(self, block_size):
+        return TierLayout(self.key, "1", 256, None)
