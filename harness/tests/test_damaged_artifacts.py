@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from kvconform.cases.materialize import materialize_case
 from kvconform.cases.prepared import encode_folder
 from kvconform.cases.workload import load_workload
 from kvconform.errors import SetupFailure
+from kvconform.options import default_options
 from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
 from test_wrong_deployments import CAUGHT as CAUGHT_ON_A_TOY
 from test_wrong_engines import CAUGHT
@@ -201,13 +203,13 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
         given = {
             "kv_case": loaded,
             "kv_folder": CaseFolder(root),
-            "kv_workload": workload,
+            "kv_suite": SimpleNamespace(
+                workload=lambda _: workload, access=TraceAccess(), options=default_options()
+            ),
             "kv_trace": workload.trace,
             "kv_tokenizer": qwen,
-            "kv_trace_access": TraceAccess(),
             "tmp_path": tmp_path / "again",
             "kv_scheduler_log": (root / LOG, "0.35.0"),
-            "kv_assumed_rules": None,
         }
         check(
             *(

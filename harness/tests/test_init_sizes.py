@@ -56,4 +56,4 @@ def test_a_length_above_the_profiles_keeps_the_long_requests(init, tmp_path):
     rows = [{"input_length": length, "output_length": 2} for length in (1000, 50_000, 140_000)]
     rows = [row | {"hash_ids": list(range(-(-row["input_length"] // 512)))} for row in rows]
     told, case = init(DEPLOYMENTS / "long-context.yaml", write_rows(tmp_path / "log.jsonl", rows))
-    assert ("has 2 of 3 requests" in told, case.max_model_len) == (True, 50_176)
+    assert ("has 2 of 3 requests" in told, case.deployment.longest_request) == (True, 50_176)

@@ -136,7 +136,9 @@ def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
         json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
     )
     target = SimpleNamespace(tier=Lmcache(None, client))
-    assert failing(leak_checks, kv_case=case, kv_target=target, kv_bodies=[]) == (LEAKS if locked else set())
+    assert failing(leak_checks, kv_case=case, kv_target=target, kv_prepared=SimpleNamespace(bodies=[])) == (
+        LEAKS if locked else set()
+    )
 
 
 def frames(*events):

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -235,7 +236,9 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
             ours = replace(ours, is_ours=True, start_anew=restart, tier=as_ours)
             logged = unchained if faulty else sound
             {
-                "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(loaded, sound, sent, ours),
+                "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(
+                    loaded, sound, SimpleNamespace(bodies=sent), ours
+                ),
                 "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
                 "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
                     loaded, sound, ours, send_in_turn(ours, sent), logged, qwen, tmp_path

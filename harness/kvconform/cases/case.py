@@ -22,7 +22,6 @@ class Case:
     requests: keys.FixedKeys | keys.TraceKeys
     source: keys.Source | None
     """None for a fixed case."""
-    tp: int
     seed: int
     server_adds_bos: bool
     dataset: str | None
@@ -54,7 +53,7 @@ class Case:
     @cached_property
     def reads_text(self) -> bool:
         if isinstance(self.source, keys.FileSource):
-            return holds_text(self.source_files, self.source.options) or (
+            return holds_text(self.source_files, self.source) or (
                 self.api != "completions" and not self.source.file
             )
         return isinstance(self.source, keys.GeneratedSource) and self.source.generator == keys.TOOLS_GENERATOR
@@ -67,10 +66,6 @@ class Case:
     @property
     def has_generated_text(self) -> bool:
         return not (self.is_fixed or isinstance(self.source, keys.BasePairSource) or self.sends_its_text)
-
-    @property
-    def max_model_len(self) -> int:
-        return self.deployment.longest_request
 
     @property
     def source_files(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """The keys of a case file as types. schemas/case.schema.json has their rules, and is applied first."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -45,24 +46,13 @@ class Expectations(Struct, frozen=True):
         return {name: value for name, value in stated.items() if value is not None}
 
 
-class FileSource(Struct, frozen=True):
+@dataclass(frozen=True)
+class FileSource(ReadOptions):
     """A trace on this machine, or a public one."""
 
-    file: str | list[str] = []
+    file: str | tuple[str, ...] = ()
     url: str | None = None
     sha256: str | None = None
-    format: str | None = None
-    block_size: int | None = None
-    model: str | None = None
-    skip_bad_rows: bool = False
-    time_unit: str | None = None
-    new_turns: bool = False
-
-    @property
-    def options(self) -> ReadOptions:
-        return ReadOptions(
-            self.format, self.block_size, self.model, self.skip_bad_rows, self.time_unit, self.new_turns
-        )
 
 
 class BasePairSource(Struct, frozen=True):

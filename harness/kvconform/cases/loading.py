@@ -149,7 +149,6 @@ def _case(path: Path, name: str, document: Document) -> Case:
         deployment=deployment,
         requests=convert(document, keys.FixedKeys) if is_fixed else convert(document, keys.TraceKeys),
         source=None if is_fixed else _source(document),
-        tp=document.get("tp", 1),
         seed=document.get("seed", 0),
         server_adds_bos=document.get("server_adds_bos", False),
         dataset=document.get("dataset"),

@@ -64,7 +64,7 @@ def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root:
         window, rate = None, case.requests.per_gpu_rate
     else:
         window, rate = case.requests.rate_window_s, len(trace) / case.requests.rate_window_s
-    rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.tp)
+    rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.deployment.tp)
     with atomic_files(root, _replaced_files(root) + _extra_files(dataset)) as staging:
         manifest = _write_v1(
             staging, root, rows, load, trailing_bar=case.has_generated_text or case.sends_its_text

@@ -13,7 +13,7 @@ from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
 from kvconform.models.profiles import PROFILE_SUFFIX, Profile, built_in_profiles
-from kvconform.models.tokenizer import profile_tokenizer
+from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.outputs import atomic_folder, write_text
 from kvconform.support.places import SCHEMAS
@@ -115,8 +115,7 @@ def write_starter(
     profile: Profile,
     own_trace: Document | None,
     serve_config: Path | None,
-    tokenizer_folder: str | None,
-    trust_remote_code: bool,
+    tokenizer: Tokenizer,
 ) -> list[str]:
     """Returns the new cases' ids. `serve_config` goes to the team's own trace, or else to the chat case."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -146,7 +145,6 @@ def write_starter(
         for name, text in files.items():
             write_text(staging / name, text)
         cases = load_cases([staging])
-        tokenizer = profile_tokenizer(cases[0].profile, tokenizer_folder, trust_remote_code)
         for case in cases:
             materialize_case(
                 case, load_workload(case, TraceAccess(), lambda: tokenizer), tokenizer, Path(scratch, case.id)

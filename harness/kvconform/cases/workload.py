@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import asdict
 
 from kvconform.cases import keys
 from kvconform.cases.base_pair import base_trace, read_base_pair
@@ -40,14 +41,7 @@ class Workload:
 
 
 def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
-    return FixedShape(
-        fixed.input_tokens,
-        fixed.output_tokens,
-        fixed.requests,
-        fixed.per_gpu_rate,
-        case.tp,
-        case.max_model_len,
-    )
+    return FixedShape(**asdict(fixed), tp=case.deployment.tp, max_model_len=case.deployment.longest_request)
 
 
 def load_workload(
@@ -82,9 +76,7 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
-            files = Source(
-                _files(source, case, access), source.options, prompter if case.reads_text else None
-            )
+            files = Source(_files(source, case, access), source, prompter if case.reads_text else None)
             trace, read_again = files.trace(_requests_needed(steps), as_in_the_whole=True), files.again
         case _:
             base_rows = read_base_pair(*case.source_files)
@@ -94,12 +86,13 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
     if steps.output_tokens:
         trace = trace.with_output_length(steps.output_tokens)
     window = _window(trace, steps.window)
-    fits = (trace.input_lengths + trace.output_lengths)[window] <= case.max_model_len
+    longest = case.deployment.longest_request
+    fits = (trace.input_lengths + trace.output_lengths)[window] <= longest
     dropped = int((~fits).sum())
     if dropped and (steps.over_length != "drop" or not fits.any()):
         advice = " `over_length: drop` leaves them out." if fits.any() else ""
         raise InputError(
-            f"{dropped} of {len(window)} requests are over the model's length of {case.max_model_len} "
+            f"{dropped} of {len(window)} requests are over the model's length of {longest} "
             f"tokens, the first being request {window[~fits][0]}.{advice}"
         )
     trace, indices = trace.select(window[fits]), window[fits].tolist()

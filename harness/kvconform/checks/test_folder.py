@@ -5,14 +5,14 @@ from pathlib import Path
 
 from kvconform.cases import rules
 from kvconform.cases.case import Case
-from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import MANIFEST, CaseFolder
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.rows import BLOCK_SIZE
-from kvconform.cases.workload import Workload, load_workload
+from kvconform.cases.workload import load_workload
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in
 from kvconform.estimates.estimate import estimate
+from kvconform.measuring.suite import Suite
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.traces.trace import Trace
 
@@ -63,7 +63,7 @@ def test_fixed_requests_share_nothing(kv_case: Case, kv_folder: CaseFolder) -> N
 def test_rows_are_the_cases_requests(kv_case: Case, kv_folder: CaseFolder, kv_trace: Trace) -> None:
     """The folder has the case's tp, and its requests with their lengths and their spacing in time."""
     rows, tp = kv_folder.rows, kv_folder.manifest["tensor_parallel_size"]
-    assert tp == kv_case.tp, f"{kv_case.id}, tp: {tp}, expected {kv_case.tp}"
+    assert tp == kv_case.deployment.tp, f"{kv_case.id}, tp: {tp}, expected {kv_case.deployment.tp}"
     assert len(rows) == len(kv_trace), f"{kv_case.id}, requests: {len(rows)}, expected {len(kv_trace)}"
     for index, row in enumerate(rows):
         lengths = int(kv_trace.input_lengths[index]), int(kv_trace.output_lengths[index])
@@ -74,12 +74,13 @@ def test_rows_are_the_cases_requests(kv_case: Case, kv_folder: CaseFolder, kv_tr
 
 
 @applies_to(lambda case: case.expect.figures)
-def test_expected_figures(kv_case: Case, kv_workload: Workload) -> None:
+def test_expected_figures(kv_case: Case, kv_suite: Suite) -> None:
     """The figures under `expect` in the case file hold."""
-    ideal = estimate(kv_workload.trace, block_size=BLOCK_SIZE)
+    workload = kv_suite.workload(kv_case)
+    ideal = estimate(workload.trace, block_size=BLOCK_SIZE)
     found = {
-        "requests": len(kv_workload.trace),
-        "dropped": kv_workload.dropped,
+        "requests": len(workload.trace),
+        "dropped": workload.dropped,
         "prompt_tokens": ideal.prompt_tokens,
         "ideal_hit_tokens": ideal.hit_tokens,
     }
@@ -98,15 +99,11 @@ def test_dataset_has_the_same_requests(kv_case: Case, kv_folder: CaseFolder) -> 
 
 
 def test_second_materialization_is_identical(
-    kv_case: Case,
-    kv_folder: CaseFolder,
-    kv_tokenizer: Tokenizer,
-    kv_trace_access: TraceAccess,
-    tmp_path: Path,
+    kv_case: Case, kv_folder: CaseFolder, kv_tokenizer: Tokenizer, kv_suite: Suite, tmp_path: Path
 ) -> None:
     """Starting again from the case file gives the same bytes, apart from the manifest's two paths."""
     again = materialize_case(
-        kv_case, load_workload(kv_case, kv_trace_access, lambda: kv_tokenizer), kv_tokenizer, tmp_path
+        kv_case, load_workload(kv_case, kv_suite.access, lambda: kv_tokenizer), kv_tokenizer, tmp_path
     )
     names = {path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("*/*")} - {MANIFEST}
     _, differing, unreadable = filecmp.cmpfiles(kv_folder.root, tmp_path, sorted(names), shallow=False)

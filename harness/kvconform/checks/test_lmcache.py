@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kvconform.cases.case import Case
+from kvconform.cases.prepared import Prepared
 from kvconform.cases.rows import exact_output
 from kvconform.checks.marks import applies_to, needs
 from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_requests
@@ -25,7 +26,6 @@ from kvconform.measuring.passes import send_in_turn
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
-from kvconform.support.documents import Document
 from kvconform.targets.bodies import new_salt, probe_body
 from kvconform.targets.target import Capability, Target, out_of_reach
 from kvconform.traces.trace import Trace
@@ -132,10 +132,8 @@ def test_lookup_log_has_the_cases_sharing(
         return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunks')}"
 
     for position, index in enumerate(indices):
-        found, sent = (
-            described(kv_lookups, position, logged, index),
-            described(kv_trace, index, stated, index),
-        )
+        found = described(kv_lookups, position, logged, index)
+        sent = described(kv_trace, index, stated, index)
         assert found == sent, f"{kv_case.id}, request {index} in the log: {found}, expected {sent}"
 
 
@@ -187,12 +185,12 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
 @only_lmcache
 @applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
 def test_hits_survive_a_vllm_restart(
-    kv_case: Case, kv_trace: Trace, kv_bodies: list[Document], kv_target: Target
+    kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
 ) -> None:
     """With ample room, a new vLLM under another PYTHONHASHSEED finds every chunk that the old one stored."""
-    salt = send_in_turn(kv_target, kv_bodies).salt
+    salt = send_in_turn(kv_target, kv_prepared.bodies).salt
     kv_target.restart()
-    after = send_in_turn(kv_target, kv_bodies, salt)
+    after = send_in_turn(kv_target, kv_prepared.bodies, salt)
     require_hits_by_tier(kv_target, after)
     chunk = kv_target.layout.tiers[0].chunk_size
     stored = (kv_trace.input_lengths // chunk * chunk).tolist()

@@ -14,6 +14,7 @@ from kvconform.checks.messages import (
     unequal_requests,
 )
 from kvconform.estimates.estimate import Estimate, estimate_ranks
+from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.needs import require_log, require_quiet
 from kvconform.measuring.observation import Observation
 from kvconform.models.tokenizer import Tokens
@@ -61,24 +62,23 @@ def test_token_counts_equal_the_case(
 @applies_to(lambda case: not (case.deployment.tier or case.is_balanced))
 def test_hits_equal_the_estimate(
     kv_case: Case,
-    kv_trace: Trace,
-    kv_target: Target,
+    kv_evidence: Evidence,
     kv_observed: Observation,
     kv_expected: Estimate,
-    kv_assumed_rules: str | None,
     kv_shrink: Callable[[], str],
 ) -> None:
     """Each request's cached_tokens is the estimate, with no tolerance."""
     observed, expected = kv_observed.per_request, kv_expected.per_request
+    trace, target = kv_evidence.prepared.trace, kv_evidence.target
 
     def hits_under(rules: str) -> list[int]:
-        layout, ranks = kv_target.layout, pinned_ranks(kv_case, kv_trace)
+        layout, ranks = target.layout, pinned_ranks(kv_case, trace)
         # Other layouts differ in more than this one rule.
-        return estimate_ranks(kv_trace, ranks, layout, rules).per_request if layout.is_plain else []
+        return estimate_ranks(trace, ranks, layout, rules).per_request if layout.is_plain else []
 
     assert observed == expected, (
-        f"{unequal_hits(kv_case, kv_trace, f'{kv_target.name} reused', observed, expected)} "
-        f"{other_rules_that_fit(observed, kv_assumed_rules or kv_target.version, hits_under)}\n{kv_shrink()}"
+        f"{unequal_hits(kv_case, trace, f'{target.name} reused', observed, expected)} "
+        f"{other_rules_that_fit(observed, kv_evidence.rules, hits_under)}\n{kv_shrink()}"
     )
 
 

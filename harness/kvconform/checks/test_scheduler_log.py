@@ -8,6 +8,7 @@ from kvconform.cases.case import Case
 from kvconform.checks.messages import other_rules_that_fit, unequal_hits
 from kvconform.errors import SetupFailure
 from kvconform.estimates.estimate import estimate
+from kvconform.measuring.suite import Suite
 from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.targets.logs import read_log
 from kvconform.traces.trace import Trace
@@ -15,7 +16,7 @@ from kvconform.traces.trace import Trace
 
 @pytest.mark.scheduler_log
 def test_logged_first_starts_equal_the_estimate(
-    kv_case: Case, kv_trace: Trace, kv_scheduler_log: tuple[Path, str | None], kv_assumed_rules: str | None
+    kv_case: Case, kv_trace: Trace, kv_scheduler_log: tuple[Path, str | None], kv_suite: Suite
 ) -> None:
     """In a log of the case sent one request at a time, each first start reuses the estimated tokens."""
     path, stated_version = kv_scheduler_log
@@ -36,7 +37,7 @@ def test_logged_first_starts_equal_the_estimate(
             prefix_caching=deployment.prefix_caching,
         ).per_request
 
-    rules = kv_assumed_rules or version
+    rules = kv_suite.options.assume_rules or kv_case.assumed_rules or version
     logged, expected = [start.computed_tokens for start in starts], hits_under(rules)
     assert logged == expected, (
         f"{unequal_hits(kv_case, kv_trace, f'vLLM {version} reused', logged, expected)} "

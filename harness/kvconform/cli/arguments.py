@@ -4,11 +4,11 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from kvconform.errors import InputError, warn
-from kvconform.models.profiles import load_profile
-from kvconform.models.tokenizer import load_tokenizer
+from kvconform.models.profiles import Profile, load_profile
+from kvconform.models.tokenizer import Tokenizer, load_tokenizer, profile_tokenizer
 from kvconform.records.layout_file import read_layout
 from kvconform.support import limits
 from kvconform.support.documents import Document
@@ -57,7 +57,7 @@ def add_trace_input(
     parser: argparse.ArgumentParser,
     required: bool = True,
     model_flag: str = "--model",
-    has_tokenizer: bool = False,
+    tokenizer: Literal["required", "optional"] | None = "optional",
 ) -> None:
     group = parser.add_argument_group("the trace")
     add = group.add_argument
@@ -79,11 +79,13 @@ def add_trace_input(
     add("--trace-time-unit", choices=TIME_UNITS, help="default: its format's")
     add("--trace-new-turns", action="store_true", help="a session's rows hold only what is new in each turn")
     add("--chat-template", type=path, metavar="FILE", help="for messages; default: the tokenizer's")
-    if not has_tokenizer:
+    if tokenizer:
+        whose = "" if tokenizer == "required" else "for a source that holds text: "
         add(
             "--tokenizer",
+            required=not whose,
             metavar="NAME",
-            help="for a source that holds text: a profile, a hub name or a folder",
+            help=f"{whose}a profile, a hub name or a folder",
         )
         add_remote_code(parser)
 
@@ -126,8 +128,9 @@ def add_tokenizer_folder(parser: argparse.ArgumentParser) -> None:
     add_remote_code(parser)
 
 
-def tokenizer_folder(args: argparse.Namespace, profile: str) -> str | None:
-    return args.tokenizer and str(args.tokenizer).removeprefix(f"{profile}=")
+def tokenizer_for(args: argparse.Namespace, profile: Profile) -> Tokenizer:
+    folder = args.tokenizer and str(args.tokenizer).removeprefix(f"{profile.name}=")
+    return profile_tokenizer(profile, folder, args.trust_remote_code)
 
 
 def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:

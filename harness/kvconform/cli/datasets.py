@@ -22,9 +22,8 @@ from kvconform.traces.readers.reader import ReadOptions
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "gen-dataset", _gen_dataset)
-    arguments.add_trace_input(parser, has_tokenizer=True)
+    arguments.add_trace_input(parser, tokenizer="required")
     add = parser.add_argument
-    add("--tokenizer", required=True, help="a profile, a hub name or a folder")
     add(
         "-o",
         "--output",
@@ -49,12 +48,10 @@ def add_commands(commands: Commands) -> None:
         help="the server in the printed command; default: %(default)s",
     )
     add("--served-model", metavar="NAME", help="the model in the printed command")
-    arguments.add_remote_code(parser)
 
     parser = command(commands, "audit", _audit)
-    arguments.add_trace_input(parser, has_tokenizer=True)
+    arguments.add_trace_input(parser, tokenizer="required")
     add = parser.add_argument
-    add("--tokenizer", required=True, help="a profile, a hub name or a folder")
     add(
         "--against",
         type=arguments.path,
@@ -64,7 +61,6 @@ def add_commands(commands: Commands) -> None:
     )
     add("--server-adds-bos", action="store_true", help="count the BOS that a server would add")
     add("--json", action="store_true", help="print every inexact row, as JSON")
-    arguments.add_remote_code(parser)
 
 
 def _audit(args: argparse.Namespace) -> int:

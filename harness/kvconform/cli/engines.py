@@ -1,24 +1,18 @@
 """engines and serve."""
 
 import argparse
-import tempfile
 import time
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import suppress
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.models.profiles import load_profile
-from kvconform.models.tokenizer import profile_tokenizer
 from kvconform.servers.environments import install, installed, remove
-from kvconform.targets.choice import choose
-from kvconform.targets.vllm.launch import Launcher
+from kvconform.targets.choice import to_start
+from kvconform.targets.vllm.launch import lone_server
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import TierRequest
-
-_TIMEOUT_S = 600
 
 
 def add_commands(commands: Commands) -> None:
@@ -65,28 +59,16 @@ def _remove(args: argparse.Namespace) -> None:
 def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
     profile = load_profile(args.model)
-    tokenizer = profile_tokenizer(
-        profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
-    )
-    choice = choose(args.vllm, args.vllm_python, None, args.lmcache, None, _TIMEOUT_S)
-    assert choice
+    tokenizer = arguments.tokenizer_for(args, profile)
+    choice = to_start(args.vllm, args.vllm_python, args.lmcache)
     sizes = args.block_size, args.num_blocks, args.max_model_len
-    deployment = Deployment(
-        profile, *sizes, not args.no_prefix_caching, tier=TierRequest(Lmcache) if args.lmcache else None
-    )
-    as_served(deployment, ExtraFlags())  # refuses before an install
-    with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
-        runtime = choice.runtime(Path(workspace), _TIMEOUT_S)
-        with (
-            closing(Launcher(runtime)) as launcher,
-            launcher.start(deployment, tokenizer, args.port) as ready,
-            suppress(KeyboardInterrupt),
-        ):
-            server = ready()
-            options = f"--vllm-url {server.client.url} --vllm-log {server.log}"
-            if server.tier and server.tier.client:
-                options += f" --lmcache {choice.lmcache} --lmcache-url {server.tier.client.url}"
-            print(f"{server.name} is serving the model {server.model}: {options}", flush=True)
-            while True:
-                time.sleep(2)
-                server.client.call("/version")  # raises, with the end of the log, once the server is gone
+    tier = args.lmcache and TierRequest(Lmcache)
+    deployment = Deployment(profile, *sizes, not args.no_prefix_caching, tier=tier)
+    with suppress(KeyboardInterrupt), lone_server(choice, deployment, tokenizer, args.port) as server:
+        options = f"--vllm-url {server.client.url} --vllm-log {server.log}"
+        if server.tier and server.tier.client:
+            options += f" --lmcache {choice.lmcache} --lmcache-url {server.tier.client.url}"
+        print(f"{server.name} is serving the model {server.model}: {options}", flush=True)
+        while True:
+            time.sleep(2)
+            server.client.call("/version")  # raises, with the end of the log, once the server is gone

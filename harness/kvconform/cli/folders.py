@@ -9,18 +9,14 @@ from kvconform.cases.fixed import FixedShape
 from kvconform.cases.folder import case_folders
 from kvconform.cases.keys import DEFAULT_RATE_WINDOW_S
 from kvconform.cases.loading import load_cases
-from kvconform.cases.materialize import (
-    materialize_base_pair,
-    materialize_case,
-    materialize_fixed,
-)
+from kvconform.cases.materialize import materialize_base_pair, materialize_case, materialize_fixed
 from kvconform.cases.rules import FOLDER_RULES
 from kvconform.cases.workload import load_workload
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import CheckFailure, InputError, warn
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
-from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
+from kvconform.models.tokenizer import load_tokenizer
 from kvconform.reports.text import printable
 from kvconform.support.documents import Document, suggestion
 
@@ -83,9 +79,7 @@ def _fixed(args: argparse.Namespace) -> None:
         args.input_tokens, args.output_tokens, args.requests, args.per_gpu_rate, args.tp, length
     )
     if profile:
-        tokenizer = profile_tokenizer(
-            profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
-        )
+        tokenizer = arguments.tokenizer_for(args, profile)
     else:
         tokenizer = load_tokenizer(args.tokenizer or args.model, args.trust_remote_code)
     _print_manifest(materialize_fixed(shape, tokenizer, args.output_root))
@@ -115,10 +109,7 @@ def _case(args: argparse.Namespace) -> None:
         )
     # Everything is read first, so that one bad case leaves no folder of the others behind.
     tokenizers = {
-        profile: profile_tokenizer(
-            profile, arguments.tokenizer_folder(args, profile.name), args.trust_remote_code
-        )
-        for profile in {case.profile for case in cases}
+        profile: arguments.tokenizer_for(args, profile) for profile in {case.profile for case in cases}
     }
     access = TraceAccess(tuple(args.trace_dir), args.download)
     workloads = [load_workload(case, access, partial(tokenizers.__getitem__, case.profile)) for case in cases]

@@ -81,10 +81,8 @@ def run(command: str, description: str, words: list[str]) -> int:
         raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
     old, new = (parse_side(text, args.lmcache) for text in (args.old, args.new))
     if command == "gate":
-        old, new = (
-            with_arguments(old, args.old_arg, "--old-arg"),
-            with_arguments(new, args.new_arg, "--new-arg"),
-        )
+        old = with_arguments(old, args.old_arg, "--old-arg")
+        new = with_arguments(new, args.new_arg, "--new-arg")
     if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None

@@ -1,8 +1,6 @@
 """layout."""
 
 import argparse
-import tempfile
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +9,6 @@ import msgspec
 from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.features import deployment_of, with_features
-from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import warn
 from kvconform.estimates.coverage import why_not_modelled
 from kvconform.flags.parsing import Flag, local_folder, merged, parse_flags, with_draft_model
@@ -24,10 +21,8 @@ from kvconform.reports.layout import layout_report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import user_path
-from kvconform.targets.choice import choose
-from kvconform.targets.vllm.launch import Launcher
-
-_TIMEOUT_S = 600
+from kvconform.targets.choice import to_start
+from kvconform.targets.vllm.launch import lone_server
 
 
 def add_commands(commands: Commands) -> None:
@@ -68,16 +63,10 @@ def _layout(args: argparse.Namespace) -> None:
     asked = deployment_of(profile, {}, None, merged(flags, memory))
     # Tiers and further ranks do not change what one engine's own cache is.
     deployment = replace(with_features(asked, {}), tier=None, dp=1, tp=args.tp, hardware=args.hardware)
-    as_served(deployment, ExtraFlags())  # refuses before an install
-    choice = choose(args.vllm, args.vllm_python, None, None, None, _TIMEOUT_S)
-    assert choice
-    with tempfile.TemporaryDirectory(prefix="kvconform-") as workspace:
-        runtime = choice.runtime(Path(workspace), _TIMEOUT_S)
-        with closing(Launcher(runtime)) as launcher, launcher.start(deployment, None) as ready:
-            server = ready()
-    found = LayoutFile(
-        SCHEMA, choice.vllm, profile.name, list(server.flags), list(server.notes), server.layout
-    )
+    with lone_server(to_start(args.vllm, args.vllm_python), deployment, None) as server:
+        found = LayoutFile(
+            SCHEMA, server.version, profile.name, [*server.flags], [*server.notes], server.layout
+        )
     if reason := why_not_modelled(found.layout, found.vllm):
         warn(f"there is no estimate for it, as {reason}")
     if args.json:

@@ -15,7 +15,7 @@ from kvconform.flags.parsing import TEMPLATE_FLAG, Flag, last_of, local_folder, 
 from kvconform.models.describe import describe_model
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.models.shape import unusual_layers
-from kvconform.models.tokenizer import profile_tokenizer
+from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
@@ -38,7 +38,7 @@ def add_commands(commands: Commands) -> None:
         "--config", type=arguments.path, metavar="FILE", help="your file for `vllm serve --config`"
     )
     arguments.add_tokenizer_folder(parser)
-    arguments.add_trace_input(parser, required=False, model_flag="--trace-model", has_tokenizer=True)
+    arguments.add_trace_input(parser, required=False, model_flag="--trace-model", tokenizer=None)
     parser.add_argument(
         "--cache-tokens",
         type=number,
@@ -58,10 +58,10 @@ def _init(args: argparse.Namespace) -> None:
         args.model, args.tokenizer = args.tokenizer, None
     flags = read_config(args.config) if args.config else ()
     profile = _profile_named(args.model or _model_in(flags, args.config) or "qwen30", args.trust_remote_code)
-    tokenizer_folder = arguments.tokenizer_folder(args, profile.name)
-    own, told = _own_case(args, profile, tokenizer_folder, flags) if args.input else (None, [])
+    tokenizer = arguments.tokenizer_for(args, profile)
+    own, told = _own_case(args, profile, tokenizer, flags) if args.input else (None, [])
     warnings.simplefilter("ignore", InputWarning)  # the case reads the trace again
-    ids = write_starter(args.folder, profile, own, args.config, tokenizer_folder, args.trust_remote_code)
+    ids = write_starter(args.folder, profile, own, args.config, tokenizer)
     print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
     cases = f" --cases {args.folder}" if args.folder != Path("cases") else ""
     print(*told, f"Next: kvconform gate OLD_VLLM NEW_VLLM{cases}", sep="\n")
@@ -85,14 +85,11 @@ def _profile_named(model: str, trust_remote_code: bool) -> Profile:
 
 
 def _own_case(
-    args: argparse.Namespace, profile: Profile, tokenizer_folder: str | None, flags: tuple[Flag, ...]
+    args: argparse.Namespace, profile: Profile, tokenizer: Tokenizer, flags: tuple[Flag, ...]
 ) -> tuple[Document, list[str]]:
     options = arguments.reader_options(args)
     template = args.chat_template or _template_in(flags)
-    prompter = Prompter(
-        lambda: profile_tokenizer(profile, tokenizer_folder, args.trust_remote_code), template
-    )
-    source = Source(args.input, ReadOptions(**options), prompter)
+    source = Source(args.input, ReadOptions(**options), Prompter(lambda: tokenizer, template))
     trace = source.trace()
     deployment = replace(deployment_of(profile, {}, None, flags), tier=tier_in(flags))
     profile = replace(profile, max_model_len=deployment.longest_request)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
-from kvconform.cases.writing import Shrunk, write_case
+from kvconform.cases.writing import Shrunk
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.flags.parsing import Flag
 from kvconform.gating.remedy import Settings, best_of, trials
@@ -24,7 +24,7 @@ from kvconform.measuring.shrinking import (
     OutOfTime,
     fewest_requests,
     up_to_the_first,
-    why_not_shrinkable,
+    written,
 )
 from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, Smallest, changed_settings
 from kvconform.records.compare import Comparison
@@ -50,7 +50,7 @@ def diagnose(
         for name in by_size:
             one = found[name]
             if not (one.best or one.pinned or one.why_untried or one.why_unfinished):
-                found[name] = experiments.shrunk(one, out)
+                found[name] = replace(one, smallest=experiments.smallest(name, out))
     return [found[name] for name in names]
 
 
@@ -114,48 +114,32 @@ class _Experiments:
                 return None
             self._refused[name] += settings
             return self._rerun(name, settings)
-        old, was = (
-            self._comparison.costs[name].old,
-            self._comparison.old.cases[name].hits_by_tier[""].observed,
-        )
+        old = self._comparison.costs[name].old
+        was = self._comparison.old.cases[name].hits_by_tier[""].observed
         cost = Cost(old, Reuse(old.prompt_tokens, int(hits.sum())))
         return Rerun(settings, cost, len(hits), int((hits >= was).sum()))
 
-    def shrunk(self, diagnosis: Diagnosis, out: Path) -> Diagnosis:
-        if not isinstance(self._old, Engine) or self._old.url:
-            return replace(diagnosis, why_not_shrunk="kvconform cannot start the old side")
-        case = self._cases[diagnosis.case]
-        if reason := why_not_shrinkable(case):
-            return replace(diagnosis, why_not_shrunk=reason)
-        try:
-            self._deadline.keep()
-            self._activity = f"shrinking {case.id}"
-            with self._server(self._old, case) as old, self._server(self._new, case) as new:
-                trace = self._fewest_requests(case, old, new)
-        except OutOfTime:
-            return replace(diagnosis, why_not_shrunk="--shrink-budget is spent")
-        except RERUN_FAILURES as error:
-            return replace(diagnosis, why_not_shrunk=str(error).partition("\n")[0])
-        if trace is None:
-            return replace(diagnosis, why_not_shrunk="a second run of both sides lost no hit")
-        description = f"The last request hits less on {new.name} than on {old.name}."
-        path = write_case(out, Shrunk(trace, case.deployment), case, description, None)
-        return replace(diagnosis, smallest=Smallest(path, len(trace)))
+    def smallest(self, name: str, out: Path) -> Smallest | str:
+        if not isinstance(old := self._old, Engine) or old.url:
+            return "kvconform cannot start the old side"
+        self._activity, case = f"shrinking {name}", self._cases[name]
+        description = f"The last request hits less on {self._new.name} than on {old.name}."
+        return written(case, lambda: self._fewest_requests(case, old), out, description)
 
-    def _fewest_requests(self, case: Case, old: Target, new: Target) -> Trace | None:
+    def _fewest_requests(self, case: Case, old: Engine) -> Shrunk | None:
+        self._deadline.keep()
         prepared = self._suite.prepared(case, self._runner.scratch)
+        runs = (self._comparison.old, self._comparison.new)
+        was, now = (run.cases[case.id].hits_by_tier[""].observed for run in runs)
+        with self._server(old, case) as before, self._server(self._new, case) as after:
 
-        def losing_start(trace: Trace) -> Trace | None:
-            fewer = prepared.with_trace(trace)
-            return up_to_the_first(trace, self._hits(fewer, new) < self._hits(fewer, old))
+            def losing_start(trace: Trace) -> Trace | None:
+                fewer = prepared.with_trace(trace)
+                return up_to_the_first(trace, self._hits(fewer, after) < self._hits(fewer, before))
 
-        was, now = (
-            side.cases[case.id].hits_by_tier[""].observed
-            for side in (self._comparison.old, self._comparison.new)
-        )
-        first = up_to_the_first(prepared.trace.in_blocks(), np.less(now, was))
-        start = None if first is None else losing_start(first)
-        return None if start is None else fewest_requests(start, losing_start)
+            first = up_to_the_first(prepared.trace.in_blocks(), np.less(now, was))
+            start = None if first is None else losing_start(first)
+            return None if start is None else Shrunk(fewest_requests(start, losing_start), case.deployment)
 
     def _hits(self, prepared: Prepared, target: Target) -> Ints:
         return np.array(measure(prepared, target, pace=self._deadline.pace).observed().per_request)

@@ -109,7 +109,7 @@ class Evidence:
         """The case sent one request at a time."""
         self._start_cold_where_salts_are_ignored()
         # Some releases evict from a tier in the order of its hashes, so two runs agree only under one salt.
-        salt = self._case.id if self._has_tier_in_the_engine else None
+        salt = self._case.id if self.target.has_a_tier_in_the_engine else None
         return send_in_turn(self.target, self._pace(self.prepared.requests), salt)
 
     def observed(self) -> Observation:
@@ -176,14 +176,10 @@ class Evidence:
         observed, timings = send_on_time(self.target, self.prepared.bodies, (elapsed / speedup).tolist())
         return Replay(observed, latency_figures(timings, speedup, self.target.weightless))
 
-    @property
-    def _has_tier_in_the_engine(self) -> bool:
-        return self.target.tier is not None and not self.target.tier.has_own_server
-
     def _start_cold_where_salts_are_ignored(self) -> None:
         if self._case.api == "messages" and not has_reached(self.target.version, MESSAGES_TAKE_A_SALT):
             needs.require(self.target, Capability.RESET)
-            self.target.reset(with_tiers=self._has_tier_in_the_engine)
+            self.target.reset(with_tiers=self.target.has_a_tier_in_the_engine)
 
 
 def _agree(observed: Observation, expected: Estimate | None) -> bool:

@@ -41,10 +41,8 @@ def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_
         raise other_geometry(
             f"prefix_caching is {layout.prefix_caching}, and the case needs {wanted.prefix_caching}"
         )
-    longest, most_blocks = (
-        (trace.input_lengths + trace.output_lengths).max(),
-        blocks_held(trace, layout.block_size).max(),
-    )
+    longest = (trace.input_lengths + trace.output_lengths).max()
+    most_blocks = blocks_held(trace, layout.block_size).max()
     if longest > (layout.max_model_len or math.inf) or (
         layout.is_plain and most_blocks >= (layout.num_blocks or math.inf)
     ):

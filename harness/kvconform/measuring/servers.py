@@ -4,13 +4,14 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases.case import Case, Subject
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import as_served
 from kvconform.errors import EngineError, InputError
-from kvconform.flags.parsing import Flag
+from kvconform.flags.parsing import Flag, merged
 from kvconform.measuring.ahead import PassesAhead, is_worth_a_server
 from kvconform.measuring.suite import Suite
 from kvconform.servers.environments import versions_in
@@ -64,18 +65,13 @@ class Servers:
         assert choice
         if choice.url:
             log = suite.path(options.vllm_log) if options.vllm_log else None
-            settings = (
-                options.engine_timeout,
-                options.vllm_model,
-                log,
-                options.allow_reset,
-                suite.known_layout,
-            )
-            return nullcontext(lambda: connect(choice, deployment.profile, *settings))
+            given = options.engine_timeout, options.vllm_model, log, options.allow_reset, suite.known_layout
+            return nullcontext(lambda: connect(choice, deployment.profile, *given))
         self._launcher = self._launcher or self._new_launcher()
         if isinstance(self._launcher, EngineError):
             raise self._launcher
-        return self._launcher.start(deployment, suite.tokenizer(deployment.profile), last_flags=last_flags)
+        extra = replace(suite.extra_flags, direct=merged(suite.extra_flags.direct, last_flags))
+        return self._launcher.start(as_served(deployment, extra), suite.tokenizer(deployment.profile))
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
@@ -105,4 +101,4 @@ class Servers:
                 runtime = choice.runtime(self._workspace, suite.options.engine_timeout, suite.owner_pid)
             except EngineError as error:
                 return error
-        return Launcher(runtime, suite.extra_flags)
+        return Launcher(runtime)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from kvconform.cases.writing import Shrunk, write_case
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.measuring.evidence import Evidence, measure
+from kvconform.records.causes import Smallest
 from kvconform.support.documents import Document
 from kvconform.targets.pool import Starter
 from kvconform.targets.target import Target
@@ -49,10 +51,6 @@ class Deadline:
             yield body
 
 
-def why_not_shrinkable(case: Case) -> str | None:
-    return "leaving a request out would move others to another rank" if case.deployment.dp > 1 else None
-
-
 def up_to_the_first(trace: Trace, is_wrong: ArrayLike) -> Trace | None:
     wrong = np.flatnonzero(is_wrong)
     return trace.select(np.arange(wrong[0] + 1)) if len(wrong) else None
@@ -76,6 +74,26 @@ def fewest_requests(trace: Trace, wrong_start: Callable[[Trace], Trace | None]) 
     return trace
 
 
+def written(
+    case: Case,
+    find: Callable[[], Shrunk | None],
+    folder: Path,
+    description: str,
+    assumed_rules: str | None = None,
+) -> Smallest | str:
+    """The case file of what is found, or else why there is none."""
+    if case.deployment.dp > 1:
+        return "leaving a request out would move others to another rank"
+    try:
+        if not (shrunk := find()):
+            return "a second run did not differ"
+        return Smallest(write_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace))
+    except OutOfTime:
+        return "--shrink-budget is spent"
+    except RERUN_FAILURES as error:
+        return str(error).partition("\n")[0].rstrip(".")
+
+
 @dataclass
 class Shrinker:
     """For hits that differ from the estimate, within one budget for a whole run."""
@@ -84,24 +102,13 @@ class Shrinker:
     start: Starter
     folder: Path
 
-    def shrink(self, evidence: Evidence) -> tuple[Path, int] | str:
-        """The smallest case and its number of requests, or else why there is none."""
+    def shrink(self, evidence: Evidence) -> Smallest | str:
         case, deadline = evidence.prepared.case, Deadline.after(self.seconds_left)
-        if reason := why_not_shrinkable(case):
-            return reason
-        try:
-            if not (shrunk := self._smallest(evidence, deadline)):
-                return "a second run did not differ"
-            description = f"The last request's hit on {evidence.target.name} differs from the estimate."
-            return write_case(self.folder, shrunk, case, description, evidence.assumed_rules), len(
-                shrunk.trace
-            )
-        except OutOfTime:
-            return "--shrink-budget is spent"
-        except RERUN_FAILURES as error:
-            return str(error).partition("\n")[0].rstrip(".")
-        finally:
-            self.seconds_left = deadline.seconds_left
+        description = f"The last request's hit on {evidence.target.name} differs from the estimate."
+        find = partial(self._smallest, evidence, deadline)
+        found = written(case, find, self.folder, description, evidence.assumed_rules)
+        self.seconds_left = deadline.seconds_left
+        return found
 
     def _smallest(self, evidence: Evidence, deadline: Deadline) -> Shrunk | None:
         prepared, target, layout = evidence.prepared, evidence.target, evidence.target.layout

@@ -6,16 +6,13 @@ import numpy as np
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.prepared import Prepared, encode_folder
-from kvconform.cases.workload import Workload
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.plugin.subjects import SUITE
-from kvconform.support.documents import Document
 from kvconform.support.places import build_once
 from kvconform.traces.trace import Trace
 
@@ -49,24 +46,14 @@ def kv_model(request: pytest.FixtureRequest) -> Profile:
 
 
 @pytest.fixture(scope="session")
-def kv_trace_access(kv_suite: Suite) -> TraceAccess:
-    return kv_suite.access
-
-
-@pytest.fixture(scope="session")
 def kv_tokenizer(kv_case: Case, kv_suite: Suite) -> Tokenizer:
     return kv_suite.tokenizer(kv_case.profile)
 
 
 @pytest.fixture(scope="session")
-def kv_workload(kv_case: Case, kv_suite: Suite) -> Workload:
-    return kv_suite.workload(kv_case)
-
-
-@pytest.fixture(scope="session")
-def kv_trace(kv_workload: Workload) -> Trace:
+def kv_trace(kv_case: Case, kv_suite: Suite) -> Trace:
     """The case's requests: their times, lengths and shared prefixes."""
-    return kv_workload.trace
+    return kv_suite.workload(kv_case).trace
 
 
 @pytest.fixture(scope="session")
@@ -80,15 +67,10 @@ def kv_folder(kv_prepared: Prepared) -> CaseFolder:
     return kv_prepared.folder
 
 
-@pytest.fixture(scope="session")
-def kv_bodies(kv_prepared: Prepared) -> list[Document]:
-    return kv_prepared.bodies
-
-
 @pytest.fixture
-def kv_prompts(kv_bodies: list[Document]) -> list[str | list[int]]:
+def kv_prompts(kv_prepared: Prepared) -> list[str | list[int]]:
     """Each request's prompt: text, or token ids in a fixed case."""
-    return [body["prompt"][:] for body in kv_bodies]
+    return [body["prompt"][:] for body in kv_prepared.bodies]
 
 
 @pytest.fixture(scope="session")
@@ -104,11 +86,6 @@ def kv_encoded(
 
     saved = build_once(kv_workspace / kv_case.id / "encoded", save)
     return np.split(np.load(saved / "tokens.npy"), np.load(saved / "ends.npy")[:-1])
-
-
-@pytest.fixture(scope="session")
-def kv_assumed_rules(kv_case: Case, kv_suite: Suite) -> str | None:
-    return kv_suite.options.assume_rules or kv_case.assumed_rules
 
 
 @pytest.fixture

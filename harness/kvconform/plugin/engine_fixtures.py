@@ -129,11 +129,9 @@ def kv_shrink(
     def shrink() -> str:
         if request.node.get_closest_marker("xfail") or not kv_suite.options.shrink_budget:
             return ""
-        match kv_shrinker.shrink(kv_evidence):
-            case path, requests:
-                shown = Path(kv_suite.options.artifacts, path.name)
-                return f"Smallest case that shows it ({requests} requests): {shown}"
-            case reason:
-                return f"Not shrunk: {reason}."
+        if isinstance(found := kv_shrinker.shrink(kv_evidence), str):
+            return f"Not shrunk: {found}."
+        shown = Path(kv_suite.options.artifacts, found.path.name)
+        return f"Smallest case that shows it ({found.requests} requests): {shown}"
 
     return shrink

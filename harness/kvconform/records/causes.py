@@ -79,7 +79,7 @@ class Diagnosis:
     """Where no flag helps, but keeping each session on one rank does."""
     why_untried: str | None = None
     why_unfinished: str | None = None
-    smallest: Smallest | None = None
-    why_not_shrunk: str | None = None
+    smallest: Smallest | str | None = None
+    """Or why there is none."""
     refused: tuple[str, ...] = ()
     """Flags that the new release has, with old values that it no longer takes."""

@@ -65,10 +65,8 @@ def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterat
     for name in dict.fromkeys([*BEHAVIOURS, *before.behaviours]):
         old, new = before.behaviours.get(name), after.behaviours.get(name)
         if old not in (None, new):
-            detail, is_fix = (
-                f"{old} -> {'not observed' if new is None else new}",
-                (name, new) in _RIGHT_BEHAVIOURS.items(),
-            )
+            detail = f"{old} -> {'not observed' if new is None else new}"
+            is_fix = (name, new) in _RIGHT_BEHAVIOURS.items()
             yield Change("behaviour", name, detail, blocks=False, is_fix=is_fix)
 
 

@@ -27,10 +27,8 @@ def findings(
         else:
             alike[_suspects(comparison, one.case), one.why_untried, one.why_unfinished].append(one)
     for group in alike.values():
-        first, where = (
-            group[0],
-            f" on {braced([one.case for one in group])}" if len(group) < len(diagnoses) else "",
-        )
+        first = group[0]
+        where = f" on {braced([one.case for one in group])}" if len(group) < len(diagnoses) else ""
         suspects = _suspects(comparison, first.case)
         if first.best:
             yield f"Cause{where}: {'; '.join(map(_cause, first.best.settings))}."
@@ -48,11 +46,11 @@ def findings(
             yield f"{comparison.new.engine_name} does not start with {', nor with '.join(refused)}."
         if first.why_unfinished:
             yield f"Not every flag was tried, as {first.why_unfinished}."
-        for smallest in filter(None, (one.smallest for one in group)):
-            yield f"The smallest case on which they differ has {smallest.requests} requests: {smallest.path}"
-        yield from dict.fromkeys(
-            f"Not shrunk, as {one.why_not_shrunk}." for one in group if one.why_not_shrunk
-        )
+        for found in dict.fromkeys(one.smallest for one in group if one.smallest):
+            if isinstance(found, str):
+                yield f"Not shrunk, as {found}."
+            else:
+                yield f"The smallest case on which they differ has {found.requests} requests: {found.path}"
 
 
 def _cause(setting: ChangedSetting) -> str:

@@ -62,13 +62,20 @@ def choose(
     lmcache = None if lmcache is None else str(parse_version(lmcache))
     if url is not None:
         return _running_server(base_url(url), lmcache, lmcache_url and base_url(lmcache_url), timeout_s)
-    if python is not None:
-        return _existing_environment(python, lmcache)
-    if vllm is not None:
-        return Choice(str(parse_version(vllm)), lmcache)
+    if python is not None or vllm is not None:
+        return to_start(vllm, python, lmcache)
     if lmcache:
         raise InputError("--lmcache needs vLLM in front of it: give --vllm, --vllm-python or --vllm-url")
     return None
+
+
+def to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> Choice:
+    lmcache = lmcache and str(parse_version(lmcache))
+    return (
+        Choice(str(parse_version(vllm or "")), lmcache)
+        if python is None
+        else _existing_environment(python, lmcache)
+    )
 
 
 def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> Choice:

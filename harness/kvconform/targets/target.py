@@ -1,20 +1,38 @@
-"""The system under test, as the checks see it."""
+"""The system under test, as the checks see it: a running vLLM, whoever started it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
-from typing import Protocol
 
+from kvconform.cases.live import DIRECTIONS, directions_in
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
 from kvconform.records.record import Hook
+from kvconform.servers.http import Answer, Client
 from kvconform.servers.metrics import Metrics
-from kvconform.support.documents import Document, Scalar
+from kvconform.support.documents import Document, Scalar, compact_json, read_json
+from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream
 from kvconform.targets.replies import Reply, Timed
-from kvconform.tiers.tier import Tier
+from kvconform.targets.vllm import api, streams
+from kvconform.targets.vllm.adapters import loaded_adapter
+from kvconform.targets.vllm.streams import Outgoing
+from kvconform.tiers.tier import Tier, TierHits
+
+_BUSY_FOR_S = 5
+_COUNTED_WITHIN_S = 3
+_TOKENIZED_AT_ONCE = 3
+_RESET = "/reset_prefix_cache"
+_DEVELOPMENT_MODE = (
+    "VLLM_SERVER_DEV_MODE=1 adds it, but also lets anyone call its workers' methods without the API key. "
+    "Set it only on a server that no one else can reach."
+)
+
 
 _START_IT_OURSELVES = "Gate the same release with --vllm, and --lmcache if it has one."
 
@@ -33,68 +51,184 @@ class Capability(Enum):
     LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
 
 
-class Target(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def version(self) -> str: ...
-    @property
-    def layout(self) -> Layout: ...
-    @property
-    def tier(self) -> Tier | None: ...
-    @property
-    def started_as(self) -> Deployment | None:
-        """With every flag that it was given. None for someone else's."""
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Target:
+    version: str
+    client: Client
+    model: str
+    layout: Layout
+    weightless: bool
+    is_ours: bool = False
+    """We started it, so nothing else uses it, and it must be able to do all that the checks ask."""
+    granted: frozenset[Capability] = frozenset()
+    """The capabilities that neither the layout nor a tier decides."""
+    tier: Tier | None = None
+    started_as: Deployment | None = None
+    """With every flag that it was given."""
+    log: Path | None = None
+    flags: Sequence[str] = ()
+    """The user's flags that it runs with. These three hold no path or secret."""
+    settings: Mapping[str, Scalar] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    hooks: Sequence[Hook] = ()
+    unfollowed: str | None = None
+    """What its worker has that the shadow KV does not follow."""
+    start_anew: Callable[[], None] | None = None
+    playback: Path | None = None
+    """The folder in which its worker takes a reply to play back, and leaves the prompt that it got."""
+    adapters: Path | None = None
+    """A folder from which it loads adapters while it runs."""
+    events: EventStream | None = None
+
+    def __repr__(self) -> str:
+        return self.name
 
     @property
-    def capabilities(self) -> frozenset[Capability]: ...
-    @property
-    def is_ours(self) -> bool:
-        """We started it, so nothing else uses it, and it must be able to do all that the checks ask."""
+    def name(self) -> str:
+        return f"vLLM {self.version}" + (f" with {self.tier.name}" if self.tier else "")
 
     @property
-    def weightless(self) -> bool: ...
-    @property
-    def log(self) -> Path | None: ...
-    @property
-    def flags(self) -> Sequence[str]:
-        """The user's flags that it runs with. These three hold no path or secret."""
+    def capabilities(self) -> frozenset[Capability]:
+        has = {
+            Capability.PREFIX_CACHING: self.layout.prefix_caching,
+            Capability.RESTART: self.start_anew,
+            Capability.PLAYBACK: self.playback and not self.tier,
+            Capability.ADAPTERS: self.adapters,
+            Capability.EVENTS: self.events,
+            Capability.TIER_COUNTERS: self.tier and self.tier.client,
+            Capability.LOOKUP_LOG: self.tier and self.tier.lookup_logs,
+        }
+        return self.granted.union(filter(has.get, has))
+
+    def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> Outgoing:
+        directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
+        fields |= {"model": directions.adapter or self.model, "stream": False}
+        if self.is_ours and self.layout.speculation:
+            fields.pop("min_tokens", None)  # older releases refuse it with drafts, and ignore_eos is enough
+        headers = {"X-Request-Id": request_id} if request_id else {}
+        if self.layout.ranks > 1 and directions.rank is not None:
+            headers["X-data-parallel-rank"] = str(directions.rank)
+        return Outgoing(fields | ({"cache_salt": salt} if salt else {}), headers)
 
     @property
-    def settings(self) -> Mapping[str, Scalar]: ...
-    @property
-    def notes(self) -> Sequence[str]: ...
-    @property
-    def hooks(self) -> Sequence[Hook]: ...
-    @property
-    def unfollowed(self) -> str | None:
-        """What its worker has that the shadow KV does not follow."""
+    def _for_its_tier(self) -> Document:
+        """Not for a stream: LMCache crashes the engine if one with these is aborted before its lookup."""
+        return dict(self.tier.request_fields) if self.tier else {}
 
     @property
-    def events(self) -> EventStream | None: ...
+    def has_a_tier_in_the_engine(self) -> bool:
+        return self.tier is not None and not self.tier.has_own_server
 
-    def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply: ...
+    def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply:
+        directions, request = directions_in(body), self._outgoing(body, salt, request_id)
+        playback = self.playback if directions.reply is not None else None
+        if playback:
+            reply_ids = directions.reply if Capability.PLAYBACK in self.capabilities else []
+            (playback / "reply.json").write_text(compact_json(reply_ids))
+        # Older releases report no hit over /v1/messages, and none says what a tier of its own gave.
+        before = self.metrics() if directions.api == "messages" or self.has_a_tier_in_the_engine else None
+        reply = (
+            self._message(request) if directions.api == "messages" else self._reply(directions.api, request)
+        )
+        if before and (reply.cached_tokens is None or self.has_a_tier_in_the_engine):
+            reply = self._with_counted_hits(reply, before)
+        return replace(reply, prompt_ids=read_json(playback / "prompt.json")) if playback else reply
+
+    def _reply(self, kind: str, request: Outgoing) -> Reply:
+        path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
+        answer = self.client.json(path, Document, request.body | asks | self._for_its_tier, request.headers)
+        return api.reply_in(self.client, answer, self.tier, path)
+
+    def _message(self, request: Outgoing) -> Reply:
+        path = api.PATHS["messages"]
+        answer = self.client.call(path, request.body | self._for_its_tier, request.headers)
+        if answer.status == 404:
+            raise Unsupported(f"the server has no {path}. Give the case api: chat.")
+        if answer.status == 400 and any(message["role"] == "system" for message in request.body["messages"]):
+            raise Unsupported(
+                f"the server refuses later system messages over {path}. Give the case api: chat."
+            )
+        return api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tier)
+
+    def _with_counted_hits(self, reply: Reply, before: Metrics) -> Reply:
+        """The counters tell what the answer does not, if nothing else moved them."""
+        grown: dict[str, int] = {}
+
+        def is_counted() -> bool:
+            grown.update(self.metrics().since(before))
+            return grown.get("finished", 1) > 0
+
+        wait_until(is_counted, _COUNTED_WITHIN_S, 0.01)
+        if grown.get("finished") != 1 or "hits" not in grown:
+            return reply
+        counted = TierHits(grown["hits"], grown["hits"] + grown.get("external_hits", 0))
+        return replace(
+            reply,
+            cached_tokens=counted.external if reply.cached_tokens is None else reply.cached_tokens,
+            by_tier=counted if self.has_a_tier_in_the_engine else reply.by_tier,
+        )
+
     def answer_to(self, body: Document, salt: str) -> Reply | int:
         """The reply, or the status of a refusal."""
+        request = self._outgoing(body, salt)
+        answer = self.client.call(api.COMPLETIONS, request.body, request.headers)
+        if answer.status != 200:
+            return answer.status
+        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tier)
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int
-    ) -> list[Timed]: ...
+    ) -> list[Timed]:
+        requests = [self._outgoing(body, salt, name) for body, name in zip(bodies, ids, strict=True)]
+        return streams.replay(self.client, requests, due_s, at_once)
+
     def abort(self, bodies: Sequence[Document], salt: str, after_tokens: int) -> None:
         """Send all at once. After this many tokens hang up on those that wait, and later on the rest."""
+        streams.abort(self.client, [self._outgoing(body, salt) for body in bodies], after_tokens)
 
     def adapter(self, name: str, weights: str) -> AbstractContextManager[None]:
-        """Keeps an adapter loaded. Equal `weights` stand for the same files. Needs ADAPTERS."""
+        """Keeps an adapter loaded. Equal `weights` stand for the same files."""
+        assert self.adapters
+        return loaded_adapter(self.client, name, self.adapters / weights)
 
     def tokenize(self, prompts: Sequence[tuple[str, bool]]) -> Iterator[list[int]]:
         """Each text comes with its `add_special_tokens`."""
+        with ThreadPoolExecutor(_TOKENIZED_AT_ONCE) as threads:
+            yield from threads.map(lambda prompt: self._tokenize(*prompt), prompts)
 
-    def metrics(self) -> Metrics: ...
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": add_special_tokens}
+        if (answer := self.client.call("/tokenize", body)).status == 404:
+            raise out_of_reach(self, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
+        return self.client.parsed("/tokenize", answer, api.Tokenized).tokens
+
+    def metrics(self) -> Metrics:
+        """Its own only: the page can repeat some of its connector's."""
+        return self.client.metrics().starting_with("vllm:")
+
     def reset(self, with_tiers: bool = False) -> str:
-        """Empty vLLM's own cache, and describe the reply. Needs RESET."""
+        """Empty vLLM's own cache, and describe the reply."""
+        answers: list[Answer] = []
+        path = f"{_RESET}?reset_external=true" if with_tiers else _RESET
+
+        def is_taken() -> bool:
+            answers.append(self.client.call(path, {}))
+            return not re.search(r'"success"\s*:\s*false', answers[-1].text)
+
+        if not wait_until(is_taken, _BUSY_FOR_S, 0.5):
+            raise lacking(self, "requests hold blocks, so the server refuses a reset", "Run when it is idle.")
+        status, text = answers[-1].status, "".join(answers[-1].text.split())
+        if status == 404:
+            raise out_of_reach(self, f"{_RESET} is not there", _DEVELOPMENT_MODE)
+        if status != 200:
+            raise self.client.refusal(_RESET, answers[-1])
+        # Never the server's own words, which could hold anything.
+        return f"200, {text or 'empty'}" if text in ("", '{"success":true}') else "200, another text"
 
     def restart(self) -> None:
-        """Start the engine anew, in front of the same tiers. Needs RESTART."""
+        """Start the engine anew, in front of the same tier."""
+        assert self.start_anew
+        self.start_anew()
 
 
 def lacking(target: Target, reason: str, fix: str) -> Exception:

@@ -128,20 +128,13 @@ class Lmcache(Tier):
 
     @contextmanager
     def lone_request(self) -> Iterator[None]:
-        with self._without_evictions():
+        with ExitStack() as held:
+            if self.hold:
+                self.hold.touch()
+                held.callback(self.hold.unlink)
             yield
             self._wait_until(self._has_stored)
         self._settle()
-
-    @contextmanager
-    def _without_evictions(self) -> Iterator[None]:
-        if self.hold:
-            self.hold.touch()
-        try:
-            yield
-        finally:
-            if self.hold:
-                self.hold.unlink()
 
     def _settle(self) -> None:
         """Eviction runs once a second."""

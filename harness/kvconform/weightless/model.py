@@ -16,10 +16,8 @@ from . import mamba
 
 def build_model(vllm_config: Any) -> None:
     """Each layer that has KV enters itself in the config as it is built."""
-    layers, speculation = (
-        vllm_config.compilation_config.static_forward_context,
-        vllm_config.speculative_config,
-    )
+    layers = vllm_config.compilation_config.static_forward_context
+    speculation = vllm_config.speculative_config
     with set_current_vllm_config(vllm_config), _without_other_ranks(vllm_config.parallel_config):
         _become_the_first_rank(vllm_config.parallel_config.tensor_parallel_size)
         _build(vllm_config, vllm_config.model_config)

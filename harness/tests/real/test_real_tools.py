@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,10 +13,9 @@ from uv import find_uv_bin
 from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
-from kvconform.servers.environments import install
-from kvconform.servers.runtime import Runtime
+from kvconform.targets.choice import Choice
 from kvconform.targets.logs import read_log
-from kvconform.targets.vllm.launch import Launcher
+from kvconform.targets.vllm.launch import lone_server
 from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake
 
@@ -26,11 +24,10 @@ REQUIREMENTS = {"vllm": f"vllm[bench]=={VLLM}", "aiperf": "aiperf==0.13.0", "gui
 
 
 @pytest.fixture(scope="module")
-def server(qwen, tmp_path_factory):
-    runtime = Runtime(install(VLLM), VLLM, None, tmp_path_factory.mktemp("server"), 600)
+def server(qwen):
     deployment = Deployment(load_profile("qwen30"), block_size=16)
-    with closing(Launcher(runtime)) as launcher, launcher.start(deployment, qwen) as ready:
-        yield ready()
+    with lone_server(Choice(VLLM), deployment, qwen) as started:
+        yield started
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from kvconform.targets.choice import Choice
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
-from kvconform.targets.vllm.server import VllmServer
 from kvconform.tiers.tier import KINDS, Remote, with_tier
 
 _LARGEST_HIT_SIZE = 2**12
@@ -31,14 +30,14 @@ def connect(
     log: Path | None = None,
     may_reset: bool = False,
     known: Layout | None = None,
-) -> VllmServer:
+) -> Target:
     assert choice.url
     client = Client(choice.url, timeout_s, api_key())
     remote = Remote(client, choice.lmcache, choice.lmcache_url)
     tier = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
     model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
     stated_layout = with_tier(api.stated_layout(labels, model), tier)
-    server = VllmServer(
+    server = Target(
         version=choice.vllm,
         client=client,
         model=model.id,

@@ -11,10 +11,9 @@ from kvconform.flags.parsing import last_of
 from kvconform.layout import tier_name
 from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.servers.http import Client
-from kvconform.targets.target import Capability
+from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
 from kvconform.targets.vllm.report import read_report
-from kvconform.targets.vllm.server import VllmServer
 from kvconform.tiers.tier import Tier, with_tier
 
 REPORT_FILE, LOG_FILE = "report.json", "vllm.log"
@@ -26,7 +25,7 @@ def described(
     deployment: Deployment,
     tier: Tier | None,
     folder: Path,
-) -> VllmServer:
+) -> Target:
     model = api.served_model(client, deployment.profile)
     try:
         layout = api.stated_layout(api.cache_labels(client), model)
@@ -56,7 +55,7 @@ def described(
     is_default = not last_of(deployment.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(
         group.block_size for group in layout.groups
     )
-    return VllmServer(
+    return Target(
         version=version,
         client=client,
         model=model.id,

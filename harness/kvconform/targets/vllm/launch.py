@@ -2,15 +2,14 @@
 
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import EngineError
-from kvconform.flags.parsing import Flag, merged
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.forks import WarmParent
@@ -20,22 +19,24 @@ from kvconform.servers.process import LOOPBACK, Process, reserved_port
 from kvconform.servers.runtime import PLUGIN, Runtime
 from kvconform.support.documents import Document
 from kvconform.support.places import build_once
+from kvconform.targets.choice import Choice
 from kvconform.targets.events.stream import listening
+from kvconform.targets.target import Target
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
-from kvconform.targets.vllm.server import VllmServer
 from kvconform.tiers.tier import Site
 
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
+_LONE_TIMEOUT_S = 600
 _GRACE_S = 3  # for a connector to take its leave of a tier's server. Any other engine has nothing to save.
 
 
 class Launcher:
     """Most of a start is imports, so it does them once, and forks each server."""
 
-    def __init__(self, runtime: Runtime, extra_flags: ExtraFlags | None = None) -> None:
-        self._runtime, self._extra_flags = runtime, extra_flags or ExtraFlags()
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="launcher-"))
         self._plugin = setup.write_plugin(self._folder / "plugin")
         # vLLM's sockets need a short path, and a killed server leaves them behind.
@@ -61,17 +62,10 @@ class Launcher:
 
     @contextmanager
     def start(
-        self,
-        deployment: Deployment,
-        tokenizer: Tokenizer | None,
-        port: int | None = None,
-        last_flags: Sequence[Flag] = (),
-    ) -> Iterator[Callable[[], VllmServer]]:
-        """Gives the function that waits for the server, so that several can start at once."""
+        self, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
+    ) -> Iterator[Callable[[], Target]]:
+        """Of a deployment `as_served`. It gives a function that waits, so that several can start at once."""
         runtime = self._runtime
-        deployment = as_served(
-            deployment, replace(self._extra_flags, direct=merged(self._extra_flags.direct, last_flags))
-        )
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         with ExitStack() as stack:
             tier = None
@@ -97,7 +91,7 @@ class Launcher:
             engine = _Engine(runtime, port, failures, lambda seed: self._fork(seed, job, folder), stack.close)
             stack.callback(engine.stop)
 
-            def ready() -> VllmServer:
+            def ready() -> Target:
                 if tier:  # the engine's connector waits for it too
                     tier.wait()
                 engine.wait()
@@ -164,3 +158,16 @@ class _Engine:
 
     def stop(self) -> None:
         self._process.stop()
+
+
+@contextmanager
+def lone_server(
+    choice: Choice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
+) -> Iterator[Target]:
+    served = as_served(deployment, ExtraFlags())  # refuses before an install
+    with (
+        tempfile.TemporaryDirectory(prefix="kvconform-") as workspace,
+        closing(Launcher(choice.runtime(Path(workspace), _LONE_TIMEOUT_S))) as launcher,
+        launcher.start(served, tokenizer, port) as ready,
+    ):
+        yield ready()
