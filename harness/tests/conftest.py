@@ -1,16 +1,17 @@
 import importlib.util
 import json
 import re
-import sys
 from collections import namedtuple
 from pathlib import Path
 
 import pytest
+from cachetools import cached
 
 import warm
 from fake_engine import FakeEngine, serving
 from kvconform.cli import main
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.reports import page
 from kvconform.support.documents import read_json
 from records import run_record
 
@@ -20,6 +21,7 @@ collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
 WITHOUT_WAITS = {
     "kvconform.measuring.passes._ANY_BALANCER_HEARS_S": 0,
     "kvconform.measuring.passes._STEADY_FOR_S": 0,
+    "kvconform.targets.target._BUSY_FOR_S": 1,
     "kvconform.tiers.lmcache._BLIND_WAIT_S": 0,
 }
 Result = namedtuple("Result", "status out err")
@@ -37,12 +39,18 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _with_bytecode(kv_workspace):
+def _with_bytecode():
     """Where the environment forbids it, each process that a test starts would compile all anew."""
     with pytest.MonkeyPatch.context() as patch:
-        if sys.dont_write_bytecode:
-            patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-            patch.setenv("PYTHONPYCACHEPREFIX", str(kv_workspace / "bytecode"))
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _with_each_chart_drawn_once():
+    """Most gates here are of the same sample records, and their charts take longer than all else."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(page, "_image", cached({}, key=repr)(page._image))
         yield
 
 

@@ -96,11 +96,13 @@ def test_skips_are_forbidden_in_a_test_and_in_a_gate_that_asks(tmp_path, inputs,
 @pytest.mark.parametrize(("last_hit", "status", "verdict"), [(48, 0, "OK"), (0, 1, "BLOCKED")])
 def test_a_baseline_among_the_results_is_gated_against_and_kept(tmp_path, last_hit, status, verdict):
     write_case(tmp_path, "c", CHAT)
-    new = run_record()
+    old, new = run_record(), run_record()
+    for record in (old, new):
+        del record["cases"]["m-trace-c"]["latency"]
     new["models"]["m"]["behaviours"]["default_block_size"] = 64
     new["cases"]["m-trace-c"]["hits"] = hits(0, 32, last_hit)
     (tmp_path / "measured.json").write_text(json.dumps(new))
-    (tmp_path / "record.json").write_text(baseline := json.dumps(run_record()))
+    (tmp_path / "record.json").write_text(baseline := json.dumps(old))
     assert run_action(tmp_path, kvconform=GATING, BASELINE="record.json") == status
     assert (tmp_path / "summary").read_text().startswith(f"## {verdict}")
     assert (tmp_path / "record.json").read_text() == baseline

@@ -40,7 +40,11 @@ def test_a_matrix_gives_ids_in_one_order_whatever_the_files(tmp_path):
         ]
     )
     assert [case.id for case in cases] == [f"qwen30-trace-chat-block32-cachingoff-tp{tp}" for tp in (1, 2)]
-    assert (cases[1].tp, cases[1].deployment.block_size, cases[1].deployment.prefix_caching) == (2, 32, False)
+    assert (cases[1].deployment.tp, cases[1].deployment.block_size, cases[1].deployment.prefix_caching) == (
+        2,
+        32,
+        False,
+    )
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_workers_materialize_each_case_once_and_reach_the_same_results(run_suite
 
 
 def test_socket_workers_with_their_own_caches_reach_the_same_results(run_suite, tmp_path):
-    write_case(tmp_path, "chat", CHAT, snapshot=False, matrix={"tp": [1, 2, 4]})
+    write_case(tmp_path, "chat", CHAT, model="smollm2", snapshot=False, matrix={"tp": [1, 2, 4]})
     workers = [
         subprocess.Popen(
             [sys.executable, "-u", "-m", "execnet.script.socketserver", "127.0.0.1:0"],
@@ -146,6 +146,7 @@ def test_in_the_checkout_an_outside_path_does_not_move_the_root_and_the_header_n
         "-k",
         "qwen30-fixed-long and hashes",
         "-v",
+        "--ignore=harness/tests",
     ]
     done = subprocess.run([*command, "-p", "no:cacheprovider"], cwd=CHECKOUT, capture_output=True, text=True)
     assert (

@@ -24,9 +24,10 @@ from kvconform.targets.vllm.connect import connect
 from samples import CHAT, FIXED, trace_of, write_case
 
 CHURN = {"kind": "trace", "source": {"generator": "churn", "requests": 60, "documents": 4, "blocks": 14}}
+# One more token completes a block of the prefix, so an added BOS shows in whatever order the requests come.
 CROWD = {
     "kind": "trace",
-    "source": {"generator": "agent", "sessions": 3, "turns": 2, "prefix_tokens": 32, "turn_tokens": 90},
+    "source": {"generator": "agent", "sessions": 3, "turns": 2, "prefix_tokens": 47, "turn_tokens": 90},
     "output_tokens": LONG_OUTPUT,
     "concurrency": 4,
 }
