@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from kvconform.cases.case import Case
+from kvconform.cases.prepared import Prepared
 from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine, needs
 from kvconform.checks.messages import problems_in
 from kvconform.errors import Unsupported
@@ -12,9 +13,9 @@ from kvconform.measuring.isolation import (
     Requests,
     Sent,
     cacheable_body,
-    chat_body,
     hits_after_a_control,
     image_body,
+    own_chat_body,
     replies_by_cache,
 )
 from kvconform.support.documents import Document
@@ -129,9 +130,11 @@ def test_prompt_logprobs_reuse_nothing(kv_case: Case, kv_target: Target) -> None
         has_a_tier_in_the_engine(case) or (case.api != "completions" and case.deployment.prefix_caching)
     )
 )
-def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target) -> None:
+def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepared: Prepared) -> None:
     """What is cached under one cache_salt is cold under another, also in the CPU tier and over a chat API."""
-    body = cacheable_body(kv_target) if kv_case.api == "completions" else chat_body(kv_target, kv_case.api)
+    body = (
+        cacheable_body(kv_target) if kv_case.api == "completions" else own_chat_body(kv_target, kv_prepared)
+    )
 
     def requests() -> Sent:
         yield from [(body, new_salt())] * 2
