@@ -21,6 +21,12 @@ def _positive_number(text: str) -> float:
     return float(text)
 
 
+def _count_of_repeats(text: str) -> int:
+    if text not in map(str, range(1, limits.REPEATS + 1)):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {limits.REPEATS}, not {text}")
+    return int(text)
+
+
 def _flag(help: str) -> dict[str, Any]:
     return {"action": "store_true", "help": help}
 
@@ -62,6 +68,10 @@ OPTIONS = {
     ),
     "--replay-speedup": _value(
         "X", "Replay this many times as fast, whatever the case says.", type=_positive_number
+    ),
+    "--vary": _values("NAME=A,B", "Run each load with each value of a key of `load`, or of a serve flag."),
+    "--repeats": _value(
+        "N", "Run each load with this many seeds. Default: 4 for a record, else 1.", type=_count_of_repeats
     ),
     "--shrink-budget": _value(
         "SECONDS", "For shrinking failures, in all. Default: 180.", type=number_from_zero, default=180.0

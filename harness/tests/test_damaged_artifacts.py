@@ -19,6 +19,7 @@ from kvconform.options import default_options
 from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
 from test_wrong_deployments import CAUGHT as CAUGHT_ON_A_TOY
 from test_wrong_engines import CAUGHT
+from test_wrong_loads import CAUGHT_UNDER_LOAD
 
 TRACE = CHAT | {"dataset": "dynamo", "expect": {"dropped": 0}}
 LOGGED = {
@@ -227,4 +228,6 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
 
 def test_every_check_has_been_seen_to_fail():
     in_test_plugin = {"test_snapshot"}
-    assert {row[0] for row in DAMAGE} | CAUGHT | CAUGHT_ON_A_TOY | in_test_plugin == set(check_names())
+    assert {row[0] for row in DAMAGE} | CAUGHT | CAUGHT_ON_A_TOY | CAUGHT_UNDER_LOAD | in_test_plugin == set(
+        check_names()
+    )

@@ -7,6 +7,7 @@ from typing import Literal
 
 from kvconform.cases import keys
 from kvconform.deployments.deployment import Deployment
+from kvconform.load import Load
 from kvconform.models.profiles import Profile
 from kvconform.support.files import user_path
 from kvconform.traces.readers.entries import Api
@@ -38,6 +39,13 @@ class Case:
     aborts: tuple[str, ...] = ()
     """The states in which requests are hung up on."""
     asks_for_logprobs: bool = False
+    load: Load | None = None
+    """With it, the case runs on the clocked target, and has no folder."""
+    varied_from: str | None = None
+    variation: tuple[tuple[str, str], ...] = ()
+    """The id that it had before --vary, and that option's names and values, as they were typed."""
+    varied_flags: tuple[str, ...] = ()
+    """The settings among those. They win over --vllm-arg."""
 
     def __repr__(self) -> str:
         return f"Case({self.id})"

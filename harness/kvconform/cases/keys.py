@@ -65,6 +65,7 @@ class InlineRequest(Struct, frozen=True):
     output_length: int
     hash_ids: list[int]
     timestamp: int | float = 0
+    session_id: int | None = None
 
 
 class InlineSource(Struct, frozen=True):

@@ -23,6 +23,7 @@ from kvconform.flags.parsing import (
     read_config,
     with_draft_model,
 )
+from kvconform.load import Load
 from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
 from kvconform.releases import parse_version
 from kvconform.support import limits
@@ -48,6 +49,7 @@ _ID_PREFIXES = {
 }
 _ENGINE_AXES = ("block_size", "num_blocks", "prefix_caching")
 _TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
+_NOT_UNDER_LOAD = ("dataset", "concurrency", "latency", "aborts", "kv_events", "never_shared")
 
 
 def load_cases(paths: Iterable[Path]) -> list[Case]:
@@ -138,6 +140,9 @@ def _validate(document: Document, path: Path) -> None:
 def _case(path: Path, name: str, document: Document) -> Case:
     deployment, config_files = _deployment(document, path.parent)
     deployment = replace(deployment, reserved_for=name if document.get("aborts") else None)
+    if "load" in document and (unused := [key for key in _NOT_UNDER_LOAD if key in document]):
+        note = f"These keys have no effect under load: {', '.join(unused)}."
+        deployment = replace(deployment, notes=(*deployment.notes, note))
     rules = document["engine"].get("assume_rules")
     log = convert(document.get("scheduler_log"), keys.SchedulerLog | None)
     for version in filter(None, [rules, log.vllm if log else None]):
@@ -163,6 +168,7 @@ def _case(path: Path, name: str, document: Document) -> Case:
         is_balanced=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
         aborts=tuple(document.get("aborts", ())),
         asks_for_logprobs="logprobs" in document.get("never_shared", ()),
+        load=convert(document.get("load"), Load | None),
     )
     if "routing" in document and deployment.dp == 1:
         raise InputError("routing: applies to several ranks. Give the case dp: 2 or more.")

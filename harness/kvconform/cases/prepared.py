@@ -22,7 +22,7 @@ class Prepared:
     workload: Workload
     tokenizer: Tokenizer
     folder: CaseFolder | None
-    """None where the text is generated as it is needed, and never written."""
+    """None under load, and where the text is generated as it is needed and never written."""
 
     @property
     def trace(self) -> Trace:

@@ -98,6 +98,8 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
     trace, indices = trace.select(window[fits]), window[fits].tolist()
     if not (case.sends_its_text and read_again and trace.tokens):
         return Workload(trace.in_blocks(), indices, dropped, base_rows)
+    if case.load:  # it takes only the sharing, which the trace has to the token
+        return Workload(trace, indices, dropped)
     serials = trace.tokens.serials.tolist()
     entries = dict(read_again(serials))
     return Workload(
@@ -144,7 +146,7 @@ def _inline_trace(source: keys.InlineSource) -> Trace:
         length, ids = row.input_length, row.hash_ids
         if len(ids) > (blocks := -(-length // source.block_size)):
             raise InputError(f"source.requests.{index}: {length} tokens have {blocks} blocks, not {len(ids)}")
-        requests.append(Request(row.timestamp / 1000, length, row.output_length, ids))
+        requests.append(Request(row.timestamp / 1000, length, row.output_length, ids, row.session_id))
     return build_trace(sorted(requests, key=lambda request: request.arrival), source.block_size)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from kvconform.cases.case import Case
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.flags.masking import is_shareable
@@ -24,7 +26,7 @@ class Shrunk:
 
 
 def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assumed_rules: str | None) -> Path:
-    """Lengths and renumbered ids only: no text, no times, and no name from the user's trace."""
+    """Lengths and renumbered ids only: no text or name from the user's trace, and times only for a load."""
     profile, model = case.profile, case.profile.name
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
@@ -38,10 +40,12 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
         description += f" Left out, as their values may be private: {', '.join(left_out)}."
     engine |= {"args": words or None, "hardware": shrunk.deployment.hardware, "assume_rules": assumed_rules}
-    rows = [
-        {key: value for key, value in row.items() if key != "timestamp"}
-        for row in mooncake_rows(shrunk.trace)
-    ]
+    rows = list(mooncake_rows(shrunk.trace))
+    for row, session in zip(rows, shrunk.trace.sessions.tolist(), strict=True):
+        if case.load:
+            row["session_id"] = session
+        else:
+            del row["timestamp"]
     document = {
         "version": 1,
         "description": description,
@@ -54,6 +58,13 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
         "engine": {key: value for key, value in engine.items() if value is not None},
         "source": {"block_size": shrunk.trace.block_size, "requests": rows},
     }
+    if case.load:
+        load = {
+            key: value for key, value in msgspec.to_builtins(case.load).items() if value not in (None, {})
+        }
+        document |= {"load": load, "seed": case.seed}
+    if shrunk.deployment.dp > 1:
+        document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.is_balanced else "pinned"}
     if tier := shrunk.deployment.tier:
         document[tier.kind.key] = {key: value for key, value in vars(tier).items() if value and key != "kind"}
     return _write_beside_others(folder, case.id, ".min.yaml", document)

@@ -27,9 +27,17 @@ _COMMANDS = {
     "regressions": ("regressions",),
 }
 _TEST = "Run the checks on ./cases, or on the cases named. Takes the options of pytest."
-_GATES = {
-    "gate": "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
-    "bisect": "Find the first release of vLLM or LMCache that blocks.",
+# These take pytest's options too, and so parse their own. Each has its module, and its description.
+_RUNS = {
+    "gate": (
+        "gates",
+        "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
+    ),
+    "bisect": ("gates", "Find the first release of vLLM or LMCache that blocks."),
+    "simulate": (
+        "simulate",
+        "Run the cases that have a load on a virtual clock: hits, queues and first tokens.",
+    ),
 }
 
 
@@ -45,8 +53,9 @@ def _parser(command: str) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, description in (_GATES | {"test": _TEST}).items():
+    for name, (_, description) in _RUNS.items():
         commands.add_parser(name, help=description)
+    commands.add_parser("test", help=_TEST)
     for name in [name for name in _COMMANDS if command in _COMMANDS[name]] or _COMMANDS:
         _module(name).add_commands(commands)
     return parser
@@ -58,8 +67,9 @@ def _say(kind: str, message: object) -> None:
 
 def _run(arguments: list[str]) -> int:
     command = arguments[0] if arguments else ""
-    if command in _GATES:
-        return int(_module("gates").run(command, _GATES[command], arguments[1:]))
+    if command in _RUNS:
+        module, description = _RUNS[command]
+        return int(_module(module).run(command, description, arguments[1:]))
     args = _parser(command).parse_args(arguments)
     return args.handler(args) or 0
 

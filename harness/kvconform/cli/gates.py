@@ -5,8 +5,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvconform.cases.loading import POLICY_FILE, has_own_cases, names_cases
-from kvconform.cli import arguments
+from kvconform.cases.loading import POLICY_FILE, has_own_cases
+from kvconform.cli import arguments, runs
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
 from kvconform.gating.command import gate_command, shareable
@@ -15,7 +15,7 @@ from kvconform.gating.policies import chosen_policy
 from kvconform.gating.results import Results
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side, parse_side, with_arguments
-from kvconform.options import OPTIONS, number_from_zero
+from kvconform.options import number_from_zero
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.files import user_path
@@ -23,8 +23,9 @@ from kvconform.support.outputs import stream_beside
 from kvconform.support.progress import say
 
 _NAMED_BY_THE_SIDES = ("--vllm", "--vllm-python", "--vllm-url")
-_OF_PYTEST = ("-k", "-m", "-n", "-p")
 _HELP = {
+    "--junitxml": "Write the new side's checks as JUnit XML.",
+    "--repeats": "Run each load with this many seeds, which measures its noise. Default: 4.",
     "--lmcache": "The LMCache of a side that names none.",
     "--artifacts": "Where cases go that differ from the estimate. Default: in the folder of --out.",
     "--run-record": "Also write the new side's record here.",
@@ -64,13 +65,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="For reruns. Default: 300.",
     )
-    add("--junitxml", "--junit-xml", metavar="FILE", help="Write the new side's checks as JUnit XML.")
-    for name in _OF_PYTEST:
-        add(name, action="append", default=[], metavar="VALUE", help="As for pytest.")
-    for name, settings in OPTIONS.items():
-        add(name, **settings).help = (
-            argparse.SUPPRESS if name in _NAMED_BY_THE_SIDES else _HELP.get(name, settings["help"])
-        )
+    runs.add_options(parser, _HELP, hidden=_NAMED_BY_THE_SIDES)
     parser.set_defaults(artifacts=None)
     return parser
 
@@ -86,15 +81,9 @@ def run(command: str, description: str, words: list[str]) -> int:
     if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None
-    named = [
-        word
-        for word in rest
-        if not word.startswith("-") and names_cases(Path(word), Path("cases"), bool(args.cases))
-    ]
-    args.cases, args.artifacts = [*args.cases, *named], args.artifacts or str(args.out)
+    for_pytest, args.artifacts = runs.pytest_arguments(args, rest), args.artifacts or str(args.out)
     if any(isinstance(side, Engine) for side in (old, new)):
         _refuse_unchosen_cases(args)
-    for_pytest = [word for name in _OF_PYTEST for value in getattr(args, name[1]) for word in (name, value)]
     also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
     results, policy = Results(args.out, old, new, *also), chosen_policy(args.policy, args.cases)
 
@@ -104,7 +93,7 @@ def run(command: str, description: str, words: list[str]) -> int:
         return gate_command(words, releases)
 
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
-        runner = Runner(args, [*for_pytest, *(word for word in rest if word not in named)], Path(scratch))
+        runner = Runner(args, for_pytest, Path(scratch))
         gate = Gate(runner, policy, args.accept, args.remedy_budget, results, command_for)
         results.refuse_unusable([policy.path] if policy.path else [])
         try:

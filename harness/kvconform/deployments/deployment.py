@@ -21,6 +21,7 @@ SIZE_FLAGS = {
 CACHING_FLAG = "--enable-prefix-caching"
 ADAPTERS_FLAG = "--enable-lora"
 TP_FLAG = "--tensor-parallel-size"
+QUANTIZATION_FLAG = "--quantization"
 MEMORY_FLAG = "--kv-cache-memory-bytes"
 _DEFAULT_CACHE_TOKENS = 2**20
 _SMALLEST_DEFAULT_BLOCK = 16
@@ -105,10 +106,15 @@ class Deployment:
         return shape.kv_bytes_per_token(self.profile.config, 4 if is_full else width)
 
     @property
+    def gpus(self) -> int:
+        """Of one engine. Once it is `as_served`, a flag that differs from the case's `tp` has won over it."""
+        flag = last_of(self.flags, TP_FLAG)
+        return (flag and size_in(flag)) or self.tp
+
+    @property
     def bytes_per_token_on_a_gpu(self) -> int:
         """What --kv-cache-memory-bytes pays for. A case's own `tp` wins over the flag."""
-        flag = last_of(self.flags, TP_FLAG)
-        gpus = self.tp if self.tp > 1 else (flag and size_in(flag)) or 1
+        gpus = self.tp if self.tp > 1 else self.gpus
         return self.bytes_per_token // shape.kv_shards(self.profile.config, gpus)
 
     @property

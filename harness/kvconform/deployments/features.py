@@ -1,9 +1,10 @@
 """A deployment from a case's keys, and from the serve flags that it brings."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from kvconform.deployments.deployment import ADAPTERS_FLAG, CACHING_FLAG, SIZE_FLAGS, Deployment
+from kvconform.deployments.deployment import ADAPTERS_FLAG, CACHING_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, merged, size_in, text_of
 from kvconform.layout import tier_name
@@ -69,6 +70,21 @@ def with_features(deployment: Deployment, case: Document) -> Deployment:
         publishes_events=case.get("kv_events", _asks_for_events(flags)),
         takes_images="images" in never_shared,
     )
+
+
+def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
+    """With flags that win over its keys too."""
+    asked = deployment_of(deployment.profile, {}, None, tuple(flags))
+    changed: Document = {key: getattr(asked, key) for key, name in SIZE_FLAGS.items() if last_of(flags, name)}
+    for key, name, value in (
+        ("prefix_caching", CACHING_FLAG, asked.prefix_caching),
+        ("dp", RANKS_FLAG, _ranks(asked.flags)),
+        ("tier", OFFLOAD_FLAG, tier_in(asked.flags)),
+        ("tp", TP_FLAG, 1),
+    ):
+        changed |= {key: value} if last_of(flags, name) else {}
+    others = [flag for flag in asked.flags if flag.setting not in (RANKS_FLAG, OFFLOAD_FLAG)]
+    return replace(deployment, flags=merged(deployment.flags, others), **changed)
 
 
 def _tier(case: Document, flags: tuple[Flag, ...]) -> TierRequest | None:

@@ -17,6 +17,7 @@ from kvconform.gating.remedy import Settings, best_of, trials
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.evidence import measure
+from kvconform.measuring.recording import load_case_record
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.shrinking import (
     RERUN_FAILURES,
@@ -28,7 +29,7 @@ from kvconform.measuring.shrinking import (
 )
 from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, Smallest, changed_settings
 from kvconform.records.compare import Comparison
-from kvconform.records.cost import Cost, Reuse
+from kvconform.records.cost import Cost, Reuse, cost_of
 from kvconform.support.progress import Meter, Status
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Ints, Trace
@@ -83,11 +84,11 @@ class _Experiments:
         if not (before.deployment and before.deployment.settings):
             return Diagnosis(name, why_untried="the old record has no settings. Give its release instead")
         reruns, pinned, why_unfinished = [], None, None
-        percent, changed = self._comparison.costs[name].percent, changed_settings(before, after)
+        percent, changed = self._harm(name), changed_settings(before, after)
         try:
             if self._cases[name].is_balanced:
                 pinned = self._rerun(name, (), pins_sessions=True)
-                pinned = pinned if pinned and pinned.cost.percent < percent else None
+                pinned = pinned if pinned and pinned.harm < percent else None
             for rerun in trials(changed, self._helped, percent, lambda undone: self._rerun(name, undone)):
                 reruns.append(rerun)
         except OutOfTime:
@@ -106,14 +107,39 @@ class _Experiments:
         self._activity = f"rerunning {name} with {how}"
         prepared = self._suite.prepared(case, self._runner.scratch)
         try:
-            with self._server(self._new, case, flags) as target:
-                hits = self._hits(prepared, target)
+            return (self._rerun_under_load if case.load else self._rerun_in_turn)(prepared, settings)
         except RERUN_FAILURES as error:
             has_the_flag = isinstance(error, ReleaseFailure) and not isinstance(error, UnknownFlag)
             if not (has_the_flag and len(settings) == 1 and settings[0].may_be_turned_off):
                 return None
             self._refused[name] += settings
             return self._rerun(name, settings)
+
+    def _harm(self, name: str) -> float:
+        cost = self._comparison.costs[name]
+        return self._comparison.policy.excess(name, cost) if cost.gpu_time else cost.percent
+
+    def _rerun_under_load(self, prepared: Prepared, settings: Settings) -> Rerun | None:
+        name, flags = prepared.case.id, [setting.undone for setting in settings]
+        before, after = self._comparison.old.case(name), self._comparison.new.case(name)
+        assert after.load
+        with self._servers_of(self._new).clocked(prepared.case, flags) as target:
+            evidence = measure(prepared, target, pace=self._deadline.pace)
+            evidence.repeated(len(after.load.runs), follows_kv=False)
+        rerun = load_case_record(evidence)
+        if not ((cost := cost_of(before, rerun)) and (effect := cost_of(after, rerun))):
+            return None
+        # Else chance would make any flag look like a part of the remedy.
+        helps = any(
+            one.percent < 0 and one.is_beyond_noise for one in (effect.gpu_time, effect.first_token) if one
+        )
+        excess = self._comparison.policy.excess(name, cost) if helps else self._harm(name)
+        return Rerun(settings, cost, 0, 0, excess)
+
+    def _rerun_in_turn(self, prepared: Prepared, settings: Settings) -> Rerun | None:
+        name = prepared.case.id
+        with self._server(self._new, prepared.case, [setting.undone for setting in settings]) as target:
+            hits = self._hits(prepared, target)
         old = self._comparison.costs[name].old
         was = self._comparison.old.cases[name].hits_by_tier[""].observed
         cost = Cost(old, Reuse(old.prompt_tokens, int(hits.sum())))
@@ -122,6 +148,8 @@ class _Experiments:
     def smallest(self, name: str, out: Path) -> Smallest | str:
         if not isinstance(old := self._old, Engine) or old.url:
             return "kvconform cannot start the old side"
+        if self._cases[name].load:
+            return "a cost under load is that of the whole load"
         self._activity, case = f"shrinking {name}", self._cases[name]
         description = f"The last request hits less on {self._new.name} than on {old.name}."
         return written(case, lambda: self._fewest_requests(case, old), out, description)
@@ -144,10 +172,13 @@ class _Experiments:
     def _hits(self, prepared: Prepared, target: Target) -> Ints:
         return np.array(measure(prepared, target, pace=self._deadline.pace).observed().per_request)
 
-    @contextmanager
-    def _server(self, engine: Engine, case: Case, flags: Iterable[Flag] = ()) -> Iterator[Target]:
+    def _servers_of(self, engine: Engine) -> Servers:
         if engine not in self._servers:
             servers = Servers(self._runner.suite(engine), self._runner.scratch)
             self._servers[engine] = self._stack.enter_context(closing(servers))
-        with self._servers[engine].start(case.deployment, list(flags)) as ready:
+        return self._servers[engine]
+
+    @contextmanager
+    def _server(self, engine: Engine, case: Case, flags: Iterable[Flag] = ()) -> Iterator[Target]:
+        with self._servers_of(engine).start(case.deployment, list(flags)) as ready:
             yield ready()

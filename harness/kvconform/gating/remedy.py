@@ -15,19 +15,19 @@ def trials(
 ) -> Iterator[Rerun]:
     """Each rerun that helps, until no other can be better. The caller may stop at any point.
 
-    `known` helped other cases. `percent` is the cost with nothing undone. `rerun` gives None where vLLM does
+    `known` helped other cases. `percent` is the harm with nothing undone. `rerun` gives None where vLLM does
     not run so, as for a setting that has no flag.
     """
     results: dict[Settings, Rerun | None] = {}
 
     def cost(settings: Settings) -> float:
         result = results[settings]
-        return max(result.cost.percent, 0) if result else float("inf")
+        return max(result.harm, 0) if result else float("inf")
 
     def attempt(settings: Settings) -> Iterator[Rerun]:
         if settings not in results:
             results[settings] = result = rerun(settings)
-            if result and result.cost.percent < percent:
+            if result and result.harm < percent:
                 yield result
 
     options = {setting.option: setting for setting in changed}
@@ -52,4 +52,4 @@ def trials(
 
 
 def best_of(reruns: Sequence[Rerun]) -> Rerun | None:
-    return min(reruns, key=lambda one: (max(one.cost.percent, 0), len(one.settings)), default=None)
+    return min(reruns, key=lambda one: (max(one.harm, 0), len(one.settings)), default=None)

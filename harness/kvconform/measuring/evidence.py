@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from kvconform.cases.live import pinned_ranks
 from kvconform.cases.prepared import Prepared
@@ -13,12 +13,14 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.measuring import needs
 from kvconform.measuring.events import Published, send_and_listen
 from kvconform.measuring.latency import Replay, latency_figures
+from kvconform.measuring.load import LoadEvidence, require_fit
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_in_turn, send_on_time, send_together
 from kvconform.records.rendering import Rendering, rendering_of
 from kvconform.releases import MESSAGES_TAKE_A_SALT, has_reached
 from kvconform.support import limits
 from kvconform.support.documents import Document
+from kvconform.targets.clocked import Clocked
 from kvconform.targets.target import Capability, Target, out_of_reach
 from kvconform.traces.trace import Trace
 
@@ -27,14 +29,32 @@ Pace = Callable[[Sequence[Document]], Iterable[Document]]
 """Hands out a pass's requests. It may wait before each, or end the pass by raising."""
 
 
+@overload
 def measure(
     prepared: Prepared,
     target: Target,
     assumed_rules: str | None = None,
     speedup: float | None = None,
     pace: Pace = list,
-) -> "Evidence":
+) -> "Evidence": ...
+
+
+@overload
+def measure(prepared: Prepared, target: Clocked, *, pace: Pace = list) -> LoadEvidence: ...
+
+
+def measure(
+    prepared: Prepared,
+    target: Target | Clocked,
+    assumed_rules: str | None = None,
+    speedup: float | None = None,
+    pace: Pace = list,
+) -> "Evidence | LoadEvidence":
     """Raises if the target is not what the case asks for. The two options win over the case's own."""
+    if isinstance(target, Clocked):
+        require_fit(prepared, target)
+        # A load has no requests to hand out, so the pace is asked while it is waited for.
+        return LoadEvidence(prepared, target, lambda: list(pace([{}])))
     case = prepared.case
     needs.require_deployment(target, target.started_as or case.deployment, prepared.trace, case.is_fixed)
     return Evidence(prepared, target, assumed_rules or case.assumed_rules, speedup, pace)

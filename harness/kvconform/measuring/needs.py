@@ -3,11 +3,12 @@
 import math
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.errors import CannotJudge, OurFailure
+from kvconform.errors import CannotJudge, OurFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.flags.masking import quoted
 from kvconform.layout import MAMBA, tier_name
 from kvconform.measuring.observation import Observation
+from kvconform.targets.clocked import Clocked, Run
 from kvconform.targets.target import Capability, Target, lacking, out_of_reach
 from kvconform.traces.trace import Trace
 
@@ -104,3 +105,20 @@ def require_shadow_kv(target: Target, observed: Observation) -> None:
     require_an_unbroken_watch(observed)
     if not observed.log.kv_checks:
         raise out_of_reach(target, "no log has the shadow KV's checks", "Give its log with --vllm-log.")
+
+
+def require_an_end(runs: list[Run]) -> None:
+    if runs[-1].fault:
+        raise Unsupported(
+            "the load did not run to its end, which test_every_request_ends_under_load tells of"
+        )
+
+
+def require_shadow_kv_under_load(target: Clocked, runs: list[Run]) -> None:
+    require_an_end(runs)
+    if target.description.unfollowed:
+        raise CannotJudge(f"the shadow KV does not follow {target.description.unfollowed}")
+    if cause := next(filter(None, (core.why_kv_is_unchecked for core in runs[0].cores)), None):
+        raise OurFailure(f"the shadow KV stopped judging, as {quoted(cause, ())}")
+    if unchecked := [row.index for row in runs[0].rows if row.wrong_kv is None]:
+        raise OurFailure(f"the shadow KV never saw request {unchecked[0]}")

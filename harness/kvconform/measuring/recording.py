@@ -1,19 +1,57 @@
 """What has been measured so far, as a case's part of the run record. It sends nothing."""
 
+import hashlib
+
+import numpy as np
 from msgspec.structs import replace
 
 from kvconform.cases.prepared import Prepared
+from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
+from kvconform.estimates.ideal import ideal_hits
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
+from kvconform.measuring.load import LoadEvidence
+from kvconform.measuring.load_figures import load_record
 from kvconform.measuring.needs import why_hits_are_unknown
 from kvconform.records.record import CaseRecord, Dataset, Geometry, Hits, Served
+from kvconform.traces.trace import Trace
 
 
 def dataset_record(prepared: Prepared) -> CaseRecord:
-    assert prepared.folder
-    trace, digest = prepared.trace, prepared.folder.manifest["private_jsonl_sha256"]
+    trace = prepared.trace
+    digest = prepared.folder.manifest["private_jsonl_sha256"] if prepared.folder else _digest(trace)
     dataset = Dataset(len(trace), prepared.workload.dropped, int(trace.input_lengths.sum()), digest)
     return CaseRecord(prepared.case.profile.name, dataset)
+
+
+def _digest(trace: Trace) -> str:
+    """Of all that a load takes from it."""
+    parts = [trace.arrivals, trace.input_lengths, trace.output_lengths, trace.sessions, trace.nodes]
+    parts += [trace.tokens.replies] if trace.tokens else []
+    return hashlib.sha256(b"".join(np.asarray(part, "<f8").tobytes() for part in parts)).hexdigest()
+
+
+def load_case_record(evidence: LoadEvidence) -> CaseRecord:
+    target, told = evidence.target, evidence.target.description
+    notes = [*evidence.prepared.case.deployment.notes, *told.notes]
+    notes += ["Copies to and from the tier take no time."] if told.layout.tiers else []
+    record = replace(
+        dataset_record(evidence.prepared),
+        deployment=Served(told.flags, notes, told.settings, target.version, told.hooks),
+        layout=told.layout,
+        geometry=_geometry(told.layout),
+    )
+    if not evidence.runs or evidence.runs[-1].fault:
+        return record
+    rows = sorted(evidence.runs[0].rows, key=lambda row: row.index)
+    sent = evidence.trace.select(np.array([row.index for row in rows]))
+    block_size = min(IDEAL_BLOCK_SIZE, told.layout.block_size)
+    return replace(
+        record,
+        ideal_hit_tokens=int(ideal_hits(sent, block_size, with_replies=True).sum()),
+        hits=Hits(None, [row.hit for row in rows]),
+        load=load_record(evidence),
+    )
 
 
 def case_record(evidence: Evidence) -> CaseRecord:

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from kvconform.measuring.ahead import PassesAhead, is_worth_a_server
 from kvconform.measuring.suite import Suite
 from kvconform.servers.environments import versions_in
 from kvconform.support.progress import detail
+from kvconform.targets.clocked import Clocked, start_clocked
 from kvconform.targets.pool import TargetPool
 from kvconform.targets.target import Target
 from kvconform.targets.vllm.connect import connect
@@ -39,7 +40,8 @@ class Servers:
             for subject in subjects:
                 self._refuse_unservable(subject)  # before an install or a start
             if knows_the_order:
-                planned = list(dict.fromkeys(map(suite.server_for, subjects)))
+                served = (one for one in subjects if not (isinstance(one, Case) and one.load))
+                planned = list(dict.fromkeys(map(suite.server_for, served)))
         self._pool = TargetPool(self.start, planned)
         self._has_spare_core = bool(planned) and (os.cpu_count() or 1) > 1
         self.ahead = PassesAhead(self.start)
@@ -67,11 +69,32 @@ class Servers:
             log = suite.path(options.vllm_log) if options.vllm_log else None
             given = options.engine_timeout, options.vllm_model, log, options.allow_reset, suite.known_layout
             return nullcontext(lambda: connect(choice, deployment.profile, *given))
+        served = self._as_served(deployment, last_flags)
+        return self._ready_launcher().start(served, suite.tokenizer(deployment.profile))
+
+    @contextmanager
+    def clocked(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Clocked]:
+        """The cores that a case's load runs on."""
+        assert case.load
+        served = self._as_served(case.deployment, last_flags, case.varied_flags)
+        with ExitStack() as stack:
+            with detail("starting its engines"):
+                launcher, tokenizer = self._ready_launcher(), self._suite.tokenizer(case.profile)
+                target = stack.enter_context(start_clocked(launcher, served, tokenizer, case.load.replicas))
+            yield target
+
+    def _as_served(
+        self, deployment: Deployment, last: Sequence[Flag], varied: Sequence[str] = ()
+    ) -> Deployment:
+        extra = self._suite.extra_flags
+        direct = [flag for flag in extra.direct if flag.setting not in varied]
+        return as_served(deployment, replace(extra, direct=merged(direct, last)))
+
+    def _ready_launcher(self) -> Launcher:
         self._launcher = self._launcher or self._new_launcher()
         if isinstance(self._launcher, EngineError):
             raise self._launcher
-        extra = replace(suite.extra_flags, direct=merged(suite.extra_flags.direct, last_flags))
-        return self._launcher.start(as_served(deployment, extra), suite.tokenizer(deployment.profile))
+        return self._launcher
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -82,7 +82,7 @@ def written(
     assumed_rules: str | None = None,
 ) -> Smallest | str:
     """The case file of what is found, or else why there is none."""
-    if case.deployment.dp > 1:
+    if case.deployment.dp > 1 and not case.load:
         return "leaving a request out would move others to another rank"
     try:
         if not (shrunk := find()):
@@ -96,19 +96,23 @@ def written(
 
 @dataclass
 class Shrinker:
-    """For hits that differ from the estimate, within one budget for a whole run."""
+    """Within one budget for a whole run."""
 
     seconds_left: float
     start: Starter
     folder: Path
 
-    def shrink(self, evidence: Evidence) -> Smallest | str:
-        case, deadline = evidence.prepared.case, Deadline.after(self.seconds_left)
-        description = f"The last request's hit on {evidence.target.name} differs from the estimate."
-        find = partial(self._smallest, evidence, deadline)
-        found = written(case, find, self.folder, description, evidence.assumed_rules)
+    @contextmanager
+    def allowance(self) -> Iterator[Deadline]:
+        yield (deadline := Deadline.after(self.seconds_left))
         self.seconds_left = deadline.seconds_left
-        return found
+
+    def shrink(self, evidence: Evidence) -> Smallest | str:
+        """For hits that differ from the estimate."""
+        description = f"The last request's hit on {evidence.target.name} differs from the estimate."
+        with self.allowance() as deadline:
+            find = partial(self._smallest, evidence, deadline)
+            return written(evidence.prepared.case, find, self.folder, description, evidence.assumed_rules)
 
     def _smallest(self, evidence: Evidence, deadline: Deadline) -> Shrunk | None:
         prepared, target, layout = evidence.prepared, evidence.target, evidence.target.layout

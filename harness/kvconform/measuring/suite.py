@@ -15,6 +15,7 @@ from kvconform.cases.loading import has_own_cases, load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.snapshot import snapshot_path
+from kvconform.cases.variations import parse_axes, with_variations
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags
@@ -33,6 +34,8 @@ from kvconform.support.places import BUILT_IN_CASES, build_once
 from kvconform.support.secrets import storable
 from kvconform.targets.choice import Choice, choose
 
+_REPEATS_FOR_A_RECORD = 4
+
 
 class Suite:
     def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
@@ -40,7 +43,8 @@ class Suite:
         self.options, self._here = options, here
         default = self._here / "cases" if has_own_cases(self._here) else BUILT_IN_CASES
         self.case_paths = [self.path(name) for name in options.cases] or [default]
-        self.cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
+        cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
+        self.cases = with_variations(cases, parse_axes(options.vary), here)
         self.known_layout = (
             read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
         )
@@ -92,6 +96,8 @@ class Suite:
 
     def prepared(self, case: Case, workspace: Path) -> Prepared:
         workload, tokenizer = self.workload(case), self.tokenizer(case.profile)
+        if case.load:
+            return Prepared(case, workload, tokenizer, None)
         root = workspace / case.id / "case"
         try:
             # The marker's lock, and its appearing only on success, make this once for all workers.
@@ -121,6 +127,11 @@ class Suite:
     def releases(self) -> tuple[str | None, str | None]:
         """Of vLLM and of LMCache."""
         return (self.choice.vllm, self.choice.lmcache) if self.choice else (None, None)
+
+    @property
+    def repeats(self) -> int:
+        """Of each load. A record is made to be compared, and that takes its noise."""
+        return self.options.repeats or (_REPEATS_FOR_A_RECORD if self.options.run_record else 1)
 
     @property
     def built_in_ids(self) -> set[str]:

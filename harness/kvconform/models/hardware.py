@@ -1,6 +1,16 @@
-"""The GPUs that a weightless server can stand for: all that vLLM's defaults ask about one."""
+"""The GPUs that a weightless server can stand for: what vLLM's defaults ask about one, and its speed."""
 
 from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rates:
+    """From the maker's data sheet: without sparsity, and for a link in one direction."""
+
+    tflops_16_bit: int
+    tflops_8_bit: int
+    memory_gb_s: int
+    link_gb_s: int
 
 
 @dataclass(frozen=True)
@@ -10,16 +20,17 @@ class Hardware:
     """With the name, it picks the default prefill chunk."""
     compute_capability: int | None
     """NVIDIA's, as 90 for 9.0. It picks the kernel of linear attention, and so which states can be saved."""
+    rates: Rates
     attention_backend: str = "TRITON_ATTN"
     """It picks the default block size. Triton's imports without a GPU, and picks as FlashAttention does."""
 
 
 HARDWARE = {
-    "h100": Hardware("NVIDIA H100 80GB HBM3", 80, 90),
-    "h200": Hardware("NVIDIA H200", 140, 90),
-    "b200": Hardware("NVIDIA B200", 178, 100),
-    "a100": Hardware("NVIDIA A100-SXM4-80GB", 80, 80),
-    "l40s": Hardware("NVIDIA L40S", 45, 89),
-    "mi300x": Hardware("AMD Instinct MI300X", 192, None, "ROCM_ATTN"),
+    "h100": Hardware("NVIDIA H100 80GB HBM3", 80, 90, Rates(989, 1979, 3350, 450)),
+    "h200": Hardware("NVIDIA H200", 140, 90, Rates(989, 1979, 4800, 450)),
+    "b200": Hardware("NVIDIA B200", 178, 100, Rates(2250, 4500, 8000, 900)),
+    "a100": Hardware("NVIDIA A100-SXM4-80GB", 80, 80, Rates(312, 312, 2039, 300)),
+    "l40s": Hardware("NVIDIA L40S", 45, 89, Rates(362, 733, 864, 32)),
+    "mi300x": Hardware("AMD Instinct MI300X", 192, None, Rates(1307, 2615, 5300, 448), "ROCM_ATTN"),
 }
 DEFAULT_HARDWARE = "h100"

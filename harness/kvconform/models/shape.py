@@ -13,14 +13,14 @@ def text_model(config: Document) -> Document:
     return config | nested if isinstance(nested, dict) else config
 
 
-def _layer_kinds(config: Document) -> list[str]:
+def layer_kinds(config: Document) -> list[str]:
     return [str(kind) for kind in config.get("layer_types") or config.get("layers_block_type") or ()]
 
 
 def unusual_layers(config: Document) -> str | None:
     """What makes it more than full attention in every layer."""
     config = text_model(config)
-    kinds = set(_layer_kinds(config))
+    kinds = set(layer_kinds(config))
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
     if has_window or config.get("attention_chunk_size") or "sliding_attention" in kinds:
         return "sliding-window attention"
@@ -37,9 +37,9 @@ def is_simple(config: Document) -> bool:
 def has_only_windows(config: Document) -> bool:
     """Whether sliding windows are all that sets it apart from a simple model."""
     config = text_model(config)
-    is_attention = set(_layer_kinds(config)) <= {"full_attention", "sliding_attention"}
+    has_only_attention = set(layer_kinds(config)) <= {"full_attention", "sliding_attention"}
     others = (*_HYBRID_KEYS, "kv_lora_rank", "attention_chunk_size", "num_kv_shared_layers")
-    return is_attention and not any(key.startswith(others) and config[key] for key in config)
+    return has_only_attention and not any(key.startswith(others) and config[key] for key in config)
 
 
 def splits_over(config: Document, gpus: int) -> bool:
@@ -56,9 +56,13 @@ def kv_shards(config: Document, gpus: int) -> int:
     return 1 if config.get("kv_lora_rank") or not splits_over(config, gpus) else min(gpus, kv_heads)
 
 
-def _attention_layers(config: Document) -> int:
-    if kinds := _layer_kinds(config):
-        return sum("attention" in kind and "linear" not in kind for kind in kinds)
+def is_attention(kind: str) -> bool:
+    return "attention" in kind and "linear" not in kind
+
+
+def attention_layers(config: Document) -> int:
+    if kinds := layer_kinds(config):
+        return sum(map(is_attention, kinds))
     if pattern := config.get("hybrid_override_pattern"):
         return str(pattern).count("*")
     period = config.get("full_attention_interval") or config.get("attn_layer_period") or 1
@@ -68,7 +72,7 @@ def _attention_layers(config: Document) -> int:
 def kv_bytes_per_token(config: Document, width: int = 2) -> int:
     """`width` is a value's bytes. Left to itself, vLLM serves even a float32 model in 16 bits."""
     config = text_model(config)
-    layers, heads = _attention_layers(config), config["num_attention_heads"]
+    layers, heads = attention_layers(config), config["num_attention_heads"]
     if config.get("kv_lora_rank"):
         return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
     head_size = config.get("head_dim") or config["hidden_size"] // heads

@@ -24,7 +24,7 @@ from kvconform.errors import (
     UnavailableError,
     Unsupported,
 )
-from kvconform.measuring.recording import case_record, dataset_record
+from kvconform.measuring.recording import case_record, dataset_record, load_case_record
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.suite import Suite
 from kvconform.plugin.subjects import SUITE, compares_hits, is_live, subject_of, takes
@@ -142,7 +142,7 @@ def _finding(
     case = _case_so_far(fixtures)
     item.user_properties += case_figures(case).items() if case else ()
     parts = tuple(part is None for part in msgspec.structs.astuple(case)) if case else ()
-    has_server = fixtures.keys() & {"kv_evidence", "kv_probe_target"} and "kv_servers" in fixtures
+    has_server = fixtures.keys() & {"kv_evidence", "kv_probe_target", "kv_load"} and "kv_servers" in fixtures
     return msgspec.structs.replace(
         finding,
         model=_model_so_far(subject, fixtures, suite),
@@ -154,6 +154,8 @@ def _finding(
 
 
 def _case_so_far(fixtures: Mapping[str, Any]) -> CaseRecord | None:
+    if "kv_load" in fixtures:
+        return load_case_record(fixtures["kv_load"])
     if "kv_evidence" in fixtures:
         return case_record(fixtures["kv_evidence"])
     return dataset_record(fixtures["kv_prepared"]) if "kv_prepared" in fixtures else None

@@ -27,6 +27,7 @@ class Selection(msgspec.Struct, frozen=True):
     reads_a_log: bool = False
 
 
+_NOT_UNDER_LOAD = ("kv_folder", "kv_prompts", "kv_evidence", "kv_scheduler_log")
 SELECTION = pytest.StashKey[Selection]()
 
 
@@ -49,6 +50,8 @@ def _is_meaningful(item: pytest.Item) -> bool:
     case = subject_of(item)
     if not isinstance(case, Case):
         return True
+    if takes(item, *(_NOT_UNDER_LOAD if case.load else ["kv_load"])):
+        return False
     if item.get_closest_marker("scheduler_log"):
         return bool(item.config.stash[SUITE].recorded_log) or case.scheduler_log is not None
     return all(marker.args[0](case) for marker in item.iter_markers("applies_to"))
@@ -60,7 +63,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
             item.add_marker(pytest.mark.live)
         # One worker then makes each case, and starts each server. Two on a running server would disturb it.
         server = f"server-{item.config.stash[SUITE].server_number(subject)}"
-        item.add_marker(pytest.mark.xdist_group(server if is_live(item) else subject_id(subject)))
+        shares_a_server = is_live(item) and not takes(item, "kv_load")
+        item.add_marker(pytest.mark.xdist_group(server if shares_a_server else subject_id(subject)))
+        if takes(item, "kv_load"):
+            item.add_marker(pytest.mark.clocked)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -94,6 +100,8 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:
         return "live checks: give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
+    if takes(item, "kv_load") and choice.url:
+        return "checks under load: give --vllm VERSION or --vllm-python PATH"
     if item.get_closest_marker("needs_weights") and choice.weightless:
         return "latency budgets: give --vllm-url of a server with real weights"
     if choice.url and choice.lmcache and not uses_lmcache:
@@ -134,7 +142,8 @@ def _missing_probes(
     selected: list[pytest.Item], collected: list[pytest.Item], suite: Suite
 ) -> list[pytest.Item]:
     """A live run's record has the behaviours, however narrow its -k."""
-    models = {profile_of(subject) for item in selected if is_live(item) and (subject := subject_of(item))}
+    served = [item for item in selected if is_live(item) and not takes(item, "kv_load")]
+    models = {profile_of(subject) for item in served if (subject := subject_of(item))}
     probes = [item for item in collected if takes(item, "kv_behaviours") and subject_of(item) in models]
     return [item for item in probes if item not in selected and not _why_left_out(item, suite)]
 
@@ -164,5 +173,7 @@ def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
         return 1, 0, False, "", False
     if not is_live(item):
         return 0, 0, False, subject_id(subject), False
+    if takes(item, "kv_load"):
+        return 3, 0, False, subject_id(subject), False
     lateness = sum(1 + mark.kwargs.get("last", False) for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

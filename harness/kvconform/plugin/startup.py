@@ -7,13 +7,14 @@ import pytest
 from kvconform.errors import EngineError, InputError
 from kvconform.measuring.suite import Suite
 from kvconform.options import OPTIONS
-from kvconform.plugin import case_fixtures, engine_fixtures, outcomes, scheduling, selection
+from kvconform.plugin import case_fixtures, engine_fixtures, load_fixtures, outcomes, scheduling, selection
 from kvconform.plugin.recorder import NO_VERDICT, Recorder
 from kvconform.plugin.subjects import SUITE
 from kvconform.releases import unknown_release_notes
 
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
+    "clocked: runs under load. kvconform sets it from a test's fixtures",
     "needs_weights: needs an engine with real weights",
     "needs_weightless: needs the weightless worker",
     "needs(*capabilities): what the engine must be able to do",
@@ -59,7 +60,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
         config.stash[SUITE] = _suite_of(config)
-    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures):
+    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
         config.pluginmanager.register(part)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config.stash[SUITE]))

@@ -22,7 +22,7 @@ def takes(item: pytest.Item, *fixtures: str) -> bool:
 
 
 def is_live(item: pytest.Item) -> bool:
-    return takes(item, "kv_evidence", "kv_probe_target")
+    return takes(item, "kv_evidence", "kv_probe_target", "kv_load")
 
 
 def compares_hits(item: pytest.Item) -> bool:

@@ -62,6 +62,13 @@ class Rerun:
     requests: int
     restored: int
     """The requests that hit at least as much as on the old release."""
+    excess: float | None = None
+    """Under load, by how much it is still over the policy's limits."""
+
+    @property
+    def harm(self) -> float:
+        """What a remedy brings to 0, or under."""
+        return self.cost.percent if self.excess is None else self.excess
 
 
 @dataclass(frozen=True)

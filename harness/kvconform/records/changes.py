@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from kvconform.records.cost import cost_of
+from kvconform.records.cost import cost_of, percent_text
 from kvconform.records.latency import LATENCIES, LatencyFigures
 from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome, RunRecord
 
@@ -26,6 +26,8 @@ BEHAVIOURS = (
     "counters_recount_waiting",
     "event_format",
 )
+HITS, GPU_TIME, FIRST_TOKEN = "hits", "gpu_time", "first_token"
+"""The kinds of change that have a `percent`."""
 _RIGHT_BEHAVIOURS = {"counters_recount_waiting": "no"}
 
 
@@ -39,7 +41,9 @@ class Change:
     """For a behaviour, and for a change that has a `percent`, the policy sets it."""
     case: str = ""
     percent: float | None = None
-    """How much more is prefilled, for a change in a case's hits."""
+    """How much more it costs: in prefill, in GPU time or in the wait for the first token, by its kind."""
+    noise: float = 0
+    """So much of `percent` may be chance."""
     is_fix: bool = False
     accepted: str | None = None
     """The reason for letting it through."""
@@ -165,6 +169,28 @@ def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Ch
             percent=cost.percent if cost and not tier else None,
             is_fix=bool(now.sum() > was.sum()),
         )
+
+
+def load_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    """In place of `hit_changes`. Under load single requests always differ, so only the totals count."""
+    if before.load and not after.load:
+        yield Change(HITS, f"{HITS}:{name}", "no longer measured under load", True, name, is_final=True)
+    if not (before.load and after.load and (cost := cost_of(before, after))):
+        return
+    if differences := _differences(before.load.settings, after.load.settings):
+        yield Change("load", f"load:{name}", ", ".join(differences.values()), blocks=False, case=name)
+    for kind, moved, what, words in (
+        (GPU_TIME, cost.gpu_time, "modelled GPU time", ("more", "less")),
+        (FIRST_TOKEN, cost.first_token, "modelled first token, p90", ("later", "sooner")),
+    ):
+        if moved and moved.is_beyond_noise:
+            detail = f"{what}: {percent_text(moved.percent)} {words[moved.percent < 0]}"
+            if kind == FIRST_TOKEN and (before.load.is_overloaded or after.load.is_overloaded):
+                detail = f"it is {'now' if after.load.is_overloaded else 'no longer'} overloaded"
+            elif moved.noise:
+                detail += f" (noise {percent_text(moved.noise)})"
+            noise, is_fix = moved.noise or 0, moved.percent < 0
+            yield Change(kind, f"{kind}:{name}", detail, False, name, moved.percent, noise, is_fix)
 
 
 def why_latency_does_not_compare(name: str, old: RunRecord, new: RunRecord) -> str | None:

@@ -28,6 +28,7 @@ class Comparison:
     not_covered: dict[str, str]
     """Cases that the verdict says nothing about, each with its reason."""
     notes: list[str]
+    policy: Policy
 
     @property
     def blocking(self) -> list[Change]:
@@ -43,7 +44,7 @@ class Comparison:
 
     @property
     def costly_cases(self) -> list[str]:
-        """Those that block by prefilling more, the worst first."""
+        """Those that block by costing more, the one with the most added prefill first."""
         costly = {change.case: change.percent for change in self.blocking if (change.percent or 0) > 0}
         return sorted(costly, key=lambda name: -self.costs[name].percent)
 
@@ -78,9 +79,18 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy)
     notes += [f"The policy is {policy.path.name}."] if policy.path else []
     found = [replace(one, accepted="--accept") if _is_named(one, accepted) else one for one in found]
     costs = {name: cost for name in sorted(new.cases) if (cost := cost_of(old.case(name), new.case(name)))}
+    gaps = gaps or list(_noise_unmeasured(found, costs))
     unmade = [change for change in found if change.kind == faults.UNMADE]
     differences = [change for change in found if change.kind != faults.UNMADE]
-    return Comparison(old, new, costs, differences, gaps, unmade, not_covered, list(dict.fromkeys(notes)))
+    return Comparison(
+        old, new, costs, differences, gaps, unmade, not_covered, list(dict.fromkeys(notes)), policy
+    )
+
+
+def _noise_unmeasured(found: list[Change], costs: dict[str, Cost]) -> Iterator[str]:
+    once = {name for name, cost in costs.items() if cost.gpu_time and cost.gpu_time.noise is None}
+    if names := once & {change.case for change in found if change.effect == "blocks" and change.percent}:
+        yield f"{listed(names)}: it costs more, but one seed cannot tell that from noise. Give --repeats 4."
 
 
 def _is_named(change: Change, accepted: list[str]) -> bool:
@@ -141,6 +151,8 @@ def _unmeasured(
             yield f"The {side} run: {listed(silent)}: no hits were recorded. Run it with all of their checks."
     if not (was & now or refused or is_told):
         yield "No case has hits in both runs. Select a case that both engines can run."
+    if unlike := [name for name in was & now if new.case(name).load and not old.case(name).load]:
+        yield f"The old run: {listed(unlike)}: it was not under load. Run it again."
     if unknown := [name for name in was & now if new.case(name).dataset and not old.case(name).dataset]:
         yield f"The old run: {listed(unknown)}: it does not say which requests it sent. Run it again."
 
@@ -165,7 +177,8 @@ def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Chan
         yield from changes.dataset_changes(name, before, after)
         yield from changes.rendering_changes(name, before, after)
         yield from changes.geometry_changes(name, before, after)
-        yield from changes.hit_changes(name, before, after)
+        is_under_load = before.load or after.load
+        yield from (changes.load_changes if is_under_load else changes.hit_changes)(name, before, after)
         if before.latency and after.latency and not changes.why_latency_does_not_compare(name, old, new):
             yield from changes.latency_changes(name, before.latency, after.latency)
 
@@ -179,6 +192,8 @@ def _notes(old: RunRecord, new: RunRecord) -> Iterator[str]:
         before, after = old.case(name), new.case(name)
         if before.latency and after.latency and (why := changes.why_latency_does_not_compare(name, old, new)):
             yield f"{name}: latency is not compared, as {why}."
+        if before.load and after.load and before.load.is_overloaded and after.load.is_overloaded:
+            yield f"{name}: both sides are overloaded, so their first tokens are not compared."
         if before.deployment and after.deployment and before.deployment.flags != after.deployment.flags:
             flags = (" ".join(side.flags) or "none" for side in (before.deployment, after.deployment))
             yield f"{name}: the flags differ: {' -> '.join(flags)}."
@@ -190,7 +205,14 @@ def _refuse_unknown_names(accepted: list[str], found: list[Change], old: RunReco
         *likely,
         *(
             f"{kind}:{name}"
-            for kind in ("hits", "dataset", "geometry", "rendering")
+            for kind in (
+                changes.HITS,
+                changes.GPU_TIME,
+                changes.FIRST_TOKEN,
+                "dataset",
+                "geometry",
+                "rendering",
+            )
             for name in old.case_ids | new.case_ids
         ),
         *(f"tokenizer:{model}" for model in new.models),

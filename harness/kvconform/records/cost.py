@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from kvconform.records.load import LoadRecord, Shift, shift
 from kvconform.records.record import CaseRecord
 
 
@@ -24,6 +25,9 @@ class Reuse:
 class Cost:
     old: Reuse
     new: Reuse
+    gpu_time: Shift | None = None
+    first_token: Shift | None = None
+    """These two are of a case under load. The second is None where both sides are overloaded."""
 
     @property
     def percent(self) -> float:
@@ -34,12 +38,28 @@ class Cost:
 
 def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
     """None unless both sides measured the case's hits."""
+    if (was := before.load) and (now := after.load):
+        are_overloaded = was.is_overloaded and now.is_overloaded
+        return Cost(
+            _mean_reuse(was),
+            _mean_reuse(now),
+            shift(was, now, lambda run: run.gpu_seconds_per_token),
+            None if are_overloaded else shift(was, now, lambda run: run.first_token_p90_s),
+        )
+    if before.load or after.load:
+        return None
     sides = [
         Reuse((case.rendering or case.dataset).prompt_tokens, sum(case.hits.observed))
         for case in (before, after)
         if case.dataset and case.hits and case.hits.observed
     ]
-    return Cost(*sides) if len(sides) == 2 else None
+    return Cost(sides[0], sides[1]) if len(sides) == 2 else None
+
+
+def _mean_reuse(load: LoadRecord) -> Reuse:
+    return Reuse(
+        round(load.mean(lambda run: run.prompt_tokens)), round(load.mean(lambda run: run.hit_tokens))
+    )
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:

@@ -19,6 +19,9 @@ def case_figures(case: CaseRecord) -> dict[str, object]:
             figures[f"expected_{kind}_tokens"] = sum(hits.expected)
         if hits:
             figures[f"observed_{kind}_tokens"] = sum(hits.observed)
+    if case.load:
+        figures |= {f"load_{name}": value for name, value in asdict(case.load.runs[0]).items()}
+        figures["timings"] = "modelled"
     if latency := case.latency:
         figures |= {
             "timings": latency.label,

@@ -1,26 +1,33 @@
 """A team's word on which changes block an upgrade."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.records.changes import BEHAVIOURS, Change
-from kvconform.records.cost import percent_text
+from kvconform.records.changes import BEHAVIOURS, FIRST_TOKEN, GPU_TIME, HITS, Change
+from kvconform.records.cost import Cost, percent_text
 from kvconform.records.ranges import Releases, releases_in
 from kvconform.records.record import RunRecord
-from kvconform.support.documents import suggestion, validated
+from kvconform.support.documents import Document, suggestion, validated
 from kvconform.support.yaml_files import read_yaml
 
-DEFAULT_TOLERANCE = 1.0
+Limits = Mapping[str, float]
+"""In percent more cost, by the kind of change."""
+DEFAULT_LIMITS: Limits = {HITS: 1.0, GPU_TIME: 1.0, FIRST_TOKEN: 10.0}
+_KEYS = {
+    HITS: "max_prefill_percent",
+    GPU_TIME: "max_gpu_time_percent",
+    FIRST_TOKEN: "max_first_token_percent",
+}
 
 
 @dataclass(frozen=True)
 class Acceptance:
     change: str
     reason: str
-    most_percent: float | None
+    limits: Limits
     releases: Releases
 
     def names(self, change: Change) -> bool:
@@ -31,25 +38,28 @@ class Acceptance:
 
     def has_room_for(self, change: Change) -> bool:
         """Hits that were not measured have no size, so no limit covers them."""
-        if change.kind != "hits":
+        if change.kind not in DEFAULT_LIMITS:
             return True
-        return change.percent is not None and change.percent <= (self.most_percent or 0)
+        return change.percent is not None and change.percent - change.noise <= self.limits.get(change.kind, 0)
 
 
 @dataclass(frozen=True)
 class Policy:
-    tolerance: float = DEFAULT_TOLERANCE
-    """In percent more prefill."""
-    tolerances: tuple[tuple[str, float], ...] = ()
-    """By a pattern of case ids. The first that matches holds."""
+    limits: Limits = field(default_factory=dict)
+    tolerances: tuple[tuple[str, Limits], ...] = ()
+    """By a pattern of case ids. Of those that have a limit for a kind, the first that matches holds."""
     depends_on: tuple[str, ...] = ()
     accepted: tuple[Acceptance, ...] = ()
     path: Path | None = field(default=None, compare=False)
 
-    def tolerance_for(self, case: str) -> float:
-        return next(
-            (percent for cases, percent in self.tolerances if fnmatchcase(case, cases)), self.tolerance
-        )
+    def tolerance_for(self, case: str, kind: str = HITS) -> float:
+        matching = [limits for cases, limits in self.tolerances if fnmatchcase(case, cases)]
+        return next(limits[kind] for limits in (*matching, self.limits, DEFAULT_LIMITS) if kind in limits)
+
+    def excess(self, case: str, cost: Cost) -> float:
+        """Under load: by how many points its worse figure is over its limit, beyond the noise."""
+        shifts = {GPU_TIME: cost.gpu_time, FIRST_TOKEN: cost.first_token}
+        return max(moved.least - self.tolerance_for(case, kind) for kind, moved in shifts.items() if moved)
 
     def judged(self, change: Change, new: RunRecord) -> Change:
         blocks = self._blocks(change)
@@ -65,7 +75,7 @@ class Policy:
         if change.kind == "behaviour":
             return change.name in self.depends_on
         if change.percent is not None:
-            return change.percent > self.tolerance_for(change.case)
+            return change.percent - change.noise > self.tolerance_for(change.case, change.kind)
         return change.blocks
 
     def notes(self, changes: list[Change], old: RunRecord, new: RunRecord) -> Iterator[str]:
@@ -90,8 +100,12 @@ def _why_unused(acceptance: Acceptance, blocking: list[Change], new: RunRecord) 
     if past := [change for change in named if not acceptance.has_room_for(change)]:
         percent = past[0].percent
         size = "has no size" if percent is None else f"is {percent_text(percent)}"
-        return f"{past[0].name} {size}, and the limit is {acceptance.most_percent or 0:g}%"
+        return f"{past[0].name} {size}, and the limit is {acceptance.limits.get(past[0].kind, 0):g}%"
     return None
+
+
+def _limits_in(entry: Document) -> Limits:
+    return {kind: entry[key] for kind, key in _KEYS.items() if key in entry}
 
 
 def load_policy(path: Path) -> Policy:
@@ -106,14 +120,14 @@ def load_policy(path: Path) -> Policy:
         Acceptance(
             entry["change"],
             entry["reason"],
-            entry.get("max_prefill_percent"),
+            _limits_in(entry),
             releases_in(entry, f"{path}: accepted.{index}"),
         )
         for index, entry in enumerate(document.get("accepted") or ())
     )
     return Policy(
-        document.get("max_prefill_percent", DEFAULT_TOLERANCE),
-        tuple((entry["case"], entry["max_prefill_percent"]) for entry in document.get("tolerances") or ()),
+        _limits_in(document),
+        tuple((entry["case"], _limits_in(entry)) for entry in document.get("tolerances") or ()),
         depends_on,
         tuple(accepted),
         path,

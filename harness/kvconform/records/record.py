@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LatencyFigures
+from kvconform.records.load import LoadRecord
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
 
@@ -109,6 +110,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     external_hits: Hits | None = None
     rendering: Rendering | None = None
     latency: LatencyFigures | None = None
+    load: LoadRecord | None = None
 
     @property
     def hits_by_tier(self) -> dict[str, Hits]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, changed_settings
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, total_cost
+from kvconform.reports.load import shift_text
 from kvconform.reports.model import Confirmation
 from kvconform.reports.names import braced
 
@@ -23,7 +24,9 @@ def findings(
             yield f"Cause on {one.case}: the balancer sends a session's requests to different ranks."
             yield _remedy([one.pinned], comparison.new.engine_name)
         elif one.best:
-            alike[one.best.settings, one.best.cost.percent > 0, one.why_unfinished].append(one)
+            alike[one.best.settings, one.best.harm > 0, one.why_unfinished, one.best.cost.gpu_time].append(
+                one
+            )
         else:
             alike[_suspects(comparison, one.case), one.why_untried, one.why_unfinished].append(one)
     for group in alike.values():
@@ -70,6 +73,12 @@ def _suspects(comparison: Comparison, case: str) -> str:
 def _remedy(reruns: list[Rerun], engine: str) -> str:
     flags = " ".join(word for one in reruns[0].settings for word in (one.undone.name, *one.undone.values))
     flags = flags or "each session pinned to a rank by the header X-data-parallel-rank"
+    if (first := reruns[0]).cost.gpu_time:
+        rates = f"a hit rate of {first.cost.new.rate:.1%}, against {first.cost.old.rate:.1%} before"
+        found = f"rerun: {rates}; modelled GPU time {shift_text(first.cost.gpu_time)}"
+        if first.harm <= 0:
+            return f"Remedy: with {flags}, {engine} is within the policy's limits ({found})."
+        return f"Partial remedy: with {flags}, {engine} is still over the policy's limits ({found})."
     restored, requests = sum(one.restored for one in reruns), sum(one.requests for one in reruns)
     percent = total_cost(one.cost for one in reruns).percent
     counted = f"rerun, {restored:,} of {requests:,} requests"

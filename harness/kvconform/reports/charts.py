@@ -6,6 +6,7 @@ from itertools import accumulate
 from kvconform.records.compare import Comparison
 from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord
+from kvconform.reports.load import timeline_charts
 from kvconform.reports.model import Chart, Series, distribution
 from kvconform.reports.names import braced
 
@@ -42,6 +43,10 @@ def cost_charts(comparison: Comparison) -> list[Chart]:
     ]
     charts = [Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, alike.values())))]
     for names in alike.values():
+        loads = [side.case(names[0]).load for side in (comparison.old, comparison.new)]
+        if sides := {rate.label: load for rate, load in zip(rates, loads, strict=True) if load}:
+            charts += timeline_charts(braced(names), sides)
+            continue
         was, now = (
             side.case(names[0]).hits_by_tier[""].observed for side in (comparison.old, comparison.new)
         )

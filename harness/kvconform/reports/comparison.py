@@ -11,6 +11,7 @@ from kvconform.records.verdict import missing_hook
 from kvconform.reports.causes import findings
 from kvconform.reports.charts import cost_charts, latency_charts
 from kvconform.reports.headline import headline, lost_hooks, on_both_sides
+from kvconform.reports.load import first_token_text, shift_text
 from kvconform.reports.model import Report, Table
 from kvconform.reports.names import alike, braced
 from kvconform.reports.run import gaps_table, scope_notes
@@ -56,26 +57,40 @@ def _change_text(cost: Cost) -> str:
 
 
 def _cost_table(comparison: Comparison) -> Table:
-    effects = {one.case: one.effect for one in comparison.changes if one.percent is not None and one.blocks}
+    costly = [one for one in comparison.changes if one.percent is not None and one.blocks]
+    effects = {one.case: one.effect for one in sorted(costly, key=lambda one: one.effect == "blocks")}
     equal = defaultdict(list)
     for name, cost in sorted(comparison.costs.items(), key=lambda item: -item[1].percent):
         equal[cost, effects.get(name, "")].append(name)
-    rows = [_cost_row(braced(names), cost, effect) for (cost, effect), names in equal.items()]
+    rows = [
+        (*_cost_row(braced(names), cost), *_load_cells(comparison, names[0]), effect)
+        for (cost, effect), names in equal.items()
+    ]
     if len(rows) > 1:
-        rows.append(
-            _cost_row(f"All {len(comparison.costs)} cases", total_cost(comparison.costs.values()), "")
-        )
-    return Table("Cost", ("Case", "Hit rate", "Tokens to prefill", "Change", ""), rows)
+        total = _cost_row(f"All {len(comparison.costs)} cases", total_cost(comparison.costs.values()))
+        rows.append((*total, *_load_cells(comparison, ""), ""))
+    under_load = ("GPU time (modelled)", "First token, p90 (modelled)") if _has_loads(comparison) else ()
+    return Table("Cost", ("Case", "Hit rate", "Tokens to prefill", "Change", *under_load, ""), rows)
 
 
-def _cost_row(name: str, cost: Cost, effect: str) -> tuple[str, ...]:
+def _has_loads(comparison: Comparison) -> bool:
+    return any(cost.gpu_time for cost in comparison.costs.values())
+
+
+def _load_cells(comparison: Comparison, name: str) -> tuple[str, ...]:
+    was, now = comparison.old.case(name).load, comparison.new.case(name).load
+    if was and now and (gpu_time := comparison.costs[name].gpu_time):
+        return shift_text(gpu_time), f"{first_token_text(was)} -> {first_token_text(now)}"
+    return ("", "") if _has_loads(comparison) else ()
+
+
+def _cost_row(name: str, cost: Cost) -> tuple[str, ...]:
     old, new = cost.old, cost.new
     return (
         name,
         f"{old.rate:.1%} -> {new.rate:.1%}",
         f"{old.prefill:,} -> {new.prefill:,}",
         _change_text(cost),
-        effect,
     )
 
 

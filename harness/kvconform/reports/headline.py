@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvconform.records.changes import checks_by_name
+from kvconform.records.changes import FIRST_TOKEN, GPU_TIME, HITS, checks_by_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
 from kvconform.records.record import Check, Hook, RunRecord
@@ -57,20 +57,42 @@ def _findings(comparison: Comparison) -> Iterator[str]:
         yield f"on {refusals[0].case}{more}, {refusals[0].detail.rstrip('.')}"
     if costly:
         more = f", and more on {counted(len(costly) - 1, 'other case')}" if costly[1:] else ""
-        yield f"prefills {percent_text(costs[costly[0]].percent)} more tokens on {costly[0]}{more}"
-    told = {f"hits:{name}" for name in costly} | {one.name for one in refusals}
+        yield f"{_worst_cost(comparison, costly[0])} on {costly[0]}{more}"
+    told = {f"{kind}:{name}" for name in costly for kind in (HITS, GPU_TIME, FIRST_TOKEN)}
+    told |= {one.name for one in refusals}
     if others := len(alike([one for one in comparison.blocking if one.name not in told])):
         yield f"{counted(others, 'other change' if told else 'change')} block{'s' * (others == 1)}"
     if not costly and (costs or not (refusals or comparison.gaps or comparison.unwaived)):
-        yield _what_the_hits_did(comparison)
+        yield from _what_it_cost(comparison)
 
 
-def _what_the_hits_did(comparison: Comparison) -> str:
-    changed = {one.case for one in comparison.changes if one.percent is not None}
+def _worst_cost(comparison: Comparison, case: str) -> str:
+    percents = {one.kind: one.percent for one in comparison.blocking if one.case == case and one.percent}
+    if GPU_TIME in percents:
+        return f"needs {percent_text(percents[GPU_TIME])} more modelled GPU time"
+    if FIRST_TOKEN in percents and (load := comparison.new.case(case).load):
+        later = f"has its modelled p90 first token {percent_text(percents[FIRST_TOKEN])} later"
+        return "is overloaded" if load.is_overloaded else later
+    return f"prefills {percent_text(comparison.costs[case].percent)} more tokens"
+
+
+def _what_it_cost(comparison: Comparison) -> Iterator[str]:
     if not comparison.costs:
-        return "no hits were compared" + ", as no engine ran" * (comparison.new.target == "none")
+        yield "no hits were compared" + ", as no engine ran" * (comparison.new.target == "none")
+    if served := [name for name, cost in comparison.costs.items() if not cost.gpu_time]:
+        yield _what_the_hits_did(comparison, len(served))
+    if loads := {name: cost.gpu_time for name, cost in comparison.costs.items() if cost.gpu_time}:
+        dearer = [name for name, moved in loads.items() if moved.percent > 0 and moved.is_beyond_noise]
+        if worst := max(dearer, key=lambda name: loads[name].percent, default=None):
+            yield f"it needs at most {percent_text(loads[worst].percent)} more modelled GPU time, on {worst}"
+        else:
+            yield f"the modelled GPU time did not grow beyond the noise in {counted(len(loads), 'load')}"
+
+
+def _what_the_hits_did(comparison: Comparison, cases: int) -> str:
+    changed = {one.case for one in comparison.changes if one.kind == HITS and one.percent is not None}
     if not changed:
-        return f"the hits did not change in {counted(len(comparison.costs), 'case')}"
+        return f"the hits did not change in {counted(cases, 'case')}"
     worst = max(changed, key=lambda name: comparison.costs[name].percent)
     percent = comparison.costs[worst].percent
     return (

@@ -27,6 +27,7 @@ class Series:
     steps: bool = False
     dashed: bool = False
     """For a line that may lie on top of another."""
+    shows_points: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Chart:
     log_x: bool = False
     bars: list[str] | None = None
     """With these names, the series are bars beside each other."""
+    x_ticks: list[str] | None = None
+    """Names for the places 0, 1, 2, ..."""
+    y_range: tuple[float, float | None] | None = None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def _draw(axes: Axes, series: Series) -> Line2D:
         style = {
             "drawstyle": "steps-post" if series.steps else "default",
             "linestyle": "--" if series.dashed else "-",
+            "marker": "o" if series.shows_points else None,
         }
     x = series.x or range(len(series.y))
     return axes.plot(x, series.y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)[0]
@@ -60,6 +61,11 @@ def _image(chart: Chart) -> str:
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
             low, high = axes.get_xlim()
             axes.xaxis.set_minor_formatter(lambda value, _: f"{value:,.6g}" if high < 8 * low else "")
+        if chart.x_ticks:
+            axes.set_xticks(range(len(chart.x_ticks)), [printable(name)[-24:] for name in chart.x_ticks])
+        if chart.y_range:
+            low, top = chart.y_range
+            axes.set_ylim(low, 1.04 * (top or axes.get_ylim()[1]))
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)

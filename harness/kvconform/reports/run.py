@@ -2,13 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
+from kvconform.reports.load import Point, charts_over_time, load_notes, load_table, points_in, sweep_charts
 from kvconform.reports.model import Report, Table
+
+_OVER_TIME = "Under load, over time"
 
 
 def run_report(record: RunRecord) -> Report:
@@ -16,22 +20,45 @@ def run_report(record: RunRecord) -> Report:
     counts = [f"{count} {outcome}" for outcome, count in outcomes.most_common()] or ["no checks"]
     counts += [f"{len(record.other_failures)} other tests failed"] if record.other_failures else []
     cases = dict(sorted(record.cases.items()))
+    served, points = {name: case for name, case in cases.items() if not case.load}, points_in(cases)
     return Report(
         f"{record.verdict} on {record.engine_name}: {', '.join(counts)}",
         record.verdict == "PASSED",
         [
             gaps_table(record.gaps),
             *_outcome_tables(record),
-            _hits_table(cases),
+            _hits_table(served),
+            load_table(points),
             *_latency_tables(cases),
             _deployments_table(cases),
             _behaviours_table(record),
         ],
-        [*_notes(record), *record.notes, *scope_notes(record)],
+        [*load_notes(points), *_notes(record), *record.notes, *scope_notes(record)],
         {
-            "Expected against observed hits, by request": hit_charts(cases),
+            "Expected against observed hits, by request": hit_charts(served),
+            _OVER_TIME: charts_over_time(points),
             "Latency distributions": latency_charts({"": cases}),
         },
+    )
+
+
+def simulation_report(record: RunRecord, points: list[Point]) -> Report:
+    """It leads with the figures, and tells of the checks only what is amiss."""
+    whole = run_report(record)
+    failures, *others = _outcome_tables(record)
+    return replace(
+        whole,
+        lead=load_table(points),
+        findings=list(load_notes(points)),
+        lead_charts=list(sweep_charts(points)),
+        tables=[
+            gaps_table(record.gaps),
+            replace(failures, in_terminal=True),
+            *others,
+            _deployments_table(record.cases),
+        ],
+        notes=[*_notes(record), *record.notes, *scope_notes(record)],
+        charts={_OVER_TIME: charts_over_time(points)},
     )
 
 
@@ -158,7 +185,7 @@ def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
             _caches(case.layout),
             case.layout.hardware or "",
             " ".join(case.deployment.flags),
-            case.deployment.rules,
+            "" if case.load else case.deployment.rules,
         )
         for name, case in cases.items()
         if case.deployment and case.layout

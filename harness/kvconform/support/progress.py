@@ -28,13 +28,25 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterat
 
 
 def _told(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
-    told_at = time.monotonic()
-    with detail(""):
+    with counting(label, total) as tell:
         for done, item in enumerate(items):
-            if time.monotonic() > told_at + 1:
-                _tell("detail", f"{label} request {done + 1:,}" + (f" of {total:,}" if total else ""))
-                told_at = time.monotonic()
+            tell(done + 1)
             yield item
+
+
+@contextmanager
+def counting(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes the number of the request that the work has reached."""
+    told_at = time.monotonic()
+
+    def tell(reached: int) -> None:
+        nonlocal told_at
+        if time.monotonic() > told_at + 1:
+            _tell("detail", f"{label} request {reached:,}" + (f" of {total:,}" if total else ""))
+            told_at = time.monotonic()
+
+    with detail(""):
+        yield tell
 
 
 @contextmanager

@@ -16,7 +16,14 @@ from .hooks import described, tried
 _FILE = "failures.jsonl"
 _OURS = Path(__file__).parent
 # These stand on the stack while vLLM does its own work.
-_CALLERS_OF_VLLM = ("parent.py", "failures.py", "scheduler.py", "bursts.py", "ranks.py", "lmcache_server.py")
+_CALLERS_OF_VLLM = frozenset(
+    _OURS / f"{name}.py"
+    for names in (
+        "parent failures scheduler bursts ranks lmcache_server",
+        "clocked/main clocked/loop clocked/cores clocked/starting",
+    )
+    for name in names.split()
+)
 # What a worker or a platform should have provided, and what only a GPU would run.
 _IN_OUR_PLACE = re.compile(
     r"/(vllm/(v1/(worker/|executor/|serial_utils)|platforms/|model_executor/)|torch/|triton/)"
@@ -33,7 +40,7 @@ def noting() -> Iterator[None]:
     def make_and_note(*args: Any, **named: Any) -> logging.LogRecord:
         record = make_record(*args, **named)
         if record.levelno >= logging.ERROR and record.exc_info and record.exc_info[1]:
-            _note_error("logged" if os.getpid() == server else "engine", record.exc_info[1])
+            note_error("logged" if os.getpid() == server else "engine", record.exc_info[1])
         return record
 
     def note_and_refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
@@ -45,7 +52,7 @@ def noting() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _note_error("server", error)
+        note_error("server", error)
         raise
 
 
@@ -54,7 +61,7 @@ def _note(where: str, is_ours: bool, reason: str) -> None:
         notes.write(json.dumps({"where": where, "is_ours": is_ours, "reason": reason}) + "\n")
 
 
-def _note_error(where: str, error: BaseException) -> None:
+def note_error(where: str, error: BaseException) -> None:
     if isinstance(error, OSError | MemoryError):  # those are the machine's
         return
     if ours := next(filter(_is_ours, _with_its_causes(error)), None):
@@ -84,8 +91,8 @@ def _is_ours(error: BaseException) -> bool:
     return bool(
         isinstance(error, ImportError)  # kernels are left out of the environment
         or type(getattr(error, "obj", None)).__module__.startswith(f"{__package__}.")
-        or any(file.parent == _OURS and file.name not in _CALLERS_OF_VLLM for file in files)
-        or files[-1].parent == _OURS
+        or any(file.is_relative_to(_OURS) and file not in _CALLERS_OF_VLLM for file in files)
+        or files[-1].is_relative_to(_OURS)
         or _IN_OUR_PLACE.search(str(files[-1]))
         or _ABOUT_US.search(_complaint(error))
     )

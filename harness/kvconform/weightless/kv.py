@@ -14,8 +14,9 @@ from . import lmcache, offload, releases
 from .orders import orders
 from .report import describe_group
 from .sequences import Sequence, Work
-from .shadow import first_read, log_check
+from .shadow import first_read
 from .steps import Judge
+from .watcher import Watcher
 
 _PRIME = 2**31 - 1
 _EXACT_IN_FLOAT16 = 2039
@@ -66,7 +67,7 @@ def _values(hashes: Any, layer: int, view: Any) -> Any:
 
 
 class KvTransfer:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any) -> None:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, watcher: Watcher) -> None:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
         from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 
@@ -84,7 +85,8 @@ class KvTransfer:
         # Only now, since a connector may have moved the tensors.
         self._groups = [_Group(group, self.tensors) for group in kv_cache_config.kv_cache_groups]
         self._hashes: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
-        self._judge = Judge(lambda _, work: self._compute(work), _FOLLOWED_FIELDS)
+        self._watcher = watcher
+        self._judge = Judge(lambda _, work: self._compute(work), _FOLLOWED_FIELDS, watcher)
 
     def run(self, step: Any, work: list[Work]) -> Any:
         connector = self.connector
@@ -106,11 +108,11 @@ class KvTransfer:
             if work.is_first:
                 parts = self._by_group(work.sequence)
                 wrong = max(group.wrong_tokens(table, hashes, work.start) for group, table, hashes in parts)
-                log_check(work.sequence.name, work.start, wrong)
+                self._watcher.kv_checked(work.sequence.name, work.start, wrong)
 
     def _by_group(self, sequence: Sequence) -> list[tuple[_Group, list[int], Any]]:
         if sequence not in self._hashes:
             output = [orders().output_token] * (sequence.most_output + 1)
-            self._hashes[sequence] = _prefix_hashes(sequence.tokens + output)
+            self._hashes[sequence] = _prefix_hashes(sequence.tokens + sequence.reply + output)
         hashes = self._hashes[sequence]
         return [(group, table, hashes) for group, table in zip(self._groups, sequence.tables, strict=True)]

@@ -38,16 +38,22 @@ def layer_needs(vllm_config: Any, collector: str) -> dict[str, Any]:
 
 
 def _without_other_ranks(parallel_config: Any) -> AbstractContextManager[object]:
-    """Experts would be spread over the data-parallel ranks, which has no say in the cache."""
-    return mock.patch.multiple(parallel_config, data_parallel_size=1, data_parallel_rank=0)
+    """Experts would be spread over the ranks, which has no say in the cache."""
+    alone: dict[str, Any] = {
+        "data_parallel_size": 1,
+        "data_parallel_rank": 0,
+        "enable_expert_parallel": False,
+    }
+    return mock.patch.multiple(parallel_config, **alone)
 
 
 def _become_the_first_rank(ranks: int) -> None:
     from vllm import distributed
 
-    (store := Path(f"rendezvous-{os.getpid()}").absolute()).unlink(missing_ok=True)
-    distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
-    distributed.ensure_model_parallel_initialized(1, 1)
+    if not distributed.model_parallel_is_initialized():  # the cores of a load share one process
+        (store := Path(f"rendezvous-{os.getpid()}").absolute()).unlink(missing_ok=True)
+        distributed.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+        distributed.ensure_model_parallel_initialized(1, 1)
     distributed.get_tp_group().world_size = ranks  # so that each layer takes one rank's share of the heads
 
 

@@ -1,4 +1,4 @@
-"""`python -m kvconform_weightless.parent DESCRIPTOR`: import vLLM once, and fork each `vllm serve`."""
+"""`python -m kvconform_weightless.parent DESCRIPTOR`: import vLLM once, and fork each engine."""
 
 import gc
 import importlib
@@ -21,16 +21,16 @@ def _load_scheduler() -> None:
         importlib.import_module(f"{__package__}.bursts")
 
 
-def _own_flags(is_multimodal: bool, takes_images: bool) -> list[str]:
+def _own_flags(job: forks.Job) -> list[str]:
     """Those that depend on what this release has."""
-    flags = []
-    if has_applied(_SCHEDULER_HOOK):  # without it, hits can still be observed
+    flags, is_multimodal = [], job["is_multimodal"]
+    if has_applied(_SCHEDULER_HOOK) and not job["clocked"]:  # without it, hits can still be observed
         flags.append(f"--scheduler-cls={__package__}.bursts.WeightlessScheduler")
     # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
     if releases.has_engine_argument("renderer_num_workers"):
         flags.append(f"--renderer-num-workers={1 if is_multimodal else warmup.RENDERERS}")
     # Without images there are no files for their processor.
-    if is_multimodal and not takes_images and releases.has_engine_argument("language_model_only"):
+    if is_multimodal and not job["takes_images"] and releases.has_engine_argument("language_model_only"):
         flags.append("--language-model-only")
     return flags
 
@@ -38,14 +38,18 @@ def _own_flags(is_multimodal: bool, takes_images: bool) -> list[str]:
 def _serve(job: forks.Job) -> None:
     from vllm.entrypoints.cli.main import main
 
+    from .clocked.main import take_orders
     from .platform import confirm_hooks
 
     confirm_hooks()
+    model, *flags = job["arguments"]
+    words = ["serve", model, *_own_flags(job), *flags]
+    if job["clocked"]:
+        take_orders(words, **job["clocked"])
     if job["has_ranks"]:
         ranks.confine_stores()
         ranks.hasten_heartbeat()
-    model, *flags = job["arguments"]
-    sys.argv = ["vllm", "serve", model, *_own_flags(job["is_multimodal"], job["takes_images"]), *flags]
+    sys.argv = ["vllm", *words]
     main()
 
 

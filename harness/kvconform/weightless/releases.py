@@ -31,6 +31,7 @@ _WHERE_ABSENT: dict[str, Any] = {
     "new_block_ids_to_zero": None,
     "kv_cache_block_copies": None,
     "mamba_prefill_checkpoints": None,  # from 0.36, a state that is saved within a step goes to a named block
+    "connector_prefix_cache_stats": None,
     "ptrs": None,  # the newest releases offload by addresses, and not by blocks
 }
 _FIRST_WITH = {
@@ -55,6 +56,11 @@ def has(feature: str) -> bool:
 
 def has_engine_argument(name: str) -> bool:
     return hasattr(import_module("vllm.engine.arg_utils").EngineArgs, name)
+
+
+def argument_parser() -> Any:
+    module = "vllm.utils.argparse_utils" if find_spec("vllm.utils.argparse_utils") else "vllm.utils"
+    return import_module(module).FlexibleArgumentParser()
 
 
 def names_checkpoints() -> bool:
@@ -106,6 +112,25 @@ def step_output(samples: list[list[int]], **fields: Any) -> Any:
         [np.array(one, dtype=np.int64) for one in samples] if are_arrays else samples
     )
     return ModelRunnerOutput(**{name: fields[name] for name in fields.keys() & known})
+
+
+def core_request(**fields: Any) -> Any:
+    """Each release requires some more fields, for features that a plain request leaves empty."""
+    kind = import_module("vllm.v1.engine").EngineCoreRequest
+    required = kind.__struct_fields__[: len(kind.__struct_fields__) - len(kind.__struct_defaults__)]
+    return kind(**dict.fromkeys(required) | fields)
+
+
+def cached_tokens(output: Any) -> int | None:
+    """What the API server would give as `cached_tokens`, if this output says."""
+    if hasattr(output, "prefill_stats"):
+        return None if output.prefill_stats is None else int(output.prefill_stats.num_cached_tokens)
+    return int(output.num_cached_tokens)
+
+
+def balancer_reads_usage(client: type) -> bool:
+    """Whether a rank's counts have a third, which is how full its cache is."""
+    return "kv_cache_usage" in inspect.getsource(client)
 
 
 def allocated_kv(cache: Any, kv_cache_config: Any, head_size: int) -> dict[str, Any]:

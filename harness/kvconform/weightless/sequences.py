@@ -1,12 +1,10 @@
 """The running requests as a worker knows them, from the scheduler's messages."""
 
-import json
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from . import releases
-from .orders import orders
 
 
 @dataclass(eq=False)
@@ -25,13 +23,14 @@ class Sequence:
     """The tokens to play back. Every later one is the worker's constant token."""
 
     def latest_output(self, count: int, constant: int) -> list[int]:
+        if not self.reply:
+            return [constant] * count
         given = self.length - len(self.tokens)
         played = self.reply[given - count : given]
         return played + [constant] * (count - len(played))
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """One request's part of one step."""
 
     sequence: Sequence
@@ -49,18 +48,9 @@ def accepted_drafts(drafts: int) -> int:
     return drafts // 2
 
 
-def _reply_to(prompt: list[int]) -> list[int]:
-    folder = orders().playback
-    if not (folder and (path := Path(folder, "reply.json")).exists()):
-        return []
-    reply: list[int] = json.loads(path.read_text())
-    path.unlink()
-    path.with_name("prompt.json").write_text(json.dumps(prompt))
-    return reply
-
-
 class Sequences:
-    def __init__(self) -> None:
+    def __init__(self, reply_to: Callable[[str, list[int]], list[int]]) -> None:
+        self._reply_to = reply_to
         self._running: dict[str, Sequence] = {}
 
     def work_in(self, step: Any) -> list[Work]:
@@ -76,25 +66,35 @@ class Sequences:
                 tables,
                 new.num_computed_tokens,
                 len(tokens),
-                reply=_reply_to(tokens),
+                reply=self._reply_to(new.req_id, tokens),
             )
         self._update(step.scheduled_cached_reqs)
+        running, drafts = self._running, step.scheduled_spec_decode_tokens
         return [
-            _advance(self._running[name], scheduled, len(step.scheduled_spec_decode_tokens.get(name, ())))
+            _advance(running[name], scheduled, len(drafts[name]) if name in drafts else 0)
             for name, scheduled in step.num_scheduled_tokens.items()
         ]
 
     def _update(self, seen: Any) -> None:
-        for index, name in enumerate(seen.req_ids):
+        resumed = releases.optional(seen, "resumed_req_ids")
+        for name, computed, blocks in zip(
+            seen.req_ids, seen.num_computed_tokens, seen.new_block_ids, strict=True
+        ):
             sequence = self._running[name]
-            if name in releases.optional(seen, "resumed_req_ids"):
-                sequence.tables = [[] for _ in sequence.tables]
-                sequence.computed, sequence.has_just_started = seen.num_computed_tokens[index], True
-                sequence.length = len(sequence.tokens) + seen.num_output_tokens[index]
-            # An async scheduler takes all drafts to be accepted until it hears otherwise.
-            sequence.computed = min(sequence.computed, seen.num_computed_tokens[index])
-            for table, more in zip(sequence.tables, seen.new_block_ids[index] or (), strict=False):
-                table += more
+            if name in resumed:
+                self._running[name] = sequence = replace(
+                    sequence,
+                    tables=[[] for _ in sequence.tables],
+                    computed=computed,
+                    length=len(sequence.tokens) + seen.num_output_tokens[seen.req_ids.index(name)],
+                    has_just_started=True,
+                )
+            elif computed < sequence.computed:
+                # An async scheduler takes all drafts to be accepted until it hears otherwise.
+                sequence.computed = computed
+            if blocks:
+                for table, more in zip(sequence.tables, blocks, strict=False):
+                    table += more
 
 
 def _advance(sequence: Sequence, scheduled: int, drafts: int) -> Work:

@@ -8,21 +8,16 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from vllm.logger import init_logger
 
 from . import releases
 from .sequences import Sequence, Work
+from .watcher import Watcher
 
-logger = init_logger("vllm.kvconform")
 _NOTHING = 0
 _RECHECK_TOKENS = 16
 _DRAFT_ROOM = 1024
 _CHECKPOINTS = "mamba_prefill_checkpoints"
 FOLLOWED_FIELDS = frozenset([_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"])
-
-
-def log_check(name: str, reused: int, wrong: int) -> None:
-    logger.info("Request %s KV checked, reused: %d, wrong: %d", name, reused, wrong)
 
 
 def _prefix_hashes(tokens: Any, group: int) -> Any:
@@ -109,11 +104,13 @@ def why_not_followed(vllm_config: Any, groups: list[dict[str, Any]]) -> str | No
 
 
 class ShadowKv:
-    def __init__(self, groups: list[dict[str, Any]], num_blocks: int, output_token: int) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], num_blocks: int, output_token: int, watcher: Watcher
+    ) -> None:
         width = max((group["block_size"] for group in groups if group["kind"] != "mamba"), default=1)
         self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
         self.groups = [_KINDS[group["kind"]](group, self.slots) for group in groups]
-        self._output_token = output_token
+        self._output_token, self._watcher = output_token, watcher
         self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
 
     def run(self, orders: Any, step: list[Work]) -> None:
@@ -133,7 +130,7 @@ class ShadowKv:
             if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:
                 found = max(in_states, self._wrong(work, _Attention))
                 if work.is_first or found:
-                    log_check(work.sequence.name, work.start, found)
+                    self._watcher.kv_checked(work.sequence.name, work.start, found)
 
     def _save_checkpoints(self, by_group: dict[int, dict[str, tuple[int, int]]], step: list[Work]) -> None:
         for group, by_request in by_group.items():

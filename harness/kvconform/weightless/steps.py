@@ -4,12 +4,9 @@ from collections.abc import Callable, Sized
 from typing import Any
 from weakref import WeakSet
 
-from vllm.logger import init_logger
-
 from .hooks import described
 from .sequences import Sequence, Work
-
-logger = init_logger("vllm.kvconform")
+from .watcher import Watcher, logger
 
 _FOLLOWED = """
 scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens scheduled_spec_decode_tokens finished_req_ids
@@ -31,8 +28,10 @@ _KNOWN_TO_ALL = frozenset((_FOLLOWED + _WITHOUT_A_SAY_IN_THE_KV).split())
 class Judge:
     """Runs a judge of the KV until it meets what it does not know. The engine goes on either way."""
 
-    def __init__(self, judge: Callable[[Any, list[Work]], None], also_knows: frozenset[str]) -> None:
-        self._judge, self._known = judge, _KNOWN_TO_ALL | also_knows
+    def __init__(
+        self, judge: Callable[[Any, list[Work]], None], also_knows: frozenset[str], watcher: Watcher
+    ) -> None:
+        self._judge, self._known, self._watcher = judge, _KNOWN_TO_ALL | also_knows, watcher
         self._stopped_by: str | None = None
         self._told: WeakSet[Sequence] = WeakSet()
 
@@ -46,10 +45,12 @@ class Judge:
             except Exception as error:
                 logger.warning("kvconform no longer follows the KV", exc_info=True)
                 self._stopped_by = described(error)
-        for one in work if self._stopped_by else ():
+        if not self._stopped_by:
+            return
+        for one in work:
             if one.sequence not in self._told:
                 self._told.add(one.sequence)
-                logger.info("Request %s KV not checked: %s", one.sequence.name, self._stopped_by)
+                self._watcher.kv_not_checked(one.sequence.name, self._stopped_by)
 
     def _unknown_field(self, step: Any) -> str | None:
         for part in (step, step.scheduled_cached_reqs, *step.scheduled_new_reqs):

@@ -7,12 +7,12 @@ from vllm.logger import init_logger
 from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from . import mamba, model, releases, shadow, stand_in
+from . import mamba, model, releases, shadow, stand_in, watcher
 from .hooks import described, hook
 from .kv import KvTransfer
 from .orders import orders
 from .report import describe_group, write_report
-from .sequences import Sequences
+from .sequences import Sequences, Work
 from .steps import Judge
 
 logger = init_logger("vllm.kvconform")
@@ -34,13 +34,14 @@ class _Pending(outputs.AsyncModelRunnerOutput):
 class WeightlessWorker(worker_base.WorkerBase):
     def init_device(self) -> None:
         self.orders = orders()
-        self.sequences = Sequences()
+        self.watcher = watcher.waiting.pop() if watcher.waiting else watcher.Watcher()
+        self.sequences = Sequences(self.watcher.reply_to)
         self.is_built = False
         self.build_error: str | None = None
         self.transfer: KvTransfer | None = None
         self.shadow: Judge | None = None
         self.output: Any = None
-        self.sampled: list[str] = []
+        self.step: list[Work] = []
 
     def load_model(self, **_: Any) -> None:
         if self.orders.builds_model and self.orders.may_stand_in and not self.speculative_config:
@@ -107,10 +108,10 @@ class WeightlessWorker(worker_base.WorkerBase):
             mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
         unfollowed = None
         if self.vllm_config.kv_transfer_config is not None:
-            self.transfer = KvTransfer(self.vllm_config, kv_cache_config)
+            self.transfer = KvTransfer(self.vllm_config, kv_cache_config, self.watcher)
         elif not (unfollowed := shadow.why_not_followed(self.vllm_config, groups)):
-            kv = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token)
-            self.shadow = Judge(kv.run, shadow.FOLLOWED_FIELDS)
+            kv = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token, self.watcher)
+            self.shadow = Judge(kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
         findings = {
             "build_error": self.build_error,
             "unfollowed": unfollowed,
@@ -138,11 +139,11 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         step = self.sequences.work_in(scheduler_output)
-        if self.shadow:
+        self.watcher.ran(scheduler_output, step)
+        if self.shadow and self.watcher.follows_kv:
             self.shadow.run(scheduler_output, step)
-        names = [work.sequence.name for work in step]
-        samples = [work.sequence.latest_output(work.output, self.orders.output_token) for work in step]
-        self.sampled = [work.sequence.name for work in step if work.output]
+        self.step, names, token = step, list(scheduler_output.num_scheduled_tokens), self.orders.output_token
+        samples = [work.sequence.latest_output(work.output, token) for work in step]
         self.output = releases.step_output(
             samples,
             req_ids=names,
@@ -163,7 +164,8 @@ class WeightlessWorker(worker_base.WorkerBase):
         if not self.speculative_config:
             return None
         count = self.speculative_config.num_speculative_tokens
-        return outputs.DraftTokenIds(self.sampled, [[self.orders.output_token] * count for _ in self.sampled])
+        sampled = [work.sequence.name for work in self.step if work.output]
+        return outputs.DraftTokenIds(sampled, [[self.orders.output_token] * count for _ in sampled])
 
     def shutdown(self) -> None:
         if transfer := getattr(self, "transfer", None):

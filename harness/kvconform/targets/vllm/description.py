@@ -1,5 +1,6 @@
-"""What a weightless server made of its deployment, once it has started."""
+"""What a weightless engine made of its deployment, once it has started."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -8,9 +9,11 @@ from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.errors import OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
-from kvconform.layout import tier_name
+from kvconform.layout import Layout, tier_name
 from kvconform.models.hardware import DEFAULT_HARDWARE
+from kvconform.records.record import Hook
 from kvconform.servers.http import Client
+from kvconform.support.documents import Scalar
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
 from kvconform.targets.vllm.report import read_report
@@ -19,18 +22,20 @@ from kvconform.tiers.tier import Tier, with_tier
 REPORT_FILE, LOG_FILE = "report.json", "vllm.log"
 
 
-def described(
-    version: str,
-    client: Client,
-    deployment: Deployment,
-    tier: Tier | None,
-    folder: Path,
-) -> Target:
-    model = api.served_model(client, deployment.profile)
-    try:
-        layout = api.stated_layout(api.cache_labels(client), model)
-    except Unsupported:
-        raise OurFailure("vllm:cache_config_info and /v1/models do not give the cache's geometry") from None
+@dataclass(frozen=True)
+class Description:
+    """As it may be stored."""
+
+    layout: Layout
+    flags: list[str]
+    settings: dict[str, Scalar]
+    hooks: list[Hook]
+    unfollowed: str | None
+    notes: list[str]
+
+
+def description_of(layout: Layout, deployment: Deployment, tier: Tier | None, folder: Path) -> Description:
+    """`layout` is as much as the engine itself states. Its worker's report has the rest."""
     notes = list(deployment.notes)
     if report := read_report(folder / REPORT_FILE):
         layout = report.layout(layout, deployment.hardware or DEFAULT_HARDWARE, folder / LOG_FILE)
@@ -52,6 +57,26 @@ def described(
         msgspec.structs.replace(hook, problem=hook.problem and quoted(hook.problem, deployment.flags))
         for hook in (report.hooks if report else ())
     ]
+    return Description(
+        layout=with_tier(layout, tier),
+        flags=[word for flag in deployment.flags for word in masked_flag(flag).words],
+        settings=masked_settings(report.settings, report.choices) if report else {},
+        hooks=hooks,
+        unfollowed=report.unfollowed if report else None,
+        notes=notes,
+    )
+
+
+def described(
+    version: str, client: Client, deployment: Deployment, tier: Tier | None, folder: Path
+) -> Target:
+    model = api.served_model(client, deployment.profile)
+    try:
+        stated = api.stated_layout(api.cache_labels(client), model)
+    except Unsupported:
+        raise OurFailure("vllm:cache_config_info and /v1/models do not give the cache's geometry") from None
+    description = description_of(stated, deployment, tier, folder)
+    layout = description.layout
     is_default = not last_of(deployment.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(
         group.block_size for group in layout.groups
     )
@@ -59,18 +84,13 @@ def described(
         version=version,
         client=client,
         model=model.id,
-        layout=with_tier(layout, tier),
         weightless=True,
         is_ours=True,
         granted=frozenset({Capability.RESET, *([Capability.DEFAULT_BLOCK_SIZE] if is_default else [])}),
         tier=tier,
         started_as=deployment,
         log=folder / LOG_FILE,
-        flags=[word for flag in deployment.flags for word in masked_flag(flag).words],
-        settings=masked_settings(report.settings, report.choices) if report else {},
-        hooks=hooks,
-        unfollowed=report.unfollowed if report else None,
-        notes=notes,
         adapters=folder / "adapters" if deployment.takes_adapters else None,
-        playback=folder if report else None,
+        playback=folder if (folder / REPORT_FILE).exists() else None,
+        **vars(description),
     )

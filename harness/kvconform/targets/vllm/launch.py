@@ -4,7 +4,7 @@ import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconform.deployments.deployment import Deployment
@@ -24,7 +24,7 @@ from kvconform.targets.events.stream import listening
 from kvconform.targets.target import Target
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
-from kvconform.tiers.tier import Site
+from kvconform.tiers.tier import Site, Tier
 
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
@@ -32,11 +32,22 @@ _LONE_TIMEOUT_S = 600
 _GRACE_S = 3  # for a connector to take its leave of a tier's server. Any other engine has nothing to save.
 
 
+@dataclass(frozen=True)
+class Job:
+    """An engine that is ready to be forked."""
+
+    deployment: Deployment
+    folder: Path
+    tier: Tier | None
+    arguments: list[str]
+    variables: dict[str, str]
+
+
 class Launcher:
     """Most of a start is imports, so it does them once, and forks each server."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self.runtime = runtime
         self._folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="launcher-"))
         self._plugin = setup.write_plugin(self._folder / "plugin")
         # vLLM's sockets need a short path, and a killed server leaves them behind.
@@ -50,7 +61,7 @@ class Launcher:
         self._sockets.cleanup()
 
     def _parent(self, hash_seed: int) -> WarmParent:
-        runtime = self._runtime
+        runtime = self.runtime
         if hash_seed not in self._parents:
             self._parents[hash_seed] = WarmParent(
                 [str(runtime.python), "-m", f"{PLUGIN}.parent"],
@@ -60,48 +71,59 @@ class Launcher:
             )
         return self._parents[hash_seed]
 
+    def job(self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack) -> Job:
+        """Of a deployment `as_served`. Its tier is started, and is stopped with `stack`."""
+        runtime, tier = self.runtime, None
+        folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
+        if asked := deployment.tier:
+            sizes = deployment.tier_tokens, deployment.held_bytes_per_token
+            tier = stack.enter_context(asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin)))
+        arguments = [
+            str(self._model_folder(deployment, tokenizer)),
+            *setup.default_arguments(runtime.vllm, deployment, tokenizer),
+            *(tier.serve_flags if tier else ()),
+            *setup.stated_arguments(deployment, folder),
+        ]
+        variables = setup.engine_variables(deployment, tokenizer, folder / REPORT_FILE)
+        return Job(deployment, folder, tier, arguments, variables | dict(tier.variables if tier else {}))
+
+    def fork(self, job: Job, hash_seed: int = _FIRST_HASH_SEED, clocked: Document | None = None) -> Process:
+        deployment = job.deployment
+        told = {
+            "arguments": job.arguments,
+            "environment": job.variables,
+            "is_multimodal": "vision_config" in deployment.profile.config,
+            "takes_images": deployment.takes_images,
+            "has_ranks": deployment.dp > 1,
+            "grace_s": _GRACE_S if job.tier and job.tier.has_own_server else 0,
+            "clocked": clocked,
+        }
+        return self._parent(hash_seed).fork(f"vLLM {self.runtime.vllm}", told, job.folder / LOG_FILE)
+
     @contextmanager
     def start(
         self, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
     ) -> Iterator[Callable[[], Target]]:
-        """Of a deployment `as_served`. It gives a function that waits, so that several can start at once."""
-        runtime = self._runtime
-        folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
+        """A server. It gives a function that waits, so that several can start at once."""
+        runtime = self.runtime
         with ExitStack() as stack:
-            tier = None
-            if asked := deployment.tier:
-                sizes = deployment.tier_tokens, deployment.held_bytes_per_token
-                tier = stack.enter_context(
-                    asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin))
-                )
+            job = self.job(deployment, tokenizer, stack)
             events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
             port = port or stack.enter_context(reserved_port())
-            arguments = [
-                str(self._model_folder(deployment, tokenizer)),
-                *setup.default_arguments(runtime.vllm, deployment, tokenizer),
-                *(tier.serve_flags if tier else ()),
-                *setup.stated_arguments(deployment, folder),
-                *(events.serve_flags if events else ()),
-                *setup.owned_arguments(deployment, port),
-            ]
-            variables = setup.engine_variables(deployment, tokenizer, folder / REPORT_FILE)
-            variables |= tier.variables if tier else {}
-            job = _job(deployment, arguments, variables)
-            failures = Failures(f"vLLM {runtime.vllm}", folder, deployment.flags)
-            engine = _Engine(runtime, port, failures, lambda seed: self._fork(seed, job, folder), stack.close)
+            last = [*(events.serve_flags if events else ()), *setup.owned_arguments(deployment, port)]
+            job = replace(job, arguments=[*job.arguments, *last])
+            failures = Failures(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
+            engine = _Engine(runtime, port, failures, functools.partial(self.fork, job), stack.close)
             stack.callback(engine.stop)
 
             def ready() -> Target:
-                if tier:  # the engine's connector waits for it too
-                    tier.wait()
+                if job.tier:  # the engine's connector waits for it too
+                    job.tier.wait()
                 engine.wait()
-                server = described(runtime.vllm, engine.client, deployment, tier, folder)
+                server = described(runtime.vllm, engine.client, deployment, job.tier, job.folder)
                 return replace(server, start_anew=engine.restart, events=events)
 
             yield functools.cache(ready)
-
-    def _fork(self, hash_seed: int, job: Document, folder: Path) -> Process:
-        return self._parent(hash_seed).fork(f"vLLM {self._runtime.vllm}", job, folder / LOG_FILE)
 
     def _model_folder(self, deployment: Deployment, tokenizer: Tokenizer | None) -> Path:
         profile, chats = deployment.profile, deployment.chats and not deployment.chat_template
@@ -109,18 +131,6 @@ class Launcher:
             self._folder / f"{profile.name}-{chats}",
             lambda to: setup.write_model(to, profile, tokenizer, chats),
         )
-
-
-def _job(deployment: Deployment, arguments: list[str], variables: dict[str, str]) -> Document:
-    """What the warm parent needs to fork a server."""
-    return {
-        "arguments": arguments,
-        "environment": variables,
-        "is_multimodal": "vision_config" in deployment.profile.config,
-        "takes_images": deployment.takes_images,
-        "has_ranks": deployment.dp > 1,
-        "grace_s": _GRACE_S if deployment.tier and deployment.tier.kind.has_own_server else 0,
-    }
 
 
 class _Engine:

@@ -17,6 +17,8 @@ from kvconform.servers.runtime import PLUGIN
 from kvconform.support.documents import compact_json, json_text
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 
+ONE_PROCESS = "--distributed-executor-backend=uni"
+
 
 def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, chats: bool = False) -> None:
     for path in tokenizer.files if tokenizer else ():
@@ -73,8 +75,9 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report
         "holds_kv": bool(deployment.tier),
         "head_size": deployment.head_size,
     }
+    gpu = {name: value for name, value in asdict(deployment.gpu).items() if name != "rates"}
     return {
-        "KVCONFORM_ORDERS": compact_json(orders | asdict(deployment.gpu)),
+        "KVCONFORM_ORDERS": compact_json(orders | gpu),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(deployment.takes_adapters)),
     }
 
@@ -106,6 +109,6 @@ def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
 def owned_arguments(deployment: Deployment, port: int) -> list[str]:
     return [
         *("--served-model-name", deployment.profile.name, WEIGHTLESS_ALIAS),
-        *(f"--host={LOOPBACK}", f"--port={port}", "--distributed-executor-backend=uni"),
+        *(f"--host={LOOPBACK}", f"--port={port}", ONE_PROCESS),
         *([f"{RANKS_FLAG}={deployment.dp}", "--api-server-count=1"] if deployment.dp > 1 else []),
     ]

@@ -1,0 +1,109 @@
+"""What a load costs: our share of the CPU, the shadow KV, ten times the requests, and a whole trace."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from measure import KVCONFORM
+from measure import measure as measure_process
+from tabulate import tabulate
+
+from kvconform.measuring.evidence import measure
+from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.suite import Suite
+from kvconform.options import default_options
+
+VLLM = "0.36.0"
+ROUNDS = 3
+AGENTS = {"generator": "agent", "turns": 8, "prefix_tokens": 2048, "turn_tokens": 1200, "reply_tokens": 400}
+CROWD = {"users": 48, "think_s": 1, "replies": "reused"}
+MODELS = {"qwen30": 3000, "gptoss": 6000, "qwen3next": 700}
+"""Each with the blocks at which it thrashes."""
+
+
+@dataclass(frozen=True)
+class Took:
+    seconds: float
+    our_share: float
+
+
+def write_case(folder: Path, name: str, **keys: object) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.yaml").write_text(json.dumps({"kind": "trace", **keys}))
+
+
+def took(suite: Suite, servers: Servers, scratch: Path, name: str, kv: list[bool]) -> list[Took]:
+    """In CPU-seconds of both processes, from the engine's start being over to the record."""
+    case, found = next(case for case in suite.cases if case.id == name), []
+    prepared = suite.prepared(case, scratch)
+    with servers.clocked(case) as target:
+        for number, follows_kv in enumerate(kv):
+            start, evidence = time.process_time(), measure(prepared, target)
+            evidence.repeated(1, follows_kv)
+            assert load_case_record(evidence).load
+            here = time.process_time() - start
+            there = json.loads((target.process.log.with_name(f"run-{number}") / "samples.json").read_text())
+            ours = here + there["seconds"] * there["ours"] / (there["ours"] + there["vllm"])
+            found.append(Took(here + there["seconds"], ours / (here + there["seconds"])))
+    return found
+
+
+def ratios(scratch: Path) -> None:
+    for model, blocks in MODELS.items():
+        keys = {
+            "model": model,
+            "engine": {"block_size": 64, "num_blocks": blocks, "max_model_len": 16384},
+            "load": CROWD,
+        }
+        write_case(scratch / "cases", f"{model}-once", name="once", source=AGENTS | {"sessions": 96}, **keys)
+        if model == "qwen30":
+            write_case(scratch / "cases", "tenfold", source=AGENTS | {"sessions": 960}, **keys)
+    suite, rows = Suite(default_options(vllm=VLLM), scratch), []
+    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
+    with closing(Servers(suite, scratch)) as servers:
+        for model in MODELS:
+            runs = took(suite, servers, scratch, f"{model}-trace-once", [False, True] * ROUNDS)
+            plain, shadowed = runs[::2], runs[1::2]
+            seconds = median(one.seconds for one in plain)
+            slowdown = median(
+                after.seconds / before.seconds for before, after in zip(plain, shadowed, strict=True)
+            )
+            row = [model, seconds, 100 * median(one.our_share for one in plain), slowdown]
+            if model == "qwen30":
+                row.append(
+                    took(suite, servers, scratch, "qwen30-trace-tenfold", [False])[0].seconds / seconds
+                )
+            rows.append(row)
+    del os.environ["PYTHONPATH"]
+    columns = ["Model", "CPU-seconds", "% in our code", "With the shadow KV, x", "Ten times the requests, x"]
+    print(tabulate(rows, columns, "github", floatfmt=".2f"), flush=True)
+
+
+def whole_trace(trace: Path, scratch: Path) -> None:
+    engine = {"args": "--tensor-parallel-size 8 --kv-cache-memory-bytes 60G"}
+    write_case(
+        scratch / "whole", "trace", model="qwen3next", source={"file": str(trace)}, engine=engine, load={}
+    )
+    report = scratch / "report.md"
+    command = [*KVCONFORM, "simulate", f"--vllm={VLLM}", scratch / "whole", f"--report-markdown={report}"]
+    cost = measure_process(command, repeats=1)
+    print(
+        f"\nThe whole trace: {cost.seconds:.0f} s, and {cost.peak_mib:,.0f} MiB at the peak.\n\n{report.read_text()}"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, nargs="?", help="Also run this whole trace at its own times.")
+    trace = parser.parse_args().trace
+    with tempfile.TemporaryDirectory() as folder:
+        ratios(Path(folder))
+        if trace:
+            whole_trace(trace.absolute(), Path(folder))

@@ -1,0 +1,85 @@
+"""simulate: the checks under load on one release, told as figures. It takes the options of `test`."""
+
+import argparse
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from kvconform.cases.case import Case
+from kvconform.cases.variations import typed
+from kvconform.cli import runs
+from kvconform.errors import InputError
+from kvconform.gating.runs import Runner
+from kvconform.gating.sides import Engine
+from kvconform.records.record import RunRecord
+from kvconform.records.storage import record_text
+from kvconform.records.verdict import EXIT_STATUS
+from kvconform.reports.load import Point, as_json
+from kvconform.reports.outputs import write_reports
+from kvconform.reports.run import simulation_report
+from kvconform.reports.text import terminal_lines
+from kvconform.support.files import user_path
+from kvconform.support.outputs import refuse_clashes, refuse_unwritable, stream_beside, write_text
+from kvconform.support.progress import say
+
+_OF_A_RUNNING_SERVER = (
+    "--vllm-url",
+    "--vllm-model",
+    "--vllm-log",
+    "--vllm-layout",
+    "--allow-reset",
+    "--lmcache-url",
+)
+_HELP = {
+    "--vllm": "Run this official release, without weights.",
+    "--vllm-python": "Run the vLLM of this environment, without weights.",
+    "--repeats": "Check each load with this many seeds. The figures are the first one's. Default: 1.",
+    "--report-html": "Write the figures and their plots as one HTML page.",
+}
+
+
+def run(command: str, description: str, words: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        f"kvconform {command}",
+        description=description,
+        epilog="Other options go to pytest. Exit status: 0 fine, 1 a check failed, 2 anything else.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="Print a list, with an object for each run.")
+    runs.add_options(parser, _HELP, hidden=_OF_A_RUNNING_SERVER)
+    parser.set_defaults(repeats=1)
+    args, rest = parser.parse_known_args(words)
+    if args.vllm_url or bool(args.vllm) == bool(args.vllm_python):
+        raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
+    marks = " and ".join(["clocked", *(f"({one})" for one in args.m if one.strip())])
+    for_pytest = [*runs.pytest_arguments(args, rest), "-m", marks]
+    engine = Engine(args.vllm, args.vllm_python, lmcache=args.lmcache)
+    outputs = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
+    with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
+        runner = Runner(args, for_pytest, Path(scratch))
+        suite = runner.suite(engine)
+        if not (cases := [case for case in suite.cases if case.load]):
+            raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
+        refuse_unwritable(list(filter(None, outputs)))
+        refuse_clashes(list(filter(None, outputs)), suite.inputs())
+        (record,) = runner.records(engine)
+    points = _points(cases, record)
+    report = simulation_report(record, points)
+    if outputs[0]:
+        write_text(outputs[0], record_text(record))
+    write_reports(report, *outputs[1:])
+    if args.json:
+        print(json.dumps(list(map(as_json, points))), file=stream_beside(*outputs))
+        say("\n".join(terminal_lines(replace(report, lead=None))))
+    else:
+        print(*terminal_lines(report), sep="\n", file=stream_beside(*outputs))
+    return EXIT_STATUS[record.verdict]
+
+
+def _points(cases: list[Case], record: RunRecord) -> list[Point]:
+    return [
+        Point(case.varied_from or case.id, {name: typed(value) for name, value in case.variation}, found)
+        for case in cases
+        if (found := record.case(case.id)).load
+    ]

@@ -1,0 +1,69 @@
+"""From the runs of a load to its figures."""
+
+import numpy as np
+
+from kvconform.measuring.load import LoadEvidence
+from kvconform.records.load import LoadFigures, LoadRecord, Timeline
+from kvconform.targets.clocked import Run
+from kvconform.traces.trace import Floats, Trace
+
+_FEWEST_FOR_A_TREND = 8
+_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE = 1.0, 0.01
+_HIT_WINDOWS = 20
+
+
+def load_record(evidence: LoadEvidence) -> LoadRecord:
+    served, load, trace = evidence.target.started_as, evidence.load, evidence.trace
+    runs = [figures(run, trace, served.gpus, has_fixed_users=bool(load.users)) for run in evidence.runs]
+    gpus = served.gpus * served.dp * load.replicas
+    return LoadRecord(load, evidence.speed, gpus, runs, timeline(evidence.runs[0], trace))
+
+
+def figures(run: Run, trace: Trace, gpus_of_a_core: int, has_fixed_users: bool) -> LoadFigures:
+    rows = run.rows
+    sent = np.array([row.sent_s for row in rows])
+    waits = np.array([row.first_s or row.end_s for row in rows]) - sent
+    prompt_tokens = int(trace.input_lengths[[row.index for row in rows]].sum())
+    hit_tokens, output_tokens = sum(row.hit for row in rows), sum(row.output_tokens for row in rows)
+    needed = prompt_tokens - hit_tokens + output_tokens - len(rows)  # a last token is never computed
+    p50, p90 = np.percentile(waits, [50, 90]).tolist()
+    return LoadFigures(
+        seed=run.seed,
+        requests=len(rows),
+        prompt_tokens=prompt_tokens,
+        hit_tokens=hit_tokens,
+        output_tokens=output_tokens,
+        recomputed_tokens=max(sum(core.computed_tokens for core in run.cores) - needed, 0),
+        preemptions=sum(max(row.starts - 1, 0) for row in rows),
+        seconds=max(row.end_s or 0 for row in rows),
+        gpu_seconds=run.busy_s * gpus_of_a_core,
+        first_token_p50_s=p50,
+        first_token_p90_s=p90,
+        is_overloaded=not has_fixed_users and keeps_growing(sent, waits),
+    )
+
+
+def keeps_growing(sent: Floats, waits: Floats) -> bool:
+    """Whether the wait was still growing when the last requests came. A peak that drains is no overload."""
+    if len(waits) < _FEWEST_FOR_A_TREND:
+        return False
+    first, second, third, last = (float(np.median(part)) for part in np.array_split(waits, 4))
+    early, least = min(first, second), max(_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE * float(np.ptp(sent)))
+    return last > max(third, second, 2 * early, early + least)
+
+
+def timeline(run: Run, trace: Trace) -> Timeline:
+    seconds, usage, running, waiting = map(list, zip(*run.samples, strict=True))
+    sent = np.array([row.sent_s for row in run.rows])
+    hits = np.cumsum([0, *(row.hit for row in run.rows)])
+    prompts = np.cumsum([0, *trace.input_lengths[[row.index for row in run.rows]]])
+    high = sent.searchsorted(seconds, "right")
+    low = sent.searchsorted(np.subtract(seconds, seconds[-1] / _HIT_WINDOWS))
+    windows = zip((hits[high] - hits[low]).tolist(), (prompts[high] - prompts[low]).tolist(), strict=True)
+    return Timeline(
+        seconds=[round(time, 3) for time in seconds],
+        hit_percent=[round(100 * hit / tokens, 1) if tokens else None for hit, tokens in windows],
+        cache_percent=[round(100 * share, 1) for share in usage],
+        running=running,
+        waiting=waiting,
+    )

@@ -1,0 +1,77 @@
+"""From a load under which a rule breaks to the smallest that still breaks it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from kvconform.cases.case import Case
+from kvconform.cases.writing import Shrunk
+from kvconform.measuring.evidence import measure
+from kvconform.measuring.load import LoadEvidence
+from kvconform.measuring.shrinking import Deadline, OutOfTime, fewest_requests, written
+from kvconform.records.causes import Smallest
+from kvconform.targets.clocked import Run
+from kvconform.traces.trace import Trace
+
+Rule = Callable[[Run, Trace], Iterator[str]]
+"""Gives each way in which a run breaks it."""
+Breach = Callable[[Rule], str | None]
+
+
+def first_breach(evidence: LoadEvidence, rule: Rule, smallest: Callable[[Run, Rule], str]) -> str | None:
+    """The first run that breaks a rule, with its seed and what `smallest` says of it."""
+    for run in evidence.runs:
+        if problems := list(rule(run, evidence.trace)):
+            more = f" (and {len(problems) - 1:,} more)" if problems[1:] else ""
+            return f"{evidence.prepared.case.id}, seed {run.seed}: {problems[0]}{more}{smallest(run, rule)}"
+    return None
+
+
+def shrink_load(
+    evidence: LoadEvidence, run: Run, rule: Rule, deadline: Deadline, folder: Path
+) -> Smallest | str:
+    if run.has_hung:
+        return "each try would hang too"
+    prepared, target = evidence.prepared, evidence.target
+    # A case file holds blocks and no text, so a log's replies are told of by the key.
+    replies = "reused" if prepared.trace.tokens else evidence.load.replies
+    load = msgspec.structs.replace(evidence.load, replies=replies, max_requests=None)
+    case: Case = replace(prepared.case, seed=run.seed, load=load)
+
+    def sent_in(trace: Trace, run: Run) -> Trace:
+        return trace.select(np.sort([row.index for row in run.rows]))
+
+    def breaking_part(trace: Trace) -> Trace | None:
+        deadline.keep()
+        fewer = measure(replace(prepared, case=case).with_trace(trace), target, pace=deadline.pace)
+        (again,) = fewer.repeated(1)
+        return trace if any(rule(again, fewer.trace)) else None
+
+    def find() -> Shrunk | None:
+        whole = _as_written(prepared.trace)
+        for trace in (sent_in(whole, run), whole):
+            if breaking_part(trace) is not None:
+                smallest = fewest_requests(_shortest_start(trace, breaking_part), breaking_part)
+                return Shrunk(smallest, replace(target.started_as, tp=case.deployment.tp))
+        return None
+
+    return written(case, find, folder, f"{target.name} breaks a rule under this load.")
+
+
+def _as_written(trace: Trace) -> Trace:
+    return replace(trace.in_blocks(), arrivals=np.round(trace.arrivals - trace.arrivals.min(), 3))
+
+
+def _shortest_start(trace: Trace, breaking_part: Callable[[Trace], Trace | None]) -> Trace:
+    """By bisection, so that the last request is one that matters."""
+    low, high = 0, len(trace)
+    with suppress(OutOfTime):
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_enough = breaking_part(trace.select(np.arange(middle))) is not None
+            low, high = (low, middle) if is_enough else (middle, high)
+    return trace.select(np.arange(high))

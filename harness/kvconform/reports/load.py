@@ -1,0 +1,193 @@
+"""Cases under load: their table, their charts, and what `simulate` prints."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from kvconform.records.cost import percent_text
+from kvconform.records.load import LoadFigures, LoadRecord, Shift
+from kvconform.records.record import CaseRecord
+from kvconform.reports.model import Chart, Series, Table
+from kvconform.support.documents import Document
+
+OVERLOADED = "overloaded"
+_TIME = "modelled seconds"
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case, or one variation of it, that ran to its end."""
+
+    case: str
+    variation: Mapping[str, str | int | float]
+    record: CaseRecord
+
+    @property
+    def name(self) -> str:
+        return ", ".join([self.case, *(f"{name} {value}" for name, value in self.variation.items())])
+
+    @property
+    def load(self) -> LoadRecord:
+        assert self.record.load
+        return self.record.load
+
+    @property
+    def first(self) -> LoadFigures:
+        return self.load.runs[0]
+
+    @property
+    def hit_percent(self) -> float:
+        return 100 * self.first.hit_tokens / self.first.prompt_tokens
+
+    @property
+    def ideal_percent(self) -> float:
+        return 100 * (self.record.ideal_hit_tokens or 0) / self.first.prompt_tokens
+
+
+def points_in(cases: Mapping[str, CaseRecord]) -> list[Point]:
+    return [Point(name, {}, case) for name, case in cases.items() if case.load]
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:,.{3 if seconds < 0.1 else 2 if seconds < 10 else 1}f} s"
+
+
+def shift_text(moved: Shift) -> str:
+    if not moved.percent:
+        return "the same"
+    text = f"{percent_text(moved.percent)} {'more' if moved.percent > 0 else 'less'}"
+    return text if moved.is_beyond_noise else f"{text}, within the noise"
+
+
+def first_token_text(load: LoadRecord) -> str:
+    return OVERLOADED if load.is_overloaded else seconds_text(load.mean(lambda run: run.first_token_p90_s))
+
+
+def load_table(points: list[Point]) -> Table:
+    def row(point: Point) -> tuple[str, ...]:
+        run = point.first
+        waits = " / ".join(map(seconds_text, (run.first_token_p50_s, run.first_token_p90_s)))
+        return (
+            point.name,
+            f"{point.hit_percent:.1f}%",
+            f"{point.ideal_percent:.1f}%",
+            f"{run.prompt_tokens - run.hit_tokens:,}",
+            f"{run.preemptions:,}",
+            f"{run.requests / run.seconds:,.2f}",
+            f"{run.output_tokens / run.seconds:,.0f}",
+            OVERLOADED if run.is_overloaded else waits,
+        )
+
+    columns = (
+        "Case",
+        "Hit rate",
+        "Ideal",
+        "Prefill",
+        "Preemptions",
+        "Req/s",
+        "Out tok/s",
+        "First token, p50 / p90",
+    )
+    return Table("Under load (times and rates are modelled)", columns, list(map(row, points)))
+
+
+def load_notes(points: list[Point]) -> Iterator[str]:
+    for point in points:
+        if point.first.is_overloaded:
+            yield (
+                f"{point.name} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
+                "requests and had not drained, so it has no steady time to the first token. "
+                "Add replicas, or lower load.speedup."
+            )
+
+
+def as_json(point: Point) -> Document:
+    run, layout = point.first, point.record.layout
+    assert point.record.hits
+    assert layout
+    waits = {"p50": run.first_token_p50_s, "p90": run.first_token_p90_s}
+    return {
+        "case": point.case,
+        "vary": dict(point.variation),
+        "seed": run.seed,
+        "requests": run.requests,
+        "prompt_tokens": run.prompt_tokens,
+        "hit_tokens": run.hit_tokens,
+        "ideal_hit_tokens": point.record.ideal_hit_tokens,
+        "per_request": point.record.hits.observed,
+        "output_tokens": run.output_tokens,
+        "recomputed_tokens": run.recomputed_tokens,
+        "preemptions": run.preemptions,
+        "cache_tokens": layout.capacity_tokens,
+        "times": "modelled",
+        "overloaded": run.is_overloaded,
+        "ttft_s": dict.fromkeys(waits) if run.is_overloaded else waits,
+        "duration_s": run.seconds,
+        "gpu_s": run.gpu_seconds,
+        "requests_per_s": run.requests / run.seconds,
+    }
+
+
+def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
+    """`sides` has one run under no label, or several under theirs."""
+    hits, cache, queue = [], [], []
+    for label, load in sides.items():
+        line = load.timeline
+        known = [
+            (time, rate)
+            for time, rate in zip(line.seconds, line.hit_percent, strict=True)
+            if rate is not None
+        ]
+        hits.append(Series(label or "hit rate", [rate for _, rate in known], [time for time, _ in known]))
+        cache.append(Series(label or "held by running requests", line.cache_percent, line.seconds))
+        queue.append(Series(label or "waiting", list(line.waiting), line.seconds))
+        queue += [] if label else [Series("running", list(line.running), line.seconds, dashed=True)]
+    return [
+        Chart(f"{name}: hits", _TIME, "% of the prompt tokens", hits, y_range=(0, 100)),
+        Chart(f"{name}: cache use", _TIME, "% of the blocks", cache, y_range=(0, 100)),
+        Chart(f"{name}: the queue", _TIME, "requests", queue),
+    ]
+
+
+def charts_over_time(points: list[Point]) -> list[Chart]:
+    return [chart for point in points for chart in timeline_charts(point.name, {"": point.load})]
+
+
+_Figure = Callable[[Point], float | None]
+_CURVES: dict[str, tuple[str, _Figure]] = {
+    "hit rate": ("% of the prompt tokens", lambda point: point.hit_percent),
+    "first token, p90": (
+        _TIME,
+        lambda point: None if point.first.is_overloaded else point.first.first_token_p90_s,
+    ),
+    "throughput": ("requests a modelled second", lambda point: point.first.requests / point.first.seconds),
+}
+
+
+def sweep_charts(points: list[Point]) -> Iterator[Chart]:
+    """The first name that varies goes along the axis, and each combination of the others is a curve."""
+    curves: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for point in points:
+        if point.variation:
+            others = ", ".join(f"{name} {value}" for name, value in list(point.variation.items())[1:])
+            curves[point.case][others].append(point)
+    for case, by_label in curves.items():
+        yield from _curves(case, by_label)
+
+
+def _curves(case: str, by_label: dict[str, list[Point]]) -> Iterator[Chart]:
+    first_group = next(iter(by_label.values()))
+    axis = next(iter(first_group[0].variation))
+    values = list(dict.fromkeys(point.variation[axis] for group in by_label.values() for point in group))
+    ticks = None if all(isinstance(value, int | float) for value in values) else list(map(str, values))
+    places = {value: float(place if ticks else value) for place, value in enumerate(values)}
+
+    def curve(label: str, group: list[Point], figure: _Figure, dashed: bool = False) -> Series:
+        found = sorted((places[one.variation[axis]], y) for one in group if (y := figure(one)) is not None)
+        return Series(label, [y for _, y in found], [x for x, _ in found], dashed=dashed, shows_points=True)
+
+    ideal = curve("ideal", first_group, lambda point: point.ideal_percent, dashed=True)
+    for title, (unit, figure) in _CURVES.items():
+        series = [curve(label or title, group, figure) for label, group in by_label.items()]
+        if series := [one for one in (*series, *[ideal] * (title == "hit rate")) if one.y]:
+            yield Chart(f"{case}: {title}", axis, unit, series, x_ticks=ticks, y_range=(0, None))

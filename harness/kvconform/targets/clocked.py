@@ -1,0 +1,183 @@
+"""The clocked target: a release's engine cores, ready to run a load. weightless/clocked is the other side."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from kvconform.deployments.deployment import Deployment
+from kvconform.errors import EngineError, ReleaseFailure, Unsupported
+from kvconform.layout import Layout, full_attention, tier_name
+from kvconform.models.tokenizer import Tokenizer
+from kvconform.servers.failures import Failures
+from kvconform.servers.listeners import refuse_open_ports
+from kvconform.servers.process import Process
+from kvconform.support.documents import Document, read_json
+from kvconform.support.outputs import write_text
+from kvconform.targets.vllm import setup
+from kvconform.targets.vllm.description import Description, description_of
+from kvconform.targets.vllm.launch import Launcher
+from kvconform.traces.trace import Trace
+
+_POLL_S = 0.02
+
+
+class Row(msgspec.Struct, frozen=True):
+    """What became of one request. Times are on the virtual clock."""
+
+    index: int
+    core: int
+    sent_s: float
+    first_s: float | None
+    end_s: float | None
+    output_tokens: int
+    starts: int
+    """It starts again after each preemption."""
+    hit: int
+    """The tokens that the worker was spared at its first start."""
+    reported_hit: int | None
+    """What a server would give as its `cached_tokens`."""
+    overreach: int
+    """How far a hit, at any start, went past all that its core had computed of that prefix."""
+    on_offer: int
+    """What earlier steps had computed of its prompt, if the cache had yet to fill. Otherwise 0."""
+    wrong_kv: int | None
+    """The tokens for which it read missing or foreign KV. None if that was not checked."""
+
+
+class CoreTotals(msgspec.Struct, frozen=True):
+    queried_tokens: int
+    hit_tokens: int
+    """These two are the core's own counters."""
+    computed_tokens: int
+    held_when_idle: float
+    """The largest share of its cache that was in use while it had no request."""
+    why_kv_is_unchecked: str | None
+
+
+class Run(msgspec.Struct, frozen=True):
+    rows: list[Row]
+    """In the order of sending."""
+    cores: list[CoreTotals]
+    busy_s: float
+    """Summed over the cores."""
+    samples: list[tuple[float, float, int, int]]
+    """The time, the share of the cache in use, and the running and the waiting requests."""
+    stall: str | None
+    has_crashed: bool
+    crash: str | None = None
+    has_hung: bool = False
+    seed: int = 0
+
+    @property
+    def fault(self) -> str | None:
+        """Why it did not come to its end."""
+        return self.crash or (self.stall and f"vLLM stalled: {self.stall}")
+
+
+@dataclass(frozen=True)
+class Clocked:
+    version: str
+    started_as: Deployment
+    replicas: int
+    description: Description
+    process: Process
+    timeout_s: float
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def name(self) -> str:
+        return f"vLLM {self.version}"
+
+    @property
+    def layout(self) -> Layout:
+        return self.description.layout
+
+    def run(self, trace: Trace, order: Document, watch: Callable[[int], None]) -> Run:
+        """On cold caches. `watch` is told how many requests have ended, and may end the run by raising."""
+        (folder := self.process.log.with_name(f"run-{next(self._numbers)}")).mkdir()
+        write_plan(folder / "plan.npz", trace)
+        write_text(folder / "order.json", msgspec.json.encode(order).decode())
+        try:
+            has_ended = self._wait(folder, watch)
+        finally:
+            (folder / "withdrawn").touch()
+        if not has_ended:
+            stall = f"one step took over {self.timeout_s:g} s (--engine-timeout sets this)"
+            return Run([], [], 0, [], stall, False, has_hung=True, seed=order["seed"])
+        result = folder / "result.json"
+        run = msgspec.json.decode(result.read_bytes(), type=Run) if result.exists() else None
+        crash = None if run and not run.has_crashed else self._crash(folder)
+        assert run
+        for path in (result, folder / "plan.npz"):
+            path.unlink()
+        return msgspec.structs.replace(run, crash=crash, seed=order["seed"])
+
+    def _wait(self, folder: Path, watch: Callable[[int], None]) -> bool:
+        told, told_at = [0, 0], time.monotonic()
+        while not (folder / "status.json").exists():
+            if self.process.status() is not None:
+                raise EngineError(f"{self.name} died under load.{self.process.log_end()}")
+            if (path := folder / "progress.json").exists() and (now := read_json(path)) != told:
+                told, told_at = now, time.monotonic()
+            if time.monotonic() > told_at + self.timeout_s:
+                return False
+            watch(told[0])
+            time.sleep(_POLL_S)
+        return True
+
+    def _crash(self, folder: Path) -> str:
+        """The release's own is a finding. Any other end says nothing of it, and is raised."""
+        details = self.process.log_end()
+        failure = Failures(self.name, folder, self.started_as.flags).while_serving(details)
+        if isinstance(failure, ReleaseFailure) and (folder / "result.json").exists():
+            return str(failure).partition("\n")[0]
+        status = read_json(folder / "status.json")
+        raise failure or EngineError(f"{self.name} died under load, with status {status}.{details}")
+
+
+def write_plan(path: Path, trace: Trace) -> None:
+    assert trace.tokens
+    paths = trace.tokens.paths
+    np.savez(
+        path,
+        runs=np.concatenate([one.runs for one in paths]),
+        ends=np.concatenate([one.ends for one in paths]),
+        offsets=np.cumsum([0, *(len(one.runs) for one in paths)]),
+        arrivals=trace.arrivals,
+        prompts=trace.input_lengths,
+        outputs=trace.output_lengths,
+        replies=np.minimum(trace.tokens.replies, trace.output_lengths),
+        sessions=trace.sessions,
+    )
+
+
+@contextmanager
+def start_clocked(
+    launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
+) -> Iterator[Clocked]:
+    """Of a deployment `as_served`."""
+    if deployment.tier and deployment.tier.kind.has_own_server:
+        raise Unsupported(
+            f"{tier_name(deployment.tier.kind.key)}'s server keeps real time, so it cannot run under load. "
+            "Leave the tier out, or the load."
+        )
+    runtime = launcher.runtime
+    with ExitStack() as stack:
+        job = launcher.job(deployment, tokenizer, stack)
+        job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
+        process = launcher.fork(job, clocked={"replicas": replicas, "ranks": deployment.dp})
+        stack.callback(process.stop)
+        geometry = job.folder / "geometry.json"
+        failures = Failures(process.name, job.folder, deployment.flags)
+        process.wait_ready(geometry.exists, runtime.timeout_s * replicas, failures)
+        refuse_open_ports(process.name, job.folder)
+        stated = read_json(geometry)
+        layout = Layout(groups=full_attention(stated["block_size"]), ranks=deployment.dp, **stated)
+        description = description_of(layout, deployment, job.tier, job.folder)
+        yield Clocked(runtime.vllm, deployment, replicas, description, process, runtime.timeout_s)

@@ -1,0 +1,105 @@
+"""What happened to each request, as a core's worker saw it and as the core reported it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..sequences import Sequence, Work
+from ..watcher import Watcher
+from .plan import Plan, Prefixes
+from .speed import Batch
+
+
+@dataclass(slots=True)
+class Row:
+    """targets/clocked.py describes the fields."""
+
+    index: int
+    core: int
+    sent_s: float
+    first_s: float | None = None
+    end_s: float | None = None
+    output_tokens: int = 0
+    starts: int = 0
+    hit: int = 0
+    reported_hit: int | None = None
+    overreach: int = 0
+    on_offer: int = 0
+    wrong_kv: int | None = None
+
+
+class Ledger(Watcher):
+    """One core's. A request's name is its index."""
+
+    def open(self, plan: Plan, follows_kv: bool, capacity: int, block_size: int) -> None:
+        self.follows_kv = follows_kv
+        self.rows: dict[str, Row] = {}
+        """Of the requests that have not ended."""
+        self.batches: dict[int, Batch] = {}
+        """By the id of a step whose output has yet to be handled."""
+        self.computed_tokens = 0
+        self.why_kv_is_unchecked: str | None = None
+        self._plan, self._computed = plan, Prefixes(plan)
+        self._sequences: dict[str, Sequence] = {}
+        self._untouched, self._block_size = capacity, block_size
+
+    def reply_to(self, name: str, tokens: list[int]) -> list[int]:
+        index = int(name)
+        known = self._plan.prompts[index] + self._plan.replies[index]
+        return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
+
+    def ran(self, step: Any, work: list[Work]) -> None:
+        batch, starts, stretches = Batch(), [], []
+        for sequence, start, end, rejected, output, is_first in work:
+            if is_first:
+                starts.append((start, sequence))
+            if end - start == output + rejected and not is_first:
+                start += 1
+                batch.decodes.append(start)
+            else:
+                stretches.append(sequence)
+            if start < end:
+                batch.prefills.append((start, end))
+        tokens = len(batch.decodes) + batch.prefill_tokens
+        self.batches[id(step)] = batch
+        self.computed_tokens += tokens
+        self._untouched -= tokens + 2 * self._block_size * len(starts)
+        for hit, sequence in starts:
+            self._enter_start(self.rows[sequence.name], hit)
+        # A request may reuse what another computes in the same step. That other one then has the shorter hit.
+        for hit, sequence in sorted(starts, key=lambda start: start[0]):
+            self._judge_start(self.rows[sequence.name], hit, sequence)
+        for sequence in stretches:
+            self._note(sequence)
+
+    def _enter_start(self, row: Row, hit: int) -> None:
+        row.starts += 1
+        if row.starts == 1:
+            row.hit = hit
+            if self._untouched > 0:
+                row.on_offer = min(self._computed.longest(row.index), self._plan.prompts[row.index] - 1)
+
+    def _judge_start(self, row: Row, hit: int, sequence: Sequence) -> None:
+        hit = min(hit, self._plan.prompts[row.index] + self._plan.replies[row.index])
+        if earlier := self._sequences.get(sequence.name):
+            self._note(earlier)
+        if hit > self._computed.longest(row.index):
+            # Decoding is noted only when it matters, which spares a look at each request on every step.
+            for other in self._sequences.values():
+                self._note(other)
+            row.overreach = max(row.overreach, hit - self._computed.longest(row.index))
+        self._sequences[sequence.name] = sequence
+
+    def _note(self, sequence: Sequence) -> None:
+        self._computed.add(int(sequence.name), sequence.computed)
+
+    def ended(self, name: str) -> None:
+        del self.rows[name]
+        if sequence := self._sequences.pop(name, None):
+            self._note(sequence)
+
+    def kv_checked(self, name: str, reused: int, wrong: int) -> None:
+        if row := self.rows.get(name):
+            row.wrong_kv = max(row.wrong_kv or 0, wrong)
+
+    def kv_not_checked(self, name: str, reason: str) -> None:
+        self.why_kv_is_unchecked = reason

@@ -1,0 +1,39 @@
+"""How long a step takes. kvconform's `Speed` says what each term stands for."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Batch:
+    """One core's work in one step."""
+
+    decodes: list[int] = field(default_factory=list)
+    """The length that each decoding request has reached."""
+    prefills: list[tuple[int, int]] = field(default_factory=list)
+    """The start and the end of each stretch that is computed at once. Drafts are such a stretch."""
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(end - start for start, end in self.prefills)
+
+
+def step_seconds(speed: dict[str, Any], batches: list[Batch]) -> float:
+    """Ranks that share their experts wait for the slowest, and all of them work on each other's tokens."""
+    decodes, prefill = sum(len(one.decodes) for one in batches), sum(one.prefill_tokens for one in batches)
+    milliseconds: float = speed["step_ms"] + max(_own_ms(speed, batch) for batch in batches)
+    if experts := speed["experts"]:
+        touched = 1 - (1 - experts["share"]) ** (decodes + prefill)
+        milliseconds += experts["read_ms"] * touched
+        milliseconds += experts["decode_ms"] * decodes + experts["prefill_ms"] * prefill
+    return milliseconds / 1000
+
+
+def _own_ms(speed: dict[str, Any], batch: Batch) -> float:
+    total: float = speed["decode_ms"] * len(batch.decodes) + speed["prefill_ms"] * batch.prefill_tokens
+    for attention in speed["attention"]:
+        lengths, window = batch.decodes, attention["window"]
+        read = sum([length if length < window else window for length in lengths] if window else lengths)
+        pairs = sum((end - start) * min((start + end) / 2, window or end) for start, end in batch.prefills)
+        total += attention["decode_ms"] * read + attention["prefill_ms"] * pairs
+    return total

@@ -1,0 +1,49 @@
+"""Engine cores from the words of `vllm serve`, by the release's own parser and config."""
+
+from typing import Any
+
+from .. import releases, watcher
+from .cores import Core
+from .ledger import Ledger
+
+
+def start_core(words: list[str], number: int) -> Core:
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.executor.abstract import Executor
+
+    config, ledger = _config(words), Ledger()
+    watcher.waiting.append(ledger)
+    return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request)
+
+
+def geometry(core: Core) -> dict[str, Any]:
+    """What a server would state in its metrics."""
+    cache = core.engine.vllm_config.cache_config
+    return {
+        "block_size": cache.block_size,
+        "num_blocks": cache.num_gpu_blocks,
+        "prefix_caching": bool(cache.enable_prefix_caching),
+        "max_model_len": core.engine.vllm_config.model_config.max_model_len,
+    }
+
+
+def _config(words: list[str]) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.usage.usage_lib import UsageContext
+
+    parser = releases.argument_parser()
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    arguments = parser.parse_args(words)
+    arguments.model = arguments.model_tag
+    # The context decides defaults, such as the prefill chunk.
+    return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _request(name: str, tokens: list[int], output: int, now: float) -> Any:
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=output, ignore_eos=True, temperature=0)
+    return releases.core_request(
+        request_id=name, prompt_token_ids=tokens, sampling_params=sampling, arrival_time=now
+    )

@@ -1,0 +1,42 @@
+"""Whom a worker tells what it sees, and asks what to answer."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .orders import orders
+
+if TYPE_CHECKING:
+    from .sequences import Work
+
+logger = logging.getLogger("vllm.kvconform")  # vLLM prints only the loggers under its own name
+
+
+class Watcher:
+    """A server's. It reaches kvconform through the log, and through a folder."""
+
+    follows_kv = True
+
+    def reply_to(self, name: str, tokens: list[int]) -> list[int]:
+        """The tokens to play back after these."""
+        folder = orders().playback
+        if not (folder and (path := Path(folder, "reply.json")).exists()):
+            return []
+        reply: list[int] = json.loads(path.read_text())
+        path.unlink()
+        path.with_name("prompt.json").write_text(json.dumps(tokens))
+        return reply
+
+    def ran(self, step: Any, work: list["Work"]) -> None:
+        """`step` is the scheduler's own account."""
+
+    def kv_checked(self, name: str, reused: int, wrong: int) -> None:
+        logger.info("Request %s KV checked, reused: %d, wrong: %d", name, reused, wrong)
+
+    def kv_not_checked(self, name: str, reason: str) -> None:
+        logger.info("Request %s KV not checked: %s", name, reason)
+
+
+waiting: list[Watcher] = []
+"""vLLM makes the worker, so one that is to have another watcher takes it from here."""

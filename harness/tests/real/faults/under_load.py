@@ -1,0 +1,88 @@
+"""Faults for real vLLM that need a crowd to show. Imported inside vLLM's environment."""
+
+import time
+
+from kvconform_weightless.scheduler import LoggingScheduler
+
+CROWD = 3
+
+
+class CrashesInACrowd(LoggingScheduler):
+    def schedule(self, *args, **kwargs):
+        if len(self.running) >= CROWD:
+            self.kv_cache_manager.block_pool.get_new_blocks(10**9)  # vLLM's own code refuses this
+        return super().schedule(*args, **kwargs)
+
+
+class HangsInACrowd(LoggingScheduler):
+    def schedule(self, *args, **kwargs):
+        time.sleep(999 * (len(self.running) >= CROWD))
+        return super().schedule(*args, **kwargs)
+
+
+class _Patched(LoggingScheduler):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.patch(self.kv_cache_manager)
+
+
+class NeverResumes(_Patched):
+    def patch(self, manager):
+        allocate = manager.allocate_slots
+        manager.allocate_slots = lambda request, *args, **kwargs: (
+            None if request.num_preemptions else allocate(request, *args, **kwargs)
+        )
+
+
+class KeepsOneBlock(_Patched):
+    def patch(self, manager):
+        self.kept = manager.block_pool.get_new_blocks(1)
+
+
+class FindsNothing(_Patched):
+    def patch(self, manager):
+        manager.block_pool.get_cached_block = lambda *_, **__: None
+
+
+class ClaimsOneBlockMore(_Patched):
+    def patch(self, manager):
+        find, size = manager.coordinator.find_longest_cache_hit, self.cache_config.block_size
+
+        def one_block_more(hashes, longest, *rest, **more):
+            blocks, tokens, *others = find(hashes, longest, *rest, **more)
+            if not 0 < tokens <= longest - size:
+                return blocks, tokens, *others
+            return ([*blocks[0], blocks[0][0]],), tokens + size, *others
+
+        manager.coordinator.find_longest_cache_hit = one_block_more
+
+
+class KeepsHashesOfEvictedBlocks(_Patched):
+    """Every count is right, and the prefix was once computed. Only the shadow KV can tell."""
+
+    def patch(self, manager):
+        pool, seen = manager.block_pool, {}
+        look_up = pool.get_cached_block
+
+        def or_a_stale_one(key, *args, **kwargs):
+            if found := look_up(key, *args, **kwargs):
+                seen[key] = found
+            return found or seen.get(key)
+
+        pool.get_cached_block = or_a_stale_one
+
+
+class CountsPreemptedAgain(LoggingScheduler):
+    def make_stats(self, *args, **kwargs):
+        if stats := super().make_stats(*args, **kwargs):
+            stats.prefix_cache_stats.queries += stats.prefix_cache_stats.preempted_queries
+        return stats
+
+
+class ReportsNoHit(LoggingScheduler):
+    def update_from_output(self, *args, **kwargs):
+        messages = super().update_from_output(*args, **kwargs)
+        for output in (output for message in messages.values() for output in message.outputs):
+            if output.prefill_stats:
+                output.prefill_stats.num_cached_tokens = 0
+        return messages

@@ -1,0 +1,217 @@
+"""Real vLLM on the virtual clock: beside a served run, beside GPUs, and with faults. Installs engines."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvconform.cases.loading import load_cases
+from kvconform.flags.parsing import parse_flags
+from kvconform.load import Load
+from kvconform.measuring.evidence import measure
+from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.suite import Suite
+from kvconform.models.profiles import load_profile
+from kvconform.options import default_options
+from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.seeded import Stream
+from kvconform.support.yaml_files import yaml_text
+from loads import AGENTS, failures, write_load
+from samples import profile_with
+
+CROWDED = BUILT_IN_CASES / "qwen30/crowded.yaml"
+
+
+@pytest.fixture(scope="module")
+def engine(request, tmp_path_factory):
+    """One warm parent of a release. It gives a function from a case to its evidence."""
+    folder, options = (
+        tmp_path_factory.mktemp("engine"),
+        default_options(vllm=request.param, engine_timeout=120),
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
+        suite = Suite(options, folder)
+        with closing(Servers(suite, folder)) as servers:
+            yield Engine(suite, servers, folder)
+
+
+class Engine:
+    def __init__(self, suite, servers, folder):
+        self.suite, self.servers, self.folder = suite, servers, folder
+
+    def prepared(self, path, **changes):
+        case = replace(load_cases([path])[0], id=f"case-{len(list(self.folder.iterdir()))}", **changes)
+        return self.suite.prepared(case, self.folder)
+
+    def clocked(self, prepared, *flags):
+        with self.servers.clocked(prepared.case, parse_flags(flags, None)) as target:
+            evidence = measure(prepared, target)
+            evidence.repeated(1)
+        return evidence
+
+
+FAMILIES = """
+qwen30/churn gptoss/churn gptoss/eagle3 qwen3next/churn qwen3next/mtp-churn deepseek3/churn qwen3chat/tools
+smollm2/offload smollm2/ranks-pinned llama4-scout-text gemma4
+"""
+
+
+@pytest.mark.parametrize("family", FAMILIES.split())
+@pytest.mark.parametrize("engine", ["0.22.1", "0.36.0"], indirect=True)
+def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, family):
+    path = BUILT_IN_CASES / f"{family}.yaml"
+    if "/" not in family:
+        source = {"generator": "churn", "requests": 60, "blocks": 30, "block_size": 64}
+        keys = {"source": source, "engine": {"block_size": 64, "num_blocks": 700, "max_model_len": 2560}}
+        path = write_load(tmp_path, {}, model=profile_with(tmp_path, family), **keys)
+    prepared = engine.prepared(path, load=None)
+    with engine.servers.start(prepared.case.deployment) as ready:
+        served = measure(prepared, ready()).observed().per_request
+    # A user sends a session at a time, and a server's pass goes by the trace. One session has both orders.
+    load, trace = Load(users=1), replace(prepared.trace, sessions=np.zeros_like(prepared.trace.sessions))
+    if prepared.case.deployment.dp > 1:  # the sessions choose the ranks, so the times keep the order instead
+        load, trace = Load(), replace(prepared.trace, arrivals=1000.0 * np.arange(len(trace)))
+    alone = replace(
+        prepared, case=replace(prepared.case, load=load), workload=replace(prepared.workload, trace=trace)
+    )
+    assert [row.hit for row in engine.clocked(alone).runs[0].rows] == served
+    assert sum(served)
+
+
+ENDS = "test_every_request_ends_under_load"
+
+
+@pytest.mark.parametrize(
+    ("fault", "checks", "cause"),
+    [
+        ("CrashesInACrowd", [ENDS], "vLLM 0.36.0 died: ValueError"),
+        ("NeverResumes", [ENDS], "vLLM stalled"),
+        (
+            "ClaimsOneBlockMore",
+            ["test_no_hit_exceeds_what_was_computed", "test_kv_stays_true_under_load"],
+            "16",
+        ),
+        ("FindsNothing", ["test_a_cache_with_room_hits_under_load"], "could reuse"),
+        ("ReportsNoHit", ["test_usage_has_the_true_hits_under_load"], "and reports 0"),
+        ("CountsPreemptedAgain", ["test_counters_add_up_under_load"], "tokens queried"),
+        ("KeepsOneBlock", ["test_an_idle_engine_holds_no_block"], "with no request"),
+        ("KeepsHashesOfEvictedBlocks", ["test_kv_stays_true_under_load"], "foreign KV"),
+    ],
+)
+@pytest.mark.parametrize("engine", ["0.36.0"], indirect=True)
+def test_a_fault_under_load_fails_its_check(engine, fault, checks, cause):
+    found = failures(engine.clocked(engine.prepared(CROWDED), f"--scheduler-cls=under_load.{fault}"))
+    assert (list(found), cause in found.get(checks[0], "")) == (checks, True), found
+
+
+@pytest.mark.parametrize("engine", ["0.36.0"], indirect=True)
+def test_a_dead_cache_misses_the_minimum_hit_rate(engine, tmp_path):
+    case = write_load(tmp_path, {"users": 4}, expect={"min_hit_rate": 0.3})
+    found = failures(engine.clocked(engine.prepared(case), "--scheduler-cls=under_load.FindsNothing"))
+    assert "test_hit_rate_under_load_is_at_least_the_minimum" in found
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"dp": 2},
+        {
+            "model": "qwen3next",
+            "tp": 2,
+            "engine": {"args": "--enable-expert-parallel --enable-prefix-caching"},
+        },
+        {
+            "engine": {
+                "args": "--no-async-scheduling --reasoning-parser qwen3 --enable-lora --scheduling-policy priority"
+            }
+        },
+        {"engine": {"args": ["--speculative-config", {"method": "ngram", "num_speculative_tokens": 3}]}},
+        {
+            "model": "smollm2",
+            "offload": {"num_tokens": 9000},
+            "engine": {"num_blocks": 100, "block_size": 16},
+        },
+    ],
+    ids=["balancer", "experts", "flags", "ngram", "offload"],
+)
+@pytest.mark.parametrize("engine", ["0.36.0"], indirect=True)
+def test_what_a_served_case_takes_passes_under_load_and_gives_one_result(engine, tmp_path, keys):
+    source = AGENTS | {"prefix_tokens": 1400 if "tp" in keys else 128}
+    prepared = engine.prepared(
+        write_load(tmp_path, {"users": 8, "replicas": 2, "replies": "reused"}, source=source, **keys)
+    )
+    first, second = engine.clocked(prepared), engine.clocked(prepared)
+    record = load_case_record(first)
+    assert (failures(first), [hook for hook in record.deployment.hooks if hook.problem]) == ({}, [])
+    assert (first.runs, sum(record.hits.observed) > 0) == (second.runs, True)
+
+
+# From richajoy/moe-agentic-serving-benchmark at 0b133e83: users, requests, KV tokens and flags, and then
+# what 8 H100s gave as the hit rate and as the p90 first token. docs/load.md has the comparison.
+ONE_ENGINE = "--tensor-parallel-size 8 --max-num-seqs 1024"
+EXPERTS = f"{ONE_ENGINE} --enable-expert-parallel"
+RANKS = "--data-parallel-size 8 --max-num-seqs 256 --enable-expert-parallel"
+GPU_ROWS = [
+    (64, 512, 906_304, EXPERTS, 88.2, 0.85),
+    (256, 2208, 906_304, EXPERTS, 57.0, 14.0),
+    (256, 2208, 1_812_224, f"{EXPERTS} --kv-cache-dtype fp8", 89.0, 4.10),
+    (256, 2048, 914_240, ONE_ENGINE, 52.0, 17.9),
+    (64, 512, 93_376, RANKS, 49.2, 4.53),
+    (256, 2048, 93_376, RANKS, 37.6, 20.3),
+]
+QWEN3_235B = {
+    "num_hidden_layers": 94,
+    "hidden_size": 4096,
+    "num_attention_heads": 64,
+    "moe_intermediate_size": 1536,
+}
+TURNS_OF_USERS = {64: 572, 256: 2208}
+
+
+def agent_rows(users):
+    """That benchmark's sessions: about 8 turns of 610 new tokens and a reply of 200, after 2,005 shared ones."""
+    stream = Stream("agents", users)
+    turns = [1 + sum(stream.between(0, 1) for _ in range(15)) for _ in range(users)]
+    while missing := TURNS_OF_USERS[users] - sum(turns):
+        turns[stream.between(0, users - 1)] += 1 if missing > 0 else -1
+    for session, count in enumerate(turns):
+        for turn in range(count):
+            length = 2005 + 610 + 810 * turn
+            ids = [0 if block < 2005 // 64 else session + 1 for block in range(-(-length // 64))]
+            row = {"session_id": session, "input_length": length, "output_length": 200, "hash_ids": ids}
+            yield (
+                row
+                | {"block_size": 64}
+                | ({"delay": stream.between(570, 1430)} if turn else {"timestamp": 0})
+            )
+
+
+@pytest.mark.parametrize(("users", "requests", "tokens", "flags", "hit_percent", "p90_s"), GPU_ROWS)
+@pytest.mark.parametrize("engine", ["0.31.0"], indirect=True)
+def test_the_default_speed_comes_near_the_gpus(
+    engine, tmp_path, users, requests, tokens, flags, hit_percent, p90_s
+):
+    profile = load_profile("qwen30").as_document(tmp_path) | {"name": "qwen235"}
+    profile["config"] = (
+        profile["config"]
+        | QWEN3_235B
+        | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
+    )
+    (model := tmp_path / "qwen235.profile.yaml").write_text(yaml_text(profile))
+    (trace := tmp_path / "agents.jsonl").write_text("\n".join(map(json.dumps, agent_rows(users))))
+    load = {"users": users, "max_requests": requests, "replies": "reused"}
+    sizes = {"block_size": 64, "num_blocks": tokens // 64, "args": flags}
+    case = write_load(tmp_path, load, model=str(model), source={"file": str(trace)}, engine=sizes)
+    evidence = engine.clocked(engine.prepared(case))
+    (run,) = load_case_record(evidence).load.runs
+    found = 100 * run.hit_tokens / run.prompt_tokens
+    print(
+        f"\n{found:.1f}%, {run.preemptions} preemptions, {run.first_token_p90_s:.2f} s, {run.requests / run.seconds:.2f} a second"
+    )
+    assert (failures(evidence), found) == ({}, pytest.approx(hit_percent, abs=4 if flags == RANKS else 2))
+    assert flags == RANKS or run.first_token_p90_s == pytest.approx(p90_s, rel=0.35)

@@ -1,0 +1,91 @@
+"""`simulate` and `gate` under load, on real releases. Installs engines."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.yaml_files import read_yaml, yaml_text
+
+CROWDED = BUILT_IN_CASES / "qwen30/crowded.yaml"
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
+
+
+def test_a_sweep_gives_the_same_json_again_over_several_workers(cli):
+    command = ("simulate", "--vllm=0.36.0", CROWDED, "--json", "--vary=--num-gpu-blocks-override=2400,9000")
+    first, second = cli(*command), cli(*command, "-n", 2)
+    small, large = json.loads(first.out)
+    assert (first.status, second.status, first.out) == (0, 0, second.out), second.err
+    assert (small["hit_tokens"] < large["hit_tokens"], small["preemptions"] > large["preemptions"]) == (
+        True,
+        True,
+    )
+
+
+def test_a_crash_blocks_with_its_seed_and_the_smallest_load_shows_it_alone(cli):
+    fault = "--scheduler-cls=under_load.CrashesInACrowd"
+    result = cli("gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", f"--new-arg={fault}")
+    assert (result.status, "seed 0: vLLM 0.36.0 died" in result.out.partition("\n")[0]) == (1, True), (
+        result.out
+    )
+    (smallest,) = Path("kvconform-results").rglob("*.min.yaml")
+    assert len(read_yaml(smallest)["source"]["requests"]) == 3
+    again = cli("simulate", "--vllm=0.36.0", smallest, f"--vllm-arg={fault}", "--shrink-budget=0")
+    assert (again.status, "died" in again.out) == (1, True), again.out
+
+
+def test_a_step_that_never_returns_is_a_stall(cli):
+    fault = "--vllm-arg=--scheduler-cls=under_load.HangsInACrowd"
+    result = cli("simulate", "--vllm=0.36.0", CROWDED, fault, "--engine-timeout=60")
+    assert (result.status, "one step took over 60 s" in result.out) == (1, True), result.out
+
+
+def test_half_the_cache_blocks(cli):
+    result = cli(
+        "gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", "--new-arg=--num-gpu-blocks-override=1200"
+    )
+    assert (result.status, bool(re.search(r"needs \d+% more modelled GPU time", result.out))) == (1, True), (
+        result.out
+    )
+    assert "Cause: --num-gpu-blocks-override went from 2400 to 1200." in result.out
+
+
+def test_a_window_models_loss_blocks_and_has_its_remedy(cli):
+    result = cli("gate", "0.28.0", "0.29.0", "-k", "gptoss-trace-crowded")
+    assert (result.status, "more modelled GPU time" in result.out.partition("\n")[0]) == (1, True), result.out
+    assert "Remedy: with --prefix-cache-retention-interval None, vLLM 0.29.0 is within" in result.out
+
+
+def test_ten_harmless_disturbances_of_a_thrashing_load_all_pass(cli, tmp_path):
+    """Each side's cases come from one run, which spares twenty starts."""
+    case, speed = read_yaml(CROWDED), {"step_ms": 13, "decode_ms": 0.08, "prefill_ms": 0.04}
+    case["load"]["speed"] = speed
+    slower = {"speed": {key: 1.01 * value for key, value in speed.items()}}
+    faster = {"speed": {key: 0.99 * value for key, value in speed.items()}}
+    disturbances = [
+        *[(slower, {})] * 6,
+        (faster, {}),
+        ({"think_s": 0.202}, {}),
+        ({}, {"num_blocks": 2399}),
+        ({}, {}),
+    ]
+    for side in ("old", "new"):
+        (tmp_path / side).mkdir()
+        for number, (load, engine) in enumerate(disturbances):
+            changed = {"load": case["load"] | load, "engine": case["engine"] | engine}
+            seed = {"seed": 10 * number + 4 * (side == "new" and not (load or engine))}
+            (tmp_path / side / f"try{number}.yaml").write_text(
+                yaml_text(case | seed | (changed if side == "new" else {}))
+            )
+        ran = cli("simulate", "--vllm=0.36.0", side, "--repeats=4", f"--run-record={side}.json")
+        assert ran.status == 0, ran.out
+    result = cli("compare", "old.json", "new.json")
+    print(result.out)
+    assert (result.status, "blocks" in result.out) == (0, False)

@@ -1,0 +1,75 @@
+"""Each check under load fails on a core that breaks its rule, and on no other."""
+
+import pytest
+
+from kvconform.measuring.load_shrinking import shrink_load
+from kvconform.measuring.shrinking import Deadline
+from loads import failures, inline, write_load
+from toy_core import toy_load
+
+ENDS, HITS = "test_every_request_ends_under_load", "test_no_hit_exceeds_what_was_computed"
+MINIMUM = "test_hit_rate_under_load_is_at_least_the_minimum"
+FAULTS = [
+    ("crashes", ENDS, "died"),
+    ("stalls", ENDS, "computed nothing in 1,000 steps"),
+    ("loses", ENDS, "has not ended"),
+    ("mute", ENDS, "has not ended"),
+    ("goes on", ENDS, "went on past its"),
+    ("cuts short", ENDS, "ended with"),
+    ("overreaches", HITS, "16 tokens that nothing had computed"),
+    ("dead", "test_a_cache_with_room_hits_under_load", "could reuse"),
+    ("underreports", "test_usage_has_the_true_hits_under_load", "and reports"),
+    ("recounts", "test_counters_add_up_under_load", "tokens queried"),
+    ("leaks", "test_an_idle_engine_holds_no_block", "20.00% of its blocks"),
+    ("foreign", "test_kv_stays_true_under_load", "foreign KV"),
+]
+CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS} | {MINIMUM}
+
+
+@pytest.mark.parametrize("replies", ["reused", "unused"])
+@pytest.mark.parametrize("blocks", [70, 10_000])
+def test_a_sound_core_passes_every_check(tmp_path, replies, blocks):
+    case = write_load(
+        tmp_path, {"users": 6, "replies": replies, "replicas": 2}, engine={"num_blocks": blocks}
+    )
+    assert failures(toy_load(case, repeats=3)) == {}
+
+
+@pytest.mark.parametrize(("fault", "check", "cause"), FAULTS)
+def test_a_fault_fails_its_own_check_alone_with_the_seed(tmp_path, fault, check, cause):
+    found = failures(toy_load(write_load(tmp_path, {"users": 6}, seed=7), faults=(fault,)))
+    assert list(found) == [check]
+    assert cause in found[check]
+    assert "busy, seed 7: " in found[check]
+
+
+@pytest.mark.parametrize(("least", "failed"), [(0.5, []), (0.99, [MINIMUM])])
+def test_the_minimum_hit_rate_holds_under_load(tmp_path, least, failed):
+    case = write_load(tmp_path, {"users": 2}, expect={"min_hit_rate": least})
+    assert list(failures(toy_load(case))) == failed
+
+
+def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):
+    rows = [(0, 0, 40, 1, [1, 2]), (1, 9, 80, 1, [1, 2, 3, 4]), (2, 9, 80, 1, [1, 2, 3, 4])]
+    evidence = toy_load(write_load(tmp_path, {}, source=inline(*rows)), faults=("overreaches",))
+    assert [row.overreach for row in evidence.runs[0].rows] == [0, 16, 0]
+
+
+def test_a_prefix_of_another_replica_is_no_excuse(tmp_path):
+    rows = [(0, 0, 80, 1, [1, 2, 3]), (1, 1, 20, 1, [1]), (2, 2, 9, 1, []), (3, 3, 80, 1, [1, 2, 3])]
+    case = write_load(tmp_path, {"replicas": 2}, source=inline(*rows))
+    assert "request 3 reused 16 tokens" in failures(toy_load(case, faults=("overreaches",)))[HITS]
+
+
+@pytest.mark.parametrize(("fault", "check", "requests"), [("crashes", ENDS, 3), ("overreaches", HITS, 2)])
+def test_the_smallest_load_is_written_and_fails_alone(tmp_path, fault, check, requests):
+    evidence, written = toy_load(write_load(tmp_path, {"users": 6}, seed=3), faults=(fault,)), []
+
+    def smallest(run, rule):
+        written.append(shrink_load(evidence, run, rule, Deadline.after(60), tmp_path))
+        return ""
+
+    failures(evidence, smallest)
+    again = toy_load(written[0].path, faults=(fault,))
+    assert (written[0].requests, again.prepared.case.seed) == (requests, 3)
+    assert (list(failures(again)), failures(toy_load(written[0].path))) == ([check], {})

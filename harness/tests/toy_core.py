@@ -1,0 +1,141 @@
+"""A small engine core for the virtual clock to step, with faults to order. It tests the harness, not vLLM."""
+
+from collections import OrderedDict
+from contextlib import chdir
+from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import msgspec
+
+from kvconform.cases.downloads import TraceAccess
+from kvconform.cases.loading import load_cases
+from kvconform.cases.prepared import Prepared
+from kvconform.cases.workload import load_workload
+from kvconform.layout import Layout, full_attention
+from kvconform.measuring.evidence import measure
+from kvconform.targets import clocked
+from kvconform.targets.vllm.description import Description
+from kvconform.weightless.clocked import main
+from kvconform.weightless.clocked.cores import Core
+from kvconform.weightless.clocked.ledger import Ledger
+from kvconform.weightless.sequences import Sequence, Work
+
+BLOCK = 16
+
+
+class ToyEngine:
+    """It prefills a request in one step, runs a few at once, and forgets the least recently used blocks."""
+
+    batch_queue = None
+
+    def __init__(self, ledger, blocks, most_running, faults):
+        self.scheduler, self.ledger, self.faults = self, ledger, faults
+        self.blocks, self.most_running = blocks, most_running
+        self.cache, self.waiting, self.running = OrderedDict(), [], {}
+        self.started = 0
+
+    def has_requests(self):
+        return bool(self.waiting or self.running)
+
+    def preprocess_add_request(self, request):
+        return (request,)
+
+    def add_request(self, request):
+        if not ("loses" in self.faults and len(request[1]) > 400):
+            self.waiting.append(request)
+
+    def post_step(self, has_executed):
+        pass
+
+    def keys(self, tokens):
+        return [hash(tuple(tokens[:end])) for end in range(BLOCK, len(tokens) + 1, BLOCK)]
+
+    def start(self, name, tokens, output):
+        keys = self.keys(tokens[:-1])
+        hit = BLOCK * next((at for at, key in enumerate(keys) if key not in self.cache), len(keys))
+        hit = 0 if "dead" in self.faults else hit
+        hit += BLOCK * ("overreaches" in self.faults and 0 < hit < len(tokens) - BLOCK)
+        reply = self.ledger.reply_to(name, tokens)
+        self.running[name] = Sequence(name, tokens, output, [], hit, len(tokens), reply=reply), hit
+        if self.ledger.follows_kv:
+            self.ledger.kv_checked(name, hit, hit * ("foreign" in self.faults))
+        return len(tokens), hit
+
+    def keep(self, sequence):
+        for key in reversed(self.keys((sequence.tokens + sequence.reply)[: sequence.computed])):
+            self.cache[key] = self.cache.pop(key, None)
+        while len(self.cache) > self.blocks:
+            self.cache.popitem(last=False)
+
+    def step_fn(self):
+        counts, step = [], object()
+        while self.waiting and len(self.running) < self.most_running:
+            if "stalls" in self.faults and len(self.waiting[0][1]) > 400:
+                break
+            counts.append(self.start(*self.waiting.pop(0)))
+        if "crashes" in self.faults and len(self.running) > 2:
+            raise KeyError("three at once")
+        work = []
+        for sequence, _ in self.running.values():
+            work.append(Work(sequence, sequence.computed, sequence.length, 0, 1, sequence.has_just_started))
+            sequence.computed, sequence.has_just_started = sequence.length, False
+            sequence.length += 1
+        self.ledger.ran(step, work)
+        return {0: self.update_from_output(step, work, counts)}, True
+
+    def update_from_output(self, step, work, counts):
+        outputs = []
+        for one in work:
+            sequence, (_, hit) = one.sequence, self.running[one.sequence.name]
+            given = sequence.length - len(sequence.tokens)
+            has_ended = given >= sequence.most_output - ("cuts short" in self.faults)
+            has_ended = has_ended and "goes on" not in self.faults
+            if one.is_first or has_ended:
+                self.keep(sequence)
+            if has_ended:
+                del self.running[sequence.name]
+            output = SimpleNamespace(
+                request_id=sequence.name, new_token_ids=[0], finish_reason=has_ended or None
+            )
+            output.num_cached_tokens = hit // (1 + ("underreports" in self.faults))
+            outputs += [] if "mute" in self.faults else [output]
+        queries = sum(prompt for prompt, _ in counts) + len(self.waiting) * ("recounts" in self.faults)
+        stats = SimpleNamespace(
+            prefix_cache_stats=SimpleNamespace(queries=queries, hits=sum(hit for _, hit in counts)),
+            num_running_reqs=len(self.running),
+            kv_cache_usage=(len(self.running) + ("leaks" in self.faults)) / (self.most_running + 1),
+        )
+        return SimpleNamespace(outputs=outputs, scheduler_stats=stats)
+
+
+@dataclass(frozen=True)
+class ToyClocked(clocked.Clocked):
+    faults: tuple = ()
+    most_running: int = 4
+
+    def run(self, trace, order, watch):
+        watch(0)
+        ranks, cores = self.started_as.dp, []
+        for number in range(self.replicas * ranks):
+            engine = ToyEngine(ledger := Ledger(), self.layout.num_blocks, self.most_running, self.faults)
+            cores.append(Core(number, engine, ledger, lambda *request: request[:3]))
+        with TemporaryDirectory() as folder, chdir(folder):
+            clocked.write_plan("plan.npz", trace)
+            by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
+            run = msgspec.convert(main.run(msgspec.to_builtins(order), by_replica), clocked.Run)
+        return msgspec.structs.replace(
+            run, seed=order["seed"], crash="vLLM died" if run.has_crashed else None
+        )
+
+
+def toy_load(case, repeats=1, **toy):
+    """The evidence for a case, or for the one in a file."""
+    (case,) = load_cases([case]) if hasattr(case, "suffix") else [case]
+    blocks = case.deployment.num_blocks or 10_000
+    layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960)
+    told = Description(layout, [], {"cache.num_gpu_blocks_override": blocks}, [], None, [])
+    target = ToyClocked("0.36.0", replace(case.deployment), case.load.replicas, told, None, 9, **toy)
+    evidence = measure(Prepared(case, load_workload(case, TraceAccess((), False)), None, None), target)
+    evidence.repeated(repeats)
+    return evidence
