@@ -34,9 +34,9 @@ class Took:
     our_share: float
 
 
-def write_case(folder: Path, name: str, **keys: object) -> None:
+def write_case(folder: Path, stem: str, **keys: object) -> None:
     folder.mkdir(exist_ok=True)
-    (folder / f"{name}.yaml").write_text(json.dumps({"kind": "trace", **keys}))
+    (folder / f"{stem}.yaml").write_text(json.dumps({"kind": "trace", **keys}))
 
 
 def took(suite: Suite, servers: Servers, scratch: Path, name: str, kv: list[bool]) -> list[Took]:
@@ -94,9 +94,8 @@ def whole_trace(trace: Path, scratch: Path) -> None:
     report = scratch / "report.md"
     command = [*KVCONFORM, "simulate", f"--vllm={VLLM}", scratch / "whole", f"--report-markdown={report}"]
     cost = measure_process(command, repeats=1)
-    print(
-        f"\nThe whole trace: {cost.seconds:.0f} s, and {cost.peak_mib:,.0f} MiB at the peak.\n\n{report.read_text()}"
-    )
+    print(f"\nThe whole trace: {cost.seconds:.0f} s, and {cost.peak_mib:,.0f} MiB at the peak.\n")
+    print(report.read_text())
 
 
 if __name__ == "__main__":

@@ -115,7 +115,6 @@ class ToyClocked(clocked.Clocked):
     most_running: int = 4
 
     def run(self, trace, order, watch):
-        watch(0)
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
             engine = ToyEngine(ledger := Ledger(), self.layout.num_blocks, self.most_running, self.faults)
@@ -123,7 +122,7 @@ class ToyClocked(clocked.Clocked):
         with TemporaryDirectory() as folder, chdir(folder):
             clocked.write_plan("plan.npz", trace)
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
-            run = msgspec.convert(main.run(msgspec.to_builtins(order), by_replica), clocked.Run)
+            run = msgspec.convert(main.run(msgspec.to_builtins(order), by_replica, watch), clocked.Run)
         return msgspec.structs.replace(
             run, seed=order["seed"], crash="vLLM died" if run.has_crashed else None
         )

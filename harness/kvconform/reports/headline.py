@@ -138,6 +138,8 @@ def _reservations(comparison: Comparison) -> Iterator[str]:
         yield f"no estimate for {counted(len(unestimated), 'case')}"
     for name in dict.fromkeys(hook.name for hook in lost_hooks(comparison)):
         yield f'kvconform\'s hook "{name}" no longer applies'
+    if overloaded := [cost for cost in comparison.costs.values() if cost.gpu_time and not cost.first_token]:
+        yield f"{counted(len(overloaded), 'case')} overloaded on both sides"
     if comparison.not_covered:
         yield f"{counted(len(comparison.not_covered), 'case')} not covered"
 

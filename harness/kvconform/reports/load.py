@@ -56,7 +56,7 @@ def shift_text(moved: Shift) -> str:
     if not moved.percent:
         return "the same"
     text = f"{percent_text(moved.percent)} {'more' if moved.percent > 0 else 'less'}"
-    return text if moved.is_beyond_noise else f"{text}, within the noise"
+    return text if moved.is_beyond_noise else f"{text}, within the noise of {percent_text(moved.noise or 0)}"
 
 
 def first_token_text(load: LoadRecord) -> str:

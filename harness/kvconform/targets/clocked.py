@@ -1,6 +1,7 @@
 """The clocked target: a release's engine cores, ready to run a load. weightless/clocked is the other side."""
 
 import itertools
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,13 @@ import msgspec
 import numpy as np
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.errors import EngineError, ReleaseFailure, Unsupported
+from kvconform.errors import EngineError, OurFailure, ReleaseFailure, Unsupported
 from kvconform.layout import Layout, full_attention, tier_name
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.listeners import refuse_open_ports
 from kvconform.servers.process import Process
+from kvconform.servers.runtime import PLUGIN
 from kvconform.support.documents import Document, read_json
 from kvconform.support.outputs import write_text
 from kvconform.targets.vllm import setup
@@ -24,7 +26,7 @@ from kvconform.targets.vllm.description import Description, description_of
 from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.trace import Trace
 
-_POLL_S = 0.02
+_POLL_S = 0.05
 
 
 class Row(msgspec.Struct, frozen=True):
@@ -104,12 +106,11 @@ class Clocked:
         write_plan(folder / "plan.npz", trace)
         write_text(folder / "order.json", msgspec.json.encode(order).decode())
         try:
-            has_ended = self._wait(folder, watch)
+            self._wait(folder, watch)
         finally:
             (folder / "withdrawn").touch()
-        if not has_ended:
-            stall = f"one step took over {self.timeout_s:g} s (--engine-timeout sets this)"
-            return Run([], [], 0, [], stall, False, has_hung=True, seed=order["seed"])
+        if (stack := folder / "stack.txt").exists() and stack.stat().st_size:
+            return Run([], [], 0, [], self._hang(stack.read_text()), False, has_hung=True, seed=order["seed"])
         result = folder / "result.json"
         run = msgspec.json.decode(result.read_bytes(), type=Run) if result.exists() else None
         crash = None if run and not run.has_crashed else self._crash(folder)
@@ -118,18 +119,21 @@ class Clocked:
             path.unlink()
         return msgspec.structs.replace(run, crash=crash, seed=order["seed"])
 
-    def _wait(self, folder: Path, watch: Callable[[int], None]) -> bool:
-        told, told_at = [0, 0], time.monotonic()
+    def _wait(self, folder: Path, watch: Callable[[int], None]) -> None:
+        progress = folder / "progress.json"
         while not (folder / "status.json").exists():
             if self.process.status() is not None:
                 raise EngineError(f"{self.name} died under load.{self.process.log_end()}")
-            if (path := folder / "progress.json").exists() and (now := read_json(path)) != told:
-                told, told_at = now, time.monotonic()
-            if time.monotonic() > told_at + self.timeout_s:
-                return False
-            watch(told[0])
+            watch(read_json(progress) if progress.exists() else 0)
             time.sleep(_POLL_S)
-        return True
+
+    def _hang(self, stack: str) -> str:
+        """It is the release's only where the innermost code of either is vLLM's."""
+        cause = f"one step took over {self.timeout_s:g} s (--engine-timeout sets this)"
+        owners = re.findall(rf"/({PLUGIN}|site-packages/vllm|vllm/v1)/", stack.rpartition("\nThread ")[2])
+        if not owners or owners[0] == PLUGIN:
+            raise OurFailure(f"in our own code, {cause}\n{stack}")
+        return cause
 
     def _crash(self, folder: Path) -> str:
         """The release's own is a finding. Any other end says nothing of it, and is raised."""
@@ -171,11 +175,13 @@ def start_clocked(
     with ExitStack() as stack:
         job = launcher.job(deployment, tokenizer, stack)
         job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
-        process = launcher.fork(job, clocked={"replicas": replicas, "ranks": deployment.dp})
+        process = launcher.fork(
+            job, clocked={"replicas": replicas, "ranks": deployment.dp, "timeout_s": runtime.timeout_s}
+        )
         stack.callback(process.stop)
         geometry = job.folder / "geometry.json"
         failures = Failures(process.name, job.folder, deployment.flags)
-        process.wait_ready(geometry.exists, runtime.timeout_s * replicas, failures)
+        process.wait_ready(geometry.exists, runtime.timeout_s * replicas * deployment.dp, failures)
         refuse_open_ports(process.name, job.folder)
         stated = read_json(geometry)
         layout = Layout(groups=full_attention(stated["block_size"]), ranks=deployment.dp, **stated)

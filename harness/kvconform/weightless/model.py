@@ -39,12 +39,9 @@ def layer_needs(vllm_config: Any, collector: str) -> dict[str, Any]:
 
 def _without_other_ranks(parallel_config: Any) -> AbstractContextManager[object]:
     """Experts would be spread over the ranks, which has no say in the cache."""
-    alone: dict[str, Any] = {
-        "data_parallel_size": 1,
-        "data_parallel_rank": 0,
-        "enable_expert_parallel": False,
-    }
-    return mock.patch.multiple(parallel_config, **alone)
+    return mock.patch.multiple(
+        parallel_config, data_parallel_size=1, data_parallel_rank=0, enable_expert_parallel=False
+    )
 
 
 def _become_the_first_rank(ranks: int) -> None:

@@ -19,7 +19,7 @@ from kvconform.models.profiles import load_profile
 from kvconform.options import default_options
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.seeded import Stream
-from kvconform.support.yaml_files import yaml_text
+from kvconform.support.yaml_files import read_yaml, yaml_text
 from loads import AGENTS, failures, write_load
 from samples import profile_with
 
@@ -57,7 +57,7 @@ class Engine:
 
 FAMILIES = """
 qwen30/churn gptoss/churn gptoss/eagle3 qwen3next/churn qwen3next/mtp-churn deepseek3/churn qwen3chat/tools
-smollm2/offload smollm2/ranks-pinned llama4-scout-text gemma4
+smollm2/offload smollm2/ranks-pinned llama4-scout-text gemma4-e4b-text granite-4.0-h-small
 """
 
 
@@ -67,8 +67,15 @@ def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, f
     path = BUILT_IN_CASES / f"{family}.yaml"
     if "/" not in family:
         source = {"generator": "churn", "requests": 60, "blocks": 30, "block_size": 64}
-        keys = {"source": source, "engine": {"block_size": 64, "num_blocks": 700, "max_model_len": 2560}}
-        path = write_load(tmp_path, {}, model=profile_with(tmp_path, family), **keys)
+        sizes = {
+            "block_size": 64,
+            "num_blocks": 700,
+            "max_model_len": 2560,
+            "args": "--enable-prefix-caching",
+        }
+        path = write_load(tmp_path, {}, model=profile_with(tmp_path, family), source=source, engine=sizes)
+        profile = path.with_name("own.profile.yaml")  # one parent keeps each model's files by its name
+        profile.write_text(yaml_text(read_yaml(profile, keeps_floats="config") | {"name": family[:5]}))
     prepared = engine.prepared(path, load=None)
     with engine.servers.start(prepared.case.deployment) as ready:
         served = measure(prepared, ready()).observed().per_request
@@ -125,11 +132,7 @@ def test_a_dead_cache_misses_the_minimum_hit_rate(engine, tmp_path):
             "tp": 2,
             "engine": {"args": "--enable-expert-parallel --enable-prefix-caching"},
         },
-        {
-            "engine": {
-                "args": "--no-async-scheduling --reasoning-parser qwen3 --enable-lora --scheduling-policy priority"
-            }
-        },
+        {"engine": {"args": "--no-async-scheduling --reasoning-parser qwen3 --enable-lora"}},
         {"engine": {"args": ["--speculative-config", {"method": "ngram", "num_speculative_tokens": 3}]}},
         {
             "model": "smollm2",
@@ -174,7 +177,7 @@ TURNS_OF_USERS = {64: 572, 256: 2208}
 
 
 def agent_rows(users):
-    """That benchmark's sessions: about 8 turns of 610 new tokens and a reply of 200, after 2,005 shared ones."""
+    """That benchmark's sessions: about 8 turns of 610 new tokens and a reply of 200, after 2,005 shared."""
     stream = Stream("agents", users)
     turns = [1 + sum(stream.between(0, 1) for _ in range(15)) for _ in range(users)]
     while missing := TURNS_OF_USERS[users] - sum(turns):
@@ -210,8 +213,6 @@ def test_the_default_speed_comes_near_the_gpus(
     evidence = engine.clocked(engine.prepared(case))
     (run,) = load_case_record(evidence).load.runs
     found = 100 * run.hit_tokens / run.prompt_tokens
-    print(
-        f"\n{found:.1f}%, {run.preemptions} preemptions, {run.first_token_p90_s:.2f} s, {run.requests / run.seconds:.2f} a second"
-    )
+    print(f"\n{found:.1f}%", run.preemptions, run.first_token_p90_s, run.requests / run.seconds)
     assert (failures(evidence), found) == ({}, pytest.approx(hit_percent, abs=4 if flags == RANKS else 2))
     assert flags == RANKS or run.first_token_p90_s == pytest.approx(p90_s, rel=0.35)

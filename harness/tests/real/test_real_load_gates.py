@@ -19,7 +19,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_a_sweep_gives_the_same_json_again_over_several_workers(cli):
-    command = ("simulate", "--vllm=0.36.0", CROWDED, "--json", "--vary=--num-gpu-blocks-override=2400,9000")
+    command = ("simulate", "--vllm=0.36.0", CROWDED, "--json", "--vary=--num-gpu-blocks-override=1200,9000")
     first, second = cli(*command), cli(*command, "-n", 2)
     small, large = json.loads(first.out)
     assert (first.status, second.status, first.out) == (0, 0, second.out), second.err
@@ -49,12 +49,12 @@ def test_a_step_that_never_returns_is_a_stall(cli):
 
 def test_half_the_cache_blocks(cli):
     result = cli(
-        "gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", "--new-arg=--num-gpu-blocks-override=1200"
+        "gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", "--new-arg=--num-gpu-blocks-override=600"
     )
     assert (result.status, bool(re.search(r"needs \d+% more modelled GPU time", result.out))) == (1, True), (
         result.out
     )
-    assert "Cause: --num-gpu-blocks-override went from 2400 to 1200." in result.out
+    assert "Cause: --num-gpu-blocks-override went from 1200 to 600." in result.out
 
 
 def test_a_window_models_loss_blocks_and_has_its_remedy(cli):
@@ -73,7 +73,7 @@ def test_ten_harmless_disturbances_of_a_thrashing_load_all_pass(cli, tmp_path):
         *[(slower, {})] * 6,
         (faster, {}),
         ({"think_s": 0.202}, {}),
-        ({}, {"num_blocks": 2399}),
+        ({}, {"num_blocks": 1199}),
         ({}, {}),
     ]
     for side in ("old", "new"):

@@ -70,19 +70,19 @@ class Loop:
         self._busy: dict[Team, None] = {}
         self.timeline = Timeline(cores)
         self.rows: list[Row] = []
-        self.ended = 0
+        self._ended = 0
         self._serials = itertools.count()
         self._events: list[tuple[float, int, int, int]] = []
         self._places: dict[int, tuple[int, int]] = {}
         for time, index in self._traffic.at_first():
             self._expect(time, _DUE, index)
 
-    def run(self, after_each_step: Callable[[], None]) -> None:
+    def run(self, pulse: Callable[[int], None]) -> None:
         while self._events or self._busy:
+            pulse(self._ended)
             team = min(self._busy, key=lambda one: one.now, default=None)
             if team and not (self._events and self._events[0][0] <= team.now):
                 self._step(team)
-                after_each_step()
                 continue
             time, kind, _, index = heapq.heappop(self._events)
             if kind == _ENDED:
@@ -106,7 +106,7 @@ class Loop:
         number, rank = self._places.pop(index)
         self._router.ended(index, number)
         self._replicas[number].router.ended(index, rank)
-        self.ended += 1
+        self._ended += 1
         if due := self._traffic.after(index, now):
             self._expect(due[0], _DUE, due[1])
 

@@ -1,12 +1,14 @@
 """Starts the cores once, and runs each order on a fork of them, so that every run begins cold."""
 
 import dataclasses
+import faulthandler
 import itertools
 import json
 import os
 import signal
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from typing import Any, NoReturn
@@ -24,7 +26,10 @@ _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S, _TELL_EVERY_S = 0.02, 0.5
 
 
-def take_orders(words: list[str], replicas: int, ranks: int) -> NoReturn:
+def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float) -> NoReturn:
+    import torch
+
+    torch.set_num_threads(1)  # a fork would wait without end for its parent's threads
     if ranks > 1:
         with hook(_BALANCER_HOOK, changes_hits=True):
             client = balancer.new_client(ranks, 1, 0)
@@ -41,7 +46,8 @@ def take_orders(words: list[str], replicas: int, ranks: int) -> NoReturn:
             try:
                 os.chdir(folder)
                 by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
-                _write(Path("result.json"), run(json.loads(Path("order.json").read_text()), by_replica))
+                order = json.loads(Path("order.json").read_text())
+                _write(Path("result.json"), run(order, by_replica, _Pulse(timeout_s)))
             except Exception as error:
                 _tell_of(error)
             finally:
@@ -57,7 +63,21 @@ def _wait_for(child: int, folder: Path) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def run(order: dict[str, Any], by_replica: list[list[Core]]) -> dict[str, Any]:
+class _Pulse:
+    """Tells how many requests have ended. If it is not called in time, the run ends and leaves its stack."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s, self._due = timeout_s, 0.0
+        self._stack = os.open("stack.txt", os.O_WRONLY | os.O_CREAT)
+
+    def __call__(self, ended: int) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + _TELL_EVERY_S
+            faulthandler.dump_traceback_later(self._timeout_s, file=self._stack, exit=True)
+            _write(Path("progress.json"), ended)
+
+
+def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[int], None]) -> dict[str, Any]:
     plan, cores = Plan(Path("plan.npz"), orders().output_token), list(itertools.chain(*by_replica))
     for core in cores:
         core.ledger.open(plan, order["follows_kv"], order["capacity"], order["block_size"])
@@ -65,16 +85,9 @@ def run(order: dict[str, Any], by_replica: list[list[Core]]) -> dict[str, Any]:
     replicas = [Replica(ranks, _rank_router(order, plan, ranks, chance)) for ranks in by_replica]
     router = ROUTERS[order["routing"]](plan, len(replicas))
     loop = Loop(plan, order, replicas, router, Random(order["seed"]) if order["seed"] else None)
-    told_at, stall, has_crashed = 0.0, None, False
-
-    def tell_progress() -> None:
-        nonlocal told_at
-        if time.monotonic() > told_at + _TELL_EVERY_S:
-            told_at = time.monotonic()
-            _write(Path("progress.json"), [loop.ended, told_at])
-
+    stall, has_crashed = None, False
     try:
-        loop.run(tell_progress)
+        loop.run(pulse)
     except Stall as error:
         stall = str(error)
     except Exception as error:
