@@ -13,7 +13,7 @@ from tabulate import tabulate
 from kvconform.models.templates import template_file
 from kvconform.models.tokenizer import load_tokenizer
 
-REQUESTS = 10_000
+REQUESTS = 2_000
 PLAIN_LOOP = """
 import json, sys
 from transformers import AutoTokenizer

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from measure import KVCONFORM
-from measure import measure as measure_process
+from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
 from kvconform.measuring.evidence import measure
@@ -87,13 +86,16 @@ def ratios(scratch: Path) -> None:
 
 
 def whole_trace(trace: Path, scratch: Path) -> None:
-    engine = {"args": "--tensor-parallel-size 8 --kv-cache-memory-bytes 60G"}
+    longer = {"max_position_embeddings": 131_072}  # as teams do with YaRN, so that every request fits
+    engine = {
+        "args": ["-tp=8", "--kv-cache-memory-bytes=60G", "--max-model-len=128K", "--hf-overrides", longer]
+    }
     write_case(
-        scratch / "whole", "trace", model="qwen3next", source={"file": str(trace)}, engine=engine, load={}
+        scratch / "whole", "trace", model="qwen30", source={"file": str(trace)}, engine=engine, load={}
     )
     report = scratch / "report.md"
     command = [*KVCONFORM, "simulate", f"--vllm={VLLM}", scratch / "whole", f"--report-markdown={report}"]
-    cost = measure_process(command, repeats=1)
+    cost = run_once(list(map(str, command)), has_forks=True)
     print(f"\nThe whole trace: {cost.seconds:.0f} s, and {cost.peak_mib:,.0f} MiB at the peak.\n")
     print(report.read_text())
 

@@ -27,19 +27,20 @@ class Cost:
     peak_mib: float
 
 
-def _memory(process: psutil.Process) -> int:
-    """Of the process and all its children, in bytes."""
+def _memory(process: psutil.Process, has_forks: bool) -> int:
+    """Of the process and all its children, in bytes. To count once what forks share is slow."""
     with suppress(psutil.NoSuchProcess):
-        return sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
+        family = [process, *process.children(recursive=True)]
+        return sum(one.memory_full_info().pss if has_forks else one.memory_info().rss for one in family)
     return 0
 
 
-def run_once(command: list[str]) -> Cost:
+def run_once(command: list[str], has_forks: bool = False) -> Cost:
     start, peak = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            peak = max(peak, _memory(process))
-            time.sleep(0.02)
+            peak = max(peak, _memory(process, has_forks))
+            time.sleep(2 if has_forks else 0.02)
     if process.returncode:
         sys.exit(f"failed with status {process.returncode}: {command}")
     return Cost(time.perf_counter() - start, peak / 2**20)

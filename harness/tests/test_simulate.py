@@ -116,6 +116,15 @@ def test_a_load_gets_its_own_checks_and_no_other_case_does(run_suite, tmp_path):
     assert not [line for line in listed if "test_load.py" in line and "served" in line]
 
 
+def test_a_chat_case_with_a_load_materializes_its_own_text(cli, tmp_path):
+    keys = {"model": "qwen3chat", "source": {"generator": "tools", "sessions": 1, "turns": 2}}
+    cases = write_load(tmp_path, {}, **keys), write_case(tmp_path, "plain", CHAT, **keys)
+    manifests = [
+        cli("materialize", "case", case, "--output-root", tmp_path / case.stem).out for case in cases
+    ]
+    assert len({json.loads(one)["private_jsonl_sha256"] for one in manifests}) == 1
+
+
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     return load_case_record(toy_load(write_load(tmp_path_factory.mktemp("load"), {"users": 4})))

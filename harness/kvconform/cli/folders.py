@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 from functools import partial
 
 from kvconform.cases.downloads import TraceAccess
@@ -107,6 +108,7 @@ def _case(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.case}: no case is named {args.id!r}. {suggestion(args.id, [case.id for case in known])}"
         )
+    cases = [replace(case, load=None) for case in cases]  # a load alone would not read its text
     # Everything is read first, so that one bad case leaves no folder of the others behind.
     tokenizers = {
         profile: arguments.tokenizer_for(args, profile) for profile in {case.profile for case in cases}

@@ -95,13 +95,13 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     subject, choice = subject_of(item), suite.choice
     if not (subject and is_live(item)):
         return None
+    if takes(item, "kv_load") and choice:
+        return "checks under load: give --vllm VERSION or --vllm-python PATH" if choice.url else None
     uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:
         return "live checks: give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
-    if takes(item, "kv_load") and choice.url:
-        return "checks under load: give --vllm VERSION or --vllm-python PATH"
     if item.get_closest_marker("needs_weights") and choice.weightless:
         return "latency budgets: give --vllm-url of a server with real weights"
     if choice.url and choice.lmcache and not uses_lmcache:

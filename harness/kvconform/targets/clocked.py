@@ -117,7 +117,8 @@ class Clocked:
         assert run
         for path in (result, folder / "plan.npz"):
             path.unlink()
-        return msgspec.structs.replace(run, crash=crash, seed=order["seed"])
+        rows = [_as_a_tier_counts(row, trace) for row in run.rows] if self.layout.tiers else run.rows
+        return msgspec.structs.replace(run, rows=rows, crash=crash, seed=order["seed"])
 
     def _wait(self, folder: Path, watch: Callable[[int], None]) -> None:
         progress = folder / "progress.json"
@@ -143,6 +144,12 @@ class Clocked:
             return str(failure).partition("\n")[0]
         status = read_json(folder / "status.json")
         raise failure or EngineError(f"{self.name} died under load, with status {status}.{details}")
+
+
+def _as_a_tier_counts(row: Row, trace: Trace) -> Row:
+    """A prompt that a tier has in full counts in full, though its last token is computed again."""
+    is_whole = row.reported_hit == row.hit + 1 == trace.input_lengths[row.index]
+    return msgspec.structs.replace(row, hit=row.hit + 1) if is_whole else row
 
 
 def write_plan(path: Path, trace: Trace) -> None:

@@ -86,7 +86,9 @@ def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, f
     alone = replace(
         prepared, case=replace(prepared.case, load=load), workload=replace(prepared.workload, trace=trace)
     )
-    assert [row.hit for row in engine.clocked(alone).runs[0].rows] == served
+    evidence = engine.clocked(alone)
+    assert [row.hit for row in evidence.runs[0].rows] == served
+    assert not failures(evidence).keys() - ({"test_kv_stays_true_under_load"} if "mtp" in family else set())
     assert sum(served)
 
 
