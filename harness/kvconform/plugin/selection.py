@@ -95,9 +95,10 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     subject, choice = subject_of(item), suite.choice
     if not (subject and is_live(item)):
         return None
-    if takes(item, "kv_load") and choice:
-        return "checks under load: give --vllm VERSION or --vllm-python PATH" if choice.url else None
-    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
+    if (is_clocked := takes(item, "kv_load")) and (not choice or choice.url):
+        return "checks under load: give --vllm VERSION or --vllm-python PATH"
+    # Under load such a case skips, and says why.
+    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache and not is_clocked
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:
