@@ -8,6 +8,7 @@ from msgspec.structs import replace as changed
 
 from kvconform.gating.runs import Runner
 from kvconform.measuring.recording import load_case_record
+from kvconform.records.causes import changed_settings
 from kvconform.records.storage import record_text
 from loads import AGENTS, LOAD_CHECKS, write_load
 from records import run_record, typed
@@ -199,6 +200,15 @@ def test_an_acceptance_needs_a_limit_and_holds_up_to_it(verdict):
         0,
     ]
     assert verdict(*sides, "--accept", f"gpu_time:{CASE}")[0] == 0
+
+
+def test_a_caches_size_is_no_cause_of_its_own(measured):
+    def with_blocks(blocks):
+        settings = dict.fromkeys(("cache.num_gpu_blocks", "cache.num_gpu_blocks_override"), blocks)
+        return changed(measured, deployment=changed(measured.deployment, settings=settings))
+
+    (setting,) = changed_settings(with_blocks(1200), with_blocks(600))
+    assert setting.undone.words == ["--num-gpu-blocks-override=1200"]
 
 
 def test_a_load_is_never_compared_with_a_run_one_at_a_time(cli, tmp_path, measured):

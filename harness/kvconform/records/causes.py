@@ -8,6 +8,9 @@ from kvconform.flags.parsing import Flag
 from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord
 
+# It only follows from other settings. vLLM would take its name as short for --num-gpu-blocks-override.
+_CACHE_SIZE = "cache.num_gpu_blocks"
+
 
 @dataclass(frozen=True)
 class ChangedSetting:
@@ -47,7 +50,7 @@ def changed_settings(before: CaseRecord, after: CaseRecord) -> list[ChangedSetti
         option = "--" + name.partition(".")[2].replace("_", "-")
         old, new = str(was[name]) if name in was else None, str(value)
         is_new_and_off = old is None and new in ("None", "False")
-        if old != new and MASK not in (old, new) and not is_new_and_off:
+        if old != new and MASK not in (old, new) and not is_new_and_off and name != _CACHE_SIZE:
             found.append(ChangedSetting(option, old, new, option not in stated))
     return sorted(found, key=lambda setting: setting.old is None)
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec import Struct, to_builtins
 
 from kvconform.records.cost import cost_of, percent_text
 from kvconform.records.latency import LATENCIES, LatencyFigures
@@ -58,7 +57,7 @@ class Change:
 
 
 def _differences(before: Struct, after: Struct) -> dict[str, str]:
-    was, now = asdict(before), asdict(after)
+    was, now = to_builtins(before), to_builtins(after)
     return {key: f"{key} {was[key]} -> {now[key]}" for key in was if was[key] != now[key]}
 
 

@@ -139,13 +139,13 @@ def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
             if rate is not None
         ]
         hits.append(Series(label or "hit rate", [rate for _, rate in known], [time for time, _ in known]))
-        cache.append(Series(label or "held by running requests", line.cache_percent, line.seconds))
+        cache.append(Series(label or "in use", line.cache_percent, line.seconds))
         queue.append(Series(label or "waiting", list(line.waiting), line.seconds))
         queue += [] if label else [Series("running", list(line.running), line.seconds, dashed=True)]
     return [
         Chart(f"{name}: hits", _TIME, "% of the prompt tokens", hits, y_range=(0, 100)),
-        Chart(f"{name}: cache use", _TIME, "% of the blocks", cache, y_range=(0, 100)),
-        Chart(f"{name}: the queue", _TIME, "requests", queue),
+        Chart(f"{name}: cache use", _TIME, "% of the blocks that requests hold", cache, y_range=(0, 100)),
+        Chart(f"{name}: the queue", _TIME, "requests" if "" in sides else "waiting requests", queue),
     ]
 
 

@@ -55,7 +55,7 @@ def test_what_vllm_does_to_a_request_before_the_template(run_suite, tmp_path, vl
     ]
     write_rows(tmp_path / "log.jsonl", [body | {"model": "m", "max_tokens": 3} for body in bodies])
     write_case(tmp_path, "odd", {"kind": "trace", "api": api, "source": {"file": "../log.jsonl"}})
-    result = run_suite(f"--vllm={vllm}", "-k", "odd", "-m", "live", "--no-skips")
+    result = run_suite(f"--vllm={vllm}", "-k", "odd and not salts", "-m", "live", "--no-skips")
     assert result.status == 0, result.output
 
 

@@ -88,4 +88,4 @@ def test_ten_harmless_disturbances_of_a_thrashing_load_all_pass(cli, tmp_path):
         assert ran.status == 0, ran.out
     result = cli("compare", "old.json", "new.json")
     print(result.out)
-    assert (result.status, "blocks" in result.out) == (0, False)
+    assert (result.status, "noise in 10 loads" in result.out) == (0, True)
