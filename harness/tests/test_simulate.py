@@ -6,6 +6,9 @@ import msgspec
 import pytest
 from msgspec.structs import replace as changed
 
+from kvconform.cases.loading import load_cases
+from kvconform.cases.variations import parse_axes, with_variations
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.gating.runs import Runner
 from kvconform.measuring.recording import load_case_record
 from kvconform.records.causes import changed_settings
@@ -106,6 +109,14 @@ def test_a_varied_flag_may_be_json_or_a_switch_and_no_id_holds_a_private_value(s
     assert [one["vary"]["--hf-overrides"] for one in found[::2]] == ['{"a":1,"b":[2,3]}', "hunter2"]
     assert f"{CASE}-hf-overrides-no2-async-scheduling-false" in (stored := (tmp_path / "r.json").read_text())
     assert "hunter2" not in stored
+
+
+def test_a_varied_flag_wins_over_the_cases_own_keys(tmp_path):
+    cases = load_cases([write_load(tmp_path, {}, tp=4, engine={"num_blocks": 70})])
+    axes = parse_axes(["--kv-cache-memory-bytes=8G", "-tp=2", "-dp=3"])
+    (case,) = with_variations(cases, axes, tmp_path)
+    served = as_served(case.deployment, ExtraFlags())
+    assert (served.num_blocks, served.gpus, served.dp, case.is_balanced) == (None, 2, 3, True)
 
 
 def test_a_load_gets_its_own_checks_and_no_other_case_does(run_suite, tmp_path):

@@ -4,7 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvconform.deployments.deployment import ADAPTERS_FLAG, CACHING_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
+from kvconform.deployments.deployment import (
+    ADAPTERS_FLAG,
+    CACHING_FLAG,
+    MEMORY_FLAG,
+    SIZE_FLAGS,
+    TP_FLAG,
+    Deployment,
+)
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, merged, size_in, text_of
 from kvconform.layout import tier_name
@@ -83,6 +90,8 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
         ("tp", TP_FLAG, 1),
     ):
         changed |= {key: value} if last_of(flags, name) else {}
+    if last_of(flags, MEMORY_FLAG):  # else a stated number of blocks would win, and nothing would vary
+        changed.setdefault("num_blocks", None)
     others = [flag for flag in asked.flags if flag.setting not in (RANKS_FLAG, OFFLOAD_FLAG)]
     return replace(deployment, flags=merged(deployment.flags, others), **changed)
 

@@ -47,7 +47,7 @@ def comparison_report(
         {"Latency distributions": latency_charts({"old": old.cases, "new": new.cases})},
         lead=_cost_table(comparison),
         findings=list(findings(comparison, diagnoses, command)),
-        lead_charts=cost_charts(comparison),
+        lead_charts={"Old against new": cost_charts(comparison)},
     )
 
 

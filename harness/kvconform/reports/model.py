@@ -64,7 +64,7 @@ class Report:
     lead: Table | None = None
     """It comes right after the verdict, and then the findings and the lead's charts."""
     findings: Sequence[str | Confirmation] = ()
-    lead_charts: list[Chart] = field(default_factory=list)
+    lead_charts: dict[str, list[Chart]] = field(default_factory=dict)
 
 
 _MOST_POINTS = 400

@@ -50,7 +50,7 @@ def simulation_report(record: RunRecord, points: list[Point]) -> Report:
         whole,
         lead=load_table(points),
         findings=list(load_notes(points)),
-        lead_charts=list(sweep_charts(points)),
+        lead_charts={"The sweep": list(sweep_charts(points)), _OVER_TIME: charts_over_time(points)},
         tables=[
             gaps_table(record.gaps),
             replace(failures, in_terminal=True),
@@ -58,7 +58,7 @@ def simulation_report(record: RunRecord, points: list[Point]) -> Report:
             _deployments_table(record.cases),
         ],
         notes=[*_notes(record), *record.notes, *scope_notes(record)],
-        charts={_OVER_TIME: charts_over_time(points)},
+        charts={},
     )
 
 
