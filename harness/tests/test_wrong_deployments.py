@@ -71,10 +71,17 @@ def failing(module, **fixtures):
     return failed
 
 
+def short_chat(case):
+    """Its first request is too short to be cached, so the check of salts makes its own."""
+    return SimpleNamespace(case=replace(case, api="chat"), trace=trace_of(16, (1, "")))
+
+
 @pytest.mark.parametrize("cache", ["own", "tier"])
 @pytest.mark.parametrize("fault", [None, *ISOLATION_FAULTS])
 def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
-    failed = failing(isolation_checks, kv_case=case, kv_target=ToyTarget((cache, fault)))
+    failed = failing(
+        isolation_checks, kv_prepared=short_chat(case), kv_case=case, kv_target=ToyTarget((cache, fault))
+    )
     if (cache, fault) == ("tier", "ignores salts"):  # the others count on a new salt to start cold
         assert SALTS in failed
     else:
@@ -85,7 +92,10 @@ def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
 @pytest.mark.parametrize("api", ["completions", "chat"])
 def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
     failed = failing(
-        isolation_checks, kv_case=replace(case, api=api), kv_target=ToyTarget((cache, "keeps nothing"))
+        isolation_checks,
+        kv_prepared=short_chat(case),
+        kv_case=replace(case, api=api),
+        kv_target=ToyTarget((cache, "keeps nothing")),
     )
     every = {name for name in vars(isolation_checks) if name.startswith("test_")}
     assert failed == SAME | {f"control of {name}" for name in every - SAME}
@@ -93,7 +103,7 @@ def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
 
 def test_a_tier_that_survives_a_full_reset_is_caught(case):
     target = ToyTarget(("tier", "survives a reset"))
-    assert failing(isolation_checks, kv_case=case, kv_target=target) == {RESET}
+    assert failing(isolation_checks, kv_prepared=short_chat(case), kv_case=case, kv_target=target) == {RESET}
 
 
 PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]

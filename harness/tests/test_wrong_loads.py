@@ -12,8 +12,8 @@ MINIMUM = "test_hit_rate_under_load_is_at_least_the_minimum"
 FAULTS = [
     ("crashes", ENDS, "died"),
     ("stalls", ENDS, "computed nothing in 1,000 steps"),
-    ("loses", ENDS, "has not ended"),
-    ("mute", ENDS, "has not ended"),
+    ("loses", ENDS, "computed nothing"),
+    ("mute", ENDS, "computed nothing"),
     ("goes on", ENDS, "went on past its"),
     ("cuts short", ENDS, "ended with"),
     ("overreaches", HITS, "16 tokens that nothing had computed"),
@@ -47,6 +47,13 @@ def test_a_fault_fails_its_own_check_alone_with_the_seed(tmp_path, fault, check,
 def test_the_minimum_hit_rate_holds_under_load(tmp_path, least, failed):
     case = write_load(tmp_path, {"users": 2}, expect={"min_hit_rate": least})
     assert list(failures(toy_load(case))) == failed
+
+
+def test_a_step_that_we_cannot_time_is_our_failure_and_no_free_step(tmp_path, monkeypatch):
+    noted = []
+    monkeypatch.setattr("kvconform.weightless.failures._note", lambda *note: noted.append(note))
+    toy_load(write_load(tmp_path, {}), faults=("copies its steps",))
+    assert [(is_ours, "cannot time" in reason) for _, is_ours, reason in noted] == [(True, True)]
 
 
 def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):

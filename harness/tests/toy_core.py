@@ -82,6 +82,7 @@ class ToyEngine:
             sequence.computed, sequence.has_just_started = sequence.length, False
             sequence.length += 1
         self.ledger.ran(step, work)
+        step = object() if "copies its steps" in self.faults else step
         return {0: self.update_from_output(step, work, counts)}, True
 
     def update_from_output(self, step, work, counts):

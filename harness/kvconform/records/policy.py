@@ -45,7 +45,7 @@ class Acceptance:
 
 @dataclass(frozen=True)
 class Policy:
-    limits: Limits = field(default_factory=dict)
+    limits: Limits = field(default_factory=lambda: DEFAULT_LIMITS)
     tolerances: tuple[tuple[str, Limits], ...] = ()
     """By a pattern of case ids. Of those that have a limit for a kind, the first that matches holds."""
     depends_on: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Policy:
 
     def tolerance_for(self, case: str, kind: str = HITS) -> float:
         matching = [limits for cases, limits in self.tolerances if fnmatchcase(case, cases)]
-        return next(limits[kind] for limits in (*matching, self.limits, DEFAULT_LIMITS) if kind in limits)
+        return next(limits[kind] for limits in (*matching, self.limits) if kind in limits)
 
     def excess(self, case: str, cost: Cost) -> float:
         """Under load: by how many points its worse figure is over its limit, beyond the noise."""
@@ -126,7 +126,7 @@ def load_policy(path: Path) -> Policy:
         for index, entry in enumerate(document.get("accepted") or ())
     )
     return Policy(
-        _limits_in(document),
+        {**DEFAULT_LIMITS, **_limits_in(document)},
         tuple((entry["case"], _limits_in(entry)) for entry in document.get("tolerances") or ()),
         depends_on,
         tuple(accepted),

@@ -40,7 +40,7 @@ class Core:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.engine.batch_queue or self.engine.scheduler.has_requests())
+        return bool(self.ledger.rows or self.engine.batch_queue or self.engine.scheduler.has_requests())
 
     def add(self, plan: Plan, row: Row) -> None:
         name, prompt, output = str(row.index), plan.prompts[row.index], plan.outputs[row.index]
@@ -59,6 +59,8 @@ class Core:
             self._outputs += message.outputs
             if message.scheduler_stats:
                 self._count(message.scheduler_stats)
+        if not (self._handled and self._handled.has_work) and any(one.new_token_ids for one in self._outputs):
+            raise LookupError("tokens came from a step that we did not see handled, and so cannot time")
         self._empty_steps = 0 if self.ledger.computed_tokens > computed else self._empty_steps + 1
         return self._handled
 
@@ -90,7 +92,8 @@ class Core:
             self.ledger.ended(str(row.index))
             self._open_tokens -= plan.prompts[row.index] + plan.outputs[row.index]
         if not self.is_busy:
-            self._settle()
+            self._empty_steps = 0
+            self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)
         return ended
 
     def _require_progress(self) -> None:
@@ -101,11 +104,3 @@ class Core:
             raise Stall(f"it computed nothing in {_MOST_EMPTY_STEPS:,} steps, with {count} requests open")
         if (since := computed - self._computed_at_last_output) > _MOST_RECOMPUTES * self._open_tokens:
             raise Stall(f"it computed {since:,} tokens and gave no output, with {count} requests open")
-
-    def _settle(self) -> None:
-        if self.ledger.rows:
-            raise Stall(
-                f"it has nothing left to do, but request {next(iter(self.ledger.rows))} has not ended"
-            )
-        self._empty_steps = 0
-        self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)

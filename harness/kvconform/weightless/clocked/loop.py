@@ -113,9 +113,9 @@ class Loop:
     def _step(self, team: Team) -> None:
         if team.now >= self.timeline.due_s:
             self.timeline.take(team.now)
-        cores = [core for core in team.cores if core.ledger.rows or core.is_busy]
+        cores = [core for core in team.cores if core.is_busy]
         handled = [batch for core in cores if (batch := core.step())]
-        if batches := [batch for batch in handled if batch.decodes or batch.prefills]:
+        if batches := [batch for batch in handled if batch.has_work]:
             seconds = step_seconds(self._speed, batches)
             seconds *= 1 + _STEP_NOISE * (2 * self._noise.random() - 1) if self._noise else 1
             team.now, team.busy_s = team.now + seconds, team.busy_s + seconds

@@ -14,6 +14,10 @@ class Batch:
     """The start and the end of each stretch that is computed at once. Drafts are such a stretch."""
 
     @property
+    def has_work(self) -> bool:
+        return bool(self.decodes or self.prefills)
+
+    @property
     def prefill_tokens(self) -> int:
         return sum(end - start for start, end in self.prefills)
 
