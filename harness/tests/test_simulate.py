@@ -63,6 +63,7 @@ def test_the_page_has_the_sweep_and_each_run_over_time(simulate, tmp_path):
     write_load(tmp_path, {"users": 4, "replicas": 2})
     result = simulate("--vary", "routing=session,prefix", "--report-html=page.html")
     assert "times and rates are modelled" in result.out
+    assert "No cache size is given, so each engine has 1,048,576 tokens." in result.out
     assert (tmp_path / "page.html").read_text().count("<img") == 3 + 2 * 3
 
 

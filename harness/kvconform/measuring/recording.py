@@ -6,8 +6,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvconform.cases.prepared import Prepared
+from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.load import LoadEvidence
@@ -35,6 +37,11 @@ def load_case_record(evidence: LoadEvidence) -> CaseRecord:
     target, told = evidence.target, evidence.target.description
     notes = [*evidence.prepared.case.deployment.notes, *told.notes]
     notes += ["Copies to and from the tier take no time."] if told.layout.tiers else []
+    if not (target.started_as.num_blocks or last_of(target.started_as.flags, MEMORY_FLAG)):
+        notes.append(
+            f"No cache size is given, so each engine has {target.started_as.cache_tokens:,} tokens. "
+            f"Give yours as {MEMORY_FLAG} or engine.num_blocks."
+        )
     record = replace(
         dataset_record(evidence.prepared),
         deployment=Served(told.flags, notes, told.settings, target.version, told.hooks),
