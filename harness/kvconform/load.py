@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from kvconform.support.documents import Stored
+from msgspec import to_builtins
+
+from kvconform.support.documents import Document, Stored
 
 Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
 
@@ -25,6 +27,10 @@ class Load(Stored, frozen=True):
     replicas: int = 1
     routing: Routing | None = None
     speed: StatedSpeed = StatedSpeed()
+
+    def as_document(self) -> Document:
+        """As a case file states it."""
+        return {key: value for key, value in to_builtins(self).items() if value not in (None, {})}
 
 
 class Attention(Stored, frozen=True):

@@ -52,6 +52,12 @@ def test_json_has_an_object_for_each_variation_in_the_order_given(simulate, tmp_
     assert 0 < found[0]["ttft_s"]["p50"] <= found[0]["ttft_s"]["p90"]
 
 
+def test_a_step_time_can_be_varied_where_the_case_states_none(simulate, tmp_path):
+    write_load(tmp_path, {"users": 1})
+    quick, slow = json.loads(simulate("--json", "--vary=speed.step_ms=10,100").out)
+    assert quick["duration_s"] < slow["duration_s"]
+
+
 def test_an_overloaded_run_gives_no_latency(simulate, tmp_path):
     write_load(tmp_path, {"speed": {"step_ms": 100}}, source=AGENTS | {"sessions": 20})
     (found,) = json.loads(simulate("--json").out)

@@ -16,7 +16,7 @@ from kvconform.flags.masking import is_shareable
 from kvconform.flags.parsing import Flag, local_folder, parse_flags, with_draft_model
 from kvconform.load import Load, StatedSpeed
 from kvconform.support import limits
-from kvconform.support.documents import Document, suggestion, validated
+from kvconform.support.documents import suggestion, validated
 
 _KEYS = [
     *(key for key in Load.__struct_fields__ if key != "speed"),
@@ -79,9 +79,8 @@ def with_variations(cases: list[Case], axes: list[Axis], here: Path) -> list[Cas
 
 
 def _varied(case: Case, axes: list[Axis], values: tuple[str, ...], here: Path) -> Case:
-    load: Document = {
-        key: value for key, value in msgspec.to_builtins(case.load).items() if value is not None
-    }
+    assert case.load
+    load = case.load.as_document()
     flags: list[Flag] = []
     name = case.id
     for axis, value in zip(axes, values, strict=True):
@@ -91,7 +90,7 @@ def _varied(case: Case, axes: list[Axis], values: tuple[str, ...], here: Path) -
             is_shown = is_shown if is_shareable(flags[-1]) else None
         else:
             part, _, key = axis.name.rpartition(".")
-            (load[part] if part else load)[key] = typed(value)
+            (load.setdefault(part, {}) if part else load)[key] = typed(value)
         label = re.sub(r"[^\w.-]", "", axis.name.lstrip("-"), flags=re.ASCII)
         name += f"-{label}-{value if is_shown else f'no{axis.values.index(value) + 1}'}"
     source = {"generator": "chat"}

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from kvconform.cases.case import Case
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.flags.masking import is_shareable
@@ -59,10 +57,7 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
         "source": {"block_size": shrunk.trace.block_size, "requests": rows},
     }
     if case.load:
-        load = {
-            key: value for key, value in msgspec.to_builtins(case.load).items() if value not in (None, {})
-        }
-        document |= {"load": load, "seed": case.seed}
+        document |= {"load": case.load.as_document(), "seed": case.seed}
     if shrunk.deployment.dp > 1:
         document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.is_balanced else "pinned"}
     if tier := shrunk.deployment.tier:

@@ -10,7 +10,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.variations import typed
 from kvconform.cli import runs
 from kvconform.errors import InputError
-from kvconform.gating.runs import Runner
+from kvconform.gating.runs import FOR_A_RUNNING_SERVER, Runner
 from kvconform.gating.sides import Engine
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
@@ -23,14 +23,7 @@ from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable, stream_beside, write_text
 from kvconform.support.progress import say
 
-_OF_A_RUNNING_SERVER = (
-    "--vllm-url",
-    "--vllm-model",
-    "--vllm-log",
-    "--vllm-layout",
-    "--allow-reset",
-    "--lmcache-url",
-)
+_HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNING_SERVER)]
 _HELP = {
     "--vllm": "Run this official release, without weights.",
     "--vllm-python": "Run the vLLM of this environment, without weights.",
@@ -47,7 +40,7 @@ def run(command: str, description: str, words: list[str]) -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="Print a list, with an object for each run.")
-    runs.add_options(parser, _HELP, hidden=_OF_A_RUNNING_SERVER)
+    runs.add_options(parser, _HELP, hidden=_HIDDEN)
     parser.set_defaults(repeats=1)
     args, rest = parser.parse_known_args(words)
     if args.vllm_url or bool(args.vllm) == bool(args.vllm_python):

@@ -22,7 +22,7 @@ from kvconform.servers.process import SupervisedProcess
 from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
 from kvconform.support.waiting import wait_until
 
-_FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
+FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
 _OUTPUTS = ("run_record", "report_html", "report_markdown")
 _LINES_SHOWN = 80
 
@@ -53,7 +53,7 @@ class Runner:
     def _options_for(self, engine: Engine) -> Namespace:
         options = vars(self.options) | dict.fromkeys(_OUTPUTS) | engine.options
         options["vllm_arg"] = [] if engine.url else [*self.options.vllm_arg, *engine.arguments]
-        options |= {} if engine.url else dict.fromkeys(_FOR_A_RUNNING_SERVER)
+        options |= {} if engine.url else dict.fromkeys(FOR_A_RUNNING_SERVER)
         artifacts = Path(self.options.artifacts, f"vllm-{engine.vllm}" if engine.vllm else "engine")
         return Namespace(**options | {"artifacts": str(artifacts), "xmlpath": self.options.junitxml})
 

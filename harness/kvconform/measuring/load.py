@@ -8,7 +8,7 @@ from kvconform.deployments.deployment import QUANTIZATION_FLAG
 from kvconform.deployments.speed import default_speed, with_stated
 from kvconform.errors import SetupFailure
 from kvconform.flags.parsing import Flag, last_of, size_in, text_of
-from kvconform.load import Load, Speed
+from kvconform.load import Load, Routing, Speed
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import counting
@@ -59,20 +59,21 @@ class LoadEvidence:
                 self.runs.append(self.target.run(self.trace, order, watch))
         return self.runs
 
+    def _rank_routing(self) -> Routing | None:
+        """None leaves the choice to vLLM's balancer."""
+        if self.load.routing and self.load.replicas == 1:
+            return self.load.routing
+        return None if self.prepared.case.is_balanced else "session"
+
     def _order(self, seed: int, follows_kv: bool) -> Document:
         load, served, layout = self.load, self.target.started_as, self.target.layout
         api_servers = last_of(self._own_flags, "--api-server-count")
-        routes_ranks = load.routing and load.replicas == 1
         return {
             "seed": seed,
             "load": load,
             "speed": self.speed,
             "routing": load.routing or "round_robin",
-            "rank_routing": load.routing
-            if routes_ranks
-            else None
-            if self.prepared.case.is_balanced
-            else "session",
+            "rank_routing": self._rank_routing(),
             "api_servers": (api_servers and size_in(api_servers, limits.REPLICAS)) or served.dp,
             "in_lockstep": self.speed.experts is not None,
             "follows_kv": follows_kv,
