@@ -23,6 +23,8 @@ class Load(Stored, frozen=True):
     speedup: float = 1
     think_s: float | None = None
     max_requests: int | None = None
+    warmup: int = 0
+    """So many requests are sent first, and count in no figure."""
     replies: Literal["reused", "unused"] = "unused"
     replicas: int = 1
     routing: Routing | None = None

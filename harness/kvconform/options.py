@@ -41,11 +41,12 @@ def _values(metavar: str, help: str) -> dict[str, Any]:
 
 OPTIONS = {
     "--cases": _values("DIR", "Case files, or folders of them. Default: ./cases, else the built-in ones."),
+    "--deployment": _value("FILE", "Read this deployment file in place of the one that the cases name."),
     "--tokenizer": _values("PROFILE=PATH", "Take this profile's tokenizer from a folder."),
     "--trust-remote-code": _flag("Let a tokenizer run its own code."),
     "--trace-dir": _values("DIR", "Look for public traces here."),
     "--download": _flag("Fetch the public traces that are not on this machine."),
-    "--vllm": _value("VERSION", "Gate this official release, without weights."),
+    "--vllm": _value("VERSION", "Gate this release, image, wheel, checkout or git ref, without weights."),
     "--vllm-python": _value("PATH", "Gate the vLLM of this environment, without weights."),
     "--vllm-url": _value("URL", "Gate this running server. An API key is read from VLLM_API_KEY."),
     "--vllm-model": _value("NAME", "With --vllm-url: the served model, where there are several."),

@@ -163,7 +163,9 @@ def _series(version: str) -> str:
 
 def is_newer_than_our_rules(vllm: str | None, lmcache: str | None = None) -> bool:
     """Its source was never read, so an estimate only supposes that it keeps the last known rules."""
-    newer_vllm = vllm is not None and Version(_series(vllm)) > Version(_series(GATED_VLLM[-1]))
+    newer_vllm = vllm is not None and (
+        parse_version(vllm).is_devrelease or Version(_series(vllm)) > Version(_series(GATED_VLLM[-1]))
+    )
     return newer_vllm or (lmcache is not None and not has_reached(GATED_LMCACHE[-1], _base(lmcache)))
 
 

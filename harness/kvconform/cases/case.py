@@ -41,6 +41,9 @@ class Case:
     asks_for_logprobs: bool = False
     load: Load | None = None
     """With it, the case runs on the clocked target, and has no folder."""
+    deployment_file: Path | None = None
+    """As `engine.config` names it."""
+    image: str | None = None
     varied_from: str | None = None
     variation: tuple[tuple[str, str], ...] = ()
     """The id that it had before --vary, and that option's names and values, as they were typed."""

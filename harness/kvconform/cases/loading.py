@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,24 +11,20 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
-from kvconform.deployments.features import deployment_of, with_features
+from kvconform.cases.engine import GUESS_ENDS, engine_of
+from kvconform.deployments.files.server import Described
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     TEMPLATE_FLAG,
     last_of,
-    local_folder,
-    merged,
-    parse_flags,
-    read_config,
-    with_draft_model,
 )
 from kvconform.load import Load
-from kvconform.models.profiles import PROFILE_SUFFIX, load_profile
+from kvconform.models.profiles import PROFILE_SUFFIX
 from kvconform.releases import parse_version
 from kvconform.support import limits
 from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
+from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.yaml_files import read_yaml
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import KINDS
@@ -52,25 +48,32 @@ _TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
 _NOT_UNDER_LOAD = ("dataset", "concurrency", "latency", "aborts", "kv_events", "never_shared")
 
 
-def load_cases(paths: Iterable[Path]) -> list[Case]:
-    """Every case in these files and folders."""
+def load_cases(paths: Iterable[Path], other_file: Path | None = None) -> list[Case]:
+    """Every case in these files and folders. `other_file` replaces the deployment file that they name."""
     cases: dict[str, Case] = {}
     for path in paths:
         files = case_files(path) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path}: no case files (*.yaml) are here. `kvconform init` writes some.")
-        for case in _read_files(files):
+        for case in _read_files(files, other_file):
             # Snapshots are named by id, and some file systems ignore case.
             if other := cases.get(case.id.lower()):
                 raise InputError(
                     f"{case.path}: the id {case.id} is also that of {other.path}. Give one a name."
                 )
             cases[case.id.lower()] = case
+    named = {case.deployment_file.resolve() for case in cases.values() if case.deployment_file}
+    if other_file and len(named) != 1:
+        raise InputError(
+            f"{other_file} is to replace the deployment file of the cases, "
+            f"and they name {len(named) or 'none'}. "
+            "`kvconform init --config FILE` writes cases for one, and --cases chooses them."
+        )
     return list(cases.values())
 
 
 def is_case(document: object) -> bool:
-    return isinstance(document, dict) and "kind" in document
+    return isinstance(document, dict) and "kind" in document and "apiVersion" not in document
 
 
 def is_policy(path: Path) -> bool:
@@ -79,13 +82,25 @@ def is_policy(path: Path) -> bool:
     return isinstance(document, dict) and "version" in document and not {"kind", "model"} & document.keys()
 
 
-def _read_files(files: list[Path]) -> list[Case]:
-    """A config file of vllm serve may lie among the cases that name it."""
-    documents = {file: read_yaml(file) for file in files}
-    cases = [case for file in files if is_case(documents[file]) for case in _cases_in(documents[file], file)]
+def _read_files(files: list[Path], other_file: Path | None) -> list[Case]:
+    """A deployment file may lie among the cases that name it."""
+    documents, unread = {}, {}
+    for file in files:
+        try:
+            documents[file] = read_yaml(file)
+        except InputError as error:
+            unread[file] = error
+    cases = [
+        case
+        for file, document in documents.items()
+        if is_case(document)
+        for case in _cases_in(document, file, other_file)
+    ]
     configs = {config.resolve() for case in cases for config in case.config_files}
     for file in files:
-        if not is_case(documents[file]) and file.resolve() not in configs:
+        if file.resolve() not in configs and not is_case(documents.get(file)):
+            if file in unread:
+                raise unread[file]
             validated(documents[file], "case", file)
     return cases
 
@@ -105,7 +120,7 @@ def case_files(folder: Path) -> list[Path]:
     ]
 
 
-def _cases_in(document: Document, path: Path) -> Iterator[Case]:
+def _cases_in(document: Document, path: Path, other_file: Path | None) -> Iterator[Case]:
     _validate(document, path)
     name = document.get("name", path.stem)
     if not re.match(schema("case")["properties"]["name"]["pattern"], name):
@@ -124,7 +139,7 @@ def _cases_in(document: Document, path: Path) -> Iterator[Case]:
         _validate(filled := document | others | {"engine": engine}, path)
         suffixes = [prefix + _in_id(chosen[axis]) for axis, prefix in _ID_PREFIXES.items() if axis in chosen]
         try:
-            yield _case(path, "-".join([filled["kind"], name, *suffixes]), filled)
+            yield from _at_each_end(path, "-".join([filled["kind"], name, *suffixes]), filled, other_file)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
@@ -137,9 +152,20 @@ def _validate(document: Document, path: Path) -> None:
     )
 
 
-def _case(path: Path, name: str, document: Document) -> Case:
-    deployment, config_files = _deployment(document, path.parent)
-    deployment = replace(deployment, reserved_for=name if document.get("aborts") else None)
+def _at_each_end(path: Path, name: str, document: Document, other_file: Path | None) -> Iterator[Case]:
+    """A cache whose size is a guess makes two cases."""
+    if document["engine"].get("cache") != "guess":
+        yield _case(path, name, document, other_file)
+        return
+    for end in GUESS_ENDS:
+        yield _case(
+            path, f"{name}-{end}", document | {"engine": document["engine"] | {"cache": end}}, other_file
+        )
+
+
+def _case(path: Path, name: str, document: Document, other_file: Path | None) -> Case:
+    engine = engine_of(document, path.parent, other_file)
+    deployment = replace(engine.deployment, reserved_for=name if document.get("aborts") else None)
     if "load" in document and (unused := [key for key in _NOT_UNDER_LOAD if key in document]):
         note = f"These keys have no effect under load: {', '.join(unused)}."
         deployment = replace(deployment, notes=(*deployment.notes, note))
@@ -163,16 +189,25 @@ def _case(path: Path, name: str, document: Document) -> Case:
         latency=convert(document.get("latency", {} if is_fixed else None), keys.Latency | None),
         scheduler_log=log,
         expect=convert(document.get("expect", {}), keys.Expectations),
-        config_files=config_files,
+        config_files=engine.files,
         api=document.get("api", "completions"),
         is_balanced=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
         aborts=tuple(document.get("aborts", ())),
         asks_for_logprobs="logprobs" in document.get("never_shared", ()),
-        load=convert(document.get("load"), Load | None),
+        load=_load(document["load"], engine.described) if "load" in document else None,
+        deployment_file=path.parent / user_path(document["engine"]["config"])
+        if "config" in document["engine"]
+        else None,
+        image=engine.described.image,
     )
     if "routing" in document and deployment.dp == 1:
         raise InputError("routing: applies to several ranks. Give the case dp: 2 or more.")
     return _with_chat_template(case, document.get("chat_template"))
+
+
+def _load(stated: Document, described: Described) -> Load:
+    routing = described.routing if described.replicas > 1 else None
+    return convert({"replicas": described.replicas, "routing": routing} | stated, Load)
 
 
 def _with_chat_template(case: Case, name: str | None) -> Case:
@@ -209,29 +244,6 @@ def _source(document: Document) -> keys.Source:
     return convert(source, keys.InlineSource) if "requests" in source else convert(source, keys.FileSource)
 
 
-def _deployment(document: Document, folder: Path) -> tuple[Deployment, tuple[Path, ...]]:
-    """Also the config files that it was read from."""
-    engine, profile, files = document["engine"], load_profile(document["model"], folder), []
-
-    def find(name: str) -> Path:
-        files.append(folder / user_path(name))
-        return files[-1]
-
-    sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
-    try:
-        config = read_config(find(engine["config"])) if "config" in engine else ()
-        flags = merged(config, parse_flags(engine.get("args", ()), find))
-        flags = with_draft_model(flags, lambda name: local_folder(folder, name))
-        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
-    except InputError as error:
-        raise InputError(f"engine: {error}") from None
-    longest = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
-    if engine.get("max_model_len", 0) > longest:
-        raise InputError(f"engine.max_model_len: over {profile.name}'s {longest} tokens")
-    deployment = replace(deployment, tp=document.get("tp", 1), hardware=engine.get("hardware"))
-    return with_features(deployment, document), tuple(files)
-
-
 def _in_id(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
@@ -247,6 +259,12 @@ def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
     if not (has_cases or holds_default) and case_files(path):
         raise InputError(f"{path}: holds both tests and YAML files. Say where the cases are with --cases.")
     return False
+
+
+def case_paths(names: Sequence[str], here: Path) -> list[Path]:
+    """From --cases, else the team's own, else the built-in ones."""
+    default = here / "cases" if has_own_cases(here) else BUILT_IN_CASES
+    return [here / user_path(name) for name in names] or [default]
 
 
 def has_own_cases(folder: Path) -> bool:

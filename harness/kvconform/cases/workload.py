@@ -95,6 +95,8 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
             f"{dropped} of {len(window)} requests are over the model's length of {longest} "
             f"tokens, the first being request {window[~fits][0]}.{advice}"
         )
+    if case.load and case.load.warmup >= (sent := min(int(fits.sum()), case.load.max_requests or len(fits))):
+        raise InputError(f"load.warmup: it leaves none of the {sent:,} requests to be counted")
     trace, indices = trace.select(window[fits]), window[fits].tolist()
     if not (case.sends_its_text and read_again and trace.tokens):
         return Workload(trace.in_blocks(), indices, dropped, base_rows)

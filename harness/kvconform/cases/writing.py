@@ -8,7 +8,8 @@ from pathlib import Path
 
 from kvconform.cases.case import Case
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
-from kvconform.flags.masking import is_shareable
+from kvconform.flags.masking import MASK, is_shareable, masked_variables
+from kvconform.flags.variables import why_left_out
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.support.outputs import write_text
 from kvconform.support.seals import is_sealed, sealed
@@ -38,6 +39,10 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
         description += f" Left out, as their values may be private: {', '.join(left_out)}."
     engine |= {"args": words or None, "hardware": shrunk.deployment.hardware, "assume_rules": assumed_rules}
+    variables = masked_variables(shrunk.deployment.env)
+    engine["env"] = {
+        name: value for name, value in variables.items() if value != MASK and not why_left_out(name)
+    } or None
     rows = list(mooncake_rows(shrunk.trace))
     for row, session in zip(rows, shrunk.trace.sessions.tolist(), strict=True):
         if case.load:

@@ -118,6 +118,6 @@ def test_kv_stays_true_under_load(kv_load: LoadEvidence, kv_breach: Breach) -> N
 def test_hit_rate_under_load_is_at_least_the_minimum(kv_case: Case, kv_load: LoadEvidence) -> None:
     """The share of the prompt tokens that were reused is at least `expect.min_hit_rate`."""
     require_an_end(kv_load.runs)
-    rows, least = kv_load.runs[0].rows, kv_case.expect.min_hit_rate or 0
+    rows, least = kv_load.counted(kv_load.runs[0]), kv_case.expect.min_hit_rate or 0
     rate = sum(row.hit for row in rows) / sum(kv_load.trace.input_lengths[row.index] for row in rows)
     assert rate >= least, f"{kv_case.id}, its hit rate is {rate:.4f}, under the min_hit_rate of {least}."

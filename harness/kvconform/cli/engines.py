@@ -8,7 +8,7 @@ from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
-from kvconform.servers.environments import install, installed, remove
+from kvconform.servers.environments import installed, remove
 from kvconform.targets.choice import to_start
 from kvconform.targets.vllm.launch import lone_server
 from kvconform.tiers.lmcache import Lmcache
@@ -46,7 +46,7 @@ def _list(args: argparse.Namespace) -> None:
 
 def _install(args: argparse.Namespace) -> None:
     """Install an environment ahead of a run, and print its Python."""
-    print(install(args.vllm, args.lmcache))
+    print(to_start(args.vllm, None, args.lmcache).interpreter())
 
 
 def _remove(args: argparse.Namespace) -> None:

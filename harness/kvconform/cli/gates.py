@@ -14,7 +14,7 @@ from kvconform.gating.gate import SET_ASIDE, Gate, Verdict, with_notes
 from kvconform.gating.policies import chosen_policy
 from kvconform.gating.results import Results
 from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine, Side, parse_side, with_arguments
+from kvconform.gating.sides import Engine, Side, parse_side, with_arguments, with_deployment
 from kvconform.options import number_from_zero
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
@@ -42,7 +42,9 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add, is_gate = parser.add_argument, command == "gate"
-    kinds = "a vLLM release, or a pair such as 0.32.0,0.5.7.post1" + ", a Python, a URL or a record" * is_gate
+    kinds = "a vLLM release, or a pair such as 0.32.0,0.5.7.post1" + (
+        ", an image, a deployment file, a wheel, a checkout, a git ref, a Python, a URL or a record" * is_gate
+    )
     add("old", metavar="OLD" if is_gate else "GOOD", help=kinds)
     add("new", metavar="NEW" if is_gate else "BAD", help="the same")
     for side in ("old", "new") if is_gate else ():
@@ -52,6 +54,12 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
             default=[],
             metavar="ARG",
             help=f"As --vllm-arg, for the {side} side alone. Write it as --{side}-arg=ARG.",
+        )
+        add(
+            f"--{side}-deployment",
+            type=arguments.path,
+            metavar="FILE",
+            help=f"As --deployment, for the {side} side alone.",
         )
     add("--policy", type=arguments.path, metavar="FILE", help=f"Default: {POLICY_FILE} among the cases.")
     add("--accept", nargs="+", action="extend", default=[], metavar="NAME", help="Changes to let through.")
@@ -74,14 +82,18 @@ def run(command: str, description: str, words: list[str]) -> int:
     args, rest = _parser(command, description).parse_known_args(words)
     if args.vllm or args.vllm_python or args.vllm_url:
         raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
-    old, new = (parse_side(text, args.lmcache) for text in (args.old, args.new))
+    for_pytest, args.artifacts = runs.pytest_arguments(args, rest), args.artifacts or str(args.out)
+    old, new = (parse_side(text, args.lmcache, args.cases) for text in (args.old, args.new))
     if command == "gate":
-        old = with_arguments(old, args.old_arg, "--old-arg")
-        new = with_arguments(new, args.new_arg, "--new-arg")
+        old = with_deployment(
+            with_arguments(old, args.old_arg, "--old-arg"), args.old_deployment, "--old-deployment"
+        )
+        new = with_deployment(
+            with_arguments(new, args.new_arg, "--new-arg"), args.new_deployment, "--new-deployment"
+        )
     if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None
-    for_pytest, args.artifacts = runs.pytest_arguments(args, rest), args.artifacts or str(args.out)
     if any(isinstance(side, Engine) for side in (old, new)):
         _refuse_unchosen_cases(args)
     also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]

@@ -19,13 +19,14 @@ from kvconform.reports.load import Point, as_json
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import simulation_report
 from kvconform.reports.text import terminal_lines
+from kvconform.servers.builds import build_named
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable, stream_beside, write_text
 from kvconform.support.progress import say
 
 _HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNING_SERVER)]
 _HELP = {
-    "--vllm": "Run this official release, without weights.",
+    "--vllm": "Run this release, image, wheel, checkout or git ref, without weights.",
     "--vllm-python": "Run the vLLM of this environment, without weights.",
     "--repeats": "Check each load with this many seeds. The figures are the first one's. Default: 1.",
     "--report-html": "Write the figures and their plots as one HTML page.",
@@ -47,7 +48,10 @@ def run(command: str, description: str, words: list[str]) -> int:
         raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
     marks = " and ".join(["clocked", *(f"({one})" for one in args.m if one.strip())])
     for_pytest = [*runs.pytest_arguments(args, rest), "-m", marks]
-    engine = Engine(args.vllm, args.vllm_python, lmcache=args.lmcache)
+    engine = Engine(python=args.vllm_python, lmcache=args.lmcache)
+    if args.vllm:
+        build = build_named(args.vllm)
+        engine = replace(engine, vllm=build.version, wheel=build.wheel)
     outputs = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
         runner = Runner(args, for_pytest, Path(scratch))
@@ -64,7 +68,7 @@ def run(command: str, description: str, words: list[str]) -> int:
     write_reports(report, *outputs[1:])
     if args.json:
         print(json.dumps(list(map(as_json, points))), file=stream_beside(*outputs))
-        say("\n".join(terminal_lines(replace(report, lead=None))))
+        say("\n".join(terminal_lines(replace(report, lead=()))))
     else:
         print(*terminal_lines(report), sep="\n", file=stream_beside(*outputs))
     return EXIT_STATUS[record.verdict]

@@ -1,21 +1,27 @@
 """init and profile."""
 
 import argparse
+import shlex
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
-from kvconform.cases import sample as samples
-from kvconform.cases.starter import length_for, own_trace_case, relative_to, write_starter
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
-from kvconform.deployments.features import deployment_of, tier_in
-from kvconform.errors import InputWarning
-from kvconform.flags.parsing import TEMPLATE_FLAG, Flag, last_of, local_folder, read_config
+from kvconform.deployments.files.reading import KINDS
+from kvconform.deployments.files.startup_log import read_startup_log
+from kvconform.errors import InputError, InputWarning
+from kvconform.flags.parsing import TEMPLATE_FLAG, last_of, parse_flags
 from kvconform.models.describe import describe_model
-from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
-from kvconform.models.shape import unusual_layers
+from kvconform.models.hardware import HARDWARE
+from kvconform.models.profiles import is_profile
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.reports.text import terminal_lines
+from kvconform.starting.account import account, release_of
+from kvconform.starting.cache import cache_keys, figures_of_server
+from kvconform.starting.own_cases import Log, Written, generated_load, logged_load, served_sample
+from kvconform.starting.sample import MOST_REQUESTS
+from kvconform.starting.starter import refuse_taken, write_starter
+from kvconform.starting.team import DEFAULT_MODEL, Team, Told, relative_to, team_of
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
@@ -23,27 +29,44 @@ from kvconform.texts.prompts import Prompter
 from kvconform.texts.sources import Source
 from kvconform.traces.readers.reader import ReadOptions
 
-_ROOM_FOR_STATES = 2**14
-
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "init", _init)
     parser.add_argument(
         "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
     )
-    parser.add_argument(
-        "--model", help="a profile, a hub name or a model's folder; default: the config's, else qwen30"
+    add = parser.add_argument_group("the deployment").add_argument
+    add("--config", type=arguments.path, metavar="FILE", help=KINDS)
+    add("--service", metavar="NAME", help="which of its vLLM servers, where it has several")
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="a variable that it does not hold")
+    add(
+        "--vllm-arg",
+        action="append",
+        default=[],
+        metavar="ARG",
+        help="a flag that wins over it, as --vllm-arg=ARG",
     )
-    parser.add_argument(
-        "--config", type=arguments.path, metavar="FILE", help="your file for `vllm serve --config`"
+    add(
+        "--model",
+        help=f"a profile, a hub name or a model's folder; default: the file's, else {DEFAULT_MODEL}",
     )
+    add("--hardware", choices=HARDWARE, help="default: the file's, else h100")
+    add = (
+        parser.add_argument_group("its cache's size, in place of a guess")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    add("--cache-tokens", type=number, metavar="N", help="of one engine")
+    add("--startup-log", type=arguments.path, metavar="FILE", help="what vLLM logged as it started")
+    add("--vllm-url", metavar="URL", help="a running server, whose /metrics are read")
     arguments.add_tokenizer_folder(parser)
     arguments.add_trace_input(parser, required=False, model_flag="--trace-model", tokenizer=None)
     parser.add_argument(
-        "--cache-tokens",
+        "--minutes",
         type=number,
+        default=7,
         metavar="N",
-        help="production's cache, to scale to the sample; default: one that gives 90%% of the ideal hits",
+        help="for the load in a gate, on two cores; default: 7",
     )
 
     parser = command(commands, "profile", _profile)
@@ -53,69 +76,78 @@ def add_commands(commands: Commands) -> None:
 
 
 def _init(args: argparse.Namespace) -> None:
-    """Write a starter cases folder, with a fair sample of your trace or chat log if you give one."""
+    """Write a folder of cases from your deployment file and your log."""
     if args.tokenizer and not args.model and is_profile(args.tokenizer):  # as the other commands take it
         args.model, args.tokenizer = args.tokenizer, None
-    flags = read_config(args.config) if args.config else ()
-    profile = _profile_named(args.model or _model_in(flags, args.config) or "qwen30", args.trust_remote_code)
-    tokenizer = arguments.tokenizer_for(args, profile)
-    own, told = _own_case(args, profile, tokenizer, flags) if args.input else (None, [])
-    warnings.simplefilter("ignore", InputWarning)  # the case reads the trace again
-    ids = write_starter(args.folder, profile, own, args.config, tokenizer)
-    print(f"Wrote {args.folder} with these cases and their snapshots:", *ids, sep="\n  ")
-    cases = f" --cases {args.folder}" if args.folder != Path("cases") else ""
-    print(*told, f"Next: kvconform gate OLD_VLLM NEW_VLLM{cases}", sep="\n")
+    refuse_taken(args.folder)
+    team = team_of(_told(args))
+    tokenizer = arguments.tokenizer_for(args, team.profile)
+    cases: dict[str, Written] = {}
+    lines, is_theirs = [], bool(team.keys or team.told.figures or args.cache_tokens)
+    if is_theirs or args.input:
+        cache = cache_keys(team.engine().deployment, int(args.cache_tokens or 0), team.told.figures)
+        cases = _own_cases(args, team, cache, tokenizer)
+        labels = {"own-load": "Traffic", "own": "Served sample"}
+        lines = [
+            *terminal_lines(account(team, cache, {labels[name]: one for name, one in cases.items()})),
+            "",
+        ]
+    warnings.simplefilter("ignore", InputWarning)  # the cases read the trace again
+    ids = write_starter(args.folder, team, {name: one.document for name, one in cases.items()}, tokenizer)
+    where = f" --cases {shlex.quote(str(args.folder))}" if args.folder != Path("cases") else ""
+    print(*lines, f"Wrote {args.folder} with these cases:", *(f"  {name}" for name in ids), sep="\n")
+    print(f"Next: kvconform gate {release_of(team) or 'OLD_VLLM'} NEW_VLLM{where}")
 
 
-def _model_in(flags: tuple[Flag, ...], config: Path | None) -> str | None:
-    if not (config and (flag := last_of(flags, "--model")) and flag.values):
-        return None
-    name = local_folder(config.parent, flag.values[0])
-    built_in = profile_for(name)
-    return built_in.name if built_in and not is_profile(name) else name
-
-
-def _template_in(flags: tuple[Flag, ...]) -> Path | None:
-    flag = last_of(flags, TEMPLATE_FLAG)
-    return user_path(flag.values[0]) if flag and flag.values else None
-
-
-def _profile_named(model: str, trust_remote_code: bool) -> Profile:
-    return load_profile(model) if is_profile(model) else describe_model(model, None, trust_remote_code)
-
-
-def _own_case(
-    args: argparse.Namespace, profile: Profile, tokenizer: Tokenizer, flags: tuple[Flag, ...]
-) -> tuple[Document, list[str]]:
-    options = arguments.reader_options(args)
-    template = args.chat_template or _template_in(flags)
-    source = Source(args.input, ReadOptions(**options), Prompter(lambda: tokenizer, template))
-    trace = source.trace()
-    deployment = replace(deployment_of(profile, {}, None, flags), tier=tier_in(flags))
-    profile = replace(profile, max_model_len=deployment.longest_request)
-    sample = samples.fair_sample(
-        trace, min(args.max_samples or samples.MOST_REQUESTS, samples.MOST_REQUESTS), profile.max_model_len
+def _told(args: argparse.Namespace) -> Told:
+    if not all("=" in one[1:] for one in args.set):
+        raise InputError("--set takes NAME=VALUE")
+    if (args.set or args.service) and not args.config:
+        raise InputError("--set and --service go with --config FILE")
+    try:
+        flags = parse_flags(args.vllm_arg, user_path)
+    except InputError as error:
+        raise InputError(f"--vllm-arg: {error}") from None
+    figures = read_startup_log(args.startup_log) if args.startup_log else None
+    return Told(
+        folder=args.folder,
+        file=args.config,
+        service=args.service,
+        values=dict(one.lstrip("$").split("=", 1) for one in args.set),
+        flags=flags,
+        hardware=args.hardware,
+        model=args.model,
+        figures=figures_of_server(args.vllm_url) if args.vllm_url else figures,
+        trust_remote_code=args.trust_remote_code,
     )
-    whole_cache = int(args.cache_tokens or 0) or samples.ample_cache_tokens(trace)
-    scaled = samples.scaled_cache_tokens(whole_cache, trace, sample.trace)
-    least = 2 * length_for(sample, profile) + (_ROOM_FOR_STATES if unusual_layers(profile.config) else 0)
-    cache_bytes = max(scaled, least) * deployment.bytes_per_token_on_a_gpu
-    case = own_trace_case(args.folder, args.input, options, sample, cache_bytes, profile)
-    if (tier := deployment.tier) and not tier.kind.has_own_server and (whole_tier := deployment.tier_tokens):
-        tier_tokens = samples.scaled_cache_tokens(whole_tier, trace, sample.trace)
-        case[tier.kind.key] = {"num_tokens": max(tier_tokens, least)}
+
+
+def _own_cases(
+    args: argparse.Namespace, team: Team, cache: Document, tokenizer: Tokenizer
+) -> dict[str, Written]:
+    if not args.input:
+        return {"own-load": generated_load(team, cache)}
+    log = _log(args, team, tokenizer)
+    return {
+        "own-load": logged_load(team, cache, log, args.minutes),
+        "own": served_sample(team, cache, log, args.max_samples or MOST_REQUESTS),
+    }
+
+
+def _log(args: argparse.Namespace, team: Team, tokenizer: Tokenizer) -> Log:
+    options, deployment = arguments.reader_options(args), team.engine().deployment
+    flag = last_of(deployment.flags, TEMPLATE_FLAG)
+    template = args.chat_template or (user_path(flag.values[0]) if flag and flag.values else None)
+    prompter = Prompter(lambda: tokenizer, template, deployment.template_kwargs)
+    source = Source(args.input, ReadOptions(**options), prompter)
+    trace = source.trace()
+    keys: Document = {"source": {"file": [relative_to(args.folder, path) for path in args.input], **options}}
     if trace.tokens and not args.trace_new_turns:
         ((_, first),) = source.again([0])
-        case |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
-    if template and (args.chat_template or not template.is_absolute()):  # else the config leads to it
-        case["chat_template"] = relative_to(args.folder, template)
-    raised = ", and raised to hold its longest request" if scaled < least else ""
-    return case, [
-        f"The sample has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "
-        f"{samples.ideal_rate(sample.trace):.1%}, and the whole trace's is {samples.ideal_rate(trace):.1%}.",
-        f"Its cache holds {max(scaled, least):,} tokens, scaled from {whole_cache:,}{raised}. "
-        "--cache-tokens N gives production's.",
-    ]
+        keys |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
+    if template and (args.chat_template or not template.is_absolute()):  # else the file leads to it
+        keys["chat_template"] = relative_to(args.folder, template)
+    return Log(trace, keys)
 
 
 def _profile(args: argparse.Namespace) -> None:

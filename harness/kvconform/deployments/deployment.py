@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, last_of, size_in, text_of
+from kvconform.flags.parsing import SPECULATION_FLAG, Flag, json_of, last_of, size_in, text_of
+from kvconform.flags.variables import Variables
 from kvconform.models import shape
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE, Hardware
 from kvconform.models.profiles import Profile
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
-from kvconform.support.documents import Document, parse_json
+from kvconform.support.documents import Document, Stored
 from kvconform.tiers.tier import Tier, TierRequest
 
 SIZE_FLAGS = {
@@ -31,6 +32,21 @@ _MOST_HELD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
+class GuessedCache:
+    end: str
+    """Of the guess's range: low or high."""
+
+
+class MeasuredCache(Stored, frozen=True):
+    """A server's own figure for one GPU, with the flags that it held for."""
+
+    source: Literal["log", "metrics"]
+    bytes: int
+    tp: int
+    gpu_memory_utilization: float
+
+
+@dataclass(frozen=True)
 class Deployment:
     """Cases with equal deployments share a server. None leaves a choice to the engine."""
 
@@ -41,6 +57,9 @@ class Deployment:
     prefix_caching: bool = True
     flags: tuple[Flag, ...] = ()
     """The team's own serve flags, apart from those that the three sizes above stand for."""
+    env: Variables = ()
+    cache: GuessedCache | MeasuredCache | None = None
+    """Its size, unless a flag or `num_blocks` states that."""
     tier: TierRequest | None = None
     tp: int = 1
     dp: int = 1
@@ -57,6 +76,12 @@ class Deployment:
     is_probe: bool = False
     """Its cache and its length are what the probes need, whatever flags the cases get."""
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    uncovered: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Parts of the team's deployment that change hits, and that are not run."""
+    abbreviations: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Flags that were written short. Each release is asked whether they mean what we took them for."""
+    cache_origin: str | None = field(default=None, compare=False, repr=False)
+    """Once it is `as_served`, where its cache's size is from. None for one that nobody gave."""
 
     @property
     def needs_lmcache(self) -> bool:
@@ -73,11 +98,7 @@ class Deployment:
 
     @property
     def template_kwargs(self) -> Document:
-        flag = last_of(self.flags, "--default-chat-template-kwargs")
-        if flag and "." in flag.name:
-            raise InputError(f"{flag.setting}: write it as one JSON object")
-        kwargs = parse_json(" ".join(flag.values), flag.name) if flag else {}
-        return kwargs if isinstance(kwargs, dict) else {}
+        return json_of(self.flags, "--default-chat-template-kwargs")
 
     @property
     def longest_request(self) -> int:
@@ -88,7 +109,7 @@ class Deployment:
         """vLLM refuses to start unless its cache holds one request of the model's length."""
         if not self.num_blocks:
             return self.longest_request
-        is_unusual = shape.unusual_layers(self.profile.config) or last_of(self.flags, "--speculative-config")
+        is_unusual = shape.unusual_layers(self.profile.config) or last_of(self.flags, SPECULATION_FLAG)
         if is_unusual or is_newer_than_our_rules(vllm):
             return "auto"
         is_usual_gpu = self.gpu.attention_backend == HARDWARE[DEFAULT_HARDWARE].attention_backend
@@ -96,14 +117,16 @@ class Deployment:
         return min(self.longest_request, (self.num_blocks - 1) * (self.block_size or default))
 
     @property
+    def kv_type(self) -> str:
+        asked = text_of(self.flags, "--kv-cache-dtype", "auto")
+        resolved = shape.own_kv_type(self.profile.config) if asked == "auto" else asked
+        is_full = resolved == "auto" and text_of(self.flags, "--dtype", "auto") in ("float", "float32")
+        return "float32" if is_full else resolved
+
+    @property
     def bytes_per_token(self) -> int:
-        """On all the GPUs of one engine. Exact for fp8, and only near for the other quantized types."""
-        model_type, cache_type = (
-            text_of(self.flags, name, "auto") for name in ("--dtype", "--kv-cache-dtype")
-        )
-        width = 2 if cache_type in ("auto", "float16", "bfloat16") else 1
-        is_full = cache_type == "auto" and model_type in ("float", "float32")
-        return shape.kv_bytes_per_token(self.profile.config, 4 if is_full else width)
+        """Of one copy of the KV."""
+        return shape.kv_bytes_per_token(self.profile.config, self.kv_type)
 
     @property
     def gpus(self) -> int:
@@ -145,7 +168,6 @@ class Deployment:
         """None for ample room."""
         if not (tier := self.tier) or tier.is_ample:
             return None
-        unit = tier.kind.chunk_tokens
-        return tier.num_tokens or unit * (
-            tier.num_chunks or shape.chunks_in(tier.gib or 0, self.bytes_per_token, unit)
-        )
+        # A tier stores each rank's share, also where ranks hold copies of a head.
+        unit, size = tier.kind.chunk_tokens, self.bytes_per_token_on_a_gpu * self.gpus
+        return tier.num_tokens or unit * (tier.num_chunks or shape.chunks_in(tier.gib or 0, size, unit))

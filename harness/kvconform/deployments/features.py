@@ -1,9 +1,9 @@
 """A deployment from a case's keys, and from the serve flags that it brings."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvconform.deployments.connectors import TIER_FLAGS, tier_in
 from kvconform.deployments.deployment import (
     ADAPTERS_FLAG,
     CACHING_FLAG,
@@ -13,16 +13,25 @@ from kvconform.deployments.deployment import (
     Deployment,
 )
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, last_of, merged, size_in, text_of
+from kvconform.flags.parsing import (
+    SPECULATION_FLAG,
+    Flag,
+    abbreviations_in,
+    json_of,
+    last_of,
+    merged,
+    size_in,
+    text_of,
+)
 from kvconform.layout import tier_name
 from kvconform.models.profiles import Profile
+from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
 from kvconform.support import limits
-from kvconform.support.documents import Document, parse_json
-from kvconform.tiers.offload import OFFLOAD_FLAG, Offload
+from kvconform.support.documents import Document
+from kvconform.tiers.offload import OFFLOAD_FLAG
 from kvconform.tiers.tier import KINDS, TierRequest
 
 RANKS_FLAG = "--data-parallel-size"
-_BACKEND_FLAG = "--kv-offloading-backend"
 _EVENTS_FLAG = "--kv-events-config"
 
 
@@ -55,25 +64,24 @@ def deployment_of(
         prefix_caching,
         tuple(flag for flag in flags if flag.setting not in absorbed),
         notes=tuple(notes),
+        abbreviations=abbreviations_in(flags),
     )
 
 
-def with_features(deployment: Deployment, case: Document) -> Deployment:
+def with_features(deployment: Deployment, case: Document, lmcache_gib: float | None = None) -> Deployment:
     """`case` is a case file's document. Its keys win over the flags, which are then left out."""
     flags, never_shared = deployment.flags, case.get("never_shared", ())
-    tier, dp = _tier(case, flags), case.get("dp") or _ranks(flags)
-    if dp > 1 and tier and tier.kind.has_own_server:
-        name = tier_name(tier.kind.key)
+    deployment = _with_tier(replace(deployment, dp=case.get("dp") or _ranks(flags)), case, lmcache_gib)
+    if deployment.dp > 1 and deployment.tier and deployment.tier.kind.has_own_server:
+        name = tier_name(deployment.tier.kind.key)
         raise InputError(f"kvconform has no rules for one {name} behind several ranks. Give the case dp: 1.")
     if "images" in never_shared and not deployment.profile.image_processor:
         raise InputError(f"never_shared: the profile {deployment.profile.name} has no image_processor")
-    absorbed = (RANKS_FLAG, OFFLOAD_FLAG, _BACKEND_FLAG, _EVENTS_FLAG)
+    absorbed = (RANKS_FLAG, *TIER_FLAGS, _EVENTS_FLAG)
     kept = [flag for flag in flags if flag.setting not in absorbed]
     return replace(
         deployment,
         flags=merged(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
-        tier=tier,
-        dp=dp,
         publishes_events=case.get("kv_events", _asks_for_events(flags)),
         takes_images="images" in never_shared,
     )
@@ -86,7 +94,7 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     for key, name, value in (
         ("prefix_caching", CACHING_FLAG, asked.prefix_caching),
         ("dp", RANKS_FLAG, _ranks(asked.flags)),
-        ("tier", OFFLOAD_FLAG, tier_in(asked.flags)),
+        ("tier", OFFLOAD_FLAG, tier_in(asked.flags, deployment.env, None).request),
         ("tp", TP_FLAG, 1),
     ):
         changed |= {key: value} if last_of(flags, name) else {}
@@ -96,23 +104,37 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     return replace(deployment, flags=merged(deployment.flags, others), **changed)
 
 
-def _tier(case: Document, flags: tuple[Flag, ...]) -> TierRequest | None:
+def _with_tier(deployment: Deployment, case: Document, lmcache_gib: float | None) -> Deployment:
+    """A tier of the team's flags that cannot be run is named, and the rest of the deployment still is."""
     keys = [key for key in KINDS if key in case]
     if len(keys) > 1:
         raise InputError(f"{' and '.join(keys)}: vLLM takes one connector, so keep one of the two")
-    return TierRequest(KINDS[keys[0]], **case[keys[0]]) if keys else tier_in(flags)
+    if keys:
+        return replace(deployment, tier=TierRequest(KINDS[keys[0]], **case[keys[0]]))
+    asked = tier_in(deployment.flags, deployment.env, lmcache_gib)
+    tiered = replace(deployment, tier=asked.request, notes=(*deployment.notes, *asked.notes))
+    keeps_real_time = asked.request and asked.request.kind.has_own_server and "load" in case
+    if asked.name and (not asked.request or keeps_real_time or why_no_tier(tiered)):
+        return replace(deployment, uncovered=(asked.name,))
+    return tiered
 
 
-def tier_in(flags: tuple[Flag, ...]) -> TierRequest | None:
-    if (text := text_of(flags, OFFLOAD_FLAG, "None")) == "None":
+def why_no_tier(deployment: Deployment) -> str | None:
+    assert deployment.tier
+    config, kind = deployment.profile.config, deployment.tier.kind
+    if last_of(deployment.flags, SPECULATION_FLAG):
+        return (
+            f"a weightless server cannot honour {SPECULATION_FLAG}, "
+            "as the KV that is held for a tier has no drafts"
+        )
+    if is_simple(config) or (kind.holds_windows and has_only_windows(config)):
         return None
-    try:
-        gib = float(text)
-    except ValueError:
-        gib = math.nan
-    if not 0 < gib <= limits.TIER_GIB:
-        raise InputError(f"{OFFLOAD_FLAG} takes a number of GiB above 0, not {text!r}")
-    return TierRequest(KINDS.get(text_of(flags, _BACKEND_FLAG, "native"), Offload), gib)
+    return (
+        f"{deployment.profile.name} has {unusual_layers(config) or 'multi-head latent attention (MLA)'}, "
+        "and for "
+        f"{tier_name(kind.key)} a weightless server holds the KV of "
+        f"{'full and sliding-window' if kind.holds_windows else 'full'} attention only"
+    )
 
 
 def _ranks(flags: tuple[Flag, ...]) -> int:
@@ -125,11 +147,4 @@ def _ranks(flags: tuple[Flag, ...]) -> int:
 
 
 def _asks_for_events(flags: tuple[Flag, ...]) -> bool:
-    key, is_on = "enable_kv_cache_events", False
-    for flag in flags:
-        if flag.name == _EVENTS_FLAG and flag.values:
-            config = parse_json(" ".join(flag.values), flag.name)
-            is_on = isinstance(config, dict) and bool(config.get(key))
-        elif flag.name.replace("-", "_").endswith(f".{key}"):
-            is_on = " ".join(flag.values).lower() in ("true", "1")
-    return is_on
+    return bool(json_of(flags, _EVENTS_FLAG).get("enable_kv_cache_events"))

@@ -8,13 +8,15 @@ from dataclasses import replace
 from typing import Any
 
 from kvconform.flags.parsing import Flag
+from kvconform.flags.variables import Variables
 from kvconform.support.documents import Scalar, compact_json
 from kvconform.support.secrets import without_secrets
 
 MASK = "[masked]"
 # Flags, settings and JSON keys whose value is one of vLLM's own words.
 _CHOICES = """
-all2all_backend attention_backend backend chat_template_content_format compilation_mode convert
+all2all_backend attention_backend backend cache_policy kv_connector
+ chat_template_content_format compilation_mode convert
 cudagraph_mode device dtype cache_dtype kv_cache_dtype kv_cache_layout kv_offloading_backend kv_role
 load_format logprobs_mode mamba_backend mamba_cache_dtype mamba_cache_mode mamba_ssm_cache_dtype method
 mm_encoder_tp_mode mm_processor_cache_type model_impl moe_backend performance_mode policy
@@ -43,6 +45,10 @@ def masked(name: str, value: Any, choices: Collection[str] = ()) -> Any:
 
 def masked_settings(settings: Mapping[str, Scalar], choices: Collection[str] = ()) -> dict[str, Scalar]:
     return {name: masked(name, value, choices) for name, value in settings.items()}
+
+
+def masked_variables(variables: Variables) -> dict[str, str]:
+    return {name: masked(name.partition("_")[2].lower(), value) for name, value in variables}
 
 
 def _is_safe(name: str, text: str, choices: Collection[str]) -> bool:

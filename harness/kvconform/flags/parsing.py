@@ -1,33 +1,29 @@
 """The flags of `vllm serve`, from a command line or a config file, in one spelling."""
 
+import functools
 import json
+import math
 import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from kvconform.errors import InputError
+from kvconform.flags import vocabulary
 from kvconform.support import limits
-from kvconform.support.documents import parse_json
+from kvconform.support.documents import Document, parse_json
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import read_yaml
 
-_SHORT_NAMES = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-dpl": "--data-parallel-size-local",
-    "-dcp": "--decode-context-parallel-size",
-    "-pcp": "--prefill-context-parallel-size",
-    "-asc": "--api-server-count",
-    "-sc": "--speculative-config",
-    "-n": "--nnodes",
-    "-q": "--quantization",
-}
 TEMPLATE_FLAG = "--chat-template"
+MODEL_FLAG = "--model"
+SPECULATION_FLAG = "--speculative-config"
+_LEVEL_FLAG = "--optimization-level"
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _LEFT_TO_VLLM = ("auto", "-1", "None")
 _FLAG = re.compile(r"--?[A-Za-z]")  # unlike a value such as -1
@@ -42,6 +38,8 @@ class Flag:
     values: tuple[str, ...] = ()
     is_false: bool = False
     """A config file's `false`. Whether the flag has a --no- form is known only to the release."""
+    spelling: str | None = field(default=None, compare=False)
+    """The name as it was written. vLLM gets that, since a release may drop an alias."""
 
     @property
     def setting(self) -> str:
@@ -61,9 +59,21 @@ class Flag:
         return [self.name, *self.values]
 
 
-def _spelled(name: str) -> str:
-    head, dot, key = name.partition(".")
-    return _SHORT_NAMES.get(head, head.replace("_", "-")) + dot + key
+def as_written(flag: Flag) -> Flag:
+    return replace(flag, name=flag.spelling or flag.name)
+
+
+def _named(written: str, values: Iterable[str] = (), is_false: bool = False) -> Flag:
+    head, dot, key = written.partition(".")
+    name = vocabulary.full_name(head := head.replace("_", "-"))
+    if is_false and name.startswith("--no-"):  # as for `disable-prefix-caching: false`
+        return Flag(name.replace("--no-", "--", 1))
+    return Flag(name + dot + key, tuple(values), is_false, head + dot + key)
+
+
+def abbreviations_in(flags: Iterable[Flag]) -> tuple[str, ...]:
+    starts = (flag.spelling.partition(".")[0] for flag in flags if flag.spelling)
+    return tuple(filter(vocabulary.is_shortened, starts))
 
 
 def _words(arguments: str | Sequence[object]) -> list[str]:
@@ -90,42 +100,64 @@ def parse_flags(arguments: str | Sequence[object], find: Callable[[str], Path] |
 
     `find` turns that file's name into a path. Without it, the file is left out.
     """
-    words = _words(arguments)
-    if any("\0" in word for word in words):
-        raise InputError("a flag cannot hold a NUL character")
-    words = words[2:] if words[:2] == ["vllm", "serve"] else words
-    if words and not _FLAG.match(words[0]):
-        words = ["--model", *words]
-    found: list[tuple[str, list[str]]] = []
-    for word in words:
-        if _FLAG.match(word):
-            name, equals, value = word.partition("=")
-            found.append((_spelled(name), [value] if equals else []))
-        else:
-            found[-1][1].append(word)
-    flags = [Flag(name, tuple(values)) for name, values in found]
-    for flag in flags:
-        if flag.name in ("--model", "--config") and len(flag.values) != 1:
-            raise InputError(f"expected one {flag.name[2:]}, not {list(flag.values)}. Flags begin with --.")
+    flags = split_flags(arguments)
     from_files = [read_config(find(flag.values[0])) for flag in flags if find and flag.name == "--config"]
     return merged(*from_files, [flag for flag in flags if flag.name != "--config"])
 
 
+def split_flags(arguments: str | Sequence[object], on_a_stray: Callable[[str], object] = str) -> list[Flag]:
+    """A word that no flag takes is the model, wherever it stands. `on_a_stray` may tell why there are two."""
+    words = _words(arguments)
+    if any("\0" in word for word in words):
+        raise InputError("a flag cannot hold a NUL character")
+    flags: list[Flag] = []
+    models, room = [], 0.0
+    for word in words[2:] if words[:2] == ["vllm", "serve"] else words:
+        if _FLAG.match(word):
+            name, equals, value = re.sub(r"^-O=?(?=\d)", f"{_LEVEL_FLAG}=", word).partition("=")
+            flags.append(_named(_LEVEL_FLAG if name == "-O" else name, [value] if equals else []))
+            most = vocabulary.most_values(flags[-1].name)
+            room = 0 if equals else math.inf if most is None else most
+        elif room:
+            flags[-1], room = replace(flags[-1], values=(*flags[-1].values, word)), room - 1
+        else:
+            models.append(Flag(MODEL_FLAG, (word,)))
+            if len(models) > 1 or (flags and word.lower() in ("true", "false")):
+                _refuse_a_stray(models[::-1], flags, on_a_stray)
+    if models and last_of(flags, MODEL_FLAG):
+        _refuse_a_stray(models, [], on_a_stray)
+    for flag in flags:
+        if flag.name in (MODEL_FLAG, "--config") and not flag.values:
+            raise InputError(f"{flag.name} has no value")
+    return [*models, *flags]
+
+
+def _refuse_a_stray(strays: list[Flag], before: list[Flag], on_a_stray: Callable[[str], object]) -> None:
+    """The word itself is not told, as it may be a secret."""
+    for stray in strays:
+        on_a_stray(stray.values[0])
+    place = f"after {before[-1].name}" if before else "beside the model"
+    raise InputError(f"there is a word too many {place}. Flags begin with --, and a switch has no value.")
+
+
 def read_config(path: Path) -> tuple[Flag, ...]:
     """A file for `vllm serve --config`."""
-    document = read_yaml(path)
+    return flags_in_config(read_yaml(path), path)
+
+
+def flags_in_config(document: object, path: Path) -> tuple[Flag, ...]:
     if not isinstance(document, dict):
         raise InputError(f"{path}: a config file of vllm serve maps flags to values, as in 'block-size: 32'")
     flags = []
     for key, value in document.items():
         if not re.fullmatch(r"-*[A-Za-z][\w.+-]*", key) or key.lstrip("-") == "config":
             raise InputError(f"{path}: {key!r} is not a flag that a config file can hold")
-        name = _spelled(f"--{key.lstrip('-')}")
+        name = f"--{key.lstrip('-')}"
         value = _YAML_BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
         if isinstance(value, bool):
-            flags.append(Flag(name, is_false=not value))
+            flags.append(_named(name, is_false=not value))
         elif value not in (None, []):
-            flags.append(Flag(name, tuple(map(_text, value if isinstance(value, list) else [value]))))
+            flags.append(_named(name, map(_text, value if isinstance(value, list) else [value])))
     if any("\0" in value for flag in flags for value in flag.values):
         raise InputError(f"{path}: a flag cannot hold a NUL character")
     return _with_files_beside(flags, path.parent)
@@ -161,20 +193,52 @@ def text_of(flags: Iterable[Flag], setting: str, default: str) -> str:
     return " ".join(flag.values) if flag else default
 
 
-def with_draft_model(flags: Iterable[Flag], locate: Callable[[str], str]) -> tuple[Flag, ...]:
-    """The same flags, with the draft model of --speculative-config passed through `locate`."""
+def json_of(flags: Iterable[Flag], setting: str) -> Document:
+    """As in vLLM, keys that are given one by one, as --x.key, take the place of a whole object."""
+    given = [flag for flag in flags if flag.setting == setting and flag.values]
+    config: Document = {}
+    for flag in given:
+        if "." in flag.name:
+            *parents, key = flag.name.split(".")[1:]
+            place = functools.reduce(lambda inner, name: inner.setdefault(name, {}), parents, config)
+            place[key] = _dotted_value(flag)
+    if config or not given:
+        return config
+    if not isinstance(whole := parse_json(" ".join(given[-1].values), setting), dict):
+        raise InputError(f"{setting} takes a JSON object")
+    return whole
 
-    def located(flag: Flag) -> Flag:
-        if flag.name == "--speculative-config.model":
-            return Flag(flag.name, tuple(map(locate, flag.values)))
-        if flag.name != "--speculative-config" or flag.is_false:
+
+def _dotted_value(flag: Flag) -> Any:
+    with suppress(InputError):
+        return parse_json(flag.values[0], flag.name)
+    with suppress(InputError):
+        return size_in(flag, 2**63) or flag.values[0]
+    return flag.values[0]
+
+
+def with_speculation(flags: Iterable[Flag], key: str, change: Callable[[Any], Any]) -> tuple[Flag, ...]:
+    """The same flags, with one key of --speculative-config changed wherever it is given."""
+
+    def changed(flag: Flag) -> Flag:
+        if flag.name == f"{SPECULATION_FLAG}.{key}":
+            return replace(flag, values=tuple(_text(change(value)) for value in flag.values))
+        if flag.name != SPECULATION_FLAG or flag.is_false:
             return flag
         config = parse_json(" ".join(flag.values), flag.name)
-        if isinstance(config, dict) and isinstance(config.get("model"), str):
-            return Flag(flag.name, (json.dumps(config | {"model": locate(config["model"])}),))
+        if isinstance(config, dict) and config.get(key):
+            return replace(flag, values=(json.dumps(config | {key: change(config[key])}),))
         return flag
 
-    return tuple(map(located, flags))
+    return tuple(map(changed, flags))
+
+
+def with_draft_model(flags: Iterable[Flag], locate: Callable[[str], str]) -> tuple[Flag, ...]:
+    """The same flags, with the draft model passed through `locate`."""
+    return tuple(
+        replace(flag, values=tuple(map(locate, flag.values))) if flag.name == "--spec-model" else flag
+        for flag in with_speculation(flags, "model", lambda name: locate(str(name)))
+    )
 
 
 def local_folder(start: Path, name: str) -> str:

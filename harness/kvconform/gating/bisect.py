@@ -27,7 +27,13 @@ def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int
 
 def ends(good: Side, bad: Side) -> tuple[str, Engine, Engine]:
     """With the package to bisect."""
-    if not (isinstance(good, Engine) and isinstance(bad, Engine) and good.vllm and bad.vllm):
+    if (
+        not (isinstance(good, Engine) and isinstance(bad, Engine) and good.vllm and bad.vllm)
+        or good.wheel
+        or bad.wheel
+        or good.deployment
+        or bad.deployment
+    ):
         raise InputError("bisect takes two releases, or two pairs such as 0.32.0,0.5.5 and 0.32.0,0.5.7")
     differing = [name for name in ("vllm", "lmcache") if getattr(good, name) != getattr(bad, name)]
     if len(differing) != 1 or bool(good.lmcache) != bool(bad.lmcache):

@@ -34,6 +34,9 @@ from kvconform.support.progress import Meter, Status
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Ints, Trace
 
+# A load with more output is rerun with one seed, so that the budget has room for several flags.
+_LONG_LOAD_TOKENS = 100_000
+
 
 def diagnose(
     comparison: Comparison, old: Side, new: Side, runner: Runner, budget_s: float, out: Path
@@ -123,11 +126,12 @@ class _Experiments:
         name, flags = prepared.case.id, [setting.undone for setting in settings]
         before, after = self._comparison.old.case(name), self._comparison.new.case(name)
         assert after.load
+        seeds = 1 if after.load.runs[0].output_tokens > _LONG_LOAD_TOKENS else len(after.load.runs)
         with self._servers_of(self._new).clocked(prepared.case, flags) as target:
             evidence = measure(prepared, target, pace=self._deadline.pace)
-            evidence.repeated(len(after.load.runs), follows_kv=False)
-        rerun = load_case_record(evidence)
-        if not ((cost := cost_of(before, rerun)) and (effect := cost_of(after, rerun))):
+            evidence.repeated(seeds, follows_kv=False)
+        rerun, known = load_case_record(evidence), self._comparison.costs[name]
+        if not ((cost := cost_of(before, rerun, known)) and (effect := cost_of(after, rerun, known))):
             return None
         # Else chance would make any flag look like a part of the remedy.
         helps = any(

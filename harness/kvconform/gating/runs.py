@@ -42,7 +42,7 @@ class Runner:
         engines = [side for side in sides if isinstance(side, Engine)]
         for engine in engines:
             if engine.vllm:
-                environments.install(engine.vllm, engine.lmcache)
+                environments.install(engine.vllm, engine.lmcache, engine.wheel)
         # A running server's timings count, so nothing else may compete with its client.
         if any(engine.url for engine in engines):
             made = [self._run_together([engine], engine is engines[-1])[0] for engine in engines]

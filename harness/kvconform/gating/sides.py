@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvconform.cases.loading import case_paths, load_cases
 from kvconform.deployments.serving import ExtraFlags
 from kvconform.errors import InputError
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.releases import parse_version
+from kvconform.servers.builds import build_in
 from kvconform.servers.http import base_url
+from kvconform.servers.images import release_of
 from kvconform.support.files import user_path
 
-_RELEASES = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*?)(?:\s*,\s*(?:lmcache==)?(v?\d[\w.+!]*)?)?", re.IGNORECASE)
+_WITH_LMCACHE = re.compile(r"(.+?)\s*,\s*(?:(?:lmcache==)?(v?\d[\w.+!]*))?", re.IGNORECASE)
+_DEPLOYMENT_SUFFIXES = (".yaml", ".yml", ".sh", ".bash", ".slurm", ".sbatch")
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,21 @@ class Engine:
     lmcache: str | None = None
     arguments: tuple[str, ...] = ()
     """Serve flags for this side alone."""
+    wheel: str | None = None
+    """Of that release, in place of the package index's."""
+    deployment: Path | None = None
+    """In place of the file that the cases name."""
 
     @property
     def options(self) -> dict[str, str | None]:
         """Those of `kvconform test`, as argparse names them."""
-        return {"vllm": self.vllm, "vllm_python": self.python, "vllm_url": self.url, "lmcache": self.lmcache}
+        engine = {
+            "vllm": self.wheel or self.vllm,
+            "vllm_python": self.python,
+            "vllm_url": self.url,
+            "lmcache": self.lmcache,
+        }
+        return engine | ({"deployment": str(self.deployment)} if self.deployment else {})
 
     @property
     def release(self) -> str:
@@ -75,19 +89,41 @@ def with_arguments(side: Side, arguments: Sequence[str], option: str) -> Side:
     return replace(side, arguments=tuple(arguments))
 
 
-def parse_side(text: str, lmcache: str | None) -> Side:
-    """`lmcache` is for a side that names none."""
-    lmcache = lmcache and str(parse_version(lmcache))
-    if "://" in text or re.fullmatch(r"[\w.-]+:\d+(/v1)?/?", text):
+def with_deployment(side: Side, file: Path | None, option: str) -> Side:
+    if file and (not isinstance(side, Engine) or side.url):
+        raise InputError(f"{option} is for a side that kvconform starts, and not for a URL or a record")
+    return replace(side, deployment=file) if file and isinstance(side, Engine) else side
+
+
+def parse_side(text: str, lmcache: str | None, cases: Sequence[str] = ()) -> Side:
+    """`lmcache` is for a side that names none. `cases` say how a deployment file is read."""
+    if (pair := _WITH_LMCACHE.fullmatch(text.strip())) and not user_path(text).exists():
+        text, lmcache = pair[1], pair[2] or lmcache
+    lmcache, path = lmcache and str(parse_version(lmcache)), user_path(text)
+    if re.fullmatch(r"[\w.-]+:\d+(/v1)?/?", text):
         return Engine(url=base_url(text), lmcache=lmcache)
-    if (found := _RELEASES.fullmatch(text.strip())) and not text.lower().endswith((".json", ".gz")):
-        own = found[2] and str(parse_version(found[2]))
-        return Engine(vllm=str(parse_version(found[1])), lmcache=own or lmcache)
-    path = user_path(text)
+    if build := build_in(text):
+        return Engine(build.version, lmcache=lmcache, wheel=build.wheel)
+    if "://" in text:
+        return Engine(url=base_url(text), lmcache=lmcache)
     if not (text and path.exists()):
         raise InputError(
-            f"{text!r} is no file, and no release such as 0.35.0, pair such as 0.32.0,0.5.7.post1, or URL"
+            f"{text!r} is no file, and no release such as 0.35.0, pair such as 0.32.0,0.5.7.post1, image, "
+            "git ref or URL"
         )
     if path.is_dir() or re.fullmatch(r"python[\d.]*", path.name):
         return Engine(python=str(path.absolute()), lmcache=lmcache)
+    if path.suffix.lower() in _DEPLOYMENT_SUFFIXES:
+        return Engine(_release_in(path, cases), lmcache=lmcache, deployment=path)
     return Stored(path, load_record(path))
+
+
+def _release_in(file: Path, cases: Sequence[str]) -> str:
+    image = next(case.image for case in load_cases(case_paths(cases, Path()), file) if case.deployment_file)
+    other_way = "That is then the side, and --old-deployment or --new-deployment takes the file."
+    if not image:
+        raise InputError(f"{file} names no image. Give its release. {other_way}")
+    try:
+        return release_of(image)
+    except InputError as error:
+        raise InputError(f"{file}: {error} {other_way}") from None

@@ -12,7 +12,7 @@ from kvconform.load import Load, Routing, Speed
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import counting
-from kvconform.targets.clocked import Clocked, Run
+from kvconform.targets.clocked import Clocked, Row, Run
 from kvconform.traces.replies import with_token_paths
 from kvconform.traces.trace import Trace
 
@@ -58,6 +58,9 @@ class LoadEvidence:
 
                 self.runs.append(self.target.run(self.trace, order, watch))
         return self.runs
+
+    def counted(self, run: Run) -> list[Row]:
+        return run.rows[self.load.warmup :]
 
     def _rank_routing(self) -> Routing | None:
         """None leaves the choice to vLLM's balancer."""

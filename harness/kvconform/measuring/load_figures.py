@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from kvconform.load import Load
 from kvconform.measuring.load import LoadEvidence
-from kvconform.records.load import LoadFigures, LoadRecord, Timeline
+from kvconform.records.load import LoadFigures, LoadRecord, Sent, Timeline
 from kvconform.targets.clocked import Run
 from kvconform.traces.trace import Floats, Trace
 
@@ -14,18 +15,25 @@ _HIT_WINDOWS = 20
 
 def load_record(evidence: LoadEvidence) -> LoadRecord:
     served, load, trace = evidence.target.started_as, evidence.load, evidence.trace
-    runs = [figures(run, trace, served.gpus, has_fixed_users=bool(load.users)) for run in evidence.runs]
+    runs = [figures(run, trace, served.gpus, load) for run in evidence.runs]
     gpus = served.gpus * served.dp * load.replicas
-    return LoadRecord(load, evidence.speed, gpus, runs, timeline(evidence.runs[0], trace))
+    rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
+    sent = Sent(
+        places=[evidence.prepared.workload.source_indices[row.index] for row in rows],
+        seconds=[round(row.sent_s, 1) for row in rows],
+        prompts=trace.input_lengths[[row.index for row in rows]].tolist(),
+    )
+    return LoadRecord(load, evidence.speed, gpus, runs, timeline(evidence.runs[0], trace), sent)
 
 
-def figures(run: Run, trace: Trace, gpus_of_a_core: int, has_fixed_users: bool) -> LoadFigures:
-    rows = run.rows
+def figures(run: Run, trace: Trace, gpus_of_a_core: int, load: Load) -> LoadFigures:
+    rows = run.rows[load.warmup :]
     sent = np.array([row.sent_s for row in rows])
     waits = np.array([row.first_s or row.end_s for row in rows]) - sent
     prompt_tokens = int(trace.input_lengths[[row.index for row in rows]].sum())
     hit_tokens, output_tokens = sum(row.hit for row in rows), sum(row.output_tokens for row in rows)
-    needed = prompt_tokens - hit_tokens + output_tokens - len(rows)  # a last token is never computed
+    # A last token is never computed.
+    needed = sum(int(trace.input_lengths[row.index]) - row.hit + row.output_tokens - 1 for row in run.rows)
     p50, p90 = np.percentile(waits, [50, 90]).tolist()
     return LoadFigures(
         seed=run.seed,
@@ -35,11 +43,11 @@ def figures(run: Run, trace: Trace, gpus_of_a_core: int, has_fixed_users: bool) 
         output_tokens=output_tokens,
         recomputed_tokens=max(sum(core.computed_tokens for core in run.cores) - needed, 0),
         preemptions=sum(max(row.starts - 1, 0) for row in rows),
-        seconds=max(row.end_s or 0 for row in rows),
+        seconds=max(row.end_s or 0 for row in rows) - (rows[0].sent_s if load.warmup else 0),
         gpu_seconds=run.busy_s * gpus_of_a_core,
         first_token_p50_s=p50,
         first_token_p90_s=p90,
-        is_overloaded=not has_fixed_users and keeps_growing(sent, waits),
+        is_overloaded=not load.users and keeps_growing(sent, waits),
     )
 
 

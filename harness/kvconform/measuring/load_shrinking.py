@@ -39,7 +39,7 @@ def shrink_load(
     prepared, target = evidence.prepared, evidence.target
     # A case file holds blocks and no text, so a log's replies are told of by the key.
     replies = "reused" if prepared.trace.tokens else evidence.load.replies
-    load = msgspec.structs.replace(evidence.load, replies=replies, max_requests=None)
+    load = msgspec.structs.replace(evidence.load, replies=replies, max_requests=None, warmup=0)
     case: Case = replace(prepared.case, seed=run.seed, load=load)
 
     def sent_in(trace: Trace, run: Run) -> Trace:
@@ -56,7 +56,7 @@ def shrink_load(
         for trace in (sent_in(whole, run), whole):
             if breaking_part(trace) is not None:
                 smallest = fewest_requests(_shortest_start(trace, breaking_part), breaking_part)
-                return Shrunk(smallest, replace(target.started_as, tp=case.deployment.tp))
+                return Shrunk(smallest, target.started_as)
         return None
 
     return written(case, find, folder, f"{target.name} breaks a rule under this load.")

@@ -1,20 +1,24 @@
 """What has been measured so far, as a case's part of the run record. It sends nothing."""
 
 import hashlib
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from kvconform.cases.keys import FileSource, TraceKeys, Window
 from kvconform.cases.prepared import Prepared
-from kvconform.deployments.deployment import MEMORY_FLAG
+from kvconform.deployments.deployment import MEMORY_FLAG, Deployment, GuessedCache
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.flags.masking import masked, masked_variables
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.load import LoadEvidence
 from kvconform.measuring.load_figures import load_record
 from kvconform.measuring.needs import why_hits_are_unknown
+from kvconform.records.load import Own
 from kvconform.records.record import CaseRecord, Dataset, Geometry, Hits, Served
 from kvconform.traces.trace import Trace
 
@@ -40,25 +44,53 @@ def load_case_record(evidence: LoadEvidence) -> CaseRecord:
     if not (target.started_as.num_blocks or last_of(target.started_as.flags, MEMORY_FLAG)):
         notes.append(
             f"No cache size is given, so each engine has {target.started_as.cache_tokens:,} tokens. "
-            f"Give yours as {MEMORY_FLAG} or engine.num_blocks."
+            f"Give yours as {MEMORY_FLAG}, engine.num_blocks or engine.cache."
         )
     record = replace(
         dataset_record(evidence.prepared),
-        deployment=Served(told.flags, notes, told.settings, target.version, told.hooks),
+        deployment=Served(
+            told.flags, notes, told.settings, target.version, told.hooks, *_beyond_flags(target.started_as)
+        ),
+        own=_own(evidence),
         layout=told.layout,
         geometry=_geometry(told.layout),
     )
     if not evidence.runs or evidence.runs[-1].fault:
         return record
-    rows = sorted(evidence.runs[0].rows, key=lambda row: row.index)
-    sent = evidence.trace.select(np.array([row.index for row in rows]))
+    sent = np.sort([row.index for row in evidence.runs[0].rows])
+    rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
     block_size = min(IDEAL_BLOCK_SIZE, told.layout.block_size)
+    ideal = ideal_hits(evidence.trace.select(sent), block_size, with_replies=True)
     return replace(
         record,
-        ideal_hit_tokens=int(ideal_hits(sent, block_size, with_replies=True).sum()),
+        ideal_hit_tokens=int(ideal[np.isin(sent, [row.index for row in rows])].sum()),
         hits=Hits(None, [row.hit for row in rows]),
         load=load_record(evidence),
     )
+
+
+def _own(evidence: LoadEvidence) -> Own | None:
+    case, served = evidence.prepared.case, evidence.target.started_as
+    is_logged = isinstance(case.source, FileSource) and not case.source.url
+    if not (is_logged or case.deployment_file):
+        return None
+    assert isinstance(case.requests, TraceKeys)
+    places, profile, cache = evidence.prepared.workload.source_indices, case.profile, case.deployment.cache
+    is_whole = case.requests.window == Window() and not evidence.load.max_requests
+    is_on_the_hub = not (profile.borrows_tokenizer or Path(profile.tokenizer).is_dir())
+    return Own(
+        model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
+        tp=served.gpus,
+        kv_type=masked("kv_cache_dtype", served.kv_type),
+        cache_origin=served.cache_origin,
+        guess_end=cache.end if isinstance(cache, GuessedCache) else None,
+        is_logged=is_logged and not case.requests.synthesize,
+        stretch=None if is_whole else (places[0] + 1, places[: evidence.load.max_requests][-1] + 1),
+    )
+
+
+def _beyond_flags(served: Deployment | None) -> tuple[dict[str, str], list[str]]:
+    return (masked_variables(served.env), list(served.uncovered)) if served else ({}, [])
 
 
 def case_record(evidence: Evidence) -> CaseRecord:
@@ -90,7 +122,14 @@ def _served(evidence: Evidence) -> Served:
     notes = [*asked.notes, *target.notes]
     if asked.flags and not target.is_ours:
         notes.append("A running server has its own flags, so the case's are not applied.")
-    return Served(list(target.flags), notes, dict(target.settings), evidence.rules, list(target.hooks))
+    return Served(
+        list(target.flags),
+        notes,
+        dict(target.settings),
+        evidence.rules,
+        list(target.hooks),
+        *_beyond_flags(target.started_as),
+    )
 
 
 def _geometry(layout: Layout) -> Geometry:

@@ -11,7 +11,7 @@ from kvconform.cases.case import Case, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, places_of
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.keys import FileSource
-from kvconform.cases.loading import has_own_cases, load_cases
+from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.snapshot import snapshot_path
@@ -34,16 +34,16 @@ from kvconform.support.places import BUILT_IN_CASES, build_once
 from kvconform.support.secrets import storable
 from kvconform.targets.choice import Choice, choose
 
-_REPEATS_FOR_A_RECORD = 4
+REPEATS_FOR_A_RECORD = 4
 
 
 class Suite:
     def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
         """`told` is what an xdist worker has from the controller."""
         self.options, self._here = options, here
-        default = self._here / "cases" if has_own_cases(self._here) else BUILT_IN_CASES
-        self.case_paths = [self.path(name) for name in options.cases] or [default]
-        cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths)]
+        self.case_paths = case_paths(options.cases, here)
+        other_file = self.path(options.deployment) if options.deployment else None
+        cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths, other_file)]
         self.cases = with_variations(cases, parse_axes(options.vary), here)
         self.known_layout = (
             read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
@@ -131,7 +131,7 @@ class Suite:
     @property
     def repeats(self) -> int:
         """Of each load. A record is made to be compared, and that takes its noise."""
-        return self.options.repeats or (_REPEATS_FOR_A_RECORD if self.options.run_record else 1)
+        return self.options.repeats or (REPEATS_FOR_A_RECORD if self.options.run_record else 1)
 
     @property
     def built_in_ids(self) -> set[str]:

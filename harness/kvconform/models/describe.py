@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, IMAGE_PROCESSOR_FILE, Profile
+from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, IMAGE_PROCESSOR_FILE, MODELOPT_FILE, Profile
 from kvconform.models.shape import text_model
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.documents import Document, read_json, validated
@@ -16,7 +16,7 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
     tokenizer = load_tokenizer(source, trust_remote_code)
     if not (tokenizer.folder / "config.json").exists():
         raise InputError(f"{source}: it has no config.json, which a profile takes the model's shape from")
-    config = _read_config(tokenizer.folder / "config.json")
+    config = _model_config(tokenizer.folder / "config.json")
     processor = tokenizer.folder / IMAGE_PROCESSOR_FILE
     is_folder = user_path(source).is_dir()
     stem = tokenizer.folder.resolve().name if is_folder else source.rpartition("/")[2]
@@ -35,10 +35,16 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
 
 def describe_config(path: Path) -> Profile:
     """From a config.json alone. It has no tokenizer, so it is good for a layout only."""
-    config = _read_config(path / "config.json" if path.is_dir() else path)
+    config = _model_config(path / "config.json" if path.is_dir() else path)
     profile = Profile("model", "none", "0" * 64, _length_in(config), None, config)
     validated(profile.as_document(Path()), "model-profile", path)
     return profile
+
+
+def _model_config(path: Path) -> Document:
+    """As vLLM does, it takes a ModelOpt checkpoint's quantization from the file beside it."""
+    config, beside = _read_config(path), path.with_name(MODELOPT_FILE)
+    return {"quantization_config": _read_config(beside)} | config if beside.exists() else config
 
 
 def _read_config(path: Path) -> Document:

@@ -1,5 +1,6 @@
 """The GPUs that a weightless server can stand for: what vLLM's defaults ask about one, and its speed."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -34,3 +35,15 @@ HARDWARE = {
     "mi300x": Hardware("AMD Instinct MI300X", 192, None, Rates(1307, 2615, 5300, 448), "ROCM_ATTN"),
 }
 DEFAULT_HARDWARE = "h100"
+_ALSO_KNOWN_BY = {"mi300x": "amd.com/gpu|rocm", "h100": r"\bp5\.\d+xlarge", "l40s": r"\bg6e\.\d*xlarge"}
+
+
+def hardware_named_in(text: str) -> str | None:
+    """As in a node selector. None unless it names just one, and at its full memory."""
+    text = text.lower()
+    named = [
+        name
+        for name in HARDWARE
+        if re.search(rf"(?<![a-z\d]){name}(?!\d)|{_ALSO_KNOWN_BY.get(name, '(?!)')}", text)
+    ]
+    return named[0] if len(named) == 1 and not re.search(r"40gb|tesla-a100|\bmig\b", text) else None

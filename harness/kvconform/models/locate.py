@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvconform.errors import InputError
 from kvconform.models import qwen3
-from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
+from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, MODELOPT_FILE, Profile
 from kvconform.support.files import user_path
 from kvconform.support.places import build_once, cache_dir
 
@@ -73,7 +73,7 @@ def _from_hub(name: str, with_code: bool, pinned: bool) -> Path:
         cached = [try_to_load_from_cache(name, file) for file in ("tokenizer.json", "tokenizer_config.json")]
         if all(isinstance(path, str) for path in cached):
             return Path(cached[0]).parent
-    patterns = [*_patterns(with_code), IMAGE_PROCESSOR_FILE]
+    patterns = [*_patterns(with_code), IMAGE_PROCESSOR_FILE, MODELOPT_FILE]
     # File by file, since a snapshot needs a listing by commit, which some mirrors do not have.
     try:
         listed = list_repo_files(name)

@@ -14,6 +14,7 @@ from kvconform.support.yaml_files import read_yaml
 
 PROFILE_SUFFIX = ".profile.yaml"
 IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
+MODELOPT_FILE = "hf_quant_config.json"
 DEFAULT_MAX_MODEL_LEN = 40_960
 
 

@@ -69,9 +69,25 @@ def attention_layers(config: Document) -> int:
     return int(config["num_hidden_layers"] // period)
 
 
-def kv_bytes_per_token(config: Document, width: int = 2) -> int:
-    """`width` is a value's bytes. Left to itself, vLLM serves even a float32 model in 16 bits."""
-    config = text_model(config)
+def own_kv_type(config: Document) -> str:
+    """What a quantized checkpoint asks for, where no flag does."""
+    stated = text_model(config).get("quantization_config") or {}
+    stated = stated | stated.get("quantization", {})
+    scheme = stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return "nvfp4" if scheme.get("num_bits") == 4 else "fp8"
+    return str(scheme).lower() if str(scheme).lower() in ("fp8", "nvfp4") else "auto"
+
+
+def value_bytes(kv_type: str) -> float:
+    """nvfp4 has half a byte, and a scale of one byte for every 16. Other quantized types are near fp8."""
+    widths = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4}
+    return 9 / 16 if kv_type.startswith("nvfp4") else widths.get(kv_type, 1)
+
+
+def kv_bytes_per_token(config: Document, kv_type: str | None = None) -> int:
+    """Left to itself, vLLM serves even a float32 model in 16 bits."""
+    config, width = text_model(config), value_bytes(kv_type or own_kv_type(config))
     layers, heads = attention_layers(config), config["num_attention_heads"]
     if config.get("kv_lora_rank"):
         return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)

@@ -103,6 +103,7 @@ def weight_bits(config: Document, quantization: str | None) -> int:
     """`quantization` is the serve flag's value, which wins over the checkpoint's."""
     stated = shape.text_model(config).get("quantization_config")
     stated = stated if isinstance(stated, dict) and not quantization else {}
+    stated = stated | stated.get("quantization", {})
     groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
     if bits := _first(stated, "bits") or max((_first(group, "num_bits") for group in groups), default=0):
         return bits

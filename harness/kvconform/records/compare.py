@@ -197,6 +197,9 @@ def _notes(old: RunRecord, new: RunRecord) -> Iterator[str]:
         if before.deployment and after.deployment and before.deployment.flags != after.deployment.flags:
             flags = (" ".join(side.flags) or "none" for side in (before.deployment, after.deployment))
             yield f"{name}: the flags differ: {' -> '.join(flags)}."
+        if before.deployment and after.deployment and before.deployment.env != after.deployment.env:
+            pairs = (map("=".join, side.env.items()) for side in (before.deployment, after.deployment))
+            yield f"{name}: the variables differ: {' -> '.join(' '.join(one) or 'none' for one in pairs)}."
 
 
 def _refuse_unknown_names(accepted: list[str], found: list[Change], old: RunRecord, new: RunRecord) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
-from kvconform.records.load import LoadRecord, Shift, shift
+from kvconform.records.load import LoadFigures, Shift, shift
 from kvconform.records.record import CaseRecord
 
 
@@ -36,15 +37,17 @@ class Cost:
         return 100 * (max(self.new.prefill, 1) * self.old.prompt_tokens - was) / was
 
 
-def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
-    """None unless both sides measured the case's hits."""
+def cost_of(before: CaseRecord, after: CaseRecord, known: Cost | None = None) -> Cost | None:
+    """None unless both sides measured the case's hits. `known` lends its noise to a load with one seed."""
     if (was := before.load) and (now := after.load):
-        are_overloaded = was.is_overloaded and now.is_overloaded
+        seeds, are_overloaded = min(len(was.runs), len(now.runs)), was.is_overloaded and now.is_overloaded
+        gpu_time = shift(was, now, lambda run: run.gpu_seconds_per_token)
+        first_token = shift(was, now, lambda run: run.first_token_p90_s)
         return Cost(
-            _mean_reuse(was),
-            _mean_reuse(now),
-            shift(was, now, lambda run: run.gpu_seconds_per_token),
-            None if are_overloaded else shift(was, now, lambda run: run.first_token_p90_s),
+            _mean_reuse(was.runs[:seeds]),
+            _mean_reuse(now.runs[:seeds]),
+            _with_noise(gpu_time, known.gpu_time if known else None),
+            None if are_overloaded else _with_noise(first_token, known.first_token if known else None),
         )
     if before.load or after.load:
         return None
@@ -56,9 +59,13 @@ def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
     return Cost(sides[0], sides[1]) if len(sides) == 2 else None
 
 
-def _mean_reuse(load: LoadRecord) -> Reuse:
+def _with_noise(moved: Shift, known: Shift | None) -> Shift:
+    return Shift(moved.percent, known.noise) if known and moved.noise is None else moved
+
+
+def _mean_reuse(runs: list[LoadFigures]) -> Reuse:
     return Reuse(
-        round(load.mean(lambda run: run.prompt_tokens)), round(load.mean(lambda run: run.hit_tokens))
+        round(fmean(run.prompt_tokens for run in runs)), round(fmean(run.hit_tokens for run in runs))
     )
 
 

@@ -22,7 +22,7 @@ class LoadFigures(Stored, frozen=True):
     hit_tokens: Amount
     output_tokens: Amount
     recomputed_tokens: Amount
-    """What was computed beyond the misses and the output: again after preemptions, and rejected drafts."""
+    """Computed again after preemptions, or as rejected drafts. It alone counts the warm-up too."""
     preemptions: Amount
     seconds: Seconds
     gpu_seconds: Seconds
@@ -48,6 +48,28 @@ class Timeline(Stored, frozen=True):
     waiting: list[Amount]
 
 
+class Sent(Stored, frozen=True):
+    """The requests that count, in the order of the case's hits."""
+
+    places: list[Amount] = []
+    """In the source, from 0."""
+    seconds: list[float] = []
+    prompts: list[Count] = []
+
+
+class Own(Stored, frozen=True):
+    """What marks a load as a team's own: it has the team's log, or its deployment file."""
+
+    model: str
+    tp: Count
+    kv_type: str
+    cache_origin: str | None
+    guess_end: str | None
+    is_logged: bool
+    stretch: tuple[Count, Count] | None
+    """The first and the last request, counted from 1. None for the whole log."""
+
+
 class LoadRecord(Stored, frozen=True):
     settings: Load
     speed: Speed
@@ -55,6 +77,7 @@ class LoadRecord(Stored, frozen=True):
     runs: Annotated[list[LoadFigures], Meta(min_length=1)]
     """The case's hits and the timeline are the first one's."""
     timeline: Timeline
+    sent: Sent = Sent()
 
     @property
     def is_overloaded(self) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LatencyFigures
-from kvconform.records.load import LoadRecord
+from kvconform.records.load import LoadRecord, Own
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
 
@@ -80,6 +80,9 @@ class Served(Stored, frozen=True):
     rules: str
     """The vLLM release whose rules the estimate assumed."""
     hooks: list[Hook] = []
+    env: dict[str, str] = {}
+    uncovered: list[str] = []
+    """Parts of the team's deployment that were not run."""
 
 
 class Hits(Stored, frozen=True):
@@ -111,6 +114,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     rendering: Rendering | None = None
     latency: LatencyFigures | None = None
     load: LoadRecord | None = None
+    own: Own | None = None
 
     @property
     def hits_by_tier(self) -> dict[str, Hits]:

@@ -45,7 +45,9 @@ def analysis_report(
     findings = ["Every turn reuses all of its session's previous prompt."] if misses == [] else []
     for miss in misses or ():
         findings += [f"In {miss.place}: {miss.texts[0]!r} became {miss.texts[1]!r}"] if miss.texts else []
-    return Report(title, None, tables, notes, charts, _misses_table(misses or [], summaries), findings)
+    return Report(
+        title, None, tables, notes, charts, lead=[_misses_table(misses or [], summaries)], findings=findings
+    )
 
 
 def _misses_table(misses: list[Miss], summaries: dict[str, Document]) -> Table:

@@ -1,6 +1,7 @@
 """The charts of a run, or of two."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import accumulate
 
 from kvconform.records.compare import Comparison
@@ -30,22 +31,34 @@ def hit_charts(cases: Cases) -> list[Chart]:
     return sorted(charts, key=lambda chart: -len(chart.series))
 
 
-def cost_charts(comparison: Comparison) -> list[Chart]:
+def _labels(comparison: Comparison) -> tuple[str, str]:
+    return f"old: {comparison.old.engine_name}", f"new: {comparison.new.engine_name}"
+
+
+def charts_of_a_load(comparison: Comparison, names: list[str]) -> list[Chart]:
+    """Of cases that came out alike."""
+    loads = [side.case(names[0]).load for side in (comparison.old, comparison.new)]
+    sides = {label: load for label, load in zip(_labels(comparison), loads, strict=True) if load}
+    return timeline_charts(braced(names), sides) if sides else []
+
+
+def cost_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
     """Every case's hit rate, and then how the hits add up in each case where they changed."""
     alike = defaultdict(list)
     for name, cost in sorted(comparison.costs.items(), key=lambda item: -item[1].percent):
-        alike[cost].append(name)
+        if name in cases:
+            alike[cost].append(name)
     if not alike:
         return []
+    old, new = _labels(comparison)
     rates = [
-        Series(f"old: {comparison.old.engine_name}", [100 * cost.old.rate for cost in alike]),
-        Series(f"new: {comparison.new.engine_name}", [100 * cost.new.rate for cost in alike]),
+        Series(old, [100 * cost.old.rate for cost in alike]),
+        Series(new, [100 * cost.new.rate for cost in alike]),
     ]
     charts = [Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, alike.values())))]
     for names in alike.values():
-        loads = [side.case(names[0]).load for side in (comparison.old, comparison.new)]
-        if sides := {rate.label: load for rate, load in zip(rates, loads, strict=True) if load}:
-            charts += timeline_charts(braced(names), sides)
+        if over_time := charts_of_a_load(comparison, names):
+            charts += over_time
             continue
         was, now = (
             side.case(names[0]).hits_by_tier[""].observed for side in (comparison.old, comparison.new)

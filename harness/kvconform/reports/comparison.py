@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from kvconform.records.causes import Diagnosis
 from kvconform.records.changes import Change
@@ -9,11 +10,12 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, percent_text, total_cost
 from kvconform.records.verdict import missing_hook
 from kvconform.reports.causes import findings
-from kvconform.reports.charts import cost_charts, latency_charts
+from kvconform.reports.charts import charts_of_a_load, cost_charts, latency_charts
 from kvconform.reports.headline import headline, lost_hooks, on_both_sides
 from kvconform.reports.load import first_token_text, shift_text
 from kvconform.reports.model import Report, Table
 from kvconform.reports.names import alike, braced
+from kvconform.reports.own import losers_table, own_cases, own_table, summary
 from kvconform.reports.run import gaps_table, scope_notes
 
 _TITLES = {"blocks": "Blocking", "accepted": "Accepted", "fixed": "Fixed or better", "harmless": "Harmless"}
@@ -27,27 +29,40 @@ def comparison_report(
     reasons = defaultdict(list)
     for name, reason in comparison.not_covered.items():
         reasons[reason].append(name)
-    tables = [
+    changes = {
+        effect: Table(title, ("Name", "Change"), _rows(comparison.changes, effect))
+        for effect, title in _TITLES.items()
+    }
+    amiss = [
         gaps_table(comparison.gaps),
         _unmade_table(comparison),
         _failing_table(comparison),
-        *(
-            Table(title, ("Name", "Change"), _rows(comparison.changes, effect))
-            for effect, title in _TITLES.items()
-        ),
-        Table(
-            "Not covered", ("Case", "Reason"), [(braced(names), reason) for reason, names in reasons.items()]
-        ),
+        changes.pop("blocks"),
+        changes.pop("accepted"),
     ]
-    return Report(
+    not_covered = Table(
+        "Not covered", ("Case", "Reason"), [(braced(names), reason) for reason, names in reasons.items()]
+    )
+    report = Report(
         headline(comparison),
         comparison.verdict == "OK",
-        tables,
+        [*amiss, *changes.values(), not_covered],
         [*comparison.notes, *_notes(comparison), *scope_notes(new)],
         {"Latency distributions": latency_charts({"old": old.cases, "new": new.cases})},
-        lead=_cost_table(comparison),
+        summary=list(summary(comparison)),
+        lead=[_cost_table(comparison)],
         findings=list(findings(comparison, diagnoses, command)),
-        lead_charts={"Old against new": cost_charts(comparison)},
+        lead_charts={"Old against new": cost_charts(comparison, comparison.costs)},
+    )
+    if not (own := own_cases(comparison)):
+        return report
+    return replace(
+        report,
+        lead=[own_table(comparison, name) for name in own],
+        lead_charts={"Over time": [chart for name in own for chart in charts_of_a_load(comparison, [name])]},
+        tables=[losers_table(comparison, own[0]), *amiss, not_covered],
+        folded=[replace(report.lead[0], title="Cost of each case"), *changes.values()],
+        charts={"Old against new": cost_charts(comparison, comparison.costs.keys() - own)} | report.charts,
     )
 
 

@@ -7,10 +7,18 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
 from kvconform.records.record import Check, Hook, RunRecord
 from kvconform.reports.names import alike
+from kvconform.reports.own import only_blocking_end, own_cases, own_cost, uncovered
 
 
 def headline(comparison: Comparison) -> str:
     old, new = comparison.old, comparison.new
+    if (own := own_cases(comparison)) and comparison.verdict != "INCONCLUSIVE" and not comparison.refusals:
+        end = only_blocking_end(comparison)
+        cost = own_cost(comparison, own[0]) + (
+            f", at the {end} end of the cache's guessed size" if end else ""
+        )
+        parts = [cost, *_beside_the_own(comparison, own), *_reservations(comparison)]
+        return f"{comparison.verdict}: {'; '.join(parts)}"
     sides = f"{_side(old, new)} -> {_side(new, old)}"
     starts_with_a_cost = (
         comparison.verdict == "BLOCKED" and comparison.costly_cases and not comparison.refusals
@@ -58,12 +66,25 @@ def _findings(comparison: Comparison) -> Iterator[str]:
     if costly:
         more = f", and more on {counted(len(costly) - 1, 'other case')}" if costly[1:] else ""
         yield f"{_worst_cost(comparison, costly[0])} on {costly[0]}{more}"
-    told = {f"{kind}:{name}" for name in costly for kind in (HITS, GPU_TIME, FIRST_TOKEN)}
-    told |= {one.name for one in refusals}
-    if others := len(alike([one for one in comparison.blocking if one.name not in told])):
-        yield f"{counted(others, 'other change' if told else 'change')} block{'s' * (others == 1)}"
+    yield from _other_blocks(comparison)
     if not costly and (costs or not (refusals or comparison.gaps or comparison.unwaived)):
         yield from _what_it_cost(comparison)
+
+
+def _beside_the_own(comparison: Comparison, own: list[str]) -> Iterator[str]:
+    if costly := [name for name in comparison.costly_cases if name not in own]:
+        if own[0] in comparison.costly_cases:
+            yield f"it costs more on {counted(len(costly), 'other case')} too"
+        else:
+            yield f"but it {_worst_cost(comparison, costly[0])} on {costly[0]}"
+    yield from _other_blocks(comparison)
+
+
+def _other_blocks(comparison: Comparison) -> Iterator[str]:
+    told = {f"{kind}:{name}" for name in comparison.costly_cases for kind in (HITS, GPU_TIME, FIRST_TOKEN)}
+    told |= {one.name for one in comparison.refusals}
+    if others := len(alike([one for one in comparison.blocking if one.name not in told])):
+        yield f"{counted(others, 'other change' if told else 'change')} block{'s' * (others == 1)}"
 
 
 def _worst_cost(comparison: Comparison, case: str) -> str:
@@ -140,6 +161,7 @@ def _reservations(comparison: Comparison) -> Iterator[str]:
         yield f'kvconform\'s hook "{name}" no longer applies'
     if overloaded := [cost for cost in comparison.costs.values() if cost.gpu_time and not cost.first_token]:
         yield f"{counted(len(overloaded), 'case')} overloaded on both sides"
+    yield from (f"{part} is not covered" for part in uncovered(old, new))
     if comparison.not_covered:
         yield f"{counted(len(comparison.not_covered), 'case')} not covered"
 

@@ -131,19 +131,24 @@ def as_json(point: Point) -> Document:
 def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
     """`sides` has one run under no label, or several under theirs."""
     hits, cache, queue = [], [], []
-    for label, load in sides.items():
-        line = load.timeline
+    for place, (label, load) in enumerate(sides.items()):
+        line, dashed = load.timeline, place > 0  # the sides may lie on top of each other
         known = [
             (time, rate)
             for time, rate in zip(line.seconds, line.hit_percent, strict=True)
             if rate is not None
         ]
-        hits.append(Series(label or "hit rate", [rate for _, rate in known], [time for time, _ in known]))
-        cache.append(Series(label or "in use", line.cache_percent, line.seconds))
-        queue.append(Series(label or "waiting", list(line.waiting), line.seconds))
+        hits.append(
+            Series(
+                label or "hit rate", [rate for _, rate in known], [time for time, _ in known], dashed=dashed
+            )
+        )
+        cache.append(Series(label or "in use", line.cache_percent, line.seconds, dashed=dashed))
+        queue.append(Series(label or "waiting", list(line.waiting), line.seconds, dashed=dashed))
         queue += [] if label else [Series("running", list(line.running), line.seconds, dashed=True)]
+    warmup_s = min(load.sent.seconds, default=0) if load.settings.warmup else 0
     return [
-        Chart(f"{name}: hits", _TIME, "% of the prompt tokens", hits, y_range=(0, 100)),
+        Chart(f"{name}: hits", _TIME, "% of the prompt tokens", hits, y_range=(0, 100), warmup_x=warmup_s),
         Chart(f"{name}: cache use", _TIME, "% of the blocks that requests hold", cache, y_range=(0, 100)),
         Chart(f"{name}: the queue", _TIME, "requests" if "" in sides else "waiting requests", queue),
     ]

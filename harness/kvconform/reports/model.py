@@ -42,6 +42,8 @@ class Chart:
     x_ticks: list[str] | None = None
     """Names for the places 0, 1, 2, ..."""
     y_range: tuple[float, float | None] | None = None
+    warmup_x: float = 0
+    """What lies before it is shaded."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,16 @@ class Report:
     notes: list[str] = field(default_factory=list)
     charts: dict[str, list[Chart]] = field(default_factory=dict)
     """By heading."""
-    lead: Table | None = None
-    """It comes right after the verdict, and then the findings and the lead's charts."""
+    summary: Sequence[str] = ()
+    lead: Sequence[Table] = ()
+    """These two come right after the verdict, and then the findings and the lead's charts."""
     findings: Sequence[str | Confirmation] = ()
     lead_charts: dict[str, list[Chart]] = field(default_factory=dict)
+    folded: Sequence[Table] = ()
+    """With any of these, a page hides them, the notes and `charts` until they are asked for."""
 
 
+FOLD_TITLE = "The general cases, and all other changes"
 _MOST_POINTS = 400
 
 

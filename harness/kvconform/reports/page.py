@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from kvconform.reports.model import Chart, Report, Series
+from kvconform.reports.model import FOLD_TITLE, Chart, Report, Series
 from kvconform.reports.text import printable
 
 _MARKER_STYLES: dict[str, dict[str, object]] = {
@@ -66,6 +66,9 @@ def _image(chart: Chart) -> str:
         if chart.y_range:
             low, top = chart.y_range
             axes.set_ylim(low, 1.04 * (top or axes.get_ylim()[1]))
+        if chart.warmup_x:
+            axes.axvspan(0, chart.warmup_x, color="#eef2f6", zorder=0)
+            axes.text(0, 0.97, " warm-up", transform=axes.get_xaxis_transform(), va="top", color="#4a5666")
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
@@ -82,4 +85,4 @@ def _image(chart: Chart) -> str:
 
 def html(report: Report) -> str:
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
-    return environment.get_template("page.html").render(report=report, image=_image)
+    return environment.get_template("page.html").render(report=report, image=_image, fold_title=FOLD_TITLE)

@@ -11,6 +11,7 @@ from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
 from kvconform.reports.load import Point, charts_over_time, load_notes, load_table, points_in, sweep_charts
 from kvconform.reports.model import Report, Table
+from kvconform.reports.own import uncovered_lines
 
 _OVER_TIME = "Under load, over time"
 
@@ -39,6 +40,7 @@ def run_report(record: RunRecord) -> Report:
             _OVER_TIME: charts_over_time(points),
             "Latency distributions": latency_charts({"": cases}),
         },
+        summary=uncovered_lines(record),
     )
 
 
@@ -48,7 +50,7 @@ def simulation_report(record: RunRecord, points: list[Point]) -> Report:
     failures, *others = _outcome_tables(record)
     return replace(
         whole,
-        lead=load_table(points),
+        lead=[load_table(points)],
         findings=list(load_notes(points)),
         lead_charts={"The sweep": list(sweep_charts(points)), _OVER_TIME: charts_over_time(points)},
         tables=[

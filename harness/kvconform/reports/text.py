@@ -4,7 +4,7 @@ import re
 
 from tabulate import tabulate
 
-from kvconform.reports.model import Report, Table
+from kvconform.reports.model import FOLD_TITLE, Report, Table
 
 
 def printable(text: str) -> str:
@@ -13,15 +13,23 @@ def printable(text: str) -> str:
 
 
 def terminal_lines(report: Report) -> list[str]:
-    def table_lines(table: Table | None) -> list[str]:
-        if not (table and table.rows and table.in_terminal):
+    def table_lines(table: Table) -> list[str]:
+        if not (table.rows and table.in_terminal):
             return []
         rows = [list(map(printable, row)) for row in table.rows]
         body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
         return [table.title, *(f"  {line}".rstrip() for line in body.splitlines())]
 
-    findings, notes = ([printable(str(line)) for line in lines] for lines in (report.findings, report.notes))
-    parts = [table_lines(report.lead), findings, *map(table_lines, report.tables), notes]
+    summary, findings, notes = (
+        [printable(str(line)) for line in lines] for lines in (report.summary, report.findings, report.notes)
+    )
+    parts = [
+        summary,
+        *map(table_lines, report.lead),
+        findings,
+        *map(table_lines, (*report.tables, *report.folded)),
+        notes,
+    ]
     return [printable(report.verdict), *(line for part in parts if part for line in ("", *part))]
 
 
@@ -30,19 +38,21 @@ def _literal(text: str) -> str:
     return "<br>".join(map(printable, escaped.splitlines()))
 
 
-def _markdown_table(table: Table | None) -> str:
-    if not (table and table.rows):
+def _markdown_table(table: Table) -> str:
+    if not table.rows:
         return ""
     header, *rows = [f"| {' | '.join(map(_literal, row))} |" for row in (table.columns, *table.rows)]
     return "\n".join([f"### {table.title}", "", header, "|---" * len(table.columns) + "|", *rows])
 
 
 def markdown(report: Report) -> str:
+    rest = [*map(_markdown_table, report.folded), "\n".join(f"- {_literal(note)}" for note in report.notes)]
     parts = [
         f"## {_literal(report.verdict)}",
-        _markdown_table(report.lead),
+        *map(_literal, report.summary),
+        *map(_markdown_table, report.lead),
         *(_literal(str(line)) for line in report.findings),
         *map(_markdown_table, report.tables),
-        "\n".join(f"- {_literal(note)}" for note in report.notes),
+        *([f"<details><summary>{FOLD_TITLE}</summary>", *rest, "</details>"] if report.folded else rest),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"

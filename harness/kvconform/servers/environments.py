@@ -1,5 +1,6 @@
 """One cached virtual environment for each official release, or pair of releases."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ from uv import find_uv_bin
 from kvconform.errors import EngineError, InputError
 from kvconform.releases import parse_version
 from kvconform.support.documents import Document, parse_json
+from kvconform.support.files import file_sha256
 from kvconform.support.places import cache_dir
 from kvconform.support.progress import Meter, Status, say
 
@@ -49,12 +51,13 @@ def _pins(vllm: str, lmcache: str | None) -> dict[str, Version]:
     return {name: parse_version(text) for name, text in (("vllm", vllm), ("lmcache", lmcache)) if text}
 
 
-def _folder(pins: dict[str, Version]) -> Path:
-    return _root() / "-".join(f"{name}-{version}" for name, version in pins.items())
-
-
-def name_of(vllm: str, lmcache: str | None = None) -> str:
-    return _folder(_pins(vllm, lmcache)).name
+def name_of(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> str:
+    """Two wheels of one version may differ."""
+    name = "-".join(f"{name}-{version}" for name, version in _pins(vllm, lmcache).items())
+    if wheel is None:
+        return name
+    digest = hashlib.sha256(wheel.encode()).hexdigest() if "://" in wheel else file_sha256(Path(wheel))
+    return f"{name}-wheel-{digest[:8]}"
 
 
 def free_gb() -> float:
@@ -62,19 +65,21 @@ def free_gb() -> float:
     return shutil.disk_usage(_root()).free / 1e9
 
 
-def is_installed(vllm: str, lmcache: str | None = None) -> bool:
-    folder = _folder(_pins(vllm, lmcache))
+def is_installed(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> bool:
+    return _is_ready(_root() / name_of(vllm, lmcache, wheel))
+
+
+def _is_ready(folder: Path) -> bool:
     return (folder / _READY).exists() and (folder / "bin" / "python").exists()
 
 
-def install(vllm: str, lmcache: str | None = None) -> Path:
-    """The environment's Python, installing it first if need be."""
-    pins = _pins(vllm, lmcache)
-    folder = _folder(pins)
+def install(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> Path:
+    """The environment's Python, installing it first if need be. `wheel` replaces the index's vLLM."""
+    pins, folder = _pins(vllm, lmcache), _root() / name_of(vllm, lmcache, wheel)
     python = folder / "bin" / "python"
     _root().mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if is_installed(vllm, lmcache):
+        if _is_ready(folder):
             return python
         requirements = [f"{name}=={version}" for name, version in pins.items()]
         wanted = " with ".join(requirements)
@@ -89,10 +94,18 @@ def install(vllm: str, lmcache: str | None = None) -> Path:
         try:
             purpose, wheels = f"install {wanted}", ("--python", str(python), "--only-binary", ",".join(pins))
             _uv(purpose, "venv", "--clear", "--python", sys.executable, str(folder))
+            own = wheel and f"vllm @ {wheel if '://' in wheel else Path(wheel).as_uri()}"
+            day = (
+                _as_of_its_release(purpose, pins, *wheels)
+                if own
+                else _as_released(purpose, requirements, *wheels)
+            )
             # The full set is resolved, so that versions and conflicts are those of a GPU server.
-            locked = _resolved(purpose, requirements, *wheels, *_as_released(purpose, requirements, *wheels))
+            locked = _resolved(purpose, [own or requirements[0], *requirements[1:]], *wheels, *day)
             kept = [
-                pin for pin in _pins_in(locked) if not (_GPU_ONLY.match(pin) or pin.startswith(_NEEDS_FFMPEG))
+                own if own and pin.startswith("vllm==") else pin
+                for pin in _pins_in(locked)
+                if not (_GPU_ONLY.match(pin) or pin.startswith(_NEEDS_FFMPEG))
             ]
             _uv(purpose, "pip", "install", "--no-deps", *wheels, *kept)
             (folder / _READY).touch()
@@ -125,6 +138,16 @@ def _as_released(purpose: str, requirements: list[str], *options: str) -> list[s
         say("the index has no upload times, so the dependencies are today's")
         return []
     return ["--exclude-newer", (max(uploads) + _UPLOADS_TRAIL_BY).isoformat()]
+
+
+def _as_of_its_release(purpose: str, pins: dict[str, Version], *options: str) -> list[str]:
+    """For a build of one's own. One that has no release's number gets today's dependencies."""
+    try:
+        return _as_released(
+            purpose, [f"{name}=={version.public}" for name, version in pins.items()], *options
+        )
+    except EngineError:
+        return []
 
 
 def _pins_in(packages: list[Document]) -> list[str]:

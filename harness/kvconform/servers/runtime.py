@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconform.flags.variables import is_engines
 from kvconform.servers.process import LOOPBACK
 from kvconform.support.places import cache_dir
-from kvconform.support.secrets import API_KEY_VARIABLE
 
 PLUGIN = "kvconform_weightless"
 """The name under which weightless/ is imported there."""
@@ -25,7 +25,7 @@ _QUIET_AND_LOCAL = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
 # A start without bytecode takes several times as long.
-_DROPPED = (API_KEY_VARIABLE, "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX", "VLLM_PLUGINS", "VLLM_PORT")
+_DROPPED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class Runtime:
     owner_pid: int | None = None
 
     def environment(self, hash_seed: int, *import_paths: Path) -> dict[str, str]:
-        variables = {name: value for name, value in os.environ.items() if name not in _DROPPED}
+        """Without vLLM's and LMCache's own variables, which come only with a deployment."""
+        variables = {
+            name: value for name, value in os.environ.items() if name not in _DROPPED and not is_engines(name)
+        }
         if not self.python.is_relative_to(cache_dir()):
             variables["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))
         inherited = [

@@ -22,9 +22,13 @@ class _TooLarge(Exception):
 
 
 class _MeasuringConstructor(SafeConstructor):
+    values: float = 0
+    """Of all the documents so far."""
+
     def construct_document(self, node: Any) -> Any:
         """Measured before anything is built, since building merges copies what aliases stand for."""
-        if _values_in(node, {}) > limits.YAML_VALUES:
+        self.values += _values_in(node, {})
+        if self.values > limits.YAML_VALUES:
             raise _TooLarge
         return super().construct_document(node)
 
@@ -40,13 +44,25 @@ def _values_in(node: Node, known: dict[int, float]) -> float:
 
 def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
     """512.0 becomes 512, except under the key `keeps_floats`."""
-    text, yaml = whole_text(path, limits.YAML_CHARACTERS), YAML(typ="safe", pure=True)
+    return yaml_document(whole_text(path, limits.YAML_CHARACTERS), path, keeps_floats)
+
+
+def yaml_document(text: str, path: Path | str, keeps_floats: str | None = None) -> Any:
+    document, *others = yaml_documents(text, path, keeps_floats)
+    if others:
+        raise InputError(f"{path}: it holds {1 + len(others)} YAML documents, and one is expected")
+    return document
+
+
+def yaml_documents(text: str, path: Path | str, keeps_floats: str | None = None) -> list[Any]:
+    """Those that are not empty."""
+    yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _MeasuringConstructor
     try:
         # Parsing that many values takes long, and counting what separates them does not.
         if text.count(",") + text.count("\n") > limits.YAML_VALUES:
             raise _TooLarge
-        document = yaml.load(text)
+        documents = [document for document in yaml.load_all(text) if document is not None]
     except _TooLarge:
         raise InputError(
             f"{path}: too large: it expands past the limit of {limits.YAML_VALUES:,} values"
@@ -55,19 +71,20 @@ def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
         raise _too_deep(path) from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem or error.context}") from None
+        cause = (error.problem or error.context).partition(" with value")[0]  # which may be a secret
+        raise InputError(f"{path}, line {line}: not valid YAML: {cause}") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
-    if document is None:
+    if not documents:
         raise InputError(f"{path}: the file is empty")
-    return _plain(document, (), path, keeps_floats)
+    return [_plain(document, (), path, keeps_floats) for document in documents]
 
 
-def _too_deep(path: Path) -> InputError:
+def _too_deep(path: Path | str) -> InputError:
     return InputError(f"{path}: its depth is past the limit of {limits.NESTING} levels")
 
 
-def _plain(value: Any, keys: tuple[str, ...], path: Path, keeps_floats: str | None) -> Any:
+def _plain(value: Any, keys: tuple[str, ...], path: Path | str, keeps_floats: str | None) -> Any:
     """A copy with aliases expanded."""
     if len(keys) > limits.NESTING:
         raise _too_deep(path)

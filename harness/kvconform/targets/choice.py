@@ -7,6 +7,7 @@ from typing import Literal
 from kvconform.errors import InputError
 from kvconform.releases import parse_version
 from kvconform.servers import environments
+from kvconform.servers.builds import build_named
 from kvconform.servers.http import Client, base_url
 from kvconform.servers.runtime import Runtime
 from kvconform.support.files import user_path
@@ -22,6 +23,7 @@ class Choice:
     url: str | None = None
     lmcache_url: str | None = None
     served_names: tuple[str, ...] = ()
+    wheel: str | None = None
 
     @property
     def kind(self) -> Literal["url", "python", "wheel"]:
@@ -33,15 +35,16 @@ class Choice:
 
     def describe(self) -> str:
         how = {"url": "a running server", "python": "an existing environment", "wheel": "official wheels"}
+        how["wheel"] = "a build of your own" if self.wheel else how["wheel"]
         pair = f" with LMCache {self.lmcache}" if self.lmcache else ""
         return f"vLLM {self.vllm}{pair} ({how[self.kind]}{', weightless' if self.weightless else ''})"
 
     @property
     def is_installed(self) -> bool:
-        return bool(self.python) or environments.is_installed(self.vllm, self.lmcache)
+        return bool(self.python) or environments.is_installed(self.vllm, self.lmcache, self.wheel)
 
     def interpreter(self) -> Path:
-        return Path(self.python) if self.python else environments.install(self.vllm, self.lmcache)
+        return Path(self.python) if self.python else environments.install(self.vllm, self.lmcache, self.wheel)
 
     def runtime(self, workspace: Path, timeout_s: float, owner_pid: int | None = None) -> Runtime:
         return Runtime(self.interpreter(), self.vllm, self.lmcache, workspace, timeout_s, owner_pid)
@@ -71,11 +74,10 @@ def choose(
 
 def to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> Choice:
     lmcache = lmcache and str(parse_version(lmcache))
-    return (
-        Choice(str(parse_version(vllm or "")), lmcache)
-        if python is None
-        else _existing_environment(python, lmcache)
-    )
+    if python is not None:
+        return _existing_environment(python, lmcache)
+    build = build_named(vllm or "")
+    return Choice(build.version, lmcache, wheel=build.wheel)
 
 
 def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> Choice:

@@ -67,7 +67,7 @@ class Run(msgspec.Struct, frozen=True):
     """In the order of sending."""
     cores: list[CoreTotals]
     busy_s: float
-    """Summed over the cores."""
+    """Summed over the cores, from the end of the warm-up."""
     samples: list[tuple[float, float, int, int]]
     """The time, the share of the cache in use, and the running and the waiting requests."""
     stall: str | None

@@ -75,7 +75,8 @@ class Lmcache(Tier):
                 *("--eviction-policy", "LRU", "--supported-transfer-mode", mode or "auto"),
                 *("--lookup-hash-log-dir", str(tier.lookup_logs)),
             ]
-            variables, http = runtime.environment(_HASH_SEED, site.plugin), f"{LOOPBACK}:{http_port}"
+            variables = dict(site.env) | runtime.environment(_HASH_SEED, site.plugin)
+            http = f"{LOOPBACK}:{http_port}"
             tier.process = SupervisedProcess(
                 tier.name, command, variables, own_folder / "log", runtime.owner_pid
             )

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 import msgspec
 
 from kvconform.estimates.estimate import TierRules
+from kvconform.flags.variables import Variables
 from kvconform.layout import Layout, TierLayout, tier_name
 from kvconform.servers.http import Client
 from kvconform.servers.metrics import Metrics
@@ -46,6 +47,7 @@ class Site:
     runtime: Runtime
     folder: Path
     plugin: Path
+    env: Variables
 
 
 @dataclass(frozen=True)

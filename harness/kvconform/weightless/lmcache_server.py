@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import failures
+from . import confinement, failures
 
 _REFRESH_S = 0.05  # the status shows a request's end just before its chunks are refreshed
 
@@ -28,6 +28,7 @@ def put_off_evictions(while_exists: Path) -> None:
 
 
 if __name__ == "__main__":
+    confinement.stay_on_loopback()
     with failures.noting():
         from lmcache.cli.main import main
 

@@ -58,7 +58,10 @@ def _build(vllm_config: Any, model_config: Any) -> None:
     from vllm.model_executor.model_loader.utils import get_model_architecture, initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    # Quantized layers look for GPU kernels as they are built, and weights have no say in the cache.
+    cache = vllm_config.cache_config
+    if getattr(vllm_config.quant_config, "kv_cache_scheme", None) and cache.cache_dtype == "auto":
+        cache.cache_dtype = "fp8"  # as each attention layer would conclude from the checkpoint
+    # Quantized layers look for GPU kernels as they are built, and weights have no further say in the cache.
     vllm_config.quant_config = model_config.quantization = None
     get_model_architecture(model_config)  # imports the layers, so that they can be patched
     with _without_kernels(), set_default_torch_dtype(model_config.dtype), torch.device("meta"):

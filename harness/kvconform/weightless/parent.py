@@ -4,7 +4,7 @@ import gc
 import importlib
 import sys
 
-from . import failures, forks, harmony, ranks, releases, warmup
+from . import arguments, confinement, failures, forks, harmony, ranks, releases, warmup
 from .hooks import has_applied, hook, require
 
 _SCHEDULER_HOOK = "scheduler log"
@@ -42,6 +42,8 @@ def _serve(job: forks.Job) -> None:
     from .platform import confirm_hooks
 
     confirm_hooks()
+    if job["abbreviations"]:
+        arguments.confirm_abbreviations(job["abbreviations"])
     model, *flags = job["arguments"]
     words = ["serve", model, *_own_flags(job), *flags]
     if job["clocked"]:
@@ -60,5 +62,6 @@ if __name__ == "__main__":
     _load_scheduler()
     if job := forks.serve(int(sys.argv[1]), _prepare):
         gc.enable()
+        confinement.stay_on_loopback()
         with failures.noting():
             _serve(job)

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from . import releases
+from . import backends, releases
 from .hooks import hook, require
 from .orders import orders
 
@@ -48,12 +48,7 @@ class WeightlessPlatform(Platform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, *_: Any, **__: Any
     ) -> str:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-        name = orders().attention_backend
-        if attn_selector_config.use_mla:
-            name = "FLASHMLA_SPARSE" if attn_selector_config.use_sparse else "TRITON_MLA"
-        return str((selected_backend or AttentionBackendEnum[name]).get_path())
+        return backends.path_for(selected_backend, attn_selector_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import EngineError
+from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.forks import WarmParent
@@ -52,32 +53,36 @@ class Launcher:
         self._plugin = setup.write_plugin(self._folder / "plugin")
         # vLLM's sockets need a short path, and a killed server leaves them behind.
         self._sockets = tempfile.TemporaryDirectory(prefix="kvconform-", ignore_cleanup_errors=True)
-        self._parents: dict[int, WarmParent] = {}
-        self._parent(_FIRST_HASH_SEED)
+        self._parents: dict[tuple[int, Variables], WarmParent] = {}
 
     def close(self) -> None:
         for parent in self._parents.values():
             parent.stop()
         self._sockets.cleanup()
 
-    def _parent(self, hash_seed: int) -> WarmParent:
+    def _parent(self, hash_seed: int, env: Variables) -> WarmParent:
+        """Some variables are read as vLLM is imported, so each environment has its own."""
         runtime = self.runtime
-        if hash_seed not in self._parents:
-            self._parents[hash_seed] = WarmParent(
+        if (hash_seed, env) not in self._parents:
+            ours = runtime.environment(hash_seed, self._plugin) | {"VLLM_RPC_BASE_PATH": self._sockets.name}
+            self._parents[hash_seed, env] = WarmParent(
                 [str(runtime.python), "-m", f"{PLUGIN}.parent"],
-                runtime.environment(hash_seed, self._plugin) | {"VLLM_RPC_BASE_PATH": self._sockets.name},
-                self._folder / f"parent-{hash_seed}.log",
+                dict(env) | ours,
+                self._folder / f"parent-{len(self._parents)}.log",
                 runtime.owner_pid,
             )
-        return self._parents[hash_seed]
+        return self._parents[hash_seed, env]
 
     def job(self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack) -> Job:
         """Of a deployment `as_served`. Its tier is started, and is stopped with `stack`."""
         runtime, tier = self.runtime, None
+        self._parent(_FIRST_HASH_SEED, deployment.env)  # it imports meanwhile
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         if asked := deployment.tier:
             sizes = deployment.tier_tokens, deployment.held_bytes_per_token
-            tier = stack.enter_context(asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin)))
+            tier = stack.enter_context(
+                asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin, deployment.env))
+            )
         arguments = [
             str(self._model_folder(deployment, tokenizer)),
             *setup.default_arguments(runtime.vllm, deployment, tokenizer),
@@ -96,9 +101,12 @@ class Launcher:
             "takes_images": deployment.takes_images,
             "has_ranks": deployment.dp > 1,
             "grace_s": _GRACE_S if job.tier and job.tier.has_own_server else 0,
+            "abbreviations": deployment.abbreviations,
             "clocked": clocked,
         }
-        return self._parent(hash_seed).fork(f"vLLM {self.runtime.vllm}", told, job.folder / LOG_FILE)
+        return self._parent(hash_seed, deployment.env).fork(
+            f"vLLM {self.runtime.vllm}", told, job.folder / LOG_FILE
+        )
 
     @contextmanager
     def start(
@@ -174,7 +182,7 @@ class _Engine:
 def lone_server(
     choice: Choice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
 ) -> Iterator[Target]:
-    served = as_served(deployment, ExtraFlags())  # refuses before an install
+    served = as_served(deployment, ExtraFlags.parse([], Path.cwd()))  # refuses before an install
     with (
         tempfile.TemporaryDirectory(prefix="kvconform-") as workspace,
         closing(Launcher(choice.runtime(Path(workspace), _LONE_TIMEOUT_S))) as launcher,

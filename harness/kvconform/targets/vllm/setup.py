@@ -7,7 +7,7 @@ from pathlib import Path
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.errors import InputError
-from kvconform.flags.parsing import last_of, with_draft_model
+from kvconform.flags.parsing import as_written, last_of, with_draft_model
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
 from kvconform.models.shape import is_simple
 from kvconform.models.templates import TEMPLATE_FILE, template_file
@@ -97,10 +97,10 @@ def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | 
 
 
 def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
-    flags = with_draft_model(deployment.flags, local_draft_model)
+    flags = list(map(as_written, with_draft_model(deployment.flags, local_draft_model)))
     words = [word for flag in flags if not flag.is_false for word in flag.words]
     # Releases differ in what a config file's `false` means, so each gets to read it from one.
-    if falses := [flag for flag in deployment.flags if flag.is_false]:
+    if falses := [flag for flag in flags if flag.is_false]:
         (config := folder / "config.yaml").write_text("".join(f"{flag.name[2:]}: false\n" for flag in falses))
         words += ["--config", str(config)]
     return words

@@ -70,12 +70,17 @@ class Loop:
         self._busy: dict[Team, None] = {}
         self.timeline = Timeline(cores)
         self.rows: list[Row] = []
-        self._ended = 0
+        self._ended, self._warmup = 0, order["load"]["warmup"]
+        self.warmup_busy_s = 0.0
         self._serials = itertools.count()
         self._events: list[tuple[float, int, int, int]] = []
         self._places: dict[int, tuple[int, int]] = {}
         for time, index in self._traffic.at_first():
             self._expect(time, _DUE, index)
+
+    @property
+    def busy_s(self) -> float:
+        return sum(team.busy_s * len(team.cores) for team in self.teams)
 
     def run(self, pulse: Callable[[int], None]) -> None:
         while self._events or self._busy:
@@ -94,6 +99,8 @@ class Loop:
         heapq.heappush(self._events, (time, kind, next(self._serials), index))
 
     def _send(self, index: int, now: float) -> None:
+        if len(self.rows) == self._warmup:
+            self.warmup_busy_s = self.busy_s
         replica = self._replicas[number := self._router.route(index, now)]
         core = replica.cores[rank := replica.router.route(index, now)]
         self._places[index] = number, rank

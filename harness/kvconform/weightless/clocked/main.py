@@ -96,7 +96,7 @@ def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[in
     return {
         "rows": [dataclasses.asdict(row) for row in loop.rows],
         "cores": [_totals(core) for core in cores],
-        "busy_s": sum(team.busy_s * len(team.cores) for team in loop.teams),
+        "busy_s": loop.busy_s - loop.warmup_busy_s,
         "samples": loop.timeline.samples,
         "stall": stall,
         "has_crashed": has_crashed,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import releases, watcher
+from ..arguments import serve_parser
 from .cores import Core
 from .ledger import Ledger
 
@@ -29,12 +30,9 @@ def geometry(core: Core) -> dict[str, Any]:
 
 def _config(words: list[str]) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.usage.usage_lib import UsageContext
 
-    parser = releases.argument_parser()
-    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    arguments = parser.parse_args(words)
+    arguments = serve_parser()[0].parse_args(words)
     arguments.model = arguments.model_tag
     # The context decides defaults, such as the prefill chunk.
     return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -1,6 +1,5 @@
 """A first cases/ folder that passes as it is."""
 
-import os
 import tempfile
 from pathlib import Path
 
@@ -8,18 +7,17 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.loading import DEVIATIONS_FILE, POLICY_FILE, load_cases
 from kvconform.cases.materialize import materialize_case
-from kvconform.cases.sample import Sample
 from kvconform.cases.snapshot import snapshot_path, snapshot_text
 from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
-from kvconform.models.profiles import PROFILE_SUFFIX, Profile, built_in_profiles
+from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.starting.team import Team
 from kvconform.support.documents import Document
 from kvconform.support.outputs import atomic_folder, write_text
 from kvconform.support.places import SCHEMAS
 from kvconform.support.yaml_files import yaml_text
 
-_LENGTH_STEP = 1024
 _SCHEMA = "case.schema.json"
 _POLICY_SCHEMA = "policy.schema.json"
 _STARTERS: dict[str, Document] = {
@@ -85,41 +83,14 @@ accepted:
 """
 
 
-def relative_to(folder: Path, path: Path) -> str:
-    return os.path.relpath(path.resolve(), folder.resolve())
-
-
-def own_trace_case(
-    folder: Path, files: list[Path], reader: Document, sample: Sample, cache_bytes: int, profile: Profile
-) -> Document:
-    # In bytes, and not in blocks, so that it is the same cache whatever a release's block size.
-    memory = f"--kv-cache-memory-bytes={cache_bytes}"
-    return {
-        "description": "Whole sessions of our own trace, in a cache that is scaled to match.",
-        "kind": "trace",
-        "source": {"file": [relative_to(folder, path) for path in files], **reader},
-        **({"window": sample.window} if sample.window else {}),
-        "over_length": "drop",
-        "engine": {"args": [memory], "max_model_len": length_for(sample, profile)},
-    }
-
-
-def length_for(sample: Sample, profile: Profile) -> int:
-    """The shortest that drops no more requests than the model's own."""
-    longest = int((sample.trace.input_lengths + sample.trace.output_lengths).max())
-    return min(-(-longest // _LENGTH_STEP) * _LENGTH_STEP, profile.max_model_len)
-
-
-def write_starter(
-    folder: Path,
-    profile: Profile,
-    own_trace: Document | None,
-    serve_config: Path | None,
-    tokenizer: Tokenizer,
-) -> list[str]:
-    """Returns the new cases' ids. `serve_config` goes to the team's own trace, or else to the chat case."""
+def refuse_taken(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder}: already there and not empty. Name another folder.")
+
+
+def write_starter(folder: Path, team: Team, own: dict[str, Document], tokenizer: Tokenizer) -> list[str]:
+    """Returns the new cases' ids. Without a served case of the team's own, the chat case has its flags."""
+    profile = team.profile
     files = {
         _SCHEMA: (SCHEMAS / _SCHEMA).read_text(),
         _POLICY_SCHEMA: (SCHEMAS / _POLICY_SCHEMA).read_text(),
@@ -130,11 +101,9 @@ def write_starter(
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         files[model] = yaml_text(profile.as_document(folder), block=True)
-    specs = _STARTERS | {"lmcache": _LMCACHE_STARTER} | ({"own": own_trace} if own_trace else {})
-    if serve_config:
-        name = "own" if own_trace else "chat"
-        engine = {"config": relative_to(folder, serve_config)} | specs[name].get("engine", {})
-        specs[name] = specs[name] | {"engine": engine}
+    specs = _STARTERS | {"lmcache": _LMCACHE_STARTER} | own
+    if team.keys and "own" not in own:
+        specs["chat"] = specs["chat"] | {"engine": team.keys}
     for name, spec in specs.items():
         files[f"{name}.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n" + yaml_text(
             {"version": 1, "model": model} | spec, block=True
@@ -145,9 +114,8 @@ def write_starter(
         for name, text in files.items():
             write_text(staging / name, text)
         cases = load_cases([staging])
-        for case in cases:
-            materialize_case(
-                case, load_workload(case, TraceAccess(), lambda: tokenizer), tokenizer, Path(scratch, case.id)
-            )
+        for case in (one for one in cases if not one.load):
+            workload = load_workload(case, TraceAccess(), lambda: tokenizer)
+            materialize_case(case, workload, tokenizer, Path(scratch, case.id))
             write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))
     return [case.id for case in cases]

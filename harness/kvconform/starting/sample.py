@@ -7,13 +7,11 @@ import numpy as np
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.support.documents import Document
-from kvconform.traces.analysis import measure_reuse
 from kvconform.traces.sampling import session_places
 from kvconform.traces.trace import Trace
 
 MOST_REQUESTS = 400
 _SEEDS = 40
-_SHARE_OF_THE_HITS = 0.9
 
 
 @dataclass(frozen=True)
@@ -41,12 +39,6 @@ def fair_sample(trace: Trace, most_requests: int, longest: int) -> Sample:
         return Sample({"requests": most_requests}, trace.select(np.flatnonzero(fits)[:most_requests]))
     wanted = ideal_rate(trace)
     return min(samples, key=lambda sample: abs(ideal_rate(sample.trace) - wanted))
-
-
-def ample_cache_tokens(trace: Trace) -> int:
-    """The LRU cache in which the trace has most of its ideal hits."""
-    distances = measure_reuse(trace).distances
-    return int(np.quantile(distances, _SHARE_OF_THE_HITS)) * trace.block_size if len(distances) else 0
 
 
 def scaled_cache_tokens(cache_tokens: int, trace: Trace, sample: Trace) -> int:

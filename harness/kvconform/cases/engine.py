@@ -1,0 +1,88 @@
+"""A case's `engine` key, with the deployment file that it names."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import convert
+
+from kvconform.deployments.deployment import SIZE_FLAGS, Deployment, GuessedCache, MeasuredCache
+from kvconform.deployments.features import deployment_of, with_features
+from kvconform.deployments.files.reading import Reading, read_deployment
+from kvconform.deployments.files.server import Described
+from kvconform.errors import InputError
+from kvconform.flags.parsing import MODEL_FLAG, local_folder, merged, parse_flags, text_of, with_draft_model
+from kvconform.flags.variables import as_variables
+from kvconform.models.profiles import Profile, load_profile
+from kvconform.support.documents import Document
+from kvconform.support.files import user_path
+
+GUESS_ENDS = ("low", "high")
+_NOTHING = Described("", ())
+
+
+@dataclass(frozen=True)
+class Engine:
+    deployment: Deployment
+    described: Described
+    """What `engine.config` holds."""
+    files: tuple[Path, ...]
+
+
+def engine_of(document: Document, folder: Path, other_file: Path | None = None) -> Engine:
+    """`other_file` takes the place of the one that `engine.config` names."""
+    return engine_for(load_profile(document["model"], folder), document, folder, other_file)
+
+
+def engine_for(profile: Profile, document: Document, folder: Path, other_file: Path | None = None) -> Engine:
+    engine, files = document["engine"], []
+
+    def find(name: str) -> Path:
+        files.append(folder / user_path(name))
+        return files[-1]
+
+    sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
+    try:
+        arguments = parse_flags(engine.get("args", ()), find)
+        described = _described(
+            engine, folder, {MODEL_FLAG, *(flag.setting for flag in arguments)}, other_file
+        )
+        flags = with_draft_model(merged(described.flags, arguments), lambda name: local_folder(folder, name))
+        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
+    except InputError as error:
+        raise InputError(f"engine: {error}") from None
+    longest = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
+    if engine.get("max_model_len", 0) > longest:
+        raise InputError(f"engine.max_model_len: over {profile.name}'s {longest} tokens")
+    cache = engine.get("cache")
+    deployment = replace(
+        deployment,
+        tp=document.get("tp", 1),
+        hardware=engine.get("hardware", described.hardware),
+        env=as_variables(dict(described.env) | engine.get("env", {})),
+        cache=GuessedCache(cache) if cache in GUESS_ENDS else convert(cache, MeasuredCache | None),
+    )
+    return Engine(
+        with_features(deployment, document, described.lmcache_gib), described, (*described.files, *files)
+    )
+
+
+def _described(engine: Document, folder: Path, overridden: set[str], other_file: Path | None) -> Described:
+    if "config" not in engine:
+        return _NOTHING
+    given = {name: str(value) for name, value in engine.get("set", {}).items()}
+    own = Reading(
+        folder / user_path(engine["config"]),
+        engine.get("service"),
+        given,
+        overridden | set(engine.get("env", ())),
+    )
+    described = read_deployment(own)
+    if other_file is None or other_file.resolve() == own.path.resolve():
+        return described
+    other = read_deployment(replace(own, path=other_file))
+    if len({Path(text_of(one.flags, MODEL_FLAG, "")).name for one in (described, other)}) > 1:
+        raise InputError(
+            f"{other_file} serves another model than {own.path}, and a gate compares one model with itself. "
+            "Run `kvconform init` on the new file."
+        )
+    return replace(other, files=(*described.files, *other.files))

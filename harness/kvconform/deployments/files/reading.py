@@ -1,0 +1,129 @@
+"""One deployment, out of a file of any kind."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kvconform.deployments.files import compose, helm, kubernetes
+from kvconform.deployments.files.commands import programs_of
+from kvconform.deployments.files.processes import Disk, Process
+from kvconform.deployments.files.server import Described, described
+from kvconform.deployments.files.shell import Budget, commands_in
+from kvconform.deployments.files.unknowns import RENDER_IT, TEMPLATE, Outside, UnknownValue, unknown
+from kvconform.errors import InputError
+from kvconform.flags import vocabulary
+from kvconform.flags.parsing import flags_in_config
+from kvconform.support import limits
+from kvconform.support.documents import Document
+from kvconform.support.files import whole_text
+from kvconform.support.yaml_files import yaml_documents
+
+KINDS = (
+    "a serve config, a shell script, a compose file, Kubernetes manifests, "
+    "or the Helm values of production-stack"
+)
+_YAML_SUFFIXES = (".yaml", ".yml", ".json")
+_BEGINS_AS_YAML = re.compile(r"(\s*#[^!\n]?.*\n|\s*\n)*+(---|\{|[\w\"'-]+:(\s|$))")
+_TEMPLATE = re.compile(r"\{\{-?\s*[\w.$\"(][^{}\n]{0,200}\}\}")
+_MOST_DEFAULTS_TOLD = 40
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A file, with what its user says of it."""
+
+    path: Path
+    service: str | None = None
+    given: Mapping[str, str] = field(default_factory=dict)
+    overridden: Collection[str] = ()
+    """Flags and variables whose values come from elsewhere, and so need not be known."""
+
+
+def read_deployment(reading: Reading) -> Described:
+    return _read(reading, Outside(reading.given))
+
+
+def defaults_taken(reading: Reading) -> list[str]:
+    """The variables that were taken to be unset, as far as another value would change the deployment."""
+    found = _read(reading, outside := Outside(reading.given))
+    names = list(outside.taken_as_unset)[:_MOST_DEFAULTS_TOLD]
+    return [name for name in names if not _gives(found, reading, {**reading.given, name: unknown(name)})]
+
+
+def values_needed(reading: Reading) -> dict[str, str]:
+    """Of those given. Any other may be a secret, and is not to be stored."""
+    found, needed = read_deployment(reading), dict(reading.given)
+    for name in reading.given:
+        if _gives(found, reading, fewer := {key: value for key, value in needed.items() if key != name}):
+            needed = fewer
+    return needed
+
+
+def _gives(found: Described, reading: Reading, given: Mapping[str, str]) -> bool:
+    try:
+        return read_deployment(replace(reading, given=given)) == found
+    except InputError:
+        return False
+
+
+def _read(reading: Reading, outside: Outside) -> Described:
+    path, budget = reading.path, Budget()
+    text, disk = whole_text(path, limits.YAML_CHARACTERS), Disk(path.parent, read=[path])
+    is_yaml = path.suffix.lower() in _YAML_SUFFIXES or _BEGINS_AS_YAML.match(text)
+    documents = _documents(text, path) if is_yaml else []
+    if len(documents) == 1 and _is_serve_config(documents[0]):
+        return Described("a serve config", flags_in_config(documents[0], path), files=(path,))
+    try:
+        if is_yaml:
+            kind, processes = _processes(documents, disk, outside)
+        else:
+            kind, processes = "a shell script", commands_in(text, Process("", (), {}, disk), outside, budget)
+        programs = [program for process in processes for program in programs_of(process, outside, budget)]
+        return described(kind, programs, reading.service, reading.overridden)
+    except RecursionError:
+        raise InputError(f"{path}: its scripts or functions are nested too deeply") from None
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def _documents(text: str, path: Path) -> list[Document]:
+    try:
+        documents = yaml_documents(text, path)
+    except InputError:
+        if not (found := _TEMPLATE.search(text)):
+            raise
+        line = text.count("\n", 0, found.start()) + 1
+        raise UnknownValue(f"{path}, line {line}: this file is a template. {RENDER_IT}") from None
+    if not all(isinstance(document, dict) for document in documents):
+        raise InputError(
+            f"{path}: expected {KINDS}. A serve config maps flags to values, as in 'block-size: 32'."
+        )
+    return documents
+
+
+def _is_serve_config(document: Document) -> bool:
+    """A flag that is newer than kvconform may be among its keys."""
+    foreign = [value for key, value in document.items() if not vocabulary.is_known(f"--{key.lstrip('-')}")]
+    return 2 * len(foreign) < len(document) or not any(isinstance(value, dict | list) for value in foreign)
+
+
+def _processes(documents: list[Document], disk: Disk, outside: Outside) -> tuple[str, list[Process]]:
+    documents = list(map(_with_templates_marked, documents))
+    if manifests := list(filter(kubernetes.is_manifest, documents)):
+        return "Kubernetes manifests", list(kubernetes.kubernetes_processes(manifests, disk, outside))
+    if compose.is_compose(documents[0]):
+        return "a compose file", list(compose.compose_processes(documents[0], disk, outside))
+    if helm.is_helm_values(documents[0]):
+        return "Helm values", list(helm.helm_processes(documents[0], disk, outside))
+    raise InputError(f"expected {KINDS}. For another chart or operator, give the Deployment that it makes.")
+
+
+def _with_templates_marked(value: Any) -> Any:
+    """A chat template keeps its own braces."""
+    if isinstance(value, dict):
+        return {key: _with_templates_marked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_templates_marked, value))
+    return _TEMPLATE.sub(unknown(TEMPLATE), value) if isinstance(value, str) and "{%" not in value else value

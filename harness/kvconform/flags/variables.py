@@ -1,0 +1,39 @@
+"""The environment variables of vLLM and LMCache: which reach a server of ours, and which may be stored."""
+
+import re
+from collections.abc import Mapping
+
+Variables = tuple[tuple[str, str], ...]
+"""Sorted by name."""
+
+_PREFIXES = ("VLLM_", "LMCACHE_")
+_REASONS = {
+    "it may be a secret": "KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|CONNECTION_STRING|ACCOUNT",
+    "it names an address, a file or code outside the case": (
+        "HOST|HOSTNAME|IPS?|PORTS?|ADDR|ADDRESS|URLS?|ENDPOINT|PATH|DIR|ROOT|FILE|FOLDER|HOME|PLUGINS|ID"
+        "|MODELSCOPE|RESOLVER"
+    ),
+    "kvconform sets up the logs and the processes": (
+        "LOG|LOGGING|USAGE|TRACK|TRACE|DP|RAY|MULTIPROC|MULTIPROCESSING|DEV_MODE|RUNTIME_LORA_UPDATING"
+    ),
+    "there are no weights or kernels": (
+        "TARGET_DEVICE|CUDA|CUDAGRAPH|NCCL|COMPILE|FLASHINFER|DEEP_GEMM|DEEPEP|AITER|TRTLLM|MARLIN|CUTLASS"
+    ),
+    "our worker is started from Python": "RUST_FRONTEND",
+}
+
+
+def is_engines(name: str) -> bool:
+    return name.startswith(_PREFIXES)
+
+
+def why_left_out(name: str) -> str | None:
+    if not is_engines(name):
+        return f"its name begins with neither {' nor '.join(_PREFIXES)}"
+    return next((why for why, words in _REASONS.items() if re.search(rf"_({words})(_|$)", name)), None)
+
+
+def as_variables(mapping: Mapping[str, object]) -> Variables:
+    """YAML's true is the 1 that vLLM reads."""
+    texts = {name: str(int(value) if isinstance(value, bool) else value) for name, value in mapping.items()}
+    return tuple(sorted(texts.items()))

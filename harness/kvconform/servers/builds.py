@@ -1,0 +1,65 @@
+"""A vLLM as teams name one: a release, an image, a wheel, a checkout or a git ref."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from kvconform.errors import InputError
+from kvconform.releases import GATED_VLLM, parse_version
+from kvconform.servers import images, sources
+from kvconform.support.files import user_path
+
+_RELEASE = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*)", re.IGNORECASE)
+_GIT = re.compile(r"git\+(?P<repository>\w+://[^/]*/[^@]+)(?:@(?P<ref>.+))?")
+_ARCHIVES = (".tar.gz", ".tgz")
+
+
+@dataclass(frozen=True)
+class Build:
+    version: str
+    wheel: str | None = None
+    """A path or a URL. None for the package index's."""
+
+
+def build_in(text: str) -> Build | None:
+    """None if it is written as none of them. Source is built here, which takes seconds."""
+    text = text.strip()
+    if found := _GIT.fullmatch(text):
+        return _of_wheel(str(sources.wheel_of_ref(found["repository"], found["ref"] or "HEAD")))
+    if "://" in text:
+        return _of_wheel(text) if text.endswith(".whl") else None
+    if (release := _RELEASE.fullmatch(text)) and not text.lower().endswith((".json", ".gz")):
+        return Build(str(parse_version(release[1])))
+    path, (folder, _, ref) = user_path(text), text.rpartition("@")
+    if text.endswith(".whl") and path.is_file():
+        return _of_wheel(str(path.absolute()))
+    if text.endswith(_ARCHIVES) and path.is_file():
+        return _of_wheel(str(sources.wheel_of_archive(path)))
+    if text and sources.is_checkout(path):
+        return _of_wheel(str(sources.wheel_of_checkout(path)))
+    if folder and not path.exists() and (user_path(folder) / ".git").exists():
+        return _of_wheel(str(sources.wheel_of_local_ref(user_path(folder).absolute(), ref)))
+    return Build(images.release_of(text)) if images.is_image(text) and not path.exists() else None
+
+
+def build_named(text: str) -> Build:
+    if build := build_in(text):
+        return build
+    raise InputError(
+        f"{text!r} is not a release number, such as {GATED_VLLM[-1]}, nor an image, a wheel, "
+        "a checkout or a git ref"
+    )
+
+
+def _of_wheel(place: str) -> Build:
+    file = unquote(Path(place).name)
+    try:
+        name, version, _, _ = parse_wheel_filename(file)
+    except InvalidWheelFilename:
+        raise InputError(f"{file}: a wheel must keep the name that it was built with") from None
+    if name != "vllm":
+        raise InputError(f"{file}: this is not a wheel of vLLM")
+    return Build(str(version), place)

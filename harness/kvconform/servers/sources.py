@@ -1,0 +1,173 @@
+"""A wheel without kernels, from vLLM's source. None of the source's build scripts is run."""
+
+import hashlib
+import os
+import re
+import subprocess
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from email.parser import HeaderParser
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.version import Version
+
+from kvconform.errors import InputError
+from kvconform.releases import GATED_VLLM, parse_version
+from kvconform.support import limits
+from kvconform.support.files import files_under, reading, text_lines
+from kvconform.support.places import build_once, cache_dir
+from kvconform.support.progress import say
+
+_NEEDED = ("vllm", "requirements")
+_BUILT = re.compile(r"\.(pyc|so)$|^vllm/(_version\.py|vllm-rs)$")
+_DESCRIBED = re.compile(r"v(.+)-(\d+)-g[0-9a-f]+")
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
+_WHEEL = "Wheel-Version: 1.0\nGenerator: kvconform\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+def is_checkout(folder: Path) -> bool:
+    return (folder / "vllm" / "__init__.py").is_file() and (folder / "requirements").is_dir()
+
+
+def wheel_of_checkout(folder: Path, version: str | None = None) -> Path:
+    """As it is now, with any changes that are not committed."""
+    if not is_checkout(folder):
+        raise InputError("this is not vLLM's source, which has the folders vllm and requirements")
+    paths = {path.relative_to(folder).as_posix(): path for path in files_under(folder / "vllm")}
+    with reading(folder):
+        files = {
+            name: path.read_bytes()
+            for name, path in paths.items()
+            if path.is_file() and not _BUILT.search(name)
+        }
+    requirements = list(_requirements(folder / "requirements" / "cuda.txt"))
+    digest = hashlib.sha256(repr(requirements).encode())
+    for name, content in files.items():
+        digest.update(f"{name} {len(content)} ".encode() + content)
+    version = f"{version or _version_in(folder)}+source.g{digest.hexdigest()[:10]}"
+    name = f"vllm-{version}-py3-none-any.whl"
+    built = build_once(
+        cache_dir("builds", version), lambda to: _pack(to / name, version, requirements, files)
+    )
+    return built / name
+
+
+def wheel_of_archive(path: Path, version: str | None = None) -> Path:
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with reading(path), tarfile.open(path) as archive:
+                archive.extractall(scratch, _wanted(archive), filter="data")
+        except tarfile.TarError as error:
+            raise InputError(f"{path}: cannot be unpacked: {str(error).splitlines()[0]}") from None
+        return wheel_of_checkout(next(Path(scratch).iterdir(), Path(scratch)), version)
+
+
+def _wanted(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    size = 0
+    for member in archive:
+        if (size := size + member.size) > limits.SOURCE_BYTES:
+            raise InputError(f"the archive is over the limit of {limits.SOURCE_BYTES:,} bytes")
+        if Path(member.name).parts[1:2] in [(name,) for name in (*_NEEDED, "PKG-INFO")]:
+            yield member
+
+
+def wheel_of_ref(repository: str, ref: str) -> Path:
+    """A branch, a tag, a commit, or a name such as refs/pull/123/head."""
+    if ref.startswith("-") or repository.startswith("-"):
+        raise InputError("a git repository or ref cannot begin with a dash")
+    # The address is not stored in the copy, since it may hold a token.
+    (copy := cache_dir("git", hashlib.sha256(repository.encode()).hexdigest()[:16])).mkdir(
+        parents=True, exist_ok=True
+    )
+    with FileLock(f"{copy}.lock"):
+        say(f"fetching {ref}")
+        _git(copy, "init", "--bare", "--quiet")
+        fetch = ("fetch", "--quiet", "--force", "--no-write-fetch-head", repository)
+        _git(copy, *fetch, "refs/heads/*:refs/heads/*", "refs/tags/*:refs/tags/*")
+        if (
+            ref == "HEAD"
+            or ref.startswith("refs/")
+            or not _git(copy, "rev-parse", "--verify", f"{ref}^{{commit}}", may_fail=True)
+        ):
+            _git(copy, *fetch, f"{ref}:refs/wanted")
+            ref = "refs/wanted"
+        return wheel_of_local_ref(copy, ref)
+
+
+def wheel_of_local_ref(repository: Path, ref: str) -> Path:
+    """The repository is left as it is."""
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = Path(scratch, "source.tar")
+        _git(
+            repository,
+            "archive",
+            "--prefix=source/",
+            f"--output={archive}",
+            "--end-of-options",
+            ref,
+            *_NEEDED,
+        )
+        return wheel_of_archive(archive, _version_at(repository, ref))
+
+
+def _git(folder: Path, *arguments: str, may_fail: bool = False) -> str:
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, *arguments],
+            capture_output=True,
+            text=True,
+            env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+        )
+    except FileNotFoundError:
+        raise InputError("a git ref or checkout needs the program git") from None
+    if done.returncode and not may_fail:
+        raise InputError(f"git failed: {_CREDENTIALS.sub('', done.stderr.strip().partition(chr(10))[0])}")
+    return "" if done.returncode else done.stdout.strip()
+
+
+def _version_in(folder: Path) -> str:
+    if (folder / "PKG-INFO").is_file():
+        return parse_version(
+            HeaderParser().parsestr("".join(text_lines(folder / "PKG-INFO"))).get("Version", "")
+        ).public
+    return _version_at(folder, "HEAD") if (folder / ".git").exists() else _after(GATED_VLLM[-1], 0)
+
+
+def _version_at(repository: Path, ref: str) -> str:
+    """Without a tag behind it, it is taken to be newer than any release that we know."""
+    described = _git(repository, "describe", "--tags", "--long", "--match", "v[0-9]*", ref, may_fail=True)
+    if not (found := _DESCRIBED.fullmatch(described)):
+        return _after(GATED_VLLM[-1], 0)
+    return _after(found[1], int(found[2])) if int(found[2]) else parse_version(found[1]).public
+
+
+def _after(release: str, commits: int) -> str:
+    last = parse_version(release)
+    return f"{last.major}.{last.minor}.{last.micro + (not last.is_prerelease)}.dev{commits}"
+
+
+def _requirements(path: Path, depth: int = 0) -> Iterator[str]:
+    for line in text_lines(path):
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        if line.startswith("-r ") and depth < limits.NESTING:
+            yield from _requirements(path.parent / line[3:].strip(), depth + 1)
+        elif line and not line.startswith(("-", "flashinfer-cubin", "flashinfer-jit-cache")):  # not on PyPI
+            yield line
+
+
+def _pack(path: Path, version: str, requirements: list[str], files: dict[str, bytes]) -> None:
+    headers = ["Metadata-Version: 2.1", "Name: vllm", f"Version: {version}"]
+    about = f"vllm-{version}.dist-info"
+    texts = {
+        "vllm/_version.py": f"__version__ = version = {version!r}\n"
+        f"__version_tuple__ = version_tuple = {Version(version).release!r}\n",
+        f"{about}/METADATA": "\n".join([*headers, *(f"Requires-Dist: {one}" for one in requirements), ""]),
+        f"{about}/WHEEL": _WHEEL,
+    }
+    record = "".join(f"{name},,\n" for name in (*files, *texts, f"{about}/RECORD"))
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
+        for name, content in {**files, **texts, f"{about}/RECORD": record}.items():
+            wheel.writestr(name, content)

@@ -1,0 +1,1 @@
+"""`init`: from a team's deployment file and its log to a first folder of cases."""

@@ -1,0 +1,100 @@
+"""What `init` found, and what it assumed."""
+
+from collections.abc import Iterator
+
+from kvconform.deployments.capacity import GIB
+from kvconform.deployments.connectors import tier_in
+from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
+from kvconform.flags.masking import masked_flag, masked_variables
+from kvconform.flags.ours import is_ignored
+from kvconform.flags.parsing import MODEL_FLAG, TEMPLATE_FLAG, last_of, merged, parse_flags, size_in
+from kvconform.models.hardware import DEFAULT_HARDWARE
+from kvconform.models.shape import unusual_layers
+from kvconform.reports.model import Report, Table
+from kvconform.servers import images
+from kvconform.starting.own_cases import Written, at_each_end, tokens_in
+from kvconform.starting.team import Team
+from kvconform.support.documents import Document
+
+
+def release_of(team: Team) -> str | None:
+    image, figures = team.engine().described.image, team.told.figures
+    return (image and images.release_in(image)) or (figures.version if figures else None)
+
+
+def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
+    """`cases` has the team's own, each under the label of its row."""
+    engine, ends = team.engine(), at_each_end(team, cache)
+    described, served = engine.described, ends[0]
+    asked = merged(described.flags, parse_flags(team.keys.get("args", ()), None))
+    shown = [
+        flag
+        for flag in asked
+        if flag.name not in (MODEL_FLAG, TEMPLATE_FLAG) and not is_ignored(flag.setting)
+    ]
+    routing = f", routing {described.routing or 'round_robin'}" if described.replicas > 1 else ""
+    ranks = f", {served.dp} data-parallel ranks" if served.dp > 1 else ""
+    tier = tier_in(asked, engine.deployment.env, described.lmcache_gib).name
+    rows = {
+        "Model": team.profile.name if "://" in team.model else team.model,
+        "Release": release_of(team) or "not stated",
+        "Replicas": f"{described.replicas}{routing}",
+        "GPUs": f"TP {served.gpus}{ranks}, on {served.hardware or DEFAULT_HARDWARE}",
+        "Flags": " ".join(word for flag in shown for word in masked_flag(flag).words),
+        "Environment": " ".join(f"{name}={value}" for name, value in masked_variables(served.env).items()),
+        "Length": f"{served.longest_request:,} tokens",
+        "Cache": _cache(ends),
+        "Tier": tier and tier + " (not yet covered: the cases run without it)" * bool(served.uncovered),
+        **{label: case.account for label, case in cases.items()},
+    }
+    assumed = [
+        *team.assumed,
+        *_assumed(team, cache),
+        *(line for case in cases.values() for line in case.assumed),
+    ]
+    notes = [
+        note for note in (*engine.deployment.notes, *served.notes) if not note.startswith(f"{MODEL_FLAG} ")
+    ]
+    return Report(
+        f"Read {team.told.file.name} as {described.kind}."
+        if team.told.file
+        else "No deployment file was given.",
+        None,
+        [
+            Table("Found", (), [(label, text) for label, text in rows.items() if text]),
+            Table("Assumed", (), [(line,) for line in assumed]),
+            Table("On a weightless server", (), [(note,) for note in notes]),
+        ],
+    )
+
+
+def _cache(ends: list[Deployment]) -> str:
+    served = ends[0]
+    if served.num_blocks:
+        return f"{served.num_blocks:,} blocks, as stated"
+    sizes = [size_in(flag, 2**63) or 0 for one in ends if (flag := last_of(one.flags, MEMORY_FLAG))]
+    memory = f"{' to '.join(f'{size / GIB:.4g}' for size in sizes)} GiB on each GPU"
+    tokens = f"{' to '.join(f'{tokens_in(one):,}' for one in ends)} tokens for each engine, in "
+    origin = "a guess from the hardware and the weights" if ends[1:] else served.cache_origin
+    return f"{'' if unusual_layers(served.profile.config) else tokens}{memory}: {origin}"
+
+
+def _assumed(team: Team, cache: Document) -> Iterator[str]:
+    engine = team.engine()
+    described = engine.described
+    if not engine.deployment.hardware:
+        yield f"The GPU is an {DEFAULT_HARDWARE}. --hardware names another."
+    if described.replicas > 1 and not described.routing:
+        yield "Requests go to the replicas in turn. load.routing in own-load.yaml names another way."
+    if cache.get("cache") == "guess":
+        yield (
+            "The cache's size is not stated, so both ends of a guess are run. "
+            "--startup-log or --vllm-url gives it."
+        )
+    if "max_model_len" in cache:
+        yield f"Requests have at most {cache['max_model_len']:,} tokens, and not the model's full length."
+    if described.image and not release_of(team):
+        yield (
+            f"The image {images.short_name(described.image)} names no release. "
+            "Give `gate` the one that it holds."
+        )

@@ -1,0 +1,138 @@
+"""A team's deployment, from its file and from what its server says."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kvconform.cases.engine import Engine, engine_for
+from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.files.reading import Reading, defaults_taken, read_deployment, values_needed
+from kvconform.deployments.files.startup_log import ServerFigures
+from kvconform.deployments.files.unknowns import require_known
+from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.errors import InputError
+from kvconform.flags.masking import is_shareable
+from kvconform.flags.ours import is_ignored
+from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
+from kvconform.models.describe import describe_model
+from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
+from kvconform.support.documents import Document
+
+DEFAULT_MODEL = "qwen30"
+_SECRET_FLAGS = ("api-key", "api_key", "hf-token", "hf_token")
+
+
+@dataclass(frozen=True)
+class Told:
+    """By `init`'s command line."""
+
+    folder: Path
+    file: Path | None
+    service: str | None
+    values: dict[str, str]
+    flags: tuple[Flag, ...]
+    hardware: str | None
+    model: str | None
+    figures: ServerFigures | None
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class Team:
+    told: Told
+    profile: Profile
+    model: str
+    """As the team names it."""
+    keys: Document
+    """Of `engine`, in each of its cases."""
+    assumed: list[str]
+
+    def engine(self, more: Document | None = None) -> Engine:
+        # The folder is yet to be made, so no path leads through it.
+        keys = self.with_keys(more or {}) | ({"config": str(self.told.file)} if self.told.file else {})
+        return engine_for(self.profile, {"engine": keys, "load": {}}, Path())
+
+    def with_keys(self, more: Document) -> Document:
+        arguments = [*self.keys.get("args", ()), *more.get("args", ())]
+        return self.keys | more | ({"args": arguments} if arguments else {})
+
+    def served(self, more: Document) -> Deployment:
+        return as_served(self.engine(more).deployment, ExtraFlags())
+
+
+def relative_to(folder: Path, path: Path) -> str:
+    return os.path.relpath(path.resolve(), folder.resolve())
+
+
+def team_of(told: Told) -> Team:
+    keys: Document = {}
+    flags = told.flags
+    assumed: list[str] = []
+    if told.file:
+        overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if told.model else [])}
+        reading = Reading(told.file, told.service, told.values, overridden)
+        described, needed = read_deployment(reading), values_needed(reading)
+        if secret := next(
+            (name for name, value in needed.items() if any(one in value for one in _SECRET_FLAGS)), None
+        ):
+            raise InputError(
+                f"--set {secret}: its value is kept in the cases, so leave the key or token out of it"
+            )
+        keys = {"config": relative_to(told.folder, told.file), "service": told.service, "set": needed}
+        assumed += described.assumed
+        if unset := ", ".join(f"${name}" for name in defaults_taken(reading)):
+            assumed.append(
+                f"These are not set, so the file's defaults hold: {unset}. --set NAME=VALUE gives one."
+            )
+        named = last_of(merged(described.flags, flags), MODEL_FLAG)
+    else:
+        logged, left_out = _flags_of_server(told.figures)
+        flags, named = merged(logged, flags), None
+        assumed += [f"These flags of the log do not matter: {left_out}. --config FILE gives all."] * bool(
+            left_out
+        )
+    named = (
+        named or last_of(flags, MODEL_FLAG) or last_of(told.figures.flags if told.figures else (), MODEL_FLAG)
+    )
+    model = told.model or (require_known(named.values[0], "the model") if named else DEFAULT_MODEL)
+    if not (told.model or named):
+        assumed.append(f"The model is {DEFAULT_MODEL}. --model names yours.")
+    kept = [flag for flag in flags if flag.setting != MODEL_FLAG and not is_ignored(flag.setting)]
+    keys |= {"args": [word for flag in kept for word in flag.words], "hardware": told.hardware}
+    return Team(
+        told, _profile(model, told), model, {key: value for key, value in keys.items() if value}, assumed
+    )
+
+
+def _flags_of_server(figures: ServerFigures | None) -> tuple[list[Flag], str]:
+    """Those that may be stored, and the names of the others."""
+    flags = [
+        flag
+        for flag in (figures.flags if figures else ())
+        if flag.name != MODEL_FLAG and not is_ignored(flag.setting)
+    ]
+    left_out = [
+        *(flag.name for flag in flags if not is_shareable(flag)),
+        *(figures.unread_flags if figures else ()),
+    ]
+    return [replace(flag, spelling=None) for flag in flags if is_shareable(flag)], ", ".join(left_out)
+
+
+def _profile(model: str, told: Told) -> Profile:
+    if is_profile(model):
+        return load_profile(model)
+    if told.model:
+        return describe_model(model, None, told.trust_remote_code)
+    name = local_folder(told.file.parent if told.file else Path(), model)
+    try:
+        return profile_for(name) or describe_model(name, None, told.trust_remote_code)
+    except InputError as error:
+        shown = (
+            "is at an address"
+            if "://" in model
+            else f"{model} is out of reach ({str(error).partition('. ')[0]})"
+        )
+        raise InputError(
+            f"the deployment's model {shown}. Give --model its hub name, "
+            "or a folder with its config.json and tokenizer."
+        ) from None

@@ -1,0 +1,48 @@
+"""Prints fixtures/serve-flags.json, from the parser of each gated release. Installs engines."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from kvconform.releases import GATED_VLLM
+from kvconform.support.documents import json_text
+from kvconform.targets.choice import to_start
+from kvconform.targets.vllm.setup import write_plugin
+
+ASK = """
+import argparse, json
+from kvconform_weightless.arguments import serve_parser
+
+found = {}
+for spelling, action in serve_parser()[1]._option_string_actions.items():
+    name = next(one for one in action.option_strings if one.startswith("--"))
+    if isinstance(action, argparse.BooleanOptionalAction):
+        action(None, told := argparse.Namespace(), None, spelling)
+        name = name if getattr(told, action.dest) else name.replace("--", "--no-", 1)
+    found[spelling] = name, {0: "switches", "+": "lists", "*": "lists"}.get(action.nargs, "others")
+print(json.dumps(found))
+"""
+
+
+def flags_of(release):
+    """Each spelling, with the name that it stands for and that flag's kind."""
+    with tempfile.TemporaryDirectory() as folder:
+        runtime = to_start(release, None).runtime(Path(folder), 600)
+        variables = runtime.environment(0, write_plugin(Path(folder, "plugin")))
+        printed = subprocess.check_output([runtime.python, "-c", ASK], env=variables, cwd=folder, text=True)
+    return json.loads(printed.splitlines()[-1])
+
+
+def vocabulary():
+    """Where releases differ, the newest decides."""
+    flags = {spelling: meaning for release in GATED_VLLM for spelling, meaning in flags_of(release).items()}
+    kinds = {
+        kind: sorted({name for name, its_kind in flags.values() if its_kind == kind})
+        for kind in ("switches", "lists", "others")
+    }
+    return kinds | {"aliases": {spelling: name for spelling, (name, _) in flags.items() if spelling != name}}
+
+
+if __name__ == "__main__":
+    print(json_text(vocabulary()), end="")
