@@ -3,10 +3,16 @@ description: Gate a vLLM or LMCache release on your workload's prefix-cache hits
 
 inputs:
   vllm:
-    description: The vLLM release to gate.
-    required: true
+    description: The vLLM to gate, as a release, an image, a wheel, a checkout or a git ref. With deployment, the default is that file's image.
+    default: ""
+  deployment:
+    description: Your deployment file. A pull request's version of it is gated against its base's, with the image and the flags of each.
+    default: ""
+  base:
+    description: With deployment, the commit that is in production. The default is the pull request's base.
+    default: ${{ github.event.pull_request.base.sha }}
   old-vllm:
-    description: The vLLM release in production. With it, both run, and the verdict says what the upgrade costs.
+    description: The vLLM in production. With it, both run, and the verdict says what the upgrade costs. With deployment, the default is the image of the base's file.
     default: ""
   old-lmcache:
     description: The LMCache release in production, if it has one.
@@ -63,6 +69,8 @@ runs:
       env:
         VLLM: ${{ inputs.vllm }}
         LMCACHE: ${{ inputs.lmcache }}
+        DEPLOYMENT: ${{ inputs.deployment }}
+        BASE: ${{ inputs.base }}
         OLD_VLLM: ${{ inputs.old-vllm }}
         OLD_LMCACHE: ${{ inputs.old-lmcache }}
         POLICY: ${{ inputs.policy }}
@@ -80,13 +88,32 @@ runs:
         if [[ -n $BASELINE && -n $OLD_VLLM ]]; then refuse "give old-vllm or baseline, and not both"; fi
         if [[ -n $BASELINE && ! -f $BASELINE ]]; then refuse "the baseline $BASELINE is not a file"; fi
         if [[ -n $BASELINE && $BASELINE != /* ]]; then BASELINE=./$BASELINE; fi
+        if [[ -z $VLLM$DEPLOYMENT ]]; then refuse "give vllm or deployment"; fi
+        old=$OLD_VLLM new=$VLLM files=()
+        if [[ -n $DEPLOYMENT ]]; then
+          if [[ ! -f $DEPLOYMENT ]]; then refuse "the deployment $DEPLOYMENT is not a file"; fi
+          DEPLOYMENT=./$(realpath --relative-to=. -- "$DEPLOYMENT")
+          new=${VLLM:-$DEPLOYMENT} files=("--new-deployment=$DEPLOYMENT")
+        fi
+        if [[ -n $DEPLOYMENT && -z $BASELINE ]]; then
+          if [[ -z $BASE || $BASE == -* ]]; then refuse "outside a pull request, give base the commit that is in production"; fi
+          if ! git cat-file -e "$BASE^{commit}" 2>/dev/null; then
+            git fetch -q --depth=1 origin "$BASE" || refuse "the base $BASE cannot be fetched"
+            BASE=FETCH_HEAD
+          fi
+          # The whole tree, since the file may name others beside it.
+          before=$(mktemp -d "$RUNNER_TEMP/base.XXXXXX")
+          git archive "$BASE" | tar -x -C "$before"
+          if [[ ! -f $before/$DEPLOYMENT ]]; then refuse "the base has no $DEPLOYMENT to gate against"; fi
+          old=${OLD_VLLM:-$before/$DEPLOYMENT} files+=("--old-deployment=$before/$DEPLOYMENT")
+        fi
         record=$RESULTS/record.json
         if [[ $BASELINE -ef $record ]]; then record=$RESULTS/record.new.json; fi
-        if [[ -n $BASELINE$OLD_VLLM ]]; then
+        if [[ -n $BASELINE$old ]]; then
           # A check that is gone blocks a gate anyway, and a release without an estimate must not.
           usual="" report=$RESULTS/verdict.md
           mapfile -t accept < <(lines "$ACCEPT")
-          command=(gate "${BASELINE:-$OLD_VLLM${OLD_LMCACHE:+,$OLD_LMCACHE}}" "$VLLM${LMCACHE:+,$LMCACHE}"
+          command=(gate "${BASELINE:-$old${OLD_LMCACHE:+,$OLD_LMCACHE}}" "$new${LMCACHE:+,$LMCACHE}" "${files[@]}"
             "--out=$RESULTS" ${POLICY:+"--policy=$POLICY"} "${accept[@]/#/--accept=}")
         else
           usual=--no-skips report=$RESULTS/run.md

@@ -72,3 +72,7 @@ def run_record(*names):
 
 def typed(document):
     return judged(msgspec.convert(document, RunRecord))
+
+
+def record_of(cases):
+    return typed(run_record(*cases) | {"schema": "kvconform-run-v3", "cases": msgspec.to_builtins(cases)})

@@ -40,6 +40,7 @@ def run_action(folder, status=0, kvconform=NOTING, **inputs):
     defaults = {
         name: ACTION["inputs"][value.split()[1][7:]].get("default") for name, value in step["env"].items()
     }
+    defaults["BASE"] = ""  # as outside a pull request
     runner = {"RUNNER_TEMP": str(folder), "GITHUB_STEP_SUMMARY": "summary", "VLLM": "1", "RESULTS": "."}
     environment = os.environ | defaults | runner | inputs
     return subprocess.run(
@@ -114,6 +115,51 @@ def test_a_baseline_among_the_results_is_gated_against_and_kept(tmp_path, last_h
 )
 def test_a_missing_baseline_and_two_old_sides_are_refused(tmp_path, inputs):
     assert (run_action(tmp_path, **inputs), (tmp_path / "calls").exists()) == (2, False)
+
+
+@pytest.fixture
+def pull_request(tmp_path):
+    """A shallow clone, whose origin has the base."""
+    git = ["git", "-c", "user.name=kvconform", "-c", "user.email=kvconform@localhost"]
+    (origin := tmp_path / "origin" / "my deploy").mkdir(parents=True)
+    subprocess.run([*git, "init", "-q", origin.parent], check=True)
+    for tag in ("v0.35.0", "v0.36.0"):
+        (origin / "compose.yaml").write_text(tag)
+        (origin / ".env").write_text(f"TAG={tag}")
+        subprocess.run([*git, "-C", origin, "add", "."], check=True)
+        subprocess.run([*git, "-C", origin, "commit", "-qm", tag], check=True)
+    subprocess.run([*git, "clone", "-q", "--depth=1", origin.parent.as_uri(), tmp_path / "clone"], check=True)
+    return tmp_path / "clone", subprocess.check_output(
+        [*git, "-C", origin, "rev-parse", "HEAD^"], text=True
+    ).strip()
+
+
+def test_a_deployment_file_is_gated_against_the_bases(pull_request):
+    clone, base = pull_request
+    assert run_action(clone, 1, VLLM="", DEPLOYMENT="my deploy/compose.yaml", BASE=base) == 1
+    command, old, new = calls_in(clone)[:3]
+    assert (command, (clone / old).read_text(), (clone / new).read_text()) == ("gate", "v0.35.0", "v0.36.0")
+    assert (clone / old).with_name(".env").read_text() == "TAG=v0.35.0"
+
+
+def test_named_releases_take_the_place_of_the_images_and_not_of_the_flags(pull_request):
+    clone, base = pull_request
+    assert run_action(clone, OLD_VLLM="0", DEPLOYMENT="my deploy/compose.yaml", BASE=base) == 0
+    assert [word.partition("=")[0] for word in calls_in(clone)[:5]] == [
+        *("gate", "0", "1", "--new-deployment", "--old-deployment")
+    ]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [{}, {"DEPLOYMENT": "absent.yaml"}, {"DEPLOYMENT": "my deploy/compose.yaml"}],
+    ids=["no side", "no file", "no base"],
+)
+def test_a_side_that_is_missing_is_refused(pull_request, inputs):
+    assert (run_action(pull_request[0], VLLM="", **inputs), (pull_request[0] / "calls").exists()) == (
+        2,
+        False,
+    )
 
 
 def test_the_action_and_the_example_workflow_pass_actionlint(tmp_path):

@@ -77,7 +77,9 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
     [
         ("-dp 200", "a case has 1 to 16 ranks"),
         ("--pipeline-parallel-s=2", "cannot honour --pipeline-parallel-size"),
-        ("--kv-transfer-config.kv_role kv_both", "cannot honour --kv-transfer-config"),
+        ("--ec-transfer-config.ec_role ec_both", "cannot honour --ec-transfer-config"),
+        ("--enable-prefix-caching true", "a word too many after --enable-prefix-caching"),
+        ("org/one --seed 1 org/two", "a word too many after --seed"),
         ("--kv-offloading-size lots", "takes a number of GiB above 0"),
         ("--kv-offloading-size 8 --kv-offloading-backend lmcache -dp 2", "one LMCache behind several ranks"),
         ("--block-size many", "--block-size takes a whole number"),
@@ -99,7 +101,12 @@ def loaded(folder, args="", **keys):
     [
         ("-dp 2", {"dp": 2}),
         ("--kv_offloading_size=8.5 --kv-offloading-backend native", {"offload": {"gib": 8.5}}),
-        ("--kv-offloading-size 8 --kv-offloading-backend lmcache", {"lmcache": {"gib": 8}}),
+        ("--kv-offloading-size 8 --kv-offloading-backend lmcache", {"lmcache": {}}),
+        (
+            "--kv-transfer-config.kv_connector OffloadingConnector "
+            "--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use 2G",
+            {"offload": {"gib": 2}},
+        ),
         (
             """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:1"}'""",
             {"kv_events": True},

@@ -182,10 +182,10 @@ def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, 
 
     monkeypatch.setattr(Runner, "records", records)
     assert (
-        cli("gate", "1", "1", "--new-arg=--c", "--vllm-arg=--a=1", "--old-arg=--b", "--new-arg=2").status == 0
+        cli("gate", "1", "1", "--new-arg=--c", "--vllm-arg=--a=1", "--old-arg=--x", "--new-arg=2").status == 0
     )
     words = [[word for flag in flags for word in flag.words] for flags in given]
-    assert words == [["--a=1", "--b"], ["--a=1", "--c=2"]]
+    assert words == [["--a=1", "--x"], ["--a=1", "--c=2"]]
     assert (
         "--old-arg is for a side that kvconform starts"
         in cli("gate", "localhost:1", "1", "--old-arg=--b").err

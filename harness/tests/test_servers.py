@@ -229,7 +229,7 @@ def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, 
     plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
     windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
     runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
-    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, 64, runtime, tmp_path, tmp_path)
+    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, 64, runtime, tmp_path, tmp_path, ())
     with Lmcache.start(site) as tier:
         tier.require_fit(plain)
         with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):

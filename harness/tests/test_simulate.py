@@ -2,7 +2,6 @@
 
 import json
 
-import msgspec
 import pytest
 from msgspec.structs import replace as changed
 
@@ -14,16 +13,11 @@ from kvconform.measuring.recording import load_case_record
 from kvconform.records.causes import changed_settings
 from kvconform.records.storage import record_text
 from loads import AGENTS, LOAD_CHECKS, write_load
-from records import run_record, typed
+from records import record_of
 from samples import CHAT, write_case
 from toy_core import toy_load
 
 CASE = "qwen30-trace-busy"
-
-
-def record_of(cases):
-    document = run_record(*cases) | {"schema": "kvconform-run-v3", "cases": msgspec.to_builtins(cases)}
-    return typed(document)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from contextlib import chdir
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
@@ -12,6 +12,7 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.workload import load_workload
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.layout import Layout, full_attention
 from kvconform.measuring.evidence import measure
 from kvconform.targets import clocked
@@ -135,7 +136,9 @@ def toy_load(case, repeats=1, **toy):
     blocks = case.deployment.num_blocks or 10_000
     layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960)
     told = Description(layout, [], {"cache.num_gpu_blocks_override": blocks}, [], None, [])
-    target = ToyClocked("0.36.0", replace(case.deployment), case.load.replicas, told, None, 9, **toy)
+    target = ToyClocked(
+        "0.36.0", as_served(case.deployment, ExtraFlags()), case.load.replicas, told, None, 9, **toy
+    )
     evidence = measure(Prepared(case, load_workload(case, TraceAccess((), False)), None, None), target)
     evidence.repeated(repeats)
     return evidence

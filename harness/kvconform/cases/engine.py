@@ -46,7 +46,12 @@ def engine_for(profile: Profile, document: Document, folder: Path, other_file: P
         described = _described(
             engine, folder, {MODEL_FLAG, *(flag.setting for flag in arguments)}, other_file
         )
-        flags = with_draft_model(merged(described.flags, arguments), lambda name: local_folder(folder, name))
+        own = [
+            flag
+            for flag in described.flags
+            if not (flag.name == MODEL_FLAG and flag.values[0] in profile.served_names)
+        ]
+        flags = with_draft_model(merged(own, arguments), lambda name: local_folder(folder, name))
         deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None

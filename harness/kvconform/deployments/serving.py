@@ -39,6 +39,7 @@ _ONLY_ONE = {
     **because("only a case's own flags, or its `dp` key, can ask for ranks", "data-parallel-size"),
 }
 _OF_A_PROBE = (SIZE_FLAGS["num_blocks"], SIZE_FLAGS["max_model_len"])
+_RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 _ADAPTIVE = "enable_adaptive_verification"
 
 
@@ -90,7 +91,8 @@ def as_served(deployment: Deployment, extra: ExtraFlags) -> Deployment:
         _kept(direct, ALWAYS_OURS, notes),
         [flag for flag in asked.flags if flag.setting == MEMORY_FLAG],
     )
-    caching = last_of(direct, CACHING_FLAG)
+    caching, env = last_of(direct, CACHING_FLAG), _variables(deployment.env, extra.inherited, notes)
+    wants_rust = env.pop(_RUST_FRONTEND, "0") != "0"
     return replace(
         asked,
         # One worker holds the KV for a tier, whose stores would wait for every rank.
@@ -99,7 +101,8 @@ def as_served(deployment: Deployment, extra: ExtraFlags) -> Deployment:
         ),
         tp=asked.gpus,
         prefix_caching=caching.is_on if caching else asked.prefix_caching,
-        env=_variables(deployment.env, extra.inherited, notes),
+        env=as_variables(env),
+        uncovered=(*deployment.uncovered, *["the Rust frontend"] * wants_rust),
         abbreviations=(*deployment.abbreviations, *abbreviations_in((*extra.config, *direct))),
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -170,7 +173,7 @@ def _without_adaptive_drafts(flags: list[Flag], notes: list[str]) -> tuple[Flag,
     return with_speculation(flags, _ADAPTIVE, turned_off)
 
 
-def _variables(own: Variables, inherited: Variables, notes: list[str]) -> Variables:
+def _variables(own: Variables, inherited: Variables, notes: list[str]) -> dict[str, str]:
     for name, _ in own:
         if reason := why_left_out(name):
             notes.append(f"{name} is left out, as {reason}.")
@@ -179,7 +182,7 @@ def _variables(own: Variables, inherited: Variables, notes: list[str]) -> Variab
             notes.append(
                 f"{name} is inherited from this shell. To keep it with the case, state it in engine.env."
             )
-    return as_variables({name: value for name, value in (*inherited, *own) if not why_left_out(name)})
+    return {name: value for name, value in (*inherited, *own) if not why_left_out(name)}
 
 
 def _way_out(cause: str, deployment: Deployment | None) -> str:

@@ -7,8 +7,9 @@ Variables = tuple[tuple[str, str], ...]
 """Sorted by name."""
 
 _PREFIXES = ("VLLM_", "LMCACHE_")
+_SECRETS = "KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|CONNECTION_STRING|ACCOUNT"
 _REASONS = {
-    "it may be a secret": "KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|CONNECTION_STRING|ACCOUNT",
+    "it may be a secret": _SECRETS,
     "it names an address, a file or code outside the case": (
         "HOST|HOSTNAME|IPS?|PORTS?|ADDR|ADDRESS|URLS?|ENDPOINT|PATH|DIR|ROOT|FILE|FOLDER|HOME|PLUGINS|ID"
         "|MODELSCOPE|RESOLVER"
@@ -19,12 +20,15 @@ _REASONS = {
     "there are no weights or kernels": (
         "TARGET_DEVICE|CUDA|CUDAGRAPH|NCCL|COMPILE|FLASHINFER|DEEP_GEMM|DEEPEP|AITER|TRTLLM|MARLIN|CUTLASS"
     ),
-    "our worker is started from Python": "RUST_FRONTEND",
 }
 
 
 def is_engines(name: str) -> bool:
     return name.startswith(_PREFIXES)
+
+
+def may_be_secret(name: str) -> bool:
+    return bool(re.search(rf"(^|_)({_SECRETS})(_|$)", name.upper()))
 
 
 def why_left_out(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """A team's deployment, from its file and from what its server says."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
 from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
+from kvconform.flags.variables import may_be_secret
 from kvconform.models.describe import describe_model
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.support.documents import Document
 
 DEFAULT_MODEL = "qwen30"
-_SECRET_FLAGS = ("api-key", "api_key", "hf-token", "hf_token")
+_SECRET_FLAG = re.compile(r"--(api.key|hf.token)")
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,7 @@ def team_of(told: Told) -> Team:
         overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if told.model else [])}
         reading = Reading(told.file, told.service, told.values, overridden)
         described, needed = read_deployment(reading), values_needed(reading)
-        if secret := next(
-            (name for name, value in needed.items() if any(one in value for one in _SECRET_FLAGS)), None
-        ):
-            raise InputError(
-                f"--set {secret}: its value is kept in the cases, so leave the key or token out of it"
-            )
+        _refuse_secrets(needed)
         keys = {"config": relative_to(told.folder, told.file), "service": told.service, "set": needed}
         assumed += described.assumed
         if unset := ", ".join(f"${name}" for name in defaults_taken(reading)):
@@ -88,9 +85,9 @@ def team_of(told: Told) -> Team:
     else:
         logged, left_out = _flags_of_server(told.figures)
         flags, named = merged(logged, flags), None
-        assumed += [f"These flags of the log do not matter: {left_out}. --config FILE gives all."] * bool(
-            left_out
-        )
+        assumed += [
+            f"These flags of the log change no hits, and are left out: {left_out}. --config FILE gives them."
+        ] * bool(left_out)
     named = (
         named or last_of(flags, MODEL_FLAG) or last_of(told.figures.flags if told.figures else (), MODEL_FLAG)
     )
@@ -102,6 +99,14 @@ def team_of(told: Told) -> Team:
     return Team(
         told, _profile(model, told), model, {key: value for key, value in keys.items() if value}, assumed
     )
+
+
+def _refuse_secrets(values: dict[str, str]) -> None:
+    for name, value in values.items():
+        if value and (may_be_secret(name) or _SECRET_FLAG.search(value)):
+            raise InputError(
+                f"--set {name}: its value would be kept in the cases, so leave the secret out of it"
+            )
 
 
 def _flags_of_server(figures: ServerFigures | None) -> tuple[list[Flag], str]:

@@ -13,13 +13,6 @@ from . import releases
 from .hooks import hook
 from .orders import orders
 
-_OF_ITS_PAGES = (
-    "get_supported_kernel_block_sizes",
-    "get_preferred_block_size",
-    "supports_block_size",
-    "customize_spec",
-)
-
 
 def path_for(selected: Any, layer: Any) -> str:
     """`selected` is the backend that a flag names, and `layer` what vLLM tells of the layer that asks."""
@@ -74,7 +67,7 @@ def _with_pages_of(real: Any, stand_in: Any) -> str:
                 *("auto" if _is_among(one, real.supported_kv_cache_dtypes) else one for one in args), **named
             )
 
-    members = {name: getattr(real, name) for name in _OF_ITS_PAGES if hasattr(real, name)}
+    members = releases.page_rules(real)
     members["get_impl_cls"] = lambda: Layer
     name = f"PagedAs{real.__name__}"
     globals()[name] = type(name, (stand_in,), {key: staticmethod(value) for key, value in members.items()})

@@ -63,6 +63,17 @@ def argument_parser() -> Any:
     return import_module(module).FlexibleArgumentParser()
 
 
+def page_rules(backend: Any) -> dict[str, Any]:
+    """The methods by which an attention backend decides on its blocks, and on how it packs them."""
+    names = (
+        "get_supported_kernel_block_sizes",
+        "get_preferred_block_size",
+        "supports_block_size",
+        "customize_spec",
+    )
+    return {name: getattr(backend, name) for name in names if hasattr(backend, name)}
+
+
 def names_checkpoints() -> bool:
     return "mamba_prefill_checkpoints" in _fields("vllm.v1.core.sched.output", "SchedulerOutput")
 

@@ -14,6 +14,10 @@ ConfigMaps = Mapping[str, Mapping[str, str]]
 _REFERENCE = re.compile(r"\$\$(?=\()|\$\(([A-Za-z_]\w*)\)")
 # Kubernetes leaves these as they are. In what no shell reads, they are for envsubst or the like.
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$([A-Z_][A-Z_\d]+)")
+_INJECTED = (
+    "There is no tier, though LMCache's operator is asked to add one to the pod. "
+    "To gate that, give what `kubectl get pod NAME -o yaml` prints."
+)
 _SHELL_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
@@ -45,7 +49,7 @@ def kubernetes_processes(documents: list[Document], disk: Disk, outside: Outside
                     replicas=_filled(count, outside),
                     placement=str([pod.get("nodeSelector"), pod.get("affinity"), list(limits)]),
                     routing=routing,
-                    assumed=(*scaled, *unseen),
+                    assumed=(*scaled, *unseen, *_injected(workload)),
                 )
 
 
@@ -75,6 +79,13 @@ def _replicas(workload: Document, stated: object, objects: list[Document]) -> tu
             count = text(stated or spec.get("minReplicas") or spec.get("minReplicaCount") or 1)
             return count, ["The autoscaler keeps the number of replicas as it is."]
     return text(1 if stated is None else stated), []
+
+
+def _injected(workload: Document) -> list[str]:
+    about = mapping_at(workload, "spec", "template", "metadata")
+    keys = [*mapping_at(about, "labels"), *mapping_at(about, "annotations")]
+    is_asked = any("lmcache" in key and "inject" in key for key in keys)
+    return [_INJECTED] if is_asked else []
 
 
 def _routing(objects: list[Document]) -> str | None:

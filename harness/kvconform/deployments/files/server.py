@@ -79,7 +79,7 @@ def described(
     if replicas > limits.REPLICAS:
         raise InputError(f"it has {replicas:,} replicas, over the limit of {limits.REPLICAS}")
     routing = _option(programs, "router", "--routing-logic", "--policy") or servers[0].routing
-    size = _option(programs, "lmcache", "--l1-size-gb")
+    size = _option(programs, "lmcache", "--l1-size-gb", "--l1-size")
     assumed = [*servers[0].assumed]
     if routing and routing not in _ROUTINGS:
         assumed.append("Its router is of a kind that kvconform lacks, and round robin stands for it.")

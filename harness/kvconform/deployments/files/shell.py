@@ -11,12 +11,13 @@ from tree_sitter import Language, Node, Parser
 
 from kvconform.deployments.files.processes import Process
 from kvconform.deployments.files.shell_tests import Open, Truth, both, either, matches, negated, truth_of
-from kvconform.deployments.files.shell_words import Scope, fields, source, whole
+from kvconform.deployments.files.shell_words import Scope, fields, here_document, source, whole
 from kvconform.deployments.files.unknowns import COMPUTED, Outside, unknown, unknown_in
 from kvconform.errors import InputError
 from kvconform.support import limits
 
 _COMMENT_IN_A_COMMAND = re.compile(r"`#[^`\n]*`")  # which the parser takes to run to the line's end
+_OF_SEVERAL_STATEMENTS = ("program", "function_definition", "compound_statement")
 _QUESTIONS = ("grep", "command", "which", "type", "hash", "pgrep")
 _SETTLED = {"true": True, ":": True, "false": False, "getopts": False}
 _ENDS_A_BRANCH = re.compile(r"\s*(exit|return)\b")
@@ -54,12 +55,16 @@ def _parsed(script: str) -> Node:
     if "\0" in script:
         raise InputError("a script cannot hold a NUL character")
     text = _COMMENT_IN_A_COMMAND.sub("", script) + "\n"
-    node = root = Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
-    while faulty := [child for child in node.children if child.has_error]:
-        node = faulty[0]
-    if root.has_error:
+    return Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
+
+
+def _refuse_faulty(node: Node) -> None:
+    """Only what would run, since the parser lacks a few forms that scripts use in their helpers."""
+    has_parts = node.type in _OF_SEVERAL_STATEMENTS and not any(one.is_missing for one in node.children)
+    if node.has_error and not has_parts:
+        while faulty := [child for child in node.children if child.has_error]:
+            node = faulty[0]
         raise InputError(f"line {node.start_point[0] + 1} of the script cannot be read as shell")
-    return root
 
 
 @dataclass
@@ -81,6 +86,7 @@ class _Reader:
 
     def _run(self, node: Node, scope: Scope) -> Truth:
         self.budget.spend()
+        _refuse_faulty(node)
         parts = node.named_children
         match node.type:
             case "command":
@@ -195,11 +201,9 @@ class _Reader:
         body, redirects = node.child_by_field_name("body"), node.children_by_field_name("redirect")
         inner = [part for redirect in redirects for part in redirect.named_children]
         targets = [one.children_by_field_name("destination") for one in (*redirects, *inner)]
-        document = next((part for part in inner if part.type == "heredoc_body"), None)
-        if document and source(body) == "cat" and any(targets):
-            is_literal = any(one.type == "heredoc_start" and source(one)[0] in "'\"\\" for one in inner)
+        if any(targets) and (document := here_document(node, scope)) is not None:
             name = os.path.normpath(whole(next(filter(None, targets))[0], scope))
-            self.shell.disk.texts[name] = source(document) if is_literal else whole(document, scope)
+            self.shell.disk.texts[name] = document
         # The parser takes the arguments that follow a redirection for a part of it.
         more = [word for target in targets for word in target[1:]]
         if body and body.type == "command":

@@ -72,6 +72,23 @@ def whole(node: Node | None, scope: Scope) -> str:
     return _expanded(node, scope, True).replace(_BREAK, " ").replace(_KEEP, "") if node else ""
 
 
+def here_document(statement: Node, scope: Scope) -> str | None:
+    """What `cat <<EOF` would print."""
+    parts = {
+        part.type: part
+        for redirect in statement.children_by_field_name("redirect")
+        for part in redirect.named_children
+    }
+    if (
+        source(statement.child_by_field_name("body")) != "cat"
+        or "heredoc_body" not in parts
+        or "pipeline" in parts
+    ):
+        return None
+    is_literal = source(parts["heredoc_start"])[0] in "'\"\\"
+    return source(parts["heredoc_body"]) if is_literal else whole(parts["heredoc_body"], scope)
+
+
 def _expanded(node: Node, scope: Scope, is_quoted: bool) -> str:
     text = source(node)
     if node.type in _EXPANSIONS:
@@ -126,7 +143,8 @@ def _inside_quotes(node: Node, start: int, end: int, scope: Scope) -> Iterator[s
 
 def _values(node: Node, scope: Scope, is_quoted: bool) -> list[str]:
     if node.type == "command_substitution":
-        return [unknown(COMPUTED)]
+        document = here_document(node.named_children[0], scope) if node.named_child_count == 1 else None
+        return [unknown(COMPUTED) if document is None else document.rstrip("\n")]
     if node.type == "arithmetic_expansion":
         return [_number(node.named_children[0], scope) if node.named_children else "0"]
     subject, *rest = node.children[1 : -1 if node.type == "expansion" else None] or [node]

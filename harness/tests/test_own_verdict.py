@@ -1,0 +1,125 @@
+"""A verdict on a team's own deployment, under its own load."""
+
+import json
+
+import pytest
+from msgspec.structs import replace as changed
+
+from kvconform import InputError
+from kvconform.cases.loading import load_cases
+from kvconform.measuring.recording import load_case_record
+from kvconform.records.storage import record_text
+from loads import inline, write_load
+from records import record_of
+from samples import write_rows
+from toy_core import toy_load
+
+SECOND_STEPS = {"step_ms": 1000, "decode_ms": 0, "prefill_ms": 0}
+SCRIPT = (
+    "VLLM_BATCH_INVARIANT=1 vllm serve qwen30 -tp 2 --kv-cache-dtype fp8 "
+    "--kv-transfer-config.kv_connector OddConnector"
+)
+
+
+def test_a_warmup_fills_the_cache_and_counts_in_no_figure(tmp_path):
+    source = inline((0, 0, 40, 5, [1, 2]), (1, 10, 40, 2, [1, 2]), (2, 20, 40, 1, [1, 3]))
+    record = load_case_record(
+        toy_load(write_load(tmp_path, {"warmup": 1, "speed": SECOND_STEPS}, source=source))
+    )
+    (run,) = record.load.runs
+    assert (record.hits.observed, record.ideal_hit_tokens, record.load.sent.places) == ([32, 16], 48, [1, 2])
+    assert (run.requests, run.prompt_tokens, run.gpu_seconds, run.seconds, run.recomputed_tokens) == (
+        2,
+        80,
+        3,
+        11,
+        0,
+    )
+    with pytest.raises(InputError, match="leaves none of the 3 requests"):
+        toy_load(write_load(tmp_path, {"warmup": 3}, source=source))
+
+
+@pytest.fixture
+def verdict(cli, tmp_path):
+    """On a guessed cache. `dearer` names the cases in which the new side has lost hits."""
+    rows = [
+        {"timestamp": 1000 * at, "input_length": 1100, "output_length": 2, "hash_ids": [at % 3, 9, 9]}
+        for at in range(12)
+    ]
+    (tmp_path / "start.sh").write_text(SCRIPT)
+    source = {"file": str(write_rows(tmp_path / "log.jsonl", rows))}
+    keys = {
+        "source": source,
+        "window": {"skip": 2, "requests": 9},
+        "engine": {"config": "../start.sh", "cache": "guess"},
+    }
+    write_load(tmp_path, {"warmup": 2}, "own", **keys)
+    write_load(tmp_path, {"users": 2}, "general")
+    cases = {
+        case.id: load_case_record(toy_load(case, repeats=2)) for case in load_cases([tmp_path / "cases"])
+    }
+
+    def worse(case):
+        runs = [changed(run, gpu_seconds=1.18 * run.gpu_seconds) for run in case.load.runs]
+        hits = changed(case.hits, observed=[*case.hits.observed[:-1], 0])
+        return changed(case, hits=hits, load=changed(case.load, runs=runs))
+
+    def run(*dearer):
+        old = record_of(cases)
+        new = record_of(
+            {name: worse(case) if name.endswith(dearer) else case for name, case in cases.items()}
+        )
+        (tmp_path / "old").write_text(record_text(old))
+        (tmp_path / "new").write_text(
+            record_text(changed(new, versions=changed(new.versions, vllm="0.36.0")))
+        )
+        reports = ("--markdown", tmp_path / "md", "--html", tmp_path / "html")
+        result = cli("compare", tmp_path / "old", tmp_path / "new", *reports)
+        return result.status, result.out.splitlines()
+
+    return run
+
+
+def test_it_leads_with_what_was_tested_and_what_that_costs(verdict, tmp_path):
+    status, lines = verdict("low", "high")
+    assert (status, lines[0]) == (
+        1,
+        "BLOCKED: on your traffic, vLLM 0.36.0 needs 18% more GPU time than vLLM 0.35.0; OddConnector is "
+        "not covered",
+    )
+    assert lines[2].startswith("Tested: Qwen3-30B-A3B, 1 replica of 2 GPUs, fp8 KV, ")
+    assert lines[3:6] == [
+        "Traffic: requests 3 to 11 of your log, at their own times. The first 2 are a warm-up.",
+        "The cache's size is a guess, and the verdict on this traffic is the same at both of its ends.",
+        "Not covered: OddConnector. The figures are without it.",
+    ]
+    record = json.loads((tmp_path / "new").read_text())["cases"]["qwen30-trace-own-low"]
+    assert record["deployment"]["env"] == {"VLLM_BATCH_INVARIANT": "1"}
+
+
+def test_the_general_cases_fold_away_beneath_the_requests_that_lost_most(verdict, tmp_path):
+    verdict("low", "high")
+    for name in ("md", "html"):
+        shown, folded = (tmp_path / name).read_text().split("<details>")
+        assert (
+            "The requests that lost most" in shown,
+            "trace-general" in shown,
+            "trace-general" in folded,
+        ) == (True, False, True)
+    assert "| 11 | 8.0 s | 1,100 | 1,088 | 0 | 1,088 |" in (tmp_path / "md").read_text()
+
+
+def test_it_says_where_the_verdict_depends_on_the_guess(verdict):
+    status, lines = verdict("low")
+    assert (status, "at the low end of the cache's guessed size" in lines[0]) == (1, True)
+    assert lines[4].startswith("The verdict depends on the cache's size")
+
+
+def test_a_general_case_still_blocks_and_is_named(verdict):
+    assert verdict()[0] == 0
+    status, lines = verdict("general")
+    assert (status, lines[0].partition("; Odd")[0]) == (
+        1,
+        "BLOCKED: on your traffic, vLLM 0.36.0 needs no more GPU time than vLLM 0.35.0; "
+        "but it needs 18% more modelled GPU time on qwen30-trace-general",
+    )
