@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fake_engine import NUM_BLOCKS, FakeEngine, serving
+from fake_engine import BLOCKS, FakeEngine, serving
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
@@ -206,7 +206,7 @@ def test_a_running_server_gives_its_own_figure(init, qwen, tmp_path):
     with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
         printed, (case,) = init("--vllm-url", url, "--model=qwen30")
     assert (served(case).cache_tokens, url in printed + case.path.read_text()) == (
-        NUM_BLOCKS * 16,
+        BLOCKS * 16,
         False,
     )
 

@@ -1,6 +1,8 @@
 """A wheel without kernels, from vLLM's source. None of the source's build scripts is run."""
 
+import csv
 import hashlib
+import io
 import os
 import re
 import subprocess
@@ -167,7 +169,9 @@ def _pack(path: Path, version: str, requirements: list[str], files: dict[str, by
         f"{about}/METADATA": "\n".join([*headers, *(f"Requires-Dist: {one}" for one in requirements), ""]),
         f"{about}/WHEEL": _WHEEL,
     }
-    record = "".join(f"{name},,\n" for name in (*files, *texts, f"{about}/RECORD"))
+    csv.writer(record := io.StringIO()).writerows(
+        (name, "", "") for name in (*files, *texts, f"{about}/RECORD")
+    )
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
-        for name, content in {**files, **texts, f"{about}/RECORD": record}.items():
+        for name, content in {**files, **texts, f"{about}/RECORD": record.getvalue()}.items():
             wheel.writestr(name, content)

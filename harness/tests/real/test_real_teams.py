@@ -27,8 +27,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def simulate(cli):
     def run(*arguments):
-        assert (result := cli("init", *arguments)).status == 0, result.err
-        assert (result := cli("simulate", f"--vllm={VLLM}", "--json")).status == 0, result.err
+        assert cli("init", *arguments).status == 0
+        result = cli("simulate", f"--vllm={VLLM}", "--json")
+        assert result.status == 0, result.err
         return json.loads(result.out)
 
     return run
