@@ -10,7 +10,14 @@ FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
 CHUNKED_ATTENTION = "chunked_attention"
 MAMBA = "mamba"
-_TIER_NAMES = {"lmcache": "LMCache", "offload": "the CPU tier"}
+_TIER_NAMES = {
+    "lmcache": "LMCache",
+    "offload": "the CPU tier",
+    "simple_offload": "the simple CPU tier",
+    "lmcache_in_process": "LMCache in process",
+    "nixl": "NixlConnector",
+    "several": "MultiConnector",
+}
 
 
 class Group(Stored, frozen=True, omit_defaults=True):

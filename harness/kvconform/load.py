@@ -15,6 +15,9 @@ class StatedSpeed(Stored, frozen=True, omit_defaults=True):
     step_ms: float | None = None
     decode_ms: float | None = None
     prefill_ms: float | None = None
+    tier_gb_s: float | None = None
+    disk_gb_s: float | None = None
+    peer_gb_s: float | None = None
 
 
 class Load(Stored, frozen=True):
@@ -27,12 +30,19 @@ class Load(Stored, frozen=True):
     """So many requests are sent first, and count in no figure."""
     replies: Literal["reused", "unused"] = "unused"
     replicas: int = 1
+    prefill_replicas: int = 0
+    """With any, they compute the prompts, and `replicas` only decode."""
+    hostile: bool = False
     routing: Routing | None = None
     speed: StatedSpeed = StatedSpeed()
 
     def as_document(self) -> Document:
         """As a case file states it."""
-        return {key: value for key, value in to_builtins(self).items() if value not in (None, {})}
+        return {
+            key: value
+            for key, value in to_builtins(self).items()
+            if value or (key == "think_s" and value is not None)
+        }
 
 
 class Attention(Stored, frozen=True):
@@ -65,3 +75,7 @@ class Speed(Stored, frozen=True):
     """For each prefilled token, and each draft."""
     attention: tuple[Attention, ...] = ()
     experts: Experts | None = None
+    tier_gb_s: float = 25
+    disk_gb_s: float = 3
+    peer_gb_s: float = 40
+    """For each GPU: to or from a CPU tier, from a disk, and from the prefill pool."""

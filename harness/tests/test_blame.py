@@ -107,6 +107,16 @@ def test_lost_hits_are_shown_beside_our_failure_and_block_once_it_is_waived(verd
     ] == [(2, True), (1, True)]
 
 
+@pytest.mark.parametrize(("found", "status"), [(None, 2), (hits(0, 0, 0), 1)])
+def test_a_probe_that_sees_nothing_does_not_hold_up_lost_hits(verdict, found, status):
+    def edit(old, new):
+        old["checks"][0]["check"] = new["checks"][0]["check"] = "test_behaviours_are_observed"
+        end(new, "error", "kvconform")
+        new["cases"][CASE]["hits"] = found or new["cases"][CASE]["hits"]
+
+    assert verdict(edit)[0] == status
+
+
 def test_nothing_waives_hits_that_were_not_measured(verdict, tmp_path):
     (tmp_path / "all.yaml").write_text(
         "{version: 1, accepted: [{change: '*', reason: Any., max_prefill_percent: 999, vllm: '>0'}]}"

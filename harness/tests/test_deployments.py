@@ -103,11 +103,6 @@ def loaded(folder, args="", **keys):
         ("--kv_offloading_size=8.5 --kv-offloading-backend native", {"offload": {"gib": 8.5}}),
         ("--kv-offloading-size 8 --kv-offloading-backend lmcache", {"lmcache": {}}),
         (
-            "--kv-transfer-config.kv_connector OffloadingConnector "
-            "--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use 2G",
-            {"offload": {"gib": 2}},
-        ),
-        (
             """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:1"}'""",
             {"kv_events": True},
         ),

@@ -131,9 +131,9 @@ def test_what_needs_a_gpu_is_turned_off_with_a_note(served):
 
 
 @pytest.mark.parametrize(("gpus", "tokens"), [(1, 436_906), (4, 436_906), (8, 218_453)])
-def test_a_tier_holds_each_ranks_copy_and_waits_for_no_other_rank(served, gpus, tokens):
+def test_a_tier_holds_each_ranks_copy(served, gpus, tokens):
     for found in (served(f"-tp {gpus} --kv-offloading-size 40"), served("--kv-offloading-size 40", tp=gpus)):
-        assert (found.tier_tokens, found.gpus, found.flags) == (tokens, gpus, ())
+        assert (found.tier_tokens, found.gpus) == (tokens, gpus)
     assert (
         served(f"-tp {gpus} --kv-offloading-size 1 --kv-cache-memory 40G").cache_tokens
         == 40 * 2**30 * min(gpus, 4) // 98_304

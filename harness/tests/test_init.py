@@ -62,7 +62,7 @@ def memory(case, *flags):
     [
         ("compose.yaml", "gate 0.35.0 NEW", 1, None, 2, "auto", 32_000, 6 * GIB // 49_152),
         ("kubernetes.yaml", "a CPU tier of 100 GiB\n", 3, None, 4, "auto", 40_960, 12 * GIB // 24_576),
-        ("helm-values.yaml", "LMCache in process with 30 GiB", 2, "session", 2, "fp8", 24_576, 1_012_603),
+        ("helm-values.yaml", "LMCache in process of 30 GiB", 2, "session", 2, "fp8", 24_576, 1_012_603),
         ("start.sh", "the simple CPU tier of 40 GiB", 1, None, 2, "fp8", 40_960, 3 * GIB // 24_576),
     ],
 )

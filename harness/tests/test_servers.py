@@ -37,8 +37,8 @@ from kvconform.targets import pool
 from kvconform.targets.choice import choose
 from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
+from kvconform.tiers.in_engine import Offload
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.offload import Offload
 from kvconform.tiers.tier import Site, TierRequest
 from samples import CHAT, write_case
 
@@ -207,7 +207,9 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
         ({"kv_lora_rank": 512}, "MLA", False),
     ],
 )
-def test_with_a_tier_a_model_that_the_worker_would_misrepresent_is_refused(config, kind, lmcache_holds_it):
+def test_only_for_lmcaches_server_a_model_that_the_worker_would_misrepresent_is_refused(
+    config, kind, lmcache_holds_it
+):
     profile = load_profile("qwen30")
 
     def serve(changes, tier=None):
@@ -217,8 +219,7 @@ def test_with_a_tier_a_model_that_the_worker_would_misrepresent_is_refused(confi
     serve({"sliding_window": 4096, "use_sliding_window": False}, TierRequest(Lmcache))
     with nullcontext() if lmcache_holds_it else pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
         serve(config, TierRequest(Lmcache))
-    with pytest.raises(InputError, match=f"{kind}.*Leave the tier out.$"):
-        serve(config, TierRequest(Offload, num_tokens=1600))
+    serve(config, TierRequest(Offload, num_tokens=1600))
 
 
 @pytest.mark.parametrize(
@@ -229,7 +230,7 @@ def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, 
     plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
     windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
     runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
-    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, 64, runtime, tmp_path, tmp_path, ())
+    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, None, 1, 64, runtime, tmp_path, tmp_path, ())
     with Lmcache.start(site) as tier:
         tier.require_fit(plain)
         with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):

@@ -12,6 +12,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.checks import test_events as event_checks
 from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
+from kvconform.checks import test_lmcache as tier_checks
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Group, Layout, full_attention
 from kvconform.measuring.events import observe_wire_format, send_and_listen
@@ -42,15 +43,20 @@ ISOLATION_FAULTS = {
 RESET, PREDICTS = "test_a_full_reset_empties_the_cpu_tier", "test_events_predict_each_hit"
 EVENT_FAULTS = {
     "silent evictions": {PREDICTS},
+    "second copies": {"test_a_removed_block_is_gone"},
+    "silent tier": {"test_a_tier_announces_its_blocks"},
     "unknown parents": {PREDICTS, "test_event_parents_were_announced"},
     "shifted tokens": {PREDICTS, "test_event_tokens_are_the_requests"},
 }
+COUNTS = tier_checks.test_a_tier_counts_only_what_the_cache_missed
 LEAKS = {
     "test_finished_requests_leave_no_lock",
     "test_aborted_requests_leave_no_lock",
     "test_aborts_in_the_queue_leave_no_lock",
 }
-CAUGHT = LEAKS.union(*ISOLATION_FAULTS.values(), *EVENT_FAULTS.values(), [RESET]) & set(check_names())
+CAUGHT = LEAKS.union(*ISOLATION_FAULTS.values(), *EVENT_FAULTS.values(), [RESET, COUNTS.__name__]) & set(
+    check_names()
+)
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +110,12 @@ def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
 def test_a_tier_that_survives_a_full_reset_is_caught(case):
     target = ToyTarget(("tier", "survives a reset"))
     assert failing(isolation_checks, kv_prepared=short_chat(case), kv_case=case, kv_target=target) == {RESET}
+
+
+def test_a_miss_that_only_the_tier_counts_is_caught(case):
+    COUNTS(case, ToyTarget())
+    with pytest.raises(AssertionError, match="the tier counts"):
+        COUNTS(case, ToyTarget(("tier", "counts logprobs")))
 
 
 PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]

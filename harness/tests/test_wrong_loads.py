@@ -2,6 +2,8 @@
 
 import pytest
 
+from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.loading import load_cases
 from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.shrinking import Deadline
 from loads import failures, inline, write_load
@@ -23,7 +25,11 @@ FAULTS = [
     ("leaks", "test_an_idle_engine_holds_no_block", "20.00% of its blocks"),
     ("foreign", "test_kv_stays_true_under_load", "foreign KV"),
 ]
-CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS} | {MINIMUM}
+TIER_FAULTS = [
+    ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 entries locked"),
+    ("subtracts", "test_no_counter_goes_down", "grew by -1"),
+]
+CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + TIER_FAULTS} | {MINIMUM}
 
 
 @pytest.mark.parametrize("replies", ["reused", "unused"])
@@ -41,6 +47,25 @@ def test_a_fault_fails_its_own_check_alone_with_the_seed(tmp_path, fault, check,
     assert list(found) == [check]
     assert cause in found[check]
     assert "busy, seed 7: " in found[check]
+
+
+def hostile(tmp_path, **toy):
+    path = write_load(tmp_path, {}, offload={"gib": 8})
+    (case,) = hostile_cases(load_cases([path]))
+    return toy_load(case, **toy)
+
+
+def test_hostile_load_aborts_requests_and_repeats_exactly(tmp_path):
+    first, again = hostile(tmp_path, repeats=2), hostile(tmp_path, repeats=2)
+    aborted = [[row.index for row in run.rows if row.cut_short_by] for run in first.runs]
+    assert (all(aborted), aborted[0] == aborted[1]) == (True, False)
+    assert (failures(first), first.runs) == ({}, again.runs)
+
+
+@pytest.mark.parametrize(("fault", "check", "cause"), TIER_FAULTS)
+def test_a_tiers_fault_fails_its_own_check_under_hostile_load(tmp_path, fault, check, cause):
+    found = failures(hostile(tmp_path, faults=(fault,)))
+    assert (list(found), cause in found[check]) == ([check], True)
 
 
 @pytest.mark.parametrize(("least", "failed"), [(0.5, []), (0.99, [MINIMUM])])

@@ -5,6 +5,7 @@ from contextlib import chdir
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 
@@ -17,6 +18,7 @@ from kvconform.layout import Layout, full_attention
 from kvconform.measuring.evidence import measure
 from kvconform.targets import clocked
 from kvconform.targets.vllm.description import Description
+from kvconform.weightless import releases
 from kvconform.weightless.clocked import main
 from kvconform.weightless.clocked.cores import Core
 from kvconform.weightless.clocked.ledger import Ledger
@@ -28,7 +30,8 @@ BLOCK = 16
 class ToyEngine:
     """It prefills a request in one step, runs a few at once, and forgets the least recently used blocks."""
 
-    batch_queue = None
+    batch_queue = connector = None
+    has_aborted = False
 
     def __init__(self, ledger, blocks, most_running, faults):
         self.scheduler, self.ledger, self.faults = self, ledger, faults
@@ -45,6 +48,17 @@ class ToyEngine:
     def add_request(self, request):
         if not ("loses" in self.faults and len(request[1]) > 400):
             self.waiting.append(request)
+
+    def abort_requests(self, names):
+        self.waiting = [request for request in self.waiting if request[0] not in names]
+        self.running = {name: one for name, one in self.running.items() if name not in names}
+        self.has_aborted = True
+
+    def reset_prefix_cache(self):
+        self.cache.clear()
+
+    def locks(self, scheduler_side):
+        return int(self.has_aborted and "keeps a lock" in self.faults)
 
     def post_step(self, has_executed):
         pass
@@ -100,11 +114,13 @@ class ToyEngine:
             output = SimpleNamespace(
                 request_id=sequence.name, new_token_ids=[0], finish_reason=has_ended or None
             )
+            output.num_external_computed_tokens = 0
             output.num_cached_tokens = hit // (1 + ("underreports" in self.faults))
             outputs += [] if "mute" in self.faults else [output]
         queries = sum(prompt for prompt, _ in counts) + len(self.waiting) * ("recounts" in self.faults)
         stats = SimpleNamespace(
             prefix_cache_stats=SimpleNamespace(queries=queries, hits=sum(hit for _, hit in counts)),
+            connector_prefix_cache_stats=SimpleNamespace(queries=-("subtracts" in self.faults), hits=0),
             num_running_reqs=len(self.running),
             kv_cache_usage=(len(self.running) + ("leaks" in self.faults)) / (self.most_running + 1),
         )
@@ -120,8 +136,10 @@ class ToyClocked(clocked.Clocked):
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
             engine = ToyEngine(ledger := Ledger(), self.layout.num_blocks, self.most_running, self.faults)
+            ledger.transfer = engine if self.started_as.tier else None
             cores.append(Core(number, engine, ledger, lambda *request: request[:3]))
-        with TemporaryDirectory() as folder, chdir(folder):
+        no_server = mock.patch.object(releases, "prompt_counters", return_value={})
+        with TemporaryDirectory() as folder, chdir(folder), no_server:
             clocked.write_plan("plan.npz", trace)
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
             run = msgspec.convert(main.run(msgspec.to_builtins(order), by_replica, watch), clocked.Run)

@@ -1,16 +1,16 @@
 """A target in this process, with switchable faults, for the checks that need a server of ours."""
 
 import time
+from collections import Counter
 from contextlib import contextmanager
 
 from kvconform.cases.live import directions_in
 from kvconform.layout import Layout, full_attention
-from kvconform.servers.metrics import Metrics
+from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability
-from kvconform.tiers.offload import Offload
-from kvconform.tiers.tier import TierHits
+from kvconform.tiers.tier import Tier, TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 
@@ -22,7 +22,8 @@ class ToyTarget:
 
     def __init__(self, fault=(None, None)):
         self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
-        self.tier = Offload("0.35.0", 1000 * BLOCK, 1)
+        self.tier, self.counted = Tier(), Counter()
+        self.tier.key = "offload"
         self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
 
@@ -52,6 +53,10 @@ class ToyTarget:
             found = next((at for at, one in enumerate(usable) if one not in cache), len(usable))
             hits[name] = found * BLOCK
             self.store(name, hashes, tokens)
+        if "prompt_logprobs" not in body:
+            self.counted.update(queries=len(tokens), hits=hits["own"])
+        if "prompt_logprobs" not in body or self.fault == ("tier", "counts logprobs"):
+            self.counted.update(external_queries=len(tokens) - hits["own"])
         # As with older releases of LMCache, a tier that finds nothing hides the engine's own hit.
         by_tier = TierHits(hits["own"] if hits["tier"] else 0, hits["tier"])
         return Reply(len(tokens), 1, max(hits.values()), by_tier, tokens)
@@ -64,13 +69,16 @@ class ToyTarget:
                 parent = 7 if at and self.fault == ("events", "unknown parents") else parent
                 start = at * BLOCK + (self.fault == ("events", "shifted tokens"))
                 events.append(BlockStored([one], parent, [*tokens, 0][start : start + BLOCK], BLOCK))
+                if self.fault == ("events", "second copies"):
+                    events += [events[-1], BlockRemoved([one])]
             cache[one] = None
         while name == "own" and len(cache) > ROOM:
             del cache[evicted := next(iter(cache))]
             events += [] if self.fault == ("events", "silent evictions") else [BlockRemoved([evicted])]
         if name == "own" and events and self.fault != ("events", "none"):
             self.published += 1 + (self.fault == ("events", "gaps"))
-            self.unread.append(Batch(self.published, time.time(), 0, events, "maps"))
+            in_the_tier = int(self.fault != ("events", "silent tier"))
+            self.unread.append(Batch(self.published, time.time(), 0, events, "maps", in_the_tier))
 
     def received(self, wait_s):
         batches, self.unread = self.unread, []
@@ -88,4 +96,4 @@ class ToyTarget:
             self.caches["tier"].clear()
 
     def metrics(self):
-        return Metrics(())
+        return Metrics.parse("".join(f"{COUNTERS[key][0]} {count}\n" for key, count in self.counted.items()))

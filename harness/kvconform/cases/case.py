@@ -44,6 +44,8 @@ class Case:
     deployment_file: Path | None = None
     """As `engine.config` names it."""
     image: str | None = None
+    is_derived: bool = False
+    """It has no file of its own, and gets only the checks under load."""
     varied_from: str | None = None
     variation: tuple[tuple[str, str], ...] = ()
     """The id that it had before --vary, and that option's names and values, as they were typed."""

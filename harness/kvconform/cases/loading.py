@@ -26,6 +26,7 @@ from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.yaml_files import read_yaml
+from kvconform.tiers.in_engine import InEngine, Offload
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import KINDS
 
@@ -148,7 +149,16 @@ def _validate(document: Document, path: Path) -> None:
     """A kind of tier that the schema does not name takes the same capacities as LMCache."""
     unlisted = KINDS.keys() - schema("case")["properties"].keys()
     validated(
-        {Lmcache.key if key in unlisted else key: value for key, value in document.items()}, "case", path
+        {
+            Offload.key
+            if key in unlisted and issubclass(KINDS[key], InEngine)
+            else Lmcache.key
+            if key in unlisted
+            else key: value
+            for key, value in document.items()
+        },
+        "case",
+        path,
     )
 
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from kvconform.cases.case import Case
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.flags.masking import MASK, is_shareable, masked_variables
+from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import why_left_out
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.support.outputs import write_text
 from kvconform.support.seals import is_sealed, sealed
 from kvconform.support.yaml_files import yaml_text
+from kvconform.tiers.in_engine import TRANSFER_FLAG
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import mooncake_rows
 
@@ -35,6 +37,8 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
             ).name
     engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
     flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
+    if (tier := shrunk.deployment.tier) and tier.config:
+        flags.append(Flag(TRANSFER_FLAG, (tier.config,)))
     words = [word for flag in flags if is_shareable(flag) for word in flag.words]
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
         description += f" Left out, as their values may be private: {', '.join(left_out)}."
@@ -65,8 +69,13 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
         document |= {"load": case.load.as_document(), "seed": case.seed}
     if shrunk.deployment.dp > 1:
         document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.is_balanced else "pinned"}
-    if tier := shrunk.deployment.tier:
-        document[tier.kind.key] = {key: value for key, value in vars(tier).items() if value and key != "kind"}
+    if tier:
+        sizes = {
+            key: value
+            for key in ("gib", "num_tokens", "num_chunks", "transfer_mode")
+            if (value := getattr(tier, key))
+        }
+        document |= {tier.kind.key: sizes} if sizes or tier.kind.has_own_server else {}
     return _write_beside_others(folder, case.id, ".min.yaml", document)
 
 

@@ -16,5 +16,9 @@ def needs(*capabilities: Capability) -> pytest.MarkDecorator:
     return pytest.mark.needs.with_args(*capabilities)
 
 
+def has_an_lmcache_server(case: Case) -> bool:
+    return case.deployment.needs_lmcache and not has_a_tier_in_the_engine(case)
+
+
 def has_a_tier_in_the_engine(case: Case) -> bool:
     return case.deployment.tier is not None and not case.deployment.tier.kind.has_own_server

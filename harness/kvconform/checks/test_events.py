@@ -7,7 +7,7 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.live import pinned_ranks
-from kvconform.checks.marks import applies_to
+from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine
 from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.errors import CannotJudge, SetupFailure
 from kvconform.measuring.events import Published
@@ -41,26 +41,68 @@ def _stores(published: Published) -> Iterator[tuple[int, BlockStored, Mirror]]:
         raise SetupFailure("no block of the whole case was announced")
 
 
+def _predicted(
+    case: Case, trace: Trace, encoded: list[Tokens], target: Target, published: Published
+) -> tuple[list[int], list[int]]:
+    """Each hit, by the events before it: for a router that counts a hash's copies, and one that does not."""
+    if reason := why_no_mirror(target.layout):
+        raise CannotJudge(f"kvconform cannot mirror this cache, as {reason}")
+    prompts, ranks = _prompts(published, encoded), pinned_ranks(case, trace).tolist()
+
+    def hits(counts_copies: bool) -> Iterator[int]:
+        mirrors: dict[int, Mirror] = defaultdict(lambda: Mirror(counts_copies))
+        for prompt, rank, batches in zip(prompts, ranks, published.batches, strict=True):
+            yield mirrors[rank].hit(prompt, target.layout)
+            for batch in batches:
+                for event in batch.events:
+                    mirrors[batch.rank].hear(event)
+
+    return list(hits(counts_copies=True)), list(hits(counts_copies=False))
+
+
 @pytest.mark.compares_hits
 @applies_to(lambda case: not case.is_balanced)
 def test_events_predict_each_hit(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
 ) -> None:
     """A mirror of vLLM's own cache that is built from the events alone tells each hit before it happens."""
-    if reason := why_no_mirror(kv_target.layout):
-        raise CannotJudge(f"kvconform cannot mirror this cache, as {reason}")
-    mirrors: dict[int, Mirror] = defaultdict(Mirror)
-    predicted, ranks = [], pinned_ranks(kv_case, kv_trace).tolist()
-    for prompt, rank, batches in zip(
-        _prompts(kv_published, kv_encoded), ranks, kv_published.batches, strict=True
-    ):
-        predicted.append(mirrors[rank].hit(prompt, kv_target.layout))
-        for batch in batches:
-            for event in batch.events:
-                mirrors[batch.rank].hear(event)
+    counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
     found = [reply.own_hit for reply in kv_published.observed.replies]
-    assert found == predicted, unequal_hits(
-        kv_case, kv_trace, "against its events, vLLM found", found, predicted
+    assert found in (counted, uncounted), unequal_hits(
+        kv_case, kv_trace, "against its events, vLLM found", found, counted
+    )
+
+
+@applies_to(lambda case: not case.is_balanced)
+def test_a_removed_block_is_gone(
+    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
+) -> None:
+    """No request hits a block after its removal was announced, as it would where a second copy remains."""
+    counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
+    problems = [
+        f"request {index} hit {counted[index] - uncounted[index]} tokens whose removal had been announced"
+        for index, reply in enumerate(kv_published.observed.replies)
+        if reply.own_hit == counted[index] > uncounted[index]
+    ]
+    assert not problems, problems_in(kv_case, problems)
+
+
+def _asks_for_a_tiers_events(case: Case) -> bool:
+    """LMCache in process has a switch of its own."""
+    is_off = dict(case.deployment.env).get("LMCACHE_ENABLE_KV_EVENTS", "0").lower() in ("0", "false")
+    return has_a_tier_in_the_engine(case) and not (case.deployment.needs_lmcache and is_off)
+
+
+@applies_to(_asks_for_a_tiers_events)
+def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: Published) -> None:
+    """A tier that gives a hit has announced blocks before, or a router would send that request elsewhere."""
+    replies = kv_published.observed.replies
+    loaded = [index for index, reply in enumerate(replies) if reply.hit > reply.own_hit]
+    if not loaded:
+        raise CannotJudge(f"{kv_case.id} loaded nothing from its tier")
+    earlier = [batch for batches in kv_published.batches[: loaded[0] + 1] for batch in batches]
+    assert any(batch.stored_in_a_tier for batch in earlier), (
+        f"{kv_case.id}, request {loaded[0]} hit in the tier, which had announced no block"
     )
 
 

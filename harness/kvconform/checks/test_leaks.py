@@ -4,13 +4,13 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
-from kvconform.checks.marks import applies_to, needs
+from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
 from kvconform.measuring.passes import send_and_abort, send_together
 from kvconform.targets.target import Capability, Target
 
 pytestmark = [
     pytest.mark.disturbs_server,
-    applies_to(lambda case: case.deployment.needs_lmcache and case.concurrency),
+    applies_to(lambda case: has_an_lmcache_server(case) and case.concurrency),
     needs(Capability.TIER_COUNTERS, Capability.RESTART),  # on a shared server, a lock may be another's
 ]
 

@@ -9,12 +9,13 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.rows import exact_output
-from kvconform.checks.marks import applies_to, needs
+from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
 from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_requests
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import CannotJudge
 from kvconform.estimates.estimate import Estimate
+from kvconform.measuring.isolation import cacheable_body
 from kvconform.measuring.needs import (
     require_an_unbroken_watch,
     require_hits_by_tier,
@@ -31,7 +32,7 @@ from kvconform.targets.target import Capability, Target, out_of_reach
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tier)
-only_lmcache = applies_to(lambda case: case.deployment.needs_lmcache)
+only_lmcache = applies_to(has_an_lmcache_server)
 has_an_estimate = applies_to(lambda case: not case.is_balanced)
 
 
@@ -79,6 +80,20 @@ def test_vllm_counters_agree_with_both_tiers(
     }
     grown = {key: kv_observed.counters.get(key) for key in expected}
     assert grown == expected, unequal_counters(kv_case, grown, expected)
+
+
+@pytest.mark.disturbs_server
+@applies_to(lambda case: case.asks_for_logprobs and case.deployment.prefix_caching)
+def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Target) -> None:
+    """Also where a request may read no cache, the tier's queries are at most the misses of vLLM's own."""
+    body = cacheable_body(kv_target)
+    observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
+    require_quiet(kv_target, observed)
+    counters = observed.counters
+    missed, asked = counters["queries"] - counters["hits"], counters.get("external_queries", 0)
+    assert asked <= missed, (
+        f"{kv_case.id}, the tier counts {asked} tokens queried, and vLLM's own cache missed only {missed}"
+    )
 
 
 @only_lmcache

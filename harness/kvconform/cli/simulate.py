@@ -46,7 +46,7 @@ def run(command: str, description: str, words: list[str]) -> int:
     args, rest = parser.parse_known_args(words)
     if args.vllm_url or bool(args.vllm) == bool(args.vllm_python):
         raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
-    marks = " and ".join(["clocked", *(f"({one})" for one in args.m if one.strip())])
+    marks = " and ".join(["clocked and not hostile", *(f"({one})" for one in args.m if one.strip())])
     for_pytest = [*runs.pytest_arguments(args, rest), "-m", marks]
     engine = Engine(python=args.vllm_python, lmcache=args.lmcache)
     if args.vllm:
@@ -56,7 +56,7 @@ def run(command: str, description: str, words: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="kvconform-") as scratch:
         runner = Runner(args, for_pytest, Path(scratch))
         suite = runner.suite(engine)
-        if not (cases := [case for case in suite.cases if case.load]):
+        if not (cases := [case for case in suite.cases if case.load and not case.load.hostile]):
             raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
         refuse_unwritable(list(filter(None, outputs)))
         refuse_clashes(list(filter(None, outputs)), suite.inputs())

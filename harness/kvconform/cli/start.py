@@ -96,7 +96,9 @@ def _init(args: argparse.Namespace) -> None:
     ids = write_starter(args.folder, team, {name: one.document for name, one in cases.items()}, tokenizer)
     where = f" --cases {shlex.quote(str(args.folder))}" if args.folder != Path("cases") else ""
     print(*lines, f"Wrote {args.folder} with these cases:", *(f"  {name}" for name in ids), sep="\n")
-    print(f"Next: kvconform gate {release_of(team) or 'OLD_VLLM'} NEW_VLLM{where}")
+    has_lmcache = is_theirs and team.engine().deployment.needs_lmcache
+    old, new = (f",{side}_LMCACHE" * has_lmcache for side in ("OLD", "NEW"))
+    print(f"Next: kvconform gate {release_of(team) or 'OLD_VLLM'}{old} NEW_VLLM{new}{where}")
 
 
 def _told(args: argparse.Namespace) -> Told:

@@ -1,55 +1,129 @@
 """The tier that a team's flags and variables ask for."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, json_of, text_of
 from kvconform.flags.variables import Variables
 from kvconform.support import limits
+from kvconform.support.documents import Document, compact_json
+from kvconform.tiers import in_engine
+from kvconform.tiers.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.offload import OFFLOAD_FLAG, Offload
-from kvconform.tiers.tier import TierRequest
+from kvconform.tiers.tier import Tier, TierRequest
 
-_BACKEND_FLAG, _TRANSFER_FLAG = "--kv-offloading-backend", "--kv-transfer-config"
-TIER_FLAGS = (OFFLOAD_FLAG, _BACKEND_FLAG, _TRANSFER_FLAG)
+_BACKEND_FLAG = "--kv-offloading-backend"
+TIER_FLAGS = (OFFLOAD_FLAG, _BACKEND_FLAG, TRANSFER_FLAG)
+_KINDS: dict[str, type[Tier]] = {
+    **{kind.connector: kind for kind in (in_engine.Offload, in_engine.SimpleOffload, in_engine.Nixl)},
+    **dict.fromkeys(("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"), in_engine.LmcacheInProcess),
+}
+_LMCACHE_SERVER = "LMCacheMPConnector"
+_DEFAULT_GIB: dict[type[Tier], float] = {in_engine.SimpleOffload: 8, in_engine.LmcacheInProcess: 5}
 _AMPLE = "LMCache's size is its server's --l1-size-gb, which is not given, so it has ample room."
+_BEYOND_LMCACHE = {
+    "LMCACHE_REMOTE_URL": "LMCache's remote tier",
+    "LMCACHE_ENABLE_P2P": "LMCache's sharing between engines",
+    "LMCACHE_ENABLE_PD": "LMCache's split of prefill and decode",
+    "LMCACHE_ENABLE_BLENDING": "LMCache's blending",
+}
 
 
 @dataclass(frozen=True)
 class AskedTier:
-    name: str | None = None
     request: TierRequest | None = None
-    """None for one that kvconform cannot run."""
+    uncovered: tuple[str, ...] = ()
+    """What it also asks for, and kvconform cannot run."""
     notes: tuple[str, ...] = ()
 
 
 def tier_in(flags: tuple[Flag, ...], env: Variables, lmcache_gib: float | None) -> AskedTier:
     """`lmcache_gib` is the size of an LMCache server beside vLLM."""
-    config, variables = json_of(flags, _TRANSFER_FLAG), dict(env)
-    connector, extra = config.get("kv_connector"), config.get("kv_connector_extra_config") or {}
-    gib = _gib(extra["cpu_bytes_to_use"], "cpu_bytes_to_use", 2**30) if "cpu_bytes_to_use" in extra else None
-    if (size := text_of(flags, OFFLOAD_FLAG, "None")) != "None":
-        is_simple = variables.get("VLLM_USE_SIMPLE_KV_OFFLOAD", "0") != "0"
-        native = "SimpleCPUOffloadConnector" if is_simple else "OffloadingConnector"
-        connector = native if text_of(flags, _BACKEND_FLAG, "native") == "native" else "LMCacheMPConnector"
-        gib = _gib(size, OFFLOAD_FLAG, 1)
-    sized = f" of {gib:g} GiB" if gib else ""
-    match connector:
-        case None:
-            return AskedTier()
-        case "OffloadingConnector":
-            is_plain = gib and extra.keys() <= {"cpu_bytes_to_use"}
-            return AskedTier(f"a CPU tier{sized}", TierRequest(Offload, gib) if is_plain else None)
-        case "SimpleCPUOffloadConnector":
-            return AskedTier(f"the simple CPU tier{sized}")
-        case "LMCacheMPConnector":
-            name = "LMCache's server" + (f" with {lmcache_gib:g} GiB" if lmcache_gib else "")
-            return AskedTier(name, TierRequest(Lmcache, lmcache_gib), () if lmcache_gib else (_AMPLE,))
-        case "LMCacheConnectorV1" | "LMCacheConnectorV1Dynamic":
-            size = variables.get("LMCACHE_MAX_LOCAL_CPU_SIZE", "")
-            return AskedTier("LMCache in process" + (f" with {size} GiB" if size.isdecimal() else ""))
-    return AskedTier(str(connector) if str(connector).isidentifier() else "a KV connector")
+    config, variables = json_of(flags, TRANSFER_FLAG), dict(env)
+    if (size := text_of(flags, OFFLOAD_FLAG, "None")) != "None":  # it wins, as in vLLM
+        is_simple = variables.get(in_engine.SIMPLE_VARIABLE, "0") != "0"
+        kind, gib = in_engine.SimpleOffload if is_simple else in_engine.Offload, _gib(size, OFFLOAD_FLAG, 1)
+        if text_of(flags, _BACKEND_FLAG, "native") != "native":
+            config = {"kv_connector": _LMCACHE_SERVER}
+        elif not config:
+            return AskedTier(TierRequest(kind, gib, is_as_written=True))
+        else:
+            extra = _extra(config) | {SIZE_KEY: int(gib * 2**30)}
+            config |= {"kv_connector": kind.connector, "kv_role": "kv_both", EXTRA: extra}
+    if config.get("kv_connector") == _LMCACHE_SERVER:
+        return AskedTier(
+            TierRequest(Lmcache, lmcache_gib, is_as_written=True), notes=() if lmcache_gib else (_AMPLE,)
+        )
+    return _as_written(config, variables) if config.get("kv_connector") else AskedTier()
+
+
+def _as_written(config: Document, variables: dict[str, str]) -> AskedTier:
+    """Of several connectors, those that can be run are."""
+    parts = list(_parts(config))
+    kept = [part for part in parts if not _why_not_run(part)]
+    uncovered = [name for part in parts if (name := _why_not_run(part))]
+    kinds = [_KINDS[part["kv_connector"]] for part in kept]
+    if in_engine.LmcacheInProcess in kinds:
+        uncovered += [
+            what
+            for name, what in _BEYOND_LMCACHE.items()
+            if variables.get(name, "0").lower() not in ("0", "false", "none")
+        ]
+    if not kept:
+        return AskedTier(None, tuple(uncovered))
+    is_one = parts == [config]
+    whole = config if is_one else config | {EXTRA: _extra(config) | {"connectors": kept}}
+    sizes = [gib for kind, part in zip(kinds, kept, strict=True) if (gib := _size_of(kind, part, variables))]
+    request = TierRequest(
+        kinds[0] if is_one else in_engine.Several,
+        max(sizes, default=None),
+        config=compact_json(whole),
+        is_as_written=True,
+    )
+    return AskedTier(request, tuple(uncovered))
+
+
+def _extra(config: Document) -> Document:
+    if not isinstance(extra := config.get(EXTRA) or {}, dict):
+        raise InputError(f"{TRANSFER_FLAG}: {EXTRA} takes a JSON object")
+    return extra
+
+
+def _parts(config: object) -> Iterator[Document]:
+    if not isinstance(config, dict):
+        raise InputError(f"{TRANSFER_FLAG}: each of its connectors is a JSON object")
+    if config.get("kv_connector") != in_engine.Several.connector:
+        yield config
+        return
+    for part in _extra(config).get("connectors") or ():
+        yield from _parts(part)
+
+
+def _why_not_run(config: Document) -> str | None:
+    """Its name, for the verdict. No code is loaded that the flag names outside LMCache."""
+    name, extra = str(config.get("kv_connector")), _extra(config)
+    if name not in _KINDS:
+        return name if name.isidentifier() else "a KV connector"
+    if name == in_engine.Nixl.connector and extra.get("transfer_mode", "pull") != "pull":
+        return f"{name} that pushes"
+    modules = [str(value) for key, value in (config | extra).items() if key.endswith("module_path") and value]
+    if not all(module.startswith("lmcache.") for module in modules):
+        return f"{name} with a module of your own"
+    return (
+        None
+        if extra.get("spec_name", "CPUOffloadingSpec") == "CPUOffloadingSpec"
+        else f"{name} with further tiers"
+    )
+
+
+def _size_of(kind: type[Tier], config: Document, variables: dict[str, str]) -> float | None:
+    if SIZE_KEY in (extra := _extra(config)):
+        return _gib(extra[SIZE_KEY], SIZE_KEY, 2**30)
+    if kind.is_sized_for_one_gpu and (size := variables.get(in_engine.CPU_SIZE_VARIABLE)):
+        return _gib(size, in_engine.CPU_SIZE_VARIABLE, 1)
+    return _DEFAULT_GIB.get(kind)
 
 
 def _gib(value: object, name: str, per_gib: int) -> float:
@@ -58,7 +132,6 @@ def _gib(value: object, name: str, per_gib: int) -> float:
     except ValueError:
         gib = math.nan
     if not 0 < gib <= limits.TIER_GIB:
-        raise InputError(
-            f"{name} takes a number of {'GiB' if per_gib == 1 else 'bytes'} above 0, not {value!r}"
-        )
+        unit = "GiB" if per_gib == 1 else "bytes"
+        raise InputError(f"{name} takes a number of {unit} above 0, not {value!r}")
     return gib

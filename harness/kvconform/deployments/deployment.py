@@ -12,7 +12,7 @@ from kvconform.models.profiles import Profile
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, Stored
-from kvconform.tiers.tier import Tier, TierRequest
+from kvconform.tiers.tier import TierRequest
 
 SIZE_FLAGS = {
     "block_size": "--block-size",
@@ -26,6 +26,7 @@ QUANTIZATION_FLAG = "--quantization"
 MEMORY_FLAG = "--kv-cache-memory-bytes"
 _DEFAULT_CACHE_TOKENS = 2**20
 _SMALLEST_DEFAULT_BLOCK = 16
+HELD_HEAD_SIZE = 8
 _STAND_IN_LAYERS = 2
 _BYTES_OF_A_HELD_KEY_AND_VALUE = 4
 _MOST_HELD_BYTES = 2**28
@@ -85,7 +86,7 @@ class Deployment:
 
     @property
     def needs_lmcache(self) -> bool:
-        return self.tier is not None and self.tier.kind.package == "lmcache"
+        return self.tier is not None and self.tier.package == "lmcache"
 
     @property
     def gpu(self) -> Hardware:
@@ -141,9 +142,9 @@ class Deployment:
         return self.bytes_per_token // shape.kv_shards(self.profile.config, gpus)
 
     @property
-    def head_size(self) -> int:
-        """Of the small KV that a weightless worker holds in place of the model's."""
-        return (self.tier.kind if self.tier else Tier).head_size
+    def holds_kv(self) -> bool:
+        """A tier's own server needs something real to copy, so the worker holds a small head per layer."""
+        return self.tier is not None and self.tier.kind.has_own_server
 
     @property
     def held_bytes_per_token(self) -> int:
@@ -151,7 +152,7 @@ class Deployment:
         layers: int = (
             _STAND_IN_LAYERS if shape.is_simple(config) else shape.text_model(config)["num_hidden_layers"]
         )
-        return layers * self.head_size * _BYTES_OF_A_HELD_KEY_AND_VALUE
+        return layers * HELD_HEAD_SIZE * _BYTES_OF_A_HELD_KEY_AND_VALUE
 
     @property
     def cache_tokens(self) -> int:
@@ -160,14 +161,22 @@ class Deployment:
         # A model without attention layers has no bytes for a token.
         if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)) and self.bytes_per_token_on_a_gpu:
             return size // self.bytes_per_token_on_a_gpu
-        most = _MOST_HELD_BYTES // self.held_bytes_per_token if self.tier else _DEFAULT_CACHE_TOKENS
+        most = _MOST_HELD_BYTES // self.held_bytes_per_token if self.holds_kv else _DEFAULT_CACHE_TOKENS
         return max(min(_DEFAULT_CACHE_TOKENS, most), 2 * self.profile.max_model_len)
 
     @property
-    def tier_tokens(self) -> int | None:
-        """None for ample room."""
+    def tier_bytes(self) -> int | None:
+        """Of all GPUs, also where ranks hold copies of a head. None for ample room."""
         if not (tier := self.tier) or tier.is_ample:
             return None
-        # A tier stores each rank's share, also where ranks hold copies of a head.
-        unit, size = tier.kind.chunk_tokens, self.bytes_per_token_on_a_gpu * self.gpus
-        return tier.num_tokens or unit * (tier.num_chunks or shape.chunks_in(tier.gib or 0, size, unit))
+        if tier.gib:
+            return shape.bytes_in(tier.gib) * (self.gpus if tier.kind.is_sized_for_one_gpu else 1)
+        tokens = tier.num_tokens or tier.kind.chunk_tokens * (tier.num_chunks or 0)
+        return tokens * self.bytes_per_token_on_a_gpu * self.gpus
+
+    @property
+    def tier_tokens(self) -> int | None:
+        if not (self.tier and (size := self.tier_bytes)):
+            return None
+        unit = self.tier.kind.chunk_tokens
+        return unit * shape.chunks_in(size / 2**30, self.bytes_per_token_on_a_gpu * self.gpus, unit)

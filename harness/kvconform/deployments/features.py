@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvconform.deployments.connectors import TIER_FLAGS, tier_in
+from kvconform.deployments.connectors import TIER_FLAGS, AskedTier, tier_in
 from kvconform.deployments.deployment import (
     ADAPTERS_FLAG,
     CACHING_FLAG,
@@ -28,7 +28,7 @@ from kvconform.models.profiles import Profile
 from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.tiers.offload import OFFLOAD_FLAG
+from kvconform.tiers.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
 from kvconform.tiers.tier import KINDS, TierRequest
 
 RANKS_FLAG = "--data-parallel-size"
@@ -94,7 +94,7 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     for key, name, value in (
         ("prefix_caching", CACHING_FLAG, asked.prefix_caching),
         ("dp", RANKS_FLAG, _ranks(asked.flags)),
-        ("tier", OFFLOAD_FLAG, tier_in(asked.flags, deployment.env, None).request),
+        ("tier", OFFLOAD_FLAG, _of_this_size(deployment, asked.flags)),
         ("tp", TP_FLAG, 1),
     ):
         changed |= {key: value} if last_of(flags, name) else {}
@@ -104,36 +104,65 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     return replace(deployment, flags=merged(deployment.flags, others), **changed)
 
 
+def _of_this_size(deployment: Deployment, flags: tuple[Flag, ...]) -> TierRequest | None:
+    """Its own tier, of whatever kind, with the size that these flags give."""
+    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else tier_in(flags, deployment.env, None).request
+    return deployment.tier.resized(sized.gib) if deployment.tier and sized else sized
+
+
 def _with_tier(deployment: Deployment, case: Document, lmcache_gib: float | None) -> Deployment:
-    """A tier of the team's flags that cannot be run is named, and the rest of the deployment still is."""
+    """What the team's flags ask for and cannot be run is named, and the rest of the deployment still is."""
     keys = [key for key in KINDS if key in case]
     if len(keys) > 1:
         raise InputError(f"{' and '.join(keys)}: vLLM takes one connector, so keep one of the two")
-    if keys:
-        return replace(deployment, tier=TierRequest(KINDS[keys[0]], **case[keys[0]]))
-    asked = tier_in(deployment.flags, deployment.env, lmcache_gib)
-    tiered = replace(deployment, tier=asked.request, notes=(*deployment.notes, *asked.notes))
-    keeps_real_time = asked.request and asked.request.kind.has_own_server and "load" in case
-    if asked.name and (not asked.request or keeps_real_time or why_no_tier(tiered)):
-        return replace(deployment, uncovered=(asked.name,))
-    return tiered
+    asked, is_split = (
+        tier_in(deployment.flags, deployment.env, lmcache_gib),
+        "prefill_replicas" in case.get("load", ()),
+    )
+    tier = asked.request
+    if keys:  # it sizes the team's own tier, if that is of its kind
+        own = tier if tier and tier.kind.key == keys[0] else None
+        tier = TierRequest(KINDS[keys[0]], **case[keys[0]], config=own.config if own else None)
+        asked = asked if own else AskedTier()
+    if is_split and not tier:
+        tier = TierRequest(Nixl)
+    if is_split and tier and Nixl.connector not in (tier.config or "") and tier.kind is not Nixl:
+        raise InputError(
+            f"load.prefill_replicas: with a tier, give {TRANSFER_FLAG} a MultiConnector that has both"
+        )
+    notes = () if keys else asked.notes
+    tiered = replace(deployment, tier=tier, uncovered=asked.uncovered, notes=(*deployment.notes, *notes))
+    if keys or not tier:
+        return tiered
+    if tier.kind is Nixl and not is_split:
+        return without_its_tier(tiered, " (which takes load.prefill_replicas)")
+    return (
+        without_its_tier(tiered)
+        if tier.kind.has_own_server and ("load" in case or why_no_tier(tiered))
+        else tiered
+    )
+
+
+def without_its_tier(deployment: Deployment, why: str = "") -> Deployment:
+    assert deployment.tier
+    return replace(deployment, tier=None, uncovered=(deployment.tier.name + why, *deployment.uncovered))
 
 
 def why_no_tier(deployment: Deployment) -> str | None:
-    assert deployment.tier
-    config, kind = deployment.profile.config, deployment.tier.kind
+    config = deployment.profile.config
+    if not deployment.holds_kv:
+        return None
     if last_of(deployment.flags, SPECULATION_FLAG):
         return (
             f"a weightless server cannot honour {SPECULATION_FLAG}, "
-            "as the KV that is held for a tier has no drafts"
+            "as the KV that is held for LMCache has no drafts"
         )
-    if is_simple(config) or (kind.holds_windows and has_only_windows(config)):
+    if is_simple(config) or has_only_windows(config):
         return None
+    kind = unusual_layers(config) or "multi-head latent attention (MLA)"
     return (
-        f"{deployment.profile.name} has {unusual_layers(config) or 'multi-head latent attention (MLA)'}, "
-        "and for "
-        f"{tier_name(kind.key)} a weightless server holds the KV of "
-        f"{'full and sliding-window' if kind.holds_windows else 'full'} attention only"
+        f"{deployment.profile.name} has {kind}, and for LMCache's server a weightless server holds the KV of "
+        "full and sliding-window attention only"
     )
 
 

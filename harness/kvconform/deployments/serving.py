@@ -95,9 +95,9 @@ def as_served(deployment: Deployment, extra: ExtraFlags) -> Deployment:
     wants_rust = env.pop(_RUST_FRONTEND, "0") != "0"
     return replace(
         asked,
-        # One worker holds the KV for a tier, whose stores would wait for every rank.
+        # One worker holds the KV for a tier's server, whose stores would wait for every rank.
         flags=_without_adaptive_drafts(
-            [one for one in flags if not (asked.tier and one.setting == TP_FLAG)], notes
+            [one for one in flags if not (asked.holds_kv and one.setting == TP_FLAG)], notes
         ),
         tp=asked.gpus,
         prefix_caching=caching.is_on if caching else asked.prefix_caching,

@@ -60,10 +60,15 @@ def default_speed(deployment: Deployment, quantization: str | None) -> Speed:
         )
         if weights.experts
         else None,
+        tier_gb_s=rates.host_gb_s * _WHEN_STREAMING,
     )
 
 
 def with_stated(speed: Speed, stated: StatedSpeed) -> Speed:
+    links = {
+        name: rate for name in ("tier_gb_s", "disk_gb_s", "peer_gb_s") if (rate := getattr(stated, name))
+    }
+    speed = replace(speed, **links)
     if stated.step_ms is not None:
         speed = replace(
             speed, step_ms=stated.step_ms, experts=speed.experts and replace(speed.experts, read_ms=0)

@@ -28,6 +28,7 @@ def tier_floor(trace: Trace, layout: Layout) -> Ints:
     floor = np.zeros(len(trace), dtype=np.int64)
     for tier in layout.tiers:
         kept = -(-(trace.input_lengths + trace.output_lengths) // tier.chunk_size)
+        kept *= 1 if tier.kind == "lmcache" else len(layout.groups)  # vLLM's tiers count each group's chunks
         room = tier.num_chunks and int(tier.num_chunks * _SHARE_THAT_A_TIER_KEEPS)
         chunks = _repeated_blocks(trace, tier.chunk_size, _oldest_with_room(kept, room), layout)
         floor = np.maximum(floor, chunks * tier.chunk_size)

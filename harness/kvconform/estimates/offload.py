@@ -44,6 +44,10 @@ def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
 
 def _rules(layout: Layout) -> OffloadRules:
     vllm = layout.tiers[0].version
+    if not layout.is_plain or layout.tiers[0].mode:
+        raise NoEstimate(
+            "kvconform has rules for CPU offloading only with full attention, and its default options"
+        )
     if not (rules := offload_rules(vllm)):
         known = ", ".join(release for rules in OFFLOAD_RULES for release in rules.releases)
         raise NoEstimate(f"kvconform has rules for CPU offloading on vLLM {known}, but not on {vllm}")

@@ -45,9 +45,13 @@ class LoadEvidence:
         return self.prepared.case.deployment.flags
 
     def repeated(self, count: int, follows_kv: bool = True) -> list[Run]:
-        """With the case's seed and those after it, until one does not end. The first has the shadow KV."""
+        """With the case's seed and those after it, until one does not end. The shadow KV is for the first,
+        and for all hostile ones.
+        """
         while len(self.runs) < count and not (self.runs and self.runs[-1].fault):
-            order = self._order(self.prepared.case.seed + len(self.runs), follows_kv and not self.runs)
+            order = self._order(
+                self.prepared.case.seed + len(self.runs), follows_kv and (self.load.hostile or not self.runs)
+            )
             total = min(len(self.trace), self.load.max_requests or len(self.trace))
             label = f"run {len(self.runs) + 1} of {count} at" if count > 1 else "at"
             with counting(label, total) as tell:
@@ -60,7 +64,8 @@ class LoadEvidence:
         return self.runs
 
     def counted(self, run: Run) -> list[Row]:
-        return run.rows[self.load.warmup :]
+        """With the hits that spared a prefill."""
+        return (run.prefill_rows or run.rows)[self.load.warmup :]
 
     def _rank_routing(self) -> Routing | None:
         """None leaves the choice to vLLM's balancer."""

@@ -4,8 +4,8 @@ import numpy as np
 
 from kvconform.load import Load
 from kvconform.measuring.load import LoadEvidence
-from kvconform.records.load import LoadFigures, LoadRecord, Sent, Timeline
-from kvconform.targets.clocked import Run
+from kvconform.records.load import DecodePool, LoadFigures, LoadRecord, Sent, Timeline
+from kvconform.targets.clocked import Row, Run
 from kvconform.traces.trace import Floats, Trace
 
 _FEWEST_FOR_A_TREND = 8
@@ -16,7 +16,7 @@ _HIT_WINDOWS = 20
 def load_record(evidence: LoadEvidence) -> LoadRecord:
     served, load, trace = evidence.target.started_as, evidence.load, evidence.trace
     runs = [figures(run, trace, served.gpus, load) for run in evidence.runs]
-    gpus = served.gpus * served.dp * load.replicas
+    gpus = served.gpus * served.dp * (load.replicas + load.prefill_replicas)
     rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
     sent = Sent(
         places=[evidence.prepared.workload.source_indices[row.index] for row in rows],
@@ -27,13 +27,15 @@ def load_record(evidence: LoadEvidence) -> LoadRecord:
 
 
 def figures(run: Run, trace: Trace, gpus_of_a_core: int, load: Load) -> LoadFigures:
-    rows = run.rows[load.warmup :]
+    rows, prefilled = run.rows[load.warmup :], (run.prefill_rows or run.rows)[load.warmup :]
     sent = np.array([row.sent_s for row in rows])
     waits = np.array([row.first_s or row.end_s for row in rows]) - sent
     prompt_tokens = int(trace.input_lengths[[row.index for row in rows]].sum())
-    hit_tokens, output_tokens = sum(row.hit for row in rows), sum(row.output_tokens for row in rows)
+    hit_tokens, output_tokens = sum(row.hit for row in prefilled), sum(row.output_tokens for row in rows)
     # A last token is never computed.
-    needed = sum(int(trace.input_lengths[row.index]) - row.hit + row.output_tokens - 1 for row in run.rows)
+    needed = sum(
+        int(trace.input_lengths[row.index]) - row.hit + row.output_tokens - 1 for row in run.all_rows
+    )
     p50, p90 = np.percentile(waits, [50, 90]).tolist()
     return LoadFigures(
         seed=run.seed,
@@ -42,13 +44,21 @@ def figures(run: Run, trace: Trace, gpus_of_a_core: int, load: Load) -> LoadFigu
         hit_tokens=hit_tokens,
         output_tokens=output_tokens,
         recomputed_tokens=max(sum(core.computed_tokens for core in run.cores) - needed, 0),
-        preemptions=sum(max(row.starts - 1, 0) for row in rows),
+        preemptions=sum(max(row.starts - 1, 0) for row in (*rows, *run.prefill_rows[load.warmup :])),
+        tier_hit_tokens=sum(row.tier_hit for row in prefilled),
+        disk_tokens=sum(core.disk_tokens for core in run.cores),
+        decode_pool=_decode_pool(rows) if run.prefill_rows else None,
         seconds=max(row.end_s or 0 for row in rows) - (rows[0].sent_s if load.warmup else 0),
         gpu_seconds=run.busy_s * gpus_of_a_core,
         first_token_p50_s=p50,
         first_token_p90_s=p90,
         is_overloaded=not load.users and keeps_growing(sent, waits),
     )
+
+
+def _decode_pool(rows: list[Row]) -> DecodePool:
+    reported, pulled = sum(row.reported_hit or 0 for row in rows), sum(row.tier_hit for row in rows)
+    return DecodePool(reported - pulled, pulled, reported)
 
 
 def keeps_growing(sent: Floats, waits: Floats) -> bool:
@@ -63,7 +73,7 @@ def keeps_growing(sent: Floats, waits: Floats) -> bool:
 def timeline(run: Run, trace: Trace) -> Timeline:
     seconds, usage, running, waiting = map(list, zip(*run.samples, strict=True))
     sent = np.array([row.sent_s for row in run.rows])
-    hits = np.cumsum([0, *(row.hit for row in run.rows)])
+    hits = np.cumsum([0, *(row.hit for row in run.prefill_rows or run.rows)])
     prompts = np.cumsum([0, *trace.input_lengths[[row.index for row in run.rows]]])
     high = sent.searchsorted(seconds, "right")
     low = sent.searchsorted(np.subtract(seconds, seconds[-1] / _HIT_WINDOWS))

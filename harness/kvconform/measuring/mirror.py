@@ -18,7 +18,9 @@ def why_no_mirror(layout: Layout) -> str | None:
 
 
 class Mirror:
-    def __init__(self) -> None:
+    def __init__(self, counts_copies: bool = True) -> None:
+        """Without `counts_copies`, the first removal of a hash ends it."""
+        self._counts_copies = counts_copies
         self._children: dict[tuple[BlockHash | None, tuple[int, ...]], BlockHash] = {}
         # One hash can be stored twice, and is then removed twice.
         self._copies: Counter[tuple[int, BlockHash]] = Counter()
@@ -29,6 +31,9 @@ class Mirror:
         match event:
             case AllBlocksCleared():
                 self._copies.clear()
+            case BlockRemoved() if not self._counts_copies:
+                for block in event.block_hashes:
+                    del self._copies[event.group_idx or 0, block]
             case BlockRemoved():
                 self._copies.subtract((event.group_idx or 0, block) for block in event.block_hashes)
             case BlockStored():

@@ -120,5 +120,5 @@ def require_shadow_kv_under_load(target: Clocked, runs: list[Run]) -> None:
         raise CannotJudge(f"the shadow KV does not follow {target.description.unfollowed}")
     if cause := next(filter(None, (core.why_kv_is_unchecked for core in runs[0].cores)), None):
         raise OurFailure(f"the shadow KV stopped judging, as {quoted(cause, ())}")
-    if unchecked := [row.index for row in runs[0].rows if row.wrong_kv is None]:
+    if unchecked := [row.index for row in runs[0].all_rows if row.wrong_kv is None and row.starts]:
         raise OurFailure(f"the shadow KV never saw request {unchecked[0]}")

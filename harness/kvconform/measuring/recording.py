@@ -40,7 +40,6 @@ def _digest(trace: Trace) -> str:
 def load_case_record(evidence: LoadEvidence) -> CaseRecord:
     target, told = evidence.target, evidence.target.description
     notes = [*evidence.prepared.case.deployment.notes, *told.notes]
-    notes += ["Copies to and from the tier take no time."] if told.layout.tiers else []
     if not (target.started_as.num_blocks or last_of(target.started_as.flags, MEMORY_FLAG)):
         notes.append(
             f"No cache size is given, so each engine has {target.started_as.cache_tokens:,} tokens. "
@@ -51,11 +50,12 @@ def load_case_record(evidence: LoadEvidence) -> CaseRecord:
         deployment=Served(
             told.flags, notes, told.settings, target.version, told.hooks, *_beyond_flags(target.started_as)
         ),
-        own=_own(evidence),
+        own=None if evidence.load.hostile else _own(evidence),
+        is_hostile=evidence.load.hostile,
         layout=told.layout,
         geometry=_geometry(told.layout),
     )
-    if not evidence.runs or evidence.runs[-1].fault:
+    if not evidence.runs or evidence.runs[-1].fault or evidence.load.hostile:
         return record
     sent = np.sort([row.index for row in evidence.runs[0].rows])
     rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
@@ -84,6 +84,7 @@ def _own(evidence: LoadEvidence) -> Own | None:
         kv_type=masked("kv_cache_dtype", served.kv_type),
         cache_origin=served.cache_origin,
         guess_end=cache.end if isinstance(cache, GuessedCache) else None,
+        tier=served.tier.name if served.tier else None,
         is_logged=is_logged and not case.requests.synthesize,
         stretch=None if is_whole else (places[0] + 1, places[: evidence.load.max_requests][-1] + 1),
     )

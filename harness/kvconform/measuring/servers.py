@@ -80,7 +80,11 @@ class Servers:
         with ExitStack() as stack:
             with detail("starting its engines"):
                 launcher, tokenizer = self._ready_launcher(), self._suite.tokenizer(case.profile)
-                target = stack.enter_context(start_clocked(launcher, served, tokenizer, case.load.replicas))
+                target = stack.enter_context(
+                    start_clocked(
+                        launcher, served, tokenizer, case.load.replicas + case.load.prefill_replicas
+                    )
+                )
             yield target
 
     def _as_served(

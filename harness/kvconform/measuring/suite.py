@@ -10,6 +10,7 @@ from pathlib import Path
 from kvconform.cases.case import Case, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, places_of
 from kvconform.cases.folder import CaseFolder
+from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.keys import FileSource
 from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.materialize import materialize_case
@@ -18,6 +19,7 @@ from kvconform.cases.snapshot import snapshot_path
 from kvconform.cases.variations import parse_axes, with_variations
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.features import without_its_tier
 from kvconform.deployments.serving import ExtraFlags
 from kvconform.errors import InputError
 from kvconform.measuring.probes import probe_deployment
@@ -37,6 +39,14 @@ from kvconform.targets.choice import Choice, choose
 REPEATS_FOR_A_RECORD = 4
 
 
+def _without_lmcache(case: Case) -> Case:
+    """A team's own load still runs where no LMCache is named. The verdict says what it lacks."""
+    tier = case.deployment.tier
+    if not (case.load and tier and tier.is_as_written and case.deployment.needs_lmcache):
+        return case
+    return replace(case, deployment=without_its_tier(case.deployment, " (which takes --lmcache VERSION)"))
+
+
 class Suite:
     def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
         """`told` is what an xdist worker has from the controller."""
@@ -44,7 +54,8 @@ class Suite:
         self.case_paths = case_paths(options.cases, here)
         other_file = self.path(options.deployment) if options.deployment else None
         cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths, other_file)]
-        self.cases = with_variations(cases, parse_axes(options.vary), here)
+        cases = cases if options.lmcache else list(map(_without_lmcache, cases))
+        self.cases = [*with_variations(cases, parse_axes(options.vary), here), *hostile_cases(cases)]
         self.known_layout = (
             read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
         )

@@ -12,6 +12,8 @@ class Rates:
     tflops_8_bit: int
     memory_gb_s: int
     link_gb_s: int
+    host_gb_s: int = 64
+    """PCIe 5."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ HARDWARE = {
     "h100": Hardware("NVIDIA H100 80GB HBM3", 80, 90, Rates(989, 1979, 3350, 450)),
     "h200": Hardware("NVIDIA H200", 140, 90, Rates(989, 1979, 4800, 450)),
     "b200": Hardware("NVIDIA B200", 178, 100, Rates(2250, 4500, 8000, 900)),
-    "a100": Hardware("NVIDIA A100-SXM4-80GB", 80, 80, Rates(312, 312, 2039, 300)),
-    "l40s": Hardware("NVIDIA L40S", 45, 89, Rates(362, 733, 864, 32)),
+    "a100": Hardware("NVIDIA A100-SXM4-80GB", 80, 80, Rates(312, 312, 2039, 300, 32)),
+    "l40s": Hardware("NVIDIA L40S", 45, 89, Rates(362, 733, 864, 32, 32)),
     "mi300x": Hardware("AMD Instinct MI300X", 192, None, Rates(1307, 2615, 5300, 448), "ROCM_ATTN"),
 }
 DEFAULT_HARDWARE = "h100"

@@ -50,6 +50,8 @@ def _is_meaningful(item: pytest.Item) -> bool:
     case = subject_of(item)
     if not isinstance(case, Case):
         return True
+    if case.is_derived and not takes(item, "kv_load"):
+        return False
     if takes(item, *(_NOT_UNDER_LOAD if case.load else ["kv_load"])):
         return False
     if item.get_closest_marker("scheduler_log"):
@@ -67,6 +69,8 @@ def pytest_itemcollected(item: pytest.Item) -> None:
         item.add_marker(pytest.mark.xdist_group(server if shares_a_server else subject_id(subject)))
         if takes(item, "kv_load"):
             item.add_marker(pytest.mark.clocked)
+        if isinstance(subject, Case) and subject.load and subject.load.hostile:
+            item.add_marker(pytest.mark.hostile)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -97,8 +101,9 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
         return None
     if (is_clocked := takes(item, "kv_load")) and (not choice or choice.url):
         return "checks under load: give --vllm VERSION or --vllm-python PATH"
-    # Under load such a case skips, and says why.
-    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache and not is_clocked
+    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
+    if uses_lmcache and is_clocked and isinstance(subject, Case) and subject.deployment.holds_kv:
+        return None  # it skips, and says why
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:

@@ -15,6 +15,7 @@ from kvconform.releases import unknown_release_notes
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
     "clocked: runs under load. kvconform sets it from a test's fixtures",
+    "hostile: a tier under hostile load. kvconform sets it from a test's case",
     "needs_weights: needs an engine with real weights",
     "needs_weightless: needs the weightless worker",
     "needs(*capabilities): what the engine must be able to do",

@@ -6,12 +6,14 @@ from typing import Literal
 
 from kvconform.errors import InputError
 from kvconform.records import changes, faults
-from kvconform.records.changes import BEHAVIOURS, Change
+from kvconform.records.changes import BEHAVIOURS, HITS, Change
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.policy import Policy
 from kvconform.records.record import Check, RunRecord
 from kvconform.records.verdict import gaps_in, listed
 from kvconform.support.documents import suggestion
+
+_PROBES_CHECK = "test_behaviours_are_observed"
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy)
     gaps = gaps or list(_noise_unmeasured(found, costs))
     unmade = [change for change in found if change.kind == faults.UNMADE]
     differences = [change for change in found if change.kind != faults.UNMADE]
+    if any(change.kind == HITS and change.effect == "blocks" for change in differences):
+        # The probes read a rule from hits. Where those are lost, that they cannot is no doubt of the loss.
+        unmade = [change for change in unmade if not change.name.startswith(_PROBES_CHECK)]
     return Comparison(
         old, new, costs, differences, gaps, unmade, not_covered, list(dict.fromkeys(notes)), policy
     )
@@ -112,7 +117,7 @@ def _why_not_measured(record: RunRecord, name: str) -> str | None:
     """The record's own reason for lacking the case's hits or, without an engine, its checks."""
     checks = [check for check in record.checks if check.case == name]
     if record.target != "none":
-        if record.case(name).hits_by_tier.get(""):
+        if record.case(name).hits_by_tier.get("") or record.case(name).is_hostile:
             return None
         if checks and not any(check.live for check in checks):
             return "none of its live checks was selected, or it needs an engine that was not named"
@@ -142,7 +147,9 @@ def _unmeasured(
     is_told = False
     for side, record, measured in (("old", old, was), ("new", new, now)):
         silent = {
-            name for name in record.case_ids - measured - refused if not _why_not_measured(record, name)
+            name
+            for name in record.case_ids - measured - refused
+            if not (_why_not_measured(record, name) or record.case(name).is_hostile)
         }
         if ours := silent & {check.case for check in record.checks if check.blame == "kvconform"}:
             is_told = True

@@ -13,6 +13,15 @@ from kvconform.support.documents import Amount, Count, Stored
 Seconds = Annotated[float, Meta(gt=0)]
 
 
+class DecodePool(Stored, frozen=True):
+    """Where prefill and decode are split. A run's other hits are then the prefill pool's."""
+
+    hit_tokens: Amount
+    pulled_tokens: Amount
+    cached_tokens: Amount
+    """As its usage has them."""
+
+
 class LoadFigures(Stored, frozen=True):
     """Of the run with one seed."""
 
@@ -31,6 +40,11 @@ class LoadFigures(Stored, frozen=True):
     first_token_p90_s: Seconds
     is_overloaded: bool
     """The queue grew for as long as requests came, so those two times tell only how long the trace is."""
+    tier_hit_tokens: Amount = 0
+    """The part of the hits that a tier gave."""
+    disk_tokens: Amount = 0
+    """What LMCache read from its disk, also in the warm-up."""
+    decode_pool: DecodePool | None = None
 
     @property
     def gpu_seconds_per_token(self) -> float:
@@ -65,6 +79,7 @@ class Own(Stored, frozen=True):
     kv_type: str
     cache_origin: str | None
     guess_end: str | None
+    tier: str | None
     is_logged: bool
     stretch: tuple[Count, Count] | None
     """The first and the last request, counted from 1. None for the whole log."""

@@ -115,6 +115,8 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     latency: LatencyFigures | None = None
     load: LoadRecord | None = None
     own: Own | None = None
+    is_hostile: bool = False
+    """Its load is only checked, and has no figures."""
 
     @property
     def hits_by_tier(self) -> dict[str, Hits]:

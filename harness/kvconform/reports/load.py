@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from msgspec import to_builtins
+
 from kvconform.records.cost import percent_text
 from kvconform.records.load import LoadFigures, LoadRecord, Shift
 from kvconform.records.record import CaseRecord
@@ -12,6 +14,8 @@ from kvconform.support.documents import Document
 
 OVERLOADED = "overloaded"
 _TIME = "modelled seconds"
+_IDLE_SHARE = 0.01
+_LEAST_TIER_RATIO = 1.25
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class Point:
     @property
     def hit_percent(self) -> float:
         return 100 * self.first.hit_tokens / self.first.prompt_tokens
+
+    @property
+    def tier_tokens(self) -> int | None:
+        tiers = self.record.layout.tiers if self.record.layout else ()
+        return tiers[0].chunk_size * (tiers[0].num_chunks or 0) if tiers else None
 
     @property
     def ideal_percent(self) -> float:
@@ -91,8 +100,65 @@ def load_table(points: list[Point]) -> Table:
     return Table("Under load (times and rates are modelled)", columns, list(map(row, points)))
 
 
+def tier_table(points: list[Point]) -> Table:
+    def row(point: Point) -> tuple[str, ...]:
+        run, layout = point.first, point.record.layout
+        assert layout
+        own = run.hit_tokens - run.tier_hit_tokens
+        return (
+            point.name,
+            *(f"{tokens:,}" if tokens else "" for tokens in (layout.capacity_tokens, point.tier_tokens)),
+            *(f"{tokens / run.prompt_tokens:.1%}" for tokens in (own, run.tier_hit_tokens)),
+            f"{run.disk_tokens:,}",
+        )
+
+    columns = ("Case", "GPU's tokens", "Tier's tokens", "GPU's hits", "Tier's hits", "Tokens from disk")
+    return Table("Hits by tier", columns, [row(point) for point in points if point.tier_tokens])
+
+
+def pool_table(points: list[Point]) -> Table:
+    rows = [
+        (
+            point.name,
+            *(
+                f"{tokens / point.first.prompt_tokens:.1%}"
+                for tokens in (
+                    point.first.hit_tokens,
+                    pool.hit_tokens,
+                    pool.pulled_tokens,
+                    pool.cached_tokens,
+                )
+            ),
+        )
+        for point in points
+        if (pool := point.first.decode_pool)
+    ]
+    columns = ("Case", "Prefill's hits", "Decode's own hits", "Pulled from prefill", "Decode's cached_tokens")
+    return Table("The two pools", columns, rows)
+
+
+def load_tables(points: list[Point]) -> list[Table]:
+    return [table for make in (load_table, tier_table, pool_table) if (table := make(points)).rows]
+
+
+def _why_its_tier_is_idle(point: Point) -> str | None:
+    layout, run = point.record.layout, point.first
+    if not (layout and point.tier_tokens) or run.tier_hit_tokens > _IDLE_SHARE * run.prompt_tokens:
+        return None
+    if point.ideal_percent - point.hit_percent <= 100 * _IDLE_SHARE:
+        return "is not needed: the GPU's cache has nearly all that can be reused."
+    if point.tier_tokens > _LEAST_TIER_RATIO * (layout.capacity_tokens or 0):
+        return "hardly helps. Try other sizes, with --vary=--kv-offloading-size=GIB,GIB."
+    return (
+        f"is too small to help. It holds {point.tier_tokens:,} tokens beside the GPU's "
+        f"{layout.capacity_tokens:,}, and most of them are copies of those."
+    )
+
+
 def load_notes(points: list[Point]) -> Iterator[str]:
     for point in points:
+        if why := _why_its_tier_is_idle(point):
+            yield f"The tier of {point.name} {why}"
         if point.first.is_overloaded:
             yield (
                 f"{point.name} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
@@ -119,6 +185,10 @@ def as_json(point: Point) -> Document:
         "recomputed_tokens": run.recomputed_tokens,
         "preemptions": run.preemptions,
         "cache_tokens": layout.capacity_tokens,
+        "tier_tokens": point.tier_tokens,
+        "tier_hit_tokens": run.tier_hit_tokens,
+        "disk_tokens": run.disk_tokens,
+        "decode_pool": to_builtins(run.decode_pool),
         "times": "modelled",
         "overloaded": run.is_overloaded,
         "ttft_s": dict.fromkeys(waits) if run.is_overloaded else waits,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from kvconform.layout import tier_name
 from kvconform.records.changes import FIRST_TOKEN, GPU_TIME
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
@@ -117,6 +116,11 @@ def _engines(case: CaseRecord) -> str:
     routing = f" ({load.settings.routing or 'round_robin'})" if load and replicas > 1 else ""
     gpus = f"{own.tp} {(case.layout.hardware or 'GPU').upper()}{'s' * (own.tp > 1)}"
     shape = f"{replicas} replica{'s' * (replicas > 1)}{routing} of {f'{ranks} ranks of ' * (ranks > 1)}{gpus}"
+    shape += (
+        f", and {load.settings.prefill_replicas} for prefill"
+        if load and load.settings.prefill_replicas
+        else ""
+    )
     return f"{own.model}, {shape}" + (f", {own.kv_type} KV" if own.kv_type != "auto" else "")
 
 
@@ -126,10 +130,7 @@ def _cache(case: CaseRecord) -> str:
 
 
 def _tiers(case: CaseRecord) -> str:
-    return "".join(
-        f", and {tier_name(tier.kind)} with {(tier.num_chunks or 0) * tier.chunk_size:,} tokens"
-        for tier in (case.layout.tiers if case.layout else ())
-    )
+    return f", and {case.own.tier}" if case.own and case.own.tier else ""
 
 
 def _changes(old: CaseRecord, new: CaseRecord) -> str:

@@ -9,7 +9,7 @@ from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
-from kvconform.reports.load import Point, charts_over_time, load_notes, load_table, points_in, sweep_charts
+from kvconform.reports.load import Point, charts_over_time, load_notes, load_tables, points_in, sweep_charts
 from kvconform.reports.model import Report, Table
 from kvconform.reports.own import uncovered_lines
 
@@ -29,7 +29,7 @@ def run_report(record: RunRecord) -> Report:
             gaps_table(record.gaps),
             *_outcome_tables(record),
             _hits_table(served),
-            load_table(points),
+            *load_tables(points),
             *_latency_tables(cases),
             _deployments_table(cases),
             _behaviours_table(record),
@@ -50,7 +50,7 @@ def simulation_report(record: RunRecord, points: list[Point]) -> Report:
     failures, *others = _outcome_tables(record)
     return replace(
         whole,
-        lead=[load_table(points)],
+        lead=load_tables(points),
         findings=list(load_notes(points)),
         lead_charts={"The sweep": list(sweep_charts(points)), _OVER_TIME: charts_over_time(points)},
         tables=[

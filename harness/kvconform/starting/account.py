@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from kvconform.deployments.capacity import GIB
-from kvconform.deployments.connectors import tier_in
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.flags.masking import masked_flag, masked_variables
 from kvconform.flags.ours import is_ignored
@@ -34,7 +33,6 @@ def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
     ]
     routing = f", routing {described.routing or 'round_robin'}" if described.replicas > 1 else ""
     ranks = f", {served.dp} data-parallel ranks" if served.dp > 1 else ""
-    tier = tier_in(asked, engine.deployment.env, described.lmcache_gib).name
     rows = {
         "Model": team.profile.name if "://" in team.model else team.model,
         "Release": release_of(team) or "not stated",
@@ -44,7 +42,8 @@ def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
         "Environment": " ".join(f"{name}={value}" for name, value in masked_variables(served.env).items()),
         "Length": f"{served.longest_request:,} tokens",
         "Cache": _cache(ends),
-        "Tier": tier and tier + " (not yet covered: the cases run without it)" * bool(served.uncovered),
+        "Tier": served.tier and served.tier.name,
+        "Not covered": ", ".join(served.uncovered),
         **{label: case.account for label, case in cases.items()},
     }
     assumed = [

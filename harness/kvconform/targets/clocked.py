@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -35,6 +36,12 @@ class Row(msgspec.Struct, frozen=True):
     index: int
     core: int
     sent_s: float
+    asked_tokens: int
+    prompt_tokens: int
+    """As its worker got it."""
+    cut_short_by: Literal["abort", "error"] | None
+    tier_hit: int
+    """The part of `reported_hit` that came through a connector."""
     first_s: float | None
     end_s: float | None
     output_tokens: int
@@ -57,6 +64,12 @@ class CoreTotals(msgspec.Struct, frozen=True):
     hit_tokens: int
     """These two are the core's own counters."""
     computed_tokens: int
+    disk_tokens: int
+    failed_loads: int
+    """That a hostile load made fail."""
+    locks: int | None
+    """Entries of its tier that cannot be evicted at the end. None without a tier, or without an end."""
+    negative_counter: str | None
     held_when_idle: float
     """The largest share of its cache that was in use while it had no request."""
     why_kv_is_unchecked: str | None
@@ -75,6 +88,12 @@ class Run(msgspec.Struct, frozen=True):
     crash: str | None = None
     has_hung: bool = False
     seed: int = 0
+    prefill_rows: list[Row] = []
+    """Where prefill and decode are split: the same requests, in the prefill pool."""
+
+    @property
+    def all_rows(self) -> list[Row]:
+        return [*self.prefill_rows, *self.rows]
 
     @property
     def fault(self) -> str | None:
@@ -117,8 +136,12 @@ class Clocked:
         assert run
         for path in (result, folder / "plan.npz"):
             path.unlink()
-        rows = [_as_a_tier_counts(row, trace) for row in run.rows] if self.layout.tiers else run.rows
-        return msgspec.structs.replace(run, rows=rows, crash=crash, seed=order["seed"])
+        rows, prefill_rows = (
+            [_as_a_tier_counts(row) for row in part] for part in (run.rows, run.prefill_rows)
+        )
+        return msgspec.structs.replace(
+            run, rows=rows, prefill_rows=prefill_rows, crash=crash, seed=order["seed"]
+        )
 
     def _wait(self, folder: Path, watch: Callable[[int], None]) -> None:
         progress = folder / "progress.json"
@@ -146,9 +169,9 @@ class Clocked:
         raise failure or EngineError(f"{self.name} died under load, with status {status}.{details}")
 
 
-def _as_a_tier_counts(row: Row, trace: Trace) -> Row:
+def _as_a_tier_counts(row: Row) -> Row:
     """A prompt that a tier has in full counts in full, though its last token is computed again."""
-    is_whole = row.reported_hit == row.hit + 1 == trace.input_lengths[row.index]
+    is_whole = row.tier_hit and row.reported_hit == row.hit + 1 == row.prompt_tokens
     return msgspec.structs.replace(row, hit=row.hit + 1) if is_whole else row
 
 
@@ -183,7 +206,13 @@ def start_clocked(
         job = launcher.job(deployment, tokenizer, stack)
         job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
         process = launcher.fork(
-            job, clocked={"replicas": replicas, "ranks": deployment.dp, "timeout_s": runtime.timeout_s}
+            job,
+            clocked={
+                "replicas": replicas,
+                "ranks": deployment.dp,
+                "timeout_s": runtime.timeout_s,
+                "has_threads": deployment.needs_lmcache,
+            },
         )
         stack.callback(process.stop)
         geometry = job.folder / "geometry.json"

@@ -42,7 +42,7 @@ _BLIND_WAIT_S = 0.2
 class Lmcache(Tier):
     key = package = "lmcache"
     rules, chunk_tokens = LMCACHE, CHUNK_SIZE
-    has_own_server = holds_windows = True
+    has_own_server = True
     request_fields = {"kv_transfer_params": {"cached_token_stats": True}}
 
     stated: TierLayout

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -30,6 +30,22 @@ class TierRequest:
     num_tokens: int | None = None
     num_chunks: int | None = None
     transfer_mode: str | None = None
+    config: str | None = None
+    """The team's --kv-transfer-config, as JSON."""
+    is_as_written: bool = field(default=False, compare=False)
+    """Its size too is that of the team's flags, and not of a key."""
+
+    @property
+    def package(self) -> str | None:
+        return "lmcache" if "LMCacheConnector" in (self.config or "") else self.kind.package
+
+    @property
+    def name(self) -> str:
+        size = f" of {self.gib:g} GiB{' for each GPU' * self.kind.is_sized_for_one_gpu}" if self.gib else ""
+        return tier_name(self.kind.key).replace("the CPU", "a CPU") + size
+
+    def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "TierRequest":
+        return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_as_written=False)
 
     @property
     def is_ample(self) -> bool:
@@ -43,6 +59,9 @@ class Site:
     request: TierRequest
     tokens: int | None
     """Its capacity. None for ample room."""
+    bytes: int | None
+    """The same in the model's own KV, of all GPUs."""
+    gpus: int
     held_bytes_per_token: int
     runtime: Runtime
     folder: Path
@@ -76,9 +95,7 @@ class Tier:
     """It then outlives vLLM and its resets, and tells its hits in each answer."""
     chunk_tokens: ClassVar[int] = 1
     """What its capacity is counted in."""
-    head_size: ClassVar[int] = 8
-    """Of the one small head that a weightless worker holds for it to copy."""
-    holds_windows: ClassVar[bool] = False
+    is_sized_for_one_gpu: ClassVar[bool] = False
 
     serve_flags: Sequence[str] = ()
     variables: Mapping[str, str] = {}
@@ -89,7 +106,8 @@ class Tier:
     lookup_logs: Path | None = None
 
     def __init_subclass__(cls) -> None:
-        KINDS[cls.key] = cls
+        if "key" in vars(cls):
+            KINDS[cls.key] = cls
 
     @classmethod
     def start(cls, site: Site) -> AbstractContextManager[Self]:

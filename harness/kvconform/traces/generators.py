@@ -113,9 +113,30 @@ def churn(
     return _in_arrival_order(made, block_size)
 
 
+def bursts(
+    seed: int = 0, requests: int = 100, documents: int = 14, blocks: int = 16, block_size: int = 256
+) -> Trace:
+    """Prefixes of a few documents that come many at once: warm, cold, and the very same."""
+    refuse_oversized(requests * (blocks + 1))
+    stream = Stream("bursts", seed)
+    made: list[Request] = []
+    for burst in range(requests):
+        favourite = stream.between(0, documents - 1)
+        for _ in range(min(stream.between(1, 10), requests - len(made))):
+            document = favourite if stream.between(0, 2) == 0 else stream.between(0, documents - 1)
+            kept = (
+                blocks - document % (blocks // 2 + 1) if stream.between(0, 1) else stream.between(1, blocks)
+            )
+            tail = stream.between(1, block_size) if stream.between(0, 2) else 0
+            output = stream.between(1, 4) if stream.between(0, 2) == 0 else stream.between(1, block_size)
+            made.append(Request(burst * 1000, kept * block_size + tail, output, [document] * kept, len(made)))
+    return _in_arrival_order(made, block_size)
+
+
 GENERATORS: dict[str, Callable[..., Trace]] = {
     "chat": chat,
     "agent": agent,
     "boundary": boundary,
     "churn": churn,
+    "bursts": bursts,
 }

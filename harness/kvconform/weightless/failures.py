@@ -29,7 +29,13 @@ _IN_OUR_PLACE = re.compile(
     r"/(vllm/(v1/(worker/|executor/|serial_utils)|platforms/|model_executor/)|torch/|triton/)"
 )
 _A_DEPENDENCY = re.compile(r"/site-packages/(?!vllm/)")
+_OF_THE_PAIR = re.compile(r"(lmcache|vllm)(\.(?!c_ops)[a-z]\w*)+")  # and no module of kernels
+_A_CONNECTOR = re.compile(r"/(lmcache/.*integration|kv_connector)/")
 _ABOUT_US = re.compile(r"Weightless|kvconform|(?i:\b(lib)?(cuda|nvidia|rocm|triton|platform)\b)")
+
+
+class TheirFault(Exception):
+    """Our code raises it, about what the release would let pass in silence."""
 
 
 @contextmanager
@@ -64,7 +70,9 @@ def _note(where: str, is_ours: bool, reason: str) -> None:
 def note_error(where: str, error: BaseException) -> None:
     if isinstance(error, OSError | MemoryError):  # those are the machine's
         return
-    if ours := next(filter(_is_ours, _with_its_causes(error)), None):
+    if theirs := next(filter(_is_theirs, _with_its_causes(error)), None):
+        _note(where, False, _reason(theirs))
+    elif ours := next(filter(_is_ours, _with_its_causes(error)), None):
         _note(where, True, _reason(ours))
     elif _is_from_importing_a_dependency(error):  # the environment's, whatever the flags are
         return
@@ -83,6 +91,17 @@ def _with_its_causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
+
+
+def _is_theirs(error: BaseException) -> bool:
+    """Where vLLM and LMCache do not fit each other, they would not on a GPU either."""
+    files = [
+        frame.filename
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "importlib" not in frame.filename
+    ]
+    missing = isinstance(error, ImportError) and _OF_THE_PAIR.fullmatch(error.name or "")
+    return isinstance(error, TheirFault) or bool(missing and files and _A_CONNECTOR.search(files[-1]))
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -12,6 +12,7 @@ import torch
 from vllm.config import set_current_vllm_config
 
 from . import mamba
+from .orders import orders
 
 
 def build_model(vllm_config: Any) -> None:
@@ -64,14 +65,36 @@ def _build(vllm_config: Any, model_config: Any) -> None:
     # Quantized layers look for GPU kernels as they are built, and weights have no further say in the cache.
     vllm_config.quant_config = model_config.quantization = None
     get_model_architecture(model_config)  # imports the layers, so that they can be patched
-    with _without_kernels(), set_default_torch_dtype(model_config.dtype), torch.device("meta"):
+    is_sparse = "index_topk" in model_config.hf_text_config.to_dict()
+    with _without_kernels(is_sparse), set_default_torch_dtype(model_config.dtype), torch.device("meta"):
         initialize_model(vllm_config, model_config=model_config)
 
 
 @contextmanager
-def _without_kernels() -> Iterator[None]:
+def _without_kernels(has_sparse_attention: bool) -> Iterator[None]:
     with mamba.told_of_a_gpu(), ExitStack() as patches:
         for name, module in list(sys.modules.items()):  # without this one, the build fails
             if name.endswith(".mla_attention") and "get_mla_prefill_backend" in vars(module):
                 patches.enter_context(mock.patch.object(module, "get_mla_prefill_backend"))
+        if has_sparse_attention:
+            for patch in _for_sparse_attention():
+                patches.enter_context(patch)
         yield
+
+
+def _for_sparse_attention() -> Iterator[AbstractContextManager[object]]:
+    """The layers of DeepSeek V3.2 and V4 take streams and a workspace, and ask which GPU they are on."""
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    gpu = DeviceCapability(*divmod(orders().compute_capability or 90, 10))
+    yield from map(mock.patch, ("torch.cuda.Stream", "torch.cuda.Event", "torch.Event"))
+    yield mock.patch.multiple(torch.accelerator, current_device_index=lambda: 0, empty_cache=mock.Mock())
+    yield mock.patch.multiple(
+        type(current_platform),
+        get_device_capability=staticmethod(lambda device_id=0: gpu),
+        get_mla_prefill_backend_cls=mock.Mock(),
+        create=True,
+    )
+    init_workspace_manager(torch.device("meta"))

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 class Orders:
     output_token: int = 0
     kv_tokens: int = 2**20
+    token_bytes: int = 1
+    """Of the model's KV, on one GPU."""
     report: str = "report.json"
     playback: str = ""
     """A folder. A reply that is left there is the next request's, whose prompt is left there in turn."""

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -32,7 +33,13 @@ _WHERE_ABSENT: dict[str, Any] = {
     "kv_cache_block_copies": None,
     "mamba_prefill_checkpoints": None,  # from 0.36, a state that is saved within a step goes to a named block
     "connector_prefix_cache_stats": None,
-    "ptrs": None,  # the newest releases offload by addresses, and not by blocks
+    "kv_connector_worker_meta": None,
+    "kv_transfer_params": None,
+    "num_external_computed_tokens": 0,
+    "group_sizes": None,
+    "block_indices": None,
+    "ref_cnt": None,
+    "awaiting_kvs": False,
 }
 _FIRST_WITH = {
     "hybrid KV cache": "0.12",
@@ -132,11 +139,31 @@ def core_request(**fields: Any) -> Any:
     return kind(**dict.fromkeys(required) | fields)
 
 
-def cached_tokens(output: Any) -> int | None:
-    """What the API server would give as `cached_tokens`, if this output says."""
+def cached_tokens(output: Any) -> tuple[int, int] | None:
+    """What the API server would give as `cached_tokens`, and a connector's part, if this output says."""
     if hasattr(output, "prefill_stats"):
-        return None if output.prefill_stats is None else int(output.prefill_stats.num_cached_tokens)
-    return int(output.num_cached_tokens)
+        stats = output.prefill_stats
+        return stats and (int(stats.num_cached_tokens), int(stats.num_external_cached_tokens))
+    return int(output.num_cached_tokens), int(optional(output, "num_external_computed_tokens"))
+
+
+def prompt_counters(output: Any, prompt: int) -> dict[str, int]:
+    """What the API server adds to its counters of prompt tokens, at a request's first token."""
+    kind = getattr(import_module("vllm.v1.metrics.stats"), "PromptTokenStats", None)
+    if not (kind and (usage := cached_tokens(output))):
+        return {}
+    stats = kind()
+    stats.update_from_output(
+        *([output.prefill_stats] if hasattr(output, "prefill_stats") else [*usage, prompt])
+    )
+    return {name: value for name, value in dataclasses.asdict(stats).items() if isinstance(value, int)}
+
+
+def reset_caches(engine: Any, with_running: bool) -> None:
+    """As POST /reset_prefix_cache does, with as much of that as this release has."""
+    wanted = {"reset_running_requests": with_running, "reset_connector": True}
+    known = inspect.signature(engine.reset_prefix_cache).parameters
+    engine.reset_prefix_cache(**{name: value for name, value in wanted.items() if name in known})
 
 
 def balancer_reads_usage(client: type) -> bool:
@@ -173,33 +200,100 @@ def tell_of_preemptions(connector: Any, step: Any) -> None:
         connector.handle_preemptions(step.preempted_req_ids)
 
 
-def transfer_output(connector: Any, step: Any) -> Any:
+def transfer_output(connector: Any, step: Any, invalid: set[int]) -> Any:
+    report: dict[str, Any] = {}
     # vLLM decides this. A connector may have the method for the sake of a newer release.
     if hasattr(import_module(_CONNECTOR).KVConnectorBase_V1, "get_transfer_results"):
         results = connector.get_transfer_results(step.finished_req_ids)
         sent, received = results.finished_sending, results.finished_recving
+        report["failed_recving"] = results.failed_recving
     else:
         sent, received = connector.get_finished(step.finished_req_ids)
-    report = {"finished_sending": sent or None, "finished_recving": received or None}
-    report["invalid_block_ids"] = connector.get_block_ids_with_load_errors()
-    if "kv_connector_worker_meta" in _fields(_OUTPUTS, "KVConnectorOutput"):
+    report |= {"finished_sending": sent or None, "finished_recving": received or None}
+    report["invalid_block_ids"] = invalid | connector.get_block_ids_with_load_errors()
+    known = _fields(_OUTPUTS, "KVConnectorOutput")
+    if "kv_connector_worker_meta" in known:
         report["kv_connector_worker_meta"] = connector.build_connector_worker_meta()
+    if "kv_cache_events" in known:
+        report["kv_cache_events"] = connector.get_kv_connector_kv_cache_events()
     return import_module(_OUTPUTS).KVConnectorOutput(**report)
 
 
-def register_copier(connector: Any, tensors: dict[str, Any], copier: Callable[[Any], Any]) -> None:
-    """In place of the CPU tier's `register_kv_caches`. `copier` makes one, given the type of its results."""
-    side = connector.connector_worker
+def offload_geometry(spec: Any) -> tuple[int, int]:
+    """The blocks of a chunk, and the chunks of the CPU tier."""
+    if hasattr(spec, "blocks_per_chunk"):
+        size = spec.blocks_per_chunk
+    else:
+        size = getattr(spec, "block_size_factor", None) or spec.offloaded_block_size // spec.gpu_block_size
+    return size, spec.num_chunks if hasattr(spec, "num_chunks") else spec.num_blocks
+
+
+def takes_failed_loads(side: Any) -> bool:
+    """Others assert that none fails."""
+    return hasattr(side, "take_failed_recving")
+
+
+def share_the_cpu_tier() -> None:
+    """vLLM keeps one copy of MLA's KV for all ranks only with the mp executor, and on CUDA."""
+    connector = import_module(f"{_CONNECTOR}.offloading_connector")
+    if not hasattr(connector, "build_offloading_config"):
+        return
+    build = connector.build_offloading_config
+
+    def build_for_mp(vllm_config: Any, *args: Any) -> Any:
+        with mock.patch.object(vllm_config.parallel_config, "distributed_executor_backend", "mp"):
+            return build(vllm_config, *args)
+
+    vars(connector)["build_offloading_config"] = build_for_mp
+    import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec._uses_shared_region = lambda _: True
+
+
+def register_copier(side: Any, copier: Any) -> Callable[[int, bool], Any]:
+    """In place of the CPU tier's `register_kv_caches`. Gives the type of the copier's results."""
     if not hasattr(side.spec, "get_worker"):
-        _register_handlers(side.worker, copier)
-    elif hasattr(base := import_module("vllm.v1.kv_offload.base"), "DevicePointers"):
-        with mock.patch.object(side.spec, "get_worker", return_value=copier(base.TransferResult)):
-            connector.register_kv_caches(tensors)
-    else:  # their own registration asks real layers for their backend
-        side.worker = copier(base.TransferResult)
+        return _register_handlers(side.worker, copier)
+    side.worker, side._kv_caches = copier, None
+    module = vars(inspect.getmodule(side))
+    if "resolve_device_pointers" in module:  # the copier goes by blocks, and not by addresses
+        module["resolve_device_pointers"] = lambda blocks, _: blocks
+    result: Callable[[int, bool], Any] = import_module("vllm.v1.kv_offload.base").TransferResult
+    return result
 
 
-def _register_handlers(worker: Any, copier: Callable[[Any], Any]) -> None:
+@dataclasses.dataclass(frozen=True)
+class LmcacheParts:
+    mock_copier: type
+    engines: Any
+    memory: Any
+
+
+def _lmcache_engine_package() -> str:
+    return "lmcache.inprocess.v1" if find_spec("lmcache.inprocess") else "lmcache.v1"
+
+
+def lmcache_parts() -> LmcacheParts:
+    package = _lmcache_engine_package()
+    has_copier_package = hasattr(import_module(f"{package}.gpu_connector"), "__path__")
+    return LmcacheParts(
+        import_module(
+            f"{package}.{'gpu_connector.' * has_copier_package}mock_gpu_connector"
+        ).MockGPUConnector,
+        import_module(f"{package}.cache_engine").LMCacheEngineBuilder,
+        import_module("lmcache.v1.memory_management"),
+    )
+
+
+def lmcache_copier(make: Callable[[Any], Any]) -> AbstractContextManager[object]:
+    """While it holds, LMCache takes its copier from `make`, which is given the model's metadata."""
+    module = import_module(f"{_lmcache_engine_package()}.gpu_connector")
+    return mock.patch.object(module, "CreateGPUConnector", lambda config, metadata, *_, **__: make(metadata))
+
+
+def lmcache_is_healthy(engine: Any) -> bool:
+    return not hasattr(engine, "is_healthy") or bool(engine.is_healthy())
+
+
+def _register_handlers(worker: Any, copier: Any) -> Callable[[int, bool], Any]:
     """Through 0.24, a worker has a handler for each direction."""
     from vllm.v1.kv_offload.worker.worker import TransferResult
 
@@ -208,6 +302,7 @@ def _register_handlers(worker: Any, copier: Callable[[Any], Any]) -> None:
     else:
         from vllm.v1.kv_offload.base import GPULoadStoreSpec
         from vllm.v1.kv_offload.cpu.common import CPULoadStoreSpec
-    handler = copier(TransferResult if dataclasses.is_dataclass(TransferResult) else lambda *pair: pair)
-    worker.register_handler(GPULoadStoreSpec, CPULoadStoreSpec, handler)
-    worker.register_handler(CPULoadStoreSpec, GPULoadStoreSpec, handler)
+    worker.register_handler(GPULoadStoreSpec, CPULoadStoreSpec, copier)
+    worker.register_handler(CPULoadStoreSpec, GPULoadStoreSpec, copier)
+    is_a_pair = not dataclasses.is_dataclass(TransferResult)
+    return (lambda *pair: pair) if is_a_pair else TransferResult

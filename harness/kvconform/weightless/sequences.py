@@ -92,6 +92,8 @@ class Sequences:
             elif computed < sequence.computed:
                 # An async scheduler takes all drafts to be accepted until it hears otherwise.
                 sequence.computed = computed
+                if computed < len(sequence.tokens):  # after a failed load, all since then is dropped
+                    sequence.length = len(sequence.tokens) + seen.num_output_tokens[seen.req_ids.index(name)]
             if blocks:
                 for table, more in zip(sequence.tables, blocks, strict=False):
                     table += more

@@ -5,7 +5,7 @@ the estimate copies a bug. All groups write into one pool, as they do on a GPU.
 """
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
@@ -13,15 +13,17 @@ from . import releases
 from .sequences import Sequence, Work
 from .watcher import Watcher
 
-_NOTHING = 0
+NOTHING = 0
 _RECHECK_TOKENS = 16
 _DRAFT_ROOM = 1024
 _CHECKPOINTS = "mamba_prefill_checkpoints"
-FOLLOWED_FIELDS = frozenset([_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"])
+# A connector acts on these itself.
+CONNECTOR_FIELDS = frozenset(["kv_connector_metadata", "has_sync_kv_loads", "has_pending_kv_transfers"])
+FOLLOWED_FIELDS = CONNECTOR_FIELDS | {_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"}
 
 
 def _prefix_hashes(tokens: Any, group: int) -> Any:
-    """At each position, a hash of the group and of every token up to there. It is never `_NOTHING`."""
+    """At each position, a hash of the group and of every token up to there. It is never `NOTHING`."""
     terms = (tokens + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.arange(len(tokens), dtype=np.uint64)
     terms = (terms ^ terms >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
     sums = (terms ^ terms >> np.uint64(32)).cumsum() + np.uint64(group)
@@ -43,7 +45,7 @@ class _Attention:
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         values = hashes[work.start : work.end].copy()
-        values[len(values) - work.rejected :] = _NOTHING
+        values[len(values) - work.rejected :] = NOTHING
         for index in range(work.start // self.size, -(-work.end // self.size)):
             base = index * self.size
             low, high = max(work.start, base), min(work.end, base + self.size)
@@ -112,13 +114,22 @@ class ShadowKv:
         self.groups = [_KINDS[group["kind"]](group, self.slots) for group in groups]
         self._output_token, self._watcher = output_token, watcher
         self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
+        self._excused: WeakSet[Sequence] = WeakSet()
 
-    def run(self, orders: Any, step: list[Work]) -> None:
-        """`orders` is the scheduler's own account of the step."""
+    def prepare(self, orders: Any) -> None:
+        """`orders` is the scheduler's own account of the step. A tier's loads come after this."""
         if fresh := releases.optional(orders, "new_block_ids_to_zero"):
-            self.slots[fresh] = _NOTHING
+            self.slots[fresh] = NOTHING
         for source, copy in releases.optional(orders, "kv_cache_block_copies") or ():
             self.slots[copy] = self.slots[source]
+
+    def excuse(self, invalid: set[int], step: list[Work]) -> None:
+        """A load into these blocks has failed. The scheduler will drop what is computed on them."""
+        for work in step if invalid else ():
+            if any(invalid.intersection(table) for table in work.sequence.tables):
+                self._excused.add(work.sequence)
+
+    def run(self, orders: Any, step: list[Work]) -> None:
         # A state is read before a step. Attention reads after it, so it can use what another request wrote.
         wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
         for work in step:
@@ -128,7 +139,7 @@ class ShadowKv:
         for work, in_states in zip(step, wrong, strict=True):
             # What is overwritten stays wrong, so a decoding request need not be checked at every token.
             if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:
-                found = max(in_states, self._wrong(work, _Attention))
+                found = 0 if work.sequence in self._excused else max(in_states, self._wrong(work, _Attention))
                 if work.is_first or found:
                     self._watcher.kv_checked(work.sequence.name, work.start, found)
 

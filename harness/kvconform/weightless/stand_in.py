@@ -25,6 +25,14 @@ def pick_block_size(cache_config: Any) -> None:
             cache_config.block_size = backend.get_preferred_block_size(cache_config.block_size)
 
 
+def scale_the_tier(vllm_config: Any, block_bytes: int) -> None:
+    """So that it holds as many of these small blocks as it would of the model's."""
+    extra = vllm_config.kv_transfer_config.kv_connector_extra_config
+    if "cpu_bytes_to_use" in extra:
+        share = block_bytes / (orders().token_bytes * vllm_config.cache_config.block_size)
+        extra["cpu_bytes_to_use"] = int(extra["cpu_bytes_to_use"] * share)
+
+
 def shrunk(spec: Any) -> Any:
     """A real layer's rules, with KV that is small enough to hold."""
     return releases.with_head_size(spec, orders().head_size, **_ONE_HEAD)

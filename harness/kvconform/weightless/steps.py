@@ -35,16 +35,23 @@ class Judge:
         self._stopped_by: str | None = None
         self._told: WeakSet[Sequence] = WeakSet()
 
+    def attempt(self, part: Callable[..., None], *arguments: Any) -> None:
+        """A part of the judge's work."""
+        try:
+            if not self._stopped_by:
+                part(*arguments)
+        except Exception as error:
+            logger.warning("kvconform no longer follows the KV", exc_info=True)
+            self._stopped_by = described(error)
+
+    def _judge_if_known(self, step: Any, work: list[Work]) -> None:
+        if unknown := self._unknown_field(step):
+            self._stopped_by = f"a step has the field {unknown}"
+        else:
+            self._judge(step, work)
+
     def run(self, step: Any, work: list[Work]) -> None:
-        if not self._stopped_by:
-            try:
-                if unknown := self._unknown_field(step):
-                    self._stopped_by = f"a step has the field {unknown}"
-                else:
-                    self._judge(step, work)
-            except Exception as error:
-                logger.warning("kvconform no longer follows the KV", exc_info=True)
-                self._stopped_by = described(error)
+        self.attempt(self._judge_if_known, step, work)
         if not self._stopped_by:
             return
         for one in work:

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .bus import Bus
 from .orders import orders
 
 if TYPE_CHECKING:
@@ -17,6 +18,11 @@ class Watcher:
     """A server's. It reaches kvconform through the log, and through a folder."""
 
     follows_kv = True
+    transfer: Any = None
+    """The worker's, if it has a connector."""
+
+    def __init__(self) -> None:
+        self.bus = Bus()
 
     def reply_to(self, name: str, tokens: list[int]) -> list[int]:
         """The tokens to play back after these."""
@@ -30,6 +36,12 @@ class Watcher:
 
     def ran(self, step: Any, work: list["Work"]) -> None:
         """`step` is the scheduler's own account."""
+
+    def received(self, name: str) -> None:
+        """Another engine's KV of this request's prompt has arrived."""
+
+    def read_from_disk(self, tokens: int) -> None:
+        """For a hit."""
 
     def kv_checked(self, name: str, reused: int, wrong: int) -> None:
         logger.info("Request %s KV checked, reused: %d, wrong: %d", name, reused, wrong)

@@ -1,6 +1,7 @@
 """A worker that needs the KV of the real model, and answers with one constant token or a logged reply."""
 
 import dataclasses
+import math
 from typing import Any
 
 from vllm.logger import init_logger
@@ -9,11 +10,12 @@ from vllm.v1.worker import worker_base
 
 from . import mamba, model, releases, shadow, stand_in, watcher
 from .hooks import described, hook
-from .kv import KvTransfer
 from .orders import orders
 from .report import describe_group, write_report
 from .sequences import Sequences, Work
 from .steps import Judge
+from .transfers.half import Pages
+from .transfers.held import HeldKv
 
 logger = init_logger("vllm.kvconform")
 
@@ -38,8 +40,10 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.sequences = Sequences(self.watcher.reply_to)
         self.is_built = False
         self.build_error: str | None = None
-        self.transfer: KvTransfer | None = None
-        self.shadow: Judge | None = None
+        self.transfer: Any = None
+        self.kv: Any = None
+        self.judge: Judge | None = None
+        self.invalid_blocks: set[int] = set()
         self.output: Any = None
         self.step: list[Work] = []
 
@@ -106,18 +110,38 @@ class WeightlessWorker(worker_base.WorkerBase):
         groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
         if any(group["kind"] == "mamba" for group in groups):
             mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
-        unfollowed = None
+        unfollowed = None if self.orders.holds_kv else shadow.why_not_followed(self.vllm_config, groups)
+        if self.orders.holds_kv:
+            self.kv = HeldKv(self.vllm_config, kv_cache_config, self.watcher)
+        elif not unfollowed:
+            self.kv = shadow.ShadowKv(
+                groups, kv_cache_config.num_blocks, self.orders.output_token, self.watcher
+            )
+        self.judge = self.kv and Judge(self.kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
         if self.vllm_config.kv_transfer_config is not None:
-            self.transfer = KvTransfer(self.vllm_config, kv_cache_config, self.watcher)
-        elif not (unfollowed := shadow.why_not_followed(self.vllm_config, groups)):
-            kv = shadow.ShadowKv(groups, kv_cache_config.num_blocks, self.orders.output_token, self.watcher)
-            self.shadow = Judge(kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
+            self._connect(kv_cache_config, groups)
+        capacities = (
+            [half.capacity for half in self.transfer.halves if half.capacity] if self.transfer else []
+        )
         findings = {
             "build_error": self.build_error,
             "unfollowed": unfollowed,
             "connector_package": self.transfer and self.transfer.package,
+            "tier_capacity": max(capacities, key=math.prod, default=None),
         }
         write_report(self.vllm_config, groups, findings)
+
+    def _connect(self, kv_cache_config: Any, groups: list[dict[str, Any]]) -> None:
+        from .transfers.transfer import Transfer
+
+        sizes = [group["bytes_per_block"] for group in groups]
+        if not (self.is_built or self.orders.holds_kv):
+            stand_in.scale_the_tier(self.vllm_config, sizes[0])
+        slots, tensors = (
+            (None, self.kv.tensors) if self.orders.holds_kv else (self.kv and self.kv.slots, None)
+        )
+        pages = Pages(slots, self.watcher, sizes)
+        self.transfer = self.watcher.transfer = Transfer(self.vllm_config, kv_cache_config, pages, tensors)
 
     def compile_or_warm_up_model(self) -> Any:
         return releases.no_compilation_time()
@@ -139,9 +163,8 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         step = self.sequences.work_in(scheduler_output)
+        transferred = self._compute(scheduler_output, step)
         self.watcher.ran(scheduler_output, step)
-        if self.shadow and self.watcher.follows_kv:
-            self.shadow.run(scheduler_output, step)
         self.step, names, token = step, list(scheduler_output.num_scheduled_tokens), self.orders.output_token
         samples = [work.sequence.latest_output(work.output, token) for work in step]
         self.output = releases.step_output(
@@ -151,10 +174,24 @@ class WeightlessWorker(worker_base.WorkerBase):
             logprobs=None,
             prompt_logprobs_dict={},
             pooler_output=[],
-            kv_connector_output=self.transfer.run(scheduler_output, step) if self.transfer else None,
+            kv_connector_output=transferred,
         )
         # Where sampling is a call of its own, the engine makes it only after a step that ran something.
         return None if names and releases.samples_in_a_call_of_its_own() else self.output
+
+    def _compute(self, orders: Any, step: list[Work]) -> Any:
+        """In a GPU's order. Gives what the connector reports."""
+        judge, transfer = self.judge if self.watcher.follows_kv else None, self.transfer
+        if transfer:
+            transfer.flush(orders)
+        if judge:
+            judge.attempt(self.kv.prepare, orders)
+        # With async scheduling, the next step is scheduled before a failure is heard of.
+        invalid, self.invalid_blocks = self.invalid_blocks, transfer.load(orders) if transfer else set()
+        if judge:
+            judge.attempt(self.kv.excuse, invalid | self.invalid_blocks, step)
+            judge.run(orders, step)
+        return transfer.store(orders, self.invalid_blocks) if transfer else None
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         runs_ahead = (self.is_built or self.transfer) and self.scheduler_config.async_scheduling

@@ -145,6 +145,7 @@ def test_a_checkout_gates_as_its_wheel_and_blocks_with_a_fault(cli, checkout):
     result = cli("gate", f"vllm/vllm-openai:v{VLLM}", checkout, *cases)
     assert (result.status, "the hits did not change" in result.out.splitlines()[0]) == (0, True), result.out
     manager = checkout / "vllm/v1/core/kv_cache_manager.py"
-    manager.write_text(manager.read_text().replace("request.num_tokens - 1", "request.num_tokens // 2"))
+    bound = "request.get_max_cache_hit_length(max_cache_hit_length)"
+    manager.write_text(manager.read_text().replace(bound, f"{bound} // 2"))
     result = cli("gate", VLLM, checkout, *cases)
     assert (result.status, "more tokens" in result.out.splitlines()[0]) == (1, True), result.out

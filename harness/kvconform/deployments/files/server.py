@@ -44,6 +44,7 @@ _ROUTINGS: dict[str, Routing] = {
     "power_of_two": "least_loaded",
 }
 _NAMES_SHOWN = 12
+_LMCACHE_FILE = "LMCACHE_CONFIG_FILE"
 
 
 @dataclass(frozen=True)
@@ -170,16 +171,38 @@ def _template(server: Process, flag: Flag) -> Flag:
     return replace(flag, values=(str(found.absolute()),)) if (found := server.disk.path_of(name)) else flag
 
 
+def _lmcache_settings(server: Process) -> dict[str, str]:
+    """Its config file, as the variables that say the same. Those that are set win, as in LMCache."""
+    name = server.env.get(_LMCACHE_FILE)
+    if not name or not any("LMCache" in word for word in server.words):
+        return {}
+    label = Path(require_known(name, _LMCACHE_FILE, f"Give it with --set {_LMCACHE_FILE}=FILE.")).name
+    if (text := server.disk.text_of(name)) is None:
+        raise InputError(f"its {_LMCACHE_FILE} {label} is not there. Put a copy beside this file.")
+    if not isinstance(settings := yaml_document(text, label) or {}, dict):
+        raise InputError(f"{label}: LMCache's config is a mapping of names to values")
+    return {
+        f"LMCACHE_{str(key).upper()}": ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        for key, value in settings.items()
+        if value is not None
+    }
+
+
 def _environment(server: Process, overridden: Collection[str]) -> Variables:
     return as_variables(
         {
-            name: ""
+            name: _off_or_on(value)
             if why_left_out(name)
             else require_known(value, name, f"Give it with --set {name}=VALUE.")
-            for name, value in server.env.items()
-            if is_engines(name) and name not in overridden
+            for name, value in (_lmcache_settings(server) | dict(server.env)).items()
+            if is_engines(name) and name not in (*overridden, _LMCACHE_FILE)
         }
     )
+
+
+def _off_or_on(value: str) -> str:
+    """All that is kept of a variable that no server gets. Replicas differ in their ports."""
+    return "0" if value.lower() in ("", "0", "false", "none") else "1"
 
 
 def _replicas(server: Process) -> int:

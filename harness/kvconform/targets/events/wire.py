@@ -55,6 +55,8 @@ class Batch:
     """Those of vLLM's own cache."""
     wire_format: str | None
     """None where no event shows it."""
+    stored_in_a_tier: int = 0
+    """The blocks that it announces for any other medium."""
 
 
 class UnknownWireFormat(OurFailure):
@@ -69,7 +71,12 @@ def batch_in(frames: list[bytes]) -> Batch:
         events = msgspec.convert([event for event in named if event["type"] in _FIELDS], list[Event])
         rank = msgspec.convert(rest[0] if rest else None, int | None) or 0
         own = [event for event in events if event.medium in _OWN_CACHE]
-        return Batch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own))
+        elsewhere = sum(
+            len(event.block_hashes)
+            for event in events
+            if isinstance(event, BlockStored) and event.medium not in _OWN_CACHE
+        )
+        return Batch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own), elsewhere)
     except (msgspec.MsgspecError, ValueError, TypeError, LookupError) as error:
         raise UnknownWireFormat(f"KV events came in an unknown form\n{error}") from None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
-from kvconform.errors import OurFailure, Unsupported
+from kvconform.errors import EngineError, OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout, tier_name
@@ -44,12 +44,12 @@ def description_of(layout: Layout, deployment: Deployment, tier: Tier | None, fo
             notes.append(
                 f"Two small layers of full attention stand in, as the model cannot be built: {cause}"
             )
-        if report.build_error or tier:  # their size is not the model's
+        if report.build_error or deployment.holds_kv:  # their size is not the model's
             groups = (
                 msgspec.structs.replace(group, layers=None, bytes_per_block=None) for group in layout.groups
             )
             layout = msgspec.structs.replace(layout, groups=tuple(groups))
-        if tier and tier.package not in (None, report.connector_package):
+        if tier and tier.has_own_server and tier.package not in (None, report.connector_package):
             fallback = f"vLLM fell back to a connector of its own in place of {tier_name(tier.key)}'s"
             notes.append(f"{fallback}.")
             layout = msgspec.structs.replace(layout, unknowns=(*layout.unknowns, fallback))
@@ -57,8 +57,15 @@ def description_of(layout: Layout, deployment: Deployment, tier: Tier | None, fo
         msgspec.structs.replace(hook, problem=hook.problem and quoted(hook.problem, deployment.flags))
         for hook in (report.hooks if report else ())
     ]
+    layout = with_tier(layout, tier)
+    if report and report.tier_capacity:
+        size, count = report.tier_capacity
+        if count < 1:
+            raise EngineError(f"{tier_name(layout.tiers[0].kind)} does not hold one chunk of {size} tokens")
+        sized = msgspec.structs.replace(layout.tiers[0], chunk_size=size, num_chunks=count)
+        layout = msgspec.structs.replace(layout, tiers=(sized,))
     return Description(
-        layout=with_tier(layout, tier),
+        layout=layout,
         flags=[word for flag in deployment.flags for word in masked_flag(flag).words],
         settings=masked_settings(report.settings, report.choices) if report else {},
         hooks=hooks,

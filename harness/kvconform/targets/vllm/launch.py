@@ -79,7 +79,12 @@ class Launcher:
         self._parent(_FIRST_HASH_SEED, deployment.env)  # it imports meanwhile
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         if asked := deployment.tier:
-            sizes = deployment.tier_tokens, deployment.held_bytes_per_token
+            sizes = (
+                deployment.tier_tokens,
+                deployment.tier_bytes,
+                deployment.gpus,
+                deployment.held_bytes_per_token,
+            )
             tier = stack.enter_context(
                 asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin, deployment.env))
             )

@@ -36,6 +36,8 @@ class Report(msgspec.Struct, frozen=True):
     """Why two small layers stand in for the model."""
     unfollowed: str | None
     connector_package: str | None
+    tier_capacity: tuple[int, int] | None
+    """The tokens of a chunk, and the chunks, of the largest tier in the engine."""
 
     def _number(self, name: str) -> int | None:
         value = self.settings.get(name)

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.deployment import HELD_HEAD_SIZE, Deployment
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.errors import InputError
 from kvconform.flags.parsing import as_written, last_of, with_draft_model
@@ -70,10 +70,11 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
         "playback": str(report.parent),
-        "builds_model": not (deployment.tier and may_stand_in),
+        "builds_model": not (deployment.holds_kv and may_stand_in),
         "may_stand_in": may_stand_in,
-        "holds_kv": bool(deployment.tier),
-        "head_size": deployment.head_size,
+        "holds_kv": deployment.holds_kv,
+        "token_bytes": deployment.bytes_per_token_on_a_gpu,
+        "head_size": HELD_HEAD_SIZE,
     }
     gpu = {name: value for name, value in asdict(deployment.gpu).items() if name != "rates"}
     return {

@@ -1,16 +1,22 @@
 """One of the release's engine cores, stepped by us in place of its own loop."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from unittest import mock
 
 from .. import releases
 from .ledger import Ledger, Row
 from .plan import Plan
 from .speed import Batch
 
+Handover = dict[str, Any] | None
+"""The `kv_transfer_params` by which a request goes from the prefill to the decode pool."""
 _MOST_EMPTY_STEPS = 1000
 # Between two tokens of output, a core computes no open request this many times over.
 _MOST_RECOMPUTES = 10
+_STEPS_TO_HEAR = 3  # of what a worker reports, with async scheduling
+_STEPS_TO_SETTLE = 20
 
 
 class Stall(Exception):
@@ -19,16 +25,24 @@ class Stall(Exception):
 
 class Core:
     def __init__(
-        self, number: int, engine: Any, ledger: Ledger, request: Callable[[str, list[int], int, float], Any]
+        self,
+        number: int,
+        engine: Any,
+        ledger: Ledger,
+        request: Callable[[str, list[int], int, float, Handover], Any],
     ) -> None:
         self.number, self.engine, self.ledger, self._request = number, engine, ledger, request
+        self.bus = ledger.bus
         self.stats: Any = None
         """The scheduler's latest."""
         self.queried_tokens = self.hit_tokens = 0
         self.held_when_idle = 0.0
+        self.locks: int | None = None
+        self.negative_counter: str | None = None
         self._handled: Batch | None = None
         self._outputs: list[Any] = []
-        self._empty_steps = self._computed_at_last_output = self._open_tokens = 0
+        self._aborted: set[str] = set()
+        self._empty_steps = self._quiet_steps = self._computed_at_last_output = self._open_tokens = 0
         update = engine.scheduler.update_from_output
 
         # A step's time passes when its output is handled. With async scheduling that is a step later.
@@ -42,59 +56,98 @@ class Core:
     def is_busy(self) -> bool:
         return bool(self.ledger.rows or self.engine.batch_queue or self.engine.scheduler.has_requests())
 
-    def add(self, plan: Plan, row: Row) -> None:
-        name, prompt, output = str(row.index), plan.prompts[row.index], plan.outputs[row.index]
+    @property
+    def is_at_rest(self) -> bool:
+        """Nothing has come to it for some steps, and so it has acted on all that did."""
+        return not self.is_busy or self._quiet_steps > _STEPS_TO_HEAR
+
+    def add(self, plan: Plan, row: Row, handover: Handover = None) -> None:
+        name, prompt = str(row.index), plan.prompts[row.index]
         self.ledger.rows[name] = row
-        self._open_tokens += prompt + output
-        request = self._request(name, plan.tokens(row.index, 0, prompt), output, row.sent_s)
+        self._open_tokens += prompt + row.asked_tokens
+        self._quiet_steps = 0
+        request = self._request(
+            name, plan.tokens(row.index, 0, prompt), row.asked_tokens, row.sent_s, handover
+        )
         self.engine.add_request(*self.engine.preprocess_add_request(request))
 
-    def step(self) -> Batch | None:
+    def abort(self, index: int, now: float) -> Row | None:
+        """None if it has ended already."""
+        if row := self.ledger.rows.get(name := str(index)):
+            self.engine.abort_requests([name])
+            row.end_s, row.cut_short_by, self._quiet_steps = now, "abort", 0
+            self._aborted.add(name)
+            self.ledger.ended(name)
+        return row
+
+    def reset(self, with_running: bool) -> None:
+        self._quiet_steps, self._computed_at_last_output = 0, self.ledger.computed_tokens
+        with suppress(RuntimeError):  # a server gives its caller that error, and goes on
+            releases.reset_caches(self.engine, with_running)
+
+    def step(self, now: float) -> Batch | None:
         """The work whose output came back, if any did."""
-        computed, self._handled = self.ledger.computed_tokens, None
+        computed, awaited, self._handled = self.ledger.computed_tokens, self.bus.next_report_s, None
+        self.bus.advance(now)
         outputs, has_executed = self.engine.step_fn()
         self.engine.post_step(has_executed)
         self._outputs = []
         for message in (outputs or {}).values():
-            self._outputs += message.outputs
+            self._outputs += [one for one in message.outputs if one.request_id not in self._aborted]
             if message.scheduler_stats:
                 self._count(message.scheduler_stats)
         if not (self._handled and self._handled.has_work) and any(one.new_token_ids for one in self._outputs):
             raise LookupError("tokens came from a step that we did not see handled, and so cannot time")
-        self._empty_steps = 0 if self.ledger.computed_tokens > computed else self._empty_steps + 1
+        has_computed = self.ledger.computed_tokens > computed
+        self._empty_steps = 0 if has_computed else self._empty_steps + 1
+        self._quiet_steps = 0 if has_computed or awaited != self.bus.next_report_s else self._quiet_steps + 1
         return self._handled
 
     def _count(self, stats: Any) -> None:
-        self.stats = stats
-        self.queried_tokens += stats.prefix_cache_stats.queries
-        self.hit_tokens += stats.prefix_cache_stats.hits
-        if in_a_tier := releases.optional(stats, "connector_prefix_cache_stats"):
-            self.hit_tokens += in_a_tier.hits
+        self.stats, own = stats, stats.prefix_cache_stats
+        in_a_tier = releases.optional(stats, "connector_prefix_cache_stats")
+        self.queried_tokens += own.queries
+        self.hit_tokens += own.hits + (in_a_tier.hits if in_a_tier else 0)
+        for name, counts in (("prefix cache", own), ("external prefix cache", in_a_tier)):
+            if counts and min(counts.queries, counts.hits) < 0:
+                self.negative_counter = (
+                    f"the {name}'s queries and hits grew by {counts.queries} and {counts.hits}"
+                )
 
-    def deliver(self, plan: Plan, now: float) -> list[Row]:
+    def deliver(self, plan: Plan, now: float, is_waiting: bool = False) -> list[tuple[Row, Handover]]:
         """Hands out the last step's output, and gives the requests that it ends."""
         rows, ended = self.ledger.rows, []
         for output in self._outputs:
             if (row := rows.get(output.request_id)) is None:
                 raise Stall(f"request {output.request_id} got output after its end")
             if row.first_s is None:
-                if (cached := releases.cached_tokens(output)) is not None:
-                    row.reported_hit = cached
+                self._note_usage(row, output, plan.prompts[row.index])
                 row.first_s = now if output.new_token_ids else None
             row.output_tokens += len(output.new_token_ids)
             if output.finish_reason is not None:
-                row.end_s = now
-                ended.append(row)
-            elif row.output_tokens > plan.outputs[row.index]:
-                raise Stall(f"request {row.index} went on past its {plan.outputs[row.index]} tokens")
+                row.end_s, row.cut_short_by = now, "error" if str(output.finish_reason) == "error" else None
+                ended.append((row, releases.optional(output, "kv_transfer_params")))
+            elif row.output_tokens > row.asked_tokens:
+                raise Stall(f"request {row.index} went on past its {row.asked_tokens} tokens")
+        self._empty_steps *= not is_waiting
         self._require_progress()
-        for row in ended:
+        for row, _ in ended:
             self.ledger.ended(str(row.index))
-            self._open_tokens -= plan.prompts[row.index] + plan.outputs[row.index]
+            self._open_tokens -= plan.prompts[row.index] + row.asked_tokens
         if not self.is_busy:
             self._empty_steps = 0
-            self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)
+            # A tier may hold blocks for a copy whose end the engine hears of only at its next step.
+            if not self.ledger.transfer:
+                self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)
         return ended
+
+    def _note_usage(self, row: Row, output: Any, prompt: int) -> None:
+        if usage := releases.cached_tokens(output):
+            row.reported_hit, row.tier_hit = usage
+        if self.ledger.transfer and output.new_token_ids:
+            for name, count in releases.prompt_counters(output, prompt).items():
+                if count < 0:
+                    self.negative_counter = f"request {row.index} adds {count} to the prompt tokens' {name}"
 
     def _require_progress(self) -> None:
         computed, count = self.ledger.computed_tokens, len(self.ledger.rows)
@@ -104,3 +157,13 @@ class Core:
             raise Stall(f"it computed nothing in {_MOST_EMPTY_STEPS:,} steps, with {count} requests open")
         if (since := computed - self._computed_at_last_output) > _MOST_RECOMPUTES * self._open_tokens:
             raise Stall(f"it computed {since:,} tokens and gave no output, with {count} requests open")
+
+    def settle(self) -> None:
+        """At the end, a core with a tier takes the steps that its next request would bring."""
+        if not self.ledger.transfer:
+            return
+        with mock.patch.object(self.engine.scheduler, "has_requests", return_value=True):
+            for _ in range(_STEPS_TO_SETTLE):
+                self.step(self.bus.now + 1000)
+        self.held_when_idle = self.stats.kv_cache_usage
+        self.locks = self.ledger.transfer.locks(self.engine.scheduler.connector)

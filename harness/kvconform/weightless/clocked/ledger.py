@@ -16,6 +16,10 @@ class Row:
     index: int
     core: int
     sent_s: float
+    asked_tokens: int
+    prompt_tokens: int = 0
+    cut_short_by: str | None = None
+    tier_hit: int = 0
     first_s: float | None = None
     end_s: float | None = None
     output_tokens: int = 0
@@ -36,7 +40,7 @@ class Ledger(Watcher):
         """Of the requests that have not ended."""
         self.batches: dict[int, Batch] = {}
         """By the id of a step whose output has yet to be handled."""
-        self.computed_tokens = 0
+        self.computed_tokens = self.disk_tokens = 0
         self.why_kv_is_unchecked: str | None = None
         self._plan, self._computed = plan, Prefixes(plan)
         self._sequences: dict[str, Sequence] = {}
@@ -48,7 +52,7 @@ class Ledger(Watcher):
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
 
     def ran(self, step: Any, work: list[Work]) -> None:
-        batch, starts, stretches = Batch(), [], []
+        batch, starts, stretches = Batch(stall_s=self.bus.take_stall_s()), [], []
         for sequence, start, end, rejected, output, is_first in work:
             if is_first:
                 starts.append((start, sequence))
@@ -64,17 +68,17 @@ class Ledger(Watcher):
         self.computed_tokens += tokens
         self._untouched -= tokens + 2 * self._block_size * len(starts)
         for hit, sequence in starts:
-            self._enter_start(self.rows[sequence.name], hit)
+            self._enter_start(self.rows[sequence.name], hit, len(sequence.tokens))
         # A request may reuse what another computes in the same step. That other one then has the shorter hit.
         for hit, sequence in sorted(starts, key=lambda start: start[0]):
             self._judge_start(self.rows[sequence.name], hit, sequence)
         for sequence in stretches:
             self._note(sequence)
 
-    def _enter_start(self, row: Row, hit: int) -> None:
+    def _enter_start(self, row: Row, hit: int, prompt: int) -> None:
         row.starts += 1
         if row.starts == 1:
-            row.hit = hit
+            row.hit, row.prompt_tokens = hit, prompt
             if self._untouched > 0:
                 row.on_offer = min(self._computed.longest(row.index), self._plan.prompts[row.index] - 1)
 
@@ -96,6 +100,12 @@ class Ledger(Watcher):
         del self.rows[name]
         if sequence := self._sequences.pop(name, None):
             self._note(sequence)
+
+    def received(self, name: str) -> None:
+        self._computed.add(int(name), self._plan.prompts[int(name)])
+
+    def read_from_disk(self, tokens: int) -> None:
+        self.disk_tokens += tokens
 
     def kv_checked(self, name: str, reused: int, wrong: int) -> None:
         if row := self.rows.get(name):

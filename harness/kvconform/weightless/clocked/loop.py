@@ -1,5 +1,6 @@
 """The virtual clock. Whatever is due first happens next: a request is sent or ends, or an engine steps."""
 
+import functools
 import heapq
 import itertools
 from collections.abc import Callable
@@ -8,16 +9,18 @@ from random import Random
 from typing import Any
 
 from .cores import Core
+from .hostility import Hostility
 from .ledger import Row
 from .plan import Plan
 from .routers import Router
 from .speed import step_seconds
+from .timeline import Timeline
 from .traffic import Traffic
 
 _STEP_NOISE = 0.01
 _WAITING_STEP_S = 0.001  # as long as vLLM's own loop sleeps after a step that computed nothing
-_MOST_SAMPLES = 400
 _ENDED, _DUE = 0, 1
+_TO_BE_HANDED_OVER = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 @dataclass(eq=False)
@@ -36,33 +39,37 @@ class Replica:
     """Among its ranks."""
 
 
-class Timeline:
-    """The longer a run gets, the farther apart its samples are."""
+class Pool:
+    """Replicas behind one router."""
 
-    def __init__(self, cores: list[Core]) -> None:
-        self._cores, self._interval_s = cores, 0.01
-        self.due_s = 0.0
-        self.samples: list[tuple[float, float, int, int]] = []
+    def __init__(self, replicas: list[Replica], router: Router) -> None:
+        self.replicas, self._router = replicas, router
+        self._places: dict[int, tuple[int, int]] = {}
 
-    def take(self, now: float) -> None:
-        stats = [core.stats for core in self._cores if core.stats]
-        running = sum(one.num_running_reqs for one in stats)
-        waiting = max(sum(len(core.ledger.rows) for core in self._cores) - running, 0)
-        self.samples.append(
-            (now, sum(one.kv_cache_usage for one in stats) / len(self._cores), running, waiting)
-        )
-        if len(self.samples) > _MOST_SAMPLES:
-            self.samples, self._interval_s = self.samples[::2], 2 * now / _MOST_SAMPLES
-        self.due_s = now + self._interval_s
+    def route(self, index: int, now: float) -> Core:
+        replica = self.replicas[number := self._router.route(index, now)]
+        self._places[index] = number, (rank := replica.router.route(index, now))
+        return replica.cores[rank]
+
+    def ended(self, index: int) -> None:
+        number, rank = self._places.pop(index)
+        self._router.ended(index, number)
+        self.replicas[number].router.ended(index, rank)
 
 
 class Loop:
-    def __init__(
-        self, plan: Plan, order: dict[str, Any], replicas: list[Replica], router: Router, noise: Random | None
-    ) -> None:
-        self._plan, self._replicas, self._router, self._noise = plan, replicas, router, noise
-        self._speed, self._most = order["speed"], order["load"]["max_requests"] or len(plan.prompts)
-        self._traffic = Traffic(plan, order["load"], noise)
+    def __init__(self, plan: Plan, order: dict[str, Any], pool: Pool, prefill_pool: Pool | None) -> None:
+        """With `prefill_pool`, that computes each prompt, and `pool` takes its KV and decodes."""
+        load, seed = order["load"], order["seed"]
+        self._plan, self._pool, self._prefill_pool = plan, pool, prefill_pool
+        self._speed, self._most = (
+            order["speed"],
+            min(load["max_requests"] or len(plan.prompts), len(plan.prompts)),
+        )
+        self._noise = Random(seed) if seed else None
+        self._hostility = Hostility(seed, self._most) if load["hostile"] else None
+        self._traffic = Traffic(plan, load, self._noise)
+        replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
         together = [one.cores for one in replicas] if order["in_lockstep"] else [[core] for core in cores]
         self.teams = [Team(members) for members in together]
@@ -70,13 +77,15 @@ class Loop:
         self._busy: dict[Team, None] = {}
         self.timeline = Timeline(cores)
         self.rows: list[Row] = []
-        self._ended, self._warmup = 0, order["load"]["warmup"]
+        self.prefill_rows: list[Row] = []
+        self._open: dict[int, tuple[Row, Core]] = {}
+        """Each request's last row, and the core that it is at."""
+        self._ended, self._warmup = 0, load["warmup"]
         self.warmup_busy_s = 0.0
         self._serials = itertools.count()
-        self._events: list[tuple[float, int, int, int]] = []
-        self._places: dict[int, tuple[int, int]] = {}
+        self._events: list[tuple[float, int, int, Callable[[float], None]]] = []
         for time, index in self._traffic.at_first():
-            self._expect(time, _DUE, index)
+            self._expect(time, _DUE, self._send, index)
 
     @property
     def busy_s(self) -> float:
@@ -88,48 +97,85 @@ class Loop:
             team = min(self._busy, key=lambda one: one.now, default=None)
             if team and not (self._events and self._events[0][0] <= team.now):
                 self._step(team)
-                continue
-            time, kind, _, index = heapq.heappop(self._events)
-            if kind == _ENDED:
-                self._end(index, time)
-            elif len(self.rows) < self._most:
-                self._send(index, time)
+            else:
+                time, _, _, happen = heapq.heappop(self._events)
+                happen(time)
+        for core in self._team_of:
+            core.settle()
 
-    def _expect(self, time: float, kind: int, index: int) -> None:
-        heapq.heappush(self._events, (time, kind, next(self._serials), index))
+    def _expect(self, time: float, kind: int, event: Callable[..., None], *about: object) -> None:
+        happen: Callable[[float], None] = functools.partial(event, *about)
+        heapq.heappush(self._events, (time, kind, next(self._serials), happen))
 
-    def _send(self, index: int, now: float) -> None:
-        if len(self.rows) == self._warmup:
-            self.warmup_busy_s = self.busy_s
-        replica = self._replicas[number := self._router.route(index, now)]
-        core = replica.cores[rank := replica.router.route(index, now)]
-        self._places[index] = number, rank
+    def _wake(self, core: Core, now: float) -> None:
         team = self._team_of[core]
         team.now, self._busy[team] = max(team.now, now), None
-        self.rows.append(Row(index, core.number, now))
-        core.add(self._plan, self.rows[-1])
 
-    def _end(self, index: int, now: float) -> None:
-        number, rank = self._places.pop(index)
-        self._router.ended(index, number)
-        self._replicas[number].router.ended(index, rank)
+    def _send(self, index: int, now: float) -> None:
+        if len(self.rows) == self._most:
+            return
+        if len(self.rows) == self._warmup:
+            self.warmup_busy_s = self.busy_s
+        core = (self._prefill_pool or self._pool).route(index, now)
+        self._wake(core, now)
+        self.rows.append(row := Row(index, core.number, now, self._plan.outputs[index]))
+        self._open[index] = row, core
+        if self._prefill_pool:
+            self.prefill_rows.append(Row(index, core.number, now, 1))
+            core.add(self._plan, self.prefill_rows[-1], dict(_TO_BE_HANDED_OVER))
+        else:
+            core.add(self._plan, row)
+        for time, act in self._hostility.after_sending(len(self.rows) - 1, now) if self._hostility else ():
+            self._expect(time, _DUE, self._disturb, act, index, core)
+
+    def _disturb(self, act: str, index: int, first_core: Core, now: float) -> None:
+        core = self._open[index][1] if index in self._open else first_core
+        if act != "abort":
+            core.reset(with_running=act == "force")
+        elif row := core.abort(index, now):
+            self._expect(now, _ENDED, self._end, row, None)
+        if core.is_busy:
+            self._wake(core, now)
+
+    def _end(self, row: Row, handover: dict[str, Any] | None, now: float) -> None:
+        last, _ = self._open.pop(row.index)
+        (self._prefill_pool if self._prefill_pool and row is not last else self._pool).ended(row.index)
+        if row is not last and not row.cut_short_by:
+            self._wake(core := self._pool.route(row.index, now), now)
+            last.core, self._open[row.index] = core.number, (last, core)
+            core.add(self._plan, last, handover)
+            return
+        last.end_s, last.cut_short_by = row.end_s, row.cut_short_by
         self._ended += 1
-        if due := self._traffic.after(index, now):
-            self._expect(due[0], _DUE, due[1])
+        if due := self._traffic.after(row.index, now):
+            self._expect(due[0], _DUE, self._send, due[1])
 
     def _step(self, team: Team) -> None:
         if team.now >= self.timeline.due_s:
             self.timeline.take(team.now)
         cores = [core for core in team.cores if core.is_busy]
-        handled = [batch for core in cores if (batch := core.step())]
+        handled = [batch for core in cores if (batch := core.step(team.now))]
+        seconds, awaited = max((batch.stall_s for batch in handled), default=0), None
         if batches := [batch for batch in handled if batch.has_work]:
-            seconds = step_seconds(self._speed, batches)
-            seconds *= 1 + _STEP_NOISE * (2 * self._noise.random() - 1) if self._noise else 1
-            team.now, team.busy_s = team.now + seconds, team.busy_s + seconds
+            noise = _STEP_NOISE * (2 * self._noise.random() - 1) if self._noise else 0
+            seconds += step_seconds(self._speed, batches) * (1 + noise)
+        elif awaited := self._awaited(team):
+            team.now = max(team.now + _WAITING_STEP_S, min([awaited, *(one[0] for one in self._events[:1])]))
         elif handled and any(core.ledger.rows for core in cores):
             team.now += _WAITING_STEP_S
+        team.now, team.busy_s = team.now + seconds, team.busy_s + seconds
         for core in cores:
-            for row in core.deliver(self._plan, team.now):
-                self._expect(team.now, _ENDED, row.index)
+            for row, handover in core.deliver(self._plan, team.now, is_waiting=bool(awaited)):
+                self._expect(team.now, _ENDED, self._end, row, handover)
         if not any(core.is_busy for core in cores):
             del self._busy[team]
+
+    def _awaited(self, team: Team) -> float | None:
+        """When something may next change for a team that has nothing to compute."""
+        if not all(core.is_at_rest for core in team.cores):
+            return None
+        times = [time for core in team.cores if (time := core.bus.next_report_s)]
+        if self._prefill_pool and any(one.cores[0] in team.cores for one in self._prefill_pool.replicas):
+            decoding = (self._team_of[core] for replica in self._pool.replicas for core in replica.cores)
+            times += [one.now for one in decoding if one in self._busy]  # it may hold blocks for them
+        return min(times, default=None)

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -14,11 +15,12 @@ from random import Random
 from typing import Any, NoReturn
 
 from .. import failures
+from ..bus import DISK, LOAD, PEER, STORE
 from ..hooks import has_applied, hook
 from ..orders import orders
 from . import balancer, starting
 from .cores import Core, Stall
-from .loop import Loop, Replica
+from .loop import Loop, Pool, Replica
 from .plan import Plan
 from .routers import ROUTERS, LeastLoaded, Router
 
@@ -26,7 +28,8 @@ _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S, _TELL_EVERY_S = 0.02, 0.5
 
 
-def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float) -> NoReturn:
+def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, has_threads: bool) -> NoReturn:
+    """A tier's threads would not survive a fork, so with `has_threads` each run starts its own cores."""
     import torch
 
     torch.set_num_threads(1)  # a fork would wait without end for its parent's threads
@@ -35,8 +38,21 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float) -
             client = balancer.new_client(ranks, 1, 0)
             balancer.rank_for(client, "trial")
             balancer.tell_of_the_end(client, "trial")
-    cores = [starting.start_core(words, number) for number in range(replicas * ranks)]
-    _write(Path("geometry.json"), starting.geometry(cores[0]))
+
+    def started() -> list[list[Core]]:
+        return [
+            [starting.start_core(words, first + rank) for rank in range(ranks)]
+            for first in range(0, replicas * ranks, ranks)
+        ]
+
+    ready = None if has_threads else started()
+    if ready:
+        _write(Path("geometry.json"), starting.geometry(ready[0][0]))
+    elif (child := os.fork()) == 0:
+        _write(Path("geometry.json"), starting.geometry(starting.start_core(words, 0)))
+        os._exit(0)
+    elif os.waitpid(child, 0)[1]:
+        sys.exit(1)
     numbers = itertools.count()
     while True:
         folder = Path(f"run-{next(numbers)}")
@@ -45,9 +61,8 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float) -
         if (child := os.fork()) == 0:
             try:
                 os.chdir(folder)
-                by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
                 order = json.loads(Path("order.json").read_text())
-                _write(Path("result.json"), run(order, by_replica, _Pulse(timeout_s)))
+                _write(Path("result.json"), run(order, ready or started(), _Pulse(timeout_s)))
             except Exception as error:
                 _tell_of(error)
             finally:
@@ -79,12 +94,24 @@ class _Pulse:
 
 def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[int], None]) -> dict[str, Any]:
     plan, cores = Plan(Path("plan.npz"), orders().output_token), list(itertools.chain(*by_replica))
+    load, speed, chance = order["load"], order["speed"], Random(order["seed"])
     for core in cores:
         core.ledger.open(plan, order["follows_kv"], order["capacity"], order["block_size"])
-    chance = Random(order["seed"])
+        rates = {
+            LOAD: speed["tier_gb_s"],
+            STORE: speed["tier_gb_s"],
+            DISK: speed["disk_gb_s"],
+            PEER: speed["peer_gb_s"],
+        }
+        core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
+        core.bus.hostility = Random(f"link {core.number} {order['seed']}") if load["hostile"] else None
     replicas = [Replica(ranks, _rank_router(order, plan, ranks, chance)) for ranks in by_replica]
-    router = ROUTERS[order["routing"]](plan, len(replicas))
-    loop = Loop(plan, order, replicas, router, Random(order["seed"]) if order["seed"] else None)
+    pool, prefill_pool = (
+        Pool(members, ROUTERS[order["routing"]](plan, len(members))) if members else None
+        for members in (replicas[: load["replicas"]], replicas[load["replicas"] :])
+    )
+    assert pool
+    loop = Loop(plan, order, pool, prefill_pool)
     stall, has_crashed = None, False
     try:
         loop.run(pulse)
@@ -95,6 +122,7 @@ def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[in
         has_crashed = True
     return {
         "rows": [dataclasses.asdict(row) for row in loop.rows],
+        "prefill_rows": [dataclasses.asdict(row) for row in loop.prefill_rows],
         "cores": [_totals(core) for core in cores],
         "busy_s": loop.busy_s - loop.warmup_busy_s,
         "samples": loop.timeline.samples,
@@ -116,6 +144,10 @@ def _totals(core: Core) -> dict[str, Any]:
         "queried_tokens": core.queried_tokens,
         "hit_tokens": core.hit_tokens,
         "computed_tokens": core.ledger.computed_tokens,
+        "disk_tokens": core.ledger.disk_tokens,
+        "failed_loads": core.bus.failures,
+        "locks": core.locks,
+        "negative_counter": core.negative_counter,
         "held_when_idle": core.held_when_idle,
         "why_kv_is_unchecked": core.ledger.why_kv_is_unchecked,
     }

@@ -12,6 +12,8 @@ class Batch:
     """The length that each decoding request has reached."""
     prefills: list[tuple[int, int]] = field(default_factory=list)
     """The start and the end of each stretch that is computed at once. Drafts are such a stretch."""
+    stall_s: float = 0
+    """For which it waits for copies."""
 
     @property
     def has_work(self) -> bool:

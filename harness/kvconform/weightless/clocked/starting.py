@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import releases, watcher
 from ..arguments import serve_parser
-from .cores import Core
+from .cores import Core, Handover
 from .ledger import Ledger
 
 
@@ -38,10 +38,11 @@ def _config(words: list[str]) -> Any:
     return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def _request(name: str, tokens: list[int], output: int, now: float) -> Any:
+def _request(name: str, tokens: list[int], output: int, now: float, handover: Handover) -> Any:
     from vllm import SamplingParams
 
-    sampling = SamplingParams(max_tokens=output, ignore_eos=True, temperature=0)
+    extra = handover and {"kv_transfer_params": handover}
+    sampling = SamplingParams(max_tokens=output, ignore_eos=True, temperature=0, extra_args=extra)
     return releases.core_request(
         request_id=name, prompt_token_ids=tokens, sampling_params=sampling, arrival_time=now
     )

@@ -56,19 +56,19 @@ class NeverResets(LoggingScheduler):
 
 class CorruptsKv(LoggingScheduler):
     def __init__(self, *args, **kwargs):
-        from kvconform_weightless.kv import KvTransfer
+        from kvconform_weightless.transfers.held import HeldKv
 
         super().__init__(*args, **kwargs)
-        compute = KvTransfer._compute
+        compute = HeldKv.run
 
         # Between computing and storing. The worker shares this process.
-        def compute_and_flip(transfer, step):
-            compute(transfer, step)
+        def compute_and_flip(held, orders, step):
+            compute(held, orders, step)
             for work in step:
                 if work.is_first:
-                    next(iter(transfer.tensors.values()))[work.sequence.tables[0][0]] *= -1
+                    next(iter(held.tensors.values()))[work.sequence.tables[0][0]] *= -1
 
-        KvTransfer._compute = compute_and_flip
+        HeldKv.run = compute_and_flip
 
 
 class HidesEvictions(LoggingScheduler):

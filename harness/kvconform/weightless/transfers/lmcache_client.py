@@ -1,4 +1,4 @@
-"""Where LMCache's connector needs help without a GPU."""
+"""Where the connector of LMCache's server needs help without a GPU."""
 
 import json
 import os
@@ -8,12 +8,24 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from .hooks import hook, require
+from ..hooks import hook, require
+from .half import Half
 
 _COMMITTED_WITHIN_S, _POLL_S = 5, 0.005
 
 
-def unlink_shared_memory() -> None:
+class Client(Half):
+    def __init__(self, connector: Any, tensors: dict[str, Any] | None) -> None:
+        self._connector = connector
+        connector.register_kv_caches(tensors)
+        _unlink_shared_memory()
+        _confirm_hooks(connector)
+
+    def finish_step(self) -> None:
+        await_stores(self._connector)
+
+
+def _unlink_shared_memory() -> None:
     """Without a GPU, the KV reaches the server through files. It has mapped them by now.
 
     LMCache unlinks them only at a clean exit, so each server that is ended would leave its own behind.
@@ -23,7 +35,7 @@ def unlink_shared_memory() -> None:
 
 
 @hook("LMCache's stores are awaited", changes_hits=True)
-def confirm_hooks(connector: Any) -> None:
+def _confirm_hooks(connector: Any) -> None:
     require(connector.worker_adapter, "store_futures")
 
 

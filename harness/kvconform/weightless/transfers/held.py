@@ -1,29 +1,24 @@
-"""Tiny real KV tensors behind the real KV connector: the shadow KV for what leaves the engine.
+"""Tiny real KV tensors, for a tier whose server copies them itself. They are that tier's shadow KV.
 
 A position's values are a hash of its layer and of every token up to it, so KV that comes back damaged,
 shifted or from another prompt does not match.
 """
 
-from functools import partial
+import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from . import lmcache, offload, releases
-from .orders import orders
-from .report import describe_group
-from .sequences import Sequence, Work
-from .shadow import first_read
-from .steps import Judge
-from .watcher import Watcher
+from .. import releases
+from ..orders import orders
+from ..report import describe_group
+from ..sequences import Sequence, Work
+from ..shadow import first_read
+from ..watcher import Watcher
 
 _PRIME = 2**31 - 1
 _EXACT_IN_FLOAT16 = 2039
-# The connector acts on these itself. Every slot is written or loaded before it is read, so none needs zeros.
-_FOLLOWED_FIELDS = frozenset(
-    ["kv_connector_metadata", "has_sync_kv_loads", "has_pending_kv_transfers", "new_block_ids_to_zero"]
-)
 
 
 def _prefix_hashes(tokens: list[int]) -> Any:
@@ -66,41 +61,24 @@ def _values(hashes: Any, layer: int, view: Any) -> Any:
     return mixed.to(torch.float16).reshape(len(hashes), *view.shape[2:])
 
 
-class KvTransfer:
+class HeldKv:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, watcher: Watcher) -> None:
-        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-        from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-
-        self.connector = KVConnectorFactory.create_connector(
-            vllm_config, KVConnectorRole.WORKER, kv_cache_config
-        )
-        self.package = type(self.connector).__module__.partition(".")[0]
         self.tensors = releases.allocated_kv(vllm_config.cache_config, kv_cache_config, orders().head_size)
-        if type(self.connector).__name__ == "OffloadingConnector":
-            releases.register_copier(self.connector, self.tensors, partial(offload.Copier, self.tensors))
-        else:
-            self.connector.register_kv_caches(self.tensors)
-            lmcache.unlink_shared_memory()
-            lmcache.confirm_hooks(self.connector)
-        # Only now, since a connector may have moved the tensors.
-        self._groups = [_Group(group, self.tensors) for group in kv_cache_config.kv_cache_groups]
+        self._config, self._watcher = kv_cache_config, watcher
         self._hashes: WeakKeyDictionary[Sequence, Any] = WeakKeyDictionary()
-        self._watcher = watcher
-        self._judge = Judge(lambda _, work: self._compute(work), _FOLLOWED_FIELDS, watcher)
 
-    def run(self, step: Any, work: list[Work]) -> Any:
-        connector = self.connector
-        releases.tell_of_preemptions(connector, step)
-        connector.bind_connector_metadata(step.kv_connector_metadata)
-        connector.start_load_kv(None)
-        self._judge.run(step, work)
-        connector.wait_for_save()
-        lmcache.await_stores(connector)
-        output = releases.transfer_output(connector, step)
-        connector.clear_connector_metadata()
-        return output
+    @functools.cached_property
+    def _groups(self) -> list[_Group]:
+        """Only at the first step, since a connector may have moved the tensors."""
+        return [_Group(group, self.tensors) for group in self._config.kv_cache_groups]
 
-    def _compute(self, step: list[Work]) -> None:
+    def prepare(self, orders: Any) -> None:
+        """Every slot is written or loaded before it is read, so none needs zeros."""
+
+    def excuse(self, invalid: set[int], step: list[Work]) -> None:
+        """Nothing makes its loads fail."""
+
+    def run(self, _: Any, step: list[Work]) -> None:
         for work in step:
             for group, table, hashes in self._by_group(work.sequence):
                 group.write(table, hashes, work.start, work.end)
