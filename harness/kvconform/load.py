@@ -1,12 +1,15 @@
 """A case's `load` key, and the step times that it runs at."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import to_builtins
 
 from kvconform.support.documents import Document, Stored
 
 Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
+
+Hostile = Literal["slow_copies", "failed_loads", "aborts", "resets"]
+ALL_HOSTILE: tuple[Hostile, ...] = get_args(Hostile)
 
 
 class StatedSpeed(Stored, frozen=True, omit_defaults=True):
@@ -32,7 +35,7 @@ class Load(Stored, frozen=True):
     replicas: int = 1
     prefill_replicas: int = 0
     """With any, they compute the prompts, and `replicas` only decode."""
-    hostile: bool = False
+    hostile: tuple[Hostile, ...] = ()
     routing: Routing | None = None
     speed: StatedSpeed = StatedSpeed()
 

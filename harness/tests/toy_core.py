@@ -4,7 +4,7 @@ from collections import OrderedDict
 from contextlib import chdir
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -32,6 +32,7 @@ class ToyEngine:
 
     batch_queue = connector = None
     has_aborted = False
+    requests = MappingProxyType({})
 
     def __init__(self, ledger, blocks, most_running, faults):
         self.scheduler, self.ledger, self.faults = self, ledger, faults

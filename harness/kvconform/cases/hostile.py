@@ -8,7 +8,7 @@ from kvconform.cases.case import Case
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.flags.parsing import Flag, merged
-from kvconform.load import Load
+from kvconform.load import ALL_HOSTILE, Load
 
 # A burst does not fit the cache, and the documents do not fit the tier.
 _LENGTH, _CACHE_TOKENS, _TIER_TOKENS = 5120, 12_288, 32_768
@@ -23,7 +23,7 @@ def hostile_cases(cases: Iterable[Case]) -> list[Case]:
             deployment, prefill = _small(case.deployment), min(load.prefill_replicas, 1)
             found.setdefault(
                 (deployment, prefill),
-                _against(deployment, case, Load(hostile=True, prefill_replicas=prefill)),
+                _against(deployment, case, Load(hostile=ALL_HOSTILE, prefill_replicas=prefill)),
             )
     return list(found.values())
 

@@ -145,7 +145,7 @@ def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepa
 
 
 @needs(Capability.RESET)
-@applies_to(has_a_tier_in_the_engine)
+@applies_to(lambda case: case.deployment.tier and not case.deployment.needs_lmcache)
 def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> None:
     """A plain reset empties only vLLM's own cache. With reset_external=true, the CPU tier is cold too."""
 

@@ -57,6 +57,8 @@ def hits_after_a_control(
 
 
 def _replies(target: Target, requests: Requests, empties_own_cache: bool) -> Iterator[Reply]:
+    if target.tier:
+        target.tier.empty()
     for body, salt in requests():
         if empties_own_cache:
             require(target, Capability.RESET)

@@ -50,7 +50,8 @@ class LoadEvidence:
         """
         while len(self.runs) < count and not (self.runs and self.runs[-1].fault):
             order = self._order(
-                self.prepared.case.seed + len(self.runs), follows_kv and (self.load.hostile or not self.runs)
+                self.prepared.case.seed + len(self.runs),
+                follows_kv and bool(self.load.hostile or not self.runs),
             )
             total = min(len(self.trace), self.load.max_requests or len(self.trace))
             label = f"run {len(self.runs) + 1} of {count} at" if count > 1 else "at"

@@ -51,7 +51,7 @@ def load_case_record(evidence: LoadEvidence) -> CaseRecord:
             told.flags, notes, told.settings, target.version, told.hooks, *_beyond_flags(target.started_as)
         ),
         own=None if evidence.load.hostile else _own(evidence),
-        is_hostile=evidence.load.hostile,
+        is_hostile=bool(evidence.load.hostile),
         layout=told.layout,
         geometry=_geometry(told.layout),
     )

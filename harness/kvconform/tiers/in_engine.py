@@ -3,6 +3,7 @@
 import json
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar, NoReturn, Self
+from uuid import uuid4
 
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import TierRules
@@ -61,6 +62,11 @@ class InEngine(Tier):
         version = runtime.lmcache if self._site.request.package and runtime.lmcache else runtime.vllm
         has_options = (self.config.get(EXTRA) or {}).keys() - {SIZE_KEY}
         return TierLayout(self.key, version, block_size, None, _OWN_OPTIONS if has_options else None)
+
+    def empty(self) -> None:
+        """LMCache in process ignores salts, so each pass gets a tag, which is part of its keys."""
+        if self._site.request.package:
+            self.request_fields = {"kv_transfer_params": {"lmcache.tag.pass": uuid4().hex}}
 
     @property
     def name(self) -> str:

@@ -22,7 +22,8 @@ class Bus:
     def __init__(self) -> None:
         self.now = 0.0
         self.bytes_per_s: dict[str, float] = {}
-        self.hostility: Random | None = None
+        self.delays: Random | None = None
+        self.failing: Random | None = None
         self.failures = 0
         self._stalled_s = 0.0
         self._free_at: dict[str, float] = {}
@@ -31,7 +32,7 @@ class Bus:
     def send(self, lane: str, size: int, land: Callable[[], object] | None = None) -> Copy:
         """A lane's copies end in the order of sending. `land` moves the data, at that end."""
         slower, later = (
-            self.hostility.expovariate(1 / mean) if self.hostility else 0 for mean in (_SLOWER_S, _LATER_S)
+            self.delays.expovariate(1 / mean) if self.delays else 0 for mean in (_SLOWER_S, _LATER_S)
         )
         start = max(self._free_at.get(lane, 0), self.now)
         end = self._free_at[lane] = start + size / self.bytes_per_s.get(lane, math.inf) + slower
@@ -67,6 +68,6 @@ class Bus:
 
     def fails(self) -> bool:
         """Whether the next load is to."""
-        is_failing = bool(self.hostility and self.hostility.random() < _FAILING_SHARE)
+        is_failing = bool(self.failing and self.failing.random() < _FAILING_SHARE)
         self.failures += is_failing
         return is_failing

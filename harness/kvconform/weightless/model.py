@@ -95,6 +95,7 @@ def _for_sparse_attention() -> Iterator[AbstractContextManager[object]]:
         type(current_platform),
         get_device_capability=staticmethod(lambda device_id=0: gpu),
         get_mla_prefill_backend_cls=mock.Mock(),
+        device_type="meta",
         create=True,
     )
     init_workspace_manager(torch.device("meta"))

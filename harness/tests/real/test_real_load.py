@@ -1,22 +1,11 @@
 """Real vLLM on the virtual clock: beside a served run, beside GPUs, and with faults. Installs engines."""
 
 import json
-from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pytest
 
-from kvconform.cases.loading import load_cases
-from kvconform.flags.parsing import parse_flags
-from kvconform.load import Load
-from kvconform.measuring.evidence import measure
 from kvconform.measuring.recording import load_case_record
-from kvconform.measuring.servers import Servers
-from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import load_profile
-from kvconform.options import default_options
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.seeded import Stream
 from kvconform.support.yaml_files import read_yaml, yaml_text
@@ -24,35 +13,6 @@ from loads import AGENTS, failures, write_load
 from samples import profile_with
 
 CROWDED = BUILT_IN_CASES / "qwen30/crowded.yaml"
-
-
-@pytest.fixture(scope="module")
-def engine(request, tmp_path_factory):
-    """One warm parent of a release. It gives a function from a case to its evidence."""
-    folder, options = (
-        tmp_path_factory.mktemp("engine"),
-        default_options(vllm=request.param, engine_timeout=120),
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
-        suite = Suite(options, folder)
-        with closing(Servers(suite, folder)) as servers:
-            yield Engine(suite, servers, folder)
-
-
-class Engine:
-    def __init__(self, suite, servers, folder):
-        self.suite, self.servers, self.folder = suite, servers, folder
-
-    def prepared(self, path, **changes):
-        case = replace(load_cases([path])[0], id=f"case-{len(list(self.folder.iterdir()))}", **changes)
-        return self.suite.prepared(case, self.folder)
-
-    def clocked(self, prepared, *flags):
-        with self.servers.clocked(prepared.case, parse_flags(flags, None)) as target:
-            evidence = measure(prepared, target)
-            evidence.repeated(1)
-        return evidence
 
 
 FAMILIES = """
@@ -77,16 +37,7 @@ def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, f
         profile = path.with_name("own.profile.yaml")  # one parent keeps each model's files by its name
         profile.write_text(yaml_text(read_yaml(profile, keeps_floats="config") | {"name": family[:5]}))
     prepared = engine.prepared(path, load=None)
-    with engine.servers.start(prepared.case.deployment) as ready:
-        served = measure(prepared, ready()).observed().per_request
-    # A user sends a session at a time, and a server's pass goes by the trace. One session has both orders.
-    load, trace = Load(users=1), replace(prepared.trace, sessions=np.zeros_like(prepared.trace.sessions))
-    if prepared.case.deployment.dp > 1:  # the sessions choose the ranks, so the times keep the order instead
-        load, trace = Load(), replace(prepared.trace, arrivals=1000.0 * np.arange(len(trace)))
-    alone = replace(
-        prepared, case=replace(prepared.case, load=load), workload=replace(prepared.workload, trace=trace)
-    )
-    evidence = engine.clocked(alone)
+    served, evidence = engine.served(prepared), engine.alone(prepared)
     assert [row.hit for row in evidence.runs[0].rows] == served
     assert not failures(evidence).keys() - ({"test_kv_stays_true_under_load"} if "mtp" in family else set())
     assert sum(served)

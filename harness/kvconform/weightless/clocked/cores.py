@@ -1,5 +1,6 @@
 """One of the release's engine cores, stepped by us in place of its own loop."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -154,9 +155,17 @@ class Core:
         if self._outputs or not count:
             self._computed_at_last_output = computed
         if self._empty_steps > _MOST_EMPTY_STEPS:
-            raise Stall(f"it computed nothing in {_MOST_EMPTY_STEPS:,} steps, with {count} requests open")
+            raise Stall(f"it computed nothing in {_MOST_EMPTY_STEPS:,} steps, with {self._open_requests()}")
         if (since := computed - self._computed_at_last_output) > _MOST_RECOMPUTES * self._open_tokens:
-            raise Stall(f"it computed {since:,} tokens and gave no output, with {count} requests open")
+            raise Stall(f"it computed {since:,} tokens and gave no output, with {self._open_requests()}")
+
+    def _open_requests(self) -> str:
+        """With the states of those that hold KV, which tell one deadlock from another."""
+        requests = self.engine.scheduler.requests.values()
+
+        holding = Counter(str(one.status) for one in requests if one.num_computed_tokens)
+        states = " and ".join(f"{count} {state}" for state, count in sorted(holding.items()))
+        return f"{len(self.ledger.rows)} requests open" + f", of which {states} hold KV" * bool(holding)
 
     def settle(self) -> None:
         """At the end, a core with a tier takes the steps that its next request would bring."""

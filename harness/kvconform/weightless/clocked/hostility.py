@@ -8,13 +8,13 @@ _RESETS, _MEAN_RESET_DELAY_S = 3, 0.05
 
 
 class Hostility:
-    def __init__(self, seed: int, requests: int) -> None:
-        self._chance = Random(f"hostile {seed}")
-        self._reset_after = {self._chance.randrange(requests) for _ in range(_RESETS)}
+    def __init__(self, kinds: list[str], seed: int, requests: int) -> None:
+        self._chance, self._aborts = Random(f"hostile {seed}"), "aborts" in kinds
+        self._reset_after = {self._chance.randrange(requests) for _ in range(_RESETS * ("resets" in kinds))}
 
     def after_sending(self, place: int, now: float) -> Iterator[tuple[float, str]]:
         """When this request's client hangs up, and when its engine's caches are reset."""
-        if self._chance.random() < _ABORTED_SHARE:
+        if self._aborts and self._chance.random() < _ABORTED_SHARE:
             yield now + self._chance.expovariate(1 / _MEAN_PATIENCE_S), "abort"
         if place in self._reset_after:
             yield (

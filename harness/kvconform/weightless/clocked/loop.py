@@ -67,7 +67,7 @@ class Loop:
             min(load["max_requests"] or len(plan.prompts), len(plan.prompts)),
         )
         self._noise = Random(seed) if seed else None
-        self._hostility = Hostility(seed, self._most) if load["hostile"] else None
+        self._hostility = Hostility(load["hostile"], seed, self._most)
         self._traffic = Traffic(plan, load, self._noise)
         replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
@@ -125,7 +125,7 @@ class Loop:
             core.add(self._plan, self.prefill_rows[-1], dict(_TO_BE_HANDED_OVER))
         else:
             core.add(self._plan, row)
-        for time, act in self._hostility.after_sending(len(self.rows) - 1, now) if self._hostility else ():
+        for time, act in self._hostility.after_sending(len(self.rows) - 1, now):
             self._expect(time, _DUE, self._disturb, act, index, core)
 
     def _disturb(self, act: str, index: int, first_core: Core, now: float) -> None:

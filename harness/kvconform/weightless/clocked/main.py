@@ -104,7 +104,10 @@ def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[in
             PEER: speed["peer_gb_s"],
         }
         core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
-        core.bus.hostility = Random(f"link {core.number} {order['seed']}") if load["hostile"] else None
+        core.bus.delays, core.bus.failing = (
+            Random(f"{kind} {core.number} {order['seed']}") if kind in load["hostile"] else None
+            for kind in ("slow_copies", "failed_loads")
+        )
     replicas = [Replica(ranks, _rank_router(order, plan, ranks, chance)) for ranks in by_replica]
     pool, prefill_pool = (
         Pool(members, ROUTERS[order["routing"]](plan, len(members))) if members else None

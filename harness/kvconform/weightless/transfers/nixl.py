@@ -1,8 +1,11 @@
 """In place of NixlConnector's worker half, which cannot run without NIXL. Both pools share a process."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from .. import releases
@@ -10,6 +13,15 @@ from ..bus import PEER, Copy
 from .half import Half, Pages
 
 _peers: dict[str, "Nixl"] = {}
+
+
+def standing_in() -> AbstractContextManager[object]:
+    """Around the making of the worker half. The scheduler half would wait for peers on a fixed port."""
+    registry = KVConnectorFactory._registry
+    names = registry.keys() & {"NixlConnector", "NixlPullConnector"}
+    for theirs in (registry[name]() for name in names):
+        theirs.set_xfer_handshake_metadata = theirs.set_xfer_handshake_metadata_pp_aware = Nixl._nothing
+    return mock.patch.dict(registry, dict.fromkeys(names, lambda: Nixl))
 
 
 class Nixl(Half, KVConnectorBase_V1, SupportsHMA):

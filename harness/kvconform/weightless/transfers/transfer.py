@@ -4,7 +4,6 @@ import functools
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
@@ -38,10 +37,9 @@ class Transfer:
                 self._lmcache = InProcess(pages, self._block_size)
                 patches.enter_context(self._lmcache.hollowed())
             if "NixlConnector" in asked:
-                from .nixl import Nixl
+                from .nixl import standing_in
 
-                names = dict.fromkeys(("NixlConnector", "NixlPullConnector"), lambda: Nixl)
-                patches.enter_context(mock.patch.dict(KVConnectorFactory._registry, names))
+                patches.enter_context(standing_in())
             if vllm_config.model_config.use_mla and self._ranks > 1 and "OffloadingConnector" in asked:
                 with hook("MLA's ranks share one copy in the CPU tier", changes_hits=True):
                     releases.share_the_cpu_tier()

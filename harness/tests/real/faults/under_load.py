@@ -86,3 +86,22 @@ class ReportsNoHit(LoggingScheduler):
             if output.prefill_stats:
                 output.prefill_stats.num_cached_tokens = 0
         return messages
+
+
+class NeverUnlocks(_Patched):
+    def patch(self, manager):
+        self.connector.connector_scheduler.manager.complete_load = lambda *_, **__: None
+
+
+class LoadsOtherChunks(_Patched):
+    def patch(self, manager):
+        tier = self.connector.connector_scheduler.manager
+        prepare = tier.prepare_load
+        tier.prepare_load = lambda keys, *args, **kwargs: prepare(list(keys)[::-1], *args, **kwargs)
+
+
+class CountsBackwards(LoggingScheduler):
+    def make_stats(self, *args, **kwargs):
+        stats = super().make_stats(*args, **kwargs)
+        stats.connector_prefix_cache_stats.hits *= -1
+        return stats

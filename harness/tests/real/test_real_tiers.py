@@ -1,0 +1,237 @@
+"""The connectors on real releases: beside a served run, and under load, hostile too. Installs engines."""
+
+import gzip
+import json
+import math
+from random import Random
+
+import pytest
+
+from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.loading import load_cases
+from kvconform.measuring.recording import load_case_record
+from kvconform.models.profiles import load_profile
+from kvconform.support.places import FIXTURES
+from kvconform.support.yaml_files import yaml_text
+from loads import AGENTS, failures, inline, write_load
+from samples import RECORDED, TRICKY
+
+NEWEST, WITH_LMCACHE = "0.36.0", "0.32.0,0.5.5"
+MTP = ["--speculative-config", {"method": "mtp", "num_speculative_tokens": 2}]
+DRAFT = {"method": "eagle3", "model": str(FIXTURES / "models/gptoss-eagle3"), "num_speculative_tokens": 2}
+FAMILIES = {
+    "plain": ("qwen30", 4, []),
+    "mamba": ("qwen3next", 3, []),
+    "mamba-mtp": ("qwen3next", 3, MTP),
+    "windows": ("gptoss", 1, []),
+    "windows-eagle": ("gptoss", 1, ["--speculative-config", DRAFT]),
+    "mla": ("deepseek3", 8, []),
+}
+"""A model, the GiB of its cache on each of four GPUs, and its flags."""
+USERS = {
+    "users": 96,
+    "replies": "reused",
+    "speed": {"step_ms": 8, "decode_ms": 0.08, "prefill_ms": 0.025},
+}
+
+
+def write_family(folder, family, tier, load, gib=64, env=None, **keys):
+    model, cache_gib, flags = FAMILIES[family]
+    args = [*flags, "--enable-prefix-caching", f"--kv-cache-memory-bytes={cache_gib * 2**30}"]
+    if tier == "nixl":
+        load = load | {"prefill_replicas": 1}
+    elif tier:
+        keys[tier] = {"gib": gib}
+    engine = {"max_model_len": 20_000, "args": args, "env": env or {}}
+    return write_load(folder, load, model=model, tp=4, engine=engine, **keys)
+
+
+def write_agents(folder):
+    """About 8 turns of 210 to 1,010 new tokens and a reply of 32, after 2,005 shared, 5 s apart."""
+    chance, rows = Random(1), []
+    chance.getrandbits(32)  # where the prototype draws its words
+    for session, turns in enumerate([max(math.ceil(chance.gauss(8, 2)), 1) for _ in range(USERS["users"])]):
+        length, time = 2005 - 32, {"timestamp": 0}
+        for _ in range(turns):
+            length += 32 + chance.randint(210, 1010)
+            chance.getrandbits(32)
+            ids = [0 if block < 2005 // 64 else session + 1 for block in range(-(-length // 64))]
+            row = {"session_id": session, "input_length": length, "output_length": 32, "hash_ids": ids}
+            rows.append(row | time | {"block_size": 64})
+            time = {"delay": round(max(chance.gauss(5000, 1250), 0))}
+    (path := folder / "agents.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return {"file": str(path)}
+
+
+def hit_percent(engine, path):
+    evidence = engine.clocked(engine.prepared(path))
+    (run,) = load_case_record(evidence).load.runs
+    assert failures(evidence) == {}
+    print(f"\n{100 * run.hit_tokens / run.prompt_tokens:.1f}%")
+    return 100 * run.hit_tokens / run.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("family", "percents"),
+    [
+        ("plain", (53.1, 87.3, 87.6)),
+        ("mamba", (45.3, 84.7, 84.7)),
+        ("mamba-mtp", (43.9, 84.7, 84.7)),
+        ("windows", (48.9, 87.0, 87.0)),
+        ("windows-eagle", (46.9, 87.0, 87.0)),
+    ],
+)
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_tier_gives_back_what_the_cache_loses(engine, tmp_path, family, percents):
+    """The figures are from a separate prototype, on the same sessions."""
+    source = write_agents(tmp_path)
+    found = [
+        hit_percent(engine, write_family(tmp_path, family, tier, USERS, source=source))
+        for tier in (None, "offload", "simple_offload")
+    ]
+    assert found == pytest.approx(percents, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("gib", "env", "percent"),
+    [
+        (16, {}, 86.5),
+        (4, {}, 53.6),
+        (4, {"LMCACHE_LOCAL_DISK": "disk", "LMCACHE_MAX_LOCAL_DISK_SIZE": 64}, 86.5),
+    ],
+)
+@pytest.mark.parametrize("engine", [WITH_LMCACHE], indirect=True)
+def test_lmcache_helps_once_it_is_larger_than_the_cache(engine, tmp_path, gib, env, percent):
+    case = write_family(
+        tmp_path, "plain", "lmcache_in_process", USERS, gib, env, source=write_agents(tmp_path)
+    )
+    assert hit_percent(engine, case) == pytest.approx(percent, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "tier"),
+    [
+        *(
+            (NEWEST, family, tier)
+            for tier in ("offload", "simple_offload")
+            for family in ("plain", "mamba-mtp")
+        ),
+        (NEWEST, "windows", "offload"),
+        (WITH_LMCACHE, "plain", "lmcache_in_process"),
+    ],
+    indirect=["engine"],
+    scope="module",
+)
+def test_one_user_hits_in_a_tier_what_a_server_does(engine, tmp_path, family, tier):
+    source = {"generator": "churn", "requests": 40, "blocks": 16, "block_size": 256}
+    (small,) = hostile_cases(load_cases([write_family(tmp_path, family, tier, {})]))
+    path = write_family(tmp_path, family, tier, {}, source=source)
+    prepared = engine.prepared(path, load=None, deployment=small.deployment)
+    served, (run,) = engine.served(prepared), engine.alone(prepared).runs
+    assert ([row.hit for row in run.rows], any(row.tier_hit for row in run.rows)) == (served, True)
+
+
+@pytest.mark.parametrize("engine", ["0.22.1", "0.35.0"], indirect=True)
+def test_one_user_hits_what_was_recorded(engine, tmp_path):
+    recorded = map(json.loads, gzip.decompress((RECORDED / "vllm/offload.jsonl.gz").read_bytes()).split())
+    for one in (one for one in recorded if one["vllm"] == engine.suite.options.vllm):
+        keys = {
+            "source": inline(*((0, at, *row) for at, row in enumerate(one["requests"]))),
+            "engine": {"block_size": 16, "num_blocks": one["num_blocks"], "max_model_len": 1024},
+            "offload": {"num_tokens": 16 * one["cpu_blocks"]},
+        }
+        (run,) = engine.alone(engine.prepared(write_load(tmp_path, {}, **keys))).runs
+        assert [min(row.hit, row.prompt_tokens - 1) for row in run.rows] == list(map(sum, one["hits"]))
+
+
+def hostile(engine, folder, family, tier, *flags, seeds=1):
+    (case,) = hostile_cases(load_cases([write_family(folder, family, tier, {})]))
+    return engine.clocked(engine.suite.prepared(case, engine.folder), *flags, seeds=seeds)
+
+
+@pytest.mark.parametrize("tier", ["offload", "simple_offload", "nixl"])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_twenty_hostile_seeds_raise_no_alarm(engine, tmp_path, family, tier):
+    evidence = hostile(engine, tmp_path, family, tier, seeds=20)
+    rows = [row for run in evidence.runs for row in run.all_rows]
+    assert (failures(evidence), len(evidence.runs)) == ({}, 20)
+    assert any(row.tier_hit for row in rows)
+    assert any(row.cut_short_by for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("fault", "check"),
+    [
+        ("NeverUnlocks", "test_an_idle_tier_holds_no_lock"),
+        ("LoadsOtherChunks", "test_kv_stays_true_under_load"),
+        ("CountsBackwards", "test_no_counter_goes_down"),
+    ],
+)
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
+    assert list(
+        failures(
+            hostile(engine, tmp_path, "plain", "offload", f"--scheduler-cls=under_load.{fault}", seeds=4)
+        )
+    ) == [check]
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_tier_beside_split_pools_runs_as_written(engine, tmp_path):
+    tier = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 2**33}}
+    parts = [{"kv_role": "kv_both"} | part for part in ({"kv_connector": "NixlConnector"}, tier)]
+    both = {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"connectors": parts},
+    }
+    sizes = {
+        "block_size": 16,
+        "num_blocks": 200,
+        "max_model_len": 3000,
+        "args": ["--kv-transfer-config", both],
+    }
+    evidence = engine.clocked(
+        engine.prepared(
+            write_load(
+                tmp_path,
+                {"users": 8, "prefill_replicas": 1},
+                source=AGENTS | {"turn_tokens": 600},
+                engine=sizes,
+            )
+        )
+    )
+    (run,) = load_case_record(evidence).load.runs
+    assert (failures(evidence), run.tier_hit_tokens > 0, run.decode_pool.pulled_tokens > 0) == (
+        {},
+        True,
+        True,
+    )
+
+
+@pytest.mark.parametrize("version", ["3.2", "4"])
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_deepseeks_sparse_attention_is_built_and_hits(engine, tmp_path, version):
+    model = FIXTURES / "regressions/deepseek4.profile.yaml"
+    if version == "3.2":
+        profile = load_profile("deepseek3").as_document(tmp_path) | {"name": "deepseek32"}
+        indexer = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+        profile["config"] |= indexer | {
+            "architectures": ["DeepseekV32ForCausalLM"],
+            "model_type": "deepseek_v32",
+        }
+        (model := tmp_path / "deepseek32.profile.yaml").write_text(yaml_text(profile))
+    source = {"generator": "agent", "sessions": 2, "turns": 3}
+    sizes = {"max_model_len": 8192, "args": "--enable-prefix-caching --kv-cache-dtype=fp8"}
+    evidence = engine.clocked(
+        engine.prepared(write_load(tmp_path, {"users": 1}, model=str(model), source=source, engine=sizes))
+    )
+    assert all(row.hit >= 3584 for row in evidence.runs[0].rows[2:])
+
+
+def test_an_lmcache_that_no_longer_imports_blocks(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("init", "--config", TRICKY / "deployments/helm-values.yaml").status == 0
+    result = cli("gate", WITH_LMCACHE, "0.32.0,0.5.7.post1", "-k", "own-load-low", "--repeats=1")
+    assert (result.status, "No module named 'lmcache." in result.out.splitlines()[0]) == (1, True), result.out
