@@ -123,7 +123,7 @@ def test_lmcache_helps_once_it_is_larger_than_the_cache(engine, tmp_path, gib, e
     scope="module",
 )
 def test_one_user_hits_in_a_tier_what_a_server_does(engine, tmp_path, family, tier):
-    source = {"generator": "churn", "requests": 40, "blocks": 16, "block_size": 256}
+    source = {"generator": "churn", "requests": 60, "documents": 16, "blocks": 16, "block_size": 256}
     (small,) = hostile_cases(load_cases([write_family(tmp_path, family, tier, {})]))
     path = write_family(tmp_path, family, tier, {}, source=source)
     prepared = engine.prepared(path, load=None, deployment=small.deployment)
@@ -137,7 +137,11 @@ def test_one_user_hits_what_was_recorded(engine, tmp_path):
     for one in (one for one in recorded if one["vllm"] == engine.suite.options.vllm):
         keys = {
             "source": inline(*((0, at, *row) for at, row in enumerate(one["requests"]))),
-            "engine": {"block_size": 16, "num_blocks": one["num_blocks"], "max_model_len": 1024},
+            "engine": {
+                "block_size": 16,
+                "num_blocks": one["num_blocks"],
+                "max_model_len": 16 * (one["num_blocks"] - 1),
+            },
             "offload": {"num_tokens": 16 * one["cpu_blocks"]},
         }
         (run,) = engine.alone(engine.prepared(write_load(tmp_path, {}, **keys))).runs

@@ -162,7 +162,6 @@ class Core:
     def _open_requests(self) -> str:
         """With the states of those that hold KV, which tell one deadlock from another."""
         requests = self.engine.scheduler.requests.values()
-
         holding = Counter(str(one.status) for one in requests if one.num_computed_tokens)
         states = " and ".join(f"{count} {state}" for state, count in sorted(holding.items()))
         return f"{len(self.ledger.rows)} requests open" + f", of which {states} hold KV" * bool(holding)
