@@ -31,6 +31,7 @@ MODELS = {"qwen30": 3000, "gptoss": 6000, "qwen3next": 700}
 class Took:
     seconds: float
     our_share: float
+    peak_mib: float
 
 
 def write_case(folder: Path, stem: str, **keys: object) -> None:
@@ -50,7 +51,9 @@ def took(suite: Suite, servers: Servers, scratch: Path, name: str, kv: list[bool
             here = time.process_time() - start
             there = json.loads((target.process.log.with_name(f"run-{number}") / "samples.json").read_text())
             ours = here + there["seconds"] * there["ours"] / (there["ours"] + there["vllm"])
-            found.append(Took(here + there["seconds"], ours / (here + there["seconds"])))
+            found.append(
+                Took(here + there["seconds"], ours / (here + there["seconds"]), there["peak_kib"] / 1024)
+            )
     return found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 from collections import Counter
 from pathlib import Path
@@ -30,7 +31,11 @@ def _start() -> None:
 
 def _save_and_exit(status: int) -> NoReturn:
     if Path("order.json").exists():
-        Path("samples.json").write_text(json.dumps({"seconds": sum(os.times()[:2]), **_samples}))
+        used = {
+            "seconds": sum(os.times()[:2]),
+            "peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        }
+        Path("samples.json").write_text(json.dumps({**used, **_samples}))
     _exit(status)
 
 

@@ -33,7 +33,9 @@ def probe_deployment(profile: Profile, hardware: str | None = None) -> Deploymen
         return replace(deployment, num_blocks=100, max_model_len=1024, publishes_events=True)
     # Their blocks can be of thousands of tokens, and older releases cache for Mamba only when asked to.
     length = min(profile.max_model_len, _MOST_TOKENS_WITH_WEIGHTS)
-    return replace(deployment, max_model_len=length, flags=(Flag(CACHING_FLAG),))
+    is_only_in_fp8 = "compress_ratios" in profile.config  # as DeepSeek V4 is
+    flags = (Flag(CACHING_FLAG), *[Flag("--kv-cache-dtype", ("fp8",))] * is_only_in_fp8)
+    return replace(deployment, max_model_len=length, flags=flags)
 
 
 def longest_prompt(target: Target, output: int) -> int:

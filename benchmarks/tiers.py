@@ -1,0 +1,40 @@
+"""What a tier adds to a load: CPU time, and memory at 1 TiB."""
+
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from load import AGENTS, CROWD, VLLM, took, write_case
+from tabulate import tabulate
+
+from kvconform.measuring.servers import Servers
+from kvconform.measuring.suite import Suite
+from kvconform.options import default_options
+
+CACHE = {"block_size": 64, "num_blocks": 3000, "max_model_len": 16384}
+TIERS = [("none", 0), *((key, gib) for key in ("offload", "simple_offload") for gib in (64, 1024))]
+
+
+def costs(scratch: Path) -> None:
+    for key, gib in TIERS:
+        keys = {"source": AGENTS | {"sessions": 96}, "engine": CACHE, "load": CROWD}
+        write_case(
+            scratch / "cases", f"{key}{gib}", model="qwen30", **keys, **{key: {"gib": gib}} if gib else {}
+        )
+    suite, found = Suite(default_options(vllm=VLLM), scratch), []
+    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
+    with closing(Servers(suite, scratch)) as servers:
+        for key, gib in TIERS:
+            (one,) = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True])
+            found.append(one)
+    rows = [
+        (*tier, one.seconds / found[0].seconds, one.peak_mib - found[0].peak_mib)
+        for tier, one in zip(TIERS, found, strict=True)
+    ]
+    print(tabulate(rows, ["Tier", "GiB", "CPU time, x", "More memory, MiB"], "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        costs(Path(folder))

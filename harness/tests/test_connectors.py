@@ -1,0 +1,110 @@
+"""A team's own connectors, their sizes, and what `simulate` says of a tier."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.loading import load_cases
+from kvconform.errors import InputError
+from kvconform.layout import TierLayout
+from kvconform.measuring.recording import load_case_record
+from kvconform.reports.load import Point, load_notes, tier_table
+from loads import write_load
+from toy_core import toy_load
+
+OFFLOAD = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 2**31}}
+LMCACHE = 'vllm serve qwen30 --kv-transfer-config \'{"kv_connector": "LMCacheConnectorV1"}\''
+
+
+def several(*parts):
+    return {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": list(parts)}}
+
+
+def deployment_with(folder, config, **load):
+    (case,) = load_cases([write_load(folder, load, engine={"args": ["--kv-transfer-config", config]})])
+    return case.deployment
+
+
+@pytest.mark.parametrize("config", [OFFLOAD | {"kv_load_failure_policy": "fail"}, several(OFFLOAD)])
+def test_a_config_is_kept_as_written(tmp_path, config):
+    found = deployment_with(tmp_path, config)
+    assert (json.loads(found.tier.config), found.tier.gib, found.uncovered) == (config, 2, ())
+
+
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ({"kv_connector": "MooncakeConnector"}, "MooncakeConnector"),
+        (
+            OFFLOAD | {"kv_connector_module_path": "ours.code"},
+            "OffloadingConnector with a module of your own",
+        ),
+        (
+            {"kv_connector": "NixlConnector", "kv_connector_extra_config": {"transfer_mode": "push"}},
+            "NixlConnector that pushes",
+        ),
+    ],
+)
+def test_what_cannot_run_is_named_and_the_rest_still_runs(tmp_path, other, named):
+    found = deployment_with(tmp_path, several(other, OFFLOAD))
+    assert (json.loads(found.tier.config), found.uncovered) == (several(OFFLOAD), (named,))
+
+
+def test_nixl_runs_only_with_two_pools(tmp_path):
+    alone, split = (
+        deployment_with(tmp_path, {"kv_connector": "NixlConnector"}, **load)
+        for load in ({}, {"prefill_replicas": 1})
+    )
+    assert (alone.tier, "prefill_replicas" in alone.uncovered[0], split.tier.kind.key) == (None, True, "nixl")
+
+
+@pytest.mark.parametrize(("variable", "gib"), [("", 12), ("LMCACHE_MAX_LOCAL_CPU_SIZE=7", 7)])
+def test_lmcaches_file_is_read_and_its_variables_win(tmp_path, variable, gib):
+    case = write_load(tmp_path, {}, engine={"config": "../start.sh"})
+    (tmp_path / "start.sh").write_text(f"LMCACHE_CONFIG_FILE=/etc/lm.yaml {variable} {LMCACHE}")
+    with pytest.raises(InputError, match=r"lm\.yaml is not there"):
+        load_cases([case])
+    (tmp_path / "lm.yaml").write_text(
+        "chunk_size: 512\nmax_local_cpu_size: 12\nremote_url: redis://u:s3cret@h"
+    )
+    found = load_cases([case])[0].deployment
+    assert (found.tier.gib, dict(found.env)["LMCACHE_CHUNK_SIZE"]) == (gib, "512")
+    assert (found.uncovered, "s3cret" in repr(found)) == (("LMCache's remote tier",), False)
+
+
+def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
+    tiers = {
+        "a": {"offload": {"gib": 1}},
+        "b": {"offload": {"gib": 2}},
+        "c": {"simple_offload": {"gib": 1}},
+        "d": {},
+    }
+    cases = load_cases([write_load(tmp_path, {}, name, **keys) for name, keys in tiers.items()])
+    assert [case.id for case in hostile_cases(cases)] == ["qwen30-trace-a-hostile", "qwen30-trace-c-hostile"]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "chunks", "tier_hits", "said"),
+    [
+        (70, 70, 0, "too small"),
+        (70, 700, 0, "hardly helps"),
+        (10_000, 70, 0, "not needed"),
+        (70, 70, 999, ""),
+    ],
+)
+def test_a_tier_that_gives_nothing_is_told_why(tmp_path, blocks, chunks, tier_hits, said):
+    record = load_case_record(
+        toy_load(write_load(tmp_path, {"users": 8 if blocks < 100 else 1}, engine={"num_blocks": blocks}))
+    )
+    layout = replace(
+        record.layout, capacity_tokens=16 * blocks, tiers=(TierLayout("offload", "0.36.0", 16, chunks),)
+    )
+    load = replace(record.load, runs=[replace(record.load.runs[0], tier_hit_tokens=tier_hits)])
+    points = [Point("c", {}, replace(record, layout=layout, load=load))]
+    notes = list(load_notes(points))
+    assert ([said in note for note in notes], tier_table(points).rows[0][2]) == (
+        [True] * bool(said),
+        f"{16 * chunks:,}",
+    )
