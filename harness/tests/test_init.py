@@ -274,3 +274,9 @@ def test_the_stretch_is_the_busiest_and_its_warmup_fills_the_cache():
     trace = build_trace([Request(time, 900, 100) for time in np.cumsum(gaps)], 16)
     stretch = stretch_of(trace, Serving(1, 0.01, None, 4096, 20_000), budget_s=1)
     assert (399 <= stretch.skip < stretch.skip + stretch.requests <= 601, stretch.warmup) == (True, 20)
+
+
+def test_a_secret_is_never_asked_for(cli, tmp_path):
+    (script := tmp_path / "s.sh").write_text('vllm serve qwen30 --env "TOKEN=$HF_TOKEN"')
+    result = cli("init", tmp_path / "cases", "--config", script)
+    assert (result.status, "takes no secret" in result.err, "--set" in result.err) == (2, True, False)

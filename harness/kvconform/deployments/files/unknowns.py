@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from kvconform.errors import InputError
+from kvconform.flags.variables import may_be_secret
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # of Unicode's private use
 _MARK = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
@@ -35,6 +36,10 @@ def require_known(text: str, what: str, other_way: str = "") -> str:
     if name == COMPUTED:
         fix = other_way or "Assign it to a variable, and give that with --set NAME=VALUE."
         raise UnknownValue(f"{what} comes from a command, and kvconform runs none. {fix}")
+    if may_be_secret(name):
+        raise UnknownValue(
+            f"{what} depends on ${name}, and kvconform takes no secret. Leave it out of a copy."
+        )
     raise UnknownValue(
         f"{what} depends on ${name}, whose value is not in the file. Give it with --set {name}=VALUE, "
         f"or with --set {name}= if it is empty."
