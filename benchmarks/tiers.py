@@ -29,10 +29,17 @@ def costs(scratch: Path) -> None:
             (one,) = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True])
             found.append(one)
     rows = [
-        (*tier, one.seconds / found[0].seconds, one.peak_mib - found[0].peak_mib)
+        (*tier, one.seconds / found[0].seconds, 100 * one.our_share, one.peak_mib - found[0].peak_mib)
         for tier, one in zip(TIERS, found, strict=True)
     ]
-    print(tabulate(rows, ["Tier", "GiB", "CPU time, x", "More memory, MiB"], "github", floatfmt=".2f"))
+    print(
+        tabulate(
+            rows,
+            ["Tier", "GiB", "CPU time, x", "% in our code", "More memory, MiB"],
+            "github",
+            floatfmt=".2f",
+        )
+    )
 
 
 if __name__ == "__main__":

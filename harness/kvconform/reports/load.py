@@ -14,7 +14,8 @@ from kvconform.support.documents import Document
 
 OVERLOADED = "overloaded"
 _TIME = "modelled seconds"
-_IDLE_SHARE = 0.01
+_HELPFUL_SHARE = 0.1  # of what the GPU's cache loses
+_NEGLIGIBLE_SHARE = 0.01  # of the prompts
 _LEAST_TIER_RATIO = 1.25
 
 
@@ -143,9 +144,10 @@ def load_tables(points: list[Point]) -> list[Table]:
 
 def _why_its_tier_is_idle(point: Point) -> str | None:
     layout, run = point.record.layout, point.first
-    if not (layout and point.tier_tokens) or run.tier_hit_tokens > _IDLE_SHARE * run.prompt_tokens:
+    lost = (point.record.ideal_hit_tokens or 0) - (run.hit_tokens - run.tier_hit_tokens)
+    if not (layout and point.tier_tokens) or run.tier_hit_tokens > _HELPFUL_SHARE * max(lost, 0):
         return None
-    if point.ideal_percent - point.hit_percent <= 100 * _IDLE_SHARE:
+    if lost <= _NEGLIGIBLE_SHARE * run.prompt_tokens:
         return "is not needed: the GPU's cache has nearly all that can be reused."
     if point.tier_tokens > _LEAST_TIER_RATIO * (layout.capacity_tokens or 0):
         return "hardly helps. Try other sizes, with --vary=--kv-offloading-size=GIB,GIB."
