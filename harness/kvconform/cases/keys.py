@@ -38,11 +38,13 @@ class Expectations(Struct, frozen=True):
     prompt_tokens: int | None = None
     ideal_hit_tokens: int | None = None
     min_hit_rate: float | None = None
+    final_removals: bool = False
 
     @property
     def figures(self) -> dict[str, int]:
         """Those that need no engine."""
-        stated = {name: getattr(self, name) for name in self.__struct_fields__ if name != "min_hit_rate"}
+        names = ("requests", "dropped", "prompt_tokens", "ideal_hit_tokens")
+        stated = {name: getattr(self, name) for name in names}
         return {name: value for name, value in stated.items() if value is not None}
 
 

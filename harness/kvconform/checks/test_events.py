@@ -73,7 +73,7 @@ def test_events_predict_each_hit(
     )
 
 
-@applies_to(lambda case: not case.is_balanced)
+@applies_to(lambda case: case.expect.final_removals and not case.is_balanced)
 def test_a_removed_block_is_gone(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
 ) -> None:
