@@ -40,6 +40,18 @@ SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
         ),
         ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", OurFailure, "--ours"),
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
+        (
+            "kvconform_weightless/x.py",
+            "raise failures.TheirFault('recomputes')",
+            ReleaseFailure,
+            "recomputes",
+        ),
+        (
+            "vllm/kv_connector/x.py",
+            "raise ImportError('moved', name='lmcache.moved')",
+            ReleaseFailure,
+            "moved",
+        ),
         ("site-packages/codec/__init__.py", "raise RuntimeError('no FFmpeg')", type(None), ""),
         ("site-packages/vllm/config.py", "raise RuntimeError('refused')", ReleaseFailure, "refused"),
     ],

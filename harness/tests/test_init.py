@@ -145,7 +145,7 @@ def test_a_deployment_file_may_lie_among_its_cases(init, tmp_path):
     shutil.move(tmp_path / "kubernetes.yaml", tmp_path / "cases")
     for path in tmp_path.glob("cases/*.yaml"):
         path.write_text(path.read_text().replace("../kubernetes", "kubernetes"))
-    assert len(load_cases([tmp_path / "cases"])) == 5
+    assert len(load_cases([tmp_path / "cases"])) == 4
 
 
 def test_a_startup_log_alone_gives_the_server_to_the_token(init, tmp_path):

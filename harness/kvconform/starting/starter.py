@@ -101,7 +101,9 @@ def write_starter(folder: Path, team: Team, own: dict[str, Document], tokenizer:
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         files[model] = yaml_text(profile.as_document(folder), block=True)
-    specs = _STARTERS | {"lmcache": _LMCACHE_STARTER} | own
+    # Else each verdict on a deployment without LMCache would name that case as not covered.
+    may_have_lmcache = not team.keys or team.engine().deployment.needs_lmcache
+    specs = _STARTERS | ({"lmcache": _LMCACHE_STARTER} if may_have_lmcache else {}) | own
     if team.keys and "own" not in own:
         specs["chat"] = specs["chat"] | {"engine": team.keys}
     for name, spec in specs.items():
