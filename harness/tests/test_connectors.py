@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
+from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import load_case_record
@@ -72,6 +73,16 @@ def test_lmcaches_file_is_read_and_its_variables_win(tmp_path, variable, gib):
     found = load_cases([case])[0].deployment
     assert (found.tier.gib, dict(found.env)["LMCACHE_CHUNK_SIZE"]) == (gib, "512")
     assert (found.uncovered, "s3cret" in repr(found)) == (("LMCache's remote tier",), False)
+
+
+@pytest.mark.parametrize("wrapped", [dict, several])
+@pytest.mark.parametrize("setting", ["remote_url", "external_lookup_client", "extra_config", "gds_path"])
+def test_no_address_in_the_flag_reaches_lmcache(tmp_path, wrapped, setting):
+    extra = {f"lmcache.{setting}": "redis://u:s3cret@h", "lmcache.max_local_cpu_size": 9}
+    config = wrapped({"kv_connector": "LMCacheConnectorV1", "kv_connector_extra_config": extra})
+    found = deployment_with(tmp_path, config)
+    assert (found.tier.gib, "s3cret" in repr(found)) == (9, False)
+    assert as_served(found, ExtraFlags()).env == (("LMCACHE_MAX_LOCAL_CPU_SIZE", "9"),)
 
 
 def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):

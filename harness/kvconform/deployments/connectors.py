@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, json_of, text_of
-from kvconform.flags.variables import Variables
+from kvconform.flags.variables import Variables, as_variables, lmcache_variables, off_or_on, why_left_out
 from kvconform.support import limits
 from kvconform.support.documents import Document, compact_json
 from kvconform.tiers import in_engine
@@ -20,7 +20,7 @@ _KINDS: dict[str, type[Tier]] = {
     **{kind.connector: kind for kind in (in_engine.Offload, in_engine.SimpleOffload, in_engine.Nixl)},
     **dict.fromkeys(("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"), in_engine.LmcacheInProcess),
 }
-_LMCACHE_SERVER = "LMCacheMPConnector"
+_LMCACHE_SERVER, _LMCACHE_KEY = "LMCacheMPConnector", "lmcache."
 _DEFAULT_GIB: dict[type[Tier], float] = {in_engine.SimpleOffload: 8, in_engine.LmcacheInProcess: 5}
 _AMPLE = "LMCache's size is its server's --l1-size-gb, which is not given, so it has ample room."
 _BEYOND_LMCACHE = {
@@ -37,6 +37,8 @@ class AskedTier:
     uncovered: tuple[str, ...] = ()
     """What it also asks for, and kvconform cannot run."""
     notes: tuple[str, ...] = ()
+    variables: Variables = ()
+    """LMCache's settings that stood in the flag."""
 
 
 def tier_in(flags: tuple[Flag, ...], env: Variables, lmcache_gib: float | None) -> AskedTier:
@@ -56,25 +58,45 @@ def tier_in(flags: tuple[Flag, ...], env: Variables, lmcache_gib: float | None) 
         return AskedTier(
             TierRequest(Lmcache, lmcache_gib, is_as_written=True), notes=() if lmcache_gib else (_AMPLE,)
         )
-    return _as_written(config, variables) if config.get("kv_connector") else AskedTier()
+    if not config.get("kv_connector"):
+        return AskedTier()
+    lifted = _lmcache_settings(config)
+    return replace(_as_written(config, variables | lifted), variables=as_variables(lifted))
+
+
+def _lmcache_settings(config: Document) -> dict[str, str]:
+    """They win over its variables, and can name a host or hold a secret just as those can."""
+    stated = {
+        key.removeprefix(_LMCACHE_KEY): value
+        for part in _parts(config)
+        for key, value in _extra(part).items()
+        if key.startswith(_LMCACHE_KEY) and key.count(".") == 1
+    }
+    return {
+        name: off_or_on(value) if why_left_out(name) else value
+        for name, value in lmcache_variables(stated).items()
+    }
+
+
+def _without_lmcache_settings(config: Document) -> Document:
+    rest = {key: value for key, value in _extra(config).items() if not key.startswith(_LMCACHE_KEY)}
+    return config | {EXTRA: rest} if EXTRA in config else config
 
 
 def _as_written(config: Document, variables: dict[str, str]) -> AskedTier:
     """Of several connectors, those that can be run are."""
     parts = list(_parts(config))
-    kept = [part for part in parts if not _why_not_run(part)]
+    kept = [_without_lmcache_settings(part) for part in parts if not _why_not_run(part)]
     uncovered = [name for part in parts if (name := _why_not_run(part))]
     kinds = [_KINDS[part["kv_connector"]] for part in kept]
     if in_engine.LmcacheInProcess in kinds:
         uncovered += [
-            what
-            for name, what in _BEYOND_LMCACHE.items()
-            if variables.get(name, "0").lower() not in ("0", "false", "none")
+            what for name, what in _BEYOND_LMCACHE.items() if off_or_on(variables.get(name, "")) == "1"
         ]
     if not kept:
         return AskedTier(None, tuple(uncovered))
     is_one = parts == [config]
-    whole = config if is_one else config | {EXTRA: _extra(config) | {"connectors": kept}}
+    whole = kept[0] if is_one else config | {EXTRA: _extra(config) | {"connectors": kept}}
     sizes = [gib for kind, part in zip(kinds, kept, strict=True) if (gib := _size_of(kind, part, variables))]
     request = TierRequest(
         kinds[0] if is_one else in_engine.Several,

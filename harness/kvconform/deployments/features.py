@@ -23,6 +23,7 @@ from kvconform.flags.parsing import (
     size_in,
     text_of,
 )
+from kvconform.flags.variables import as_variables
 from kvconform.layout import tier_name
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
@@ -131,7 +132,10 @@ def _with_tier(deployment: Deployment, case: Document, lmcache_gib: float | None
             f"load.prefill_replicas: with a tier, give {TRANSFER_FLAG} a MultiConnector that has both"
         )
     notes = () if keys else asked.notes
-    tiered = replace(deployment, tier=tier, uncovered=asked.uncovered, notes=(*deployment.notes, *notes))
+    env = as_variables(dict(deployment.env + asked.variables))
+    tiered = replace(
+        deployment, tier=tier, env=env, uncovered=asked.uncovered, notes=(*deployment.notes, *notes)
+    )
     if keys or not tier:
         return tiered
     if tier.kind is Nixl and not is_split:

@@ -12,9 +12,9 @@ _REASONS = {
     "it may be a secret": _SECRETS,
     "it names an address, a file or code outside the case": (
         "HOST|HOSTNAME|IPS?|PORTS?|ADDR|ADDRESS|URLS?|ENDPOINT|PATH|DIR|ROOT|FILE|FOLDER|HOME|PLUGINS|ID"
-        "|MODELSCOPE|RESOLVER"
+        "|MODELSCOPE|RESOLVER|IMPORTS"
     ),
-    "it would reach another server": "CONTROLLER|P2P|ENABLE_PD|NIXL|API_SERVER|PLUGIN|EXTRA_CONFIG",
+    "it would reach another server": "CONTROLLER|P2P|ENABLE_PD|NIXL|API_SERVER|PLUGIN|EXTRA_CONFIG|EXTERNAL",
     "kvconform sets up the logs and the processes": (
         "LOG|LOGGING|USAGE|TRACK|TRACE|DP|RAY|MULTIPROC|MULTIPROCESSING|DEV_MODE|RUNTIME_LORA_UPDATING"
     ),
@@ -37,6 +37,20 @@ def why_left_out(name: str) -> str | None:
     if not is_engines(name):
         return f"its name begins with neither {' nor '.join(_PREFIXES)}"
     return next((why for why, words in _REASONS.items() if re.search(rf"_({words})(_|$)", name)), None)
+
+
+def off_or_on(value: str) -> str:
+    """All that is kept of a variable that no server gets. Replicas differ in their ports."""
+    return "0" if value.lower() in ("", "0", "false", "none") else "1"
+
+
+def lmcache_variables(settings: Mapping[str, object]) -> dict[str, str]:
+    """Each of LMCache's settings is also a variable, and as one it falls under the rules above."""
+    return {
+        f"LMCACHE_{str(key).upper()}": ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        for key, value in settings.items()
+        if value is not None
+    }
 
 
 def as_variables(mapping: Mapping[str, object]) -> Variables:

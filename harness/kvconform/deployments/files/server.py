@@ -23,7 +23,14 @@ from kvconform.flags.parsing import (
     merged,
     split_flags,
 )
-from kvconform.flags.variables import Variables, as_variables, is_engines, why_left_out
+from kvconform.flags.variables import (
+    Variables,
+    as_variables,
+    is_engines,
+    lmcache_variables,
+    off_or_on,
+    why_left_out,
+)
 from kvconform.load import Routing
 from kvconform.models.hardware import hardware_named_in
 from kvconform.support import limits
@@ -181,28 +188,19 @@ def _lmcache_settings(server: Process) -> dict[str, str]:
         raise InputError(f"its {_LMCACHE_FILE} {label} is not there. Put a copy beside this file.")
     if not isinstance(settings := yaml_document(text, label) or {}, dict):
         raise InputError(f"{label}: LMCache's config is a mapping of names to values")
-    return {
-        f"LMCACHE_{str(key).upper()}": ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        for key, value in settings.items()
-        if value is not None
-    }
+    return lmcache_variables(settings)
 
 
 def _environment(server: Process, overridden: Collection[str]) -> Variables:
     return as_variables(
         {
-            name: _off_or_on(value)
+            name: off_or_on(value)
             if why_left_out(name)
             else require_known(value, name, f"Give it with --set {name}=VALUE.")
             for name, value in (_lmcache_settings(server) | dict(server.env)).items()
             if is_engines(name) and name not in (*overridden, _LMCACHE_FILE)
         }
     )
-
-
-def _off_or_on(value: str) -> str:
-    """All that is kept of a variable that no server gets. Replicas differ in their ports."""
-    return "0" if value.lower() in ("", "0", "false", "none") else "1"
 
 
 def _replicas(server: Process) -> int:
