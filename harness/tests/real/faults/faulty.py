@@ -56,19 +56,18 @@ class NeverResets(LoggingScheduler):
 
 class CorruptsKv(LoggingScheduler):
     def __init__(self, *args, **kwargs):
-        from kvconform_weightless.transfers.held import HeldKv
+        from kvconform_weightless.transfers.held import _Group
 
         super().__init__(*args, **kwargs)
-        compute = HeldKv.run
+        check = _Group.wrong_tokens
 
-        # Between computing and storing. The worker shares this process.
-        def compute_and_flip(held, orders, step):
-            compute(held, orders, step)
-            for work in step:
-                if work.is_first:
-                    next(iter(held.tensors.values()))[work.sequence.tables[0][0]] *= -1
+        # After a request's first step is computed and checked, and before it is stored.
+        def check_and_flip(group, table, hashes, reused):
+            wrong = check(group, table, hashes, reused)
+            next(iter(group.layers.values()))[table[0]] *= -1
+            return wrong
 
-        HeldKv.run = compute_and_flip
+        _Group.wrong_tokens = check_and_flip
 
 
 class HidesEvictions(LoggingScheduler):
