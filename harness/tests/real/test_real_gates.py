@@ -40,8 +40,12 @@ def test_the_readme_shows_real_output(cli):
 
 def test_the_newest_release_passes_on_a_mamba_model_and_the_cpu_tier(cli):
     result = cli("gate", "0.35.0", "0.36.0", "-k", "qwen3next-trace-endings or smollm2-trace-offload")
-    headline = "OK: vLLM 0.35.0 -> vLLM 0.36.0: the hits did not change in 2 cases (built-in cases)"
+    headline = (
+        "OK: vLLM 0.35.0 -> vLLM 0.36.0: the hits did not change in 2 cases; "
+        "1 check fails on both sides (built-in cases)"
+    )
     assert (result.status, result.out.splitlines()[0]) == (0, headline), result.out
+    assert "test_a_tier_counts_only_what_the_cache_missed" in result.out  # vLLM issue 57596 is open
 
 
 def test_a_change_of_flags_on_one_release_wins_over_the_cases_own(cli, tmp_path):
