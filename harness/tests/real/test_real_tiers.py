@@ -9,6 +9,7 @@ import pytest
 
 from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
+from kvconform.errors import ReleaseFailure
 from kvconform.measuring.recording import load_case_record
 from kvconform.models.profiles import load_profile
 from kvconform.support.places import FIXTURES
@@ -232,6 +233,15 @@ def test_deepseeks_sparse_attention_is_built_and_hits(engine, tmp_path, version)
         engine.prepared(write_load(tmp_path, {"users": 1}, model=str(model), source=source, engine=sizes))
     )
     assert all(row.hit >= 3584 for row in evidence.runs[0].rows[2:])
+
+
+@pytest.mark.parametrize("engine", [WITH_LMCACHE], indirect=True)
+def test_an_lmcache_that_fails_to_start_is_a_failure(engine, tmp_path):
+    case = write_family(
+        tmp_path, "plain", "lmcache_in_process", {}, env={"LMCACHE_CACHE_POLICY": "none such"}
+    )
+    with pytest.raises(ReleaseFailure, match="would recompute everything"):
+        engine.clocked(engine.prepared(case))
 
 
 def test_an_lmcache_that_no_longer_imports_blocks(cli, tmp_path, monkeypatch):

@@ -49,8 +49,7 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, h
     if ready:
         _write(Path("geometry.json"), starting.geometry(ready[0][0]))
     elif (child := os.fork()) == 0:
-        _write(Path("geometry.json"), starting.geometry(starting.start_core(words, 0)))
-        os._exit(0)
+        _try_one_core(words)
     elif os.waitpid(child, 0)[1]:
         sys.exit(1)
     numbers = itertools.count()
@@ -68,6 +67,17 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, h
             finally:
                 os._exit(0)
         _write(folder / "status.json", _wait_for(child, folder))
+
+
+def _try_one_core(words: list[str]) -> NoReturn:
+    """An ordinary exit would wait for the threads of a tier that failed to start."""
+    try:
+        _write(Path("geometry.json"), starting.geometry(starting.start_core(words, 0)))
+        os._exit(0)
+    except Exception as error:
+        _tell_of(error)
+    finally:
+        os._exit(1)
 
 
 def _wait_for(child: int, folder: Path) -> int:
