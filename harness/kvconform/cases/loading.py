@@ -148,18 +148,8 @@ def _cases_in(document: Document, path: Path, other_file: Path | None) -> Iterat
 def _validate(document: Document, path: Path) -> None:
     """A kind of tier that the schema does not name takes the same capacities as LMCache."""
     unlisted = KINDS.keys() - schema("case")["properties"].keys()
-    validated(
-        {
-            Offload.key
-            if key in unlisted and issubclass(KINDS[key], InEngine)
-            else Lmcache.key
-            if key in unlisted
-            else key: value
-            for key, value in document.items()
-        },
-        "case",
-        path,
-    )
+    like = {key: (Offload if issubclass(KINDS[key], InEngine) else Lmcache).key for key in unlisted}
+    validated({like.get(key, key): value for key, value in document.items()}, "case", path)
 
 
 def _at_each_end(path: Path, name: str, document: Document, other_file: Path | None) -> Iterator[Case]:

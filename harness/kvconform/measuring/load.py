@@ -65,8 +65,7 @@ class LoadEvidence:
         return self.runs
 
     def counted(self, run: Run) -> list[Row]:
-        """With the hits that spared a prefill."""
-        return (run.prefill_rows or run.rows)[self.load.warmup :]
+        return run.prefilled_rows[self.load.warmup :]
 
     def _rank_routing(self) -> Routing | None:
         """None leaves the choice to vLLM's balancer."""

@@ -27,7 +27,7 @@ def load_record(evidence: LoadEvidence) -> LoadRecord:
 
 
 def figures(run: Run, trace: Trace, gpus_of_a_core: int, load: Load) -> LoadFigures:
-    rows, prefilled = run.rows[load.warmup :], (run.prefill_rows or run.rows)[load.warmup :]
+    rows, prefilled = run.rows[load.warmup :], run.prefilled_rows[load.warmup :]
     sent = np.array([row.sent_s for row in rows])
     waits = np.array([row.first_s or row.end_s for row in rows]) - sent
     prompt_tokens = int(trace.input_lengths[[row.index for row in rows]].sum())
@@ -73,7 +73,7 @@ def keeps_growing(sent: Floats, waits: Floats) -> bool:
 def timeline(run: Run, trace: Trace) -> Timeline:
     seconds, usage, running, waiting = map(list, zip(*run.samples, strict=True))
     sent = np.array([row.sent_s for row in run.rows])
-    hits = np.cumsum([0, *(row.hit for row in run.prefill_rows or run.rows)])
+    hits = np.cumsum([0, *(row.hit for row in run.prefilled_rows)])
     prompts = np.cumsum([0, *trace.input_lengths[[row.index for row in run.rows]]])
     high = sent.searchsorted(seconds, "right")
     low = sent.searchsorted(np.subtract(seconds, seconds[-1] / _HIT_WINDOWS))

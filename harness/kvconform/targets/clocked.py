@@ -96,6 +96,11 @@ class Run(msgspec.Struct, frozen=True):
         return [*self.prefill_rows, *self.rows]
 
     @property
+    def prefilled_rows(self) -> list[Row]:
+        """Those whose hits spared a prefill."""
+        return self.prefill_rows or self.rows
+
+    @property
     def fault(self) -> str | None:
         """Why it did not come to its end."""
         return self.crash or (self.stall and f"vLLM stalled: {self.stall}")

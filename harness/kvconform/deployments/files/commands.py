@@ -14,6 +14,8 @@ from kvconform.deployments.files.unknowns import Outside, require_known, unknown
 from kvconform.flags import vocabulary
 
 SERVE = ("vllm", "serve")
+SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+"""After it, a shell takes its script as a word."""
 _SERVER_MODULES = ("vllm.entrypoints.openai.api_server", "vllm.entrypoints.api_server")
 _SHELLS = ("bash", "sh", "dash", "zsh", "ash")
 _ENGINES = ("docker", "podman", "nerdctl")
@@ -99,7 +101,7 @@ def _in_a_shell(shell: Process, words: list[str], outside: Outside, budget: Budg
     if options == len(words):
         return []
     script, *arguments = words[options:]
-    if any(re.fullmatch(r"-[a-z]*c[a-z]*", word) for word in words[:options]):
+    if any(map(SCRIPT_OPTION.fullmatch, words[:options])):
         return commands_in(script, shell, outside, budget, arguments[1:])
     text = shell.disk.text_of(script)
     return (

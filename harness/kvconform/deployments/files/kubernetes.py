@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from kvconform.deployments.files.commands import SCRIPT_OPTION
 from kvconform.deployments.files.processes import Disk, Process, list_at, mapping_at, mappings_at, text
 from kvconform.deployments.files.unknowns import Outside
 from kvconform.flags.variables import is_engines
@@ -18,7 +19,6 @@ _INJECTED = (
     "There is no tier, though LMCache's operator is asked to add one to the pod. "
     "To gate that, give what `kubectl get pod NAME -o yaml` prints."
 )
-_SHELL_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
 def is_manifest(document: Document) -> bool:
@@ -135,7 +135,7 @@ def _filled(word: str, outside: Outside) -> str:
 
 def _words(container: Document, env: Mapping[str, str], outside: Outside) -> tuple[str, ...]:
     words = list(map(text, (*list_at(container, "command"), *list_at(container, "args"))))
-    if any(map(_SHELL_OPTION.fullmatch, words[1:4])) and words[0].endswith("sh"):
+    if any(map(SCRIPT_OPTION.fullmatch, words[1:4])) and words[0].endswith("sh"):
         return tuple(_expanded(word, env, outside, is_script=True) for word in words)
     return tuple(_filled(_expanded(word, env, outside), outside) for word in words)
 
