@@ -32,7 +32,7 @@ FAMILIES = {
 USERS = {
     "users": 96,
     "replies": "reused",
-    "speed": {"step_ms": 8, "decode_ms": 0.08, "prefill_ms": 0.025},
+    "speed": {"step_ms": 8, "decode_ms": 0.08, "prefill_ms": 0.025, "tier_gb_s": 25},
 }
 
 
