@@ -67,7 +67,7 @@ def engine_for(profile: Profile, document: Document, folder: Path, other_file: P
         cache=GuessedCache(cache) if cache in GUESS_ENDS else convert(cache, MeasuredCache | None),
     )
     return Engine(
-        with_features(deployment, document, described.lmcache_gib), described, (*described.files, *files)
+        with_features(deployment, document, described.lmcache), described, (*described.files, *files)
     )
 
 

@@ -19,7 +19,7 @@ def hostile_cases(cases: Iterable[Case]) -> list[Case]:
     found: dict[tuple[Deployment, int], Case] = {}
     for case in cases:
         tier, load = case.deployment.tier, case.load or Load()
-        if tier and not (tier.kind.has_own_server or load.hostile):
+        if tier and not load.hostile:
             deployment, prefill = _small(case.deployment), min(load.prefill_replicas, 1)
             found.setdefault(
                 (deployment, prefill),

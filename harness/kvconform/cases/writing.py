@@ -74,7 +74,7 @@ def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assum
             key: value
             for key in ("gib", "num_tokens", "num_chunks", "transfer_mode")
             if (value := getattr(tier, key))
-        }
+        } | ({"args": list(tier.args)} if tier.args else {})
         document |= {tier.kind.key: sizes} if sizes or tier.kind.has_own_server else {}
     return _write_beside_others(folder, case.id, ".min.yaml", document)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, is_a_setting
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, json_of, text_of
 from kvconform.flags.variables import Variables, as_variables, lmcache_variables, off_or_on, why_left_out
@@ -21,6 +22,8 @@ _KINDS: dict[str, type[Tier]] = {
     **dict.fromkeys(("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"), in_engine.LmcacheInProcess),
 }
 _LMCACHE_SERVER, _LMCACHE_KEY = "LMCacheMPConnector", "lmcache."
+_MODE_KEY = "lmcache.mp.mp_transfer_mode"
+_USUAL_FIELDS = {"kv_role": "kv_both", "kv_load_failure_policy": None}
 _DEFAULT_GIB: dict[type[Tier], float] = {in_engine.SimpleOffload: 8, in_engine.LmcacheInProcess: 5}
 _AMPLE = "LMCache's size is its server's --l1-size-gb, which is not given, so it has ample room."
 _BEYOND_LMCACHE = {
@@ -41,8 +44,7 @@ class AskedTier:
     """LMCache's settings that stood in the flag."""
 
 
-def tier_in(flags: tuple[Flag, ...], env: Variables, lmcache_gib: float | None) -> AskedTier:
-    """`lmcache_gib` is the size of an LMCache server beside vLLM."""
+def tier_in(flags: tuple[Flag, ...], env: Variables, server: LmcacheServer = NO_SERVER) -> AskedTier:
     config, variables = json_of(flags, TRANSFER_FLAG), dict(env)
     if (size := text_of(flags, OFFLOAD_FLAG, "None")) != "None":  # it wins, as in vLLM
         is_simple = variables.get(in_engine.SIMPLE_VARIABLE, "0") != "0"
@@ -55,13 +57,27 @@ def tier_in(flags: tuple[Flag, ...], env: Variables, lmcache_gib: float | None) 
             extra = _extra(config) | {SIZE_KEY: int(gib * 2**30)}
             config |= {"kv_connector": kind.connector, "kv_role": "kv_both", EXTRA: extra}
     if config.get("kv_connector") == _LMCACHE_SERVER:
-        return AskedTier(
-            TierRequest(Lmcache, lmcache_gib, is_as_written=True), notes=() if lmcache_gib else (_AMPLE,)
-        )
+        return _with_its_server(config, server)
     if not config.get("kv_connector"):
         return AskedTier()
     lifted = _lmcache_settings(config)
     return replace(_as_written(config, variables | lifted), variables=as_variables(lifted))
+
+
+def _with_its_server(config: Document, server: LmcacheServer) -> AskedTier:
+    settings = {key: value for key, value in _extra(config).items() if is_a_setting(key, value)}
+    mode = settings.pop(_MODE_KEY, None)
+    own = {key: config[key] for key, usual in _USUAL_FIELDS.items() if config.get(key, usual) != usual}
+    whole = {"kv_connector": _LMCACHE_SERVER, "kv_role": "kv_both", **own, EXTRA: settings}
+    request = TierRequest(
+        Lmcache,
+        server.gib,
+        transfer_mode=None if mode == "auto" else mode,
+        args=server.options,
+        config=compact_json(whole) if settings or own else None,
+        is_as_written=True,
+    )
+    return AskedTier(request, server.uncovered, () if server.gib else (_AMPLE,))
 
 
 def _lmcache_settings(config: Document) -> dict[str, str]:

@@ -26,10 +26,6 @@ QUANTIZATION_FLAG = "--quantization"
 MEMORY_FLAG = "--kv-cache-memory-bytes"
 _DEFAULT_CACHE_TOKENS = 2**20
 _SMALLEST_DEFAULT_BLOCK = 16
-HELD_HEAD_SIZE = 8
-_STAND_IN_LAYERS = 2
-_BYTES_OF_A_HELD_KEY_AND_VALUE = 4
-_MOST_HELD_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -142,27 +138,13 @@ class Deployment:
         return self.bytes_per_token // shape.kv_shards(self.profile.config, gpus)
 
     @property
-    def holds_kv(self) -> bool:
-        """A tier's own server needs something real to copy, so the worker holds a small head per layer."""
-        return self.tier is not None and self.tier.kind.has_own_server
-
-    @property
-    def held_bytes_per_token(self) -> int:
-        config = self.profile.config
-        layers: int = (
-            _STAND_IN_LAYERS if shape.is_simple(config) else shape.text_model(config)["num_hidden_layers"]
-        )
-        return layers * HELD_HEAD_SIZE * _BYTES_OF_A_HELD_KEY_AND_VALUE
-
-    @property
     def cache_tokens(self) -> int:
         """The size of vLLM's own cache, for a worker that cannot take it from the flags."""
         memory = last_of(self.flags, MEMORY_FLAG)
         # A model without attention layers has no bytes for a token.
         if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)) and self.bytes_per_token_on_a_gpu:
             return size // self.bytes_per_token_on_a_gpu
-        most = _MOST_HELD_BYTES // self.held_bytes_per_token if self.holds_kv else _DEFAULT_CACHE_TOKENS
-        return max(min(_DEFAULT_CACHE_TOKENS, most), 2 * self.profile.max_model_len)
+        return max(_DEFAULT_CACHE_TOKENS, 2 * self.profile.max_model_len)
 
     @property
     def tier_bytes(self) -> int | None:

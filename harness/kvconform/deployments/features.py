@@ -12,9 +12,9 @@ from kvconform.deployments.deployment import (
     TP_FLAG,
     Deployment,
 )
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, stated_server_options
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
-    SPECULATION_FLAG,
     Flag,
     abbreviations_in,
     json_of,
@@ -24,9 +24,7 @@ from kvconform.flags.parsing import (
     text_of,
 )
 from kvconform.flags.variables import as_variables
-from kvconform.layout import tier_name
 from kvconform.models.profiles import Profile
-from kvconform.models.shape import has_only_windows, is_simple, unusual_layers
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.tiers.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
@@ -69,13 +67,10 @@ def deployment_of(
     )
 
 
-def with_features(deployment: Deployment, case: Document, lmcache_gib: float | None = None) -> Deployment:
+def with_features(deployment: Deployment, case: Document, server: LmcacheServer = NO_SERVER) -> Deployment:
     """`case` is a case file's document. Its keys win over the flags, which are then left out."""
     flags, never_shared = deployment.flags, case.get("never_shared", ())
-    deployment = _with_tier(replace(deployment, dp=case.get("dp") or _ranks(flags)), case, lmcache_gib)
-    if deployment.dp > 1 and deployment.tier and deployment.tier.kind.has_own_server:
-        name = tier_name(deployment.tier.kind.key)
-        raise InputError(f"kvconform has no rules for one {name} behind several ranks. Give the case dp: 1.")
+    deployment = _with_tier(replace(deployment, dp=case.get("dp") or _ranks(flags)), case, server)
     if "images" in never_shared and not deployment.profile.image_processor:
         raise InputError(f"never_shared: the profile {deployment.profile.name} has no image_processor")
     absorbed = (RANKS_FLAG, *TIER_FLAGS, _EVENTS_FLAG)
@@ -107,67 +102,52 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
 
 def _of_this_size(deployment: Deployment, flags: tuple[Flag, ...]) -> TierRequest | None:
     """Its own tier, of whatever kind, with the size that these flags give."""
-    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else tier_in(flags, deployment.env, None).request
+    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else tier_in(flags, deployment.env).request
     return deployment.tier.resized(sized.gib) if deployment.tier and sized else sized
 
 
-def _with_tier(deployment: Deployment, case: Document, lmcache_gib: float | None) -> Deployment:
+def _with_tier(deployment: Deployment, case: Document, server: LmcacheServer) -> Deployment:
     """What the team's flags ask for and cannot be run is named, and the rest of the deployment still is."""
+    asked = _with_its_key(tier_in(deployment.flags, deployment.env, server), case)
+    tier, is_split = asked.request, "prefill_replicas" in case.get("load", ())
+    tiered = replace(
+        deployment,
+        tier=_for_split_pools(tier) if is_split else tier,
+        env=as_variables(dict(deployment.env + asked.variables)),
+        uncovered=asked.uncovered,
+        notes=(*deployment.notes, *asked.notes),
+    )
+    if tier and tier.kind is Nixl and not is_split:
+        return without_its_tier(tiered, " (which takes load.prefill_replicas)")
+    return tiered
+
+
+def _with_its_key(asked: AskedTier, case: Document) -> AskedTier:
+    """A case's key sizes the team's own tier, if that is of its kind. Otherwise it takes that one's place."""
     keys = [key for key in KINDS if key in case]
     if len(keys) > 1:
         raise InputError(f"{' and '.join(keys)}: vLLM takes one connector, so keep one of the two")
-    asked, is_split = (
-        tier_in(deployment.flags, deployment.env, lmcache_gib),
-        "prefill_replicas" in case.get("load", ()),
-    )
-    tier = asked.request
-    if keys:  # it sizes the team's own tier, if that is of its kind
-        own = tier if tier and tier.kind.key == keys[0] else None
-        tier = TierRequest(KINDS[keys[0]], **case[keys[0]], config=own.config if own else None)
-        asked = asked if own else AskedTier()
-    if is_split and not tier:
-        tier = TierRequest(Nixl)
-    if is_split and tier and Nixl.connector not in (tier.config or "") and tier.kind is not Nixl:
+    if not keys:
+        return asked
+    kind, stated = KINDS[keys[0]], dict(case[keys[0]])
+    if "args" in stated:
+        stated["args"] = stated_server_options(stated["args"])
+    if asked.request and asked.request.kind is kind:
+        return replace(asked, request=replace(asked.request.resized(), **stated), notes=())
+    return AskedTier(TierRequest(kind, **stated))
+
+
+def _for_split_pools(tier: TierRequest | None) -> TierRequest:
+    if tier and tier.kind is not Nixl and Nixl.connector not in (tier.config or ""):
         raise InputError(
             f"load.prefill_replicas: with a tier, give {TRANSFER_FLAG} a MultiConnector that has both"
         )
-    notes = () if keys else asked.notes
-    env = as_variables(dict(deployment.env + asked.variables))
-    tiered = replace(
-        deployment, tier=tier, env=env, uncovered=asked.uncovered, notes=(*deployment.notes, *notes)
-    )
-    if keys or not tier:
-        return tiered
-    if tier.kind is Nixl and not is_split:
-        return without_its_tier(tiered, " (which takes load.prefill_replicas)")
-    return (
-        without_its_tier(tiered)
-        if tier.kind.has_own_server and ("load" in case or why_no_tier(tiered))
-        else tiered
-    )
+    return tier or TierRequest(Nixl)
 
 
 def without_its_tier(deployment: Deployment, why: str = "") -> Deployment:
     assert deployment.tier
     return replace(deployment, tier=None, uncovered=(deployment.tier.name + why, *deployment.uncovered))
-
-
-def why_no_tier(deployment: Deployment) -> str | None:
-    config = deployment.profile.config
-    if not deployment.holds_kv:
-        return None
-    if last_of(deployment.flags, SPECULATION_FLAG):
-        return (
-            f"a weightless server cannot honour {SPECULATION_FLAG}, "
-            "as the KV that is held for LMCache has no drafts"
-        )
-    if is_simple(config) or has_only_windows(config):
-        return None
-    kind = unusual_layers(config) or "multi-head latent attention (MLA)"
-    return (
-        f"{deployment.profile.name} has {kind}, and for LMCache's server a weightless server holds the KV of "
-        "full and sliding-window attention only"
-    )
 
 
 def _ranks(flags: tuple[Flag, ...]) -> int:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from kvconform.deployments.capacity import UTILIZATION_FLAG, capacity_of
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
-from kvconform.deployments.features import why_no_tier
 from kvconform.errors import InputError
 from kvconform.flags.ours import ALWAYS_OURS, OURS_IN_A_CASE, because
 from kvconform.flags.parsing import (
@@ -79,8 +78,6 @@ def as_served(deployment: Deployment, extra: ExtraFlags) -> Deployment:
 
     Raises InputError for what such a server cannot honour.
     """
-    if deployment.tier and (reason := why_no_tier(deployment)):
-        raise InputError(f"{reason}. {_way_out('tier', deployment)}")
     notes: list[str] = []
     stated = _stated(deployment, extra, notes)
     _refuse(stated, deployment)
@@ -95,10 +92,7 @@ def as_served(deployment: Deployment, extra: ExtraFlags) -> Deployment:
     wants_rust = env.pop(_RUST_FRONTEND, "0") != "0"
     return replace(
         asked,
-        # One worker holds the KV for a tier's server, whose stores would wait for every rank.
-        flags=_without_adaptive_drafts(
-            [one for one in flags if not (asked.holds_kv and one.setting == TP_FLAG)], notes
-        ),
+        flags=_without_adaptive_drafts(flags, notes),
         tp=asked.gpus,
         prefix_caching=caching.is_on if caching else asked.prefix_caching,
         env=as_variables(env),
@@ -162,7 +156,7 @@ def _kept(flags: Iterable[Flag], ours: dict[str, str], notes: list[str]) -> list
     return taken
 
 
-def _without_adaptive_drafts(flags: list[Flag], notes: list[str]) -> tuple[Flag, ...]:
+def _without_adaptive_drafts(flags: Sequence[Flag], notes: list[str]) -> tuple[Flag, ...]:
     def turned_off(value: object) -> object:
         if value in (True, "true"):
             notes.append(

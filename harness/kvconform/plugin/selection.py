@@ -99,11 +99,9 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
     subject, choice = subject_of(item), suite.choice
     if not (subject and is_live(item)):
         return None
-    if (is_clocked := takes(item, "kv_load")) and (not choice or choice.url):
+    if takes(item, "kv_load") and (not choice or choice.url):
         return "checks under load: give --vllm VERSION or --vllm-python PATH"
     uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
-    if uses_lmcache and is_clocked and isinstance(subject, Case) and subject.deployment.holds_kv:
-        return None  # it skips, and says why
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks: give --lmcache VERSION, with a vLLM"
     if not choice:

@@ -42,20 +42,19 @@ class Process(ABC):
     @abstractmethod
     def stop(self) -> None: ...
 
+    def has_failed(self) -> bool:
+        return self.status() is not None or bool(_FATAL.search(self._output()))
+
     def wait_ready(
         self, is_ready: Callable[[], bool], timeout_s: float, failures: Failures | None = None
     ) -> None:
         failures = failures or Failures(self.name, self.log.parent)
-
-        def has_failed() -> bool:
-            return self.status() is not None or bool(_FATAL.search(self._output()))
-
-        if not wait_until(lambda: has_failed() or is_ready(), timeout_s, 0.05):
+        if not wait_until(lambda: self.has_failed() or is_ready(), timeout_s, 0.05):
             raise EngineError(
                 f"{self.name} was not ready within {timeout_s:g} s (--engine-timeout sets this)."
                 + self.log_end()
             )
-        if has_failed():
+        if self.has_failed():
             has_ended = wait_until(lambda: self.status() is not None, _LAST_WORDS_S)
             how = f"with status {self.status()}" if has_ended else "in its worker"
             details = self.log_end()

@@ -127,7 +127,7 @@ def served_sample(team: Team, cache: Document, log: Log, most_requests: int) -> 
         "over_length": "drop",
         "engine": team.with_keys(sizes),
     }
-    if served.tier and not served.tier.kind.has_own_server and served.tier_tokens:
+    if served.tier and served.tier_tokens:
         tier_tokens = samples.scaled_cache_tokens(replicas * served.tier_tokens, trace, sample.trace)
         document[served.tier.kind.key] = {"num_tokens": max(tier_tokens, least)}
     raised = ", and raised to hold its longest request" if scaled < least else ""

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.errors import EngineError, OurFailure, ReleaseFailure, Unsupported
-from kvconform.layout import Layout, full_attention, tier_name
+from kvconform.errors import EngineError, OurFailure, ReleaseFailure
+from kvconform.layout import Layout, full_attention
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.listeners import refuse_open_ports
@@ -201,14 +201,9 @@ def start_clocked(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
 ) -> Iterator[Clocked]:
     """Of a deployment `as_served`."""
-    if deployment.tier and deployment.tier.kind.has_own_server:
-        raise Unsupported(
-            f"{tier_name(deployment.tier.kind.key)}'s server keeps real time, so it cannot run under load. "
-            "Leave the tier out, or the load."
-        )
     runtime = launcher.runtime
     with ExitStack() as stack:
-        job = launcher.job(deployment, tokenizer, stack)
+        job = launcher.job(deployment, tokenizer, stack, is_clocked=True)
         job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
         process = launcher.fork(
             job,
@@ -217,6 +212,7 @@ def start_clocked(
                 "ranks": deployment.dp,
                 "timeout_s": runtime.timeout_s,
                 "has_threads": deployment.needs_lmcache,
+                "beside": job.tier and job.tier.beside_each_replica,
             },
         )
         stack.callback(process.stop)

@@ -16,7 +16,7 @@ OFFLOAD_FLAG, TRANSFER_FLAG = "--kv-offloading-size", "--kv-transfer-config"
 EXTRA, SIZE_KEY = "kv_connector_extra_config", "cpu_bytes_to_use"
 SIMPLE_VARIABLE, CPU_SIZE_VARIABLE = "VLLM_USE_SIMPLE_KV_OFFLOAD", "LMCACHE_MAX_LOCAL_CPU_SIZE"
 DISK_VARIABLE = "LMCACHE_LOCAL_DISK"
-_OWN_OPTIONS = "options of its own"
+OWN_OPTIONS = "options of its own"
 _OTHER_SIZES = ("cpu_bytes_to_use_per_rank", "num_cpu_blocks")
 
 
@@ -61,7 +61,7 @@ class InEngine(Tier):
         runtime = self._site.runtime
         version = runtime.lmcache if self._site.request.package and runtime.lmcache else runtime.vllm
         has_options = (self.config.get(EXTRA) or {}).keys() - {SIZE_KEY}
-        return TierLayout(self.key, version, block_size, None, _OWN_OPTIONS if has_options else None)
+        return TierLayout(self.key, version, block_size, None, OWN_OPTIONS if has_options else None)
 
     def empty(self) -> None:
         """LMCache in process ignores salts, so each pass gets a tag, which is part of its keys."""

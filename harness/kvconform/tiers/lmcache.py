@@ -1,5 +1,6 @@
 """An LMCache server, kept in the state that its estimate assumes."""
 
+import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,12 +24,13 @@ from kvconform.support.documents import Document, compact_json
 from kvconform.support.files import text_lines
 from kvconform.support.waiting import wait_until
 from kvconform.texts.sources import load_trace
+from kvconform.tiers.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
 from kvconform.tiers.lmcache_api import Status, Transfer
 from kvconform.tiers.tier import Remote, Site, Tier, TierHits
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace
 
-_AMPLE_CHUNKS, _AMPLE_BYTES = 16_384, 2**30
+CHUNK_FLAG = "--chunk-size"
 _HASH_SEED = 1  # unlike any vLLM's, as in a real deployment
 _AS_ON_A_GPU = "lmcache_driven"
 _SETTLE_S = 30
@@ -57,37 +59,59 @@ class Lmcache(Tier):
     @classmethod
     @contextmanager
     def start(cls, site: Site) -> Iterator[Self]:
-        runtime, chunk_bytes = site.runtime, site.held_bytes_per_token * CHUNK_SIZE
+        runtime, request = site.runtime, site.request
         assert runtime.lmcache
-        chunks = site.tokens // CHUNK_SIZE if site.tokens else min(_AMPLE_CHUNKS, _AMPLE_BYTES // chunk_bytes)
         has_modes = has_reached(runtime.lmcache, LMCACHE_DRIVES_WITHOUT_A_GPU)
-        mode = (site.request.transfer_mode or _AS_ON_A_GPU) if has_modes else None
-        tier = cls(lmcache_layout(runtime.lmcache, CHUNK_SIZE, chunks), is_ours=True, transfer_mode=mode)
-        tier.hold, tier.lookup_logs = site.folder / "hold-evictions", site.folder / "lookups"
-        (own_folder := site.folder / "lmcache").mkdir()  # its failures are noted there
+        mode = (request.transfer_mode or _AS_ON_A_GPU) if has_modes else None
+        options = dict(word.partition("=")[::2] for word in request.args)
+        chunk_size = int(options.pop(CHUNK_FLAG, 0)) or None
+        # The worker's report has its true size.
+        stated = lmcache_layout(
+            runtime.lmcache, CHUNK_SIZE, None, OWN_OPTIONS if options or request.config else "server"
+        )
+        tier = cls(stated, is_ours=True, transfer_mode=mode)
+        (folder := site.folder / "lmcache").mkdir()  # its failures are noted there
+        asked = {
+            "folder": str(folder),
+            "bytes": site.bytes if request.gib else None,
+            "tokens": request.num_tokens,
+            "chunks": request.num_chunks,
+            "chunk_size": chunk_size,
+        }
+        # Left to itself, a worker without a GPU would take the other mode.
+        tier.variables = {"KVCONFORM_LMCACHE_SERVER": compact_json(asked)} | (
+            {"LMCACHE_MP_TRANSFER_MODE": mode} if mode else {}
+        )
+        words = [
+            *("--host", LOOPBACK, "--supported-transfer-mode", mode or "auto", "--eviction-policy", "LRU"),
+            *("--no-l1-use-lazy", "--l1-align-bytes", "16"),
+            *request.args,
+        ]
         with ExitStack() as stack:
-            port, http_port, metrics_port = (stack.enter_context(reserved_port()) for _ in range(3))
-            command = [
-                *(str(runtime.python), "-m", f"{PLUGIN}.lmcache_server", str(tier.hold), "server"),
-                *("--host", LOOPBACK, "--port", str(port), "--prometheus-port", str(metrics_port)),
-                *("--http-host", LOOPBACK, "--http-port", str(http_port)),
-                *("--l1-size-gb", repr(chunks * chunk_bytes / 2**30), "--no-l1-use-lazy"),
-                *("--eviction-policy", "LRU", "--supported-transfer-mode", mode or "auto"),
-                *("--lookup-hash-log-dir", str(tier.lookup_logs)),
-            ]
-            variables = dict(site.env) | runtime.environment(_HASH_SEED, site.plugin)
-            http = f"{LOOPBACK}:{http_port}"
-            tier.process = SupervisedProcess(
-                tier.name, command, variables, own_folder / "log", runtime.owner_pid
-            )
-            stack.callback(tier.process.stop)
-            tier.client = Client(f"http://{http}", runtime.timeout_s, log_end=tier.process.log_end)
-            tier.serve_flags = ["--kv-transfer-config", compact_json(_connector(port))]
-            # Left to itself, a worker without a GPU would take the other mode.
-            tier.variables = {"KVCONFORM_LMCACHE_HTTP": http} | (
-                {"LMCACHE_MP_TRANSFER_MODE": mode} if mode else {}
-            )
+            port = stack.enter_context(reserved_port())
+            tier.serve_flags = [TRANSFER_FLAG, compact_json(_connector(request.config, port))]
+            if site.is_clocked:
+                tier.beside_each_replica = [*words, "--disable-observability"]
+            else:
+                tier._start_its_server(site, port, words, stack)
             yield tier
+
+    def _start_its_server(self, site: Site, port: int, words: list[str], stack: ExitStack) -> None:
+        runtime, log = site.runtime, site.folder / "lmcache" / "log"
+        self.hold, self.lookup_logs = site.folder / "hold-evictions", site.folder / "lookups"
+        http_port, metrics_port = (stack.enter_context(reserved_port()) for _ in range(2))
+        command = [
+            *(str(runtime.python), "-m", f"{PLUGIN}.lmcache_server", str(self.hold), str(port), "server"),
+            *("--port", str(port), "--prometheus-port", str(metrics_port)),
+            *("--http-host", LOOPBACK, "--http-port", str(http_port)),
+            *("--lookup-hash-log-dir", str(self.lookup_logs), *words),
+        ]
+        variables = dict(site.env) | runtime.environment(_HASH_SEED, site.plugin) | dict(self.variables)
+        self.process = SupervisedProcess(self.name, command, variables, log, runtime.owner_pid)
+        stack.callback(self.process.stop)
+        self.client = Client(
+            f"http://{LOOPBACK}:{http_port}", runtime.timeout_s, log_end=self.process.log_end
+        )
 
     @classmethod
     def find(cls, remote: Remote) -> Self | None:
@@ -103,9 +127,11 @@ class Lmcache(Tier):
     def layout(self, block_size: int) -> TierLayout:
         return self.stated
 
-    def wait(self) -> None:
+    def wait(self, has_engine_failed: Callable[[], bool]) -> None:
         if self.process and (client := self.client):
-            self.process.wait_ready(lambda: client.is_up("/healthcheck"), client.timeout_s)
+            self.process.wait_ready(
+                lambda: has_engine_failed() or client.is_up("/healthcheck"), client.timeout_s
+            )
 
     def require_fit(self, layout: Layout) -> None:
         """In the engine-driven mode, it would end the engine at its first store."""
@@ -179,6 +205,9 @@ class Lmcache(Tier):
             return load_trace(extract)
 
 
-def _connector(port: int) -> Document:
+def _connector(own: str | None, port: int) -> Document:
+    config: Document = (
+        json.loads(own) if own else {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
+    )
     address = {"lmcache.mp.host": f"tcp://{LOOPBACK}", "lmcache.mp.port": port}
-    return {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both", "kv_connector_extra_config": address}
+    return config | {EXTRA: config.get(EXTRA, {}) | address}

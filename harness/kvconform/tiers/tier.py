@@ -1,6 +1,6 @@
 """All that kvconform asks of a tier. A new kind is one subclass of `Tier`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,6 +30,8 @@ class TierRequest:
     num_tokens: int | None = None
     num_chunks: int | None = None
     transfer_mode: str | None = None
+    args: tuple[str, ...] = ()
+    """Of its own server."""
     config: str | None = None
     """The team's --kv-transfer-config, as JSON."""
     is_as_written: bool = field(default=False, compare=False)
@@ -62,7 +64,7 @@ class Site:
     bytes: int | None
     """The same in the model's own KV, of all GPUs."""
     gpus: int
-    held_bytes_per_token: int
+    is_clocked: bool
     runtime: Runtime
     folder: Path
     plugin: Path
@@ -104,6 +106,8 @@ class Tier:
     """What a request must hold for `hits_in` to read its answer."""
     client: Client | None = None
     lookup_logs: Path | None = None
+    beside_each_replica: Sequence[str] | None = None
+    """Under load, the arguments of its server, of which each run starts its own."""
 
     def __init_subclass__(cls) -> None:
         if "key" in vars(cls):
@@ -126,8 +130,8 @@ class Tier:
     def name(self) -> str:
         return tier_name(self.key)
 
-    def wait(self) -> None:
-        """Until it is ready."""
+    def wait(self, has_engine_failed: Callable[[], bool]) -> None:
+        """Until it is ready, which may take the engine."""
 
     def require_fit(self, layout: Layout) -> None:
         """Raises Unsupported where it cannot serve such an engine."""

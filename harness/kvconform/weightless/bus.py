@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 
-LOAD, STORE, DISK, PEER = "load", "store", "disk", "peer"
+LOAD, STORE, DISK, PEER, LOOKUP = "load", "store", "disk", "peer", "lookup"
 # What a hostile link adds: the mean of a copy's further time, that of a late report, and the failures.
 _SLOWER_S, _LATER_S, _FAILING_SHARE = 0.02, 0.03, 0.08
 
@@ -26,16 +26,16 @@ class Bus:
         self.failing: Random | None = None
         self.failures = 0
         self._stalled_s = 0.0
-        self._free_at: dict[str, float] = {}
+        self._free_at: dict[tuple[str, int], float] = {}
         self._flying: list[Copy] = []
 
-    def send(self, lane: str, size: int, land: Callable[[], object] | None = None) -> Copy:
-        """A lane's copies end in the order of sending. `land` moves the data, at that end."""
+    def send(self, lane: str, size: int, land: Callable[[], object] | None = None, rank: int = 0) -> Copy:
+        """A rank's copies on a lane end in the order of sending. `land` moves the data, at that end."""
         slower, later = (
             self.delays.expovariate(1 / mean) if self.delays else 0 for mean in (_SLOWER_S, _LATER_S)
         )
-        start = max(self._free_at.get(lane, 0), self.now)
-        end = self._free_at[lane] = start + size / self.bytes_per_s.get(lane, math.inf) + slower
+        start = max(self._free_at.get((lane, rank), 0), self.now)
+        end = self._free_at[lane, rank] = start + size / self.bytes_per_s.get(lane, math.inf) + slower
         self._flying.append(copy := Copy(end, end + later, land))
         self.advance(self.now)
         return copy

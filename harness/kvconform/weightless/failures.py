@@ -20,7 +20,7 @@ _CALLERS_OF_VLLM = frozenset(
     _OURS / f"{name}.py"
     for names in (
         "parent failures scheduler bursts ranks lmcache_server",
-        "clocked/main clocked/loop clocked/cores clocked/starting",
+        "clocked/main clocked/loop clocked/cores clocked/starting clocked/sidecar",
     )
     for name in names.split()
 )

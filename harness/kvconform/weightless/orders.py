@@ -18,9 +18,6 @@ class Orders:
     builds_model: bool = False
     may_stand_in: bool = True
     """Whether two small layers may take the place of a model that cannot be built."""
-    holds_kv: bool = False
-    """For a tier to copy. Each layer then has one small head."""
-    head_size: int = 8
     device_name: str = "weightless"
     memory_gib: int = 0
     compute_capability: int | None = None

@@ -104,11 +104,6 @@ def group_facts(group: Any) -> tuple[str, Any, int, int]:
     return type(specs[0]).__name__, specs[0], spec.block_size, sum(one.page_size_bytes for one in specs)
 
 
-def with_head_size(spec: Any, size: int, **more: Any) -> Any:
-    values = {"head_size_v": size} if hasattr(spec, "head_size_v") else {}
-    return dataclasses.replace(spec, head_size=size, **values, **more)
-
-
 def no_compilation_time() -> Any:
     base = import_module(_WORKER_BASE)
     return base.CompilationTimes(0.0, 0.0) if hasattr(base, "CompilationTimes") else 0.0
@@ -171,25 +166,24 @@ def balancer_reads_usage(client: type) -> bool:
     return "kv_cache_usage" in inspect.getsource(client)
 
 
-def allocated_kv(cache: Any, kv_cache_config: Any, head_size: int) -> dict[str, Any]:
+def kv_tensor(cache: Any, blocks: int, block_size: int, token_bytes: int) -> Any:
+    """Of one layer with one head. LMCache takes a CPU tensor to have this layout, and misreads another."""
     import torch
-    from vllm.v1.worker import utils
 
-    if hasattr(cache, "get_resolved_kv_cache_layout"):
-        return dict(
-            utils.allocate_kv_cache(
-                kv_cache_config, torch.device("cpu"), cache.get_resolved_kv_cache_layout()
-            )
-        )
-    # LMCache takes a CPU tensor to have this layout, and misreads another without a word.
-    shape = (2, kv_cache_config.num_blocks, 1, cache.block_size, head_size)
-    layers = (layer for group in kv_cache_config.kv_cache_groups for layer in group.layer_names)
-    return {layer: torch.zeros(shape, dtype=torch.float16) for layer in layers}
+    numbers = token_bytes // torch.float16.itemsize
+    is_fused = hasattr(cache, "get_resolved_kv_cache_layout")
+    shape = (blocks, 1, block_size, numbers) if is_fused else (2, blocks, 1, block_size, numbers // 2)
+    return torch.zeros(shape, dtype=torch.float16)
+
+
+def in_the_layout_of_our_tensors(cache: Any) -> AbstractContextManager[object]:
+    return mock.patch.object(cache, "kv_cache_layout", "LBHNC", create=True)
 
 
 def by_slot(tensor: Any) -> Any:
-    """A view of either layout whose first two indices are the block and the place within it."""
-    return tensor.permute(1, 3, 0, 2, 4) if tensor.dim() == 5 else tensor.transpose(1, 2)
+    """A view of a `kv_tensor` as 32-bit words, whose first two indices are the block and the place in it."""
+    words = tensor.numpy().view("uint32")
+    return words.transpose(1, 3, 0, 2, 4) if words.ndim == 5 else words.swapaxes(1, 2)
 
 
 def tell_of_preemptions(connector: Any, step: Any) -> None:
@@ -287,6 +281,18 @@ def lmcache_copier(make: Callable[[Any], Any]) -> AbstractContextManager[object]
     """While it holds, LMCache takes its copier from `make`, which is given the model's metadata."""
     module = import_module(f"{_lmcache_engine_package()}.gpu_connector")
     return mock.patch.object(module, "CreateGPUConnector", lambda config, metadata, *_, **__: make(metadata))
+
+
+def lmcache_message_client() -> Any:
+    package = "lmcache.v1.multiprocess"
+    return import_module(
+        f"{package}.mq" if find_spec(f"{package}.mq") else f"{package}.transport.zmq_impl.mq"
+    ).MessageQueueClient
+
+
+def lmcache_server_copies(transfer_context: Any) -> bool:
+    """Or else the worker does."""
+    return type(transfer_context).__name__ == "LMCacheDrivenTransferContext"
 
 
 def lmcache_is_healthy(engine: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Two small layers of full attention: where KV must really be held, or a simple model cannot be built."""
+"""Two small layers of full attention, for a simple model that cannot be built."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from .hooks import hook
 from .orders import orders
 
 _LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
-_ONE_HEAD = {"num_kv_heads": 1, "dtype": torch.float16}
+_ONE_HEAD = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
 
 
 def pick_block_size(cache_config: Any) -> None:
@@ -33,13 +33,8 @@ def scale_the_tier(vllm_config: Any, block_bytes: int) -> None:
         extra["cpu_bytes_to_use"] = int(extra["cpu_bytes_to_use"] * share)
 
 
-def shrunk(spec: Any) -> Any:
-    """A real layer's rules, with KV that is small enough to hold."""
-    return releases.with_head_size(spec, orders().head_size, **_ONE_HEAD)
-
-
 def _specs(kind: Any, block_size: int) -> dict[str, Any]:
-    return dict.fromkeys(_LAYERS, kind(block_size=block_size, head_size=orders().head_size, **_ONE_HEAD))
+    return dict.fromkeys(_LAYERS, kind(block_size=block_size, **_ONE_HEAD))
 
 
 def kv_cache_spec(block_size: int) -> dict[str, Any]:

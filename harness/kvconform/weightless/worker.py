@@ -1,6 +1,5 @@
 """A worker that needs the KV of the real model, and answers with one constant token or a logged reply."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -15,7 +14,6 @@ from .report import describe_group, write_report
 from .sequences import Sequences, Work
 from .steps import Judge
 from .transfers.half import Pages
-from .transfers.held import HeldKv
 
 logger = init_logger("vllm.kvconform")
 
@@ -48,12 +46,12 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.step: list[Work] = []
 
     def load_model(self, **_: Any) -> None:
-        if self.orders.builds_model and self.orders.may_stand_in and not self.speculative_config:
+        if self.orders.may_stand_in and not self.speculative_config:
             with hook("the model is built"):
                 self._build()
             if not self.is_built:
                 self.vllm_config.compilation_config.static_forward_context.clear()
-        elif self.orders.builds_model:
+        else:
             self._build()
         if not self.is_built:
             stand_in.pick_block_size(self.cache_config)
@@ -72,8 +70,7 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
         if self.is_built:
-            specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
-            self.specs = {layer: self._as_held(spec) for layer, spec in specs.items()}
+            self.specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
         else:
             self.specs = stand_in.kv_cache_spec(self.cache_config.block_size)
         return self.specs
@@ -81,27 +78,19 @@ class WeightlessWorker(worker_base.WorkerBase):
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         """Takes the place of get_kv_cache_spec in the newest releases."""
         if self.is_built:
-            needs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
-            configs = {
-                layer: dataclasses.replace(config, spec=self._as_held(config.spec))
-                for layer, config in needs.items()
-            }
+            configs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
         else:
             configs = stand_in.kv_cache_layer_configs(self.cache_config.block_size)
         self.specs = {layer: config.spec for layer, config in configs.items()}
         return configs
 
-    def _as_held(self, spec: Any) -> Any:
-        return stand_in.shrunk(spec) if self.orders.holds_kv else spec
-
     def get_supported_kv_cache_layouts(self) -> Any:
-        is_real = self.is_built and not self.orders.holds_kv
-        return super().get_supported_kv_cache_layouts() if is_real else ["LBHNC"]
+        return super().get_supported_kv_cache_layouts() if self.is_built else ["LBHNC"]
 
     def determine_available_memory(self) -> int:
-        """Nothing is allocated without a tier, so any size is free."""
+        """Nothing is allocated, so any size is free."""
         cache = self.cache_config
-        if self.is_built and cache.kv_cache_memory_bytes and not self.orders.holds_kv:
+        if self.is_built and cache.kv_cache_memory_bytes:
             return int(cache.kv_cache_memory_bytes)
         tokens = max(self.orders.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size)
         return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
@@ -110,10 +99,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
         if any(group["kind"] == "mamba" for group in groups):
             mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
-        unfollowed = None if self.orders.holds_kv else shadow.why_not_followed(self.vllm_config, groups)
-        if self.orders.holds_kv:
-            self.kv = HeldKv(self.vllm_config, kv_cache_config, self.watcher)
-        elif not unfollowed:
+        if not (unfollowed := shadow.why_not_followed(self.vllm_config, groups)):
             self.kv = shadow.ShadowKv(
                 groups, kv_cache_config.num_blocks, self.orders.output_token, self.watcher
             )
@@ -135,13 +121,12 @@ class WeightlessWorker(worker_base.WorkerBase):
         from .transfers.transfer import Transfer
 
         sizes = [group["bytes_per_block"] for group in groups]
-        if not (self.is_built or self.orders.holds_kv):
+        if not self.is_built and self.vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
+            sizes = [self.orders.token_bytes * self.cache_config.block_size]
+        elif not self.is_built:
             stand_in.scale_the_tier(self.vllm_config, sizes[0])
-        slots, tensors = (
-            (None, self.kv.tensors) if self.orders.holds_kv else (self.kv and self.kv.slots, None)
-        )
-        pages = Pages(slots, self.watcher, sizes)
-        self.transfer = self.watcher.transfer = Transfer(self.vllm_config, kv_cache_config, pages, tensors)
+        pages = Pages(self.kv and self.kv.slots, self.watcher, sizes)
+        self.transfer = self.watcher.transfer = Transfer(self.vllm_config, kv_cache_config, pages)
 
     def compile_or_warm_up_model(self) -> Any:
         return releases.no_compilation_time()
@@ -206,4 +191,5 @@ class WeightlessWorker(worker_base.WorkerBase):
 
     def shutdown(self) -> None:
         if transfer := getattr(self, "transfer", None):
-            transfer.connector.shutdown()
+            for connector in transfer.ranks:
+                connector.shutdown()

@@ -11,6 +11,7 @@ from pathlib import Path
 from kvconform.deployments.files.commands import SERVE
 from kvconform.deployments.files.processes import Process
 from kvconform.deployments.files.unknowns import require_known, unknown_in
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, lmcache_server_in
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
 from kvconform.flags.ours import is_ignored
@@ -63,8 +64,7 @@ class Described:
     replicas: int = 1
     routing: Routing | None = None
     hardware: str | None = None
-    lmcache_gib: float | None = None
-    """Of an LMCache server beside it."""
+    lmcache: LmcacheServer = NO_SERVER
     assumed: tuple[str, ...] = field(default=(), compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
     """All that it was read from."""
@@ -87,7 +87,6 @@ def described(
     if replicas > limits.REPLICAS:
         raise InputError(f"it has {replicas:,} replicas, over the limit of {limits.REPLICAS}")
     routing = _option(programs, "router", "--routing-logic", "--policy") or servers[0].routing
-    size = _option(programs, "lmcache", "--l1-size-gb", "--l1-size")
     assumed = [*servers[0].assumed]
     if routing and routing not in _ROUTINGS:
         assumed.append("Its router is of a kind that kvconform lacks, and round robin stands for it.")
@@ -96,7 +95,7 @@ def described(
         replicas=replicas,
         routing=_ROUTINGS.get(routing or ""),
         hardware=hardware_named_in(f"{servers[0].placement} {servers[0].image}"),
-        lmcache_gib=_gib(size) if size else None,
+        lmcache=_lmcache_server(programs),
         assumed=tuple(dict.fromkeys(assumed)),
         files=tuple(dict.fromkeys(servers[0].disk.read)),
     )
@@ -209,18 +208,21 @@ def _replicas(server: Process) -> int:
     return int(server.replicas)
 
 
-def _gib(size: str) -> float:
-    if not re.fullmatch(r"\d{1,9}(\.\d+)?", size) or not float(size):
-        raise InputError("LMCache's --l1-size-gb is not a number above 0")
-    return float(size)
+def _lmcache_server(programs: list[Process]) -> LmcacheServer:
+    servers = (lmcache_server_in(words) for words in _words_of(programs, "lmcache"))
+    return next((one for one in servers if one != NO_SERVER), NO_SERVER)
+
+
+def _words_of(programs: list[Process], program: str) -> Iterator[list[str]]:
+    """Of each that has `program` in its name, its image or its command."""
+    for one in programs:
+        if program in f"{one.name} {one.image} {one.words[:1]}":
+            yield [part for word in one.words for part in word.split("=", 1)]
 
 
 def _option(programs: list[Process], program: str, *names: str) -> str | None:
-    """Of the first program that has `program` in its name or its image."""
-    for one in programs:
-        words = [part for word in one.words for part in word.split("=", 1)]
-        if program in f"{one.name} {one.image} {words[:1]}":
-            for name, value in itertools.pairwise(words):
-                if name.replace("_", "-") in names:
-                    return require_known(value, name)
+    for words in _words_of(programs, program):
+        for name, value in itertools.pairwise(words):
+            if name.replace("_", "-") in names:
+                return require_known(value, name)
     return None

@@ -44,7 +44,7 @@ def description_of(layout: Layout, deployment: Deployment, tier: Tier | None, fo
             notes.append(
                 f"Two small layers of full attention stand in, as the model cannot be built: {cause}"
             )
-        if report.build_error or deployment.holds_kv:  # their size is not the model's
+            # Their size is not the model's.
             groups = (
                 msgspec.structs.replace(group, layers=None, bytes_per_block=None) for group in layout.groups
             )

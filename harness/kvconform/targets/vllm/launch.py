@@ -73,21 +73,17 @@ class Launcher:
             )
         return self._parents[hash_seed, env]
 
-    def job(self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack) -> Job:
+    def job(
+        self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack, is_clocked: bool = False
+    ) -> Job:
         """Of a deployment `as_served`. Its tier is started, and is stopped with `stack`."""
         runtime, tier = self.runtime, None
         self._parent(_FIRST_HASH_SEED, deployment.env)  # it imports meanwhile
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         if asked := deployment.tier:
-            sizes = (
-                deployment.tier_tokens,
-                deployment.tier_bytes,
-                deployment.gpus,
-                deployment.held_bytes_per_token,
-            )
-            tier = stack.enter_context(
-                asked.kind.start(Site(asked, *sizes, runtime, folder, self._plugin, deployment.env))
-            )
+            sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.gpus
+            site = Site(asked, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
+            tier = stack.enter_context(asked.kind.start(site))
         arguments = [
             str(self._model_folder(deployment, tokenizer)),
             *setup.default_arguments(runtime.vllm, deployment, tokenizer),
@@ -130,8 +126,8 @@ class Launcher:
             stack.callback(engine.stop)
 
             def ready() -> Target:
-                if job.tier:  # the engine's connector waits for it too
-                    job.tier.wait()
+                if job.tier:
+                    job.tier.wait(engine.has_failed)
                 engine.wait()
                 server = described(runtime.vllm, engine.client, deployment, job.tier, job.folder)
                 return replace(server, start_anew=engine.restart, events=events)
@@ -173,6 +169,9 @@ class _Engine:
         except EngineError:
             self._stop_deployment()
             raise
+
+    def has_failed(self) -> bool:
+        return self._process.has_failed()
 
     def restart(self) -> None:
         self._process.stop()

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from kvconform.deployments.deployment import HELD_HEAD_SIZE, Deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.errors import InputError
 from kvconform.flags.parsing import as_written, last_of, with_draft_model
@@ -63,18 +63,15 @@ def write_plugin(folder: Path) -> Path:
 
 def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report: Path) -> dict[str, str]:
     """`orders` has the fields of weightless/orders.py."""
-    may_stand_in = is_simple(deployment.profile.config)
     orders = {
         "kv_tokens": deployment.cache_tokens,
         # Never a prompt's word, so that no later prompt can match a block of output.
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
         "playback": str(report.parent),
-        "builds_model": not (deployment.holds_kv and may_stand_in),
-        "may_stand_in": may_stand_in,
-        "holds_kv": deployment.holds_kv,
+        "builds_model": True,
+        "may_stand_in": is_simple(deployment.profile.config),
         "token_bytes": deployment.bytes_per_token_on_a_gpu,
-        "head_size": HELD_HEAD_SIZE,
     }
     gpu = {name: value for name, value in asdict(deployment.gpu).items() if name != "rates"}
     return {

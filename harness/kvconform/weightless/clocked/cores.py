@@ -9,6 +9,7 @@ from unittest import mock
 from .. import releases
 from .ledger import Ledger, Row
 from .plan import Plan
+from .sidecar import Sidecar
 from .speed import Batch
 
 Handover = dict[str, Any] | None
@@ -31,9 +32,10 @@ class Core:
         engine: Any,
         ledger: Ledger,
         request: Callable[[str, list[int], int, float, Handover], Any],
+        sidecar: Sidecar | None = None,
     ) -> None:
         self.number, self.engine, self.ledger, self._request = number, engine, ledger, request
-        self.bus = ledger.bus
+        self.bus, self._sidecar = ledger.bus, sidecar
         self.stats: Any = None
         """The scheduler's latest."""
         self.queried_tokens = self.hit_tokens = 0
@@ -90,6 +92,8 @@ class Core:
         """The work whose output came back, if any did."""
         computed, awaited, self._handled = self.ledger.computed_tokens, self.bus.next_report_s, None
         self.bus.advance(now)
+        if self._sidecar:
+            self._sidecar.advance(now)
         outputs, has_executed = self.engine.step_fn()
         self.engine.post_step(has_executed)
         self._outputs = []
@@ -174,4 +178,5 @@ class Core:
             for _ in range(_STEPS_TO_SETTLE):
                 self.step(self.bus.now + 1000)
         self.held_when_idle = self.stats.kv_cache_usage
-        self.locks = self.ledger.transfer.locks(self.engine.scheduler.connector)
+        in_the_engine = self.ledger.transfer.locks(self.engine.scheduler.connector)
+        self.locks = in_the_engine + (self._sidecar.locks() if self._sidecar else 0)

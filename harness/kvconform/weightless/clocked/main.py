@@ -18,7 +18,7 @@ from .. import failures
 from ..bus import DISK, LOAD, PEER, STORE
 from ..hooks import has_applied, hook
 from ..orders import orders
-from . import balancer, starting
+from . import balancer, sidecar, starting
 from .cores import Core, Stall
 from .loop import Loop, Pool, Replica
 from .plan import Plan
@@ -28,8 +28,13 @@ _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S, _TELL_EVERY_S = 0.02, 0.5
 
 
-def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, has_threads: bool) -> NoReturn:
-    """A tier's threads would not survive a fork, so with `has_threads` each run starts its own cores."""
+def take_orders(
+    words: list[str], replicas: int, ranks: int, timeout_s: float, has_threads: bool, beside: list[str] | None
+) -> NoReturn:
+    """A tier's threads would not survive a fork, so with `has_threads` each run starts its own cores.
+
+    `beside` has the arguments of the LMCache server that each replica gets.
+    """
     import torch
 
     torch.set_num_threads(1)  # a fork would wait without end for its parent's threads
@@ -39,17 +44,20 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, h
             balancer.rank_for(client, "trial")
             balancer.tell_of_the_end(client, "trial")
 
-    def started() -> list[list[Core]]:
+    def started(replicas: int, ranks: int) -> list[list[Core]]:
+        servers = [sidecar.Sidecar(beside) if beside else None for _ in range(replicas)]
         return [
-            [starting.start_core(words, first + rank) for rank in range(ranks)]
-            for first in range(0, replicas * ranks, ranks)
+            [starting.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
+            for number, server in enumerate(servers)
         ]
 
-    ready = None if has_threads else started()
+    if beside:
+        sidecar.import_ahead()
+    ready = None if has_threads else started(replicas, ranks)
     if ready:
         _write(Path("geometry.json"), starting.geometry(ready[0][0]))
     elif (child := os.fork()) == 0:
-        _try_one_core(words)
+        _try_one_core(lambda: started(1, 1)[0][0])
     elif os.waitpid(child, 0)[1]:
         sys.exit(1)
     numbers = itertools.count()
@@ -61,7 +69,7 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, h
             try:
                 os.chdir(folder)
                 order = json.loads(Path("order.json").read_text())
-                _write(Path("result.json"), run(order, ready or started(), _Pulse(timeout_s)))
+                _write(Path("result.json"), run(order, ready or started(replicas, ranks), _Pulse(timeout_s)))
             except Exception as error:
                 _tell_of(error)
             finally:
@@ -69,10 +77,10 @@ def take_orders(words: list[str], replicas: int, ranks: int, timeout_s: float, h
         _write(folder / "status.json", _wait_for(child, folder))
 
 
-def _try_one_core(words: list[str]) -> NoReturn:
+def _try_one_core(start: Callable[[], Core]) -> NoReturn:
     """An ordinary exit would wait for the threads of a tier that failed to start."""
     try:
-        _write(Path("geometry.json"), starting.geometry(starting.start_core(words, 0)))
+        _write(Path("geometry.json"), starting.geometry(start()))
         os._exit(0)
     except Exception as error:
         _tell_of(error)

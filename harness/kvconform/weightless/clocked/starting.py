@@ -4,17 +4,21 @@ from typing import Any
 
 from .. import releases, watcher
 from ..arguments import serve_parser
+from ..lmcache_server import PORT_KEY
 from .cores import Core, Handover
 from .ledger import Ledger
+from .sidecar import Sidecar
 
 
-def start_core(words: list[str], number: int) -> Core:
+def start_core(words: list[str], number: int, sidecar: Sidecar | None) -> Core:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
     config, ledger = _config(words), Ledger()
+    if sidecar:
+        config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
     watcher.waiting.append(ledger)
-    return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request)
+    return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar)
 
 
 def geometry(core: Core) -> dict[str, Any]:

@@ -44,3 +44,10 @@ class Half:
 
     def finish_step(self) -> None:
         """After the connector's last call of a step."""
+
+
+def worker_half(vllm_config: Any, kv_cache_config: Any) -> Any:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+
+    return KVConnectorFactory.create_connector(vllm_config, KVConnectorRole.WORKER, kv_cache_config)

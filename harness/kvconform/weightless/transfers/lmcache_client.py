@@ -1,28 +1,79 @@
-"""Where the connector of LMCache's server needs help without a GPU."""
+"""The worker half of the connector to LMCache's server. Each rank has its own, as the server awaits all."""
 
-import json
+import copy
+import dataclasses
+import inspect
+import math
 import os
-import time
-from contextlib import closing
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from ..hooks import hook, require
-from .half import Half
+from .. import releases
+from ..failures import TheirFault
+from ..lmcache_server import PORT_KEY, Asked, tell_sizes
+from .half import Half, Pages, worker_half
+from .lmcache_wire import Rank, Wire, copy_within_the_step
+from .staging import BYTES_PER_TOKEN, Staging
 
-_COMMITTED_WITHIN_S, _POLL_S = 5, 0.005
+_CHUNK_SIZE = 256
+_AMPLE_CHUNKS, _AMPLE_BYTES = 16_384, 2**30
 
 
 class Client(Half):
-    def __init__(self, connector: Any, tensors: dict[str, Any] | None) -> None:
-        self._connector = connector
-        connector.register_kv_caches(tensors)
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: Pages) -> None:
+        self._config, self._pages = vllm_config, pages
+        self._block_sizes = [releases.group_facts(group)[2] for group in kv_cache_config.kv_cache_groups]
+        # One layer stands for each group.
+        self._layout = copy.copy(kv_cache_config)
+        self._layout.kv_cache_groups = [
+            dataclasses.replace(group, layer_names=group.layer_names[:1])
+            for group in kv_cache_config.kv_cache_groups
+        ]
+        self._size_the_server()
+        self.ranks = [self._connected(number) for number in range(vllm_config.parallel_config.world_size)]
         _unlink_shared_memory()
-        _confirm_hooks(connector)
+        Wire(pages.watcher.bus)  # the scheduler's half is made next
 
-    def finish_step(self) -> None:
-        await_stores(self._connector)
+    def _size_the_server(self) -> None:
+        """So that it holds as many of our small chunks as it would of the model's."""
+        asked, model, block = Asked.from_variable(), self._config.model_config, math.lcm(*self._block_sizes)
+        chunk = -(-(asked.chunk_size or _CHUNK_SIZE) // block) * block
+        writers = 1 if model.use_mla and not model.is_hybrid else self._config.parallel_config.world_size
+        pages = zip(self._pages.bytes_by_group, self._block_sizes, strict=True)
+        real_bytes = writers * sum(chunk // tokens * size for size, tokens in pages)
+        staged_bytes = writers * chunk * BYTES_PER_TOKEN * len(self._block_sizes)
+        if asked.bytes:
+            chunks = asked.bytes // real_bytes
+        elif asked.tokens:
+            chunks = asked.tokens // chunk
+        else:
+            chunks = asked.chunks or min(_AMPLE_CHUNKS, _AMPLE_BYTES // staged_bytes)
+        self.capacity = chunk, chunks
+        port = self._config.kv_transfer_config.kv_connector_extra_config[PORT_KEY]
+        tell_sizes(port, asked.chunk_size or chunk, max(chunks, 1) * staged_bytes)
+
+    def _connected(self, number: int) -> Any:
+        staging = Staging(self._config, self._block_sizes, None if number else self._pages)
+        Wire(self._pages.watcher.bus, rank := Rank(number, self._pages, staging))
+        try:
+            with mock.patch.object(self._config.parallel_config, "rank", number):
+                connector = worker_half(self._config, self._layout)
+        except ValueError as refusal:
+            raise TheirFault(f"LMCache's connector refuses: {refusal}") from None
+        groups = zip(self._layout.kv_cache_groups, staging.tensors, strict=True)
+        # It would view a GPU's pages anew, and ours are in their final shape.
+        as_they_are = {"apply_kv_cache_group_edits": lambda _, tensors, *__, **___: tensors}
+        with (
+            mock.patch.dict(vars(inspect.getmodule(connector)), as_they_are),
+            releases.in_the_layout_of_our_tensors(self._config.cache_config),
+        ):
+            connector.register_kv_caches({layer: one for group, one in groups for layer in group.layer_names})
+        adapter = connector.worker_adapter
+        rank.groups.extend([info.engine_group_id for info in adapter.engine_group_infos] or [0])
+        if not releases.lmcache_server_copies(adapter.transfer_ctx):
+            copy_within_the_step(adapter.transfer_ctx, rank)
+        return connector
 
 
 def _unlink_shared_memory() -> None:
@@ -32,28 +83,3 @@ def _unlink_shared_memory() -> None:
     """
     for path in Path("/dev/shm").glob(f"lmcache_kv_{os.getpid()}_*"):
         path.unlink()
-
-
-@hook("LMCache's stores are awaited", changes_hits=True)
-def _confirm_hooks(connector: Any) -> None:
-    require(connector.worker_adapter, "store_futures")
-
-
-def await_stores(connector: Any) -> None:
-    """A step without weights takes no time, so a request's end would overtake its own store.
-
-    The server would then refresh a prompt's chunks before the new ones exist, and evict its head first.
-    """
-    stores = getattr(getattr(connector, "worker_adapter", None), "store_futures", {})
-    for store in list(stores.values()):
-        store.result()
-    # The server answers a store before it commits it, and the commit makes the chunks new once more.
-    deadline = time.monotonic() + _COMMITTED_WITHIN_S  # a lock that stays is for the checks to report
-    while stores and _uncommitted_chunks() and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
-
-
-def _uncommitted_chunks() -> int:
-    with closing(HTTPConnection(os.environ["KVCONFORM_LMCACHE_HTTP"])) as server:
-        server.request("GET", "/status")
-        return int(json.load(server.getresponse())["storage_manager"]["l1_manager"]["write_locked_count"])

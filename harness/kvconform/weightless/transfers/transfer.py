@@ -3,15 +3,13 @@
 import functools
 from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 
 from .. import releases
 from ..hooks import hook
-from . import lmcache_client
-from .half import Half, Pages
+from .half import Half, Pages, worker_half
 from .offload import Offloading
 from .simple import Simple
 
@@ -23,33 +21,44 @@ def _parts(connector: Any) -> list[Any]:
 
 
 class Transfer:
-    def __init__(
-        self, vllm_config: Any, kv_cache_config: Any, pages: Pages, tensors: dict[str, Any] | None
-    ) -> None:
-        """`tensors` is the KV that is really held, for a server of its own to copy."""
-        self._ranks, asked = vllm_config.parallel_config.world_size, repr(vllm_config.kv_transfer_config)
-        self._block_size, self._pages = vllm_config.cache_config.block_size, pages
-        self._engine_id = vllm_config.kv_transfer_config.engine_id
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: Pages) -> None:
+        self._world_size, self._block_size = (
+            vllm_config.parallel_config.world_size,
+            vllm_config.cache_config.block_size,
+        )
+        self._pages, self._engine_id = pages, vllm_config.kv_transfer_config.engine_id
+        self.ranks: list[Any]
+        """The connector of each, or of the first, which then stands for all."""
+        self.halves: list[Half]
+        if vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
+            from .lmcache_client import Client
+
+            client = Client(vllm_config, kv_cache_config, pages)
+            self.ranks, self.halves = client.ranks, [client]
+        else:
+            self._connect_the_first_rank(vllm_config, kv_cache_config)
+        self.package = type(self.ranks[0]).__module__.partition(".")[0]
+        self._aggregator = KVOutputAggregator(len(self.ranks))
+
+    def _connect_the_first_rank(self, vllm_config: Any, kv_cache_config: Any) -> None:
+        asked = repr(vllm_config.kv_transfer_config)
         with ExitStack() as patches:
             if "LMCacheConnectorV1" in asked:
                 from .lmcache_engine import InProcess
 
-                self._lmcache = InProcess(pages, self._block_size)
+                self._lmcache = InProcess(self._pages, self._block_size)
                 patches.enter_context(self._lmcache.hollowed())
             if "NixlConnector" in asked:
                 from .nixl import standing_in
 
                 patches.enter_context(standing_in())
-            if vllm_config.model_config.use_mla and self._ranks > 1 and "OffloadingConnector" in asked:
+            if vllm_config.model_config.use_mla and self._world_size > 1 and "OffloadingConnector" in asked:
                 with hook("MLA's ranks share one copy in the CPU tier", changes_hits=True):
                     releases.share_the_cpu_tier()
-            self.connector = KVConnectorFactory.create_connector(
-                vllm_config, KVConnectorRole.WORKER, kv_cache_config
-            )
-            self.halves = [self._half(part, tensors) for part in _parts(self.connector)]
-        self.package = type(self.connector).__module__.partition(".")[0]
+            self.ranks = [worker_half(vllm_config, kv_cache_config)]
+            self.halves = [self._half(part) for part in _parts(self.ranks[0])]
 
-    def _half(self, connector: Any, tensors: dict[str, Any] | None) -> Half:
+    def _half(self, connector: Any) -> Half:
         match type(connector).__name__:
             case "OffloadingConnector":
                 return Offloading(connector, self._pages, self._block_size)
@@ -58,30 +67,36 @@ class Transfer:
             case "LMCacheConnectorV1" | "LMCacheConnectorV1Dynamic":
                 self._lmcache.attach(connector)
                 return self._lmcache
-        if isinstance(connector, Half):
-            connector.attach(self._pages, self._engine_id)  # type: ignore[attr-defined]
-            return connector
-        return lmcache_client.Client(connector, tensors)
+        connector.attach(self._pages, self._engine_id)  # our own, in NIXL's place
+        return cast(Half, connector)
 
     def flush(self, step: Any) -> None:
-        releases.tell_of_preemptions(self.connector, step)
+        for connector in self.ranks:
+            releases.tell_of_preemptions(connector, step)
 
     def load(self, step: Any) -> set[int]:
         """Gives the blocks whose loads have failed."""
-        self.connector.bind_connector_metadata(step.kv_connector_metadata)
-        self.connector.start_load_kv(_IN_A_STEP)
-        return set(self.connector.get_block_ids_with_load_errors())
+        for connector in self.ranks:
+            connector.bind_connector_metadata(step.kv_connector_metadata)
+            connector.start_load_kv(_IN_A_STEP)
+        return {block for connector in self.ranks for block in connector.get_block_ids_with_load_errors()}
 
     def store(self, step: Any, invalid: set[int]) -> Any:
         """Gives what the ranks report together."""
-        self.connector.wait_for_save()
+        for connector in self.ranks:
+            connector.wait_for_save()
         for half in self.halves:
             half.finish_step()
-        output = releases.transfer_output(self.connector, step, invalid)
-        self.connector.clear_connector_metadata()
+        outputs = [releases.transfer_output(connector, step, invalid) for connector in self.ranks]
+        for connector in self.ranks:
+            connector.clear_connector_metadata()
+        if len(outputs) > 1:
+            by_rank = [SimpleNamespace(kv_connector_output=output) for output in outputs]
+            return self._aggregator.aggregate(by_rank).kv_connector_output
+        (output,) = outputs
         if (own := releases.optional(output, "kv_connector_worker_meta")) is not None:
             output.kv_connector_worker_meta = functools.reduce(
-                lambda some, one: some.aggregate(one), [own] * self._ranks
+                lambda some, one: some.aggregate(one), [own] * self._world_size
             )
         return output
 

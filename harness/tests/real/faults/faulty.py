@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+import traceback
 
 from kvconform_weightless.scheduler import LoggingScheduler
 
@@ -56,18 +57,16 @@ class NeverResets(LoggingScheduler):
 
 class CorruptsKv(LoggingScheduler):
     def __init__(self, *args, **kwargs):
-        from kvconform_weightless.transfers.held import _Group
+        from kvconform_weightless.transfers.staging import Staging
 
         super().__init__(*args, **kwargs)
-        check = _Group.wrong_tokens
+        numbered = Staging.numbered
+        # The server is told to load a chunk's blocks in another order than it stored them in.
+        Staging.numbered = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
 
-        # After a request's first step is computed and checked, and before it is stored.
-        def check_and_flip(group, table, hashes, reused):
-            wrong = check(group, table, hashes, reused)
-            next(iter(group.layers.values()))[table[0]] *= -1
-            return wrong
 
-        _Group.wrong_tokens = check_and_flip
+def _is_loading():
+    return any(frame.name == "start_load_kv" for frame in traceback.extract_stack())
 
 
 class HidesEvictions(LoggingScheduler):
