@@ -89,6 +89,10 @@ class Layout(Stored, frozen=True, kw_only=True):
     """What changes hits, and is not described by the fields above."""
 
     @property
+    def has_states(self) -> bool:
+        return any(group.kind == MAMBA for group in self.groups)
+
+    @property
     def is_plain(self) -> bool:
         """One group of full attention, and nothing else that changes hits."""
         kinds = [group.kind for group in self.groups]

@@ -23,7 +23,7 @@ from kvconform.measuring.needs import (
     require_quiet,
 )
 from kvconform.measuring.observation import Observation
-from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.passes import send_in_turn, send_together
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
@@ -33,6 +33,7 @@ from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tier)
 only_lmcache = applies_to(has_an_lmcache_server)
+has_ample_room = applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
 has_an_estimate = applies_to(lambda case: not case.is_balanced)
 
 
@@ -185,10 +186,12 @@ def test_dataset_from_the_lookup_log_hits_the_same(
 def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     """A chunk that is stored under one cache_salt is not found under another."""
     chunk = kv_target.layout.tiers[0].chunk_size
-    body = probe_body(chunk + 1)
+    # Mamba has a state for some chunks only, so there the size of the hit is open.
+    body = probe_body(chunk * (3 if kv_target.layout.has_states else 1) + 1)
     own, other = send_in_turn(kv_target, [body, body]), send_in_turn(kv_target, [body], new_salt())
     require_hits_by_tier(kv_target, own)
-    found, expected = own.external + other.external, [0, chunk, 0]
+    found = own.external + other.external
+    expected = [0, max(found[1], chunk) if kv_target.layout.has_states else chunk, 0]
     assert found == expected, (
         f"{kv_case.id}, hits for one salt twice and then another: {found}, expected {expected}"
     )
@@ -198,17 +201,45 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
 @pytest.mark.disturbs_server
 @needs(Capability.RESTART)
 @only_lmcache
-@applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
+@has_ample_room
 def test_hits_survive_a_vllm_restart(
     kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
 ) -> None:
     """With ample room, a new vLLM under another PYTHONHASHSEED finds every chunk that the old one stored."""
     salt = send_in_turn(kv_target, kv_prepared.bodies).salt
+    stored = _whole_chunks(kv_trace, kv_target)
+    if kv_target.layout.has_states:  # it stores only those that vLLM has kept, so ask which
+        kv_target.reset()
+        stored = send_in_turn(kv_target, kv_prepared.bodies, salt).external
     kv_target.restart()
     after = send_in_turn(kv_target, kv_prepared.bodies, salt)
     require_hits_by_tier(kv_target, after)
-    chunk = kv_target.layout.tiers[0].chunk_size
-    stored = (kv_trace.input_lengths // chunk * chunk).tolist()
+    found = np.minimum(after.external, stored).tolist() if kv_target.layout.has_states else after.external
+    assert found == stored, unequal_hits(kv_case, kv_trace, "after the restart LMCache found", found, stored)
+
+
+@pytest.mark.compares_hits
+@pytest.mark.disturbs_server
+@needs(Capability.RESET)
+@only_lmcache
+@has_ample_room
+@applies_to(lambda case: case.concurrency)
+def test_overlapping_requests_store_every_chunk(
+    kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
+) -> None:
+    """With ample room, requests that waited or were preempted leave all that they would have left alone."""
+    assert kv_case.concurrency
+    if kv_target.layout.has_states:
+        raise CannotJudge("which of Mamba's states are stored depends on where the steps end")
+    salt = send_together(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
+    kv_target.reset()
+    after, stored = send_in_turn(kv_target, kv_prepared.bodies, salt), _whole_chunks(kv_trace, kv_target)
+    require_hits_by_tier(kv_target, after)
     assert after.external == stored, unequal_hits(
-        kv_case, kv_trace, "after the restart LMCache found", after.external, stored
+        kv_case, kv_trace, "afterwards LMCache found", after.external, stored
     )
+
+
+def _whole_chunks(trace: Trace, target: Target) -> list[int]:
+    chunk = target.layout.tiers[0].chunk_size
+    return [length // chunk * chunk for length in trace.input_lengths.tolist()]

@@ -8,7 +8,7 @@ import numpy as np
 from kvconform.errors import NoEstimate
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.lru import Chunks, held_in_a_row, output_keys, touch_tail_to_head
-from kvconform.layout import MAMBA, Layout, TierLayout
+from kvconform.layout import Layout, TierLayout
 from kvconform.releases import EVICTION_SHARE, EVICTION_WATERMARK, lmcache_rules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
@@ -48,7 +48,7 @@ def lmcache_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
     unmodelled = {
         "with options of its own": (layout.tiers[0].mode or "server") not in MODES,
         "that several ranks share": layout.ranks > 1,
-        "with Mamba or speculation": layout.speculation or any(one.kind == MAMBA for one in layout.groups),
+        "with Mamba or speculation": layout.speculation or layout.has_states,
         # What it loads changes which points of a prefix vLLM's own cache keeps for its windows.
         "behind a cache with windows": layout.prefix_caching and not layout.is_plain,
     }

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import QUANTIZATION_FLAG
 from kvconform.deployments.speed import default_speed, with_stated
 from kvconform.errors import SetupFailure
 from kvconform.flags.parsing import Flag, last_of, size_in, text_of
-from kvconform.load import Load, Routing, Speed
+from kvconform.load import Hostile, Load, Routing, Speed
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import counting
@@ -48,21 +50,46 @@ class LoadEvidence:
         """With the case's seed and those after it, until one does not end. The shadow KV is for the first,
         and for all hostile ones.
         """
-        while len(self.runs) < count and not (self.runs and self.runs[-1].fault):
-            order = self._order(
-                self.prepared.case.seed + len(self.runs),
-                follows_kv and bool(self.load.hostile or not self.runs),
+        while (done := len({run.seed for run in self.runs})) < count and not (done and self.runs[-1].fault):
+            label = f"run {done + 1} of {count} at" if count > 1 else "at"
+            seed, hostile = (
+                self.prepared.case.seed + done,
+                self.runs[-1].hostile if done else self.load.hostile,
             )
-            total = min(len(self.trace), self.load.max_requests or len(self.trace))
-            label = f"run {len(self.runs) + 1} of {count} at" if count > 1 else "at"
-            with counting(label, total) as tell:
-
-                def watch(ended: int) -> None:
-                    self._keep()
-                    tell(ended)
-
-                self.runs.append(self.target.run(self.trace, order, watch))
+            self.runs.append(
+                self._run(label, seed, hostile, follows_kv and bool(self.load.hostile or not done))
+            )
+            if (run := self.runs[-1]).fault and run.hostile and not run.has_hung:
+                self._go_past_its_fault(label, run, follows_kv)
         return self.runs
+
+    def once(self) -> Run:
+        """Just as the case states it, and apart from `runs`."""
+        return self._run("at", self.prepared.case.seed, self.load.hostile, True)
+
+    def _go_past_its_fault(self, label: str, run: Run, follows_kv: bool) -> None:
+        """A crash or a stall would hide every other fault. So add the most hostile run that does end."""
+        ended = self._run(label, run.seed, (), follows_kv)
+        if ended.fault:
+            return
+        for kind in run.hostile:
+            if (more := (*ended.hostile, kind)) == run.hostile:
+                break
+            if not (tried := self._run(label, run.seed, more, follows_kv)).fault:
+                ended = tried
+            elif tried.fault not in (one.fault for one in self.runs):
+                self.runs.append(tried)
+        self.runs.append(ended)
+
+    def _run(self, label: str, seed: int, hostile: tuple[Hostile, ...], follows_kv: bool) -> Run:
+        order = self._order(seed, follows_kv) | {"load": replace(self.load, hostile=hostile)}
+        with counting(label, min(len(self.trace), self.load.max_requests or len(self.trace))) as tell:
+
+            def watch(ended: int) -> None:
+                self._keep()
+                tell(ended)
+
+            return replace(self.target.run(self.trace, order, watch), hostile=hostile)
 
     def counted(self, run: Run) -> list[Row]:
         return run.prefilled_rows[self.load.warmup :]
@@ -78,7 +105,6 @@ class LoadEvidence:
         api_servers = last_of(self._own_flags, "--api-server-count")
         return {
             "seed": seed,
-            "load": load,
             "speed": self.speed,
             "routing": load.routing or "round_robin",
             "rank_routing": self._rank_routing(),

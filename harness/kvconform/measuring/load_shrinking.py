@@ -27,7 +27,9 @@ def first_breach(evidence: LoadEvidence, rule: Rule, smallest: Callable[[Run, Ru
     for run in evidence.runs:
         if problems := list(rule(run, evidence.trace)):
             more = f" (and {len(problems) - 1:,} more)" if problems[1:] else ""
-            return f"{evidence.prepared.case.id}, seed {run.seed}: {problems[0]}{more}{smallest(run, rule)}"
+            spared = " and ".join(kind for kind in evidence.load.hostile if kind not in run.hostile)
+            which = f"seed {run.seed}" + f" without {spared}" * bool(spared)
+            return f"{evidence.prepared.case.id}, {which}: {problems[0]}{more}{smallest(run, rule)}"
     return None
 
 
@@ -39,7 +41,9 @@ def shrink_load(
     prepared, target = evidence.prepared, evidence.target
     # A case file holds blocks and no text, so a log's replies are told of by the key.
     replies = "reused" if prepared.trace.tokens else evidence.load.replies
-    load = msgspec.structs.replace(evidence.load, replies=replies, max_requests=None, warmup=0)
+    load = msgspec.structs.replace(
+        evidence.load, replies=replies, hostile=run.hostile, max_requests=None, warmup=0
+    )
     case: Case = replace(prepared.case, seed=run.seed, load=load)
 
     def sent_in(trace: Trace, run: Run) -> Trace:
@@ -48,8 +52,7 @@ def shrink_load(
     def breaking_part(trace: Trace) -> Trace | None:
         deadline.keep()
         fewer = measure(replace(prepared, case=case).with_trace(trace), target, pace=deadline.pace)
-        (again,) = fewer.repeated(1)
-        return trace if any(rule(again, fewer.trace)) else None
+        return trace if any(rule(fewer.once(), fewer.trace)) else None
 
     def find() -> Shrunk | None:
         whole = _as_written(prepared.trace)

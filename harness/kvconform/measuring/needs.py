@@ -6,7 +6,7 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.errors import CannotJudge, OurFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.flags.masking import quoted
-from kvconform.layout import MAMBA, tier_name
+from kvconform.layout import tier_name
 from kvconform.measuring.observation import Observation
 from kvconform.targets.clocked import Clocked, Run
 from kvconform.targets.target import Capability, Target, lacking, out_of_reach
@@ -27,9 +27,8 @@ def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_
         fix = "Start the server with the case's settings, or change the case's."
         return lacking(target, f"the server has another geometry: {how}", fix)
 
-    # vLLM then enlarges the blocks to fit one.
-    has_states = any(group.kind == MAMBA for group in layout.groups)
-    if not has_states and wanted.block_size not in (
+    # vLLM enlarges the blocks to fit a state.
+    if not layout.has_states and wanted.block_size not in (
         None,
         layout.block_size,
         *(group.block_size for group in layout.groups),

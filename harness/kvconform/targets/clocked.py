@@ -15,6 +15,7 @@ import numpy as np
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import EngineError, OurFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
+from kvconform.load import Hostile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.listeners import refuse_open_ports
@@ -88,6 +89,7 @@ class Run(msgspec.Struct, frozen=True):
     crash: str | None = None
     has_hung: bool = False
     seed: int = 0
+    hostile: tuple[Hostile, ...] = ()
     prefill_rows: list[Row] = []
     """Where prefill and decode are split: the same requests, in the prefill pool."""
 

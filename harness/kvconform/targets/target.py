@@ -184,7 +184,9 @@ class Target:
 
     def abort(self, bodies: Sequence[Document], salt: str, after_tokens: int) -> None:
         """Send all at once. After this many tokens hang up on those that wait, and later on the rest."""
-        streams.abort(self.client, [self._outgoing(body, salt) for body in bodies], after_tokens)
+        # By these ids, a weightless server knows to take a GPU's time over them.
+        requests = [self._outgoing(body, salt, f"{salt}paced{index}") for index, body in enumerate(bodies)]
+        streams.abort(self.client, requests, after_tokens)
 
     def adapter(self, name: str, weights: str) -> AbstractContextManager[None]:
         """Keeps an adapter loaded. Equal `weights` stand for the same files."""
