@@ -140,7 +140,7 @@ def test_equal_servers_are_replicas_and_their_router_and_tier_are_found(read):
         vllm-router --policy=cache_aware
     """
     found = read("start.sh", script)
-    assert (found.replicas, found.routing, found.lmcache_gib) == (3, "prefix", 20)
+    assert (found.replicas, found.routing, found.lmcache.gib) == (3, "prefix", 20)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_what_stands_around_a_pod_is_read(read):
         {apiVersion: v2, kind: HorizontalPodAutoscaler, spec: {scaleTargetRef: {name: ferry}, minReplicas: 4}}
     """)
     found = read("k8s.yaml", text)
-    assert (found.replicas, found.routing, found.hardware, found.lmcache_gib) == (4, "session", "h200", 60)
+    assert (found.replicas, found.routing, found.hardware, found.lmcache.gib) == (4, "session", "h200", 60)
 
 
 def test_the_charts_own_defaults_hold(read):

@@ -34,14 +34,6 @@ def is_simple(config: Document) -> bool:
     return not (unusual_layers(config) or text_model(config).get("kv_lora_rank"))
 
 
-def has_only_windows(config: Document) -> bool:
-    """Whether sliding windows are all that sets it apart from a simple model."""
-    config = text_model(config)
-    has_only_attention = set(layer_kinds(config)) <= {"full_attention", "sliding_attention"}
-    others = (*_HYBRID_KEYS, "kv_lora_rank", "attention_chunk_size", "num_kv_shared_layers")
-    return has_only_attention and not any(key.startswith(others) and config[key] for key in config)
-
-
 def splits_over(config: Document, gpus: int) -> bool:
     config = text_model(config)
     heads = config["num_attention_heads"]

@@ -15,7 +15,6 @@ class Orders:
     report: str = "report.json"
     playback: str = ""
     """A folder. A reply that is left there is the next request's, whose prompt is left there in turn."""
-    builds_model: bool = False
     may_stand_in: bool = True
     """Whether two small layers may take the place of a model that cannot be built."""
     device_name: str = "weightless"

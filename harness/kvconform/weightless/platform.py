@@ -42,7 +42,7 @@ class WeightlessPlatform(Platform):
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         """Without it, vLLM silently treats window layers as full attention."""
-        return orders().builds_model
+        return True
 
     @classmethod
     def get_attn_backend_cls(

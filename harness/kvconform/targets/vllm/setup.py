@@ -69,7 +69,6 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report
         "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         "report": str(report),
         "playback": str(report.parent),
-        "builds_model": True,
         "may_stand_in": is_simple(deployment.profile.config),
         "token_bytes": deployment.bytes_per_token_on_a_gpu,
     }
