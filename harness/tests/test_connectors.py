@@ -85,6 +85,61 @@ def test_no_address_in_the_flag_reaches_lmcache(tmp_path, wrapped, setting):
     assert as_served(found, ExtraFlags()).env == (("LMCACHE_MAX_LOCAL_CPU_SIZE", "9"),)
 
 
+def started_beside(folder, server_flags):
+    case = write_load(folder, {}, engine={"config": "../start.sh"})
+    (folder / "start.sh").write_text(
+        f"lmcache server --l1-size-gb 20 {server_flags} &\n{LMCACHE.replace('ConnectorV1', 'MPConnector')}"
+    )
+    return load_cases([case])[0].deployment
+
+
+@pytest.mark.parametrize(
+    ("flags", "args", "uncovered"),
+    [
+        ("--eviction-policy LRU --eviction-ratio 0.2 --port 5555", (), ()),
+        ("--chunk_size=512 --separate-object-groups", ("--chunk-size=512", "--separate-object-groups"), ()),
+        ("--eviction-trigger-watermark 0.95", ("--eviction-trigger-watermark=0.95",), ()),
+        ("""--l2-adapter '{"type": "resp", "password": "s3cret"}'""", (), ("LMCache's second level",)),
+    ],
+)
+def test_of_lmcaches_server_only_what_decides_hits_is_taken(tmp_path, flags, args, uncovered):
+    found = started_beside(tmp_path, flags)
+    assert (found.tier.gib, found.tier.args, found.uncovered) == (20, args, uncovered)
+    assert "s3cret" not in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"args": ["--host", "0.0.0.0"]}, "lmcache.args takes"),
+        ({"args": ["--chunk-size", 512, "--l2-adapter={}"]}, "lmcache.args takes"),
+        ({"args": ["--chunk-size=512 stray"]}, "lmcache.args takes"),
+        ({"args": ["--eviction-ratio=20"]}, "--eviction-ratio does not take that value"),
+        ({"num_tokens": 8192, "gib": 1}, "not both"),
+    ],
+)
+def test_a_case_cannot_give_lmcaches_server_any_other_flag(tmp_path, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        load_cases([write_load(tmp_path, {}, lmcache=keys)])
+
+
+def test_no_address_or_command_reaches_the_servers_connector(tmp_path):
+    own = {"host": "tcp://s3cret", "server_urls": "s3cret:1", "autostart": True, "api_key": "s3cret"}
+    extra = {f"lmcache.mp.{key}": value for key, value in (own | {"lazy_offload": True}).items()}
+    found = deployment_with(
+        tmp_path, {"kv_connector": "LMCacheMPConnector", "kv_connector_extra_config": extra}
+    )
+    assert json.loads(found.tier.config)["kv_connector_extra_config"] == {"lmcache.mp.lazy_offload": True}
+
+
+@pytest.mark.parametrize("model", ["gptoss", "qwen3next", "deepseek3"])
+def test_lmcaches_server_goes_with_any_model_and_ranks(tmp_path, model):
+    args = ["-dp", 2, "--speculative-config", {"method": "ngram", "num_speculative_tokens": 2}]
+    (case,) = load_cases([write_load(tmp_path, {}, model=model, tp=4, lmcache={}, engine={"args": args})])
+    served = as_served(case.deployment, ExtraFlags())
+    assert (served.tier.kind.key, served.uncovered) == ("lmcache", ())
+
+
 def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
     tiers = {
         "a": {"offload": {"gib": 1}},

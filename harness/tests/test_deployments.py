@@ -81,7 +81,6 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
         ("--enable-prefix-caching true", "a word too many after --enable-prefix-caching"),
         ("org/one --seed 1 org/two", "a word too many after --seed"),
         ("--kv-offloading-size lots", "takes a number of GiB above 0"),
-        ("--kv-offloading-size 8 --kv-offloading-backend lmcache -dp 2", "one LMCache behind several ranks"),
         ("--block-size many", "--block-size takes a whole number"),
         ("--seed '1", "cannot be read as a command line"),
         ("--config absent.yaml", "absent.yaml: No such file"),

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,14 +16,11 @@ import pytest
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
-from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import EngineError, Unsupported
 from kvconform.layout import SLIDING_WINDOW, Group, Layout, full_attention
 from kvconform.measuring.ahead import PassesAhead
 from kvconform.measuring.latency import Replay, latency_figures
 from kvconform.measuring.suite import Suite
-from kvconform.models.profiles import load_profile
 from kvconform.options import default_options
 from kvconform.servers import environments
 from kvconform.servers.forks import WarmParent
@@ -37,7 +33,6 @@ from kvconform.targets import pool
 from kvconform.targets.choice import choose
 from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
-from kvconform.tiers.in_engine import Offload
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import Site, TierRequest
 from samples import CHAT, write_case
@@ -197,32 +192,6 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "kind", "lmcache_holds_it"),
-    [
-        ({"sliding_window": 4096}, "sliding-window", True),
-        ({"text_config": {"layer_types": ["sliding_attention", "full_attention"]}}, "sliding-window", True),
-        ({"attention_chunk_size": 8192}, "sliding-window", False),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "hybrid", False),
-        ({"mamba_d_state": 16}, "hybrid", False),
-        ({"kv_lora_rank": 512}, "MLA", False),
-    ],
-)
-def test_only_for_lmcaches_server_a_model_that_the_worker_would_misrepresent_is_refused(
-    config, kind, lmcache_holds_it
-):
-    profile = load_profile("qwen30")
-
-    def serve(changes, tier=None):
-        as_served(Deployment(replace(profile, config=profile.config | changes), tier=tier), ExtraFlags())
-
-    serve(config)
-    serve({"sliding_window": 4096, "use_sliding_window": False}, TierRequest(Lmcache))
-    with nullcontext() if lmcache_holds_it else pytest.raises(InputError, match=f"{kind}.*--vllm-url"):
-        serve(config, TierRequest(Lmcache))
-    serve(config, TierRequest(Offload, num_tokens=1600))
-
-
-@pytest.mark.parametrize(
     ("lmcache", "mode", "copies_windows"),
     [("0.5.0", None, True), ("0.5.0", "engine_driven", False), ("0.4.7", None, False)],
 )
@@ -230,7 +199,9 @@ def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, 
     plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
     windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
     runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
-    site = Site(TierRequest(Lmcache, transfer_mode=mode), None, None, 1, 64, runtime, tmp_path, tmp_path, ())
+    site = Site(
+        TierRequest(Lmcache, transfer_mode=mode), None, None, 1, False, runtime, tmp_path, tmp_path, ()
+    )
     with Lmcache.start(site) as tier:
         tier.require_fit(plain)
         with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):

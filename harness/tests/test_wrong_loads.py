@@ -68,6 +68,12 @@ def test_a_tiers_fault_fails_its_own_check_under_hostile_load(tmp_path, fault, c
     assert (list(found), cause in found[check]) == ([check], True)
 
 
+def test_a_crash_under_hostile_load_hides_no_other_fault(tmp_path):
+    found = failures(hostile(tmp_path, faults=("crashes at an abort", "leaks")))
+    assert set(found) == {ENDS, "test_an_idle_engine_holds_no_block"}
+    assert "without aborts: " in found["test_an_idle_engine_holds_no_block"]
+
+
 @pytest.mark.parametrize(("least", "failed"), [(0.5, []), (0.99, [MINIMUM])])
 def test_the_minimum_hit_rate_holds_under_load(tmp_path, least, failed):
     case = write_load(tmp_path, {"users": 2}, expect={"min_hit_rate": least})

@@ -54,6 +54,8 @@ class ToyEngine:
         self.waiting = [request for request in self.waiting if request[0] not in names]
         self.running = {name: one for name, one in self.running.items() if name not in names}
         self.has_aborted = True
+        if "crashes at an abort" in self.faults:
+            raise KeyError(names)
 
     def reset_prefix_cache(self):
         self.cache.clear()
