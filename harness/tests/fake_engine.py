@@ -57,7 +57,7 @@ class FakeEngine:
             * CHUNK
             * ("no external hits" not in self.faults)
         )
-        self.chunks.update(prefixes)
+        self.chunks.update(prefixes[: 1 if "stores one chunk" in self.faults else None])
         skipped = local // CHUNK * CHUNK
         self.counts["lmcache_mp_lookup_requested_tokens"] += len(prefixes) * CHUNK - skipped
         self.counts["lmcache_mp_lookup_hit_tokens"] += (found - skipped) * (

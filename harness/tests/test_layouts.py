@@ -62,7 +62,7 @@ def test_the_schema_names_every_gpu():
     [
         ({"tp": 4}, ["--tensor-parallel-size=4"], ""),
         ({"tp": 3}, [], "3 does not divide"),
-        ({"tp": 4, "lmcache": {}}, [], ""),
+        ({"tp": 4, "lmcache": {}}, ["--tensor-parallel-size=4"], ""),
     ],
 )
 def test_a_cases_tp_reaches_the_server_or_gets_a_note(tmp_path, more, words, note):

@@ -94,6 +94,7 @@ RENDERING = "test_server_renders_as_we_do"
 CALLED_DIRECTLY = {
     "test_behaviours_are_observed",
     "test_hits_survive_a_vllm_restart",
+    "test_overlapping_requests_store_every_chunk",
     "test_lookup_log_has_the_cases_sharing",
     "test_dataset_from_the_lookup_log_hits_the_same",
 }
@@ -213,6 +214,7 @@ def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
     ("fault", "call", "cause"),
     [
         ("forgets", "restart", "after the restart LMCache found 0, expected 512"),
+        ("stores one chunk", "overlap", "afterwards LMCache found 256, expected 512"),
         ("unchained log", "log", "request 1 in the log: 530 tokens, sharing 1 chunks"),
         ("unchained log", "dataset", "the replay reused 256, expected 512"),
         ("no hits", "behaviours", "freeing_rule and last_token_rule could not be observed"),
@@ -239,6 +241,9 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
             {
                 "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(
                     loaded, sound, SimpleNamespace(bodies=sent), ours
+                ),
+                "overlap": lambda: second_tier.test_overlapping_requests_store_every_chunk(
+                    SimpleNamespace(id=loaded.id, concurrency=2), sound, SimpleNamespace(bodies=sent), ours
                 ),
                 "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
                 "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
