@@ -5,7 +5,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 from load import AGENTS, CROWD, VLLM, took, write_case
+from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
 from kvconform.measuring.servers import Servers
@@ -14,6 +16,14 @@ from kvconform.options import default_options
 
 CACHE = {"block_size": 64, "num_blocks": 3000, "max_model_len": 16384}
 TIERS = [("none", 0), *((key, gib) for key in ("offload", "simple_offload") for gib in (64, 1024))]
+
+
+def whole_case(path: Path) -> float:
+    """The CPU-seconds of the whole machine, since an engine outlives the process that starts it."""
+    before = psutil.cpu_times()
+    run_once([*KVCONFORM, "simulate", f"--vllm={VLLM}", str(path)], has_forks=True)
+    after = psutil.cpu_times()
+    return after.user + after.system - before.user - before.system
 
 
 def costs(scratch: Path) -> None:
@@ -28,14 +38,23 @@ def costs(scratch: Path) -> None:
         for key, gib in TIERS:
             (one,) = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True])
             found.append(one)
+    del os.environ["PYTHONPATH"]
+    whole = [whole_case(scratch / f"cases/{key}{gib}.yaml") for key, gib in TIERS]
+    base = found[0]
     rows = [
-        (*tier, one.seconds / found[0].seconds, 100 * one.our_share, one.peak_mib - found[0].peak_mib)
-        for tier, one in zip(TIERS, found, strict=True)
+        (
+            *tier,
+            total / whole[0],
+            one.seconds / base.seconds,
+            100 * one.our_share,
+            one.peak_mib - base.peak_mib,
+        )
+        for tier, total, one in zip(TIERS, whole, found, strict=True)
     ]
     print(
         tabulate(
             rows,
-            ["Tier", "GiB", "CPU time, x", "% in our code", "More memory, MiB"],
+            ["Tier", "GiB", "The case, x", "Its load alone, x", "% in our code", "More memory, MiB"],
             "github",
             floatfmt=".2f",
         )

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.errors import ReleaseFailure
+from kvconform.load import Load
 from kvconform.measuring.recording import load_case_record
 from kvconform.models.profiles import load_profile
 from kvconform.support.places import FIXTURES
@@ -17,7 +19,7 @@ from kvconform.support.yaml_files import yaml_text
 from loads import AGENTS, failures, inline, write_load
 from samples import RECORDED, TRICKY
 
-NEWEST, WITH_LMCACHE = "0.36.0", "0.32.0,0.5.5"
+NEWEST, WITH_LMCACHE, NEWEST_PAIR = "0.36.0", "0.32.0,0.5.5", "0.32.0,0.5.7.post1"
 MTP = ["--speculative-config", {"method": "mtp", "num_speculative_tokens": 2}]
 DRAFT = {"method": "eagle3", "model": str(FIXTURES / "models/gptoss-eagle3"), "num_speculative_tokens": 2}
 FAMILIES = {
@@ -119,6 +121,7 @@ def test_lmcache_helps_once_it_is_larger_than_the_cache(engine, tmp_path, gib, e
         ),
         (NEWEST, "windows", "offload"),
         (WITH_LMCACHE, "plain", "lmcache_in_process"),
+        (NEWEST_PAIR, "mla", "lmcache"),
     ],
     indirect=["engine"],
     scope="module",
@@ -180,6 +183,26 @@ def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
             hostile(engine, tmp_path, "plain", "offload", f"--scheduler-cls=under_load.{fault}", seeds=4)
         )
     ) == [check]
+
+
+@pytest.mark.parametrize(
+    ("family", "args", "kinds", "is_true"),
+    [
+        ("mla", [], ["slow_copies"], True),
+        ("windows", [], [], True),
+        ("windows", [], ["slow_copies"], False),
+        ("mamba", ["--separate-object-groups"], [], True),
+        ("mamba", [], [], False),
+    ],
+)
+@pytest.mark.parametrize("engine", [NEWEST_PAIR], indirect=True)
+def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, args, kinds, is_true):
+    """docs/tiers.md has the cause of the two that come back wrong."""
+    (small,) = hostile_cases(load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})]))
+    case = replace(small, id=tmp_path.name, load=Load(hostile=tuple(kinds)))
+    evidence = engine.clocked(engine.suite.prepared(case, engine.folder), seeds=3)
+    assert any(row.tier_hit for row in evidence.runs[0].rows)
+    assert list(failures(evidence)) == ([] if is_true else ["test_kv_stays_true_under_load"])
 
 
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
