@@ -225,4 +225,6 @@ def start_clocked(
         stated = read_json(geometry)
         layout = Layout(groups=full_attention(stated["block_size"]), ranks=deployment.dp, **stated)
         description = description_of(layout, deployment, job.tier, job.folder)
+        if job.tier:
+            job.tier.require_fit(description.layout)
         yield Clocked(runtime.vllm, deployment, replicas, description, process, runtime.timeout_s)
