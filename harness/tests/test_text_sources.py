@@ -167,7 +167,7 @@ def test_messages_are_rendered_as_vllm_does(load, plain_tokens, sent, rendered):
     [
         ({"messages": [{"content": SECRET}]}, "role is missing"),
         ({"messages": SECRET, "model": "m"}, "messages is not a list"),
-        ({"messages": [say("user", [{"type": "image_url", "image_url": SECRET}])]}, "holds an image"),
+        ({"messages": [say("user", [{"type": "audio_url", "audio_url": SECRET}])]}, "type audio_url"),
         ({"messages": [say("user", "a")], "tools": [{"name": SECRET}]}, "function is missing"),
         ({"prompt": [SECRET, SECRET]}, "one text or one list of token ids"),
         ({"prompt": f"{SECRET} \ud83d"}, "half of a surrogate pair"),

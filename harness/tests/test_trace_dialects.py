@@ -38,14 +38,37 @@ def read(path, **options):
         ("dynamo-bare.jsonl", [0, 128, 64], [0, 0.4, 0.9], ""),
         ("dynamo-torn", [0, 128, 64], [0, 0.4, 0.9], "still being written"),
         ("weka-absolute.json", [0, 64, 192, 128], [0, 100, 110, 150], ""),
-        ("seconds.jsonl", [0, 1024, 512], [0, 0.0015, 0.00425], "look like seconds"),
-        ("delta-turns.jsonl", [0, 0, 0], [0, 5, 9], "look like new turns only"),
     ],
 )
 def test_a_tricky_file_gives_its_stated_result(name, hits, arrivals, warning):
     trace, warned = read(READERS / name)
     assert (estimate(trace).per_request, trace.arrivals.tolist()) == (hits, arrivals)
     assert warning in warned if warning else not warned
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "other_way"),
+    [
+        ("seconds.jsonl", "--trace-time-unit", "--trace-time-unit=ms"),
+        ("delta-turns.jsonl", "--trace-new-turns", "--no-trace-new-turns"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_and_what_we_write_never_is(cli, tmp_path, name, flag, other_way):
+    refused = cli("estimate", "-i", READERS / name)
+    assert (refused.status, flag in refused.err) == (2, True)
+    assert cli("convert", "-i", READERS / name, other_way, "-o", tmp_path / "out.jsonl").status == 0
+    as_told = load_trace(READERS / name, time_unit="ms", new_turns=False)
+    assert contents(load_trace(tmp_path / "out.jsonl")) == contents(as_told)
+
+
+@pytest.mark.parametrize("ticks", [1, 10**3, 10**6, 10**9])
+def test_an_epoch_tells_its_own_unit(tmp_path, ticks):
+    rows = [
+        {"timestamp": (1_790_000_000 + late) * ticks, "input_length": 9, "output_length": 1, "hash_ids": [1]}
+        for late in (0, 3)
+    ]
+    trace, warned = read(write_rows(tmp_path / "t.jsonl", rows))
+    assert (trace.arrivals.tolist(), warned) == ([0, 3], "")
 
 
 def test_a_flag_decides_what_is_ambiguous():
@@ -166,8 +189,8 @@ def test_a_trace_of_hashes_that_also_has_prompts_needs_no_tokenizer(tmp_path):
 def test_a_lookup_logs_kv_size_is_one_ranks(cli):
     options = ["estimate", "-i", RECORDED / "lmcache", "--lmcache=0.5.7", "--lmcache-gib=4", "--json"]
     unstated, four = cli(*options), cli(*options, "--tp=4")
-    assert ("give --tp N" in unstated.err, "--tp" in four.err) == (True, False)
-    assert json.loads(four.out)["num_chunks"] == json.loads(unstated.out)["num_chunks"] // 4
+    assert (unstated.status, "Give --tp N" in unstated.err, "--tp" in four.err) == (2, True, False)
+    assert json.loads(four.out)["num_chunks"] == json.loads(cli(*options, "--tp=1").out)["num_chunks"] // 4
 
 
 def test_init_samples_mooncake_fairly(cli, mooncake, tmp_path):

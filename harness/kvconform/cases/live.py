@@ -1,12 +1,14 @@
 """A case's requests as they are sent one at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvconform.cases.case import Case
 from kvconform.cases.rows import exact_output
 from kvconform.cases.workload import Workload
 from kvconform.support.documents import Document
-from kvconform.traces.readers.entries import Api
+from kvconform.texts.anthropic import wants_no_tool
+from kvconform.texts.prompts import Encoded
+from kvconform.traces.readers.entries import Api, Scope
 from kvconform.traces.trace import Ints, Trace
 
 DIRECTIONS = "kvconform"
@@ -23,6 +25,8 @@ class Directions:
     rank: int | None = 0
     """None leaves the choice to a data-parallel server."""
     adapter: str | None = None
+    scope: Scope | None = None
+    """In place of the body's `cache_salt`, for a target that can give other weights an adapter."""
 
 
 def directions_in(body: Document) -> Directions:
@@ -36,23 +40,32 @@ def pinned_ranks(case: Case, trace: Trace) -> Ints:
 
 
 def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> list[Document]:
-    trace, requests = workload.trace, []
+    trace, texts, requests = workload.trace, workload.texts or [], []
+    images = [image for one in texts for image in one.text.images]
+    # A server would fetch an address. And an image's stand-in shares nothing with that image.
+    sends_images = case.deployment.takes_images and all(image.data for image in images)
     for index, (body, pinned) in enumerate(zip(bodies, pinned_ranks(case, trace).tolist(), strict=True)):
-        reply = None
-        if workload.texts and trace.tokens:
-            one = workload.texts[index]
+        directions = Directions(case.api, rank=None if case.is_balanced else pinned)
+        if texts and trace.tokens:
+            one = texts[index]
+            is_rendered = case.api == "completions" or (one.text.images and not sends_images)
+            api = "completions" if is_rendered else one.text.api
             reply = one.reply[: trace.tokens.replies[index]].tolist()
-            if case.api != "completions":
-                body = _as_logged(one.text.body, case.api) | exact_output(body["max_tokens"])
-        requests.append(
-            body | {DIRECTIONS: Directions(case.api, reply, None if case.is_balanced else pinned)}
-        )
+            directions = replace(directions, api=api, reply=reply, scope=one.entry.scope)
+            body = body if is_rendered else _as_logged(one, case) | exact_output(body["max_tokens"])
+        requests.append(body | {DIRECTIONS: directions})
     return requests
 
 
-def _as_logged(logged: Document, api: Api) -> Document:
-    body = {key: value for key, value in logged.items() if key != "cache_salt"}
-    # Tools are still rendered, and the server then needs no parser and applies no grammar.
-    return body | (
-        {"tool_choice": "none" if api == "chat" else {"type": "none"}} if body.get("tools") else {}
-    )
+def _as_logged(one: Encoded, case: Case) -> Document:
+    body, api = {key: value for key, value in one.text.body.items() if key != "tool_choice"}, one.text.api
+    if one.text.kept and api == "chat":  # the server's length may not be production's
+        body["truncate_prompt_tokens"] = len(one.prompt)
+    if not body.get("tools"):
+        return body
+    # Each of these renders the tools without a parser or a grammar, unless the server has that flag.
+    if wants_no_tool(one.text.body) or (
+        api == "messages" and not case.deployment.rendering.excludes_unwanted_tools
+    ):
+        return body | {"tool_choice": {"type": "none"} if api == "messages" else "none"}
+    return body | ({"tool_choice": None} if api == "chat" else {})

@@ -98,9 +98,8 @@ def text_bodies(
 def _own_bodies(workload: Workload) -> Iterator[Document]:
     """A chat request is stored as the completions request of its rendered prompt."""
     for one, output in zip(workload.texts or (), workload.trace.output_lengths.tolist(), strict=True):
-        yield {"prompt": one.text.prompt, "add_special_tokens": one.text.adds_special_tokens} | exact_output(
-            output
-        )
+        salt = {"cache_salt": one.entry.scope.salt_name} if one.entry.scope.salt_name else {}
+        yield one.as_a_completion | exact_output(output) | salt
 
 
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:

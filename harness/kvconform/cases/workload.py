@@ -1,7 +1,7 @@
 """From a case to its requests: source, synthesis, window, output override, length policy."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec.structs import asdict
@@ -12,16 +12,19 @@ from kvconform.cases.case import Case
 from kvconform.cases.downloads import TraceAccess, check_sha256, pinned_file
 from kvconform.cases.fixed import FixedShape
 from kvconform.cases.rows import CaseRow
+from kvconform.deployments.deployment import Deployment
 from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
 from kvconform.texts.conversations import tool_conversations
+from kvconform.texts.images import ImageSizes
 from kvconform.texts.prompts import Encoded, Prompter
 from kvconform.texts.sources import Source, text_trace
 from kvconform.traces.generators import GENERATORS
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.folders import PathLike
+from kvconform.traces.readers.reader import ReadOptions
 from kvconform.traces.readers.text_formats import TEXT_BLOCK_SIZE
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.sampling import session_places
@@ -44,19 +47,31 @@ def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
     return FixedShape(**asdict(fixed), tp=case.deployment.tp, max_model_len=case.deployment.longest_request)
 
 
+def prompter_for(
+    deployment: Deployment, options: ReadOptions, find_tokenizer: Callable[[], Tokenizer]
+) -> Prompter:
+    return Prompter(
+        find_tokenizer,
+        deployment.chat_template,
+        deployment.rendering,
+        longest=deployment.longest_request,
+        image_sizes=ImageSizes(options.image_tokens, deployment.image_processor),
+    )
+
+
 def load_workload(
     case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer] | None = None
 ) -> Workload:
     """The tokenizer is asked for only if the source holds text."""
-    deployment = case.deployment
     try:
-        prompter = Prompter(
-            find_tokenizer or (lambda: profile_tokenizer(case.profile)),
-            deployment.chat_template,
-            deployment.template_kwargs if case.reads_text else {},
-            case.api,
-            case.server_adds_bos,
-        )
+        prompter = Prompter(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
+        if case.reads_text:
+            options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
+            prompter = replace(
+                prompter_for(case.deployment, options, prompter.find_tokenizer),
+                api=case.api,
+                server_adds_bos=case.server_adds_bos,
+            )
         return _load(case, access, prompter)
     except InputError as error:
         raise type(error)(f"{case.path}: {error}") from None
@@ -76,7 +91,12 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
-            files = Source(_files(source, case, access), source, prompter if case.reads_text else None)
+            files = Source(
+                _files(source, case, access),
+                source,
+                prompter if case.reads_text else None,
+                case.deployment.served_names,
+            )
             trace, read_again = files.trace(_requests_needed(steps), as_in_the_whole=True), files.again
         case _:
             base_rows = read_base_pair(*case.source_files)

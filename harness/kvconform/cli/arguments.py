@@ -3,22 +3,26 @@
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
 from kvconform.errors import InputError, warn
+from kvconform.estimates.production import compare_prompts
 from kvconform.models.profiles import Profile, load_profile
-from kvconform.models.tokenizer import Tokenizer, load_tokenizer, profile_tokenizer
+from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.records.layout_file import read_layout
+from kvconform.reports.production import prompts_line
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
-from kvconform.texts.prompts import Prompter
-from kvconform.texts.sources import Source
+from kvconform.texts.sources import Source, named_prompter
+from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
-from kvconform.traces.readers.reader import TIME_UNITS, ReadOptions
+from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
+from kvconform.traces.readers.reader import ReadOptions
 from kvconform.traces.trace import Trace
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
@@ -53,6 +57,13 @@ def number(text: str) -> float:
     return float(text)
 
 
+def _named_field(text: str) -> tuple[str, str]:
+    name, _, place = (part.strip() for part in text.partition("="))
+    if not place:
+        raise argparse.ArgumentTypeError("must be NAME=PATH, as in request=call.body")
+    return name, place
+
+
 def add_trace_input(
     parser: argparse.ArgumentParser,
     required: bool = True,
@@ -77,7 +88,24 @@ def add_trace_input(
     add("-n", "--max-samples", type=count, metavar="N", help="keep the first N requests")
     add("--skip-bad-rows", action="store_true", help="count damaged rows and go on")
     add("--trace-time-unit", choices=TIME_UNITS, help="default: its format's")
-    add("--trace-new-turns", action="store_true", help="a session's rows hold only what is new in each turn")
+    add(
+        "--trace-new-turns",
+        action=argparse.BooleanOptionalAction,
+        help="whether a session's rows hold only what is new in each turn",
+    )
+    add(
+        "--trace-field",
+        type=_named_field,
+        action="append",
+        metavar="NAME=PATH",
+        help=f"where a log of your own has one of {', '.join(NAMED_FIELDS)}, as request=call.body",
+    )
+    add(
+        "--trace-image-tokens",
+        type=count,
+        metavar="N",
+        help="of each image; default: the processor's, else the usage's",
+    )
     add("--chat-template", type=path, metavar="FILE", help="for messages; default: the tokenizer's")
     if tokenizer:
         whose = "" if tokenizer == "required" else "for a source that holds text: "
@@ -97,24 +125,26 @@ def reader_options(args: argparse.Namespace) -> Document:
         "model": args.trace_model,
         "skip_bad_rows": args.skip_bad_rows,
         "time_unit": args.trace_time_unit,
-        "new_turns": args.trace_new_turns,
+        "fields": dict(args.trace_field or ()),
+        "image_tokens": args.trace_image_tokens,
     }
-    return {name: value for name, value in options.items() if value}
+    turns = {} if args.trace_new_turns is None else {"new_turns": args.trace_new_turns}
+    return {name: value for name, value in options.items() if value} | turns
 
 
 def source_of(args: argparse.Namespace, server_adds_bos: bool = False) -> Source:
     name: str = args.tokenizer or getattr(args, "profile", None) or ""
-    prompter = Prompter(
-        lambda: load_tokenizer(name, args.trust_remote_code),
-        args.chat_template,
-        server_adds_bos=server_adds_bos,
-    )
-    return Source(args.input, ReadOptions(**reader_options(args)), prompter if name else None)
+    options = ReadOptions(**reader_options(args))
+    prompter = named_prompter(name, args.chat_template, options, args.trust_remote_code) if name else None
+    return Source(args.input, options, prompter and replace(prompter, server_adds_bos=server_adds_bos))
 
 
 def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
     refuse_clashes([output], [*trace_files(args.input), *filter(None, [args.chat_template])])
-    return source_of(args).trace(args.max_samples)
+    trace = source_of(args).trace(args.max_samples)
+    if (prompts := compare_prompts(trace)) and prompts.cause:
+        warn(prompts_line(prompts))
+    return trace
 
 
 def add_remote_code(parser: argparse.ArgumentParser) -> None:
@@ -134,17 +164,15 @@ def tokenizer_for(args: argparse.Namespace, profile: Profile) -> Tokenizer:
 
 
 def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:
-    """From --layout, else from --profile, else from an LMCache lookup log."""
+    """From --layout, else from --profile, else from an LMCache lookup log, which has one GPU's share."""
     if args.layout:
         return read_layout(args.layout).layout.kv_bytes_per_token
     if args.profile:
         return load_profile(args.profile).kv_bytes_per_token
-    if trace.kv_bytes_per_token and not args.tp:
-        warn("the log has one GPU's share of the KV. If the server was tensor parallel, give --tp N.")
-    return trace.kv_bytes_per_token and trace.kv_bytes_per_token * (args.tp or 1)
+    return trace.kv_bytes_per_token * args.tp if trace.kv_bytes_per_token and args.tp else None
 
 
 def add_tensor_parallel_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--tp", type=count, metavar="N", help="the GPUs that shared a lookup log's KV; default: 1"
+        "--tp", type=count, metavar="N", help="the GPUs that shared a lookup log's KV, for sizes in GiB"
     )

@@ -67,6 +67,10 @@ def _estimate(args: argparse.Namespace) -> None:
     num_chunks = args.num_chunks
     if args.lmcache_gib:
         if not (kv_bytes := arguments.kv_bytes_per_token(args, trace)):
+            if trace.kv_bytes_per_token:
+                raise InputError(
+                    "--lmcache-gib: the log has one GPU's share of the KV. Give --tp N, or --tp 1."
+                )
             raise InputError(
                 "--lmcache-gib needs the size of a token's KV, and this trace does not give it. "
                 "Add --profile or --layout."

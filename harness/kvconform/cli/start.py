@@ -3,8 +3,10 @@
 import argparse
 import shlex
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
+from kvconform.cases.workload import prompter_for
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
 from kvconform.deployments.files.reading import KINDS
@@ -19,13 +21,13 @@ from kvconform.reports.text import terminal_lines
 from kvconform.starting.account import account, release_of
 from kvconform.starting.cache import cache_keys, figures_of_server
 from kvconform.starting.own_cases import Log, Written, generated_load, logged_load, served_sample
+from kvconform.starting.production import production_lines
 from kvconform.starting.sample import MOST_REQUESTS
 from kvconform.starting.starter import refuse_taken, write_starter
 from kvconform.starting.team import DEFAULT_MODEL, Team, Told, relative_to, team_of
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
-from kvconform.texts.prompts import Prompter
 from kvconform.texts.sources import Source
 from kvconform.traces.readers.reader import ReadOptions
 
@@ -86,12 +88,12 @@ def _init(args: argparse.Namespace) -> None:
     lines, is_theirs = [], bool(team.keys or team.told.figures or args.cache_tokens)
     if is_theirs or args.input:
         cache = cache_keys(team.engine().deployment, int(args.cache_tokens or 0), team.told.figures)
-        cases = _own_cases(args, team, cache, tokenizer)
+        log = _log(args, team, tokenizer) if args.input else None
+        cases = _own_cases(args, team, cache, log)
         labels = {"own-load": "Traffic", "own": "Served sample"}
-        lines = [
-            *terminal_lines(account(team, cache, {labels[name]: one for name, one in cases.items()})),
-            "",
-        ]
+        report = account(team, cache, {labels[name]: one for name, one in cases.items()})
+        compared = production_lines(team, cache, log.trace) if log else []
+        lines = [*terminal_lines(replace(report, summary=compared)), ""]
     warnings.simplefilter("ignore", InputWarning)  # the cases read the trace again
     ids = write_starter(args.folder, team, {name: one.document for name, one in cases.items()}, tokenizer)
     where = f" --cases {shlex.quote(str(args.folder))}" if args.folder != Path("cases") else ""
@@ -124,12 +126,9 @@ def _told(args: argparse.Namespace) -> Told:
     )
 
 
-def _own_cases(
-    args: argparse.Namespace, team: Team, cache: Document, tokenizer: Tokenizer
-) -> dict[str, Written]:
-    if not args.input:
+def _own_cases(args: argparse.Namespace, team: Team, cache: Document, log: Log | None) -> dict[str, Written]:
+    if not log:
         return {"own-load": generated_load(team, cache)}
-    log = _log(args, team, tokenizer)
     return {
         "own-load": logged_load(team, cache, log, args.minutes),
         "own": served_sample(team, cache, log, args.max_samples or MOST_REQUESTS),
@@ -140,13 +139,12 @@ def _log(args: argparse.Namespace, team: Team, tokenizer: Tokenizer) -> Log:
     options, deployment = arguments.reader_options(args), team.engine().deployment
     flag = last_of(deployment.flags, TEMPLATE_FLAG)
     template = args.chat_template or (user_path(flag.values[0]) if flag and flag.values else None)
-    prompter = Prompter(lambda: tokenizer, template, deployment.template_kwargs)
-    source = Source(args.input, ReadOptions(**options), prompter)
-    trace = source.trace()
+    read = ReadOptions(**options)
+    prompter = prompter_for(replace(deployment, chat_template=template), read, lambda: tokenizer)
+    trace = Source(args.input, read, prompter, deployment.served_names).trace()
     keys: Document = {"source": {"file": [relative_to(args.folder, path) for path in args.input], **options}}
-    if trace.tokens and not args.trace_new_turns:
-        ((_, first),) = source.again([0])
-        keys |= {"api": first.text.api} if first.text and first.text.api != "completions" else {}
+    if trace.apis and "completions" not in trace.apis:  # every other API's requests can be sent as chats
+        keys["api"] = "chat" if len(trace.apis) > 1 else next(iter(trace.apis))
     if template and (args.chat_template or not template.is_absolute()):  # else the file leads to it
         keys["chat_template"] = relative_to(args.folder, template)
     return Log(trace, keys)

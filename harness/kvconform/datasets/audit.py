@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.prompts.structure import PrefixIndex
+from kvconform.support import limits
 from kvconform.texts.sources import Source
 from kvconform.traces.trace import Trace
 
@@ -47,6 +48,10 @@ class Audit:
 def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audit:
     """Row N is held to the trace's request N: its length, and the longest prefix that an earlier one has."""
     assert dataset.prompter
+    dataset = replace(
+        dataset, prompter=replace(dataset.prompter, longest=limits.PROMPT_TOKENS)
+    )  # no row is left out
+    assert dataset.prompter
     reader, tokenizer = dataset.reader(), dataset.prompter.tokenizer
     entries = itertools.islice(reader.entries(), most_rows)
     if not (first := next(entries, None)) or not first.text:
@@ -56,7 +61,7 @@ def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audi
     )
     found, index, seen, special = Audit(), PrefixIndex(), set(), list(tokenizer.special_ids)
     for row, one in enumerate(dataset.prompter.encoded(itertools.chain([first], entries))):
-        length, sharing = len(one.prompt), index.add(row, one.prompt).length
+        length, sharing = len(one.prompt), index.add(row, one.prompt, one.entry.scope).length
         found.rows += 1
         found.prompt_tokens += length
         found.shared_tokens += sharing

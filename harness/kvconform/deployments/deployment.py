@@ -12,6 +12,7 @@ from kvconform.models.profiles import Profile
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, Stored
+from kvconform.texts.rendering import Settings
 from kvconform.tiers.tier import TierRequest
 
 SIZE_FLAGS = {
@@ -94,8 +95,24 @@ class Deployment:
         return flag is not None and flag.is_on
 
     @property
-    def template_kwargs(self) -> Document:
-        return json_of(self.flags, "--default-chat-template-kwargs")
+    def rendering(self) -> Settings:
+        excludes = last_of(self.flags, "--exclude-tools-when-tool-choice-none")
+        return Settings(
+            json_of(self.flags, "--default-chat-template-kwargs"),
+            json_of(self.flags, "--reasoning-effort-map"),
+            text_of(self.flags, "--anthropic-disabled-thinking-effort", "auto"),
+            text_of(self.flags, "--chat-template-content-format", "auto"),
+            excludes is not None and excludes.is_on,
+        )
+
+    @property
+    def image_processor(self) -> Document | None:
+        own = self.profile.image_processor
+        return own and own | json_of(self.flags, "--mm-processor-kwargs")
+
+    @property
+    def served_names(self) -> list[str]:
+        return text_of(self.flags, "--served-model-name", "").split()
 
     @property
     def longest_request(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from kvconform.cases.live import DIRECTIONS, Directions
+from kvconform.cases.live import DIRECTIONS, Directions, directions_in
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.rows import exact_output
 from kvconform.errors import CannotJudge, SetupFailure, Unsupported
@@ -82,14 +82,17 @@ def chat_body(target: Target, api: Api, *first_parts: Document) -> Document:
     text = " and" * _cacheable_length(target, _ROOM_FOR_A_TEMPLATE)
     content = [*first_parts, {"type": "text", "text": text}] if first_parts else text
     messages = [{"role": "user", "content": content}]
-    return {"messages": messages, DIRECTIONS: Directions(api)} | exact_output(_OUTPUT)
+    return {
+        "input" if api == "responses" else "messages": messages,
+        DIRECTIONS: Directions(api),
+    } | exact_output(_OUTPUT)
 
 
 def own_chat_body(target: Target, prepared: Prepared) -> Document:
     """The case's first request, unless that is too short for the control to hit."""
     if prepared.trace.input_lengths[0] < _cacheable_length(target):
         return chat_body(target, prepared.case.api)
-    return prepared.requests[0] | {DIRECTIONS: Directions(prepared.case.api)}
+    return prepared.requests[0] | {DIRECTIONS: Directions(directions_in(prepared.requests[0]).api)}
 
 
 def image_body(target: Target, corner: int) -> Document:

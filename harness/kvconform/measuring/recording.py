@@ -11,6 +11,7 @@ from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment, GuessedCache
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.estimates.production import compare_hits, compare_prompts
 from kvconform.flags.masking import masked, masked_variables
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout
@@ -27,7 +28,7 @@ def dataset_record(prepared: Prepared) -> CaseRecord:
     trace = prepared.trace
     digest = prepared.folder.manifest["private_jsonl_sha256"] if prepared.folder else _digest(trace)
     dataset = Dataset(len(trace), prepared.workload.dropped, int(trace.input_lengths.sum()), digest)
-    return CaseRecord(prepared.case.profile.name, dataset)
+    return CaseRecord(prepared.case.profile.name, dataset, logged_prompts=compare_prompts(trace))
 
 
 def _digest(trace: Trace) -> str:
@@ -61,10 +62,16 @@ def load_case_record(evidence: LoadEvidence) -> CaseRecord:
     rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
     block_size = min(IDEAL_BLOCK_SIZE, told.layout.block_size)
     ideal = ideal_hits(evidence.trace.select(sent), block_size, with_replies=True)
+    counted, hits = np.array([row.index for row in rows]), [row.hit for row in rows]
+    ideal, case = ideal[np.isin(sent, counted)], evidence.prepared.case
+    is_as_in_production = not case.variation and evidence.load.speedup == 1
     return replace(
         record,
-        ideal_hit_tokens=int(ideal[np.isin(sent, [row.index for row in rows])].sum()),
-        hits=Hits(None, [row.hit for row in rows]),
+        ideal_hit_tokens=int(ideal.sum()),
+        hits=Hits(None, hits),
+        logged_hits=compare_hits(evidence.trace.select(counted), np.array(hits), ideal)
+        if is_as_in_production
+        else None,
         load=load_record(evidence),
     )
 

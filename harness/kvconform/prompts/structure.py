@@ -1,6 +1,6 @@
 """Measuring what re-encoded prompts share, and holding that against the trace."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,8 +30,8 @@ class PrefixIndex:
         self._tree = TokenTree()
         self._first_with_run: list[int] = []
 
-    def add(self, name: int, sequence: Tokens | Ints) -> Shared:
-        path = self._tree.add(sequence)
+    def add(self, name: int, sequence: Tokens | Ints, scope: Hashable = None) -> Shared:
+        path = self._tree.add(sequence, scope)
         known = int((path.runs < len(self._first_with_run)).sum())
         self._first_with_run += [name] * (len(path.runs) - known)
         if not known:
@@ -87,12 +87,14 @@ def special_token_problem(
     return f"request {index} holds {special.sum()} special tokens" if special.any() else None
 
 
-def block_problems(prompts: Iterable[Tokens], block_ids: Iterable[list[int]], size: int) -> Iterator[str]:
-    """Complete blocks have the same id exactly when they, and all before them, have the same tokens."""
-    id_of: dict[tuple[int | None, bytes], int] = {}
-    content_of: dict[int, tuple[int | None, bytes]] = {}
+def block_problems(
+    prompts: Iterable[Tokens], block_ids: Iterable[list[int]], size: int, salts: Sequence[object] = ()
+) -> Iterator[str]:
+    """Complete blocks have the same id exactly when their salts and all tokens up to their ends are equal."""
+    id_of: dict[tuple[int | str, bytes], int] = {}
+    content_of: dict[int, tuple[int | str, bytes]] = {}
     for index, (tokens, ids) in enumerate(zip(prompts, block_ids, strict=True)):
-        parent = None
+        parent: int | str = str(salts[index : index + 1])
         for position, block_id in enumerate(ids):
             content = (parent, tokens[position * size : (position + 1) * size].tobytes())
             if id_of.setdefault(content, block_id) != block_id:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from kvconform.estimates.production import HitAgreement, PromptAgreement
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LatencyFigures
 from kvconform.records.load import LoadRecord, Own
@@ -115,6 +116,8 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     latency: LatencyFigures | None = None
     load: LoadRecord | None = None
     own: Own | None = None
+    logged_prompts: PromptAgreement | None = None
+    logged_hits: HitAgreement | None = None
     is_hostile: bool = False
     """Its load is only checked, and has no figures."""
 

@@ -34,8 +34,8 @@ def rendering_of(ours: Sequence[Encoded], served: Sequence[list[int]], tokenizer
     for index, (one, ids) in enumerate(zip(ours, served, strict=True)):
         tokens = np.array(ids, dtype=np.int32)
         hashes.append(hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()[:8])
-        if not np.array_equal(tokens, one.prompt):
-            position = first_difference(one.prompt, tokens)
+        if not any(np.array_equal(tokens, expected) for expected in (one.prompt, one.with_placeholders)):
+            position = first_difference(one.with_placeholders, tokens)
             departures.append(
                 Departure(index, position, place_of_token(one.text, one.prompt, position, tokenizer))
             )

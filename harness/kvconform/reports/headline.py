@@ -6,11 +6,16 @@ from kvconform.records.changes import FIRST_TOKEN, GPU_TIME, HITS, checks_by_nam
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
 from kvconform.records.record import Check, Hook, RunRecord
+from kvconform.reports import production
 from kvconform.reports.names import alike
 from kvconform.reports.own import only_blocking_end, own_cases, own_cost, uncovered
 
 
 def headline(comparison: Comparison) -> str:
+    return f"{comparison.verdict}: {production.doubt(comparison.old)}{_account(comparison)}"
+
+
+def _account(comparison: Comparison) -> str:
     old, new = comparison.old, comparison.new
     if (own := own_cases(comparison)) and comparison.verdict != "INCONCLUSIVE" and not comparison.refusals:
         end = only_blocking_end(comparison)
@@ -18,14 +23,14 @@ def headline(comparison: Comparison) -> str:
             f", at the {end} end of the cache's guessed size" if end else ""
         )
         parts = [cost, *_beside_the_own(comparison, own), *_reservations(comparison)]
-        return f"{comparison.verdict}: {'; '.join(parts)}"
+        return "; ".join(parts)
     sides = f"{_side(old, new)} -> {_side(new, old)}"
     starts_with_a_cost = (
         comparison.verdict == "BLOCKED" and comparison.costly_cases and not comparison.refusals
     )
     start = f"{sides} " if starts_with_a_cost else f"{sides}: "
     parts = [*_why_open(comparison), *_findings(comparison), *_reservations(comparison)]
-    return f"{comparison.verdict}: {start}{'; '.join(parts)}{_whose_cases(new)}"
+    return f"{start}{'; '.join(parts)}{_whose_cases(new)}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
 from kvconform.records.load import LoadRecord
 from kvconform.records.record import CaseRecord, RunRecord
+from kvconform.reports import production
 from kvconform.reports.load import first_token_text, shift_text
 from kvconform.reports.model import Table
 
@@ -71,6 +72,7 @@ def summary(comparison: Comparison) -> Iterator[str]:
         for side in (comparison.old, comparison.new)
     )
     was, now = _tested(old), _tested(new or old)
+    yield from production.lines(comparison.old, "On the old release")
     yield from (f"Tested: {text}." for text in now)
     yield from (f"The old side: {text}." for text in was if text not in now and _is_other_hardware(old, new))
     if old and new and (changes := _changes(old[0], new[0])):

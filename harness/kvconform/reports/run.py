@@ -8,6 +8,7 @@ from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, Check, RunRecord
 from kvconform.records.verdict import listed, missing_hook
+from kvconform.reports import production
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
 from kvconform.reports.load import Point, charts_over_time, load_notes, load_tables, points_in, sweep_charts
 from kvconform.reports.model import Report, Table
@@ -40,7 +41,7 @@ def run_report(record: RunRecord) -> Report:
             _OVER_TIME: charts_over_time(points),
             "Latency distributions": latency_charts({"": cases}),
         },
-        summary=uncovered_lines(record),
+        summary=[*production.lines(record, "On this release"), *uncovered_lines(record)],
     )
 
 

@@ -20,9 +20,10 @@ from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream
 from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm import api, streams
-from kvconform.targets.vllm.adapters import loaded_adapter
+from kvconform.targets.vllm.adapters import load_adapter, loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
 from kvconform.tiers.tier import Tier, TierHits
+from kvconform.traces.readers.entries import Scope
 
 _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
@@ -102,13 +103,27 @@ class Target:
 
     def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> Outgoing:
         directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
-        fields |= {"model": directions.adapter or self.model, "stream": False}
+        model, own_salt = directions.adapter or self.model, fields.pop("cache_salt", "")
+        if scope := directions.scope:
+            if scope.weights and self.adapters:
+                model, scope = self._adapter_for(scope.weights), Scope(0, scope.salt)
+            own_salt = scope.salt_name
+        fields |= {"model": model, "stream": False}
+        salt = f"{salt or ''}{own_salt}"
         if self.is_ours and self.layout.speculation:
             fields.pop("min_tokens", None)  # older releases refuse it with drafts, and ignore_eos is enough
         headers = {"X-Request-Id": request_id} if request_id else {}
         if self.layout.ranks > 1 and directions.rank is not None:
             headers["X-data-parallel-rank"] = str(directions.rank)
         return Outgoing(fields | ({"cache_salt": salt} if salt else {}), headers)
+
+    def _adapter_for(self, weights: int) -> str:
+        """In place of another of the log's models or adapters."""
+        assert self.adapters
+        name = f"logged-{weights}"
+        if name not in (model.id for model in api.served_models(self.client)):
+            load_adapter(self.client, name, self.adapters / name)
+        return name
 
     @property
     def _for_its_tier(self) -> Document:
@@ -127,17 +142,25 @@ class Target:
             (playback / "reply.json").write_text(compact_json(reply_ids))
         # Older releases report no hit over /v1/messages, and none says what a tier of its own gave.
         before = self.metrics() if directions.api == "messages" or self.has_a_tier_in_the_engine else None
-        reply = (
-            self._message(request) if directions.api == "messages" else self._reply(directions.api, request)
-        )
+        reply = self._reply(directions.api, request)
         if before and (reply.cached_tokens is None or self.has_a_tier_in_the_engine):
             reply = self._with_counted_hits(reply, before)
         return replace(reply, prompt_ids=read_json(playback / "prompt.json")) if playback else reply
 
     def _reply(self, kind: str, request: Outgoing) -> Reply:
+        if kind == "messages":
+            return self._message(request)
+        if kind == "responses":
+            return self._response(request)
         path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
         answer = self.client.json(path, Document, request.body | asks | self._for_its_tier, request.headers)
         return api.reply_in(self.client, answer, self.tier, path)
+
+    def _response(self, request: Outgoing) -> Reply:
+        body = request.body | self._for_its_tier | {"store": False}
+        body["max_output_tokens"] = body.pop("max_tokens")
+        answer = self.client.json(api.PATHS["responses"], Document, body, request.headers)
+        return api.response_reply_in(self.client, answer, self.tier)
 
     def _message(self, request: Outgoing) -> Reply:
         path = api.PATHS["messages"]

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvconform.support.documents import Document
+from kvconform.traces.readers.values import unsupported
 
 BILLING_HEADER = "x-anthropic-billing-header"  # it differs in each request, so vLLM leaves it out
 
 
 def _system_text(content: Any) -> str:
+    for block in () if isinstance(content, str) else content:
+        if block.get("type", "text") != "text":
+            raise unsupported("a system block", block["type"])
     texts = [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
     return "".join(text for text in texts if not text.startswith(BILLING_HEADER))
 
@@ -27,24 +31,45 @@ def as_chat_messages(message: Document) -> Iterator[Document]:
     for block in content:
         match block["type"]:
             case "tool_result":
-                yield {
-                    "role": "tool",
-                    "tool_call_id": block.get("tool_use_id", ""),
-                    "content": block.get("content", ""),
-                }
+                yield from _result(block)
+            case "image":
+                converted.setdefault("content", []).append(_image(block))
             case "tool_use":
                 function = {"name": block["name"], "arguments": json.dumps(block.get("input") or {})}
                 call = {"id": block.get("id", ""), "type": "function", "function": function}
                 converted.setdefault("tool_calls", []).append(call)
             case "thinking":
                 converted["reasoning"] = converted.get("reasoning", "") + block["thinking"]
-            case kind if kind != "redacted_thinking" and (kind != "text" or block["text"]):
+            case kind if kind not in ("redacted_thinking", "tool_reference") and (
+                kind != "text" or block["text"]
+            ):
                 converted.setdefault("content", []).append(block)
     if role != "user" or "content" in converted:
         yield converted
 
 
-def as_chat(body: Document, keeps_inline_system: bool) -> Document:
+def _image(block: Document) -> Document:
+    source = block["source"]
+    url = source.get("url") or f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _result(block: Document) -> Iterator[Document]:
+    """Its references to tools come before its text, and its images in a user's message after it."""
+    parts = _blocks(block.get("content"))
+    text = "\n".join(part.get("text", "") for part in parts if part["type"] == "text")
+    references = [
+        {"type": "tool_reference", "name": part.get("tool_name") or part["name"]}
+        for part in parts
+        if part["type"] == "tool_reference"
+    ]
+    content = references + _blocks(text) if references else text
+    yield {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": content}
+    if images := [_image(part) for part in parts if part["type"] == "image"]:
+        yield {"role": "user", "content": images}
+
+
+def as_chat(body: Document, keeps_inline_system: bool, effort_without_thinking: str) -> Document:
     """Where the template takes only a first system message, vLLM moves the later ones into it."""
     system, messages = body.get("system") or "", body["messages"]
     system = system if isinstance(system, str) else _system_text(system)
@@ -60,9 +85,20 @@ def as_chat(body: Document, keeps_inline_system: bool) -> Document:
         }
         for tool in body.get("tools", ())
     ]
-    rest = {key: value for key, value in body.items() if key != "system"}
+    rest = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
+    if body.get("thinking", {}).get("type") in ("disabled", "between_tools"):
+        rest["reasoning_effort"] = effort_without_thinking
+    elif effort := body.get("output_config", {}).get("effort") or body.get("reasoning_effort"):
+        rest["reasoning_effort"] = effort
+    if wants_no_tool(body):
+        rest["tool_choice"] = "none"
     converted = [chat for message in messages for chat in as_chat_messages(message)]
     return rest | {"messages": first + converted} | ({"tools": tools} if tools else {})
+
+
+def wants_no_tool(body: Document) -> bool:
+    """In any of the APIs."""
+    return body.get("tool_choice") in ("none", {"type": "none"})
 
 
 def _blocks(content: Any) -> list[Document]:
@@ -73,8 +109,18 @@ def _blocks(content: Any) -> list[Document]:
     )
 
 
+def _as_a_block(part: Document) -> Document:
+    if part["type"] == "tool_reference":
+        return {"type": "tool_reference", "tool_name": part["name"]}
+    if part["type"] != "image_url":
+        return part
+    return {"type": "image", "source": {"type": "url", "url": part["image_url"]["url"]}}
+
+
 def as_message(message: Document) -> Document:
     role, content = message["role"], message.get("content")
+    if isinstance(content, list):
+        content = list(map(_as_a_block, content))
     if role == "tool":
         result = {
             "type": "tool_result",
@@ -120,5 +166,11 @@ def as_messages(body: Document) -> Document:
         | {"input_schema": one.get("parameters") or {"type": "object"}}
         for one in functions
     ]
-    kept = {key: body[key] for key in ("chat_template_kwargs", "cache_salt") if key in body}
+    kept = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
+    if effort := body.get("reasoning_effort"):
+        kept |= (
+            {"thinking": {"type": "disabled"}} if effort == "none" else {"output_config": {"effort": effort}}
+        )
+    if wants_no_tool(body):
+        kept["tool_choice"] = {"type": "none"}
     return kept | system | {"messages": messages} | ({"tools": tools} if tools else {})

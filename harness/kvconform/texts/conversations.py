@@ -59,7 +59,12 @@ def tool_conversations(
                 reply |= {"content": None, "tool_calls": [call]} if calls_left else {}
                 text = Text("chat", {"messages": list(messages), "tools": tools}, reply)
                 yield Entry(
-                    (clock := clock + stream.between(100, 400)) / 1000, 0, 1, session=session, text=text
+                    (clock := clock + stream.between(100, 400)) / 1000,
+                    0,
+                    1,
+                    session=session,
+                    absent=("output",),
+                    text=text,
                 )
                 messages.append(reply)
                 if calls_left:

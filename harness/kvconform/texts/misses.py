@@ -48,16 +48,21 @@ def misses_in(trace: Trace, source: Source, shows_text: bool) -> list[Miss]:
     for index, before in previous.items():
         for member in (before, index):
             pairs_of[serials[member]].append(index)
-    uses, held = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}
+    uses, held, scopes = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}, {}
     found: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
     for serial, entry in source.again(pairs_of):
         assert isinstance(entry.text, Prompted)
-        held[serial] = entry.text
+        held[serial], scopes[serial] = entry.text, entry.scope
         for index in pairs_of[serial]:
             pair = serials[previous[index]], serials[index]
             if all(member in held for member in pair):
                 was, now = held[pair[0]], held[pair[1]]
-                place = _place(was, now, source.prompter.renderer) if now.chat else "the prompt"
+                if scopes[pair[0]] != scopes[pair[1]]:
+                    place = "the salt, the model or the adapter"
+                elif now.kept:
+                    place = "its truncation"
+                else:
+                    place = _place(was, now, source.prompter.renderer) if now.chat else "the prompt"
                 found[place].append((index, _around(was, now) if shows_text else None))
                 uses.subtract(pair)
                 for member in (member for member in pair if not uses[member]):

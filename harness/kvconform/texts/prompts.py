@@ -1,5 +1,6 @@
 """From a request's text to its tokens."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,16 +10,24 @@ import numpy as np
 
 from kvconform.models.templates import chat_template
 from kvconform.models.tokenizer import Tokenizer, Tokens
+from kvconform.support import limits
 from kvconform.support.batches import batches
 from kvconform.support.documents import Document
-from kvconform.texts import anthropic
+from kvconform.texts import anthropic, responses
 from kvconform.texts.encoding import PieceEncoder
-from kvconform.texts.rendering import Renderer
+from kvconform.texts.images import Image, ImageSizes, around
+from kvconform.texts.rendering import Renderer, Settings
+from kvconform.traces.readers import values
 from kvconform.traces.readers.entries import Api, Entry, Text
-from kvconform.traces.readers.values import BadRow
+from kvconform.traces.readers.values import BadRow, LeftOut
 
 _BATCH_CHARACTERS = 8_000_000
 _BATCH_REQUESTS = 4096
+_MOST_CHARACTERS_A_TOKEN = 8  # over a whole prompt
+_ONLY_OVER_CHAT = ("truncate_prompt_tokens", "documents", "continue_final_message", "add_special_tokens")
+_CUT_BY_LITELLM = re.compile(r"\(litellm_truncated skipped \d+ chars")
+# A parser changes the spacing of a call, and so its tokens, by about this much.
+_SLACK_TOKENS, _SLACK_SHARE = 8, 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +39,9 @@ class Prompted(Text):
     prompt: str | list[int] = field(default="", repr=False)
     reply_text: str = field(default="", repr=False)
     adds_special_tokens: bool = False
+    images: tuple[Image, ...] = ()
+    kept: slice | None = None
+    """The tokens that are left, where it asks to be truncated."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,16 @@ class Encoded:
     entry: Entry
     text: Prompted
     prompt: Tokens = field(repr=False)
+    """With stand-ins for its images."""
     reply: Tokens = field(repr=False)
+    with_placeholders: Tokens = field(repr=False)
+    """The prompt as a server that gets the images has it."""
+
+    @property
+    def as_a_completion(self) -> Document:
+        if self.text.images or self.text.kept:
+            return {"prompt": self.prompt.tolist(), "add_special_tokens": False}
+        return {"prompt": self.text.prompt, "add_special_tokens": self.text.adds_special_tokens}
 
 
 @dataclass(frozen=True)
@@ -45,10 +66,13 @@ class Prompter:
     find_tokenizer: Callable[[], Tokenizer]
     """Called only if the source holds text."""
     template: Path | None = None
-    template_kwargs: Document = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
     api: Api = "completions"
     """Chat requests are converted to this. For "completions" they stay as they are."""
     server_adds_bos: bool = False
+    longest: int | None = None
+    """The server's length, where that is known."""
+    image_sizes: ImageSizes = field(default_factory=ImageSizes)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -56,12 +80,12 @@ class Prompter:
 
     @cached_property
     def renderer(self) -> Renderer:
-        return Renderer(chat_template(self.tokenizer, self.template), self.template_kwargs)
+        return Renderer(chat_template(self.tokenizer, self.template), self.settings)
 
     def prompted(self, entry: Entry) -> Entry:
         assert entry.text
         try:
-            text = self._prompted(entry.text)
+            text = self._within_limits(self._prompted(entry.text))
             "".join(part for part in (text.prompt, text.reply_text) if isinstance(part, str)).encode()
         except UnicodeEncodeError:
             raise BadRow("its text holds half of a surrogate pair, which no tokenizer takes") from None
@@ -70,6 +94,10 @@ class Prompter:
             raise BadRow(f"a message or a tool is not in the shape of its API{missing}") from None
         if not text.prompt:
             raise BadRow("its prompt is empty")
+        if isinstance(text.prompt, str) and _CUT_BY_LITELLM.search(text.prompt):
+            raise BadRow(
+                "LiteLLM has cut its prompt short. Give LiteLLM a larger MAX_STRING_LENGTH_PROMPT_IN_DB."
+            )
         return replace(entry, text=text)
 
     def _prompted(self, text: Text) -> Prompted:
@@ -77,24 +105,64 @@ class Prompter:
             if self.api != "completions":
                 raise BadRow(f"it has a prompt and no messages, so it cannot be sent with api: {self.api}")
             adds = bool(text.body.get("add_special_tokens", self.server_adds_bos))
-            return Prompted(text.api, text.body, None, None, text.body["prompt"], str(text.reply or ""), adds)
-        renderer, reply = self.renderer, text.reply if isinstance(text.reply, dict) else None
-        if reply and text.api == "messages":
-            (reply,) = anthropic.as_chat_messages(reply | {"role": "assistant"})
-        if self.api == "messages" != text.api:
-            text = Text("messages", anthropic.as_messages(text.body))
-        chat = renderer.chat_body(text)
-        text = Text("chat", chat) if self.api == "chat" else text
-        adds = bool(chat.get("add_special_tokens"))
+            reply = text.reply.get("content") if isinstance(text.reply, dict) else text.reply
+            return Prompted(
+                text.api,
+                text.body,
+                is_cut=text.is_cut,
+                prompt=text.body["prompt"],
+                reply_text=reply if isinstance(reply, str) else "",
+                adds_special_tokens=adds,
+                kept=self._kept(text.body),
+            )
+        sent = self._converted(text)
+        chat = self.renderer.chat_body(sent)
+        prompt, images = self.renderer.with_images(chat)
         return Prompted(
-            text.api,
-            text.body,
-            None,
-            chat,
-            renderer.prompt(chat),
-            renderer.reply(reply) if reply else "",
-            adds,
+            sent.api,
+            sent.body,
+            is_cut=text.is_cut,
+            chat=chat,
+            prompt=prompt,
+            reply_text=self.renderer.reply(_as_a_message(text.reply)) if text.reply else "",
+            adds_special_tokens=bool(chat.get("add_special_tokens")),
+            images=tuple(images),
+            kept=self._kept(chat),
         )
+
+    def _converted(self, text: Text) -> Text:
+        """No server of ours has stored an earlier response, so a request that names one goes as a chat."""
+        if self.api in ("completions", text.api) and not text.earlier:
+            return text
+        chat = self.renderer.chat_body(text)
+        if self.api in ("chat", "completions", text.api):
+            return Text("chat", chat)
+        if name := next(filter(chat.get, _ONLY_OVER_CHAT), None):
+            raise BadRow(f"its {name} cannot be sent with api: {self.api}. Give the case api: chat.")
+        return Text(
+            self.api, anthropic.as_messages(chat) if self.api == "messages" else responses.as_responses(chat)
+        )
+
+    def _kept(self, body: Document) -> slice | None:
+        if not values.has(body, "truncate_prompt_tokens"):
+            return None
+        most = values.count(body, "truncate_prompt_tokens", -1)
+        if most < 0:  # all but one token of the server's length
+            most = (self.longest or limits.PROMPT_TOKENS) - 1
+        if not most:
+            raise BadRow("its truncate_prompt_tokens leaves no prompt")
+        return slice(most) if body.get("truncation_side") == "right" else slice(-most, None)
+
+    def _within_limits(self, text: Prompted) -> Prompted:
+        """Before any of it is tokenized."""
+        most = max(limits.PROMPT_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * (self.longest or 0))
+        if len(text.reply_text) > most or _CUT_BY_LITELLM.search(text.reply_text):
+            text = replace(text, reply_text="")
+        if len(text.prompt) <= most:
+            return text
+        if not text.kept or text.images:
+            raise LeftOut(f"have a prompt of over {most:,} characters, which no server takes")
+        return replace(text, prompt=text.prompt[-most:] if text.kept.start else text.prompt[:most])
 
     @cached_property
     def _encoder(self) -> PieceEncoder:
@@ -107,18 +175,59 @@ class Prompter:
 
         pairs = map(with_text, entries)
         for batch in batches(pairs, lambda pair: len(pair[1].prompt), _BATCH_CHARACTERS, _BATCH_REQUESTS):
-            yield from self._encoded(batch)
+            pieces = [
+                around(text.prompt, text.images) if isinstance(text.prompt, str) else [] for _, text in batch
+            ]
+            texts = [
+                one for (_, text), own in zip(batch, pieces, strict=True) for one in (*own, text.reply_text)
+            ]
+            tokens = iter(self._encoder.encode(texts))
+            for (entry, text), own in zip(batch, pieces, strict=True):
+                yield self._encoded(entry, text, [next(tokens) for _ in own], next(tokens))
 
-    def _encoded(self, batch: list[tuple[Entry, Prompted]]) -> Iterator[Encoded]:
-        texts = [
-            one
-            for _, text in batch
-            for one in (text.prompt if isinstance(text.prompt, str) else "", text.reply_text)
+    def _encoded(self, entry: Entry, text: Prompted, pieces: list[Tokens], reply: Tokens) -> Encoded:
+        def whole(images: Iterable[Tokens]) -> Tokens:
+            if not pieces:
+                return np.array(text.prompt, dtype=np.int32)[text.kept or slice(None)]
+            rest = (part for pair in zip(images, pieces[1:], strict=True) for part in pair)
+            tokens = np.concatenate([pieces[0], *rest]) if text.images else pieces[0]
+            tokens = self.tokenizer.with_added_tokens(tokens) if text.adds_special_tokens else tokens
+            return tokens[text.kept] if text.kept else tokens
+
+        if not text.images:
+            prompt = served = whole(())
+        else:
+            logged = entry.logged_length and entry.logged_length - len(
+                whole(pieces[0][:0] for _ in text.images)
+            )
+            sizes = self.image_sizes.of(
+                text.images, (text.chat or {}).get("mm_processor_kwargs") or {}, logged
+            )
+            placeholder = self.tokenizer.encode([self.renderer.placeholder or " "])[0][0]
+            prompt = whole(
+                one.stand_in(size, self.tokenizer.vocab_size)
+                for one, size in zip(text.images, sizes, strict=True)
+            )
+            served = whole(np.full(size, placeholder, dtype=np.int32) for size in sizes)
+        return Encoded(entry, text, prompt, _as_written(reply, entry, text.is_cut), served)
+
+
+def _as_a_message(reply: Document | str) -> Document:
+    if isinstance(reply, str):
+        return {"content": reply}
+    if "output" in reply:
+        items = [
+            item for item in reply["output"] if item["type"] in ("message", "reasoning", "function_call")
         ]
-        tokens = self._encoder.encode(texts)
-        for (entry, text), prompt, reply in zip(batch, tokens[::2], tokens[1::2], strict=True):
-            if not isinstance(text.prompt, str):
-                prompt = np.array(text.prompt, dtype=np.int32)
-            elif text.adds_special_tokens:
-                prompt = self.tokenizer.with_added_tokens(prompt)
-            yield Encoded(entry, text, prompt, reply)
+        messages = responses.messages_of([{"role": "assistant"} | item for item in items])
+        return {key: value for message in messages for key, value in message.items()}
+    return reply if "role" in reply else next(anthropic.as_chat_messages(reply | {"role": "assistant"}))
+
+
+def _as_written(reply: Tokens, entry: Entry, is_cut: bool) -> Tokens:
+    """None of it is known where the usage shows that the log lacks a part, as it may a thought."""
+    if "output" in entry.absent or not len(reply):
+        return reply
+    if entry.output_length > _SLACK_TOKENS + len(reply) * (1 + _SLACK_SHARE):
+        return reply[:0]
+    return reply[: entry.output_length] if is_cut else reply

@@ -1,41 +1,90 @@
 """A chat request as the text that vLLM tokenizes. docs/chat.md lists what it adds to the template."""
 
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from kvconform.models.templates import ChatTemplate
 from kvconform.support.documents import Document
-from kvconform.texts import anthropic
+from kvconform.texts import anthropic, responses
+from kvconform.texts.images import Image, image_in
 from kvconform.traces.readers.entries import Text
-from kvconform.traces.readers.values import BadRow
+from kvconform.traces.readers.values import BadRow, unsupported
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_OF = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    "thinking": "thinking",
+    "refusal": "refusal",
+    "tool_reference": "name",
+}
 _MARK = "kvconformmark"
 _USER = {"role": "user", "content": "x"}
-_PASSED_ON = ("documents", "reasoning_effort", "continue_final_message")
+_PASSED_ON = ("documents", "continue_final_message")
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of a server, as far as they change a prompt."""
+
+    template_kwargs: Document = field(default_factory=dict)
+    effort_map: Document = field(default_factory=dict)
+    effort_without_thinking: str = "auto"
+    content_format: str = "auto"
+    excludes_unwanted_tools: bool = False
 
 
 @dataclass(frozen=True)
 class Renderer:
     template: ChatTemplate
-    default_kwargs: Document = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
 
     def chat_body(self, text: Text) -> Document:
-        return anthropic.as_chat(text.body, self.keeps_inline_system) if text.api == "messages" else text.body
+        if text.api == "messages":
+            return anthropic.as_chat(text.body, self.keeps_inline_system, self._effort_without_thinking)
+        return responses.as_chat(text.body, text.earlier) if text.api == "responses" else text.body
 
     def prompt(self, body: Document) -> str:
         """Of a request to /v1/chat/completions."""
-        settings = {
-            "add_generation_prompt": body.get("add_generation_prompt", not body.get("continue_final_message"))
-        }
-        settings |= {name: body[name] for name in _PASSED_ON if name in body}
-        tools = [_tool(tool) for tool in body["tools"]] if body.get("tools") else None
+        return self.with_images(body)[0]
+
+    def with_images(self, body: Document) -> tuple[str, list[Image]]:
+        """Each has its mark in the prompt."""
+        is_unwanted = body.get("tool_choice") == "none" and self.settings.excludes_unwanted_tools
+        tools = [_tool(tool) for tool in body["tools"]] if body.get("tools") and not is_unwanted else None
+        images = [
+            image_in(part, body.get("mm_processor_kwargs") or {})
+            for message in body["messages"]
+            if isinstance(message.get("content"), list)
+            for part in message["content"]
+            if _kind(part) == "image_url"
+        ]
         messages = [self._message(message) for message in body["messages"]]
-        return self._render(
-            messages,
-            **self.default_kwargs | body.get("chat_template_kwargs", {}) | settings | {"tools": tools},
+        if not self._knows_developers and any(message["role"] == "developer" for message in messages):
+            messages = _with_one_system_message(messages)
+        prompt = self._render(messages, **self._template_kwargs(body) | {"tools": tools})
+        if not images:
+            return prompt, images
+        first, *others = prompt.split(self.placeholder or _MARK)
+        if len(others) != len(images):
+            raise BadRow("the chat template does not place each of its images once")
+        return first + "".join(image.mark + text for image, text in zip(images, others, strict=True)), images
+
+    def _template_kwargs(self, body: Document) -> Document:
+        own, defaults = dict(body.get("chat_template_kwargs") or {}), self.settings.template_kwargs
+        if effort := body.get("reasoning_effort"):
+            own["reasoning_effort"] = effort = self.settings.effort_map.get(effort, effort)
+            own.setdefault("enable_thinking", effort != "none")
+        own["add_generation_prompt"] = body.get(
+            "add_generation_prompt", not body.get("continue_final_message")
         )
+        own |= {name: body[name] for name in _PASSED_ON if name in body}
+        return defaults | {
+            name: value for name, value in own.items() if not (defaults and value in (None, "auto"))
+        }
 
     def reply(self, message: Document) -> str:
         """What a model writes to give this message, and no more than the log holds.
@@ -54,7 +103,7 @@ class Renderer:
 
     @cached_property
     def _around_a_reply(self) -> tuple[str, str, str]:
-        marked = {"role": "assistant", "content": _MARK}
+        marked = self._message({"role": "assistant", "content": _MARK})
         opening, _, next_turn = self._render([_USER, marked, _USER]).partition(_MARK)
         return opening, self._render([_USER, marked]).partition(_MARK)[2].rstrip(), next_turn
 
@@ -64,27 +113,65 @@ class Renderer:
         return self._tried([system, _USER, system, _USER]) is not None
 
     @cached_property
+    def _knows_developers(self) -> bool:
+        return bool(re.search("""(["'])developer\\1""", self.template.source))
+
+    @cached_property
+    def _effort_without_thinking(self) -> str:
+        """vLLM takes `low` where the template refuses `none`, or cannot tell it from an effort."""
+        if self.settings.effort_without_thinking != "auto":
+            return self.settings.effort_without_thinking
+        none, *others = (
+            self._tried([_USER], **self._template_kwargs({"reasoning_effort": effort}))
+            for effort in ("none", *_EFFORTS)
+        )
+        return "low" if none is None or none in others else "none"
+
+    @cached_property
     def _takes_parts(self) -> bool:
+        if self.settings.content_format != "auto":
+            return self.settings.content_format == "openai"
         rendered = self._tried([{"role": "user", "content": [{"type": "text", "text": _MARK}]}]) or ""
         return _MARK in rendered and "'type'" not in rendered
 
-    def _tried(self, messages: list[Document]) -> str | None:
+    @cached_property
+    def placeholder(self) -> str | None:
+        """The token that a server repeats for an image. A template may put one more on each side."""
+        text = {"type": "text", "text": "x"}
+        plain, shown = (
+            self._tried([{"role": "user", "content": parts}]) or ""
+            for parts in ([text], [{"type": "image"}, text])
+        )
+        added = list(Counter(_SPECIAL_TOKEN.findall(shown)) - Counter(_SPECIAL_TOKEN.findall(plain)))
+        return added[len(added) // 2] if added and self._takes_parts else None
+
+    def _tried(self, messages: list[Document], **settings: Any) -> str | None:
         try:
-            return self._render(messages)
+            return self._render(messages, **settings)
         except BadRow:
             return None
 
+    def _content(self, role: str, content: Any) -> str | list[Document]:
+        parts = list(map(_part, [content] if isinstance(content, str) else content or []))
+        if role == "system":
+            parts = [part for part in map(_without_billing_header, parts) if part]
+        has_only_text = all(part["type"] == "text" for part in parts)
+        if self._takes_parts and (role != "tool" or not has_only_text):
+            return (
+                parts
+                if self.placeholder
+                else [_part(_MARK) if part["type"] == "image" else part for part in parts]
+            )
+        images = [self.placeholder or _MARK for part in parts if part["type"] == "image"]
+        return "\n".join([*images, *filter(None, (part.get("text", part.get("name")) for part in parts))])
+
     def _message(self, message: Document) -> Document:
-        role, texts = message["role"], texts_in(message.get("content"))
-        if role == "developer" and "developer" not in self.template.source:
-            role = "system"
-        if role == "system" and isinstance(message.get("content"), list):
-            texts = [text for text in texts if not text.startswith(anthropic.BILLING_HEADER)]
-        as_parts = self._takes_parts and role != "tool"
-        converted = {
-            "role": role,
-            "content": [{"type": "text", "text": text} for text in texts] if as_parts else "\n".join(texts),
-        }
+        role, content = (
+            message["role"],
+            message.get("content") or message.get("refusal") or message.get("content"),
+        )
+        is_plain = isinstance(content, str) and role != "system" and not self._takes_parts
+        converted = {"role": role, "content": content if is_plain else self._content(role, content)}
         converted |= {
             name: message[name] for name in ("name", "tool_call_id") if message.get(name) is not None
         }
@@ -109,11 +196,41 @@ class Renderer:
             raise BadRow(f"the chat template refuses it: {str(error)[:200]}") from None
 
 
+def _kind(part: str | Document) -> str:
+    return (
+        "text" if isinstance(part, str) else part.get("type", "image_url" if "image_url" in part else "text")
+    )
+
+
+def _part(part: str | Document) -> Document:
+    """As a template gets it."""
+    if (kind := _kind(part)) == "image_url":
+        return {"type": "image"}
+    if kind not in _TEXT_OF:
+        raise unsupported("a part", kind)
+    text = part if isinstance(part, str) else part[_TEXT_OF[kind]]
+    return {"type": kind, "name": text} if kind == "tool_reference" else {"type": "text", "text": text}
+
+
+def _without_billing_header(part: Document) -> Document | None:
+    if not part.get("text", "").startswith(anthropic.BILLING_HEADER):
+        return part
+    return _part(rest) if (rest := part["text"].partition("\n")[2]) else None
+
+
+def _with_one_system_message(messages: list[Document]) -> list[Document]:
+    """A developer's message makes vLLM merge them all at the top, so the prefix breaks there."""
+    system = [one for one in messages if one["role"] in ("system", "developer")]
+    others = [one for one in messages if one["role"] not in ("system", "developer")]
+    if system == messages[:1]:
+        return [system[0] | {"role": "system"}, *others]
+    texts = ("\n".join(texts_in(one["content"])) for one in system)
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+
+
 def texts_in(content: Any) -> list[str]:
     parts = [content] if isinstance(content, str) else content or []
-    if any(not isinstance(part, str) and part.get("type", "text") not in _TEXT_PARTS for part in parts):
-        raise BadRow("it holds an image or another part that is no text, and their tokens are not modelled")
-    return [part if isinstance(part, str) else part["text"] for part in parts]
+    return [_part(part)["text"] for part in parts if _TEXT_OF.get(_kind(part)) == "text"]
 
 
 def _tool(tool: Document) -> Document:

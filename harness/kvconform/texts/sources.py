@@ -4,20 +4,25 @@ import heapq
 import itertools
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from kvconform.errors import InputError, warn
+from kvconform.errors import InputError
+from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, profile_for
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support import limits
+from kvconform.support.documents import read_json
 from kvconform.support.files import user_path
+from kvconform.texts.images import ImageSizes
 from kvconform.texts.prompts import Encoded, Prompter
 from kvconform.texts.sessions import Sessions, history_of
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.readers import hash_trace, requests_of
-from kvconform.traces.readers.entries import Entry
+from kvconform.traces.readers.entries import Entry, Unsure
 from kvconform.traces.readers.folders import PathLike
 from kvconform.traces.readers.reader import Reader, ReadOptions
 from kvconform.traces.trace import Request, Tokenized, Trace, build_token_trace, refuse_oversized
@@ -32,7 +37,9 @@ def load_trace(
     max_requests: int | None = None,
     skip_bad_rows: bool = False,
     time_unit: str | None = None,
-    new_turns: bool = False,
+    new_turns: bool | None = None,
+    fields: dict[str, str] | None = None,
+    image_tokens: int | None = None,
     tokenizer: PathLike | None = None,
     chat_template: PathLike | None = None,
     trust_remote_code: bool = False,
@@ -41,11 +48,26 @@ def load_trace(
 
     Files that hold text need a `tokenizer`: a profile, a hub name or a folder.
     """
+    options = ReadOptions(
+        format, block_size, model, skip_bad_rows, time_unit, new_turns, fields, image_tokens
+    )
     template = user_path(chat_template) if chat_template else None
-    prompter = Prompter(lambda: load_tokenizer(tokenizer, trust_remote_code), template) if tokenizer else None
-    options = ReadOptions(format, block_size, model, skip_bad_rows, time_unit, new_turns)
+    prompter = named_prompter(tokenizer, template, options, trust_remote_code) if tokenizer else None
     return Source([paths] if isinstance(paths, str | os.PathLike) else list(paths), options, prompter).trace(
         max_requests
+    )
+
+
+def named_prompter(
+    name: PathLike, template: Path | None, options: ReadOptions, trust_remote_code: bool
+) -> Prompter:
+    """For a tokenizer as a user names it, where there is no deployment."""
+    profile, own = profile_for(os.fspath(name)), Path(name, IMAGE_PROCESSOR_FILE)
+    processor = profile.image_processor if profile else read_json(own) if own.is_file() else None
+    return Prompter(
+        lambda: load_tokenizer(name, trust_remote_code),
+        template,
+        image_sizes=ImageSizes(options.image_tokens, processor),
     )
 
 
@@ -54,9 +76,12 @@ class Source:
     paths: list[PathLike]
     options: ReadOptions
     prompter: Prompter | None
+    aliases: Collection[str] = ()
 
     def reader(self) -> Reader:
-        return Reader(self.paths, self.options, self.prompter.prompted if self.prompter else None)
+        return Reader(
+            self.paths, self.options, self.prompter.prompted if self.prompter else None, self.aliases
+        )
 
     def trace(self, max_requests: int | None = None, as_in_the_whole: bool = False) -> Trace:
         if max_requests is not None and max_requests < 1:
@@ -96,6 +121,7 @@ class _Read:
     tokenized: Tokenized
     history: tuple[int, ...] | None
     is_first_turn: bool
+    api: str
 
 
 def text_trace(
@@ -109,36 +135,38 @@ def text_trace(
     if max_requests:
         numbered = heapq.nsmallest(max_requests, numbered, key=lambda pair: pair[1].time)
     serials, texts = itertools.tee(numbered)
-    tree, read, blocks, salted = TokenTree(), [], 0, 0
+    tree, read, blocks = TokenTree(), [], 0
     for one, (serial, _) in zip(prompter.encoded(entry for _, entry in texts), serials, strict=True):
         if not 0 < len(one.prompt) <= limits.PROMPT_TOKENS:
             raise InputError(
                 f"request {serial} has {len(one.prompt):,} tokens, and the limit is {limits.PROMPT_TOKENS:,}"
             )
         refuse_oversized(blocks := blocks + len(one.prompt) // block_size, "the trace's start already")
-        salted += "cache_salt" in one.text.body
-        read.append(
-            _without_text(one, Tokenized(tree.add(np.append(one.prompt, one.reply)), len(one.reply), serial))
-        )
-    if salted:
-        warn(f"{salted:,} requests have a cache_salt. It is left out, so the hits may be overstated.")
+        path = tree.add(np.append(one.prompt, one.reply), one.entry.scope)
+        read.append(_without_text(one, Tokenized(path, len(one.reply), serial), prompter.longest))
     read.sort(key=lambda one: one.entry.time)
-    sessions = Sessions()
+    sessions, uses = Sessions(), Counter(one.entry.session for one in read)
     kept = [
         one.entry
-        if one.history is None
+        if one.history is None or (one.entry.session and uses[one.entry.session] > 1)
         else replace(one.entry, session=sessions.of(one.history, one.is_first_turn))
         for one in read
     ]
-    return build_token_trace(list(requests(kept)), [one.tokenized for one in read], tree, block_size)
+    trace = build_token_trace(list(requests(kept)), [one.tokenized for one in read], tree, block_size)
+    return replace(trace, apis=frozenset(one.api for one in read))
 
 
-def _without_text(one: Encoded, tokenized: Tokenized) -> _Read:
-    messages = one.text.chat["messages"] if one.text.chat and one.entry.session is None else None
-    output = len(one.reply) or one.entry.output_length
+def _without_text(one: Encoded, tokenized: Tokenized, longest: int | None) -> _Read:
+    entry, length = one.entry, len(one.prompt)
+    is_unnamed = entry.session is None or isinstance(entry.session, Unsure)
+    messages = one.text.chat["messages"] if one.text.chat and is_unnamed else None
+    output = len(one.reply) or entry.output_length
+    if one.text.kept and longest and length < longest:  # a server then ends it at its own length
+        output = min(output, longest - length)
     return _Read(
-        replace(one.entry, input_length=len(one.prompt), output_length=output, text=None),
-        tokenized,
+        replace(entry, input_length=length, output_length=output, text=None),
+        replace(tokenized, reply=output) if output < tokenized.reply else tokenized,
         None if messages is None else history_of(messages),
         all(message["role"] != "assistant" for message in messages or ()),
+        one.text.api,
     )

@@ -3,6 +3,7 @@
 A run is the part of a sequence that was new when it came. Each sequence is a few starts of runs, end to end.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -24,6 +25,7 @@ class TokenTree:
 
     def __init__(self) -> None:
         self._forks: dict[tuple[int, int, int], int] = {}
+        self._roots: dict[Hashable, int] = {}
         self._contents: list[Symbols] = []
         self.starts: list[int] = []
 
@@ -31,9 +33,10 @@ class TokenTree:
     def stops(self) -> list[int]:
         return [start + len(content) for start, content in zip(self.starts, self._contents, strict=True)]
 
-    def add(self, sequence: Symbols) -> TokenPath:
+    def add(self, sequence: Symbols, root: Hashable = None) -> TokenPath:
+        """Sequences under different roots share nothing."""
         runs, ends = [], []
-        run, length = -1, 0
+        run, length = -1 - self._roots.setdefault(root, len(self._roots)), 0
         while length < len(sequence):
             run = self._forks.setdefault((run, length, int(sequence[length])), len(self.starts))
             if run == len(self.starts):

@@ -14,7 +14,7 @@ from kvconform.traces.paths import Ints as Ints
 from kvconform.traces.paths import TokenPath, TokenPaths, TokenTree
 
 Floats = NDArray[np.float64]
-ROOT = -1
+ROOT = UNSTATED = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +26,16 @@ class Request:
     output_length: int
     block_ids: Sequence[Hashable] = ()
     session: Hashable | None = None
+    logged_length: int | None = None
+    logged_hit: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Logged:
+    """What production said of each request in its usage. UNSTATED where the log has none."""
+
+    lengths: Ints
+    hits: Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +59,9 @@ class Trace:
     """These two are known where the source is an LMCache log."""
     tokens: TokenPaths | None = None
     """Where the source has text, the sharing to the token. The nodes have it only to the block."""
+    logged: Logged | None = None
+    apis: frozenset[str] = frozenset()
+    """Those that its source's requests were sent to."""
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -135,6 +148,7 @@ class Trace:
             sessions=by_first_use(self.sessions[indices]),
             nodes=by_first_use(self.nodes[self.entries(indices)]),
             tokens=self.tokens and self.tokens.select(indices),
+            logged=self.logged and Logged(self.logged.lengths[indices], self.logged.hits[indices]),
         )
 
     def entries(self, indices: Ints) -> Ints:
@@ -189,6 +203,7 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
         output_lengths=np.array([request.output_length for request in requests], dtype=np.int64),
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.array(nodes, dtype=np.int64),
+        logged=_logged(requests),
     )
     return _with_sessions(trace, requests) if infer_sessions else trace
 
@@ -237,8 +252,21 @@ def build_token_trace(
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.frombuffer(nodes, dtype=np.int64),
         tokens=tokens,
+        logged=_logged(requests),
     )
     return _with_sessions(trace, requests)
+
+
+def _logged(requests: Sequence[Request]) -> Logged | None:
+    has_hits = any(request.logged_hit is not None for request in requests)
+    if not (has_hits or any(request.logged_length for request in requests)):
+        return None
+    # Some releases leave a hit of 0 out of the usage.
+    hits = [
+        (one.logged_hit or 0) if has_hits and (one.logged_length or one.logged_hit is not None) else UNSTATED
+        for one in requests
+    ]
+    return Logged(np.array([one.logged_length or UNSTATED for one in requests]), np.array(hits))
 
 
 def _with_sessions(trace: Trace, requests: Sequence[Request]) -> Trace:

@@ -6,6 +6,7 @@ from pathlib import Path
 from kvconform.support.documents import Document, compact_json
 from kvconform.support.outputs import atomic_file
 from kvconform.support.progress import progress
+from kvconform.traces.readers.dialects import look_like_seconds
 from kvconform.traces.trace import Trace
 
 _MOONCAKE_BLOCK_SIZE = 512
@@ -28,7 +29,9 @@ def mooncake_rows(trace: Trace) -> Iterator[Document]:
 
 def write_mooncake(path: Path, trace: Trace, with_sessions: bool = False) -> None:
     # The format has no place for another block size, and a reader must not have to guess it.
-    stated = {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
+    stated: Document = {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
+    if len(trace) and look_like_seconds(list(map(milliseconds, trace.arrivals.tolist()))):
+        stated["time_unit"] = "ms"
     with atomic_file(path) as file:
         for index, row in enumerate(progress(mooncake_rows(trace), "writing", len(trace))):
             # Not as session_id, by which aiperf would take each row for a new turn only.

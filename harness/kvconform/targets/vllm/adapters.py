@@ -11,12 +11,16 @@ from kvconform.support.documents import Document, json_text
 _CONFIG = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}
 
 
-@contextmanager
-def loaded_adapter(client: Client, name: str, folder: Path) -> Iterator[None]:
+def load_adapter(client: Client, name: str, folder: Path) -> None:
     if not folder.exists():
         folder.mkdir(parents=True)
         (folder / "adapter_config.json").write_text(json_text(_CONFIG | {"revision": folder.name}))
     _post(client, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+
+@contextmanager
+def loaded_adapter(client: Client, name: str, folder: Path) -> Iterator[None]:
+    load_adapter(client, name, folder)
     yield
     _post(client, "/v1/unload_lora_adapter", {"lora_name": name})
 

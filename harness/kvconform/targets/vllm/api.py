@@ -12,7 +12,12 @@ from kvconform.targets.replies import Reply
 from kvconform.tiers.tier import Tier
 
 COMPLETIONS = "/v1/completions"
-PATHS = {"completions": COMPLETIONS, "chat": "/v1/chat/completions", "messages": "/v1/messages"}
+PATHS = {
+    "completions": COMPLETIONS,
+    "chat": "/v1/chat/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
 WEIGHTLESS_ALIAS = "kvconform-weightless"
 """A second model name, by which a weightless server is known even when it is reached by URL."""
 
@@ -41,6 +46,16 @@ class _MessageUsage(Struct):
 
 class _Message(Struct):
     usage: _MessageUsage
+
+
+class _ResponseUsage(Struct):
+    input_tokens: Amount
+    output_tokens: Amount
+    input_tokens_details: _Details
+
+
+class _Response(Struct):
+    usage: _ResponseUsage
 
 
 class Model(Struct):
@@ -75,6 +90,12 @@ def message_reply_in(client: Client, answer: Document, tier: Tier | None) -> Rep
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
     by_tier = tier.hits_in(answer) if tier else None
     return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
+
+
+def response_reply_in(client: Client, answer: Document, tier: Tier | None) -> Reply:
+    usage = client.shaped(PATHS["responses"], answer, _Response).usage
+    by_tier = tier.hits_in(answer) if tier else None
+    return Reply(usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens, by_tier)
 
 
 def served_models(client: Client) -> list[Model]:

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
-from kvconform.errors import InputError, warn
+from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.traces.readers import dialects
-from kvconform.traces.readers.clocks import EPOCH_TICKS
+from kvconform.traces.readers.clocks import EPOCH_TICKS, TIME_UNITS, ticks_of_an_epoch
 from kvconform.traces.readers.entries import Entry
-from kvconform.traces.readers.reader import TIME_UNITS, Reader
+from kvconform.traces.readers.reader import Reader
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 
@@ -28,9 +28,9 @@ def hash_trace(
     format, size, options = reader.format, reader.block_size, reader.options
     assert format
     assert size
-    if format.name == "mooncake":
-        for doubt in dialects.doubts(entries, bool(options.time_unit), options.new_turns):
-            warn(f"{reader.source}: {doubt}")
+    is_told = bool(options.time_unit), options.new_turns is not None
+    if format.name == "mooncake" and (doubt := next(dialects.doubts(entries, *is_told), None)):
+        raise InputError(f"{reader.source}: {doubt}")
     requests = list(requests_of(entries, reader))
     if options.new_turns:
         if not reader.states_sessions:
@@ -55,12 +55,12 @@ def _within_limit(entries: Iterable[Entry], reader: Reader) -> Iterator[Entry]:
 
 
 def requests_of(entries: Sequence[Entry], reader: Reader) -> Iterator[Request]:
-    assert reader.format
-    unit = reader.options.time_unit
-    ticks_per_second = TIME_UNITS[unit] if unit else reader.format.ticks_per_second
     # Rows without a time can come before the first that has one.
-    first = next((entry.time for entry in entries if "time" not in entry.absent), 0.0)
-    origin = first if first >= EPOCH_TICKS else 0.0
+    first = next((entry for entry in entries if "time" not in entry.absent), entries[0])
+    origin, ticks_per_second = (
+        first.time if first.time >= EPOCH_TICKS else 0.0,
+        _ticks_per_second(reader, first),
+    )
     first_turn: dict[Hashable, Hashable] = {}
     for entry in entries:
         session = entry.session
@@ -69,4 +69,15 @@ def requests_of(entries: Sequence[Entry], reader: Reader) -> Iterator[Request]:
         seconds = max(entry.time - origin, 0) / ticks_per_second
         # An epoch time in a float is good to a microsecond; what is finer is noise from the subtraction.
         arrival = round(seconds, 6) if origin else seconds
-        yield Request(arrival, entry.input_length, max(entry.output_length, 1), entry.block_ids, session)
+        output = max(entry.output_length, 1)
+        yield Request(
+            arrival, entry.input_length, output, entry.block_ids, session, entry.logged_length, entry.cached
+        )
+
+
+def _ticks_per_second(reader: Reader, first: Entry) -> int:
+    assert reader.format
+    if reader.format.holds_text:  # the reader has made seconds of them
+        return 1
+    stated = TIME_UNITS.get(reader.options.time_unit or "")
+    return stated or first.ticks_per_second or ticks_of_an_epoch(first.time) or reader.format.ticks_per_second

@@ -1,6 +1,6 @@
-"""Mooncake rows that can be read in two ways. A flag decides, and a warning says when it looks needed."""
+"""Mooncake rows that can be read in two ways. Where the rows do not tell which, a flag must."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,24 +16,31 @@ _BLOCK_SIZE = 16
 _SHORTEST_MEAN_GAP_MS = 5
 
 
-def doubts(entries: list[Entry], has_time_unit: bool, has_new_turns: bool) -> Iterator[str]:
-    first, last = entries[0].time, entries[-1].time
-    is_dense = last - first < _SHORTEST_MEAN_GAP_MS * (len(entries) - 1) and any(
-        entry.time % 1 for entry in entries
-    )
-    if not has_time_unit and (is_dense or EPOCH_TICKS <= first < 100 * EPOCH_TICKS):
-        yield "its times are read as milliseconds, but look like seconds. --trace-time-unit says which."
+def look_like_seconds(times: Sequence[float]) -> bool:
+    """Of sorted times that should be milliseconds."""
+    is_dense = times[-1] - times[0] < _SHORTEST_MEAN_GAP_MS * (len(times) - 1)
+    return is_dense and times[0] < EPOCH_TICKS and any(time % 1 for time in times)
+
+
+def doubts(entries: list[Entry], has_time_unit: bool, tells_turns: bool) -> Iterator[str]:
+    if not (has_time_unit or entries[0].ticks_per_second) and look_like_seconds(
+        [one.time for one in entries]
+    ):
+        yield (
+            "its times should be milliseconds, but look like seconds. "
+            "Say which with --trace-time-unit s or ms, or with time_unit in a case."
+        )
     latest: dict[Hashable, Entry] = {}
     repeats = []
-    for entry in (entry for entry in entries if entry.session is not None):
+    for entry in (entry for entry in entries if entry.session is not None and not entry.is_whole):
         if before := latest.get(entry.session):
             is_longer = entry.input_length > before.input_length
             repeats.append(entry.block_ids[:1] == before.block_ids[:1] if entry.block_ids else is_longer)
         latest[entry.session] = entry
-    if not has_new_turns and 2 * sum(repeats) < len(repeats):
+    if not tells_turns and 2 * sum(repeats) < len(repeats):
         yield (
-            "its rows are read as whole prompts, but those of a session look like new turns only. "
-            "--trace-new-turns puts each after its session's history."
+            "the rows of a session look like new turns only. --trace-new-turns puts each after its session's "
+            "history, and --no-trace-new-turns takes it as a whole prompt. In a case, give new_turns."
         )
 
 

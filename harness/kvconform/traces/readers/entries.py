@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.rows import Row
@@ -17,7 +17,28 @@ INPUT_NAMES = (
     "prompt_tokens_count",
 )
 OUTPUT_NAMES = ("output_length", "output_tokens", "output_len", "completion_tokens", "output_tokens_count")
-Api = Literal["completions", "chat", "messages"]
+Api = Literal["completions", "chat", "messages", "responses"]
+
+
+class Scope(NamedTuple):
+    """Requests share KV only within one."""
+
+    weights: int
+    salt: int
+
+    @property
+    def salt_name(self) -> str:
+        """A `cache_salt` that keeps it apart from any other."""
+        return f"w{self.weights}s{self.salt}" if any(self) else ""
+
+
+SHARED = Scope(0, 0)
+
+
+class Unsure(NamedTuple):
+    """A session's name that counts only if another request has it too."""
+
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +48,11 @@ class Text:
     api: Api
     body: Document = field(repr=False)
     reply: Document | str | None = field(default=None, repr=False)
-    """An assistant's message in the request's own API, or the text of a completion."""
+    """An assistant's message in any API, or plain text."""
+    is_cut: bool = False
+    """The reply ended at the request's limit."""
+    earlier: tuple["Text", ...] = field(default=(), repr=False)
+    """The turns that a `previous_response_id` stands for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +75,18 @@ class Entry:
     absent: tuple[str, ...] = ()
     """Which of "time", "ids" and "output" the row does not state."""
     text: Text | None = None
+    ticks_per_second: int | None = None
+    """Of this time, where the row tells more than its format does."""
+    is_whole: bool = False
+    """The row says that it is no mere new turn."""
+    adapter: str | None = None
+    salt: str | None = field(default=None, repr=False)
+    scope: Scope = SHARED
+    logged_length: int | None = None
+    cached: int | None = None
+    """These two are from the usage that a server gave."""
+    call: str | None = None
+    """The id of its response, or else of itself."""
 
 
 @dataclass(frozen=True)
@@ -64,3 +101,5 @@ class Format:
     live: bool = False
     """A server appends to it, so its last line may be half written."""
     holds_text: bool = False
+    is_of_calls: bool = False
+    """Its rows are what a gateway or a server logged."""

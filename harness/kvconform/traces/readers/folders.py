@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.support.files import ZSTD_SUFFIXES, reading, user_path
+from kvconform.support.files import ZSTD_SUFFIXES, files_under, reading, user_path
 
 PathLike = str | os.PathLike[str]
 _PACKED = ("", ".gz", *ZSTD_SUFFIXES)
 _SUFFIXES = (*(kind + packing for kind in (".jsonl", ".json", ".csv") for packing in _PACKED), ".parquet")
+_LOG_SUFFIXES = tuple(".log" + packing for packing in _PACKED)
 
 
 def trace_files(paths: Iterable[PathLike]) -> list[Path]:
@@ -17,13 +18,23 @@ def trace_files(paths: Iterable[PathLike]) -> list[Path]:
     for path in map(user_path, paths):
         found = [path]
         if path.is_dir():
-            with reading(path):
-                visible = (p for p in path.iterdir() if not p.name.startswith("."))
-                found = sorted(p for p in visible if p.name.lower().endswith(_SUFFIXES) and not p.is_dir())
-            found = [p for p in found if p.name.startswith("lookup_hashes_")] or found
-            if not found:
-                raise InputError(f"{path}: no .jsonl, .json, .csv or .parquet file is in this folder")
+            found = _in_a_folder(path)
         files.update((os.path.realpath(file), file) for file in found)
     if not files:
         raise InputError("no trace file was given")
     return list(files.values())
+
+
+def _in_a_folder(folder: Path) -> list[Path]:
+    with reading(folder):
+        found = _named(sorted(folder.iterdir()), _SUFFIXES)
+    # Exports to a bucket have a folder for each day.
+    found = found or _named(files_under(folder), _SUFFIXES) or _named(files_under(folder), _LOG_SUFFIXES)
+    if not found:
+        raise InputError(f"{folder}: no .jsonl, .json, .csv, .parquet or .log file is in this folder")
+    return [path for path in found if path.name.startswith("lookup_hashes_")] or found
+
+
+def _named(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    visible = (path for path in paths if not path.name.startswith("."))
+    return [path for path in visible if path.name.lower().endswith(suffixes) and not path.is_dir()]

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvconform.support import limits
 from kvconform.traces.readers import text_formats, values
+from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, INPUT_NAMES, OUTPUT_NAMES, Entry, Format
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, count, moment
@@ -42,6 +43,8 @@ def _mooncake(row: Row) -> Iterator[Entry]:
         values.label(fields.get("session_id", fields.get("session_number"))),
         delay=delay,
         absent=tuple(name for name, is_stated in stated.items() if not is_stated),
+        ticks_per_second=TIME_UNITS.get(str(fields.get("time_unit"))),
+        is_whole="session_number" in fields,
     )
 
 
@@ -73,6 +76,7 @@ def _lmcache(row: Row) -> Iterator[Entry]:
         chunk_size,
         model=values.label(fields.get("model_name")),
         kv_bytes_per_token=_chunk_bytes(fields) // chunk_size or None,
+        salt=values.label(fields.get("cache_salt")),
     )
 
 
@@ -148,6 +152,7 @@ def _dynamo(row: Row) -> Iterator[Entry]:
         count(replay, "trace_block_size", most=limits.BLOCK_TOKENS),
         values.label(context.get("session_id")),
         model=values.label(request.get("model")),
+        cached=count(request, "cached_tokens", 0) if values.has(request, "cached_tokens") else None,
     )
 
 
@@ -209,6 +214,8 @@ FORMATS = {
 def nearest_format(fields: Fields) -> Format | None:
     """The format with most of its fields in this row, if that is over half of them."""
     names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
+    if isinstance(values.nested(fields.get("event")), str):  # Dynamo's is an object
+        names.remove("event")
     present = {known: len(known.required & names) for known in FORMATS.values() if not known.holds_text}
     best = max(present, key=lambda known: (present[known], -len(known.required)))
     # A trace of hashes may also carry its prompts.

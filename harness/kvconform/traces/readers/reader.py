@@ -6,7 +6,7 @@ import itertools
 import os
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,20 +16,24 @@ from kvconform.support import limits
 from kvconform.support.documents import suggestion
 from kvconform.support.files import CutShort, user_path
 from kvconform.support.progress import progress
-from kvconform.traces.readers.clocks import Clocks
+from kvconform.traces.readers.clocks import TIME_UNITS, Clocks
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, Format
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS, nearest_format
-from kvconform.traces.readers.rows import Row, plain_lines, read_rows
-from kvconform.traces.readers.values import BadRow
+from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS, with_named_fields
+from kvconform.traces.readers.logs.joining import Histories, single_calls, with_their_answers
+from kvconform.traces.readers.rows import Row, field_name, plain_lines, read_rows
+from kvconform.traces.readers.scopes import Scopes
+from kvconform.traces.readers.text_formats import REQUESTS
+from kvconform.traces.readers.values import BadRow, LeftOut
 
-TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ASSUMED = {
     "ids": "state no sharing, as they have no hash ids, so nothing of them hits",
     "output": f"state no output length, and get {DEFAULT_OUTPUT_LENGTH} tokens",
     "time": "state no time, and keep their place in the file",
 }
 _ENTRIES_THAT_TELL_FILES_APART = 3
+_ROWS_BEFORE_A_CALL = 200
 _SESSIONS_REMEMBERED = 2**19  # so that reading the start of a huge trace takes little memory
 
 
@@ -40,15 +44,19 @@ class ReadOptions:
     model: str | None = None
     skip_bad_rows: bool = False
     time_unit: str | None = None
-    new_turns: bool = False
+    new_turns: bool | None = None
+    fields: dict[str, str] | None = None
+    """Paths in a row, by what they hold."""
+    image_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for what, name, known in (
-            ("trace format", self.format, FORMATS),
-            ("time unit", self.time_unit, TIME_UNITS),
+            ("trace format", self.format, list(FORMATS)),
+            ("time unit", self.time_unit, list(TIME_UNITS)),
+            *(("field", name, list(NAMED_FIELDS)) for name in self.fields or ()),
         ):
             if name is not None and name not in known:
-                raise InputError(f"unknown {what} {name!r}. {suggestion(name, list(known))}")
+                raise InputError(f"unknown {what} {name!r}. {suggestion(name, known)}")
         if self.block_size is not None and not 1 <= self.block_size <= limits.BLOCK_TOKENS:
             raise InputError(
                 f"the trace's block size must be from 1 to {limits.BLOCK_TOKENS:,}, not {self.block_size}"
@@ -61,6 +69,8 @@ class Reader:
     options: ReadOptions
     on_text: Callable[[Entry], Entry] | None = None
     """Raises BadRow for text that cannot be used. Without it, text is refused."""
+    aliases: Collection[str] = ()
+    """Names under which one model is served."""
     format: Format | None = None
     block_size: int | None = None
     states_sessions: bool = False
@@ -68,6 +78,8 @@ class Reader:
     _bad_rows: int = 0
     _first_bad_row: str = ""
     _empty_prompts: int = 0
+    _left_out: Counter[str] = field(default_factory=Counter)
+    _calls: set[int] = field(default_factory=set)
     _absent: Counter[str] = field(default_factory=Counter)
     _clocks: Clocks = field(default_factory=Clocks)
     _latest: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)
@@ -75,7 +87,9 @@ class Reader:
     _last_time: float = 0.0
 
     def __post_init__(self) -> None:
-        self.format = FORMATS[self.options.format] if self.options.format else None
+        self._named_format = FORMATS.get(self.options.format or "", REQUESTS if self.options.fields else None)
+        self.format, self._scopes = self._named_format, Scopes(self.aliases)
+        self._histories = Histories(self._all_calls)
         self.block_size, self.files = self.options.block_size, trace_files(self.paths)
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         self.source = f"{self.files[0]}{more}"
@@ -111,6 +125,7 @@ class Reader:
 
     def _digest(self, path: Path, entries: int | None = None) -> bytes:
         digest, reader = hashlib.sha256(), Reader([path], self.options, lambda entry: entry)
+        reader._histories = self._histories
         with warnings.catch_warnings(action="ignore"):
             try:
                 for entry in itertools.islice(reader.entries(), entries):
@@ -130,22 +145,37 @@ class Reader:
     def _may_be_growing(self, path: Path) -> bool:
         return self.format.live if self.format else path.name.startswith("lookup_hashes_")
 
+    def _rows(self, path: Path) -> Iterator[Row]:
+        """The format is known once the first has come."""
+        rows = plain_lines(path) if self.options.format == "lines" else read_rows(path, self._is_a_header)
+        rows, start = single_calls(rows), []
+        for row in rows:
+            start.append(row)
+            if not row.damage and (self._format_of(row) or len(start) == _ROWS_BEFORE_A_CALL):
+                break
+            if row.damage and not self.options.skip_bad_rows:
+                break
+        self._recognize([row for row in start if not row.damage])
+        rows = itertools.chain(start, rows)
+        return with_their_answers(rows) if self.format and self.format.is_of_calls else rows
+
+    def _is_a_header(self, names: Collection[str]) -> bool:
+        paths = [field_name(path) for path in (self.options.fields or {}).values()]
+        is_named = any(f"{path}.".startswith(f"{name}.") for path in paths for name in names)
+        return is_named or bool(nearest_format(dict.fromkeys(names)))
+
+    def _format_of(self, row: Row) -> Format | None:
+        return self._named_format or nearest_format(row.fields)
+
     def _read(self, path: Path) -> Iterator[Entry]:
-        recognized, is_plain = False, self.options.format == "lines"
-        rows = (
-            plain_lines(path)
-            if is_plain
-            else read_rows(path, lambda names: bool(nearest_format(dict.fromkeys(names))))
-        )
-        for row in progress(rows, "reading"):
+        for row in progress(self._rows(path), "reading"):
             problem = row.damage
             if problem is None:
-                if not recognized:
-                    self._recognize(row)
-                    recognized = True
                 try:
                     for entry in list(self._entries(row)):  # a bad row gives none of its entries
                         yield self._timed(entry, row)
+                except LeftOut as reason:
+                    self._left_out[str(reason)] += 1
                 except BadRow as error:
                     problem = f"{row.where}: {error}"
             if problem is None:
@@ -158,12 +188,18 @@ class Reader:
             else:
                 raise InputError(problem)
 
-    def _recognize(self, row: Row) -> None:
-        found = self.format if self.options.format else nearest_format(row.fields)
-        if found is None:
+    def _recognize(self, start: list[Row]) -> None:
+        """By the last of these. Only a log may begin with rows of no format."""
+        if not start:
+            return
+        found, row = self._format_of(start[-1]), start[0]
+        if not found and self.format and self.format.is_of_calls:
+            return
+        if found is None or (start[1:] and not found.is_of_calls):
             raise InputError(
                 f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
-                f"Known: {', '.join(FORMATS)}."
+                f"Known: {', '.join(FORMATS)}. In a log of your own, name the request's field, as in "
+                "--trace-field request=call.body."
             )
         if self.format not in (None, found):
             raise InputError(f"{row.where}: this is a {found.name} trace, unlike the files before it")
@@ -171,9 +207,22 @@ class Reader:
             raise InputError(f"{row.where}: it holds text. Name the model's tokenizer with --tokenizer.")
         self.format = found
 
+    def _parsed(self, row: Row) -> Iterator[Entry]:
+        assert self.format
+        paths = self.options.fields
+        return self.format.parse(replace(row, fields=with_named_fields(row.fields, paths)) if paths else row)
+
+    def _all_calls(self) -> Iterator[Entry]:
+        """What is wrong with any is told when it is read in its turn."""
+        for path in self.files:
+            with suppress(CutShort):
+                for row in self._rows(path):
+                    with suppress(BadRow, LeftOut):
+                        yield from self._parsed(row)
+
     def _entries(self, row: Row) -> Iterator[Entry]:
         assert self.format
-        for entry in self.format.parse(row):
+        for entry in self._parsed(row):
             if entry.model:
                 self._models.add(entry.model)
             if self.options.model not in (None, entry.model):
@@ -187,7 +236,23 @@ class Reader:
             if "ids" not in entry.absent:
                 _check_id_count(entry, size, self.format)
             self.block_size = size
-            yield self.on_text(entry) if entry.text and self.on_text else entry
+            entry = self._with_its_text(entry) if entry.text else entry
+            yield self._scopes.scoped(entry) if entry.model or entry.salt or entry.adapter else entry
+
+    def _with_its_text(self, entry: Entry) -> Entry:
+        assert entry.text
+        assert self.on_text
+        if entry.call and "time" not in entry.absent:
+            # Exporters deliver at least once. Some tools give all calls one id.
+            last = str((entry.text.body.get("messages") or [entry.text.body])[-1])
+            if (call := hash((entry.call, entry.time, entry.salt, entry.model, last))) in self._calls:
+                raise LeftOut("are in the log twice")
+            self._calls.add(call)
+        if entry.text.body.get("previous_response_id"):
+            entry = replace(entry, text=self._histories.resolved(entry.text))
+        if ticks := entry.ticks_per_second:
+            entry = replace(entry, time=entry.time / TIME_UNITS.get(self.options.time_unit or "", ticks))
+        return self.on_text(entry)
 
     def _timed(self, entry: Entry, row: Row) -> Entry:
         if entry.absent or entry.delay is not None:
@@ -214,14 +279,19 @@ class Reader:
             warn(f"skipped {self._bad_rows} bad rows. The first: {self._first_bad_row}")
         if self._empty_prompts:
             warn(f"{source}: dropped {self._empty_prompts} requests with an empty prompt")
-        models = ", ".join(sorted(self._models)) or "none"
+        left_out = " and ".join(f"{count:,} rows that {reason}" for reason, count in self._left_out.items())
         if not outputs and model:
+            models = ", ".join(sorted(self._models)) or "none"
             raise InputError(f"{source}: no request is for the model {model!r}. Models there: {models}.")
         if not outputs:
-            raise InputError(f"{source}: no requests")
+            raise InputError(f"{source}: no requests" + f", but only {left_out}" * bool(left_out))
+        if left_out:
+            warn(f"{source}: left out {left_out}")
         assert self.format
-        if len(self._models) > 1 and not model:
-            warn(f"{source}: requests for several models ({models}) are read as one. --model picks one.")
+        if self._scopes.models > 1:
+            warn(
+                f"{source}: its {self._scopes.models} models or adapters share no KV. --model keeps only one."
+            )
         for what, count in self._absent.items():
             if not self.format.holds_text:  # few logs have times
                 warn(f"{source}: {count:,} requests {_ASSUMED[what]}")
@@ -234,8 +304,8 @@ class Reader:
 
 def holds_text(paths: Sequence[PathLike], options: ReadOptions) -> bool:
     """False also where that cannot be told. Reading then gives the cause."""
-    if options.format:
-        return FORMATS[options.format].holds_text
+    if options.format or options.fields:
+        return FORMATS[options.format or REQUESTS.name].holds_text
     with warnings.catch_warnings(action="ignore"), suppress(InputError):
         reader = Reader(list(paths), options, lambda entry: entry)
         reader.files = reader.files[:1]

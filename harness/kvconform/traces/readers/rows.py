@@ -3,6 +3,7 @@
 import csv
 import functools
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -13,6 +14,7 @@ from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import parse_json
 from kvconform.support.files import reading, text_lines
+from kvconform.traces.readers.logs import vllm
 from kvconform.traces.readers.values import Fields
 
 PROMPT_FIELDS = ("prompt", "text_input", "input_text", "text")
@@ -23,6 +25,7 @@ _LONGEST_HEADING = 1000
 _SHOWN_CHARACTERS = 100
 _JSON_DOCUMENT = re.compile(r"\s*(\{\s*$|\[\s*+(\{|$))")
 _JSON_OBJECT = re.compile(r"\s*\{")
+_NOT_BLANK = re.compile(r"\S")
 _DECIMAL_COMMA = re.compile(r"\d+,\d+")
 csv.field_size_limit(limits.LINE_CHARACTERS)
 
@@ -57,6 +60,8 @@ def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Itera
             return _json_document(path, from_here)
         if _JSON_OBJECT.match(line):
             return _json_lines(path, from_here)
+        if vllm.LINE.search(line, 0, 400):
+            return _printed_by_vllm(path, from_here)
         for delimiter in ",;\t":
             if is_header(names := _headings(line, delimiter, f"{path}, line {len(passed) + 1}")):
                 return _table(path, lines, len(passed) + 1, names, delimiter)
@@ -65,7 +70,8 @@ def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Itera
         return _json_lines(path, itertools.chain(passed, lines))
     raise InputError(
         f"{path}: not JSON, and no known CSV header (separated by commas, semicolons or tabs) is in its "
-        f"first {_HEADER_WITHIN_LINES} lines. For one prompt to a line, give --trace-format lines."
+        f"first {_HEADER_WITHIN_LINES} lines. For one prompt to a line, give --trace-format lines. "
+        "For a log of your own, name the request's column with --trace-field request=NAME."
     )
 
 
@@ -76,6 +82,15 @@ def plain_lines(path: Path) -> Iterator[Row]:
             yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
+def _printed_by_vllm(path: Path, lines: Iterable[str]) -> Iterator[Row]:
+    for where, call in vllm.calls_in(path, lines):
+        yield (
+            Row(where, {}, f"{where}: {call}", call == vllm.DAMAGED)
+            if isinstance(call, str)
+            else Row(where, call)
+        )
+
+
 def _parquet(path: Path) -> Iterator[Row]:
     from pyarrow import ArrowException, parquet  # slow to import
 
@@ -83,7 +98,7 @@ def _parquet(path: Path) -> Iterator[Row]:
         try:
             batches = parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS_AT_ONCE)
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield _json_row(f"{path}, row {number}", _without_nulls(row))
+                yield json_row(f"{path}, row {number}", _without_nulls(row))
         except (ArrowException, OSError) as error:
             raise InputError(f"{path}: truncated or damaged Parquet: {error}") from None
 
@@ -107,7 +122,7 @@ def _headings(line: str, delimiter: str, where: str) -> list[str]:
     return list(map(field_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
 
 
-def _json_row(where: str, value: object) -> Row:
+def json_row(where: str, value: object) -> Row:
     if not isinstance(value, dict):
         return Row(where, {}, f"{where}: not a JSON object")
     return Row(where, {field_name(key): item for key, item in value.items()})
@@ -118,7 +133,7 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
         if line.strip():
             where = f"{path}, line {number}"
             try:
-                yield _json_row(where, parse_json(line.rstrip(), where))
+                yield json_row(where, parse_json(line.rstrip(), where))
             except InputError as error:
                 yield Row(where, {}, str(error), unfinished=not line.endswith("\n"))
 
@@ -130,11 +145,25 @@ def _json_document(path: Path, lines: Iterable[str]) -> Iterator[Row]:
         size += len(line)
         if size > limits.LINE_CHARACTERS:
             raise InputError(f"{path}: over the limit of {limits.LINE_CHARACTERS:,} characters a JSON value")
-    document = parse_json("".join(parts), str(path))
-    if isinstance(document, list):
-        yield from (_json_row(f"{path}, item {number}", item) for number, item in enumerate(document, 1))
+    items = list(itertools.chain.from_iterable(_as_lists("".join(parts), path)))
+    if len(items) == 1 and "".join(parts[:_HEADER_WITHIN_LINES]).lstrip().startswith("{"):
+        yield json_row(str(path), items[0])
     else:
-        yield _json_row(str(path), document)
+        yield from (json_row(f"{path}, item {number}", item) for number, item in enumerate(items, 1))
+
+
+def _as_lists(text: str, path: Path) -> Iterator[list[object]]:
+    """Tracers print one value after another."""
+    decoder, end = json.JSONDecoder(), 0
+    while start := _NOT_BLANK.search(text, end):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            value, end = (
+                parse_json(text if not end else "\n" * text.count("\n", 0, end) + text[end:], str(path)),
+                len(text),
+            )
+        yield value if isinstance(value, list) else [value]
 
 
 def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], delimiter: str) -> Iterator[Row]:

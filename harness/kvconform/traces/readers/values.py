@@ -24,6 +24,20 @@ class BadRow(ValueError):
     """What is wrong with one row. Whoever catches it knows the file and the line."""
 
 
+class LeftOut(Exception):
+    """A row that no cache saw. The message completes "N rows that ..."."""
+
+    @classmethod
+    def as_no_generation(cls) -> "LeftOut":
+        return cls("are no generation")
+
+
+def unsupported(what: str, kind: object) -> BadRow:
+    """It names the kind only where that is a plain word, and so no part of a prompt."""
+    name = kind if re.fullmatch(r"[a-z_]{1,40}", str(kind)) else "unknown"
+    return BadRow(f"it has {what} of the type {name}, whose tokens are not modelled")
+
+
 def shown(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."

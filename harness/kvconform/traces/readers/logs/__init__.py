@@ -1,0 +1,1 @@
+"""What gateways, tracers and servers log of a call. No message here quotes a value of a request."""

@@ -1,0 +1,81 @@
+"""What a call got back: its replies, and its usage."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvconform.support.documents import Document
+from kvconform.traces.readers.logs import streams
+from kvconform.traces.readers.logs.shapes import object_in, objects_in, opened
+from kvconform.traces.readers.values import Fields, count, first_of
+
+_ANTHROPICS_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_CACHED = ("cached_tokens", "input_cached_tokens", "input_cache_read", "cache_read_input_tokens")
+_AT_ITS_LIMIT = ("length", "max_tokens", "incomplete")
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt: int | None = None
+    cached: int | None = None
+    output: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    content: Document | str
+    """An assistant's message, the `output` of a Responses answer, or plain text."""
+    is_cut: bool = False
+    """At the request's limit, so the model never wrote its end."""
+
+
+def answer_in(value: Any) -> Document:
+    """In the shape of one of the APIs, however it was logged."""
+    found = opened(value)
+    if isinstance(found, str) and (events := streams.events_in(found)):
+        return streams.whole_answer(events)
+    if isinstance(found, list) and found and all(isinstance(item, dict) for item in found):
+        if streams.is_an_event(found[0]):
+            return streams.whole_answer(found)
+        if found[0].get("type"):
+            return {"output": found}
+        if found[0].get("role"):
+            return {"choices": [{"message": one} for one in found]}
+    if isinstance(found, dict) and found.get("role") and found.get("type") != "message":
+        return {"choices": [{"message": found}]}
+    if isinstance(found, dict):
+        return found
+    return {"choices": [{"text": value}]} if isinstance(value, str) else {}
+
+
+def replies_in(answer: Document) -> list[Reply]:
+    """One for each choice."""
+    if isinstance(answer.get("output"), list) and answer["output"]:
+        return [Reply({"output": answer["output"]}, answer.get("status") in _AT_ITS_LIMIT)]
+    if isinstance(answer.get("content"), list):
+        return [Reply({"content": answer["content"]}, answer.get("stop_reason") in _AT_ITS_LIMIT)]
+    return [
+        Reply(
+            content if isinstance(content, str) else {"role": "assistant"} | content,
+            choice.get("finish_reason") in _AT_ITS_LIMIT,
+        )
+        for choice in objects_in(answer.get("choices") or [], "choices")
+        if isinstance(content := choice.get("message", choice.get("text")), dict | str)
+    ]
+
+
+def usage_in(stated: Fields) -> Usage:
+    def figure(fields: Fields, *names: str) -> int | None:
+        return count(fields, name, 0) if (name := first_of(fields, names)) else None
+
+    def total(names: list[str]) -> int | None:
+        return sum(figure(stated, name) or 0 for name in names) or None
+
+    details = object_in(stated.get("prompt_tokens_details") or stated.get("input_tokens_details"))
+    cached = figure({**stated, **details}, *_CACHED)
+    if "input" in stated:  # Langfuse counts each token under one name
+        parts = ([name for name in stated if word in name] for word in ("input", "output"))
+        return Usage(total(next(parts)), cached, total(next(parts)))
+    output = figure(stated, "completion_tokens", "output_tokens")
+    if details or "prompt_tokens" in stated:
+        return Usage(figure(stated, "prompt_tokens", "input_tokens") or None, cached, output)
+    return Usage(total(["input_tokens", *_ANTHROPICS_CACHE]), cached, output)

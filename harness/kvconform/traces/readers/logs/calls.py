@@ -1,0 +1,149 @@
+"""From a logged call to the requests that an engine got."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvconform.support import limits
+from kvconform.support.documents import Document
+from kvconform.traces.readers import bodies, values
+from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Api, Entry, Text, Unsure
+from kvconform.traces.readers.logs.answers import Reply, Usage, replies_in, usage_in
+from kvconform.traces.readers.logs.envelopes import TOKEN_FIELDS, Call, call_in
+from kvconform.traces.readers.logs.shapes import object_in, objects_in, opened, squeezed
+from kvconform.traces.readers.rows import Row
+from kvconform.traces.readers.values import BadRow, LeftOut, count, first_of
+
+_STATUSES = ("status", "statuscode", "responsestatus", "httpstatus")
+_FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
+_REDACTED = re.compile(r"redacted-by-litellm|[<\[(]redacted[>\])]|REDACTED|\[REDACTED\]|<REDACTED>")
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+_ONLY_IN_RESPONSES = {"instructions", "previous_response_id", "tools", "reasoning", "temperature", *_LIMITS}
+_TIMES = ("timestamp", "time", "starttime", "starttimeunixnano", "timeunixnano", "createdat", "created")
+_SALTS = ("cachesalt", "xcachesalt", "extrakey")
+_NO_PROMPTS = "docs/chat.md says how to export a log with them, and --skip-bad-rows leaves such rows out."
+
+
+def requests_in(row: Row, input_is_a_prompt: bool = False) -> Iterator[Entry]:
+    """Several where the call asked for several choices."""
+    try:
+        yield from _requests(call_in(row.fields), input_is_a_prompt)
+    except (KeyError, IndexError, TypeError, AttributeError, RecursionError):
+        raise BadRow("its request or its response is not in the shape of its API") from None
+
+
+def _requests(call: Call, input_is_a_prompt: bool) -> Iterator[Entry]:
+    facts, replies = call.facts, replies_in(call.answer)
+    # One that failed in the middle of its reply had been prefilled. Plain text is the error's own.
+    if all(isinstance(reply.content, str) for reply in replies) and _has_failed(call):
+        raise LeftOut("were rejected or failed")
+    if str(facts.get("cachehit")).lower() == "true":
+        raise LeftOut("were answered from the gateway's own cache")
+    if not call.body:
+        raise BadRow(f"it holds no prompts. {_NO_PROMPTS}")
+    text, usage = _text(call, input_is_a_prompt), _usage(call)
+    if _is_redacted(text.body):
+        raise BadRow(f"it holds no prompts, as they were redacted. {_NO_PROMPTS}")
+    choices = count(call.body, "n", most=limits.CHOICES) if values.has(call.body, "n") else 1
+    # A limit is no length, and is often far above it.
+    limit = count(call.body, name) if (name := first_of(call.body, _LIMITS)) else DEFAULT_OUTPUT_LENGTH
+    time, ticks = bodies.time_in([facts, squeezed(call.answer)], _TIMES)
+    marks = squeezed(object_in(facts.get("headers"))) | squeezed(object_in(facts.get("metadata")))
+    marks |= squeezed(call.body) | facts
+    entry = Entry(
+        time or 0.0,
+        usage.prompt or 0,
+        min(limit, DEFAULT_OUTPUT_LENGTH) if usage.output is None else usage.output // choices,
+        session=_session(call, marks),
+        model=values.label(facts.get("model") or facts.get("providedmodelname") or call.body.get("model")),
+        absent=("time",) * (time is None) + ("output",) * (usage.output is None),
+        ticks_per_second=ticks,
+        adapter=values.label(marks.get("loraname") or marks.get("lorapath")),
+        salt=next((str(marks[name]) for name in _SALTS if name in marks), None),
+        logged_length=usage.prompt,
+        cached=usage.cached,
+        call=values.label(call.answer.get("id") or facts.get("id") or facts.get("requestid")),
+    )
+    for choice in range(choices):
+        reply = replies[choice] if choice < len(replies) and not _is_redacted_reply(replies[choice]) else None
+        yield replace(entry, text=replace(text, reply=reply.content, is_cut=reply.is_cut) if reply else text)
+        entry = replace(
+            entry, input_length=0, logged_length=None, cached=None, call=None
+        )  # the usage has the prompt once
+
+
+def _has_failed(call: Call) -> bool:
+    statuses = [call.facts.get(name) for name in _STATUSES] + [call.answer.get("status")]
+    errors = (call.facts.get("error"), call.answer.get("error"))
+    return any(errors) or any(_FAILED.fullmatch(str(status)) for status in statuses if status)
+
+
+def _is_redacted(body: Document) -> bool:
+    last = (body.get("messages") or body.get("input") or body.get("prompt") or "")[-1:]
+    content = (
+        last[0].get("content")
+        if last and isinstance(last[0], dict)
+        else body.get("input", body.get("prompt"))
+    )
+    if isinstance(content, list) and content and isinstance(content[0], dict):
+        content = content[0].get("text")
+    return isinstance(content, str) and bool(_REDACTED.fullmatch(content))
+
+
+def _is_redacted_reply(reply: Reply) -> bool:
+    return "redacted-by-litellm" in str(reply.content)
+
+
+def _usage(call: Call) -> Usage:
+    facts, answer = call.facts, call.answer
+    beside = {"prompt_tokens": facts.get("prompttokens"), "completion_tokens": facts.get("completiontokens")}
+    stated = (answer.get("usage"), answer.get("meta_info"), facts.get("usage"))
+    found = next(filter(None, map(object_in, stated)), None)
+    return usage_in(found or object_in(object_in(facts.get("metadata")).get("usage_object")) or beside)
+
+
+def _session(call: Call, marks: Document) -> str | Unsure | None:
+    own = squeezed(object_in(call.body.get("metadata"))) | marks
+    session = values.label(own.get("sessionid") or own.get("conversationid") or own.get("xsessionid"))
+    # LiteLLM makes one up for each call that brings none.
+    return Unsure(session) if session and "calltype" in call.facts and call.kind != "span" else session
+
+
+def _text(call: Call, input_is_a_prompt: bool) -> Text:
+    body, api = call.body, _stated_api(call)
+    if values.has(body, "messages"):
+        given = opened(body["messages"])
+        is_of_items = isinstance(given, list) and any(
+            isinstance(item, dict) and "type" in item and "role" not in item for item in given
+        )
+        if api == "responses" or is_of_items:  # as LiteLLM and Langfuse log its input
+            return bodies.responses_text(body | {"input": given})
+        if api == "completions":
+            return bodies.completion_text(
+                body | {"prompt": given if isinstance(given, str) else given[0]["content"]}
+            )
+        return bodies.chat_text(body, objects_in(given, "messages"), api)
+    if ids := first_of(body, TOKEN_FIELDS):
+        return bodies.completion_text(body | {"prompt": opened(body[ids])})
+    if "input" not in body or values.has(body, "prompt"):
+        return bodies.completion_text(body)
+    given = opened(body["input"])
+    has_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
+    if not (api or has_items or input_is_a_prompt or body.keys() & _ONLY_IN_RESPONSES):
+        if isinstance(given, list) or "embed" in str(body.get("model")).lower():
+            raise LeftOut.as_no_generation()
+        raise BadRow(
+            "it has only an `input`, which may be for /v1/responses or for embeddings. "
+            "--trace-format responses says the first, and --skip-bad-rows the second."
+        )
+    return bodies.responses_text(body | {"input": given} if has_items else body)
+
+
+def _stated_api(call: Call) -> Api | None:
+    if call.kind.endswith("responses") or (call.answer.get("object") == "response" and not call.kind):
+        return "responses"
+    if call.kind.endswith("messages") or (
+        call.answer.get("type") == "message" and "output" not in call.answer
+    ):
+        return "messages"
+    return "completions" if call.kind.endswith("text_completion") else None

@@ -1,0 +1,81 @@
+"""Rows that hold several calls, and calls that are spread over several rows."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from kvconform.traces.readers.entries import Entry, Text
+from kvconform.traces.readers.logs import spans
+from kvconform.traces.readers.logs.envelopes import has_an_answer, is_a_log
+from kvconform.traces.readers.rows import Row, json_row
+from kvconform.traces.readers.values import BadRow, LeftOut, first_of
+
+_IDS = ("request_id", "requestid", "rid", "custom_id")
+_ANSWERED_WITHIN_ROWS = 1000
+
+
+def single_calls(rows: Iterable[Row]) -> Iterator[Row]:
+    """An export request of OpenTelemetry has many, and so has a page from a gateway's API."""
+    for row in rows:
+        page = row.fields.get("data")
+        if kind := first_of(row.fields, spans.BATCHES):
+            try:
+                items = list(spans.spans_in(row.fields, kind))
+            except BadRow as error:
+                yield Row(row.where, {}, f"{row.where}: {error}")
+                continue
+        elif isinstance(page, list) and page and is_a_log(json_row("", page[0]).fields):
+            items = page
+        else:
+            yield row
+            continue
+        yield from (json_row(f"{row.where}, item {number}", item) for number, item in enumerate(items, 1))
+
+
+def with_their_answers(rows: Iterable[Row]) -> Iterator[Row]:
+    """Where an answer has a row of its own, it joins that of the request with its id."""
+    held: deque[tuple[str | None, list[Row]]] = deque()
+    waiting: dict[str | None, list[Row]] = {}
+    for row in rows:
+        call = str(row.fields[name]) if (name := first_of(row.fields, _IDS)) else None
+        is_answered = call is not None and has_an_answer(row.fields)
+        if is_answered and call in waiting:
+            parts = waiting.pop(call)
+            parts[0] = replace(parts[0], fields={**row.fields, **parts[0].fields})
+        else:
+            held.append((call, [row]))
+            if call is not None and not is_answered:
+                waiting[call] = held[-1][1]
+        while held and (waiting.get(held[0][0]) is not held[0][1] or len(held) > _ANSWERED_WITHIN_ROWS):
+            call, parts = held.popleft()
+            if waiting.get(call) is parts:
+                del waiting[call]
+            yield parts[0]
+    yield from (parts[0] for _, parts in held)
+
+
+class Histories:
+    """What a request's `previous_response_id` stands for. The log may have it in any row."""
+
+    def __init__(self, read_all: Callable[[], Iterator[Entry]]) -> None:
+        self._read_all = read_all
+
+    @cached_property
+    def _turns(self) -> dict[str, Text]:
+        """The log is read twice more, so as to hold only those that something follows."""
+        followed = {one.text.body.get("previous_response_id") for one in self._read_all() if one.text}
+        return {
+            one.call: one.text for one in self._read_all() if one.call and one.call in followed and one.text
+        }
+
+    def resolved(self, text: Text) -> Text:
+        earlier: dict[str, Text] = {}
+        latest = text
+        while previous := latest.body.get("previous_response_id"):
+            if not isinstance(previous, str) or previous in earlier:
+                raise BadRow("its previous_response_id is not that of an earlier response")
+            if previous not in self._turns or not self._turns[previous].reply:
+                raise LeftOut("go on from a response that is not in the log")
+            latest = earlier[previous] = self._turns[previous]
+        return replace(text, earlier=tuple(reversed(earlier.values())))
