@@ -14,7 +14,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.support.places import BUILT_IN_CASES
 from samples import write_case, write_rows
-from test_text_sources import BODIES, say
+from test_text_sources import BODIES, REPLIES, say
 from test_trace_dialects import read
 
 ASKED = {"model": "m", "messages": [say("user", "Why? " * 40)]}
@@ -130,7 +130,14 @@ def test_a_field_is_honoured_as_vllm_does(case_of, sent, same, flags):
 
 def test_tools_are_not_sent_in_a_way_that_a_server_may_strip(case_of):
     case, workload = case_of([ASKED | TOOLS | {"tool_choice": "required"}], api="chat")
-    assert live_requests(case, workload, [{"max_tokens": 1}])[0]["tool_choice"] is None
+    assert "tool_choice" not in live_requests(case, workload, [{"max_tokens": 1}])[0]
+
+
+def test_the_space_that_a_parser_leaves_before_a_call_was_written_once(case_of):
+    call = next(reply for reply in REPLIES if "tool_calls" in reply)
+    rows = [{"request": ASKED, "response": call | {"content": text}} for text in ("Wait.", "Wait.\n")]
+    stripped, kept = case_of(rows)[1].texts
+    assert stripped.reply.tolist() == kept.reply.tolist()
 
 
 @pytest.mark.parametrize(("side", "hit"), [(None, 0), ("left", 0), ("right", 20)])

@@ -52,20 +52,23 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
             api = "completions" if is_rendered else one.text.api
             reply = one.reply[: trace.tokens.replies[index]].tolist()
             directions = replace(directions, api=api, reply=reply, scope=one.entry.scope)
-            body = body if is_rendered else _as_logged(one, case) | exact_output(body["max_tokens"])
+            body = body if is_rendered else _as_logged(one) | exact_output(body["max_tokens"])
         requests.append(body | {DIRECTIONS: directions})
     return requests
 
 
-def _as_logged(one: Encoded, case: Case) -> Document:
+def _as_logged(one: Encoded) -> Document:
+    """A named or a required tool would bring a grammar, which a reply that is played back may not fit."""
     body, api = {key: value for key, value in one.text.body.items() if key != "tool_choice"}, one.text.api
     if one.text.kept and api == "chat":  # the server's length may not be production's
         body["truncate_prompt_tokens"] = len(one.prompt)
-    if not body.get("tools"):
-        return body
-    # Each of these renders the tools without a parser or a grammar, unless the server has that flag.
-    if wants_no_tool(one.text.body) or (
-        api == "messages" and not case.deployment.rendering.excludes_unwanted_tools
-    ):
-        return body | {"tool_choice": {"type": "none"} if api == "messages" else "none"}
-    return body | ({"tool_choice": None} if api == "chat" else {})
+    return with_no_tool_wanted(body, api) if wants_no_tool(one.text.body) else body
+
+
+def with_no_tool_wanted(body: Document, api: str) -> Document:
+    """The tools are still rendered and no parser is needed, unless the server has a flag that strips them."""
+    return (
+        body | {"tool_choice": {"type": "none"} if api == "messages" else "none"}
+        if body.get("tools")
+        else body
+    )

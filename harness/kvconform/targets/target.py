@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
-from kvconform.cases.live import DIRECTIONS, directions_in
+from kvconform.cases.live import DIRECTIONS, directions_in, with_no_tool_wanted
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
@@ -109,6 +109,8 @@ class Target:
                 model, scope = self._adapter_for(scope.weights), Scope(0, scope.salt)
             own_salt = scope.salt_name
         fields |= {"model": model, "stream": False}
+        if self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
+            fields = with_no_tool_wanted(fields, directions.api)
         salt = f"{salt or ''}{own_salt}"
         if self.is_ours and self.layout.speculation:
             fields.pop("min_tokens", None)  # older releases refuse it with drafts, and ignore_eos is enough
@@ -153,18 +155,26 @@ class Target:
         if kind == "responses":
             return self._response(request)
         path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
-        answer = self.client.json(path, Document, request.body | asks | self._for_its_tier, request.headers)
-        return api.reply_in(self.client, answer, self.tier, path)
+        answer = self._post(kind, request.body | asks, request)
+        return api.reply_in(self.client, self.client.parsed(path, answer, Document), self.tier, path)
+
+    def _post(self, kind: str, body: Document, request: Outgoing) -> Answer:
+        """A server without a parser for tools takes them only if none is wanted."""
+        path, body = api.PATHS[kind], body | self._for_its_tier
+        answer = self.client.call(path, body, request.headers)
+        if answer.status == 400 and "--enable-auto-tool-choice" in answer.text:
+            return self.client.call(path, with_no_tool_wanted(body, kind), request.headers)
+        return answer
 
     def _response(self, request: Outgoing) -> Reply:
-        body = request.body | self._for_its_tier | {"store": False}
+        body = request.body | {"store": False}
         body["max_output_tokens"] = body.pop("max_tokens")
-        answer = self.client.json(api.PATHS["responses"], Document, body, request.headers)
+        answer = self.client.parsed(api.PATHS["responses"], self._post("responses", body, request), Document)
         return api.response_reply_in(self.client, answer, self.tier)
 
     def _message(self, request: Outgoing) -> Reply:
         path = api.PATHS["messages"]
-        answer = self.client.call(path, request.body | self._for_its_tier, request.headers)
+        answer = self._post("messages", request.body, request)
         if answer.status == 404:
             raise Unsupported(f"the server has no {path}. Give the case api: chat.")
         if answer.status == 400 and any(message["role"] == "system" for message in request.body["messages"]):

@@ -92,6 +92,11 @@ class Renderer:
         A template may add to a last turn, as Qwen3's adds an empty thought. So unless the message has a
         thought, it is taken as it would stand in a history.
         """
+        content = message.get("content")
+        if message.get("tool_calls") and isinstance(content, str) and content.rstrip() not in ("", content):
+            # A parser has left the space before the call in the text, and a template adds its own.
+            before, _, call = self.reply(message | {"content": _MARK}).partition(_MARK)
+            return before + content + call.lstrip()
         opening, ending, next_turn = self._around_a_reply
         turn = self._message(message | {"role": "assistant"})
         if not turn.get("reasoning") and "</think>" not in str(turn["content"]):

@@ -57,3 +57,11 @@ class Engine:
     def served(self, prepared):
         with self.servers.start(prepared.case.deployment) as ready:
             return measure(prepared, ready()).observed().per_request
+
+
+@pytest.fixture
+def tau_bench(pytestconfig):
+    for folder in pytestconfig.option.trace_dir:
+        if (path := Path(folder, "airline.jsonl")).exists():
+            return path.absolute()
+    pytest.skip("tau-bench's airline.jsonl is not on this machine. Give --trace-dir with its folder.")
