@@ -1,18 +1,21 @@
-"""Reading a chat log, beside a plain loop of template and tokenizer, and at ten times the size."""
+"""Reading a chat log, beside a plain loop of template and tokenizer, in envelopes, and at ten times the size."""
 
 import argparse
 import itertools
 import json
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from measure import KVCONFORM, measure
+from measure import KVCONFORM, Cost, measure
 from tabulate import tabulate
 
 from kvconform.models.templates import template_file
 from kvconform.models.tokenizer import load_tokenizer
+from kvconform.support.documents import Document
 
+Wrap = Callable[[int, Document, Document], Document]
 REQUESTS = 2_000
 PLAIN_LOOP = """
 import json, sys
@@ -25,42 +28,70 @@ for line in open(sys.argv[1]):
 """
 
 
-def write_log(conversations: Path, log: Path, requests: int) -> None:
-    """The conversations over and over, as request bodies. In each round all but the system prompt is new."""
+def bare(number: int, body: Document, reply: Document) -> Document:
+    return body
+
+
+def enveloped(number: int, body: Document, reply: Document) -> Document:
+    """As Langfuse exports it, with both sides as JSON in strings."""
+    row = {
+        "id": str(number),
+        "trace_id": str(number),
+        "type": "GENERATION",
+        "start_time": 1_790_000_000 + number,
+    }
+    return row | {"input": json.dumps(body), "output": json.dumps(reply), "usage_details": {}}
+
+
+def calls(conversations: Path, with_tools: bool) -> Iterator[tuple[Document, Document]]:
+    """The conversations over and over. In each round all but the system prompt is new."""
     rows = [json.loads(line) for line in conversations.read_text().splitlines()]
-
-    def bodies(number: int) -> list[str]:
-        lines = []
-        for row in rows:
-            system, *turns = row["messages"]
-            messages = [system, *(turn | {"content": f"{number} {turn['content'] or ''}"} for turn in turns)]
-            ends = (end for end, message in enumerate(messages) if message["role"] == "assistant")
-            lines += [
-                json.dumps({"model": "m", "messages": messages[:end], "tools": row["tools"]}) for end in ends
-            ]
-        return lines
-
-    with log.open("w") as file:
-        for line in itertools.islice(itertools.chain.from_iterable(map(bodies, itertools.count())), requests):
-            print(line, file=file)
+    for number, row in ((number, row) for number in itertools.count() for row in rows):
+        system, *turns = row["messages"]
+        messages = [system, *(turn | {"content": f"{number} {turn['content'] or ''}"} for turn in turns)]
+        messages, tools = (messages, row["tools"]) if with_tools else (messages[1:5], None)
+        for end, message in enumerate(messages):
+            if message["role"] == "assistant":
+                yield {"model": "m", "messages": messages[:end], "tools": tools}, message
 
 
 def main(conversations: Path, log: Path) -> None:
     tokenizer = load_tokenizer("qwen30")
-    estimate = [*KVCONFORM, "estimate", "-i", log, "--tokenizer=qwen30"]
-    write_log(conversations, log, REQUESTS)
+
+    def read(requests: int, wrap: Wrap, with_tools: bool = True) -> Cost:
+        with log.open("w") as file:
+            for number, call in enumerate(itertools.islice(calls(conversations, with_tools), requests)):
+                print(json.dumps(wrap(number, *call)), file=file)
+        return measure([*KVCONFORM, "estimate", "-i", log, "--tokenizer=qwen30"], repeats=1)
+
+    ours = read(REQUESTS, bare)
     plain = measure(
         [sys.executable, "-c", PLAIN_LOOP, log, tokenizer.folder, template_file(tokenizer)], repeats=1
     )
-    ours = measure(estimate, repeats=1)
-    write_log(conversations, log, 10 * REQUESTS)
-    tenfold = measure(estimate, repeats=1)
-    rows = [
-        ("A plain loop", plain.seconds, round(plain.peak_mib), None),
-        ("estimate", ours.seconds, round(ours.peak_mib), ours.seconds / plain.seconds),
-        ("estimate, ten times", tenfold.seconds, round(tenfold.peak_mib), tenfold.seconds / ours.seconds),
+    tenfold, short = read(10 * REQUESTS, bare), read(10 * REQUESTS, bare, False)
+    compared = [
+        ("Bare requests", REQUESTS, ours, plain, "the plain loop"),
+        ("Bare requests", 10 * REQUESTS, tenfold, ours, "a tenth of them"),
+        (
+            "In envelopes, with replies",
+            10 * REQUESTS,
+            read(10 * REQUESTS, enveloped),
+            tenfold,
+            "the bare ones",
+        ),
+        ("First turns alone", 100 * REQUESTS, read(100 * REQUESTS, bare, False), short, "a tenth of them"),
     ]
-    print(tabulate(rows, ["Process", "Seconds", "Peak MiB", "x the row above"], "github", floatfmt=".2f"))
+    rows = [
+        (
+            name,
+            f"{count:,}",
+            cost.seconds,
+            round(cost.peak_mib),
+            f"{cost.seconds / base.seconds:.2f} x {other}",
+        )
+        for name, count, cost, base, other in compared
+    ]
+    print(tabulate(rows, ["Log", "Requests", "Seconds", "Peak MiB", "Time"], "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":
