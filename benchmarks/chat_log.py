@@ -1,4 +1,4 @@
-"""Reading a chat log, beside a plain loop of template and tokenizer, in envelopes, and at ten times the size."""
+"""Reading a chat log, beside a plain loop, in envelopes, and at ten times the size."""
 
 import argparse
 import itertools

@@ -228,6 +228,14 @@ def test_each_kind_of_log_in_any_order_gives_the_clean_one(load, kind):
     assert ("left out" in warned) == (kind != "a list of events")
 
 
+def test_sglangs_three_rows_are_one_request(load):
+    asked = {"rid": "a", "obj": {"text": "One two", "input_ids": None}}
+    out = {"text": " three", "meta_info": {"prompt_tokens": 2, "cached_tokens": 1}}
+    rows = [{"event": "request.received.openai", "obj": BODIES[0]}, asked | {"event": "request.received"}]
+    trace, _ = load([*rows, asked | {"event": "request.finished", "out": out}])
+    assert (trace.token_counts, trace.logged.hits.tolist()) == ([(2, 1)], [1])
+
+
 def test_what_is_left_out_is_counted_by_its_reason(load):
     _, warned = load([row for call in CALLS[:2] for row in litellm(*call)])
     reasons = ("are no generation", "were rejected or failed", "are in the log twice", "were answered from")

@@ -60,6 +60,11 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
 def _as_logged(one: Encoded) -> Document:
     """A named or a required tool would bring a grammar, which a reply that is played back may not fit."""
     body, api = {key: value for key, value in one.text.body.items() if key != "tool_choice"}, one.text.api
+    if "messages" in body:  # gateways log a null for each field that a message lacks, and vLLM refuses some
+        body["messages"] = [
+            {key: value for key, value in message.items() if value is not None or key == "content"}
+            for message in body["messages"]
+        ]
     if one.text.kept and api == "chat":  # the server's length may not be production's
         body["truncate_prompt_tokens"] = len(one.prompt)
     return with_no_tool_wanted(body, api) if wants_no_tool(one.text.body) else body

@@ -246,7 +246,7 @@ class Reader:
             # Exporters deliver at least once. Some tools give all calls one id.
             last = str((entry.text.body.get("messages") or [entry.text.body])[-1])
             if (call := hash((entry.call, entry.time, entry.salt, entry.model, last))) in self._calls:
-                raise LeftOut("are in the log twice")
+                raise LeftOut.as_a_repeat()
             self._calls.add(call)
         if entry.text.body.get("previous_response_id"):
             entry = replace(entry, text=self._histories.resolved(entry.text))

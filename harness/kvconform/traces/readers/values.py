@@ -31,6 +31,10 @@ class LeftOut(Exception):
     def as_no_generation(cls) -> "LeftOut":
         return cls("are no generation")
 
+    @classmethod
+    def as_a_repeat(cls) -> "LeftOut":
+        return cls("are in the log twice")
+
 
 def unsupported(what: str, kind: object) -> BadRow:
     """It names the kind only where that is a plain word, and so no part of a prompt."""

@@ -20,6 +20,7 @@ _REDACTED = re.compile(r"redacted-by-litellm|[<\[(]redacted[>\])]|REDACTED|\[RED
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _ONLY_IN_RESPONSES = {"instructions", "previous_response_id", "tools", "reasoning", "temperature", *_LIMITS}
 _TIMES = ("timestamp", "time", "starttime", "starttimeunixnano", "timeunixnano", "createdat", "created")
+_SGLANG_REPEATS = ("request.received.openai", "request.finished")  # each also has a request.received
 _SALTS = ("cachesalt", "xcachesalt", "extrakey")
 _NO_PROMPTS = "docs/chat.md says how to export a log with them, and --skip-bad-rows leaves such rows out."
 
@@ -39,6 +40,8 @@ def _requests(call: Call, input_is_a_prompt: bool) -> Iterator[Entry]:
         raise LeftOut("were rejected or failed")
     if str(facts.get("cachehit")).lower() == "true":
         raise LeftOut("were answered from the gateway's own cache")
+    if facts.get("event") in _SGLANG_REPEATS:
+        raise LeftOut.as_a_repeat()
     if not call.body:
         raise BadRow(f"it holds no prompts. {_NO_PROMPTS}")
     text, usage = _text(call, input_is_a_prompt), _usage(call)

@@ -114,7 +114,7 @@ def _as_chat(message: Document) -> Iterator[Document]:
             case _:
                 raise BadRow("a message has a part that is no text, image, thought or call of a tool")
     if converted or not parts:
-        yield {"role": message["role"], "name": message.get("name")} | converted
+        yield {name: message[name] for name in ("role", "name") if name in message} | converted
 
 
 def _as_text(value: Any) -> str:
