@@ -53,6 +53,8 @@ def replies_in(answer: Document) -> list[Reply]:
         return [Reply({"output": answer["output"]}, answer.get("status") in _AT_ITS_LIMIT)]
     if isinstance(answer.get("content"), list):
         return [Reply({"content": answer["content"]}, answer.get("stop_reason") in _AT_ITS_LIMIT)]
+    if "meta_info" in answer and isinstance(answer.get("text"), str):  # SGLang's
+        return [Reply(answer["text"])]
     return [
         Reply(
             content if isinstance(content, str) else {"role": "assistant"} | content,
