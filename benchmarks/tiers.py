@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
-from load import AGENTS, CROWD, VLLM, took, write_case
+from load import AGENTS, CROWD, ROUNDS, VLLM, took, write_case
 from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
@@ -36,10 +36,11 @@ def costs(scratch: Path) -> None:
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
     with closing(Servers(suite, scratch)) as servers:
         for key, gib in TIERS:
-            (one,) = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True])
-            found.append(one)
+            runs = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True] * ROUNDS)
+            found.append(min(runs, key=lambda one: one.seconds))
     del os.environ["PYTHONPATH"]
-    whole = [whole_case(scratch / f"cases/{key}{gib}.yaml") for key, gib in TIERS]
+    rounds = [[whole_case(scratch / f"cases/{key}{gib}.yaml") for key, gib in TIERS] for _ in range(ROUNDS)]
+    whole = list(map(min, *rounds))  # noise only ever adds time
     base = found[0]
     rows = [
         (

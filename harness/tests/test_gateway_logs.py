@@ -294,6 +294,11 @@ def test_a_previous_response_stands_for_its_history_wherever_it_is_in_the_log(lo
             {"model": "m", "prompt": f"{SECRET}... (litellm_truncated skipped 9 chars. T)"},
             "MAX_STRING_LENGTH",
         ),
+        ({"request_body": json.dumps(BODIES[0])[:300]}, "its request is truncated"),
+        (
+            {"type": "GENERATION", "traceId": 1, "startTime": 1, "input": json.dumps(BODIES)[:300]},
+            "truncated",
+        ),
         ({"model": "m", "input": SECRET}, "--trace-format responses"),
         ({"request": BODIES[0] | {"chat_template": SECRET}}, "its chat_template is not supported"),
         ({"request": BODIES[0] | {"prompt_logprobs": 0}}, "its prompt_logprobs is not supported"),
@@ -302,7 +307,7 @@ def test_a_previous_response_stands_for_its_history_wherever_it_is_in_the_log(lo
         ({"request": BODIES[0], "response": {"choices": SECRET}}, "choices is not a list"),
         ({"request": BODIES[0] | {"n": 10**6}}, "over the limit"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_row_that_cannot_give_its_prompt_stops_with_the_cause(load, row, cause):
     with pytest.raises(InputError, match=cause) as refusal:

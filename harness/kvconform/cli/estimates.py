@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 
 import msgspec
+import numpy as np
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
@@ -81,6 +83,7 @@ def _estimate(args: argparse.Namespace) -> None:
             args.vllm or described.vllm,
             args.num_blocks or described.layout.num_blocks,
         )
+        trace = _what_fits(trace, described.layout.max_model_len)
         result = _estimate_described(trace, described, args, chunk_size, num_chunks)
     else:
         result = estimate(
@@ -125,6 +128,16 @@ def _estimate(args: argparse.Namespace) -> None:
         )
 
 
+def _what_fits(trace: Trace, longest: int | None) -> Trace:
+    """A server refuses the others, so they never reach its cache."""
+    fits = trace.input_lengths + trace.output_lengths <= (longest or math.inf)
+    if not fits.any():
+        raise InputError(f"every request is over the layout's length of {longest:,} tokens")
+    if not fits.all():
+        warn(f"left out {(~fits).sum():,} requests that are over the layout's length of {longest:,} tokens")
+    return trace.select(np.flatnonzero(fits))
+
+
 def _estimate_described(
     trace: Trace, described: LayoutFile, args: argparse.Namespace, chunk_size: int, num_chunks: int | None
 ) -> Estimate:
@@ -134,9 +147,6 @@ def _estimate_described(
         raise InputError("a number of chunks describes LMCache: name its release too (--lmcache)")
     if parse_version(args.vllm).public != parse_version(described.vllm).public:
         warn(f"the layout is that of vLLM {described.vllm}, and {args.vllm} may make another")
-    longest = described.layout.max_model_len
-    if longest and (over := (trace.input_lengths + trace.output_lengths > longest).sum()):
-        warn(f"{over:,} requests are over the layout's length of {longest:,} tokens")
     layout = msgspec.structs.replace(
         described.layout,
         num_blocks=args.num_blocks,

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import streams
-from kvconform.traces.readers.logs.shapes import object_in, objects_in, opened
+from kvconform.traces.readers.logs.shapes import is_damaged, object_in, objects_in, opened
 from kvconform.traces.readers.values import Fields, count, first_of
 
 _ANTHROPICS_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
@@ -44,7 +44,7 @@ def answer_in(value: Any) -> Document:
         return {"choices": [{"message": found}]}
     if isinstance(found, dict):
         return found
-    return {"choices": [{"text": value}]} if isinstance(value, str) else {}
+    return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged(found) else {}
 
 
 def replies_in(answer: Document) -> list[Reply]:

@@ -132,7 +132,7 @@ def _text(call: Call, input_is_a_prompt: bool) -> Text:
         return bodies.completion_text(body)
     given = opened(body["input"])
     has_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
-    if not (api or has_items or input_is_a_prompt or body.keys() & _ONLY_IN_RESPONSES):
+    if not (api or has_items or input_is_a_prompt or first_of(body, _ONLY_IN_RESPONSES)):
         if isinstance(given, list) or "embed" in str(body.get("model")).lower():
             raise LeftOut.as_no_generation()
         raise BadRow(

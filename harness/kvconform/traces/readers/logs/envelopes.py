@@ -8,9 +8,9 @@ from typing import Any
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import spans
 from kvconform.traces.readers.logs.answers import answer_in
-from kvconform.traces.readers.logs.shapes import at_path, object_in, opened, squeezed
+from kvconform.traces.readers.logs.shapes import at_path, is_damaged, object_in, opened, squeezed
 from kvconform.traces.readers.rows import PROMPT_FIELDS
-from kvconform.traces.readers.values import Fields, LeftOut
+from kvconform.traces.readers.values import BadRow, Fields, LeftOut
 
 NAMED_FIELDS = {
     "request": "request",
@@ -31,6 +31,7 @@ _RESPONSES = ("response", "responsebody", "res", "out", "output")
 _SETTINGS = ("model_parameters", "modelparameters", "optional_params", "sampling_params", "extra_body")
 _PROMPTS = ("messages", "input", *PROMPT_FIELDS, *TOKEN_FIELDS)
 _DEEPEST = 3
+_DAMAGED = "its request is truncated or damaged JSON. --skip-bad-rows leaves such rows out."
 _KINDS = ("calltype", "url", "path", "endpoint", "route")
 _NO_GENERATION = re.compile(
     r"(count_tokens|input_tokens|tokenize|embed(dings?)?|rerank|score|classify|pooling|moderations?|render"
@@ -57,7 +58,10 @@ def is_a_log(fields: Fields) -> bool:
     if not any(fields.values()):
         return bool(row.keys() & set(_REQUESTS))
     is_bare = "model" in row and "input" in row and "messages" not in row
-    return is_bare or _has_a_prompt(_wrapped(fields)[-1:] or [{}])
+    try:
+        return is_bare or bool(_wrapped(fields))
+    except BadRow:  # it is told when the row is read
+        return True
 
 
 def has_an_answer(fields: Fields) -> bool:
@@ -74,16 +78,18 @@ def _is_a_span(fields: Fields) -> bool:
     return spans.MESSAGES in fields or (is_timed and fields.keys() >= {"attributes", "name"})
 
 
-def _has_a_prompt(layers: list[Document]) -> bool:
-    return any(layer.get(name) not in (None, "", {}, "{}") for layer in layers for name in _PROMPTS)
+def _has_a_prompt(layer: Document) -> bool:
+    return any(layer.get(name) not in (None, "", {}, "{}") for name in _PROMPTS)
 
 
 def _wrapped(outer: Fields, depth: int = _DEEPEST) -> list[Document]:
     """The objects on the way to the innermost one that has a prompt."""
     row = squeezed(outer)
     for name in filter(row.get, _REQUESTS) if depth else ():
-        inner = object_in(row[name])
-        if (deeper := _wrapped(inner, depth - 1)) or _has_a_prompt([inner]):
+        if is_damaged(found := opened(row[name])):
+            raise BadRow(_DAMAGED)
+        inner = object_in(found)
+        if (deeper := _wrapped(inner, depth - 1)) or _has_a_prompt(inner):
             return [inner, *deeper]
     return []
 
@@ -95,6 +101,8 @@ def with_named_fields(fields: Fields, paths: Mapping[str, str]) -> Document:
     request = opened(found["request"])
     if request is None:
         raise LeftOut.as_no_generation()
+    if is_damaged(request):
+        raise BadRow(_DAMAGED)
     body = (
         request
         if isinstance(request, dict)
@@ -120,7 +128,7 @@ def call_in(fields: Fields) -> Call:
     is_embedding = answer.get("object") == "list" or layers[-1].keys() & {"encoding_format", "dimensions"}
     if _NO_GENERATION.search(kind) or is_embedding:
         raise LeftOut.as_no_generation()
-    if not _has_a_prompt(layers[-1:]):
+    if not _has_a_prompt(layers[-1]):
         if not re.search("span|completion|messages|responses", kind) or facts.get("method", "POST") != "POST":
             raise LeftOut.as_no_generation()
         return Call({}, answer, facts, kind)
@@ -129,7 +137,7 @@ def call_in(fields: Fields) -> Call:
 
 def _with_its_settings(layers: list[Document]) -> Document:
     """Gateways keep some of a request's fields beside it, and clients some under `extra_body`."""
-    body = {name: layer[name] for layer in layers[:-1] for name in ("tools",) if layer.get(name)}
+    body: Document = {"tools": next((layer["tools"] for layer in layers if layer.get("tools")), None)}
     for layer in layers:
         for name in filter(layer.get, _SETTINGS):
             body |= object_in(layer[name])
@@ -158,7 +166,7 @@ def _of_an_observation(row: Document) -> Document:
         tools = [one for one in tools if one.get("role") == "tool" and "tool_call_id" not in one]
         given = {"messages": [one for one in given if one not in tools] if tools else given}
         given["tools"] = [object_in(one["content"]) for one in tools] or None
-    elif isinstance(given, str):
+    elif isinstance(given, str) and not is_damaged(given):
         given = {"messages": [{"role": "user", "content": given}]}
     return {name: value for name, value in row.items() if name not in ("input", "type")} | {
         "call_type": "span",

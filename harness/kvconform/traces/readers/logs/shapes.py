@@ -1,10 +1,13 @@
 """Objects inside objects, any of which may be JSON in a string."""
 
 import functools
+import re
 from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.values import BadRow, Fields, nested
+
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 
 
 def opened(value: Any) -> Any:
@@ -13,6 +16,11 @@ def opened(value: Any) -> Any:
         twice = nested(f"[{value}]")
         value = twice[0] if isinstance(twice, list) and len(twice) == 1 else value
     return nested(value)
+
+
+def is_damaged(value: Any) -> bool:
+    """Of a value that was `opened`, and is still JSON's start. Proxies cut long bodies off."""
+    return isinstance(value, str) and bool(_JSON_START.match(value))
 
 
 def object_in(value: Any) -> Document:
