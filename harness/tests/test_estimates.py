@@ -35,7 +35,7 @@ def test_vllm_estimate_equals_the_recording(cli, version):
     [
         ("unbounded", ()),
         ("32-chunks", ("--num-chunks", 32)),
-        ("32-chunks", ("--lmcache-gib", 32 * 16384 / 2**30)),
+        ("32-chunks", ("--tp=1", "--lmcache-gib", 32 * 16384 / 2**30)),
     ],
 )
 def test_second_tier_estimate_equals_the_recording(cli, version, recording, capacity):

@@ -65,7 +65,7 @@ def test_the_tricky_logs_hit_as_stated(run_suite, tmp_path):
     for name in STATED:
         api = {"proxy": "messages", "respo": "responses", "token": "completions", "vllm-": "completions"}
         keys = {"api": api.get(name[:5], "chat"), "source": {"file": str(LOGS / name)}}
-        write_case(tmp_path, name.partition(".")[0], {"kind": "trace", "engine": {"block_size": 16}} | keys)
+        write_case(tmp_path, name.partition(".")[0], {"kind": "trace"} | keys)
     cases = served(run_suite)
     for name, (_, _, hits) in STATED.items():
         assert hits in (None, sum(cases[f"qwen30-trace-{name.partition('.')[0]}"]["hits"]["observed"]))

@@ -155,7 +155,7 @@ def _answer(row: Document) -> tuple[Document, Document]:
 
 
 def _of_an_observation(row: Document) -> Document:
-    if str(row["type"]).upper() != "GENERATION":
+    if str(row["type"]).strip().upper() != "GENERATION":
         raise LeftOut.as_no_generation()
     given: Any = opened(row.get("input"))
     if isinstance(given, list):

@@ -18,6 +18,7 @@ _TEXT = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|None"""
 _BODY = re.compile(r"Request (\S+) JSON body: (.*)")
 _PROMPT = re.compile(rf"(?:Request (\S+) details|Received request (\S+)): prompt: ({_TEXT})")
 _RECEIVED = re.compile(r"Received request (\S+): ")
+_IS_OF_A_REQUEST = re.compile(r"Received\srequest")
 _OUTPUT = re.compile(rf"Generated response (\S+)(?: \(streaming complete\))?: output: ({_TEXT})")
 _IDS = re.compile(r"prompt_token_ids: (\[[\d, ]*\])")
 _LIMIT = re.compile(r"\bmax_tokens=(\d+)")
@@ -38,6 +39,8 @@ def calls_in(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Document |
     year, last_month, cut_at = _LEAP_YEAR, 0, None
     for number, line in enumerate(lines, 1):
         if not (start := LINE.search(line, 0, 400)):
+            if _IS_OF_A_REQUEST.search(line, 0, 400):
+                yield f"{path}, line {number}", DAMAGED
             continue
         where, said, (month, day, hour, minute, second) = (
             f"{path}, line {number}",
