@@ -259,6 +259,8 @@ def test_a_user_names_the_fields_of_an_unknown_envelope(cli, load, tmp_path, con
     CONTAINERS[container](path := tmp_path / container, rows)
     fields = {"request": "Rpc.in.put", "response": "rpc.outs.0", "time": "Began", "status": "Rpc.code"}
     assert contents(trace_in(path, fields=fields)) == contents(load(CLEAN)[0])
+    with pytest.raises(InputError, match="no row has the field 'tenent'"):
+        trace_in(path, fields=fields | {"salt": "tenent"})
     assert "--trace-field" in cli("estimate", "-i", path, "--tokenizer=qwen3chat").err
     named = [f"--trace-field={name}={place}" for name, place in fields.items()]
     assert cli("init", tmp_path / "cases", "-i", path, "--model=qwen3chat", *named).status == 0

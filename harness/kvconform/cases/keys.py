@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 
 DEFAULT_RATE_WINDOW_S = 600
 TOOLS_GENERATOR = "tools"

@@ -24,7 +24,7 @@ from kvconform.texts.sources import Source, text_trace
 from kvconform.traces.generators import GENERATORS
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.folders import PathLike
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.readers.text_formats import TEXT_BLOCK_SIZE
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.sampling import session_places

@@ -22,7 +22,7 @@ from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.trace import Trace
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -17,7 +17,7 @@ from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import is_gzip
 from kvconform.support.outputs import refuse_clashes, stream_beside
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 
 
 def add_commands(commands: Commands) -> None:

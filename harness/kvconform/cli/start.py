@@ -29,7 +29,7 @@ from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
 from kvconform.texts.sources import Source
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 
 
 def add_commands(commands: Commands) -> None:

@@ -15,7 +15,7 @@ from kvconform.support.outputs import refuse_clashes, stream_beside
 from kvconform.texts.misses import misses_in
 from kvconform.traces import analysis
 from kvconform.traces.readers.folders import trace_files
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import write_mooncake

@@ -24,7 +24,8 @@ from kvconform.traces.paths import TokenTree
 from kvconform.traces.readers import hash_trace, requests_of
 from kvconform.traces.readers.entries import Entry, Unsure
 from kvconform.traces.readers.folders import PathLike
-from kvconform.traces.readers.reader import Reader, ReadOptions
+from kvconform.traces.readers.options import ReadOptions
+from kvconform.traces.readers.reader import Reader
 from kvconform.traces.trace import Request, Tokenized, Trace, build_token_trace, refuse_oversized
 
 

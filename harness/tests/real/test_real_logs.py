@@ -26,7 +26,7 @@ from kvconform.targets.vllm.launch import lone_server
 from kvconform.texts import anthropic, responses
 from kvconform.texts.prompts import Prompter
 from kvconform.texts.sources import Source
-from kvconform.traces.readers.reader import ReadOptions
+from kvconform.traces.readers.options import ReadOptions
 from samples import write_rows
 from test_text_sources import BODIES, LOG
 from test_trace_dialects import read

@@ -12,17 +12,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.errors import InputError, warn
-from kvconform.support import limits
-from kvconform.support.documents import suggestion
 from kvconform.support.files import CutShort, user_path
 from kvconform.support.progress import progress
 from kvconform.traces.readers.clocks import TIME_UNITS, Clocks
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, Format
 from kvconform.traces.readers.folders import PathLike, trace_files
-from kvconform.traces.readers.formats import FORMATS, nearest_format
-from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS, with_named_fields
-from kvconform.traces.readers.logs.joining import Histories, single_calls, with_their_answers
-from kvconform.traces.readers.rows import Row, field_name, plain_lines, read_rows
+from kvconform.traces.readers.formats import FORMATS
+from kvconform.traces.readers.logs.joining import Histories
+from kvconform.traces.readers.options import ReadOptions
+from kvconform.traces.readers.parser import Parser
+from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.scopes import Scopes
 from kvconform.traces.readers.text_formats import REQUESTS
 from kvconform.traces.readers.values import BadRow, LeftOut
@@ -33,34 +32,7 @@ _ASSUMED = {
     "time": "state no time, and keep their place in the file",
 }
 _ENTRIES_THAT_TELL_FILES_APART = 3
-_ROWS_BEFORE_A_CALL = 200
 _SESSIONS_REMEMBERED = 2**19  # so that reading the start of a huge trace takes little memory
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    format: str | None = None
-    block_size: int | None = None
-    model: str | None = None
-    skip_bad_rows: bool = False
-    time_unit: str | None = None
-    new_turns: bool | None = None
-    fields: dict[str, str] | None = None
-    """Paths in a row, by what they hold."""
-    image_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        for what, name, known in (
-            ("trace format", self.format, list(FORMATS)),
-            ("time unit", self.time_unit, list(TIME_UNITS)),
-            *(("field", name, list(NAMED_FIELDS)) for name in self.fields or ()),
-        ):
-            if name is not None and name not in known:
-                raise InputError(f"unknown {what} {name!r}. {suggestion(name, known)}")
-        if self.block_size is not None and not 1 <= self.block_size <= limits.BLOCK_TOKENS:
-            raise InputError(
-                f"the trace's block size must be from 1 to {limits.BLOCK_TOKENS:,}, not {self.block_size}"
-            )
 
 
 @dataclass
@@ -71,7 +43,6 @@ class Reader:
     """Raises BadRow for text that cannot be used. Without it, text is refused."""
     aliases: Collection[str] = ()
     """Names under which one model is served."""
-    format: Format | None = None
     block_size: int | None = None
     states_sessions: bool = False
     _models: set[str] = field(default_factory=set)
@@ -87,12 +58,15 @@ class Reader:
     _last_time: float = 0.0
 
     def __post_init__(self) -> None:
-        self._named_format = FORMATS.get(self.options.format or "", REQUESTS if self.options.fields else None)
-        self.format, self._scopes = self._named_format, Scopes(self.aliases)
-        self._histories = Histories(self._all_calls)
+        self._parser, self._scopes = Parser(self.options, bool(self.on_text)), Scopes(self.aliases)
+        self._histories = Histories(lambda: self._parser.sound_entries(self.files))
         self.block_size, self.files = self.options.block_size, trace_files(self.paths)
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         self.source = f"{self.files[0]}{more}"
+
+    @property
+    def format(self) -> Format | None:
+        return self._parser.format
 
     def entries(self) -> Iterator[Entry]:
         """In the order of the files."""
@@ -131,7 +105,7 @@ class Reader:
                 for entry in itertools.islice(reader.entries(), entries):
                     # Sessions, and ids that are local to a file, hold that file's name.
                     ids = [one for one in entry.block_ids if not isinstance(one, tuple)]
-                    text = entry.text and entry.text.body
+                    text = entry.text and (entry.text.body, entry.salt, entry.model)
                     digest.update(
                         ascii((entry.time, entry.input_length, entry.output_length, ids, text)).encode()
                     )
@@ -145,30 +119,8 @@ class Reader:
     def _may_be_growing(self, path: Path) -> bool:
         return self.format.live if self.format else path.name.startswith("lookup_hashes_")
 
-    def _rows(self, path: Path) -> Iterator[Row]:
-        """The format is known once the first has come."""
-        rows = plain_lines(path) if self.options.format == "lines" else read_rows(path, self._is_a_header)
-        rows, start = single_calls(rows), []
-        for row in rows:
-            start.append(row)
-            if not row.damage and (self._format_of(row) or len(start) == _ROWS_BEFORE_A_CALL):
-                break
-            if row.damage and not self.options.skip_bad_rows:
-                break
-        self._recognize([row for row in start if not row.damage])
-        rows = itertools.chain(start, rows)
-        return with_their_answers(rows) if self.format and self.format.is_of_calls else rows
-
-    def _is_a_header(self, names: Collection[str]) -> bool:
-        paths = [field_name(path) for path in (self.options.fields or {}).values()]
-        is_named = any(f"{path}.".startswith(f"{name}.") for path in paths for name in names)
-        return is_named or bool(nearest_format(dict.fromkeys(names)))
-
-    def _format_of(self, row: Row) -> Format | None:
-        return self._named_format or nearest_format(row.fields)
-
     def _read(self, path: Path) -> Iterator[Entry]:
-        for row in progress(self._rows(path), "reading"):
+        for row in progress(self._parser.rows(path), "reading"):
             problem = row.damage
             if problem is None:
                 try:
@@ -188,44 +140,11 @@ class Reader:
             else:
                 raise InputError(problem)
 
-    def _recognize(self, start: list[Row]) -> None:
-        """By the last of these. Only a log may begin with rows of no format."""
-        if not start:
-            return
-        found, row = self._format_of(start[-1]), start[0]
-        if not found and self.format and self.format.is_of_calls:
-            return
-        if found is None or (start[1:] and not found.is_of_calls):
-            raise InputError(
-                f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
-                f"Known: {', '.join(FORMATS)}. In a log of your own, name the request's field, as in "
-                "--trace-field request=call.body."
-            )
-        if self.format not in (None, found):
-            raise InputError(f"{row.where}: this is a {found.name} trace, unlike the files before it")
-        if found.holds_text and not self.on_text:
-            raise InputError(f"{row.where}: it holds text. Name the model's tokenizer with --tokenizer.")
-        self.format = found
-
-    def _parsed(self, row: Row) -> Iterator[Entry]:
-        assert self.format
-        paths = self.options.fields
-        return self.format.parse(replace(row, fields=with_named_fields(row.fields, paths)) if paths else row)
-
-    def _all_calls(self) -> Iterator[Entry]:
-        """What is wrong with any is told when it is read in its turn."""
-        for path in self.files:
-            with suppress(CutShort):
-                for row in self._rows(path):
-                    with suppress(BadRow, LeftOut):
-                        yield from self._parsed(row)
-
     def _entries(self, row: Row) -> Iterator[Entry]:
         assert self.format
-        for entry in self._parsed(row):
-            if entry.model:
-                self._models.add(entry.model)
-            if self.options.model not in (None, entry.model):
+        for entry in self._parser.entries(row):
+            self._models.update(filter(None, (entry.model, entry.adapter)))
+            if self.options.model not in (None, entry.model, entry.adapter):
                 continue
             if entry.input_length == 0 and not entry.text:
                 self._empty_prompts += 1
@@ -275,6 +194,8 @@ class Reader:
     def report(self, entries: Iterable[Entry]) -> None:
         """After reading, with the entries that were kept."""
         source, model, outputs = self.source, self.options.model, [entry.output_length for entry in entries]
+        for name, path in self._parser.unseen_fields.items():
+            raise InputError(f"{source}: no row has the field {path!r}, which is to hold the {name}")
         if self._bad_rows:
             warn(f"skipped {self._bad_rows} bad rows. The first: {self._first_bad_row}")
         if self._empty_prompts:

@@ -16,6 +16,7 @@ from kvconform.traces.readers.values import BadRow, LeftOut, count, first_of
 
 _STATUSES = ("status", "statuscode", "responsestatus", "httpstatus")
 _FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
+_NO_ERROR = ("false", "0", "null", "none", "{}")  # as a table has it
 _REDACTED = re.compile(r"redacted-by-litellm|[<\[(]redacted[>\])]|REDACTED|\[REDACTED\]|<REDACTED>")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _ONLY_IN_RESPONSES = {"instructions", "previous_response_id", "tools", "reasoning", "temperature", *_LIMITS}
@@ -70,15 +71,16 @@ def _requests(call: Call, input_is_a_prompt: bool) -> Iterator[Entry]:
     for choice in range(choices):
         reply = replies[choice] if choice < len(replies) and not _is_redacted_reply(replies[choice]) else None
         yield replace(entry, text=replace(text, reply=reply.content, is_cut=reply.is_cut) if reply else text)
-        entry = replace(
-            entry, input_length=0, logged_length=None, cached=None, call=None
-        )  # the usage has the prompt once
+        # The usage has the prompt once.
+        entry = replace(entry, input_length=0, logged_length=None, cached=None, call=None)
 
 
 def _has_failed(call: Call) -> bool:
     statuses = [call.facts.get(name) for name in _STATUSES] + [call.answer.get("status")]
     errors = (call.facts.get("error"), call.answer.get("error"))
-    return any(errors) or any(_FAILED.fullmatch(str(status)) for status in statuses if status)
+    return any(error and str(error).lower() not in _NO_ERROR for error in errors) or any(
+        _FAILED.fullmatch(str(status)) for status in statuses if status
+    )
 
 
 def _is_redacted(body: Document) -> bool:

@@ -1,14 +1,13 @@
 """Finding the request, its answer and their circumstances in a logged row."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import spans
 from kvconform.traces.readers.logs.answers import answer_in
-from kvconform.traces.readers.logs.shapes import at_path, is_damaged, object_in, opened, squeezed
+from kvconform.traces.readers.logs.shapes import is_damaged, object_in, opened, squeezed
 from kvconform.traces.readers.rows import PROMPT_FIELDS
 from kvconform.traces.readers.values import BadRow, Fields, LeftOut
 
@@ -94,9 +93,9 @@ def _wrapped(outer: Fields, depth: int = _DEEPEST) -> list[Document]:
     return []
 
 
-def with_named_fields(fields: Fields, paths: Mapping[str, str]) -> Document:
-    found = {NAMED_FIELDS[name]: at_path(fields, path) for name, path in paths.items()}
-    if "request" not in paths:
+def with_named_fields(fields: Fields, named: Fields) -> Document:
+    found = {NAMED_FIELDS[name]: value for name, value in named.items()}
+    if "request" not in found:
         return {**(spans.as_envelope(fields) if _is_a_span(fields) else fields), **found}
     request = opened(found["request"])
     if request is None:
@@ -160,10 +159,10 @@ def _of_an_observation(row: Document) -> Document:
     given: Any = opened(row.get("input"))
     if isinstance(given, list):
         # Its LangChain handler lists the tools as further messages.
+        results = [one for one in given if isinstance(one, dict) and one.get("role") == "tool"]
         tools = [
-            one for one in given if isinstance(one, dict) and "function" in object_in(one.get("content"))
+            one for one in results if "tool_call_id" not in one and "function" in object_in(one["content"])
         ]
-        tools = [one for one in tools if one.get("role") == "tool" and "tool_call_id" not in one]
         given = {"messages": [one for one in given if one not in tools] if tools else given}
         given["tools"] = [object_in(one["content"]) for one in tools] or None
     elif isinstance(given, str) and not is_damaged(given):

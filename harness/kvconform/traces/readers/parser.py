@@ -1,0 +1,87 @@
+"""Recognizing a source's format, and parsing its rows by that."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kvconform.errors import InputError
+from kvconform.support.files import CutShort
+from kvconform.traces.readers.entries import Entry, Format
+from kvconform.traces.readers.formats import FORMATS, nearest_format
+from kvconform.traces.readers.logs.envelopes import with_named_fields
+from kvconform.traces.readers.logs.joining import single_calls, with_their_answers
+from kvconform.traces.readers.logs.shapes import at_path
+from kvconform.traces.readers.options import ReadOptions
+from kvconform.traces.readers.rows import Row, field_name, plain_lines, read_rows
+from kvconform.traces.readers.text_formats import REQUESTS
+from kvconform.traces.readers.values import BadRow, LeftOut
+
+_ROWS_BEFORE_A_CALL = 200
+
+
+class Parser:
+    def __init__(self, options: ReadOptions, takes_text: bool) -> None:
+        self._options, self._takes_text, self._paths = options, takes_text, options.fields or {}
+        self._named_format = FORMATS.get(options.format or "", REQUESTS if options.fields else None)
+        self.format = self._named_format
+        self.unseen_fields = dict(self._paths)
+        """Those that the user named, and that no row so far has had."""
+
+    def rows(self, path: Path) -> Iterator[Row]:
+        """The format is known once this returns, unless the file has no sound row."""
+        rows = plain_lines(path) if self._options.format == "lines" else read_rows(path, self._is_a_header)
+        rows, start = single_calls(rows), []
+        for row in rows:
+            start.append(row)
+            if not row.damage and (self._format_of(row) or len(start) >= _ROWS_BEFORE_A_CALL):
+                break
+            if row.damage and not self._options.skip_bad_rows:
+                break
+        self._recognize([row for row in start if not row.damage])
+        rows = itertools.chain(start, rows)
+        return with_their_answers(rows) if self.format and self.format.is_of_calls else rows
+
+    def entries(self, row: Row) -> Iterator[Entry]:
+        assert self.format
+        if not self._paths:
+            return self.format.parse(row)
+        found = {name: at_path(row.fields, path) for name, path in self._paths.items()}
+        self.unseen_fields = {name: path for name, path in self.unseen_fields.items() if found[name] is None}
+        return self.format.parse(replace(row, fields=with_named_fields(row.fields, found)))
+
+    def sound_entries(self, files: list[Path]) -> Iterator[Entry]:
+        """What is wrong with the others is told when they are read in their turn."""
+        for path in files:
+            with suppress(CutShort):
+                for row in self.rows(path):
+                    with suppress(BadRow, LeftOut):
+                        yield from self.entries(row)
+
+    def _is_a_header(self, names: Collection[str]) -> bool:
+        paths = map(field_name, self._paths.values())
+        is_named = any(f"{path}.".startswith(f"{name}.") for path in paths for name in names)
+        return is_named or bool(nearest_format(dict.fromkeys(names)))
+
+    def _format_of(self, row: Row) -> Format | None:
+        return self._named_format or nearest_format(row.fields)
+
+    def _recognize(self, start: list[Row]) -> None:
+        """By the last of these. Only a log may begin with rows of no format."""
+        if not start:
+            return
+        found, row = self._format_of(start[-1]), start[0]
+        if not found and self.format and self.format.is_of_calls:
+            return
+        if found is None or (start[1:] and not found.is_of_calls):
+            raise InputError(
+                f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
+                f"Known: {', '.join(FORMATS)}. In a log of your own, name the request's field, as in "
+                "--trace-field request=call.body."
+            )
+        if self.format not in (None, found):
+            raise InputError(f"{row.where}: this is a {found.name} trace, unlike the files before it")
+        if found.holds_text and not self._takes_text:
+            raise InputError(f"{row.where}: it holds text. Name the model's tokenizer with --tokenizer.")
+        self.format = found
