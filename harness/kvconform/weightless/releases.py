@@ -7,11 +7,13 @@ the parent patches some libraries first.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -277,10 +279,23 @@ def lmcache_parts() -> LmcacheParts:
     )
 
 
-def lmcache_copier(make: Callable[[Any], Any]) -> AbstractContextManager[object]:
+@contextmanager
+def lmcache_copier(make: Callable[[Any], Any]) -> Iterator[None]:
     """While it holds, LMCache takes its copier from `make`, which is given the model's metadata."""
     module = import_module(f"{_lmcache_engine_package()}.gpu_connector")
-    return mock.patch.object(module, "CreateGPUConnector", lambda config, metadata, *_, **__: make(metadata))
+    # Older releases count the GPUs to place that copier, and refuse to start without any.
+    devices = SimpleNamespace(device_count=lambda: sys.maxsize), "cpu"
+    with (
+        mock.patch.object(module, "CreateGPUConnector", lambda config, metadata, *_, **__: make(metadata)),
+        mock.patch("lmcache.integration.vllm.utils.get_vllm_torch_dev", return_value=devices, create=True),
+    ):
+        yield
+
+
+def register_no_kv_with_lmcache(connector: Any, empty: Any) -> None:
+    """Older releases would take the shape of a chunk from these tensors, and not from the model."""
+    with mock.patch.object(connector._lmcache_engine, "_build_kv_layer_groups", create=True):
+        connector.register_kv_caches({"none": empty})
 
 
 def lmcache_message_client() -> Any:

@@ -50,7 +50,7 @@ class InProcess(Half):
             yield
 
     def attach(self, connector: Any) -> None:
-        connector.register_kv_caches({"none": torch.empty(0)})
+        releases.register_no_kv_with_lmcache(connector, torch.empty(0))
         self._engine = engine = connector._lmcache_engine.lmcache_engine
         if not (engine and releases.lmcache_is_healthy(engine)):
             raise TheirFault("LMCache failed to start, and would recompute everything")
