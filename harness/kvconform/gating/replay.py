@@ -58,7 +58,7 @@ def _by_release(engine: Engine) -> tuple[object, ...]:
 
 def _run(runner: Runner, engine: Engine, cases: list[str], out: Path) -> RunRecord:
     # A restart takes long, and shows none of these bugs.
-    selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not restart"
+    selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not vllm_restart"
     (record,) = replace(runner, pytest_arguments=["-m", "live", "-k", selection]).records(engine)
     write_text(_record_path(out, engine), record_text(record))
     return record
