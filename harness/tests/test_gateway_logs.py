@@ -371,5 +371,7 @@ def test_vllms_log_without_whole_prompts_is_refused(tmp_path, lines, cause):
 def test_a_prompt_far_past_any_length_is_never_tokenized(load, monkeypatch):
     monkeypatch.setattr("kvconform.support.limits.PROMPT_CHARACTERS", 5000)
     huge = {"model": "m", "messages": [say("user", "word " * 2000)]}
-    trace, warned = load([huge, huge | {"truncate_prompt_tokens": 40}])
+    monkeypatch.setattr("kvconform.support.limits.MESSAGES", 2)
+    trace, warned = load([huge, huge | {"truncate_prompt_tokens": 40}, huge | {"messages": [{}] * 3}])
+    assert "1 rows that have over 2 messages" in warned
     assert (trace.input_lengths.tolist(), "1 rows that have a prompt of over 5,000" in warned) == ([40], True)

@@ -4,6 +4,7 @@ LINE_CHARACTERS = 64 * 2**20
 CSV_COLUMNS = 2**18
 PROMPT_TOKENS = 10_000_000
 PROMPT_CHARACTERS = 2**23
+MESSAGES = 65_536
 CHOICES = 1024
 BLOCK_TOKENS = 65_536
 REQUESTS = 10_000_000
@@ -22,3 +23,8 @@ SOURCE_BYTES = 2**31
 MATRIX_CASES = 1_000
 SECONDS = 1_000_000
 ANSWER_BYTES = 128 * 2**20
+
+
+def prompt_characters(longest: int | None) -> int:
+    """For a server that takes this many tokens. No real text has 16 characters to a token."""
+    return max(PROMPT_CHARACTERS // 4, 16 * longest) if longest else PROMPT_CHARACTERS

@@ -23,7 +23,6 @@ from kvconform.traces.readers.values import BadRow, LeftOut
 
 _BATCH_CHARACTERS = 8_000_000
 _BATCH_REQUESTS = 4096
-_MOST_CHARACTERS_A_TOKEN = 8  # over a whole prompt
 _ONLY_OVER_CHAT = ("truncate_prompt_tokens", "documents", "continue_final_message", "add_special_tokens")
 _CUT_BY_LITELLM = re.compile(r"\(litellm_truncated skipped \d+ chars")
 # A parser changes the spacing of a call, and so its tokens, by about this much.
@@ -115,6 +114,9 @@ class Prompter:
                 adds_special_tokens=adds,
                 kept=self._kept(text.body),
             )
+        turns = text.body.get("messages") or text.body.get("input")
+        if isinstance(turns, list) and len(turns) > limits.MESSAGES:
+            raise LeftOut(f"have over {limits.MESSAGES:,} messages, far past the model's length")
         sent = self._converted(text)
         chat = self.renderer.chat_body(sent)
         prompt, images = self.renderer.with_images(chat)
@@ -155,13 +157,13 @@ class Prompter:
 
     def _within_limits(self, text: Prompted) -> Prompted:
         """Before any of it is tokenized."""
-        most = max(limits.PROMPT_CHARACTERS, _MOST_CHARACTERS_A_TOKEN * (self.longest or 0))
+        most = limits.prompt_characters(self.longest)
         if len(text.reply_text) > most or _CUT_BY_LITELLM.search(text.reply_text):
             text = replace(text, reply_text="")
         if len(text.prompt) <= most:
             return text
         if not text.kept or text.images:
-            raise LeftOut(f"have a prompt of over {most:,} characters, which no server takes")
+            raise LeftOut(f"have a prompt of over {most:,} characters, far past the model's length")
         return replace(text, prompt=text.prompt[-most:] if text.kept.start else text.prompt[:most])
 
     @cached_property
