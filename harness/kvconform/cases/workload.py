@@ -107,7 +107,7 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
         trace = trace.with_output_length(steps.output_tokens)
     window = _window(trace, steps.window)
     longest = case.deployment.longest_request
-    fits = (trace.input_lengths + trace.output_lengths)[window] <= longest
+    fits = trace.fits(longest)[window]
     dropped = int((~fits).sum())
     if dropped and (steps.over_length != "drop" or not fits.any()):
         advice = " `over_length: drop` leaves them out." if fits.any() else ""

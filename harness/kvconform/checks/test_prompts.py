@@ -53,9 +53,7 @@ def test_sharing_equals_the_trace(
 @applies_to(lambda case: not case.is_fixed)
 def test_block_ids_match_the_text(kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens]) -> None:
     """Two public block ids are equal exactly when the prompts agree up to the end of those blocks."""
-    ids, salts = (
-        (row.block_ids for row in kv_folder.public_rows),
-        [row.body.get("cache_salt") for row in kv_folder.rows],
-    )
+    ids = (row.block_ids for row in kv_folder.public_rows)
+    salts = [row.body.get("cache_salt") for row in kv_folder.rows]
     problems = list(block_problems(kv_encoded, ids, BLOCK_SIZE, salts))
     assert not problems, problems_in(kv_case, problems)

@@ -83,7 +83,7 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
     tokenizer, profile = load_tokenizer(args.tokenizer, args.trust_remote_code), profile_for(args.tokenizer)
     refuse_clashes([args.output], [*tokenizer.files, *([profile.path] if profile and profile.path else [])])
-    if profile and (over := (trace.input_lengths + trace.output_lengths > profile.max_model_len).sum()):
+    if profile and (over := (~trace.fits(profile.max_model_len)).sum()):
         warn(f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens")
     format = DATASET_FORMATS[args.format]
     verified = list(range(len(trace))) if args.verify == "full" else sample_of(trace)

@@ -130,7 +130,7 @@ def _estimate(args: argparse.Namespace) -> None:
 
 def _what_fits(trace: Trace, longest: int | None) -> Trace:
     """A server refuses the others, so they never reach its cache."""
-    fits = trace.input_lengths + trace.output_lengths <= (longest or math.inf)
+    fits = trace.fits(longest or math.inf)
     if not fits.any():
         raise InputError(f"every request is over the layout's length of {longest:,} tokens")
     if not fits.all():

@@ -48,11 +48,8 @@ class Audit:
 def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audit:
     """Row N is held to the trace's request N: its length, and the longest prefix that an earlier one has."""
     assert dataset.prompter
-    dataset = replace(
-        dataset, prompter=replace(dataset.prompter, longest=limits.PROMPT_TOKENS)
-    )  # no row is left out
-    assert dataset.prompter
-    reader, tokenizer = dataset.reader(), dataset.prompter.tokenizer
+    prompter = replace(dataset.prompter, longest=limits.PROMPT_TOKENS)  # no row is left out
+    reader, tokenizer = replace(dataset, prompter=prompter).reader(), prompter.tokenizer
     entries = itertools.islice(reader.entries(), most_rows)
     if not (first := next(entries, None)) or not first.text:
         raise InputError(f"{reader.source}: it holds no prompts")
@@ -60,7 +57,7 @@ def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audi
         (against.input_lengths.tolist(), shared_tokens(against).tolist()) if against else ([], [])
     )
     found, index, seen, special = Audit(), PrefixIndex(), set(), list(tokenizer.special_ids)
-    for row, one in enumerate(dataset.prompter.encoded(itertools.chain([first], entries))):
+    for row, one in enumerate(prompter.encoded(itertools.chain([first], entries))):
         length, sharing = len(one.prompt), index.add(row, one.prompt, one.entry.scope).length
         found.rows += 1
         found.prompt_tokens += length

@@ -1,6 +1,6 @@
 """Measuring what re-encoded prompts share, and holding that against the trace."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -88,13 +88,13 @@ def special_token_problem(
 
 
 def block_problems(
-    prompts: Iterable[Tokens], block_ids: Iterable[list[int]], size: int, salts: Sequence[object] = ()
+    prompts: Iterable[Tokens], block_ids: Iterable[list[int]], size: int, salts: Iterable[object]
 ) -> Iterator[str]:
     """Complete blocks have the same id exactly when their salts and all tokens up to their ends are equal."""
     id_of: dict[tuple[int | str, bytes], int] = {}
     content_of: dict[int, tuple[int | str, bytes]] = {}
-    for index, (tokens, ids) in enumerate(zip(prompts, block_ids, strict=True)):
-        parent: int | str = str(salts[index : index + 1])
+    for index, (tokens, ids, salt) in enumerate(zip(prompts, block_ids, salts, strict=True)):
+        parent: int | str = repr(salt)
         for position, block_id in enumerate(ids):
             content = (parent, tokens[position * size : (position + 1) * size].tobytes())
             if id_of.setdefault(content, block_id) != block_id:

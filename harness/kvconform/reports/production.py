@@ -1,6 +1,6 @@
 """How well our figures agree with a team's own log. Where they do not, a verdict says that first."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kvconform.estimates.production import HitAgreement, PromptAgreement
 from kvconform.records.record import RunRecord
@@ -18,10 +18,8 @@ def prompts_line(prompts: PromptAgreement) -> str:
 
 def hits_line(ends: Sequence[HitAgreement], where: str, prompts_differ: bool) -> str:
     """There are two `ends` where the cache's size is a guess."""
-    nearest, rates = (
-        _nearest(ends),
-        dict.fromkeys(f"{one.rate:.1%}" for one in sorted(ends, key=lambda one: one.rate)),
-    )
+    nearest = _nearest(ends)
+    rates = dict.fromkeys(f"{rate:.1%}" for rate in sorted(one.rate for one in ends))
     said = f"{where} we get a hit rate of {' to '.join(rates)}, and your log says {nearest.logged_rate:.1%}"
     if _differ(ends):
         cause = "the other prompts" if prompts_differ else nearest.cause
@@ -55,17 +53,17 @@ def _prompts(record: RunRecord) -> list[PromptAgreement]:
     return sorted(found, key=lambda one: (not one.cause, -one.requests))[:1]
 
 
-def _hits(record: RunRecord) -> Iterator[list[HitAgreement]]:
+def _hits(record: RunRecord) -> list[list[HitAgreement]]:
     groups: dict[str, list[HitAgreement]] = {}
     for name, case in sorted(record.cases.items()):
         if case.logged_hits:
             end = case.own and case.own.guess_end
             groups.setdefault(name.removesuffix(f"-{end}"), []).append(case.logged_hits)
-    yield from groups.values()
+    return list(groups.values())
 
 
 def lines(record: RunRecord, where: str) -> list[str]:
-    return agreement_lines(_prompts(record), list(_hits(record)), where)
+    return agreement_lines(_prompts(record), _hits(record), where)
 
 
 def doubt(record: RunRecord) -> str:

@@ -89,7 +89,7 @@ def logged_load(team: Team, cache: Document, log: Log, minutes: float) -> Writte
 
 def _account(trace: Trace, stretch: Stretch, serving: Serving, minutes: float) -> str:
     part = slice(stretch.skip, stretch.skip + stretch.requests)
-    dropped = int(((trace.input_lengths + trace.output_lengths)[part] > serving.longest).sum())
+    dropped = int((~trace.fits(serving.longest)[part]).sum())
     over = (
         f" {dropped:,} of them are over the length of {serving.longest:,} tokens, and are left out."
         * bool(dropped)

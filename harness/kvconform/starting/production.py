@@ -21,9 +21,7 @@ from kvconform.traces.trace import Trace
 def production_lines(team: Team, cache: Document, whole: Trace) -> list[str]:
     ends, release = at_each_end(team, cache), release_of(team) or GATED_VLLM[-1]
     prompts = list(filter(None, [compare_prompts(whole)]))
-    trace = whole.select(
-        np.flatnonzero(whole.input_lengths + whole.output_lengths <= ends[0].longest_request)
-    )
+    trace = whole.select(np.flatnonzero(whole.fits(ends[0].longest_request)))
     if (rate := logged_hit_rate(trace)) is None:
         lack = "Your log has no cached tokens, so our hits cannot be compared with production's."
         return agreement_lines(prompts, [], "") + [lack] * bool(whole.tokens)

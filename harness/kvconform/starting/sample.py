@@ -26,7 +26,7 @@ def ideal_rate(trace: Trace) -> float:
 
 def fair_sample(trace: Trace, most_requests: int, longest: int) -> Sample:
     """Of several seeded samples of whole sessions, that whose ideal hit rate is nearest the trace's."""
-    fits = trace.input_lengths + trace.output_lengths <= longest
+    fits = trace.fits(longest)
     if len(trace) <= most_requests or not fits.any():
         return Sample({}, trace.select(np.flatnonzero(fits)) if fits.any() else trace)
     samples = []

@@ -36,7 +36,7 @@ class Stretch:
 
 def stretch_of(trace: Trace, serving: Serving, budget_s: float) -> Stretch:
     """`budget_s` is for one run. The busiest, since a loss may show only where the cache is pressed."""
-    fits = trace.input_lengths + trace.output_lengths <= serving.longest
+    fits = trace.fits(serving.longest)
     prompts, outputs = (
         np.cumsum([0, *(lengths * fits)]) for lengths in (trace.input_lengths, trace.output_lengths)
     )

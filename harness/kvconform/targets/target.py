@@ -109,7 +109,7 @@ class Target:
                 model, scope = self._adapter_for(scope.weights), Scope(0, scope.salt)
             own_salt = scope.salt_name
         fields |= {"model": model, "stream": False}
-        if self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
+        if fields.get("tools") and self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
             fields = with_no_tool_wanted(fields, directions.api)
         salt = f"{salt or ''}{own_salt}"
         if self.is_ours and self.layout.speculation:

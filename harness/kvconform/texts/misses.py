@@ -15,6 +15,7 @@ from kvconform.traces.readers.values import BadRow
 from kvconform.traces.trace import Trace
 
 _SHOWN_BEFORE, _SHOWN_AFTER = 30, 40
+_APART = "the salt, the model or the adapter"
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,17 @@ def misses_in(trace: Trace, source: Source, shows_text: bool) -> list[Miss]:
     for index, before in previous.items():
         for member in (before, index):
             pairs_of[serials[member]].append(index)
-    uses, held, scopes = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}, {}
+    uses, held = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}
     found: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
     for serial, entry in source.again(pairs_of):
         assert isinstance(entry.text, Prompted)
-        held[serial], scopes[serial] = entry.text, entry.scope
+        held[serial] = entry.text, entry.scope
         for index in pairs_of[serial]:
             pair = serials[previous[index]], serials[index]
             if all(member in held for member in pair):
-                was, now = held[pair[0]], held[pair[1]]
-                if scopes[pair[0]] != scopes[pair[1]]:
-                    place = "the salt, the model or the adapter"
-                elif now.kept:
-                    place = "its truncation"
-                else:
-                    place = _place(was, now, source.prompter.renderer) if now.chat else "the prompt"
+                (was, old_scope), (now, scope) = held[pair[0]], held[pair[1]]
+                is_apart = scope != old_scope
+                place = _APART if is_apart else _place(was, now, source.prompter.renderer)
                 found[place].append((index, _around(was, now) if shows_text else None))
                 uses.subtract(pair)
                 for member in (member for member in pair if not uses[member]):
@@ -91,7 +88,11 @@ def _around(was: Prompted, now: Prompted) -> tuple[str, str]:
 
 def _place(was: Prompted, now: Prompted, renderer: Renderer) -> str:
     """By experiment: the part whose previous value makes the two prompts agree for longer."""
-    before, after = was.chat or {}, now.chat or {}
+    if now.kept:
+        return "its truncation"
+    if not now.chat:
+        return "the prompt"
+    before, after = was.chat or {}, now.chat
     agreed = first_difference(str(was.prompt), str(now.prompt))
     old_tools, new_tools = (body.get("tools", []) for body in (before, after))
     is_reordered = sorted(map(compact_json, old_tools)) == sorted(map(compact_json, new_tools))

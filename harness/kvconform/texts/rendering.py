@@ -171,10 +171,9 @@ class Renderer:
         return "\n".join([*images, *filter(None, (part.get("text", part.get("name")) for part in parts))])
 
     def _message(self, message: Document) -> Document:
-        role, content = (
-            message["role"],
-            message.get("content") or message.get("refusal") or message.get("content"),
-        )
+        role, content = message["role"], message.get("content")
+        if not content and message.get("refusal"):
+            content = message["refusal"]
         is_plain = isinstance(content, str) and role != "system" and not self._takes_parts
         converted = {"role": role, "content": content if is_plain else self._content(role, content)}
         converted |= {

@@ -96,6 +96,10 @@ class Trace:
         parents[self.nodes] = np.where(self.depths == 0, ROOT, np.roll(self.nodes, 1))
         return parents
 
+    def fits(self, longest: float) -> NDArray[np.bool_]:
+        """Whether a server of this length takes each request."""
+        return self.input_lengths + self.output_lengths <= longest
+
     def path(self, index: int) -> Ints:
         return self.nodes[self.offsets[index] : self.offsets[index + 1]]
 

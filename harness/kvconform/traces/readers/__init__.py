@@ -57,10 +57,8 @@ def _within_limit(entries: Iterable[Entry], reader: Reader) -> Iterator[Entry]:
 def requests_of(entries: Sequence[Entry], reader: Reader) -> Iterator[Request]:
     # Rows without a time can come before the first that has one.
     first = next((entry for entry in entries if "time" not in entry.absent), entries[0])
-    origin, ticks_per_second = (
-        first.time if first.time >= EPOCH_TICKS else 0.0,
-        _ticks_per_second(reader, first),
-    )
+    origin = first.time if first.time >= EPOCH_TICKS else 0.0
+    ticks_per_second = _ticks_per_second(reader, first)
     first_turn: dict[Hashable, Hashable] = {}
     for entry in entries:
         session = entry.session

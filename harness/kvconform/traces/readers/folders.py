@@ -28,8 +28,9 @@ def trace_files(paths: Iterable[PathLike]) -> list[Path]:
 def _in_a_folder(folder: Path) -> list[Path]:
     with reading(folder):
         found = _named(sorted(folder.iterdir()), _SUFFIXES)
-    # Exports to a bucket have a folder for each day.
-    found = found or _named(files_under(folder), _SUFFIXES) or _named(files_under(folder), _LOG_SUFFIXES)
+    if not found:  # exports to a bucket have a folder for each day
+        deeper = files_under(folder)
+        found = _named(deeper, _SUFFIXES) or _named(deeper, _LOG_SUFFIXES)
     if not found:
         raise InputError(f"{folder}: no .jsonl, .json, .csv, .parquet or .log file is in this folder")
     return [path for path in found if path.name.startswith("lookup_hashes_")] or found

@@ -60,7 +60,7 @@ def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Itera
             return _json_document(path, from_here)
         if _JSON_OBJECT.match(line):
             return _json_lines(path, from_here)
-        if vllm.LINE.search(line, 0, 400):
+        if vllm.LINE.search(line, 0, vllm.PREFIX_CHARACTERS):
             return _printed_by_vllm(path, from_here)
         for delimiter in ",;\t":
             if is_header(names := _headings(line, delimiter, f"{path}, line {len(passed) + 1}")):

@@ -14,7 +14,6 @@ class Scopes:
         self._models = dict.fromkeys(aliases, 0)
         self._weights: dict[Hashable, int] = {(0, None): 0}
         self._salts: dict[str | None, int] = {None: 0}
-        self._count = int(bool(aliases))
         self._used: set[int] = set()
 
     @property
@@ -23,7 +22,7 @@ class Scopes:
 
     def scoped(self, entry: Entry) -> Entry:
         if entry.model and entry.model not in self._models:
-            self._models[entry.model], self._count = self._count, self._count + 1
+            self._models[entry.model] = len(self._models)
         weights = (self._models[entry.model] if entry.model else 0, entry.adapter)
         scope = Scope(
             self._weights.setdefault(weights, len(self._weights)),

@@ -75,8 +75,8 @@ def usage_in(stated: Fields) -> Usage:
     details = object_in(stated.get("prompt_tokens_details") or stated.get("input_tokens_details"))
     cached = figure({**stated, **details}, *_CACHED)
     if "input" in stated:  # Langfuse counts each token under one name
-        parts = ([name for name in stated if word in name] for word in ("input", "output"))
-        return Usage(total(next(parts)), cached, total(next(parts)))
+        read, written = ([name for name in stated if word in name] for word in ("input", "output"))
+        return Usage(total(read), cached, total(written))
     output = figure(stated, "completion_tokens", "output_tokens")
     if details or "prompt_tokens" in stated:
         return Usage(figure(stated, "prompt_tokens", "input_tokens") or None, cached, output)

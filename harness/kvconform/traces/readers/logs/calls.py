@@ -69,10 +69,10 @@ def _requests(call: Call, input_is_a_prompt: bool) -> Iterator[Entry]:
         call=values.label(call.answer.get("id") or facts.get("id") or facts.get("requestid")),
     )
     for choice in range(choices):
+        if choice == 1:  # the usage has the prompt once
+            entry = replace(entry, input_length=0, logged_length=None, cached=None, call=None)
         reply = replies[choice] if choice < len(replies) and not _is_redacted_reply(replies[choice]) else None
         yield replace(entry, text=replace(text, reply=reply.content, is_cut=reply.is_cut) if reply else text)
-        # The usage has the prompt once.
-        entry = replace(entry, input_length=0, logged_length=None, cached=None, call=None)
 
 
 def _has_failed(call: Call) -> bool:

@@ -1,6 +1,6 @@
 """Rows that hold several calls, and calls that are spread over several rows."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -35,24 +35,27 @@ def single_calls(rows: Iterable[Row]) -> Iterator[Row]:
 
 def with_their_answers(rows: Iterable[Row]) -> Iterator[Row]:
     """Where an answer has a row of its own, it joins that of the request with its id."""
-    held: deque[tuple[str | None, list[Row]]] = deque()
-    waiting: dict[str | None, list[Row]] = {}
-    for row in rows:
+    held: OrderedDict[int, tuple[str | None, Row]] = OrderedDict()
+    waiting: dict[str | None, int] = {}
+    for place, row in enumerate(rows):
         call = str(row.fields[name]) if (name := first_of(row.fields, _IDS)) else None
         is_answered = call is not None and has_an_answer(row.fields)
         if is_answered and call in waiting:
-            parts = waiting.pop(call)
-            parts[0] = replace(parts[0], fields={**row.fields, **parts[0].fields})
+            _, request = held[own := waiting.pop(call)]
+            held[own] = call, replace(request, fields={**row.fields, **request.fields})
         else:
-            held.append((call, [row]))
+            held[place] = call, row
             if call is not None and not is_answered:
-                waiting[call] = held[-1][1]
-        while held and (waiting.get(held[0][0]) is not held[0][1] or len(held) > _ANSWERED_WITHIN_ROWS):
-            call, parts = held.popleft()
-            if waiting.get(call) is parts:
+                waiting[call] = place
+        while held:
+            first, (call, oldest) = next(iter(held.items()))
+            if waiting.get(call) == first:
+                if len(held) <= _ANSWERED_WITHIN_ROWS:
+                    break
                 del waiting[call]
-            yield parts[0]
-    yield from (parts[0] for _, parts in held)
+            del held[first]
+            yield oldest
+    yield from (row for _, row in held.values())
 
 
 class Histories:

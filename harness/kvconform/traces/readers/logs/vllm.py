@@ -14,6 +14,7 @@ from kvconform.traces.readers.values import nested
 LINE = re.compile(
     r"(?:DEBUG|INFO|WARNING|ERROR)\S* (?:\x1b\[\d+m)?(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)\S* \S*\[\S+\]\S* "
 )
+PREFIX_CHARACTERS = 400  # a line's own start, and what a container's runtime puts before it
 _TEXT = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|None"""
 _BODY = re.compile(r"Request (\S+) JSON body: (.*)")
 _PROMPT = re.compile(rf"(?:Request (\S+) details|Received request (\S+)): prompt: ({_TEXT})")
@@ -38,15 +39,12 @@ def calls_in(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Document |
     prompts: FIFOCache[str, Document] = FIFOCache(_UNDER_WAY)
     year, last_month, cut_at = _LEAP_YEAR, 0, None
     for number, line in enumerate(lines, 1):
-        if not (start := LINE.search(line, 0, 400)):
-            if _IS_OF_A_REQUEST.search(line, 0, 400):
+        if not (start := LINE.search(line, 0, PREFIX_CHARACTERS)):
+            if _IS_OF_A_REQUEST.search(line, 0, PREFIX_CHARACTERS):
                 yield f"{path}, line {number}", DAMAGED
             continue
-        where, said, (month, day, hour, minute, second) = (
-            f"{path}, line {number}",
-            line[start.end() :],
-            map(int, start.groups()),
-        )
+        where, said = f"{path}, line {number}", line[start.end() :]
+        month, day, hour, minute, second = map(int, start.groups())
         year, last_month = year + (month < last_month - 6), month
         try:
             if found := _BODY.match(said):
