@@ -151,6 +151,12 @@ def otlp(at, body, reply):
     return [{"resourceSpans": [{"scopeSpans": [{"spans": [*others, span]}]}]}]
 
 
+def otlp_events(at, body, reply):
+    span = otlp(at, body, reply)[0]["resourceSpans"][0]["scopeSpans"][0]["spans"][-1]
+    event = {"timeUnixNano": span["startTimeUnixNano"], "attributes": span["attributes"]}
+    return [{"resourceLogs": [{"scopeLogs": [{"logRecords": [event | {"attributes": []}, event]}]}]}]
+
+
 def litellm(at, body, reply):
     row = {"id": str(at), "call_type": "acompletion", "startTime": at, "session_id": f"made up {at}"}
     row |= {
@@ -192,6 +198,7 @@ def proxied(at, url, body, response):
 
 KINDS = {
     "otlp": otlp,
+    "otlp events": otlp_events,
     "litellm": litellm,
     "langfuse": langfuse,
     "chat events": lambda at, body, reply: proxied(

@@ -73,8 +73,9 @@ def _is_an_observation(row: Fields) -> bool:
 
 
 def _is_a_span(fields: Fields) -> bool:
-    is_timed = any("time" in name for name in fields)
-    return spans.MESSAGES in fields or (is_timed and fields.keys() >= {"attributes", "name"})
+    """Or an event, which OTLP may give no name."""
+    is_named = "timeunixnano" in fields or ("name" in fields and any("time" in name for name in fields))
+    return spans.MESSAGES in fields or (is_named and "attributes" in fields)
 
 
 def _has_a_prompt(layer: Document) -> bool:
