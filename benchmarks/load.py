@@ -13,11 +13,11 @@ from statistics import median
 from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
-from kvconform.measuring.evidence import measure
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.measuring.servers import Servers
+from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
-from kvconform.options import default_options
+from kvconform.options import Options
 
 VLLM = "0.36.0"
 ROUNDS = 3
@@ -45,9 +45,9 @@ def took(suite: Suite, servers: Servers, scratch: Path, name: str, kv: list[bool
     prepared = suite.prepared(case, scratch)
     with servers.clocked(case) as target:
         for number, follows_kv in enumerate(kv):
-            start, evidence = time.process_time(), measure(prepared, target)
-            evidence.repeated(1, follows_kv)
-            assert load_case_record(evidence).load
+            start, evidence = time.process_time(), SimulatedEvidence(prepared, target)
+            evidence.observe(1, follows_kv)
+            assert case_record(evidence).load
             here = time.process_time() - start
             there = json.loads((target.process.log.with_name(f"run-{number}") / "samples.json").read_text())
             ours = here + there["seconds"] * there["ours"] / (there["ours"] + there["vllm"])
@@ -67,7 +67,7 @@ def ratios(scratch: Path) -> None:
         write_case(scratch / "cases", f"{model}-once", name="once", source=AGENTS | {"sessions": 96}, **keys)
         if model == "qwen30":
             write_case(scratch / "cases", "tenfold", source=AGENTS | {"sessions": 960}, **keys)
-    suite, rows = Suite(default_options(vllm=VLLM), scratch), []
+    suite, rows = Suite(Options(vllm=VLLM), scratch), []
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
     with closing(Servers(suite, scratch)) as servers:
         for model in MODELS:

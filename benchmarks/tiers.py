@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.suite import Suite
-from kvconform.options import default_options
+from kvconform.options import Options
 
 CACHE = {"block_size": 64, "num_blocks": 3000, "max_model_len": 16384}
 TIERS = [("none", 0), *((key, gib) for key in ("offload", "simple_offload") for gib in (64, 1024))]
@@ -32,7 +32,7 @@ def costs(scratch: Path) -> None:
         write_case(
             scratch / "cases", f"{key}{gib}", model="qwen30", **keys, **{key: {"gib": gib}} if gib else {}
         )
-    suite, found = Suite(default_options(vllm=VLLM), scratch), []
+    suite, found = Suite(Options(vllm=VLLM), scratch), []
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
     with closing(Servers(suite, scratch)) as servers:
         for key, gib in TIERS:

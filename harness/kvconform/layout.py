@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvconform.support.documents import Amount, Count, Stored
+from kvconform.weightless.protocol import Group, Speculation
 
 FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
@@ -18,35 +19,6 @@ _TIER_NAMES = {
     "nixl": "NixlConnector",
     "several": "MultiConnector",
 }
-
-
-class Group(Stored, frozen=True, omit_defaults=True):
-    """Layers that keep their KV in the same way, and so share their blocks."""
-
-    kind: str
-    block_size: Count
-    layers: Count | None = None
-    bytes_per_block: Amount | None = None
-    """Of all its layers, on one GPU."""
-    window: Count | None = None
-    """The tokens of a sliding window, or of a chunk of chunked attention."""
-    spare_blocks: Amount = 0
-    """Mamba holds one more state for each draft token."""
-    saves_in_step: bool = False
-    """Mamba can save the state at the last block boundary within a prefill step."""
-    saves_every_state: bool = False
-    """Mamba's mode `all`."""
-
-
-class Speculation(Stored, frozen=True):
-    method: str
-    drafts: Count
-    accepted: Amount
-    """How many of a step's drafts the worker accepts."""
-    has_draft_layers: bool
-    """As EAGLE and MTP have. Their KV at a position depends on the next token too."""
-    hashed_ahead: Amount = 0
-    """How many tokens after a block go into its hash."""
 
 
 class TierLayout(Stored, frozen=True, omit_defaults=True):

@@ -1,14 +1,12 @@
-"""A case's `load` key, and the step times that it runs at."""
+"""A case's `load` key."""
 
 from typing import Literal, get_args
 
 from msgspec import to_builtins
 
 from kvconform.support.documents import Document, Stored
+from kvconform.weightless.protocol import Hostile, Routing
 
-Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
-
-Hostile = Literal["slow_copies", "failed_loads", "aborts", "resets"]
 ALL_HOSTILE: tuple[Hostile, ...] = get_args(Hostile)
 
 
@@ -46,39 +44,3 @@ class Load(Stored, frozen=True):
             for key, value in to_builtins(self).items()
             if value or (key == "think_s" and value is not None)
         }
-
-
-class Attention(Stored, frozen=True):
-    """The time that grows with the context, in the layers that have one window."""
-
-    window: int | None
-    decode_ms: float
-    """For each token that a decoding request looks back on."""
-    prefill_ms: float
-    """For each pair of a prefilled token and one that it looks back on."""
-
-
-class Experts(Stored, frozen=True):
-    read_ms: float
-    """To read them all. A step reads those that any of its tokens chooses."""
-    share: float
-    """Of them, for one token."""
-    decode_ms: float
-    prefill_ms: float
-    """These two count the tokens of all data-parallel ranks."""
-
-
-class Speed(Stored, frozen=True):
-    """A step's modelled time is the sum of these terms."""
-
-    step_ms: float
-    decode_ms: float
-    """For each decoding request."""
-    prefill_ms: float
-    """For each prefilled token, and each draft."""
-    attention: tuple[Attention, ...] = ()
-    experts: Experts | None = None
-    tier_gb_s: float = 25
-    disk_gb_s: float = 3
-    peer_gb_s: float = 40
-    """For each GPU: to or from a CPU tier, from a disk, and from the prefill pool."""

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 from kvconform.support import limits
@@ -9,8 +11,8 @@ from kvconform.support import limits
 TEST_COMMAND = (sys.executable, "-P", "-m", "kvconform.plugin")
 PYTEST_SWITCH = "kvconform-checks.txt"
 """A folder of cases that has this file turns the plugin on."""
-GATE_ADDS_SEEDS = "--gate-adds-seeds"
-"""A gate gives this to each side, which then runs a load with one seed. It is not for users."""
+OPTIONS_FILE = "--kvconform-options"
+"""Names a file with the Options that `gate` or `simulate` has already parsed. It is not for users."""
 
 
 def number_from_zero(text: str) -> float:
@@ -71,7 +73,7 @@ OPTIONS = {
     "--lmcache-url": _value("URL", "With --vllm-url: the HTTP address of its LMCache server."),
     "--assume-rules": _value("VERSION", "Estimate with this vLLM release's rules, whichever is running."),
     "--engine-timeout": _value(
-        "SECONDS", "For a start, and for an answer. Default: 300.", type=_positive_number, default=300.0
+        "SECONDS", "For a start, and for an answer. Default: 300.", type=_positive_number
     ),
     "--replay-speedup": _value(
         "X", "Replay this many times as fast, whatever the case says.", type=_positive_number
@@ -81,9 +83,9 @@ OPTIONS = {
         "N", "Run each load with this many seeds. Default: 4 for a record, else 1.", type=_count_of_repeats
     ),
     "--shrink-budget": _value(
-        "SECONDS", "For shrinking failures, in all. Default: 180.", type=number_from_zero, default=180.0
+        "SECONDS", "For shrinking failures, in all. Default: 180.", type=number_from_zero
     ),
-    "--artifacts": _value("DIR", "Where shrunk cases go. Default: artifacts.", default="artifacts"),
+    "--artifacts": _value("DIR", "Where shrunk cases go. Default: artifacts."),
     "--known-deviations": _value("FILE", "Failures to expect. One that passes fails."),
     "--no-skips": _flag("Turn every skip into a failure."),
     "--run-record": _value("FILE", "Write the run record, as JSON."),
@@ -92,11 +94,54 @@ OPTIONS = {
 }
 
 
-def default_options(**changed: object) -> argparse.Namespace:
-    parser = argparse.ArgumentParser()
-    for name, settings in OPTIONS.items():
-        parser.add_argument(name, **settings)
-    return parser.parse_args([], argparse.Namespace(**changed))
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The parsed options of one run of the checks. OPTIONS describes them."""
+
+    cases: tuple[str, ...] = ()
+    deployment: str | None = None
+    tokenizer: tuple[str, ...] = ()
+    trust_remote_code: bool = False
+    trace_dir: tuple[str, ...] = ()
+    download: bool = False
+    vllm: str | None = None
+    vllm_python: str | None = None
+    vllm_url: str | None = None
+    vllm_model: str | None = None
+    vllm_arg: tuple[str, ...] = ()
+    vllm_log: str | None = None
+    vllm_layout: str | None = None
+    hardware: str | None = None
+    allow_reset: bool = False
+    lmcache: str | None = None
+    lmcache_url: str | None = None
+    assume_rules: str | None = None
+    engine_timeout: float = 300
+    replay_speedup: float | None = None
+    vary: tuple[str, ...] = ()
+    repeats: int | None = None
+    shrink_budget: float = 180
+    artifacts: str = "artifacts"
+    known_deviations: str | None = None
+    no_skips: bool = False
+    run_record: str | None = None
+    report_html: str | None = None
+    report_markdown: str | None = None
+
+    xmlpath: str | None = None
+    log_file: str | None = None
+    """These two are pytest's own outputs, which must not replace an input either."""
+    gate_adds_seeds: bool = False
+    """A load runs with one seed, because the gate adds as many as its verdict needs."""
+
+
+def options_from(parsed: Mapping[str, Any]) -> Options:
+    """Return the options among a parser's results. One that is None keeps its default."""
+    given = {one.name: parsed[one.name] for one in fields(Options) if parsed.get(one.name) is not None}
+    values: dict[str, Any] = {
+        name: tuple(one) if isinstance(one, list) else one for name, one in given.items()
+    }
+    return Options(**values)
 
 
 def join_values(arguments: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
-"""What differs between engine releases. Every per-release fact lives here."""
+"""What differs between engine releases. Only the frozen rules of estimates/steps live elsewhere."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
@@ -24,6 +24,8 @@ VLLM_RULES = (
     VllmRules(since="0.24.0", frees_unhashed_to_front=True, default_block_size=16),
     VllmRules(since="0.34.0", frees_unhashed_to_front=True, default_block_size=64),
 )
+ONCE_FOR_EACH_COPY = "a block's removal is announced for each of its copies"
+ONCE_FOR_ALL_COPIES = "a block's removal is announced once for all its copies"
 MODELS_BUILD_WITHOUT_A_GPU = "0.12.0"  # before it, every model needs the stand-in
 MESSAGES_TAKE_A_SALT = "0.27.0"
 GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0", "0.36.0")
@@ -45,69 +47,6 @@ MEMORY_RULES = (
     MemoryRules(since="0", utilization=0.9),
     MemoryRules(since="0.20.0", utilization=0.92),
     MemoryRules(since="0.34.0", utilization=0.92, has_extensible_cache=True),
-)
-
-
-@dataclass(frozen=True)
-class StepRules:
-    """For windows, Mamba and speculation. docs/cache-models.md tells what each rule does to hits."""
-
-    releases: tuple[str, ...]
-    """Those whose source was read. These rules change too often to lend them to a neighbour."""
-
-    # A lookup
-    drafts_drop_a_block: bool = False
-    """With draft layers, the last block that was found is not used."""
-    mamba_finds_the_dropped_block: bool = False
-    """A bug: Mamba still looks at that block, so a hit can reach past the attention layers' KV."""
-    remembers_junctions: bool = True
-    """Where full attention found more than the other groups, they cache that point too."""
-    retains_the_prompts_end: bool = False
-    """They also cache the end of a prompt that fills its last block."""
-
-    # A step
-    frees_behind_finished_steps: bool = True
-    """Otherwise, behind all the steps that were scheduled."""
-    first_step_has_draft_slots: bool = True
-    pads_a_one_token_prefill: bool = False
-    """With drafts, so that it looks like a decode step."""
-    counts_output_exactly: bool = False
-    """The scheduler counts each step in flight, and takes back the drafts past an output's end."""
-
-    # Mamba
-    mamba_waits_for_drafts: bool = False
-    """It frees a state later by as many tokens as there are drafts."""
-    mamba_frees_past_gaps: bool = False
-    mamba_saves_in_step: bool = False
-    mamba_follows_conversations: bool = False
-    """It caches the last state that an output completed, and evicts first that of two turns back."""
-    mamba_detaches_checkpoints: bool = False
-    """A state that is saved within a step has a block outside the request's table, which is free at once."""
-
-
-# Read from v1/core/single_type_kv_cache_manager.py, kv_cache_coordinator.py and sched/ in each wheel.
-_STEPS_OF_0_35 = StepRules(
-    releases=("0.35",),
-    retains_the_prompts_end=True,
-    pads_a_one_token_prefill=True,
-    counts_output_exactly=True,
-    mamba_frees_past_gaps=True,
-    mamba_saves_in_step=True,
-    mamba_follows_conversations=True,
-)
-STEP_RULES = (
-    StepRules(
-        releases=("0.22",),
-        drafts_drop_a_block=True,
-        mamba_finds_the_dropped_block=True,
-        remembers_junctions=False,
-        frees_behind_finished_steps=False,
-        first_step_has_draft_slots=False,
-        mamba_waits_for_drafts=True,
-    ),
-    StepRules(releases=("0.29",), drafts_drop_a_block=True),
-    _STEPS_OF_0_35,
-    replace(_STEPS_OF_0_35, releases=("0.36",), mamba_detaches_checkpoints=True),
 )
 
 
@@ -182,7 +121,7 @@ def memory_rules(version: str | None) -> MemoryRules:
     return [rules for rules in MEMORY_RULES if has_reached(version, rules.since)][-1]
 
 
-def _series(version: str) -> str:
+def series_of(version: str) -> str:
     parsed = parse_version(version)
     return f"{parsed.major}.{parsed.minor}"
 
@@ -190,17 +129,18 @@ def _series(version: str) -> str:
 def is_newer_than_our_rules(vllm: str | None, lmcache: str | None = None) -> bool:
     """Its source was never read, so an estimate only supposes that it keeps the last known rules."""
     newer_vllm = vllm is not None and (
-        parse_version(vllm).is_devrelease or Version(_series(vllm)) > Version(_series(GATED_VLLM[-1]))
+        parse_version(vllm).is_devrelease or Version(series_of(vllm)) > Version(series_of(GATED_VLLM[-1]))
     )
     return newer_vllm or (lmcache is not None and not has_reached(GATED_LMCACHE[-1], _base(lmcache)))
 
 
-def step_rules(version: str) -> StepRules | None:
-    return next((rules for rules in STEP_RULES if _series(version) in rules.releases), None)
+def removal_rule(version: str) -> str | None:
+    """Return how a release announces removals in its KV events, or None if its source was never read."""
+    return None if is_newer_than_our_rules(version) else ONCE_FOR_EACH_COPY
 
 
 def offload_rules(version: str) -> OffloadRules | None:
-    return next((rules for rules in OFFLOAD_RULES if _series(version) in rules.releases), None)
+    return next((rules for rules in OFFLOAD_RULES if series_of(version) in rules.releases), None)
 
 
 def lmcache_rules(version: str) -> LmcacheRules:

@@ -24,7 +24,8 @@ class FakeEngine:
         self.lmcache, self.caching, self.api_key, self.names = lmcache, caching, api_key, names
         self.lock, self.counts, self.chunks, self.calls = threading.Lock(), Counter(), set(), Counter()
         self.counts.update({"vllm:external_prefix_cache_queries": 0} if lmcache else {})
-        self.ranks, self.rank = ranks, 0
+        self.ranks, self.rank, self.has_hit = ranks, 0, False
+        self.by_rank = [self.counts, *(Counter() for _ in range(ranks - 1))]
         self.reset()
         self.overrides = {}
         """By path, a function from the right answer to the one to give."""
@@ -48,6 +49,11 @@ class FakeEngine:
         hit = self.pools[self.rank].serve(prompt, output) if self.caching else 0
         if "cold prompt cached" in self.faults and not hit:
             return len(prompt) - 1
+        if "dies after a hit" in self.faults and self.has_hit:
+            return 0
+        self.has_hit = self.has_hit or hit > 0
+        if "overreaches" in self.faults and 0 < hit < len(prompt) - BLOCK:
+            return hit + BLOCK
         return 0 if "no hits" in self.faults else max(hit - BLOCK * ("one block short" in self.faults), 0)
 
     def external_hit(self, prompt, local):
@@ -70,13 +76,17 @@ class FakeEngine:
             self.tokens(body["prompt"]),
             None if "ignored salt" in self.faults else body["cache_salt"],
         )
-        prompt = [(salt, tokens[0]), *tokens[1:]]
+        prompt, self.counts = [(salt, tokens[0]), *tokens[1:]], self.by_rank[self.rank]
+        if "drops half" in self.faults:
+            prompt = prompt[: len(prompt) // 2]
         output = min(body["max_tokens"], BLOCK * (BLOCKS - 1) - len(prompt) + 1)
         local = self.local_hit(prompt, output)
         external = self.external_hit(prompt, local)
         hit = reported = min(max(local, external), len(prompt) - 1)
         if "local counted as external" in self.faults:
             local, external = 0, max(local, external)
+        if "underreports" in self.faults:
+            reported = hit // 2
         logged = hit + BLOCK * ("log disagrees" in self.faults)
         self.say(f"Request {name} started running, prompt: {len(prompt)}, computed: {logged}")
         wrong = ("corrupted kv" in self.faults and hit > local) or ("foreign kv" in self.faults and hit > 0)
@@ -93,17 +103,22 @@ class FakeEngine:
             self.counts["vllm:num_preemptions"] += 1
             reported = again if "preemption inflates hits" in self.faults else hit
             tries += "counters count retries" in self.faults
-        self.counts["vllm:prefix_cache_queries"] += len(prompt) * tries * self.caching
-        self.counts["vllm:prefix_cache_hits"] += local * tries
-        self.counts["vllm:external_prefix_cache_queries"] += (len(prompt) - local) * self.lmcache
-        self.counts["vllm:external_prefix_cache_hits"] += (hit - local) * (
+        counted = hit if "counts external as local" in self.faults else local
+        self.counts["vllm:prefix_cache_queries"] += len(prompt) * tries * self.caching + (
+            "recounts" in self.faults
+        )
+        self.counts["vllm:prefix_cache_hits"] += counted * tries
+        self.counts["vllm:external_prefix_cache_queries"] += (len(prompt) - counted) * self.lmcache
+        if "subtracts" in self.faults:
+            self.counts["vllm:external_prefix_cache_queries"] -= len(prompt) + 1
+        self.counts["vllm:external_prefix_cache_hits"] += (hit - counted) * (
             "vllm counts no external" not in self.faults
         )
         self.counts["vllm:request_success"] += 1 + ("other traffic" in self.faults)
         if "evicted by others" in self.faults and isinstance(body["prompt"], str):
             self.reset()
         usage = {
-            "prompt_tokens": len(prompt),
+            "prompt_tokens": len(tokens),
             "completion_tokens": max(output - ("short outputs" in self.faults), 1),
             "prompt_tokens_details": None if "null details" in self.faults else {"cached_tokens": reported},
         }
@@ -112,9 +127,11 @@ class FakeEngine:
 
     def metrics(self):
         names = {"vllm:prefix_cache_queries", "vllm:prefix_cache_hits", "vllm:request_success", *self.counts}
-        page = "".join(
-            f"# TYPE {name}_total counter\n{name}_total {self.counts[name]}\n" for name in sorted(names)
-        )
+        page = ""
+        for name in sorted(names):
+            page += f"# TYPE {name}_total counter\n"
+            for rank, counts in enumerate(self.by_rank):
+                page += f'{name}_total{{engine="{rank}"}} {counts[name]}\n'
         stated = BLOCK // 4 if "context parallel" in self.faults else BLOCK
         blocks = BLOCKS * self.ranks
         labels = f'block_size="{stated}",num_gpu_blocks="{blocks}",enable_prefix_caching="{self.caching}"'

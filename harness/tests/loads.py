@@ -4,7 +4,8 @@ import inspect
 
 from kvconform.checks import test_load
 from kvconform.errors import Unsupported
-from kvconform.measuring.load_invariants import first_violation
+from kvconform.measuring.invariants import BY_LOAD_CHECK
+from kvconform.measuring.violations import first_violation, problems_of
 from samples import CHAT, write_case
 
 AGENTS = {"generator": "agent", "sessions": 8, "turns": 4, "prefix_tokens": 128, "turn_tokens": 150}
@@ -12,7 +13,8 @@ LOAD_CHECKS = {name: check for name, check in vars(test_load).items() if name.st
 
 
 def write_load(folder, load, name="busy", **keys):
-    write_case(folder, name, CHAT, **{"source": AGENTS, "load": load, "snapshot": False} | keys)
+    stated = {} if load is None else {"load": load}
+    write_case(folder, name, CHAT, **{"source": AGENTS, "snapshot": False} | stated | keys)
     return folder / "cases" / f"{name}.yaml"
 
 
@@ -23,13 +25,33 @@ def inline(*rows, block_size=16):
     return {"block_size": block_size, "requests": requests}
 
 
+GROWING = inline(*((0, at, 70 + 64 * at, 2, list(range(5 + 4 * at))) for at in range(4)))
+"""One conversation, whose prompts each extend the one before."""
+TAKING_TURNS = inline(*((0, at, 530, 2, [at % 2] * 3) for at in range(4)), block_size=256)
+"""Two prompts, of which a cache of 40 blocks has room for one."""
+
+
+def violated(*observations):
+    """Each invariant that these observations violate, by name and with its first message."""
+    found = {}
+    for observed in observations:
+        for invariant in BY_LOAD_CHECK.values():
+            problems, reason = problems_of(observed, invariant)
+            assert problems or not reason, reason
+            found |= {invariant.__name__: problems[0]} if problems else {}
+    return found
+
+
 def failures(evidence, smallest=None):
     """The message of each check that fails."""
-    fixtures = {
-        "kv_case": evidence.prepared.case,
-        "kv_load": evidence,
-        "kv_violation": lambda invariant: first_violation(evidence, invariant, smallest),
-    }
+
+    def violation(invariant):
+        if found := first_violation(evidence.observations, invariant):
+            shrunk = smallest(found.observed, invariant) if smallest else ""
+            return found.describe(evidence.prepared.case) + shrunk
+        return None
+
+    fixtures = {"kv_case": evidence.prepared.case, "kv_load": evidence, "kv_violation": violation}
     found = {}
     for name, check in LOAD_CHECKS.items():
         marks = [mark for mark in getattr(check, "pytestmark", ()) if mark.name == "applies_to"]

@@ -2,7 +2,6 @@
 
 import json
 
-import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,7 +11,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.deployments.speed import default_speed
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.measuring.load_figures import keeps_growing
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.models.profiles import load_profile
 from kvconform.models.shape import layers_by_window
 from kvconform.traces.generators import agent, churn
@@ -28,7 +27,7 @@ THREE_SESSIONS = inline((0, 0, 20, 2, [1]), (1, 1, 20, 3, [2]), (0, 10, 40, 1, [
 
 def rows_of(tmp_path, load, source=THREE_SESSIONS, **keys):
     evidence = toy_load(write_load(tmp_path, {"speed": SECOND_STEPS} | load, source=source, **keys))
-    return sorted(evidence.runs[0].rows, key=lambda row: row.index)
+    return sorted(evidence.observations[0].requests, key=lambda row: row.index)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +59,7 @@ def test_a_traces_delay_is_the_default_pause(tmp_path):
 def test_stated_step_times_are_all_that_counts(tmp_path):
     speed = {"step_ms": 10, "decode_ms": 2, "prefill_ms": 0.5}
     (row,) = rows_of(tmp_path, {"speed": speed}, inline((0, 0, 100, 4, [])))
-    assert (row.first_s, row.end_s) == pytest.approx((0.06, 0.06 + 3 * 0.012))
+    assert (row.first_token_s, row.end_s) == pytest.approx((0.06, 0.06 + 3 * 0.012))
 
 
 @pytest.mark.parametrize(("replies", "hit"), [("reused", 64), ("unused", 32)])
@@ -84,13 +83,15 @@ def test_token_paths_keep_the_sharing_between_prompts(generator, seed, reuses_re
 def test_a_chat_log_says_itself_that_its_replies_are_reused(tmp_path):
     source = {"generator": "tools", "sessions": 2, "turns": 3}
     evidence = toy_load(write_load(tmp_path, {"users": 1}, model="qwen3chat", source=source, api="chat"))
-    record = load_case_record(evidence)
+    record = case_record(evidence)
     assert sum(record.hits.observed) == record.ideal_hit_tokens
     assert record.ideal_hit_tokens > (shared_tokens(evidence.trace) // 16 * 16).sum()
 
 
 def places(tmp_path, routing, *rows, **keys):
-    return [row.core for row in rows_of(tmp_path, {"replicas": 2, "routing": routing}, inline(*rows), **keys)]
+    return [
+        row.engine for row in rows_of(tmp_path, {"replicas": 2, "routing": routing}, inline(*rows), **keys)
+    ]
 
 
 def test_each_router(tmp_path):
@@ -111,27 +112,27 @@ def test_one_hot_prefix_does_not_all_go_to_one_replica(tmp_path):
 
 
 def test_ranks_follow_the_cases_routing_or_a_lone_replicas(tmp_path):
-    assert [row.core for row in rows_of(tmp_path, {}, dp=2, routing="pinned")] == [0, 1, 0, 0]
-    assert [row.core for row in rows_of(tmp_path, {"routing": "round_robin"}, dp=2)] == [0, 1, 0, 1]
+    assert [row.engine for row in rows_of(tmp_path, {}, dp=2, routing="pinned")] == [0, 1, 0, 0]
+    assert [row.engine for row in rows_of(tmp_path, {"routing": "round_robin"}, dp=2)] == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(("model", "first_s"), [("qwen30", 0.9), ("smollm2", 0.1)])
 def test_only_ranks_that_share_experts_wait_for_each_other(tmp_path, model, first_s):
     source, speed = inline((0, 0, 90, 1, []), (1, 0, 890, 1, [])), {"step_ms": 10, "prefill_ms": 1}
     rows = rows_of(tmp_path, {"speed": speed}, source, dp=2, routing="pinned", model=model)
-    assert rows[0].first_s == pytest.approx(first_s)
+    assert rows[0].first_token_s == pytest.approx(first_s)
 
 
 def test_one_seed_gives_one_result_and_each_repeat_has_the_next_seed(tmp_path):
     first = toy_load(write_load(tmp_path, {"users": 6}), repeats=3).runs
     again = toy_load(write_load(tmp_path, {"users": 6}, seed=2)).runs
-    assert again[0].samples == first[2].samples != first[1].samples
+    assert again[0].result.samples == first[2].result.samples != first[1].result.samples
 
 
 @pytest.mark.parametrize(("speedup", "is_overloaded"), [(0.01, False), (1, True)])
 def test_a_growing_queue_is_an_overload(tmp_path, speedup, is_overloaded):
     load = {"speedup": speedup, "speed": {"step_ms": 100}}
-    record = load_case_record(toy_load(write_load(tmp_path, load, source=AGENTS | {"sessions": 20})))
+    record = case_record(toy_load(write_load(tmp_path, load, source=AGENTS | {"sessions": 20})))
     assert record.load.runs[0].is_overloaded == is_overloaded
 
 
@@ -153,7 +154,7 @@ def test_only_attention_layers_look_back():
 )
 def test_what_makes_a_real_step_faster_makes_a_modelled_one_faster(tmp_path, engine):
     def seconds(engine):
-        speed = msgspec.to_builtins(toy_load(write_load(tmp_path, {"max_requests": 1}, engine=engine)).speed)
+        speed = toy_load(write_load(tmp_path, {"max_requests": 1}, engine=engine)).speed
         return step_cost(speed, [Batch([8000] * 64)], 1)[0]
 
     assert seconds(engine) < 0.9 * seconds({})
@@ -161,6 +162,6 @@ def test_what_makes_a_real_step_faster_makes_a_modelled_one_faster(tmp_path, eng
 
 def test_a_lone_request_reads_only_its_own_experts(tmp_path):
     (case,) = load_cases([write_load(tmp_path, {})])
-    speed = msgspec.to_builtins(default_speed(case.deployment))
+    speed = default_speed(case.deployment)
     # 3.3 billion weights of 2 bytes take 2 ms at an H100's 3.35 TB/s, and all 30 billion would take 18.
     assert 0.002 < step_cost(speed, [Batch([100])], 1)[0] < 0.006

@@ -10,7 +10,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.reports.load import Point, load_notes, tier_table
 from loads import write_load
 from toy_core import toy_load
@@ -161,7 +161,7 @@ def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
     ],
 )
 def test_a_tier_that_gives_nothing_is_told_why(tmp_path, blocks, chunks, tier_hits, said):
-    record = load_case_record(
+    record = case_record(
         toy_load(write_load(tmp_path, {"users": 8 if blocks < 100 else 1}, engine={"num_blocks": blocks}))
     )
     layout = replace(

@@ -15,7 +15,7 @@ from kvconform.cases.materialize import materialize_case
 from kvconform.cases.prepared import encode_folder
 from kvconform.cases.workload import load_workload
 from kvconform.errors import SetupFailure
-from kvconform.options import default_options
+from kvconform.options import Options
 from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
 from test_wrong_deployments import CAUGHT as CAUGHT_ON_A_TOY
 from test_wrong_engines import CAUGHT
@@ -204,9 +204,7 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
         given = {
             "kv_case": loaded,
             "kv_folder": CaseFolder(root),
-            "kv_suite": SimpleNamespace(
-                workload=lambda _: workload, access=TraceAccess(), options=default_options()
-            ),
+            "kv_suite": SimpleNamespace(workload=lambda _: workload, access=TraceAccess(), options=Options()),
             "kv_trace": workload.trace,
             "kv_tokenizer": qwen,
             "tmp_path": tmp_path / "again",

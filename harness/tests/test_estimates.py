@@ -5,10 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvconform import InputError, estimate, load_trace
-from kvconform.estimates.bounds import hit_bounds
 from kvconform.layout import Layout, full_attention
+from kvconform.measuring.invariants import cached_prefixes_hit, no_hit_exceeds_what_was_computed
+from kvconform.measuring.observation import Observation
+from kvconform.measuring.violations import problems_of
 from kvconform.releases import unknown_release_notes, vllm_rules
 from kvconform.traces.trace import Request, build_trace
+from kvconform.weightless.protocol import EngineTotals, RequestResult
 from reference import BlockPool
 from samples import CHURN, RECORDED, TRICKY, common_prefix, trace_of
 from strategies import symbolic_prompts, workloads
@@ -90,11 +93,24 @@ def test_ideal_hit_is_the_longest_earlier_prefix_in_whole_blocks(workload, block
 def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     size, requests = workload
     layout = Layout(groups=full_attention(block), block_size=block, num_blocks=None)
-    prompts, bounds = symbolic_prompts(*workload), hit_bounds(build_trace(requests, size), layout)
+    prompts, trace = symbolic_prompts(*workload), build_trace(requests, size)
     pool = BlockPool(block, max(map(len, prompts)) // block + data.draw(st.integers(2, 30)), True)
     hits = {at: pool.serve(prompts[at], 1) for at in [0, *data.draw(st.permutations(range(1, len(prompts))))]}
-    assert all(bounds.least[at] <= hit <= bounds.most[at] for at, hit in hits.items())
-    assert sum(hits.values()) <= bounds.total
+    # The first request goes alone, and the others at once, in a cache that may be full from the start.
+    results = [
+        RequestResult(
+            index=at, engine=0, sent_s=2 * bool(at), first_token_s=3 if at else 1, reported_hit=hits[at]
+        )
+        for at in range(len(prompts))
+    ]
+    observed = Observation(
+        layout=layout,
+        requests=results,
+        engines=[EngineTotals(may_evict_from_s=0)],
+        per_request=[],
+        sent=trace,
+    )
+    assert problems_of(observed, no_hit_exceeds_what_was_computed, cached_prefixes_hit) == ([], None)
 
 
 def test_mooncake_figures(mooncake):

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvconform.checks.test_liveness import shortfalls
 from kvconform.estimates.estimate import estimate_layout
-from kvconform.estimates.floor import own_floor, tier_floor
+from kvconform.estimates.floor import own_floor, shortfalls, tier_floor
 from kvconform.estimates.lmcache import lmcache_layout
-from kvconform.layout import Layout, Speculation, TierLayout
+from kvconform.layout import Layout, TierLayout
 from kvconform.tiers.tier import KINDS
 from kvconform.traces.generators import churn
+from kvconform.weightless.protocol import Speculation
 from samples import trace_of
 from test_stepped_estimates import FULL, MAMBA, RECORDINGS, layout_of, trace_named
 

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace as changed
 
 from kvconform.gating.runs import Runner
-from kvconform.measuring.evidence import measure
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.measuring.servers import Servers
+from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.records.record import Check
 from kvconform.records.storage import load_record
 from loads import AGENTS, LOAD_CHECKS, write_load
@@ -40,9 +40,9 @@ def gate(cli, tmp_path, monkeypatch):
         suite, cases = runner.suite(side), {}
         for case in suite.cases:
             with clocked(Servers(suite, tmp_path), case) as target:
-                evidence = measure(suite.prepared(case, tmp_path), target)
-                evidence.repeated(suite.repeats_of(case))
-            cases[case.id] = load_case_record(evidence)
+                evidence = SimulatedEvidence(suite.prepared(case, tmp_path), target)
+                evidence.observe(suite.repeats_of(case))
+            cases[case.id] = case_record(evidence)
         checks = [Check(name, case, "passed", "", True, True) for name in LOAD_CHECKS for case in cases]
         return changed(record_of(cases), checks=checks)
 
@@ -110,7 +110,7 @@ def test_gpu_time_grows_with_the_tokens_and_not_with_the_replicas(tmp_path):
     def run(blocks, replicas):
         load = {"users": 8, "routing": "session", "replicas": replicas}
         case = write_load(tmp_path, load, source=AGENTS | {"prefix_tokens": 0}, engine={"num_blocks": blocks})
-        return load_case_record(toy_load(case)).load.runs[0]
+        return case_record(toy_load(case)).load.runs[0]
 
     one, four, small = run(9000, 1), run(9000, 4), run(60, 1)
     assert (four.prefill_tokens, four.gpu_work_seconds) == (

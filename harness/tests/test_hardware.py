@@ -7,7 +7,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
 from kvconform.models.hardware import HARDWARE, Hardware, hardware_named_in
-from kvconform.options import default_options
+from kvconform.options import Options
 from kvconform.support.documents import schema
 from kvconform.support.yaml_files import yaml_text
 from samples import CHAT, TRICKY, write_case
@@ -94,7 +94,7 @@ def test_the_option_describes_the_gpu_of_cases_that_name_none(tmp_path):
     (tmp_path / "gpu.yaml").write_text(yaml_text(L20))
     write_case(tmp_path, "a", CHAT)
     write_case(tmp_path, "b", CHAT, engine={"hardware": "l4"})
-    cases = Suite(default_options(hardware="gpu.yaml"), tmp_path).cases
+    cases = Suite(Options(hardware="gpu.yaml"), tmp_path).cases
     assert [case.deployment.hardware_name for case in cases] == ["NVIDIA L20", "l4"]
 
 

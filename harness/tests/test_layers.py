@@ -23,6 +23,8 @@ PACKAGE = CHECKOUT / "harness/kvconform"
         ("reports/run.py", "kvconform.targets.target", ["Each folder", "Stored types"]),
         ("records/record.py", "kvconform.servers.http", ["Stored types"]),
         ("weightless/worker.py", "kvconform.errors", ["Each folder"]),
+        ("measuring/passes.py", "kvconform.estimates.steps.pool", ["Only the exact estimate"]),
+        ("estimates/floor.py", "kvconform.estimates.estimate", ["No other oracle"]),
         ("measuring/passes.py", "kvconform.weightless.hooks", ["Nothing imports"]),
     ],
 )

@@ -8,13 +8,14 @@ import pytest
 from fake_engine import BLOCK
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.layout import Group, Layout
+from kvconform.layout import Layout
 from kvconform.models.describe import describe_config
 from kvconform.models.hardware import HARDWARE
 from kvconform.models.profiles import load_profile
 from kvconform.models.shape import kv_bytes_per_token
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.records.layout_file import SCHEMA, LayoutFile
+from kvconform.weightless.protocol import Group
 from samples import CHAT, CHECKOUT, CONFIGS, write_case, write_rows
 
 WINDOWED = (Group("sliding_window", BLOCK, window=128), Group("full_attention", BLOCK))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace as changed
 from scipy import stats
 
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.records.shifts import shift_between
@@ -25,7 +25,7 @@ OK, BLOCKED, INCONCLUSIVE = 0, 1, 2
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    return load_case_record(toy_load(write_load(tmp_path_factory.mktemp("load"), {"users": 4})))
+    return case_record(toy_load(write_load(tmp_path_factory.mktemp("load"), {"users": 4})))
 
 
 def side(measured, prefill, ttft=None, overloaded=None, **by_seed):

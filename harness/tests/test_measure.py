@@ -1,4 +1,4 @@
-"""`measure` by itself, with no run of pytest around it."""
+"""The served driver by itself, with no run of pytest around it."""
 
 import subprocess
 import sys
@@ -8,12 +8,12 @@ import pytest
 
 from fake_engine import FakeEngine, serving
 from kvconform.errors import CannotJudge, EngineError, Inconclusive, NoEstimate, Unsupported
-from kvconform.measuring.evidence import measure
 from kvconform.measuring.recording import case_record
+from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.shrinking import Deadline, OutOfTime, Shrinker
 from kvconform.measuring.suite import Suite
-from kvconform.options import default_options
+from kvconform.options import Options
 from samples import CHAT, write_case
 from test_wrong_engines import CHURN
 
@@ -28,12 +28,12 @@ def measured(qwen, tmp_path, tmp_path_factory):
         def run(spec=CHAT, faults=(), ranks=1, **options):
             write_case(tmp_path, "c", spec)
             fake = FakeEngine(qwen, tmp_path / "fake.log", ranks=ranks)
-            suite = Suite(default_options(vllm_url=stack.enter_context(serving(fake))), tmp_path)
+            suite = Suite(Options(vllm_url=stack.enter_context(serving(fake))), tmp_path)
             target = stack.enter_context(closing(Servers(suite, tmp_path))).target_for(suite.cases[0])
             fake.faults.update(faults)
             fake.calls.clear()
             fake.reset()
-            return measure(
+            return ServedEvidence(
                 suite.prepared(suite.cases[0], tmp_path_factory.mktemp("made")), target, **options
             ), fake
 
@@ -47,7 +47,7 @@ def test_nothing_is_sent_until_it_is_asked_for_and_nothing_twice(measured):
         evidence.observed().per_request == evidence.in_turn().per_request == evidence.expected().per_request
     )
     assert case_record(evidence).hits.observed == evidence.expected().per_request
-    assert (fake.calls[COMPLETIONS], evidence.unmeasured) == (len(evidence.prepared.trace), {})
+    assert (fake.calls[COMPLETIONS], evidence.failure) == (len(evidence.prepared.trace), None)
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,10 @@ def test_what_cannot_be_measured_keeps_its_reason_and_is_not_tried_again(
     evidence, fake = measured(spec, faults, ranks=spec.get("dp", 1))
     sent = []
     for _ in range(2):
-        with pytest.raises(reason):
+        with pytest.raises(reason) as raised:
             getattr(evidence, part)()
-        sent.append(fake.calls[COMPLETIONS])
-    assert (type(evidence.unmeasured[part]), sent[0]) == (reason, sent[1])
+        sent.append((raised.value, fake.calls[COMPLETIONS]))
+    assert (type(sent[0][0]), sent[0]) == (reason, sent[1])
 
 
 @pytest.mark.parametrize(

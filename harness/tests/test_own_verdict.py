@@ -7,7 +7,7 @@ from msgspec.structs import replace as changed
 
 from kvconform import InputError
 from kvconform.cases.loading import load_cases
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
 from loads import inline, write_load
 from records import record_of
@@ -23,9 +23,7 @@ SCRIPT = (
 
 def test_a_warmup_fills_the_cache_and_counts_in_no_figure(tmp_path):
     source = inline((0, 0, 40, 5, [1, 2]), (1, 10, 40, 2, [1, 2]), (2, 20, 40, 1, [1, 3]))
-    record = load_case_record(
-        toy_load(write_load(tmp_path, {"warmup": 1, "speed": SECOND_STEPS}, source=source))
-    )
+    record = case_record(toy_load(write_load(tmp_path, {"warmup": 1, "speed": SECOND_STEPS}, source=source)))
     (run,) = record.load.runs
     assert (record.hits.observed, record.ideal_hit_tokens, record.load.sent.places) == ([32, 16], 48, [1, 2])
     assert (run.requests, run.prompt_tokens, run.gpu_seconds, run.seconds, run.recomputed_tokens) == (
@@ -55,9 +53,7 @@ def verdict(cli, tmp_path):
     }
     write_load(tmp_path, {"warmup": 2}, "own", **keys)
     write_load(tmp_path, {"users": 2}, "general")
-    cases = {
-        case.id: load_case_record(toy_load(case, repeats=2)) for case in load_cases([tmp_path / "cases"])
-    }
+    cases = {case.id: case_record(toy_load(case, repeats=2)) for case in load_cases([tmp_path / "cases"])}
 
     def worse(case):
         runs = [changed(run, prefill_tokens=round(1.18 * run.prefill_tokens)) for run in case.load.runs]

@@ -3,7 +3,7 @@
 import pytest
 
 from kvconform import estimate, load_trace
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
 from kvconform.texts.conversations import tool_conversations
 from loads import write_load
@@ -95,7 +95,7 @@ def test_the_verdict_leads_with_a_disagreement(cli, write_log, tmp_path, blocks,
     case = write_load(
         tmp_path, {}, model="qwen3chat", source={"file": "../log.jsonl"}, engine={"num_blocks": blocks}
     )
-    measured = load_case_record(toy_load(case))
+    measured = case_record(toy_load(case))
     (path := tmp_path / "run.json").write_text(record_text(record_of({"own": measured})))
     verdict = cli("compare", path, path).out.splitlines()
     assert ("does not agree with your log's" in verdict[0]) != agrees

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 from fake_engine import FakeEngine, serving
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
 from kvconform.support.waiting import wait_until
 from kvconform.targets.vllm.setup import stated_arguments
@@ -187,7 +187,7 @@ def test_a_full_disk_leaves_the_last_verdict(cli, tmp_path, monkeypatch, room_fo
 
 def test_a_cases_name_stays_text_in_markdown_headings(cli, tmp_path):
     (tmp_path / "start.sh").write_text("vllm serve qwen30")
-    case = load_case_record(toy_load(write_load(tmp_path, {}, engine={"config": "../start.sh"})))
+    case = case_record(toy_load(write_load(tmp_path, {}, engine={"config": "../start.sh"})))
     names = ["a-<img src=x> [a](b)", "b-__bold__\n# heading"]
     (tmp_path / "run.json").write_text(record_text(record_of(dict.fromkeys(names, case))))
     cli("compare", "run.json", "run.json", "--markdown=verdict.md")

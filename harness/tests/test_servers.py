@@ -17,11 +17,11 @@ from fake_engine import FakeEngine, serving
 from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
 from kvconform.errors import EngineError, Unsupported
-from kvconform.layout import SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.ahead import PassesAhead
 from kvconform.measuring.latency import Replay, latency_figures
 from kvconform.measuring.suite import Suite
-from kvconform.options import default_options
+from kvconform.options import Options
 from kvconform.servers import environments
 from kvconform.servers.forks import WarmParent
 from kvconform.servers.http import base_url
@@ -35,6 +35,7 @@ from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.tiers.tier import Site, TierRequest
+from kvconform.weightless.protocol import Group, Job, Serve
 from samples import CHAT, write_case
 
 # A server and a child of it, both deaf to SIGTERM.
@@ -114,12 +115,12 @@ def test_a_worker_that_dies_at_start_is_told_though_its_server_hangs_on(tmp_path
 
 FORKING = (
     "import sys; from kvconform.weightless import forks\n"
-    "if job := forks.serve(int(sys.argv[1]), id): exec(job['code'])"
+    "if job := forks.serve(int(sys.argv[1]), id): exec(job.arguments[0])"
 )
 
 
-def job(code):
-    return {"code": code, "environment": {"GIVEN": "3"}, "grace_s": 0.1}
+def job(code, log):
+    return Job(task=Serve(False), arguments=[code], environment={"GIVEN": "3"}, log=str(log), grace_s=0.1)
 
 
 def warm_parent(tmp_path, code=FORKING):
@@ -128,9 +129,9 @@ def warm_parent(tmp_path, code=FORKING):
 
 def test_forks_get_their_own_log_variables_and_status_and_stop_apart(tmp_path):
     parent = warm_parent(tmp_path)
-    stubborn = parent.fork("one", job(STUBBORN), tmp_path / "one.log")
+    stubborn = parent.fork("one", job(STUBBORN, tmp_path / "one.log"))
     failing = parent.fork(
-        "two", job("import os; print('why'); exit(int(os.environ['GIVEN']))"), tmp_path / "two.log"
+        "two", job("import os; print('why'); exit(int(os.environ['GIVEN']))", tmp_path / "two.log")
     )
     with pytest.raises(EngineError, match=r"(?s)two died at start, with status 3.*\nwhy$"):
         failing.wait_ready(lambda: False, 60)
@@ -146,7 +147,7 @@ def test_a_parent_that_cannot_import_gives_its_own_log(tmp_path):
     parent = warm_parent(tmp_path, "import absent_module")
     for name in ("queued", "late"):
         with pytest.raises(EngineError, match=r"(?s)died at start.*absent_module"):
-            parent.fork(name, job(""), tmp_path / f"{name}.log").wait_ready(lambda: False, 60)
+            parent.fork(name, job("", tmp_path / f"{name}.log")).wait_ready(lambda: False, 60)
     parent.stop()
 
 
@@ -154,8 +155,9 @@ def test_a_parent_that_cannot_import_gives_its_own_log(tmp_path):
 def test_a_fork_outlives_neither_its_starter_nor_its_parent(tmp_path, killed):
     code = (
         "import os, pathlib, sys, time; from kvconform.servers.forks import WarmParent\n"
+        "from kvconform.weightless.protocol import Job, Serve\n"
         f"parent = WarmParent([sys.executable, '-c', {FORKING!r}], os.environ, pathlib.Path.cwd() / 'p')\n"
-        f"server = parent.fork('s', {job(STUBBORN)!r}, pathlib.Path('log').absolute()); time.sleep(99)"
+        f"server = parent.fork('s', {job(STUBBORN, tmp_path / 'log')!r}); time.sleep(99)"
     )
     with psutil.Popen([sys.executable, "-c", code], cwd=tmp_path) as starter:
         pids_in(tmp_path / "log")
@@ -297,7 +299,7 @@ def test_a_pass_sent_ahead_waits_while_times_are_measured_and_one_not_begun_is_l
     row = {"input_length": 33, "output_length": 1, "hash_ids": [1, 2, 3]}
     for name in "ab":
         write_case(tmp_path, name, CHAT, source={"block_size": 16, "requests": [row] * 2})
-    suite = Suite(default_options(), tmp_path)
+    suite = Suite(Options(), tmp_path)
     first, second = suite.cases
     with serving(fake) as url:
         target = connect(choose(None, None, url, None, None, 30), first.profile, 30)

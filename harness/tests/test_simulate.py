@@ -8,7 +8,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.cases.variations import parse_axes, with_variations
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.gating.runs import Runner
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from loads import AGENTS, LOAD_CHECKS, write_load
 from records import record_of
 from samples import CHAT, write_case
@@ -23,7 +23,7 @@ def simulate(cli, tmp_path, monkeypatch):
 
     def records(runner, engine):
         cases = [case for case in runner.suite(engine).cases if case.load]
-        return [record_of({case.id: load_case_record(toy_load(case)) for case in cases})]
+        return [record_of({case.id: case_record(toy_load(case)) for case in cases})]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Runner, "records", records)

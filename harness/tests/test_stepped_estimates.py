@@ -14,12 +14,14 @@ from kvconform.estimates.estimate import estimate_layout
 from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.estimates.steps import scheduler
 from kvconform.estimates.steps.requests import requests_of
+from kvconform.estimates.steps.rules import step_rules
 from kvconform.estimates.vllm import vllm_hits
-from kvconform.layout import Group, Layout, Speculation
-from kvconform.releases import step_rules, vllm_rules
+from kvconform.layout import Layout
+from kvconform.releases import vllm_rules
 from kvconform.support.files import text_lines
 from kvconform.traces.generators import chat, churn
 from kvconform.traces.trace import Request, build_trace
+from kvconform.weightless.protocol import Group, Speculation
 from samples import RECORDED
 
 MODELS = RECORDED / "models"

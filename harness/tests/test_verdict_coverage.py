@@ -13,7 +13,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.layout import TierLayout
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.reports.comparison import comparison_report
@@ -60,9 +60,7 @@ def test_other_cases_do_not_stand_in_for_the_users_own_traffic(tmp_path):
     ]
     write_load(tmp_path, {}, "own", source={"file": str(write_rows(tmp_path / "log.jsonl", rows))})
     write_load(tmp_path, {}, "other")
-    record = record_of(
-        {case.id: load_case_record(toy_load(case)) for case in load_cases([tmp_path / "cases"])}
-    )
+    record = record_of({case.id: case_record(toy_load(case)) for case in load_cases([tmp_path / "cases"])})
     assert verdict(record, record)[0].startswith("INCONCLUSIVE: hardly any prefix is reused on your traffic")
 
 
@@ -103,7 +101,7 @@ def test_a_change_is_listed_once_and_none_is_called_harmless():
 
 @pytest.mark.parametrize(("blocks", "is_named"), [(9000, True), (60, False)])
 def test_it_names_what_the_traffic_did_not_exercise(tmp_path, blocks, is_named):
-    case = load_case_record(toy_load(write_load(tmp_path, {"users": 8}, engine={"num_blocks": blocks})))
+    case = case_record(toy_load(write_load(tmp_path, {"users": 8}, engine={"num_blocks": blocks})))
     record = record_of(
         {"busy": changed(case, layout=changed(case.layout, tiers=(TierLayout("offload", "1", 16, 9),)))}
     )
@@ -135,7 +133,7 @@ def test_a_difference_that_is_overridden_or_ignored_is_named(tmp_path, was, now,
     (tmp_path / "new.sh").write_text(SCRIPT.replace(was, now))
     path = write_load(tmp_path, {"users": 2, "speed": SPEED}, engine={"config": "../old.sh"} | keys)
     cases = (load_cases([path], tmp_path / name)[0] for name in ("old.sh", "new.sh"))
-    headline, _ = verdict(*(record_of({case.id: load_case_record(toy_load(case))}) for case in cases))
+    headline, _ = verdict(*(record_of({case.id: case_record(toy_load(case))}) for case in cases))
     assert headline.endswith(f"{named} not covered." if named else "for your deployment."), headline
 
 
@@ -185,7 +183,7 @@ def test_init_picks_a_window_with_the_logs_reuse_and_marks_the_rest_advisory(cli
 
 def test_no_line_is_drawn_across_a_gap_in_the_traffic(tmp_path):
     rows = [(at, at / 10 + 600 * (at > 20), 40, 9, [1, 2]) for at in range(40)]
-    load = load_case_record(toy_load(write_load(tmp_path, {}, source=inline(*rows)))).load
+    load = case_record(toy_load(write_load(tmp_path, {}, source=inline(*rows)))).load
     for chart in timeline_charts("on it", {"": load}):
         x, y = np.array(chart.series[0].x), np.array(chart.series[0].y)
         drawn = np.diff(x)[np.isfinite(y[1:] + y[:-1])]
@@ -194,7 +192,7 @@ def test_no_line_is_drawn_across_a_gap_in_the_traffic(tmp_path):
 
 def test_what_blocks_comes_before_the_plots(tmp_path):
     (tmp_path / "start.sh").write_text(SCRIPT)
-    case = load_case_record(toy_load(write_load(tmp_path, {}, engine={"config": "../start.sh"})))
+    case = case_record(toy_load(write_load(tmp_path, {}, engine={"config": "../start.sh"})))
     old = record_of({"own": case})
     new = changed(old, checks=[changed(old.checks[0], outcome="failed"), *old.checks[1:]])
     page = html(comparison_report(compare(old, new, [], Policy()), []))

@@ -14,12 +14,13 @@ from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.errors import EngineError, SetupFailure
-from kvconform.layout import MAMBA, SLIDING_WINDOW, Group, Layout, full_attention
+from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.events import observe_wire_format, send_and_listen
 from kvconform.measuring.mirror import Mirror
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.tiers.lmcache import Lmcache
+from kvconform.weightless.protocol import Group
 from samples import check_names, trace_of
 from toy_target import ToyTarget
 

@@ -1,37 +1,41 @@
 """Each check under load fails on a core that breaks its rule, and on no other."""
 
+import inspect
+from functools import partial
+
 import pytest
 
 from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
+from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.shrinking import Deadline
-from loads import failures, inline, write_load
+from loads import LOAD_CHECKS, failures, inline, write_load
 from toy_core import toy_load
 
 ENDS, HITS = "test_every_request_ends_under_load", "test_no_hit_exceeds_what_was_computed"
 MINIMUM = "test_hit_rate_under_load_is_at_least_the_minimum"
 LOWER_BOUND, WHOLE = "test_a_cache_with_room_hits_under_load", "test_prompts_arrive_whole_under_load"
+USAGE = "test_usage_has_the_true_hits_under_load"
 FAULTS = [
     ("crashes", ENDS, "died"),
     ("stalls", ENDS, "computed nothing in 1,000 steps"),
     ("loses", ENDS, "computed nothing"),
     ("mute", ENDS, "computed nothing"),
     ("goes on", ENDS, "went on past its"),
-    ("cuts short", ENDS, "ended with"),
+    ("short outputs", ENDS, "ended with"),
     ("overreaches", HITS, "16 tokens that nothing had computed"),
-    ("dead", LOWER_BOUND, "were in the prefix cache"),
+    ("no hits", LOWER_BOUND, "were in the prefix cache"),
     ("dies after a hit", LOWER_BOUND, "were in the prefix cache"),
-    ("underreports", "test_usage_has_the_true_hits_under_load", "and reports"),
-    ("recounts", "test_counters_add_up_under_load", "tokens queried"),
+    ("recounts", "test_counters_add_up_under_load", "prefix_cache_queries_total grew by"),
     ("leaks", "test_an_idle_engine_holds_no_block", "20.00% of its blocks"),
-    ("foreign", "test_kv_stays_true_under_load", "foreign KV"),
+    ("foreign kv", "test_kv_stays_true_under_load", "foreign KV"),
 ]
 TIER_FAULTS = [
-    ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 entries locked"),
+    ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 chunks stay locked"),
     ("subtracts", "test_no_counter_goes_down", "grew by -1"),
 ]
-CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + TIER_FAULTS} | {MINIMUM, WHOLE}
+CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + TIER_FAULTS} | {MINIMUM, WHOLE, USAGE}
 
 
 @pytest.mark.parametrize("replies", ["reused", "unused"])
@@ -53,8 +57,27 @@ def test_a_fault_fails_its_own_check_alone_with_the_seed(tmp_path, fault, check,
 
 def test_an_engine_that_drops_half_of_every_prompt_fails(tmp_path):
     found = failures(toy_load(write_load(tmp_path, {"users": 6}), faults=("drops half",)))
-    assert list(found) == [WHOLE, "test_counters_add_up_under_load"]
+    assert list(found) == [WHOLE, USAGE, "test_counters_add_up_under_load"]
     assert "reached the model" in found[WHOLE]
+
+
+def test_a_usage_that_is_too_low_also_misses_the_lower_bound_and_the_counters(tmp_path):
+    found = failures(toy_load(write_load(tmp_path, {"users": 6}), faults=("underreports",)))
+    assert list(found) == [LOWER_BOUND, USAGE, "test_counters_add_up_under_load"]
+    assert "and reports" in found[USAGE]
+
+
+def test_a_counter_must_not_go_down_without_a_tier_either(tmp_path):
+    found = failures(toy_load(write_load(tmp_path, {"users": 6}), faults=("subtracts",)))
+    assert list(found) == ["test_no_counter_goes_down"]
+
+
+def test_the_gate_applies_to_its_seeds_what_each_check_asserts(tmp_path):
+    evidence, asserted = toy_load(write_load(tmp_path, {})), {}
+    for name in LOAD_CHECKS.keys() - {MINIMUM}:
+        fixtures = {"kv_load": evidence, "kv_violation": partial(asserted.__setitem__, name)}
+        LOAD_CHECKS[name](*map(fixtures.get, inspect.signature(LOAD_CHECKS[name]).parameters))
+    assert asserted == BY_LOAD_CHECK
 
 
 def test_a_cache_that_is_full_must_still_hit_what_a_running_request_holds(tmp_path):
@@ -62,7 +85,7 @@ def test_a_cache_that_is_full_must_still_hit_what_a_running_request_holds(tmp_pa
     keys = {"source": inline(*rows), "engine": {"num_blocks": 30}}
     case = write_load(tmp_path, {"speed": {"step_ms": 100}}, **keys)
     broken = toy_load(case, faults=("dies after a hit",))
-    assert broken.runs[0].cores[0].may_evict_from_s < broken.runs[0].rows[2].sent_s
+    assert broken.observations[0].engines[0].may_evict_from_s < broken.observations[0].requests[2].sent_s
     assert ("request 2 reused only 0" in failures(broken)[LOWER_BOUND], failures(toy_load(case))) == (
         True,
         {},
@@ -75,7 +98,7 @@ def test_only_a_connector_that_is_known_to_may_count_the_last_token(tmp_path, ti
     evidence = toy_load(
         write_load(tmp_path, {}, source=source, **{tier: {"gib": 1}}), faults=("counts the last token",)
     )
-    assert [(row.hit, row.reported_hit) for row in evidence.runs[0].rows] == [(0, 0), (32, 33)]
+    assert [(row.hit, row.reported_hit) for row in evidence.observations[0].requests] == [(0, 0), (32, 33)]
     assert ("test_usage_has_the_true_hits_under_load" in failures(evidence)) == fails
 
 
@@ -87,7 +110,7 @@ def hostile(tmp_path, **toy):
 
 def test_hostile_load_aborts_requests_and_repeats_exactly(tmp_path):
     first, again = hostile(tmp_path, repeats=2), hostile(tmp_path, repeats=2)
-    aborted = [[row.index for row in run.rows if row.cut_short_by] for run in first.runs]
+    aborted = [[row.index for row in run.requests if row.cut_short_by] for run in first.observations]
     assert (all(aborted), aborted[0] == aborted[1]) == (True, False)
     assert (failures(first), first.runs) == ({}, again.runs)
 
@@ -120,7 +143,7 @@ def test_a_step_that_we_cannot_time_is_our_failure_and_no_free_step(tmp_path, mo
 def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):
     rows = [(0, 0, 40, 1, [1, 2]), (1, 9, 80, 1, [1, 2, 3, 4]), (2, 9, 80, 1, [1, 2, 3, 4])]
     evidence = toy_load(write_load(tmp_path, {}, source=inline(*rows)), faults=("overreaches",))
-    assert [row.overreach for row in evidence.runs[0].rows] == [0, 16, 0]
+    assert [row.overreach for row in evidence.observations[0].requests] == [0, 16, 0]
 
 
 def test_a_prefix_of_another_replica_is_no_excuse(tmp_path):

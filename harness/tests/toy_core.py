@@ -17,11 +17,11 @@ from kvconform.cases.prepared import Prepared
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.flags.masking import masked_flag
-from kvconform.layout import Layout, full_attention
-from kvconform.measuring.evidence import measure
+from kvconform.layout import Layout, TierLayout, full_attention
+from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.targets import clocked
 from kvconform.targets.vllm.description import Description
-from kvconform.weightless import releases
+from kvconform.weightless import protocol, releases
 from kvconform.weightless.clocked import main
 from kvconform.weightless.clocked.cores import Core
 from kvconform.weightless.clocked.ledger import Ledger
@@ -38,11 +38,11 @@ class ToyEngine:
     has_aborted = has_hit = False
     requests = MappingProxyType({})
 
-    def __init__(self, ledger, blocks, most_running, faults):
+    def __init__(self, ledger, blocks, most_running, faults, has_tier):
         self.scheduler, self.ledger, self.faults = self, ledger, faults
         self.blocks, self.most_running = blocks, most_running
         self.cache, self.waiting, self.running = OrderedDict(), [], {}
-        self.serials = itertools.count()
+        self.serials, self.tier, self.external = itertools.count(), set() if has_tier else None, {}
 
     def has_requests(self):
         return bool(self.waiting or self.running)
@@ -78,19 +78,25 @@ class ToyEngine:
             tokens = tokens[: len(tokens) // 2]
         keys = self.keys(tokens[:-1])
         hit = BLOCK * next((at for at, key in enumerate(keys) if key not in self.cache), len(keys))
-        hit = 0 if "dead" in self.faults or ("dies after a hit" in self.faults and self.has_hit) else hit
+        in_the_tier = BLOCK * sum(key in (self.tier or ()) for key in keys)
+        self.external[name], hit = max(in_the_tier - hit, 0), max(in_the_tier, hit)
+        hit = 0 if "no hits" in self.faults or ("dies after a hit" in self.faults and self.has_hit) else hit
         self.has_hit = self.has_hit or hit > 0
         hit += BLOCK * ("overreaches" in self.faults and 0 < hit < len(tokens) - BLOCK)
         reply = self.ledger.reply_to(name, tokens)
         table = [1 + next(self.serials) % self.blocks for _ in range(hit, len(tokens), BLOCK)]
         self.running[name] = Sequence(name, tokens, output, [table], hit, len(tokens), reply=reply), hit
         if self.ledger.follows_kv:
-            self.ledger.kv_checked(name, hit, hit * ("foreign" in self.faults))
-        return len(tokens), hit + ("counts the last token" in self.faults and hit == len(tokens) - 1)
+            self.ledger.kv_checked(name, hit, hit * ("foreign kv" in self.faults))
+        self.external[name] = min(self.external[name], hit)
+        external = 0 if "counts external as local" in self.faults else self.external[name]
+        return len(tokens), hit - external, external
 
     def keep(self, sequence):
         for key in reversed(self.keys((sequence.tokens + sequence.reply)[: sequence.computed])):
             self.cache[key] = self.cache.pop(key, None)
+            if self.tier is not None:
+                self.tier.add(key)
         while len(self.cache) > self.blocks:
             self.cache.popitem(last=False)
 
@@ -116,7 +122,7 @@ class ToyEngine:
         for one in work:
             sequence, (_, hit) = one.sequence, self.running[one.sequence.name]
             given = sequence.length - len(sequence.tokens)
-            has_ended = given >= sequence.most_output - ("cuts short" in self.faults)
+            has_ended = given >= sequence.most_output - ("short outputs" in self.faults)
             has_ended = has_ended and "goes on" not in self.faults
             if one.is_first or has_ended:
                 self.keep(sequence)
@@ -125,15 +131,17 @@ class ToyEngine:
             output = SimpleNamespace(
                 request_id=sequence.name, new_token_ids=[0], finish_reason=has_ended or None
             )
-            output.num_external_computed_tokens = 0
+            output.num_external_computed_tokens = self.external[sequence.name]
             output.num_cached_tokens = hit // (1 + ("underreports" in self.faults))
             if "counts the last token" in self.faults and hit == len(sequence.tokens) - 1:
                 output.num_external_computed_tokens = output.num_cached_tokens = hit + 1
             outputs += [] if "mute" in self.faults else [output]
-        queries = sum(prompt for prompt, _ in counts) + len(self.waiting) * ("recounts" in self.faults)
+        prompts, local, external = (sum(count[part] for count in counts) for part in range(3))
+        queries = prompts + len(counts) * ("recounts" in self.faults)
+        of_the_tier = -1 if "subtracts" in self.faults else 0 if self.tier is None else prompts - local
         stats = SimpleNamespace(
-            prefix_cache_stats=SimpleNamespace(queries=queries, hits=sum(hit for _, hit in counts)),
-            connector_prefix_cache_stats=SimpleNamespace(queries=-("subtracts" in self.faults), hits=0),
+            prefix_cache_stats=SimpleNamespace(queries=queries, hits=local),
+            connector_prefix_cache_stats=SimpleNamespace(queries=of_the_tier, hits=external),
             num_running_reqs=len(self.running),
             kv_cache_usage=(len(self.running) + ("leaks" in self.faults)) / (self.most_running + 1),
         )
@@ -146,27 +154,31 @@ class ToyClocked(clocked.Clocked):
     most_running: int = 4
     faulty_from_seed: int = 0
 
-    def run(self, trace, order, watch):
-        faults = self.faults if order["seed"] >= self.faulty_from_seed else ()
+    def run(self, trace, request, watch):
+        faults = self.faults if request.seed >= self.faulty_from_seed else ()
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
-            engine = ToyEngine(ledger := Ledger(), self.layout.num_blocks, self.most_running, faults)
+            engine = ToyEngine(
+                ledger := Ledger(), self.layout.num_blocks, self.most_running, faults, bool(self.layout.tiers)
+            )
             ledger.transfer = engine if self.started_as.tier else None
             cores.append(Core(number, engine, ledger, lambda *request: request[:3]))
         no_server = mock.patch.object(releases, "prompt_counters", return_value={})
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
             clocked.write_plan("plan.npz", trace)
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
-            run = msgspec.convert(main.run(msgspec.to_builtins(order), by_replica, watch), clocked.Run)
-        return msgspec.structs.replace(
-            run, seed=order["seed"], crash="vLLM died" if run.has_crashed else None
-        )
+            result = msgspec.json.decode(
+                protocol.encode(main.run(request, by_replica, watch)), type=protocol.RunResult
+            )
+        return clocked.Run(request, result, "vLLM died" if result.has_crashed else None)
 
 
-def toy_target(served, load, **toy):
+def toy_target(served, load, has_tier=False, **toy):
     """It has only blocks of 16, whatever it is asked for."""
     blocks = served.num_blocks or 10_000
     layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960)
+    if has_tier:
+        layout = msgspec.structs.replace(layout, tiers=(TierLayout("offload", "0.36.0", BLOCK, None),))
     flags = [word for flag in served.flags for word in masked_flag(flag).words]
     told = Description(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
     return ToyClocked("0.36.0", served, load.replicas, told, None, 9, **toy)
@@ -176,6 +188,8 @@ def toy_load(case, repeats=1, **toy):
     """The evidence for a case, or for the one in a file."""
     (case,) = load_cases([case]) if hasattr(case, "suffix") else [case]
     target = toy_target(as_served(case.deployment, ExtraFlags()), case.load, **toy)
-    evidence = measure(Prepared(case, load_workload(case, TraceAccess((), False)), None, None), target)
-    evidence.repeated(repeats)
+    evidence = SimulatedEvidence(
+        Prepared(case, load_workload(case, TraceAccess((), False)), None, None), target
+    )
+    evidence.observe(repeats)
     return evidence

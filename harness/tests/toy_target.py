@@ -10,7 +10,7 @@ from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability
-from kvconform.tiers.tier import Tier, TierHits
+from kvconform.tiers.tier import KINDS, Tier, TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 
@@ -19,11 +19,13 @@ class ToyTarget:
     """Two caches of block hashes. A fault is a pair: the cache that has it, or "events", and its name."""
 
     name, is_ours, log, capabilities = "the toy", True, None, frozenset(Capability)
+    version, weightless, has_a_tier_in_the_engine = "0.36.0", True, True
+    started_as, unfollowed, hooks = None, None, ()
 
     def __init__(self, fault=(None, None)):
         self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
         self.tier, self.counted = Tier(), Counter()
-        self.tier.key = "offload"
+        self.tier.key, self.tier.rules = "offload", KINDS["offload"].rules
         self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
 

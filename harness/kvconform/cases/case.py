@@ -1,6 +1,7 @@
 """One case: its requests, its deployment, and what is asked of it."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -13,6 +14,17 @@ from kvconform.support.files import user_path
 from kvconform.traces.readers.entries import Api
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.reader import holds_text
+
+
+class Resource(Enum):
+    """Something that a case can provide to a check."""
+
+    FOLDER = auto()
+    """Its requests, written as a case folder."""
+    SERVER = auto()
+    """A server that its requests are sent to."""
+    SIMULATION = auto()
+    """Engine cores that run its load on a virtual clock."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +52,6 @@ class Case:
     """The states in which requests are hung up on."""
     asks_for_logprobs: bool = False
     load: Load | None = None
-    """With it, the case runs on the clocked target, and has no folder."""
     deployment_file: Path | None = None
     """As `engine.config` names it."""
     image: str | None = None
@@ -60,6 +71,15 @@ class Case:
     @property
     def profile(self) -> Profile:
         return self.deployment.profile
+
+    @property
+    def resources(self) -> frozenset[Resource]:
+        """What it provides to checks. This also chooses its driver."""
+        return frozenset({Resource.SIMULATION} if self.load else {Resource.FOLDER, Resource.SERVER})
+
+    @property
+    def has_injected_faults(self) -> bool:
+        return bool(self.load and self.load.hostile)
 
     @property
     def is_fixed(self) -> bool:

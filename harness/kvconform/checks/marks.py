@@ -1,6 +1,7 @@
 """How a check says where it applies, and what it needs."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 
 import pytest
 
@@ -8,12 +9,20 @@ from kvconform.cases.case import Case
 from kvconform.targets.target import Capability
 
 
+class Need(Enum):
+    """A kind of engine that a check needs. plugin/applicability.py decides what follows from it."""
+
+    WEIGHTS = auto()
+    NO_WEIGHTS = auto()
+    """Only a weightless worker has the shadow KV."""
+
+
 def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
     return pytest.mark.applies_to.with_args(predicate)
 
 
-def needs(*capabilities: Capability) -> pytest.MarkDecorator:
-    return pytest.mark.needs.with_args(*capabilities)
+def needs(*needed: Need | Capability) -> pytest.MarkDecorator:
+    return pytest.mark.needs.with_args(*needed)
 
 
 def has_an_lmcache_server(case: Case) -> bool:

@@ -13,6 +13,7 @@ from kvconform.errors import CannotJudge, SetupFailure
 from kvconform.measuring.events import Published
 from kvconform.measuring.mirror import Mirror, why_no_mirror
 from kvconform.models.tokenizer import Tokens
+from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY, removal_rule
 from kvconform.targets.events.wire import BlockStored
 from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
@@ -22,8 +23,8 @@ pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.d
 
 def _prompts(published: Published, encoded: list[Tokens]) -> list[list[int]]:
     """A chat's are the server's own, which test_server_renders_as_we_do judges."""
-    replies = published.observed.replies
-    return [reply.prompt_ids or ours.tolist() for reply, ours in zip(replies, encoded, strict=True)]
+    served = published.observed.prompt_ids
+    return [tokens or ours.tolist() for tokens, ours in zip(served, encoded, strict=True)]
 
 
 def _stores(published: Published) -> Iterator[tuple[int, BlockStored, Mirror]]:
@@ -67,9 +68,13 @@ def test_events_predict_each_hit(
 ) -> None:
     """A mirror of vLLM's own cache that is built from the events alone tells each hit before it happens."""
     counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
-    found = [reply.own_hit for reply in kv_published.observed.replies]
-    assert found in (counted, uncounted), unequal_hits(
-        kv_case, kv_trace, "against its events, vLLM found", found, counted
+    found, rule = kv_published.observed.local, removal_rule(kv_target.version)
+    # A release that is newer than kvconform may follow either rule. The gate reports it if that changed.
+    by_rule = {ONCE_FOR_EACH_COPY: counted, ONCE_FOR_ALL_COPIES: uncounted}
+    expected = by_rule[rule] if rule else uncounted if found == uncounted else counted
+    other = next((f" All fit the rule that {name}." for name, hits in by_rule.items() if hits == found), "")
+    assert found == expected, (
+        unequal_hits(kv_case, kv_trace, "against its events, vLLM found", found, expected) + other
     )
 
 
@@ -81,8 +86,8 @@ def test_a_removed_block_is_gone(
     counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
     problems = [
         f"request {index} hit {counted[index] - uncounted[index]} tokens whose removal had been announced"
-        for index, reply in enumerate(kv_published.observed.replies)
-        if reply.own_hit == counted[index] > uncounted[index]
+        for index, hit in enumerate(kv_published.observed.local)
+        if hit == counted[index] > uncounted[index]
     ]
     assert not problems, problems_in(kv_case, problems)
 
@@ -96,8 +101,7 @@ def _asks_for_a_tiers_events(case: Case) -> bool:
 @applies_to(_asks_for_a_tiers_events)
 def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: Published) -> None:
     """A tier that gives a hit has announced blocks before, or a router would send that request elsewhere."""
-    replies = kv_published.observed.replies
-    loaded = [index for index, reply in enumerate(replies) if reply.hit > reply.own_hit]
+    loaded = [request.index for request in kv_published.observed.requests if request.external_hit]
     if not loaded:
         raise CannotJudge(f"{kv_case.id} loaded nothing from its tier")
     earlier = [batch for batches in kv_published.batches[: loaded[0] + 1] for batch in batches]

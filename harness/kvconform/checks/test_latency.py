@@ -1,23 +1,21 @@
 """A case replayed open-loop at its arrival times, streaming."""
 
-import pytest
-
 from kvconform.cases.case import Case
-from kvconform.checks.marks import applies_to
-from kvconform.checks.messages import problems_in, unequal_requests
+from kvconform.checks.marks import Need, applies_to, needs
+from kvconform.checks.messages import problems_in
+from kvconform.measuring import invariants
 from kvconform.measuring.latency import LATE_LIMIT_MS, Replay
-from kvconform.traces.trace import Trace
+from kvconform.measuring.violations import violation
 
 pytestmark = applies_to(lambda case: case.latency)
 
 
-def test_replay_completes(kv_case: Case, kv_trace: Trace, kv_replay: Replay) -> None:
+def test_replay_completes(kv_case: Case, kv_replay: Replay) -> None:
     """Every request streams to its end with the case's lengths. The run record gets the timings."""
-    counted, lengths = kv_replay.observed.token_counts, kv_trace.token_counts
-    assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
+    assert not (found := violation(kv_case, kv_replay.observed, *invariants.LENGTHS)), found
 
 
-@pytest.mark.needs_weights
+@needs(Need.WEIGHTS)
 @applies_to(lambda case: case.latency and case.latency.budgets)
 def test_latency_is_within_budget(kv_case: Case, kv_replay: Replay) -> None:
     """The client kept to the arrival times, and each percentile that has a budget is within it."""

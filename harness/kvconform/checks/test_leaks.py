@@ -5,7 +5,9 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
-from kvconform.measuring.passes import send_and_abort, send_together
+from kvconform.measuring import invariants
+from kvconform.measuring.passes import observe_locks, send_and_abort, send_together
+from kvconform.measuring.violations import violation
 from kvconform.targets.target import Capability, Target
 
 pytestmark = [
@@ -15,25 +17,22 @@ pytestmark = [
 ]
 
 
-def _locked_chunks(target: Target) -> int:
-    assert target.tier
-    return target.tier.locked_chunks()
-
-
 def test_finished_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
     """After requests that overlapped and were preempted, LMCache can evict every chunk."""
     assert kv_case.concurrency
     send_together(kv_target, kv_prepared.bodies, kv_case.concurrency)
-    locked = _locked_chunks(kv_target)
-    assert not locked, f"{kv_case.id}, {locked} chunks stay locked after all requests have finished"
+    assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (
+        found
+    )
 
 
 @applies_to(lambda case: "running" in case.aborts)
 def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
     """The same holds for a request whose client hangs up while it runs."""
     send_and_abort(kv_target, kv_prepared.bodies, at_once=1)
-    locked = _locked_chunks(kv_target)
-    assert not locked, f"{kv_case.id}, {locked} chunks stay locked after a running request was aborted"
+    assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (
+        found
+    )
 
 
 @pytest.mark.disturbs_server(last=True)
@@ -41,6 +40,7 @@ def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv
 def test_aborts_in_the_queue_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
     """And for requests that are aborted after their lookup, while they wait for room."""
     assert kv_case.concurrency
-    aborted = send_and_abort(kv_target, kv_prepared.bodies, kv_case.concurrency)
-    locked = _locked_chunks(kv_target)
-    assert not locked, f"{kv_case.id}, {locked} chunks stay locked after {aborted} requests were aborted"
+    send_and_abort(kv_target, kv_prepared.bodies, kv_case.concurrency)
+    assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (
+        found
+    )

@@ -10,25 +10,22 @@ from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.rows import exact_output
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
-from kvconform.checks.messages import unequal_counters, unequal_hits, unequal_requests
+from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import CannotJudge
 from kvconform.estimates.estimate import Estimate
+from kvconform.measuring import invariants
 from kvconform.measuring.isolation import cacheable_body
-from kvconform.measuring.needs import (
-    require_an_unbroken_watch,
-    require_hits_by_tier,
-    require_log,
-    require_quiet,
-)
-from kvconform.measuring.observation import Observation
+from kvconform.measuring.observation import Observation, Part
 from kvconform.measuring.passes import send_in_turn, send_together
+from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
+from kvconform.servers.metrics import counter_problems
 from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.target import Capability, Target, out_of_reach
+from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tier)
@@ -42,8 +39,8 @@ def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """Each request's lookup in the second tier finds the estimated chunks."""
-    require_hits_by_tier(kv_target, kv_observed)
-    found, expected = kv_observed.external, kv_expected.external or []
+    kv_observed.require(Part.HITS_BY_TIER)
+    found, expected = kv_observed.found_in_tier, kv_expected.external or []
     assert kv_target.tier
     assert found == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected)
 
@@ -53,7 +50,7 @@ def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """vLLM's own cache finds the estimated blocks, or nothing where it is off."""
-    require_hits_by_tier(kv_target, kv_observed)
+    kv_observed.require(Part.HITS_BY_TIER)
     found, expected = kv_observed.local, kv_expected.local or []
     assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
@@ -67,20 +64,9 @@ def test_cached_tokens_equal_the_estimate(
     assert reused == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.name} reused", reused, expected)
 
 
-def test_vllm_counters_agree_with_both_tiers(
-    kv_case: Case, kv_target: Target, kv_observed: Observation
-) -> None:
+def test_vllm_counters_agree_with_both_tiers(kv_case: Case, kv_observed: Observation) -> None:
     """vLLM counts its own hits as local, and as external only what the second tier added to them."""
-    require_quiet(kv_target, kv_observed)
-    require_hits_by_tier(kv_target, kv_observed)
-    local = sum(kv_observed.local)
-    expected = {
-        "hits": local,
-        "external_queries": kv_observed.prompt_tokens - local,
-        "external_hits": kv_observed.hit_tokens - local,
-    }
-    grown = {key: kv_observed.counters.get(key) for key in expected}
-    assert grown == expected, unequal_counters(kv_case, grown, expected)
+    assert not (found := violation(kv_case, kv_observed, *invariants.COUNTERS)), found
 
 
 @pytest.mark.disturbs_server
@@ -89,7 +75,7 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
     """Also where a request may read no cache, the tier's queries are at most the misses of vLLM's own."""
     body = cacheable_body(kv_target)
     observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
-    require_quiet(kv_target, observed)
+    observed.require(Part.COUNTERS)
     counters = observed.counters
     missed, asked = counters["queries"] - counters["hits"], counters.get("external_queries", 0)
     assert asked <= missed, (
@@ -101,31 +87,23 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
 @needs(Capability.TIER_COUNTERS)
 def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """LMCache counts the whole chunks that it was asked for, and those that it found."""
-    require_quiet(kv_target, kv_pass)
-    require_hits_by_tier(kv_target, kv_pass)
+    kv_pass.require(Part.COUNTERS, Part.HITS_BY_TIER)
     if kv_target.is_ours and kv_target.layout.unknowns:
         raise CannotJudge(f"kvconform has no rules for these counters, as {kv_target.layout.unknowns[0]}")
     lmcache = kv_target.layout.tiers[0]
     chunk, skips_local = lmcache.chunk_size, lmcache_rules(lmcache.version).lookup_skips_local
     not_asked = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
-    whole = sum(reply.prompt_tokens // chunk * chunk for reply in kv_pass.replies)
-    expected = {"lmcache_queries": whole - not_asked, "lmcache_hits": sum(kv_pass.external) - not_asked}
+    whole = sum((one.reported_prompt_tokens or 0) // chunk * chunk for one in kv_pass.requests)
+    expected = {"lmcache_queries": whole - not_asked, "lmcache_hits": sum(kv_pass.found_in_tier) - not_asked}
     grown = {key: kv_pass.counters.get(key, 0) for key in expected}  # they appear only once they have grown
-    assert grown == expected, unequal_counters(kv_case, grown, expected)
+    assert grown == expected, problems_in(kv_case, counter_problems(grown, expected))
 
 
-def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
+def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
     """Every reused position holds the values that the worker derives from the tokens up to it."""
-    require_an_unbroken_watch(kv_pass)
-    if not kv_pass.log.kv_checks:
-        fix = "Gate the same pair with --vllm and --lmcache."
-        raise out_of_reach(kv_target, "no log has the weightless worker's KV checks", fix)
-    require_log(kv_target, kv_pass)
-    require_hits_by_tier(kv_target, kv_pass)
-    reused = [start and start[1] for start in kv_pass.first_starts]
-    checked, all_right = kv_pass.by_request(kv_pass.log.kv_checks), [(tokens, 0) for tokens in reused]
-    assert checked == all_right, unequal_requests(kv_case, "tokens checked, and wrong", checked, all_right)
-    if reused == kv_pass.local:
+    assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
+    kv_pass.require(Part.STARTS, Part.HITS_BY_TIER)
+    if [request.hit for request in kv_pass.requests] == kv_pass.local:
         raise CannotJudge(
             f"{kv_case.id} loaded nothing from its second tier. "
             "Give it repeats that vLLM's own cache cannot serve."
@@ -189,8 +167,8 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     # Mamba has a state for some chunks only, so there the size of the hit is open.
     body = probe_body(chunk * (3 if kv_target.layout.has_states else 1) + 1)
     own, other = send_in_turn(kv_target, [body, body]), send_in_turn(kv_target, [body], new_salt())
-    require_hits_by_tier(kv_target, own)
-    found = own.external + other.external
+    own.require(Part.HITS_BY_TIER)
+    found = own.found_in_tier + other.found_in_tier
     expected = [0, max(found[1], chunk) if kv_target.layout.has_states else chunk, 0]
     assert found == expected, (
         f"{kv_case.id}, hits for one salt twice and then another: {found}, expected {expected}"
@@ -210,11 +188,15 @@ def test_hits_survive_a_vllm_restart(
     stored = _whole_chunks(kv_trace, kv_target)
     if kv_target.layout.has_states:  # it stores only those that vLLM has kept, so ask which
         kv_target.reset()
-        stored = send_in_turn(kv_target, kv_prepared.bodies, salt).external
+        stored = send_in_turn(kv_target, kv_prepared.bodies, salt).found_in_tier
     kv_target.restart()
     after = send_in_turn(kv_target, kv_prepared.bodies, salt)
-    require_hits_by_tier(kv_target, after)
-    found = np.minimum(after.external, stored).tolist() if kv_target.layout.has_states else after.external
+    after.require(Part.HITS_BY_TIER)
+    found = (
+        np.minimum(after.found_in_tier, stored).tolist()
+        if kv_target.layout.has_states
+        else after.found_in_tier
+    )
     assert found == stored, unequal_hits(kv_case, kv_trace, "after the restart LMCache found", found, stored)
 
 
@@ -234,9 +216,9 @@ def test_overlapping_requests_store_every_chunk(
     salt = send_together(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
     kv_target.reset()
     after, stored = send_in_turn(kv_target, kv_prepared.bodies, salt), _whole_chunks(kv_trace, kv_target)
-    require_hits_by_tier(kv_target, after)
-    assert after.external == stored, unequal_hits(
-        kv_case, kv_trace, "afterwards LMCache found", after.external, stored
+    after.require(Part.HITS_BY_TIER)
+    assert after.found_in_tier == stored, unequal_hits(
+        kv_case, kv_trace, "afterwards LMCache found", after.found_in_tier, stored
     )
 
 

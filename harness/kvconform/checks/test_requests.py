@@ -9,18 +9,16 @@ from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import (
     other_rules_that_fit,
     problems_in,
-    unequal_counters,
     unequal_hits,
-    unequal_requests,
 )
 from kvconform.estimates.estimate import Estimate, estimate_ranks
-from kvconform.measuring.evidence import Evidence
-from kvconform.measuring.needs import require_log, require_quiet
+from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
+from kvconform.measuring.served import ServedEvidence
+from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokens
 from kvconform.records.rendering import Rendering
 from kvconform.targets.target import Target
-from kvconform.traces.trace import Trace
 
 
 @applies_to(lambda case: not case.is_fixed)
@@ -46,23 +44,15 @@ def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None
     assert not problems, problems_in(kv_case, problems)
 
 
-def test_token_counts_equal_the_case(
-    kv_case: Case, kv_trace: Trace, kv_target: Target, kv_pass: Observation
-) -> None:
-    """The usage has each request's prompt and completion lengths."""
-    counted, lengths = kv_pass.token_counts, kv_trace.token_counts
-    if kv_case.api == "messages" and not kv_target.weightless:  # this API cannot make a model go on
-        lengths = [
-            (prompt, min(output, given))
-            for (prompt, output), (_, given) in zip(lengths, counted, strict=True)
-        ]
-    assert counted == lengths, unequal_requests(kv_case, "prompt and completion tokens", counted, lengths)
+def test_token_counts_equal_the_case(kv_case: Case, kv_pass: Observation) -> None:
+    """Each request has the case's prompt and completion lengths."""
+    assert not (found := violation(kv_case, kv_pass, *invariants.LENGTHS)), found
 
 
 @applies_to(lambda case: not (case.deployment.tier or case.is_balanced))
 def test_hits_equal_the_estimate(
     kv_case: Case,
-    kv_evidence: Evidence,
+    kv_evidence: ServedEvidence,
     kv_observed: Observation,
     kv_expected: Estimate,
     kv_shrink: Callable[[], str],
@@ -83,37 +73,24 @@ def test_hits_equal_the_estimate(
 
 
 @applies_to(lambda case: case.expect.min_hit_rate is not None)
-def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
+def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_observed: Observation) -> None:
     """The share of the prompt tokens that the engine reused is at least `expect.min_hit_rate`."""
-    rate, least = kv_observed.hit_tokens / kv_observed.prompt_tokens, kv_case.expect.min_hit_rate or 0
-    assert rate >= least, (
-        f"{kv_case.id}, {kv_target.name} reused {kv_observed.hit_tokens:,} of {kv_observed.prompt_tokens:,} "
-        f"prompt tokens. That is {rate:.4f}, under the min_hit_rate of {least}."
-    )
+    minimum = invariants.hit_rate_is_at_least(kv_case.expect.min_hit_rate or 0)
+    assert not (found := violation(kv_case, kv_observed, minimum)), found
 
 
 @applies_to(lambda case: not case.deployment.tier and (case.is_fixed or not case.deployment.prefix_caching))
-def test_nothing_hits(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
+def test_nothing_hits(kv_case: Case, kv_observed: Observation) -> None:
     """A fixed case, and any case with caching off, reuses no token at all."""
-    for index, hit in enumerate(kv_observed.per_request):
-        assert hit == 0, f"{kv_case.id}, request {index}: {kv_target.name} reused {hit} tokens"
+    assert not (found := violation(kv_case, kv_observed, invariants.no_hit_exceeds_what_was_computed)), found
 
 
-def test_log_agrees_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
+def test_log_agrees_with_usage(kv_case: Case, kv_observed: Observation) -> None:
     """Each request's first start in the scheduler's log has the prompt length and the hit of its usage."""
-    require_log(kv_target, kv_observed)
-    logged, usage = kv_observed.first_starts, kv_observed.prompts_and_hits
-    if kv_target.tier and kv_target.tier.rules.counts_the_last_token:
-        usage = [(prompt, min(hit, prompt - 1)) for prompt, hit in usage]
-    assert logged == usage, unequal_requests(
-        kv_case, "prompt and hit at its first start in the log", logged, usage
-    )
+    assert not (found := violation(kv_case, kv_observed, invariants.usage_is_true)), found
 
 
 @applies_to(lambda case: not case.deployment.tier)
-def test_counters_agree_with_usage(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
+def test_counters_agree_with_usage(kv_case: Case, kv_observed: Observation) -> None:
     """The prefix-cache counters grow by the sums of the prompt lengths and of the hits."""
-    require_quiet(kv_target, kv_observed)
-    expected = kv_observed.usage_as_counters(kv_target.layout.prefix_caching)
-    grown = {key: kv_observed.counters.get(key) for key in expected}
-    assert grown == expected, unequal_counters(kv_case, grown, expected)
+    assert not (found := violation(kv_case, kv_observed, *invariants.COUNTERS)), found

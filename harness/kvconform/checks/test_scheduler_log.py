@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import pytest
-
 from kvconform.cases.case import Case
 from kvconform.checks.messages import other_rules_that_fit, unequal_hits
 from kvconform.errors import SetupFailure
@@ -14,7 +12,6 @@ from kvconform.targets.logs import read_log
 from kvconform.traces.trace import Trace
 
 
-@pytest.mark.scheduler_log
 def test_logged_first_starts_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_scheduler_log: tuple[Path, str | None], kv_suite: Suite
 ) -> None:

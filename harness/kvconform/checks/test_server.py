@@ -4,8 +4,7 @@ import pytest
 
 from kvconform.checks.marks import needs
 from kvconform.errors import SetupFailure
-from kvconform.measuring.needs import require_hits
-from kvconform.measuring.observation import Observation
+from kvconform.measuring.observation import Observation, Part
 from kvconform.measuring.passes import send_in_turn
 from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
@@ -17,7 +16,7 @@ def _sent_twice(target: Target) -> tuple[Document, Observation]:
     """A prompt of two blocks and one token."""
     body = probe_body(2 * target.layout.block_size + 1)
     observed = send_in_turn(target, [body, body])
-    require_hits(target, observed)
+    observed.require(Part.HITS)
     return body, observed
 
 
@@ -69,7 +68,7 @@ def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behavio
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
         unseen.discard("default_block_size")
     if Capability.EVENTS not in kv_probe_target.capabilities:
-        unseen.discard("event_format")
+        unseen -= {"event_format", "removal_events"}
     if not kv_probe_target.layout.is_plain:  # these probes count on full attention's rules
-        unseen -= {"freeing_rule", "last_token_rule", "counters_recount_waiting"}
+        unseen -= {"freeing_rule", "last_token_rule", "counters_recount_waiting", "removal_events"}
     assert not unseen, f"{kv_probe_target.name}, {' and '.join(sorted(unseen))} could not be observed"

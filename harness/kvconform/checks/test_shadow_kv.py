@@ -2,29 +2,25 @@
 
 import zlib
 
-import pytest
-
 from kvconform.cases.case import Case
-from kvconform.checks.marks import applies_to
-from kvconform.checks.messages import wrong_kv
-from kvconform.measuring.needs import require_shadow_kv
+from kvconform.checks.marks import Need, applies_to, needs
+from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_as_a_burst
 from kvconform.measuring.probes import longest_prompt
+from kvconform.measuring.violations import violation
 from kvconform.targets.bodies import probe_body
 from kvconform.targets.target import Target
 
-pytestmark = pytest.mark.needs_weightless
+pytestmark = needs(Need.NO_WEIGHTS)
 _BLOCKS_SHARED, _OUTPUT, _VARIANTS = 3, 4, 500
 
 
 # With a second tier, test_loaded_kv_is_the_stored_kv follows the KV through it.
 @applies_to(lambda case: not case.deployment.tier)
-def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
+def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_pass: Observation) -> None:
     """In every group, each slot that a request reads holds KV that was computed, and for its own prefix."""
-    require_shadow_kv(kv_target, kv_pass)
-    checks = kv_pass.by_request(kv_pass.log.kv_checks)
-    assert all(check and check[1] == 0 for check in checks), wrong_kv(kv_case, checks)
+    assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
 
 
 @applies_to(lambda case: case.deployment.prefix_caching)
@@ -35,14 +31,10 @@ def test_kv_stays_true_in_a_burst(kv_case: Case, kv_target: Target) -> None:
     variant = 2 + zlib.crc32(kv_case.id.encode()) % _VARIANTS
     lengths = [min(_BLOCKS_SHARED * size + more, longest) for more in (1, 1, size // 2, size + 1)]
     burst = send_as_a_burst(kv_target, [probe_body(length, variant, _OUTPUT) for length in lengths])
-    require_shadow_kv(kv_target, burst)
-    checks = burst.by_request(burst.log.kv_checks)
-    assert all(check and check[1] == 0 for check in checks), wrong_kv(kv_case, checks)
+    assert not (found := violation(kv_case, burst, invariants.kv_is_true)), found
 
 
 @applies_to(lambda case: case.concurrency)
-def test_kv_stays_true_under_preemption(kv_case: Case, kv_target: Target, kv_crowd: Observation) -> None:
+def test_kv_stays_true_under_preemption(kv_case: Case, kv_crowd: Observation) -> None:
     """And while requests overlap, take each other's blocks, and start again."""
-    require_shadow_kv(kv_target, kv_crowd)
-    checks = kv_crowd.by_request(kv_crowd.log.kv_checks)
-    assert all(check and check[1] == 0 for check in checks), wrong_kv(kv_case, checks)
+    assert not (found := violation(kv_case, kv_crowd, invariants.kv_is_true)), found

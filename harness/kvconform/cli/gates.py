@@ -14,7 +14,7 @@ from kvconform.gating.policies import chosen_policy
 from kvconform.gating.results import Results
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side, parse_side, with_arguments, with_deployment
-from kvconform.options import GATE_ADDS_SEEDS, number_from_zero
+from kvconform.options import number_from_zero, options_from
 from kvconform.records.shifts import FEWEST_SEEDS
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
@@ -83,7 +83,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
         help=f"For seeds beyond a load's first {FEWEST_SEEDS}, while its result is uncertain. Default: 300.",
     )
     runs.add_options(parser, _HELP, hidden=_NAMED_BY_THE_SIDES)
-    parser.set_defaults(artifacts=None)
+    parser.set_defaults(gate_adds_seeds=True)
     return parser
 
 
@@ -100,7 +100,7 @@ def run(command: str, description: str, words: list[str]) -> int:
         new = with_deployment(
             with_arguments(new, args.new_arg, "--new-arg"), args.new_deployment, "--new-deployment"
         )
-    if args.junitxml and (command == "bisect" or not isinstance(new, Engine)):
+    if args.xmlpath and (command == "bisect" or not isinstance(new, Engine)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None
     if any(isinstance(side, Engine) for side in (old, new)):
@@ -114,7 +114,7 @@ def run(command: str, description: str, words: list[str]) -> int:
         return gate_command(words, releases)
 
     with scratch_folder() as scratch:
-        runner = Runner(args, [*for_pytest, GATE_ADDS_SEEDS], scratch)
+        runner = Runner(options_from(vars(args)), for_pytest, scratch)
         gate = Gate(runner, policy, args.accept, args.remedy_budget, args.seed_budget, results, command_for)
         results.refuse_unusable([policy.path] if policy.path else [])
         try:

@@ -9,7 +9,7 @@ from kvconform.errors import InputError
 from kvconform.gating.corpus import CASE_FOLDERS, load_corpus
 from kvconform.gating.replay import replay
 from kvconform.gating.runs import Runner
-from kvconform.options import default_options
+from kvconform.options import Options
 from kvconform.reports.model import Report, Table
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import suggestion
@@ -43,7 +43,7 @@ def _regressions(args: argparse.Namespace) -> int:
         _show(f"{len(chosen)} reported bugs", ("Name", "Bad", "Good", "Report"), rows)
         return 0
     refuse_unwritable([args.out / "record.json"])
-    options = default_options(cases=list(map(str, CASE_FOLDERS)), shrink_budget=0, junitxml=None)
+    options = Options(cases=tuple(map(str, CASE_FOLDERS)), shrink_budget=0)
     with scratch_folder() as scratch:
         replayed = replay(chosen, Runner(options, [], scratch), args.out, args.keep_engines)
     results = Counter(one.result for one in replayed)

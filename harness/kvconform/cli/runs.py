@@ -15,6 +15,7 @@ def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidde
     add(
         "--junitxml",
         "--junit-xml",
+        dest="xmlpath",
         metavar="FILE",
         help=helps.get("--junitxml", "Write the checks as JUnit XML."),
     )

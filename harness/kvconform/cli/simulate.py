@@ -10,6 +10,7 @@ from kvconform.cli import runs
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, Runner
 from kvconform.gating.sides import Engine
+from kvconform.options import options_from
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
 from kvconform.records.verdict import EXIT_STATUS
@@ -53,9 +54,9 @@ def run(command: str, description: str, words: list[str]) -> int:
         engine = replace(engine, vllm=build.version, wheel=build.wheel)
     outputs = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
     with scratch_folder() as scratch:
-        runner = Runner(args, for_pytest, scratch)
+        runner = Runner(options_from(vars(args)), for_pytest, scratch)
         suite = runner.suite(engine)
-        if not (cases := [case for case in suite.cases if case.load and not case.load.hostile]):
+        if not (cases := [case for case in suite.cases if case.load and not case.has_injected_faults]):
             raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
         refuse_unwritable(list(filter(None, outputs)))
         refuse_clashes(list(filter(None, outputs)), suite.inputs())

@@ -15,7 +15,6 @@ from kvconform.deployments.files.reading import KINDS
 from kvconform.deployments.files.startup_log import read_startup_log
 from kvconform.errors import InputError, InputWarning
 from kvconform.flags.parsing import TEMPLATE_FLAG, last_of, parse_flags
-from kvconform.load import Routing
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
@@ -35,6 +34,7 @@ from kvconform.support.yaml_files import yaml_text
 from kvconform.targets.vllm.weighing import with_weights
 from kvconform.texts.sources import Source
 from kvconform.traces.readers.options import ReadOptions
+from kvconform.weightless.protocol import Routing
 
 
 def add_commands(commands: Commands) -> None:

@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.load import Attention, Experts, Speed, StatedSpeed
+from kvconform.load import StatedSpeed
 from kvconform.models import shape
 from kvconform.models.quantization import quantization_of
 from kvconform.models.weights import Part
+from kvconform.weightless.protocol import Attention, Experts, Speed
 
 # The share of a published rate that is reached: by long reads of weights and KV, and by all else.
 _WHEN_STREAMING, _OTHERWISE = 0.8, 0.5

@@ -1,8 +1,9 @@
-"""What can be proved of the hits when the first request goes alone and the rest go in any order."""
+"""The most that any cache can hit, whatever the order in which overlapping requests run."""
 
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.layout import Layout
@@ -10,21 +11,23 @@ from kvconform.traces.trace import Trace
 
 
 @dataclass(frozen=True)
-class HitBounds:
-    least: list[int]
-    most: list[int]
+class UpperBounds:
+    """The most tokens that each request can hit, and the most that all can hit together."""
+
+    per_request: list[int]
     total: int
 
 
-def hit_bounds(trace: Trace, layout: Layout) -> HitBounds:
-    block_size = layout.block_size if not layout.unknowns else 1
-    reusable = (trace.input_lengths - 1) // block_size * block_size * layout.prefix_caching
-    earlier = ideal_hits(trace, block_size)
-    later = ideal_hits(trace.select(np.arange(len(trace))[::-1]), block_size)[::-1]
-    most = np.minimum(np.maximum(earlier, later), reusable)
-    # Whoever takes a free block already holds the prefix that all share, so that is never evicted.
-    least = np.full(len(trace), min(earlier[1:].min(initial=reusable.min()), reusable.min()))
-    least *= layout.is_plain  # other layouts cache only some points of a prefix
-    least[0] = most[0] = 0
+def upper_bounds(trace: Trace, layout: Layout, may_be_overtaken: NDArray[np.bool_]) -> UpperBounds:
+    """`trace` is in the order of sending. A request that may be overtaken can also reuse later ones."""
+    if not (layout.prefix_caching or layout.tiers):
+        return UpperBounds([0] * len(trace), 0)
+    unit = 1 if layout.unknowns or layout.tiers else layout.block_size
+    most = earlier = ideal_hits(trace, unit, with_replies=True)
+    if may_be_overtaken.any():
+        later = ideal_hits(trace.select(np.arange(len(trace))[::-1]), unit, with_replies=True)[::-1]
+        most = np.where(may_be_overtaken, np.maximum(earlier, later), earlier)
+    if not layout.tiers:  # the last token is always computed, although some KV connectors count it
+        most = np.minimum(most, (trace.input_lengths - 1) // unit * unit)
     # Each distinct block is computed at least once, whichever request gets to it first.
-    return HitBounds(least.tolist(), most.tolist(), int(earlier.sum()))
+    return UpperBounds(most.tolist(), int(earlier.sum()))

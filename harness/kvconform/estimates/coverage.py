@@ -2,9 +2,9 @@
 
 import math
 
+from kvconform.estimates.steps.rules import STEP_RULES, step_rules
 from kvconform.estimates.steps.scheduler import GROUP_CLASSES
 from kvconform.layout import CHUNKED_ATTENTION, FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
-from kvconform.releases import STEP_RULES, step_rules
 
 _METHODS = ("ngram", "mtp", "eagle", "eagle3")
 

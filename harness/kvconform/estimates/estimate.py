@@ -10,10 +10,11 @@ from kvconform.estimates.coverage import why_not_modelled
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.lmcache import MODES, lmcache_hits, lmcache_layout, lookups
 from kvconform.estimates.steps.requests import requests_of
+from kvconform.estimates.steps.rules import step_rules
 from kvconform.estimates.steps.scheduler import stepped_hits
 from kvconform.estimates.vllm import vllm_hits
 from kvconform.layout import Layout, full_attention
-from kvconform.releases import CHUNK_SIZE, step_rules, vllm_rules
+from kvconform.releases import CHUNK_SIZE, vllm_rules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
 

@@ -1,14 +1,31 @@
 """The least that a working cache hits, by no release's rules. docs/cache-models.md gives the reasoning."""
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
-from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Group, Layout
+from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
 from kvconform.traces.trace import Ints, Trace
+from kvconform.weightless.protocol import Group
 
 # A request may leave a point to resume at where it parts from another, and at the ends of prompt and output.
 _POINTS_OF_A_REQUEST = 3
 _SHARE_THAT_A_TIER_KEEPS = 0.5  # LMCache evicts long before it is full
+_LEAST_SHARE = 0.6  # docs/cache-models.md has what working releases reach
 _NEVER = -1
+
+
+def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
+    """Describe each cache in which sequential requests hit far less than its lower bound."""
+    own, in_tiers = own_floor(trace, layout), tier_floor(trace, layout)
+    for cache, floor in (("the cache", own), ("only its second tier", in_tiers * (in_tiers > own))):
+        given = np.minimum(hits, floor)
+        if given.sum() < _LEAST_SHARE * floor.sum():
+            yield (
+                f"{what} reused {given.sum():,} of the {floor.sum():,} repeated tokens that {cache} has room "
+                f"for. {np.count_nonzero((floor > 0) & (given == 0))} of {np.count_nonzero(floor)} repeats "
+                "hit nothing."
+            )
 
 
 def own_floor(trace: Trace, layout: Layout) -> Ints:

@@ -84,7 +84,7 @@ def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, st
     if not (cost := comparison.costs.get(case)):
         return "inconclusive", "its hits were not measured on both releases"
     rates = f"the hit rate goes from {cost.old.rate:.1%} to {cost.new.rate:.1%}"
-    if case not in comparison.costly_cases:
+    if case not in (*comparison.costly_cases, *comparison.cases_whose_cost_is("in doubt")):
         return "missed", f"{rates}, which does not block"
     return "caught", f"{rates}, and {percent_text(cost.percent)} more is prefilled"
 

@@ -9,7 +9,6 @@ from kvconform.errors import InputWarning
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.servers import Servers
-from kvconform.measuring.suite import Suite
 
 
 def startable(side: Side) -> Engine | None:
@@ -22,28 +21,22 @@ class SideEngines:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._stack = runner, ExitStack()
-        self._suites: dict[Engine, Suite] = {}
         self._servers: dict[Engine, Servers] = {}
 
     def close(self) -> None:
         self._stack.close()
 
     def case(self, engine: Engine, name: str) -> Case:
-        return next(case for case in self._suite(engine).cases if case.id == name)
+        return next(case for case in self._runner.suite(engine).cases if case.id == name)
 
     def prepared(self, engine: Engine, case: Case) -> Prepared:
         with warnings.catch_warnings(
             action="ignore", category=InputWarning
         ):  # the first pass has read it too
-            return self._suite(engine).prepared(case, self._runner.scratch)
+            return self._runner.suite(engine).prepared(case, self._runner.scratch)
 
     def servers(self, engine: Engine) -> Servers:
         if engine not in self._servers:
-            servers = Servers(self._suite(engine), self._runner.scratch)
+            servers = Servers(self._runner.suite(engine), self._runner.scratch)
             self._servers[engine] = self._stack.enter_context(closing(servers))
         return self._servers[engine]
-
-    def _suite(self, engine: Engine) -> Suite:
-        if engine not in self._suites:
-            self._suites[engine] = self._runner.suite(engine)
-        return self._suites[engine]

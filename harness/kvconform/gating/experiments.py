@@ -7,13 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from kvconform.cases.case import Case
+from kvconform.cases.prepared import Prepared
 from kvconform.cases.writing import Shrunk
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.remedy import Settings, best_of, trials
 from kvconform.gating.reruns import Reruns, ValueReplaced
 from kvconform.gating.sides import Engine, Side
+from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.shrinking import (
+    RANKS_WOULD_MOVE,
     RERUN_FAILURES,
     Deadline,
     OutOfTime,
@@ -31,7 +34,8 @@ from kvconform.records.causes import (
 )
 from kvconform.records.compare import Comparison
 from kvconform.support.progress import Meter, Status
-from kvconform.traces.trace import Trace
+from kvconform.targets.target import Target
+from kvconform.traces.trace import Ints, Trace
 
 # How much of a loss a new value must cause on the old side: to count as a cause, and to end the search.
 _LEAST_SHARE, _WHOLE_SHARE = 0.25, 0.95
@@ -152,8 +156,10 @@ class _Experiments:
         if not (old := startable(self._reruns.old)):
             return "kvconform cannot start the old side"
         case = self._reruns.engines.case(self._reruns.new, name)
-        if case.load:
+        if self._comparison.costs[name].load:
             return "a cost under load is that of the whole load"
+        if case.deployment.dp > 1:
+            return RANKS_WOULD_MOVE
         self._activity = f"shrinking {name}"
         description = f"The last request hits less on {self._reruns.new.name} than on {old.name}."
         return written(case, lambda: self._fewest_requests(case, old), out, description)
@@ -164,12 +170,19 @@ class _Experiments:
         prepared, old_case = reruns.engines.prepared(reruns.new, case), reruns.engines.case(old, case.id)
         runs = (self._comparison.old, self._comparison.new)
         was, now = (run.cases[case.id].hits_by_tier[""].observed for run in runs)
-        with reruns.server(old, old_case, []) as before, reruns.server(reruns.new, case, []) as after:
+
+        def hits(fewer: Prepared, target: Target) -> Ints:
+            return np.array(ServedEvidence(fewer, target, pace=reruns.deadline.pace).observed().per_request)
+
+        with (
+            reruns.engines.servers(old).start(old_case.deployment) as before,
+            reruns.engines.servers(reruns.new).start(case.deployment) as after,
+        ):
 
             def losing_start(trace: Trace) -> Trace | None:
                 fewer = prepared.with_trace(trace)
-                on_the_old_side = reruns.hits(replace(fewer, case=old_case), before)
-                return up_to_the_first(trace, reruns.hits(fewer, after) < on_the_old_side)
+                on_the_old_side = hits(replace(fewer, case=old_case), before())
+                return up_to_the_first(trace, hits(fewer, after()) < on_the_old_side)
 
             first = up_to_the_first(prepared.trace.in_blocks(), np.less(now, was))
             start = None if first is None else losing_start(first)

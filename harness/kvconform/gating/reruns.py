@@ -1,7 +1,5 @@
 """Running one side of a gate again on one case, with some settings of the other side."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import stdev
 
@@ -9,22 +7,18 @@ import msgspec
 import numpy as np
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
 from kvconform.flags.parsing import Flag
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.remedy import Settings
 from kvconform.gating.sides import Engine, Side
-from kvconform.measuring.evidence import measure
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.drivers import measure
+from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
 from kvconform.records.causes import CONNECTOR, REPLICAS, ROUTING, Rerun
 from kvconform.records.changes import cost_changes
 from kvconform.records.compare import Comparison
-from kvconform.records.cost import Cost, Reuse, cost_of, sequential_cost
+from kvconform.records.cost import Cost, cost_of
 from kvconform.records.shifts import FEWEST_SEEDS
-from kvconform.support.documents import Scalar
-from kvconform.targets.target import Target
-from kvconform.traces.trace import Ints
 
 # A load with more output is rerun with one seed, so that the budget has room for several settings.
 _LONG_LOAD_TOKENS = 100_000
@@ -90,14 +84,6 @@ class Reruns:
         shift = cost.prefill if is_about_prefill else cost.load.first_token
         return float(2 * stdev(shift.by_seed) / np.sqrt(self._seeds(name)))
 
-    def hits(self, prepared: Prepared, target: Target) -> Ints:
-        return np.array(measure(prepared, target, pace=self.deadline.pace).observed().per_request)
-
-    @contextmanager
-    def server(self, engine: Engine, case: Case, flags: list[Flag]) -> Iterator[Target]:
-        with self.engines.servers(engine).start(case.deployment, flags) as ready:
-            yield ready()
-
     def _with_old_parts(self, case: Case, parts: list[str]) -> Case | None:
         if CONNECTOR in parts:
             if not (old := startable(self.old)):
@@ -112,35 +98,29 @@ class Reruns:
 
     def _seeds(self, name: str) -> int:
         load = self.comparison.costs[name].load
-        assert load
-        is_long = load.new_runs[0].output_tokens > _LONG_LOAD_TOKENS
-        return 1 if is_long else min(len(load.old_runs), FEWEST_SEEDS)
+        if not load or load.new_runs[0].output_tokens > _LONG_LOAD_TOKENS:
+            return 1
+        return min(len(load.old_runs), FEWEST_SEEDS)
 
     def _run(
         self, engine: Engine, case: Case, settings: Settings, flags: list[Flag], expected: dict[str, str]
     ) -> Rerun | None:
         """`expected` has the settings that the flags must resolve to."""
-
-        def require_the_values(resolved: dict[str, Scalar]) -> None:
-            if any(str(resolved.get(key)) != value for key, value in expected.items()):
-                raise ValueReplaced
-
         self.deadline.keep()
         name, prepared = case.id, self.engines.prepared(engine, case)
-        before = self.comparison.old.case(name)
-        if not before.load:
-            with self.server(engine, case, flags) as target:
-                require_the_values(dict(target.settings))
-                hits = self.hits(prepared, target)
-            old = self.comparison.costs[name].old
-            cost = sequential_cost(old, Reuse(old.prompt_tokens, int(hits.sum())))
-            restored = int((hits >= before.hits_by_tier[""].observed).sum())
-            return Rerun(settings, cost, cost.percent, len(hits), restored)
-        seeds = self._seeds(name)
-        with self.engines.servers(engine).clocked(case, flags) as clocked:
-            require_the_values(clocked.description.settings)
-            evidence = measure(prepared, clocked, pace=self.deadline.pace)
-            evidence.repeated(seeds, follows_kv=False)
-        same_seeds = msgspec.structs.replace(before.load, runs=before.load.runs[:seeds])
-        found = cost_of(msgspec.structs.replace(before, load=same_seeds), load_case_record(evidence))
-        return Rerun(settings, found, self.harm(name, found)) if found else None
+        seeds, before = self._seeds(name), self.comparison.old.case(name)
+        with measure(prepared, self.engines.servers(engine), flags, self.deadline.pace) as evidence:
+            resolved = evidence.description.settings
+            if any(str(resolved.get(key)) != value for key, value in expected.items()):
+                raise ValueReplaced
+            evidence.observe(seeds, follows_kv=False)
+        # A flag does not change how a request is rendered, so both sides count the old side's tokens.
+        after = msgspec.structs.replace(case_record(evidence), rendering=before.rendering)
+        if not (cost := cost_of(before.with_seeds(seeds), after)):
+            return None
+        assert before.hits
+        assert after.hits
+        is_restored = [
+            now >= was for now, was in zip(after.hits.observed, before.hits.observed, strict=False)
+        ]
+        return Rerun(settings, cost, self.harm(name, cost), len(is_restored), sum(is_restored))

@@ -3,39 +3,44 @@
 import math
 import os
 import tempfile
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.sides import Engine, Side, Stored
 from kvconform.measuring.suite import Suite
-from kvconform.options import OPTIONS, TEST_COMMAND
+from kvconform.options import OPTIONS_FILE, TEST_COMMAND, Options
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import printable
 from kvconform.servers import environments
 from kvconform.servers.process import SupervisedProcess
+from kvconform.support.documents import compact_json
 from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
 from kvconform.support.waiting import wait_until
 
 FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
-_OUTPUTS = ("run_record", "report_html", "report_markdown")
 _LINES_SHOWN = 80
 
 
 @dataclass(frozen=True)
 class Runner:
-    options: Namespace
+    """Runs the checks on the sides of a gate."""
+
+    options: Options
     """kvconform's own, for both sides."""
     pytest_arguments: Sequence[str]
     scratch: Path
+    _suites: dict[Engine, Suite] = field(default_factory=dict)
 
     def suite(self, engine: Engine) -> Suite:
-        return Suite(self._options_for(engine), Path.cwd())
+        """Return a side's cases and options, which are loaded only once."""
+        if engine not in self._suites:
+            self._suites[engine] = Suite(self._options_for(engine), Path.cwd())
+        return self._suites[engine]
 
     def records(self, *sides: Side) -> list[RunRecord]:
         """Raises EngineError where a side gives no record at all."""
@@ -50,23 +55,31 @@ class Runner:
             made = self._run_together(engines, True) if engines else []
         return [side.record if isinstance(side, Stored) else made.pop(0) for side in sides]
 
-    def _options_for(self, engine: Engine) -> Namespace:
-        options = vars(self.options) | dict.fromkeys(_OUTPUTS) | engine.options
-        options["vllm_arg"] = [] if engine.url else [*self.options.vllm_arg, *engine.arguments]
-        options |= {} if engine.url else dict.fromkeys(FOR_A_RUNNING_SERVER)
-        artifacts = Path(self.options.artifacts, f"vllm-{engine.vllm}" if engine.vllm else "engine")
-        return Namespace(**options | {"artifacts": str(artifacts), "xmlpath": self.options.junitxml})
+    def _options_for(self, engine: Engine) -> Options:
+        shared = self.options
+        if not engine.url:
+            shared = replace(shared, **{name: getattr(Options(), name) for name in FOR_A_RUNNING_SERVER})
+        return replace(
+            shared,
+            vllm=engine.wheel or engine.vllm,
+            vllm_python=engine.python,
+            vllm_url=engine.url,
+            lmcache=engine.lmcache,
+            deployment=str(engine.deployment) if engine.deployment else shared.deployment,
+            vllm_arg=() if engine.url else (*shared.vllm_arg, *engine.arguments),
+            artifacts=str(Path(shared.artifacts, f"vllm-{engine.vllm}" if engine.vllm else "engine")),
+            run_record=None,
+            report_html=None,
+            report_markdown=None,
+        )
 
     def _command(self, engine: Engine, folder: Path) -> list[str]:
-        options, words = vars(self._options_for(engine)), []
-        for name in OPTIONS:
-            given = options[name[2:].replace("-", "_")]
-            for value in given if isinstance(given, list) else [given]:
-                words += (
-                    [] if value is None or value is False else [name if value is True else f"{name}={value}"]
-                )
-        own = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"--run-record={folder / 'record.json'}"]
-        return [*TEST_COMMAND, *own, *words, *self.pytest_arguments]
+        options = replace(self._options_for(engine), run_record=str(folder / "record.json"))
+        # Without the defaults, so that an option in PYTEST_ADDOPTS still holds.
+        given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
+        (path := folder / "options.json").write_text(compact_json(given))
+        own = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE}={path}"]
+        return [*TEST_COMMAND, *own, *self.pytest_arguments]
 
     def _run_together(self, engines: list[Engine], ends_with_the_new: bool) -> list[RunRecord]:
         say(f"running the checks on {' and on '.join(engine.name for engine in engines)}")
@@ -75,8 +88,8 @@ class Runner:
             for engine in engines:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)))
                 command = self._command(engine, folder)
-                if self.options.junitxml and ends_with_the_new and engine is engines[-1]:
-                    command.append(f"--junitxml={self.options.junitxml}")
+                if self.options.xmlpath and ends_with_the_new and engine is engines[-1]:
+                    command.append(f"--junitxml={self.options.xmlpath}")
                 variables = os.environ | {FOLDER_VARIABLE: str(folder)}
                 runs.append(
                     SupervisedProcess(engine.name, command, variables, folder / "log", folder=Path.cwd())
@@ -96,7 +109,7 @@ class Runner:
         say("\n  ".join([f"the run on {run.name} ended with:", *lines]))
         if record:
             return record
-        self.suite(engine)  # raises if a running server has gone, which ends a run with the same status
+        self.suite(engine).find_engine()  # a running server that has gone ends a run with the same status
         if run.status() != 2:
             raise EngineError(f"the run on {run.name} ended without a record. The terminal has the cause.")
         raise InputError(f"the run on {run.name} was refused, for the reason above")

@@ -1,7 +1,7 @@
 """Running a load with further seeds, until its cost is clearly on one side of the policy's limits."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -9,17 +9,20 @@ from msgspec.structs import replace
 
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.sides import Engine, Side
-from kvconform.measuring import load_invariants
-from kvconform.measuring.load import LoadEvidence
+from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_figures import figures
 from kvconform.measuring.shrinking import RERUN_FAILURES, Deadline, OutOfTime
+from kvconform.measuring.simulated import SimulatedEvidence
+from kvconform.measuring.violations import Violation, problems_of
 from kvconform.records.changes import HITS
 from kvconform.records.compare import Comparison
 from kvconform.records.record import RunRecord
 from kvconform.records.shifts import FEWEST_SEEDS
 from kvconform.records.verdict import judged
 from kvconform.support import limits
+from kvconform.support.documents import Document
 from kvconform.support.progress import Meter, Status
+from kvconform.targets.clocked import Run
 
 Records = tuple[RunRecord, RunRecord]
 Compare = Callable[[RunRecord, RunRecord], Comparison]
@@ -55,9 +58,13 @@ def with_enough_seeds(
     The loads share the budget. Each gets its first few seeds even if that takes longer.
     """
     comparison = compare(*records)
-    if comparison.gaps or not any(map(startable, sides)):
+    if not any(map(startable, sides)):
         return records
-    names = [name for name in comparison.costs if needs_another_seed(comparison, name)]
+    names = [
+        name
+        for name in comparison.costs
+        if name not in comparison.doubted_cases and needs_another_seed(comparison, name)
+    ]
     whole = Deadline.after(budget_s)
     for place, name in enumerate(sorted(names, key=lambda name: name not in comparison.main_cases)):
         deadline = Deadline.after(whole.seconds_left / (len(names) - place))
@@ -97,11 +104,11 @@ def _seeds_of(
     with status, _started(name, list(map(startable, sides)), engines) as (threads, loads):
         for seed in range(first, most):
             runs = [
-                threads.submit(load.only_seed, seed) if load and _seed_count(record, name) == seed else None
+                threads.submit(load.run_seed, seed) if load and _seed_count(record, name) == seed else None
                 for load, record in zip(loads, records, strict=True)
             ]
             old, new = (
-                _with_its_last_run(record, load) if run and run.result() and load else record
+                _with_a_run(record, load, run.result()) if run and load else record
                 for record, load, run in zip(records, loads, runs, strict=True)
             )
             yield (records := (old, new))
@@ -112,13 +119,14 @@ def _seeds_of(
 @contextmanager
 def _started(
     name: str, sides: list[Engine | None], engines: SideEngines
-) -> Iterator[tuple[ThreadPoolExecutor, list[LoadEvidence | None]]]:
+) -> Iterator[tuple[ThreadPoolExecutor, list[SimulatedEvidence | None]]]:
     """Start a case's engines on both sides at once, and give the threads to run them in."""
     has_ended = threading.Event()
 
-    def raise_if_ended() -> None:
+    def raise_if_ended(bodies: Sequence[Document]) -> Sequence[Document]:
         if has_ended.is_set():
             raise OutOfTime
+        return bodies
 
     with ExitStack() as old_stack, ExitStack() as new_stack, ThreadPoolExecutor(2) as threads:
         try:
@@ -130,24 +138,28 @@ def _started(
                         stack.enter_context, engines.servers(engine).clocked(prepared.case)
                     )
                 starts.append((prepared, start) if engine else None)
-            yield threads, [one and LoadEvidence(one[0], one[1].result(), raise_if_ended) for one in starts]
+            yield (
+                threads,
+                [one and SimulatedEvidence(one[0], one[1].result(), raise_if_ended) for one in starts],
+            )
         finally:
             has_ended.set()
 
 
-def _with_its_last_run(record: RunRecord, evidence: LoadEvidence) -> RunRecord:
+def _with_a_run(record: RunRecord, evidence: SimulatedEvidence, run: Run) -> RunRecord:
     """Add a run's metrics to a record, and fail each check that had passed and that this run violates."""
-    name, (run,) = evidence.prepared.case.id, evidence.runs
+    case, observed = evidence.prepared.case, evidence.observation_of(run)
     checks = []
     for check in record.checks:
-        invariant = load_invariants.BY_CHECK.get(check.check)
-        is_made = check.case == name and check.outcome == "passed"
-        # A run that did not end says nothing about the other invariants.
-        applies = not run.fault or invariant is load_invariants.every_request_ends
-        violation = invariant and is_made and applies and load_invariants.first_violation(evidence, invariant)
-        checks.append(replace(check, outcome="failed", message=violation) if violation else check)
-    case = record.cases[name]
-    assert case.load
+        invariant = (
+            BY_LOAD_CHECK.get(check.check) if (check.case, check.outcome) == (case.id, "passed") else None
+        )
+        if invariant and (problems := problems_of(observed, invariant)[0]):
+            check = replace(check, outcome="failed", message=Violation(observed, problems).describe(case))
+        checks.append(check)
+    measured = record.cases[case.id]
+    assert measured.load
     if not run.fault:
-        case = replace(case, load=replace(case.load, runs=[*case.load.runs, figures(run, evidence)]))
-    return judged(replace(record, checks=checks, cases=record.cases | {name: case}))
+        runs = [*measured.load.runs, figures(run, evidence.trace, evidence.target)]
+        measured = replace(measured, load=replace(measured.load, runs=runs))
+    return judged(replace(record, checks=checks, cases=record.cases | {case.id: measured}))

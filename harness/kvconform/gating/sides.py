@@ -36,17 +36,6 @@ class Engine:
     """In place of the file that the cases name."""
 
     @property
-    def options(self) -> dict[str, str | None]:
-        """Those of `kvconform test`, as argparse names them."""
-        engine = {
-            "vllm": self.wheel or self.vllm,
-            "vllm_python": self.python,
-            "vllm_url": self.url,
-            "lmcache": self.lmcache,
-        }
-        return engine | ({"deployment": str(self.deployment)} if self.deployment else {})
-
-    @property
     def release(self) -> str:
         """As a command line names it."""
         return ",".join(filter(None, [self.vllm, self.lmcache]))

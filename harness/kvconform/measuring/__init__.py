@@ -1,1 +1,1 @@
-"""From a case and a target to evidence. `evidence.measure` is the way in."""
+"""From a case and an engine to observations, their invariants, and the case's part of the run record."""

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
-from kvconform.measuring.evidence import measure
 from kvconform.measuring.observation import Observation
+from kvconform.measuring.served import ServedEvidence
 from kvconform.support.documents import Document
 from kvconform.targets.pool import Starter
 from kvconform.traces.trace import Trace
@@ -75,6 +75,6 @@ class PassesAhead:
         with ExitStack() as stack:
             with self._turn():
                 target = stack.enter_context(self._start(prepared.case.deployment))()
-            return measure(
+            return ServedEvidence(
                 prepared, target, pace=lambda bodies: stack.enter_context(closing(self._in_turns(bodies)))
             ).in_turn()

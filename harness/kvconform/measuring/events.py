@@ -9,9 +9,10 @@ from kvconform.cases.live import DIRECTIONS, Directions
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_in_turn
+from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.documents import Document
 from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.events.wire import Batch, UnknownWireFormat
+from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored, UnknownWireFormat
 from kvconform.targets.target import Target
 
 _TRIES, _WAIT_S = 20, 0.5
@@ -52,6 +53,25 @@ def observe_wire_format(target: Target) -> str:
         return "a form that kvconform does not know"
     except SetupFailure:
         return "none are published"
+
+
+def observe_removals(target: Target) -> str:
+    """Cache a block twice, evict everything, and describe how the removal of its copies was announced."""
+    layout = target.layout
+    repeated, longest = probe_body(2 * layout.block_size), layout.longest_request - 1
+    fillers = [probe_body(longest, variant) for variant in range(1, layout.usable_tokens // longest + 3)]
+    try:
+        # The last block of a prompt is always computed, so the repeat stores a second copy of it.
+        by_request = send_and_listen(target, [repeated, repeated, *fillers]).batches
+    except (UnknownWireFormat, SetupFailure):
+        return "the events cannot be read"
+    events = [[event for batch in batches for event in batch.events] for batches in by_request]
+    stored = [block for one in events[1] if isinstance(one, BlockStored) for block in one.block_hashes]
+    if not stored:
+        return "a second copy of a block is not announced"
+    removals = [one for later in events[2:] for one in later if isinstance(one, BlockRemoved)]
+    count = sum(one.block_hashes.count(stored[-1]) for one in removals)
+    return {1: ONCE_FOR_ALL_COPIES, 2: ONCE_FOR_EACH_COPY}.get(count, f"two copies are removed {count} times")
 
 
 def _catch_up(target: Target) -> list[Batch]:

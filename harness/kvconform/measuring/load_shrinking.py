@@ -10,39 +10,38 @@ import numpy as np
 
 from kvconform.cases.case import Case
 from kvconform.cases.writing import Shrunk
-from kvconform.measuring.evidence import measure
-from kvconform.measuring.load import LoadEvidence
-from kvconform.measuring.load_invariants import Invariant
+from kvconform.measuring.invariants import Invariant
+from kvconform.measuring.observation import Observation
 from kvconform.measuring.shrinking import Deadline, OutOfTime, fewest_requests, written
+from kvconform.measuring.simulated import SimulatedEvidence
+from kvconform.measuring.violations import problems_of
 from kvconform.records.causes import Smallest
-from kvconform.targets.clocked import Run
 from kvconform.traces.trace import Trace
 
 
 def shrink_load(
-    evidence: LoadEvidence, run: Run, invariant: Invariant, deadline: Deadline, folder: Path
+    evidence: SimulatedEvidence, observed: Observation, invariant: Invariant, deadline: Deadline, folder: Path
 ) -> Smallest | str:
+    run = evidence.runs[evidence.observations.index(observed)]
     if run.has_hung:
         return "each try would hang too"
     prepared, target = evidence.prepared, evidence.target
     # A case file holds blocks and no text, so a log's replies are told of by the key.
     replies = "reused" if prepared.trace.tokens else evidence.load.replies
     load = msgspec.structs.replace(
-        evidence.load, replies=replies, hostile=run.hostile, max_requests=None, warmup=0
+        evidence.load, replies=replies, hostile=run.request.faults, max_requests=None, warmup=0
     )
-    case: Case = replace(prepared.case, seed=run.seed, load=load)
-
-    def sent_in(trace: Trace, run: Run) -> Trace:
-        return trace.select(np.sort([row.index for row in run.rows]))
+    case: Case = replace(prepared.case, seed=run.request.seed, load=load)
 
     def breaking_part(trace: Trace) -> Trace | None:
         deadline.keep()
-        fewer = measure(replace(prepared, case=case).with_trace(trace), target, pace=deadline.pace)
-        return trace if any(invariant(fewer.once(), fewer)) else None
+        fewer = SimulatedEvidence(replace(prepared, case=case).with_trace(trace), target, deadline.pace)
+        problems, _ = problems_of(fewer.observation_of(fewer.run_seed(0, follows_kv=True)), invariant)
+        return trace if problems else None
 
     def find() -> Shrunk | None:
         whole = _as_written(prepared.trace)
-        for trace in (sent_in(whole, run), whole):
+        for trace in (whole.select(np.sort([one.index for one in observed.requests])), whole):
             if breaking_part(trace) is not None:
                 smallest = fewest_requests(_shortest_start(trace, breaking_part), breaking_part)
                 return Shrunk(smallest, target.started_as)

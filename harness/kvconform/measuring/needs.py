@@ -1,15 +1,11 @@
-"""What a check needs of a target before it can say anything. Each of these raises where that is missing."""
+"""What a server must be able to do for a measurement. Each of these raises where it cannot."""
 
 import math
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.errors import CannotJudge, OurFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
-from kvconform.flags.masking import quoted
 from kvconform.layout import tier_name
-from kvconform.measuring.observation import Observation
-from kvconform.targets.clocked import Clocked, Run
-from kvconform.targets.target import Capability, Target, lacking, out_of_reach
+from kvconform.targets.target import Capability, Target, lacking
 from kvconform.traces.trace import Trace
 
 
@@ -56,68 +52,3 @@ def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_
         if not isinstance(target.tier, wanted.tier.kind):
             raise other_geometry(f"it does not have {tier_name(wanted.tier.kind.key)} behind it")
         target.tier.require_fit(layout)
-
-
-def require_quiet(target: Target, observed: Observation) -> None:
-    if observed.had_other_traffic:
-        raise lacking(target, "the server had other traffic", "Run against an idle server.")
-
-
-def why_hits_are_unknown(target: Target, observed: Observation) -> Exception | None:
-    if not observed.reports_hits:
-        fix = "Start vLLM with --enable-prompt-tokens-details."
-        return lacking(target, "the usage has no prompt_tokens_details", fix)
-    if not target.tier and observed.counters.get("external_queries"):
-        return lacking(target, "the server has a KV connector", "If it is LMCache, give --lmcache VERSION.")
-    return None
-
-
-def require_hits(target: Target, observed: Observation) -> None:
-    if problem := why_hits_are_unknown(target, observed):
-        raise problem
-
-
-def require_hits_by_tier(target: Target, observed: Observation) -> None:
-    if not observed.reports_tiers:
-        fix = "It takes the LMCacheMPConnector of a release that reports them."
-        raise out_of_reach(target, "replies have no cached_token_stats", fix)
-
-
-def require_log(target: Target, observed: Observation) -> None:
-    if not observed.log.starts:
-        fix = "Start vLLM with the logging scheduler (docs/running.md), and give its output with --vllm-log."
-        causes = "".join(f" ({hook.name}: {hook.problem})" for hook in target.hooks if hook.problem)
-        raise out_of_reach(target, f"no scheduler log has this run's starts{causes}", fix)
-
-
-def require_an_unbroken_watch(observed: Observation) -> None:
-    """Wrong KV that was found before the worker stopped checking is still a finding."""
-    if (cause := observed.log.kv_unchecked) and not any(
-        wrong for _, wrong in observed.log.kv_checks.values()
-    ):
-        raise OurFailure(f"the shadow KV stopped judging, as {quoted(cause, ())}")
-
-
-def require_shadow_kv(target: Target, observed: Observation) -> None:
-    if target.unfollowed:
-        raise CannotJudge(f"the shadow KV does not follow {target.unfollowed}")
-    require_an_unbroken_watch(observed)
-    if not observed.log.kv_checks:
-        raise out_of_reach(target, "no log has the shadow KV's checks", "Give its log with --vllm-log.")
-
-
-def require_an_end(runs: list[Run]) -> None:
-    if runs[-1].fault:
-        raise Unsupported(
-            "the load did not run to its end, which test_every_request_ends_under_load tells of"
-        )
-
-
-def require_shadow_kv_under_load(target: Clocked, runs: list[Run]) -> None:
-    require_an_end(runs)
-    if target.description.unfollowed:
-        raise CannotJudge(f"the shadow KV does not follow {target.description.unfollowed}")
-    if cause := next(filter(None, (core.why_kv_is_unchecked for core in runs[0].cores)), None):
-        raise OurFailure(f"the shadow KV stopped judging, as {quoted(cause, ())}")
-    if unchecked := [row.index for row in runs[0].all_rows if row.wrong_kv is None and row.starts]:
-        raise OurFailure(f"the shadow KV never saw request {unchecked[0]}")

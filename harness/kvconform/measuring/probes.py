@@ -5,7 +5,7 @@ from dataclasses import replace
 from kvconform.deployments.deployment import CACHING_FLAG, Deployment
 from kvconform.errors import Unsupported
 from kvconform.flags.parsing import Flag
-from kvconform.measuring.events import observe_wire_format
+from kvconform.measuring.events import observe_removals, observe_wire_format
 from kvconform.measuring.passes import send_together
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile
@@ -63,6 +63,7 @@ def observe_behaviours(target: Target) -> Behaviours:
         "metric_names": _metric_names(target),
         "counters_recount_waiting": _recounts_waiting(target) if may_fill else None,
         "event_format": observe_wire_format(target) if target.events else None,
+        "removal_events": observe_removals(target) if target.events and may_fill else None,
     }
 
 

@@ -1,27 +1,29 @@
 """What has been measured so far, as a case's part of the run record. It sends nothing."""
 
 import hashlib
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
-from kvconform.cases.keys import FileSource, TraceKeys, Window
+from kvconform import errors
 from kvconform.cases.prepared import Prepared
-from kvconform.deployments.deployment import MEMORY_FLAG, Deployment, GuessedCache
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.estimates.production import compare_hits, compare_prompts
-from kvconform.flags.masking import masked, masked_variables
-from kvconform.flags.parsing import last_of
+from kvconform.estimates.production import compare_prompts
+from kvconform.flags.masking import masked_variables
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
-from kvconform.measuring.load import LoadEvidence
-from kvconform.measuring.load_figures import load_record
-from kvconform.measuring.needs import why_hits_are_unknown
-from kvconform.records.load import Own
-from kvconform.records.record import CaseRecord, Dataset, Geometry, Hits, Served
-from kvconform.traces.trace import Trace
+from kvconform.measuring.observation import Observation, Part
+from kvconform.records.record import CaseRecord, Cause, Dataset, Geometry, Hits, Served, Unmeasured
+from kvconform.traces.trace import Ints, Trace
+
+# The first that matches holds, since some of these errors are subclasses of later ones.
+_CAUSES: tuple[tuple[tuple[type[Exception], ...], Cause], ...] = (
+    ((errors.Unsupported, errors.UnavailableError), "unsupported"),
+    ((errors.ReleaseFailure, errors.SetupFailure), "release"),
+    ((errors.OurFailure,), "kvconform"),
+    ((errors.EngineError, errors.Inconclusive, errors.InputError), "error"),
+)
 
 
 def dataset_record(prepared: Prepared) -> CaseRecord:
@@ -41,66 +43,62 @@ def _digest(trace: Trace) -> str:
     return hashlib.sha256(b"".join(np.asarray(part, "<f8").tobytes() for part in parts)).hexdigest()
 
 
-def load_case_record(evidence: LoadEvidence) -> CaseRecord:
-    target, told = evidence.target, evidence.target.description
-    notes = [*evidence.prepared.case.deployment.notes, *told.notes]
-    if not (target.started_as.num_blocks or last_of(target.started_as.flags, MEMORY_FLAG)):
-        notes.append(
-            f"No cache size is given, so each engine has {target.started_as.cache_tokens:,} tokens. "
-            f"Give yours as {MEMORY_FLAG}, engine.num_blocks or engine.cache."
-        )
+def case_record(evidence: Evidence) -> CaseRecord:
+    """Return what has been measured of a case: its hits, or else the reason why it has none."""
+    case, layout = evidence.prepared.case, evidence.description.layout
     record = replace(
         dataset_record(evidence.prepared),
-        deployment=_with_what_was_asked(
-            Served(told.flags, notes, told.settings, target.version, told.hooks), target.started_as
-        ),
-        own=None if evidence.load.hostile else _own(evidence),
-        is_hostile=bool(evidence.load.hostile),
-        layout=told.layout,
-        geometry=_geometry(told.layout),
+        deployment=_deployment(evidence),
+        layout=layout,
+        geometry=_geometry(layout),
+        is_hostile=case.has_injected_faults,
+        unmeasured=_why_no_hits(evidence),
     )
-    if not evidence.runs or evidence.runs[-1].fault or evidence.load.hostile:
-        return record
-    sent = np.sort([row.index for row in evidence.runs[0].rows])
-    rows = sorted(evidence.counted(evidence.runs[0]), key=lambda row: row.index)
-    block_size = min(IDEAL_BLOCK_SIZE, told.layout.block_size)
-    ideal = ideal_hits(evidence.trace.select(sent), block_size, with_replies=True)
-    counted, hits = np.array([row.index for row in rows]), [row.hit for row in rows]
-    ideal, case = ideal[np.isin(sent, counted)], evidence.prepared.case
-    is_as_in_production = not case.variation and evidence.load.speedup == 1
-    return replace(
-        record,
-        ideal_hit_tokens=int(ideal.sum()),
-        hits=Hits(None, hits),
-        logged_hits=compare_hits(evidence.trace.select(counted), np.array(hits), ideal)
-        if is_as_in_production
-        else None,
-        load=load_record(evidence),
-    )
+    # A request has no single hit once it is aborted, or once the cache is reset under it.
+    if evidence.observations and not (record.unmeasured or case.has_injected_faults):
+        observed = evidence.observations[0]
+        hits, ideal = list(observed.counted_hits.values()), ideal_hits_of(observed, evidence.trace)
+        record = replace(record, hits=Hits(None, hits), ideal_hit_tokens=int(ideal.sum()))
+        if observed.found_in_tier:
+            local, external = Hits(None, observed.local), Hits(None, observed.found_in_tier)
+            record = replace(record, local_hits=local, external_hits=external)
+    return evidence.with_own_measurements(record)
 
 
-def _own(evidence: LoadEvidence) -> Own | None:
-    case, served = evidence.prepared.case, evidence.target.started_as
-    is_logged = isinstance(case.source, FileSource) and not case.source.url
-    if not (is_logged or case.deployment_file):
+def ideal_hits_of(observed: Observation, trace: Trace) -> Ints:
+    """Return what an unbounded cache gives each request that counts."""
+    sent = np.sort([request.index for request in observed.requests])
+    block_size = min(IDEAL_BLOCK_SIZE, observed.layout.block_size)
+    ideal = ideal_hits(trace.select(sent), block_size, with_replies=True)
+    return ideal[np.isin(sent, list(observed.counted_hits))]
+
+
+def _why_no_hits(evidence: Evidence) -> Unmeasured | None:
+    if evidence.failure:
+        return unmeasured_by(evidence.failure)
+    if not evidence.observations:
         return None
-    assert isinstance(case.requests, TraceKeys)
-    places, profile, cache = evidence.prepared.workload.source_indices, case.profile, case.deployment.cache
-    is_whole = case.requests.window == Window() and not evidence.load.max_requests
-    is_on_the_hub = not (profile.borrows_tokenizer or Path(profile.tokenizer).is_dir())
-    return Own(
-        model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
-        tp=served.gpus,
-        kv_type=masked("kv_cache_dtype", served.kv_type),
-        cache_origin=served.cache_origin,
-        guess_end=cache.end if isinstance(cache, GuessedCache) else None,
-        tier=served.tier.name if served.tier else None,
-        is_logged=is_logged and not case.requests.synthesize,
-        stretch=None if is_whole else (places[0] + 1, places[: evidence.load.max_requests][-1] + 1),
-    )
+    if fault := evidence.observations[-1].fault:
+        return Unmeasured("release", fault)
+    reason = evidence.observations[0].unmeasured.get(Part.HITS)
+    return unmeasured_by(reason) if reason else None
 
 
-def _with_what_was_asked(record: Served, served: Deployment) -> Served:
+def unmeasured_by(error: Exception) -> Unmeasured:
+    """Return an error as the stored reason why a case has no hits."""
+    for kinds, cause in _CAUSES:
+        if isinstance(error, kinds):
+            return Unmeasured(cause, str(error).partition("\n")[0])
+    # The words of any other error could quote a prompt.
+    return Unmeasured("kvconform", f"{type(error).__name__}; the terminal has the traceback")
+
+
+def _deployment(evidence: Evidence) -> Served:
+    told, served = evidence.description, evidence.started_as
+    notes = [*evidence.prepared.case.deployment.notes, *told.notes]
+    record = Served(told.flags, notes, told.settings, evidence.rules, told.hooks)
+    if not served:
+        return record
     return replace(
         record,
         env=masked_variables(served.env),
@@ -108,39 +106,6 @@ def _with_what_was_asked(record: Served, served: Deployment) -> Served:
         stated=dict(served.stated),
         overridden=sorted(served.overridden),
     )
-
-
-def case_record(evidence: Evidence) -> CaseRecord:
-    target, measured = evidence.target, evidence.measured
-    record = replace(
-        dataset_record(evidence.prepared),
-        deployment=_served(evidence),
-        layout=target.layout,
-        geometry=_geometry(target.layout),
-        rendering=measured.get("rendering"),
-        latency=evidence.replay().figures if "replay" in measured else None,
-    )
-    if "in_turn" not in measured or why_hits_are_unknown(target, observed := evidence.in_turn()):
-        return record
-    expected = measured.get("expected")
-    hits = Hits(expected and expected.per_request, observed.per_request)
-    record = replace(record, ideal_hit_tokens=evidence.ideal_hit_tokens(), hits=hits)
-    if not (target.tier and observed.reports_tiers):
-        return record
-    return replace(
-        record,
-        local_hits=Hits(expected and expected.local, observed.local),
-        external_hits=Hits(expected and expected.external, observed.external),
-    )
-
-
-def _served(evidence: Evidence) -> Served:
-    target, asked = evidence.target, evidence.prepared.case.deployment
-    notes = [*asked.notes, *target.notes]
-    if asked.flags and not target.is_ours:
-        notes.append("A running server has its own flags, so the case's are not applied.")
-    record = Served(list(target.flags), notes, dict(target.settings), evidence.rules, list(target.hooks))
-    return _with_what_was_asked(record, target.started_as) if target.started_as else record
 
 
 def _geometry(layout: Layout) -> Geometry:

@@ -30,19 +30,17 @@ class Servers:
         suite: Suite,
         workspace: Path,
         subjects: Sequence[Subject] = (),
-        knows_the_order: bool = True,
+        served_in_order: Sequence[Subject] = (),
         while_installing: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`subjects` will be asked for. If that is to be in this order, their servers start ahead."""
+        """`subjects` will be asked for. The servers of those in `served_in_order` start ahead."""
         self._suite, self._workspace, self._while_installing = suite, workspace, while_installing
         self._launcher: Launcher | EngineError | None = None
         choice, planned = suite.choice, []
         if choice and subjects and not choice.url:
             for subject in subjects:
                 self._refuse_unservable(subject)  # before an install or a start
-            if knows_the_order:
-                served = (one for one in subjects if not (isinstance(one, Case) and one.load))
-                planned = list(dict.fromkeys(map(suite.server_for, served)))
+            planned = list(dict.fromkeys(map(suite.server_for, served_in_order)))
         self._pool = TargetPool(self.start, planned)
         self._has_spare_core = bool(planned) and (os.cpu_count() or 1) > 1
         self.ahead = PassesAhead(self.start)

@@ -14,7 +14,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.writing import Shrunk, write_case
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
-from kvconform.measuring.evidence import Evidence, measure
+from kvconform.measuring.served import ServedEvidence
 from kvconform.records.causes import Smallest
 from kvconform.support.documents import Document
 from kvconform.targets.pool import Starter
@@ -23,6 +23,8 @@ from kvconform.traces.trace import Trace
 
 RERUN_FAILURES = (EngineError, Inconclusive, InputError, SetupFailure, Unsupported)
 """These end an experiment. They must not hide the finding that it is about."""
+RANKS_WOULD_MOVE = "leaving a request out would move others to another rank"
+"""Why a sequential case with data-parallel ranks is not shrunk."""
 
 
 class OutOfTime(Exception):
@@ -82,8 +84,6 @@ def written(
     assumed_rules: str | None = None,
 ) -> Smallest | str:
     """The case file of what is found, or else why there is none."""
-    if case.deployment.dp > 1 and not case.load:
-        return "leaving a request out would move others to another rank"
     try:
         if not (shrunk := find()):
             return "a second run did not differ"
@@ -107,19 +107,21 @@ class Shrinker:
         yield (deadline := Deadline.after(self.seconds_left))
         self.seconds_left = deadline.seconds_left
 
-    def shrink(self, evidence: Evidence) -> Smallest | str:
+    def shrink(self, evidence: ServedEvidence) -> Smallest | str:
         """For hits that differ from the estimate."""
+        if evidence.prepared.case.deployment.dp > 1:
+            return RANKS_WOULD_MOVE
         description = f"The last request's hit on {evidence.target.name} differs from the estimate."
         with self.allowance() as deadline:
             find = partial(self._smallest, evidence, deadline)
             return written(evidence.prepared.case, find, self.folder, description, evidence.assumed_rules)
 
-    def _smallest(self, evidence: Evidence, deadline: Deadline) -> Shrunk | None:
+    def _smallest(self, evidence: ServedEvidence, deadline: Deadline) -> Shrunk | None:
         prepared, target, layout = evidence.prepared, evidence.target, evidence.target.layout
 
         def wrong_start_on(one: Target) -> Callable[[Trace], Trace | None]:
             return lambda trace: _wrong_start(
-                measure(prepared.with_trace(trace), one, evidence.assumed_rules, pace=deadline.pace)
+                ServedEvidence(prepared.with_trace(trace), one, evidence.assumed_rules, pace=deadline.pace)
             )
 
         first = _wrong_start(evidence)
@@ -146,6 +148,6 @@ class Shrinker:
         return Shrunk(fewest_requests(failing, wrong_start_on(target)), pinned)
 
 
-def _wrong_start(evidence: Evidence) -> Trace | None:
+def _wrong_start(evidence: ServedEvidence) -> Trace | None:
     differs = np.not_equal(evidence.observed().per_request, evidence.expected().per_request)
     return up_to_the_first(evidence.prepared.trace, differs)

@@ -1,13 +1,11 @@
 """What the options of a run name, loaded once for each process."""
 
 import os
-import sys
-from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kvconform.cases.case import Case, Subject, profile_of
+from kvconform.cases.case import Case, Resource, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, places_of
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.hostile import hostile_cases
@@ -26,6 +24,7 @@ from kvconform.measuring.probes import probe_deployment
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
 from kvconform.models.profiles import Profile, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
+from kvconform.options import Options
 from kvconform.records.deviations import load_deviations
 from kvconform.records.layout_file import read_layout
 from kvconform.records.shifts import FEWEST_SEEDS
@@ -47,7 +46,7 @@ def _without_lmcache(case: Case) -> Case:
 
 
 class Suite:
-    def __init__(self, options: Namespace, here: Path, told: Document | None = None) -> None:
+    def __init__(self, options: Options, here: Path, told: Document | None = None) -> None:
         """`told` is what an xdist worker has from the controller."""
         self.options, self._here = options, here
         self.case_paths = case_paths(options.cases, here)
@@ -76,15 +75,14 @@ class Suite:
         if told:
             self.choice = Choice(**told["choice"]) if told["choice"] else None
         else:
-            self.choice = choose(
-                options.vllm,
-                options.vllm_python,
-                options.vllm_url,
-                options.lmcache,
-                options.lmcache_url,
-                options.engine_timeout,
-            )
+            self.choice = self.find_engine()
         self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
+
+    def find_engine(self) -> Choice | None:
+        """Return the engine that the options name. It raises if that is a server which does not answer."""
+        options = self.options
+        engines = options.vllm, options.vllm_python, options.vllm_url
+        return choose(*engines, options.lmcache, options.lmcache_url, options.engine_timeout)
 
     def for_workers(self) -> Document:
         return {"choice": asdict(self.choice) if self.choice else None, "pid": os.getpid()}
@@ -107,7 +105,7 @@ class Suite:
 
     def prepared(self, case: Case, workspace: Path) -> Prepared:
         workload, tokenizer = self.workload(case), self.tokenizer(case.profile)
-        if case.load:
+        if Resource.FOLDER not in case.resources:
             return Prepared(case, workload, tokenizer, None)
         root = workspace / case.id / "case"
         try:
@@ -145,9 +143,8 @@ class Suite:
         A record is made to be compared, and that takes several. So does fault injection, because whether
         one seed meets a race can turn on a small change of the step times.
         """
-        has_fault_injection = case.load and case.load.hostile
-        is_for_a_record = self.options.run_record and not getattr(self.options, "gate_adds_seeds", False)
-        return self.options.repeats or (FEWEST_SEEDS if has_fault_injection or is_for_a_record else 1)
+        is_for_a_record = self.options.run_record and not self.options.gate_adds_seeds
+        return self.options.repeats or (FEWEST_SEEDS if case.has_injected_faults or is_for_a_record else 1)
 
     @property
     def built_in_ids(self) -> set[str]:
@@ -208,11 +205,9 @@ class Suite:
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
         if options.vllm_layout and not options.vllm_url:
             raise InputError("--vllm-layout goes with --vllm-url. A server of ours tells its own layout.")
-        if sys.flags.optimize and getattr(options, "assertmode", None) == "plain":
-            raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
 
     def _refuse_unusable_outputs(self) -> None:
-        named_by_pytest = [getattr(self.options, name, None) for name in ("xmlpath", "log_file")]
+        named_by_pytest = self.options.xmlpath, self.options.log_file
         outputs = [*filter(None, self.outputs), *map(self.path, filter(None, named_by_pytest))]
         refuse_unwritable(outputs)
         if outputs:
@@ -223,7 +218,7 @@ class Suite:
             self.path,
             filter(None, [self.options.vllm_log, self.options.vllm_layout, self.options.known_deviations]),
         )
-        if not isinstance(self._hardware, str):
+        if self.options.hardware and not isinstance(self._hardware, str):
             yield self.path(self.options.hardware)
         yield from self.extra_flags.files
         for case in self.cases:

@@ -8,11 +8,12 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.prepared import Prepared, encode_folder
+from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.plugin.subjects import SUITE
+from kvconform.plugin.subjects import MEASUREMENTS, SUITE
 from kvconform.plugin.workspace import workspace_of
 from kvconform.support.places import build_once
 from kvconform.traces.trace import Trace
@@ -21,6 +22,11 @@ from kvconform.traces.trace import Trace
 @pytest.fixture(scope="session")
 def kv_suite(pytestconfig: pytest.Config) -> Suite:
     return pytestconfig.stash[SUITE]
+
+
+@pytest.fixture(scope="session")
+def kv_measurements(pytestconfig: pytest.Config) -> Measurements:
+    return pytestconfig.stash[MEASUREMENTS]
 
 
 @pytest.fixture(scope="session")
@@ -43,19 +49,26 @@ def kv_model(request: pytest.FixtureRequest) -> Profile:
 
 
 @pytest.fixture(scope="session")
-def kv_tokenizer(kv_case: Case, kv_suite: Suite) -> Tokenizer:
+def kv_tokenizer(kv_case: Case, kv_suite: Suite, kv_measurements: Measurements) -> Tokenizer:
+    kv_measurements.add_model(kv_case.profile)
     return kv_suite.tokenizer(kv_case.profile)
 
 
 @pytest.fixture(scope="session")
-def kv_trace(kv_case: Case, kv_suite: Suite) -> Trace:
+def kv_trace(kv_case: Case, kv_suite: Suite, kv_measurements: Measurements) -> Trace:
     """The case's requests: their times, lengths and shared prefixes."""
-    return kv_suite.workload(kv_case).trace
+    with kv_measurements.preparing(kv_case):
+        return kv_suite.workload(kv_case).trace
 
 
 @pytest.fixture(scope="session")
-def kv_prepared(kv_case: Case, kv_suite: Suite, kv_workspace: Path) -> Prepared:
-    return kv_suite.prepared(kv_case, kv_workspace)
+def kv_prepared(
+    kv_case: Case, kv_suite: Suite, kv_workspace: Path, kv_measurements: Measurements
+) -> Prepared:
+    with kv_measurements.preparing(kv_case):
+        prepared = kv_suite.prepared(kv_case, kv_workspace)
+    kv_measurements.add_dataset(prepared)
+    return prepared
 
 
 @pytest.fixture(scope="session")

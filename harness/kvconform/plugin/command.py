@@ -7,12 +7,12 @@ import pytest
 
 from kvconform.cases.loading import names_cases
 from kvconform.errors import InputError
-from kvconform.options import GATE_ADDS_SEEDS
+from kvconform.options import OPTIONS_FILE
 from kvconform.plugin.recorder import NO_VERDICT
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption(GATE_ADDS_SEEDS, action="store_true", help=argparse.SUPPRESS)
+    parser.addoption(OPTIONS_FILE, help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,41 +1,61 @@
 """Fixtures for the cases that have a load."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from kvconform.cases.prepared import Prepared
-from kvconform.measuring.evidence import measure
-from kvconform.measuring.load import LoadEvidence
-from kvconform.measuring.load_invariants import Invariant, first_violation
+from kvconform.measuring.invariants import Invariant
 from kvconform.measuring.load_shrinking import shrink_load
+from kvconform.measuring.measurements import Measurements
+from kvconform.measuring.observation import Observation
 from kvconform.measuring.servers import Servers
 from kvconform.measuring.shrinking import Shrinker
+from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
-from kvconform.targets.clocked import Run
+from kvconform.measuring.violations import first_violation
 
 
 @pytest.fixture(scope="session")
-def kv_load(kv_prepared: Prepared, kv_servers: Servers, kv_suite: Suite) -> Iterator[LoadEvidence]:
-    with kv_servers.clocked(kv_prepared.case) as target:
-        evidence = measure(kv_prepared, target)
-        evidence.repeated(kv_suite.repeats_of(kv_prepared.case))
-        yield evidence
+def kv_cores(
+    kv_prepared: Prepared, kv_servers: Servers, kv_measurements: Measurements
+) -> Iterator[SimulatedEvidence]:
+    """The case's started engine cores, before any run."""
+    with ExitStack() as stack:
+        with kv_measurements.preparing(kv_prepared.case):
+            target = stack.enter_context(kv_servers.clocked(kv_prepared.case))
+            kv_measurements.engine_packages = kv_servers.packages
+            evidence = SimulatedEvidence(kv_prepared, target)
+        with kv_measurements.following(evidence):
+            yield evidence
+
+
+@pytest.fixture(scope="session")
+def kv_load(kv_cores: SimulatedEvidence, kv_suite: Suite) -> SimulatedEvidence:
+    kv_cores.observe(kv_suite.repeats_of(kv_cores.prepared.case))
+    return kv_cores
 
 
 @pytest.fixture
 def kv_violation(
-    request: pytest.FixtureRequest, kv_load: LoadEvidence, kv_shrinker: Shrinker, kv_suite: Suite
+    request: pytest.FixtureRequest, kv_load: SimulatedEvidence, kv_shrinker: Shrinker, kv_suite: Suite
 ) -> Callable[[Invariant], str | None]:
-    def smallest(run: Run, invariant: Invariant) -> str:
+    """A function that describes the first run which violates an invariant, and its smallest case."""
+
+    def smallest(observed: Observation, invariant: Invariant) -> str:
         if request.node.get_closest_marker("xfail") or not kv_suite.options.shrink_budget:
             return ""
         with kv_shrinker.allowance() as deadline:
-            found = shrink_load(kv_load, run, invariant, deadline, kv_shrinker.folder)
+            found = shrink_load(kv_load, observed, invariant, deadline, kv_shrinker.folder)
         if isinstance(found, str):
             return f"\nNot shrunk: {found}."
         shown = Path(kv_suite.options.artifacts, found.path.name)
         return f"\nSmallest load that shows it ({found.requests} requests): {shown}"
 
-    return lambda invariant: first_violation(kv_load, invariant, smallest)
+    def violation(invariant: Invariant) -> str | None:
+        found = first_violation(kv_load.observations, invariant)
+        return found.describe(kv_load.prepared.case) + smallest(found.observed, invariant) if found else None
+
+    return violation

@@ -4,8 +4,7 @@ This runs where the check ran. What it attaches to a report reaches the controll
 """
 
 import re
-from collections.abc import Generator, Mapping
-from typing import Any, cast
+from collections.abc import Generator
 
 import msgspec
 import pytest
@@ -24,10 +23,8 @@ from kvconform.errors import (
     UnavailableError,
     Unsupported,
 )
-from kvconform.measuring.recording import case_record, dataset_record, load_case_record
-from kvconform.measuring.servers import Servers
-from kvconform.measuring.suite import Suite
-from kvconform.plugin.subjects import SUITE, compares_hits, is_live, subject_of, takes
+from kvconform.plugin.applicability import requirements_of
+from kvconform.plugin.subjects import MEASUREMENTS, SUITE, subject_of
 from kvconform.records.figures import case_figures
 from kvconform.records.record import Blame, CaseRecord, Check, ModelRecord, Outcome
 from kvconform.releases import is_newer_than_our_rules
@@ -64,7 +61,8 @@ def skip_reason(report: pytest.TestReport) -> str:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if subject := subject_of(item):
-        tell_activity(f"{'measuring' if is_live(item) else 'checking the dataset of'} {subject_id(subject)}")
+        activity = "measuring" if requirements_of(item).is_live else "checking the dataset of"
+        tell_activity(f"{activity} {subject_id(subject)}")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -135,41 +133,34 @@ def _finding(
     suite, name = item.config.stash[SUITE], subject_id(subject)
     message = suite.storable(message)
     blame = _blame(item, subject, outcome, error)
-    check = Check(item.originalname, name, outcome, message, is_live(item), compares_hits(item), blame)
+    check = Check(
+        item.originalname,
+        name,
+        outcome,
+        message,
+        requirements_of(item).is_live,
+        requirements_of(item).compares_hits,
+        blame,
+    )
     is_bad_input = isinstance(error, InputError) and not isinstance(error, _SKIPS)
     finding = Finding(check, profile_of(subject).name, is_bad_input)
-    if when != "setup":
+    if when == "teardown":
         return finding
-    fixtures = item.funcargs
-    case = _case_so_far(fixtures)
-    item.user_properties += case_figures(case).items() if case else ()
+    measurements = item.config.stash[MEASUREMENTS]
+    case = measurements.of_case(subject) if isinstance(subject, Case) else None
+    if case and when == "setup":
+        item.user_properties += case_figures(case).items()
+    # A model is always named, so that its probes are not taken for the checks of a case.
+    model = measurements.of_model(profile_of(subject)) or (
+        None if isinstance(subject, Case) else ModelRecord()
+    )
     parts = tuple(part is None for part in msgspec.structs.astuple(case)) if case else ()
-    has_server = fixtures.keys() & {"kv_evidence", "kv_probe_target", "kv_load"} and "kv_servers" in fixtures
+    packages = measurements.engine_packages
     return msgspec.structs.replace(
         finding,
-        model=_model_so_far(subject, fixtures, suite),
+        model=model,
         case=case if case and _is_new(item, (name, parts)) else None,
-        engine_packages=cast(Servers, fixtures["kv_servers"]).packages
-        if has_server and _is_new(item, "packages")
-        else {},
-    )
-
-
-def _case_so_far(fixtures: Mapping[str, Any]) -> CaseRecord | None:
-    if "kv_load" in fixtures:
-        return load_case_record(fixtures["kv_load"])
-    if "kv_evidence" in fixtures:
-        return case_record(fixtures["kv_evidence"])
-    return dataset_record(fixtures["kv_prepared"]) if "kv_prepared" in fixtures else None
-
-
-def _model_so_far(subject: Subject, fixtures: Mapping[str, Any], suite: Suite) -> ModelRecord | None:
-    if not fixtures.keys() & {"kv_tokenizer", "kv_prepared", "kv_evidence", "kv_probe_target"}:
-        # Named all the same, so that a probe whose server did not start is not taken for a case.
-        return None if isinstance(subject, Case) else ModelRecord()
-    tokenizer = suite.tokenizer(profile_of(subject))
-    return ModelRecord(
-        tokenizer.fingerprint, suite.storable(tokenizer.origin), fixtures.get("kv_behaviours", {})
+        engine_packages=packages if packages and _is_new(item, "packages") else {},
     )
 
 
@@ -183,7 +174,7 @@ def _blame(
     if isinstance(error, OurFailure | CannotJudge) or (outcome == "error" and _is_our_bug(item, error)):
         return "kvconform"
     suite = item.config.stash[SUITE]
-    if outcome == "failed" and isinstance(error, AssertionError) and takes(item, "kv_expected"):
+    if outcome == "failed" and isinstance(error, AssertionError) and requirements_of(item).uses_the_estimate:
         is_stated = suite.options.assume_rules or (isinstance(subject, Case) and subject.assumed_rules)
         if not is_stated and is_newer_than_our_rules(*suite.releases):
             return "supposed rules"
@@ -192,7 +183,11 @@ def _blame(
 
 def _is_our_bug(item: pytest.Item, error: BaseException | None) -> bool:
     """An error that none of our messages foresaw, in a check that is ours."""
-    return is_live(item) and item.path.parent.samefile(CHECKS) and not isinstance(error, _OUR_ERRORS)
+    return (
+        requirements_of(item).is_live
+        and item.path.parent.samefile(CHECKS)
+        and not isinstance(error, _OUR_ERRORS)
+    )
 
 
 def _outcome(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> Outcome:

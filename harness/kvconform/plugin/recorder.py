@@ -126,7 +126,7 @@ class Recorder:
             notes=[*unknown_release_notes(vllm, lmcache), *self._selection.warnings],
             gaps=self._named_but_untouched() if ran_all else [],
             models=self._models,
-            cases=self._cases,
+            cases=self._with_unsent_cases(subjects),
             checks=sorted(self._checks.values(), key=lambda check: (check.case, check.check)),
             other_failures=sorted(self._other_failures.values()),
             built_in_cases=sorted(self._suite.built_in_ids & {check.case for check in self._checks.values()}),
@@ -138,6 +138,15 @@ class Recorder:
                 }
             ),
         )
+
+    def _with_unsent_cases(self, subjects: set[str]) -> dict[str, CaseRecord]:
+        """Return the cases' records, with the reason for each case that was never sent to the engine."""
+        cases = dict(self._cases)
+        for case in self._suite.cases if self._suite.choice else ():
+            if case.id in subjects and (reason := self._selection.unsent.get(case.id)):
+                record = cases.get(case.id) or CaseRecord(case.profile.name)
+                cases[case.id] = msgspec.structs.replace(record, unmeasured=record.unmeasured or reason)
+        return cases
 
     def _named_but_untouched(self) -> list[str]:
         """A green run must not look like a verdict on something that it never touched."""

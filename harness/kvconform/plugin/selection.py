@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 import pytest
 
-from kvconform.cases.case import Case, profile_of, subject_id
+from kvconform.cases.case import Case, Resource, profile_of, subject_id
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
-from kvconform.models.shape import is_simple
-from kvconform.plugin.subjects import SUITE, is_live, subject_of, takes
-from kvconform.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.plugin.applicability import Exclusion, requirements_of, why_excluded
+from kvconform.plugin.subjects import SUITE, subject_of
+from kvconform.records.record import NOT_SELECTED, Unmeasured
 from kvconform.support.documents import suggestion
 from kvconform.targets.logs import read_log
 
@@ -27,9 +27,10 @@ class Selection(msgspec.Struct, frozen=True):
     reads_a_log: bool = False
     deselected: list[tuple[str, str]] = []
     """Each check that options such as -k left out, with the id of its case or model."""
+    unsent: dict[str, Unmeasured] = {}
+    """Each case whose own traffic no selected check sends, with the reason."""
 
 
-_NOT_UNDER_LOAD = ("kv_folder", "kv_prompts", "kv_evidence", "kv_scheduler_log")
 SELECTION = pytest.StashKey[Selection]()
 
 
@@ -43,35 +44,29 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
-    """A rule that says nothing about a case, as one for fixed cases about a trace, is no check."""
     made = yield
     return [item for item in made if _is_meaningful(item)] if isinstance(made, list) else made
 
 
 def _is_meaningful(item: pytest.Item) -> bool:
-    case = subject_of(item)
-    if not isinstance(case, Case):
-        return True
-    if case.is_derived and not takes(item, "kv_load"):
-        return False
-    if takes(item, *(_NOT_UNDER_LOAD if case.load else ["kv_load"])):
-        return False
-    if item.get_closest_marker("scheduler_log"):
-        return bool(item.config.stash[SUITE].recorded_log) or case.scheduler_log is not None
-    return all(marker.args[0](case) for marker in item.iter_markers("applies_to"))
+    subject = subject_of(item)
+    excluded = subject and why_excluded(requirements_of(item), subject, item.config.stash[SUITE])
+    return not (excluded and excluded.kind is Exclusion.NO_CHECK)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
     if subject := subject_of(item):
-        if is_live(item):
+        check = requirements_of(item)
+        if check.is_live:
             item.add_marker(pytest.mark.live)
         # One worker then makes each case, and starts each server. Two on a running server would disturb it.
         server = f"server-{item.config.stash[SUITE].server_number(subject)}"
-        shares_a_server = is_live(item) and not takes(item, "kv_load")
-        item.add_marker(pytest.mark.xdist_group(server if shares_a_server else subject_id(subject)))
-        if takes(item, "kv_load"):
+        item.add_marker(
+            pytest.mark.xdist_group(server if Resource.SERVER in check.needs else subject_id(subject))
+        )
+        if Resource.SIMULATION in check.needs:
             item.add_marker(pytest.mark.clocked)
-        if isinstance(subject, Case) and subject.load and subject.load.hostile:
+        if isinstance(subject, Case) and subject.has_injected_faults:
             item.add_marker(pytest.mark.hostile)
 
 
@@ -94,8 +89,9 @@ def pytest_collection_modifyitems(
     config.stash[SELECTION] = Selection(
         dict(Counter(filter(None, reasons.values()))),
         list(_unmatched_deviations(collected, suite)),
-        any(item.get_closest_marker("scheduler_log") for item in items),
+        any(requirements_of(item).reads_a_log for item in items),
         _names_of([item for item in collected if item not in chosen and item not in probes]),
+        _unsent_cases(collected, chosen, reasons),
     )
 
 
@@ -108,34 +104,28 @@ def _names_of(items: list[pytest.Item]) -> list[tuple[str, str]]:
 
 
 def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
-    subject, choice = subject_of(item), suite.choice
-    if not (subject and is_live(item)):
-        return None
-    if takes(item, "kv_load") and (not choice or choice.url):
-        return "checks under load: give --vllm VERSION or --vllm-python PATH"
-    uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
-    if uses_lmcache and not (choice and choice.lmcache):
-        return "LMCache checks: give --lmcache VERSION, with a vLLM"
-    if not choice:
-        return "live checks: give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
-    if item.get_closest_marker("needs_weights") and choice.weightless:
-        return "latency budgets: give --vllm-url of a server with real weights"
-    if choice.url and choice.lmcache and not uses_lmcache:
-        return "checks of vLLM alone: run them on a server without LMCache"
-    if item.get_closest_marker("needs_weightless") and not choice.weightless:
-        return "checks of the shadow KV: give --vllm VERSION or --vllm-python PATH"
-    if not (
-        choice.url
-        or is_simple(profile_of(subject).config)
-        or has_reached(choice.vllm, MODELS_BUILD_WITHOUT_A_GPU)
-    ):
-        return "live checks of window, Mamba and MLA models: give a newer vLLM, or --vllm-url"
-    served = [one for one in suite.profiles.values() if one.served_names & set(choice.served_names)]
-    if (served or (choice.url and profile_of(subject).borrows_tokenizer)) and profile_of(
-        subject
-    ) not in served:
-        return f"live checks of {profile_of(subject).name}: give --vllm-url of a server with that model"
-    return None
+    subject = subject_of(item)
+    excluded = subject and why_excluded(requirements_of(item), subject, suite)
+    return f"{excluded.reason}: {excluded.fix}" if excluded else None
+
+
+def _unsent_cases(
+    collected: list[pytest.Item], chosen: set[pytest.Item], left_out: dict[pytest.Item, str | None]
+) -> dict[str, Unmeasured]:
+    senders: dict[str, list[pytest.Item]] = {}
+    for item in collected:
+        if isinstance(case := subject_of(item), Case):
+            senders.setdefault(case.id, []).extend([item] if requirements_of(item).sends_the_case else [])
+    unsent = {}
+    for name, items in senders.items():
+        reasons = [left_out[item] for item in items if item in chosen]
+        if not items:
+            unsent[name] = Unmeasured("left_out", "none of the run's checks measures its hits")
+        elif not reasons:
+            unsent[name] = Unmeasured("not_selected", NOT_SELECTED)
+        elif all(reasons):
+            unsent[name] = Unmeasured("left_out", f"the run left out {reasons[0]}")
+    return unsent
 
 
 def _logs_of_other_cases(items: list[pytest.Item], suite: Suite) -> dict[pytest.Item, str | None]:
@@ -143,7 +133,7 @@ def _logs_of_other_cases(items: list[pytest.Item], suite: Suite) -> dict[pytest.
     if not suite.recorded_log:
         return {}
     logged = sorted(start.prompt_tokens for start in read_log(suite.recorded_log).first_starts())
-    checks = [item for item in items if item.get_closest_marker("scheduler_log")]
+    checks = [item for item in items if requirements_of(item).reads_a_log]
     matching = []
     for item in checks:
         with suppress(InputError):  # the case's own checks report this
@@ -158,9 +148,11 @@ def _missing_probes(
     selected: list[pytest.Item], collected: list[pytest.Item], suite: Suite
 ) -> list[pytest.Item]:
     """A live run's record has the behaviours, however narrow its -k."""
-    served = [item for item in selected if is_live(item) and not takes(item, "kv_load")]
+    served = [item for item in selected if Resource.SERVER in requirements_of(item).needs]
     models = {profile_of(subject) for item in served if (subject := subject_of(item))}
-    probes = [item for item in collected if takes(item, "kv_behaviours") and subject_of(item) in models]
+    probes = [
+        item for item in collected if requirements_of(item).probes_behaviours and subject_of(item) in models
+    ]
     return [item for item in probes if item not in selected and not _why_left_out(item, suite)]
 
 
@@ -183,9 +175,9 @@ def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
     subject = subject_of(item)
     if subject is None:
         return 1, 0, False, "", False
-    if not is_live(item):
+    if not requirements_of(item).is_live:
         return 0, 0, False, subject_id(subject), False
-    if takes(item, "kv_load"):
+    if Resource.SIMULATION in requirements_of(item).needs:
         return 3, 0, False, subject_id(subject), False
     lateness = sum(1 + mark.kwargs.get("last", False) for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

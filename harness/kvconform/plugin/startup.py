@@ -1,29 +1,29 @@
 """The options, the markers, and the suite that they name."""
 
 import sys
-from argparse import Namespace
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
 from kvconform.errors import EngineError, InputError
+from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.suite import Suite
-from kvconform.options import OPTIONS, default_options
+from kvconform.options import OPTIONS, Options, options_from
 from kvconform.plugin import case_fixtures, engine_fixtures, load_fixtures, outcomes, scheduling, selection
 from kvconform.plugin.recorder import NO_VERDICT, Recorder
-from kvconform.plugin.subjects import SUITE
+from kvconform.plugin.subjects import MEASUREMENTS, SUITE
 from kvconform.releases import unknown_release_notes
+from kvconform.support.documents import read_json
 
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
     "clocked: runs under load. kvconform sets it from a test's fixtures",
     "hostile: a tier under hostile load. kvconform sets it from a test's case",
-    "needs_weights: needs an engine with real weights",
-    "needs_weightless: needs the weightless worker",
-    "needs(*capabilities): what the engine must be able to do",
+    "needs(*needed): what the engine must be, or be able to do",
     "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
     "disturbs_server(last=False): runs after the other checks on its server",
     "judges_kvconform: its failure shows a limit of kvconform, and no fault of the engine",
-    "scheduler_log: reads a recorded scheduler log",
     "applies_to(predicate): the cases that a check says something about",
 )
 
@@ -37,10 +37,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _suite_of(config: pytest.Config) -> Suite:
-    told = getattr(config, "workerinput", {}).get("kvconform")
     given = vars(config.option)
-    renamed = {name: given[f"kv_{name}"] for name in vars(default_options()) if f"kv_{name}" in given}
-    return Suite(Namespace(**given | renamed), config.invocation_params.dir, told)
+    if sys.flags.optimize and given["assertmode"] == "plain":
+        raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
+    renamed = {one.name: given[f"kv_{one.name}"] for one in fields(Options) if f"kv_{one.name}" in given}
+    parsed_before = read_json(Path(path)) if (path := given.get("kvconform_options")) else {}
+    told = getattr(config, "workerinput", {}).get("kvconform")
+    return Suite(options_from(given | renamed | parsed_before), config.invocation_params.dir, told)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
         config.stash[SUITE] = _suite_of(config)
+    config.stash[MEASUREMENTS] = Measurements(config.stash[SUITE])
     for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
         config.pluginmanager.register(part)
     if not hasattr(config, "workerinput"):

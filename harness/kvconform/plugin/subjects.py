@@ -3,9 +3,11 @@
 import pytest
 
 from kvconform.cases.case import Subject
+from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.suite import Suite
 
 SUITE = pytest.StashKey[Suite]()
+MEASUREMENTS = pytest.StashKey[Measurements]()
 
 
 def subject_of(item: object) -> Subject | None:
@@ -14,16 +16,3 @@ def subject_of(item: object) -> Subject | None:
     )
     subject = parameters.get("kv_case") or parameters.get("kv_model")
     return subject if isinstance(subject, Subject) else None
-
-
-def takes(item: pytest.Item, *fixtures: str) -> bool:
-    """Whether it needs any of these, directly or through another."""
-    return isinstance(item, pytest.Function) and any(name in item.fixturenames for name in fixtures)
-
-
-def is_live(item: pytest.Item) -> bool:
-    return takes(item, "kv_evidence", "kv_probe_target", "kv_load")
-
-
-def compares_hits(item: pytest.Item) -> bool:
-    return takes(item, "kv_observed") or item.get_closest_marker("compares_hits") is not None

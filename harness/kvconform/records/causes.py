@@ -133,7 +133,7 @@ class Rerun:
     """By how many percent it costs too much. A complete fix brings this to 0 or less."""
     requests: int = 0
     restored: int = 0
-    """Of a sequential case's requests, those that hit at least as much as on the old side."""
+    """Of the case's requests, those that hit at least as much as on the old side."""
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,14 @@ BEHAVIOURS = (
     "metric_names",
     "counters_recount_waiting",
     "event_format",
+    "removal_events",
 )
 HITS, GPU_TIME, FIRST_TOKEN = "hits", "gpu_time", "first_token"
 """The kinds of change that have a `shift`."""
 _RIGHT_BEHAVIOURS = {"counters_recount_waiting": "no"}
 
 
-Effect = Literal["blocks", "unresolved", "accepted", "advisory", "fixed", "tolerated", "noted"]
+Effect = Literal["blocks", "in doubt", "unresolved", "accepted", "advisory", "fixed", "tolerated", "noted"]
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Change:
     """The reason for letting it through."""
     is_final: bool = False
     """Nothing lets it through, since it would pass hits that were not measured."""
+    is_one_sided: bool = False
+    """It says only that one side has a result that the other lacks."""
+    is_in_doubt: bool = False
+    """It would block, but a gap could explain it."""
 
     @property
     def effect(self) -> Effect:
@@ -64,7 +69,9 @@ class Change:
             return "fixed" if self.is_fix else "tolerated" if self.shift else "noted"
         if self.accepted:
             return "accepted"
-        return "advisory" if self.is_advisory else "unresolved" if self.is_unresolved else "blocks"
+        if self.is_advisory:
+            return "advisory"
+        return "unresolved" if self.is_unresolved else "in doubt" if self.is_in_doubt else "blocks"
 
 
 def _differences(before: Struct, after: Struct) -> dict[str, str]:
@@ -75,13 +82,19 @@ def _differences(before: Struct, after: Struct) -> dict[str, str]:
 def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterator[Change]:
     if before.fingerprint != after.fingerprint:
         was, now = ((side.fingerprint or "none")[:12] for side in (before, after))
-        yield Change("tokenizer", f"tokenizer:{model}", f"fingerprint {was} -> {now}", blocks=True)
+        yield Change(
+            "tokenizer",
+            f"tokenizer:{model}",
+            f"fingerprint {was} -> {now}",
+            blocks=True,
+            is_one_sided="none" in (was, now),
+        )
     for name in dict.fromkeys([*BEHAVIOURS, *before.behaviours]):
         old, new = before.behaviours.get(name), after.behaviours.get(name)
         if old not in (None, new):
             detail = f"{old} -> {'not observed' if new is None else new}"
             is_fix = (name, new) in _RIGHT_BEHAVIOURS.items()
-            yield Change("behaviour", name, detail, blocks=False, is_fix=is_fix)
+            yield Change("behaviour", name, detail, blocks=False, is_fix=is_fix, is_one_sided=new is None)
 
 
 def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
@@ -102,6 +115,7 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
                 blocks=check.blame != "supposed rules" if now == "failed" else is_gone,
                 case=check.case,
                 is_fix=was in ("failed", "xfailed") and now == "passed",
+                is_one_sided=not {was, now}.isdisjoint({"not run", "skipped", "error"}),
             )
     for name in sorted(set(new.other_failures) - set(old.other_failures)):
         yield Change("check", name, "this test of your own now fails", blocks=True)
@@ -131,7 +145,9 @@ def checks_by_name(record: RunRecord) -> dict[str, Check]:
 
 def dataset_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
     if before.dataset and not after.dataset:
-        yield Change("dataset", f"dataset:{name}", "no longer recorded", blocks=True, case=name)
+        yield Change(
+            "dataset", f"dataset:{name}", "no longer recorded", blocks=True, case=name, is_one_sided=True
+        )
     elif before.dataset and after.dataset and (found := _differences(before.dataset, after.dataset)):
         sizes = ", ".join(text for key, text in found.items() if key != "sha256")
         yield Change(
@@ -161,6 +177,12 @@ def geometry_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterat
 
 
 def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+    """Yield the changes in a case's hits, and in its modelled times if either record has those."""
+    has_modelled_times = before.load or after.load
+    return (_changes_in_totals if has_modelled_times else _changes_by_request)(name, before, after)
+
+
+def _changes_by_request(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
     """Yield one change for all tiers of a sequential case, since one tier may supply what another lost."""
     details, cost = [], cost_of(before, after)
     for tier, hits in before.hits_by_tier.items():
@@ -180,6 +202,7 @@ def hit_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Ch
         shift=cost.prefill if cost else None,
         is_fix=is_now > was,
         is_final=is_unmeasured,
+        is_one_sided=is_unmeasured or cost is None,
     )
 
 
@@ -193,10 +216,18 @@ def _hit_difference(was: list[int], now: list[int]) -> str | None:
     return f"{gained:,} tokens gained, {lost:,} lost; first at request {first} ({was[first]} -> {now[first]})"
 
 
-def load_changes(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
+def _changes_in_totals(name: str, before: CaseRecord, after: CaseRecord) -> Iterator[Change]:
     """Yield the changes of a case under load. Single requests always differ there, so only totals count."""
     if before.load and not after.load:
-        yield Change(HITS, f"{HITS}:{name}", "no longer measured under load", True, name, is_final=True)
+        yield Change(
+            HITS,
+            f"{HITS}:{name}",
+            "no longer measured under load",
+            True,
+            name,
+            is_final=True,
+            is_one_sided=True,
+        )
     if not (before.load and after.load and (cost := cost_of(before, after))):
         return
     if differences := _differences(before.load.settings, after.load.settings):

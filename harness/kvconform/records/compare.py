@@ -1,19 +1,22 @@
 """Two run records: whether they are evidence enough, and whether what changed blocks an upgrade."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvconform.errors import InputError
 from kvconform.records import changes, coverage, faults
-from kvconform.records.changes import BEHAVIOURS, GPU_TIME, HITS, Change, Effect
+from kvconform.records.changes import BEHAVIOURS, GPU_TIME, Change, Effect
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.policy import Policy
-from kvconform.records.record import Check, ModelRecord, RunRecord
-from kvconform.records.verdict import gaps_in, listed
+from kvconform.records.precedence import Decision, Gaps, decide
+from kvconform.records.record import Check, ModelRecord, RunRecord, Unmeasured
+from kvconform.records.verdict import cases_without_a_hook, gaps_in, listed, unexplained_cases
 from kvconform.support.documents import suggestion
 
-_PROBES_CHECK = "test_behaviours_are_observed"
+Verdict = Literal["OK", "BLOCKED", "INCONCLUSIVE"]
+_VERDICTS: dict[Decision, Verdict] = {"fails": "BLOCKED", "open": "INCONCLUSIVE", "passes": "OK"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Comparison:
     """Cases that the verdict says nothing about, each with its reason."""
     notes: list[str]
     policy: Policy
+    doubted_cases: frozenset[str]
+    """The cases whose measurements a gap may have spoiled. Their changes do not block."""
 
     def with_effect(self, effect: Effect) -> list[Change]:
         return [change for change in self.changes if change.effect == effect]
@@ -43,7 +48,7 @@ class Comparison:
 
     @property
     def refusals(self) -> list[Change]:
-        return [change for change in self.changes if change.kind == faults.REFUSAL]
+        return [change for change in self.blocking if change.kind == faults.REFUSAL]
 
     @property
     def unwaived(self) -> list[Change]:
@@ -69,12 +74,9 @@ class Comparison:
         return sorted(names, key=lambda name: (not self.new.case(name).own, -self.costs[name].percent, name))
 
     @property
-    def verdict(self) -> Literal["OK", "BLOCKED", "INCONCLUSIVE"]:
-        if self.gaps or self.unwaived:
-            return "INCONCLUSIVE"
-        if self.blocking:
-            return "BLOCKED"
-        return "INCONCLUSIVE" if self.with_effect("unresolved") or self.lacks_reuse else "OK"
+    def verdict(self) -> Verdict:
+        is_open = self.gaps or self.unwaived or self.with_effect("unresolved") or self.lacks_reuse
+        return _VERDICTS[decide(bool(self.blocking), bool(is_open))]
 
     @property
     def exit_status(self) -> int:
@@ -112,12 +114,17 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy)
     notes += [f"The policy is {policy.path.name}."] if policy.path else []
     found = [replace(one, accepted="--accept") if _is_named(one, accepted) else one for one in found]
     unmade = [change for change in found if change.kind == faults.UNMADE]
-    differences = [change for change in found if change.kind != faults.UNMADE]
-    if any(change.kind == HITS and change.effect == "blocks" for change in differences):
-        # The probes read a rule from hits. Where those are lost, that they cannot is no doubt of the loss.
-        unmade = [change for change in unmade if not change.name.startswith(_PROBES_CHECK)]
+    doubted = frozenset(_doubted_cases(old, set(), unmade) | _doubted_cases(new, refused, unmade))
+    doubts = Gaps(bool(gaps) or any(not one.accepted for one in unmade), doubted)
+    differences = [
+        replace(change, is_in_doubt=doubts.could_explain(change.case, change.is_one_sided))
+        for change in found
+        if change.kind != faults.UNMADE
+    ]
     notes = list(dict.fromkeys(notes))
-    return Comparison(old, new, costs, deciding, differences, gaps, unmade, not_covered, notes, policy)
+    return Comparison(
+        old, new, costs, deciding, differences, gaps, unmade, not_covered, notes, policy, doubted
+    )
 
 
 def _is_named(change: Change, accepted: list[str]) -> bool:
@@ -139,31 +146,13 @@ def _has_deselected_checks(record: RunRecord, subject: str) -> bool:
     return any(name.endswith(f"[{subject}]") for name in record.deselected)
 
 
-def _are_its_hits_deselected(record: RunRecord, name: str) -> bool:
-    measures_hits = any(check.case == name and check.compares_hits for check in record.checks)
-    return _has_deselected_checks(record, name) and not (measures_hits or record.has_hits(name))
-
-
-def _why_not_measured(record: RunRecord, name: str) -> str | None:
-    """The record's own reason for lacking the case's hits or, without an engine, its checks."""
-    checks = [check for check in record.checks if check.case == name]
-    if record.target != "none":
-        if record.case(name).hits_by_tier.get("") or record.case(name).is_hostile:
-            return None
-        if _are_its_hits_deselected(record, name):
-            return "none of the checks that measure its hits was selected"
-        if checks and not any(check.live for check in checks):
-            return "none of its live checks was selected, or it needs an engine that was not named"
-        checks = [check for check in checks if check.compares_hits] or [
-            check for check in checks if check.live
-        ]
-    if checks and all(check.outcome == "skipped" for check in checks):
-        return checks[0].message or "skipped"
-    return None
+def _why_not_covered(record: RunRecord, name: str) -> str | None:
+    reason = record.case(name).unmeasured
+    return reason.message if reason and not reason.is_gap else None
 
 
 def _not_covered(old: RunRecord, new: RunRecord) -> dict[str, str]:
-    reasons = {name: _why_not_measured(new, name) or _why_not_measured(old, name) for name in new.case_ids}
+    reasons = {name: _why_not_covered(new, name) or _why_not_covered(old, name) for name in new.case_ids}
     reasons |= dict.fromkeys(old.case_ids - new.case_ids, "only the old run has it")
     reasons |= dict.fromkeys(new.case_ids - old.case_ids, "only the new run has it")
     return {name: reason for name, reason in sorted(reasons.items()) if reason}
@@ -179,22 +168,37 @@ def _unmeasured(
     was, now = ({name for name in side.case_ids if side.has_hits(name)} for side in (old, new))
     is_told = False
     for side, record, measured in (("old", old, was), ("new", new, now)):
-        silent = {
-            name
-            for name in record.case_ids - measured - refused
-            if not (_why_not_measured(record, name) or record.case(name).is_hostile)
-        }
-        if ours := silent & {check.case for check in record.checks if check.blame == "kvconform"}:
-            is_told = True
-            yield f"The {side} run: {listed(ours)}: no hits were measured, and that cannot be waived."
-        if silent := silent - ours:
-            yield f"The {side} run: {listed(silent)}: no hits were recorded. Run it with all of their checks."
+        by_problem = defaultdict(list)
+        for name in record.case_ids - measured - refused:
+            if not (_why_not_covered(record, name) or record.case(name).is_hostile):
+                by_problem[_lack_of_hits(record.case(name).unmeasured)].append(name)
+                is_told = is_told or record.case(name).unmeasured is not None
+        yield from sorted(f"The {side} run: {listed(names)}: {told}" for told, names in by_problem.items())
     if not (was & now or refused or is_told):
         yield "No case has hits in both runs. Select a case that both engines can run."
     if unlike := [name for name in was & now if new.case(name).load and not old.case(name).load]:
         yield f"The old run: {listed(unlike)}: it was not under load. Run it again."
     if unknown := [name for name in was & now if new.case(name).dataset and not old.case(name).dataset]:
         yield f"The old run: {listed(unknown)}: it does not say which requests it sent. Run it again."
+
+
+def _lack_of_hits(reason: Unmeasured | None) -> str:
+    if not reason:
+        return "no hits were recorded. Run it with all of their checks."
+    if reason.cause == "kvconform":
+        return "no hits were measured, and that cannot be waived."
+    return f"no hits were measured: {reason.message}"
+
+
+def _doubted_cases(record: RunRecord, refused: set[str], unmade: list[Change]) -> set[str]:
+    """Return the cases of one side whose measurements a gap may have spoiled."""
+    waived = {one.name for one in unmade if one.accepted}
+    errors = [check for check in record.checks if check.outcome == "error" and check.case not in refused]
+    return {
+        *cases_without_a_hook(record, waived),
+        *unexplained_cases(record),
+        *(check.case for check in errors if not faults.is_our_error(check, record)),
+    }
 
 
 def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Change]:
@@ -221,9 +225,8 @@ def _changes(old: RunRecord, new: RunRecord, refused: set[str]) -> Iterator[Chan
             yield from changes.dataset_changes(name, before, after)
         yield from changes.rendering_changes(name, before, after)
         yield from changes.geometry_changes(name, before, after)
-        if not _are_its_hits_deselected(new, name):
-            is_under_load = before.load or after.load
-            yield from (changes.load_changes if is_under_load else changes.hit_changes)(name, before, after)
+        if not (after.unmeasured and after.unmeasured.cause == "not_selected"):
+            yield from changes.hit_changes(name, before, after)
         if before.latency and after.latency and not changes.why_latency_does_not_compare(name, old, new):
             yield from changes.latency_changes(name, before.latency, after.latency)
 

@@ -13,21 +13,20 @@ UNMADE = "unmade"
 
 def refusals(old: RunRecord, new: RunRecord) -> list[Change]:
     """The cases that the old release ran, and the new one refused, died on or did not serve as asked."""
-    died_before = {check.case for check in old.checks if check.blame == "release"}
-    found: dict[str, Change] = {}
-    for check in new.checks:
-        case = check.case
-        is_refused = check.blame == "release" or (check.live and _failed_unmeasured(check, new))
-        if is_refused and old.has_hits(case) and case not in died_before:
-            found.setdefault(
-                case, Change(REFUSAL, f"{REFUSAL}:{case}", check.first_line, True, case, is_final=True)
-            )
-    return list(found.values())
+    was, now = _deaths(old), _deaths(new)
+    return [
+        Change(REFUSAL, f"{REFUSAL}:{case}", reason, True, case, is_final=True)
+        for case, reason in now.items()
+        if old.has_hits(case) and case not in was
+    ]
 
 
-def _failed_unmeasured(check: Check, record: RunRecord) -> bool:
-    """As where the release has turned caching off, so that no pass was sent."""
-    return check.outcome == "failed" and check.compares_hits and not record.has_hits(check.case)
+def _deaths(record: RunRecord) -> dict[str, str]:
+    """Return each case that the release did not get through, before or after its hits, with the reason."""
+    later = {check.case: check.first_line for check in reversed(record.checks) if check.blame == "release"}
+    reasons = {name: case.unmeasured for name, case in record.cases.items()}
+    unmeasured = {name: one.message for name, one in reasons.items() if one and one.cause == "release"}
+    return dict(sorted((later | unmeasured).items()))
 
 
 def unmade(old: RunRecord, new: RunRecord, is_refused: bool) -> Iterator[Change]:

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvconform.load import Load, Speed
+from kvconform.load import Load
 from kvconform.support.documents import Amount, Count, Stored
+from kvconform.weightless.protocol import Speed
 
 Seconds = Annotated[float, Meta(gt=0)]
 

@@ -1,10 +1,10 @@
 """The run record. It holds no prompt, path or secret. schemas/run-record.schema.json is made from it."""
 
-import re
 from collections import defaultdict
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from kvconform.estimates.production import HitAgreement, PromptAgreement
 from kvconform.layout import Layout, tier_name
@@ -12,11 +12,14 @@ from kvconform.records.latency import LatencyFigures
 from kvconform.records.load import LoadRecord, Own
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, Stored
+from kvconform.weightless.protocol import Hook
 
 SCHEMA: Literal["kvconform-run-v4"] = "kvconform-run-v4"
 Schema = Literal["kvconform-run-v2", "kvconform-run-v3", "kvconform-run-v4"]
 """Versions 3 and 4 only added fields that have defaults."""
 Blame = Literal["kvconform", "release", "supposed rules", "no estimate"]
+Cause = Literal["not_selected", "left_out", "unsupported", "release", "kvconform", "error"]
+NOT_SELECTED = "none of the checks that measure its hits was selected"
 Outcome = Literal["passed", "skipped", "xfailed", "error", "failed"]
 Verdict = Literal["PASSED", "FAILED", "INCONCLUSIVE", "INCOMPLETE"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
@@ -57,21 +60,6 @@ class Geometry(Stored, frozen=True):
     chunk_size: Count | None
 
 
-class Hook(Stored, frozen=True, omit_defaults=True):
-    """A place at which a weightless server reaches into the engine."""
-
-    name: str
-    changes_hits: bool = False
-    """Without it, the hits may not be those of a GPU server."""
-    problem: str | None = None
-    """None if it applied."""
-
-    @property
-    def id(self) -> str:
-        """What `--accept` takes."""
-        return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
-
-
 class Served(Stored, frozen=True):
     """What a case ran on: the flags that reached the server, and what the engine resolved them to."""
 
@@ -106,6 +94,23 @@ class Hits(Stored, frozen=True):
         return [index for index, (expected, observed) in pairs if expected != observed]
 
 
+class Unmeasured(Stored, frozen=True):
+    """Why a case has no hits.
+
+    The causes are: -k or -m left its checks out; the run named no engine that can run them; the server or
+    this machine cannot support them; the release refused the case or died on it; kvconform does not fit
+    the release; and any other error.
+    """
+
+    cause: Cause
+    message: str
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether the run meant to measure the case. Otherwise the case is only not covered."""
+        return self.cause in ("release", "kvconform", "error")
+
+
 class CaseRecord(Stored, frozen=True, omit_defaults=True):
     model: str
     dataset: Dataset | None = None
@@ -126,6 +131,11 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
     """Its load is only checked, and has no figures."""
     is_advisory: bool = False
     """Its cost is reported, but does not block."""
+    unmeasured: Unmeasured | None = None
+
+    def with_seeds(self, count: int) -> "CaseRecord":
+        """Return the record with only the first seeds of its load, if it has one."""
+        return replace(self, load=self.load and replace(self.load, runs=self.load.runs[:count]))
 
     @property
     def hits_by_tier(self) -> dict[str, Hits]:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvconform.errors import InputError
-from kvconform.records.record import SCHEMA, RunRecord
+from kvconform.records.record import SCHEMA, Check, RunRecord, Unmeasured
 from kvconform.records.verdict import judged
 from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
@@ -35,14 +35,46 @@ def load_record(path: Path) -> RunRecord:
     document = read_json(path)
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
-        return judged(converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path))
+        old = converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path)
+        return judged(_from_v3(old))
     if name == "kvconform-run-v2":
-        return _from_v2(converted(document, RunRecord, path))
-    if name in ("kvconform-run-v3", SCHEMA):
+        return _from_v3(_from_v2(converted(document, RunRecord, path)))
+    if name == "kvconform-run-v3":
+        return _from_v3(converted(document, RunRecord, path))
+    if name == SCHEMA:
         return converted(document, RunRecord, path)
     if isinstance(name, str) and name.startswith("kvconform-run-"):
         raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
     raise InputError(f"{path}: not a run record. --run-record writes one.")
+
+
+def _from_v3(record: RunRecord) -> RunRecord:
+    """Records up to version 3 do not say why a case has no hits, so that is worked out from its checks."""
+    cases = dict(record.cases)
+    for name in sorted(record.case_ids):
+        checks, case = [check for check in record.checks if check.case == name], record.case(name)
+        is_measured = record.has_hits(name) or case.is_hostile
+        if not is_measured and (reason := _reason_in(checks, record.target != "none")):
+            cases[name] = replace(case, unmeasured=reason)
+    return replace(record, cases=cases)
+
+
+def _reason_in(checks: list[Check], had_an_engine: bool) -> Unmeasured | None:
+    if had_an_engine:
+        if checks and not any(check.live for check in checks):
+            message = "none of its live checks was selected, or it needs an engine that was not named"
+            return Unmeasured("left_out", message)
+        checks = [check for check in checks if check.compares_hits] or [
+            check for check in checks if check.live
+        ]
+    if checks and all(check.outcome == "skipped" for check in checks):
+        return Unmeasured("unsupported", checks[0].message or "skipped")
+    for check in checks:
+        if check.blame == "release" or (check.outcome == "failed" and check.compares_hits):
+            return Unmeasured("release", check.first_line)
+        if check.blame == "kvconform":
+            return Unmeasured("kvconform", check.first_line)
+    return None
 
 
 def _from_v2(record: RunRecord) -> RunRecord:

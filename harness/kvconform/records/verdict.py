@@ -1,11 +1,13 @@
 """What a run amounts to. The banner, the reports, the record and the exit status all come from here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kvconform.records.record import Check, Hook, RunRecord, Verdict
+from kvconform.records.precedence import Decision, Gaps, decide
+from kvconform.records.record import Check, RunRecord, Verdict
+from kvconform.weightless.protocol import Hook
 
 EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
 _NAMES_SHOWN = 6
@@ -14,15 +16,28 @@ _NAMES_SHOWN = 6
 def judged(record: RunRecord) -> RunRecord:
     """With its gaps and its verdict filled in."""
     gaps = gaps_in(record)
-    # An error on an engine's side says nothing about its cache. One without an engine is a finding.
-    has_failed = record.other_failures or any(
-        check.outcome == "failed" or (check.outcome == "error" and not check.live) for check in record.checks
-    )
+    doubts = Gaps(bool(gaps), frozenset(cases_without_a_hook(record)))
+    has_failed = bool(record.other_failures) or any(_is_finding(check, doubts) for check in record.checks)
     has_passed = any(check.outcome in ("passed", "xfailed") for check in record.checks)
-    verdict: Verdict = (
-        "FAILED" if has_failed else "INCONCLUSIVE" if gaps else "PASSED" if has_passed else "INCOMPLETE"
-    )
-    return replace(record, gaps=gaps, verdict=verdict)
+    verdicts: dict[Decision, Verdict] = {
+        "fails": "FAILED",
+        "open": "INCONCLUSIVE",
+        "passes": "PASSED" if has_passed else "INCOMPLETE",
+    }
+    return replace(record, gaps=gaps, verdict=verdicts[decide(has_failed, bool(gaps))])
+
+
+def _is_finding(check: Check, doubts: Gaps) -> bool:
+    """An error on an engine's side says nothing about its cache. One without an engine is a finding."""
+    if check.live:
+        return check.outcome == "failed" and not doubts.could_explain(check.case)
+    return check.outcome in ("failed", "error")
+
+
+def cases_without_a_hook(record: RunRecord, waived: Collection[str] = ()) -> set[str]:
+    """Return the cases whose hits may not be a GPU server's, because a hook did not apply."""
+    missing = record.missing_hooks.items()
+    return {case for hook, cases in missing if hook.changes_hits and hook.id not in waived for case in cases}
 
 
 def gaps_in(record: RunRecord, told_apart: Callable[[Check], bool] | None = None) -> list[str]:
@@ -78,15 +93,19 @@ def _nothing_compared(record: RunRecord) -> Iterator[str]:
         yield f"No hit was compared{cases}. Select a check of hits too, such as test_hits_equal_the_estimate."
 
 
-def _unexplained_differences(record: RunRecord) -> Iterator[str]:
+def unexplained_cases(record: RunRecord) -> list[str]:
+    """Return the cases whose hits differ from the estimate, although no check has failed on them."""
     ends = ("failed", "xfailed", "error")
     told = {check.case for check in record.checks if check.live and check.outcome in ends}
-    differing = [
+    return [
         name
         for name, case in record.cases.items()
         if name not in told and any(hits.differing for hits in case.hits_by_tier.values())
     ]
-    if differing:
+
+
+def _unexplained_differences(record: RunRecord) -> Iterator[str]:
+    if differing := unexplained_cases(record):
         yield (
             f"{listed(differing)}: hits differ from the estimate, and no check has judged that. "
             "Run all of their checks, on an idle server."

@@ -34,7 +34,9 @@ def comparison_report(
     own = [name for name in by_cost if new.case(name).own]
     # Beside the user's own loads, a case is shown at the top only if it stands in the way.
     in_the_way = {
-        one.case for one in comparison.changes if one.effect in ("blocks", "unresolved") and one.shift
+        one.case
+        for one in comparison.changes
+        if one.effect in ("blocks", "in doubt", "unresolved") and one.shift
     }
     shown = [*own, *(name for name in by_cost if name not in own and (name in in_the_way or not own))]
     others = [name for name in by_cost if name not in shown]
@@ -68,6 +70,10 @@ def comparison_report(
             gaps_table(comparison.gaps),
             _unmade_table(comparison),
             _changes_table("What blocks", _without_load_costs(comparison, comparison.blocking)),
+            _changes_table(
+                "What would block, but may come from what could not be measured",
+                _without_load_costs(comparison, comparison.with_effect("in doubt")),
+            ),
         ],
         findings=[*findings(comparison, diagnoses, command), *_uncertainty_lines(comparison)],
         scope=list(scope_lines(comparison)),
@@ -187,7 +193,7 @@ def _failing_table(comparison: Comparison) -> Table:
 
 def _notes(comparison: Comparison) -> Iterator[str]:
     yield from map(missing_hook, lost_hooks(comparison))
-    if comparison.unwaived and not comparison.gaps:
+    if comparison.unwaived and not (comparison.gaps or comparison.blocking):
         names = dict.fromkeys(one.name.partition("[")[0] for one in comparison.unwaived)
         yield f"The hits were measured. To get a verdict on them alone, give --accept {' '.join(names)}"
     acceptable = [one.name for one in comparison.blocking if not one.is_final]

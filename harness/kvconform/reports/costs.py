@@ -14,7 +14,7 @@ from kvconform.reports.model import Table
 from kvconform.reports.names import braced
 
 _MOST_LOSERS = 10
-_EFFECTS_SHOWN = ("blocks", "unresolved", "accepted", "advisory")
+_EFFECTS_SHOWN = ("blocks", "in doubt", "unresolved", "accepted", "advisory")
 
 Rows = list[tuple[str, ...]]
 

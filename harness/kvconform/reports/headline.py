@@ -9,10 +9,11 @@ from kvconform.records.changes import FIRST_TOKEN, GPU_TIME, HITS, Change, check
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, shift_text
 from kvconform.records.coverage import uncovered_changes, uncovered_parts
-from kvconform.records.record import Check, Hook
+from kvconform.records.record import Check
 from kvconform.reports import production
 from kvconform.reports.names import alike, counted, in_words
 from kvconform.reports.scope import only_blocking_end, side_names
+from kvconform.weightless.protocol import Hook
 
 _COST_KINDS = (HITS, FIRST_TOKEN, GPU_TIME)
 
@@ -112,7 +113,7 @@ def _why_inconclusive(comparison: Comparison) -> str:
     if comparison.gaps:
         checks = (*comparison.old.checks, *comparison.new.checks)
         deaths = [check.first_line.rstrip(".") for check in checks if check.blame == "release"]
-        reason = f" ({deaths[0]})" if deaths and not comparison.refusals else ""
+        reason = f" ({deaths[0]})" if deaths else ""
         return f"the runs did not measure enough to compare {new} with {old}{reason}"
     if comparison.lacks_reuse:
         traffic = _traffic(comparison, comparison.main_cases)

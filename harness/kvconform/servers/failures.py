@@ -4,23 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
 from kvconform.errors import EngineError, OurFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.masking import quoted
 from kvconform.flags.parsing import Flag
+from kvconform.weightless.protocol import FAILURES_FILE, FailureNote
 
-_FILE = "failures.jsonl"
 _NO_SUCH_FLAG = ("unrecognized arguments", "ambiguous option")  # as argparse says it
-
-
-class _Note(msgspec.Struct, frozen=True):
-    where: Literal["engine", "usage", "server", "logged"]
-    """In the engine's core, on the command line, as the server's end, or in its log while it went on."""
-    is_ours: bool
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -48,15 +40,15 @@ class Failures:
 
     def forget(self) -> None:
         """Once the server is up, nothing that was noted so far has ended it."""
-        (self.folder / _FILE).unlink(missing_ok=True)
+        (self.folder / FAILURES_FILE).unlink(missing_ok=True)
 
-    def _notes(self) -> list[_Note]:
-        path = self.folder / _FILE
-        return msgspec.json.Decoder(_Note).decode_lines(path.read_bytes()) if path.exists() else []
+    def _notes(self) -> list[FailureNote]:
+        path = self.folder / FAILURES_FILE
+        return msgspec.json.Decoder(FailureNote).decode_lines(path.read_bytes()) if path.exists() else []
 
-    def _is_about_our_flags(self, note: _Note) -> bool:
+    def _is_about_our_flags(self, note: FailureNote) -> bool:
         named = {Flag(name).setting for name in re.findall(r"(?<![\w-])--?[A-Za-z][\w-]*", note.reason)}
         return note.where == "usage" and not named & {flag.setting for flag in self.flags}
 
-    def _reason(self, note: _Note) -> str:
+    def _reason(self, note: FailureNote) -> str:
         return quoted(note.reason, self.flags)

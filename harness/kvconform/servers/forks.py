@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvconform.servers.process import Process, SupervisedProcess
-from kvconform.support.documents import Document
+from kvconform.weightless import protocol
 
 _STOP_WITHIN_S = 5
 
@@ -29,9 +29,9 @@ class WarmParent:
                 (theirs.fileno(),),
             )
 
-    def fork(self, name: str, job: Document, log: Path) -> "ForkedProcess":
-        log.touch()
-        (job_file := log.with_suffix(".job")).write_text(json.dumps(job | {"log": str(log)}))
+    def fork(self, name: str, job: protocol.Job) -> "ForkedProcess":
+        (log := Path(job.log)).touch()
+        protocol.write(job_file := log.with_suffix(".job"), job)
         ours, theirs = socket.socketpair()
         with theirs, suppress(ConnectionError):  # a dead parent shows as a child that died at start
             ours.sendall(json.dumps(str(job_file)).encode() + b"\n")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -42,6 +43,16 @@ class Metrics:
     def starting_with(self, prefix: str) -> "Metrics":
         return Metrics(tuple(sample for sample in self.samples if sample.name.startswith(prefix)))
 
+    @property
+    def engines(self) -> set[str]:
+        """The data-parallel ranks that have a counter of queries."""
+        samples = (sample for name in COUNTERS["queries"] for sample in self.named(name))
+        return {sample.labels.get("engine", "") for sample in samples}
+
+    def of_engine(self, rank: str | None) -> "Metrics":
+        """Return one rank's metrics, or all of them for None. Those without a rank go with the first."""
+        return Metrics(tuple(one for one in self.samples if rank in (None, one.labels.get("engine", "0"))))
+
     def named(self, name: str) -> list[Sample]:
         return [sample for sample in self.samples if sample.name == name]
 
@@ -60,9 +71,23 @@ class Metrics:
         return {key: value - (earlier.counter(key) or 0) for key, value in now.items() if value is not None}
 
     @property
+    def cache_usage(self) -> float | None:
+        """The share of its cache that requests hold, on the fullest rank."""
+        return max((sample.value for sample in self.named("vllm:kv_cache_usage_perc")), default=None)
+
+    @property
     def busy(self) -> bool:
         return any(
             sample.value
             for name in ("running", "waiting")
             for sample in self.named(f"vllm:num_requests_{name}")
         )
+
+
+def counter_problems(grown: Mapping[str, int], expected: Mapping[str, int]) -> Iterator[str]:
+    """Describe each counter that did not grow by the expected amount."""
+    for key, amount in expected.items():
+        if key not in grown:
+            yield f"there is no metric {COUNTERS[key][0]}"
+        elif grown[key] != amount:
+            yield f"{COUNTERS[key][0]} grew by {grown[key]}, expected {amount}"

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kvconform.cases.case import Resource
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.loading import DEVIATIONS_FILE, POLICY_FILE, load_cases
@@ -123,7 +124,7 @@ def write_starter(folder: Path, team: Team, own: dict[str, Document], tokenizer:
         for name, text in files.items():
             write_text(staging / name, text)
         cases = load_cases([staging])
-        for case in (one for one in cases if not one.load):
+        for case in (one for one in cases if Resource.FOLDER in one.resources):
             workload = load_workload(case, TraceAccess(), lambda: tokenizer)
             materialize_case(case, workload, tokenizer, Path(scratch, case.id))
             write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))

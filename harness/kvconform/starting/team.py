@@ -18,7 +18,6 @@ from kvconform.errors import InputError
 from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
 from kvconform.flags.variables import may_be_secret
-from kvconform.load import Routing
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
@@ -26,6 +25,7 @@ from kvconform.servers import images
 from kvconform.starting.from_a_log import Logged, logged_deployment
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
+from kvconform.weightless.protocol import Routing
 
 DEFAULT_MODEL = "qwen30"
 _SECRET_FLAG = re.compile(r"--(api.key|hf.token)")

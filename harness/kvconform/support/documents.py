@@ -4,15 +4,17 @@ import difflib
 import functools
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.files import whole_text
 from kvconform.support.places import SCHEMAS
+from kvconform.weightless.protocol import Amount as Amount
+from kvconform.weightless.protocol import Count as Count
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -20,8 +22,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Document = dict[str, Any]
 Scalar = str | int | float | bool | None
-Count = Annotated[int, Meta(ge=1)]
-Amount = Annotated[int, Meta(ge=0, le=2**53)]
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 

@@ -7,115 +7,41 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
-import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import EngineError, OurFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
-from kvconform.load import Hostile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.failures import Failures
 from kvconform.servers.listeners import refuse_open_ports
 from kvconform.servers.process import Process
 from kvconform.servers.runtime import PLUGIN
-from kvconform.support.documents import Document, read_json
-from kvconform.support.outputs import write_text
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import Description, description_of
 from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.trace import Trace
+from kvconform.weightless import protocol
+from kvconform.weightless.protocol import CacheGeometry, RunRequest, RunResult, Simulate
 
 _POLL_S = 0.05
 
 
-class Row(msgspec.Struct, frozen=True):
-    """What became of one request. Times are on the virtual clock."""
+@dataclass(frozen=True)
+class Run:
+    """One simulated run: what was asked for, and what came back."""
 
-    index: int
-    core: int
-    sent_s: float
-    asked_tokens: int
-    prompt_tokens: int
-    """As its worker got it."""
-    cut_short_by: Literal["abort", "error"] | None
-    tier_hit: int
-    """The part of `reported_hit` that came through a connector."""
-    first_s: float | None
-    end_s: float | None
-    output_tokens: int
-    starts: int
-    """It starts again after each preemption."""
-    hit: int
-    """The tokens that the worker was spared at its first start."""
-    reported_hit: int | None
-    """What a server would give as its `cached_tokens`."""
-    overreach: int
-    """How far a hit, at any start, went past all that its core had computed of that prefix."""
-    start_s: float
-    """When the scheduler first ran it."""
-    recomputed_tokens: int
-    """Computed again after preemptions. It is negative if a restart hit more than had been computed."""
-    wrong_kv: int | None
-    """The tokens for which it read missing or foreign KV. None if that was not checked."""
-
-
-class CoreTotals(msgspec.Struct, frozen=True):
-    queried_tokens: int
-    hit_tokens: int
-    """These two are the core's own counters."""
-    computed_tokens: int
-    blocks_used: int
-    """How many different blocks of its cache it gave to requests."""
-    may_evict_from_s: float | None
-    """Before this time its cache cannot have been full. None if it cannot have been full at any time."""
-    disk_tokens: int
-    failed_loads: int
-    """That a hostile load made fail."""
-    locks: int | None
-    """Entries of its tier that cannot be evicted at the end. None without a tier, or without an end."""
-    negative_counter: str | None
-    held_when_idle: float
-    """The largest share of its cache that was in use while it had no request."""
-    why_kv_is_unchecked: str | None
-
-
-class Run(msgspec.Struct, frozen=True):
-    rows: list[Row]
-    """In the order of sending."""
-    cores: list[CoreTotals]
-    busy_s: float
-    work_s: float
-    """The part of the steps' time that depends on their tokens, without the fixed cost of each step.
-
-    Both times are summed over the cores, from the end of the warm-up.
-    """
-    samples: list[tuple[float, float, int, int]]
-    """The time, the share of the cache in use, and the running and the waiting requests."""
-    stall: str | None
-    has_crashed: bool
+    request: RunRequest
+    result: RunResult
     crash: str | None = None
     has_hung: bool = False
-    seed: int = 0
-    hostile: tuple[Hostile, ...] = ()
-    prefill_rows: list[Row] = []
-    """Where prefill and decode are split: the same requests, in the prefill pool."""
-
-    @property
-    def all_rows(self) -> list[Row]:
-        return [*self.prefill_rows, *self.rows]
-
-    @property
-    def prefilled_rows(self) -> list[Row]:
-        """Those whose hits spared a prefill."""
-        return self.prefill_rows or self.rows
 
     @property
     def fault(self) -> str | None:
         """Why it did not come to its end."""
-        return self.crash or (self.stall and f"vLLM stalled: {self.stall}")
+        return self.crash or (self.result.stall and f"vLLM stalled: {self.result.stall}")
 
 
 @dataclass(frozen=True)
@@ -136,33 +62,31 @@ class Clocked:
     def layout(self) -> Layout:
         return self.description.layout
 
-    def run(self, trace: Trace, order: Document, watch: Callable[[int], None]) -> Run:
-        """On cold caches. `watch` is told how many requests have ended, and may end the run by raising."""
-        (folder := self.process.log.with_name(f"run-{next(self._numbers)}")).mkdir()
-        write_plan(folder / "plan.npz", trace)
-        write_text(folder / "order.json", msgspec.json.encode(order).decode())
+    def run(self, trace: Trace, request: RunRequest, watch: Callable[[int], None]) -> Run:
+        """Run a trace on cold caches. `watch` gets the count of ended requests, and may raise to stop."""
+        (folder := protocol.run_folder(self.process.log.parent, next(self._numbers))).mkdir()
+        write_plan(folder / protocol.PLAN_FILE, trace)
+        protocol.write(folder / protocol.RUN_REQUEST_FILE, request)
         try:
             self._wait(folder, watch)
         finally:
-            (folder / "withdrawn").touch()
-        if (stack := folder / "stack.txt").exists() and stack.stat().st_size:
-            return Run(
-                [], [], 0, 0, [], self._hang(stack.read_text()), False, has_hung=True, seed=order["seed"]
-            )
-        result = folder / "result.json"
-        run = msgspec.json.decode(result.read_bytes(), type=Run) if result.exists() else None
-        crash = None if run and not run.has_crashed else self._crash(folder)
-        assert run
-        for path in (result, folder / "plan.npz"):
-            path.unlink()
-        return msgspec.structs.replace(run, crash=crash, seed=order["seed"])
+            (folder / protocol.WITHDRAWN_FILE).touch()
+        if (stack := folder / protocol.STACK_FILE).exists() and stack.stat().st_size:
+            return Run(request, RunResult(stall=self._hang(stack.read_text())), has_hung=True)
+        path = folder / protocol.RUN_RESULT_FILE
+        result = protocol.read(path, RunResult) if path.exists() else None
+        crash = None if result and not result.has_crashed else self._crash(folder)
+        assert result
+        path.unlink()
+        (folder / protocol.PLAN_FILE).unlink()
+        return Run(request, result, crash)
 
     def _wait(self, folder: Path, watch: Callable[[int], None]) -> None:
-        progress = folder / "progress.json"
-        while not (folder / "status.json").exists():
+        progress = folder / protocol.PROGRESS_FILE
+        while not (folder / protocol.STATUS_FILE).exists():
             if self.process.status() is not None:
                 raise EngineError(f"{self.name} died under load.{self.process.log_end()}")
-            watch(read_json(progress) if progress.exists() else 0)
+            watch(protocol.read(progress, int) if progress.exists() else 0)
             time.sleep(_POLL_S)
 
     def _hang(self, stack: str) -> str:
@@ -177,9 +101,9 @@ class Clocked:
         """The release's own is a finding. Any other end says nothing of it, and is raised."""
         details = self.process.log_end()
         failure = Failures(self.name, folder, self.started_as.flags).while_serving(details)
-        if isinstance(failure, ReleaseFailure) and (folder / "result.json").exists():
+        if isinstance(failure, ReleaseFailure) and (folder / protocol.RUN_RESULT_FILE).exists():
             return str(failure).partition("\n")[0]
-        status = read_json(folder / "status.json")
+        status = protocol.read(folder / protocol.STATUS_FILE, int)
         raise failure or EngineError(f"{self.name} died under load, with status {status}.{details}")
 
 
@@ -208,23 +132,22 @@ def start_clocked(
     with ExitStack() as stack:
         job = launcher.job(deployment, tokenizer, stack, is_clocked=True)
         job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
-        process = launcher.fork(
-            job,
-            clocked={
-                "replicas": replicas,
-                "ranks": deployment.dp,
-                "timeout_s": runtime.timeout_s,
-                "has_threads": deployment.needs_lmcache,
-                "beside": job.tier and job.tier.beside_each_replica,
-            },
+        lmcache_server = job.tier.beside_each_replica if job.tier else None
+        task = Simulate(
+            replicas=replicas,
+            ranks=deployment.dp,
+            timeout_s=runtime.timeout_s,
+            has_threads=deployment.needs_lmcache,
+            lmcache_server=list(lmcache_server) if lmcache_server else None,
         )
+        process = launcher.fork(job, task)
         stack.callback(process.stop)
-        geometry = job.folder / "geometry.json"
+        geometry = job.folder / protocol.GEOMETRY_FILE
         failures = Failures(process.name, job.folder, deployment.flags)
         process.wait_ready(geometry.exists, runtime.timeout_s * replicas * deployment.dp, failures)
         refuse_open_ports(process.name, job.folder)
-        stated = read_json(geometry)
-        layout = Layout(groups=full_attention(stated["block_size"]), ranks=deployment.dp, **stated)
+        stated = protocol.read(geometry, CacheGeometry)
+        layout = Layout(groups=full_attention(stated.block_size), ranks=deployment.dp, **asdict(stated))
         description = description_of(layout, job)
         if job.tier:
             job.tier.require_fit(description.layout)

@@ -15,6 +15,7 @@ _START = re.compile(r"Request (\S+) started running, prompt: (\d{1,18}), compute
 _PREEMPTION = re.compile(r"Request (\S+) preempted")
 _KV_CHECK = re.compile(r"Request (\S+) KV checked, reused: (\d{1,18}), wrong: (\d{1,18})")
 _KV_NOT_CHECKED = re.compile(r"Request \S+ KV not checked: (.+)")
+_EXTERNAL_HIT = re.compile(r"Request (\S+) hit through a connector: (\d{1,18})")
 _SERVER_HIT = re.compile(
     r"Prefetch request completed \(L1\+L2\): (\d{1,18})/\d+ retained keys"
     r".{0,500}?external_request_id=([^\s,)]+)"
@@ -38,6 +39,8 @@ class EngineLog:
     """The tokens reused at the first start, and the most that had wrong KV at any step."""
     kv_unchecked: str | None = None
     """What made the worker stop checking the KV."""
+    external_hits: dict[RequestId, int] = field(default_factory=dict)
+    """The part of each request's `cached_tokens` that came through a KV connector."""
     server_hit_chunks: dict[RequestId, int] = field(default_factory=dict)
     connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
     vllm_version: str | None = None
@@ -71,6 +74,8 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
             log.kv_checks[_request_id(name)] = at_first, max(wrong_before, int(wrong))
         if stop := _KV_NOT_CHECKED.search(line):
             log.kv_unchecked = stop[1]
+        for name, tokens in _EXTERNAL_HIT.findall(line):
+            log.external_hits[_request_id(name)] = int(tokens)
         for chunks, name in _SERVER_HIT.findall(line):
             log.server_hit_chunks.setdefault(_request_id(name), int(chunks))
         for name, tokens in _CONNECTOR_HIT.findall(line):
@@ -92,7 +97,7 @@ def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
 
 def _is_whole(line: str, path: Path) -> bool:
     """A last line without its end may have lost digits."""
-    patterns = (_START, _KV_CHECK, _CONNECTOR_HIT, _SERVER_HIT)
+    patterns = (_START, _KV_CHECK, _EXTERNAL_HIT, _CONNECTOR_HIT, _SERVER_HIT)
     is_cut = not line.endswith("\n") and any(
         found.end() == len(line) for pattern in patterns for found in pattern.finditer(line)
     )

@@ -12,10 +12,9 @@ from kvconform.cases.live import DIRECTIONS, directions_in, with_no_tool_wanted
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
-from kvconform.records.record import Hook
 from kvconform.servers.http import Answer, Client
 from kvconform.servers.metrics import Metrics
-from kvconform.support.documents import Document, Scalar, compact_json, read_json
+from kvconform.support.documents import Document, Scalar
 from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream
 from kvconform.targets.replies import Reply, Timed
@@ -24,6 +23,8 @@ from kvconform.targets.vllm.adapters import load_adapter, loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
 from kvconform.tiers.tier import Tier, TierHits
 from kvconform.traces.readers.entries import Scope
+from kvconform.weightless import protocol
+from kvconform.weightless.protocol import Hook
 
 _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
@@ -141,13 +142,15 @@ class Target:
         playback = self.playback if directions.reply is not None else None
         if playback:
             reply_ids = directions.reply if Capability.PLAYBACK in self.capabilities else []
-            (playback / "reply.json").write_text(compact_json(reply_ids))
+            protocol.write(playback / protocol.REPLY_FILE, reply_ids)
         # Older releases report no hit over /v1/messages, and none says what a tier of its own gave.
         before = self.metrics() if directions.api == "messages" or self.has_a_tier_in_the_engine else None
         reply = self._reply(directions.api, request)
         if before and (reply.cached_tokens is None or self.has_a_tier_in_the_engine):
             reply = self._with_counted_hits(reply, before)
-        return replace(reply, prompt_ids=read_json(playback / "prompt.json")) if playback else reply
+        if playback:
+            return replace(reply, prompt_ids=protocol.read(playback / protocol.PROMPT_FILE, list[int]))
+        return reply
 
     def _reply(self, kind: str, request: Outgoing) -> Reply:
         if kind == "messages":

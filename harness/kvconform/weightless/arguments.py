@@ -26,7 +26,7 @@ def engine_config(words: list[str], **settings: Any) -> Any:
     return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def confirm_abbreviations(abbreviations: list[str]) -> None:
+def confirm_abbreviations(abbreviations: tuple[str, ...]) -> None:
     """kvconform has read each as short for one flag of the releases that it knows."""
     with hook("shortened flags mean what they did", changes_hits=True):
         actions = serve_parser()[1]._option_string_actions

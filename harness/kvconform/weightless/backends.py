@@ -10,15 +10,15 @@ from typing import Any
 from unittest import mock
 
 from . import releases
+from .config import worker_config
 from .hooks import hook
-from .orders import orders
 
 
 def path_for(selected: Any, layer: Any) -> str:
     """`selected` is the backend that a flag names, and `layer` what vLLM tells of the layer that asks."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    name = orders().attention_backend
+    name = worker_config().attention_backend
     if layer.use_mla:
         name = "FLASHMLA_SPARSE" if layer.use_sparse else "TRITON_MLA"
     stand_in = AttentionBackendEnum[name]
@@ -33,7 +33,7 @@ def _picked_by_the_gpu(layer: Any, stand_in: Any) -> Any:
     """None where the stand-in's pages are the same. Whether a kernel is installed is not asked."""
     from vllm.platforms.interface import DeviceCapability
 
-    kv_type, gpu = layer.kv_cache_dtype or "auto", orders().compute_capability
+    kv_type, gpu = layer.kv_cache_dtype or "auto", worker_config().compute_capability
     if not gpu or (not layer.use_mla and kv_type in stand_in.supported_kv_cache_dtypes):
         return None
     capability = DeviceCapability(*divmod(gpu, 10))

@@ -1,7 +1,6 @@
-"""Notes each error that may end a server, and whose it is. targets/failures.py reads the notes."""
+"""Notes each error that may end a server, and whose it is. servers/failures.py reads the notes."""
 
 import argparse
-import json
 import logging
 import os
 import re
@@ -12,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .hooks import described, tried
+from .protocol import FAILURES_FILE, FailureNote, FailurePlace, encode
 
-_FILE = "failures.jsonl"
 _OURS = Path(__file__).parent
 # These stand on the stack while vLLM does its own work.
 _CALLERS_OF_VLLM = frozenset(
@@ -62,12 +61,12 @@ def noting() -> Iterator[None]:
         raise
 
 
-def _note(where: str, is_ours: bool, reason: str) -> None:
-    with Path(_FILE).open("a") as notes:
-        notes.write(json.dumps({"where": where, "is_ours": is_ours, "reason": reason}) + "\n")
+def _note(where: FailurePlace, is_ours: bool, reason: str) -> None:
+    with Path(FAILURES_FILE).open("ab") as notes:
+        notes.write(encode(FailureNote(where, is_ours, reason)) + b"\n")
 
 
-def note_error(where: str, error: BaseException) -> None:
+def note_error(where: FailurePlace, error: BaseException) -> None:
     if isinstance(error, OSError | MemoryError):  # those are the machine's
         return
     if theirs := next(filter(_is_theirs, _with_its_causes(error)), None):

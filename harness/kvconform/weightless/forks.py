@@ -13,9 +13,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-Job = dict[str, Any]
+from . import protocol
+from .protocol import Job
+
 _POLL_S = 0.02
 
 
@@ -30,11 +31,11 @@ def serve(descriptor: int, prepare: Callable[[Job], object]) -> Job | None:
         while received := socket.recv_fds(jobs, 1, 1)[1]:
             with socket.socket(fileno=received[0]) as connection:
                 with connection.makefile("rb") as lines:
-                    job: Job = json.loads(Path(json.loads(lines.readline())).read_text())
+                    job = protocol.read(Path(json.loads(lines.readline())), Job)
                 prepare(job)
                 if os.fork() == 0:
                     jobs.close()
-                    _fork_and_keep(connection, parent, job["grace_s"])
+                    _fork_and_keep(connection, parent, job.grace_s)
                     _enter(job)
                     return job
     return None
@@ -75,8 +76,8 @@ def _end_group(server: int, grace_s: float) -> None:
 
 
 def _enter(job: Job) -> None:
-    with Path(job["log"]).open("ab") as log:
+    with Path(job.log).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    os.chdir(Path(job["log"]).parent)
-    os.environ.update(job["environment"])
+    os.chdir(Path(job.log).parent)
+    os.environ.update(job.environment)

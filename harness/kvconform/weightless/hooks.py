@@ -2,17 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Hook:
-    name: str
-    changes_hits: bool
-    """Without it, the hits may not be those of a GPU server."""
-    problem: str | None
-
+from .protocol import Hook
 
 _tried: dict[str, Hook] = {}  # a forked server inherits its parent's
 

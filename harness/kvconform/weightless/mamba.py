@@ -10,8 +10,8 @@ from unittest import mock
 from vllm.platforms.interface import DeviceCapability
 
 from . import releases
+from .config import worker_config
 from .hooks import hook
-from .orders import orders
 from .platform import WeightlessPlatform
 
 _KERNEL_CHOICE = "_resolve_gdn_prefill_backend"
@@ -29,11 +29,11 @@ class _ThisGpu(AnyGpu):
     """Only for choosing a kernel by its name. The rest of a layer would go on to load it."""
 
     def is_cuda(self) -> bool:
-        return bool(orders().compute_capability)
+        return bool(worker_config().compute_capability)
 
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> Any:
-        return DeviceCapability(*divmod(orders().compute_capability or 0, 10))
+        return DeviceCapability(*divmod(worker_config().compute_capability or 0, 10))
 
     @classmethod
     def get_cuda_runtime_major(cls) -> int:

@@ -12,7 +12,7 @@ import torch
 from vllm.config import set_current_vllm_config
 
 from . import mamba
-from .orders import orders
+from .config import worker_config
 
 
 def build_model(vllm_config: Any) -> Any:
@@ -93,7 +93,7 @@ def _for_sparse_attention() -> Iterator[AbstractContextManager[object]]:
     from vllm.platforms.interface import DeviceCapability
     from vllm.v1.worker.workspace import init_workspace_manager
 
-    gpu = DeviceCapability(*divmod(orders().compute_capability or 90, 10))
+    gpu = DeviceCapability(*divmod(worker_config().compute_capability or 90, 10))
     yield from map(mock.patch, ("torch.cuda.Stream", "torch.cuda.Event", "torch.Event"))
     yield mock.patch.multiple(torch.accelerator, current_device_index=lambda: 0, empty_cache=mock.Mock())
     yield mock.patch.multiple(

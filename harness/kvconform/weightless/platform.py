@@ -5,8 +5,8 @@ from typing import Any
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from . import backends, releases
+from .config import worker_config
 from .hooks import hook, require
-from .orders import orders
 
 # Were one of these renamed, vLLM would take its own default for our answer, and say nothing.
 _DECIDE_THE_LAYOUT = ("get_device_name", "get_device_total_memory", "get_attn_backend_cls")
@@ -21,11 +21,11 @@ class WeightlessPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return orders().device_name
+        return worker_config().device_name
 
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return int(orders().memory_gib * 2**30)
+        return int(worker_config().memory_gib * 2**30)
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:

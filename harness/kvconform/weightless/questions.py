@@ -1,27 +1,29 @@
-"""What kvconform asks a release about a deployment without starting it. Each answer is a JSON file."""
+"""What kvconform asks a release about a deployment without starting it."""
 
-import json
 import os
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
-from . import releases
+from . import protocol, releases
 from .arguments import engine_config
+from .config import worker_config
 from .hooks import described
-from .orders import orders
+from .protocol import Answer, AskUtilization, ModelTensor, Question
 
 
-def answer(words: list[str], name: str, **details: Any) -> NoReturn:
+def answer(words: list[str], question: Question) -> NoReturn:
     """Answer one question about the `vllm serve` command in `words`, and end this process."""
-    questions: dict[str, Any] = {"utilization": _utilization, "tensors": _tensors}
     try:
-        result = {"value": questions[name](words, **details)}
+        if isinstance(question, AskUtilization):
+            found = Answer(utilization=_utilization(words, question.extensible_cache))
+        else:
+            found = Answer(tensors=_tensors(words))
     except (Exception, SystemExit) as error:  # the parser exits on a flag that it refuses
         traceback.print_exception(error)
-        result = {"problem": described(error)}
-    Path("answer.json").write_text(json.dumps(result))
+        found = Answer(problem=described(error))
+    protocol.write(Path(protocol.ANSWER_FILE), found)
     os._exit(0)  # an ordinary exit would wait for the threads of a connector's imports
 
 
@@ -29,7 +31,7 @@ def _utilization(words: list[str], extensible_cache: bool | None) -> float:
     """Return the --gpu-memory-utilization that the release's config resolves to on a GPU."""
     from vllm.platforms import PlatformEnum, current_platform
 
-    gpu = PlatformEnum.CUDA if orders().compute_capability else PlatformEnum.ROCM
+    gpu = PlatformEnum.CUDA if worker_config().compute_capability else PlatformEnum.ROCM
     settings = {} if extensible_cache is None else {"enable_extensible_kv_cache": extensible_cache}
     # The first config imports all that it needs. Told of a GPU, those imports would look for its kernels.
     engine_config(words)
@@ -39,7 +41,7 @@ def _utilization(words: list[str], extensible_cache: bool | None) -> float:
         return releases.resolved_utilization(engine_config(words, **settings).cache_config)
 
 
-def _tensors(words: list[str]) -> list[dict[str, Any]]:
+def _tensors(words: list[str]) -> list[ModelTensor]:
     """List the parameters of the model that the release builds, in 16 bits, on the meta device."""
     from vllm.model_executor.model_loader.utils import configure_quant_config
 
@@ -55,7 +57,7 @@ def _tensors(words: list[str]) -> list[dict[str, Any]]:
         path, _, own_name = name.rpartition(".")
         is_matrix = parameter.dim() > 1 and "bias" not in own_name
         is_quantized = is_matrix and _is_quantized(model.get_submodule(path), path, quantization, config)
-        tensors.append({"name": name, "shape": list(parameter.shape), "needs_quantizing": is_quantized})
+        tensors.append(ModelTensor(name, tuple(parameter.shape), is_quantized))
     return tensors
 
 

@@ -1,14 +1,13 @@
 """What the engine made of its flags, in the terms of kvconform's `Layout`."""
 
 import dataclasses
-import json
-import os
 from pathlib import Path
 from typing import Any, get_args
 
-from . import releases
+from . import protocol, releases
+from .config import worker_config
 from .hooks import tried
-from .orders import orders
+from .protocol import Group, Speculation, WorkerReport
 from .sequences import accepted_drafts
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
@@ -22,32 +21,32 @@ _KINDS = {
 }
 
 
-def describe_group(group: Any) -> dict[str, Any]:
+def describe_group(group: Any) -> Group:
     name, rules, block_size, size = releases.group_facts(group)
     name = name.removesuffix("Manager").removesuffix("Spec")
     windows = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
-    return {
-        "kind": _KINDS.get(name, name),
-        "block_size": block_size,
-        "layers": len(group.layer_names),
-        "bytes_per_block": size,
-        "window": getattr(rules, windows[name]) if name in windows else None,
-        "spare_blocks": releases.optional(rules, "num_speculative_blocks"),
-        "saves_in_step": bool(releases.optional(rules, "num_prefill_checkpoint_blocks")),
-        "saves_every_state": releases.optional(rules, "mamba_cache_mode") == "all",
-    }
+    return Group(
+        kind=_KINDS.get(name, name),
+        block_size=block_size,
+        layers=len(group.layer_names),
+        bytes_per_block=size,
+        window=getattr(rules, windows[name]) if name in windows else None,
+        spare_blocks=releases.optional(rules, "num_speculative_blocks"),
+        saves_in_step=bool(releases.optional(rules, "num_prefill_checkpoint_blocks")),
+        saves_every_state=releases.optional(rules, "mamba_cache_mode") == "all",
+    )
 
 
-def _speculation(vllm_config: Any) -> dict[str, Any] | None:
+def _speculation(vllm_config: Any) -> Speculation | None:
     if not (config := vllm_config.speculative_config):
         return None
-    return {
-        "method": config.method,
-        "drafts": config.num_speculative_tokens,
-        "accepted": accepted_drafts(config.num_speculative_tokens),
-        "has_draft_layers": config.method in ("eagle", "eagle3", "mtp"),
-        "hashed_ahead": releases.optional(vllm_config, "num_hash_lookahead_tokens"),
-    }
+    return Speculation(
+        method=config.method,
+        drafts=config.num_speculative_tokens,
+        accepted=accepted_drafts(config.num_speculative_tokens),
+        has_draft_layers=config.method in ("eagle", "eagle3", "mtp"),
+        hashed_ahead=releases.optional(vllm_config, "num_hash_lookahead_tokens"),
+    )
 
 
 def _scalars(prefix: str, config: Any) -> dict[str, Any]:
@@ -64,22 +63,29 @@ def _choices(annotation: Any) -> set[str]:
     return {part for part in parts if isinstance(part, str)}.union(*map(_choices, parts))
 
 
-def write_report(vllm_config: Any, groups: list[dict[str, Any]], findings: dict[str, Any]) -> None:
-    """`findings` has the report's other fields."""
+def write_report(
+    vllm_config: Any,
+    groups: list[Group],
+    build_error: str | None,
+    unfollowed: str | None,
+    connector_package: str | None,
+    tier_capacity: tuple[int, int] | None,
+) -> None:
     configs = {"cache": vllm_config.cache_config, "scheduler": vllm_config.scheduler_config}
     settings = {name: value for part in configs.items() for name, value in _scalars(*part).items()}
     fields = [field for config in configs.values() for field in dataclasses.fields(config)]
     settings |= {
         f"parallel.{name}": releases.optional(vllm_config.parallel_config, name) for name in _PARALLEL_SIZES
     }
-    report = {
-        "groups": groups,
-        "speculation": _speculation(vllm_config),
-        "settings": settings,
-        "choices": sorted(word for field in fields for word in _choices(field.type)),
-        "hooks": [dataclasses.asdict(one) for one in tried()],
-        **findings,
-    }
-    # Every data-parallel rank writes the same, perhaps at once.
-    (own := Path(f"report-{os.getpid()}.json")).write_text(json.dumps(report))
-    own.replace(orders().report)
+    report = WorkerReport(
+        groups=tuple(groups),
+        speculation=_speculation(vllm_config),
+        settings=settings,
+        choices=frozenset(word for field in fields for word in _choices(field.type)),
+        hooks=tuple(tried()),
+        build_error=build_error,
+        unfollowed=unfollowed,
+        connector_package=connector_package,
+        tier_capacity=tier_capacity,
+    )
+    protocol.write(Path(worker_config().folder, protocol.REPORT_FILE), report)

@@ -12,7 +12,7 @@ logger = init_logger("vllm.kvconform")  # vLLM prints only the loggers under its
 
 
 @contextmanager
-def _never_fatal() -> Iterator[None]:
+def never_fatal() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -29,10 +29,10 @@ class LoggingScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         running = []
-        with _never_fatal():
+        with never_fatal():
             running = [(request, request.num_preemptions) for request in self.running]
         step = super().schedule(*args, **kwargs)
-        with _never_fatal():
+        with never_fatal():
             self._log_changes(running, step)
         return step
 

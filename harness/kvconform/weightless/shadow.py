@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from . import releases
+from .protocol import Group
 from .sequences import Sequence, Work
 from .watcher import Watcher
 
@@ -30,18 +31,20 @@ def _prefix_hashes(tokens: Any, group: int) -> Any:
     return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
 
 
-def first_read(group: dict[str, Any], position: int) -> int:
+def first_read(group: Group, position: int) -> int:
     """The earliest position that attention at `position` looks at."""
-    if group["kind"] == "sliding_window":
-        return max(position - int(group["window"]) + 1, 0)
-    return position - position % group["window"] if group["kind"] == "chunked_attention" else 0
+    if not group.window:
+        return 0
+    if group.kind == "sliding_window":
+        return max(position - group.window + 1, 0)
+    return position - position % group.window if group.kind == "chunked_attention" else 0
 
 
 class _Attention:
     """A slot for each token."""
 
-    def __init__(self, group: dict[str, Any], slots: Any) -> None:
-        self.group, self.size, self.slots = group, group["block_size"], slots
+    def __init__(self, group: Group, slots: Any) -> None:
+        self.group, self.size, self.slots = group, group.block_size, slots
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         values = hashes[work.start : work.end].copy()
@@ -63,9 +66,9 @@ class _Attention:
 class _Mamba:
     """A block holds one state, which stands for every token before it."""
 
-    def __init__(self, group: dict[str, Any], slots: Any) -> None:
-        self.group, self.size, self.slots = group, group["block_size"], slots
-        self.saves_in_table = group["saves_in_step"] and not releases.names_checkpoints()
+    def __init__(self, group: Group, slots: Any) -> None:
+        self.group, self.size, self.slots = group, group.block_size, slots
+        self.saves_in_table = group.saves_in_step and not releases.names_checkpoints()
 
     def write(self, work: Work, table: list[int], hashes: Any) -> None:
         running, reached = (work.end - 1) // self.size, work.end - work.rejected
@@ -74,7 +77,7 @@ class _Mamba:
         states = {running: reached}
         for index in range(work.start // self.size, reached // self.size):
             is_saved = self.saves_in_table and index == running - 1 and work.start % self.size == 0
-            if is_decode or is_saved or self.group["saves_every_state"]:
+            if is_decode or is_saved or self.group.saves_every_state:
                 states[index] = (index + 1) * self.size
         for index, position in states.items():
             if index < len(table) and table[index]:
@@ -95,23 +98,21 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
 }
 
 
-def why_not_followed(vllm_config: Any, groups: list[dict[str, Any]]) -> str | None:
+def why_not_followed(vllm_config: Any, groups: list[Group]) -> str | None:
     if releases.optional(vllm_config.cache_config, "prefix_match_unit"):
         return "--prefix-match-unit"  # a hit then ends within a block
     for stage in ("decode", "prefill"):
         if releases.optional(vllm_config.parallel_config, f"{stage}_context_parallel_size") > 1:
             return "context parallelism"  # a block's slots then lie on several GPUs
-    unknown = [group["kind"] for group in groups if group["kind"] not in _KINDS]
+    unknown = [group.kind for group in groups if group.kind not in _KINDS]
     return f"groups of the kind {unknown[0]}" if unknown else None
 
 
 class ShadowKv:
-    def __init__(
-        self, groups: list[dict[str, Any]], num_blocks: int, output_token: int, watcher: Watcher
-    ) -> None:
-        width = max((group["block_size"] for group in groups if group["kind"] != "mamba"), default=1)
+    def __init__(self, groups: list[Group], num_blocks: int, output_token: int, watcher: Watcher) -> None:
+        width = max((group.block_size for group in groups if group.kind != "mamba"), default=1)
         self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
-        self.groups = [_KINDS[group["kind"]](group, self.slots) for group in groups]
+        self.groups = [_KINDS[group.kind](group, self.slots) for group in groups]
         self._output_token, self._watcher = output_token, watcher
         self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
         self._excused: WeakSet[Sequence] = WeakSet()

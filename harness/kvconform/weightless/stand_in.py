@@ -6,8 +6,8 @@ import torch
 from vllm.v1 import kv_cache_interface
 
 from . import releases
+from .config import worker_config
 from .hooks import hook
-from .orders import orders
 
 _LAYERS = ("model.layers.0.self_attn.attn", "model.layers.1.self_attn.attn")
 _ONE_HEAD = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
@@ -21,7 +21,7 @@ def pick_block_size(cache_config: Any) -> None:
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         if not cache_config.user_specified_block_size:
-            backend = AttentionBackendEnum[orders().attention_backend].get_class()
+            backend = AttentionBackendEnum[worker_config().attention_backend].get_class()
             cache_config.block_size = backend.get_preferred_block_size(cache_config.block_size)
 
 
@@ -29,7 +29,7 @@ def scale_the_tier(vllm_config: Any, block_bytes: int) -> None:
     """So that it holds as many of these small blocks as it would of the model's."""
     extra = vllm_config.kv_transfer_config.kv_connector_extra_config
     if "cpu_bytes_to_use" in extra:
-        share = block_bytes / (orders().token_bytes * vllm_config.cache_config.block_size)
+        share = block_bytes / (worker_config().token_bytes * vllm_config.cache_config.block_size)
         extra["cpu_bytes_to_use"] = int(extra["cpu_bytes_to_use"] * share)
 
 

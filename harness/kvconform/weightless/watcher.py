@@ -1,12 +1,12 @@
 """Whom a worker tells what it sees, and asks what to answer."""
 
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from . import protocol
 from .bus import Bus
-from .orders import orders
+from .config import worker_config
 
 if TYPE_CHECKING:
     from .sequences import Work
@@ -26,12 +26,12 @@ class Watcher:
 
     def reply_to(self, name: str, tokens: list[int]) -> list[int]:
         """The tokens to play back after these."""
-        folder = orders().playback
-        if not (folder and (path := Path(folder, "reply.json")).exists()):
+        folder = worker_config().folder
+        if not (folder and (path := Path(folder, protocol.REPLY_FILE)).exists()):
             return []
-        reply: list[int] = json.loads(path.read_text())
+        reply = protocol.read(path, list[int])
         path.unlink()
-        path.with_name("prompt.json").write_text(json.dumps(tokens))
+        protocol.write(path.with_name(protocol.PROMPT_FILE), tokens)
         return reply
 
     def ran(self, step: Any, work: list["Work"]) -> None:

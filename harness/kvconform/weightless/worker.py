@@ -8,8 +8,9 @@ from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
 from . import mamba, model, releases, shadow, stand_in, watcher
+from .config import worker_config
 from .hooks import described, hook
-from .orders import orders
+from .protocol import Group
 from .report import describe_group, write_report
 from .sequences import Sequences, Work
 from .steps import Judge
@@ -33,7 +34,7 @@ class _Pending(outputs.AsyncModelRunnerOutput):
 
 class WeightlessWorker(worker_base.WorkerBase):
     def init_device(self) -> None:
-        self.orders = orders()
+        self.stands_for = worker_config()
         self.watcher = watcher.waiting.pop() if watcher.waiting else watcher.Watcher()
         self.sequences = Sequences(self.watcher.reply_to)
         self.is_built = False
@@ -46,7 +47,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.step: list[Work] = []
 
     def load_model(self, **_: Any) -> None:
-        if self.orders.may_stand_in and not self.speculative_config:
+        if self.stands_for.may_stand_in and not self.speculative_config:
             with hook("the model is built"):
                 self._build()
             if not self.is_built:
@@ -92,16 +93,16 @@ class WeightlessWorker(worker_base.WorkerBase):
         cache = self.cache_config
         if self.is_built and cache.kv_cache_memory_bytes:
             return int(cache.kv_cache_memory_bytes)
-        tokens = max(self.orders.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size)
+        tokens = max(self.stands_for.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size)
         return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
-        if any(group["kind"] == "mamba" for group in groups):
+        if any(group.kind == "mamba" for group in groups):
             mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
         if not (unfollowed := shadow.why_not_followed(self.vllm_config, groups)):
             self.kv = shadow.ShadowKv(
-                groups, kv_cache_config.num_blocks, self.orders.output_token, self.watcher
+                groups, kv_cache_config.num_blocks, self.stands_for.output_token, self.watcher
             )
         self.judge = self.kv and Judge(self.kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
         if self.vllm_config.kv_transfer_config is not None:
@@ -109,20 +110,21 @@ class WeightlessWorker(worker_base.WorkerBase):
         capacities = (
             [half.capacity for half in self.transfer.halves if half.capacity] if self.transfer else []
         )
-        findings = {
-            "build_error": self.build_error,
-            "unfollowed": unfollowed,
-            "connector_package": self.transfer and self.transfer.package,
-            "tier_capacity": max(capacities, key=math.prod, default=None),
-        }
-        write_report(self.vllm_config, groups, findings)
+        write_report(
+            self.vllm_config,
+            groups,
+            build_error=self.build_error,
+            unfollowed=unfollowed,
+            connector_package=self.transfer.package if self.transfer else None,
+            tier_capacity=max(capacities, key=math.prod, default=None),
+        )
 
-    def _connect(self, kv_cache_config: Any, groups: list[dict[str, Any]]) -> None:
+    def _connect(self, kv_cache_config: Any, groups: list[Group]) -> None:
         from .transfers.transfer import Transfer
 
-        sizes = [group["bytes_per_block"] for group in groups]
+        sizes = [group.bytes_per_block or 0 for group in groups]
         if not self.is_built and self.vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
-            sizes = [self.orders.token_bytes * self.cache_config.block_size]
+            sizes = [self.stands_for.token_bytes * self.cache_config.block_size]
         elif not self.is_built:
             stand_in.scale_the_tier(self.vllm_config, sizes[0])
         pages = Pages(self.kv and self.kv.slots, self.watcher, sizes)
@@ -150,7 +152,11 @@ class WeightlessWorker(worker_base.WorkerBase):
         step = self.sequences.work_in(scheduler_output)
         transferred = self._compute(scheduler_output, step)
         self.watcher.ran(scheduler_output, step)
-        self.step, names, token = step, list(scheduler_output.num_scheduled_tokens), self.orders.output_token
+        self.step, names, token = (
+            step,
+            list(scheduler_output.num_scheduled_tokens),
+            self.stands_for.output_token,
+        )
         samples = [work.sequence.latest_output(work.output, token) for work in step]
         self.output = releases.step_output(
             samples,
@@ -187,7 +193,7 @@ class WeightlessWorker(worker_base.WorkerBase):
             return None
         count = self.speculative_config.num_speculative_tokens
         sampled = [work.sequence.name for work in self.step if work.output]
-        return outputs.DraftTokenIds(sampled, [[self.orders.output_token] * count for _ in sampled])
+        return outputs.DraftTokenIds(sampled, [[self.stands_for.output_token] * count for _ in sampled])
 
     def shutdown(self) -> None:
         if transfer := getattr(self, "transfer", None):

@@ -10,17 +10,18 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.flags.parsing import parse_flags
 from kvconform.load import Load, StatedSpeed
-from kvconform.measuring.evidence import measure
+from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.servers import Servers
+from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
-from kvconform.options import default_options
+from kvconform.options import Options
 
 
 @pytest.fixture(scope="module")
 def engine(request, tmp_path_factory):
     """One warm parent of a release. It gives a function from a case to its evidence."""
     folder, (vllm, _, lmcache) = tmp_path_factory.mktemp("engine"), request.param.partition(",")
-    options = default_options(vllm=vllm, lmcache=lmcache or None, engine_timeout=120)
+    options = Options(vllm=vllm, lmcache=lmcache or None, engine_timeout=120)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
         suite = Suite(options, folder)
@@ -38,11 +39,11 @@ class Engine:
 
     def clocked(self, prepared, *flags, seeds=1):
         with self.servers.clocked(prepared.case, parse_flags(flags, None)) as target:
-            evidence = measure(prepared, target)
-            evidence.repeated(seeds)
+            evidence = SimulatedEvidence(prepared, target)
+            evidence.observe(seeds)
         return evidence
 
-    def alone(self, prepared):
+    def alone(self, prepared, *flags):
         """One user, in the order of a server's pass, with copies that take no time."""
         speed = StatedSpeed(tier_gb_s=1e9)
         # A user sends a session at a time, and a server's pass goes by the trace. One session does both.
@@ -52,11 +53,11 @@ class Engine:
         else:
             trace = replace(trace, sessions=np.zeros_like(trace.sessions))
         case, workload = replace(prepared.case, load=load), replace(prepared.workload, trace=trace)
-        return self.clocked(replace(prepared, case=case, workload=workload))
+        return self.clocked(replace(prepared, case=case, workload=workload), *flags)
 
     def served(self, prepared):
         with self.servers.start(prepared.case.deployment) as ready:
-            return measure(prepared, ready()).observed().per_request
+            return ServedEvidence(prepared, ready()).observed().per_request
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.seeded import Stream
 from kvconform.support.yaml_files import read_yaml, yaml_text
@@ -38,12 +39,15 @@ def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, f
         profile.write_text(yaml_text(read_yaml(profile, keeps_floats="config") | {"name": family[:5]}))
     prepared = engine.prepared(path, load=None)
     served, evidence = engine.served(prepared), engine.alone(prepared)
-    assert [row.reported_hit for row in evidence.runs[0].rows] == served
-    assert not failures(evidence).keys() - ({"test_kv_stays_true_under_load"} if "mtp" in family else set())
+    assert [row.reported_hit for row in evidence.observations[0].requests] == served
+    # Only these releases let Mamba hit past the attention layers' KV under MTP (vLLM issue 43559).
+    has_wrong_kv = "mtp" in family and engine.suite.options.vllm in SpecifierSet(">=0.20,<0.26")
+    assert list(failures(evidence)) == (["test_kv_stays_true_under_load"] if has_wrong_kv else [])
     assert sum(served)
 
 
-ENDS = "test_every_request_ends_under_load"
+ENDS, LOWER_BOUND = "test_every_request_ends_under_load", "test_a_cache_with_room_hits_under_load"
+USAGE, COUNTERS = "test_usage_has_the_true_hits_under_load", "test_counters_add_up_under_load"
 
 
 @pytest.mark.parametrize(
@@ -55,15 +59,15 @@ ENDS = "test_every_request_ends_under_load"
             "ClaimsOneBlockMore",
             [
                 "test_no_hit_exceeds_what_was_computed",
-                "test_a_cache_with_room_hits_under_load",  # the block that it skips is never cached
+                LOWER_BOUND,  # the block that it skips is never cached
                 "test_kv_stays_true_under_load",
             ],
             "16",
         ),
-        ("FindsNothing", ["test_a_cache_with_room_hits_under_load"], "were in the prefix cache"),
-        ("DiesAfterItsFirstHit", ["test_a_cache_with_room_hits_under_load"], "were in the prefix cache"),
-        ("ReportsNoHit", ["test_usage_has_the_true_hits_under_load"], "and reports 0"),
-        ("CountsPreemptedAgain", ["test_counters_add_up_under_load"], "tokens queried"),
+        ("FindsNothing", [LOWER_BOUND], "were in the prefix cache"),
+        ("DiesAfterItsFirstHit", [LOWER_BOUND], "were in the prefix cache"),
+        ("ReportsNoHit", [LOWER_BOUND, USAGE, COUNTERS], "reused only 0 tokens"),
+        ("CountsPreemptedAgain", [COUNTERS], "prefix_cache_queries_total grew by"),
         ("KeepsOneBlock", ["test_an_idle_engine_holds_no_block"], "with no request"),
         ("KeepsHashesOfEvictedBlocks", ["test_kv_stays_true_under_load"], "foreign KV"),
     ],
@@ -78,13 +82,13 @@ def test_a_fault_under_load_fails_its_check(engine, fault, checks, cause):
 def test_an_engine_that_drops_half_of_each_prompt_fails(engine, tmp_path):
     prepared = engine.prepared(write_load(tmp_path, {"users": 4}))
     found = failures(engine.clocked(prepared, "--scheduler-cls=under_load.DropsHalfOfEachPrompt"))
-    assert list(found) == ["test_prompts_arrive_whole_under_load", "test_counters_add_up_under_load"], found
+    assert list(found) == ["test_prompts_arrive_whole_under_load", USAGE, COUNTERS], found
 
 
 @pytest.mark.parametrize("engine", ["0.36.0"], indirect=True)
 def test_prefill_is_all_that_the_worker_computed_but_for_the_output(engine):
     evidence = engine.clocked(engine.prepared(CROWDED))
-    (run,), (core,) = load_case_record(evidence).load.runs, evidence.runs[0].cores
+    (run,), (core,) = case_record(evidence).load.runs, evidence.observations[0].engines
     assert run.prefill_tokens == core.computed_tokens - (run.output_tokens - run.requests)
     assert (run.prefill_tokens > run.prompt_tokens - run.hit_tokens, run.has_filled_a_cache) == (True, True)
 
@@ -122,7 +126,7 @@ def test_what_a_served_case_takes_passes_under_load_and_gives_one_result(engine,
         write_load(tmp_path, {"users": 8, "replicas": 2, "replies": "reused"}, source=source, **keys)
     )
     first, second = engine.clocked(prepared), engine.clocked(prepared)
-    record = load_case_record(first)
+    record = case_record(first)
     assert (failures(first), [hook for hook in record.deployment.hooks if hook.problem]) == ({}, [])
     assert (first.runs, sum(record.hits.observed) > 0) == (second.runs, True)
 
@@ -173,7 +177,7 @@ def test_the_default_speed_comes_near_the_gpus(
     sizes = {"block_size": 64, "num_blocks": tokens // 64, "args": flags}
     case = write_load(tmp_path, load, model=str(model), source={"file": str(trace)}, engine=sizes)
     evidence = engine.clocked(engine.prepared(case))
-    (run,) = load_case_record(evidence).load.runs
+    (run,) = case_record(evidence).load.runs
     found = 100 * run.hit_tokens / run.prompt_tokens
     print(f"\n{found:.1f}%", run.preemptions, run.first_token_p90_s, run.requests / run.seconds)
     assert (failures(evidence), found) == ({}, pytest.approx(hit_percent, abs=4 if flags == RANKS else 2))

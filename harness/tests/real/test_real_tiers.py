@@ -12,7 +12,7 @@ from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.errors import ReleaseFailure
 from kvconform.load import Load
-from kvconform.measuring.recording import load_case_record
+from kvconform.measuring.recording import case_record
 from kvconform.models.profiles import load_profile
 from kvconform.support.places import FIXTURES
 from kvconform.support.yaml_files import yaml_text
@@ -68,7 +68,7 @@ def write_agents(folder):
 
 def hit_percent(engine, path):
     evidence = engine.clocked(engine.prepared(path))
-    (run,) = load_case_record(evidence).load.runs
+    (run,) = case_record(evidence).load.runs
     assert failures(evidence) == {}
     print(f"\n{100 * run.hit_tokens / run.prompt_tokens:.1f}%")
     return 100 * run.hit_tokens / run.prompt_tokens
@@ -131,8 +131,11 @@ def test_one_user_hits_in_a_tier_what_a_server_does(engine, tmp_path, family, ti
     (small,) = hostile_cases(load_cases([write_family(tmp_path, family, tier, {})]))
     path = write_family(tmp_path, family, tier, {}, source=source)
     prepared = engine.prepared(path, load=None, deployment=small.deployment)
-    served, (run,) = engine.served(prepared), engine.alone(prepared).runs
-    assert ([row.reported_hit for row in run.rows], any(row.tier_hit for row in run.rows)) == (served, True)
+    served, (run,) = engine.served(prepared), engine.alone(prepared).observations
+    assert ([row.reported_hit for row in run.requests], any(row.external_hit for row in run.requests)) == (
+        served,
+        True,
+    )
 
 
 @pytest.mark.parametrize("engine", ["0.22.1", "0.35.0"], indirect=True)
@@ -148,8 +151,8 @@ def test_one_user_hits_what_was_recorded(engine, tmp_path):
             },
             "offload": {"num_tokens": 16 * one["cpu_blocks"]},
         }
-        (run,) = engine.alone(engine.prepared(write_load(tmp_path, {}, **keys))).runs
-        assert [row.hit for row in run.rows] == list(map(sum, one["hits"]))
+        (run,) = engine.alone(engine.prepared(write_load(tmp_path, {}, **keys))).observations
+        assert [row.hit for row in run.requests] == list(map(sum, one["hits"]))
 
 
 @pytest.mark.parametrize(
@@ -174,8 +177,8 @@ def test_which_connectors_count_the_last_token_of_a_prompt_that_they_supply(
     }
     load = {"prefill_replicas": 1} if tier == "nixl" else {}
     evidence = engine.clocked(engine.prepared(write_load(tmp_path, load, **keys)))
-    last = evidence.runs[0].rows[-1]
-    assert (last.tier_hit > 0, last.reported_hit - last.hit, failures(evidence)) == (True, counts_it, {})
+    last = evidence.observations[0].requests[-1]
+    assert (last.external_hit > 0, last.reported_hit - last.hit, failures(evidence)) == (True, counts_it, {})
 
 
 def hostile(engine, folder, family, tier, *flags, seeds=1):
@@ -188,9 +191,9 @@ def hostile(engine, folder, family, tier, *flags, seeds=1):
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
 def test_twenty_hostile_seeds_raise_no_alarm(engine, tmp_path, family, tier):
     evidence = hostile(engine, tmp_path, family, tier, seeds=20)
-    rows = [row for run in evidence.runs for row in run.all_rows]
+    rows = [row for run in evidence.observations for row in run.all_requests]
     assert (failures(evidence), len(evidence.runs)) == ({}, 20)
-    assert any(row.tier_hit for row in rows)
+    assert any(row.external_hit for row in rows)
     assert any(row.cut_short_by for row in rows)
 
 
@@ -227,7 +230,7 @@ def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, ar
     (small,) = hostile_cases(load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})]))
     case = replace(small, id=tmp_path.name, load=Load(hostile=tuple(kinds)))
     evidence = engine.clocked(engine.suite.prepared(case, engine.folder), seeds=3)
-    assert any(row.tier_hit for row in evidence.runs[0].rows)
+    assert any(row.external_hit for row in evidence.observations[0].requests)
     assert list(failures(evidence)) == ([] if is_true else ["test_kv_stays_true_under_load"])
 
 
@@ -256,7 +259,7 @@ def test_a_tier_beside_split_pools_runs_as_written(engine, tmp_path):
             )
         )
     )
-    (run,) = load_case_record(evidence).load.runs
+    (run,) = case_record(evidence).load.runs
     assert (failures(evidence), run.tier_hit_tokens > 0, run.decode_pool.pulled_tokens > 0) == (
         {},
         True,
@@ -281,7 +284,7 @@ def test_deepseeks_sparse_attention_is_built_and_hits(engine, tmp_path, version)
     evidence = engine.clocked(
         engine.prepared(write_load(tmp_path, {"users": 1}, model=str(model), source=source, engine=sizes))
     )
-    assert all(row.hit >= 3584 for row in evidence.runs[0].rows[2:])
+    assert all(row.hit >= 3584 for row in evidence.observations[0].requests[2:])
 
 
 @pytest.mark.parametrize("engine", [WITH_LMCACHE], indirect=True)

@@ -16,8 +16,8 @@ from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, lmcac
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import Variables
-from kvconform.load import Routing
 from kvconform.support import limits
+from kvconform.weightless.protocol import Routing
 
 REPLICAS = "the number of replicas"
 """Among the settings that are overridden, it says that the file need not tell that number."""

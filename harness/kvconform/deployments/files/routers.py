@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvconform.deployments.files.processes import Process
 from kvconform.deployments.files.unknowns import require_known
-from kvconform.load import Routing
+from kvconform.weightless.protocol import Routing
 
 # By the words of production-stack's router, of vllm-router, of SGLang's and of Dynamo's.
 _MODELLED: dict[str, Routing] = {

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Sequence
 
 from kvconform.estimates.steps.pool import Block, Pool, Shelf
 from kvconform.estimates.steps.requests import Request
-from kvconform.layout import Group, Layout
-from kvconform.releases import StepRules
+from kvconform.estimates.steps.rules import StepRules
+from kvconform.layout import Layout
+from kvconform.weightless.protocol import Group
 
 
 class FullAttention:

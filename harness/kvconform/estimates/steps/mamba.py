@@ -5,8 +5,9 @@ from collections.abc import Hashable
 from kvconform.estimates.steps.groups import SlidingWindow
 from kvconform.estimates.steps.pool import Block, Pool
 from kvconform.estimates.steps.requests import Request
-from kvconform.layout import Group, Layout
-from kvconform.releases import StepRules
+from kvconform.estimates.steps.rules import StepRules
+from kvconform.layout import Layout
+from kvconform.weightless.protocol import Group
 
 _FALLBACK = object()
 

@@ -11,8 +11,9 @@ from kvconform.estimates.steps.groups import ChunkedAttention, FullAttention, Sl
 from kvconform.estimates.steps.mamba import AlignedState, EveryState
 from kvconform.estimates.steps.pool import Pool
 from kvconform.estimates.steps.requests import Request
-from kvconform.layout import Group, Layout
-from kvconform.releases import StepRules
+from kvconform.estimates.steps.rules import StepRules
+from kvconform.layout import Layout
+from kvconform.weightless.protocol import Group
 
 GROUP_CLASSES: dict[str, type[FullAttention]] = {
     kinds.FULL_ATTENTION: FullAttention,

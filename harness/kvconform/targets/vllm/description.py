@@ -9,16 +9,16 @@ from kvconform.errors import EngineError, OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout, tier_name
-from kvconform.records.record import Hook
 from kvconform.servers.http import Client
 from kvconform.support.documents import Scalar
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
-from kvconform.targets.vllm.job import Job
-from kvconform.targets.vllm.report import read_report
+from kvconform.targets.vllm.job import Launch
+from kvconform.targets.vllm.report import reported_layout
 from kvconform.tiers.tier import with_tier
+from kvconform.weightless.protocol import REPORT_FILE, Hook, WorkerReport, read
 
-REPORT_FILE, LOG_FILE = "report.json", "vllm.log"
+LOG_FILE = "vllm.log"
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ class Description:
     notes: list[str]
 
 
-def description_of(layout: Layout, job: Job) -> Description:
+def description_of(layout: Layout, job: Launch) -> Description:
     """`layout` is as much as the engine itself states. Its worker's report has the rest."""
     deployment, tier, folder = job.deployment, job.tier, job.folder
     notes = list(deployment.notes)
-    if report := read_report(folder / REPORT_FILE):
-        layout = report.layout(layout, deployment.hardware_name, folder / LOG_FILE)
+    # A worker that is named in --vllm-arg may write none.
+    report = read(folder / REPORT_FILE, WorkerReport) if (folder / REPORT_FILE).exists() else None
+    if report:
+        layout = reported_layout(report, layout, deployment.hardware_name, folder / LOG_FILE)
         if report.build_error:
             cause = quoted(report.build_error, deployment.flags)
             notes.append(
@@ -74,7 +76,7 @@ def description_of(layout: Layout, job: Job) -> Description:
     )
 
 
-def described(version: str, client: Client, job: Job) -> Target:
+def described(version: str, client: Client, job: Launch) -> Target:
     deployment, tier, folder = job.deployment, job.tier, job.folder
     model = api.served_model(client, deployment.profile)
     try:

@@ -1,18 +1,17 @@
-"""An engine that is ready to be forked, and what its release answers about it before it starts."""
+"""An engine that is ready to be forked."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.records.record import Hook
 from kvconform.tiers.tier import Tier
+from kvconform.weightless.protocol import Hook
 
 
 @dataclass(frozen=True)
-class Job:
+class Launch:
+    """A deployment, with the folder, the command line and the tier that its engine gets."""
+
     deployment: Deployment
     folder: Path
     tier: Tier | None
@@ -20,10 +19,3 @@ class Job:
     variables: dict[str, str]
     hooks: tuple[Hook, ...] = ()
     """Those that were tried before the engine's start. Its worker reports all others."""
-
-
-class Answer(msgspec.Struct, frozen=True):
-    """A release's answer to a question of weightless/questions.py, or why it has none."""
-
-    value: Any = None
-    problem: str | None = None

@@ -7,8 +7,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
 from kvconform.deployments.capacity import depends_on_the_default, with_its_capacity
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
@@ -17,14 +15,12 @@ from kvconform.errors import EngineError
 from kvconform.flags.parsing import as_written
 from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.records.record import Hook
 from kvconform.servers.failures import Failures
 from kvconform.servers.forks import WarmParent
 from kvconform.servers.http import Client
 from kvconform.servers.listeners import refuse_open_ports
 from kvconform.servers.process import LOOPBACK, Process, reserved_port
 from kvconform.servers.runtime import PLUGIN, Runtime
-from kvconform.support.documents import Document
 from kvconform.support.places import build_once
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until
@@ -32,9 +28,11 @@ from kvconform.targets.choice import Choice
 from kvconform.targets.events.stream import listening
 from kvconform.targets.target import Target
 from kvconform.targets.vllm import setup
-from kvconform.targets.vllm.description import LOG_FILE, REPORT_FILE, described
-from kvconform.targets.vllm.job import Answer, Job
+from kvconform.targets.vllm.description import LOG_FILE, described
+from kvconform.targets.vllm.job import Launch
 from kvconform.tiers.tier import Site, Tier
+from kvconform.weightless import protocol
+from kvconform.weightless.protocol import Answer, AskUtilization, Hook, Question, Serve, Task
 
 # A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
@@ -75,7 +73,7 @@ class Launcher:
 
     def job(
         self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack, is_clocked: bool = False
-    ) -> Job:
+    ) -> Launch:
         """Of a deployment `as_served`. Its tier is started, and is stopped with `stack`."""
         runtime, tier = self.runtime, None
         self._parent(_FIRST_HASH_SEED, deployment.env)  # it imports meanwhile
@@ -90,7 +88,7 @@ class Launcher:
 
     def _job_sized_by_the_release(
         self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Tier | None, folder: Path
-    ) -> Job:
+    ) -> Launch:
         """Size the cache by the release's own default --gpu-memory-utilization.
 
         Where it gives none, the size stays as kvconform's rules have it, and a hook makes the run
@@ -99,31 +97,33 @@ class Launcher:
         flags = tuple(
             flag for flag in deployment.flags if flag.setting not in (MEMORY_FLAG, UTILIZATION_FLAG)
         )
-        question = {"name": "utilization", "extensible_cache": extensible_cache_choice(deployment)}
+        question = AskUtilization(extensible_cache_choice(deployment))
         answer = self.ask(self._job(replace(deployment, flags=flags), tokenizer, tier, folder), question)
-        if not answer.problem:
-            note = f"For this deployment, the release's default {UTILIZATION_FLAG} is {answer.value:g}."
-            deployment = replace(with_its_capacity(deployment, answer.value), notes=(*deployment.notes, note))
+        if answer.utilization is not None:
+            note = f"For this deployment, the release's default {UTILIZATION_FLAG} is {answer.utilization:g}."
+            deployment = replace(
+                with_its_capacity(deployment, answer.utilization), notes=(*deployment.notes, note)
+            )
         hook = Hook(_UTILIZATION_HOOK, changes_hits=True, problem=answer.problem)
         return replace(self._job(deployment, tokenizer, tier, folder), hooks=(hook,))
 
     def _job(
         self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Tier | None, folder: Path
-    ) -> Job:
+    ) -> Launch:
         arguments = [
             str(self._model_folder(deployment, tokenizer)),
             *setup.default_arguments(self.runtime.vllm, deployment, tokenizer),
             *(tier.serve_flags if tier else ()),
             *setup.stated_arguments(deployment, folder),
         ]
-        variables = setup.engine_variables(deployment, tokenizer, folder / REPORT_FILE)
-        return Job(deployment, folder, tier, arguments, variables | dict(tier.variables if tier else {}))
+        variables = setup.engine_variables(deployment, tokenizer, folder)
+        return Launch(deployment, folder, tier, arguments, variables | dict(tier.variables if tier else {}))
 
-    def ask(self, job: Job, question: Document) -> Answer:
+    def ask(self, job: Launch, question: Question) -> Answer:
         """Put a question of weightless/questions.py to the release, in a process that starts no engine."""
         folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="question-"))
         job = replace(job, folder=folder, arguments=[*job.arguments, setup.ONE_PROCESS])
-        process, timeout_s = self.fork(job, question=question), self.runtime.timeout_s
+        process, timeout_s = self.fork(job, question), self.runtime.timeout_s
         try:
             if not wait_until(lambda: process.status() is not None, timeout_s):
                 raise EngineError(
@@ -132,38 +132,25 @@ class Launcher:
                 )
         finally:
             process.stop()
-        if not (path := folder / "answer.json").exists():
+        if not (path := folder / protocol.ANSWER_FILE).exists():
             return Answer(problem=f"its process ended with status {process.status()}")
-        return msgspec.json.decode(path.read_bytes(), type=Answer)
+        return protocol.read(path, Answer)
 
-    def fork(
-        self,
-        job: Job,
-        hash_seed: int = _FIRST_HASH_SEED,
-        clocked: Document | None = None,
-        question: Document | None = None,
-    ) -> Process:
+    def fork(self, job: Launch, task: Task, hash_seed: int = _FIRST_HASH_SEED) -> Process:
         deployment = job.deployment
-        told = {
-            "arguments": job.arguments,
-            "environment": job.variables,
-            "is_multimodal": "vision_config" in deployment.profile.config,
-            "takes_images": deployment.takes_images,
-            "has_ranks": deployment.dp > 1,
-            "grace_s": _GRACE_S if job.tier and job.tier.has_own_server else 0,
-            "abbreviations": deployment.abbreviations,
-            "unvouched": [
-                word
-                for flag in deployment.flags
-                if flag.setting in deployment.unvouched
-                for word in as_written(flag).words
-            ],
-            "clocked": clocked,
-            "question": question,
-        }
-        return self._parent(hash_seed, deployment.env).fork(
-            f"vLLM {self.runtime.vllm}", told, job.folder / LOG_FILE
+        unvouched = [flag for flag in deployment.flags if flag.setting in deployment.unvouched]
+        message = protocol.Job(
+            task=task,
+            arguments=job.arguments,
+            environment=job.variables,
+            log=str(job.folder / LOG_FILE),
+            grace_s=_GRACE_S if job.tier and job.tier.has_own_server else 0,
+            is_multimodal="vision_config" in deployment.profile.config,
+            takes_images=deployment.takes_images,
+            abbreviations=deployment.abbreviations,
+            unvouched=[word for flag in unvouched for word in as_written(flag).words],
         )
+        return self._parent(hash_seed, deployment.env).fork(f"vLLM {self.runtime.vllm}", message)
 
     @contextmanager
     def start(
@@ -178,7 +165,13 @@ class Launcher:
             last = [*(events.serve_flags if events else ()), *setup.owned_arguments(deployment, port)]
             job = replace(job, arguments=[*job.arguments, *last])
             failures = Failures(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
-            engine = _Engine(runtime, port, failures, functools.partial(self.fork, job), stack.close)
+            engine = _Engine(
+                runtime,
+                port,
+                failures,
+                functools.partial(self.fork, job, Serve(deployment.dp > 1)),
+                stack.close,
+            )
             stack.callback(engine.stop)
 
             def ready() -> Target:

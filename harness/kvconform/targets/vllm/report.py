@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.layout import MAMBA, Group, Layout, Speculation
-from kvconform.records.record import Hook
+from kvconform.layout import MAMBA, Layout
 from kvconform.support.documents import Scalar
+from kvconform.weightless.protocol import WorkerReport
 
 _CAPACITY = re.compile(r"KV cache size: ([\d,]+) tokens")
 # Settings that change the hits of windows, Mamba or speculation, with the values that the rules assume.
@@ -23,60 +23,41 @@ _ASSUMED: dict[str, tuple[Scalar, ...]] = {
 }
 
 
-class Report(msgspec.Struct, frozen=True):
-    """As weightless/report.py writes it."""
-
-    groups: tuple[Group, ...]
-    speculation: Speculation | None
-    settings: dict[str, Scalar]
-    choices: frozenset[str]
-    """The words that vLLM's settings can take."""
-    hooks: tuple[Hook, ...]
-    build_error: str | None
-    """Why two small layers stand in for the model."""
-    unfollowed: str | None
-    connector_package: str | None
-    tier_capacity: tuple[int, int] | None
-    """The tokens of a chunk, and the chunks, of the largest tier in the engine."""
-
-    def _number(self, name: str) -> int | None:
-        value = self.settings.get(name)
-        return value if isinstance(value, int) else None
-
-    def layout(self, stated: Layout, hardware: str, log: Path) -> Layout:
-        ranks = math.prod(
-            self._number(f"parallel.{stage}_context_parallel_size") or 1 for stage in ("decode", "prefill")
-        )
-        budgets = (self._number(f"scheduler.max_num_{which}_tokens") for which in ("scheduled", "batched"))
-        capacity = _CAPACITY.search(log.read_text(errors="replace"))
-        # Without caching, Mamba has one block for a whole request.
-        sizes = [group.block_size for group in self.groups if stated.prefix_caching or group.kind != MAMBA]
-        layout = msgspec.structs.replace(
-            stated,
-            groups=self.groups,
-            block_size=math.lcm(*sizes) * ranks,
-            prefill_chunk=next(filter(None, budgets), stated.prefill_chunk),
-            async_scheduling=bool(self.settings.get("scheduler.async_scheduling")),
-            retention_interval=self._number("cache.prefix_cache_retention_interval"),
-            speculation=self.speculation,
-            hardware=hardware,
-            capacity_tokens=int(capacity[1].replace(",", "")) if capacity else None,
-        )
-        return layout if layout.is_plain else msgspec.structs.replace(layout, unknowns=self._unknowns())
-
-    def _unknowns(self) -> tuple[str, ...]:
-        settings = self.settings | (
-            {}
-            if self.settings.get("scheduler.async_scheduling")
-            else {"scheduler.async_scheduling_depth": None}
-        )
-        return tuple(
-            f"kvconform has no rules for --{name.partition('.')[2].replace('_', '-')} on this layout"
-            for name, assumed in _ASSUMED.items()
-            if settings.get(name) not in assumed
-        )
+def _number(report: WorkerReport, name: str) -> int | None:
+    value = report.settings.get(name)
+    return value if isinstance(value, int) else None
 
 
-def read_report(path: Path) -> Report | None:
-    """A worker that is named in --vllm-arg may write none."""
-    return msgspec.json.decode(path.read_bytes(), type=Report) if path.exists() else None
+def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Path) -> Layout:
+    ranks = math.prod(
+        _number(report, f"parallel.{stage}_context_parallel_size") or 1 for stage in ("decode", "prefill")
+    )
+    budgets = (_number(report, f"scheduler.max_num_{which}_tokens") for which in ("scheduled", "batched"))
+    capacity = _CAPACITY.search(log.read_text(errors="replace"))
+    # Without caching, Mamba has one block for a whole request.
+    sizes = [group.block_size for group in report.groups if stated.prefix_caching or group.kind != MAMBA]
+    layout = msgspec.structs.replace(
+        stated,
+        groups=report.groups,
+        block_size=math.lcm(*sizes) * ranks,
+        prefill_chunk=next(filter(None, budgets), stated.prefill_chunk),
+        async_scheduling=bool(report.settings.get("scheduler.async_scheduling")),
+        retention_interval=_number(report, "cache.prefix_cache_retention_interval"),
+        speculation=report.speculation,
+        hardware=hardware,
+        capacity_tokens=int(capacity[1].replace(",", "")) if capacity else None,
+    )
+    return layout if layout.is_plain else msgspec.structs.replace(layout, unknowns=_unknowns(report))
+
+
+def _unknowns(report: WorkerReport) -> tuple[str, ...]:
+    settings = report.settings | (
+        {}
+        if report.settings.get("scheduler.async_scheduling")
+        else {"scheduler.async_scheduling_depth": None}
+    )
+    return tuple(
+        f"kvconform has no rules for --{name.partition('.')[2].replace('_', '-')} on this layout"
+        for name, assumed in _ASSUMED.items()
+        if settings.get(name) not in assumed
+    )

@@ -13,8 +13,9 @@ from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.servers.process import LOOPBACK
 from kvconform.servers.runtime import PLUGIN
-from kvconform.support.documents import compact_json, json_text
+from kvconform.support.documents import json_text
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
+from kvconform.weightless.protocol import WORKER_CONFIG_VARIABLE, WorkerConfig, encode
 
 ONE_PROCESS = "--distributed-executor-backend=uni"
 
@@ -60,25 +61,23 @@ def write_plugin(folder: Path) -> Path:
     return folder
 
 
-def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, report: Path) -> dict[str, str]:
-    """`orders` has the fields of weightless/orders.py."""
+def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, folder: Path) -> dict[str, str]:
     gpu, shards = deployment.gpu, deployment.context_shards
-    orders = {
+    config = WorkerConfig(
         # With context parallelism, one GPU holds only its share of the tokens.
-        "kv_tokens": deployment.cache_tokens // shards,
+        kv_tokens=deployment.cache_tokens // shards,
         # Never a prompt's word, so that no later prompt can match a block of output.
-        "output_token": tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
-        "report": str(report),
-        "playback": str(report.parent),
-        "may_stand_in": is_simple(deployment.profile.config),
-        "token_bytes": deployment.bytes_per_token_on_a_gpu * shards,
-        "device_name": gpu.name,
-        "memory_gib": gpu.memory_gib,
-        "compute_capability": gpu.compute_capability and round(10 * gpu.compute_capability),
-        "attention_backend": gpu.attention_backend,
-    }
+        output_token=tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
+        folder=str(folder),
+        may_stand_in=is_simple(deployment.profile.config),
+        token_bytes=deployment.bytes_per_token_on_a_gpu * shards,
+        device_name=gpu.name,
+        memory_gib=gpu.memory_gib,
+        compute_capability=round(10 * gpu.compute_capability) if gpu.compute_capability else None,
+        attention_backend=gpu.attention_backend,
+    )
     return {
-        "KVCONFORM_ORDERS": compact_json(orders),
+        WORKER_CONFIG_VARIABLE: encode(config).decode(),
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(deployment.takes_adapters)),
     }
 

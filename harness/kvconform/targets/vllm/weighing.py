@@ -19,6 +19,7 @@ from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
 from kvconform.targets.choice import Choice
 from kvconform.targets.vllm.launch import LONE_TIMEOUT_S, Launcher
+from kvconform.weightless.protocol import AskTensors
 
 _FILE = "weights.json"
 
@@ -57,8 +58,10 @@ def counted_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Lau
     problem = None
     for deployment in _ways_to_build(profile):
         with ExitStack() as stack:
-            answer = launcher.ask(launcher.job(deployment, tokenizer, stack), {"name": "tensors"})
-        tensors = msgspec.convert(answer.value or [], list[Tensor])
+            answer = launcher.ask(launcher.job(deployment, tokenizer, stack), AskTensors())
+        tensors = [
+            Tensor(one.name, one.shape, needs_quantizing=one.needs_quantizing) for one in answer.tensors
+        ]
         if weights := weights_in(tensors, profile.config):
             return weights
         problem = answer.problem or "its parameters are not those of a language model"

@@ -7,7 +7,8 @@ from typing import Any
 from unittest import mock
 
 from .. import releases
-from .ledger import Ledger, Row
+from ..protocol import EngineTotals, RequestResult
+from .ledger import Ledger
 from .plan import Plan
 from .sidecar import Sidecar
 from .speed import Batch
@@ -38,7 +39,7 @@ class Core:
         self.bus, self._sidecar = ledger.bus, sidecar
         self.stats: Any = None
         """The scheduler's latest."""
-        self.queried_tokens = self.hit_tokens = 0
+        self._counters: Counter[str] = Counter(queries=0, hits=0, external_queries=0, external_hits=0)
         self.held_when_idle = 0.0
         self.locks: int | None = None
         self.negative_counter: str | None = None
@@ -64,7 +65,7 @@ class Core:
         """Nothing has come to it for some steps, and so it has acted on all that did."""
         return not self.is_busy or self._quiet_steps > _STEPS_TO_HEAR
 
-    def add(self, plan: Plan, row: Row, handover: Handover = None) -> None:
+    def add(self, plan: Plan, row: RequestResult, handover: Handover = None) -> None:
         name, prompt = str(row.index), plan.prompts[row.index]
         self.ledger.rows[name] = row
         self._open_tokens += prompt + row.asked_tokens
@@ -74,7 +75,7 @@ class Core:
         )
         self.engine.add_request(*self.engine.preprocess_add_request(request))
 
-    def abort(self, index: int, now: float) -> Row | None:
+    def abort(self, index: int, now: float) -> RequestResult | None:
         """None if it has ended already."""
         if row := self.ledger.rows.get(name := str(index)):
             self.engine.abort_requests([name])
@@ -111,23 +112,28 @@ class Core:
     def _count(self, stats: Any) -> None:
         self.stats, own = stats, stats.prefix_cache_stats
         in_a_tier = releases.optional(stats, "connector_prefix_cache_stats")
-        self.queried_tokens += own.queries
-        self.hit_tokens += own.hits + (in_a_tier.hits if in_a_tier else 0)
+        self._counters["queries"] += own.queries
+        self._counters["hits"] += own.hits
+        if in_a_tier:
+            self._counters["external_queries"] += in_a_tier.queries
+            self._counters["external_hits"] += in_a_tier.hits
         for name, counts in (("prefix cache", own), ("external prefix cache", in_a_tier)):
             if counts and min(counts.queries, counts.hits) < 0:
                 self.negative_counter = (
                     f"the {name}'s queries and hits grew by {counts.queries} and {counts.hits}"
                 )
 
-    def deliver(self, plan: Plan, now: float, is_waiting: bool = False) -> list[tuple[Row, Handover]]:
+    def deliver(
+        self, plan: Plan, now: float, is_waiting: bool = False
+    ) -> list[tuple[RequestResult, Handover]]:
         """Hands out the last step's output, and gives the requests that it ends."""
         rows, ended = self.ledger.rows, []
         for output in self._outputs:
             if (row := rows.get(output.request_id)) is None:
                 raise Stall(f"request {output.request_id} got output after its end")
-            if row.first_s is None:
+            if row.first_token_s is None:
                 self._note_usage(row, output, plan.prompts[row.index])
-                row.first_s = now if output.new_token_ids else None
+                row.first_token_s = now if output.new_token_ids else None
             row.output_tokens += len(output.new_token_ids)
             if output.finish_reason is not None:
                 row.end_s, row.cut_short_by = now, "error" if str(output.finish_reason) == "error" else None
@@ -146,10 +152,10 @@ class Core:
                 self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)
         return ended
 
-    def _note_usage(self, row: Row, output: Any, prompt: int) -> None:
+    def _note_usage(self, row: RequestResult, output: Any, prompt: int) -> None:
         if usage := releases.cached_tokens(output):
-            row.reported_hit, row.tier_hit = usage
-        if self.ledger.transfer and output.new_token_ids:
+            row.reported_hit, row.external_hit = usage
+        if output.new_token_ids:
             for name, count in releases.prompt_counters(output, prompt).items():
                 if count < 0:
                     self.negative_counter = f"request {row.index} adds {count} to the prompt tokens' {name}"
@@ -169,6 +175,20 @@ class Core:
         holding = Counter(str(one.status) for one in requests if one.num_computed_tokens)
         states = " and ".join(f"{count} {state}" for state, count in sorted(holding.items()))
         return f"{len(self.ledger.rows)} requests open" + f", of which {states} hold KV" * bool(holding)
+
+    def totals(self) -> EngineTotals:
+        return EngineTotals(
+            counters=dict(self._counters),
+            negative_counter=self.negative_counter,
+            held_when_idle=self.held_when_idle,
+            locks=self.locks,
+            may_evict_from_s=self.ledger.may_evict_from_s,
+            why_kv_is_unchecked=self.ledger.why_kv_is_unchecked,
+            failed_fetches=self.bus.failures,
+            computed_tokens=self.ledger.computed_tokens,
+            blocks_used=len(self.ledger.used_blocks - {0}),  # block 0 is vLLM's null block
+            disk_tokens=self.ledger.disk_tokens,
+        )
 
     def settle(self) -> None:
         """At the end, a core with a tier takes the steps that its next request would bring."""

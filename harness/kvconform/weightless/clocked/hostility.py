@@ -8,7 +8,7 @@ _RESETS, _MEAN_RESET_DELAY_S = 3, 0.05
 
 
 class Hostility:
-    def __init__(self, kinds: list[str], seed: int, requests: int) -> None:
+    def __init__(self, kinds: tuple[str, ...], seed: int, requests: int) -> None:
         self._chance, self._aborts = Random(f"hostile {seed}"), "aborts" in kinds
         early = requests // 2 + 1  # a reset near the end would clear the locks that are looked for
         self._reset_after = {self._chance.randrange(early) for _ in range(_RESETS * ("resets" in kinds))}

@@ -1,35 +1,12 @@
 """What happened to each request, as a core's worker saw it and as the core reported it."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from ..protocol import RequestResult
 from ..sequences import Sequence, Work
 from ..watcher import Watcher
 from .plan import Plan, Prefixes
 from .speed import Batch
-
-
-@dataclass(slots=True)
-class Row:
-    """targets/clocked.py describes the fields."""
-
-    index: int
-    core: int
-    sent_s: float
-    asked_tokens: int
-    prompt_tokens: int = 0
-    cut_short_by: str | None = None
-    tier_hit: int = 0
-    first_s: float | None = None
-    end_s: float | None = None
-    output_tokens: int = 0
-    starts: int = 0
-    hit: int = 0
-    reported_hit: int | None = None
-    overreach: int = 0
-    start_s: float = 0
-    recomputed_tokens: int = 0
-    wrong_kv: int | None = None
 
 
 class Ledger(Watcher):
@@ -37,7 +14,7 @@ class Ledger(Watcher):
 
     def open(self, plan: Plan, follows_kv: bool, capacity: int, block_size: int) -> None:
         self.follows_kv = follows_kv
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, RequestResult] = {}
         """Of the requests that have not ended."""
         self.batches: dict[int, Batch] = {}
         """By the id of a step whose output has yet to be handled."""
@@ -83,15 +60,16 @@ class Ledger(Watcher):
         if self._untouched <= 0 and self.may_evict_from_s is None:
             self.may_evict_from_s = self.bus.now
 
-    def _enter_start(self, row: Row, hit: int, sequence: Sequence) -> None:
+    def _enter_start(self, row: RequestResult, hit: int, sequence: Sequence) -> None:
         row.starts += 1
         if earlier := self._sequences.get(sequence.name):
             row.recomputed_tokens += earlier.computed - hit
             self.used_blocks.update(*earlier.tables)
         else:
             row.hit, row.prompt_tokens, row.start_s = hit, len(sequence.tokens), self.bus.now
+            row.overreach = 0
 
-    def _judge_start(self, row: Row, hit: int, sequence: Sequence) -> None:
+    def _judge_start(self, row: RequestResult, hit: int, sequence: Sequence) -> None:
         hit = min(hit, self._plan.prompts[row.index] + self._plan.replies[row.index])
         if earlier := self._sequences.get(sequence.name):
             self._note(earlier)
@@ -99,7 +77,7 @@ class Ledger(Watcher):
             # Decoding is noted only when it matters, which spares a look at each request on every step.
             for other in self._sequences.values():
                 self._note(other)
-            row.overreach = max(row.overreach, hit - self._computed.longest(row.index))
+            row.overreach = max(row.overreach or 0, hit - self._computed.longest(row.index))
         self._sequences[sequence.name] = sequence
 
     def _note(self, sequence: Sequence) -> None:

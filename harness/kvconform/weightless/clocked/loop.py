@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
+from ..protocol import RequestResult, RunRequest
 from .cores import Core
 from .hostility import Hostility
-from .ledger import Row
 from .plan import Plan
 from .routers import Router
 from .speed import step_cost
@@ -57,29 +57,27 @@ class Pool:
 
 
 class Loop:
-    def __init__(self, plan: Plan, order: dict[str, Any], pool: Pool, prefill_pool: Pool | None) -> None:
+    def __init__(self, plan: Plan, request: RunRequest, pool: Pool, prefill_pool: Pool | None) -> None:
         """With `prefill_pool`, that computes each prompt, and `pool` takes its KV and decodes."""
-        load, seed = order["load"], order["seed"]
         self._plan, self._pool, self._prefill_pool = plan, pool, prefill_pool
-        self._speed, self._most = (
-            order["speed"],
-            min(load["max_requests"] or len(plan.prompts), len(plan.prompts)),
-        )
-        self._noise = Random(seed) if seed else None
-        self._hostility = Hostility(load["hostile"], seed, self._most)
-        self._traffic = Traffic(plan, load, self._noise)
+        self._speed = request.speed
+        self._most = min(request.max_requests or len(plan.prompts), len(plan.prompts))
+        self._noise = Random(request.seed) if request.seed else None
+        self._hostility = Hostility(request.faults, request.seed, self._most)
+        self._traffic = Traffic(plan, request, self._noise)
         replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
-        together = [one.cores for one in replicas] if order["in_lockstep"] else [[core] for core in cores]
+        # Ranks that share their experts step in lockstep.
+        together = [one.cores for one in replicas] if request.speed.experts else [[core] for core in cores]
         self.teams = [Team(members) for members in together]
         self._team_of = {core: team for team in self.teams for core in team.cores}
         self._busy: dict[Team, None] = {}
         self.timeline = Timeline(cores)
-        self.rows: list[Row] = []
-        self.prefill_rows: list[Row] = []
-        self._open: dict[int, tuple[Row, Core]] = {}
+        self.rows: list[RequestResult] = []
+        self.prefill_rows: list[RequestResult] = []
+        self._open: dict[int, tuple[RequestResult, Core]] = {}
         """Each request's last row, and the core that it is at."""
-        self._ended, self._warmup = 0, load["warmup"]
+        self._ended, self._warmup = 0, request.warmup
         self.busy_s = self.work_s = 0.0
         self._serials = itertools.count()
         self._events: list[tuple[float, int, int, Callable[[float], None]]] = []
@@ -113,10 +111,16 @@ class Loop:
             self.busy_s = self.work_s = 0.0
         core = (self._prefill_pool or self._pool).route(index, now)
         self._wake(core, now)
-        self.rows.append(row := Row(index, core.number, now, self._plan.outputs[index]))
+        row = RequestResult(
+            index=index, engine=core.number, sent_s=now, asked_tokens=self._plan.outputs[index]
+        )
+        row.reported_prompt_tokens = self._plan.prompts[index]  # an API server counts these itself
+        self.rows.append(row)
         self._open[index] = row, core
         if self._prefill_pool:
-            self.prefill_rows.append(Row(index, core.number, now, 1))
+            self.prefill_rows.append(
+                RequestResult(index=index, engine=core.number, sent_s=now, asked_tokens=1)
+            )
             core.add(self._plan, self.prefill_rows[-1], dict(_TO_BE_HANDED_OVER))
         else:
             core.add(self._plan, row)
@@ -132,12 +136,12 @@ class Loop:
         if core.is_busy:
             self._wake(core, now)
 
-    def _end(self, row: Row, handover: dict[str, Any] | None, now: float) -> None:
+    def _end(self, row: RequestResult, handover: dict[str, Any] | None, now: float) -> None:
         last, _ = self._open.pop(row.index)
         (self._prefill_pool if self._prefill_pool and row is not last else self._pool).ended(row.index)
         if row is not last and not row.cut_short_by:
             self._wake(core := self._pool.route(row.index, now), now)
-            last.core, self._open[row.index] = core.number, (last, core)
+            last.engine, self._open[row.index] = core.number, (last, core)
             core.add(self._plan, last, handover)
             return
         last.end_s, last.cut_short_by = row.end_s, row.cut_short_by

@@ -1,9 +1,7 @@
-"""Starts the cores once, and runs each order on a fork of them, so that every run begins cold."""
+"""Starts the cores once, and runs each request on a fork of them, so that every run begins cold."""
 
-import dataclasses
 import faulthandler
 import itertools
-import json
 import os
 import signal
 import sys
@@ -12,12 +10,13 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from .. import failures
+from .. import failures, protocol
 from ..bus import DISK, LOAD, PEER, STORE
+from ..config import worker_config
 from ..hooks import has_applied, hook
-from ..orders import orders
+from ..protocol import RunRequest, RunResult, Simulate
 from . import balancer, sidecar, starting
 from .cores import Core, Stall
 from .loop import Loop, Pool, Replica
@@ -28,59 +27,57 @@ _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S, _TELL_EVERY_S = 0.02, 0.5
 
 
-def take_orders(
-    words: list[str], replicas: int, ranks: int, timeout_s: float, has_threads: bool, beside: list[str] | None
-) -> NoReturn:
-    """A tier's threads would not survive a fork, so with `has_threads` each run starts its own cores.
-
-    `beside` has the arguments of the LMCache server that each replica gets.
-    """
+def simulate(words: list[str], task: Simulate) -> NoReturn:
+    """Start the cores of the `vllm serve` command in `words`, and answer each RunRequest that comes."""
     import torch
 
     torch.set_num_threads(1)  # a fork would wait without end for its parent's threads
-    if ranks > 1:
+    if task.ranks > 1:
         with hook(_BALANCER_HOOK, changes_hits=True):
-            client = balancer.new_client(ranks, 1, 0)
+            client = balancer.new_client(task.ranks, 1, 0)
             balancer.rank_for(client, "trial")
             balancer.tell_of_the_end(client, "trial")
 
     def started(replicas: int, ranks: int) -> list[list[Core]]:
-        servers = [sidecar.Sidecar(beside) if beside else None for _ in range(replicas)]
+        servers = [
+            sidecar.Sidecar(task.lmcache_server) if task.lmcache_server else None for _ in range(replicas)
+        ]
         return [
             [starting.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
             for number, server in enumerate(servers)
         ]
 
-    if beside:
+    if task.lmcache_server:
         sidecar.import_ahead()
-    ready = None if has_threads else started(replicas, ranks)
+    ready = None if task.has_threads else started(task.replicas, task.ranks)
     if ready:
-        _write(Path("geometry.json"), starting.geometry(ready[0][0]))
+        protocol.write(Path(protocol.GEOMETRY_FILE), starting.geometry(ready[0][0]))
     elif (child := os.fork()) == 0:
         _try_one_core(lambda: started(1, 1)[0][0])
     elif os.waitpid(child, 0)[1]:
         sys.exit(1)
     numbers = itertools.count()
     while True:
-        folder = Path(f"run-{next(numbers)}")
-        while not (folder / "order.json").exists():
+        folder = protocol.run_folder(Path(), next(numbers))
+        while not (folder / protocol.RUN_REQUEST_FILE).exists():
             time.sleep(_POLL_S)
         if (child := os.fork()) == 0:
             try:
                 os.chdir(folder)
-                order = json.loads(Path("order.json").read_text())
-                _write(Path("result.json"), run(order, ready or started(replicas, ranks), _Pulse(timeout_s)))
+                request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
+                result = run(request, ready or started(task.replicas, task.ranks), _Pulse(task.timeout_s))
+                protocol.write(Path(protocol.RUN_RESULT_FILE), result)
             except Exception as error:
                 _tell_of(error)
             finally:
                 os._exit(0)
-        _write(folder / "status.json", _wait_for(child, folder))
+        protocol.write(folder / protocol.STATUS_FILE, _wait_for(child, folder))
 
 
 def _try_one_core(start: Callable[[], Core]) -> NoReturn:
     """An ordinary exit would wait for the threads of a tier that failed to start."""
     try:
-        _write(Path("geometry.json"), starting.geometry(start()))
+        protocol.write(Path(protocol.GEOMETRY_FILE), starting.geometry(start()))
         os._exit(0)
     except Exception as error:
         _tell_of(error)
@@ -90,7 +87,7 @@ def _try_one_core(start: Callable[[], Core]) -> NoReturn:
 
 def _wait_for(child: int, folder: Path) -> int:
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if (folder / "withdrawn").exists():
+        if (folder / protocol.WITHDRAWN_FILE).exists():
             os.kill(child, signal.SIGKILL)
         time.sleep(_POLL_S)
     return os.waitstatus_to_exitcode(ended[1])
@@ -101,38 +98,33 @@ class _Pulse:
 
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s, self._due = timeout_s, 0.0
-        self._stack = os.open("stack.txt", os.O_WRONLY | os.O_CREAT)
+        self._stack = os.open(protocol.STACK_FILE, os.O_WRONLY | os.O_CREAT)
 
     def __call__(self, ended: int) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + _TELL_EVERY_S
             faulthandler.dump_traceback_later(self._timeout_s, file=self._stack, exit=True)
-            _write(Path("progress.json"), ended)
+            protocol.write(Path(protocol.PROGRESS_FILE), ended)
 
 
-def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[int], None]) -> dict[str, Any]:
-    plan, cores = Plan(Path("plan.npz"), orders().output_token), list(itertools.chain(*by_replica))
-    load, speed, chance = order["load"], order["speed"], Random(order["seed"])
+def run(request: RunRequest, by_replica: list[list[Core]], pulse: Callable[[int], None]) -> RunResult:
+    plan = Plan(Path(protocol.PLAN_FILE), worker_config().output_token)
+    cores, speed, chance = list(itertools.chain(*by_replica)), request.speed, Random(request.seed)
+    rates = {LOAD: speed.tier_gb_s, STORE: speed.tier_gb_s, DISK: speed.disk_gb_s, PEER: speed.peer_gb_s}
     for core in cores:
-        core.ledger.open(plan, order["follows_kv"], order["capacity"], order["block_size"])
-        rates = {
-            LOAD: speed["tier_gb_s"],
-            STORE: speed["tier_gb_s"],
-            DISK: speed["disk_gb_s"],
-            PEER: speed["peer_gb_s"],
-        }
+        core.ledger.open(plan, request.follows_kv, request.capacity, request.block_size)
         core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
         core.bus.delays, core.bus.failing = (
-            Random(f"{kind} {core.number} {order['seed']}") if kind in load["hostile"] else None
+            Random(f"{kind} {core.number} {request.seed}") if kind in request.faults else None
             for kind in ("slow_copies", "failed_loads")
         )
-    replicas = [Replica(ranks, _rank_router(order, plan, ranks, chance)) for ranks in by_replica]
+    replicas = [Replica(ranks, _rank_router(request, plan, ranks, chance)) for ranks in by_replica]
     pool, prefill_pool = (
-        Pool(members, ROUTERS[order["routing"]](plan, len(members))) if members else None
-        for members in (replicas[: load["replicas"]], replicas[load["replicas"] :])
+        Pool(members, ROUTERS[request.routing](plan, len(members))) if members else None
+        for members in (replicas[: request.replicas], replicas[request.replicas :])
     )
     assert pool
-    loop = Loop(plan, order, pool, prefill_pool)
+    loop = Loop(plan, request, pool, prefill_pool)
     stall, has_crashed = None, False
     try:
         loop.run(pulse)
@@ -141,47 +133,26 @@ def run(order: dict[str, Any], by_replica: list[list[Core]], pulse: Callable[[in
     except Exception as error:
         _tell_of(error)
         has_crashed = True
-    return {
-        "rows": [dataclasses.asdict(row) for row in loop.rows],
-        "prefill_rows": [dataclasses.asdict(row) for row in loop.prefill_rows],
-        "cores": [_totals(core) for core in cores],
-        "busy_s": loop.busy_s,
-        "work_s": loop.work_s,
-        "samples": loop.timeline.samples,
-        "stall": stall,
-        "has_crashed": has_crashed,
-    }
+    return RunResult(
+        requests=loop.rows,
+        prefill_requests=loop.prefill_rows,
+        engines=[core.totals() for core in cores],
+        busy_s=loop.busy_s,
+        work_s=loop.work_s,
+        samples=loop.timeline.samples,
+        stall=stall,
+        has_crashed=has_crashed,
+    )
 
 
-def _rank_router(order: dict[str, Any], plan: Plan, ranks: list[Core], chance: Random) -> Router:
-    if len(ranks) == 1 or order["rank_routing"]:
-        return ROUTERS[order["rank_routing"] or "round_robin"](plan, len(ranks))
+def _rank_router(request: RunRequest, plan: Plan, ranks: list[Core], chance: Random) -> Router:
+    if len(ranks) == 1 or request.rank_routing:
+        return ROUTERS[request.rank_routing or "round_robin"](plan, len(ranks))
     if has_applied(_BALANCER_HOOK):
-        return balancer.Balancer(plan, ranks, order["api_servers"], chance)
+        return balancer.Balancer(plan, ranks, request.api_servers, chance)
     return LeastLoaded(plan, len(ranks))
-
-
-def _totals(core: Core) -> dict[str, Any]:
-    return {
-        "queried_tokens": core.queried_tokens,
-        "hit_tokens": core.hit_tokens,
-        "computed_tokens": core.ledger.computed_tokens,
-        "blocks_used": len(core.ledger.used_blocks - {0}),  # block 0 is vLLM's null block
-        "may_evict_from_s": core.ledger.may_evict_from_s,
-        "disk_tokens": core.ledger.disk_tokens,
-        "failed_loads": core.bus.failures,
-        "locks": core.locks,
-        "negative_counter": core.negative_counter,
-        "held_when_idle": core.held_when_idle,
-        "why_kv_is_unchecked": core.ledger.why_kv_is_unchecked,
-    }
 
 
 def _tell_of(error: Exception) -> None:
     traceback.print_exception(error)
     failures.note_error("engine", error)
-
-
-def _write(path: Path, document: object) -> None:
-    (partial := path.with_suffix(".partial")).write_text(json.dumps(document))
-    partial.replace(path)

@@ -1,7 +1,8 @@
-"""How long a step takes. kvconform's `Speed` says what each term stands for."""
+"""How long a step takes. `Speed` says what each term stands for."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from ..protocol import Speed
 
 
 @dataclass(slots=True)
@@ -24,7 +25,7 @@ class Batch:
         return sum(end - start for start, end in self.prefills)
 
 
-def step_cost(speed: dict[str, Any], batches: list[Batch], ranks: int) -> tuple[float, float]:
+def step_cost(speed: Speed, batches: list[Batch], ranks: int) -> tuple[float, float]:
     """Return the duration of a step, and the work of all its ranks, both in seconds.
 
     Work leaves out reading the weights, which takes as long for one token as for a full batch. Ranks that
@@ -32,20 +33,20 @@ def step_cost(speed: dict[str, Any], batches: list[Batch], ranks: int) -> tuple[
     """
     decodes, prefill = sum(len(one.decodes) for one in batches), sum(one.prefill_tokens for one in batches)
     own_ms = [_own_ms(speed, batch) for batch in batches]
-    duration_ms, work_ms = speed["step_ms"] + max(own_ms), sum(own_ms)
-    if experts := speed["experts"]:
-        duration_ms += experts["read_ms"] * (1 - (1 - experts["share"]) ** (decodes + prefill))
-        shared_ms = experts["decode_ms"] * decodes + experts["prefill_ms"] * prefill
+    duration_ms, work_ms = speed.step_ms + max(own_ms), sum(own_ms)
+    if experts := speed.experts:
+        duration_ms += experts.read_ms * (1 - (1 - experts.share) ** (decodes + prefill))
+        shared_ms = experts.decode_ms * decodes + experts.prefill_ms * prefill
         duration_ms += shared_ms
         work_ms += shared_ms * ranks
     return duration_ms / 1000, work_ms / 1000
 
 
-def _own_ms(speed: dict[str, Any], batch: Batch) -> float:
-    total: float = speed["decode_ms"] * len(batch.decodes) + speed["prefill_ms"] * batch.prefill_tokens
-    for attention in speed["attention"]:
-        lengths, window = batch.decodes, attention["window"]
+def _own_ms(speed: Speed, batch: Batch) -> float:
+    total = speed.decode_ms * len(batch.decodes) + speed.prefill_ms * batch.prefill_tokens
+    for attention in speed.attention:
+        lengths, window = batch.decodes, attention.window
         read = sum([length if length < window else window for length in lengths] if window else lengths)
         pairs = sum((end - start) * min((start + end) / 2, window or end) for start, end in batch.prefills)
-        total += attention["decode_ms"] * read + attention["prefill_ms"] * pairs
+        total += attention.decode_ms * read + attention.prefill_ms * pairs
     return total

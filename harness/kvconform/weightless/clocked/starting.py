@@ -5,6 +5,7 @@ from typing import Any
 from .. import releases, watcher
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
+from ..protocol import CacheGeometry
 from .cores import Core, Handover
 from .ledger import Ledger
 from .sidecar import Sidecar
@@ -21,15 +22,14 @@ def start_core(words: list[str], number: int, sidecar: Sidecar | None) -> Core:
     return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar)
 
 
-def geometry(core: Core) -> dict[str, Any]:
-    """What a server would state in its metrics."""
+def geometry(core: Core) -> CacheGeometry:
     cache = core.engine.vllm_config.cache_config
-    return {
-        "block_size": cache.block_size,
-        "num_blocks": cache.num_gpu_blocks,
-        "prefix_caching": bool(cache.enable_prefix_caching),
-        "max_model_len": core.engine.vllm_config.model_config.max_model_len,
-    }
+    return CacheGeometry(
+        block_size=cache.block_size,
+        num_blocks=cache.num_gpu_blocks,
+        prefix_caching=bool(cache.enable_prefix_caching),
+        max_model_len=core.engine.vllm_config.model_config.max_model_len,
+    )
 
 
 def _request(name: str, tokens: list[int], output: int, now: float, handover: Handover) -> Any:

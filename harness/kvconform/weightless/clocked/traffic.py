@@ -2,8 +2,8 @@
 
 from collections import deque
 from random import Random
-from typing import Any
 
+from ..protocol import RunRequest
 from .plan import Plan
 
 _MOST_DELAY_S = 0.05
@@ -11,10 +11,10 @@ Due = tuple[float, int]
 
 
 class Traffic:
-    def __init__(self, plan: Plan, load: dict[str, Any], noise: Random | None) -> None:
-        self._plan, self._users, self._think_s = plan, load["users"], load["think_s"]
+    def __init__(self, plan: Plan, request: RunRequest, noise: Random | None) -> None:
+        self._plan, self._users, self._think_s = plan, request.users, request.think_s
         first = min(plan.arrivals)
-        self._times = [(arrival - first) / load["speedup"] for arrival in plan.arrivals]
+        self._times = [(arrival - first) / request.speedup for arrival in plan.arrivals]
         self._delays = [noise.random() * _MOST_DELAY_S if noise else 0 for _ in plan.arrivals]
         self._followers: dict[int, int] = {}
         self._unstarted: deque[int] = deque()

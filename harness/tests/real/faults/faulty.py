@@ -27,7 +27,7 @@ class FindsAnotherPrefix(LoggingScheduler):
         from kvconform_weightless.report import describe_group
 
         super().__init__(*args, **kwargs)
-        kinds = [describe_group(group)["kind"] for group in self.kv_cache_config.kv_cache_groups]
+        kinds = [describe_group(group).kind for group in self.kv_cache_config.kv_cache_groups]
         group, coordinator = kinds.index(os.environ["FAULTY_KIND"]), self.kv_cache_manager.coordinator
         find, earlier = coordinator.find_longest_cache_hit, []
 

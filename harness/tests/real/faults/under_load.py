@@ -2,26 +2,26 @@
 
 import time
 
+from kvconform_weightless.bursts import WeightlessScheduler
 from kvconform_weightless.clocked import loop, speed
-from kvconform_weightless.scheduler import LoggingScheduler
 
 CROWD = 3
 
 
-class CrashesInACrowd(LoggingScheduler):
+class CrashesInACrowd(WeightlessScheduler):
     def schedule(self, *args, **kwargs):
         if len(self.running) >= CROWD:
             self.kv_cache_manager.block_pool.get_new_blocks(10**9)  # vLLM's own code refuses this
         return super().schedule(*args, **kwargs)
 
 
-class HangsInACrowd(LoggingScheduler):
+class HangsInACrowd(WeightlessScheduler):
     def schedule(self, *args, **kwargs):
         time.sleep(999 * (len(self.running) >= CROWD))
         return super().schedule(*args, **kwargs)
 
 
-class _Patched(LoggingScheduler):
+class _Patched(WeightlessScheduler):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.patch(self.kv_cache_manager)
@@ -58,7 +58,7 @@ class DiesAfterItsFirstHit(_Patched):
         manager.get_computed_blocks = find_once
 
 
-class StepsOnePercentSlower(LoggingScheduler):
+class StepsOnePercentSlower(WeightlessScheduler):
     """No fault of vLLM's: it stands for slightly slower kernels."""
 
     def __init__(self, *args, **kwargs):
@@ -66,7 +66,7 @@ class StepsOnePercentSlower(LoggingScheduler):
         loop.step_cost = lambda *step: tuple(1.01 * seconds for seconds in speed.step_cost(*step))
 
 
-class DropsHalfOfEachPrompt(LoggingScheduler):
+class DropsHalfOfEachPrompt(WeightlessScheduler):
     def add_request(self, request):
         half = request.num_prompt_tokens // 2
         del request.prompt_token_ids[half:], request._all_token_ids[half:]
@@ -103,14 +103,14 @@ class KeepsHashesOfEvictedBlocks(_Patched):
         pool.get_cached_block = or_a_stale_one
 
 
-class CountsPreemptedAgain(LoggingScheduler):
+class CountsPreemptedAgain(WeightlessScheduler):
     def make_stats(self, *args, **kwargs):
         if stats := super().make_stats(*args, **kwargs):
             stats.prefix_cache_stats.queries += stats.prefix_cache_stats.preempted_queries
         return stats
 
 
-class ReportsNoHit(LoggingScheduler):
+class ReportsNoHit(WeightlessScheduler):
     def update_from_output(self, *args, **kwargs):
         messages = super().update_from_output(*args, **kwargs)
         for output in (output for message in messages.values() for output in message.outputs):
@@ -131,8 +131,18 @@ class LoadsOtherChunks(_Patched):
         tier.prepare_load = lambda keys, *args, **kwargs: prepare(list(keys)[::-1], *args, **kwargs)
 
 
-class CountsBackwards(LoggingScheduler):
+class CountsBackwards(WeightlessScheduler):
     def make_stats(self, *args, **kwargs):
         stats = super().make_stats(*args, **kwargs)
         stats.connector_prefix_cache_stats.hits *= -1
+        return stats
+
+
+class CountsExternalAsLocal(WeightlessScheduler):
+    def make_stats(self, *args, **kwargs):
+        stats = super().make_stats(*args, **kwargs)
+        if stats and (external := stats.connector_prefix_cache_stats):
+            stats.prefix_cache_stats.hits += external.hits
+            external.queries -= external.hits
+            external.hits = 0
         return stats

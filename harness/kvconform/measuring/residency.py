@@ -1,0 +1,65 @@
+"""Which prefixes must have been in the GPU's cache when each request was looked up."""
+
+import heapq
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvconform.layout import FULL_ATTENTION
+from kvconform.measuring.observation import Observation
+from kvconform.traces.trace import Ints
+from kvconform.weightless.protocol import RequestResult
+
+
+def can_follow_residency(observed: Observation) -> bool:
+    """Return whether the cache keeps every block of a prompt, which sliding windows and Mamba do not."""
+    kinds = [group.kind for group in observed.layout.groups]
+    return observed.layout.prefix_caching and kinds == [FULL_ATTENTION] and not observed.is_layout_assumed
+
+
+def resident_tokens(
+    observed: Observation, engine: int, requests: list[RequestResult]
+) -> Iterator[tuple[RequestResult, int]]:
+    """Yield each of one engine's requests, with the length of the prefix that must have been cached for it.
+
+    A prompt is cached from its first token on. It stays cached until the cache may be full, and after that
+    for as long as its own request holds its blocks.
+    """
+    trace, layout = observed.trace, observed.layout
+    may_evict_from_s = observed.engines[engine].may_evict_from_s
+    cached_until = np.full(trace.key_count(layout.block_size), -np.inf)
+    prefilled = [(one.first_token_s, one.index, one) for one in requests if one.first_token_s is not None]
+    heapq.heapify(prefilled)
+
+    def blocks_of(request: RequestResult) -> Ints:
+        length = request.prompt_tokens or trace.input_lengths[request.index]
+        # The last token of a prompt is always computed.
+        return trace.block_keys(request.index, layout.block_size)[: (length - 1) // layout.block_size]
+
+    def earliest_lookup_s(request: RequestResult) -> float:
+        # A request that waits for a KV connector was looked up some time before it starts.
+        return request.sent_s if layout.tiers or request.start_s is None else request.start_s
+
+    # Whoever takes a free block already holds the prefix that all requests share, so that is never evicted.
+    holders = np.zeros(len(cached_until), dtype=np.int32)
+    for request in requests if layout.is_plain else ():
+        holders[blocks_of(request)] += 1
+
+    for request in sorted(requests, key=earliest_lookup_s):
+        while prefilled and prefilled[0][0] <= earliest_lookup_s(request):
+            _, _, earlier = heapq.heappop(prefilled)
+            until = np.inf if may_evict_from_s is None else max(may_evict_from_s, _held_until_s(earlier))
+            blocks = blocks_of(earlier)
+            cached_until[blocks] = np.maximum(cached_until[blocks], until)
+            cached_until[blocks[holders[blocks] == len(requests)]] = np.inf
+        latest_lookup_s = request.first_token_s if request.start_s is None else request.start_s
+        yield (
+            request,
+            layout.block_size * int(np.count_nonzero(cached_until[blocks_of(request)] > latest_lookup_s)),
+        )
+
+
+def _held_until_s(request: RequestResult) -> float:
+    """Return until when a request surely held its blocks. A client hears of its end too late to tell."""
+    is_timed_by_the_engine = request.start_s is not None
+    return request.end_s if is_timed_by_the_engine and request.starts == 1 and request.end_s else -np.inf
