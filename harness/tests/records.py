@@ -3,7 +3,7 @@
 import msgspec
 
 from kvconform.measuring.latency import latency_figures
-from kvconform.records.record import RunRecord
+from kvconform.records.storage import record_in
 from kvconform.records.verdict import judged
 from kvconform.targets.replies import Reply, Timed
 
@@ -71,7 +71,7 @@ def run_record(*names):
 
 
 def typed(document):
-    return judged(msgspec.convert(document, RunRecord))
+    return judged(record_in(document, "record.json"))
 
 
 def record_of(cases):

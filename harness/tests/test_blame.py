@@ -10,7 +10,7 @@ from kvconform.errors import OurFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.parsing import parse_flags
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from kvconform.servers.failures import Failures
-from records import check, hits, run_record
+from records import check, hits, run_record, typed
 
 CASE = "m-trace-c"
 SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
@@ -104,15 +104,37 @@ def test_a_check_that_we_cannot_make_is_open_until_it_is_waived(verdict, outcome
     assert (status, headline.endswith("1 check was waived.")) == (0, True)
 
 
-def test_lost_hits_are_shown_beside_our_failure_and_block_once_it_is_waived(verdict):
+@pytest.mark.parametrize(
+    ("blame", "lost_in", "status", "effect"),
+    [("kvconform", CASE, 1, "blocks"), (None, "m-trace-d", 1, "blocks"), (None, CASE, 2, "in doubt")],
+    ids=["a check that kvconform cannot make", "an error in another case", "an error in the same case"],
+)
+def test_lost_hits_block_unless_a_gap_could_explain_them(verdict, blame, lost_in, status, effect):
     def edit(_, new):
-        end(new, "error", "kvconform")
-        new["cases"][CASE]["hits"] = hits(0, 0, 0)
+        end(new, "error", blame)
+        new["cases"][lost_in]["hits"] = hits(0, 0, 0)
 
-    assert [
-        (status, "67% more  blocks" in text)
-        for status, text in (verdict(edit, whole=True), verdict(edit, "--accept=test_x", whole=True))
-    ] == [(2, True), (1, True)]
+    found, text = verdict(edit, whole=True)
+    assert (found, f"67% more  {effect}" in text, "the cause" in text) == (status, True, True), text
+
+
+@pytest.mark.parametrize(("hooked", "statuses"), [(CASE, (2, "INCONCLUSIVE")), ("m-trace-d", (1, "FAILED"))])
+def test_a_run_and_a_comparison_weigh_a_failure_against_a_gap_alike(verdict, hooked, statuses):
+    def edit(_, new):
+        end(new, "failed", None)
+        hook = {"name": "a patch", "changes_hits": True, "problem": "it is gone"}
+        new["cases"][hooked]["deployment"] = SERVED | {"hooks": [hook]}
+        return new
+
+    assert (verdict(edit)[0], typed(edit(None, run_record(CASE, "m-trace-d"))).verdict) == statuses
+    assert verdict(edit, "--accept=hook:a-patch")[0] == 1
+
+
+def test_what_a_run_never_reached_does_not_block(verdict):
+    def edit(_, new):
+        new["complete"], new["checks"] = False, new["checks"][:-1]
+
+    assert verdict(edit)[0] == 2
 
 
 @pytest.mark.parametrize(("found", "status"), [(None, 2), (hits(0, 0, 0), 1)])

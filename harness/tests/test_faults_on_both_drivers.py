@@ -17,7 +17,7 @@ from toy_core import toy_load
 
 FAULTS = {
     None: set(),
-    "drops half": {"prompts_arrive_whole", "usage_is_true", "counters_add_up"},
+    "drops half": {"prompts_arrive_whole", "usage_is_true", "counters_add_up", "cached_prefixes_hit"},
     "short outputs": {"every_request_ends"},
     "no hits": {"cached_prefixes_hit"},
     "dies after a hit": {"cached_prefixes_hit"},

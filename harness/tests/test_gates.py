@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,12 +16,15 @@ from kvconform.gating.bisect import narrowed
 from kvconform.gating.remedy import best_of, trials
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, parse_side
+from kvconform.measuring import suite
+from kvconform.options import OPTIONS, OPTIONS_FILE, Options, options_from
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.compare import compare
 from kvconform.records.cost import Reuse, sequential_cost
 from kvconform.records.policy import Policy
 from kvconform.servers import environments
 from kvconform.support import progress
+from kvconform.support.documents import read_json
 from records import hits, run_record, typed
 from samples import CHAT, CHECKOUT, write_case
 
@@ -196,6 +200,22 @@ def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, 
     )
     for flag in ("-pp=2", "--kv-offloading-size=40"):  # for a tier, the worker would allocate the real KV
         assert "--new-arg: a weightless server cannot" in cli("gate", "1", "1", f"--new-arg={flag}").err
+
+
+def test_a_gate_loads_each_sides_cases_once(gate_fakes, monkeypatch):
+    loaded, load_cases = [], suite.load_cases
+    monkeypatch.setattr(suite, "load_cases", lambda *given: loaded.append(given) or load_cases(*given))
+    assert (gate_fakes(faults=["one block short"]).status, len(loaded)) == (1, 2)
+
+
+def test_every_option_reaches_a_side_as_it_was_parsed(tmp_path):
+    assert {name[2:].replace("-", "_") for name in OPTIONS} <= vars(Options()).keys()
+    given = Options(cases=("-odd name", "a=b"), vllm_arg=("--a", "1"), shrink_budget=0, no_skips=True)
+    (word,) = (
+        one for one in Runner(given, [], tmp_path)._command(Engine("1"), tmp_path) if OPTIONS_FILE in one
+    )
+    received = options_from(read_json(Path(word.partition("=")[2])))
+    assert replace(received, vllm=None, artifacts="artifacts", run_record=None) == given
 
 
 def test_outside_a_terminal_progress_comes_in_plain_lines(gate_fakes, monkeypatch):

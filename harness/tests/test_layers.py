@@ -51,3 +51,7 @@ def test_one_module_asks_which_release_the_worker_is_in():
     assert [path.name for path in PACKAGE.glob("weightless/*.py") if asks.search(path.read_text())] == [
         "releases.py"
     ]
+
+
+def test_the_record_is_not_made_from_pytests_fixtures():
+    assert [path.name for path in PACKAGE.rglob("*.py") if "funcargs" in path.read_text()] == []

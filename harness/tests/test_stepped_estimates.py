@@ -14,7 +14,7 @@ from kvconform.estimates.estimate import estimate_layout
 from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.estimates.steps import scheduler
 from kvconform.estimates.steps.requests import requests_of
-from kvconform.estimates.steps.rules import step_rules
+from kvconform.estimates.steps.rules import STEP_RULES, step_rules
 from kvconform.estimates.vllm import vllm_hits
 from kvconform.layout import Layout
 from kvconform.releases import vllm_rules
@@ -123,3 +123,7 @@ def test_without_rules_there_is_a_reason_and_no_estimate(layout, vllm, reason):
 def test_a_request_that_does_not_fit_is_named():
     with pytest.raises(InputError, match=r"request \d+ does not fit the cache"):
         estimate_layout(chat(), layout_of(WINDOW, FULL, num_blocks=8), "0.35.0")
+
+
+def test_the_stepped_estimate_is_frozen_and_gains_no_release():
+    assert [release for rules in STEP_RULES for release in rules.releases] == ["0.22", "0.29", "0.35", "0.36"]

@@ -99,6 +99,19 @@ def test_records_of_version_3_open_whole_and_are_judged_by_their_prefill(cli):
     assert cli("compare", old, old).status == 0
 
 
+def test_a_record_of_version_3_gets_the_reason_of_each_case_without_hits():
+    record = load_record(path := VERSION_3 / "unmeasured.json.gz")
+    stored, opened = read_json(path), json.loads(msgspec.json.encode(record))
+    assert (stored["schema"], holds(opened, stored)) == ("kvconform-run-v3", True)
+    causes = {name: case.unmeasured and case.unmeasured.cause for name, case in record.cases.items()}
+    assert causes == {
+        "smollm2-trace-measured": None,
+        "smollm2-trace-absent": "unsupported",
+        "smollm2-trace-lmcache": "left_out",
+        "smollm2-trace-refused": "release",
+    }
+
+
 def test_the_cases_and_the_policy_that_init_wrote_with_version_3_pass_as_they_are(run_suite, tmp_path):
     shutil.copytree(VERSION_3, tmp_path, dirs_exist_ok=True)
     result = run_suite("--no-skips")

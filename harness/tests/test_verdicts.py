@@ -127,3 +127,22 @@ def test_a_known_deviation_that_matches_no_check_gets_a_warning(run_suite, tmp_p
         "Did you mean 'test_manifest_hashes'?",
         "Warning: the known deviation test_nothing_hits[*-gone] matches no check.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings", "selected", "cause", "words"),
+    [
+        ({}, {}, "tokenizes", "not_selected", "was selected"),
+        ({"lmcache": {}}, {}, "trace", "left_out", "give --lmcache VERSION"),
+        ({"source": ABSENT}, {}, "trace", "unsupported", "is not on this machine"),
+        ({"engine": {"block_size": 32}}, {}, "hits_equal", "unsupported", "block_size is 16"),
+        ({}, {"faults": ["null details"]}, "hits_equal", "unsupported", "--enable-prompt-tokens-details"),
+        ({}, {"faults": ["echoes"]}, "hits_equal", "error", "answered 500"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_record_says_why_a_case_has_no_hits(gate, tmp_path, keys, settings, selected, cause, words):
+    write_case(tmp_path, "chat", CHAT, snapshot=False, **keys)
+    case = gate("-k", selected, **settings).record["cases"]["qwen30-trace-chat"]
+    reason = case["unmeasured"]
+    assert ("hits" in case, reason["cause"], words in reason["message"]) == (False, cause, True), reason

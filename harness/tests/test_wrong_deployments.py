@@ -15,8 +15,9 @@ from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
-from kvconform.measuring.events import observe_wire_format, send_and_listen
+from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
 from kvconform.measuring.mirror import Mirror
+from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.places import BUILT_IN_CASES
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.tiers.lmcache import Lmcache
@@ -45,6 +46,7 @@ RESET, PREDICTS = "test_a_full_reset_empties_the_cpu_tier", "test_events_predict
 EVENT_FAULTS = {
     "silent evictions": {PREDICTS},
     "second copies": {"test_a_removed_block_is_gone"},
+    "one removal for two copies": {PREDICTS},
     "silent tier": {"test_a_tier_announces_its_blocks"},
     "unknown parents": {PREDICTS, "test_event_parents_were_announced"},
     "shifted tokens": {PREDICTS, "test_event_tokens_are_the_requests"},
@@ -122,9 +124,18 @@ def test_a_miss_that_only_the_tier_counts_is_caught(case):
 PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]
 
 
-@pytest.mark.parametrize("fault", [None, *EVENT_FAULTS])
-def test_wrong_events_are_caught(case, fault):
+@pytest.mark.parametrize(
+    ("fault", "version", "expected"),
+    [
+        *((fault, "0.36.0", EVENT_FAULTS.get(fault, set())) for fault in (None, *EVENT_FAULTS)),
+        # A release that kvconform does not know may follow either rule, but must follow one.
+        ("one removal for two copies", "9.0", set()),
+        ("silent evictions", "9.0", {PREDICTS}),
+    ],
+)
+def test_wrong_events_are_caught(case, fault, version, expected):
     target = ToyTarget(("events", fault))
+    target.version = version
     failed = failing(
         event_checks,
         kv_case=case,
@@ -133,7 +144,20 @@ def test_wrong_events_are_caught(case, fault):
         kv_encoded=list(map(np.array, PROMPTS)),
         kv_published=send_and_listen(target, [{"prompt": prompt} for prompt in PROMPTS]),
     )
-    assert failed == EVENT_FAULTS.get(fault, set())
+    assert failed == expected
+
+
+@pytest.mark.parametrize(
+    ("fault", "behaviour"),
+    [
+        ("recomputes the last block", ONCE_FOR_EACH_COPY),
+        ("removes both copies at once", ONCE_FOR_ALL_COPIES),
+        (None, "a second copy of a block is not announced"),
+        ("none", "the events cannot be read"),
+    ],
+)
+def test_the_probe_tells_how_removals_are_announced(fault, behaviour):
+    assert observe_removals(ToyTarget(("events", fault))) == behaviour
 
 
 @pytest.mark.parametrize(
@@ -158,7 +182,7 @@ def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
     client = SimpleNamespace(
         json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
     )
-    target = SimpleNamespace(tier=Lmcache(None, client))
+    target = SimpleNamespace(tier=Lmcache(None, client), layout=None)
     assert failing(leak_checks, kv_case=case, kv_target=target, kv_prepared=SimpleNamespace(bodies=[])) == (
         LEAKS if locked else set()
     )

@@ -9,7 +9,9 @@ from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_shrinking import shrink_load
+from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
+from kvconform.records.record import Unmeasured
 from loads import LOAD_CHECKS, failures, inline, write_load
 from toy_core import toy_load
 
@@ -164,3 +166,8 @@ def test_the_smallest_load_is_written_and_fails_alone(tmp_path, fault, check, re
     again = toy_load(written[0].path, faults=(fault,))
     assert (written[0].requests, again.prepared.case.seed) == (requests, 3)
     assert (list(failures(again)), failures(toy_load(written[0].path))) == ([check], {})
+
+
+def test_the_record_of_a_crashed_load_has_the_crash_in_place_of_hits(tmp_path):
+    record = case_record(toy_load(write_load(tmp_path, {"users": 6}), faults=("crashes",)))
+    assert (record.hits, record.unmeasured) == (None, Unmeasured("release", "vLLM died"))

@@ -13,6 +13,7 @@ from kvconform.targets.target import Capability
 from kvconform.tiers.tier import KINDS, Tier, TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
+_KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")
 
 
 class ToyTarget:
@@ -28,6 +29,7 @@ class ToyTarget:
         self.tier.key, self.tier.rules = "offload", KINDS["offload"].rules
         self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
+        self.second_copies = set()
 
     def hashes(self, cache, tokens, salt, adapter, image):
         fault = self.fault[1] if self.fault[0] == cache else None
@@ -73,10 +75,17 @@ class ToyTarget:
                 events.append(BlockStored([one], parent, [*tokens, 0][start : start + BLOCK], BLOCK))
                 if self.fault == ("events", "second copies"):
                     events += [events[-1], BlockRemoved([one])]
+                if self.fault == ("events", "one removal for two copies"):
+                    events.append(events[-1])
+            elif name == "own" and (at + 1) * BLOCK == len(tokens) and self.fault[1] in _KEEP_TWO_COPIES:
+                events.append(BlockStored([one], hashes[at - 1], tokens[-BLOCK:], BLOCK))
+                self.second_copies.add(one)
             cache[one] = None
         while name == "own" and len(cache) > ROOM:
             del cache[evicted := next(iter(cache))]
             events += [] if self.fault == ("events", "silent evictions") else [BlockRemoved([evicted])]
+            if evicted in self.second_copies and self.fault[1] == "recomputes the last block":
+                events.append(BlockRemoved([evicted]))
         if name == "own" and events and self.fault != ("events", "none"):
             self.published += 1 + (self.fault == ("events", "gaps"))
             in_the_tier = int(self.fault != ("events", "silent tier"))

@@ -16,7 +16,10 @@ def run_checks(arguments, folder, output, patches):
         multiprocessing.forkserver.ensure_running()
     process = _FORKS.Process(target=_run, args=(arguments, folder, output, patches, dict(os.environ)))
     process.start()
-    process.join()
+    try:
+        process.join()
+    finally:
+        process.terminate()  # it still runs only if the test was ended early
     return process.exitcode
 
 

@@ -1,6 +1,7 @@
 """Run records on disk, of this version and of earlier ones."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -32,7 +33,11 @@ def record_text(record: RunRecord) -> str:
 
 
 def load_record(path: Path) -> RunRecord:
-    document = read_json(path)
+    return record_in(read_json(path), path)
+
+
+def record_in(document: Any, path: Path) -> RunRecord:
+    """Return the record that a JSON document holds, migrated from whichever version wrote it."""
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
         old = converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path)

@@ -12,7 +12,12 @@ from loads import GROWING, TAKING_TURNS, violated, write_load
 
 FAULTS = {
     "WeightlessScheduler": set(),
-    "DropsHalfOfEachPrompt": {"prompts_arrive_whole", "usage_is_true", "counters_add_up"},
+    "DropsHalfOfEachPrompt": {
+        "prompts_arrive_whole",
+        "usage_is_true",
+        "counters_add_up",
+        "cached_prefixes_hit",
+    },
     "FindsNothing": {"cached_prefixes_hit"},
     "DiesAfterItsFirstHit": {"cached_prefixes_hit"},
     "ClaimsOneBlockMore": {"no_hit_exceeds_what_was_computed", "cached_prefixes_hit", "kv_is_true"},
