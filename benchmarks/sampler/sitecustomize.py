@@ -30,7 +30,7 @@ def _start() -> None:
 
 
 def _save_and_exit(status: int) -> NoReturn:
-    if Path("order.json").exists():
+    if Path("request.json").exists():
         used = {
             "seconds": sum(os.times()[:2]),
             "peak_kib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
