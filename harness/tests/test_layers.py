@@ -41,7 +41,7 @@ def test_an_import_against_the_layers_is_caught(tmp_path, module, imported, brok
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"COLUMNS": "200"}, capture_output=True, text=True
     )
-    found = re.findall(r"^(.*) BROKEN$", done.stdout, re.MULTILINE)
+    found = re.findall(r"^(.*) BROKEN\b", done.stdout, re.MULTILINE)
     assert (done.returncode, len(found)) == (bool(broken), len(broken)), done.stdout
     assert all(map(str.startswith, found, broken)), found
 

@@ -57,7 +57,7 @@ FAULTS = {
         "test_usage_counts_only_first_starts",
     },
     "counters count retries": {"test_counters_count_each_request_once"},
-    "one block short": {HITS, BOUNDS, REPEAT},
+    "one block short": {ALIVE, HITS, BOUNDS, REPEAT},
     "no hits": {ALIVE, HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
     "ignored salt": {SALTS, "test_nothing_hits", HITS, BOUNDS},
     "added bos": {
@@ -70,12 +70,18 @@ FAULTS = {
     "fifo eviction": {HITS},
     "short outputs": LENGTHS,
     "renamed metric": COUNTERS,
-    "log disagrees": LOGS,
+    "log disagrees": {*LOGS, BOUNDS, "test_nothing_hits"},
     "reset does nothing": {RESET},
     "slow": {"test_latency_is_within_budget"},
 }
 TIER_FAULTS = {
-    "no external hits": {ALIVE, EXTERNAL, CACHED, "test_salts_isolate_in_lmcache"},
+    "no external hits": {
+        ALIVE,
+        EXTERNAL,
+        CACHED,
+        "test_salts_isolate_in_lmcache",
+        "test_vllm_counters_agree_with_both_tiers",  # its count of hits, less the local ones, goes down
+    },
     "local counted as external": {
         "test_local_hits_equal_the_estimate",
         EXTERNAL,
