@@ -212,6 +212,7 @@ def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
     result = gate(faults=[fault], lmcache=True)
     assert result.status == int(bool(fault)), result.output
     assert result.checks("failed") == TIER_FAULTS.get(fault, set())
+    assert ("lookup_hit_tokens_total fell by" in result.output) == (fault == "no external hits")
     assert fault or result.checks("passed") >= set().union(*TIER_FAULTS.values())
     assert result.record["cases"]["qwen30-trace-tiers"]["external_hits"]["expected"] == [0, 512, 0, 512, 512]
 
