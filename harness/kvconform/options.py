@@ -50,15 +50,19 @@ OPTIONS = {
     "--deployment": _value("FILE", "Read this deployment file in place of the one that the cases name."),
     "--tokenizer": _values("PROFILE=PATH", "Take this profile's tokenizer from a folder."),
     "--trust-remote-code": _flag("Let a tokenizer run its own code."),
-    "--trace-dir": _values("DIR", "Look for public traces here."),
+    "--trace-dir": _values("DIR", "Look for public traces in this folder."),
     "--download": _flag("Fetch the public traces that are not on this machine."),
-    "--vllm": _value("VERSION", "Gate this release, image, wheel, checkout or git ref, without weights."),
-    "--vllm-python": _value("PATH", "Gate the vLLM of this environment, without weights."),
-    "--vllm-url": _value("URL", "Gate this running server. An API key is read from VLLM_API_KEY."),
-    "--vllm-model": _value("NAME", "With --vllm-url: the served model, where there are several."),
-    "--vllm-arg": _values("ARG", "One more argument for the servers that are started, as --vllm-arg=ARG."),
+    "--vllm": _value("VERSION", "Check this release, image, wheel, checkout or git ref, without weights."),
+    "--vllm-python": _value("PATH", "Check the vLLM of this environment, without weights."),
+    "--vllm-url": _value("URL", "Check this running server. An API key is read from VLLM_API_KEY."),
+    "--vllm-model": _value("NAME", "With --vllm-url: the served model to check, if there are several."),
+    "--vllm-arg": _values(
+        "ARG", "A flag of vllm serve, which wins over a case's flags. Write it as --vllm-arg=ARG."
+    ),
     "--vllm-log": _value(
-        "FILE", "A scheduler log: the live one with --vllm-url, else a recorded run of a case."
+        "FILE",
+        "With --vllm-url: that server's scheduler log. Otherwise a recorded log, which is checked against "
+        "the selected cases that it is a run of.",
     ),
     "--vllm-layout": _value(
         "FILE", "With --vllm-url: what `kvconform layout --json` prints for that server."
@@ -68,29 +72,39 @@ OPTIONS = {
         "The GPU that weightless servers stand for, where a case names none: its name, or a YAML file that "
         "describes it. Default: h100.",
     ),
-    "--allow-reset": _flag("With --vllm-url: the server's cache may be reset and filled."),
-    "--lmcache": _value("VERSION", "Gate this LMCache release behind vLLM."),
+    "--allow-reset": _flag("With --vllm-url: allow kvconform to reset and to fill the server's cache."),
+    "--lmcache": _value("VERSION", "Also run the cases that use LMCache, with this release of it."),
     "--lmcache-url": _value("URL", "With --vllm-url: the HTTP address of its LMCache server."),
-    "--assume-rules": _value("VERSION", "Estimate with this vLLM release's rules, whichever is running."),
+    "--assume-rules": _value("VERSION", "Estimate hits by this vLLM release's rules, as for a fork of it."),
     "--engine-timeout": _value(
-        "SECONDS", "For a start, and for an answer. Default: 300.", type=_positive_number
+        "SECONDS",
+        "How long to wait for an engine's start, for a reply, and for a stream's next token. Default: 300.",
+        type=_positive_number,
     ),
     "--replay-speedup": _value(
-        "X", "Replay this many times as fast, whatever the case says.", type=_positive_number
+        "X", "Replay latency cases this many times as fast, whatever they say.", type=_positive_number
     ),
     "--vary": _values("NAME=A,B", "Run each load with each value of a key of `load`, or of a serve flag."),
     "--repeats": _value(
-        "N", "Run each load with this many seeds. Default: 4 for a record, else 1.", type=_count_of_repeats
+        "N",
+        "Run each load with this many seeds. Default: 4 with --run-record or fault injection, else 1.",
+        type=_count_of_repeats,
     ),
     "--shrink-budget": _value(
-        "SECONDS", "For shrinking failures, in all. Default: 180.", type=number_from_zero
+        "SECONDS",
+        "The time in each process for finding the smallest cases that show failures. Default: 180.",
+        type=number_from_zero,
     ),
-    "--artifacts": _value("DIR", "Where shrunk cases go. Default: artifacts."),
-    "--known-deviations": _value("FILE", "Failures to expect. One that passes fails."),
-    "--no-skips": _flag("Turn every skip into a failure."),
+    "--artifacts": _value(
+        "DIR", "The folder for the smallest cases that show a failure. Default: artifacts."
+    ),
+    "--known-deviations": _value(
+        "FILE", "The list of checks that should fail. One that passes fails the run."
+    ),
+    "--no-skips": _flag("Turn every skip into a failure. Use it in CI."),
     "--run-record": _value("FILE", "Write the run record, as JSON."),
-    "--report-html": _value("FILE", "Write the run as one HTML page."),
-    "--report-markdown": _value("FILE", "Write the run as Markdown."),
+    "--report-html": _value("FILE", "Write the run's report as one HTML page."),
+    "--report-markdown": _value("FILE", "Write the run's report as Markdown."),
 }
 
 

@@ -10,6 +10,7 @@ import warnings
 from importlib.metadata import version
 from types import ModuleType
 
+from kvconform.cli.help import overview
 from kvconform.errors import CheckFailure, EngineError, InputError, InputWarning
 from kvconform.options import TEST_COMMAND
 from kvconform.support.scratch import remove_abandoned_folders
@@ -27,39 +28,37 @@ _COMMANDS = {
     "engines": ("engines", "serve"),
     "regressions": ("regressions",),
 }
-_TEST = "Run the checks on ./cases, or on the cases named. Takes the options of pytest."
-# These take pytest's options too, and so parse their own. Each has its module, and its description.
-_RUNS = {
-    "gate": (
-        "gates",
-        "Run two releases on the same cases: what the upgrade costs, why, and which flag mends it.",
-    ),
-    "bisect": ("gates", "Find the first release of vLLM or LMCache that blocks."),
-    "simulate": (
-        "simulate",
-        "Run the cases that have a load on a virtual clock: hits, queues and first tokens.",
-    ),
-}
+# These take pytest's options too, and so each has a parser of its own.
+_MODULES_OF_RUNS = {"gate": "gates", "bisect": "gates", "simulate": "simulate", "test": "runs"}
+_FOOTER = """`kvconform COMMAND --help` has a command's options and an example.
+Exit status: 0 for success, 1 if a check failed or an upgrade is blocked,
+and 2 for an inconclusive result or bad input."""
 
 
 def _module(name: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "kvconform",
-        description="A conformance suite for LLM prefix caching.",
-        epilog="Exit status: 0 fine, 1 a check failed, 2 inconclusive, bad input or usage.",
-    )
+def parsers(command: str = "") -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the main parser, and each command's by its name. Given a command, it may leave out others."""
+    parser = argparse.ArgumentParser("kvconform", formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.usage = "kvconform [-h] [--version] COMMAND ..."
     parser.add_argument("--version", action="version", version=f"kvconform {version('kvconform')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (_, description) in _RUNS.items():
-        commands.add_parser(name, help=description)
-    commands.add_parser("test", help=_TEST)
-    for name in [name for name in _COMMANDS if command in _COMMANDS[name]] or _COMMANDS:
+    commands = parser.add_subparsers(
+        prog="kvconform", required=True, metavar="COMMAND", help=argparse.SUPPRESS
+    )
+    needed = [name for name in _COMMANDS if command in _COMMANDS[name]]
+    for name in needed or _COMMANDS:
         _module(name).add_commands(commands)
-    return parser
+    by_name = dict(commands.choices)
+    for name, module in () if needed else _MODULES_OF_RUNS.items():
+        commands.add_parser(name)  # so that the error for an unknown command lists it
+        by_name[name] = _module(module).parser_for(name)
+    parser.description = (
+        f"Find out what a vLLM or LMCache upgrade does to prefix-cache hits.\n{overview(by_name)}"
+    )
+    parser.epilog = _FOOTER
+    return parser, by_name
 
 
 def _say(kind: str, message: object) -> None:
@@ -68,10 +67,12 @@ def _say(kind: str, message: object) -> None:
 
 def _run(arguments: list[str]) -> int:
     command = arguments[0] if arguments else ""
-    if command in _RUNS:
-        module, description = _RUNS[command]
-        return int(_module(module).run(command, description, arguments[1:]))
-    args = _parser(command).parse_args(arguments)
+    if command == "test":  # main() has handed anything but --help over to pytest
+        _module("runs").parser_for(command).print_help()
+        return 0
+    if command in _MODULES_OF_RUNS:
+        return int(_module(_MODULES_OF_RUNS[command]).run(command, arguments[1:]))
+    args = parsers(command)[0].parse_args(arguments)
     return args.handler(args) or 0
 
 
@@ -83,7 +84,7 @@ def main(arguments: list[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         remove_abandoned_folders()
-        if arguments[:1] == ["test"]:
+        if arguments[:1] == ["test"] and {"-h", "--help"}.isdisjoint(arguments):
             # In place of this process, so that a signal or a kill reaches pytest itself.
             os.execv(sys.executable, [*TEST_COMMAND, *arguments[1:]])
         with warnings.catch_warnings():

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from kvconform.cli.help import described
 from kvconform.errors import InputError, warn
 from kvconform.estimates.production import compare_prompts
 from kvconform.models.profiles import Profile, load_profile
@@ -30,10 +31,15 @@ Handler = Callable[[argparse.Namespace], int | None]
 
 
 def command(commands: Commands, name: str, handler: Handler) -> argparse.ArgumentParser:
-    """The handler's docstring is the command's help."""
-    parser = commands.add_parser(name, help=handler.__doc__, description=handler.__doc__, allow_abbrev=False)
+    """Add a command, whose description is the handler's docstring."""
+    parser = command_group(commands, name, handler.__doc__ or "")
     parser.set_defaults(handler=handler)
     return parser
+
+
+def command_group(commands: Commands, name: str, description: str) -> argparse.ArgumentParser:
+    """Add a command that has no handler, because it has commands of its own."""
+    return described(commands.add_parser(name, help=description, allow_abbrev=False), description)
 
 
 def path(text: str) -> Path:
@@ -80,41 +86,54 @@ def add_trace_input(
         action="extend",
         required=required,
         metavar="PATH",
-        help="files or folders",
+        help="The trace or the log of requests, as files or folders.",
     )
-    add("--trace-format", choices=FORMATS, help="default: recognized from the fields")
-    add("--trace-block-size", type=count, metavar="N", help="default: the file's own, or its format's")
-    add(model_flag, dest="trace_model", metavar="NAME", help="keep only this model's requests")
-    add("-n", "--max-samples", type=count, metavar="N", help="keep the first N requests")
-    add("--skip-bad-rows", action="store_true", help="count damaged rows and go on")
-    add("--trace-time-unit", choices=TIME_UNITS, help="default: its format's")
+    add("--trace-format", choices=FORMATS, help="The input's format. Default: recognized from its fields.")
+    add(
+        "--trace-block-size",
+        type=count,
+        metavar="N",
+        help="The tokens that one hash id stands for. Default: what the file or its format says.",
+    )
+    add(model_flag, dest="trace_model", metavar="NAME", help="Keep only this model's requests.")
+    add("-n", "--max-samples", type=count, metavar="N", help="Keep only the first N requests.")
+    add("--skip-bad-rows", action="store_true", help="Leave out rows that cannot be read, and count them.")
+    add(
+        "--trace-time-unit",
+        choices=TIME_UNITS,
+        help="The unit of the input's times. Default: that of its format.",
+    )
     add(
         "--trace-new-turns",
         action=argparse.BooleanOptionalAction,
-        help="whether a session's rows hold only what is new in each turn",
+        help="Whether a session's rows hold only what is new in each turn.",
     )
     add(
         "--trace-field",
         type=_named_field,
         action="append",
         metavar="NAME=PATH",
-        help=f"where a log of your own has one of {', '.join(NAMED_FIELDS)}, as request=call.body. "
-        "A * in a path stands for each item of a list",
+        help="Where a log in your own format has a field, as in request=call.body. A * in the path "
+        f"stands for each item of a list. The names are {', '.join(NAMED_FIELDS)}.",
     )
     add(
         "--trace-image-tokens",
         type=count,
         metavar="N",
-        help="of each image; default: the processor's, else the usage's",
+        help="The tokens of each image. Default: from the image processor, else from the usage.",
     )
-    add("--chat-template", type=path, metavar="FILE", help="for messages; default: the tokenizer's")
+    add(
+        "--chat-template",
+        type=path,
+        metavar="FILE",
+        help="The Jinja template for messages. Default: the tokenizer's.",
+    )
     if tokenizer:
-        whose = "" if tokenizer == "required" else "for a source that holds text: "
         add(
             "--tokenizer",
-            required=not whose,
+            required=tokenizer == "required",
             metavar="NAME",
-            help=f"{whose}a profile, a hub name or a folder",
+            help="The tokenizer for prompt text: a profile, a Hugging Face name or a folder.",
         )
         add_remote_code(parser)
 
@@ -149,12 +168,14 @@ def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
 
 
 def add_remote_code(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="Let the tokenizer run its own code."
+    )
 
 
 def add_tokenizer_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--tokenizer", metavar="[PROFILE=]FOLDER", help="take the profile's tokenizer from here"
+        "--tokenizer", metavar="[PROFILE=]FOLDER", help="Take the profile's tokenizer from this folder."
     )
     add_remote_code(parser)
 
@@ -175,5 +196,8 @@ def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:
 
 def add_tensor_parallel_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--tp", type=count, metavar="N", help="the GPUs that shared a lookup log's KV, for sizes in GiB"
+        "--tp",
+        type=count,
+        metavar="N",
+        help="The tensor parallel size of the server that wrote an LMCache lookup log. Sizes in GiB need it.",
     )

@@ -16,23 +16,32 @@ from kvconform.support.outputs import refuse_clashes, stream_beside
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "compare", _compare)
-    parser.add_argument("old", type=arguments.path)
-    parser.add_argument("new", type=arguments.path)
+    parser.add_argument("old", type=arguments.path, help="The run record of what you run now.")
+    parser.add_argument("new", type=arguments.path, help="The run record of what you want to run.")
     parser.add_argument(
-        "--accept", nargs="+", action="extend", default=[], metavar="NAME", help="changes to let through"
+        "--accept",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="Do not block on these changes, named as the verdict prints them.",
     )
     parser.add_argument(
         "--policy",
         type=arguments.path,
         metavar="FILE",
-        help="default: as for gate",
+        help="The limits to apply. Default: policy.yaml among the cases.",
     )
-    parser.add_argument("--html", type=arguments.path, metavar="FILE")
-    parser.add_argument("--markdown", type=arguments.path, metavar="FILE")
+    parser.add_argument(
+        "--html", type=arguments.path, metavar="FILE", help="Write the verdict as one HTML page."
+    )
+    parser.add_argument(
+        "--markdown", type=arguments.path, metavar="FILE", help="Write the verdict as Markdown."
+    )
 
 
 def _compare(args: argparse.Namespace) -> int:
-    """Say what changed between two run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
+    """Give the verdict on two stored run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
     policy = chosen_policy(args.policy, [])
     refuse_clashes([args.html, args.markdown], filter(None, [args.old, args.new, policy.path]))
     comparison = compare(load_record(args.old), load_record(args.new), args.accept, policy)

@@ -30,24 +30,44 @@ def add_commands(commands: Commands) -> None:
         type=arguments.path,
         default=Path("bench_dataset.jsonl"),
         metavar="FILE",
-        help="default: %(default)s",
+        help="The file to write. Default: %(default)s.",
     )
-    add("--output-len", type=count, metavar="N", help="default: the trace's, or 128 where it has none")
-    add("--format", choices=DATASET_FORMATS, default="vllm", help="default: %(default)s")
+    add(
+        "--output-len",
+        type=count,
+        metavar="N",
+        help="The length of each output. Default: the trace's, else 128.",
+    )
+    add(
+        "--format",
+        choices=DATASET_FORMATS,
+        default="vllm",
+        help="The benchmark tool that will read the dataset. Default: %(default)s.",
+    )
     add(
         "--verify",
         choices=("sample", "full"),
         default="sample",
-        help="what to re-encode; default: %(default)s",
+        help="How many of the written prompts to tokenize again. Default: %(default)s.",
     )
-    add("--seed", type=int, default=0, metavar="N", help="chooses the words; default: %(default)s")
-    add("--server-adds-bos", action="store_true", help="leave room in each prompt for the server's BOS")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="The seed that chooses the prompts' words. Default: %(default)s.",
+    )
+    add(
+        "--server-adds-bos",
+        action="store_true",
+        help="Make each prompt one token shorter, because the server adds a BOS token.",
+    )
     add(
         "--url",
         default="http://127.0.0.1:8000",
-        help="the server in the printed command; default: %(default)s",
+        help="The server's address in the printed benchmark command. Default: %(default)s.",
     )
-    add("--served-model", metavar="NAME", help="the model in the printed command")
+    add("--served-model", metavar="NAME", help="The model's name in the printed benchmark command.")
 
     parser = command(commands, "audit", _audit)
     arguments.add_trace_input(parser, tokenizer="required")
@@ -57,14 +77,14 @@ def add_commands(commands: Commands) -> None:
         type=arguments.path,
         nargs="+",
         metavar="TRACE",
-        help="what it was made from; the trace's options apply to this",
+        help="The trace that the dataset was made from. The trace options then apply to it.",
     )
-    add("--server-adds-bos", action="store_true", help="count the BOS that a server would add")
-    add("--json", action="store_true", help="print every inexact row, as JSON")
+    add("--server-adds-bos", action="store_true", help="Count the BOS token that a server would add.")
+    add("--json", action="store_true", help="Print every inexact row, as JSON.")
 
 
 def _audit(args: argparse.Namespace) -> int:
-    """Re-encode any tool's dataset, and find rows that are not what they claim. Exits 1 if there are some."""
+    """Find the rows of any tool's dataset whose length or sharing is wrong. Exits 1 if there are some."""
     dataset, trace = arguments.source_of(args, args.server_adds_bos), None
     if args.against:
         trace = replace(dataset, paths=args.against).trace(args.max_samples)

@@ -16,24 +16,34 @@ from kvconform.tiers.tier import TierRequest
 
 
 def add_commands(commands: Commands) -> None:
-    engines = commands.add_parser("engines", help="List, install or remove cached engine environments.")
+    engines = arguments.command_group(
+        commands, "engines", "List, install or remove cached engine environments."
+    )
     actions = engines.add_subparsers(required=True, metavar="ACTION")
     command(actions, "list", _list)
-    command(actions, "remove", _remove).add_argument("names", nargs="+", metavar="NAME")
+    command(actions, "remove", _remove).add_argument(
+        "names", nargs="+", metavar="NAME", help="The names that `kvconform engines list` prints."
+    )
     install = command(actions, "install", _install)
-    install.add_argument("--vllm", required=True, metavar="VERSION")
-    install.add_argument("--lmcache", metavar="VERSION")
+    install.add_argument("--vllm", required=True, metavar="VERSION", help="The vLLM release.")
+    install.add_argument("--lmcache", metavar="VERSION", help="The LMCache release to install with it.")
 
     parser = command(commands, "serve", _serve)
     which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--vllm", metavar="VERSION")
-    which.add_argument("--vllm-python", metavar="PATH")
-    parser.add_argument("--lmcache", metavar="VERSION")
-    parser.add_argument("--model", default="qwen30", help="a profile; default: %(default)s")
-    parser.add_argument("--port", type=count, metavar="N", help="default: a free one")
+    which.add_argument("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
+    which.add_argument(
+        "--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights."
+    )
+    parser.add_argument("--lmcache", metavar="VERSION", help="Run this LMCache release behind vLLM.")
+    parser.add_argument(
+        "--model", default="qwen30", help="The profile of the model to serve. Default: %(default)s."
+    )
+    parser.add_argument("--port", type=count, metavar="N", help="The port on loopback. Default: a free one.")
     for name in ("--block-size", "--num-blocks", "--max-model-len"):
-        parser.add_argument(name, type=count, metavar="N")
-    parser.add_argument("--no-prefix-caching", action="store_true")
+        parser.add_argument(
+            name, type=count, metavar="N", help="As for the case key of this name under `engine`."
+        )
+    parser.add_argument("--no-prefix-caching", action="store_true", help="Turn vLLM's prefix caching off.")
     arguments.add_tokenizer_folder(parser)
 
 

@@ -24,39 +24,59 @@ def add_commands(commands: Commands) -> None:
     parser = command(commands, "estimate", _estimate)
     arguments.add_trace_input(parser)
     add = parser.add_argument
-    add("--block-size", type=count, metavar="N", help="the engine's; default: the release's, or 16")
-    add("--output-len", type=count, metavar="N", help="in place of the trace's output lengths")
-    add("--vllm", metavar="VERSION")
-    add("--layout", type=arguments.path, metavar="FILE", help="what `kvconform layout --json` printed")
+    add(
+        "--block-size",
+        type=count,
+        metavar="N",
+        help="The engine's block size. Default: the release's, else 16.",
+    )
+    add("--output-len", type=count, metavar="N", help="Replace the trace's output lengths.")
+    add("--vllm", metavar="VERSION", help="Follow this vLLM release's rules.")
+    add(
+        "--layout",
+        type=arguments.path,
+        metavar="FILE",
+        help="Take the KV cache's layout from the output of `kvconform layout --json`.",
+    )
     add(
         "--num-blocks",
         type=count,
         metavar="N",
-        help="as vLLM counts them; default: the layout's, or ample room",
+        help="The blocks of the KV cache, as vLLM counts them. Default: the layout's, else unbounded.",
     )
-    add("--no-prefix-caching", action="store_true", help="vLLM's own cache is off")
-    add("--lmcache", metavar="VERSION")
-    add("--lmcache-mode", choices=MODES, default="server", help="default: %(default)s")
-    add("--chunk-size", type=count, metavar="N", help=f"default: a lookup log's own, or {CHUNK_SIZE}")
+    add("--no-prefix-caching", action="store_true", help="Assume that vLLM's prefix caching is off.")
+    add("--lmcache", metavar="VERSION", help="Follow this LMCache release's rules.")
+    add("--lmcache-mode", choices=MODES, default="server", help="Where LMCache runs. Default: %(default)s.")
+    add(
+        "--chunk-size",
+        type=count,
+        metavar="N",
+        help=f"The tokens of an LMCache chunk. Default: a lookup log's, else {CHUNK_SIZE}.",
+    )
     capacity = parser.add_mutually_exclusive_group()
     capacity.add_argument(
-        "--num-chunks", type=count, metavar="N", help="LMCache's capacity; default: ample room"
+        "--num-chunks", type=count, metavar="N", help="LMCache's capacity in chunks. Default: unbounded."
     )
-    capacity.add_argument("--lmcache-gib", type=number, metavar="X", help="the same in GiB")
-    add("--profile", metavar="NAME", help="the model whose KV --lmcache-gib holds; default: the lookup log's")
+    capacity.add_argument("--lmcache-gib", type=number, metavar="X", help="LMCache's capacity in GiB.")
+    add(
+        "--profile", metavar="NAME", help="The model whose KV fills --lmcache-gib. Default: the lookup log's."
+    )
     arguments.add_tensor_parallel_size(parser)
-    add("--json", action="store_true", help="print each request's hit too")
+    add("--json", action="store_true", help="Print JSON, with each request's hit.")
 
     parser = command(commands, "summarize-log", _summarize_log)
-    parser.add_argument("log")
+    parser.add_argument("log", help="The log of vLLM's scheduler or of LMCache.")
     parser.add_argument(
         "--summary-json",
         type=arguments.path,
         metavar="FILE",
-        help="the output of `estimate --json`, to compare",
+        help="Compare the hits with this output of `estimate --json`.",
     )
     parser.add_argument(
-        "--chunk-size", type=count, metavar="N", help=f"LMCache's; default: the estimate's, or {CHUNK_SIZE}"
+        "--chunk-size",
+        type=count,
+        metavar="N",
+        help=f"The tokens of an LMCache chunk. Default: the estimate's, else {CHUNK_SIZE}.",
     )
 
 

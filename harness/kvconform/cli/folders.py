@@ -23,49 +23,84 @@ from kvconform.support.documents import Document, suggestion
 
 
 def add_commands(commands: Commands) -> None:
-    kinds = commands.add_parser("materialize", help="Write a case folder.").add_subparsers(
-        required=True, metavar="KIND"
-    )
+    kinds = arguments.command_group(
+        commands, "materialize", "Write a case's requests to a case folder."
+    ).add_subparsers(required=True, metavar="KIND")
     fixed, trace, case = (
         command(kinds, *pair) for pair in (("fixed", _fixed), ("trace", _trace), ("case", _case))
     )
 
-    fixed.add_argument("--model", required=True, help="a profile, a hub name or a folder")
-    fixed.add_argument("--input-tokens", type=count, required=True, metavar="N")
-    fixed.add_argument("--requests", type=count, required=True, metavar="N")
-    fixed.add_argument("--per-gpu-rate", type=number, required=True, metavar="R", help="requests a second")
+    fixed.add_argument("--model", required=True, help="A profile, a Hugging Face name or a model's folder.")
     fixed.add_argument(
-        "--max-model-len", type=count, metavar="N", help=f"default: the profile's, or {DEFAULT_MAX_MODEL_LEN}"
+        "--input-tokens", type=count, required=True, metavar="N", help="The length of each prompt."
+    )
+    fixed.add_argument("--requests", type=count, required=True, metavar="N", help="The number of requests.")
+    fixed.add_argument(
+        "--per-gpu-rate", type=number, required=True, metavar="R", help="The requests a second for each GPU."
+    )
+    fixed.add_argument(
+        "--max-model-len",
+        type=count,
+        metavar="N",
+        help=f"The limit on prompt plus output. Default: the profile's, else {DEFAULT_MAX_MODEL_LEN}.",
     )
 
-    trace.add_argument("--base-public", type=arguments.path, required=True, metavar="CSV")
-    trace.add_argument("--base-private", type=arguments.path, required=True, metavar="JSONL")
+    trace.add_argument(
+        "--base-public",
+        type=arguments.path,
+        required=True,
+        metavar="CSV",
+        help="The requests as a CSV file for the Frontier simulator.",
+    )
+    trace.add_argument(
+        "--base-private",
+        type=arguments.path,
+        required=True,
+        metavar="JSONL",
+        help="The same requests as JSONL, with their prompts.",
+    )
     trace.add_argument(
         "--rate-window-s",
         type=number,
         default=DEFAULT_RATE_WINDOW_S,
         metavar="S",
-        help="the seconds of one GPU's load that the trace stands for; default: %(default)s",
+        help="The seconds of one GPU's load that the trace stands for. Default: %(default)s.",
     )
 
-    case.add_argument("case", type=arguments.path, metavar="CASE.yaml")
+    case.add_argument("case", type=arguments.path, metavar="CASE.yaml", help="The case file.")
     case.add_argument(
-        "--id", help="one case of a matrix; without it, each goes into a folder named by its id"
+        "--id", help="Write only this case of a matrix. Without it, each goes into a folder named by its id."
     )
-    case.add_argument("--trace-dir", type=arguments.path, action="append", default=[], metavar="DIR")
     case.add_argument(
-        "--download", action="store_true", help="fetch a public trace that is not on this machine"
+        "--trace-dir",
+        type=arguments.path,
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="Look for public traces in this folder.",
+    )
+    case.add_argument(
+        "--download", action="store_true", help="Fetch a public trace that is not on this machine."
     )
 
     for parser in (fixed, trace):
-        parser.add_argument("--output-tokens", type=count, required=True, metavar="N")
-        parser.add_argument("--tp", type=count, required=True, metavar="N", help="tensor parallel size")
+        parser.add_argument(
+            "--output-tokens", type=count, required=True, metavar="N", help="The length of each output."
+        )
+        parser.add_argument("--tp", type=count, required=True, metavar="N", help="The tensor parallel size.")
     for parser in (fixed, case):
         arguments.add_tokenizer_folder(parser)
     for parser in (fixed, trace, case):
-        parser.add_argument("--output-root", type=arguments.path, required=True, metavar="DIR")
+        parser.add_argument(
+            "--output-root", type=arguments.path, required=True, metavar="DIR", help="The folder to write to."
+        )
 
-    command(commands, "verify", _verify).add_argument("folder", type=arguments.path, metavar="DIR")
+    command(commands, "verify", _verify).add_argument(
+        "folder",
+        type=arguments.path,
+        metavar="DIR",
+        help="A case folder, or the folder that a matrix wrote its cases to.",
+    )
 
 
 def _print_manifest(manifest: Document) -> None:
@@ -73,7 +108,7 @@ def _print_manifest(manifest: Document) -> None:
 
 
 def _fixed(args: argparse.Namespace) -> None:
-    """Requests of one shape at an even rate, sharing nothing."""
+    """Write requests of one length that arrive at an even rate and share no prefix."""
     profile = profile_for(args.model)
     length = args.max_model_len or (profile.max_model_len if profile else DEFAULT_MAX_MODEL_LEN)
     shape = FixedShape(
@@ -87,7 +122,7 @@ def _fixed(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
-    """A base CSV and JSONL, with another output length."""
+    """Write the requests of a Frontier CSV and its JSONL file, with another output length."""
     _print_manifest(
         materialize_base_pair(
             args.base_public,
@@ -101,7 +136,7 @@ def _trace(args: argparse.Namespace) -> None:
 
 
 def _case(args: argparse.Namespace) -> None:
-    """The cases of a case file."""
+    """Write the requests of each case in a case file."""
     known = load_cases([args.case])
     cases = [case for case in known if args.id in (None, case.id)]
     if not cases:
@@ -123,7 +158,7 @@ def _case(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    """Check a case folder, or all those that a matrix wrote, wherever they are now."""
+    """Check that a case folder's files are well formed and agree with each other."""
     failed = False
     for folder in case_folders(args.folder):
         if folder.root != args.folder:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvconform.cases.loading import POLICY_FILE, has_own_cases
 from kvconform.cli import arguments, runs
+from kvconform.cli.help import own_parser
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
 from kvconform.gating.command import gate_command, shareable
@@ -28,27 +29,32 @@ _SET_ASIDE = "This gate measured nothing. The results of the last one that did a
 _HELP = {
     "--junitxml": "Write the new side's checks as JUnit XML.",
     "--repeats": "Run each load with exactly this many seeds. Default: as many as the verdict needs.",
-    "--lmcache": "The LMCache of a side that names none.",
-    "--artifacts": "Where cases go that differ from the estimate. Default: in the folder of --out.",
+    "--lmcache": "The LMCache release for each side that names none.",
+    "--artifacts": "The folder for the smallest cases that show a failure. Default: that of --out.",
     "--run-record": "Also write the new side's record here.",
     "--report-html": "Also write the verdict's page here.",
     "--report-markdown": "Also write the verdict's Markdown here.",
 }
+_DESCRIPTIONS = {
+    "gate": "Compare two releases on the same cases: what the upgrade costs, why, and which flag fixes it.",
+    "bisect": "Find the first release of vLLM or LMCache that the gate blocks.",
+}
+_NOTE = "Other options go to pytest. Exit status: 0 OK, 1 blocked, 2 inconclusive or bad input."
+_RELEASE = "A vLLM release, or one with LMCache, such as 0.32.0,0.5.7.post1."
 
 
-def _parser(command: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"kvconform {command}",
-        description=description,
-        epilog="Other options go to pytest. Exit status: 0 OK, 1 blocked, 2 inconclusive or bad input.",
-        allow_abbrev=False,
-    )
+def parser_for(command: str) -> argparse.ArgumentParser:
+    parser = own_parser(command, _DESCRIPTIONS[command], _NOTE)
     add, is_gate = parser.add_argument, command == "gate"
-    kinds = "a vLLM release, or a pair such as 0.32.0,0.5.7.post1" + (
-        ", an image, a deployment file, a wheel, a checkout, a git ref, a Python, a URL or a record" * is_gate
-    )
-    add("old", metavar="OLD" if is_gate else "GOOD", help=kinds)
-    add("new", metavar="NEW" if is_gate else "BAD", help="the same")
+    if is_gate:
+        others = (
+            "an image, a deployment file, a wheel, a checkout, a git ref, a Python, a URL or a run record"
+        )
+        add("old", metavar="OLD", help=f"What you run now. {_RELEASE} It can also be {others}.")
+        add("new", metavar="NEW", help="What you want to run, in any of the same forms.")
+    else:
+        add("old", metavar="GOOD", help=f"The release to compare with. {_RELEASE}")
+        add("new", metavar="BAD", help="A later release that the gate blocks.")
     for side in ("old", "new") if is_gate else ():
         add(
             f"--{side}-arg",
@@ -63,32 +69,49 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
             metavar="FILE",
             help=f"As --deployment, for the {side} side alone.",
         )
-    add("--policy", type=arguments.path, metavar="FILE", help=f"Default: {POLICY_FILE} among the cases.")
-    add("--accept", nargs="+", action="extend", default=[], metavar="NAME", help="Changes to let through.")
     add(
-        "--out", type=arguments.path, default="kvconform-results", metavar="DIR", help="Default: %(default)s."
+        "--policy",
+        type=arguments.path,
+        metavar="FILE",
+        help=f"The limits to apply. Default: {POLICY_FILE} among the cases.",
+    )
+    add(
+        "--accept",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="Do not block on these changes, named as the verdict prints them.",
+    )
+    add(
+        "--out",
+        type=arguments.path,
+        default="kvconform-results",
+        metavar="DIR",
+        help="The folder for the verdict and the run records. Default: %(default)s.",
     )
     add(
         "--remedy-budget",
         type=number_from_zero,
         default=300.0,
         metavar="SECONDS",
-        help="For the reruns that find a cause and a fix. Default: 300.",
+        help="The time for the reruns that find a cause and a fix. Default: 300.",
     )
     add(
         "--seed-budget",
         type=number_from_zero,
         default=300.0,
         metavar="SECONDS",
-        help=f"For seeds beyond a load's first {FEWEST_SEEDS}, while its result is uncertain. Default: 300.",
+        help=f"The time for seeds beyond a load's first {FEWEST_SEEDS}, while its result is uncertain. "
+        "Default: 300.",
     )
     runs.add_options(parser, _HELP, hidden=_NAMED_BY_THE_SIDES)
     parser.set_defaults(gate_adds_seeds=True)
     return parser
 
 
-def run(command: str, description: str, words: list[str]) -> int:
-    args, rest = _parser(command, description).parse_known_args(words)
+def run(command: str, words: list[str]) -> int:
+    args, rest = parser_for(command).parse_known_args(words)
     if args.vllm or args.vllm_python or args.vllm_url:
         raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
     for_pytest, args.artifacts = runs.pytest_arguments(args, rest), args.artifacts or str(args.out)

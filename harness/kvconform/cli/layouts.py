@@ -28,33 +28,38 @@ from kvconform.targets.vllm.launch import lone_server
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "layout", _layout)
     which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--vllm", metavar="VERSION")
-    which.add_argument("--vllm-python", metavar="PATH")
+    which.add_argument("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
+    which.add_argument(
+        "--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights."
+    )
     add = parser.add_argument
     add(
-        "--profile", required=True, metavar="P", help="a profile, a model's config.json, or a folder with one"
+        "--profile",
+        required=True,
+        metavar="P",
+        help="A profile, a model's config.json, or a folder that has one.",
     )
     add(
         "--vllm-arg",
         action="append",
         default=[],
         metavar="ARG",
-        help="a flag of vllm serve, as --vllm-arg=ARG",
+        help="A flag of vllm serve. Write it as --vllm-arg=ARG.",
     )
     add(
         "--hardware",
         default=DEFAULT_HARDWARE,
         metavar="GPU",
-        help="its name, or a YAML file; default: %(default)s",
+        help="The GPU's name, or a YAML file that describes it. Default: %(default)s.",
     )
-    add("--tp", type=count, default=1, metavar="N", help="tensor parallel size")
+    add("--tp", type=count, default=1, metavar="N", help="The tensor parallel size.")
     add(
         "--kv-gib",
         type=number,
         metavar="X",
-        help="one GPU's memory for KV; default: room for a million tokens",
+        help="One GPU's memory for KV. Default: enough for a million tokens.",
     )
-    add("--json", action="store_true", help="print it for `estimate --layout`")
+    add("--json", action="store_true", help="Print the layout as JSON, for `estimate --layout`.")
 
 
 def _layout(args: argparse.Namespace) -> None:

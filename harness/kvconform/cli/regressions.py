@@ -19,15 +19,19 @@ from kvconform.support.scratch import scratch_folder
 
 def add_commands(commands: Commands) -> None:
     add = command(commands, "regressions", _regressions).add_argument
-    add("names", nargs="*", metavar="NAME", help="default: all")
-    add("--list", action="store_true", help="show them, and run nothing")
-    add("--keep-engines", action="store_true", help="keep the environments that it installs, if they fit")
+    add("names", nargs="*", metavar="NAME", help="The bugs to replay. Default: all.")
+    add("--list", action="store_true", help="List the bugs, and run nothing.")
+    add(
+        "--keep-engines",
+        action="store_true",
+        help="Keep the environments that are installed, if the disk has space.",
+    )
     add(
         "--out",
         type=arguments.path,
         default="kvconform-results",
         metavar="DIR",
-        help="for each release's run record; default: %(default)s",
+        help="The folder for each release's run record. Default: %(default)s.",
     )
 
 

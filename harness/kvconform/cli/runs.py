@@ -5,9 +5,25 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from kvconform.cases.loading import names_cases
+from kvconform.cli.help import own_parser
 from kvconform.options import OPTIONS
 
-_OF_PYTEST = ("-k", "-m", "-n", "-p")
+_OF_PYTEST = {
+    "-k": "Select checks by their test ids, as in pytest.",
+    "-m": "Select checks by their markers, as in pytest.",
+    "-n": "Run the checks in this many processes, as in pytest-xdist.",
+    "-p": "Load or disable a plugin, as in pytest.",
+}
+
+
+def parser_for(command: str) -> argparse.ArgumentParser:
+    """Return the parser that describes `kvconform test`. pytest does that command's parsing."""
+    description = "Run the checks on your cases, with one engine or with none. The cases are in ./cases."
+    note = "Other options go to pytest. Exit status: 0 passed, 1 failed, 2 inconclusive or bad input."
+    parser = own_parser(command, description, note)
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="Other case files, or folders of them.")
+    add_options(parser, {}, hidden=())
+    return parser
 
 
 def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidden: Collection[str]) -> None:
@@ -19,8 +35,8 @@ def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidde
         metavar="FILE",
         help=helps.get("--junitxml", "Write the checks as JUnit XML."),
     )
-    for name in _OF_PYTEST:
-        add(name, action="append", default=[], metavar="VALUE", help="As for pytest.")
+    for name, text in _OF_PYTEST.items():
+        add(name, action="append", default=[], metavar="VALUE", help=text)
     for name, settings in OPTIONS.items():
         add(name, **settings).help = (
             argparse.SUPPRESS if name in hidden else helps.get(name, settings["help"])

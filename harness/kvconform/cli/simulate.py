@@ -1,4 +1,4 @@
-"""simulate: the checks under load on one release, told as figures. It takes the options of `test`."""
+"""The `simulate` command: it runs the checks under load on one release, and prints their metrics."""
 
 import argparse
 import json
@@ -7,6 +7,7 @@ from dataclasses import replace
 from kvconform.cases.case import Case
 from kvconform.cases.variations import typed
 from kvconform.cli import runs
+from kvconform.cli.help import own_parser
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, Runner
 from kvconform.gating.sides import Engine
@@ -28,22 +29,23 @@ _HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNI
 _HELP = {
     "--vllm": "Run this release, image, wheel, checkout or git ref, without weights.",
     "--vllm-python": "Run the vLLM of this environment, without weights.",
-    "--repeats": "Check each load with this many seeds. The figures are the first one's. Default: 1.",
-    "--report-html": "Write the figures and their plots as one HTML page.",
+    "--repeats": "Check each load with this many seeds. The metrics are the first one's. Default: 1.",
+    "--report-html": "Write the metrics and their plots as one HTML page.",
 }
 
 
-def run(command: str, description: str, words: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        f"kvconform {command}",
-        description=description,
-        epilog="Other options go to pytest. Exit status: 0 fine, 1 a check failed, 2 anything else.",
-        allow_abbrev=False,
-    )
+def parser_for(command: str) -> argparse.ArgumentParser:
+    description = "Run your load on one release with a virtual clock, and report hit rates and TTFT."
+    note = "Other options go to pytest. Exit status: 0 passed, 1 a check failed, 2 inconclusive or bad input."
+    parser = own_parser(command, description, note)
     parser.add_argument("--json", action="store_true", help="Print a list, with an object for each run.")
     runs.add_options(parser, _HELP, hidden=_HIDDEN)
     parser.set_defaults(repeats=1)
-    args, rest = parser.parse_known_args(words)
+    return parser
+
+
+def run(command: str, words: list[str]) -> int:
+    args, rest = parser_for(command).parse_known_args(words)
     if args.vllm_url or bool(args.vllm) == bool(args.vllm_python):
         raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
     marks = " and ".join(["clocked and not hostile", *(f"({one})" for one in args.m if one.strip())])

@@ -40,34 +40,63 @@ from kvconform.weightless.protocol import Routing
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "init", _init)
     parser.add_argument(
-        "folder", type=arguments.path, nargs="?", default=Path("cases"), help="default: cases"
+        "folder",
+        type=arguments.path,
+        nargs="?",
+        default=Path("cases"),
+        help="The folder to write the cases to. Default: cases.",
     )
     add = parser.add_argument_group("the deployment").add_argument
-    add("--config", type=arguments.path, metavar="FILE", help=KINDS)
-    add("--service", metavar="NAME", help="which of its vLLM servers, where it has several")
-    add("--set", action="append", default=[], metavar="NAME=VALUE", help="a variable that it does not hold")
+    add("--config", type=arguments.path, metavar="FILE", help=f"The file that you deploy with: {KINDS}.")
+    add("--service", metavar="NAME", help="Which vLLM server to read, if the file has several.")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="The value of a variable that the file uses but does not define.",
+    )
     add(
         "--vllm-arg",
         action="append",
         default=[],
         metavar="ARG",
-        help="a flag that wins over it, as --vllm-arg=ARG",
+        help="A flag of vllm serve that wins over the file. Write it as --vllm-arg=ARG.",
     )
     add(
         "--model",
-        help=f"a profile, a hub name or a model's folder; default: the file's, else {DEFAULT_MODEL}",
+        help="A profile, a Hugging Face name or a model's folder. Default: the file's model, else "
+        f"{DEFAULT_MODEL}.",
     )
-    add("--replicas", type=arguments.count, metavar="N", help="default: the file's, else 1")
-    add("--routing", choices=get_args(Routing), help="default: the file's, else round_robin")
-    add("--hardware", metavar="GPU", help="its name, or a YAML file; default: the file's, else h100")
+    add(
+        "--replicas",
+        type=arguments.count,
+        metavar="N",
+        help="The number of replicas. Default: the file's, else 1.",
+    )
+    add(
+        "--routing",
+        choices=get_args(Routing),
+        help="How requests are routed to replicas. Default: as in the file, else round_robin.",
+    )
+    add(
+        "--hardware",
+        metavar="GPU",
+        help="The GPU's name, or a YAML file that describes it. Default: the file's GPU, else h100.",
+    )
     add = (
-        parser.add_argument_group("its cache's size, in place of a guess")
+        parser.add_argument_group("the size of the KV cache (without one of these, it is guessed)")
         .add_mutually_exclusive_group()
         .add_argument
     )
-    add("--cache-tokens", type=number, metavar="N", help="of one engine")
-    add("--startup-log", type=arguments.path, metavar="FILE", help="what vLLM logged as it started")
-    add("--vllm-url", metavar="URL", help="a running server, whose /metrics are read")
+    add("--cache-tokens", type=number, metavar="N", help="The tokens that one engine's KV cache holds.")
+    add(
+        "--startup-log",
+        type=arguments.path,
+        metavar="FILE",
+        help="Read the size from what vLLM logged as it started.",
+    )
+    add("--vllm-url", metavar="URL", help="Read the size from a running server's /metrics.")
     arguments.add_tokenizer_folder(parser)
     arguments.add_trace_input(parser, required=False, model_flag="--trace-model", tokenizer=None)
     parser.add_argument(
@@ -75,13 +104,13 @@ def add_commands(commands: Commands) -> None:
         type=number,
         default=7,
         metavar="N",
-        help="for the load in a gate, on two cores; default: 7",
+        help="Take as much of the log as a gate runs in this time on two cores. Default: 7.",
     )
-    parser.add_argument("--json", action="store_true", help="print the deployment as it was read, as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the deployment as it was read, as JSON.")
 
     parser = command(commands, "profile", _profile)
-    parser.add_argument("model", help="a hub name, or a folder with config.json and the tokenizer")
-    parser.add_argument("--name", help="the profile's name, which starts its test ids")
+    parser.add_argument("model", help="A Hugging Face name, or a folder with config.json and the tokenizer.")
+    parser.add_argument("--name", help="The profile's name, with which its case ids begin.")
     arguments.add_remote_code(parser)
 
 

@@ -21,27 +21,35 @@ from kvconform.traces.trace import Trace
 from kvconform.traces.writer import write_mooncake
 
 _KNOBS = {
-    "speedup_ratio": (number, "X", "divides the gaps between arrivals"),
-    "prefix_root_multiplier": (count, "N", "spreads sessions over this many copies of the prefix tree"),
-    "prefix_len_multiplier": (number, "X", "scales the shared part of prompts"),
-    "prompt_len_multiplier": (number, "X", "scales the unshared part of prompts"),
-    "output_len_multiplier": (number, "X", "scales the outputs"),
-    "input_len_filter": (count, "N", "the longest prompt allowed"),
+    "speedup_ratio": (number, "X", "Divide the gaps between arrivals by this."),
+    "prefix_root_multiplier": (count, "N", "Spread the sessions over this many copies of the prefix tree."),
+    "prefix_len_multiplier": (number, "X", "Scale the shared part of each prompt."),
+    "prompt_len_multiplier": (number, "X", "Scale the rest of each prompt."),
+    "output_len_multiplier": (number, "X", "Scale each output."),
+    "input_len_filter": (count, "N", "Write no prompt that is longer than this."),
 }
 
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "synthesize", _synthesize)
     arguments.add_trace_input(parser)
-    parser.add_argument("-o", "--output", type=arguments.path, required=True, metavar="FILE")
-    parser.add_argument("--num-requests", type=count, required=True, metavar="N")
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "-o", "--output", type=arguments.path, required=True, metavar="FILE", help="The file to write."
+    )
+    parser.add_argument(
+        "--num-requests", type=count, required=True, metavar="N", help="The number of requests to write."
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="The seed of the resampling. Default: %(default)s."
+    )
     for name, (kind, metavar, help) in _KNOBS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
 
     parser = command(commands, "convert", _convert)
     arguments.add_trace_input(parser)
-    parser.add_argument("-o", "--output", type=arguments.path, required=True, metavar="FILE")
+    parser.add_argument(
+        "-o", "--output", type=arguments.path, required=True, metavar="FILE", help="The file to write."
+    )
 
     parser = command(commands, "analyze", _analyze)
     arguments.add_trace_input(parser)
@@ -50,16 +58,25 @@ def add_commands(commands: Commands) -> None:
         type=arguments.path,
         nargs="+",
         metavar="PATH",
-        help="a second trace, to show beside the first",
+        help="Show this second trace beside the first.",
     )
-    parser.add_argument("--profile", metavar="NAME", help="a model, for cache sizes in GiB")
+    parser.add_argument("--profile", metavar="NAME", help="Give cache sizes in GiB for this model.")
     parser.add_argument(
-        "--layout", type=arguments.path, metavar="FILE", help="the same from `kvconform layout --json`"
+        "--layout",
+        type=arguments.path,
+        metavar="FILE",
+        help="Give cache sizes in GiB for this output of `kvconform layout --json`.",
     )
     arguments.add_tensor_parallel_size(parser)
-    parser.add_argument("--show-text", action="store_true", help="quote the prompts where a turn parts")
-    parser.add_argument("--json", action="store_true", help="print JSON and not tables")
-    parser.add_argument("--html", type=arguments.path, metavar="FILE", help="also write one page with plots")
+    parser.add_argument(
+        "--show-text",
+        action="store_true",
+        help="Quote the prompts where they diverge from the previous turn.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of tables.")
+    parser.add_argument(
+        "--html", type=arguments.path, metavar="FILE", help="Also write one HTML page with plots."
+    )
 
 
 def _synthesize(args: argparse.Namespace) -> None:
@@ -71,7 +88,7 @@ def _synthesize(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    """Write any source as a Mooncake trace, which has its lengths and sharing but no text."""
+    """Write a log as a Mooncake trace, which has its lengths and shared prefixes but no text."""
     trace = arguments.read_trace(args, args.output)
     write_mooncake(args.output, trace, with_sessions=True)
     _tell_written(args.output, trace)
