@@ -12,7 +12,7 @@ from kvconform.support.yaml_files import read_yaml, yaml_text
 from records import hits, run_record
 from samples import CHAT, CHECKOUT, write_case
 
-DOCS = CHECKOUT / "docs"
+DOCS = CHECKOUT / "docs/guides"
 ACTION = read_yaml(CHECKOUT / "action.yml")
 NOTING = """#!/bin/sh
 printf "%s\\n" "$@" >> calls

@@ -85,7 +85,7 @@ def test_the_wheel_runs_its_own_cases_in_an_empty_folder(tmp_path):
 
 def test_the_documented_example_prints_what_it_says(capsys, monkeypatch):
     code, printed = re.findall(
-        r"```(?:python|text)\n(.*?)```", (DOCS / "python-api.md").read_text(), re.DOTALL
+        r"```(?:python|text)\n(.*?)```", (DOCS / "reference/python-api.md").read_text(), re.DOTALL
     )
     monkeypatch.chdir(CHECKOUT)
     exec(code, {})
@@ -93,6 +93,6 @@ def test_the_documented_example_prints_what_it_says(capsys, monkeypatch):
 
 
 def test_the_manual_names_every_check_option_and_public_name():
-    manual = "".join(path.read_text() for path in DOCS.glob("*.md"))
+    manual = "".join(path.read_text() for path in DOCS.rglob("*.md"))
     assert [name for name in [*check_names(), *OPTIONS, *kvconform.__all__] if f"`{name}" not in manual] == []
     assert all(hasattr(kvconform, name) for name in kvconform.__all__)

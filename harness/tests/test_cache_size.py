@@ -61,7 +61,7 @@ def transfer(name, **more):
     ],
 )
 def test_the_guess_holds_what_real_servers_had(tmp_path, model, vllm, hardware, flags, logged_gib):
-    """These are the servers of docs/deployment-files.md."""
+    """These are the servers of docs/guides/your-deployment.md."""
     ends = cases_with(tmp_path, profile_with(tmp_path, model), args=flags, hardware=hardware, cache="guess")
     low, high = (gib(case, vllm) for case in ends)
     print(f"\n{model} {flags}: {low:.2f} to {high:.2f} GiB, and {logged_gib} in the log")

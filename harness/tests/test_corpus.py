@@ -24,7 +24,7 @@ BY_A_CHECK = replace(BY_THE_GATE, check="test_it", shows="the symptom")
 def test_every_entry_names_a_case_and_a_check_and_is_in_the_manual():
     cases, manual = (
         {case.id for case in load_cases(CASE_FOLDERS)},
-        (CHECKOUT / "docs/regressions.md").read_text(),
+        (CHECKOUT / "docs/concepts/regressions.md").read_text(),
     )
     assert len({one.name for one in CORPUS}) == len({one.report for one in CORPUS}) == len(CORPUS)
     for one in CORPUS:

@@ -1,4 +1,4 @@
-"""The estimate beside the counters of a real GPU server. docs/limits.md has the source."""
+"""The estimate beside the counters of a real GPU server. docs/concepts/validation.md has the source."""
 
 import json
 from pathlib import Path

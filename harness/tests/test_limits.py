@@ -95,7 +95,7 @@ def test_a_window_has_the_sessions_of_the_whole_trace(tmp_path, last_row):
 @pytest.mark.parametrize("special", [False, True])
 def test_a_text_encoded_in_pieces_has_the_tokens_of_the_whole(monkeypatch, family, special):
     tokenizer = tokenizers.load_tokenizer(families.source(family))
-    text = (CHECKOUT / "docs/datasets.md").read_text() + " 漢字 café 🙂" * 300
+    text = (CHECKOUT / "docs/guides/datasets.md").read_text() + " 漢字 café 🙂" * 300
     for name, size in (("_BATCH_CHARACTERS", 999), ("_PIECE_CHARACTERS", 257), ("_PIECE_TOKENS", 7)):
         monkeypatch.setattr(tokenizers, name, size)
     texts = ["a", text, "b c"]

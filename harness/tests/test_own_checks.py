@@ -10,7 +10,7 @@ from conftest import SuiteRun
 from fake_engine import FakeEngine, serving
 from samples import CHECKOUT
 
-MANUAL = (CHECKOUT / "docs/own-checks.md").read_text()
+MANUAL = (CHECKOUT / "docs/guides/own-checks.md").read_text()
 OWN_CHECKS = {"test_prompts_fit_our_gateway", "test_later_turns_hit"}
 OWN_TEST = """
 def test_our_own(trace, case, engine):

@@ -544,7 +544,7 @@ def test_a_prompt_that_would_shrink_stops_the_reading(load, cause):
     with pytest.raises(InputError, match=cause) as refusal:
         load(UNREADABLE[cause])
     assert SECRET not in str(refusal.value)
-    assert re.search("--[a-z]|docs/chat.md|export only", str(refusal.value))
+    assert re.search("--[a-z]|docs/guides/your-logs.md|export only", str(refusal.value))
 
 
 def test_a_reply_that_sglang_cut_has_the_length_of_its_usage(load):

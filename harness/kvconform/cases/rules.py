@@ -156,7 +156,7 @@ def _ideal_hits(rows: list[CaseRow]) -> list[int]:
 
 
 def _dataset_rows(row: CaseRow, seconds: float) -> dict[str, Document]:
-    """A request in each format, as docs/datasets.md has them. It shares no code with the writer."""
+    """A request in each format, as docs/guides/datasets.md has them. It shares no code with the writer."""
     text, length, output = row.body["prompt"], row.input_length, row.output_length
     return {
         "vllm": {"prompt": text, "output_tokens": output},

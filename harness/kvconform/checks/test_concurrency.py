@@ -1,4 +1,8 @@
-"""Requests that overlap and run out of room. Their order is unknown, so these rules hold for any."""
+"""These checks send requests at once, so that the cache fills up and some are preempted.
+
+They need `concurrency` in the case. The first request goes alone, and then all the others. If none is
+preempted, the checks skip.
+"""
 
 import pytest
 
@@ -31,11 +35,11 @@ def test_preempted_requests_complete(kv_case: Case, kv_target: Target, kv_crowd:
 
 @with_one_cache
 def test_usage_counts_only_first_starts(kv_case: Case, kv_crowd: Observation) -> None:
-    """What a request finds cached when it starts again after a preemption is not in its cached_tokens."""
+    """`cached_tokens` is the hit of a request's first start, and not that of a start after a preemption."""
     assert not (found := violation(kv_case, kv_crowd, invariants.usage_is_true)), found
 
 
 @with_one_cache
 def test_counters_count_each_request_once(kv_case: Case, kv_crowd: Observation) -> None:
-    """Neither waiting for room nor being preempted adds to the prefix-cache counters."""
+    """Neither waiting for free blocks nor being preempted adds to the prefix-cache counters."""
     assert not (found := violation(kv_case, kv_crowd, *invariants.COUNTERS)), found

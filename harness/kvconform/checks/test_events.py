@@ -1,4 +1,4 @@
-"""KV events, as a router that places requests by them needs them."""
+"""These checks read the KV events, as a router that places requests by them does."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -66,7 +66,10 @@ def _predicted(
 def test_events_predict_each_hit(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
 ) -> None:
-    """A mirror of vLLM's own cache that is built from the events alone tells each hit before it happens."""
+    """A mirror of the GPU's cache that is built from the events alone predicts each hit.
+
+    The mirror follows the release's rule for announcing the removal of a block that is cached twice.
+    """
     counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
     found, rule = kv_published.observed.local, removal_rule(kv_target.version)
     # A release that is newer than kvconform may follow either rule. The gate reports it if that changed.
@@ -82,7 +85,7 @@ def test_events_predict_each_hit(
 def test_a_removed_block_is_gone(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
 ) -> None:
-    """No request hits a block after its removal was announced, as it would where a second copy remains."""
+    """No request hits a block after its removal was announced. The case needs `expect.final_removals`."""
     counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
     problems = [
         f"request {index} hit {counted[index] - uncounted[index]} tokens whose removal had been announced"
@@ -100,7 +103,10 @@ def _asks_for_a_tiers_events(case: Case) -> bool:
 
 @applies_to(_asks_for_a_tiers_events)
 def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: Published) -> None:
-    """A tier that gives a hit has announced blocks before, or a router would send that request elsewhere."""
+    """A tier in the engine's process announces blocks before it gives a hit.
+
+    LMCache is asked only with `LMCACHE_ENABLE_KV_EVENTS`.
+    """
     loaded = [request.index for request in kv_published.observed.requests if request.external_hit]
     if not loaded:
         raise CannotJudge(f"{kv_case.id} loaded nothing from its tier")

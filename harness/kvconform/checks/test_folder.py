@@ -1,4 +1,4 @@
-"""The case folder is well formed, and is what the case describes. `kvconform verify` shares the `rules`."""
+"""These checks read a case folder, which must be well formed and hold what the case describes."""
 
 import filecmp
 from pathlib import Path
@@ -75,7 +75,7 @@ def test_rows_are_the_cases_requests(kv_case: Case, kv_folder: CaseFolder, kv_tr
 
 @applies_to(lambda case: case.expect.figures)
 def test_expected_figures(kv_case: Case, kv_suite: Suite) -> None:
-    """The figures under `expect` in the case file hold."""
+    """The numbers under `expect` in the case file hold."""
     workload = kv_suite.workload(kv_case)
     ideal = estimate(workload.trace, block_size=BLOCK_SIZE)
     found = {

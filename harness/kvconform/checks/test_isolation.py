@@ -1,4 +1,8 @@
-"""What must never be shared, in vLLM's own cache or in a tier. Each miss follows a control that hits."""
+"""These checks show that requests which must not share KV do not, in the GPU's cache or in a tier.
+
+Before a request that must miss, each check repeats the first with the same salt, adapter or image. If that
+control does not hit, the check fails, and no known deviation excuses it.
+"""
 
 from functools import partial
 

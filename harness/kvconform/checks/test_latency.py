@@ -1,4 +1,8 @@
-"""A case replayed open-loop at its arrival times, streaming."""
+"""These checks stream each request at its arrival time, without waiting for replies or retrying.
+
+Times run from the moment of sending. The time per output token is that from the first output token to the
+last, divided by one less than their number.
+"""
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import Need, applies_to, needs
@@ -18,7 +22,7 @@ def test_replay_completes(kv_case: Case, kv_replay: Replay) -> None:
 @needs(Need.WEIGHTS)
 @applies_to(lambda case: case.latency and case.latency.budgets)
 def test_latency_is_within_budget(kv_case: Case, kv_replay: Replay) -> None:
-    """The client kept to the arrival times, and each percentile that has a budget is within it."""
+    """The client sent at most 20 ms late at p99, and every budget holds. This needs real weights."""
     figures, budgets = kv_replay.figures, kv_case.latency.budgets if kv_case.latency else {}
     assert not figures.client_fell_behind, (
         f"{kv_case.id}, the client fell behind: it sent {figures.late_p99_ms:.0f} ms late at p99, over "

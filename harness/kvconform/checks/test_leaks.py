@@ -1,4 +1,4 @@
-"""Nothing that a request held stays behind, however it ended."""
+"""These checks show that no chunk stays locked in LMCache's server, however a request ended."""
 
 import pytest
 
@@ -28,7 +28,7 @@ def test_finished_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, k
 
 @applies_to(lambda case: "running" in case.aborts)
 def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
-    """The same holds for a request whose client hangs up while it runs."""
+    """After a client hangs up on a running request, LMCache can evict every chunk."""
     send_and_abort(kv_target, kv_prepared.bodies, at_once=1)
     assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (
         found
@@ -38,7 +38,7 @@ def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv
 @pytest.mark.disturbs_server(last=True)
 @applies_to(lambda case: "waiting" in case.aborts)
 def test_aborts_in_the_queue_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
-    """And for requests that are aborted after their lookup, while they wait for room."""
+    """After requests are aborted between their lookup and their start, LMCache can evict every chunk."""
     assert kv_case.concurrency
     send_and_abort(kv_target, kv_prepared.bodies, kv_case.concurrency)
     assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (

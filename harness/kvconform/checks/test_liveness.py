@@ -1,4 +1,4 @@
-"""The cache works at all. This needs neither an estimate nor a second release."""
+"""This check shows that the cache works at all. It needs neither an estimate nor a second release."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def _probe(target: Target) -> Observation:
 
 @applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tier)
 def test_repeats_that_have_room_hit(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
-    """A repeated prompt that has room hits about as much as the layout allows."""
+    """Repeated prompts that fit in the cache, or in its CPU tier, keep to the lower bound on hits."""
     if not kv_target.tier:
         require(kv_target, Capability.PREFIX_CACHING)
     if not kv_observed.is_layout_assumed:  # otherwise it is not known how much of the case the cache holds

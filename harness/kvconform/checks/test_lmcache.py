@@ -1,4 +1,7 @@
-"""A second tier behind vLLM's own cache, and what is particular to LMCache as that tier."""
+"""These checks are for a case with a CPU tier. Those that name LMCache need its server.
+
+Those that compare hits with the estimate skip where the release has none.
+"""
 
 import json
 from pathlib import Path
@@ -38,7 +41,7 @@ has_an_estimate = applies_to(lambda case: not case.is_balanced)
 def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """Each request's lookup in the second tier finds the estimated chunks."""
+    """Each request's lookup in the CPU tier finds the estimated tokens."""
     kv_observed.require(Part.HITS_BY_TIER)
     found, expected = kv_observed.found_in_tier, kv_expected.external or []
     assert kv_target.tier
@@ -49,7 +52,7 @@ def test_external_hits_equal_the_estimate(
 def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """vLLM's own cache finds the estimated blocks, or nothing where it is off."""
+    """The GPU's cache finds the estimated blocks, or nothing where prefix caching is off."""
     kv_observed.require(Part.HITS_BY_TIER)
     found, expected = kv_observed.local, kv_expected.local or []
     assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
@@ -59,20 +62,23 @@ def test_local_hits_equal_the_estimate(
 def test_cached_tokens_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """cached_tokens is the larger of the two hits. With LMCache it is at most all but the last token."""
+    """`cached_tokens` is the larger of the local and the external hit, but for LMCache's last token."""
     reused, expected = kv_observed.per_request, kv_expected.per_request
     assert reused == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.name} reused", reused, expected)
 
 
 def test_vllm_counters_agree_with_both_tiers(kv_case: Case, kv_observed: Observation) -> None:
-    """vLLM counts its own hits as local, and as external only what the second tier added to them."""
+    """vLLM counts the GPU's hits as local, and as external only what the CPU tier added to them."""
     assert not (found := violation(kv_case, kv_observed, *invariants.COUNTERS)), found
 
 
 @pytest.mark.disturbs_server
 @applies_to(lambda case: case.asks_for_logprobs and case.deployment.prefix_caching)
 def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Target) -> None:
-    """Also where a request may read no cache, the tier's queries are at most the misses of vLLM's own."""
+    """The tier is asked for no more than the GPU's cache missed, even with a request for prompt logprobs.
+
+    The case needs `never_shared: [logprobs]`.
+    """
     body = cacheable_body(kv_target)
     observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
     observed.require(Part.COUNTERS)
@@ -100,7 +106,7 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
 
 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
-    """Every reused position holds the values that the worker derives from the tokens up to it."""
+    """The KV that a request fetches from the tier is the KV that was stored for its prefix."""
     assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
     kv_pass.require(Part.STARTS, Part.HITS_BY_TIER)
     if [request.hit for request in kv_pass.requests] == kv_pass.local:
@@ -142,7 +148,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
     kv_tokenizer: Tokenizer,
     tmp_path: Path,
 ) -> None:
-    """A dataset generated from the lookup log, and replayed, gets the hits of the pass that wrote the log."""
+    """With vLLM's prefix caching off, a dataset made from LMCache's lookup log gets the same hits."""
     logged = np.flatnonzero(kv_trace.input_lengths >= kv_target.layout.tiers[0].chunk_size)
     assert len(kv_lookups) == len(logged), (
         f"{kv_case.id}, {len(kv_lookups)} lookups are logged, not {len(logged)}"
@@ -183,7 +189,7 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
 def test_hits_survive_a_vllm_restart(
     kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
 ) -> None:
-    """With ample room, a new vLLM under another PYTHONHASHSEED finds every chunk that the old one stored."""
+    """A new vLLM under another `PYTHONHASHSEED` finds every chunk in an unbounded LMCache."""
     salt = send_in_turn(kv_target, kv_prepared.bodies).salt
     stored = _whole_chunks(kv_trace, kv_target)
     if kv_target.layout.has_states:  # it stores only those that vLLM has kept, so ask which
@@ -209,7 +215,7 @@ def test_hits_survive_a_vllm_restart(
 def test_overlapping_requests_store_every_chunk(
     kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
 ) -> None:
-    """With ample room, requests that waited or were preempted leave all that they would have left alone."""
+    """Requests that waited or were preempted store as much in an unbounded LMCache as sequential ones."""
     assert kv_case.concurrency
     if kv_target.layout.has_states:
         raise CannotJudge("which of Mamba's states are stored depends on where the steps end")

@@ -1,4 +1,8 @@
-"""The checks of a case that has a load. measuring/invariants.py has their rules."""
+"""These checks are for a case with a `load`. They follow every step, and need no release's rules.
+
+A failure names its seed, and the smallest load that still shows it is written to `artifacts/CASE.min.yaml`.
+Fault injection leaves out the three checks that add up hits, because an aborted request has no single hit.
+"""
 
 from collections.abc import Callable
 
@@ -21,12 +25,16 @@ _without_fault_injection = applies_to(lambda case: not case.has_injected_faults)
 
 @pytest.mark.compares_hits
 def test_every_request_ends_under_load(kv_violation: FindViolation) -> None:
-    """vLLM neither crashes nor stalls, and each request gets its tokens, unless kvconform aborts it."""
+    """vLLM neither crashes nor stalls, and each request gets its tokens, unless kvconform aborts it.
+
+    A stall is 1,000 steps that compute nothing, ten times the open requests computed with no output, or one
+    step that takes longer than `--engine-timeout`.
+    """
     assert not (found := kv_violation(invariants.every_request_ends)), found
 
 
 def test_prompts_arrive_whole_under_load(kv_violation: FindViolation) -> None:
-    """The model gets as many prompt tokens for each request as were sent."""
+    """The model gets each prompt in full. Only a prefill pool may leave its end to the decode pool."""
     assert not (found := kv_violation(invariants.prompts_arrive_whole)), found
 
 
@@ -39,7 +47,7 @@ def test_no_hit_exceeds_what_was_computed(kv_violation: FindViolation) -> None:
 @_without_fault_injection
 @applies_to(lambda case: not unusual_layers(case.profile.config))
 def test_a_cache_with_room_hits_under_load(kv_load: SimulatedEvidence, kv_violation: FindViolation) -> None:
-    """Each request reuses a prefix that cannot have been evicted."""
+    """Each request reuses every prefix that cannot have been evicted. This needs full attention."""
     assert not (found := kv_violation(invariants.cached_prefixes_hit)), found
     if kv_load.target.layout.prefix_caching and not can_follow_residency(kv_load.observations[0]):
         raise CannotJudge("under load, kvconform has a lower bound only for one group of full attention")
@@ -74,7 +82,10 @@ def test_no_counter_goes_down(kv_violation: FindViolation) -> None:
 
 
 def test_kv_stays_true_under_load(kv_violation: FindViolation) -> None:
-    """Each slot that a request reads holds KV that was computed, and for its own prefix."""
+    """Each slot that a request reads holds KV that was computed, and for its own prefix.
+
+    This is followed for the first seed, and with fault injection for every seed.
+    """
     assert not (found := kv_violation(invariants.kv_is_true)), found
 
 

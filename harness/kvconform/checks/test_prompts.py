@@ -1,4 +1,4 @@
-"""The written text, re-encoded by the real tokenizer, has the trace's structure."""
+"""These checks tokenize the written prompts again, with the model's real tokenizer."""
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder

@@ -1,4 +1,8 @@
-"""A case sent to a real engine, one request at a time."""
+"""These checks send a case to a server, one request at a time.
+
+For a miss, older releases leave `prompt_tokens_details` null, and so does a server that never reports hits.
+Null counts as a miss only if another reply has details, or if the counters saw no hit either.
+"""
 
 from collections.abc import Callable
 
@@ -25,7 +29,7 @@ from kvconform.targets.target import Target
 def test_server_tokenizes_as_we_do(
     kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens], kv_target: Target
 ) -> None:
-    """/tokenize gives the same ids as our tokenizer, for every text prompt."""
+    """`/tokenize` gives the same ids as kvconform's tokenizer, for every text prompt."""
     first_with: dict[tuple[str, bool], int] = {}
     for index, row in enumerate(kv_folder.rows):
         if isinstance(row.body["prompt"], str):
@@ -39,7 +43,7 @@ def test_server_tokenizes_as_we_do(
 
 @applies_to(lambda case: case.api != "completions")
 def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None:
-    """From each request's messages and tools, the server makes the tokens that we make."""
+    """From each request's messages and tools, the server makes the same tokens as kvconform."""
     problems = [f"the server's tokens part from ours in {departure}" for departure in kv_rendering.departures]
     assert not problems, problems_in(kv_case, problems)
 
@@ -57,7 +61,7 @@ def test_hits_equal_the_estimate(
     kv_expected: Estimate,
     kv_shrink: Callable[[], str],
 ) -> None:
-    """Each request's cached_tokens is the estimate, with no tolerance."""
+    """Each request's `cached_tokens` equals the estimate, with no tolerance."""
     observed, expected = kv_observed.per_request, kv_expected.per_request
     trace, target = kv_evidence.prepared.trace, kv_evidence.target
 

@@ -1,4 +1,8 @@
-"""A log from a real engine, with no engine running."""
+"""This check reads a log that a real engine wrote earlier, and needs no running engine.
+
+The log is the case's `scheduler_log`, or `--vllm-log`. The release is the one that the case names, else the
+one in the log, else the newest that kvconform knows.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What a server must do for any case of a model."""
+"""These checks run once for each model, and send a few prompts of their own."""
 
 import pytest
 
@@ -63,7 +63,7 @@ def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
 @pytest.mark.disturbs_server
 @pytest.mark.judges_kvconform
 def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
-    """Every behaviour that `kvconform compare` tracks can be seen on a server of ours."""
+    """Every behaviour that the gate compares can be observed on a weightless server."""
     unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
         unseen.discard("default_block_size")

@@ -1,4 +1,8 @@
-"""Hits are true. The weightless worker notes which prefix each slot holds, and checks what it reads."""
+"""These checks show that hits are true, and need a weightless server.
+
+Its worker notes which prefix each KV slot holds, and compares that with what each request reads. That record
+is the shadow KV.
+"""
 
 import zlib
 
@@ -25,7 +29,7 @@ def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_pass: Observation) ->
 
 @applies_to(lambda case: case.deployment.prefix_caching)
 def test_kv_stays_true_in_a_burst(kv_case: Case, kv_target: Target) -> None:
-    """The same holds where requests start in one step, and one of them has yet to compute what they share."""
+    """Four requests with one uncached prefix start in one step, and none reads KV before it is computed."""
     size, longest = kv_target.layout.block_size, longest_prompt(kv_target, _OUTPUT)
     # Tokens of the case's own, so that no slot is right by what another case's burst left in it.
     variant = 2 + zlib.crc32(kv_case.id.encode()) % _VARIANTS
@@ -36,5 +40,5 @@ def test_kv_stays_true_in_a_burst(kv_case: Case, kv_target: Target) -> None:
 
 @applies_to(lambda case: case.concurrency)
 def test_kv_stays_true_under_preemption(kv_case: Case, kv_crowd: Observation) -> None:
-    """And while requests overlap, take each other's blocks, and start again."""
+    """No request reads missing or foreign KV while requests overlap, are preempted and start again."""
     assert not (found := violation(kv_case, kv_crowd, invariants.kv_is_true)), found

@@ -1,4 +1,4 @@
-"""The dataset is the one that was reviewed and committed."""
+"""This check compares a case's dataset with the one that was reviewed and committed."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""One GPU's memory for KV, where no flag states it. docs/deployment-files.md has the method."""
+"""One GPU's memory for KV, where no flag states it. docs/guides/your-deployment.md has the method."""
 
 from dataclasses import replace
 

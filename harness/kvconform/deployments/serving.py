@@ -1,4 +1,7 @@
-"""What a weightless server gets of a team's flags and variables. docs/cases.md lists what it does not."""
+"""What a weightless server gets of a team's flags and variables.
+
+docs/guides/write-cases.md lists what it does not.
+"""
 
 import os
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Step times from the model's size and the GPU's published rates. docs/load.md has the method."""
+"""Step times from the model's size and the GPU's published rates. docs/concepts/load.md has the method."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,7 @@
-"""The least that a working cache hits, by no release's rules. docs/cache-models.md gives the reasoning."""
+"""The least that a working cache hits, by no release's rules.
+
+docs/concepts/cache-models.md gives the reasoning.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +14,7 @@ from kvconform.weightless.protocol import Group
 # A request may leave a point to resume at where it parts from another, and at the ends of prompt and output.
 _POINTS_OF_A_REQUEST = 3
 _SHARE_THAT_A_TIER_KEEPS = 0.5  # LMCache evicts long before it is full
-_LEAST_SHARE = 0.6  # docs/cache-models.md has what working releases reach
+_LEAST_SHARE = 0.6  # docs/concepts/cache-models.md has what working releases reach
 _NEVER = -1
 
 

@@ -1,4 +1,4 @@
-"""LMCache's two modes, for requests sent one at a time. docs/cache-models.md states the rules."""
+"""LMCache's two modes, for requests sent one at a time. docs/concepts/cache-models.md states the rules."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable

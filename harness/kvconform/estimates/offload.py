@@ -1,4 +1,4 @@
-"""vLLM's own CPU tier, for requests sent one at a time. docs/cache-models.md states the rules."""
+"""vLLM's own CPU tier, for requests sent one at a time. docs/concepts/cache-models.md states the rules."""
 
 import itertools
 from collections import OrderedDict

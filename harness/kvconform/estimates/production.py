@@ -1,4 +1,7 @@
-"""Our figures beside those that production logged. docs/chat.md has the limits and their reasons."""
+"""Our figures beside those that production logged.
+
+docs/guides/your-logs.md has the limits and their reasons.
+"""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""vLLM's prefix cache, for requests sent one at a time. docs/cache-models.md states the rules."""
+"""vLLM's prefix cache, for requests sent one at a time. docs/concepts/cache-models.md states the rules."""
 
 from collections import deque
 

@@ -146,7 +146,10 @@ def _reasons(raw: RawPass, target: Target) -> Iterator[tuple[Part, Exception]]:
     if raw.had_other_traffic:
         yield Part.COUNTERS, lacking(target, "the server had other traffic", "Run against an idle server.")
     if not raw.log.starts:
-        fix = "Start vLLM with the logging scheduler (docs/running.md), and give its output with --vllm-log."
+        fix = (
+            "Start vLLM with the logging scheduler (docs/guides/run-the-checks.md), "
+            "and give its output with --vllm-log."
+        )
         causes = "".join(f" ({hook.name}: {hook.problem})" for hook in target.hooks if hook.problem)
         yield Part.STARTS, out_of_reach(target, f"no scheduler log has this run's starts{causes}", fix)
     if reason := why_kv_is_unchecked(target.unfollowed, raw.log.kv_unchecked):

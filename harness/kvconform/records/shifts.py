@@ -1,6 +1,6 @@
 """How much a metric changed between the two sides of a gate, and how sure that is.
 
-docs/load.md explains the rules. They are built so that a worse or noisier new side never passes more easily.
+docs/concepts/load.md explains the rules, under which a worse or noisier new side never passes more easily.
 """
 
 import math

@@ -58,7 +58,7 @@ def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
 
 
 def account_as_document(team: Team, cache: Document, cases: Iterable[Written]) -> Document:
-    """Return what `init --json` prints. docs/deployment-files.md has its keys."""
+    """Return what `init --json` prints. docs/guides/your-deployment.md has its keys."""
     described, served = team.engine().described, at_each_end(team, cache)[0]
     return {
         "model": _model(team),

@@ -10,7 +10,7 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.starting.sample import ideal_rate
 from kvconform.traces.trace import Trace
 
-# What a run takes of one CPU core, fitted to the loads of docs/benchmarks.md.
+# What a run takes of one CPU core, fitted to the loads of docs/reference/benchmarks.md.
 _OUTPUT_TOKEN_S, _PROMPT_TOKEN_S, _STEP_S = 45e-6, 0.6e-6, 200e-6
 _STARTS_TRIED = 100
 _EQUAL_REUSE = 0.02  # windows whose ideal hit rates are this close count as equally like the log

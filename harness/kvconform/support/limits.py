@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use. docs/formats.md lists them."""
+"""Bounds on input, far above real use. docs/reference/formats.md lists them."""
 
 LINE_CHARACTERS = 64 * 2**20
 CSV_COLUMNS = 2**18

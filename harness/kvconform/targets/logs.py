@@ -127,7 +127,7 @@ def summarize_log(
         raise InputError(
             f"{path}: no scheduler line ('Request N started running, "
             "...') and no LMCache hit line is in this log. "
-            "Stock vLLM does not write the first; docs/running.md says how to get them."
+            "Stock vLLM does not write the first; docs/guides/run-the-checks.md says how to get them."
         )
     return summary | {"stdout_log": path}
 

@@ -1,4 +1,7 @@
-"""A chat request as the text that vLLM tokenizes. docs/chat.md lists what it adds to the template."""
+"""A chat request as the text that vLLM tokenizes.
+
+docs/guides/your-logs.md lists what it adds to the template.
+"""
 
 import re
 from collections import Counter

@@ -32,7 +32,7 @@ def synthesize(
     output_len_multiplier: float = 1,
     input_len_filter: int | None = None,
 ) -> Trace:
-    """Exactly `num_requests` requests. docs/traces.md describes each knob."""
+    """Exactly `num_requests` requests. docs/reference/traces.md describes each knob."""
     _refuse_bad_knobs(
         num_requests=num_requests,
         speedup_ratio=speedup_ratio,

@@ -1,4 +1,4 @@
-"""What we tell vLLM on a GPU's behalf. docs/models.md lists it."""
+"""What we tell vLLM on a GPU's behalf. docs/concepts/models.md lists it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Every message between kvconform and an engine's process. docs/protocol.md describes their order.
+"""Every message between kvconform and an engine's process. docs/reference/protocol.md describes their order.
 
 Both sides import this module, so it depends only on msgspec, which vLLM also needs. Each message is
 validated when it is read. Run records and layout files store Group, Speculation, Hook and Speed as they are.
@@ -278,7 +278,7 @@ class Speed(Message, frozen=True):
 
 
 class RunRequest(Message, frozen=True, kw_only=True):
-    """The request to send a plan's traffic once, to cold caches. docs/load.md explains the keys of `load`."""
+    """The request to send a plan's traffic once, to cold caches. Its fields follow the case key `load`."""
 
     seed: Amount
     users: Count | None

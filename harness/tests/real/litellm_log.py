@@ -1,4 +1,4 @@
-"""The callback that docs/chat.md gives for LiteLLM."""
+"""The callback that docs/guides/your-logs.md gives for LiteLLM."""
 
 import json
 from pathlib import Path

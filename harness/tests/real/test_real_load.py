@@ -132,7 +132,7 @@ def test_what_a_served_case_takes_passes_under_load_and_gives_one_result(engine,
 
 
 # From richajoy/moe-agentic-serving-benchmark at 0b133e83: users, requests, KV tokens and flags, and then
-# what 8 H100s gave as the hit rate and as the p90 first token. docs/load.md has the comparison.
+# what 8 H100s gave as the hit rate and as the p90 first token. The validation page has it.
 ONE_ENGINE = "--tensor-parallel-size 8 --max-num-seqs 1024"
 EXPERTS = f"{ONE_ENGINE} --enable-expert-parallel"
 RANKS = "--data-parallel-size 8 --max-num-seqs 256 --enable-expert-parallel"

@@ -20,7 +20,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_manual_shows_real_output(cli, tmp_path):
-    manual = (CHECKOUT / "docs/load.md").read_text()
+    manual = (CHECKOUT / "docs/guides/size-a-cache.md").read_text()
     case, command, shown = re.search(
         r"```yaml\n(.*?)```.*?\$ kvconform (.*?)\n(.*?)```", manual, re.S
     ).groups()

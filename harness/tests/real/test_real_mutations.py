@@ -1,6 +1,6 @@
 """A mutation test of `gate` on real vLLM: each costly change blocks, and no harmless one is held up.
 
-It prints the table of docs/load.md. Installs engines.
+It prints the table of docs/concepts/validation.md. Installs engines.
 """
 
 from pathlib import Path

@@ -131,7 +131,7 @@ def test_a_profile_without_weights_gets_them_from_the_release(engine, tmp_path, 
 @pytest.mark.parametrize("engine", [VLLM], indirect=True)
 def test_each_gpu_gets_the_defaults_that_the_docs_list(engine, tmp_path):
     rows = re.findall(
-        r"^\| `([\w-]+)`.* \| ([\d,]+) \| (\d+) \|$", (CHECKOUT / "docs/models.md").read_text(), re.M
+        r"^\| `([\w-]+)`.* \| ([\d,]+) \| (\d+) \|$", (CHECKOUT / "docs/concepts/models.md").read_text(), re.M
     )
     listed = {key: (int(chunk.replace(",", "")), int(block)) for key, chunk, block in rows}
     assert list(listed) == list(HARDWARE)

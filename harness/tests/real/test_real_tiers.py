@@ -226,7 +226,7 @@ def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
 )
 @pytest.mark.parametrize("engine", [NEWEST_PAIR], indirect=True)
 def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, args, kinds, is_true):
-    """docs/tiers.md has the cause of the two that come back wrong."""
+    """docs/concepts/regressions.md has the cause of the two that come back wrong."""
     (small,) = hostile_cases(load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})]))
     case = replace(small, id=tmp_path.name, load=Load(hostile=tuple(kinds)))
     evidence = engine.clocked(engine.suite.prepared(case, engine.folder), seeds=3)

@@ -1,4 +1,4 @@
-"""The commands that a shell script would run, found by reading it. docs/shell.md has the subset."""
+"""The commands that a shell script would run, found by reading it. docs/reference/shell.md has the subset."""
 
 import functools
 import os

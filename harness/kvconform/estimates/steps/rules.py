@@ -7,7 +7,7 @@ from kvconform.releases import series_of
 
 @dataclass(frozen=True)
 class StepRules:
-    """For windows, Mamba and speculation. docs/cache-models.md tells what each rule does to hits."""
+    """For windows, Mamba and speculation. docs/concepts/cache-models.md tells what each rule does to hits."""
 
     releases: tuple[str, ...]
     """Those whose source was read. These rules change too often to lend them to a neighbour."""

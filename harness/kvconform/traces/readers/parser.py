@@ -110,7 +110,8 @@ class Parser:
             raise InputError(
                 f"{event.where}: this file holds the events of a session, one message to a row, and not the "
                 "requests that were sent. Those also had a system prompt and tools, and their history may "
-                "have been shortened. Log the requests at a gateway, a proxy or the server, as docs/chat.md "
+                "have been shortened. Log the requests at a gateway, a proxy or the server, "
+                "as docs/guides/your-logs.md "
                 "describes."
             )
         if found is None or (start[1:] and not found.is_of_calls):

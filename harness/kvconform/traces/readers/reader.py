@@ -244,7 +244,8 @@ class Reader:
             raise InputError(f"{source}: no request is for the model {model}. Models there: {models}.")
         if not outputs and left_out:
             raise InputError(
-                f"{source}: no requests, but only {left_out}. docs/chat.md says how to export a log with "
+                f"{source}: no requests, but only {left_out}. "
+                "docs/guides/your-logs.md says how to export a log with "
                 "them. If these rows do hold requests, name their field with --trace-field request=PATH."
             )
         if not outputs:

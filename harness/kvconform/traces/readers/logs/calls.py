@@ -46,7 +46,9 @@ _TIMES = (
 )
 _SGLANG_REPEATS = ("request.received.openai", "request.finished")  # each also has a request.received
 _SALTS = ("cachesalt", "xcachesalt", "extrakey")
-_NO_PROMPTS = "docs/chat.md says how to export a log with them, and --skip-bad-rows leaves such rows out."
+_NO_PROMPTS = (
+    "docs/guides/your-logs.md says how to export a log with them, and --skip-bad-rows leaves such rows out."
+)
 MISSHAPEN = f"its request or its response is not in the shape of its API. {WAY_FORWARD}"
 _SGLANG_KEEPS = 1024  # characters or token ids at each end, at its default level
 _STEERS_A_CONNECTOR = (
