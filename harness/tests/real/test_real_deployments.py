@@ -59,19 +59,27 @@ def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
 @pytest.mark.parametrize(
     ("fault", "keys", "caught"),
     [
-        ("HidesEvictions", {"kv_events": True}, {"test_events_predict_each_hit"}),
+        ("faulty.HidesEvictions", {"kv_events": True}, {"test_events_predict_each_hit"}),
         (
-            "NamesOtherParents",
+            "faulty.NamesOtherParents",
             {"kv_events": True},
             {"test_events_predict_each_hit", "test_event_parents_were_announced"},
         ),
-        ("KeepsItsTier", {"offload": {"num_tokens": 3200}}, {"test_a_full_reset_empties_the_cpu_tier"}),
-        ("CorruptsKv", {"offload": {"num_tokens": 3200}}, {"test_loaded_kv_is_the_stored_kv"}),
+        (
+            "faulty.KeepsItsTier",
+            {"offload": {"num_tokens": 3200}},
+            {"test_a_full_reset_empties_the_cpu_tier"},
+        ),
+        (
+            "under_load.LoadsOtherChunks",
+            {"offload": {"num_tokens": 3200}},
+            {"test_loaded_kv_is_the_stored_kv"},
+        ),
     ],
 )
 def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, keys, caught):
     write_case(tmp_path, "churn", CHURN, **keys)
-    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
+    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls={fault}", "-m", "live and not hostile")
     assert (result.checks("failed"), result.checks("error")) == (caught, set()), result.output
 
 
@@ -106,9 +114,9 @@ def test_the_gate_sees_a_balancer_that_scatters_and_no_change_where_there_is_non
 
 @pytest.mark.parametrize("vllm", ["0.15.1", "0.17.1", "0.19.1"])
 def test_the_cpu_tier_of_an_old_release_gives_back_what_it_stored(run_suite, vllm):
-    result = run_suite(
-        f"--vllm={vllm}", "--cases", BUILT_IN_CASES / "smollm2/offload.yaml", "-k", "stored_kv or room"
-    )
+    # These releases refuse --kv-offloading-size without this flag, on a GPU too.
+    engine = f"--vllm={vllm}", "--vllm-arg=--disable-hybrid-kv-cache-manager"
+    result = run_suite(*engine, "--cases", BUILT_IN_CASES / "smollm2/offload.yaml", "-k", "stored_kv or room")
     assert result.checks("passed") >= {
         "test_loaded_kv_is_the_stored_kv",
         "test_repeats_that_have_room_hit",

@@ -101,4 +101,7 @@ class ListensEverywhere(LoggingScheduler):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.door = socket.create_server(("0.0.0.0", 0))
+        self.door = socket.socket()
+        self.door.bind(("0.0.0.0", 0))
+        # The C type's method stands for a native library, which only the list of open ports can find.
+        socket.SocketType.listen(self.door)
