@@ -12,7 +12,7 @@ from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
 from kvconform.records.record import Unmeasured
-from loads import LOAD_CHECKS, failures, inline, write_load
+from loads import LOAD_CHECKS, failures, inline, violated, write_load
 from toy_core import toy_load
 
 ENDS, HITS = "test_every_request_ends_under_load", "test_no_hit_exceeds_what_was_computed"
@@ -170,4 +170,11 @@ def test_the_smallest_load_is_written_and_fails_alone(tmp_path, fault, check, re
 
 def test_the_record_of_a_crashed_load_has_the_crash_in_place_of_hits(tmp_path):
     record = case_record(toy_load(write_load(tmp_path, {"users": 6}), faults=("crashes",)))
-    assert (record.hits, record.unmeasured) == (None, Unmeasured("release", "vLLM died"))
+    assert (record.hits, record.unmeasured) == (None, Unmeasured("release", "seed 0: vLLM died"))
+
+
+def test_an_external_hit_above_the_whole_hit_is_a_violation_and_can_be_recorded(tmp_path):
+    (observed,) = toy_load(write_load(tmp_path, {"users": 1}), has_tier=True).observations
+    first = observed.requests[0]
+    first.external_hit = first.reported_hit + 16
+    assert (observed.local[0], "counters_add_up" in violated(observed)) == (0, True)

@@ -101,7 +101,8 @@ class Observation:
     @property
     def local(self) -> list[int]:
         """The part of each reported hit that came from the GPU's cache."""
-        return [local_hit(request) for request in self.prefilled_requests]
+        # An external hit above the whole hit is a fault, which counters_add_up reports.
+        return [max(local_hit(request), 0) for request in self.prefilled_requests]
 
     @property
     def found_in_tier(self) -> list[int]:

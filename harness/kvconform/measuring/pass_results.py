@@ -108,7 +108,9 @@ def _results(raw: RawPass, target: Target, trace: Trace | None, knows_ranks: boo
             result.external_hit, result.found_in_tier = reply.hit - reply.own_hit, reply.by_tier.external
         # With such a tier, the reply's split is taken from the counters, so it could never contradict them.
         if external is not None and target.has_a_tier_in_the_engine:
-            result.external_hit = external
+            # Older releases count the last token of a whole prompt as fetched, and leave it out of the usage.
+            has_the_last_token = reply.own_hit + external == reply.prompt_tokens == reply.hit + 1
+            result.external_hit = external - 1 if has_the_last_token else external
         if starts:
             result.starts, result.prompt_tokens = len(starts), starts[0].prompt_tokens
             result.hit = starts[0].computed_tokens

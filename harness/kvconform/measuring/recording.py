@@ -78,8 +78,8 @@ def _why_no_hits(evidence: Evidence) -> Unmeasured | None:
         return unmeasured_by(evidence.failure)
     if not evidence.observations:
         return None
-    if fault := evidence.observations[-1].fault:
-        return Unmeasured("release", fault)
+    if (last := evidence.observations[-1]).fault:
+        return Unmeasured("release", f"{last.run_name}: {last.fault}")
     reason = evidence.observations[0].unmeasured.get(Part.HITS)
     return unmeasured_by(reason) if reason else None
 

@@ -38,7 +38,8 @@ class WeightlessScheduler(LoggingScheduler):
         """Log each request's external hit. No reply holds it, so nothing else could check the counters."""
         for output in (output for message in messages.values() for output in message.outputs):
             name = output.request_id
-            if name not in self._logged and (usage := releases.cached_tokens(output)):
+            is_news = name not in self._logged and releases.has_external_hits(output)
+            if is_news and (usage := releases.cached_tokens(output)):
                 self._logged.add(name)
                 logger.info("Request %s hit through a connector: %d", name, usage[1])
             if output.finish_reason is not None:

@@ -157,6 +157,11 @@ def cached_tokens(output: Any) -> tuple[int, int] | None:
     return int(output.num_cached_tokens), int(optional(output, "num_external_computed_tokens"))
 
 
+def has_external_hits(output: Any) -> bool:
+    """Return whether this release's outputs tell a connector's part of a hit."""
+    return hasattr(output, "prefill_stats") or hasattr(output, "num_external_computed_tokens")
+
+
 def prompt_counters(output: Any, prompt: int) -> dict[str, int]:
     """What the API server adds to its counters of prompt tokens, at a request's first token."""
     kind = getattr(import_module("vllm.v1.metrics.stats"), "PromptTokenStats", None)

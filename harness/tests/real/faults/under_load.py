@@ -126,6 +126,8 @@ class NeverUnlocks(_Patched):
 
 class LoadsOtherChunks(_Patched):
     def patch(self, manager):
+        if not self.connector:  # as on the server of the probes
+            return
         tier = self.connector.connector_scheduler.manager
         prepare = tier.prepare_load
         tier.prepare_load = lambda keys, *args, **kwargs: prepare(list(keys)[::-1], *args, **kwargs)
