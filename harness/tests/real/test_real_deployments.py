@@ -73,13 +73,13 @@ def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
         (
             "under_load.LoadsOtherChunks",
             {"offload": {"num_tokens": 3200}},
-            {"test_loaded_kv_is_the_stored_kv"},
+            {"test_loaded_kv_is_the_stored_kv", "test_kv_stays_true_under_load"},
         ),
     ],
 )
 def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, keys, caught):
     write_case(tmp_path, "churn", CHURN, **keys)
-    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls={fault}", "-m", "live and not hostile")
+    result = run_suite("--vllm=0.35.0", f"--vllm-arg=--scheduler-cls={fault}", "-m", "live")
     assert (result.checks("failed"), result.checks("error")) == (caught, set()), result.output
 
 
