@@ -2,7 +2,11 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
+
+from uv import find_uv_bin
 
 from kvconform.support.places import CHECKS, FIXTURES
 from kvconform.support.yaml_files import yaml_text
@@ -31,6 +35,12 @@ def profile_with(folder, config_name, **changes):
     (folder / "cases").mkdir(exist_ok=True)
     (folder / "cases" / "own.profile.yaml").write_text(yaml_text(profile))
     return "own.profile.yaml"
+
+
+def build_wheel(folder):
+    build = [find_uv_bin(), "build", "-q", "--wheel", "--no-build-isolation", "--python", sys.executable]
+    subprocess.run([*build, "-o", folder, CHECKOUT], check=True)
+    return next(folder.glob("*.whl"))
 
 
 def check_names():

@@ -6,14 +6,12 @@ import shutil
 import subprocess
 import sys
 
-from uv import find_uv_bin
-
 import kvconform
 from kvconform.cases.loading import load_cases
 from kvconform.options import OPTIONS
 from kvconform.records.deviations import load_deviations
 from kvconform.records.policy import Policy, load_policy
-from samples import CHECKOUT, CHURN, check_names
+from samples import CHECKOUT, CHURN, build_wheel, check_names
 
 DOCS = CHECKOUT / "docs"
 
@@ -55,20 +53,7 @@ def test_init_for_a_model_without_a_profile_writes_one(cli, run_suite, tmp_path)
 
 
 def test_the_wheel_runs_its_own_cases_in_an_empty_folder(tmp_path):
-    build = [
-        find_uv_bin(),
-        "build",
-        "-q",
-        "--wheel",
-        "--no-build-isolation",
-        "--python",
-        sys.executable,
-        "-o",
-        tmp_path,
-        CHECKOUT,
-    ]
-    subprocess.run(build, check=True)
-    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "lib", "zip")
+    shutil.unpack_archive(build_wheel(tmp_path), tmp_path / "lib", "zip")
     (tmp_path / "site").symlink_to("lib")  # as lib64 is in many virtual environments
     (empty := tmp_path / "empty").mkdir()
     command = [sys.executable, "-m", "kvconform", "test", "--no-skips", "-k", "qwen30 and (base or recorded)"]

@@ -51,7 +51,9 @@ def parsers(command: str = "") -> tuple[argparse.ArgumentParser, dict[str, argpa
     for name in needed or _COMMANDS:
         _module(name).add_commands(commands)
     by_name = dict(commands.choices)
-    for name, module in () if needed else _MODULES_OF_RUNS.items():
+    if needed:  # the overview of all commands will not be shown
+        return parser, by_name
+    for name, module in _MODULES_OF_RUNS.items():
         commands.add_parser(name)  # so that the error for an unknown command lists it
         by_name[name] = _module(module).parser_for(name)
     parser.description = (

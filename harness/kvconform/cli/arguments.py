@@ -167,6 +167,12 @@ def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
     return trace
 
 
+def add_weightless_engine(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
+    add("--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights.")
+
+
 def add_remote_code(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="Let the tokenizer run its own code."

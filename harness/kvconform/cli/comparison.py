@@ -2,6 +2,7 @@
 
 import argparse
 
+from kvconform.cases.loading import POLICY_FILE
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command
 from kvconform.gating.policies import chosen_policy
@@ -18,6 +19,23 @@ def add_commands(commands: Commands) -> None:
     parser = command(commands, "compare", _compare)
     parser.add_argument("old", type=arguments.path, help="The run record of what you run now.")
     parser.add_argument("new", type=arguments.path, help="The run record of what you want to run.")
+    add_policy_options(parser)
+    parser.add_argument(
+        "--html", type=arguments.path, metavar="FILE", help="Write the verdict as one HTML page."
+    )
+    parser.add_argument(
+        "--markdown", type=arguments.path, metavar="FILE", help="Write the verdict as Markdown."
+    )
+
+
+def add_policy_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say which changes block. `gate` and `bisect` have them too."""
+    parser.add_argument(
+        "--policy",
+        type=arguments.path,
+        metavar="FILE",
+        help=f"The limits to apply. Default: {POLICY_FILE} among the cases.",
+    )
     parser.add_argument(
         "--accept",
         nargs="+",
@@ -25,18 +43,6 @@ def add_commands(commands: Commands) -> None:
         default=[],
         metavar="NAME",
         help="Do not block on these changes, named as the verdict prints them.",
-    )
-    parser.add_argument(
-        "--policy",
-        type=arguments.path,
-        metavar="FILE",
-        help="The limits to apply. Default: policy.yaml among the cases.",
-    )
-    parser.add_argument(
-        "--html", type=arguments.path, metavar="FILE", help="Write the verdict as one HTML page."
-    )
-    parser.add_argument(
-        "--markdown", type=arguments.path, metavar="FILE", help="Write the verdict as Markdown."
     )
 
 

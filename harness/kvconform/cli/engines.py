@@ -29,11 +29,7 @@ def add_commands(commands: Commands) -> None:
     install.add_argument("--lmcache", metavar="VERSION", help="The LMCache release to install with it.")
 
     parser = command(commands, "serve", _serve)
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
-    which.add_argument(
-        "--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights."
-    )
+    arguments.add_weightless_engine(parser)
     parser.add_argument("--lmcache", metavar="VERSION", help="Run this LMCache release behind vLLM.")
     parser.add_argument(
         "--model", default="qwen30", help="The profile of the model to serve. Default: %(default)s."

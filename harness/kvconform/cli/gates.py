@@ -4,8 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from kvconform.cases.loading import POLICY_FILE, has_own_cases
+from kvconform.cases.loading import has_own_cases
 from kvconform.cli import arguments, runs
+from kvconform.cli.comparison import add_policy_options
 from kvconform.cli.help import own_parser
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
@@ -69,20 +70,7 @@ def parser_for(command: str) -> argparse.ArgumentParser:
             metavar="FILE",
             help=f"As --deployment, for the {side} side alone.",
         )
-    add(
-        "--policy",
-        type=arguments.path,
-        metavar="FILE",
-        help=f"The limits to apply. Default: {POLICY_FILE} among the cases.",
-    )
-    add(
-        "--accept",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="NAME",
-        help="Do not block on these changes, named as the verdict prints them.",
-    )
+    add_policy_options(parser)
     add(
         "--out",
         type=arguments.path,

@@ -71,7 +71,7 @@ def overview(commands: Mapping[str, argparse.ArgumentParser]) -> str:
     lines = []
     for group, names in GROUPS.items():
         lines += ["", f"{group}:"]
-        for name in filter(commands.__contains__, names):
+        for name in names:
             start = f"  {name:<15}"
             lines += textwrap.wrap(
                 summary_of(commands[name]), _WIDTH, initial_indent=start, subsequent_indent=" " * len(start)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.cli.arguments import Commands, add_weightless_engine, command, count, number
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.features import deployment_of, with_features
 from kvconform.errors import warn
@@ -27,11 +27,7 @@ from kvconform.targets.vllm.launch import lone_server
 
 def add_commands(commands: Commands) -> None:
     parser = command(commands, "layout", _layout)
-    which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
-    which.add_argument(
-        "--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights."
-    )
+    add_weightless_engine(parser)
     add = parser.add_argument
     add(
         "--profile",

@@ -3,19 +3,14 @@
 import os
 import re
 import subprocess
-import sys
 
-from uv import find_uv_bin
-
-from samples import CHECKOUT
+from samples import CHECKOUT, build_wheel
 
 MARK = "-- status"
 
 
 def test_the_tutorial_prints_what_it_shows(tmp_path):
-    build = [find_uv_bin(), "build", "-q", "--wheel", "--no-build-isolation", "--python", sys.executable]
-    subprocess.run([*build, "-o", tmp_path, CHECKOUT], check=True)
-    wheel = next(tmp_path.glob("*.whl"))
+    wheel = build_wheel(tmp_path)
     page = (CHECKOUT / "docs/tutorial.md").read_text().replace("/path/to/kvconform", str(wheel))
     steps = re.findall(r"```sh\n(.*?)```(?:\n\n```text\n(.*?)\n```)?", page, re.DOTALL)
     script = "".join(f"{commands}echo {MARK} $?\n" for commands, _ in steps)
