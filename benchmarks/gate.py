@@ -17,7 +17,7 @@ from kvconform.servers.environments import install
 from kvconform.servers.http import Client
 from kvconform.servers.process import LOOPBACK, SupervisedProcess, reserved_port
 from kvconform.servers.runtime import Runtime
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.targets.vllm import setup
 
 OLD, NEW = "0.22.1", "0.36.0"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from kvconform.cli import parsers
 from kvconform.cli.help import GROUPS
+from kvconform.support.directories import CHECKS
 from kvconform.support.documents import Document, schema
-from kvconform.support.places import CHECKS
 
 _NOTICE = "<!-- docs/reference/generate.py writes this page. Change its source, and run that script. -->"
 _SCHEMAS = {

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from kvconform.support.places import build_once, cache_dir
+from kvconform.support.directories import build_once, cache_dir
 
 NAMES = ("qwen3", "llama3", "mistral", "gpt2", "smollm2")
 

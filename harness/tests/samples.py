@@ -8,7 +8,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from kvconform.support.places import CHECKS, FIXTURES
+from kvconform.support.directories import CHECKS, FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Request, build_trace
 from sized_models import profile_of

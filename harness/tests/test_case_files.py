@@ -13,8 +13,8 @@ from kvconform.cases.keys import FixedKeys
 from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.errors import UnavailableError
+from kvconform.support.directories import SCHEMAS
 from kvconform.support.documents import read_json
-from kvconform.support.places import SCHEMAS
 from samples import CHAT, CHURN, TRICKY, contents, write_case
 
 TYPED = "model: qwen30\nkind: fixed\ninput_tokens: 40\noutput_tokens: 4\nrequests: 5\nper_gpu_rate: 100\n"

@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.speed import default_speed
+from kvconform.deployments.step_times import default_speed
 from kvconform.estimates.ideal import shared_tokens
-from kvconform.measuring.load_figures import keeps_growing
+from kvconform.measuring.load_metrics import keeps_growing
 from kvconform.measuring.recording import case_record
 from kvconform.models.profiles import load_profile
 from kvconform.models.shape import layers_by_window
 from kvconform.traces.generators import agent, churn
 from kvconform.traces.replies import with_token_paths
 from kvconform.traces.trace import Request, build_trace
-from kvconform.weightless.clocked.speed import Batch, step_cost
+from kvconform.weightless.simulation.step_times import Batch, step_cost
 from loads import AGENTS, inline, write_load
 from toy_core import toy_load
 

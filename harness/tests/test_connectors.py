@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.fault_injection import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError

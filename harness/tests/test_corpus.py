@@ -9,7 +9,7 @@ from kvconform.gating import replay as replaying
 from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
 from kvconform.records.deviations import load_deviations
 from kvconform.records.record import Check, Hits, RunRecord
-from kvconform.support.places import BUILT_IN_CASES, FIXTURES
+from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
 from records import run_record
 from samples import CHECKOUT, check_names
 

@@ -14,7 +14,7 @@ from kvconform.deployments.files.processes import Disk, Process
 from kvconform.deployments.files.reading import Reading, defaults_taken, read_deployment, values_needed
 from kvconform.deployments.files.shell import commands_in
 from kvconform.deployments.files.unknowns import Outside
-from kvconform.flags.ours import is_ignored
+from kvconform.flags.reserved import is_ignored
 from kvconform.support import limits
 from samples import TRICKY
 

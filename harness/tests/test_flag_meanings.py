@@ -11,13 +11,13 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.flags import ours, vocabulary
+from kvconform.flags import reserved, vocabulary
 from kvconform.flags.masking import masked_variables
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from kvconform.servers.runtime import Runtime
+from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
-from kvconform.support.places import FIXTURES
 from kvconform.targets.vllm.setup import stated_arguments
 from kvconform.weightless import confinement
 from samples import CHAT, write_case
@@ -68,8 +68,8 @@ def test_a_release_gets_each_flag_as_it_was_written_and_is_asked_about_short_one
 
 def test_no_spelling_of_a_flag_of_ours_reaches_a_server(served):
     spellings = [
-        *ours.ALWAYS_OURS,
-        *(one for one, name in KNOWN["aliases"].items() if name in ours.ALWAYS_OURS),
+        *reserved.ALWAYS_OURS,
+        *(one for one, name in KNOWN["aliases"].items() if name in reserved.ALWAYS_OURS),
     ]
     line = " ".join(
         one + " x" * (vocabulary.most_values(vocabulary.full_name(one)) != 0) for one in spellings
@@ -80,7 +80,7 @@ def test_no_spelling_of_a_flag_of_ours_reaches_a_server(served):
 
 def test_every_known_flag_that_names_an_address_is_ours():
     endings = ("-address", "-addr", "-port", "-host", "-endpoint", "-url", "-ip")
-    assert {name for name in KNOWN["others"] if name.endswith(endings)} <= ours.ALWAYS_OURS.keys()
+    assert {name for name in KNOWN["others"] if name.endswith(endings)} <= reserved.ALWAYS_OURS.keys()
 
 
 @pytest.mark.parametrize(

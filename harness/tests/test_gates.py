@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fake_engine import FakeEngine, serving
 from kvconform.errors import EngineError
 from kvconform.gating.bisect import narrowed
-from kvconform.gating.remedy import best_of, trials
+from kvconform.gating.fixes import best_of, trials
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, parse_side
 from kvconform.measuring import suite

@@ -24,7 +24,7 @@ PACKAGE = CHECKOUT / "harness/kvconform"
         ("records/record.py", "kvconform.servers.http", ["Stored types"]),
         ("weightless/worker.py", "kvconform.errors", ["Each folder"]),
         ("measuring/passes.py", "kvconform.estimates.steps.pool", ["Only the exact estimate"]),
-        ("estimates/floor.py", "kvconform.estimates.estimate", ["No other oracle"]),
+        ("estimates/lower_bounds.py", "kvconform.estimates.estimate", ["No other oracle"]),
         ("measuring/passes.py", "kvconform.weightless.hooks", ["Nothing imports"]),
     ],
 )

@@ -11,8 +11,8 @@ from scipy import stats
 
 from kvconform.measuring.recording import case_record
 from kvconform.records.compare import compare
+from kvconform.records.metric_changes import shift_between
 from kvconform.records.policy import Policy
-from kvconform.records.shifts import shift_between
 from kvconform.records.storage import record_text
 from loads import write_load
 from records import record_of

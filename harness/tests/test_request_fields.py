@@ -9,10 +9,10 @@ from PIL import Image
 
 from kvconform import InputError, estimate
 from kvconform.cases.downloads import TraceAccess
-from kvconform.cases.live import directions_in, live_requests
 from kvconform.cases.loading import load_cases
+from kvconform.cases.request_bodies import directions_in, live_requests
 from kvconform.cases.workload import load_workload
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from samples import write_case, write_rows
 from test_text_sources import BODIES, REPLIES, say
 from test_trace_dialects import read

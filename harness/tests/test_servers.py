@@ -18,7 +18,7 @@ from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
 from kvconform.errors import EngineError, Unsupported
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
-from kvconform.measuring.ahead import PassesAhead
+from kvconform.measuring.background_passes import PassesAhead
 from kvconform.measuring.latency import Replay, latency_figures
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
@@ -33,8 +33,8 @@ from kvconform.targets import pool
 from kvconform.targets.choice import choose
 from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
+from kvconform.tiers.base import Site, TierRequest
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.tier import Site, TierRequest
 from kvconform.weightless.protocol import Group, Job, Serve
 from samples import CHAT, write_case
 

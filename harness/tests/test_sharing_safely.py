@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from kvconform.cases.loading import load_cases
-from kvconform.cases.writing import Shrunk, write_case
+from kvconform.cases.shrunk_files import Shrunk, write_case
 from kvconform.flags.masking import MASK, masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import Flag, parse_flags
 from kvconform.gating.command import gate_command, shareable

@@ -12,7 +12,7 @@ import pytest
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.deployments.speed import default_speed
+from kvconform.deployments.step_times import default_speed
 from kvconform.errors import InputError
 from kvconform.flags.parsing import parse_flags
 from kvconform.models import shape
@@ -20,7 +20,7 @@ from kvconform.models.checkpoint import Checkpoint, read_checkpoint
 from kvconform.models.profiles import built_in_profiles, load_profile
 from kvconform.models.quantization import quantization_of
 from kvconform.models.weights import Part, scaled_to_the_checkpoint
-from kvconform.support.places import FIXTURES
+from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from sized_models import profile_of
 

@@ -15,10 +15,10 @@ from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
+from kvconform.measuring.event_mirror import Mirror
 from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
-from kvconform.measuring.mirror import Mirror
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.tiers.lmcache import Lmcache
 from kvconform.weightless.protocol import Group

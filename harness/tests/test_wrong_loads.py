@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.fault_injection import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_shrinking import shrink_load

@@ -19,13 +19,13 @@ from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.flags.masking import masked_flag
 from kvconform.layout import Layout, TierLayout, full_attention
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.targets import clocked
+from kvconform.targets import simulator
 from kvconform.targets.vllm.description import Description
 from kvconform.weightless import protocol, releases
-from kvconform.weightless.clocked import main
-from kvconform.weightless.clocked.cores import Core
-from kvconform.weightless.clocked.ledger import Ledger
 from kvconform.weightless.sequences import Sequence, Work
+from kvconform.weightless.simulation import main
+from kvconform.weightless.simulation.cores import Core
+from kvconform.weightless.simulation.ledger import Ledger
 
 BLOCK = 16
 _ONE_AT_A_TIME = threading.Lock()  # a run changes the folder of the whole process
@@ -149,7 +149,7 @@ class ToyEngine:
 
 
 @dataclass(frozen=True)
-class ToyClocked(clocked.Clocked):
+class ToyClocked(simulator.Clocked):
     faults: tuple = ()
     most_running: int = 4
     faulty_from_seed: int = 0
@@ -165,12 +165,12 @@ class ToyClocked(clocked.Clocked):
             cores.append(Core(number, engine, ledger, lambda *request: request[:3]))
         no_server = mock.patch.object(releases, "prompt_counters", return_value={})
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
-            clocked.write_plan("plan.npz", trace)
+            simulator.write_plan("plan.npz", trace)
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
             result = msgspec.json.decode(
                 protocol.encode(main.run(request, by_replica, watch)), type=protocol.RunResult
             )
-        return clocked.Run(request, result, "vLLM died" if result.has_crashed else None)
+        return simulator.Run(request, result, "vLLM died" if result.has_crashed else None)
 
 
 def toy_target(served, load, has_tier=False, **toy):

@@ -4,13 +4,13 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from kvconform.cases.live import directions_in
+from kvconform.cases.request_bodies import directions_in
 from kvconform.layout import Layout, full_attention
 from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability
-from kvconform.tiers.tier import KINDS, Tier, TierHits
+from kvconform.tiers.base import KINDS, Tier, TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 _KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")

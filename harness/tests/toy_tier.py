@@ -3,7 +3,7 @@
 from kvconform.estimates.estimate import TierRules
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.layout import TierLayout
-from kvconform.tiers.tier import Tier
+from kvconform.tiers.base import Tier
 
 
 class Toy(Tier):

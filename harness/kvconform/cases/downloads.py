@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from tqdm import tqdm
 
 from kvconform.errors import InputError, UnavailableError
+from kvconform.support.directories import cache_dir
 from kvconform.support.files import file_sha256
 from kvconform.support.outputs import atomic_bytes
-from kvconform.support.places import cache_dir
 
 _TIMEOUT_S = 60
 

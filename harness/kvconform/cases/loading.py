@@ -22,13 +22,13 @@ from kvconform.load import Load
 from kvconform.models.profiles import PROFILE_SUFFIX
 from kvconform.releases import parse_version
 from kvconform.support import limits
+from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
-from kvconform.support.places import BUILT_IN_CASES
 from kvconform.support.yaml_files import read_yaml
+from kvconform.tiers.base import KINDS
 from kvconform.tiers.in_engine import InEngine, Offload
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.tier import KINDS
 
 DEVIATIONS_FILE = "known-deviations.yaml"
 POLICY_FILE = "policy.yaml"

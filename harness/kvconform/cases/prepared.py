@@ -8,8 +8,8 @@ import numpy as np
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.live import live_requests
 from kvconform.cases.materialize import text_bodies
+from kvconform.cases.request_bodies import live_requests
 from kvconform.cases.workload import Workload
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.support.documents import Document

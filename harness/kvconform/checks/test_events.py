@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.live import pinned_ranks
+from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine
 from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.errors import CannotJudge, SetupFailure
+from kvconform.measuring.event_mirror import Mirror, why_no_mirror
 from kvconform.measuring.events import Published
-from kvconform.measuring.mirror import Mirror, why_no_mirror
 from kvconform.models.tokenizer import Tokens
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY, removal_rule
 from kvconform.targets.events.wire import BlockStored

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.live import pinned_ranks
+from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import (
     other_rules_that_fit,

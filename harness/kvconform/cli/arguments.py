@@ -19,11 +19,11 @@ from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
 from kvconform.texts.sources import Source, named_prompter
-from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
 from kvconform.traces.readers.options import ReadOptions
+from kvconform.traces.readers.time_bases import TIME_UNITS
 from kvconform.traces.trace import Trace
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -11,8 +11,8 @@ from kvconform.models.profiles import load_profile
 from kvconform.servers.environments import installed, remove
 from kvconform.targets.choice import to_start
 from kvconform.targets.vllm.launch import lone_server
+from kvconform.tiers.base import TierRequest
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.tier import TierRequest
 
 
 def add_commands(commands: Commands) -> None:

@@ -17,7 +17,7 @@ from kvconform.gating.results import Results
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, Side, parse_side, with_arguments, with_deployment
 from kvconform.options import number_from_zero, options_from
-from kvconform.records.shifts import FEWEST_SEEDS
+from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.files import user_path

@@ -20,18 +20,18 @@ from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.reports.text import terminal_lines
-from kvconform.starting.account import account, account_as_document
-from kvconform.starting.cache import cache_keys, figures_of_server
-from kvconform.starting.own_cases import Log, Written, generated_load, logged_load, served_sample
+from kvconform.starting.cache_size import cache_keys, figures_of_server
 from kvconform.starting.production import production_lines
 from kvconform.starting.sample import MOST_REQUESTS
 from kvconform.starting.starter import refuse_taken, write_starter
-from kvconform.starting.team import DEFAULT_MODEL, Team, Told, relative_to, release_of, team_of
+from kvconform.starting.summary import account, account_as_document
+from kvconform.starting.user_cases import Log, Written, generated_load, logged_load, served_sample
+from kvconform.starting.user_deployment import DEFAULT_MODEL, Team, Told, relative_to, release_of, team_of
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
-from kvconform.targets.vllm.weighing import with_weights
+from kvconform.targets.vllm.weight_counting import with_weights
 from kvconform.texts.sources import Source
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.weightless.protocol import Routing

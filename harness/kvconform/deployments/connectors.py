@@ -12,9 +12,9 @@ from kvconform.flags.vetting import vet_document
 from kvconform.support import limits
 from kvconform.support.documents import Document, compact_json
 from kvconform.tiers import in_engine
+from kvconform.tiers.base import Tier, TierRequest
 from kvconform.tiers.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.tier import Tier, TierRequest
 
 _BACKEND_FLAG = "--kv-offloading-backend"
 TIER_FLAGS = (OFFLOAD_FLAG, _BACKEND_FLAG, TRANSFER_FLAG)

@@ -15,7 +15,7 @@ from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, Stored
 from kvconform.texts.rendering import Settings
-from kvconform.tiers.tier import TierRequest
+from kvconform.tiers.base import TierRequest
 
 SIZE_FLAGS = {
     "block_size": "--block-size",

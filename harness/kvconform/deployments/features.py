@@ -29,8 +29,8 @@ from kvconform.flags.variables import as_variables
 from kvconform.models.profiles import Profile
 from kvconform.support import limits
 from kvconform.support.documents import Document
+from kvconform.tiers.base import KINDS, TierRequest
 from kvconform.tiers.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
-from kvconform.tiers.tier import KINDS, TierRequest
 
 RANKS_FLAG = "--data-parallel-size"
 _EVENTS_FLAG = "--kv-events-config"

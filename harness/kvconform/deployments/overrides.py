@@ -15,7 +15,7 @@ from kvconform.flags.masking import flag_hashes, short_hash
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import may_be_secret
 from kvconform.support.documents import Document
-from kvconform.tiers.tier import KINDS
+from kvconform.tiers.base import KINDS
 
 _ROUTING, _GPU = "the routing", "the GPU"
 _PREFILL_REPLICAS = "the number of prefill replicas"

@@ -26,7 +26,6 @@ from kvconform.deployments.utilization import (
 )
 from kvconform.errors import InputError
 from kvconform.flags.masking import flag_hashes
-from kvconform.flags.ours import ALWAYS_OURS, OURS_IN_A_CASE, because, is_ignored
 from kvconform.flags.parsing import (
     Flag,
     abbreviations_in,
@@ -39,6 +38,7 @@ from kvconform.flags.parsing import (
     with_draft_model,
     with_speculation,
 )
+from kvconform.flags.reserved import ALWAYS_OURS, OURS_IN_A_CASE, because, is_ignored
 from kvconform.flags.variables import Variables, as_variables, is_engines, why_left_out
 from kvconform.flags.vetting import is_safe_variable, vet_flag
 from kvconform.models.shape import splits_over

@@ -12,9 +12,9 @@ from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, refused_value, text_of
 from kvconform.releases import memory_rules
 from kvconform.support.documents import Document
+from kvconform.tiers.base import TierRequest
 from kvconform.tiers.in_engine import EXTRA
 from kvconform.tiers.lmcache import Lmcache
-from kvconform.tiers.tier import TierRequest
 
 UTILIZATION_FLAG = "--gpu-memory-utilization"
 EXTENSIBLE_FLAG = "--enable-extensible-kv-cache"

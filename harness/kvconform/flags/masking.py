@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from kvconform.flags.ours import cannot_affect_the_cache
 from kvconform.flags.parsing import Flag
+from kvconform.flags.reserved import cannot_affect_the_cache
 from kvconform.flags.variables import Variables
 from kvconform.support.documents import Scalar, compact_json
 from kvconform.support.secrets import without_secrets

@@ -3,8 +3,8 @@
 import functools
 from dataclasses import dataclass
 
+from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
-from kvconform.support.places import FIXTURES
 
 
 @dataclass(frozen=True)

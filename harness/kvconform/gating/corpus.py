@@ -10,8 +10,8 @@ from kvconform.records.compare import compare
 from kvconform.records.cost import percent_text
 from kvconform.records.policy import Policy
 from kvconform.records.record import Check, RunRecord
+from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
 from kvconform.support.documents import Stored, converted
-from kvconform.support.places import BUILT_IN_CASES, FIXTURES
 from kvconform.support.yaml_files import read_yaml
 
 CORPUS = FIXTURES / "regressions.yaml"

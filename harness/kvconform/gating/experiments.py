@@ -8,10 +8,10 @@ import numpy as np
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
-from kvconform.cases.writing import Shrunk
+from kvconform.cases.shrunk_files import Shrunk
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.gating.engines import SideEngines, startable
-from kvconform.gating.remedy import Settings, best_of, trials
+from kvconform.gating.fixes import Settings, best_of, trials
 from kvconform.gating.reruns import Reruns, ValueReplaced
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.served import ServedEvidence

@@ -9,7 +9,7 @@ import numpy as np
 from kvconform.cases.case import Case
 from kvconform.flags.parsing import Flag
 from kvconform.gating.engines import SideEngines, startable
-from kvconform.gating.remedy import Settings
+from kvconform.gating.fixes import Settings
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.drivers import measure
 from kvconform.measuring.recording import case_record
@@ -18,7 +18,7 @@ from kvconform.records.causes import CONNECTOR, REPLICAS, ROUTING, Rerun
 from kvconform.records.changes import cost_changes
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, cost_of
-from kvconform.records.shifts import FEWEST_SEEDS
+from kvconform.records.metric_changes import FEWEST_SEEDS
 
 # A load with more output is rerun with one seed, so that the budget has room for several settings.
 _LONG_LOAD_TOKENS = 100_000

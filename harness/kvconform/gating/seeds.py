@@ -10,19 +10,19 @@ from msgspec.structs import replace
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.invariants import BY_LOAD_CHECK
-from kvconform.measuring.load_figures import figures
+from kvconform.measuring.load_metrics import figures
 from kvconform.measuring.shrinking import RERUN_FAILURES, Deadline, OutOfTime
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.violations import Violation, problems_of
 from kvconform.records.changes import HITS
 from kvconform.records.compare import Comparison
+from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.records.record import RunRecord
-from kvconform.records.shifts import FEWEST_SEEDS
 from kvconform.records.verdict import judged
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import Meter, Status
-from kvconform.targets.clocked import Run
+from kvconform.targets.simulator import Run
 
 Records = tuple[RunRecord, RunRecord]
 Compare = Callable[[RunRecord, RunRecord], Comparison]

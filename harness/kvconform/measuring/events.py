@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvconform.cases.live import DIRECTIONS, Directions
+from kvconform.cases.request_bodies import DIRECTIONS, Directions
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_in_turn

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from kvconform.cases.live import DIRECTIONS, Directions, directions_in
 from kvconform.cases.prepared import Prepared
+from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
 from kvconform.cases.rows import exact_output
 from kvconform.errors import CannotJudge, SetupFailure, Unsupported
 from kvconform.measuring.needs import require

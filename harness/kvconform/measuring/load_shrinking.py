@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from kvconform.cases.case import Case
-from kvconform.cases.writing import Shrunk
+from kvconform.cases.shrunk_files import Shrunk
 from kvconform.measuring.invariants import Invariant
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.shrinking import Deadline, OutOfTime, fewest_requests, written

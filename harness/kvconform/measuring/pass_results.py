@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kvconform.cases.live import Directions
+from kvconform.cases.request_bodies import Directions
 from kvconform.layout import Layout
 from kvconform.measuring.observation import Observation, Part, local_hit, why_kv_is_unchecked
 from kvconform.servers.metrics import COUNTERS, Metrics

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from kvconform.cases.live import DIRECTIONS, Directions, directions_in
+from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
 from kvconform.errors import CannotJudge, EngineError
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.pass_results import Exchange, RawPass, observation_of, request_id

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from kvconform.cases.live import pinned_ranks
 from kvconform.cases.prepared import Prepared
+from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.errors import CannotJudge, Inconclusive, InputError, NoEstimate
 from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.estimates.ideal import ideal_hits

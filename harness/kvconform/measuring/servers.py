@@ -12,16 +12,16 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import as_served
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merged
-from kvconform.measuring.ahead import PassesAhead, is_worth_a_server
+from kvconform.measuring.background_passes import PassesAhead, is_worth_a_server
 from kvconform.measuring.suite import Suite
 from kvconform.servers.environments import versions_in
 from kvconform.support.progress import detail
-from kvconform.targets.clocked import Clocked, start_clocked
 from kvconform.targets.pool import TargetPool
+from kvconform.targets.simulator import Clocked, start_clocked
 from kvconform.targets.target import Target
 from kvconform.targets.vllm.connect import connect
 from kvconform.targets.vllm.launch import Launcher
-from kvconform.targets.vllm.weighing import with_weights
+from kvconform.targets.vllm.weight_counting import with_weights
 
 
 class Servers:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvconform.cases.case import Case
-from kvconform.cases.writing import Shrunk, write_case
+from kvconform.cases.shrunk_files import Shrunk, write_case
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.measuring.served import ServedEvidence

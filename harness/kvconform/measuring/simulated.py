@@ -8,18 +8,18 @@ import numpy as np
 
 from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
-from kvconform.deployments.speed import default_speed, with_stated
+from kvconform.deployments.step_times import default_speed, with_stated
 from kvconform.errors import SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
 from kvconform.flags.parsing import last_of, size_in
 from kvconform.measuring.evidence import Evidence, Pace
-from kvconform.measuring.load_figures import load_record, own_load
+from kvconform.measuring.load_metrics import load_record, own_load
 from kvconform.measuring.observation import Observation, Part, why_kv_is_unchecked
 from kvconform.measuring.recording import ideal_hits_of
 from kvconform.records.record import CaseRecord
 from kvconform.support import limits
 from kvconform.support.progress import counting
-from kvconform.targets.clocked import Clocked, Run
+from kvconform.targets.simulator import Clocked, Run
 from kvconform.traces.replies import with_token_paths
 from kvconform.weightless.protocol import Hostile, Routing, RunRequest
 

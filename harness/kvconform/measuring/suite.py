@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kvconform.cases.case import Case, Resource, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, places_of
+from kvconform.cases.fault_injection import hostile_cases
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.hostile import hostile_cases
 from kvconform.cases.keys import FileSource
 from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.materialize import materialize_case
@@ -27,12 +27,12 @@ from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.options import Options
 from kvconform.records.deviations import load_deviations
 from kvconform.records.layout_file import read_layout
-from kvconform.records.shifts import FEWEST_SEEDS
+from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.releases import parse_version
+from kvconform.support.directories import BUILT_IN_CASES, build_once
 from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable
-from kvconform.support.places import BUILT_IN_CASES, build_once
 from kvconform.support.secrets import storable
 from kvconform.targets.choice import Choice, choose
 

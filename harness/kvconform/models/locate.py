@@ -6,8 +6,8 @@ from pathlib import Path
 from kvconform.errors import InputError
 from kvconform.models import qwen3
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, MODELOPT_FILE, Profile
+from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.files import user_path
-from kvconform.support.places import build_once, cache_dir
 
 _REBUILT = "qwen3-rebuilt-v2"
 _TOKENIZER_FILES = [

@@ -10,9 +10,9 @@ from msgspec import to_builtins
 from kvconform.errors import InputError
 from kvconform.models import shape
 from kvconform.models.weights import Weights, config_hash
+from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import Document, converted, suggestion, validated
 from kvconform.support.files import user_path
-from kvconform.support.places import FIXTURES
 from kvconform.support.yaml_files import read_yaml
 
 PROFILE_SUFFIX = ".profile.yaml"

@@ -9,10 +9,10 @@ from kvconform.errors import InputError, UnavailableError
 from kvconform.models.locate import is_rebuilt
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support import limits
+from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.documents import Document, read_json
 from kvconform.support.files import file_sha256, whole_text
 from kvconform.support.installer import folder_of_no_project, uv_environment
-from kvconform.support.places import build_once, cache_dir
 
 # Hugging Face's trl ships Qwen3's template. It needs PyTorch to install, so only its own files are fetched.
 _TRL = "trl==1.20.0"

@@ -16,9 +16,9 @@ from kvconform.errors import InputError
 from kvconform.models.locate import locate, tokenizer_files
 from kvconform.models.profiles import Profile, profile_for
 from kvconform.support.batches import batches
+from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.documents import compact_json, json_text, read_json
 from kvconform.support.files import file_sha256
-from kvconform.support.places import build_once, cache_dir
 
 Tokens = NDArray[np.int32]
 _BATCH_CHARACTERS = 4_000_000

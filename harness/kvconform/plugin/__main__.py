@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvconform.options import join_values
-from kvconform.support.places import CHECKS
+from kvconform.support.directories import CHECKS
 
 
 def main(options: list[str]) -> int:

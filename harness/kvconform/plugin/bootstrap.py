@@ -29,7 +29,7 @@ def pytest_load_initial_conftests(
         _find_the_project(early_config, parser.parse_known_args(args), args)
     if _asks_for_the_checks(early_config, *parser.parse_known_and_unknown_args(args)):
         early_config.pluginmanager.import_plugin("kvconform.plugin")
-        early_config.pluginmanager.import_plugin("kvconform.plugin.beside")
+        early_config.pluginmanager.import_plugin("kvconform.plugin.builtin_checks")
 
 
 def _asks_for_the_checks(config: pytest.Config, given: argparse.Namespace, unknown: list[str]) -> bool:

@@ -15,7 +15,7 @@ from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE
 from kvconform.plugin.workspace import workspace_of
-from kvconform.support.places import build_once
+from kvconform.support.directories import build_once
 from kvconform.traces.trace import Trace
 
 

@@ -9,7 +9,7 @@ import pytest
 from kvconform.cases.case import Case, Resource, Subject
 from kvconform.cases.prepared import Prepared
 from kvconform.estimates.estimate import Estimate
-from kvconform.measuring.ahead import PassesAhead
+from kvconform.measuring.background_passes import PassesAhead
 from kvconform.measuring.events import Published
 from kvconform.measuring.latency import Replay
 from kvconform.measuring.measurements import Measurements

@@ -25,10 +25,10 @@ from kvconform.errors import (
 )
 from kvconform.plugin.applicability import requirements_of
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE, subject_of
-from kvconform.records.figures import case_figures
+from kvconform.records.junit_properties import case_figures
 from kvconform.records.record import Blame, CaseRecord, Check, ModelRecord, Outcome
 from kvconform.releases import is_newer_than_our_rules
-from kvconform.support.places import CHECKS
+from kvconform.support.directories import CHECKS
 from kvconform.support.progress import tell_activity
 from kvconform.support.secrets import without_secrets
 

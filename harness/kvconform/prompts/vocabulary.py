@@ -9,8 +9,8 @@ import numpy as np
 
 from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.support.directories import build_once
 from kvconform.support.documents import compact_json, read_json
-from kvconform.support.places import build_once
 from kvconform.support.seeded import Stream
 
 _FEWEST_WORDS = 256

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from kvconform.flags import vocabulary
 from kvconform.flags.masking import MASK
-from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import Flag
+from kvconform.flags.reserved import is_ignored
 from kvconform.layout import tier_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost

@@ -9,8 +9,8 @@ from msgspec import Struct, to_builtins
 
 from kvconform.records.cost import Cost, cost_of, shift_text
 from kvconform.records.latency import LATENCIES, LatencyFigures
+from kvconform.records.metric_changes import Shift
 from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome, RunRecord
-from kvconform.records.shifts import Shift
 
 _BATCHES = 4
 _FEWEST_SAMPLES = 3 * _BATCHES

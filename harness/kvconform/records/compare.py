@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvconform.errors import InputError
-from kvconform.records import changes, coverage, faults
+from kvconform.records import blame, changes, coverage
 from kvconform.records.changes import BEHAVIOURS, GPU_TIME, Change, Effect
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.policy import Policy
@@ -48,7 +48,7 @@ class Comparison:
 
     @property
     def refusals(self) -> list[Change]:
-        return [change for change in self.blocking if change.kind == faults.REFUSAL]
+        return [change for change in self.blocking if change.kind == blame.REFUSAL]
 
     @property
     def unwaived(self) -> list[Change]:
@@ -86,18 +86,18 @@ class Comparison:
 def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy) -> Comparison:
     if (old.target == "none") != (new.target == "none"):
         raise InputError("only one of the runs had an engine, so they cannot be compared")
-    refusals = faults.refusals(old, new)
+    refusals = blame.refusals(old, new)
     refused = {change.case for change in refusals}
     gaps = [
-        *(f"The old run: {gap}" for gap in _gaps(old, lambda check: faults.is_our_error(check, old))),
+        *(f"The old run: {gap}" for gap in _gaps(old, lambda check: blame.is_our_error(check, old))),
         *(
             f"The new run: {gap}"
-            for gap in _gaps(new, lambda check: faults.is_our_error(check, new) or check.case in refused)
+            for gap in _gaps(new, lambda check: blame.is_our_error(check, new) or check.case in refused)
         ),
     ]
     not_covered = _not_covered(old, new)
     gaps = gaps or list(_unmeasured(old, new, not_covered, refused))
-    found = [*refusals, *faults.unmade(old, new, bool(refusals)), *_changes(old, new, refused)]
+    found = [*refusals, *blame.unmade(old, new, bool(refusals)), *_changes(old, new, refused)]
     found = list(dict.fromkeys(found))
     _refuse_unknown_names(accepted, found, old, new)
     costs = {name: cost for name in sorted(new.cases) if (cost := cost_of(old.case(name), new.case(name)))}
@@ -113,13 +113,13 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy)
     notes = [*new.notes, *_notes(old, new), *(() if gaps else policy.notes(found, old, new))]
     notes += [f"The policy is {policy.path.name}."] if policy.path else []
     found = [replace(one, accepted="--accept") if _is_named(one, accepted) else one for one in found]
-    unmade = [change for change in found if change.kind == faults.UNMADE]
+    unmade = [change for change in found if change.kind == blame.UNMADE]
     doubted = frozenset(_doubted_cases(old, set(), unmade) | _doubted_cases(new, refused, unmade))
     doubts = Gaps(bool(gaps) or any(not one.accepted for one in unmade), doubted)
     differences = [
         replace(change, is_in_doubt=doubts.could_explain(change.case, change.is_one_sided))
         for change in found
-        if change.kind != faults.UNMADE
+        if change.kind != blame.UNMADE
     ]
     notes = list(dict.fromkeys(notes))
     return Comparison(
@@ -129,7 +129,7 @@ def compare(old: RunRecord, new: RunRecord, accepted: list[str], policy: Policy)
 
 def _is_named(change: Change, accepted: list[str]) -> bool:
     """A check that could not be made also goes by its name alone, for all its cases."""
-    names = {change.name, change.name.partition("[")[0]} if change.kind == faults.UNMADE else {change.name}
+    names = {change.name, change.name.partition("[")[0]} if change.kind == blame.UNMADE else {change.name}
     return not change.is_final and not names.isdisjoint(accepted)
 
 
@@ -197,7 +197,7 @@ def _doubted_cases(record: RunRecord, refused: set[str], unmade: list[Change]) -
     return {
         *cases_without_a_hook(record, waived),
         *unexplained_cases(record),
-        *(check.case for check in errors if not faults.is_our_error(check, record)),
+        *(check.case for check in errors if not blame.is_our_error(check, record)),
     }
 
 

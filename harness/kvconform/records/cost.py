@@ -7,8 +7,8 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from kvconform.records.load import LoadFigures
+from kvconform.records.metric_changes import Shift, shift_between
 from kvconform.records.record import CaseRecord
-from kvconform.records.shifts import Shift, shift_between
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Amount, Count, Stored
-from kvconform.texts.places import first_difference, place_of_token
+from kvconform.texts.prompt_locations import first_difference, place_of_token
 from kvconform.texts.prompts import Encoded
 
 

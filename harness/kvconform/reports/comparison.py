@@ -8,7 +8,7 @@ from kvconform.records.causes import Diagnosis
 from kvconform.records.changes import Change, Effect, checks_by_name, metric_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
-from kvconform.records.shifts import FEWEST_SEEDS
+from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.records.verdict import missing_hook
 from kvconform.reports import production
 from kvconform.reports.causes import findings

@@ -18,10 +18,10 @@ from uv import find_uv_bin
 
 from kvconform.errors import EngineError, InputError
 from kvconform.releases import parse_version
+from kvconform.support.directories import cache_dir
 from kvconform.support.documents import Document, parse_json
 from kvconform.support.files import file_sha256
 from kvconform.support.installer import folder_of_no_project, uv_environment
-from kvconform.support.places import cache_dir
 from kvconform.support.progress import Meter, Status, say
 
 FIRST_GB, FURTHER_GB = 8, 5  # environments share the files of equal wheels

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvconform.flags.variables import is_engines
 from kvconform.servers.process import LOOPBACK
-from kvconform.support.places import cache_dir
+from kvconform.support.directories import cache_dir
 
 PLUGIN = "kvconform_weightless"
 """The name under which weightless/ is imported there."""

@@ -19,8 +19,8 @@ from packaging.version import Version
 from kvconform.errors import InputError
 from kvconform.releases import GATED_VLLM, parse_version
 from kvconform.support import limits
+from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.files import files_under, reading, text_lines
-from kvconform.support.places import build_once, cache_dir
 from kvconform.support.progress import say
 
 _NEEDED = ("vllm", "requirements")

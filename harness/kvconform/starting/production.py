@@ -11,8 +11,8 @@ from kvconform.layout import Layout, full_attention
 from kvconform.models.shape import unusual_layers
 from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.reports.production import agreement_lines
-from kvconform.starting.own_cases import at_each_end, tokens_in
-from kvconform.starting.team import Team, release_of
+from kvconform.starting.user_cases import at_each_end, tokens_in
+from kvconform.starting.user_deployment import Team, release_of
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 

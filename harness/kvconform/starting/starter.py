@@ -13,10 +13,10 @@ from kvconform.errors import InputError
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.options import PYTEST_SWITCH
-from kvconform.starting.team import Team
+from kvconform.starting.user_deployment import Team
+from kvconform.support.directories import SCHEMAS
 from kvconform.support.documents import Document
 from kvconform.support.outputs import atomic_folder, write_text
-from kvconform.support.places import SCHEMAS
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.yaml_files import yaml_text
 

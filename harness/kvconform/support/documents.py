@@ -11,8 +11,8 @@ from msgspec import Struct
 
 from kvconform.errors import InputError
 from kvconform.support import limits
+from kvconform.support.directories import SCHEMAS
 from kvconform.support.files import whole_text
-from kvconform.support.places import SCHEMAS
 from kvconform.weightless.protocol import Amount as Amount
 from kvconform.weightless.protocol import Count as Count
 

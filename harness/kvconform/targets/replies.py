@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvconform.tiers.tier import TierHits
+from kvconform.tiers.base import TierHits
 
 
 @dataclass(frozen=True)

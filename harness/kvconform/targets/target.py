@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
-from kvconform.cases.live import DIRECTIONS, directions_in, with_no_tool_wanted
+from kvconform.cases.request_bodies import DIRECTIONS, directions_in, with_no_tool_wanted
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
@@ -21,7 +21,7 @@ from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm import api, streams
 from kvconform.targets.vllm.adapters import load_adapter, loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
-from kvconform.tiers.tier import Tier, TierHits
+from kvconform.tiers.base import Tier, TierHits
 from kvconform.traces.readers.entries import Scope
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Hook

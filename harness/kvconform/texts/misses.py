@@ -7,7 +7,7 @@ import numpy as np
 
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.support.documents import compact_json
-from kvconform.texts.places import first_difference
+from kvconform.texts.prompt_locations import first_difference
 from kvconform.texts.prompts import Prompted
 from kvconform.texts.rendering import Renderer
 from kvconform.texts.sources import Source

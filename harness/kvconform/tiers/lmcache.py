@@ -24,9 +24,9 @@ from kvconform.support.files import text_lines
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until
 from kvconform.texts.sources import load_trace
+from kvconform.tiers.base import Remote, Site, Tier, TierHits
 from kvconform.tiers.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
 from kvconform.tiers.lmcache_api import Status, Transfer
-from kvconform.tiers.tier import Remote, Site, Tier, TierHits
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace
 

@@ -40,8 +40,8 @@ def _own_flags(job: Job) -> list[str]:
 def _serve(job: Job) -> None:
     from vllm.entrypoints.cli.main import main
 
-    from .clocked.main import simulate
     from .platform import confirm_hooks
+    from .simulation.main import simulate
 
     confirm_hooks()
     if job.abbreviations:

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from . import releases
+from .observer import Watcher
 from .protocol import Group
 from .sequences import Sequence, Work
-from .watcher import Watcher
 
 NOTHING = 0
 _RECHECK_TOKENS = 16

@@ -7,14 +7,14 @@ from vllm.logger import init_logger
 from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from . import mamba, model, releases, shadow, stand_in, watcher
+from . import mamba, model, observer, placeholder_model, releases, shadow
 from .config import worker_config
 from .hooks import described, hook
 from .protocol import Group
 from .report import describe_group, write_report
+from .scheduler_output import Judge
 from .sequences import Sequences, Work
-from .steps import Judge
-from .transfers.half import Pages
+from .transfers.connector_worker import Pages
 
 logger = init_logger("vllm.kvconform")
 
@@ -35,7 +35,7 @@ class _Pending(outputs.AsyncModelRunnerOutput):
 class WeightlessWorker(worker_base.WorkerBase):
     def init_device(self) -> None:
         self.stands_for = worker_config()
-        self.watcher = watcher.waiting.pop() if watcher.waiting else watcher.Watcher()
+        self.watcher = observer.waiting.pop() if observer.waiting else observer.Watcher()
         self.sequences = Sequences(self.watcher.reply_to)
         self.is_built = False
         self.build_error: str | None = None
@@ -55,7 +55,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         else:
             self._build()
         if not self.is_built:
-            stand_in.pick_block_size(self.cache_config)
+            placeholder_model.pick_block_size(self.cache_config)
 
     def _build(self) -> None:
         try:
@@ -73,7 +73,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         if self.is_built:
             self.specs = model.layer_needs(self.vllm_config, "get_kv_cache_spec")
         else:
-            self.specs = stand_in.kv_cache_spec(self.cache_config.block_size)
+            self.specs = placeholder_model.kv_cache_spec(self.cache_config.block_size)
         return self.specs
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         if self.is_built:
             configs = model.layer_needs(self.vllm_config, "get_kv_cache_layer_configs")
         else:
-            configs = stand_in.kv_cache_layer_configs(self.cache_config.block_size)
+            configs = placeholder_model.kv_cache_layer_configs(self.cache_config.block_size)
         self.specs = {layer: config.spec for layer, config in configs.items()}
         return configs
 
@@ -120,13 +120,13 @@ class WeightlessWorker(worker_base.WorkerBase):
         )
 
     def _connect(self, kv_cache_config: Any, groups: list[Group]) -> None:
-        from .transfers.transfer import Transfer
+        from .transfers.runner import Transfer
 
         sizes = [group.bytes_per_block or 0 for group in groups]
         if not self.is_built and self.vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
             sizes = [self.stands_for.token_bytes * self.cache_config.block_size]
         elif not self.is_built:
-            stand_in.scale_the_tier(self.vllm_config, sizes[0])
+            placeholder_model.scale_the_tier(self.vllm_config, sizes[0])
         pages = Pages(self.kv and self.kv.slots, self.watcher, sizes)
         self.transfer = self.watcher.transfer = Transfer(self.vllm_config, kv_cache_config, pages)
 

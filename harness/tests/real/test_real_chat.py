@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from samples import write_case, write_rows
 from test_gateway_logs import LOGS, STATED
 from test_request_fields import ANTHROPIC, ASKED, IMAGES, LATER, REFERENCE, TOOLS, picture, shown

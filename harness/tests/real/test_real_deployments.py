@@ -10,7 +10,7 @@ import pytest
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.servers.environments import install
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from samples import CHAT, write_case
 
 PAIR = ("--vllm=0.32.0", "--lmcache=0.5.7.post1")

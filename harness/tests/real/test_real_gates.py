@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from samples import CHAT, CHECKOUT, TRICKY, write_case
 
 DEPLOYMENTS = TRICKY / "deployments"

@@ -6,7 +6,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from kvconform.measuring.recording import case_record
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.support.seeded import Stream
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from loads import AGENTS, failures, write_load

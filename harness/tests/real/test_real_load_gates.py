@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.support.places import BUILT_IN_CASES
+from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.support.yaml_files import read_yaml
 from samples import CHECKOUT
 

@@ -16,10 +16,10 @@ from kvconform.flags.parsing import last_of
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import HARDWARE
 from kvconform.models.profiles import built_in_profiles, load_profile
-from kvconform.support.places import FIXTURES
+from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from kvconform.targets.choice import Choice
-from kvconform.targets.vllm import weighing
+from kvconform.targets.vllm import weight_counting
 from kvconform.targets.vllm.launch import Launcher
 from loads import write_load
 from samples import CHECKOUT
@@ -38,7 +38,7 @@ def launcher(request, tmp_path_factory):
 
 
 def test_the_recorded_weights_are_what_vllm_counts(launcher):
-    counted = [weighing.counted_weights(profile_of(name), None, launcher) for name in CONFIGS]
+    counted = [weight_counting.counted_weights(profile_of(name), None, launcher) for name in CONFIGS]
     lines = msgspec.json.Encoder().encode_lines(counted).decode()
     assert lines == WEIGHTS_FILE.read_text(), lines
 
@@ -46,12 +46,12 @@ def test_the_recorded_weights_are_what_vllm_counts(launcher):
 def test_the_shipped_profiles_have_the_weights_that_vllm_counts(launcher):
     for name in [*built_in_profiles(), *map(str, FIXTURES.glob("regressions/*.profile.yaml"))]:
         profile = load_profile(name)
-        assert weighing.counted_weights(profile, None, launcher) == profile.weights, name
+        assert weight_counting.counted_weights(profile, None, launcher) == profile.weights, name
 
 
 def test_the_headers_on_the_hub_give_what_vllm_counts(launcher):
     profile = describe_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, False)
-    assert profile.weights == weighing.counted_weights(profile, None, launcher)
+    assert profile.weights == weight_counting.counted_weights(profile, None, launcher)
     assert profile.weights.total.parameters == 134_515_008
 
 
@@ -117,7 +117,7 @@ def test_a_tiers_size_for_each_rank_counts(simulate):
 
 @pytest.mark.parametrize("engine", [VLLM], indirect=True)
 def test_a_profile_without_weights_gets_them_from_the_release(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(weighing, "cache_dir", tmp_path.joinpath)
+    monkeypatch.setattr(weight_counting, "cache_dir", tmp_path.joinpath)
     profile = profile_of("nemotron-3-nano")
     stored = replace(profile, weights=None).as_document(tmp_path)
     (model := tmp_path / "stored.profile.yaml").write_text(yaml_text(stored))

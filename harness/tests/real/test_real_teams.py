@@ -9,8 +9,8 @@ from serve_flags import flags_of
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
+from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
-from kvconform.support.places import FIXTURES
 from kvconform.targets.choice import Choice
 from kvconform.targets.vllm.launch import lone_server
 from samples import CHAT, CONFIGS, TRICKY, write_case

@@ -8,13 +8,13 @@ from random import Random
 
 import pytest
 
-from kvconform.cases.hostile import hostile_cases
+from kvconform.cases.fault_injection import hostile_cases
 from kvconform.cases.loading import load_cases
 from kvconform.errors import ReleaseFailure
 from kvconform.load import Load
 from kvconform.measuring.recording import case_record
 from kvconform.models.profiles import load_profile
-from kvconform.support.places import FIXTURES
+from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from loads import AGENTS, failures, inline, write_load
 from samples import RECORDED, TRICKY

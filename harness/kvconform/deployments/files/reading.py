@@ -8,13 +8,13 @@ from typing import Any
 
 from kvconform.deployments.files import compose, containers, helm, kubernetes
 from kvconform.deployments.files.commands import SERVE, programs_of
+from kvconform.deployments.files.fallback_advice import way_in
 from kvconform.deployments.files.fleet import Described, described
 from kvconform.deployments.files.processes import Disk, Process
 from kvconform.deployments.files.replicas import as_one_replica
 from kvconform.deployments.files.shell import commands_in
 from kvconform.deployments.files.startup_log import is_startup_log
 from kvconform.deployments.files.unknowns import RENDER_IT, TEMPLATE, Budget, Outside, UnknownValue, unknown
-from kvconform.deployments.files.way_in import way_in
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
 from kvconform.flags.parsing import flags_in_config

@@ -10,7 +10,6 @@ from kvconform.deployments.files.unknowns import require_known, unknown_in
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
 from kvconform.flags.masking import short_hash
-from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import (
     MODEL_FLAG,
     TEMPLATE_FLAG,
@@ -20,6 +19,7 @@ from kvconform.flags.parsing import (
     merged,
     split_flags,
 )
+from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import (
     Variables,
     as_variables,
@@ -28,8 +28,8 @@ from kvconform.flags.variables import (
     off_or_on,
     why_left_out,
 )
+from kvconform.support.directories import cache_dir
 from kvconform.support.outputs import write_text
-from kvconform.support.places import cache_dir
 from kvconform.support.yaml_files import yaml_document
 
 _LMCACHE_FILE = "LMCACHE_CONFIG_FILE"

@@ -9,7 +9,7 @@ from kvconform.servers.http import Client
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
 from kvconform.targets.replies import Reply
-from kvconform.tiers.tier import Tier
+from kvconform.tiers.base import Tier
 
 COMPLETIONS = "/v1/completions"
 PATHS = {

@@ -17,7 +17,7 @@ from kvconform.targets.choice import Choice
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
-from kvconform.tiers.tier import KINDS, Remote, with_tier
+from kvconform.tiers.base import KINDS, Remote, with_tier
 
 _LARGEST_HIT_SIZE = 2**12
 

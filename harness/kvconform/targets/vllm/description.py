@@ -15,7 +15,7 @@ from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
 from kvconform.targets.vllm.job import Launch
 from kvconform.targets.vllm.report import reported_layout
-from kvconform.tiers.tier import with_tier
+from kvconform.tiers.base import with_tier
 from kvconform.weightless.protocol import REPORT_FILE, Hook, WorkerReport, read
 
 LOG_FILE = "vllm.log"

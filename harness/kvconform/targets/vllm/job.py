@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.tiers.tier import Tier
+from kvconform.tiers.base import Tier
 from kvconform.weightless.protocol import Hook
 
 

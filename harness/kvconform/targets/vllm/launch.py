@@ -21,7 +21,7 @@ from kvconform.servers.http import Client
 from kvconform.servers.listeners import refuse_open_ports
 from kvconform.servers.process import LOOPBACK, Process, reserved_port
 from kvconform.servers.runtime import PLUGIN, Runtime
-from kvconform.support.places import build_once
+from kvconform.support.directories import build_once
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until
 from kvconform.targets.choice import Choice
@@ -30,7 +30,7 @@ from kvconform.targets.target import Target
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, described
 from kvconform.targets.vllm.job import Launch
-from kvconform.tiers.tier import Site, Tier
+from kvconform.tiers.base import Site, Tier
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Answer, AskUtilization, Hook, Question, Serve, Task
 

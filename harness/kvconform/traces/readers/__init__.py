@@ -8,9 +8,9 @@ from operator import attrgetter
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.traces.readers import dialects
-from kvconform.traces.readers.clocks import EPOCH_TICKS, TIME_UNITS, ticks_of_an_epoch
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.reader import Reader
+from kvconform.traces.readers.time_bases import EPOCH_TICKS, TIME_UNITS, ticks_of_an_epoch
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 

@@ -5,11 +5,11 @@ from datetime import datetime
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers import values
-from kvconform.traces.readers.clocks import ticks_of_an_epoch
 from kvconform.traces.readers.entries import Api, Text
 from kvconform.traces.readers.logs.messages import WAY_FORWARD, readable
 from kvconform.traces.readers.logs.tools import as_a_function, tools_in
 from kvconform.traces.readers.rows import PROMPT_FIELDS
+from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields, first_of, nested
 
 _OF_ANY = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")

@@ -8,8 +8,8 @@ import numpy as np
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.traces.paths import TokenTree
-from kvconform.traces.readers.clocks import EPOCH_TICKS
 from kvconform.traces.readers.entries import Entry
+from kvconform.traces.readers.time_bases import EPOCH_TICKS
 from kvconform.traces.trace import Ints, Request, Tokenized, Trace, build_token_trace, refuse_oversized
 
 _BLOCK_SIZE = 16

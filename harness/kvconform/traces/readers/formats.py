@@ -7,9 +7,9 @@ from typing import Any
 
 from kvconform.support import limits
 from kvconform.traces.readers import text_formats, values
-from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, INPUT_NAMES, OUTPUT_NAMES, Entry, Format
 from kvconform.traces.readers.rows import Row
+from kvconform.traces.readers.time_bases import TIME_UNITS
 from kvconform.traces.readers.values import BadRow, Fields, count, moment
 
 _FRONTIER_BLOCK_SIZE = 16

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import suggestion
-from kvconform.traces.readers.clocks import TIME_UNITS
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
 from kvconform.traces.readers.logs.paths import list_path
+from kvconform.traces.readers.time_bases import TIME_UNITS
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from msgspec import structs
 from kvconform.errors import InputError, warn
 from kvconform.support.files import CutShort, user_path
 from kvconform.support.progress import progress
-from kvconform.traces.readers.clocks import TIME_UNITS, Clocks
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, Format
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS
@@ -27,6 +26,7 @@ from kvconform.traces.readers.parser import Parser
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.scopes import Scopes
 from kvconform.traces.readers.text_formats import REQUESTS
+from kvconform.traces.readers.time_bases import TIME_UNITS, Clocks
 from kvconform.traces.readers.values import BadRow, LeftOut
 
 _ASSUMED = {

@@ -5,7 +5,6 @@ from functools import partial
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers import bodies, values
-from kvconform.traces.readers.clocks import ticks_of_an_epoch
 from kvconform.traces.readers.entries import (
     DEFAULT_OUTPUT_LENGTH,
     INPUT_NAMES,
@@ -20,6 +19,7 @@ from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS, TOKEN_FIELDS, 
 from kvconform.traces.readers.logs.messages import MEDIA, tool_call, with_api_roles
 from kvconform.traces.readers.logs.shapes import NO_FIELD, SHAPE_ERRORS, objects_in
 from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
+from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields, count, first_of, moment, nested
 
 TEXT_BLOCK_SIZE = 16

@@ -12,7 +12,7 @@ from unittest import mock
 from .. import releases
 from ..failures import TheirFault
 from ..lmcache_server import PORT_KEY, Asked, tell_sizes
-from .half import Half, Pages, worker_half
+from .connector_worker import Half, Pages, worker_half
 from .lmcache_wire import Rank, Wire, copy_within_the_step
 from .staging import BYTES_PER_TOKEN, Staging
 

@@ -14,7 +14,7 @@ import torch
 from .. import releases
 from ..bus import DISK, LOAD, STORE
 from ..failures import TheirFault
-from .half import Half, Pages
+from .connector_worker import Half, Pages
 
 _NO_RESERVE = 0x4000
 _BYTES_OF_A_SLOT = 4

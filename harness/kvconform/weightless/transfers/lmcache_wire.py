@@ -15,7 +15,7 @@ from lmcache.v1.multiprocess.futures import MessagingFuture
 
 from .. import releases
 from ..bus import LOAD, LOOKUP, STORE, Bus, Copy
-from .half import Pages
+from .connector_worker import Pages
 from .staging import Staging
 
 _LANES = {"store": STORE, "retrieve": LOAD}

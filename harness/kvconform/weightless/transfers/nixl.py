@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from .. import releases
 from ..bus import PEER, Copy
-from .half import Half, Pages
+from .connector_worker import Half, Pages
 
 _peers: dict[str, "Nixl"] = {}
 

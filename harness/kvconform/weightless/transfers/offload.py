@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import releases
 from ..bus import LOAD, STORE, Copy
-from .half import Half, Pages
+from .connector_worker import Half, Pages
 
 
 class Offloading(Half):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..bus import DISK, LOAD, STORE
 from ..hooks import require
-from .half import Half, Pages
+from .connector_worker import Half, Pages
 
 # All that its worker asks of CUDA beside the copies.
 _NO_STREAMS = SimpleNamespace(

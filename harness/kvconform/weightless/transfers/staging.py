@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import releases
 from ..shadow import NOTHING
-from .half import Pages
+from .connector_worker import Pages
 
 # A slot is held once under each mask, so KV that comes back torn or swapped is no longer a slot's.
 _MASKS = np.array([0, 0x1F123BB5, 0x2C1B3C6D, 0x297A2D39], dtype=np.uint32)

@@ -2,8 +2,8 @@
 
 import time
 
-from kvconform_weightless.bursts import WeightlessScheduler
-from kvconform_weightless.clocked import loop, speed
+from kvconform_weightless.burst_scheduler import WeightlessScheduler
+from kvconform_weightless.simulation import loop, step_times
 
 CROWD = 3
 
@@ -63,7 +63,7 @@ class StepsOnePercentSlower(WeightlessScheduler):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        loop.step_cost = lambda *step: tuple(1.01 * seconds for seconds in speed.step_cost(*step))
+        loop.step_cost = lambda *step: tuple(1.01 * seconds for seconds in step_times.step_cost(*step))
 
 
 class DropsHalfOfEachPrompt(WeightlessScheduler):

@@ -10,11 +10,11 @@ from datetime import datetime
 from typing import Any
 
 from kvconform.traces.readers import bodies
-from kvconform.traces.readers.clocks import ticks_of_an_epoch
 from kvconform.traces.readers.entries import Text
 from kvconform.traces.readers.logs import tools
 from kvconform.traces.readers.logs.shapes import AND, NO_FIELD, by_key, is_pairs, object_in, opened
 from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
+from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields
 
 _DEEPEST = 6

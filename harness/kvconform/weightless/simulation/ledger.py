@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from ..observer import Watcher
 from ..protocol import RequestResult
 from ..sequences import Sequence, Work
-from ..watcher import Watcher
 from .plan import Plan, Prefixes
-from .speed import Batch
+from .step_times import Batch
 
 
 class Ledger(Watcher):

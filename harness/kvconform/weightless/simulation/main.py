@@ -17,7 +17,7 @@ from ..bus import DISK, LOAD, PEER, STORE
 from ..config import worker_config
 from ..hooks import has_applied, hook
 from ..protocol import RunRequest, RunResult, Simulate
-from . import balancer, sidecar, starting
+from . import balancer, sidecar, startup
 from .cores import Core, Stall
 from .loop import Loop, Pool, Replica
 from .plan import Plan
@@ -43,7 +43,7 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
             sidecar.Sidecar(task.lmcache_server) if task.lmcache_server else None for _ in range(replicas)
         ]
         return [
-            [starting.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
+            [startup.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
             for number, server in enumerate(servers)
         ]
 
@@ -51,7 +51,7 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
         sidecar.import_ahead()
     ready = None if task.has_threads else started(task.replicas, task.ranks)
     if ready:
-        protocol.write(Path(protocol.GEOMETRY_FILE), starting.geometry(ready[0][0]))
+        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(ready[0][0]))
     elif (child := os.fork()) == 0:
         _try_one_core(lambda: started(1, 1)[0][0])
     elif os.waitpid(child, 0)[1]:
@@ -77,7 +77,7 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
 def _try_one_core(start: Callable[[], Core]) -> NoReturn:
     """An ordinary exit would wait for the threads of a tier that failed to start."""
     try:
-        protocol.write(Path(protocol.GEOMETRY_FILE), starting.geometry(start()))
+        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(start()))
         os._exit(0)
     except Exception as error:
         _tell_of(error)

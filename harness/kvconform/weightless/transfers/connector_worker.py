@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..observer import Watcher
 from ..shadow import NOTHING
-from ..watcher import Watcher
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The clocked target: a release's engine cores, ready to run a load. weightless/clocked is the other side."""
+"""The clocked target: a release's engine cores, ready to run a load. weightless/simulation is the other side."""
 
 import itertools
 import re

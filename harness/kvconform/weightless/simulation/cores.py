@@ -11,7 +11,7 @@ from ..protocol import EngineTotals, RequestResult
 from .ledger import Ledger
 from .plan import Plan
 from .sidecar import Sidecar
-from .speed import Batch
+from .step_times import Batch
 
 Handover = dict[str, Any] | None
 """The `kv_transfer_params` by which a request goes from the prefill to the decode pool."""

@@ -9,7 +9,7 @@ from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import Deployment, GuessedCache
 from kvconform.flags.masking import masked
 from kvconform.records.load import DecodePool, LoadFigures, LoadRecord, Own, Sent, Timeline
-from kvconform.targets.clocked import Clocked, Run
+from kvconform.targets.simulator import Clocked, Run
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from kvconform.cases.engine import GUESS_ENDS
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.speed import default_speed
-from kvconform.records.shifts import FEWEST_SEEDS
+from kvconform.deployments.step_times import default_speed
+from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.starting import sample as samples
-from kvconform.starting.cache import stated_keys
-from kvconform.starting.stretch import Serving, Stretch, stretch_of
-from kvconform.starting.team import Team
+from kvconform.starting.cache_size import stated_keys
+from kvconform.starting.time_window import Serving, Stretch, stretch_of
+from kvconform.starting.user_deployment import Team
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 

@@ -13,8 +13,8 @@ from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.models.weights import Tensor, Weights, config_hash, scaled_to_the_checkpoint, weights_in
 from kvconform.releases import GATED_VLLM, MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.documents import Document
-from kvconform.support.places import build_once, cache_dir
 from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
 from kvconform.targets.choice import Choice

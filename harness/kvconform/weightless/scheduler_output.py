@@ -5,8 +5,8 @@ from typing import Any
 from weakref import WeakSet
 
 from .hooks import described
+from .observer import Watcher, logger
 from .sequences import Sequence, Work
-from .watcher import Watcher, logger
 
 _FOLLOWED = """
 scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens scheduled_spec_decode_tokens finished_req_ids

@@ -9,7 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 
 from .. import releases
 from ..hooks import hook
-from .half import Half, Pages, worker_half
+from .connector_worker import Half, Pages, worker_half
 from .offload import Offloading
 from .simple import Simple
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from ..protocol import RequestResult, RunRequest
 from .cores import Core
-from .hostility import Hostility
+from .fault_injection import Hostility
 from .plan import Plan
 from .routers import Router
-from .speed import step_cost
+from .step_times import step_cost
 from .timeline import Timeline
 from .traffic import Traffic
 

@@ -6,15 +6,15 @@ from kvconform.deployments.capacity import GIB, depends_on_the_default
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.utilization import UTILIZATION_FLAG, default_utilization
 from kvconform.flags.masking import masked_flag, masked_variables
-from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import MODEL_FLAG, TEMPLATE_FLAG, Flag, last_of, merged, parse_flags, size_in
+from kvconform.flags.reserved import is_ignored
 from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.models.shape import unusual_layers
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from kvconform.reports.model import Report, Table
 from kvconform.servers import images
-from kvconform.starting.own_cases import Written, at_each_end, tokens_in
-from kvconform.starting.team import Team, release_of
+from kvconform.starting.user_cases import Written, at_each_end, tokens_in
+from kvconform.starting.user_deployment import Team, release_of
 from kvconform.support.documents import Document
 
 

@@ -10,8 +10,8 @@ from kvconform.deployments.files.replicas import as_one_replica
 from kvconform.deployments.files.startup_log import ServerFigures
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
-from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import MODEL_FLAG, Flag, json_of, with_draft_model
+from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import Variables
 from kvconform.support.documents import compact_json
 from kvconform.tiers.in_engine import EXTRA, TRANSFER_FLAG

@@ -7,7 +7,7 @@ import pytest
 
 from kvconform.options import PYTEST_SWITCH
 from kvconform.plugin.subjects import SUITE
-from kvconform.support.places import CHECKS
+from kvconform.support.directories import CHECKS
 
 
 def _switch(config: pytest.Config) -> Path | None:

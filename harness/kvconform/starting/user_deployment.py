@@ -15,14 +15,14 @@ from kvconform.deployments.files.startup_log import ServerFigures
 from kvconform.deployments.files.unknowns import require_known
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError
-from kvconform.flags.ours import is_ignored
 from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
+from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import may_be_secret
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.servers import images
-from kvconform.starting.from_a_log import Logged, logged_deployment
+from kvconform.starting.from_startup_log import Logged, logged_deployment
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
 from kvconform.weightless.protocol import Routing

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import releases, watcher
+from .. import observer, releases
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
 from ..protocol import CacheGeometry
@@ -18,7 +18,7 @@ def start_core(words: list[str], number: int, sidecar: Sidecar | None) -> Core:
     config, ledger = engine_config(words), Ledger()
     if sidecar:
         config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
-    watcher.waiting.append(ledger)
+    observer.waiting.append(ledger)
     return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar)
 
 

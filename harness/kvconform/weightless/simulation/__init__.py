@@ -1,0 +1,1 @@
+"""The release's own engine cores under load, on a virtual clock. targets/simulator.py is the other side."""
