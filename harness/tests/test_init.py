@@ -16,7 +16,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.deployments.files.startup_log import read_startup_log
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.flags.parsing import last_of
-from kvconform.starting.time_window import Serving, stretch_of
+from kvconform.onboarding.time_window import Serving, stretch_of
 from kvconform.traces.trace import Request, build_trace
 from samples import TRICKY, write_rows
 

@@ -14,13 +14,13 @@ from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import case_record
+from kvconform.onboarding.sample import ideal_rate
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.load import timeline_charts
 from kvconform.reports.page import html
 from kvconform.reports.text import terminal_lines
-from kvconform.starting.sample import ideal_rate
 from loads import inline, write_load
 from records import hits, record_of, run_record, typed
 from samples import TRICKY, write_rows

@@ -19,14 +19,14 @@ from kvconform.models.describe import describe_model
 from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.onboarding.cache_size import cache_keys, figures_of_server
+from kvconform.onboarding.production import production_lines
+from kvconform.onboarding.sample import MOST_REQUESTS
+from kvconform.onboarding.starter import refuse_taken, write_starter
+from kvconform.onboarding.summary import account, account_as_document
+from kvconform.onboarding.user_cases import Log, Written, generated_load, logged_load, served_sample
+from kvconform.onboarding.user_deployment import DEFAULT_MODEL, Team, Told, relative_to, release_of, team_of
 from kvconform.reports.text import terminal_lines
-from kvconform.starting.cache_size import cache_keys, figures_of_server
-from kvconform.starting.production import production_lines
-from kvconform.starting.sample import MOST_REQUESTS
-from kvconform.starting.starter import refuse_taken, write_starter
-from kvconform.starting.summary import account, account_as_document
-from kvconform.starting.user_cases import Log, Written, generated_load, logged_load, served_sample
-from kvconform.starting.user_deployment import DEFAULT_MODEL, Team, Told, relative_to, release_of, team_of
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path

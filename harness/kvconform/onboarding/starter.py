@@ -12,8 +12,8 @@ from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.onboarding.user_deployment import Team
 from kvconform.options import PYTEST_SWITCH
-from kvconform.starting.user_deployment import Team
 from kvconform.support.directories import SCHEMAS
 from kvconform.support.documents import Document
 from kvconform.support.outputs import atomic_folder, write_text

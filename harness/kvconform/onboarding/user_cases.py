@@ -6,11 +6,11 @@ from kvconform.cases.engine import GUESS_ENDS
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.step_times import default_speed
+from kvconform.onboarding import sample as samples
+from kvconform.onboarding.cache_size import stated_keys
+from kvconform.onboarding.time_window import Serving, Stretch, stretch_of
+from kvconform.onboarding.user_deployment import Team
 from kvconform.records.metric_changes import FEWEST_SEEDS
-from kvconform.starting import sample as samples
-from kvconform.starting.cache_size import stated_keys
-from kvconform.starting.time_window import Serving, Stretch, stretch_of
-from kvconform.starting.user_deployment import Team
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 

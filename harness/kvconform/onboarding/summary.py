@@ -10,11 +10,11 @@ from kvconform.flags.parsing import MODEL_FLAG, TEMPLATE_FLAG, Flag, last_of, me
 from kvconform.flags.reserved import is_ignored
 from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.models.shape import unusual_layers
+from kvconform.onboarding.user_cases import Written, at_each_end, tokens_in
+from kvconform.onboarding.user_deployment import Team, release_of
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from kvconform.reports.model import Report, Table
 from kvconform.servers import images
-from kvconform.starting.user_cases import Written, at_each_end, tokens_in
-from kvconform.starting.user_deployment import Team, release_of
 from kvconform.support.documents import Document
 
 

@@ -9,10 +9,10 @@ from kvconform.estimates.production import HitAgreement, compare_hits, compare_p
 from kvconform.flags.parsing import SPECULATION_FLAG, last_of
 from kvconform.layout import Layout, full_attention
 from kvconform.models.shape import unusual_layers
+from kvconform.onboarding.user_cases import at_each_end, tokens_in
+from kvconform.onboarding.user_deployment import Team, release_of
 from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.reports.production import agreement_lines
-from kvconform.starting.user_cases import at_each_end, tokens_in
-from kvconform.starting.user_deployment import Team, release_of
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 

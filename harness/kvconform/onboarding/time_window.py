@@ -7,7 +7,7 @@ import numpy as np
 
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.starting.sample import ideal_rate
+from kvconform.onboarding.sample import ideal_rate
 from kvconform.traces.trace import Trace
 
 # What a run takes of one CPU core, fitted to the loads of docs/reference/benchmarks.md.

@@ -21,8 +21,8 @@ from kvconform.flags.variables import may_be_secret
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
+from kvconform.onboarding.from_startup_log import Logged, logged_deployment
 from kvconform.servers import images
-from kvconform.starting.from_startup_log import Logged, logged_deployment
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
 from kvconform.weightless.protocol import Routing
