@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvconform.errors import InputError, InputWarning
     from kvconform.estimates.estimate import Estimate, estimate
     from kvconform.prompts.text import generate_prompts
-    from kvconform.texts.sources import load_trace
+    from kvconform.tokenization.sources import load_trace
     from kvconform.traces.synthesis import synthesize
     from kvconform.traces.trace import Trace
 
@@ -34,7 +34,7 @@ _MODULES = {
     "Trace": "traces.trace",
     "estimate": "estimates.estimate",
     "generate_prompts": "prompts.text",
-    "load_trace": "texts.sources",
+    "load_trace": "tokenization.sources",
     "synthesize": "traces.synthesis",
 }
 

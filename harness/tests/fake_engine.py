@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from kvconform.models.templates import chat_template
-from kvconform.texts.rendering import Renderer
+from kvconform.tokenization.rendering import Renderer
 from reference import BlockPool
 
 BLOCK, BLOCKS, CHUNK, MAX_LENGTH = 16, 40, 256, 624

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from kvconform import InputError, estimate
-from kvconform.texts import anthropic, responses
+from kvconform.tokenization import anthropic, responses
 from samples import TRICKY, contents, write_rows
 from test_text_sources import BODIES, REPLIES, SECRET, say
 from test_trace_dialects import CONTAINERS, read

@@ -5,7 +5,7 @@ import pytest
 from kvconform import estimate, load_trace
 from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
-from kvconform.texts.conversations import tool_conversations
+from kvconform.tokenization.conversations import tool_conversations
 from loads import write_load
 from records import record_of
 from samples import write_rows

@@ -9,7 +9,7 @@ import pytest
 
 from kvconform import InputError
 from kvconform.models.templates import ChatTemplate
-from kvconform.texts.rendering import Renderer
+from kvconform.tokenization.rendering import Renderer
 from samples import TRICKY
 
 ENDLESS = TRICKY / "limits/endless.jinja"

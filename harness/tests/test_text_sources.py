@@ -14,9 +14,9 @@ from kvconform import InputError, estimate, load_trace
 from kvconform.models.templates import template_file
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support.yaml_files import read_yaml
-from kvconform.texts import anthropic
-from kvconform.texts.conversations import tool_conversations
-from kvconform.texts.encoding import PieceEncoder
+from kvconform.tokenization import anthropic
+from kvconform.tokenization.conversations import tool_conversations
+from kvconform.tokenization.encoding import PieceEncoder
 from reference import BlockPool
 from samples import CHURN, common_prefix, contents, write_case, write_rows
 from test_trace_dialects import CONTAINERS

@@ -10,7 +10,7 @@ import pytest
 
 from kvconform import InputError, InputWarning, estimate
 from kvconform.support.yaml_files import read_yaml
-from kvconform.texts.sources import Source, named_prompter
+from kvconform.tokenization.sources import Source, named_prompter
 from kvconform.traces.readers.options import ReadOptions
 from samples import TRICKY, contents, write_rows
 from test_gateway_logs import CALLS, CLEAN, START, as_events, chat_events, trace_in, whole, with_parts

@@ -6,8 +6,8 @@ from kvconform.cases.case import Case
 from kvconform.cases.rows import exact_output
 from kvconform.cases.workload import Workload
 from kvconform.support.documents import Document
-from kvconform.texts.anthropic import wants_no_tool
-from kvconform.texts.prompts import Encoded
+from kvconform.tokenization.anthropic import wants_no_tool
+from kvconform.tokenization.prompts import Encoded
 from kvconform.traces.readers.entries import Api, Scope
 from kvconform.traces.trace import Ints, Trace
 

@@ -17,10 +17,10 @@ from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
-from kvconform.texts.conversations import tool_conversations
-from kvconform.texts.images import ImageSizes
-from kvconform.texts.prompts import Encoded, Prompter
-from kvconform.texts.sources import Source, text_trace
+from kvconform.tokenization.conversations import tool_conversations
+from kvconform.tokenization.images import ImageSizes
+from kvconform.tokenization.prompts import Encoded, Prompter
+from kvconform.tokenization.sources import Source, text_trace
 from kvconform.traces.generators import GENERATORS
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.folders import PathLike

@@ -18,7 +18,7 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
-from kvconform.texts.sources import Source, named_prompter
+from kvconform.tokenization.sources import Source, named_prompter
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS

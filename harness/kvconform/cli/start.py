@@ -32,7 +32,7 @@ from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
 from kvconform.targets.vllm.weight_counting import with_weights
-from kvconform.texts.sources import Source
+from kvconform.tokenization.sources import Source
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.weightless.protocol import Routing
 

@@ -12,7 +12,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.outputs import refuse_clashes, stream_beside
-from kvconform.texts.misses import misses_in
+from kvconform.tokenization.misses import misses_in
 from kvconform.traces import analysis
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.options import ReadOptions

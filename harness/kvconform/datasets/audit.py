@@ -10,7 +10,7 @@ from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.prompts.structure import PrefixIndex
 from kvconform.support import limits
-from kvconform.texts.sources import Source
+from kvconform.tokenization.sources import Source
 from kvconform.traces.trace import Trace
 
 

@@ -14,8 +14,8 @@ from kvconform.models.weights import Weights, as_loaded
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, Stored
-from kvconform.texts.rendering import Settings
 from kvconform.tiers.base import TierRequest
+from kvconform.tokenization.rendering import Settings
 
 SIZE_FLAGS = {
     "block_size": "--block-size",

@@ -7,8 +7,8 @@ import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Amount, Count, Stored
-from kvconform.texts.prompt_locations import first_difference, place_of_token
-from kvconform.texts.prompts import Encoded
+from kvconform.tokenization.prompt_locations import first_difference, place_of_token
+from kvconform.tokenization.prompts import Encoded
 
 
 class Departure(Stored, frozen=True):

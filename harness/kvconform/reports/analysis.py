@@ -4,7 +4,7 @@ import re
 
 from kvconform.reports.model import Chart, Report, Series, Table, distribution
 from kvconform.support.documents import Document
-from kvconform.texts.misses import Miss
+from kvconform.tokenization.misses import Miss
 from kvconform.traces.analysis import Reuse, distributions
 from kvconform.traces.trace import Trace
 

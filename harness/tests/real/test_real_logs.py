@@ -23,9 +23,9 @@ from kvconform.support.waiting import wait_until
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from kvconform.targets.choice import Choice
 from kvconform.targets.vllm.launch import lone_server
-from kvconform.texts import anthropic, responses
-from kvconform.texts.prompts import Prompter
-from kvconform.texts.sources import Source
+from kvconform.tokenization import anthropic, responses
+from kvconform.tokenization.prompts import Prompter
+from kvconform.tokenization.sources import Source
 from kvconform.traces.readers.options import ReadOptions
 from samples import write_rows
 from test_text_sources import BODIES, LOG

@@ -7,10 +7,10 @@ import numpy as np
 
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.support.documents import compact_json
-from kvconform.texts.prompt_locations import first_difference
-from kvconform.texts.prompts import Prompted
-from kvconform.texts.rendering import Renderer
-from kvconform.texts.sources import Source
+from kvconform.tokenization.prompt_locations import first_difference
+from kvconform.tokenization.prompts import Prompted
+from kvconform.tokenization.rendering import Renderer
+from kvconform.tokenization.sources import Source
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.trace import Trace
 

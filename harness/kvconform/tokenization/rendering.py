@@ -13,9 +13,9 @@ from kvconform.errors import InputError
 from kvconform.models.templates import ChatTemplate
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.texts import anthropic, responses
-from kvconform.texts.budget import OverBudget, within_budget
-from kvconform.texts.images import Image, image_in
+from kvconform.tokenization import anthropic, responses
+from kvconform.tokenization.budget import OverBudget, within_budget
+from kvconform.tokenization.images import Image, image_in
 from kvconform.traces.readers.entries import Text
 from kvconform.traces.readers.logs.messages import WAY_FORWARD
 from kvconform.traces.readers.values import BadRow, unsupported

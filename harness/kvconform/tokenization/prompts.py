@@ -14,10 +14,10 @@ from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.support import limits
 from kvconform.support.batches import batches
 from kvconform.support.documents import Document
-from kvconform.texts import anthropic, responses
-from kvconform.texts.encoding import PieceEncoder
-from kvconform.texts.images import Image, ImageSizes, around
-from kvconform.texts.rendering import Renderer, Settings
+from kvconform.tokenization import anthropic, responses
+from kvconform.tokenization.encoding import PieceEncoder
+from kvconform.tokenization.images import Image, ImageSizes, around
+from kvconform.tokenization.rendering import Renderer, Settings
 from kvconform.traces.readers import values
 from kvconform.traces.readers.entries import Api, Entry, Text
 from kvconform.traces.readers.logs.messages import WAY_FORWARD

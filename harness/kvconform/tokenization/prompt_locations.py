@@ -3,8 +3,8 @@
 import json
 
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.texts.prompts import Prompted
-from kvconform.texts.rendering import texts_in
+from kvconform.tokenization.prompts import Prompted
+from kvconform.tokenization.rendering import texts_in
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -18,9 +18,9 @@ from kvconform.models.tokenizer import load_tokenizer
 from kvconform.support import limits
 from kvconform.support.documents import read_json
 from kvconform.support.files import user_path
-from kvconform.texts.images import ImageSizes
-from kvconform.texts.prompts import Encoded, Prompter
-from kvconform.texts.sessions import Sessions, history_of
+from kvconform.tokenization.images import ImageSizes
+from kvconform.tokenization.prompts import Encoded, Prompter
+from kvconform.tokenization.sessions import Sessions, history_of
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.readers import hash_trace, requests_of
 from kvconform.traces.readers.entries import Entry, Unsure
