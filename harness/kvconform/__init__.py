@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvconform.errors import InputError, InputWarning
     from kvconform.estimates.estimate import Estimate, estimate
-    from kvconform.prompts.text import generate_prompts
+    from kvconform.prompt_generation.text import generate_prompts
     from kvconform.tokenization.sources import load_trace
     from kvconform.traces.synthesis import synthesize
     from kvconform.traces.trace import Trace
@@ -33,7 +33,7 @@ _MODULES = {
     "InputWarning": "errors",
     "Trace": "traces.trace",
     "estimate": "estimates.estimate",
-    "generate_prompts": "prompts.text",
+    "generate_prompts": "prompt_generation.text",
     "load_trace": "tokenization.sources",
     "synthesize": "traces.synthesis",
 }

@@ -12,9 +12,9 @@ import families
 from kvconform import InputError, generate_prompts, load_trace
 from kvconform.datasets import writing
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.prompts.structure import SharingCheck
-from kvconform.prompts.text import PromptWriter
-from kvconform.prompts.vocabulary import Vocabulary, safe_vocabulary
+from kvconform.prompt_generation.structure import SharingCheck
+from kvconform.prompt_generation.text import PromptWriter
+from kvconform.prompt_generation.vocabulary import Vocabulary, safe_vocabulary
 from kvconform.traces.generators import chat
 from kvconform.traces.trace import build_trace
 from samples import RECORDED, TRICKY, common_prefix, trace_of

@@ -12,7 +12,7 @@ from kvconform import InputError
 from kvconform.models import locate, qwen3
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer, profile_tokenizer
-from kvconform.prompts.vocabulary import safe_vocabulary
+from kvconform.prompt_generation.vocabulary import safe_vocabulary
 
 WORDS = ["".join(pair) for pair in itertools.product(string.ascii_lowercase, repeat=2)]
 

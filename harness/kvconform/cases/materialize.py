@@ -18,7 +18,7 @@ from kvconform.datasets.writing import write_dataset
 from kvconform.errors import InputError
 from kvconform.estimates.estimate import estimate
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.prompts.text import prompt_writer
+from kvconform.prompt_generation.text import prompt_writer
 from kvconform.support.documents import Document, json_text, read_json
 from kvconform.support.files import file_sha256
 from kvconform.support.outputs import atomic_files, refuse_clashes

@@ -24,7 +24,7 @@ from kvconform.measuring.observation import Observation, Part
 from kvconform.measuring.passes import send_in_turn, send_together
 from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.prompts.structure import PrefixIndex
+from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
 from kvconform.servers.metrics import counter_problems
 from kvconform.targets.bodies import new_salt, probe_body

@@ -6,8 +6,13 @@ from kvconform.cases.rows import BLOCK_SIZE
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import problems_in
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.prompts.structure import SharingCheck, block_problems, length_problem, special_token_problem
-from kvconform.prompts.vocabulary import safe_vocabulary
+from kvconform.prompt_generation.structure import (
+    SharingCheck,
+    block_problems,
+    length_problem,
+    special_token_problem,
+)
+from kvconform.prompt_generation.vocabulary import safe_vocabulary
 from kvconform.traces.trace import Trace
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
-from kvconform.prompts.structure import PrefixIndex
+from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.support import limits
 from kvconform.tokenization.sources import Source
 from kvconform.traces.trace import Trace

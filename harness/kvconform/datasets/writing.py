@@ -9,9 +9,9 @@ from typing import IO
 from kvconform.datasets.formats import DatasetFormat
 from kvconform.errors import CheckFailure
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.prompts.structure import SharingCheck, length_problem, special_token_problem
-from kvconform.prompts.text import PromptWriter, prompt_writer
-from kvconform.prompts.vocabulary import safe_vocabulary
+from kvconform.prompt_generation.structure import SharingCheck, length_problem, special_token_problem
+from kvconform.prompt_generation.text import PromptWriter, prompt_writer
+from kvconform.prompt_generation.vocabulary import safe_vocabulary
 from kvconform.support.outputs import atomic_file
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Trace

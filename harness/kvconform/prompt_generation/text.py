@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, load_tokenizer
-from kvconform.prompts.vocabulary import Vocabulary, safe_vocabulary
+from kvconform.prompt_generation.vocabulary import Vocabulary, safe_vocabulary
 from kvconform.support.seeded import STEP, Keys, mix, seed_key
 from kvconform.traces.trace import Ints, Trace
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.prompts.text import rank_digits, sibling_ranks
+from kvconform.prompt_generation.text import rank_digits, sibling_ranks
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.trace import Ints, Trace
 
