@@ -22,7 +22,7 @@ WITHOUT_WAITS = {
     "kvconform.measuring.passes._ANY_BALANCER_HEARS_S": 0,
     "kvconform.measuring.passes._STEADY_FOR_S": 0,
     "kvconform.targets.target._BUSY_FOR_S": 1,
-    "kvconform.tiers.lmcache._BLIND_WAIT_S": 0,
+    "kvconform.connectors.lmcache._BLIND_WAIT_S": 0,
 }
 Result = namedtuple("Result", "status out err")
 

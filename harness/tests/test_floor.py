@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvconform.connectors.base import KINDS
 from kvconform.estimates.estimate import estimate_layout
 from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.estimates.lower_bounds import own_floor, shortfalls, tier_floor
 from kvconform.layout import Layout, TierLayout
-from kvconform.tiers.base import KINDS
 from kvconform.traces.generators import churn
 from kvconform.weightless.protocol import Speculation
 from samples import trace_of

@@ -16,6 +16,8 @@ import pytest
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
+from kvconform.connectors.base import Site, TierRequest
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.errors import EngineError, Unsupported
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.background_passes import PassesAhead
@@ -33,8 +35,6 @@ from kvconform.targets import pool
 from kvconform.targets.choice import choose
 from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm.connect import connect
-from kvconform.tiers.base import Site, TierRequest
-from kvconform.tiers.lmcache import Lmcache
 from kvconform.weightless.protocol import Group, Job, Serve
 from samples import CHAT, write_case
 

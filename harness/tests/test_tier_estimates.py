@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from kvconform import InputError
+from kvconform.connectors.in_engine import Offload
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import estimate_layout, estimate_ranks
 from kvconform.layout import Layout, TierLayout, full_attention
-from kvconform.tiers.in_engine import Offload
 from kvconform.traces.trace import Request, build_trace
 from samples import RECORDED, trace_of
 

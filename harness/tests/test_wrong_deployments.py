@@ -13,6 +13,7 @@ from kvconform.checks import test_events as event_checks
 from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.event_mirror import Mirror
@@ -20,7 +21,6 @@ from kvconform.measuring.events import observe_removals, observe_wire_format, se
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
-from kvconform.tiers.lmcache import Lmcache
 from kvconform.weightless.protocol import Group
 from samples import check_names, trace_of
 from toy_target import ToyTarget
@@ -175,7 +175,7 @@ def test_silence_is_a_behaviour_too():
 
 @pytest.mark.parametrize("locked", [0, 3])
 def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
-    monkeypatch.setattr("kvconform.tiers.lmcache._UNLOCKED_WITHIN_S", 0.01)
+    monkeypatch.setattr("kvconform.connectors.lmcache._UNLOCKED_WITHIN_S", 0.01)
     for name in ("send_together", "send_and_abort"):
         monkeypatch.setattr(leak_checks, name, lambda *_, **__: 1)
     memory = {"memory_used_bytes": 1, "memory_total_bytes": 9, "read_locked_count": locked}

@@ -5,12 +5,12 @@ from collections import Counter
 from contextlib import contextmanager
 
 from kvconform.cases.request_bodies import directions_in
+from kvconform.connectors.base import KINDS, Tier, TierHits
 from kvconform.layout import Layout, full_attention
 from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability
-from kvconform.tiers.base import KINDS, Tier, TierHits
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 _KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")

@@ -1,9 +1,9 @@
 """A new kind of tier, whole. Importing this module is all that kvconform gets of it."""
 
+from kvconform.connectors.base import Tier
 from kvconform.estimates.estimate import TierRules
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.layout import TierLayout
-from kvconform.tiers.base import Tier
 
 
 class Toy(Tier):

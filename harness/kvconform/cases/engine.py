@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import convert
 
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment, GuessedCache, MeasuredCache
 from kvconform.deployments.features import deployment_of, with_features
 from kvconform.deployments.files.fleet import REPLICAS, Described
@@ -26,7 +27,6 @@ from kvconform.models.hardware import hardware_in_case
 from kvconform.models.profiles import Profile, load_profile
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
-from kvconform.tiers.lmcache import Lmcache
 
 GUESS_ENDS = ("low", "high")
 _NOTHING = Described("", ())

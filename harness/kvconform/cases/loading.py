@@ -12,6 +12,9 @@ from msgspec import convert
 from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.cases.engine import GUESS_ENDS, engine_of
+from kvconform.connectors.base import KINDS
+from kvconform.connectors.in_engine import InEngine, Offload
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.files.fleet import Described
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
@@ -26,9 +29,6 @@ from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.support.documents import Document, schema, validated
 from kvconform.support.files import files_under, user_path
 from kvconform.support.yaml_files import read_yaml
-from kvconform.tiers.base import KINDS
-from kvconform.tiers.in_engine import InEngine, Offload
-from kvconform.tiers.lmcache import Lmcache
 
 DEVIATIONS_FILE = "known-deviations.yaml"
 POLICY_FILE = "policy.yaml"

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import to_builtins
 
 from kvconform.cases.case import Case
+from kvconform.connectors.in_engine import TRANSFER_FLAG
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.flags.masking import MASK, is_shareable, masked_variables
 from kvconform.flags.parsing import Flag
@@ -17,7 +18,6 @@ from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.support.outputs import write_text
 from kvconform.support.seals import is_sealed, sealed
 from kvconform.support.yaml_files import yaml_text
-from kvconform.tiers.in_engine import TRANSFER_FLAG
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import mooncake_rows
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
+from kvconform.connectors.base import TierRequest
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.deployment import Deployment
 from kvconform.models.profiles import load_profile
 from kvconform.servers.environments import installed, remove
 from kvconform.targets.choice import to_start
 from kvconform.targets.vllm.launch import lone_server
-from kvconform.tiers.base import TierRequest
-from kvconform.tiers.lmcache import Lmcache
 
 
 def add_commands(commands: Commands) -> None:

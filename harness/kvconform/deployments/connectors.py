@@ -4,6 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from kvconform.connectors import in_engine
+from kvconform.connectors.base import Tier, TierRequest
+from kvconform.connectors.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, is_a_setting
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, json_of, refused_value, text_of
@@ -11,10 +15,6 @@ from kvconform.flags.variables import Variables, as_variables, lmcache_variables
 from kvconform.flags.vetting import vet_document
 from kvconform.support import limits
 from kvconform.support.documents import Document, compact_json
-from kvconform.tiers import in_engine
-from kvconform.tiers.base import Tier, TierRequest
-from kvconform.tiers.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
-from kvconform.tiers.lmcache import Lmcache
 
 _BACKEND_FLAG = "--kv-offloading-backend"
 TIER_FLAGS = (OFFLOAD_FLAG, _BACKEND_FLAG, TRANSFER_FLAG)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from kvconform.connectors.base import TierRequest
 from kvconform.errors import InputError
 from kvconform.flags.parsing import SPECULATION_FLAG, Flag, json_of, last_of, size_in, text_of
 from kvconform.flags.variables import Variables
@@ -14,7 +15,6 @@ from kvconform.models.weights import Weights, as_loaded
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, Stored
-from kvconform.tiers.base import TierRequest
 from kvconform.tokenization.rendering import Settings
 
 SIZE_FLAGS = {

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kvconform.connectors.base import KINDS, TierRequest
+from kvconform.connectors.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
 from kvconform.deployments.connectors import TIER_FLAGS, AskedTier, tier_in
 from kvconform.deployments.deployment import (
     ADAPTERS_FLAG,
@@ -29,8 +31,6 @@ from kvconform.flags.variables import as_variables
 from kvconform.models.profiles import Profile
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.tiers.base import KINDS, TierRequest
-from kvconform.tiers.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
 
 RANKS_FLAG = "--data-parallel-size"
 _EVENTS_FLAG = "--kv-events-config"

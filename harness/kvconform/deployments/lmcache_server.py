@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kvconform.connectors.lmcache import CHUNK_FLAG
 from kvconform.deployments.files.unknowns import require_known
 from kvconform.errors import InputError
 from kvconform.flags.variables import why_left_out
-from kvconform.tiers.lmcache import CHUNK_FLAG
 
 _SHARE = r"0?\.\d{1,9}|1(\.0+)?"
 _VALUES = {

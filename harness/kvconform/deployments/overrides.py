@@ -5,6 +5,7 @@ A gate compares both between its sides, so that it can name a difference that it
 
 from collections.abc import Iterable
 
+from kvconform.connectors.base import KINDS
 from kvconform.deployments.connectors import TIER_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
 from kvconform.deployments.features import RANKS_FLAG
@@ -15,7 +16,6 @@ from kvconform.flags.masking import flag_hashes, short_hash
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import may_be_secret
 from kvconform.support.documents import Document
-from kvconform.tiers.base import KINDS
 
 _ROUTING, _GPU = "the routing", "the GPU"
 _PREFILL_REPLICAS = "the number of prefill replicas"

@@ -7,14 +7,14 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from kvconform.connectors.base import TierRequest
+from kvconform.connectors.in_engine import EXTRA
+from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, refused_value, text_of
 from kvconform.releases import memory_rules
 from kvconform.support.documents import Document
-from kvconform.tiers.base import TierRequest
-from kvconform.tiers.in_engine import EXTRA
-from kvconform.tiers.lmcache import Lmcache
 
 UTILIZATION_FLAG = "--gpu-memory-utilization"
 EXTENSIBLE_FLAG = "--enable-extensible-kv-cache"

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kvconform.connectors.in_engine import EXTRA, TRANSFER_FLAG
 from kvconform.deployments.files.commands import SERVE
 from kvconform.deployments.files.processes import Disk, Process
 from kvconform.deployments.files.replicas import as_one_replica
@@ -14,7 +15,6 @@ from kvconform.flags.parsing import MODEL_FLAG, Flag, json_of, with_draft_model
 from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import Variables
 from kvconform.support.documents import compact_json
-from kvconform.tiers.in_engine import EXTRA, TRANSFER_FLAG
 
 _NO_VARIABLES = (
     "No variable of vLLM's is set, since a log does not show them. engine.env in the cases gives one."

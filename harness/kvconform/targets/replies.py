@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvconform.tiers.base import TierHits
+from kvconform.connectors.base import TierHits
 
 
 @dataclass(frozen=True)

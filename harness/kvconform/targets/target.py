@@ -9,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 
 from kvconform.cases.request_bodies import DIRECTIONS, directions_in, with_no_tool_wanted
+from kvconform.connectors.base import Tier, TierHits
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
@@ -21,7 +22,6 @@ from kvconform.targets.replies import Reply, Timed
 from kvconform.targets.vllm import api, streams
 from kvconform.targets.vllm.adapters import load_adapter, loaded_adapter
 from kvconform.targets.vllm.streams import Outgoing
-from kvconform.tiers.base import Tier, TierHits
 from kvconform.traces.readers.entries import Scope
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Hook

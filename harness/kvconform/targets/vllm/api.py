@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kvconform.connectors.base import Tier
 from kvconform.errors import InputError, Unsupported
 from kvconform.layout import Layout, full_attention
 from kvconform.models.profiles import Profile
@@ -9,7 +10,6 @@ from kvconform.servers.http import Client
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
 from kvconform.targets.replies import Reply
-from kvconform.tiers.base import Tier
 
 COMPLETIONS = "/v1/completions"
 PATHS = {

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from kvconform.connectors.base import KINDS, Remote, with_tier
 from kvconform.errors import InputError
 from kvconform.flags.masking import masked_settings
 from kvconform.layout import Layout
@@ -17,7 +18,6 @@ from kvconform.targets.choice import Choice
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
-from kvconform.tiers.base import KINDS, Remote, with_tier
 
 _LARGEST_HIT_SIZE = 2**12
 

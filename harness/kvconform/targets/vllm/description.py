@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvconform.connectors.base import with_tier
 from kvconform.deployments.deployment import SIZE_FLAGS
 from kvconform.errors import EngineError, OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
@@ -15,7 +16,6 @@ from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api
 from kvconform.targets.vllm.job import Launch
 from kvconform.targets.vllm.report import reported_layout
-from kvconform.tiers.base import with_tier
 from kvconform.weightless.protocol import REPORT_FILE, Hook, WorkerReport, read
 
 LOG_FILE = "vllm.log"

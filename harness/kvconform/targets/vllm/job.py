@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvconform.connectors.base import Tier
 from kvconform.deployments.deployment import Deployment
-from kvconform.tiers.base import Tier
 from kvconform.weightless.protocol import Hook
 
 

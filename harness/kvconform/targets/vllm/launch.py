@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from kvconform.connectors.base import Site, Tier
 from kvconform.deployments.capacity import depends_on_the_default, with_its_capacity
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
@@ -30,7 +31,6 @@ from kvconform.targets.target import Target
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import LOG_FILE, described
 from kvconform.targets.vllm.job import Launch
-from kvconform.tiers.base import Site, Tier
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Answer, AskUtilization, Hook, Question, Serve, Task
 

@@ -1,5 +1,5 @@
 """The caches that can stand behind vLLM's own."""
 
-from kvconform.tiers import in_engine, lmcache
+from kvconform.connectors import in_engine, lmcache
 
 __all__ = ["in_engine", "lmcache"]  # defining a kind is what enters it in `tier.KINDS`

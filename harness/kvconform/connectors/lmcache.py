@@ -10,6 +10,9 @@ from typing import Self
 
 import msgspec
 
+from kvconform.connectors.base import Remote, Site, Tier, TierHits
+from kvconform.connectors.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
+from kvconform.connectors.lmcache_api import Status, Transfer
 from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.estimate import LMCACHE
 from kvconform.estimates.lmcache import lmcache_layout
@@ -23,9 +26,6 @@ from kvconform.support.documents import Document, compact_json
 from kvconform.support.files import text_lines
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until
-from kvconform.tiers.base import Remote, Site, Tier, TierHits
-from kvconform.tiers.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
-from kvconform.tiers.lmcache_api import Status, Transfer
 from kvconform.tokenization.sources import load_trace
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn, Self
 from uuid import uuid4
 
+from kvconform.connectors.base import Site, Tier
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import TierRules
 from kvconform.estimates.offload import offload_hits
 from kvconform.layout import TierLayout, tier_name
 from kvconform.support.documents import Document, compact_json
-from kvconform.tiers.base import Site, Tier
 
 OFFLOAD_FLAG, TRANSFER_FLAG = "--kv-offloading-size", "--kv-transfer-config"
 EXTRA, SIZE_KEY = "kv_connector_extra_config", "cpu_bytes_to_use"
