@@ -10,13 +10,13 @@ from statistics import median
 from measure import KVCONFORM
 from tabulate import tabulate
 
+from kvconform.clients.http import Client
 from kvconform.deployments.deployment import Deployment
+from kvconform.installation.environments import install
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.servers.environments import install
-from kvconform.servers.http import Client
-from kvconform.servers.process import LOOPBACK, SupervisedProcess, reserved_port
-from kvconform.servers.runtime import Runtime
+from kvconform.processes.process import LOOPBACK, SupervisedProcess, reserved_port
+from kvconform.processes.runtime import Runtime
 from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.targets.vllm import setup
 

@@ -10,8 +10,8 @@ import numpy as np
 from aiohttp import web
 
 from kvconform import generate_prompts
+from kvconform.clients.http import Client
 from kvconform.measuring.latency import latency_figures
-from kvconform.servers.http import Client
 from kvconform.targets.vllm.streams import Outgoing, replay
 from kvconform.traces.trace import Request, build_trace
 

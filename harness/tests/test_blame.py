@@ -8,8 +8,8 @@ import pytest
 
 from kvconform.errors import OurFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.parsing import parse_flags
+from kvconform.processes.failures import Failures
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
-from kvconform.servers.failures import Failures
 from records import check, hits, run_record, typed
 
 CASE = "m-trace-c"

@@ -78,7 +78,7 @@ def test_the_command_runs_each_release_once_and_removes_what_it_installed(cli, m
     ran, removed = [], []
     monkeypatch.setenv("KVCONFORM_CACHE", str(tmp_path))
     monkeypatch.setattr(replaying.Runner, "records", lambda _, engine: ran.append(engine.vllm) or [RECORD])
-    monkeypatch.setattr("kvconform.servers.environments.remove", removed.append)
+    monkeypatch.setattr("kvconform.installation.environments.remove", removed.append)
     result = cli("regressions", "salt-as-adapter", "reloaded-adapter", "--out", tmp_path / "out")
     assert (result.status, ran, removed) == (2, ["0.30.0", "0.31.0"], ["vllm-0.30.0", "vllm-0.31.0"])
     assert "Caught 0 of 2" in result.out

@@ -15,7 +15,7 @@ from kvconform.flags import reserved, vocabulary
 from kvconform.flags.masking import masked_variables
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
-from kvconform.servers.runtime import Runtime
+from kvconform.processes.runtime import Runtime
 from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
 from kvconform.targets.vllm.setup import stated_arguments

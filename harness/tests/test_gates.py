@@ -16,13 +16,13 @@ from kvconform.gating.bisect import narrowed
 from kvconform.gating.fixes import best_of, trials
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, parse_side
+from kvconform.installation import environments
 from kvconform.measuring import suite
 from kvconform.options import OPTIONS, OPTIONS_FILE, Options, options_from
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.compare import compare
 from kvconform.records.cost import Reuse, sequential_cost
 from kvconform.records.policy import Policy
-from kvconform.servers import environments
 from kvconform.support import progress
 from kvconform.support.documents import read_json
 from records import hits, run_record, typed

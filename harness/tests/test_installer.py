@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from kvconform.servers.environments import releases_between
+from kvconform.installation.environments import releases_between
 
 OVERRIDES = """\
 [project]

@@ -21,7 +21,7 @@ PACKAGE = CHECKOUT / "harness/kvconform"
         ("gating/gate.py", "pytest", ["Only plugin/ and checks/ know of pytest"]),
         ("cli/gates.py", "kvconform.plugin.command", ["Only plugin/ and checks/ know of pytest"]),
         ("reports/run.py", "kvconform.targets.target", ["Each folder", "Stored types"]),
-        ("records/record.py", "kvconform.servers.http", ["Stored types"]),
+        ("records/record.py", "kvconform.clients.http", ["Stored types"]),
         ("weightless/worker.py", "kvconform.errors", ["Each folder"]),
         ("measuring/passes.py", "kvconform.estimates.steps.pool", ["Only the exact estimate"]),
         ("estimates/lower_bounds.py", "kvconform.estimates.estimate", ["No other oracle"]),

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvconform.errors import EngineError
-from kvconform.servers.listeners import refuse_open_ports
+from kvconform.processes.listeners import refuse_open_ports
 
 LISTENER = (
     "import socket, sys; held = socket.create_server(('127.0.0.1', 0)); print(flush=True); sys.stdin.read()"

@@ -16,20 +16,20 @@ import pytest
 from fake_engine import FakeEngine, serving
 from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
+from kvconform.clients.http import base_url
+from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Site, TierRequest
 from kvconform.connectors.lmcache import Lmcache
 from kvconform.errors import EngineError, Unsupported
+from kvconform.installation import environments
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.background_passes import PassesAhead
 from kvconform.measuring.latency import Replay, latency_figures
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
-from kvconform.servers import environments
-from kvconform.servers.forks import WarmParent
-from kvconform.servers.http import base_url
-from kvconform.servers.metrics import Metrics
-from kvconform.servers.process import SupervisedProcess
-from kvconform.servers.runtime import Runtime
+from kvconform.processes.forks import WarmParent
+from kvconform.processes.process import SupervisedProcess
+from kvconform.processes.runtime import Runtime
 from kvconform.support.waiting import wait_until
 from kvconform.targets import pool
 from kvconform.targets.choice import choose
@@ -71,7 +71,7 @@ def test_stopping_ends_the_whole_group(tmp_path):
 def test_a_server_does_not_outlive_its_starter(tmp_path, how):
     code = (
         "import os, pathlib, signal, sys, time\n"
-        "from kvconform.servers.process import SupervisedProcess\n"
+        "from kvconform.processes.process import SupervisedProcess\n"
         "signal.signal(2, signal.default_int_handler)\n"
         f"server = SupervisedProcess('s', [sys.executable, '-c', {STUBBORN!r}], os.environ, "
         "pathlib.Path('log').absolute())\n"
@@ -154,7 +154,7 @@ def test_a_parent_that_cannot_import_gives_its_own_log(tmp_path):
 @pytest.mark.parametrize("killed", ["starter", "parent"])
 def test_a_fork_outlives_neither_its_starter_nor_its_parent(tmp_path, killed):
     code = (
-        "import os, pathlib, sys, time; from kvconform.servers.forks import WarmParent\n"
+        "import os, pathlib, sys, time; from kvconform.processes.forks import WarmParent\n"
         "from kvconform.weightless.protocol import Job, Serve\n"
         f"parent = WarmParent([sys.executable, '-c', {FORKING!r}], os.environ, pathlib.Path.cwd() / 'p')\n"
         f"server = parent.fork('s', {job(STUBBORN, tmp_path / 'log')!r}); time.sleep(99)"

@@ -10,8 +10,8 @@ import pytest
 from kvconform import InputError
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine, parse_side
+from kvconform.installation.environments import name_of
 from kvconform.releases import is_newer_than_our_rules
-from kvconform.servers.environments import name_of
 from records import run_record, typed
 from samples import CHAT, TRICKY, write_case
 

@@ -5,9 +5,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 from kvconform.cases.request_bodies import directions_in
+from kvconform.clients.metrics import COUNTERS, Metrics
 from kvconform.connectors.base import KINDS, Tier, TierHits
 from kvconform.layout import Layout, full_attention
-from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability

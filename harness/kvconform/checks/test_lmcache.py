@@ -14,6 +14,7 @@ from kvconform.cases.prepared import Prepared
 from kvconform.cases.rows import exact_output
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
 from kvconform.checks.messages import problems_in, unequal_hits
+from kvconform.clients.metrics import counter_problems
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import CannotJudge
@@ -26,7 +27,6 @@ from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
-from kvconform.servers.metrics import counter_problems
 from kvconform.targets.bodies import new_salt, probe_body
 from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace

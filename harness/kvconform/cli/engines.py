@@ -9,8 +9,8 @@ from kvconform.cli.arguments import Commands, command, count
 from kvconform.connectors.base import TierRequest
 from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.deployment import Deployment
+from kvconform.installation.environments import installed, remove
 from kvconform.models.profiles import load_profile
-from kvconform.servers.environments import installed, remove
 from kvconform.targets.choice import to_start
 from kvconform.targets.vllm.launch import lone_server
 

@@ -11,6 +11,7 @@ from kvconform.cli.help import own_parser
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, Runner
 from kvconform.gating.sides import Engine
+from kvconform.installation.builds import build_named
 from kvconform.options import options_from
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
@@ -19,7 +20,6 @@ from kvconform.reports.load import Point, as_json
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import simulation_report
 from kvconform.reports.text import terminal_lines
-from kvconform.servers.builds import build_named
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable, stream_beside, write_text
 from kvconform.support.progress import say

@@ -8,12 +8,12 @@ from typing import ClassVar, Self
 
 import msgspec
 
+from kvconform.clients.http import Client
+from kvconform.clients.metrics import Metrics
 from kvconform.estimates.estimate import TierRules
 from kvconform.flags.variables import Variables
 from kvconform.layout import Layout, TierLayout, tier_name
-from kvconform.servers.http import Client
-from kvconform.servers.metrics import Metrics
-from kvconform.servers.runtime import Runtime
+from kvconform.processes.runtime import Runtime
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 

@@ -10,6 +10,8 @@ from typing import Self
 
 import msgspec
 
+from kvconform.clients.http import Client
+from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Remote, Site, Tier, TierHits
 from kvconform.connectors.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
 from kvconform.connectors.lmcache_api import Status, Transfer
@@ -17,11 +19,9 @@ from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.estimate import LMCACHE
 from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.layout import Layout, TierLayout
+from kvconform.processes.process import LOOPBACK, Process, SupervisedProcess, reserved_port
+from kvconform.processes.runtime import PLUGIN
 from kvconform.releases import CHUNK_SIZE, LMCACHE_DRIVES_WITHOUT_A_GPU, has_reached
-from kvconform.servers.http import Client
-from kvconform.servers.metrics import Metrics
-from kvconform.servers.process import LOOPBACK, Process, SupervisedProcess, reserved_port
-from kvconform.servers.runtime import PLUGIN
 from kvconform.support.documents import Document, compact_json
 from kvconform.support.files import text_lines
 from kvconform.support.scratch import scratch_folder

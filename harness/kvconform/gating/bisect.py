@@ -9,9 +9,9 @@ from kvconform.gating.engines import SideEngines
 from kvconform.gating.gate import Gate, Verdict, with_notes
 from kvconform.gating.installs import Installs
 from kvconform.gating.sides import Engine, Side
+from kvconform.installation import environments
 from kvconform.records.record import RunRecord
 from kvconform.releases import parse_version
-from kvconform.servers import environments
 from kvconform.support.progress import say
 
 

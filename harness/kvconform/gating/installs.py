@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from kvconform.errors import InputError
 from kvconform.gating.sides import Engine
-from kvconform.servers import environments
+from kvconform.installation import environments
 from kvconform.support.progress import say
 
 

@@ -10,10 +10,10 @@ from kvconform.gating.installs import Installs
 from kvconform.gating.results import refuse_foreign
 from kvconform.gating.runs import Runner
 from kvconform.gating.sides import Engine
+from kvconform.installation.environments import name_of
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
 from kvconform.releases import parse_version
-from kvconform.servers.environments import name_of
 from kvconform.support.outputs import write_text
 from kvconform.support.progress import say
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.sides import Engine, Side, Stored
+from kvconform.installation import environments
 from kvconform.measuring.suite import Suite
 from kvconform.options import OPTIONS_FILE, TEST_COMMAND, Options
+from kvconform.processes.process import SupervisedProcess
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import printable
-from kvconform.servers import environments
-from kvconform.servers.process import SupervisedProcess
 from kvconform.support.documents import compact_json
 from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
 from kvconform.support.waiting import wait_until

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconform.cases.loading import case_paths, load_cases
+from kvconform.clients.http import base_url
 from kvconform.deployments.serving import ExtraFlags
 from kvconform.errors import InputError
+from kvconform.installation.builds import build_in
+from kvconform.installation.images import release_of
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.releases import parse_version
-from kvconform.servers.builds import build_in
-from kvconform.servers.http import base_url
-from kvconform.servers.images import release_of
 from kvconform.support.files import user_path
 
 _WITH_LMCACHE = re.compile(r"(.+?)\s*,\s*(?:(?:lmcache==)?(v?\d[\w.+!]*))?", re.IGNORECASE)

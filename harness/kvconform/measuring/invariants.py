@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from kvconform.clients.metrics import counter_problems
 from kvconform.estimates.lower_bounds import shortfalls
 from kvconform.estimates.upper_bounds import upper_bounds
 from kvconform.measuring.observation import Observation, Part, local_hit
 from kvconform.measuring.residency import can_follow_residency, resident_tokens
-from kvconform.servers.metrics import counter_problems
 from kvconform.weightless.protocol import RequestResult
 
 Invariant = Callable[[Observation], Iterator[str]]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kvconform.cases.request_bodies import Directions
+from kvconform.clients.metrics import COUNTERS, Metrics
 from kvconform.layout import Layout
 from kvconform.measuring.observation import Observation, Part, local_hit, why_kv_is_unchecked
-from kvconform.servers.metrics import COUNTERS, Metrics
 from kvconform.targets.logs import EngineLog, RequestId
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Target, lacking, out_of_reach

@@ -10,10 +10,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
+from kvconform.clients.metrics import Metrics
 from kvconform.errors import CannotJudge, EngineError
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.pass_results import Exchange, RawPass, observation_of, request_id
-from kvconform.servers.metrics import Metrics
 from kvconform.support.documents import Document
 from kvconform.support.progress import progress
 from kvconform.support.waiting import wait_until

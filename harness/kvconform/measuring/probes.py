@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from kvconform.clients.metrics import COUNTERS
 from kvconform.deployments.deployment import CACHING_FLAG, Deployment
 from kvconform.errors import Unsupported
 from kvconform.flags.parsing import Flag
@@ -11,7 +12,6 @@ from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
 from kvconform.releases import freeing_rule_name
-from kvconform.servers.metrics import COUNTERS
 from kvconform.targets.bodies import new_salt, probe_body
 from kvconform.targets.replies import Reply
 from kvconform.targets.target import Capability, Target

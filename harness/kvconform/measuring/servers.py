@@ -12,9 +12,9 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import as_served
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merged
+from kvconform.installation.environments import versions_in
 from kvconform.measuring.background_passes import PassesAhead, is_worth_a_server
 from kvconform.measuring.suite import Suite
-from kvconform.servers.environments import versions_in
 from kvconform.support.progress import detail
 from kvconform.targets.pool import TargetPool
 from kvconform.targets.simulator import Clocked, start_clocked

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import to_builtins
 
 from kvconform.cases.engine import Engine, stated_size
+from kvconform.clients.http import Client, base_url
 from kvconform.deployments.capacity import GIB, spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, SIZE_FLAGS, Deployment, MeasuredCache
 from kvconform.deployments.files.startup_log import ServerFigures
@@ -14,7 +15,6 @@ from kvconform.deployments.utilization import default_utilization, extensible_ca
 from kvconform.errors import InputError, Unsupported, warn
 from kvconform.flags.parsing import MODEL_FLAG, SPECULATION_FLAG, Flag, last_of
 from kvconform.models.shape import is_simple
-from kvconform.servers.http import Client, base_url
 from kvconform.support.documents import Document
 from kvconform.support.secrets import api_key
 from kvconform.targets.choice import to_start

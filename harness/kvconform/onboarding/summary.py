@@ -8,13 +8,13 @@ from kvconform.deployments.utilization import UTILIZATION_FLAG, default_utilizat
 from kvconform.flags.masking import masked_flag, masked_variables
 from kvconform.flags.parsing import MODEL_FLAG, TEMPLATE_FLAG, Flag, last_of, merged, parse_flags, size_in
 from kvconform.flags.reserved import is_ignored
+from kvconform.installation import images
 from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.models.shape import unusual_layers
 from kvconform.onboarding.user_cases import Written, at_each_end, tokens_in
 from kvconform.onboarding.user_deployment import Team, release_of
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from kvconform.reports.model import Report, Table
-from kvconform.servers import images
 from kvconform.support.documents import Document
 
 

@@ -18,11 +18,11 @@ from kvconform.errors import InputError
 from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
 from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import may_be_secret
+from kvconform.installation import images
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
 from kvconform.onboarding.from_startup_log import Logged, logged_deployment
-from kvconform.servers import images
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
 from kvconform.weightless.protocol import Routing

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from kvconform.clients.http import Client, base_url
 from kvconform.errors import InputError
+from kvconform.installation import environments
+from kvconform.installation.builds import build_named
+from kvconform.processes.runtime import Runtime
 from kvconform.releases import parse_version
-from kvconform.servers import environments
-from kvconform.servers.builds import build_named
-from kvconform.servers.http import Client, base_url
-from kvconform.servers.runtime import Runtime
 from kvconform.support.files import user_path
 from kvconform.support.secrets import api_key
 from kvconform.targets.vllm import api

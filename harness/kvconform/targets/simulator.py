@@ -15,10 +15,10 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.errors import EngineError, OurFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.servers.failures import Failures
-from kvconform.servers.listeners import refuse_open_ports
-from kvconform.servers.process import Process
-from kvconform.servers.runtime import PLUGIN
+from kvconform.processes.failures import Failures
+from kvconform.processes.listeners import refuse_open_ports
+from kvconform.processes.process import Process
+from kvconform.processes.runtime import PLUGIN
 from kvconform.targets.vllm import setup
 from kvconform.targets.vllm.description import Description, description_of
 from kvconform.targets.vllm.launch import Launcher

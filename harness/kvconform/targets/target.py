@@ -9,12 +9,12 @@ from enum import Enum
 from pathlib import Path
 
 from kvconform.cases.request_bodies import DIRECTIONS, directions_in, with_no_tool_wanted
+from kvconform.clients.http import Answer, Client
+from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Tier, TierHits
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
-from kvconform.servers.http import Answer, Client
-from kvconform.servers.metrics import Metrics
 from kvconform.support.documents import Document, Scalar
 from kvconform.support.waiting import wait_until
 from kvconform.targets.events.stream import EventStream

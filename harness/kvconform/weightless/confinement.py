@@ -1,6 +1,6 @@
 """Whatever its flags say, a server of ours neither listens beyond loopback nor calls another host.
 
-This covers Python's sockets and ZeroMQ's. servers/listeners.py looks for what other libraries open.
+This covers Python's sockets and ZeroMQ's. processes/listeners.py looks for what other libraries open.
 """
 
 import ipaddress

@@ -1,4 +1,4 @@
-"""Notes each error that may end a server, and whose it is. servers/failures.py reads the notes."""
+"""Notes each error that may end a server, and whose it is. processes/failures.py reads the notes."""
 
 import argparse
 import logging

@@ -346,7 +346,7 @@ class EngineTotals(Message, frozen=True, kw_only=True):
     """What one engine counted and held during a run. None means that a value was not measured."""
 
     counters: dict[str, int] = {}
-    """How much each counter grew, by its key in servers/metrics.py. One that the engine lacks is absent."""
+    """How much each counter grew, by its key in clients/metrics.py. One that the engine lacks is absent."""
     negative_counter: str | None = None
     """A description of a counter that went down."""
     held_when_idle: float | None = None

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from kvconform.installation.environments import install
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.servers.environments import install
 from kvconform.support.directories import BUILT_IN_CASES
 from samples import CHAT, write_case
 

@@ -17,8 +17,8 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from kvconform.models.templates import template_file
-from kvconform.servers import runtime
-from kvconform.servers.process import LOOPBACK, SupervisedProcess, reserved_port
+from kvconform.processes import runtime
+from kvconform.processes.process import LOOPBACK, SupervisedProcess, reserved_port
 from kvconform.support.waiting import wait_until
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from kvconform.targets.choice import Choice

@@ -7,7 +7,7 @@ from typing import Any
 import zmq
 
 from kvconform.errors import EngineError
-from kvconform.servers.process import LOOPBACK
+from kvconform.processes.process import LOOPBACK
 from kvconform.support.documents import compact_json
 from kvconform.targets.events.wire import Batch, batch_in
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvconform.servers.http import Client
+from kvconform.clients.http import Client
 from kvconform.support.documents import Document, json_text
 
 # Of rank 1, which any --max-lora-rank allows.

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
+from kvconform.clients.http import Client
 from kvconform.connectors.base import KINDS, Remote, with_tier
 from kvconform.errors import InputError
 from kvconform.flags.masking import masked_settings
 from kvconform.layout import Layout
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
-from kvconform.servers.http import Client
 from kvconform.support.secrets import api_key
 from kvconform.targets.bodies import new_salt, probe_body
 from kvconform.targets.choice import Choice

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvconform.clients.http import Client
 from kvconform.connectors.base import with_tier
 from kvconform.deployments.deployment import SIZE_FLAGS
 from kvconform.errors import EngineError, OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout, tier_name
-from kvconform.servers.http import Client
 from kvconform.support.documents import Scalar
 from kvconform.targets.target import Capability, Target
 from kvconform.targets.vllm import api

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from kvconform.clients.http import Client
 from kvconform.connectors.base import Site, Tier
 from kvconform.deployments.capacity import depends_on_the_default, with_its_capacity
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
@@ -16,12 +17,11 @@ from kvconform.errors import EngineError
 from kvconform.flags.parsing import as_written
 from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.servers.failures import Failures
-from kvconform.servers.forks import WarmParent
-from kvconform.servers.http import Client
-from kvconform.servers.listeners import refuse_open_ports
-from kvconform.servers.process import LOOPBACK, Process, reserved_port
-from kvconform.servers.runtime import PLUGIN, Runtime
+from kvconform.processes.failures import Failures
+from kvconform.processes.forks import WarmParent
+from kvconform.processes.listeners import refuse_open_ports
+from kvconform.processes.process import LOOPBACK, Process, reserved_port
+from kvconform.processes.runtime import PLUGIN, Runtime
 from kvconform.support.directories import build_once
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until

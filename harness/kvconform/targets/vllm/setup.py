@@ -11,8 +11,8 @@ from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
 from kvconform.models.shape import is_simple
 from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.servers.process import LOOPBACK
-from kvconform.servers.runtime import PLUGIN
+from kvconform.processes.process import LOOPBACK
+from kvconform.processes.runtime import PLUGIN
 from kvconform.support.documents import json_text
 from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.weightless.protocol import WORKER_CONFIG_VARIABLE, WorkerConfig, encode

@@ -13,7 +13,7 @@ from typing import TypeVar
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from kvconform.servers.http import Answer, Client, Headers
+from kvconform.clients.http import Answer, Client, Headers
 from kvconform.support.documents import Document
 from kvconform.targets.replies import Timed
 from kvconform.targets.vllm.api import COMPLETIONS, reply_in

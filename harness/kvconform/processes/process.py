@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvconform.errors import EngineError
-from kvconform.servers.failures import Failures
+from kvconform.processes.failures import Failures
 from kvconform.support.waiting import wait_until
 
 LOOPBACK = "127.0.0.1"

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from kvconform.errors import InputError
+from kvconform.installation import images, sources
 from kvconform.releases import GATED_VLLM, parse_version
-from kvconform.servers import images, sources
 from kvconform.support.files import user_path
 
 _RELEASE = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*)", re.IGNORECASE)

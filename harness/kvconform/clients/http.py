@@ -15,8 +15,8 @@ import certifi
 import msgspec
 import requests
 
+from kvconform.clients.metrics import Metrics
 from kvconform.errors import EngineError, InputError
-from kvconform.servers.metrics import Metrics
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.secrets import API_KEY_VARIABLE, without_secrets

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvconform.flags.variables import is_engines
-from kvconform.servers.process import LOOPBACK
+from kvconform.processes.process import LOOPBACK
 from kvconform.support.directories import cache_dir
 
 PLUGIN = "kvconform_weightless"

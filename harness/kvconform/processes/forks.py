@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from kvconform.servers.process import Process, SupervisedProcess
+from kvconform.processes.process import Process, SupervisedProcess
 from kvconform.weightless import protocol
 
 _STOP_WITHIN_S = 5

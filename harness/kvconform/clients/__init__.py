@@ -1,0 +1,1 @@
+"""This package calls a running server over HTTP, and parses its Prometheus metrics."""

@@ -1,0 +1,1 @@
+"""This package installs vLLM and LMCache, with one cached virtual environment for each build."""

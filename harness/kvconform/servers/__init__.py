@@ -1,1 +1,0 @@
-"""Installing, starting and calling a server. Nothing here knows of cases."""
