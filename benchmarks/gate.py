@@ -12,13 +12,13 @@ from tabulate import tabulate
 
 from kvconform.clients.http import Client
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.vllm import setup
 from kvconform.installation.environments import install
 from kvconform.models.profiles import load_profile
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.processes.process import LOOPBACK, SupervisedProcess, reserved_port
 from kvconform.processes.runtime import Runtime
 from kvconform.support.directories import BUILT_IN_CASES
-from kvconform.targets.vllm import setup
 
 OLD, NEW = "0.22.1", "0.36.0"
 ROUNDS = 3

@@ -11,8 +11,8 @@ from aiohttp import web
 
 from kvconform import generate_prompts
 from kvconform.clients.http import Client
+from kvconform.engines.vllm.streams import Outgoing, replay
 from kvconform.measuring.latency import latency_figures
-from kvconform.targets.vllm.streams import Outgoing, replay
 from kvconform.traces.trace import Request, build_trace
 
 RATE, SECONDS, PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_S = 50, 20, 10_000, 128, 0.01

@@ -21,7 +21,7 @@ collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
 WITHOUT_WAITS = {
     "kvconform.measuring.passes._ANY_BALANCER_HEARS_S": 0,
     "kvconform.measuring.passes._STEADY_FOR_S": 0,
-    "kvconform.targets.target._BUSY_FOR_S": 1,
+    "kvconform.engines.target._BUSY_FOR_S": 1,
     "kvconform.connectors.lmcache._BLIND_WAIT_S": 0,
 }
 Result = namedtuple("Result", "status out err")

@@ -2,10 +2,10 @@
 
 import msgspec
 
+from kvconform.engines.replies import Reply, Timed
 from kvconform.measuring.latency import latency_figures
 from kvconform.records.storage import record_in
 from kvconform.records.verdict import judged
-from kvconform.targets.replies import Reply, Timed
 
 VERSIONS = dict.fromkeys(("kvconform", "python", "transformers", "tokenizers"), "1")
 CASE = ("cases", "m-trace-c")

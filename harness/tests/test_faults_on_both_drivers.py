@@ -8,10 +8,10 @@ import pytest
 import fake_engine
 from conftest import WITHOUT_WAITS
 from fake_engine import FakeEngine, serving
+from kvconform.engines.vllm.connect import connect
 from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
-from kvconform.targets.vllm.connect import connect
 from loads import GROWING, TAKING_TURNS, violated, write_load
 from toy_core import toy_load
 

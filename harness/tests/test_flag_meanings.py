@@ -11,6 +11,7 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.engines.vllm.setup import stated_arguments
 from kvconform.flags import reserved, vocabulary
 from kvconform.flags.masking import masked_variables
 from kvconform.flags.parsing import parse_flags
@@ -18,7 +19,6 @@ from kvconform.models.profiles import load_profile
 from kvconform.processes.runtime import Runtime
 from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
-from kvconform.targets.vllm.setup import stated_arguments
 from kvconform.weightless import confinement
 from samples import CHAT, write_case
 

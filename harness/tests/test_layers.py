@@ -20,7 +20,7 @@ PACKAGE = CHECKOUT / "harness/kvconform"
         ("errors.py", "os", []),
         ("gating/gate.py", "pytest", ["Only plugin/ and checks/ know of pytest"]),
         ("cli/gates.py", "kvconform.plugin.command", ["Only plugin/ and checks/ know of pytest"]),
-        ("reports/run.py", "kvconform.targets.target", ["Each folder", "Stored types"]),
+        ("reports/run.py", "kvconform.engines.target", ["Each folder", "Stored types"]),
         ("records/record.py", "kvconform.clients.http", ["Stored types"]),
         ("weightless/worker.py", "kvconform.errors", ["Each folder"]),
         ("measuring/passes.py", "kvconform.estimates.steps.pool", ["Only the exact estimate"]),

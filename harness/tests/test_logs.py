@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvconform.targets.logs import parse_log
+from kvconform.engines.logs import parse_log
 from samples import CHURN, RECORDED
 
 SERVER = (

@@ -14,10 +14,10 @@ from markdown_it import MarkdownIt
 from fake_engine import FakeEngine, serving
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.engines.vllm.setup import stated_arguments
 from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
 from kvconform.support.waiting import wait_until
-from kvconform.targets.vllm.setup import stated_arguments
 from loads import write_load
 from records import hits, record_of, run_record
 from samples import CHAT, write_case

@@ -20,6 +20,10 @@ from kvconform.clients.http import base_url
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Site, TierRequest
 from kvconform.connectors.lmcache import Lmcache
+from kvconform.engines import pool
+from kvconform.engines.choice import choose
+from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.vllm.connect import connect
 from kvconform.errors import EngineError, Unsupported
 from kvconform.installation import environments
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
@@ -31,10 +35,6 @@ from kvconform.processes.forks import WarmParent
 from kvconform.processes.process import SupervisedProcess
 from kvconform.processes.runtime import Runtime
 from kvconform.support.waiting import wait_until
-from kvconform.targets import pool
-from kvconform.targets.choice import choose
-from kvconform.targets.replies import Reply, Timed
-from kvconform.targets.vllm.connect import connect
 from kvconform.weightless.protocol import Group, Job, Serve
 from samples import CHAT, write_case
 

@@ -14,13 +14,13 @@ from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.connectors.lmcache import Lmcache
+from kvconform.engines.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
 from kvconform.measuring.event_mirror import Mirror
 from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.directories import BUILT_IN_CASES
-from kvconform.targets.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.weightless.protocol import Group
 from samples import check_names, trace_of
 from toy_target import ToyTarget

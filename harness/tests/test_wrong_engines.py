@@ -15,12 +15,12 @@ from kvconform.cases.materialize import text_bodies
 from kvconform.cases.workload import load_workload
 from kvconform.checks import test_lmcache as second_tier
 from kvconform.checks import test_server as server_checks
+from kvconform.engines.choice import choose
+from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
+from kvconform.engines.vllm.connect import connect
 from kvconform.measuring.passes import send_in_turn
 from kvconform.measuring.probes import observe_behaviours
 from kvconform.support.documents import schema_problem
-from kvconform.targets.choice import choose
-from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
-from kvconform.targets.vllm.connect import connect
 from samples import CHAT, FIXED, trace_of, write_case
 
 CHURN = {"kind": "trace", "source": {"generator": "churn", "requests": 60, "documents": 4, "blocks": 14}}

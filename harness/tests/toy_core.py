@@ -16,11 +16,11 @@ from kvconform.cases.loading import load_cases
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.engines import simulator
+from kvconform.engines.vllm.description import Description
 from kvconform.flags.masking import masked_flag
 from kvconform.layout import Layout, TierLayout, full_attention
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.targets import simulator
-from kvconform.targets.vllm.description import Description
 from kvconform.weightless import protocol, releases
 from kvconform.weightless.sequences import Sequence, Work
 from kvconform.weightless.simulation import main

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from kvconform.cases.request_bodies import directions_in
 from kvconform.clients.metrics import COUNTERS, Metrics
 from kvconform.connectors.base import KINDS, Tier, TierHits
+from kvconform.engines.events.wire import Batch, BlockRemoved, BlockStored
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Capability
 from kvconform.layout import Layout, full_attention
-from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Capability
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 _KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")

@@ -6,7 +6,7 @@ from enum import Enum, auto
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.targets.target import Capability
+from kvconform.engines.target import Capability
 
 
 class Need(Enum):

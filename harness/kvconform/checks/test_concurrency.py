@@ -8,11 +8,11 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
+from kvconform.engines.target import Target
 from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import observe_idle
 from kvconform.measuring.violations import violation
-from kvconform.targets.target import Target
 
 pytestmark = applies_to(lambda case: case.concurrency)
 with_one_cache = applies_to(lambda case: not case.deployment.tier)

@@ -9,13 +9,13 @@ from kvconform.cases.case import Case
 from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine
 from kvconform.checks.messages import problems_in, unequal_hits
+from kvconform.engines.events.wire import BlockStored
+from kvconform.engines.target import Target
 from kvconform.errors import CannotJudge, SetupFailure
 from kvconform.measuring.event_mirror import Mirror, why_no_mirror
 from kvconform.measuring.events import Published
 from kvconform.models.tokenizer import Tokens
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY, removal_rule
-from kvconform.targets.events.wire import BlockStored
-from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.deployment.prefix_caching)

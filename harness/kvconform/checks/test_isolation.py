@@ -12,6 +12,9 @@ from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine, needs
 from kvconform.checks.messages import problems_in
+from kvconform.engines.bodies import new_salt
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Capability, Target
 from kvconform.errors import Unsupported
 from kvconform.measuring.isolation import (
     Requests,
@@ -23,9 +26,6 @@ from kvconform.measuring.isolation import (
     replies_by_cache,
 )
 from kvconform.support.documents import Document
-from kvconform.targets.bodies import new_salt
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Capability, Target
 
 # They leave blocks without a salt, and empty caches.
 pytestmark = [pytest.mark.compares_hits, pytest.mark.disturbs_server]

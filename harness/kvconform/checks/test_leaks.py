@@ -5,10 +5,10 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
+from kvconform.engines.target import Capability, Target
 from kvconform.measuring import invariants
 from kvconform.measuring.passes import observe_locks, send_and_abort, send_together
 from kvconform.measuring.violations import violation
-from kvconform.targets.target import Capability, Target
 
 pytestmark = [
     pytest.mark.disturbs_server,

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
+from kvconform.engines.bodies import probe_body
+from kvconform.engines.target import Capability, Target
 from kvconform.measuring import invariants
 from kvconform.measuring.needs import require
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_in_turn
 from kvconform.measuring.probes import longest_prompt
 from kvconform.measuring.violations import violation
-from kvconform.targets.bodies import probe_body
-from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Request, build_trace
 
 _PROBED_BLOCKS = (3, 5)

@@ -17,6 +17,8 @@ from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.clients.metrics import counter_problems
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
+from kvconform.engines.bodies import new_salt, probe_body
+from kvconform.engines.target import Capability, Target
 from kvconform.errors import CannotJudge
 from kvconform.estimates.estimate import Estimate
 from kvconform.measuring import invariants
@@ -27,8 +29,6 @@ from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
-from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.target import Capability, Target
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tier)

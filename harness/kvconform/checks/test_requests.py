@@ -15,6 +15,7 @@ from kvconform.checks.messages import (
     problems_in,
     unequal_hits,
 )
+from kvconform.engines.target import Target
 from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
@@ -22,7 +23,6 @@ from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokens
 from kvconform.records.rendering import Rendering
-from kvconform.targets.target import Target
 
 
 @applies_to(lambda case: not case.is_fixed)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from kvconform.cases.case import Case
 from kvconform.checks.messages import other_rules_that_fit, unequal_hits
+from kvconform.engines.logs import read_log
 from kvconform.errors import SetupFailure
 from kvconform.estimates.estimate import estimate
 from kvconform.measuring.suite import Suite
 from kvconform.releases import GATED_VLLM, vllm_rules
-from kvconform.targets.logs import read_log
 from kvconform.traces.trace import Trace
 
 

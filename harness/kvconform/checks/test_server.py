@@ -3,13 +3,13 @@
 import pytest
 
 from kvconform.checks.marks import needs
+from kvconform.engines.bodies import probe_body
+from kvconform.engines.target import Capability, Target
 from kvconform.errors import SetupFailure
 from kvconform.measuring.observation import Observation, Part
 from kvconform.measuring.passes import send_in_turn
 from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
-from kvconform.targets.bodies import probe_body
-from kvconform.targets.target import Capability, Target
 
 
 def _sent_twice(target: Target) -> tuple[Document, Observation]:

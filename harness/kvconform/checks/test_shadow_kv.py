@@ -8,13 +8,13 @@ import zlib
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import Need, applies_to, needs
+from kvconform.engines.bodies import probe_body
+from kvconform.engines.target import Target
 from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_as_a_burst
 from kvconform.measuring.probes import longest_prompt
 from kvconform.measuring.violations import violation
-from kvconform.targets.bodies import probe_body
-from kvconform.targets.target import Target
 
 pytestmark = needs(Need.NO_WEIGHTS)
 _BLOCKS_SHARED, _OUTPUT, _VARIANTS = 3, 4, 500

@@ -9,10 +9,10 @@ from kvconform.cli.arguments import Commands, command, count
 from kvconform.connectors.base import TierRequest
 from kvconform.connectors.lmcache import Lmcache
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.choice import to_start
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.installation.environments import installed, remove
 from kvconform.models.profiles import load_profile
-from kvconform.targets.choice import to_start
-from kvconform.targets.vllm.launch import lone_server
 
 
 def add_commands(commands: Commands) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count, number
+from kvconform.engines.logs import summarize_log
 from kvconform.errors import InputError, warn
 from kvconform.estimates.estimate import LMCACHE, Estimate, estimate, estimate_layout
 from kvconform.estimates.lmcache import MODES, lmcache_layout
@@ -16,7 +17,6 @@ from kvconform.models.shape import chunks_in
 from kvconform.records.layout_file import LayoutFile, read_layout
 from kvconform.releases import CHUNK_SIZE, parse_version, unknown_release_notes
 from kvconform.support.documents import Document, json_text, read_json
-from kvconform.targets.logs import summarize_log
 from kvconform.traces.trace import Trace
 
 

@@ -9,6 +9,8 @@ import msgspec
 from kvconform.cli.arguments import Commands, add_weightless_engine, command, count, number
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.features import deployment_of, with_features
+from kvconform.engines.choice import to_start
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.errors import warn
 from kvconform.estimates.coverage import why_not_modelled
 from kvconform.flags.parsing import Flag, local_folder, merged, parse_flags, with_draft_model
@@ -21,8 +23,6 @@ from kvconform.reports.layout import layout_report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import user_path
-from kvconform.targets.choice import to_start
-from kvconform.targets.vllm.launch import lone_server
 
 
 def add_commands(commands: Commands) -> None:

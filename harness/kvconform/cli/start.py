@@ -13,6 +13,7 @@ from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
 from kvconform.deployments.files.reading import KINDS
 from kvconform.deployments.files.startup_log import read_startup_log
+from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import InputError, InputWarning
 from kvconform.flags.parsing import TEMPLATE_FLAG, last_of, parse_flags
 from kvconform.models.describe import describe_model
@@ -31,7 +32,6 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
-from kvconform.targets.vllm.weight_counting import with_weights
 from kvconform.tokenization.sources import Source
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.weightless.protocol import Routing

@@ -9,6 +9,7 @@ import numpy as np
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.shrunk_files import Shrunk
+from kvconform.engines.target import Target
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.fixes import Settings, best_of, trials
@@ -34,7 +35,6 @@ from kvconform.records.causes import (
 )
 from kvconform.records.compare import Comparison
 from kvconform.support.progress import Meter, Status
-from kvconform.targets.target import Target
 from kvconform.traces.trace import Ints, Trace
 
 # How much of a loss a new value must cause on the old side: to count as a cause, and to end the search.

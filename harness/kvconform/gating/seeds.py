@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from msgspec.structs import replace
 
+from kvconform.engines.simulator import Run
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.sides import Engine, Side
 from kvconform.measuring.invariants import BY_LOAD_CHECK
@@ -22,7 +23,6 @@ from kvconform.records.verdict import judged
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import Meter, Status
-from kvconform.targets.simulator import Run
 
 Records = tuple[RunRecord, RunRecord]
 Compare = Callable[[RunRecord, RunRecord], Comparison]

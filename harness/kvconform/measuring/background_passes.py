@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import Prepared
+from kvconform.engines.pool import Starter
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.served import ServedEvidence
 from kvconform.support.documents import Document
-from kvconform.targets.pool import Starter
 from kvconform.traces.trace import Trace
 
 # Costs in a weightless engine's steps, each of which gives one output token.

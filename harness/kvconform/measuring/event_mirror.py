@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from kvconform.engines.events.wire import AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, Event
 from kvconform.layout import CHUNKED_ATTENTION, FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
-from kvconform.targets.events.wire import AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, Event
 from kvconform.weightless.protocol import Group
 
 _KINDS = (FULL_ATTENTION, SLIDING_WINDOW, CHUNKED_ATTENTION, MAMBA)

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from kvconform.cases.request_bodies import DIRECTIONS, Directions
+from kvconform.engines.bodies import new_salt, probe_body
+from kvconform.engines.events.wire import Batch, BlockRemoved, BlockStored, UnknownWireFormat
+from kvconform.engines.target import Target
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_in_turn
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.documents import Document
-from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.events.wire import Batch, BlockRemoved, BlockStored, UnknownWireFormat
-from kvconform.targets.target import Target
 
 _TRIES, _WAIT_S = 20, 0.5
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.vllm.description import Description
 from kvconform.measuring.observation import Observation
 from kvconform.records.record import CaseRecord
 from kvconform.support.documents import Document
-from kvconform.targets.vllm.description import Description
 from kvconform.traces.trace import Trace
 
 Pace = Callable[[Sequence[Document]], Iterable[Document]]

@@ -9,13 +9,13 @@ from PIL import Image
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
 from kvconform.cases.rows import exact_output
+from kvconform.engines.bodies import probe_body
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Capability, Target
 from kvconform.errors import CannotJudge, SetupFailure, Unsupported
 from kvconform.measuring.needs import require
 from kvconform.measuring.passes import send_alone
 from kvconform.support.documents import Document
-from kvconform.targets.bodies import probe_body
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Capability, Target
 from kvconform.traces.readers.entries import Api
 
 OWN_CACHE = "vLLM's own cache"

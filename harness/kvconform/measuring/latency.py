@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvconform.engines.replies import Timed
 from kvconform.measuring.observation import Observation
 from kvconform.records.latency import LatencyFigures, Percentiles, Samples
-from kvconform.targets.replies import Timed
 
 LATE_LIMIT_MS = 20
 

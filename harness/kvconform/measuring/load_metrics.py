@@ -7,9 +7,9 @@ import numpy as np
 from kvconform.cases.keys import FileSource, TraceKeys, Window
 from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import Deployment, GuessedCache
+from kvconform.engines.simulator import Clocked, Run
 from kvconform.flags.masking import masked
 from kvconform.records.load import DecodePool, LoadFigures, LoadRecord, Own, Sent, Timeline
-from kvconform.targets.simulator import Clocked, Run
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
 

@@ -3,9 +3,9 @@
 import math
 
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.target import Capability, Target, lacking
 from kvconform.estimates.vllm import blocks_held
 from kvconform.layout import tier_name
-from kvconform.targets.target import Capability, Target, lacking
 from kvconform.traces.trace import Trace
 
 

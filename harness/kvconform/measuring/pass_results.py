@@ -6,11 +6,11 @@ from typing import TypeVar
 
 from kvconform.cases.request_bodies import Directions
 from kvconform.clients.metrics import COUNTERS, Metrics
+from kvconform.engines.logs import EngineLog, RequestId
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Target, lacking, out_of_reach
 from kvconform.layout import Layout
 from kvconform.measuring.observation import Observation, Part, local_hit, why_kv_is_unchecked
-from kvconform.targets.logs import EngineLog, RequestId
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Target, lacking, out_of_reach
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals, RequestResult
 

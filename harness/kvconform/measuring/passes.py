@@ -11,16 +11,16 @@ from dataclasses import replace
 
 from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
 from kvconform.clients.metrics import Metrics
+from kvconform.engines.bodies import new_salt
+from kvconform.engines.logs import EngineLog, read_log
+from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.target import Target
 from kvconform.errors import CannotJudge, EngineError
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.pass_results import Exchange, RawPass, observation_of, request_id
 from kvconform.support.documents import Document
 from kvconform.support.progress import progress
 from kvconform.support.waiting import wait_until
-from kvconform.targets.bodies import new_salt
-from kvconform.targets.logs import EngineLog, read_log
-from kvconform.targets.replies import Reply, Timed
-from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals
 

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 from kvconform.clients.metrics import COUNTERS
 from kvconform.deployments.deployment import CACHING_FLAG, Deployment
+from kvconform.engines.bodies import new_salt, probe_body
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Capability, Target
 from kvconform.errors import Unsupported
 from kvconform.flags.parsing import Flag
 from kvconform.measuring.events import observe_removals, observe_wire_format
@@ -12,9 +15,6 @@ from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
 from kvconform.releases import freeing_rule_name
-from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Capability, Target
 
 Behaviours = dict[str, str | int | None]
 """None for what a server does not let us see."""

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from kvconform.cases.prepared import Prepared
 from kvconform.cases.request_bodies import pinned_ranks
+from kvconform.engines.target import Capability, Target, out_of_reach
+from kvconform.engines.vllm.description import Description
 from kvconform.errors import CannotJudge, Inconclusive, InputError, NoEstimate
 from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.estimates.ideal import ideal_hits
@@ -22,8 +24,6 @@ from kvconform.records.record import CaseRecord, Hits
 from kvconform.records.rendering import Rendering, rendering_of
 from kvconform.releases import MESSAGES_TAKE_A_SALT, has_reached
 from kvconform.support import limits
-from kvconform.targets.target import Capability, Target, out_of_reach
-from kvconform.targets.vllm.description import Description
 from kvconform.traces.trace import Trace
 
 T = TypeVar("T")

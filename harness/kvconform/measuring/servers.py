@@ -10,18 +10,18 @@ from pathlib import Path
 from kvconform.cases.case import Case, Subject
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import as_served
+from kvconform.engines.pool import TargetPool
+from kvconform.engines.simulator import Clocked, start_clocked
+from kvconform.engines.target import Target
+from kvconform.engines.vllm.connect import connect
+from kvconform.engines.vllm.launch import Launcher
+from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merged
 from kvconform.installation.environments import versions_in
 from kvconform.measuring.background_passes import PassesAhead, is_worth_a_server
 from kvconform.measuring.suite import Suite
 from kvconform.support.progress import detail
-from kvconform.targets.pool import TargetPool
-from kvconform.targets.simulator import Clocked, start_clocked
-from kvconform.targets.target import Target
-from kvconform.targets.vllm.connect import connect
-from kvconform.targets.vllm.launch import Launcher
-from kvconform.targets.vllm.weight_counting import with_weights
 
 
 class Servers:

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike
 
 from kvconform.cases.case import Case
 from kvconform.cases.shrunk_files import Shrunk, write_case
+from kvconform.engines.pool import Starter
+from kvconform.engines.target import Target
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.measuring.served import ServedEvidence
 from kvconform.records.causes import Smallest
 from kvconform.support.documents import Document
-from kvconform.targets.pool import Starter
-from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
 RERUN_FAILURES = (EngineError, Inconclusive, InputError, SetupFailure, Unsupported)

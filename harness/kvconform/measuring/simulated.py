@@ -9,6 +9,7 @@ import numpy as np
 from kvconform.cases.prepared import Prepared
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.step_times import default_speed, with_stated
+from kvconform.engines.simulator import Clocked, Run
 from kvconform.errors import SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
 from kvconform.flags.parsing import last_of, size_in
@@ -19,7 +20,6 @@ from kvconform.measuring.recording import ideal_hits_of
 from kvconform.records.record import CaseRecord
 from kvconform.support import limits
 from kvconform.support.progress import counting
-from kvconform.targets.simulator import Clocked, Run
 from kvconform.traces.replies import with_token_paths
 from kvconform.weightless.protocol import Hostile, Routing, RunRequest
 

@@ -19,6 +19,7 @@ from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import without_its_tier
 from kvconform.deployments.serving import ExtraFlags
+from kvconform.engines.choice import Choice, choose
 from kvconform.errors import InputError
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
@@ -34,7 +35,6 @@ from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable
 from kvconform.support.secrets import storable
-from kvconform.targets.choice import Choice, choose
 
 
 def _without_lmcache(case: Case) -> Case:

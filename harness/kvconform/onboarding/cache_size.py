@@ -12,14 +12,14 @@ from kvconform.deployments.deployment import MEMORY_FLAG, SIZE_FLAGS, Deployment
 from kvconform.deployments.files.startup_log import ServerFigures
 from kvconform.deployments.overrides import CACHE_SIZE_FLAGS
 from kvconform.deployments.utilization import default_utilization, extensible_cache_in, stated_utilization
+from kvconform.engines.choice import to_start
+from kvconform.engines.vllm import api
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.errors import InputError, Unsupported, warn
 from kvconform.flags.parsing import MODEL_FLAG, SPECULATION_FLAG, Flag, last_of
 from kvconform.models.shape import is_simple
 from kvconform.support.documents import Document
 from kvconform.support.secrets import api_key
-from kvconform.targets.choice import to_start
-from kvconform.targets.vllm import api
-from kvconform.targets.vllm.launch import lone_server
 
 _TIMEOUT_S = 30
 _LARGEST_DEFAULT_BLOCK = 64

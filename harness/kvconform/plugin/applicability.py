@@ -8,10 +8,10 @@ import pytest
 
 from kvconform.cases.case import Case, Resource, Subject, profile_of
 from kvconform.checks.marks import Need
+from kvconform.engines.target import Capability, Target, lacking
 from kvconform.measuring.suite import Suite
 from kvconform.models.shape import is_simple
 from kvconform.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
-from kvconform.targets.target import Capability, Target, lacking
 
 _RESOURCES_BY_FIXTURE = {
     "kv_folder": Resource.FOLDER,

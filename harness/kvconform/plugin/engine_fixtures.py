@@ -8,6 +8,7 @@ import pytest
 
 from kvconform.cases.case import Case, Resource, Subject
 from kvconform.cases.prepared import Prepared
+from kvconform.engines.target import Target
 from kvconform.estimates.estimate import Estimate
 from kvconform.measuring.background_passes import PassesAhead
 from kvconform.measuring.events import Published
@@ -23,7 +24,6 @@ from kvconform.models.profiles import Profile
 from kvconform.plugin.applicability import require_applicable, requirements_of
 from kvconform.plugin.subjects import subject_of
 from kvconform.records.rendering import Rendering
-from kvconform.targets.target import Target
 from kvconform.traces.trace import Trace
 
 

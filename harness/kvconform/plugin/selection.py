@@ -9,13 +9,13 @@ import msgspec
 import pytest
 
 from kvconform.cases.case import Case, Resource, profile_of, subject_id
+from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
 from kvconform.plugin.applicability import Exclusion, requirements_of, why_excluded
 from kvconform.plugin.subjects import SUITE, subject_of
 from kvconform.records.record import NOT_SELECTED, Unmeasured
 from kvconform.support.documents import suggestion
-from kvconform.targets.logs import read_log
 
 
 class Selection(msgspec.Struct, frozen=True):

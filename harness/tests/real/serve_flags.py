@@ -5,10 +5,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from kvconform.engines.choice import to_start
+from kvconform.engines.vllm.setup import write_plugin
 from kvconform.releases import GATED_VLLM
 from kvconform.support.documents import json_text
-from kvconform.targets.choice import to_start
-from kvconform.targets.vllm.setup import write_plugin
 
 ASK = """
 import argparse, json

@@ -14,6 +14,8 @@ from uv import find_uv_bin
 
 from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.choice import Choice
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from kvconform.models.templates import template_file
@@ -21,8 +23,6 @@ from kvconform.processes import runtime
 from kvconform.processes.process import LOOPBACK, SupervisedProcess, reserved_port
 from kvconform.support.waiting import wait_until
 from kvconform.support.yaml_files import read_yaml, yaml_text
-from kvconform.targets.choice import Choice
-from kvconform.targets.vllm.launch import lone_server
 from kvconform.tokenization import anthropic, responses
 from kvconform.tokenization.prompts import Prompter
 from kvconform.tokenization.sources import Source

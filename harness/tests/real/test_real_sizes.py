@@ -12,15 +12,15 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.engines.choice import Choice
+from kvconform.engines.vllm import weight_counting
+from kvconform.engines.vllm.launch import Launcher
 from kvconform.flags.parsing import last_of
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import HARDWARE
 from kvconform.models.profiles import built_in_profiles, load_profile
 from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
-from kvconform.targets.choice import Choice
-from kvconform.targets.vllm import weight_counting
-from kvconform.targets.vllm.launch import Launcher
 from loads import write_load
 from samples import CHECKOUT
 from sized_models import CONFIGS, SIZES, WEIGHTS_FILE, profile_of

@@ -8,11 +8,11 @@ from serve_flags import flags_of
 
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.choice import Choice
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.models.profiles import load_profile
 from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
-from kvconform.targets.choice import Choice
-from kvconform.targets.vllm.launch import lone_server
 from samples import CHAT, CONFIGS, TRICKY, write_case
 
 VLLM = "0.36.0"

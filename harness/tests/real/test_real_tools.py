@@ -12,10 +12,10 @@ from uv import find_uv_bin
 
 from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.choice import Choice
+from kvconform.engines.logs import read_log
+from kvconform.engines.vllm.launch import lone_server
 from kvconform.models.profiles import load_profile
-from kvconform.targets.choice import Choice
-from kvconform.targets.logs import read_log
-from kvconform.targets.vllm.launch import lone_server
 from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake
 

@@ -1,1 +1,1 @@
-"""The release's own engine cores under load, on a virtual clock. targets/simulator.py is the other side."""
+"""The release's own engine cores under load, on a virtual clock. engines/simulator.py is the other side."""

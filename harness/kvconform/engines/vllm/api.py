@@ -4,12 +4,12 @@ from msgspec import Struct
 
 from kvconform.clients.http import Client
 from kvconform.connectors.base import Tier
+from kvconform.engines.replies import Reply
 from kvconform.errors import InputError, Unsupported
 from kvconform.layout import Layout, full_attention
 from kvconform.models.profiles import Profile
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
-from kvconform.targets.replies import Reply
 
 COMPLETIONS = "/v1/completions"
 PATHS = {

@@ -14,9 +14,9 @@ import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
 from kvconform.clients.http import Answer, Client, Headers
+from kvconform.engines.replies import Timed
+from kvconform.engines.vllm.api import COMPLETIONS, reply_in
 from kvconform.support.documents import Document
-from kvconform.targets.replies import Timed
-from kvconform.targets.vllm.api import COMPLETIONS, reply_in
 
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
 # Under the 5 s after which the server drops an idle connection, so that we never send into a closing one.

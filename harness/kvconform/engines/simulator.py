@@ -12,6 +12,9 @@ import numpy as np
 from msgspec.structs import asdict
 
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.vllm import setup
+from kvconform.engines.vllm.description import Description, description_of
+from kvconform.engines.vllm.launch import Launcher
 from kvconform.errors import EngineError, OurFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
 from kvconform.models.tokenizer import Tokenizer
@@ -19,9 +22,6 @@ from kvconform.processes.failures import Failures
 from kvconform.processes.listeners import refuse_open_ports
 from kvconform.processes.process import Process
 from kvconform.processes.runtime import PLUGIN
-from kvconform.targets.vllm import setup
-from kvconform.targets.vllm.description import Description, description_of
-from kvconform.targets.vllm.launch import Launcher
 from kvconform.traces.trace import Trace
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import CacheGeometry, RunRequest, RunResult, Simulate

@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.choice import Choice
+from kvconform.engines.vllm.launch import LONE_TIMEOUT_S, Launcher
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
@@ -17,8 +19,6 @@ from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.documents import Document
 from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
-from kvconform.targets.choice import Choice
-from kvconform.targets.vllm.launch import LONE_TIMEOUT_S, Launcher
 from kvconform.weightless.protocol import AskTensors
 
 _FILE = "weights.json"

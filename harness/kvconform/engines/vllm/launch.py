@@ -13,6 +13,12 @@ from kvconform.deployments.capacity import depends_on_the_default, with_its_capa
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.deployments.utilization import UTILIZATION_FLAG, extensible_cache_choice
+from kvconform.engines.choice import Choice
+from kvconform.engines.events.stream import listening
+from kvconform.engines.target import Target
+from kvconform.engines.vllm import setup
+from kvconform.engines.vllm.description import LOG_FILE, described
+from kvconform.engines.vllm.job import Launch
 from kvconform.errors import EngineError
 from kvconform.flags.parsing import as_written
 from kvconform.flags.variables import Variables
@@ -25,12 +31,6 @@ from kvconform.processes.runtime import PLUGIN, Runtime
 from kvconform.support.directories import build_once
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.waiting import wait_until
-from kvconform.targets.choice import Choice
-from kvconform.targets.events.stream import listening
-from kvconform.targets.target import Target
-from kvconform.targets.vllm import setup
-from kvconform.targets.vllm.description import LOG_FILE, described
-from kvconform.targets.vllm.job import Launch
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Answer, AskUtilization, Hook, Question, Serve, Task
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from kvconform.clients.http import Client, base_url
+from kvconform.engines.vllm import api
 from kvconform.errors import InputError
 from kvconform.installation import environments
 from kvconform.installation.builds import build_named
@@ -12,7 +13,6 @@ from kvconform.processes.runtime import Runtime
 from kvconform.releases import parse_version
 from kvconform.support.files import user_path
 from kvconform.support.secrets import api_key
-from kvconform.targets.vllm import api
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import RANKS_FLAG
+from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.errors import InputError
 from kvconform.flags.parsing import as_written, last_of, with_draft_model
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
@@ -14,7 +15,6 @@ from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.process import LOOPBACK
 from kvconform.processes.runtime import PLUGIN
 from kvconform.support.documents import json_text
-from kvconform.targets.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.weightless.protocol import WORKER_CONFIG_VARIABLE, WorkerConfig, encode
 
 ONE_PROCESS = "--distributed-executor-backend=uni"

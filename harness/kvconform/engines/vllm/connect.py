@@ -7,17 +7,17 @@ import msgspec
 
 from kvconform.clients.http import Client
 from kvconform.connectors.base import KINDS, Remote, with_tier
+from kvconform.engines.bodies import new_salt, probe_body
+from kvconform.engines.choice import Choice
+from kvconform.engines.replies import Reply
+from kvconform.engines.target import Capability, Target
+from kvconform.engines.vllm import api
 from kvconform.errors import InputError
 from kvconform.flags.masking import masked_settings
 from kvconform.layout import Layout
 from kvconform.models.profiles import Profile
 from kvconform.models.shape import unusual_layers
 from kvconform.support.secrets import api_key
-from kvconform.targets.bodies import new_salt, probe_body
-from kvconform.targets.choice import Choice
-from kvconform.targets.replies import Reply
-from kvconform.targets.target import Capability, Target
-from kvconform.targets.vllm import api
 
 _LARGEST_HIT_SIZE = 2**12
 

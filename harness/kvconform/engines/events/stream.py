@@ -6,10 +6,10 @@ from typing import Any
 
 import zmq
 
+from kvconform.engines.events.wire import Batch, batch_in
 from kvconform.errors import EngineError
 from kvconform.processes.process import LOOPBACK
 from kvconform.support.documents import compact_json
-from kvconform.targets.events.wire import Batch, batch_in
 
 _TRIES = 20
 

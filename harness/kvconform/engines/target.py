@@ -13,15 +13,15 @@ from kvconform.clients.http import Answer, Client
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Tier, TierHits
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.events.stream import EventStream
+from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.vllm import api, streams
+from kvconform.engines.vllm.adapters import load_adapter, loaded_adapter
+from kvconform.engines.vllm.streams import Outgoing
 from kvconform.errors import OurFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
 from kvconform.support.documents import Document, Scalar
 from kvconform.support.waiting import wait_until
-from kvconform.targets.events.stream import EventStream
-from kvconform.targets.replies import Reply, Timed
-from kvconform.targets.vllm import api, streams
-from kvconform.targets.vllm.adapters import load_adapter, loaded_adapter
-from kvconform.targets.vllm.streams import Outgoing
 from kvconform.traces.readers.entries import Scope
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Hook

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines.target import Target
 from kvconform.errors import EngineError, InputError
-from kvconform.targets.target import Target
 
 Starter = Callable[[Deployment], AbstractContextManager[Callable[[], Target]]]
 """Entering starts the server, and gives a function that waits for it."""

@@ -7,15 +7,15 @@ import msgspec
 from kvconform.clients.http import Client
 from kvconform.connectors.base import with_tier
 from kvconform.deployments.deployment import SIZE_FLAGS
+from kvconform.engines.target import Capability, Target
+from kvconform.engines.vllm import api
+from kvconform.engines.vllm.job import Launch
+from kvconform.engines.vllm.report import reported_layout
 from kvconform.errors import EngineError, OurFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout, tier_name
 from kvconform.support.documents import Scalar
-from kvconform.targets.target import Capability, Target
-from kvconform.targets.vllm import api
-from kvconform.targets.vllm.job import Launch
-from kvconform.targets.vllm.report import reported_layout
 from kvconform.weightless.protocol import REPORT_FILE, Hook, WorkerReport, read
 
 LOG_FILE = "vllm.log"
