@@ -10,7 +10,7 @@ from statistics import median
 from measure import KVCONFORM
 from tabulate import tabulate
 
-from kvconform.clients.http import Client
+from kvconform.clients.http import HttpClient
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.vllm import setup
 from kvconform.installation.environments import install
@@ -34,7 +34,7 @@ def cold_start(scratch: Path, port: int) -> float:
     environment = runtime.environment(1, setup.write_plugin(scratch / "plugin"))
     environment |= setup.engine_variables(deployment, tokenizer, scratch / "report.json")
     command = [str(runtime.python.with_name("vllm")), "serve", str(model), "--enforce-eager"]
-    start, client = time.perf_counter(), Client(f"http://{LOOPBACK}:{port}", 600)
+    start, client = time.perf_counter(), HttpClient(f"http://{LOOPBACK}:{port}", 600)
     server = SupervisedProcess(
         "vLLM", command + setup.owned_arguments(deployment, port), environment, scratch / "log"
     )

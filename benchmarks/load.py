@@ -14,7 +14,7 @@ from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
 from kvconform.measuring.recording import case_record
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
@@ -39,7 +39,7 @@ def write_case(folder: Path, stem: str, **keys: object) -> None:
     (folder / f"{stem}.yaml").write_text(json.dumps({"kind": "trace", **keys}))
 
 
-def took(suite: Suite, servers: Servers, scratch: Path, name: str, kv: list[bool]) -> list[Took]:
+def took(suite: Suite, servers: ServerManager, scratch: Path, name: str, kv: list[bool]) -> list[Took]:
     """In CPU-seconds of both processes, from the engine's start being over to the record."""
     case, found = next(case for case in suite.cases if case.id == name), []
     prepared = suite.prepared(case, scratch)
@@ -69,7 +69,7 @@ def ratios(scratch: Path) -> None:
             write_case(scratch / "cases", "tenfold", source=AGENTS | {"sessions": 960}, **keys)
     suite, rows = Suite(Options(vllm=VLLM), scratch), []
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
-    with closing(Servers(suite, scratch)) as servers:
+    with closing(ServerManager(suite, scratch)) as servers:
         for model in MODELS:
             runs = took(suite, servers, scratch, f"{model}-trace-once", [False, True] * ROUNDS)
             plain, shadowed = runs[::2], runs[1::2]

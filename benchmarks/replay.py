@@ -10,8 +10,8 @@ import numpy as np
 from aiohttp import web
 
 from kvconform import generate_prompts
-from kvconform.clients.http import Client
-from kvconform.engines.vllm.streams import Outgoing, replay
+from kvconform.clients.http import HttpClient
+from kvconform.engines.vllm.streams import OutgoingRequest, replay
 from kvconform.measuring.latency import latency_figures
 from kvconform.traces.trace import Request, build_trace
 
@@ -50,8 +50,8 @@ def main() -> None:
     stub = multiprocessing.Process(target=serve_stub, args=(listener,), daemon=True)
     stub.start()
     bodies = [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS} for prompt in generate_prompts(trace, "qwen30")]
-    client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)
-    requests = [Outgoing(body, {}) for body in bodies]
+    client = HttpClient(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)
+    requests = [OutgoingRequest(body, {}) for body in bodies]
     figures = latency_figures(replay(client, requests, due, len(due)), 1, True)
     drift = np.array(client.json("/arrivals", list[float])) - due
     stub.terminate()

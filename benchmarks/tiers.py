@@ -10,7 +10,7 @@ from load import AGENTS, CROWD, ROUNDS, VLLM, took, write_case
 from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
 
@@ -34,7 +34,7 @@ def costs(scratch: Path) -> None:
         )
     suite, found = Suite(Options(vllm=VLLM), scratch), []
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
-    with closing(Servers(suite, scratch)) as servers:
+    with closing(ServerManager(suite, scratch)) as servers:
         for key, gib in TIERS:
             runs = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True] * ROUNDS)
             found.append(min(runs, key=lambda one: one.seconds))

@@ -34,7 +34,7 @@ class EngineError(RuntimeError):
     """
 
 
-class OurFailure(EngineError):
+class HarnessFailure(EngineError):
     """kvconform's own code does not fit this release. That says nothing about the release."""
 
     def __init__(self, cause: str) -> None:
@@ -61,7 +61,7 @@ class Unsupported(RuntimeError):
     """The user's server cannot support a check. The message gives the reason and the fix."""
 
 
-class CannotJudge(Unsupported):
+class BeyondLimit(Unsupported):
     """The check is past one of kvconform's own limits, through no fault of the server."""
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from kvconform.support.documents import Amount, Count, Stored
-from kvconform.weightless.protocol import Group, Speculation
+from kvconform.support.documents import Amount, Count, StoredStruct
+from kvconform.weightless.protocol import KvCacheGroup, Speculation
 
 FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
@@ -21,7 +21,7 @@ _TIER_NAMES = {
 }
 
 
-class TierLayout(Stored, frozen=True, omit_defaults=True):
+class TierLayout(StoredStruct, frozen=True, omit_defaults=True):
     """A cache behind vLLM's own."""
 
     kind: str
@@ -37,8 +37,8 @@ def tier_name(kind: str) -> str:
     return _TIER_NAMES.get(kind, f"the {kind} tier")
 
 
-class Layout(Stored, frozen=True, kw_only=True):
-    groups: Annotated[tuple[Group, ...], Meta(min_length=1)]
+class Layout(StoredStruct, frozen=True, kw_only=True):
+    groups: Annotated[tuple[KvCacheGroup, ...], Meta(min_length=1)]
     block_size: Count
     """The tokens that hits come in: a multiple of each group's block size."""
     num_blocks: Count | None
@@ -91,5 +91,5 @@ class Layout(Stored, frozen=True, kw_only=True):
         return sum((group.bytes_per_block or 0) // group.block_size for group in attention)
 
 
-def full_attention(block_size: int) -> tuple[Group, ...]:
-    return (Group(FULL_ATTENTION, block_size),)
+def full_attention(block_size: int) -> tuple[KvCacheGroup, ...]:
+    return (KvCacheGroup(FULL_ATTENTION, block_size),)

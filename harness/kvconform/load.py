@@ -4,13 +4,13 @@ from typing import Literal, get_args
 
 from msgspec import to_builtins
 
-from kvconform.support.documents import Document, Stored
+from kvconform.support.documents import Document, StoredStruct
 from kvconform.weightless.protocol import Hostile, Routing
 
 ALL_HOSTILE: tuple[Hostile, ...] = get_args(Hostile)
 
 
-class StatedSpeed(Stored, frozen=True, omit_defaults=True):
+class StatedStepTimes(StoredStruct, frozen=True, omit_defaults=True):
     """Each takes the place of all that the default has for it."""
 
     step_ms: float | None = None
@@ -21,7 +21,7 @@ class StatedSpeed(Stored, frozen=True, omit_defaults=True):
     peer_gb_s: float | None = None
 
 
-class Load(Stored, frozen=True):
+class Load(StoredStruct, frozen=True):
     users: int | None = None
     """Sessions at once. Without them, requests come at the trace's own times."""
     speedup: float = 1
@@ -35,7 +35,7 @@ class Load(Stored, frozen=True):
     """With any, they compute the prompts, and `replicas` only decode."""
     hostile: tuple[Hostile, ...] = ()
     routing: Routing | None = None
-    speed: StatedSpeed = StatedSpeed()
+    speed: StatedStepTimes = StatedStepTimes()
 
     def as_document(self) -> Document:
         """As a case file states it."""

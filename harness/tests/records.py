@@ -2,7 +2,7 @@
 
 import msgspec
 
-from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.replies import Reply, TimedReply
 from kvconform.measuring.latency import latency_figures
 from kvconform.records.storage import record_in
 from kvconform.records.verdict import judged
@@ -18,7 +18,7 @@ def hits(*tokens):
 
 def latency(seconds, weightless=True):
     timings = [
-        Timed(at, at, at + took, at + took, at + took, Reply(9, 1, 0)) for at, took in enumerate(seconds)
+        TimedReply(at, at, at + took, at + took, at + took, Reply(9, 1, 0)) for at, took in enumerate(seconds)
     ]
     return msgspec.to_builtins(latency_figures(timings, 1, weightless))
 

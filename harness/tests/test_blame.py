@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from kvconform.errors import OurFailure, ReleaseFailure, UnknownFlag
+from kvconform.errors import HarnessFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.parsing import parse_flags
-from kvconform.processes.failures import Failures
+from kvconform.processes.failures import FailureNotes
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from records import check, hits, run_record, typed
 
@@ -26,19 +26,19 @@ SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
             "too long",
         ),
         ("vllm/v1/core/pool.py", "assert False", ReleaseFailure, "AssertionError in <module>"),
-        ("vllm/v1/core/pool.py", "import flashinfer", OurFailure, "flashinfer"),
-        ("vllm/v1/core/pool.py", "raise RuntimeError('No CUDA GPUs')", OurFailure, "No CUDA"),
-        ("vllm/v1/serial_utils.py", "raise NotImplementedError('warm')", OurFailure, "warm"),
-        ("vllm/v1/core/pool.py", "hooks.Hook('', False, None).lacking", OurFailure, "lacking"),
-        ("vllm/v1/core/pool.py", "hooks.require(int, 'renamed')", OurFailure, "renamed"),
+        ("vllm/v1/core/pool.py", "import flashinfer", HarnessFailure, "flashinfer"),
+        ("vllm/v1/core/pool.py", "raise RuntimeError('No CUDA GPUs')", HarnessFailure, "No CUDA"),
+        ("vllm/v1/serial_utils.py", "raise NotImplementedError('warm')", HarnessFailure, "warm"),
+        ("vllm/v1/core/pool.py", "hooks.Hook('', False, None).lacking", HarnessFailure, "lacking"),
+        ("vllm/v1/core/pool.py", "hooks.require(int, 'renamed')", HarnessFailure, "renamed"),
         ("vllm/cli.py", "ArgumentParser().parse_args(['--theirs=s3cret'])", UnknownFlag, "--theirs=[masked]"),
         (
             "vllm/v1/core/pool.py",
             "with hooks.hook('lost', True): 1 / 0\nraise ValueError",
-            OurFailure,
+            HarnessFailure,
             '"lost"',
         ),
-        ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", OurFailure, "--ours"),
+        ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", HarnessFailure, "--ours"),
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
         (
             "kvconform_weightless/x.py",
@@ -64,7 +64,7 @@ with failures.noting():
     exec(compile({code!r}, "/site/{file}", "exec"))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    found = Failures("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).at_start("")
+    found = FailureNotes("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).at_start("")
     assert (type(found), reason in str(found)) == (kind, True), found
 
 

@@ -17,7 +17,7 @@ from kvconform.models.shape import layers_by_window
 from kvconform.traces.generators import agent, churn
 from kvconform.traces.replies import with_token_paths
 from kvconform.traces.trace import Request, build_trace
-from kvconform.weightless.simulation.step_times import Batch, step_cost
+from kvconform.weightless.simulation.step_times import StepBatch, step_cost
 from loads import AGENTS, inline, write_load
 from toy_core import toy_load
 
@@ -155,7 +155,7 @@ def test_only_attention_layers_look_back():
 def test_what_makes_a_real_step_faster_makes_a_modelled_one_faster(tmp_path, engine):
     def seconds(engine):
         speed = toy_load(write_load(tmp_path, {"max_requests": 1}, engine=engine)).speed
-        return step_cost(speed, [Batch([8000] * 64)], 1)[0]
+        return step_cost(speed, [StepBatch([8000] * 64)], 1)[0]
 
     assert seconds(engine) < 0.9 * seconds({})
 
@@ -164,4 +164,4 @@ def test_a_lone_request_reads_only_its_own_experts(tmp_path):
     (case,) = load_cases([write_load(tmp_path, {})])
     speed = default_speed(case.deployment)
     # 3.3 billion weights of 2 bytes take 2 ms at an H100's 3.35 TB/s, and all 30 billion would take 18.
-    assert 0.002 < step_cost(speed, [Batch([100])], 1)[0] < 0.006
+    assert 0.002 < step_cost(speed, [StepBatch([100])], 1)[0] < 0.006

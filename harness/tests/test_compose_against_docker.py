@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from kvconform import InputError
-from kvconform.deployments.files.reading import Reading, read_deployment
+from kvconform.deployments.files.reading import DeploymentFile, read_deployment
 
 PROJECTS, PARTS = 300, 3
 COMPOSE = shutil.which("docker-compose")
@@ -113,7 +113,7 @@ def project_of(seed):
 
 def read_or_none(path):
     try:
-        return read_deployment(Reading(path))
+        return read_deployment(DeploymentFile(path))
     except InputError:
         return None
 

@@ -11,7 +11,7 @@ from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import case_record
-from kvconform.reports.load import Point, load_notes, tier_table
+from kvconform.reports.load import SweepPoint, load_notes, tier_table
 from loads import write_load
 from toy_core import toy_load
 
@@ -168,7 +168,7 @@ def test_a_tier_that_gives_nothing_is_told_why(tmp_path, blocks, chunks, tier_hi
         record.layout, capacity_tokens=16 * blocks, tiers=(TierLayout("offload", "0.36.0", 16, chunks),)
     )
     load = replace(record.load, runs=[replace(record.load.runs[0], tier_hit_tokens=tier_hits)])
-    points = [Point("c", {}, replace(record, layout=layout, load=load))]
+    points = [SweepPoint("c", {}, replace(record, layout=layout, load=load))]
     notes = list(load_notes(points))
     assert ([said in note for note in notes], tier_table(points).rows[0][2]) == (
         [True] * bool(said),

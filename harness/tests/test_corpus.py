@@ -8,7 +8,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.gating import replay as replaying
 from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
 from kvconform.records.deviations import load_deviations
-from kvconform.records.record import Check, Hits, RunRecord
+from kvconform.records.record import CheckRecord, Hits, RunRecord
 from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
 from records import run_record
 from samples import CHECKOUT, check_names
@@ -46,7 +46,9 @@ def test_the_known_deviations_cover_the_bad_release_and_not_the_good_one(one):
 
 
 def with_check(outcome, message="the symptom"):
-    return replace(RECORD, checks=[Check("test_it", CASE, outcome, message, True, True)] if outcome else [])
+    return replace(
+        RECORD, checks=[CheckRecord("test_it", CASE, outcome, message, True, True)] if outcome else []
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +79,9 @@ def test_a_verdict_counts_only_if_the_case_blocks():
 def test_the_command_runs_each_release_once_and_removes_what_it_installed(cli, monkeypatch, tmp_path):
     ran, removed = [], []
     monkeypatch.setenv("KVCONFORM_CACHE", str(tmp_path))
-    monkeypatch.setattr(replaying.Runner, "records", lambda _, engine: ran.append(engine.vllm) or [RECORD])
+    monkeypatch.setattr(
+        replaying.SideRunner, "records", lambda _, engine: ran.append(engine.vllm) or [RECORD]
+    )
     monkeypatch.setattr("kvconform.installation.environments.remove", removed.append)
     result = cli("regressions", "salt-as-adapter", "reloaded-adapter", "--out", tmp_path / "out")
     assert (result.status, ran, removed) == (2, ["0.30.0", "0.31.0"], ["vllm-0.30.0", "vllm-0.31.0"])

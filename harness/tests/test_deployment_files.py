@@ -10,10 +10,10 @@ from textwrap import dedent
 import pytest
 
 from kvconform import InputError
-from kvconform.deployments.files.processes import Disk, Process
-from kvconform.deployments.files.reading import Reading, defaults_taken, read_deployment, values_needed
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
+from kvconform.deployments.files.reading import DeploymentFile, defaults_taken, read_deployment, values_needed
 from kvconform.deployments.files.shell import commands_in
-from kvconform.deployments.files.unknowns import Outside
+from kvconform.deployments.files.unknowns import ExternalVariables
 from kvconform.flags.reserved import is_ignored
 from kvconform.support import limits
 from samples import TRICKY
@@ -39,7 +39,7 @@ def read(tmp_path):
         for file, content in {name: text, **dict(beside)}.items():
             (tmp_path / file).parent.mkdir(exist_ok=True)
             (tmp_path / file).write_text(dedent(content))
-        return read_deployment(Reading(tmp_path / name, **reading))
+        return read_deployment(DeploymentFile(tmp_path / name, **reading))
 
     return of
 
@@ -114,7 +114,7 @@ def test_words_expand_as_in_bash(tmp_path):
     printed = subprocess.check_output(
         ["bash", "-c", 'show() { printf "%s|" "$@"; echo; }\n' + script], text=True
     )
-    found = commands_in(script, Process("", (), {}, Disk(tmp_path)), Outside({}))
+    found = commands_in(script, DeclaredProcess("", (), {}, VisibleFiles(tmp_path)), ExternalVariables({}))
     ours = ["".join(f"{word}|" for word in one.words[1:]) for one in found]
     assert dict(zip(lines, ours, strict=True)) == dict(zip(lines, printed.splitlines(), strict=True))
 
@@ -275,11 +275,11 @@ def test_a_file_that_cannot_be_read_gets_its_cause(read, name, text, cause):
 
 
 def test_only_the_defaults_and_the_values_that_matter_are_told_and_kept():
-    reading = Reading(DEPLOYMENTS / "compose.yaml")
+    reading = DeploymentFile(DEPLOYMENTS / "compose.yaml")
     assert defaults_taken(reading) == ["LENGTH"]
-    assert values_needed(Reading(reading.path, given={"LENGTH": "8k", "PORT": "1", "HF_TOKEN": "x"})) == {
-        "LENGTH": "8k"
-    }
+    assert values_needed(
+        DeploymentFile(reading.path, given={"LENGTH": "8k", "PORT": "1", "HF_TOKEN": "x"})
+    ) == {"LENGTH": "8k"}
 
 
 SAVED = {
@@ -303,4 +303,4 @@ def test_a_file_as_people_save_it(tmp_path, name, how, keeps_its_suffix):
     (saved := tmp_path / (name if keeps_its_suffix else "prod")).write_bytes(
         SAVED[how]((DEPLOYMENTS / name).read_bytes())
     )
-    assert read_deployment(Reading(saved)) == read_deployment(Reading(DEPLOYMENTS / name))
+    assert read_deployment(DeploymentFile(saved)) == read_deployment(DeploymentFile(DEPLOYMENTS / name))

@@ -14,13 +14,13 @@ from kvconform.datasets import writing
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.prompt_generation.structure import SharingCheck
 from kvconform.prompt_generation.text import PromptWriter
-from kvconform.prompt_generation.vocabulary import Vocabulary, safe_vocabulary
+from kvconform.prompt_generation.vocabulary import WordVocabulary, safe_vocabulary
 from kvconform.traces.generators import chat
 from kvconform.traces.trace import build_trace
 from samples import RECORDED, TRICKY, common_prefix, trace_of
 from strategies import symbolic_prompts, workloads
 
-LETTERS = Vocabulary([f" {letter}" for letter in string.ascii_letters] + [" long", " longer"], 52, True)
+LETTERS = WordVocabulary([f" {letter}" for letter in string.ascii_letters] + [" long", " longer"], 52, True)
 SMALL_DATASET = (
     "gen-dataset",
     "-i",
@@ -64,7 +64,7 @@ def test_earlier_prompts_do_not_depend_on_later_ones(workload):
 
 
 def test_siblings_that_outnumber_the_vocabulary_share_as_little_as_possible():
-    vocabulary = Vocabulary([" a", " b", " c", " four"], 3, True)
+    vocabulary = WordVocabulary([" a", " b", " c", " four"], 3, True)
     trace = trace_of(8, *[(8, [sibling]) for sibling in range(64)])
     prompts = words(trace, vocabulary)
     for tokens, count in ((1, 4), (2, 16), (3, 64)):

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 import pytest
 from msgspec.structs import replace as changed
 
-from kvconform.gating.runs import Runner
+from kvconform.gating.runs import SideRunner
 from kvconform.measuring.recording import case_record
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.records.record import Check
+from kvconform.records.record import CheckRecord
 from kvconform.records.storage import load_record
 from loads import AGENTS, LOAD_CHECKS, write_load
 from records import record_of
@@ -39,11 +39,11 @@ def gate(cli, tmp_path, monkeypatch):
             return side.record
         suite, cases = runner.suite(side), {}
         for case in suite.cases:
-            with clocked(Servers(suite, tmp_path), case) as target:
+            with clocked(ServerManager(suite, tmp_path), case) as target:
                 evidence = SimulatedEvidence(suite.prepared(case, tmp_path), target)
                 evidence.observe(suite.repeats_of(case))
             cases[case.id] = case_record(evidence)
-        checks = [Check(name, case, "passed", "", True, True) for name in LOAD_CHECKS for case in cases]
+        checks = [CheckRecord(name, case, "passed", "", True, True) for name in LOAD_CHECKS for case in cases]
         return changed(record_of(cases), checks=checks)
 
     def run(*arguments, sides=("1", "2"), **new):
@@ -53,8 +53,10 @@ def gate(cli, tmp_path, monkeypatch):
         return result, [len(record.cases[CASE].load.runs) for record in records]
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Runner, "records", lambda runner, *sides: [record(runner, side) for side in sides])
-    monkeypatch.setattr(Servers, "clocked", clocked)
+    monkeypatch.setattr(
+        SideRunner, "records", lambda runner, *sides: [record(runner, side) for side in sides]
+    )
+    monkeypatch.setattr(ServerManager, "clocked", clocked)
     write_load(tmp_path, {"users": 8}, engine={"num_blocks": 9000})
     return run
 

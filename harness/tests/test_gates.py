@@ -14,14 +14,14 @@ from fake_engine import FakeEngine, serving
 from kvconform.errors import EngineError
 from kvconform.gating.bisect import narrowed
 from kvconform.gating.fixes import best_of, trials
-from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine, parse_side
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide, parse_side
 from kvconform.installation import environments
 from kvconform.measuring import suite
 from kvconform.options import OPTIONS, OPTIONS_FILE, Options, options_from
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.compare import compare
-from kvconform.records.cost import Reuse, sequential_cost
+from kvconform.records.cost import TokenCounts, sequential_cost
 from kvconform.records.policy import Policy
 from kvconform.support import progress
 from kvconform.support.documents import read_json
@@ -38,10 +38,10 @@ def _in_a_project(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "engine"),
     [
-        ("v0.35.0", Engine("0.35.0")),
-        ("vllm==0.32.0, lmcache==0.5.7.post1", Engine("0.32.0", lmcache="0.5.7.post1")),
-        ("0.36.0rc1", Engine("0.36.0rc1")),
-        ("localhost:8000", Engine(url="http://localhost:8000")),
+        ("v0.35.0", EngineSide("0.35.0")),
+        ("vllm==0.32.0, lmcache==0.5.7.post1", EngineSide("0.32.0", lmcache="0.5.7.post1")),
+        ("0.36.0rc1", EngineSide("0.36.0rc1")),
+        ("localhost:8000", EngineSide(url="http://localhost:8000")),
     ],
 )
 def test_sides_as_people_write_them(text, engine):
@@ -188,7 +188,7 @@ def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, 
         given.extend(runner.suite(side).extra_flags.direct for side in sides)
         return [typed(run_record())] * 2
 
-    monkeypatch.setattr(Runner, "records", records)
+    monkeypatch.setattr(SideRunner, "records", records)
     assert (
         cli("gate", "1", "1", "--new-arg=--c", "--vllm-arg=--a=1", "--old-arg=--x", "--new-arg=2").status == 0
     )
@@ -212,7 +212,9 @@ def test_every_option_reaches_a_side_as_it_was_parsed(tmp_path):
     assert {name[2:].replace("-", "_") for name in OPTIONS} <= vars(Options()).keys()
     given = Options(cases=("-odd name", "a=b"), vllm_arg=("--a", "1"), shrink_budget=0, no_skips=True)
     (word,) = (
-        one for one in Runner(given, [], tmp_path)._command(Engine("1"), tmp_path) if OPTIONS_FILE in one
+        one
+        for one in SideRunner(given, [], tmp_path)._command(EngineSide("1"), tmp_path)
+        if OPTIONS_FILE in one
     )
     received = options_from(read_json(Path(word.partition("=")[2])))
     assert replace(received, vllm=None, artifacts="artifacts", run_record=None) == given
@@ -280,7 +282,7 @@ def search(names, hit_with, known=()):
     def rerun(undone):
         reruns.append(undone)
         hit = hit_with({one.option for one in undone})
-        cost = sequential_cost(Reuse(100, 50), Reuse(100, hit or 0))
+        cost = sequential_cost(TokenCounts(100, 50), TokenCounts(100, hit or 0))
         return None if hit is None else Rerun(undone, cost, cost.percent)
 
     groups = [tuple(one for one in settings if one.option in group) for group in known]
@@ -330,7 +332,7 @@ def test_bisect_passes_over_a_broken_release_and_removes_only_what_it_installed(
         record["cases"]["m-trace-c"]["hits"] = hits(0, 32, 48 if int(release) < 6 else 0)
         return [typed(record)]
 
-    monkeypatch.setattr(Runner, "records", records)
+    monkeypatch.setattr(SideRunner, "records", records)
     monkeypatch.setattr(environments, "releases_between", lambda *_: list("2345678"))
     monkeypatch.setattr(environments, "is_installed", lambda *pair: environments.name_of(*pair) in installed)
     monkeypatch.setattr(environments, "free_gb", lambda: 25 - 7 * len(installed))

@@ -16,7 +16,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.deployments.files.startup_log import read_startup_log
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.flags.parsing import last_of
-from kvconform.onboarding.time_window import Serving, stretch_of
+from kvconform.onboarding.time_window import ServingModel, stretch_of
 from kvconform.traces.trace import Request, build_trace
 from samples import TRICKY, write_rows
 
@@ -250,7 +250,7 @@ def test_a_log_without_times_gets_users(init, tmp_path):
 def test_the_stretch_is_the_busiest_and_its_warmup_fills_the_cache():
     gaps = [10] * 400 + [0.1] * 200 + [10] * 400
     trace = build_trace([Request(time, 900, 100) for time in np.cumsum(gaps)], 16)
-    stretch = stretch_of(trace, Serving(1, 0.01, None, 4096, 20_000), budget_s=1)
+    stretch = stretch_of(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=1)
     assert (399 <= stretch.skip < stretch.skip + stretch.requests <= 601, stretch.warmup) == (True, 20)
 
 

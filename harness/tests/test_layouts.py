@@ -15,10 +15,10 @@ from kvconform.models.profiles import load_profile
 from kvconform.models.shape import kv_bytes_per_token
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.records.layout_file import SCHEMA, LayoutFile
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 from samples import CHAT, CHECKOUT, CONFIGS, write_case, write_rows
 
-WINDOWED = (Group("sliding_window", BLOCK, window=128), Group("full_attention", BLOCK))
+WINDOWED = (KvCacheGroup("sliding_window", BLOCK, window=128), KvCacheGroup("full_attention", BLOCK))
 
 
 def write_layout(folder, groups=WINDOWED, vllm="0.35.0", **more):
@@ -122,5 +122,5 @@ def test_a_running_server_of_a_window_model_has_an_estimate_only_with_its_layout
 
     known = gate("-k", "hits_equal", "--no-skips", "--vllm-layout", write_layout(tmp_path), **settings)
     assert known.status == 0, known.output
-    other = write_layout(tmp_path, (Group("full_attention", 48),))
+    other = write_layout(tmp_path, (KvCacheGroup("full_attention", 48),))
     assert "it has blocks of 48, and the server of 16" in gate("--vllm-layout", other, **settings).output

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fake_engine import FakeEngine, serving
-from kvconform.errors import CannotJudge, EngineError, Inconclusive, NoEstimate, Unsupported
+from kvconform.errors import BeyondLimit, EngineError, Inconclusive, NoEstimate, Unsupported
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.served import ServedEvidence
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.shrinking import Deadline, OutOfTime, Shrinker
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
@@ -29,7 +29,7 @@ def measured(qwen, tmp_path, tmp_path_factory):
             write_case(tmp_path, "c", spec)
             fake = FakeEngine(qwen, tmp_path / "fake.log", ranks=ranks)
             suite = Suite(Options(vllm_url=stack.enter_context(serving(fake))), tmp_path)
-            target = stack.enter_context(closing(Servers(suite, tmp_path))).target_for(suite.cases[0])
+            target = stack.enter_context(closing(ServerManager(suite, tmp_path))).target_for(suite.cases[0])
             fake.faults.update(faults)
             fake.calls.clear()
             fake.reset()
@@ -54,7 +54,7 @@ def test_nothing_is_sent_until_it_is_asked_for_and_nothing_twice(measured):
     ("spec", "faults", "part", "reason"),
     [
         (CHAT | {"dp": 2}, [], "expected", NoEstimate),
-        (CHAT | {"concurrency": 2}, [], "crowd", CannotJudge),
+        (CHAT | {"concurrency": 2}, [], "crowd", BeyondLimit),
         (CHAT, [], "published", Unsupported),
         (CHAT, ["dies"], "in_turn", EngineError),
     ],

@@ -18,24 +18,24 @@ from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
 from kvconform.clients.http import base_url
 from kvconform.clients.metrics import Metrics
-from kvconform.connectors.base import Site, TierRequest
-from kvconform.connectors.lmcache import Lmcache
+from kvconform.connectors.base import ConnectorConfig, ConnectorSite
+from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.engines import pool
 from kvconform.engines.choice import choose
-from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.replies import Reply, TimedReply
 from kvconform.engines.vllm.connect import connect
 from kvconform.errors import EngineError, Unsupported
 from kvconform.installation import environments
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
-from kvconform.measuring.background_passes import PassesAhead
-from kvconform.measuring.latency import Replay, latency_figures
+from kvconform.measuring.background_passes import BackgroundPasses
+from kvconform.measuring.latency import LatencyReplay, latency_figures
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
 from kvconform.processes.forks import WarmParent
 from kvconform.processes.process import SupervisedProcess
 from kvconform.processes.runtime import Runtime
 from kvconform.support.waiting import wait_until
-from kvconform.weightless.protocol import Group, Job, Serve
+from kvconform.weightless.protocol import Job, KvCacheGroup, Serve
 from samples import CHAT, write_case
 
 # A server and a child of it, both deaf to SIGTERM.
@@ -199,12 +199,22 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
 )
 def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, mode, copies_windows):
     plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
-    windows = msgspec.structs.replace(plain, groups=(*plain.groups, Group(SLIDING_WINDOW, 16, window=128)))
-    runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
-    site = Site(
-        TierRequest(Lmcache, transfer_mode=mode), None, None, 1, False, runtime, tmp_path, tmp_path, ()
+    windows = msgspec.structs.replace(
+        plain, groups=(*plain.groups, KvCacheGroup(SLIDING_WINDOW, 16, window=128))
     )
-    with Lmcache.start(site) as tier:
+    runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
+    site = ConnectorSite(
+        ConnectorConfig(LmcacheServer, transfer_mode=mode),
+        None,
+        None,
+        1,
+        False,
+        runtime,
+        tmp_path,
+        tmp_path,
+        (),
+    )
+    with LmcacheServer.start(site) as tier:
         tier.require_fit(plain)
         with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):
             tier.require_fit(windows)
@@ -281,14 +291,14 @@ def test_urls_as_people_write_them():
 
 @pytest.mark.parametrize(("late", "fell_behind"), [(0.001, False), (0.1, True)])
 def test_latency_figures_and_a_late_client_fails_any_budget(late, fell_behind):
-    timings = [Timed(at - late, at, at + 0.1, at + 0.5, at + 1, Reply(9, 5, 0)) for at in (1, 2)]
+    timings = [TimedReply(at - late, at, at + 0.1, at + 0.5, at + 1, Reply(9, 5, 0)) for at in (1, 2)]
     figures = latency_figures(timings, 1, False)
     assert [figures.percentiles(name).p99 for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
     assert (figures.requests_per_s, figures.output_tokens_per_s) == (1, 5)
     case = SimpleNamespace(id="c", latency=SimpleNamespace(budgets={"e2e_ms": {"p99": 9999}}))
     with pytest.raises(AssertionError, match="fell behind") if fell_behind else nullcontext():
         latency_checks.test_latency_is_within_budget(
-            case, Replay(SimpleNamespace(had_other_traffic=False), figures)
+            case, LatencyReplay(SimpleNamespace(had_other_traffic=False), figures)
         )
 
 
@@ -303,7 +313,7 @@ def test_a_pass_sent_ahead_waits_while_times_are_measured_and_one_not_begun_is_l
     first, second = suite.cases
     with serving(fake) as url:
         target = connect(choose(None, None, url, None, None, 30), first.profile, 30)
-        ahead, sent_before = PassesAhead(lambda _: nullcontext(lambda: target)), len(fake.bodies)
+        ahead, sent_before = BackgroundPasses(lambda _: nullcontext(lambda: target)), len(fake.bodies)
         with ahead.paused():
             for case in (first, second):
                 ahead.add(suite.prepared(case, tmp_path))

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from kvconform.cases.loading import load_cases
-from kvconform.cases.shrunk_files import Shrunk, write_case
+from kvconform.cases.shrunk_files import ShrunkCase, write_case
 from kvconform.flags.masking import MASK, masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import Flag, parse_flags
 from kvconform.gating.command import gate_command, shareable
@@ -32,7 +32,7 @@ PRIVATE = [
 def write_smallest(tmp_path):
     def write(*arguments, model="qwen30"):
         (case,) = load_cases([write_own_case(tmp_path, "c", CHAT, model=model, engine={"args": arguments})])
-        shrunk = Shrunk(trace_of(16, (20, [1, 2])), case.deployment)
+        shrunk = ShrunkCase(trace_of(16, (20, [1, 2])), case.deployment)
         return write_case(tmp_path / "out", shrunk, case, "It differs.", None)
 
     return write

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from kvconform import InputError
-from kvconform.deployments.files.reading import Reading, read_deployment
+from kvconform.deployments.files.reading import DeploymentFile, read_deployment
 from shell_scripts import script_of
 
 SCRIPTS, PARTS = 2000, 8
@@ -48,7 +48,7 @@ def described_by(lines, folder):
         plain.append(f"env {shlex.join([*words[:bar], 'vllm', *words[bar + 1 :]])}{ending}")
     (path := folder / "plain.sh").write_text("\n".join(plain))
     try:
-        return read_deployment(Reading(path))
+        return read_deployment(DeploymentFile(path))
     except InputError as error:
         return str(error)
 
@@ -64,7 +64,7 @@ def test_a_script_is_read_as_bash_runs_it_or_is_refused(tmp_path, part, record_p
         (path := tmp_path / "start.sh").write_text(script := script_of(seed))
         write_files(tmp_path)
         try:
-            ours = read_deployment(Reading(path))
+            ours = read_deployment(DeploymentFile(path))
         except InputError:
             continue
         # A script that stops before its server has no deployment to compare.

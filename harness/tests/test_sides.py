@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from kvconform import InputError
-from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine, parse_side
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide, parse_side
 from kvconform.installation.environments import name_of
 from kvconform.releases import is_newer_than_our_rules
 from records import run_record, typed
@@ -44,10 +44,10 @@ def git(*words):
 @pytest.mark.parametrize(
     ("text", "engine"),
     [
-        ("vllm/vllm-openai:v0.36.0", Engine("0.36.0")),
-        ("hub.example:5000/mirror/vllm-openai:v0.35.0-cu129@sha256:ab12", Engine("0.35.0")),
-        ("vllm/vllm-openai-rocm:v0.32.0,0.5.5", Engine("0.32.0", lmcache="0.5.5")),
-        ("rocm/vllm:rocm7.0.0_vllm_0.11.2_20251210", Engine("0.11.2")),
+        ("vllm/vllm-openai:v0.36.0", EngineSide("0.36.0")),
+        ("hub.example:5000/mirror/vllm-openai:v0.35.0-cu129@sha256:ab12", EngineSide("0.35.0")),
+        ("vllm/vllm-openai-rocm:v0.32.0,0.5.5", EngineSide("0.32.0", lmcache="0.5.5")),
+        ("rocm/vllm:rocm7.0.0_vllm_0.11.2_20251210", EngineSide("0.11.2")),
     ],
 )
 def test_an_image_stands_for_its_release(text, engine):
@@ -131,7 +131,7 @@ def gate_files(cli, tmp_path, monkeypatch):
         result = cli("gate", *(arguments or ("old.yaml", "new.yaml")))
         return seen or result.err
 
-    monkeypatch.setattr(Runner, "records", records)
+    monkeypatch.setattr(SideRunner, "records", records)
     return run
 
 

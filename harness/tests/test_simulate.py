@@ -7,7 +7,7 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.cases.variations import parse_axes, with_variations
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.gating.runs import Runner
+from kvconform.gating.runs import SideRunner
 from kvconform.measuring.recording import case_record
 from loads import AGENTS, LOAD_CHECKS, write_load
 from records import record_of
@@ -26,7 +26,7 @@ def simulate(cli, tmp_path, monkeypatch):
         return [record_of({case.id: case_record(toy_load(case)) for case in cases})]
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Runner, "records", records)
+    monkeypatch.setattr(SideRunner, "records", records)
     return lambda *arguments: cli("simulate", "--vllm=0.36.0", *arguments)
 
 

@@ -21,13 +21,13 @@ from kvconform.releases import vllm_rules
 from kvconform.support.files import text_lines
 from kvconform.traces.generators import chat, churn
 from kvconform.traces.trace import Request, build_trace
-from kvconform.weightless.protocol import Group, Speculation
+from kvconform.weightless.protocol import KvCacheGroup, Speculation
 from samples import RECORDED
 
 MODELS = RECORDED / "models"
 RECORDINGS = [json.loads(line) for path in sorted(MODELS.glob("hits*")) for line in text_lines(path)]
-FULL, WINDOW = Group("full_attention", 64), Group("sliding_window", 64, window=128)
-MAMBA = Group("mamba", 64)
+FULL, WINDOW = KvCacheGroup("full_attention", 64), KvCacheGroup("sliding_window", 64, window=128)
+MAMBA = KvCacheGroup("mamba", 64)
 
 
 def layout_of(*groups, **more):
@@ -72,7 +72,7 @@ def test_the_estimate_equals_the_recording(recording):
 @given(st.integers(0, 999), st.integers(45, 200), st.sampled_from(["0.22.1", "0.29.0", "0.35.0"]))
 def test_on_full_attention_the_steps_and_the_tape_agree(seed, blocks, vllm):
     trace = churn(seed, requests=60)
-    layout = layout_of(Group("full_attention", 16), block_size=16, num_blocks=blocks)
+    layout = layout_of(KvCacheGroup("full_attention", 16), block_size=16, num_blocks=blocks)
     assert (
         stepped(requests_of(trace, layout), layout, vllm)
         == vllm_hits(trace, 16, blocks, vllm_rules(vllm)).tolist()
@@ -82,7 +82,7 @@ def test_on_full_attention_the_steps_and_the_tape_agree(seed, blocks, vllm):
 @settings(max_examples=25)
 @given(
     st.integers(0, 999),
-    st.sampled_from([WINDOW, Group("sliding_window", 64, window=100), MAMBA]),
+    st.sampled_from([WINDOW, KvCacheGroup("sliding_window", 64, window=100), MAMBA]),
     st.sampled_from([None, Speculation("mtp", 3, 1, True)]),
     st.sampled_from(["0.22.1", "0.29.0", "0.35.0"]),
     st.booleans(),
@@ -103,7 +103,7 @@ def test_skipping_uneventful_steps_changes_no_hit(seed, other, speculation, vllm
         (layout_of(FULL, speculation=Speculation("mtp", 1, 0, True)), "0.99.0", "but not on 0.99.0"),
         (layout_of(WINDOW), "0.35.0", "without exactly one group of full attention"),
         (layout_of(WINDOW, MAMBA, FULL), "0.35.0", "several kinds"),
-        (layout_of(Group("CircularBuffer", 64), FULL), "0.35.0", "the kind CircularBuffer"),
+        (layout_of(KvCacheGroup("CircularBuffer", 64), FULL), "0.35.0", "the kind CircularBuffer"),
         (layout_of(FULL, speculation=Speculation("dflash", 4, 2, False)), "0.35.0", "speculation by dflash"),
         (layout_of(MAMBA, FULL, prefill_chunk=32), "0.35.0", "a prefill chunk"),
         (layout_of(FULL, unknowns=("a flag is set",)), "0.35.0", "a flag is set"),

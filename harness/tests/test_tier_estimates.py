@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kvconform import InputError
-from kvconform.connectors.in_engine import Offload
+from kvconform.connectors.in_engine import Offloading
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import estimate_layout, estimate_ranks
 from kvconform.layout import Layout, TierLayout, full_attention
@@ -29,7 +29,7 @@ def test_the_offload_estimate_equals_real_vllm(run):
     """The recordings have what the scheduler reused: its own hit, and what the CPU tier added."""
     trace = build_trace([Request(at, *row) for at, row in enumerate(run["requests"])], 16)
     found = estimate_layout(
-        trace, layout_of(run["vllm"], run["num_blocks"], run["cpu_blocks"]), run["vllm"], Offload.rules
+        trace, layout_of(run["vllm"], run["num_blocks"], run["cpu_blocks"]), run["vllm"], Offloading.rules
     )
     added = np.minimum(found.external, trace.input_lengths - 1) - found.local
     assert [list(pair) for pair in zip(found.local, added.tolist(), strict=True)] == run["hits"]
@@ -38,13 +38,16 @@ def test_the_offload_estimate_equals_real_vllm(run):
 
 def test_the_usage_counts_a_whole_offloaded_prompt():
     trace = trace_of(16, (32, "ab"), (32, "ab"))
-    assert estimate_layout(trace, layout_of("0.35.0", 10, 10), "0.35.0", Offload.rules).per_request == [0, 32]
+    assert estimate_layout(trace, layout_of("0.35.0", 10, 10), "0.35.0", Offloading.rules).per_request == [
+        0,
+        32,
+    ]
 
 
 def test_a_request_that_is_larger_than_the_cpu_tier_is_refused():
     with pytest.raises(InputError, match="request 1 has 65 tokens, and the CPU tier holds only 48"):
         estimate_layout(
-            trace_of(16, (16, "a"), (64, "abcd")), layout_of("0.35.0", 10, 3), "0.35.0", Offload.rules
+            trace_of(16, (16, "a"), (64, "abcd")), layout_of("0.35.0", 10, 3), "0.35.0", Offloading.rules
         )
 
 
@@ -57,14 +60,14 @@ def test_a_request_that_is_larger_than_the_cpu_tier_is_refused():
 )
 def test_no_release_borrows_the_cpu_tiers_rules(vllm, more, cause):
     with pytest.raises(NoEstimate, match=cause):
-        estimate_layout(trace_of(16, (16, "a")), layout_of(vllm, 10, 10, **more), vllm, Offload.rules)
+        estimate_layout(trace_of(16, (16, "a")), layout_of(vllm, 10, 10, **more), vllm, Offloading.rules)
 
 
 @pytest.mark.parametrize("cpu_blocks", [None, 10])
 def test_each_rank_hits_only_what_it_was_sent(cpu_blocks):
     trace, ranks = trace_of(16, *[(17, "a")] * 5), np.array([2, 2, 0, 2, 0])
     found = estimate_ranks(
-        trace, ranks, layout_of("0.35.0", 10, cpu_blocks, ranks=3), "0.35.0", cpu_blocks and Offload.rules
+        trace, ranks, layout_of("0.35.0", 10, cpu_blocks, ranks=3), "0.35.0", cpu_blocks and Offloading.rules
     )
     assert (found.per_request, found.prompt_tokens) == ([0, 16, 0, 16, 16], 85)
     assert found.external == (found.per_request if cpu_blocks else None)

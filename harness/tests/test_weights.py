@@ -19,7 +19,7 @@ from kvconform.models import shape
 from kvconform.models.checkpoint import Checkpoint, read_checkpoint
 from kvconform.models.profiles import built_in_profiles, load_profile
 from kvconform.models.quantization import quantization_of
-from kvconform.models.weights import Part, scaled_to_the_checkpoint
+from kvconform.models.weights import WeightSize, scaled_to_the_checkpoint
 from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from sized_models import profile_of
@@ -158,7 +158,7 @@ def test_a_checkpoints_tensors_go_to_the_parts_that_read_them(tmp_path):
 def test_tied_embeddings_count_once(tmp_path, is_saved_twice):
     ends = dict(list(ENDS.items())[: 1 + is_saved_twice])
     weights = weights_of_checkpoint(tmp_path, ends | DENSE, tie_word_embeddings=True)
-    assert (weights.head, weights.other) == (Part(64_000, 128_000), Part())
+    assert (weights.head, weights.other) == (WeightSize(64_000, 128_000), WeightSize())
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_tied_embeddings_count_once(tmp_path, is_saved_twice):
 )
 def test_a_matrix_has_the_same_parameters_in_any_format(tmp_path, stated, tensors, size):
     matrix = {f"model.layers.0.mlp.up_proj.{name}": tensor for name, tensor in tensors.items()}
-    assert weights_of_checkpoint(tmp_path, ENDS | matrix, quantization_config=stated).dense == Part(
+    assert weights_of_checkpoint(tmp_path, ENDS | matrix, quantization_config=stated).dense == WeightSize(
         256 * 64, size
     )
 
@@ -203,7 +203,7 @@ def sharded(tmp_path):
 
 def test_only_the_shards_in_the_index_count(sharded):
     count = sum(math.prod(size) for _, size in (ENDS | DENSE).values())
-    assert read_checkpoint(str(sharded), TINY).weights.total == Part(count, 2 * count)
+    assert read_checkpoint(str(sharded), TINY).weights.total == WeightSize(count, 2 * count)
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,15 @@ from kvconform.checks import test_events as event_checks
 from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
-from kvconform.connectors.lmcache import Lmcache
+from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.engines.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
-from kvconform.measuring.event_mirror import Mirror
+from kvconform.measuring.event_mirror import EventMirror
 from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.directories import BUILT_IN_CASES
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 from samples import check_names, trace_of
 from toy_target import ToyTarget
 
@@ -182,7 +182,7 @@ def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
     client = SimpleNamespace(
         json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
     )
-    target = SimpleNamespace(tier=Lmcache(None, client), layout=None)
+    target = SimpleNamespace(tier=LmcacheServer(None, client), layout=None)
     assert failing(leak_checks, kv_case=case, kv_target=target, kv_prepared=SimpleNamespace(bodies=[])) == (
         LEAKS if locked else set()
     )
@@ -228,21 +228,21 @@ def test_another_wire_format_is_named_as_such(message):
 @pytest.mark.parametrize(
     ("group", "held", "hit"),
     [
-        (Group(SLIDING_WINDOW, 2, window=4), [2, 3], 6),
-        (Group(SLIDING_WINDOW, 2, window=4), [1, 3], 2),
-        (Group(MAMBA, 2), [2], 4),
-        (Group(MAMBA, 2), [], 0),
+        (KvCacheGroup(SLIDING_WINDOW, 2, window=4), [2, 3], 6),
+        (KvCacheGroup(SLIDING_WINDOW, 2, window=4), [1, 3], 2),
+        (KvCacheGroup(MAMBA, 2), [2], 4),
+        (KvCacheGroup(MAMBA, 2), [], 0),
     ],
 )
 def test_a_mirror_resumes_only_where_every_group_can(group, held, hit):
-    mirror, prompt = Mirror(), list(range(7))
+    mirror, prompt = EventMirror(), list(range(7))
     mirror.hear(BlockStored([1, 2, 3], None, prompt[:6], 2, group_idx=0))
     mirror.hear(BlockStored(held, None, prompt[:6], 2, group_idx=1))
     assert mirror.hit(prompt, Layout(groups=(*full_attention(2), group), block_size=2, num_blocks=9)) == hit
 
 
 def test_a_mirror_counts_the_copies_of_a_block():
-    mirror, layout = Mirror(), Layout(groups=full_attention(2), block_size=2, num_blocks=9)
+    mirror, layout = EventMirror(), Layout(groups=full_attention(2), block_size=2, num_blocks=9)
     hits = []
     for event in [BlockStored([1], None, [0, 1], 2)] * 2 + [BlockRemoved([1])] * 2:
         mirror.hear(event)

@@ -13,19 +13,19 @@ import msgspec
 
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.engines import simulator
-from kvconform.engines.vllm.description import Description
+from kvconform.engines.vllm.description import EngineDescription
 from kvconform.flags.masking import masked_flag
 from kvconform.layout import Layout, TierLayout, full_attention
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.weightless import protocol, releases
-from kvconform.weightless.sequences import Sequence, Work
+from kvconform.weightless.sequences import ScheduledChunk, Sequence
 from kvconform.weightless.simulation import main
-from kvconform.weightless.simulation.cores import Core
-from kvconform.weightless.simulation.ledger import Ledger
+from kvconform.weightless.simulation.cores import SimulatedCore
+from kvconform.weightless.simulation.ledger import RequestLedger
 
 BLOCK = 16
 _ONE_AT_A_TIME = threading.Lock()  # a run changes the folder of the whole process
@@ -110,7 +110,9 @@ class ToyEngine:
             raise KeyError("three at once")
         work = []
         for sequence, _ in self.running.values():
-            work.append(Work(sequence, sequence.computed, sequence.length, 0, 1, sequence.has_just_started))
+            work.append(
+                ScheduledChunk(sequence, sequence.computed, sequence.length, 0, 1, sequence.has_just_started)
+            )
             sequence.computed, sequence.has_just_started = sequence.length, False
             sequence.length += 1
         self.ledger.ran(step, work)
@@ -149,7 +151,7 @@ class ToyEngine:
 
 
 @dataclass(frozen=True)
-class ToyClocked(simulator.Clocked):
+class ToyClocked(simulator.Simulator):
     faults: tuple = ()
     most_running: int = 4
     faulty_from_seed: int = 0
@@ -159,10 +161,14 @@ class ToyClocked(simulator.Clocked):
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
             engine = ToyEngine(
-                ledger := Ledger(), self.layout.num_blocks, self.most_running, faults, bool(self.layout.tiers)
+                ledger := RequestLedger(),
+                self.layout.num_blocks,
+                self.most_running,
+                faults,
+                bool(self.layout.tiers),
             )
             ledger.transfer = engine if self.started_as.tier else None
-            cores.append(Core(number, engine, ledger, lambda *request: request[:3]))
+            cores.append(SimulatedCore(number, engine, ledger, lambda *request: request[:3]))
         no_server = mock.patch.object(releases, "prompt_counters", return_value={})
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
             simulator.write_plan("plan.npz", trace)
@@ -170,7 +176,7 @@ class ToyClocked(simulator.Clocked):
             result = msgspec.json.decode(
                 protocol.encode(main.run(request, by_replica, watch)), type=protocol.RunResult
             )
-        return simulator.Run(request, result, "vLLM died" if result.has_crashed else None)
+        return simulator.SimulatedRun(request, result, "vLLM died" if result.has_crashed else None)
 
 
 def toy_target(served, load, has_tier=False, **toy):
@@ -180,7 +186,7 @@ def toy_target(served, load, has_tier=False, **toy):
     if has_tier:
         layout = msgspec.structs.replace(layout, tiers=(TierLayout("offload", "0.36.0", BLOCK, None),))
     flags = [word for flag in served.flags for word in masked_flag(flag).words]
-    told = Description(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
+    told = EngineDescription(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
     return ToyClocked("0.36.0", served, load.replicas, told, None, 9, **toy)
 
 
@@ -189,7 +195,7 @@ def toy_load(case, repeats=1, **toy):
     (case,) = load_cases([case]) if hasattr(case, "suffix") else [case]
     target = toy_target(as_served(case.deployment, ExtraFlags()), case.load, **toy)
     evidence = SimulatedEvidence(
-        Prepared(case, load_workload(case, TraceAccess((), False)), None, None), target
+        PreparedCase(case, load_workload(case, TraceAccess((), False)), None, None), target
     )
     evidence.observe(repeats)
     return evidence

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from kvconform.cases.request_bodies import directions_in
 from kvconform.clients.metrics import COUNTERS, Metrics
-from kvconform.connectors.base import KINDS, Tier, TierHits
-from kvconform.engines.events.wire import Batch, BlockRemoved, BlockStored
+from kvconform.connectors.base import KINDS, Connector, HitsBySource
+from kvconform.engines.events.wire import BlockRemoved, BlockStored, EventBatch
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability
 from kvconform.layout import Layout, full_attention
@@ -25,7 +25,7 @@ class ToyTarget:
 
     def __init__(self, fault=(None, None)):
         self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
-        self.tier, self.counted = Tier(), Counter()
+        self.tier, self.counted = Connector(), Counter()
         self.tier.key, self.tier.rules = "offload", KINDS["offload"].rules
         self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
@@ -62,7 +62,7 @@ class ToyTarget:
         if "prompt_logprobs" not in body or self.fault == ("tier", "counts logprobs"):
             self.counted.update(external_queries=len(tokens) - hits["own"])
         # As with older releases of LMCache, a tier that finds nothing hides the engine's own hit.
-        by_tier = TierHits(hits["own"] if hits["tier"] else 0, hits["tier"])
+        by_tier = HitsBySource(hits["own"] if hits["tier"] else 0, hits["tier"])
         return Reply(len(tokens), 1, max(hits.values()), by_tier, tokens)
 
     def store(self, name, hashes, tokens):
@@ -89,7 +89,7 @@ class ToyTarget:
         if name == "own" and events and self.fault != ("events", "none"):
             self.published += 1 + (self.fault == ("events", "gaps"))
             in_the_tier = int(self.fault != ("events", "silent tier"))
-            self.unread.append(Batch(self.published, time.time(), 0, events, "maps", in_the_tier))
+            self.unread.append(EventBatch(self.published, time.time(), 0, events, "maps", in_the_tier))
 
     def received(self, wait_s):
         batches, self.unread = self.unread, []

@@ -16,7 +16,7 @@ from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.reader import holds_text
 
 
-class Resource(Enum):
+class CaseResource(Enum):
     """Something that a case can provide to a check."""
 
     FOLDER = auto()
@@ -41,8 +41,8 @@ class Case:
     snapshot: bool | Literal["hashed"]
     assumed_rules: str | None
     concurrency: int | None
-    latency: keys.Latency | None
-    scheduler_log: keys.SchedulerLog | None
+    latency: keys.LatencyKey | None
+    scheduler_log: keys.SchedulerLogKey | None
     expect: keys.Expectations
     config_files: tuple[Path, ...]
     api: Api = "completions"
@@ -73,9 +73,11 @@ class Case:
         return self.deployment.profile
 
     @property
-    def resources(self) -> frozenset[Resource]:
+    def resources(self) -> frozenset[CaseResource]:
         """What it provides to checks. This also chooses its driver."""
-        return frozenset({Resource.SIMULATION} if self.load else {Resource.FOLDER, Resource.SERVER})
+        return frozenset(
+            {CaseResource.SIMULATION} if self.load else {CaseResource.FOLDER, CaseResource.SERVER}
+        )
 
     @property
     def has_injected_faults(self) -> bool:

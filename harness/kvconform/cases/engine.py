@@ -6,11 +6,11 @@ from pathlib import Path
 
 from msgspec import convert
 
-from kvconform.connectors.lmcache import Lmcache
+from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment, GuessedCache, MeasuredCache
 from kvconform.deployments.features import deployment_of, with_features
-from kvconform.deployments.files.fleet import REPLICAS, Described
-from kvconform.deployments.files.reading import Reading, read_deployment
+from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
+from kvconform.deployments.files.reading import DeploymentFile, read_deployment
 from kvconform.deployments.overrides import CACHE_SIZE_FLAGS, overridden_by, stated_in
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
@@ -29,23 +29,25 @@ from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 
 GUESS_ENDS = ("low", "high")
-_NOTHING = Described("", ())
+_NOTHING = DescribedDeployment("", ())
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineKey:
     deployment: Deployment
-    described: Described
+    described: DescribedDeployment
     """What `engine.config` holds."""
     files: tuple[Path, ...]
 
 
-def engine_of(document: Document, folder: Path, other_file: Path | None = None) -> Engine:
+def engine_of(document: Document, folder: Path, other_file: Path | None = None) -> EngineKey:
     """`other_file` takes the place of the one that `engine.config` names."""
     return engine_for(load_profile(document["model"], folder), document, folder, other_file)
 
 
-def engine_for(profile: Profile, document: Document, folder: Path, other_file: Path | None = None) -> Engine:
+def engine_for(
+    profile: Profile, document: Document, folder: Path, other_file: Path | None = None
+) -> EngineKey:
     engine, files = document["engine"], []
 
     def find(name: str) -> Path:
@@ -87,14 +89,16 @@ def engine_for(profile: Profile, document: Document, folder: Path, other_file: P
         document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
     deployment = with_features(deployment, document, described.lmcache)
     uncovered = (*deployment.uncovered, *described.uncovered, *_stood_in_for(described, deployment, document))
-    return Engine(replace(deployment, uncovered=uncovered), described, (*described.files, *files))
+    return EngineKey(replace(deployment, uncovered=uncovered), described, (*described.files, *files))
 
 
-def unknown_gpu(described: Described) -> str:
+def unknown_gpu(described: DescribedDeployment) -> str:
     return f"the file names its GPU as {described.unknown_gpu}, which is not one GPU that kvconform knows."
 
 
-def _stood_in_for(described: Described, deployment: Deployment, document: Document) -> Iterator[str]:
+def _stood_in_for(
+    described: DescribedDeployment, deployment: Deployment, document: Document
+) -> Iterator[str]:
     """Yield the parts of a deployment that a case under load runs only in a simpler form."""
     if (load := document.get("load")) is None:
         return
@@ -105,7 +109,7 @@ def _stood_in_for(described: Described, deployment: Deployment, document: Docume
     if described.router and "routing" not in load:
         yield f"the router `{described.router}`, for which {described.routing or 'round_robin'} stands in"
     is_private = described.has_lmcache_for_each or "lmcache" in document
-    if deployment.tier and deployment.tier.kind is Lmcache and not is_private:
+    if deployment.tier and deployment.tier.kind is LmcacheServer and not is_private:
         yield f"the sharing of one LMCache server by {replicas} replicas, each of which gets its own here"
 
 
@@ -122,11 +126,13 @@ def _without_a_replaced_size(
     return flags
 
 
-def _described(engine: Document, folder: Path, overridden: set[str], other_file: Path | None) -> Described:
+def _described(
+    engine: Document, folder: Path, overridden: set[str], other_file: Path | None
+) -> DescribedDeployment:
     if "config" not in engine:
         return _NOTHING
     given = {name: str(value) for name, value in engine.get("set", {}).items()}
-    own = Reading(
+    own = DeploymentFile(
         folder / user_path(engine["config"]),
         engine.get("service"),
         given,

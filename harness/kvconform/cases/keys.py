@@ -12,7 +12,7 @@ DEFAULT_RATE_WINDOW_S = 600
 TOOLS_GENERATOR = "tools"
 
 
-class Window(Struct, frozen=True):
+class WindowKey(Struct, frozen=True):
     start_s: float | None = None
     end_s: float | None = None
     sessions: int | None = None
@@ -21,13 +21,13 @@ class Window(Struct, frozen=True):
     requests: int | None = None
 
 
-class Latency(Struct, frozen=True):
+class LatencyKey(Struct, frozen=True):
     speedup: int | float = 1
     budgets: dict[str, dict[str, int | float]] = {}
     """Milliseconds, by metric and then by percentile."""
 
 
-class SchedulerLog(Struct, frozen=True):
+class SchedulerLogKey(Struct, frozen=True):
     file: str
     vllm: str
 
@@ -94,7 +94,7 @@ class TraceKeys(Struct, frozen=True):
     """What is done to the source, in this order."""
 
     synthesize: Document | None = None
-    window: Window = Window()
+    window: WindowKey = WindowKey()
     output_tokens: int | None = None
     over_length: Literal["error", "drop"] = "error"
     rate_window_s: int | float = DEFAULT_RATE_WINDOW_S

@@ -13,9 +13,9 @@ from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.cases.engine import GUESS_ENDS, engine_of
 from kvconform.connectors.base import KINDS
-from kvconform.connectors.in_engine import InEngine, Offload
-from kvconform.connectors.lmcache import Lmcache
-from kvconform.deployments.files.fleet import Described
+from kvconform.connectors.in_engine import InProcessConnector, Offloading
+from kvconform.connectors.lmcache import LmcacheServer
+from kvconform.deployments.files.fleet import DescribedDeployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     TEMPLATE_FLAG,
@@ -148,7 +148,10 @@ def _cases_in(document: Document, path: Path, other_file: Path | None) -> Iterat
 def _validate(document: Document, path: Path) -> None:
     """A kind of tier that the schema does not name takes the same capacities as LMCache."""
     unlisted = KINDS.keys() - schema("case")["properties"].keys()
-    like = {key: (Offload if issubclass(KINDS[key], InEngine) else Lmcache).key for key in unlisted}
+    like = {
+        key: (Offloading if issubclass(KINDS[key], InProcessConnector) else LmcacheServer).key
+        for key in unlisted
+    }
     validated({like.get(key, key): value for key, value in document.items()}, "case", path)
 
 
@@ -170,7 +173,7 @@ def _case(path: Path, name: str, document: Document, other_file: Path | None) ->
         note = f"These keys have no effect under load: {', '.join(unused)}."
         deployment = replace(deployment, notes=(*deployment.notes, note))
     rules = document["engine"].get("assume_rules")
-    log = convert(document.get("scheduler_log"), keys.SchedulerLog | None)
+    log = convert(document.get("scheduler_log"), keys.SchedulerLogKey | None)
     for version in filter(None, [rules, log.vllm if log else None]):
         parse_version(version)
     is_fixed = document["kind"] == "fixed"
@@ -186,7 +189,7 @@ def _case(path: Path, name: str, document: Document, other_file: Path | None) ->
         snapshot=document.get("snapshot", True),
         assumed_rules=rules,
         concurrency=document.get("concurrency"),
-        latency=convert(document.get("latency", {} if is_fixed else None), keys.Latency | None),
+        latency=convert(document.get("latency", {} if is_fixed else None), keys.LatencyKey | None),
         scheduler_log=log,
         expect=convert(document.get("expect", {}), keys.Expectations),
         config_files=engine.files,
@@ -206,7 +209,7 @@ def _case(path: Path, name: str, document: Document, other_file: Path | None) ->
     return _with_chat_template(case, document.get("chat_template"))
 
 
-def _load(stated: Document, described: Described) -> Load:
+def _load(stated: Document, described: DescribedDeployment) -> Load:
     routing = described.routing if described.replicas > 1 else None
     counts = {"replicas": described.replicas, "prefill_replicas": described.prefill_replicas}
     return convert(counts | {"routing": routing} | stated, Load)

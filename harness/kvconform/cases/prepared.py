@@ -17,7 +17,7 @@ from kvconform.traces.trace import Trace
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Prepared:
+class PreparedCase:
     case: Case
     workload: Workload
     tokenizer: Tokenizer
@@ -40,10 +40,10 @@ class Prepared:
         """Over the case's own API, and with their ranks and replies."""
         return live_requests(self.case, self.workload, self.bodies)
 
-    def with_trace(self, trace: Trace) -> "Prepared":
+    def with_trace(self, trace: Trace) -> "PreparedCase":
         """Another case for the same server, sent as a case file with only this trace would be."""
         case = replace(self.case, id=uuid4().hex, api="completions")
-        return Prepared(case, Workload(trace, list(range(len(trace)))), self.tokenizer, None)
+        return PreparedCase(case, Workload(trace, list(range(len(trace)))), self.tokenizer, None)
 
 
 def encode_folder(folder: CaseFolder, tokenizer: Tokenizer) -> list[Tokens]:

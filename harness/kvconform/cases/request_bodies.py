@@ -7,16 +7,16 @@ from kvconform.cases.rows import exact_output
 from kvconform.cases.workload import Workload
 from kvconform.support.documents import Document
 from kvconform.tokenization.anthropic import wants_no_tool
-from kvconform.tokenization.prompts import Encoded
-from kvconform.traces.readers.entries import Api, Scope
+from kvconform.tokenization.prompts import EncodedRequest
+from kvconform.traces.readers.entries import Api, CacheScope
 from kvconform.traces.trace import Ints, Trace
 
 DIRECTIONS = "kvconform"
-"""The key of a body that holds its `Directions`."""
+"""The key of a body that holds its `SendOptions`."""
 
 
 @dataclass(frozen=True)
-class Directions:
+class SendOptions:
     """What a request tells the target, and not its server."""
 
     api: Api = "completions"
@@ -25,12 +25,12 @@ class Directions:
     rank: int | None = 0
     """None leaves the choice to a data-parallel server."""
     adapter: str | None = None
-    scope: Scope | None = None
+    scope: CacheScope | None = None
     """In place of the body's `cache_salt`, for a target that can give other weights an adapter."""
 
 
-def directions_in(body: Document) -> Directions:
-    found: Directions = body.get(DIRECTIONS, Directions())
+def directions_in(body: Document) -> SendOptions:
+    found: SendOptions = body.get(DIRECTIONS, SendOptions())
     return found
 
 
@@ -45,7 +45,7 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
     # A server would fetch an address. And an image's stand-in shares nothing with that image.
     sends_images = case.deployment.takes_images and all(image.data for image in images)
     for index, (body, pinned) in enumerate(zip(bodies, pinned_ranks(case, trace).tolist(), strict=True)):
-        directions = Directions(case.api, rank=None if case.is_balanced else pinned)
+        directions = SendOptions(case.api, rank=None if case.is_balanced else pinned)
         if texts and trace.tokens:
             one = texts[index]
             is_rendered = case.api == "completions" or (one.text.images and not sends_images)
@@ -57,7 +57,7 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
     return requests
 
 
-def _as_logged(one: Encoded) -> Document:
+def _as_logged(one: EncodedRequest) -> Document:
     """A named or a required tool would bring a grammar, which a reply that is played back may not fit."""
     body, api = {key: value for key, value in one.text.body.items() if key != "tool_choice"}, one.text.api
     if "messages" in body:  # gateways log a null for each field that a message lacks, and vLLM refuses some

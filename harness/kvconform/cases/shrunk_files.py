@@ -23,12 +23,14 @@ from kvconform.traces.writer import mooncake_rows
 
 
 @dataclass(frozen=True)
-class Shrunk:
+class ShrunkCase:
     trace: Trace
     deployment: Deployment
 
 
-def write_case(folder: Path, shrunk: Shrunk, case: Case, description: str, assumed_rules: str | None) -> Path:
+def write_case(
+    folder: Path, shrunk: ShrunkCase, case: Case, description: str, assumed_rules: str | None
+) -> Path:
     """Lengths and renumbered ids only: no text or name from the user's trace, and times only for a load."""
     profile, model = case.profile, case.profile.name
     if profile.path not in built_in_profiles().values():

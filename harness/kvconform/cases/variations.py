@@ -14,19 +14,19 @@ from kvconform.deployments.features import varied
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
 from kvconform.flags.parsing import Flag, local_folder, parse_flags, with_draft_model
-from kvconform.load import Load, StatedSpeed
+from kvconform.load import Load, StatedStepTimes
 from kvconform.support import limits
 from kvconform.support.documents import suggestion, validated
 
 _KEYS = [
     *(key for key in Load.__struct_fields__ if key != "speed"),
-    *(f"speed.{key}" for key in StatedSpeed.__struct_fields__),
+    *(f"speed.{key}" for key in StatedStepTimes.__struct_fields__),
 ]
 _FITS_AN_ID = re.compile(r"[\w.-]{1,24}", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Axis:
+class VariedSetting:
     name: str
     """A key of `load`, or a serve flag with its dashes."""
     values: tuple[str, ...]
@@ -36,11 +36,13 @@ class Axis:
         return self.name.startswith("-")
 
 
-def parse_axes(texts: Sequence[str]) -> list[Axis]:
-    axes: dict[str, Axis] = {}
+def parse_axes(texts: Sequence[str]) -> list[VariedSetting]:
+    axes: dict[str, VariedSetting] = {}
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
-        axis = Axis(name if name.startswith("-") else name.removeprefix("load."), tuple(_split(values)))
+        axis = VariedSetting(
+            name if name.startswith("-") else name.removeprefix("load."), tuple(_split(values))
+        )
         if not (axis.is_flag or axis.name in _KEYS):
             raise InputError(
                 f"--vary {name}: not a key of load. {suggestion(name, _KEYS)} "
@@ -65,7 +67,7 @@ def _split(values: str) -> Iterator[str]:
             start = place + 1
 
 
-def with_variations(cases: list[Case], axes: list[Axis], here: Path) -> list[Case]:
+def with_variations(cases: list[Case], axes: list[VariedSetting], here: Path) -> list[Case]:
     if not axes:
         return cases
     if not any(case.load for case in cases):
@@ -78,7 +80,7 @@ def with_variations(cases: list[Case], axes: list[Axis], here: Path) -> list[Cas
     ]
 
 
-def _varied(case: Case, axes: list[Axis], values: tuple[str, ...], here: Path) -> Case:
+def _varied(case: Case, axes: list[VariedSetting], values: tuple[str, ...], here: Path) -> Case:
     assert case.load
     load = case.load.as_document()
     flags: list[Flag] = []

@@ -19,8 +19,8 @@ from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
 from kvconform.tokenization.conversations import tool_conversations
 from kvconform.tokenization.images import ImageSizes
-from kvconform.tokenization.prompts import Encoded, Prompter
-from kvconform.tokenization.sources import Source, text_trace
+from kvconform.tokenization.prompts import EncodedRequest, RequestEncoder
+from kvconform.tokenization.sources import TraceSource, text_trace
 from kvconform.traces.generators import GENERATORS
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.folders import PathLike
@@ -39,7 +39,7 @@ class Workload:
     dropped: int = 0
     base_rows: list[CaseRow] | None = field(default=None, repr=False)
     """Where the prompts come with the source: all of its rows, to be picked by `source_indices`."""
-    texts: list[Encoded] | None = field(default=None, repr=False)
+    texts: list[EncodedRequest] | None = field(default=None, repr=False)
     """Where the case sends its source's own text: each request's."""
 
 
@@ -49,8 +49,8 @@ def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
 
 def prompter_for(
     deployment: Deployment, options: ReadOptions, find_tokenizer: Callable[[], Tokenizer]
-) -> Prompter:
-    return Prompter(
+) -> RequestEncoder:
+    return RequestEncoder(
         find_tokenizer,
         deployment.chat_template,
         deployment.rendering,
@@ -64,7 +64,7 @@ def load_workload(
 ) -> Workload:
     """The tokenizer is asked for only if the source holds text."""
     try:
-        prompter = Prompter(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
+        prompter = RequestEncoder(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
         if case.reads_text:
             options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
             prompter = replace(
@@ -77,7 +77,7 @@ def load_workload(
         raise type(error)(f"{case.path}: {error}") from None
 
 
-def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
+def _load(case: Case, access: TraceAccess, prompter: RequestEncoder) -> Workload:
     steps, base_rows = case.requests, None
     read_again: Callable[[list[int]], Iterable[tuple[int, Entry]]] | None = None
     if isinstance(steps, keys.FixedKeys):
@@ -91,7 +91,7 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
-            files = Source(
+            files = TraceSource(
                 _files(source, case, access),
                 source,
                 prompter if case.reads_text else None,
@@ -131,7 +131,7 @@ def _load(case: Case, access: TraceAccess, prompter: Prompter) -> Workload:
 
 
 def _generated_conversations(
-    parameters: Document, prompter: Prompter
+    parameters: Document, prompter: RequestEncoder
 ) -> tuple[Trace, Callable[[list[int]], Iterable[tuple[int, Entry]]]]:
     try:
         entries = [prompter.prompted(entry) for entry in tool_conversations(**parameters)]
@@ -173,7 +173,7 @@ def _inline_trace(source: keys.InlineSource) -> Trace:
     return build_trace(sorted(requests, key=lambda request: request.arrival), source.block_size)
 
 
-def _window(trace: Trace, window: keys.Window) -> Ints:
+def _window(trace: Trace, window: keys.WindowKey) -> Ints:
     elapsed = np.round(trace.arrivals - trace.arrivals.min(), 9)
     inside = np.flatnonzero((elapsed >= (window.start_s or 0)) & (elapsed < (window.end_s or np.inf)))
     if window.sessions:

@@ -9,7 +9,7 @@ from kvconform.cases.case import Case
 from kvconform.engines.target import Capability
 
 
-class Need(Enum):
+class EngineNeed(Enum):
     """A kind of engine that a check needs. plugin/applicability.py decides what follows from it."""
 
     WEIGHTS = auto()
@@ -21,7 +21,7 @@ def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
     return pytest.mark.applies_to.with_args(predicate)
 
 
-def needs(*needed: Need | Capability) -> pytest.MarkDecorator:
+def needs(*needed: EngineNeed | Capability) -> pytest.MarkDecorator:
     return pytest.mark.needs.with_args(*needed)
 
 

@@ -11,9 +11,9 @@ from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine
 from kvconform.checks.messages import problems_in, unequal_hits
 from kvconform.engines.events.wire import BlockStored
 from kvconform.engines.target import Target
-from kvconform.errors import CannotJudge, SetupFailure
-from kvconform.measuring.event_mirror import Mirror, why_no_mirror
-from kvconform.measuring.events import Published
+from kvconform.errors import BeyondLimit, SetupFailure
+from kvconform.measuring.event_mirror import EventMirror, why_no_mirror
+from kvconform.measuring.events import ObservedEvents
 from kvconform.models.tokenizer import Tokens
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY, removal_rule
 from kvconform.traces.trace import Trace
@@ -21,15 +21,15 @@ from kvconform.traces.trace import Trace
 pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.deployment.prefix_caching)
 
 
-def _prompts(published: Published, encoded: list[Tokens]) -> list[list[int]]:
+def _prompts(published: ObservedEvents, encoded: list[Tokens]) -> list[list[int]]:
     """A chat's are the server's own, which test_server_renders_as_we_do judges."""
     served = published.observed.prompt_ids
     return [tokens or ours.tolist() for tokens, ours in zip(served, encoded, strict=True)]
 
 
-def _stores(published: Published) -> Iterator[tuple[int, BlockStored, Mirror]]:
+def _stores(published: ObservedEvents) -> Iterator[tuple[int, BlockStored, EventMirror]]:
     """Each with its request, and with its rank's mirror as it was just before."""
-    mirrors: dict[int, Mirror] = defaultdict(Mirror)
+    mirrors: dict[int, EventMirror] = defaultdict(EventMirror)
     has_stored = False
     for index, batches in enumerate(published.batches):
         for batch in batches:
@@ -43,15 +43,15 @@ def _stores(published: Published) -> Iterator[tuple[int, BlockStored, Mirror]]:
 
 
 def _predicted(
-    case: Case, trace: Trace, encoded: list[Tokens], target: Target, published: Published
+    case: Case, trace: Trace, encoded: list[Tokens], target: Target, published: ObservedEvents
 ) -> tuple[list[int], list[int]]:
     """Each hit, by the events before it: for a router that counts a hash's copies, and one that does not."""
     if reason := why_no_mirror(target.layout):
-        raise CannotJudge(f"kvconform cannot mirror this cache, as {reason}")
+        raise BeyondLimit(f"kvconform cannot mirror this cache, as {reason}")
     prompts, ranks = _prompts(published, encoded), pinned_ranks(case, trace).tolist()
 
     def hits(counts_copies: bool) -> Iterator[int]:
-        mirrors: dict[int, Mirror] = defaultdict(lambda: Mirror(counts_copies))
+        mirrors: dict[int, EventMirror] = defaultdict(lambda: EventMirror(counts_copies))
         for prompt, rank, batches in zip(prompts, ranks, published.batches, strict=True):
             yield mirrors[rank].hit(prompt, target.layout)
             for batch in batches:
@@ -64,7 +64,7 @@ def _predicted(
 @pytest.mark.compares_hits
 @applies_to(lambda case: not case.is_balanced)
 def test_events_predict_each_hit(
-    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
+    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
     """A mirror of the GPU's cache that is built from the events alone predicts each hit.
 
@@ -83,7 +83,7 @@ def test_events_predict_each_hit(
 
 @applies_to(lambda case: case.expect.final_removals and not case.is_balanced)
 def test_a_removed_block_is_gone(
-    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: Published
+    kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
     """No request hits a block after its removal was announced. The case needs `expect.final_removals`."""
     counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
@@ -102,21 +102,21 @@ def _asks_for_a_tiers_events(case: Case) -> bool:
 
 
 @applies_to(_asks_for_a_tiers_events)
-def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: Published) -> None:
+def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents) -> None:
     """A tier in the engine's process announces blocks before it gives a hit.
 
     LMCache is asked only with `LMCACHE_ENABLE_KV_EVENTS`.
     """
     loaded = [request.index for request in kv_published.observed.requests if request.external_hit]
     if not loaded:
-        raise CannotJudge(f"{kv_case.id} loaded nothing from its tier")
+        raise BeyondLimit(f"{kv_case.id} loaded nothing from its tier")
     earlier = [batch for batches in kv_published.batches[: loaded[0] + 1] for batch in batches]
     assert any(batch.stored_in_a_tier for batch in earlier), (
         f"{kv_case.id}, request {loaded[0]} hit in the tier, which had announced no block"
     )
 
 
-def test_event_parents_were_announced(kv_case: Case, kv_published: Published) -> None:
+def test_event_parents_were_announced(kv_case: Case, kv_published: ObservedEvents) -> None:
     """The parent that an event names is a block of an earlier event."""
     orphans = [
         f"request {index}: {len(event.block_hashes)} blocks follow one that was never announced"
@@ -127,7 +127,7 @@ def test_event_parents_were_announced(kv_case: Case, kv_published: Published) ->
 
 
 def test_event_tokens_are_the_requests(
-    kv_case: Case, kv_encoded: list[Tokens], kv_published: Published
+    kv_case: Case, kv_encoded: list[Tokens], kv_published: ObservedEvents
 ) -> None:
     """An event has the tokens of each of its blocks, and they are the request's, just after the parent."""
     prompts, problems = _prompts(kv_published, kv_encoded), []

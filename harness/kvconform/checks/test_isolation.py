@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine, needs
 from kvconform.checks.messages import problems_in
 from kvconform.engines.bodies import new_salt
@@ -134,7 +134,7 @@ def test_prompt_logprobs_reuse_nothing(kv_case: Case, kv_target: Target) -> None
         has_a_tier_in_the_engine(case) or (case.api != "completions" and case.deployment.prefix_caching)
     )
 )
-def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepared: Prepared) -> None:
+def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepared: PreparedCase) -> None:
     """What is cached under one cache_salt is cold under another, also in the CPU tier and over a chat API."""
     body = (
         cacheable_body(kv_target) if kv_case.api == "completions" else own_chat_body(kv_target, kv_prepared)

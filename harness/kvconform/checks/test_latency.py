@@ -5,23 +5,23 @@ last, divided by one less than their number.
 """
 
 from kvconform.cases.case import Case
-from kvconform.checks.marks import Need, applies_to, needs
+from kvconform.checks.marks import EngineNeed, applies_to, needs
 from kvconform.checks.messages import problems_in
 from kvconform.measuring import invariants
-from kvconform.measuring.latency import LATE_LIMIT_MS, Replay
+from kvconform.measuring.latency import LATE_LIMIT_MS, LatencyReplay
 from kvconform.measuring.violations import violation
 
 pytestmark = applies_to(lambda case: case.latency)
 
 
-def test_replay_completes(kv_case: Case, kv_replay: Replay) -> None:
+def test_replay_completes(kv_case: Case, kv_replay: LatencyReplay) -> None:
     """Every request streams to its end with the case's lengths. The run record gets the timings."""
     assert not (found := violation(kv_case, kv_replay.observed, *invariants.LENGTHS)), found
 
 
-@needs(Need.WEIGHTS)
+@needs(EngineNeed.WEIGHTS)
 @applies_to(lambda case: case.latency and case.latency.budgets)
-def test_latency_is_within_budget(kv_case: Case, kv_replay: Replay) -> None:
+def test_latency_is_within_budget(kv_case: Case, kv_replay: LatencyReplay) -> None:
     """The client sent at most 20 ms late at p99, and every budget holds. This needs real weights."""
     figures, budgets = kv_replay.figures, kv_case.latency.budgets if kv_case.latency else {}
     assert not figures.client_fell_behind, (

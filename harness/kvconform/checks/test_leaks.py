@@ -3,7 +3,7 @@
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
 from kvconform.engines.target import Capability, Target
 from kvconform.measuring import invariants
@@ -17,7 +17,7 @@ pytestmark = [
 ]
 
 
-def test_finished_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
+def test_finished_requests_leave_no_lock(kv_case: Case, kv_prepared: PreparedCase, kv_target: Target) -> None:
     """After requests that overlapped and were preempted, LMCache can evict every chunk."""
     assert kv_case.concurrency
     send_together(kv_target, kv_prepared.bodies, kv_case.concurrency)
@@ -27,7 +27,7 @@ def test_finished_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, k
 
 
 @applies_to(lambda case: "running" in case.aborts)
-def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
+def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: PreparedCase, kv_target: Target) -> None:
     """After a client hangs up on a running request, LMCache can evict every chunk."""
     send_and_abort(kv_target, kv_prepared.bodies, at_once=1)
     assert not (found := violation(kv_case, observe_locks(kv_target), invariants.idle_tiers_hold_no_lock)), (
@@ -37,7 +37,9 @@ def test_aborted_requests_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv
 
 @pytest.mark.disturbs_server(last=True)
 @applies_to(lambda case: "waiting" in case.aborts)
-def test_aborts_in_the_queue_leave_no_lock(kv_case: Case, kv_prepared: Prepared, kv_target: Target) -> None:
+def test_aborts_in_the_queue_leave_no_lock(
+    kv_case: Case, kv_prepared: PreparedCase, kv_target: Target
+) -> None:
     """After requests are aborted between their lookup and their start, LMCache can evict every chunk."""
     assert kv_case.concurrency
     send_and_abort(kv_target, kv_prepared.bodies, kv_case.concurrency)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.rows import exact_output
 from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
 from kvconform.checks.messages import problems_in, unequal_hits
@@ -19,11 +19,11 @@ from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.engines.bodies import new_salt, probe_body
 from kvconform.engines.target import Capability, Target
-from kvconform.errors import CannotJudge
+from kvconform.errors import BeyondLimit
 from kvconform.estimates.estimate import Estimate
 from kvconform.measuring import invariants
 from kvconform.measuring.isolation import cacheable_body
-from kvconform.measuring.observation import Observation, Part
+from kvconform.measuring.observation import Observation, ObservationPart
 from kvconform.measuring.passes import send_in_turn, send_together
 from kvconform.measuring.violations import violation
 from kvconform.models.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """Each request's lookup in the CPU tier finds the estimated tokens."""
-    kv_observed.require(Part.HITS_BY_TIER)
+    kv_observed.require(ObservationPart.HITS_BY_TIER)
     found, expected = kv_observed.found_in_tier, kv_expected.external or []
     assert kv_target.tier
     assert found == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected)
@@ -53,7 +53,7 @@ def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """The GPU's cache finds the estimated blocks, or nothing where prefix caching is off."""
-    kv_observed.require(Part.HITS_BY_TIER)
+    kv_observed.require(ObservationPart.HITS_BY_TIER)
     found, expected = kv_observed.local, kv_expected.local or []
     assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
@@ -81,7 +81,7 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
     """
     body = cacheable_body(kv_target)
     observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
-    observed.require(Part.COUNTERS)
+    observed.require(ObservationPart.COUNTERS)
     counters = observed.counters
     missed, asked = counters["queries"] - counters["hits"], counters.get("external_queries", 0)
     assert asked <= missed, (
@@ -93,9 +93,9 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
 @needs(Capability.TIER_COUNTERS)
 def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """LMCache counts the whole chunks that it was asked for, and those that it found."""
-    kv_pass.require(Part.COUNTERS, Part.HITS_BY_TIER)
+    kv_pass.require(ObservationPart.COUNTERS, ObservationPart.HITS_BY_TIER)
     if kv_target.is_ours and kv_target.layout.unknowns:
-        raise CannotJudge(f"kvconform has no rules for these counters, as {kv_target.layout.unknowns[0]}")
+        raise BeyondLimit(f"kvconform has no rules for these counters, as {kv_target.layout.unknowns[0]}")
     lmcache = kv_target.layout.tiers[0]
     chunk, skips_local = lmcache.chunk_size, lmcache_rules(lmcache.version).lookup_skips_local
     not_asked = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
@@ -108,9 +108,9 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
     """The KV that a request fetches from the tier is the KV that was stored for its prefix."""
     assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
-    kv_pass.require(Part.STARTS, Part.HITS_BY_TIER)
+    kv_pass.require(ObservationPart.STARTS, ObservationPart.HITS_BY_TIER)
     if [request.hit for request in kv_pass.requests] == kv_pass.local:
-        raise CannotJudge(
+        raise BeyondLimit(
             f"{kv_case.id} loaded nothing from its second tier. "
             "Give it repeats that vLLM's own cache cannot serve."
         )
@@ -173,7 +173,7 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     # Mamba has a state for some chunks only, so there the size of the hit is open.
     body = probe_body(chunk * (3 if kv_target.layout.has_states else 1) + 1)
     own, other = send_in_turn(kv_target, [body, body]), send_in_turn(kv_target, [body], new_salt())
-    own.require(Part.HITS_BY_TIER)
+    own.require(ObservationPart.HITS_BY_TIER)
     found = own.found_in_tier + other.found_in_tier
     expected = [0, max(found[1], chunk) if kv_target.layout.has_states else chunk, 0]
     assert found == expected, (
@@ -187,7 +187,7 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
 @only_lmcache
 @has_ample_room
 def test_hits_survive_a_vllm_restart(
-    kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
+    kv_case: Case, kv_trace: Trace, kv_prepared: PreparedCase, kv_target: Target
 ) -> None:
     """A new vLLM under another `PYTHONHASHSEED` finds every chunk in an unbounded LMCache."""
     salt = send_in_turn(kv_target, kv_prepared.bodies).salt
@@ -197,7 +197,7 @@ def test_hits_survive_a_vllm_restart(
         stored = send_in_turn(kv_target, kv_prepared.bodies, salt).found_in_tier
     kv_target.restart()
     after = send_in_turn(kv_target, kv_prepared.bodies, salt)
-    after.require(Part.HITS_BY_TIER)
+    after.require(ObservationPart.HITS_BY_TIER)
     found = (
         np.minimum(after.found_in_tier, stored).tolist()
         if kv_target.layout.has_states
@@ -213,16 +213,16 @@ def test_hits_survive_a_vllm_restart(
 @has_ample_room
 @applies_to(lambda case: case.concurrency)
 def test_overlapping_requests_store_every_chunk(
-    kv_case: Case, kv_trace: Trace, kv_prepared: Prepared, kv_target: Target
+    kv_case: Case, kv_trace: Trace, kv_prepared: PreparedCase, kv_target: Target
 ) -> None:
     """Requests that waited or were preempted store as much in an unbounded LMCache as sequential ones."""
     assert kv_case.concurrency
     if kv_target.layout.has_states:
-        raise CannotJudge("which of Mamba's states are stored depends on where the steps end")
+        raise BeyondLimit("which of Mamba's states are stored depends on where the steps end")
     salt = send_together(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
     kv_target.reset()
     after, stored = send_in_turn(kv_target, kv_prepared.bodies, salt), _whole_chunks(kv_trace, kv_target)
-    after.require(Part.HITS_BY_TIER)
+    after.require(ObservationPart.HITS_BY_TIER)
     assert after.found_in_tier == stored, unequal_hits(
         kv_case, kv_trace, "afterwards LMCache found", after.found_in_tier, stored
     )

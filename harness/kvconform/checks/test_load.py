@@ -10,7 +10,7 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
-from kvconform.errors import CannotJudge
+from kvconform.errors import BeyondLimit
 from kvconform.measuring import invariants
 from kvconform.measuring.residency import can_follow_residency
 from kvconform.measuring.simulated import SimulatedEvidence
@@ -50,7 +50,7 @@ def test_a_cache_with_room_hits_under_load(kv_load: SimulatedEvidence, kv_violat
     """Each request reuses every prefix that cannot have been evicted. This needs full attention."""
     assert not (found := kv_violation(invariants.cached_prefixes_hit)), found
     if kv_load.target.layout.prefix_caching and not can_follow_residency(kv_load.observations[0]):
-        raise CannotJudge("under load, kvconform has a lower bound only for one group of full attention")
+        raise BeyondLimit("under load, kvconform has a lower bound only for one group of full attention")
 
 
 @_without_fault_injection

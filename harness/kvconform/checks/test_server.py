@@ -6,7 +6,7 @@ from kvconform.checks.marks import needs
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import SetupFailure
-from kvconform.measuring.observation import Observation, Part
+from kvconform.measuring.observation import Observation, ObservationPart
 from kvconform.measuring.passes import send_in_turn
 from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
@@ -16,7 +16,7 @@ def _sent_twice(target: Target) -> tuple[Document, Observation]:
     """A prompt of two blocks and one token."""
     body = probe_body(2 * target.layout.block_size + 1)
     observed = send_in_turn(target, [body, body])
-    observed.require(Part.HITS)
+    observed.require(ObservationPart.HITS)
     return body, observed
 
 

@@ -7,7 +7,7 @@ is the shadow KV.
 import zlib
 
 from kvconform.cases.case import Case
-from kvconform.checks.marks import Need, applies_to, needs
+from kvconform.checks.marks import EngineNeed, applies_to, needs
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.target import Target
 from kvconform.measuring import invariants
@@ -16,7 +16,7 @@ from kvconform.measuring.passes import send_as_a_burst
 from kvconform.measuring.probes import longest_prompt
 from kvconform.measuring.violations import violation
 
-pytestmark = needs(Need.NO_WEIGHTS)
+pytestmark = needs(EngineNeed.NO_WEIGHTS)
 _BLOCKS_SHARED, _OUTPUT, _VARIANTS = 3, 4, 500
 
 

@@ -16,7 +16,7 @@ from kvconform.support.files import text_lines
 
 
 def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
-    class BesideTheCase(SingleFileSnapshotExtension):
+    class CaseSnapshotExtension(SingleFileSnapshotExtension):
         _write_mode = WriteMode.TEXT
 
         @classmethod
@@ -34,7 +34,7 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
             """None, or syrupy would delete the snapshots of cases that were not run, as unused."""
             return SnapshotCollections()
 
-    return BesideTheCase
+    return CaseSnapshotExtension
 
 
 @applies_to(lambda case: case.snapshot)

@@ -18,7 +18,7 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
-from kvconform.tokenization.sources import Source, named_prompter
+from kvconform.tokenization.sources import TraceSource, named_prompter
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
@@ -152,11 +152,11 @@ def reader_options(args: argparse.Namespace) -> Document:
     return {name: value for name, value in options.items() if value} | turns
 
 
-def source_of(args: argparse.Namespace, server_adds_bos: bool = False) -> Source:
+def source_of(args: argparse.Namespace, server_adds_bos: bool = False) -> TraceSource:
     name: str = args.tokenizer or getattr(args, "profile", None) or ""
     options = ReadOptions(**reader_options(args))
     prompter = named_prompter(name, args.chat_template, options, args.trust_remote_code) if name else None
-    return Source(args.input, options, prompter and replace(prompter, server_adds_bos=server_adds_bos))
+    return TraceSource(args.input, options, prompter and replace(prompter, server_adds_bos=server_adds_bos))
 
 
 def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:

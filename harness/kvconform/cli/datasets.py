@@ -7,7 +7,7 @@ from pathlib import Path
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.datasets.audit import audit
-from kvconform.datasets.formats import DATASET_FORMATS, Run
+from kvconform.datasets.formats import DATASET_FORMATS, BenchmarkRun
 from kvconform.datasets.writing import sample_of, write_dataset
 from kvconform.errors import warn
 from kvconform.models.profiles import profile_for
@@ -124,7 +124,7 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     model = args.served_model or args.trace_model or (profile.tokenizer if profile else args.tokenizer)
     unpacked = args.output.with_suffix("") if is_gzip(args.output) else args.output
     if line := format.command_line(
-        Run(str(unpacked), len(trace), model, str(tokenizer.folder), args.url, body)
+        BenchmarkRun(str(unpacked), len(trace), model, str(tokenizer.folder), args.url, body)
     ):
         lines += ["Unpack it, and run it with:" if is_gzip(args.output) else "Run it with:", line]
     elif would_grow:

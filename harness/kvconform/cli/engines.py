@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
-from kvconform.connectors.base import TierRequest
-from kvconform.connectors.lmcache import Lmcache
+from kvconform.connectors.base import ConnectorConfig
+from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.choice import to_start
 from kvconform.engines.vllm.launch import lone_server
@@ -68,7 +68,7 @@ def _serve(args: argparse.Namespace) -> None:
     tokenizer = arguments.tokenizer_for(args, profile)
     choice = to_start(args.vllm, args.vllm_python, args.lmcache)
     sizes = args.block_size, args.num_blocks, args.max_model_len
-    tier = args.lmcache and TierRequest(Lmcache)
+    tier = args.lmcache and ConnectorConfig(LmcacheServer)
     deployment = Deployment(profile, *sizes, not args.no_prefix_caching, tier=tier)
     with suppress(KeyboardInterrupt), lone_server(choice, deployment, tokenizer, args.port) as server:
         options = f"--vllm-url {server.client.url} --vllm-log {server.log}"

@@ -11,11 +11,11 @@ from kvconform.cli.help import own_parser
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
 from kvconform.gating.command import gate_command, shareable
-from kvconform.gating.gate import Gate, Verdict, with_notes
+from kvconform.gating.gate import Gate, GateResult, with_notes
 from kvconform.gating.policies import chosen_policy
-from kvconform.gating.results import Results
-from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine, Side, parse_side, with_arguments, with_deployment
+from kvconform.gating.results import ResultsFolder
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide, Side, parse_side, with_arguments, with_deployment
 from kvconform.options import number_from_zero, options_from
 from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.reports.model import Report
@@ -111,26 +111,26 @@ def run(command: str, words: list[str]) -> int:
         new = with_deployment(
             with_arguments(new, args.new_arg, "--new-arg"), args.new_deployment, "--new-deployment"
         )
-    if args.xmlpath and (command == "bisect" or not isinstance(new, Engine)):
+    if args.xmlpath and (command == "bisect" or not isinstance(new, EngineSide)):
         raise InputError("--junitxml needs a gate whose new side is run")
     to_bisect = ends(old, new) if command == "bisect" else None
-    if any(isinstance(side, Engine) for side in (old, new)):
+    if any(isinstance(side, EngineSide) for side in (old, new)):
         _refuse_unchosen_cases(args)
     also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
-    results, policy = Results(args.out, old, new, *also), chosen_policy(args.policy, args.cases)
+    results, policy = ResultsFolder(args.out, old, new, *also), chosen_policy(args.policy, args.cases)
 
     def command_for(*sides: Side) -> list[str]:
         pairs = zip((args.old, args.new), sides, strict=True)
-        releases = {text: side.release for text, side in pairs if to_bisect and isinstance(side, Engine)}
+        releases = {text: side.release for text, side in pairs if to_bisect and isinstance(side, EngineSide)}
         return gate_command(words, releases)
 
     with scratch_folder() as scratch:
-        runner = Runner(options_from(vars(args)), for_pytest, scratch)
+        runner = SideRunner(options_from(vars(args)), for_pytest, scratch)
         gate = Gate(runner, policy, args.accept, args.remedy_budget, args.seed_budget, results, command_for)
         results.refuse_unusable([policy.path] if policy.path else [])
         try:
             for side in (old, new):
-                if isinstance(side, Engine):  # bad input is refused before any install
+                if isinstance(side, EngineSide):  # bad input is refused before any install
                     results.refuse_unusable(list(runner.suite(side).inputs()))
             verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
         except EngineError as error:
@@ -138,7 +138,7 @@ def run(command: str, words: list[str]) -> int:
     if not verdict.has_measured and results.keeps_earlier_results:
         verdict = with_notes(verdict, _SET_ASIDE)
     urls = [
-        text for text, side in ((args.old, old), (args.new, new)) if isinstance(side, Engine) and side.url
+        text for text, side in ((args.old, old), (args.new, new)) if isinstance(side, EngineSide) and side.url
     ]
     print(*terminal_lines(verdict.report), sep="\n", file=stream_beside(*also))
     sys.stdout.flush()  # the verdict is printed even if it cannot be saved
@@ -156,9 +156,9 @@ def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
         )
 
 
-def _inconclusive(old: Side, new: Side, error: EngineError) -> Verdict:
+def _inconclusive(old: Side, new: Side, error: EngineError) -> GateResult:
     cause, _, details = str(error).partition("\n")
     if details:
         say(str(error))
     headline = f"INCONCLUSIVE: {new.name} could not be compared with {old.name}: {cause}"
-    return Verdict(Report(headline, False, []), 2, has_measured=False)
+    return GateResult(Report(headline, False, []), 2, has_measured=False)

@@ -8,7 +8,7 @@ from kvconform.cli.arguments import Commands, command
 from kvconform.errors import InputError
 from kvconform.gating.corpus import CASE_FOLDERS, load_corpus
 from kvconform.gating.replay import replay
-from kvconform.gating.runs import Runner
+from kvconform.gating.runs import SideRunner
 from kvconform.options import Options
 from kvconform.reports.model import Report, Table
 from kvconform.reports.text import terminal_lines
@@ -49,7 +49,7 @@ def _regressions(args: argparse.Namespace) -> int:
     refuse_unwritable([args.out / "record.json"])
     options = Options(cases=tuple(map(str, CASE_FOLDERS)), shrink_budget=0)
     with scratch_folder() as scratch:
-        replayed = replay(chosen, Runner(options, [], scratch), args.out, args.keep_engines)
+        replayed = replay(chosen, SideRunner(options, [], scratch), args.out, args.keep_engines)
     results = Counter(one.result for one in replayed)
     classes = {one.regression.kind for one in replayed if one.result == "caught"}
     rows = [(one.regression.name, one.result, one.seen) for one in replayed]

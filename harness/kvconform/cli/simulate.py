@@ -9,14 +9,14 @@ from kvconform.cases.variations import typed
 from kvconform.cli import runs
 from kvconform.cli.help import own_parser
 from kvconform.errors import InputError
-from kvconform.gating.runs import FOR_A_RUNNING_SERVER, Runner
-from kvconform.gating.sides import Engine
+from kvconform.gating.runs import FOR_A_RUNNING_SERVER, SideRunner
+from kvconform.gating.sides import EngineSide
 from kvconform.installation.builds import build_named
 from kvconform.options import options_from
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
 from kvconform.records.verdict import EXIT_STATUS
-from kvconform.reports.load import Point, as_json
+from kvconform.reports.load import SweepPoint, as_json
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import simulation_report
 from kvconform.reports.text import terminal_lines
@@ -50,13 +50,13 @@ def run(command: str, words: list[str]) -> int:
         raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
     marks = " and ".join(["clocked and not hostile", *(f"({one})" for one in args.m if one.strip())])
     for_pytest = [*runs.pytest_arguments(args, rest), "-m", marks]
-    engine = Engine(python=args.vllm_python, lmcache=args.lmcache)
+    engine = EngineSide(python=args.vllm_python, lmcache=args.lmcache)
     if args.vllm:
         build = build_named(args.vllm)
         engine = replace(engine, vllm=build.version, wheel=build.wheel)
     outputs = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
     with scratch_folder() as scratch:
-        runner = Runner(options_from(vars(args)), for_pytest, scratch)
+        runner = SideRunner(options_from(vars(args)), for_pytest, scratch)
         suite = runner.suite(engine)
         if not (cases := [case for case in suite.cases if case.load and not case.has_injected_faults]):
             raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
@@ -76,9 +76,9 @@ def run(command: str, words: list[str]) -> int:
     return EXIT_STATUS[record.verdict]
 
 
-def _points(cases: list[Case], record: RunRecord) -> list[Point]:
+def _points(cases: list[Case], record: RunRecord) -> list[SweepPoint]:
     return [
-        Point(case.varied_from or case.id, {name: typed(value) for name, value in case.variation}, found)
+        SweepPoint(case.varied_from or case.id, {name: typed(value) for name, value in case.variation}, found)
         for case in cases
         if (found := record.case(case.id)).load
     ]

@@ -25,14 +25,21 @@ from kvconform.onboarding.production import production_lines
 from kvconform.onboarding.sample import MOST_REQUESTS
 from kvconform.onboarding.starter import refuse_taken, write_starter
 from kvconform.onboarding.summary import account, account_as_document
-from kvconform.onboarding.user_cases import Log, Written, generated_load, logged_load, served_sample
-from kvconform.onboarding.user_deployment import DEFAULT_MODEL, Team, Told, relative_to, release_of, team_of
+from kvconform.onboarding.user_cases import DraftedCase, UserLog, generated_load, logged_load, served_sample
+from kvconform.onboarding.user_deployment import (
+    DEFAULT_MODEL,
+    InitOptions,
+    UserDeployment,
+    relative_to,
+    release_of,
+    team_of,
+)
 from kvconform.reports.text import terminal_lines
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import yaml_text
-from kvconform.tokenization.sources import Source
+from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.weightless.protocol import Routing
 
@@ -121,7 +128,7 @@ def _init(args: argparse.Namespace) -> None:
     refuse_taken(args.folder)
     team = team_of(_told(args))
     tokenizer = arguments.tokenizer_for(args, team.profile)
-    cases: dict[str, Written] = {}
+    cases: dict[str, DraftedCase] = {}
     cache: Document = {}
     lines, is_theirs = [], bool(team.keys or team.told.figures or team.told.load_keys or args.cache_tokens)
     if is_theirs or args.input:
@@ -146,7 +153,7 @@ def _init(args: argparse.Namespace) -> None:
     print(f"Next: kvconform gate {release_of(team) or 'OLD_VLLM'}{old} NEW_VLLM{new}{where}")
 
 
-def _told(args: argparse.Namespace) -> Told:
+def _told(args: argparse.Namespace) -> InitOptions:
     if not all("=" in one[1:] for one in args.set):
         raise InputError("--set takes NAME=VALUE")
     if args.replicas and args.replicas > limits.REPLICAS:
@@ -158,7 +165,7 @@ def _told(args: argparse.Namespace) -> Told:
     except InputError as error:
         raise InputError(f"--vllm-arg: {error}") from None
     figures = read_startup_log(args.startup_log) if args.startup_log else None
-    return Told(
+    return InitOptions(
         folder=args.folder,
         file=args.config,
         service=args.service,
@@ -174,7 +181,9 @@ def _told(args: argparse.Namespace) -> Told:
     )
 
 
-def _own_cases(args: argparse.Namespace, team: Team, cache: Document, log: Log | None) -> dict[str, Written]:
+def _own_cases(
+    args: argparse.Namespace, team: UserDeployment, cache: Document, log: UserLog | None
+) -> dict[str, DraftedCase]:
     if not log:
         return {"own-load": generated_load(team, cache)}
     return {
@@ -183,13 +192,13 @@ def _own_cases(args: argparse.Namespace, team: Team, cache: Document, log: Log |
     }
 
 
-def _log(args: argparse.Namespace, team: Team, tokenizer: Tokenizer) -> Log:
+def _log(args: argparse.Namespace, team: UserDeployment, tokenizer: Tokenizer) -> UserLog:
     options, deployment = arguments.reader_options(args), team.engine().deployment
     flag = last_of(deployment.flags, TEMPLATE_FLAG)
     template = args.chat_template or (user_path(flag.values[0]) if flag and flag.values else None)
     read = ReadOptions(**options)
     prompter = prompter_for(replace(deployment, chat_template=template), read, lambda: tokenizer)
-    source = Source(args.input, read, prompter, deployment.served_names, "--trace-model")
+    source = TraceSource(args.input, read, prompter, deployment.served_names, "--trace-model")
     if not (read.model or deployment.takes_adapters):  # another name may be an adapter's
         source = source.for_model(deployment.served_names or {team.model, *team.profile.served_names})
     if source.options.model != read.model:
@@ -200,7 +209,7 @@ def _log(args: argparse.Namespace, team: Team, tokenizer: Tokenizer) -> Log:
         keys["api"] = "chat" if len(trace.apis) > 1 else next(iter(trace.apis))
     if template and (args.chat_template or not template.is_absolute()):  # else the file leads to it
         keys["chat_template"] = relative_to(args.folder, template)
-    return Log(trace, keys)
+    return UserLog(trace, keys)
 
 
 def _profile(args: argparse.Namespace) -> None:

@@ -49,12 +49,12 @@ def _trusted_authorities() -> Path:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpResponse:
     status: int
     text: str
 
 
-class Client:
+class HttpClient:
     def __init__(
         self,
         url: str,
@@ -91,7 +91,7 @@ class Client:
         if self._lost:
             raise self._known_failure("") or EngineError(f"{self._lost}, in an earlier check")
 
-    def call(self, path: str, body: Document | None = None, headers: Headers | None = None) -> Answer:
+    def call(self, path: str, body: Document | None = None, headers: Headers | None = None) -> HttpResponse:
         """GET, or POST where there is a body. Any status is the caller's to judge."""
         self.refuse_if_lost()
         try:
@@ -104,7 +104,7 @@ class Client:
     ) -> T:
         return self.parsed(path, self.call(path, body, headers), shape)
 
-    def parsed(self, path: str, answer: Answer, shape: type[T]) -> T:
+    def parsed(self, path: str, answer: HttpResponse, shape: type[T]) -> T:
         if answer.status != 200:
             raise self.refusal(path, answer)
         try:
@@ -119,7 +119,7 @@ class Client:
         except msgspec.ValidationError as error:
             raise self.error(f"{path} answered in a form that kvconform does not know", str(error)) from None
 
-    def refusal(self, path: str, answer: Answer) -> EngineError:
+    def refusal(self, path: str, answer: HttpResponse) -> EngineError:
         advice = f". Put the API key in {API_KEY_VARIABLE}" if answer.status in (401, 403) else ""
         return self.error(f"{path} answered {answer.status}{advice}", answer.text)
 
@@ -133,9 +133,9 @@ class Client:
         answer = self.call("/metrics")
         return Metrics.parse(answer.text if answer.status == 200 else "")
 
-    def _send(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> Answer:
+    def _send(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> HttpResponse:
         """In a thread, since the library's limit is on each read, and a trickle of bytes never meets it."""
-        answer: Future[Answer] = Future()
+        answer: Future[HttpResponse] = Future()
 
         def exchange() -> None:
             try:
@@ -146,7 +146,7 @@ class Client:
         threading.Thread(target=exchange, daemon=True).start()
         return answer.result(timeout_s)
 
-    def _exchange(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> Answer:
+    def _exchange(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> HttpResponse:
         deadline, content = time.monotonic() + timeout_s, bytearray()
         # A connection of its own: a server may drop a kept one just as we reuse it.
         with requests.Session() as session:
@@ -168,4 +168,4 @@ class Client:
                         raise TimeoutError
                     if len(content) > limits.ANSWER_BYTES:
                         raise self.error(f"{path} answered with over {limits.ANSWER_BYTES:,} bytes")
-        return Answer(response.status_code, content.decode(errors="replace"))
+        return HttpResponse(response.status_code, content.decode(errors="replace"))

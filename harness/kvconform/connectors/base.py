@@ -1,4 +1,4 @@
-"""All that kvconform asks of a tier. A new kind is one subclass of `Tier`."""
+"""All that kvconform asks of a tier. A new kind is one subclass of `Connector`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -8,24 +8,24 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from kvconform.clients.http import Client
+from kvconform.clients.http import HttpClient
 from kvconform.clients.metrics import Metrics
-from kvconform.estimates.estimate import TierRules
+from kvconform.estimates.estimate import TierModel
 from kvconform.flags.variables import Variables
 from kvconform.layout import Layout, TierLayout, tier_name
 from kvconform.processes.runtime import Runtime
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
-KINDS: dict[str, type["Tier"]] = {}
+KINDS: dict[str, type["Connector"]] = {}
 """By the key with which a case asks for one."""
 
 
 @dataclass(frozen=True)
-class TierRequest:
+class ConnectorConfig:
     """What a case asks for. With no capacity, the tier has ample room."""
 
-    kind: type["Tier"]
+    kind: type["Connector"]
     gib: float | None = None
     num_tokens: int | None = None
     num_chunks: int | None = None
@@ -52,7 +52,7 @@ class TierRequest:
         size = f" of {self.gib:g} GiB{' for each GPU' * self.kind.is_sized_for_one_gpu}" if self.gib else ""
         return tier_name(self.kind.key).replace("the CPU", "a CPU") + size
 
-    def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "TierRequest":
+    def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "ConnectorConfig":
         return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_as_written=False)
 
     @property
@@ -61,10 +61,10 @@ class TierRequest:
 
 
 @dataclass(frozen=True)
-class Site:
+class ConnectorSite:
     """Where a tier of ours is started, and with which sizes."""
 
-    request: TierRequest
+    request: ConnectorConfig
     tokens: int | None
     """Its capacity. None for ample room."""
     bytes: int | None
@@ -78,27 +78,27 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteServer:
     """Someone else's vLLM, and what its user has said of it."""
 
-    client: Client
+    client: HttpClient
     lmcache: str | None
     lmcache_url: str | None
 
 
 @dataclass(frozen=True)
-class TierHits:
+class HitsBySource:
     local: int
     external: int
 
 
-class Tier:
+class Connector:
     """The defaults are those of a tier in the engine's own process, which only vLLM's counters tell of."""
 
     key: ClassVar[str]
     connector: ClassVar[str] = ""
     """Its name in --kv-transfer-config, if it runs in the engine's process."""
-    rules: ClassVar[TierRules]
+    rules: ClassVar[TierModel]
     package: ClassVar[str | None] = None
     """The one that must be installed beside vLLM."""
     has_own_server: ClassVar[bool] = False
@@ -112,7 +112,7 @@ class Tier:
     """These two connect a vLLM of ours to it."""
     request_fields: Mapping[str, object] = {}
     """What a request must hold for `hits_in` to read its answer."""
-    client: Client | None = None
+    client: HttpClient | None = None
     lookup_logs: Path | None = None
     beside_each_replica: Sequence[str] | None = None
     """Under load, the arguments of its server, of which each run starts its own."""
@@ -122,12 +122,12 @@ class Tier:
             KINDS[cls.key] = cls
 
     @classmethod
-    def start(cls, site: Site) -> AbstractContextManager[Self]:
+    def start(cls, site: ConnectorSite) -> AbstractContextManager[Self]:
         """Without waiting for it, so that vLLM can start meanwhile."""
         raise NotImplementedError
 
     @classmethod
-    def find(cls, remote: Remote) -> Self | None:
+    def find(cls, remote: RemoteServer) -> Self | None:
         """The tier of this kind that is behind a running server."""
         return None
 
@@ -144,7 +144,7 @@ class Tier:
     def require_fit(self, layout: Layout) -> None:
         """Raises Unsupported where it cannot serve such an engine."""
 
-    def hits_in(self, answer: Document) -> TierHits | None:
+    def hits_in(self, answer: Document) -> HitsBySource | None:
         return None
 
     def metrics(self) -> Metrics:
@@ -167,5 +167,5 @@ class Tier:
         raise NotImplementedError
 
 
-def with_tier(layout: Layout, tier: Tier | None) -> Layout:
+def with_tier(layout: Layout, tier: Connector | None) -> Layout:
     return msgspec.structs.replace(layout, tiers=(tier.layout(layout.block_size),) if tier else ())

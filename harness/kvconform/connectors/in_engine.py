@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn, Self
 from uuid import uuid4
 
-from kvconform.connectors.base import Site, Tier
+from kvconform.connectors.base import Connector, ConnectorSite
 from kvconform.errors import NoEstimate
-from kvconform.estimates.estimate import TierRules
+from kvconform.estimates.estimate import TierModel
 from kvconform.estimates.offload import offload_hits
 from kvconform.layout import TierLayout, tier_name
 from kvconform.support.documents import Document, compact_json
@@ -25,10 +25,10 @@ def _no_rules(*_: object) -> NoReturn:
     raise NoEstimate("kvconform has no rules for this tier")
 
 
-class InEngine(Tier):
-    rules = TierRules(_no_rules)
+class InProcessConnector(Connector):
+    rules = TierModel(_no_rules)
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ConnectorSite) -> None:
         request, self._site = site.request, site
         self.config = json.loads(
             request.config or compact_json({"kv_connector": self.connector, "kv_role": "kv_both"})
@@ -41,7 +41,7 @@ class InEngine(Tier):
         self.variables = variables if request.package else {}
 
     @classmethod
-    def start(cls, site: Site) -> AbstractContextManager[Self]:
+    def start(cls, site: ConnectorSite) -> AbstractContextManager[Self]:
         return nullcontext(cls(site))
 
     def _confined(self, config: Document, size: int | None) -> Document:
@@ -51,7 +51,7 @@ class InEngine(Tier):
             extra["connectors"] = [self._confined(one, size) for one in extra["connectors"]]
         if "disk_path" in extra:
             extra["disk_path"] = str(self._site.folder / "disk")
-        if size and config["kv_connector"] in (Offload.connector, SimpleOffload.connector):
+        if size and config["kv_connector"] in (Offloading.connector, SimpleOffloading.connector):
             extra = {key: value for key, value in extra.items() if key not in _OTHER_SIZES} | {SIZE_KEY: size}
         # Each engine makes its own, by which the others know it.
         return {key: value for key, value in config.items() if key != "engine_id"} | {EXTRA: extra}
@@ -70,37 +70,37 @@ class InEngine(Tier):
 
     @property
     def name(self) -> str:
-        return "its CPU tier" if self.key == Offload.key else tier_name(self.key)
+        return "its CPU tier" if self.key == Offloading.key else tier_name(self.key)
 
 
-class _ByItsSize(InEngine):
-    def __init__(self, site: Site) -> None:
+class _ByItsSize(InProcessConnector):
+    def __init__(self, site: ConnectorSite) -> None:
         super().__init__(site)
         if site.bytes and not site.request.config:
             self.serve_flags = [f"{OFFLOAD_FLAG}={site.bytes / 2**30!r}"]
-            self.variables = {SIMPLE_VARIABLE: str(int(self.key == SimpleOffload.key))}
+            self.variables = {SIMPLE_VARIABLE: str(int(self.key == SimpleOffloading.key))}
 
 
-class Offload(_ByItsSize):
+class Offloading(_ByItsSize):
     """Other passes' blocks are the first that it evicts, so it needs no emptying."""
 
     key, connector = "offload", "OffloadingConnector"
-    rules = TierRules(offload_hits, counts_the_last_token=True)
+    rules = TierModel(offload_hits, counts_the_last_token=True)
 
 
-class SimpleOffload(_ByItsSize):
+class SimpleOffloading(_ByItsSize):
     key, connector = "simple_offload", "SimpleCPUOffloadConnector"
 
 
-class LmcacheInProcess(InEngine):
+class LmcacheInProcess(InProcessConnector):
     key, connector, package = "lmcache_in_process", "LMCacheConnectorV1", "lmcache"
     is_sized_for_one_gpu = True
 
 
-class Nixl(InEngine):
+class Nixl(InProcessConnector):
     key, connector = "nixl", "NixlConnector"
-    rules = TierRules(_no_rules, counts_the_last_token=True)
+    rules = TierModel(_no_rules, counts_the_last_token=True)
 
 
-class Several(InEngine):
+class Multi(InProcessConnector):
     key, connector = "several", "MultiConnector"

@@ -10,11 +10,11 @@ from typing import Self
 
 import msgspec
 
-from kvconform.clients.http import Client
+from kvconform.clients.http import HttpClient
 from kvconform.clients.metrics import Metrics
-from kvconform.connectors.base import Remote, Site, Tier, TierHits
+from kvconform.connectors.base import Connector, ConnectorSite, HitsBySource, RemoteServer
 from kvconform.connectors.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
-from kvconform.connectors.lmcache_api import Status, Transfer
+from kvconform.connectors.lmcache_api import LmcacheStatus, TransferParams
 from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.estimate import LMCACHE
 from kvconform.estimates.lmcache import lmcache_layout
@@ -41,14 +41,14 @@ _BLIND_WAIT_S = 0.2
 
 
 @dataclass
-class Lmcache(Tier):
+class LmcacheServer(Connector):
     key = package = "lmcache"
     rules, chunk_tokens = LMCACHE, CHUNK_SIZE
     has_own_server = True
     request_fields = {"kv_transfer_params": {"cached_token_stats": True}}
 
     stated: TierLayout
-    client: Client | None = None
+    client: HttpClient | None = None
     is_ours: bool = False
     """The rest is only for a server of ours."""
     process: Process | None = None
@@ -58,7 +58,7 @@ class Lmcache(Tier):
 
     @classmethod
     @contextmanager
-    def start(cls, site: Site) -> Iterator[Self]:
+    def start(cls, site: ConnectorSite) -> Iterator[Self]:
         runtime, request = site.runtime, site.request
         assert runtime.lmcache
         has_modes = has_reached(runtime.lmcache, LMCACHE_DRIVES_WITHOUT_A_GPU)
@@ -96,7 +96,7 @@ class Lmcache(Tier):
                 tier._start_its_server(site, port, words, stack)
             yield tier
 
-    def _start_its_server(self, site: Site, port: int, words: list[str], stack: ExitStack) -> None:
+    def _start_its_server(self, site: ConnectorSite, port: int, words: list[str], stack: ExitStack) -> None:
         runtime, log = site.runtime, site.folder / "lmcache" / "log"
         self.hold, self.lookup_logs = site.folder / "hold-evictions", site.folder / "lookups"
         http_port, metrics_port = (stack.enter_context(reserved_port()) for _ in range(2))
@@ -109,15 +109,15 @@ class Lmcache(Tier):
         variables = dict(site.env) | runtime.environment(_HASH_SEED, site.plugin) | dict(self.variables)
         self.process = SupervisedProcess(self.name, command, variables, log, runtime.owner_pid)
         stack.callback(self.process.stop)
-        self.client = Client(
+        self.client = HttpClient(
             f"http://{LOOPBACK}:{http_port}", runtime.timeout_s, log_end=self.process.log_end
         )
 
     @classmethod
-    def find(cls, remote: Remote) -> Self | None:
+    def find(cls, remote: RemoteServer) -> Self | None:
         """Someone else's is taken to have ample room."""
-        client = Client(remote.lmcache_url, remote.client.timeout_s) if remote.lmcache_url else None
-        chunk_size = client.json("/status", Status).chunk_size if client else CHUNK_SIZE
+        client = HttpClient(remote.lmcache_url, remote.client.timeout_s) if remote.lmcache_url else None
+        chunk_size = client.json("/status", LmcacheStatus).chunk_size if client else CHUNK_SIZE
         return cls(lmcache_layout(remote.lmcache, chunk_size, None), client) if remote.lmcache else None
 
     @property
@@ -141,14 +141,14 @@ class Lmcache(Tier):
                 f"Use that mode, which runs without a GPU from LMCache {LMCACHE_DRIVES_WITHOUT_A_GPU}."
             )
 
-    def hits_in(self, answer: Document) -> TierHits | None:
+    def hits_in(self, answer: Document) -> HitsBySource | None:
         try:
-            hits = msgspec.convert(answer.get("kv_transfer_params") or {}, Transfer).cached_token_stats
+            hits = msgspec.convert(answer.get("kv_transfer_params") or {}, TransferParams).cached_token_stats
         except msgspec.ValidationError as error:
             raise EngineError(f"a completion's cached_token_stats are not token counts\n{error}") from None
         if hits is None or hits.num_lmcache_cached_tokens is None:
             return None
-        return TierHits(hits.num_vllm_cached_tokens or 0, hits.num_lmcache_cached_tokens)
+        return HitsBySource(hits.num_vllm_cached_tokens or 0, hits.num_lmcache_cached_tokens)
 
     def metrics(self) -> Metrics:
         return self.client.metrics().starting_with("lmcache") if self.client else Metrics(())
@@ -169,13 +169,13 @@ class Lmcache(Tier):
             time.sleep(_BLIND_WAIT_S)
         self._wait_until(lambda status: self._has_stored(status) and not status.storage_manager.will_evict)
 
-    def _has_stored(self, status: Status) -> bool:
+    def _has_stored(self, status: LmcacheStatus) -> bool:
         is_storing = status.active_sessions or status.storage_manager.l1_manager.write_locked_count
         return not (self.is_ours and is_storing)
 
-    def _wait_until(self, holds: Callable[[Status], bool]) -> None:
+    def _wait_until(self, holds: Callable[[LmcacheStatus], bool]) -> None:
         client = self.client
-        if client and not wait_until(lambda: holds(client.json("/status", Status)), _SETTLE_S):
+        if client and not wait_until(lambda: holds(client.json("/status", LmcacheStatus)), _SETTLE_S):
             raise client.error(f"LMCache did not finish storing and evicting within {_SETTLE_S} s")
 
     def empty(self) -> None:
@@ -183,7 +183,10 @@ class Lmcache(Tier):
         if self.is_ours and (client := self.client):
             self._settle()
             cleared = any(client.call(path, {"force": True}).status == 200 for path in _CLEAR_PATHS)
-            if not cleared or client.json("/status", Status).storage_manager.l1_manager.memory_used_bytes:
+            if (
+                not cleared
+                or client.json("/status", LmcacheStatus).storage_manager.l1_manager.memory_used_bytes
+            ):
                 raise client.error("LMCache could not be emptied between passes")
 
     def locked_chunks(self) -> int:
@@ -191,7 +194,7 @@ class Lmcache(Tier):
         client = self.client
 
         def count() -> int:
-            memory = client.json("/status", Status).storage_manager.l1_manager
+            memory = client.json("/status", LmcacheStatus).storage_manager.l1_manager
             return memory.read_locked_count + memory.write_locked_count
 
         return 0 if wait_until(lambda: not count(), _UNLOCKED_WITHIN_S, 0.1) else count()

@@ -30,7 +30,7 @@ class _Storage(Struct):
         return is_over and memory.memory_used_bytes > 0 and eviction.eviction_policy.lower() != "noop"
 
 
-class Status(Struct):
+class LmcacheStatus(Struct):
     storage_manager: _Storage
     chunk_size: Count = CHUNK_SIZE
     active_sessions: int = 0
@@ -41,5 +41,5 @@ class _Hits(Struct):
     num_lmcache_cached_tokens: Amount | None = None
 
 
-class Transfer(Struct):
+class TransferParams(Struct):
     cached_token_stats: _Hits | None = None

@@ -10,12 +10,12 @@ from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.support import limits
-from kvconform.tokenization.sources import Source
+from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.trace import Trace
 
 
 @dataclass(frozen=True)
-class Difference:
+class LengthMismatch:
     row: int
     """From 0, in the order of the file."""
     found: int
@@ -23,16 +23,16 @@ class Difference:
 
 
 @dataclass
-class Audit:
+class DatasetAudit:
     rows: int = 0
     prompt_tokens: int = 0
     shared_tokens: int = 0
     rows_with_a_stated_length: int = 0
-    wrong_length: list[Difference] = field(default_factory=list)
-    special_tokens: list[Difference] = field(default_factory=list)
+    wrong_length: list[LengthMismatch] = field(default_factory=list)
+    special_tokens: list[LengthMismatch] = field(default_factory=list)
     duplicates: list[int] = field(default_factory=list)
     """Rows that equal an earlier one. A trace may say so, so they are no fault by themselves."""
-    wrong_sharing: list[Difference] = field(default_factory=list)
+    wrong_sharing: list[LengthMismatch] = field(default_factory=list)
     trace_requests: int | None = None
     trace_shared_tokens: int | None = None
 
@@ -45,7 +45,7 @@ class Audit:
         return bool(self.inexact_rows) or self.trace_requests not in (None, self.rows)
 
 
-def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audit:
+def audit(dataset: TraceSource, against: Trace | None, most_rows: int | None) -> DatasetAudit:
     """Row N is held to the trace's request N: its length, and the longest prefix that an earlier one has."""
     assert dataset.prompter
     prompter = replace(dataset.prompter, longest=limits.PROMPT_TOKENS)  # no row is left out
@@ -56,7 +56,7 @@ def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audi
     lengths, shared = (
         (against.input_lengths.tolist(), shared_tokens(against).tolist()) if against else ([], [])
     )
-    found, index, seen, special = Audit(), PrefixIndex(), set(), list(tokenizer.special_ids)
+    found, index, seen, special = DatasetAudit(), PrefixIndex(), set(), list(tokenizer.special_ids)
     for row, one in enumerate(prompter.encoded(itertools.chain([first], entries))):
         length, sharing = len(one.prompt), index.add(row, one.prompt, one.entry.scope).length
         found.rows += 1
@@ -64,13 +64,13 @@ def audit(dataset: Source, against: Trace | None, most_rows: int | None) -> Audi
         found.shared_tokens += sharing
         stated = [claim for claim in (one.entry.input_length, *lengths[row : row + 1]) if claim]
         found.rows_with_a_stated_length += bool(stated)
-        found.wrong_length += [Difference(row, length, claim) for claim in stated if claim != length][:1]
+        found.wrong_length += [LengthMismatch(row, length, claim) for claim in stated if claim != length][:1]
         found.wrong_sharing += [
-            Difference(row, sharing, claim) for claim in shared[row : row + 1] if claim != sharing
+            LengthMismatch(row, sharing, claim) for claim in shared[row : row + 1] if claim != sharing
         ]
         own = one.prompt[tokenizer.added_before * one.text.adds_special_tokens :]
         if not one.text.chat and (count := int(np.isin(own, special).sum())):  # a template's are meant
-            found.special_tokens.append(Difference(row, count, 0))
+            found.special_tokens.append(LengthMismatch(row, count, 0))
         if (digest := hashlib.sha256(one.prompt.tobytes()).digest()) in seen:
             found.duplicates.append(row)
         seen.add(digest)

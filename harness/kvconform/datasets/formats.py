@@ -13,7 +13,7 @@ _TEXT_IN_JSON = b"\\u0000"
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchmarkRun:
     """What a tool's command line has to be told."""
 
     dataset: str
@@ -29,7 +29,7 @@ class Run:
 class DatasetFormat:
     text_key: str
     fields: Callable[[float, int, int], Document]
-    command: Callable[[Run], list[str]] | None
+    command: Callable[[BenchmarkRun], list[str]] | None
 
     def fields_of(self, trace: Trace, index: int) -> Document:
         arrival = float(trace.arrivals[index] - trace.arrivals[0])
@@ -40,11 +40,11 @@ class DatasetFormat:
         before, after = compact_json(self.fields_of(trace, index)).encode().split(_TEXT_IN_JSON)
         return [before, text, after + b"\n"]
 
-    def command_line(self, run: Run) -> str | None:
+    def command_line(self, run: BenchmarkRun) -> str | None:
         return shlex.join(self.command(run)) if self.command else None
 
 
-def _vllm_command(run: Run) -> list[str]:
+def _vllm_command(run: BenchmarkRun) -> list[str]:
     return [
         *(
             "vllm",
@@ -66,7 +66,7 @@ def _vllm_command(run: Run) -> list[str]:
     ]
 
 
-def _aiperf_command(run: Run) -> list[str]:
+def _aiperf_command(run: BenchmarkRun) -> list[str]:
     return [
         *("aiperf", "profile", "--url", run.url, "--model", run.model, "--tokenizer", run.tokenizer),
         *("--endpoint-type", "completions", "--custom-dataset-type", "mooncake_trace"),
@@ -75,7 +75,7 @@ def _aiperf_command(run: Run) -> list[str]:
     ]
 
 
-def _guidellm_command(run: Run) -> list[str]:
+def _guidellm_command(run: BenchmarkRun) -> list[str]:
     backend = {
         "kind": "openai_http",
         "target": run.url,

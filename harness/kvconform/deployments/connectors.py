@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from kvconform.connectors import in_engine
-from kvconform.connectors.base import Tier, TierRequest
+from kvconform.connectors.base import Connector, ConnectorConfig
 from kvconform.connectors.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
-from kvconform.connectors.lmcache import Lmcache
-from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, is_a_setting
+from kvconform.connectors.lmcache import LmcacheServer
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, is_a_setting
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, json_of, refused_value, text_of
 from kvconform.flags.variables import Variables, as_variables, lmcache_variables, off_or_on, why_left_out
@@ -18,14 +18,14 @@ from kvconform.support.documents import Document, compact_json
 
 _BACKEND_FLAG = "--kv-offloading-backend"
 TIER_FLAGS = (OFFLOAD_FLAG, _BACKEND_FLAG, TRANSFER_FLAG)
-_KINDS: dict[str, type[Tier]] = {
-    **{kind.connector: kind for kind in (in_engine.Offload, in_engine.SimpleOffload, in_engine.Nixl)},
+_KINDS: dict[str, type[Connector]] = {
+    **{kind.connector: kind for kind in (in_engine.Offloading, in_engine.SimpleOffloading, in_engine.Nixl)},
     **dict.fromkeys(("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic"), in_engine.LmcacheInProcess),
 }
 _LMCACHE_SERVER, _LMCACHE_KEY = "LMCacheMPConnector", "lmcache."
 _MODE_KEY = "lmcache.mp.mp_transfer_mode"
 _USUAL_FIELDS = {"kv_role": "kv_both", "kv_load_failure_policy": None}
-_DEFAULT_GIB: dict[type[Tier], float] = {in_engine.SimpleOffload: 8, in_engine.LmcacheInProcess: 5}
+_DEFAULT_GIB: dict[type[Connector], float] = {in_engine.SimpleOffloading: 8, in_engine.LmcacheInProcess: 5}
 _AMPLE = "LMCache's size is its server's --l1-size-gb, which is not given, so it has ample room."
 _BEYOND_LMCACHE = {
     "LMCACHE_REMOTE_URL": "LMCache's remote tier",
@@ -36,8 +36,8 @@ _BEYOND_LMCACHE = {
 
 
 @dataclass(frozen=True)
-class AskedTier:
-    request: TierRequest | None = None
+class ParsedConnector:
+    request: ConnectorConfig | None = None
     uncovered: tuple[str, ...] = ()
     """What it also asks for, and kvconform cannot run."""
     notes: tuple[str, ...] = ()
@@ -46,42 +46,45 @@ class AskedTier:
 
 
 def tier_in(
-    flags: tuple[Flag, ...], env: Variables, server: LmcacheServer = NO_SERVER, gpus: int = 1
-) -> AskedTier:
+    flags: tuple[Flag, ...], env: Variables, server: LmcacheServerSettings = NO_SERVER, gpus: int = 1
+) -> ParsedConnector:
     config, variables = json_of(flags, TRANSFER_FLAG), dict(env)
     if (size := text_of(flags, OFFLOAD_FLAG, "None")) != "None":  # it wins, as in vLLM
         is_simple = variables.get(in_engine.SIMPLE_VARIABLE, "0") != "0"
-        kind, gib = in_engine.SimpleOffload if is_simple else in_engine.Offload, _gib(size, OFFLOAD_FLAG, 1)
+        kind, gib = (
+            in_engine.SimpleOffloading if is_simple else in_engine.Offloading,
+            _gib(size, OFFLOAD_FLAG, 1),
+        )
         if text_of(flags, _BACKEND_FLAG, "native") != "native":
             config = {"kv_connector": _LMCACHE_SERVER}
         elif not config:
-            return AskedTier(TierRequest(kind, gib, is_as_written=True))
+            return ParsedConnector(ConnectorConfig(kind, gib, is_as_written=True))
         else:
             extra = _extra(config) | {SIZE_KEY: int(gib * 2**30)}
             config |= {"kv_connector": kind.connector, "kv_role": "kv_both", EXTRA: extra}
     if config.get("kv_connector") == _LMCACHE_SERVER:
         return _with_its_server(config, server)
     if not config.get("kv_connector"):
-        return AskedTier()
+        return ParsedConnector()
     lifted = _lmcache_settings(config)
     return replace(_as_written(config, variables | lifted, gpus), variables=as_variables(lifted))
 
 
-def _with_its_server(config: Document, server: LmcacheServer) -> AskedTier:
+def _with_its_server(config: Document, server: LmcacheServerSettings) -> ParsedConnector:
     settings = {key: value for key, value in _extra(config).items() if is_a_setting(key, value)}
     mode = settings.pop(_MODE_KEY, None)
     own = {key: config[key] for key, usual in _USUAL_FIELDS.items() if config.get(key, usual) != usual}
     whole = {"kv_connector": _LMCACHE_SERVER, "kv_role": "kv_both", **own, EXTRA: settings}
     whole, withheld = _vetted(whole)
-    request = TierRequest(
-        Lmcache,
+    request = ConnectorConfig(
+        LmcacheServer,
         server.gib,
         transfer_mode=None if mode == "auto" else mode,
         args=server.options,
         config=compact_json(whole) if settings or own else None,
         is_as_written=True,
     )
-    return AskedTier(request, (*server.uncovered, *withheld), () if server.gib else (_AMPLE,))
+    return ParsedConnector(request, (*server.uncovered, *withheld), () if server.gib else (_AMPLE,))
 
 
 def _lmcache_settings(config: Document) -> dict[str, str]:
@@ -103,7 +106,7 @@ def _without_lmcache_settings(config: Document) -> Document:
     return config | {EXTRA: rest} if EXTRA in config else config
 
 
-def _as_written(config: Document, variables: dict[str, str], gpus: int) -> AskedTier:
+def _as_written(config: Document, variables: dict[str, str], gpus: int) -> ParsedConnector:
     """Of several connectors, those that can be run are."""
     parts = list(_parts(config))
     kept = [_without_lmcache_settings(part) for part in parts if not _why_not_run(part)]
@@ -114,20 +117,20 @@ def _as_written(config: Document, variables: dict[str, str], gpus: int) -> Asked
             what for name, what in _BEYOND_LMCACHE.items() if off_or_on(variables.get(name, "")) == "1"
         ]
     if not kept:
-        return AskedTier(None, tuple(uncovered))
+        return ParsedConnector(None, tuple(uncovered))
     is_one = parts == [config]
     whole = kept[0] if is_one else config | {EXTRA: _extra(config) | {"connectors": kept}}
     whole, withheld = _vetted(whole)
     sizes = [
         gib for kind, part in zip(kinds, kept, strict=True) if (gib := _size_of(kind, part, variables, gpus))
     ]
-    request = TierRequest(
-        kinds[0] if is_one else in_engine.Several,
+    request = ConnectorConfig(
+        kinds[0] if is_one else in_engine.Multi,
         max(sizes, default=None),
         config=compact_json(whole),
         is_as_written=True,
     )
-    return AskedTier(request, (*uncovered, *withheld))
+    return ParsedConnector(request, (*uncovered, *withheld))
 
 
 def _vetted(config: Document) -> tuple[Document, list[str]]:
@@ -145,7 +148,7 @@ def _extra(config: Document) -> Document:
 def _parts(config: object) -> Iterator[Document]:
     if not isinstance(config, dict):
         raise InputError(f"{TRANSFER_FLAG}: each of its connectors is a JSON object")
-    if config.get("kv_connector") != in_engine.Several.connector:
+    if config.get("kv_connector") != in_engine.Multi.connector:
         yield config
         return
     for part in _extra(config).get("connectors") or ():
@@ -169,9 +172,9 @@ def _why_not_run(config: Document) -> str | None:
     )
 
 
-def _size_of(kind: type[Tier], config: Document, variables: dict[str, str], gpus: int) -> float | None:
+def _size_of(kind: type[Connector], config: Document, variables: dict[str, str], gpus: int) -> float | None:
     extra = _extra(config)
-    if kind is in_engine.SimpleOffload and in_engine.RANK_SIZE_KEY in extra:  # it wins, as in vLLM
+    if kind is in_engine.SimpleOffloading and in_engine.RANK_SIZE_KEY in extra:  # it wins, as in vLLM
         return gpus * _gib(extra[in_engine.RANK_SIZE_KEY], in_engine.RANK_SIZE_KEY, 2**30)
     if SIZE_KEY in extra:
         return _gib(extra[SIZE_KEY], SIZE_KEY, 2**30)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from kvconform.connectors.base import TierRequest
+from kvconform.connectors.base import ConnectorConfig
 from kvconform.errors import InputError
 from kvconform.flags.parsing import SPECULATION_FLAG, Flag, json_of, last_of, size_in, text_of
 from kvconform.flags.variables import Variables
@@ -14,8 +14,8 @@ from kvconform.models.profiles import Profile
 from kvconform.models.weights import Weights, as_loaded
 from kvconform.releases import is_newer_than_our_rules, vllm_rules
 from kvconform.support import limits
-from kvconform.support.documents import Document, Stored
-from kvconform.tokenization.rendering import Settings
+from kvconform.support.documents import Document, StoredStruct
+from kvconform.tokenization.rendering import RenderSettings
 
 SIZE_FLAGS = {
     "block_size": "--block-size",
@@ -38,7 +38,7 @@ class GuessedCache:
     """Of the guess's range: low or high."""
 
 
-class MeasuredCache(Stored, frozen=True, omit_defaults=True):
+class MeasuredCache(StoredStruct, frozen=True, omit_defaults=True):
     """The size of one GPU's cache as a server or --cache-tokens gave it, with the flags that it held for."""
 
     source: Literal["log", "metrics", "option"]
@@ -66,7 +66,7 @@ class Deployment:
     env: Variables = ()
     cache: GuessedCache | MeasuredCache | None = None
     """Its size, unless a flag or `num_blocks` states that."""
-    tier: TierRequest | None = None
+    tier: ConnectorConfig | None = None
     tp: int = 1
     dp: int = 1
     """Data-parallel ranks, each an engine with a cache of its own."""
@@ -137,9 +137,9 @@ class Deployment:
         return flag is not None and flag.is_on
 
     @property
-    def rendering(self) -> Settings:
+    def rendering(self) -> RenderSettings:
         excludes = last_of(self.flags, "--exclude-tools-when-tool-choice-none")
-        return Settings(
+        return RenderSettings(
             json_of(self.flags, "--default-chat-template-kwargs"),
             json_of(self.flags, "--reasoning-effort-map"),
             text_of(self.flags, "--anthropic-disabled-thinking-effort", "auto"),

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvconform.connectors.base import KINDS, TierRequest
+from kvconform.connectors.base import KINDS, ConnectorConfig
 from kvconform.connectors.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
-from kvconform.deployments.connectors import TIER_FLAGS, AskedTier, tier_in
+from kvconform.deployments.connectors import TIER_FLAGS, ParsedConnector, tier_in
 from kvconform.deployments.deployment import (
     ADAPTERS_FLAG,
     CACHING_FLAG,
@@ -14,7 +14,7 @@ from kvconform.deployments.deployment import (
     TP_FLAG,
     Deployment,
 )
-from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, stated_server_options
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, stated_server_options
 from kvconform.deployments.utilization import connectors_in, connectors_of
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
@@ -69,7 +69,9 @@ def deployment_of(
     )
 
 
-def with_features(deployment: Deployment, case: Document, server: LmcacheServer = NO_SERVER) -> Deployment:
+def with_features(
+    deployment: Deployment, case: Document, server: LmcacheServerSettings = NO_SERVER
+) -> Deployment:
     """`case` is a case file's document. Its keys win over the flags, which are then left out."""
     flags, never_shared = deployment.flags, case.get("never_shared", ())
     deployment = _with_tier(replace(deployment, dp=case.get("dp") or _ranks(flags)), case, server)
@@ -102,13 +104,13 @@ def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     return replace(deployment, flags=merged(deployment.flags, others), **changed)
 
 
-def _of_this_size(deployment: Deployment, flags: tuple[Flag, ...]) -> TierRequest | None:
+def _of_this_size(deployment: Deployment, flags: tuple[Flag, ...]) -> ConnectorConfig | None:
     """Its own tier, of whatever kind, with the size that these flags give."""
     sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else tier_in(flags, deployment.env).request
     return deployment.tier.resized(sized.gib) if deployment.tier and sized else sized
 
 
-def _with_tier(deployment: Deployment, case: Document, server: LmcacheServer) -> Deployment:
+def _with_tier(deployment: Deployment, case: Document, server: LmcacheServerSettings) -> Deployment:
     """What the team's flags ask for and cannot be run is named, and the rest of the deployment still is."""
     gpus = deployment.tp if deployment.tp > 1 else deployment.gpus
     asked = _with_its_key(tier_in(deployment.flags, deployment.env, server, gpus), case)
@@ -127,7 +129,7 @@ def _with_tier(deployment: Deployment, case: Document, server: LmcacheServer) ->
     return tiered
 
 
-def _with_its_key(asked: AskedTier, case: Document) -> AskedTier:
+def _with_its_key(asked: ParsedConnector, case: Document) -> ParsedConnector:
     """A case's key sizes the team's own tier, if that is of its kind. Otherwise it takes that one's place."""
     keys = [key for key in KINDS if key in case]
     if len(keys) > 1:
@@ -139,15 +141,15 @@ def _with_its_key(asked: AskedTier, case: Document) -> AskedTier:
         stated["args"] = stated_server_options(stated["args"])
     if asked.request and asked.request.kind is kind:
         return replace(asked, request=replace(asked.request.resized(), **stated), notes=())
-    return AskedTier(TierRequest(kind, **stated))
+    return ParsedConnector(ConnectorConfig(kind, **stated))
 
 
-def _for_split_pools(tier: TierRequest | None) -> TierRequest:
+def _for_split_pools(tier: ConnectorConfig | None) -> ConnectorConfig:
     if tier and tier.kind is not Nixl and Nixl.connector not in (tier.config or ""):
         raise InputError(
             f"load.prefill_replicas: with a tier, give {TRANSFER_FLAG} a MultiConnector that has both"
         )
-    return tier or TierRequest(Nixl)
+    return tier or ConnectorConfig(Nixl)
 
 
 def without_its_tier(deployment: Deployment, why: str = "") -> Deployment:

@@ -24,16 +24,16 @@ _OF_THE_LINK = re.compile(r"autostart|timeout|heartbeat|_ipc|vmm")
 
 
 @dataclass(frozen=True)
-class LmcacheServer:
+class LmcacheServerSettings:
     gib: float | None = None
     options: tuple[str, ...] = ()
     uncovered: tuple[str, ...] = ()
 
 
-NO_SERVER = LmcacheServer()
+NO_SERVER = LmcacheServerSettings()
 
 
-def lmcache_server_in(words: Sequence[str]) -> LmcacheServer:
+def lmcache_server_in(words: Sequence[str]) -> LmcacheServerSettings:
     """From its command line."""
     flags = dict(_flags(words))
     size = next((require_known(flags[name], name) for name in _SIZE_FLAGS if name in flags), None)
@@ -45,7 +45,7 @@ def lmcache_server_in(words: Sequence[str]) -> LmcacheServer:
         "LMCache's sharing between servers": "--p2p-advertise-url" in flags,
     }
     uncovered = tuple(filter(is_asked.get, is_asked))
-    return LmcacheServer(float(size) if size else None, _options(flags), uncovered)
+    return LmcacheServerSettings(float(size) if size else None, _options(flags), uncovered)
 
 
 def stated_server_options(words: Sequence[object]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from kvconform.connectors.base import KINDS
 from kvconform.deployments.connectors import TIER_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
 from kvconform.deployments.features import RANKS_FLAG
-from kvconform.deployments.files.fleet import REPLICAS, Described
+from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
 from kvconform.deployments.lmcache_server import NO_SERVER
 from kvconform.deployments.utilization import UTILIZATION_FLAG
 from kvconform.flags.masking import flag_hashes, short_hash
@@ -23,7 +23,7 @@ _LMCACHE_SERVER = "LMCache's server"
 CACHE_SIZE_FLAGS = (MEMORY_FLAG, SIZE_FLAGS["num_blocks"])
 
 
-def stated_in(described: Described) -> dict[str, str]:
+def stated_in(described: DescribedDeployment) -> dict[str, str]:
     """Return a short hash of each setting of a deployment file, by the setting's name."""
     others = {
         REPLICAS: described.replicas,

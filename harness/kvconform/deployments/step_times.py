@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.load import StatedSpeed
+from kvconform.load import StatedStepTimes
 from kvconform.models import shape
 from kvconform.models.quantization import quantization_of
-from kvconform.models.weights import Part
-from kvconform.weightless.protocol import Attention, Experts, Speed
+from kvconform.models.weights import WeightSize
+from kvconform.weightless.protocol import AttentionTimes, ExpertTimes, StepTimes
 
 # The share of a published rate that is reached: by long reads of weights and KV, and by all else.
 _WHEN_STREAMING, _OTHERWISE = 0.8, 0.5
@@ -18,7 +18,7 @@ _PASSES_IN_A_LAYER, _PASSES_FOR_AN_EXPERT = 12, 3
 _BYTES_OF_AN_ACTIVATION = 2
 
 
-def default_speed(deployment: Deployment) -> Speed:
+def default_speed(deployment: Deployment) -> StepTimes:
     """Return the step times of a deployment `as_served`, whose profile has its weights."""
     config, rates, gpus = deployment.profile.config, deployment.gpu, deployment.gpus
     weights, text = deployment.weights, shape.text_model(config)
@@ -37,7 +37,7 @@ def default_speed(deployment: Deployment) -> Speed:
     def multiplying(products: float, tflops: float = rates.tflops_16_bit) -> float:
         return 2 * products / (tflops * 1e9 * _OTHERWISE)
 
-    def multiplying_by(part: Part, share: float) -> float:
+    def multiplying_by(part: WeightSize, share: float) -> float:
         # A checkpoint in 8 bits may still keep one part in 16.
         is_8_bit = quantization and quantization.bits == 8 and part.bytes < 1.5 * part.parameters
         return multiplying(part.parameters * share, rates.tflops_8_bit if is_8_bit else rates.tflops_16_bit)
@@ -56,21 +56,23 @@ def default_speed(deployment: Deployment) -> Speed:
     windows = shape.layers_by_window(config)
     kv_ms = reading(deployment.bytes_per_token_on_a_gpu) / max(windows.total(), 1)
     pair_ms = multiplying(text["num_attention_heads"] * sum(shape.head_widths(config)) / gpus)
-    return Speed(
+    return StepTimes(
         step_ms=_LAYER_MS * layers + reading((weights.dense + weights.head).bytes / gpus),
         decode_ms=token_ms + state_ms + multiplying_by(weights.head, 1 / gpus),
         prefill_ms=token_ms,
         attention=tuple(
-            Attention(window, count * kv_ms, count * pair_ms) for window, count in windows.items() if count
+            AttentionTimes(window, count * kv_ms, count * pair_ms)
+            for window, count in windows.items()
+            if count
         ),
-        experts=Experts(reading(weights.experts.bytes / expert_gpus), expert_share, expert_ms, expert_ms)
+        experts=ExpertTimes(reading(weights.experts.bytes / expert_gpus), expert_share, expert_ms, expert_ms)
         if has_experts
         else None,
         tier_gb_s=rates.host_gb_s * _WHEN_STREAMING,
     )
 
 
-def with_stated(speed: Speed, stated: StatedSpeed) -> Speed:
+def with_stated(speed: StepTimes, stated: StatedStepTimes) -> StepTimes:
     links = {
         name: rate for name in ("tier_gb_s", "disk_gb_s", "peer_gb_s") if (rate := getattr(stated, name))
     }

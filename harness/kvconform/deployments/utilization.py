@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from kvconform.connectors.base import TierRequest
+from kvconform.connectors.base import ConnectorConfig
 from kvconform.connectors.in_engine import EXTRA
-from kvconform.connectors.lmcache import Lmcache
+from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, refused_value, text_of
@@ -63,11 +63,11 @@ def _turn_it_off(connectors: Sequence[str], deployment: Deployment) -> bool:
     return any(name.startswith(starts) for name in connectors)
 
 
-def connectors_of(tier: TierRequest | None) -> tuple[str, ...]:
+def connectors_of(tier: ConnectorConfig | None) -> tuple[str, ...]:
     """Return the names of a tier's connectors, as `connectors_in` does."""
     if tier is None:
         return ()
-    if tier.kind is Lmcache:
+    if tier.kind is LmcacheServer:
         return (_LMCACHE_SERVER,)
     return tuple(connectors_in(json.loads(tier.config))) if tier.config else (tier.kind.connector,)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from kvconform.clients.http import Client, base_url
+from kvconform.clients.http import HttpClient, base_url
 from kvconform.engines.vllm import api
 from kvconform.errors import InputError
 from kvconform.installation import environments
@@ -16,7 +16,7 @@ from kvconform.support.secrets import api_key
 
 
 @dataclass(frozen=True)
-class Choice:
+class EngineChoice:
     vllm: str
     lmcache: str | None = None
     python: str | None = None
@@ -57,7 +57,7 @@ def choose(
     lmcache: str | None,
     lmcache_url: str | None,
     timeout_s: float,
-) -> Choice | None:
+) -> EngineChoice | None:
     if sum(given is not None for given in (vllm, python, url)) > 1:
         raise InputError("give only one of --vllm, --vllm-python and --vllm-url")
     if lmcache_url and not (url and lmcache):
@@ -72,25 +72,25 @@ def choose(
     return None
 
 
-def to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> Choice:
+def to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> EngineChoice:
     lmcache = lmcache and str(parse_version(lmcache))
     if python is not None:
         return _existing_environment(python, lmcache)
     build = build_named(vllm or "")
-    return Choice(build.version, lmcache, wheel=build.wheel)
+    return EngineChoice(build.version, lmcache, wheel=build.wheel)
 
 
-def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> Choice:
-    client = Client(url, timeout_s, api_key())
+def _running_server(url: str, lmcache: str | None, lmcache_url: str | None, timeout_s: float) -> EngineChoice:
+    client = HttpClient(url, timeout_s, api_key())
     names = tuple(model.id for model in api.served_models(client))
     try:
-        version = str(parse_version(client.json("/version", api.Version).version))
+        version = str(parse_version(client.json("/version", api.VersionResponse).version))
     except InputError:
         raise client.error("/version did not answer with a release number") from None
-    return Choice(version, lmcache, url=url, lmcache_url=lmcache_url, served_names=names)
+    return EngineChoice(version, lmcache, url=url, lmcache_url=lmcache_url, served_names=names)
 
 
-def _existing_environment(python: str, lmcache: str | None) -> Choice:
+def _existing_environment(python: str, lmcache: str | None) -> EngineChoice:
     # Not resolved: a virtual environment's python is a link out of it.
     path = user_path(python).absolute()
     path = path / "bin" / "python" if path.is_dir() else path
@@ -101,4 +101,4 @@ def _existing_environment(python: str, lmcache: str | None) -> Choice:
         raise InputError(
             f"--vllm-python {python}: its LMCache is {versions.get('lmcache', 'missing')}, not {lmcache}"
         )
-    return Choice(versions["vllm"], lmcache, python=str(path))
+    return EngineChoice(versions["vllm"], lmcache, python=str(path))

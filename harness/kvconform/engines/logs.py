@@ -25,14 +25,14 @@ _VERSION = re.compile(r"LLM engine \(v(\d[\w.+]*)\)")
 
 
 @dataclass(frozen=True)
-class Start:
+class LoggedStart:
     prompt_tokens: int
     computed_tokens: int
 
 
 @dataclass
 class EngineLog:
-    starts: dict[RequestId, list[Start]] = field(default_factory=dict)
+    starts: dict[RequestId, list[LoggedStart]] = field(default_factory=dict)
     """In order of first start. Only that one is a prefix hit; a later one follows a preemption."""
     preempted: list[RequestId] = field(default_factory=list)
     kv_checks: dict[RequestId, tuple[int, int]] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class EngineLog:
     connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
     vllm_version: str | None = None
 
-    def first_starts(self) -> list[Start]:
+    def first_starts(self) -> list[LoggedStart]:
         """By request number where the ids are numbered without gaps, else in the order of the log."""
         numbers = {
             name: re.fullmatch(r"(?:cmpl-|chatcmpl-)?(\d{1,18})(?:-0)?(?:-[0-9a-f]{8})?", str(name))
@@ -67,7 +67,7 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
     log = EngineLog()
     for line in lines:
         for name, prompt, computed in _START.findall(line):
-            log.starts.setdefault(_request_id(name), []).append(Start(int(prompt), int(computed)))
+            log.starts.setdefault(_request_id(name), []).append(LoggedStart(int(prompt), int(computed)))
         log.preempted += map(_request_id, _PREEMPTION.findall(line))
         for name, reused, wrong in _KV_CHECK.findall(line):
             at_first, wrong_before = log.kv_checks.get(_request_id(name), (int(reused), 0))

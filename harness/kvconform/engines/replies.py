@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvconform.connectors.base import TierHits
+from kvconform.connectors.base import HitsBySource
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class Reply:
     completion_tokens: int
     cached_tokens: int | None
     """None where the usage has no details, which older releases also say for no hit."""
-    by_tier: TierHits | None = None
+    by_tier: HitsBySource | None = None
     prompt_ids: list[int] | None = field(default=None, repr=False)
     """What the server made of a chat request, where it tells."""
 
@@ -26,7 +26,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedReply:
     """Seconds from the start of a replay."""
 
     due: float

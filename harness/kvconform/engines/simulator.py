@@ -1,4 +1,4 @@
-"""The clocked target: a release's engine cores, ready to run a load. weightless/simulation is the other side."""
+"""The simulator runs a load on a release's engine cores. weightless/simulation is its other side."""
 
 import itertools
 import re
@@ -13,12 +13,12 @@ from msgspec.structs import asdict
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.vllm import setup
-from kvconform.engines.vllm.description import Description, description_of
+from kvconform.engines.vllm.description import EngineDescription, description_of
 from kvconform.engines.vllm.launch import Launcher
-from kvconform.errors import EngineError, OurFailure, ReleaseFailure
+from kvconform.errors import EngineError, HarnessFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.processes.failures import Failures
+from kvconform.processes.failures import FailureNotes
 from kvconform.processes.listeners import refuse_open_ports
 from kvconform.processes.process import Process
 from kvconform.processes.runtime import PLUGIN
@@ -30,7 +30,7 @@ _POLL_S = 0.05
 
 
 @dataclass(frozen=True)
-class Run:
+class SimulatedRun:
     """One simulated run: what was asked for, and what came back."""
 
     request: RunRequest
@@ -45,11 +45,11 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Clocked:
+class Simulator:
     version: str
     started_as: Deployment
     replicas: int
-    description: Description
+    description: EngineDescription
     process: Process
     timeout_s: float
     _numbers: Iterator[int] = field(default_factory=itertools.count)
@@ -62,7 +62,7 @@ class Clocked:
     def layout(self) -> Layout:
         return self.description.layout
 
-    def run(self, trace: Trace, request: RunRequest, watch: Callable[[int], None]) -> Run:
+    def run(self, trace: Trace, request: RunRequest, watch: Callable[[int], None]) -> SimulatedRun:
         """Run a trace on cold caches. `watch` gets the count of ended requests, and may raise to stop."""
         (folder := protocol.run_folder(self.process.log.parent, next(self._numbers))).mkdir()
         write_plan(folder / protocol.PLAN_FILE, trace)
@@ -72,14 +72,14 @@ class Clocked:
         finally:
             (folder / protocol.WITHDRAWN_FILE).touch()
         if (stack := folder / protocol.STACK_FILE).exists() and stack.stat().st_size:
-            return Run(request, RunResult(stall=self._hang(stack.read_text())), has_hung=True)
+            return SimulatedRun(request, RunResult(stall=self._hang(stack.read_text())), has_hung=True)
         path = folder / protocol.RUN_RESULT_FILE
         result = protocol.read(path, RunResult) if path.exists() else None
         crash = None if result and not result.has_crashed else self._crash(folder)
         assert result
         path.unlink()
         (folder / protocol.PLAN_FILE).unlink()
-        return Run(request, result, crash)
+        return SimulatedRun(request, result, crash)
 
     def _wait(self, folder: Path, watch: Callable[[int], None]) -> None:
         progress = folder / protocol.PROGRESS_FILE
@@ -94,13 +94,13 @@ class Clocked:
         cause = f"one step took over {self.timeout_s:g} s (--engine-timeout sets this)"
         owners = re.findall(rf"/({PLUGIN}|site-packages/vllm|vllm/v1)/", stack.rpartition("\nThread ")[2])
         if not owners or owners[0] == PLUGIN:
-            raise OurFailure(f"in our own code, {cause}\n{stack}")
+            raise HarnessFailure(f"in our own code, {cause}\n{stack}")
         return cause
 
     def _crash(self, folder: Path) -> str:
         """The release's own is a finding. Any other end says nothing of it, and is raised."""
         details = self.process.log_end()
-        failure = Failures(self.name, folder, self.started_as.flags).while_serving(details)
+        failure = FailureNotes(self.name, folder, self.started_as.flags).while_serving(details)
         if isinstance(failure, ReleaseFailure) and (folder / protocol.RUN_RESULT_FILE).exists():
             return str(failure).partition("\n")[0]
         status = protocol.read(folder / protocol.STATUS_FILE, int)
@@ -126,7 +126,7 @@ def write_plan(path: Path, trace: Trace) -> None:
 @contextmanager
 def start_clocked(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
-) -> Iterator[Clocked]:
+) -> Iterator[Simulator]:
     """Of a deployment `as_served`."""
     runtime = launcher.runtime
     with ExitStack() as stack:
@@ -143,7 +143,7 @@ def start_clocked(
         process = launcher.fork(job, task)
         stack.callback(process.stop)
         geometry = job.folder / protocol.GEOMETRY_FILE
-        failures = Failures(process.name, job.folder, deployment.flags)
+        failures = FailureNotes(process.name, job.folder, deployment.flags)
         process.wait_ready(geometry.exists, runtime.timeout_s * replicas * deployment.dp, failures)
         refuse_open_ports(process.name, job.folder)
         stated = protocol.read(geometry, CacheGeometry)
@@ -151,4 +151,4 @@ def start_clocked(
         description = description_of(layout, job)
         if job.tier:
             job.tier.require_fit(description.layout)
-        yield Clocked(runtime.vllm, job.deployment, replicas, description, process, runtime.timeout_s)
+        yield Simulator(runtime.vllm, job.deployment, replicas, description, process, runtime.timeout_s)

@@ -9,20 +9,20 @@ from enum import Enum
 from pathlib import Path
 
 from kvconform.cases.request_bodies import DIRECTIONS, directions_in, with_no_tool_wanted
-from kvconform.clients.http import Answer, Client
+from kvconform.clients.http import HttpClient, HttpResponse
 from kvconform.clients.metrics import Metrics
-from kvconform.connectors.base import Tier, TierHits
+from kvconform.connectors.base import Connector, HitsBySource
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.events.stream import EventStream
-from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.replies import Reply, TimedReply
 from kvconform.engines.vllm import api, streams
 from kvconform.engines.vllm.adapters import load_adapter, loaded_adapter
-from kvconform.engines.vllm.streams import Outgoing
-from kvconform.errors import OurFailure, SetupFailure, Unsupported
+from kvconform.engines.vllm.streams import OutgoingRequest
+from kvconform.errors import HarnessFailure, SetupFailure, Unsupported
 from kvconform.layout import Layout
 from kvconform.support.documents import Document, Scalar
 from kvconform.support.waiting import wait_until
-from kvconform.traces.readers.entries import Scope
+from kvconform.traces.readers.entries import CacheScope
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Hook
 
@@ -56,7 +56,7 @@ class Capability(Enum):
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Target:
     version: str
-    client: Client
+    client: HttpClient
     model: str
     layout: Layout
     weightless: bool
@@ -64,7 +64,7 @@ class Target:
     """We started it, so nothing else uses it, and it must be able to do all that the checks ask."""
     granted: frozenset[Capability] = frozenset()
     """The capabilities that neither the layout nor a tier decides."""
-    tier: Tier | None = None
+    tier: Connector | None = None
     started_as: Deployment | None = None
     """With every flag that it was given."""
     log: Path | None = None
@@ -102,12 +102,12 @@ class Target:
         }
         return self.granted.union(filter(has.get, has))
 
-    def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> Outgoing:
+    def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> OutgoingRequest:
         directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
         model, own_salt = directions.adapter or self.model, fields.pop("cache_salt", "")
         if scope := directions.scope:
             if scope.weights and self.adapters:
-                model, scope = self._adapter_for(scope.weights), Scope(0, scope.salt)
+                model, scope = self._adapter_for(scope.weights), CacheScope(0, scope.salt)
             own_salt = scope.salt_name
         fields |= {"model": model, "stream": False}
         if fields.get("tools") and self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
@@ -118,7 +118,7 @@ class Target:
         headers = {"X-Request-Id": request_id} if request_id else {}
         if self.layout.ranks > 1 and directions.rank is not None:
             headers["X-data-parallel-rank"] = str(directions.rank)
-        return Outgoing(fields | ({"cache_salt": salt} if salt else {}), headers)
+        return OutgoingRequest(fields | ({"cache_salt": salt} if salt else {}), headers)
 
     def _adapter_for(self, weights: int) -> str:
         """In place of another of the log's models or adapters."""
@@ -152,7 +152,7 @@ class Target:
             return replace(reply, prompt_ids=protocol.read(playback / protocol.PROMPT_FILE, list[int]))
         return reply
 
-    def _reply(self, kind: str, request: Outgoing) -> Reply:
+    def _reply(self, kind: str, request: OutgoingRequest) -> Reply:
         if kind == "messages":
             return self._message(request)
         if kind == "responses":
@@ -161,7 +161,7 @@ class Target:
         answer = self._post(kind, request.body | asks, request)
         return api.reply_in(self.client, self.client.parsed(path, answer, Document), self.tier, path)
 
-    def _post(self, kind: str, body: Document, request: Outgoing) -> Answer:
+    def _post(self, kind: str, body: Document, request: OutgoingRequest) -> HttpResponse:
         """A server without a parser for tools takes them only if none is wanted."""
         path, body = api.PATHS[kind], body | self._for_its_tier
         answer = self.client.call(path, body, request.headers)
@@ -169,13 +169,13 @@ class Target:
             return self.client.call(path, with_no_tool_wanted(body, kind), request.headers)
         return answer
 
-    def _response(self, request: Outgoing) -> Reply:
+    def _response(self, request: OutgoingRequest) -> Reply:
         body = request.body | {"store": False}
         body["max_output_tokens"] = body.pop("max_tokens")
         answer = self.client.parsed(api.PATHS["responses"], self._post("responses", body, request), Document)
         return api.response_reply_in(self.client, answer, self.tier)
 
-    def _message(self, request: Outgoing) -> Reply:
+    def _message(self, request: OutgoingRequest) -> Reply:
         path = api.PATHS["messages"]
         answer = self._post("messages", request.body, request)
         if answer.status == 404:
@@ -197,7 +197,7 @@ class Target:
         wait_until(is_counted, _COUNTED_WITHIN_S, 0.01)
         if grown.get("finished") != 1 or "hits" not in grown:
             return reply
-        counted = TierHits(grown["hits"], grown["hits"] + grown.get("external_hits", 0))
+        counted = HitsBySource(grown["hits"], grown["hits"] + grown.get("external_hits", 0))
         return replace(
             reply,
             cached_tokens=counted.external if reply.cached_tokens is None else reply.cached_tokens,
@@ -214,7 +214,7 @@ class Target:
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int
-    ) -> list[Timed]:
+    ) -> list[TimedReply]:
         requests = [self._outgoing(body, salt, name) for body, name in zip(bodies, ids, strict=True)]
         return streams.replay(self.client, requests, due_s, at_once)
 
@@ -238,7 +238,7 @@ class Target:
         body = {"model": self.model, "prompt": text, "add_special_tokens": add_special_tokens}
         if (answer := self.client.call("/tokenize", body)).status == 404:
             raise out_of_reach(self, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
-        return self.client.parsed("/tokenize", answer, api.Tokenized).tokens
+        return self.client.parsed("/tokenize", answer, api.TokenizeResponse).tokens
 
     def metrics(self) -> Metrics:
         """Its own only: the page can repeat some of its connector's."""
@@ -246,7 +246,7 @@ class Target:
 
     def reset(self, with_tiers: bool = False) -> str:
         """Empty vLLM's own cache, and describe the reply."""
-        answers: list[Answer] = []
+        answers: list[HttpResponse] = []
         path = f"{_RESET}?reset_external=true" if with_tiers else _RESET
 
         def is_taken() -> bool:
@@ -276,4 +276,6 @@ def lacking(target: Target, reason: str, fix: str) -> Exception:
 
 def out_of_reach(target: Target, reason: str, fix: str) -> Exception:
     """For what only kvconform has use for. A release that moves it has broken no rule."""
-    return OurFailure(f"on {target.name}, {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+    return (
+        HarnessFailure(f"on {target.name}, {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+    )

@@ -46,14 +46,14 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class TierRules:
+class TierModel:
     hits: Callable[[Trace, Layout, Ints], Ints]
     """From the hits of vLLM's own cache, what each lookup in the tier finds. It may raise NoEstimate."""
     counts_the_last_token: bool = False
     """The last token is always computed, yet some usage counts it where the tier had the whole prompt."""
 
 
-LMCACHE = TierRules(lmcache_hits)
+LMCACHE = TierModel(lmcache_hits)
 
 
 def estimate(
@@ -108,7 +108,7 @@ def estimate(
     return Estimate(ideal_hits(trace, block_size).tolist(), prompt_tokens, block_size)
 
 
-def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierRules | None = None) -> Estimate:
+def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierModel | None = None) -> Estimate:
     """Hits for requests sent one at a time, by the rules of the release `vllm`."""
     hits = local = np.zeros(len(trace), dtype=np.int64)
     if reason := why_not_modelled(layout, vllm):
@@ -130,7 +130,7 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierRules | N
 
 
 def estimate_ranks(
-    trace: Trace, ranks: Ints, layout: Layout, vllm: str, tier: TierRules | None = None
+    trace: Trace, ranks: Ints, layout: Layout, vllm: str, tier: TierModel | None = None
 ) -> Estimate:
     """As `estimate_layout`, where each request goes to the data-parallel rank that `ranks` names."""
     if not ranks.any():

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
 from kvconform.traces.trace import Ints, Trace
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 
 # A request may leave a point to resume at where it parts from another, and at the ends of prompt and output.
 _POINTS_OF_A_REQUEST = 3
@@ -55,21 +55,21 @@ def tier_floor(trace: Trace, layout: Layout) -> Ints:
     return floor
 
 
-def _reach(group: Group) -> int | None:
+def _reach(group: KvCacheGroup) -> int | None:
     """The blocks that it needs to resume at one point. None for all that come before it."""
     if group.kind == SLIDING_WINDOW and group.window:
         return -(-group.window // group.block_size) + 1
     return 1 if group.kind == MAMBA and not group.saves_every_state else None
 
 
-def _blocks_kept(group: Group, lengths: Ints) -> Ints:
+def _blocks_kept(group: KvCacheGroup, lengths: Ints) -> Ints:
     whole, reach = -(-lengths // group.block_size), _reach(group)
     # The windows before the two ends overlap, so one is enough for both.
     points = _POINTS_OF_A_REQUEST - (group.kind == SLIDING_WINDOW)
     return whole if reach is None else np.minimum(whole, points * reach)
 
 
-def _blocks_in_steps(group: Group, lengths: Ints, layout: Layout) -> Ints:
+def _blocks_in_steps(group: KvCacheGroup, lengths: Ints, layout: Layout) -> Ints:
     """What a request holds only while it runs."""
     drafts = layout.speculation.drafts if layout.speculation else 0
     passing = np.minimum(lengths, layout.prefill_chunk) if group.kind == SLIDING_WINDOW else lengths * 0

@@ -5,7 +5,7 @@ docs/guides/your-logs.md has the limits and their reasons.
 
 import numpy as np
 
-from kvconform.support.documents import Amount, Count, Stored
+from kvconform.support.documents import Amount, Count, StoredStruct
 from kvconform.traces.trace import UNSTATED, Ints, Trace
 
 _LEAST_EQUAL_SHARE = 0.95
@@ -13,7 +13,7 @@ _SHARE_OF_THE_PREFILL, _LEAST_SLACK, _MOST_SLACK = 0.1, 0.005, 0.02
 _FEWEST_THAT_SHOW_A_BLOCK = 4
 
 
-class PromptAgreement(Stored, frozen=True):
+class PromptAgreement(StoredStruct, frozen=True):
     """Of the requests whose usage has a prompt's length."""
 
     requests: Count
@@ -24,7 +24,7 @@ class PromptAgreement(Stored, frozen=True):
     """The likely one, where they do not agree."""
 
 
-class HitAgreement(Stored, frozen=True):
+class HitAgreement(StoredStruct, frozen=True):
     """Of the requests whose usage has a hit."""
 
     requests: Count

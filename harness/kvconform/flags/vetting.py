@@ -31,7 +31,7 @@ Keys = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Vetted:
+class VettedFlag:
     flag: Flag | None
     """What is left to pass on."""
     withheld: tuple[str, ...] = ()
@@ -40,18 +40,18 @@ class Vetted:
     """Its value is one word, which is safe only if the release's parser lists choices for the flag."""
 
 
-def vet_flag(flag: Flag) -> Vetted:
+def vet_flag(flag: Flag) -> VettedFlag:
     keys = tuple(flag.name.split("."))
     documents = [_parsed(value) for value in flag.values]
     if len(documents) == 1 and isinstance(documents[0], dict):
         document, withheld = vet_document(keys, documents[0])
-        return Vetted(replace(flag, values=(json.dumps(document),)), withheld)
+        return VettedFlag(replace(flag, values=(json.dumps(document),)), withheld)
     if _kept(keys, documents, []) == documents:
-        return Vetted(flag)
+        return VettedFlag(flag)
     is_one_word = len(flag.values) == 1 and WORD.fullmatch(flag.values[0])
     if is_one_word and len(keys) == 1 and flag.name.startswith("--"):
-        return Vetted(flag, needs_choices=True)
-    return Vetted(None, (_shown(keys),))
+        return VettedFlag(flag, needs_choices=True)
+    return VettedFlag(None, (_shown(keys),))
 
 
 def vet_document(keys: Keys, document: dict[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.engines import SideEngines
-from kvconform.gating.gate import Gate, Verdict, with_notes
-from kvconform.gating.installs import Installs
-from kvconform.gating.sides import Engine, Side
+from kvconform.gating.gate import Gate, GateResult, with_notes
+from kvconform.gating.installs import InstalledEnvironments
+from kvconform.gating.sides import EngineSide, Side
 from kvconform.installation import environments
 from kvconform.records.record import RunRecord
 from kvconform.releases import parse_version
@@ -27,10 +27,10 @@ def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int
     return good, bad
 
 
-def ends(good: Side, bad: Side) -> tuple[str, Engine, Engine]:
+def ends(good: Side, bad: Side) -> tuple[str, EngineSide, EngineSide]:
     """With the package to bisect."""
     if (
-        not (isinstance(good, Engine) and isinstance(bad, Engine) and good.vllm and bad.vllm)
+        not (isinstance(good, EngineSide) and isinstance(bad, EngineSide) and good.vllm and bad.vllm)
         or good.wheel
         or bad.wheel
         or good.deployment
@@ -43,7 +43,7 @@ def ends(good: Side, bad: Side) -> tuple[str, Engine, Engine]:
     return differing[0], good, bad
 
 
-def bisect(gate: Gate, package: str, good: Engine, bad: Engine) -> Verdict:
+def bisect(gate: Gate, package: str, good: EngineSide, bad: EngineSide) -> GateResult:
     first, last = getattr(good, package), getattr(bad, package)
     between = environments.releases_between(package, *sorted((first, last), key=parse_version))
     between = between if parse_version(first) < parse_version(last) else between[::-1]
@@ -51,21 +51,21 @@ def bisect(gate: Gate, package: str, good: Engine, bad: Engine) -> Verdict:
         replace(good, vllm=release) if package == "vllm" else replace(good, lmcache=release)
         for release in (first, *between, last)
     ]
-    installs, step = Installs(), (good, bad)
-    records: dict[Engine, RunRecord] = {}
+    installs, step = InstalledEnvironments(), (good, bad)
+    records: dict[EngineSide, RunRecord] = {}
 
-    def record(engine: Engine) -> None:
+    def record(engine: EngineSide) -> None:
         installs.make_room_for(engine)
         (records[engine],) = gate.runner.records(engine)
 
-    def verdict_on(old: Engine, new: Engine) -> str:
+    def verdict_on(old: EngineSide, new: EngineSide) -> str:
         """Each release keeps the seeds that one comparison adds, for the next."""
         installs.track(old, new)
         with closing(SideEngines(gate.runner)) as started:
             records[old], records[new] = gate.with_seeds((old, new), (records[old], records[new]), started)
         return gate.comparison(records[old], records[new]).verdict
 
-    def full_verdict(old: Engine, new: Engine) -> Verdict:
+    def full_verdict(old: EngineSide, new: EngineSide) -> GateResult:
         with closing(SideEngines(gate.runner)) as started:
             return gate.verdict((old, new), (records[old], records[new]), started)
 

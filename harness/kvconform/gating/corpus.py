@@ -5,13 +5,13 @@ from typing import Literal
 
 from msgspec import field
 
-from kvconform.gating.sides import Engine, parse_side
+from kvconform.gating.sides import EngineSide, parse_side
 from kvconform.records.compare import compare
 from kvconform.records.cost import percent_text
 from kvconform.records.policy import Policy
-from kvconform.records.record import Check, RunRecord
+from kvconform.records.record import CheckRecord, RunRecord
 from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
-from kvconform.support.documents import Stored, converted
+from kvconform.support.documents import StoredStruct, converted
 from kvconform.support.yaml_files import read_yaml
 
 CORPUS = FIXTURES / "regressions.yaml"
@@ -20,7 +20,7 @@ CASE_FOLDERS = (BUILT_IN_CASES, FIXTURES / "regressions")
 Result = Literal["caught", "missed", "false alarm", "inconclusive"]
 
 
-class Regression(Stored, frozen=True, kw_only=True):
+class Regression(StoredStruct, frozen=True, kw_only=True):
     name: str
     report: str
     kind: str = field(name="class")
@@ -39,13 +39,13 @@ class Regression(Stored, frozen=True, kw_only=True):
             raise ValueError(f"{self.name} needs a check, or a good release to compare with")
 
     @property
-    def engines(self) -> list[Engine]:
+    def engines(self) -> list[EngineSide]:
         """The bad one, and then any good one."""
         sides = (parse_side(text, None) for text in (self.bad, self.good) if text)
-        return [side for side in sides if isinstance(side, Engine)]
+        return [side for side in sides if isinstance(side, EngineSide)]
 
 
-class _Corpus(Stored, frozen=True):
+class _Corpus(StoredStruct, frozen=True):
     version: Literal[1]
     regressions: list[Regression]
 
@@ -89,10 +89,10 @@ def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, st
     return "caught", f"{rates}, and {percent_text(cost.percent)} more is prefilled"
 
 
-def _check_in(record: RunRecord, regression: Regression) -> Check | None:
+def _check_in(record: RunRecord, regression: Regression) -> CheckRecord | None:
     wanted = regression.check, regression.case
     return next((check for check in record.checks if (check.check, check.case) == wanted), None)
 
 
-def _first_line(check: Check | None) -> str:
+def _first_line(check: CheckRecord | None) -> str:
     return check.first_line.removeprefix(f"{check.case}, ") if check else ""

@@ -4,39 +4,39 @@ import warnings
 from contextlib import ExitStack, closing
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.errors import InputWarning
-from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine, Side
-from kvconform.measuring.servers import Servers
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide, Side
+from kvconform.measuring.servers import ServerManager
 
 
-def startable(side: Side) -> Engine | None:
+def startable(side: Side) -> EngineSide | None:
     """Return the side if kvconform can start it, which it cannot do with a URL or a record."""
-    return side if isinstance(side, Engine) and not side.url else None
+    return side if isinstance(side, EngineSide) and not side.url else None
 
 
 class SideEngines:
     """Each side's cases and servers. A side's release is imported once, when it is first needed."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: SideRunner) -> None:
         self._runner, self._stack = runner, ExitStack()
-        self._servers: dict[Engine, Servers] = {}
+        self._servers: dict[EngineSide, ServerManager] = {}
 
     def close(self) -> None:
         self._stack.close()
 
-    def case(self, engine: Engine, name: str) -> Case:
+    def case(self, engine: EngineSide, name: str) -> Case:
         return next(case for case in self._runner.suite(engine).cases if case.id == name)
 
-    def prepared(self, engine: Engine, case: Case) -> Prepared:
+    def prepared(self, engine: EngineSide, case: Case) -> PreparedCase:
         with warnings.catch_warnings(
             action="ignore", category=InputWarning
         ):  # the first pass has read it too
             return self._runner.suite(engine).prepared(case, self._runner.scratch)
 
-    def servers(self, engine: Engine) -> Servers:
+    def servers(self, engine: EngineSide) -> ServerManager:
         if engine not in self._servers:
-            servers = Servers(self._runner.suite(engine), self._runner.scratch)
+            servers = ServerManager(self._runner.suite(engine), self._runner.scratch)
             self._servers[engine] = self._stack.enter_context(closing(servers))
         return self._servers[engine]

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
-from kvconform.cases.shrunk_files import Shrunk
+from kvconform.cases.prepared import PreparedCase
+from kvconform.cases.shrunk_files import ShrunkCase
 from kvconform.engines.target import Target
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.fixes import Settings, best_of, trials
 from kvconform.gating.reruns import Reruns, ValueReplaced
-from kvconform.gating.sides import Engine, Side
+from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.served import ServedEvidence
 from kvconform.measuring.shrinking import (
     RANKS_WOULD_MOVE,
@@ -29,12 +29,12 @@ from kvconform.records.causes import (
     ChangedSetting,
     Diagnosis,
     Rerun,
-    Smallest,
+    SmallestCase,
     cases_to_diagnose,
     changed_settings,
 )
 from kvconform.records.compare import Comparison
-from kvconform.support.progress import Meter, Status
+from kvconform.support.progress import ProgressMeter, ProgressStatus
 from kvconform.traces.trace import Ints, Trace
 
 # How much of a loss a new value must cause on the old side: to count as a cause, and to end the search.
@@ -57,7 +57,7 @@ def diagnose(
     if not (names and (new := startable(sides[1]))):
         return [Diagnosis(name, why_untried="kvconform cannot start the new side") for name in names]
     experiments = _Experiments(Reruns(comparison, sides[0], new, engines, Deadline.after(budget_s)), budget_s)
-    with Meter(new.name, "s of the budget", experiments.status):
+    with ProgressMeter(new.name, "s of the budget", experiments.status):
         found = list(map(experiments.cause, names))
         experiments.allow(shrink_budget_s)
         for place, one in enumerate(found):
@@ -77,9 +77,9 @@ class _Experiments:
         self._reproduced: dict[str, list[Rerun]] = defaultdict(list)
         self._activity = "looking for the cause"
 
-    def status(self) -> Status:
+    def status(self) -> ProgressStatus:
         spent_s = self._budget_s - self._reruns.deadline.seconds_left
-        return Status(self._activity, int(spent_s), int(self._budget_s))
+        return ProgressStatus(self._activity, int(spent_s), int(self._budget_s))
 
     def allow(self, seconds: float) -> None:
         self._budget_s, self._reruns.deadline = seconds, Deadline.after(seconds)
@@ -152,7 +152,7 @@ class _Experiments:
         except RERUN_FAILURES:
             return None
 
-    def smallest(self, name: str, out: Path) -> Smallest | str:
+    def smallest(self, name: str, out: Path) -> SmallestCase | str:
         if not (old := startable(self._reruns.old)):
             return "kvconform cannot start the old side"
         case = self._reruns.engines.case(self._reruns.new, name)
@@ -164,14 +164,14 @@ class _Experiments:
         description = f"The last request hits less on {self._reruns.new.name} than on {old.name}."
         return written(case, lambda: self._fewest_requests(case, old), out, description)
 
-    def _fewest_requests(self, case: Case, old: Engine) -> Shrunk | None:
+    def _fewest_requests(self, case: Case, old: EngineSide) -> ShrunkCase | None:
         reruns = self._reruns
         reruns.deadline.keep()
         prepared, old_case = reruns.engines.prepared(reruns.new, case), reruns.engines.case(old, case.id)
         runs = (self._comparison.old, self._comparison.new)
         was, now = (run.cases[case.id].hits_by_tier[""].observed for run in runs)
 
-        def hits(fewer: Prepared, target: Target) -> Ints:
+        def hits(fewer: PreparedCase, target: Target) -> Ints:
             return np.array(ServedEvidence(fewer, target, pace=reruns.deadline.pace).observed().per_request)
 
         with (
@@ -186,4 +186,6 @@ class _Experiments:
 
             first = up_to_the_first(prepared.trace.in_blocks(), np.less(now, was))
             start = None if first is None else losing_start(first)
-            return None if start is None else Shrunk(fewest_requests(start, losing_start), case.deployment)
+            return (
+                None if start is None else ShrunkCase(fewest_requests(start, losing_start), case.deployment)
+            )

@@ -8,8 +8,8 @@ from msgspec.structs import replace as changed
 
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.experiments import diagnose
-from kvconform.gating.results import Results
-from kvconform.gating.runs import Runner
+from kvconform.gating.results import ResultsFolder
+from kvconform.gating.runs import SideRunner
 from kvconform.gating.seeds import Records, with_enough_seeds
 from kvconform.gating.sides import Side
 from kvconform.records.causes import Diagnosis, cases_to_diagnose
@@ -21,7 +21,7 @@ from kvconform.reports.model import Report
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateResult:
     report: Report
     exit_status: int
     records: Records | None = None
@@ -30,19 +30,19 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Gate:
-    runner: Runner
+    runner: SideRunner
     policy: Policy
     accepted: list[str]
     remedy_budget_s: float
     seed_budget_s: float
-    results: Results
+    results: ResultsFolder
     command: Callable[[Side, Side], list[str]]
     """The gate between two sides, with this one's options."""
 
     def comparison(self, old: RunRecord, new: RunRecord) -> Comparison:
         return compare(_without_overhead(old), _without_overhead(new), self.accepted, self.policy)
 
-    def run(self, old: Side, new: Side) -> Verdict:
+    def run(self, old: Side, new: Side) -> GateResult:
         was, now = self.runner.records(old, new)
         with closing(SideEngines(self.runner)) as engines:
             return self.verdict((old, new), self.with_seeds((old, new), (was, now), engines), engines)
@@ -52,7 +52,7 @@ class Gate:
             return records
         return with_enough_seeds(sides, records, self.comparison, engines, self.seed_budget_s)
 
-    def verdict(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> Verdict:
+    def verdict(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> GateResult:
         comparison = self.comparison(*records)
         if (names := cases_to_diagnose(comparison)) and startable(sides[1]) and self.remedy_budget_s:
             # Reruns take minutes, and a job that is cancelled meanwhile should still leave its verdict.
@@ -62,7 +62,7 @@ class Gate:
         diagnoses = diagnose(comparison, sides, engines, *budgets, self.results.folder)
         report = comparison_report(comparison, diagnoses, self.command(*sides))
         has_measured = bool(comparison.costs) or comparison.verdict != "INCONCLUSIVE"
-        return Verdict(report, comparison.exit_status, records, has_measured)
+        return GateResult(report, comparison.exit_status, records, has_measured)
 
 
 def _without_overhead(record: RunRecord) -> RunRecord:
@@ -74,5 +74,5 @@ def _without_overhead(record: RunRecord) -> RunRecord:
     return changed(record, cases=cases)
 
 
-def with_notes(verdict: Verdict, *notes: str) -> Verdict:
+def with_notes(verdict: GateResult, *notes: str) -> GateResult:
     return replace(verdict, report=replace(verdict.report, notes=[*verdict.report.notes, *notes]))

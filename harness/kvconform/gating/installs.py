@@ -3,25 +3,25 @@
 from dataclasses import dataclass, field
 
 from kvconform.errors import InputError
-from kvconform.gating.sides import Engine
+from kvconform.gating.sides import EngineSide
 from kvconform.installation import environments
 from kvconform.support.progress import say
 
 
 @dataclass
-class Installs:
+class InstalledEnvironments:
     """The environments that this command installed. No other is ever removed."""
 
     ours: list[str] = field(default_factory=list)
 
-    def make_room_for(self, engine: Engine) -> None:
+    def make_room_for(self, engine: EngineSide) -> None:
         assert engine.vllm
         if not environments.is_installed(engine.vllm, engine.lmcache):
             while self.ours and environments.free_gb() < environments.FIRST_GB:
                 self._remove(self.ours[0])
             self.track(engine)
 
-    def track(self, *engines: Engine) -> None:
+    def track(self, *engines: EngineSide) -> None:
         """Count these among its own if they are not installed now, since a rerun may install them again."""
         for engine in engines:
             assert engine.vllm
@@ -29,7 +29,7 @@ class Installs:
             if name not in self.ours and not environments.is_installed(engine.vllm, engine.lmcache):
                 self.ours.append(name)
 
-    def keep_only(self, *engines: Engine) -> None:
+    def keep_only(self, *engines: EngineSide) -> None:
         kept = {environments.name_of(one.vllm, one.lmcache) for one in engines if one.vllm}
         for name in [name for name in self.ours if name not in kept]:
             self._remove(name)

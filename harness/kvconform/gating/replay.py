@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kvconform.errors import EngineError
 from kvconform.gating.corpus import Regression, Result, judged
-from kvconform.gating.installs import Installs
+from kvconform.gating.installs import InstalledEnvironments
 from kvconform.gating.results import refuse_foreign
-from kvconform.gating.runs import Runner
-from kvconform.gating.sides import Engine
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide
 from kvconform.installation.environments import name_of
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
@@ -19,19 +19,19 @@ from kvconform.support.progress import say
 
 
 @dataclass(frozen=True)
-class Replayed:
+class ReplayedRegression:
     regression: Regression
     result: Result
     seen: str
 
 
 def replay(
-    regressions: Sequence[Regression], runner: Runner, out: Path, keeps_engines: bool
-) -> list[Replayed]:
+    regressions: Sequence[Regression], runner: SideRunner, out: Path, keeps_engines: bool
+) -> list[ReplayedRegression]:
     # In order, since neighbouring releases share most of their files.
     engines = sorted({engine for one in regressions for engine in one.engines}, key=_by_release)
     refuse_foreign([_record_path(out, engine) for engine in engines])
-    installs, records, failures = Installs(), {}, {}
+    installs, records, failures = InstalledEnvironments(), {}, {}
     try:
         for engine in engines:
             cases = sorted({one.case for one in regressions if engine in one.engines})
@@ -45,18 +45,18 @@ def replay(
         if not keeps_engines:
             installs.keep_only()
     return [
-        Replayed(one, "inconclusive", failure)
+        ReplayedRegression(one, "inconclusive", failure)
         if (failure := next(filter(None, map(failures.get, one.engines)), None))
-        else Replayed(one, *judged(one, *(records[engine] for engine in one.engines)))
+        else ReplayedRegression(one, *judged(one, *(records[engine] for engine in one.engines)))
         for one in regressions
     ]
 
 
-def _by_release(engine: Engine) -> tuple[object, ...]:
+def _by_release(engine: EngineSide) -> tuple[object, ...]:
     return tuple(parse_version(release or "0") for release in (engine.vllm, engine.lmcache))
 
 
-def _run(runner: Runner, engine: Engine, cases: list[str], out: Path) -> RunRecord:
+def _run(runner: SideRunner, engine: EngineSide, cases: list[str], out: Path) -> RunRecord:
     # A restart takes long, and shows none of these bugs.
     selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not vllm_restart"
     (record,) = replace(runner, pytest_arguments=["-m", "live", "-k", selection]).records(engine)
@@ -64,6 +64,6 @@ def _run(runner: Runner, engine: Engine, cases: list[str], out: Path) -> RunReco
     return record
 
 
-def _record_path(out: Path, engine: Engine) -> Path:
+def _record_path(out: Path, engine: EngineSide) -> Path:
     assert engine.vllm
     return out / f"{name_of(engine.vllm, engine.lmcache)}.json"

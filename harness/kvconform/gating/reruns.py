@@ -10,7 +10,7 @@ from kvconform.cases.case import Case
 from kvconform.flags.parsing import Flag
 from kvconform.gating.engines import SideEngines, startable
 from kvconform.gating.fixes import Settings
-from kvconform.gating.sides import Engine, Side
+from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.drivers import measure
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
@@ -32,7 +32,7 @@ class ValueReplaced(Exception):
 class Reruns:
     comparison: Comparison
     old: Side
-    new: Engine
+    new: EngineSide
     engines: SideEngines
     deadline: Deadline
 
@@ -103,7 +103,7 @@ class Reruns:
         return min(len(load.old_runs), FEWEST_SEEDS)
 
     def _run(
-        self, engine: Engine, case: Case, settings: Settings, flags: list[Flag], expected: dict[str, str]
+        self, engine: EngineSide, case: Case, settings: Settings, flags: list[Flag], expected: dict[str, str]
     ) -> Rerun | None:
         """`expected` has the settings that the flags must resolve to."""
         self.deadline.keep()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvconform.errors import InputError, WriteError
-from kvconform.gating.sides import Side, Stored
+from kvconform.gating.sides import RecordedSide, Side
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.records.record import RunRecord
@@ -53,7 +53,7 @@ def _is_ours(path: Path) -> bool:
 
 
 @dataclass
-class Results:
+class ResultsFolder:
     folder: Path
     old: Side
     new: Side
@@ -74,7 +74,7 @@ class Results:
         return {
             name: path
             for (name, path), side in zip(paths.items(), (self.old, self.new), strict=True)
-            if not (isinstance(side, Stored) and path.exists() and path.samefile(side.path))
+            if not (isinstance(side, RecordedSide) and path.exists() and path.samefile(side.path))
         }
 
     @property
@@ -87,7 +87,8 @@ class Results:
         outputs = [*self._files, *filter(None, [self.also_record, self.also_html, self.also_markdown])]
         refuse_unwritable(outputs)
         refuse_clashes(
-            outputs, [*inputs, *(side.path for side in (self.old, self.new) if isinstance(side, Stored))]
+            outputs,
+            [*inputs, *(side.path for side in (self.old, self.new) if isinstance(side, RecordedSide))],
         )
         refuse_foreign(self._files)
 

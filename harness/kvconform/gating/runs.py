@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from kvconform.errors import EngineError, InputError
-from kvconform.gating.sides import Engine, Side, Stored
+from kvconform.gating.sides import EngineSide, RecordedSide, Side
 from kvconform.installation import environments
 from kvconform.measuring.suite import Suite
 from kvconform.options import OPTIONS_FILE, TEST_COMMAND, Options
@@ -19,7 +19,7 @@ from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import printable
 from kvconform.support.documents import compact_json
-from kvconform.support.progress import FOLDER_VARIABLE, Meter, say, status_in
+from kvconform.support.progress import FOLDER_VARIABLE, ProgressMeter, say, status_in
 from kvconform.support.waiting import wait_until
 
 FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
@@ -27,16 +27,16 @@ _LINES_SHOWN = 80
 
 
 @dataclass(frozen=True)
-class Runner:
+class SideRunner:
     """Runs the checks on the sides of a gate."""
 
     options: Options
     """kvconform's own, for both sides."""
     pytest_arguments: Sequence[str]
     scratch: Path
-    _suites: dict[Engine, Suite] = field(default_factory=dict)
+    _suites: dict[EngineSide, Suite] = field(default_factory=dict)
 
-    def suite(self, engine: Engine) -> Suite:
+    def suite(self, engine: EngineSide) -> Suite:
         """Return a side's cases and options, which are loaded only once."""
         if engine not in self._suites:
             self._suites[engine] = Suite(self._options_for(engine), Path.cwd())
@@ -44,7 +44,7 @@ class Runner:
 
     def records(self, *sides: Side) -> list[RunRecord]:
         """Raises EngineError where a side gives no record at all."""
-        engines = [side for side in sides if isinstance(side, Engine)]
+        engines = [side for side in sides if isinstance(side, EngineSide)]
         for engine in engines:
             if engine.vllm:
                 environments.install(engine.vllm, engine.lmcache, engine.wheel)
@@ -53,9 +53,9 @@ class Runner:
             made = [self._run_together([engine], engine is engines[-1])[0] for engine in engines]
         else:
             made = self._run_together(engines, True) if engines else []
-        return [side.record if isinstance(side, Stored) else made.pop(0) for side in sides]
+        return [side.record if isinstance(side, RecordedSide) else made.pop(0) for side in sides]
 
-    def _options_for(self, engine: Engine) -> Options:
+    def _options_for(self, engine: EngineSide) -> Options:
         shared = self.options
         if not engine.url:
             shared = replace(shared, **{name: getattr(Options(), name) for name in FOR_A_RUNNING_SERVER})
@@ -73,7 +73,7 @@ class Runner:
             report_markdown=None,
         )
 
-    def _command(self, engine: Engine, folder: Path) -> list[str]:
+    def _command(self, engine: EngineSide, folder: Path) -> list[str]:
         options = replace(self._options_for(engine), run_record=str(folder / "record.json"))
         # Without the defaults, so that an option in PYTEST_ADDOPTS still holds.
         given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
@@ -81,7 +81,7 @@ class Runner:
         own = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE}={path}"]
         return [*TEST_COMMAND, *own, *self.pytest_arguments]
 
-    def _run_together(self, engines: list[Engine], ends_with_the_new: bool) -> list[RunRecord]:
+    def _run_together(self, engines: list[EngineSide], ends_with_the_new: bool) -> list[RunRecord]:
         say(f"running the checks on {' and on '.join(engine.name for engine in engines)}")
         with ExitStack() as stack:
             runs = []
@@ -98,7 +98,7 @@ class Runner:
             _wait_for(runs)
             return [self._record_of(engine, run) for engine, run in zip(engines, runs, strict=True)]
 
-    def _record_of(self, engine: Engine, run: SupervisedProcess) -> RunRecord:
+    def _record_of(self, engine: EngineSide, run: SupervisedProcess) -> RunRecord:
         path = run.log.with_name("record.json")
         record = load_record(path) if path.exists() else None
         if record and not (record.gaps or record.other_failures):
@@ -119,5 +119,7 @@ def _wait_for(runs: list[SupervisedProcess]) -> None:
     labels = ("old, ", "new, ") if len(runs) == 2 else ("",)
     with ExitStack() as meters:
         for label, run in zip(labels, runs, strict=True):
-            meters.enter_context(Meter(label + run.name, "checks", partial(status_in, run.log.parent)))
+            meters.enter_context(
+                ProgressMeter(label + run.name, "checks", partial(status_in, run.log.parent))
+            )
         wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)

@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing, contextmanager
 
 from msgspec.structs import replace
 
-from kvconform.engines.simulator import Run
+from kvconform.engines.simulator import SimulatedRun
 from kvconform.gating.engines import SideEngines, startable
-from kvconform.gating.sides import Engine, Side
+from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_metrics import figures
 from kvconform.measuring.shrinking import RERUN_FAILURES, Deadline, OutOfTime
@@ -22,7 +22,7 @@ from kvconform.records.record import RunRecord
 from kvconform.records.verdict import judged
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.support.progress import Meter, Status
+from kvconform.support.progress import ProgressMeter, ProgressStatus
 
 Records = tuple[RunRecord, RunRecord]
 Compare = Callable[[RunRecord, RunRecord], Comparison]
@@ -100,7 +100,9 @@ def _seeds_of(
     seed = first = min(count for side, count in zip(sides, counts, strict=True) if startable(side))
     if first >= most:
         return
-    status = Meter(name, "seeds", lambda: Status(f"the sides differ, so running seed {seed + 1}"))
+    status = ProgressMeter(
+        name, "seeds", lambda: ProgressStatus(f"the sides differ, so running seed {seed + 1}")
+    )
     with status, _started(name, list(map(startable, sides)), engines) as (threads, loads):
         for seed in range(first, most):
             runs = [
@@ -118,7 +120,7 @@ def _seeds_of(
 
 @contextmanager
 def _started(
-    name: str, sides: list[Engine | None], engines: SideEngines
+    name: str, sides: list[EngineSide | None], engines: SideEngines
 ) -> Iterator[tuple[ThreadPoolExecutor, list[SimulatedEvidence | None]]]:
     """Start a case's engines on both sides at once, and give the threads to run them in."""
     has_ended = threading.Event()
@@ -146,7 +148,7 @@ def _started(
             has_ended.set()
 
 
-def _with_a_run(record: RunRecord, evidence: SimulatedEvidence, run: Run) -> RunRecord:
+def _with_a_run(record: RunRecord, evidence: SimulatedEvidence, run: SimulatedRun) -> RunRecord:
     """Add a run's metrics to a record, and fail each check that had passed and that this run violates."""
     case, observed = evidence.prepared.case, evidence.observation_of(run)
     checks = []

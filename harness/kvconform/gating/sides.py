@@ -21,7 +21,7 @@ _DEPLOYMENT_SUFFIXES = (".yaml", ".yml", ".sh", ".bash", ".slurm", ".sbatch")
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineSide:
     """One of the first three is set."""
 
     vllm: str | None = None
@@ -54,7 +54,7 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class Stored:
+class RecordedSide:
     path: Path
     record: RunRecord
 
@@ -63,13 +63,13 @@ class Stored:
         return self.record.engine_name
 
 
-Side = Engine | Stored
+Side = EngineSide | RecordedSide
 
 
 def with_arguments(side: Side, arguments: Sequence[str], option: str) -> Side:
     if not arguments:
         return side
-    if not isinstance(side, Engine) or side.url:
+    if not isinstance(side, EngineSide) or side.url:
         raise InputError(f"{option} is for a side that kvconform starts, and not for a URL or a record")
     try:
         ExtraFlags.parse(arguments, Path.cwd())
@@ -79,9 +79,9 @@ def with_arguments(side: Side, arguments: Sequence[str], option: str) -> Side:
 
 
 def with_deployment(side: Side, file: Path | None, option: str) -> Side:
-    if file and (not isinstance(side, Engine) or side.url):
+    if file and (not isinstance(side, EngineSide) or side.url):
         raise InputError(f"{option} is for a side that kvconform starts, and not for a URL or a record")
-    return replace(side, deployment=file) if file and isinstance(side, Engine) else side
+    return replace(side, deployment=file) if file and isinstance(side, EngineSide) else side
 
 
 def parse_side(text: str, lmcache: str | None, cases: Sequence[str] = ()) -> Side:
@@ -90,21 +90,21 @@ def parse_side(text: str, lmcache: str | None, cases: Sequence[str] = ()) -> Sid
         text, lmcache = pair[1], pair[2] or lmcache
     lmcache, path = lmcache and str(parse_version(lmcache)), user_path(text)
     if re.fullmatch(r"[\w.-]+:\d+(/v1)?/?", text):
-        return Engine(url=base_url(text), lmcache=lmcache)
+        return EngineSide(url=base_url(text), lmcache=lmcache)
     if build := build_in(text):
-        return Engine(build.version, lmcache=lmcache, wheel=build.wheel)
+        return EngineSide(build.version, lmcache=lmcache, wheel=build.wheel)
     if "://" in text:
-        return Engine(url=base_url(text), lmcache=lmcache)
+        return EngineSide(url=base_url(text), lmcache=lmcache)
     if not (text and path.exists()):
         raise InputError(
             f"{text!r} is no file, and no release such as 0.35.0, pair such as 0.32.0,0.5.7.post1, image, "
             "git ref or URL"
         )
     if path.is_dir() or re.fullmatch(r"python[\d.]*", path.name):
-        return Engine(python=str(path.absolute()), lmcache=lmcache)
+        return EngineSide(python=str(path.absolute()), lmcache=lmcache)
     if path.suffix.lower() in _DEPLOYMENT_SUFFIXES:
-        return Engine(_release_in(path, cases), lmcache=lmcache, deployment=path)
-    return Stored(path, load_record(path))
+        return EngineSide(_release_in(path, cases), lmcache=lmcache, deployment=path)
+    return RecordedSide(path, load_record(path))
 
 
 def _release_in(file: Path, cases: Sequence[str]) -> str:

@@ -22,7 +22,7 @@ from kvconform.support.directories import cache_dir
 from kvconform.support.documents import Document, parse_json
 from kvconform.support.files import file_sha256
 from kvconform.support.installer import folder_of_no_project, uv_environment
-from kvconform.support.progress import Meter, Status, say
+from kvconform.support.progress import ProgressMeter, ProgressStatus, say
 
 FIRST_GB, FURTHER_GB = 8, 5  # environments share the files of equal wheels
 # Kernels and their compilers, which only a GPU would load.
@@ -176,7 +176,9 @@ def _uv(purpose: str, *arguments: str) -> None:
             stderr=subprocess.PIPE,
             text=True,
         ) as uv,
-        Meter(purpose, "large files", lambda: _status_of(lines)) if "install" in arguments else nullcontext(),
+        ProgressMeter(purpose, "large files", lambda: _status_of(lines))
+        if "install" in arguments
+        else nullcontext(),
     ):
         assert uv.stderr
         for line in uv.stderr:
@@ -187,9 +189,9 @@ def _uv(purpose: str, *arguments: str) -> None:
         raise EngineError("\n".join([f"cannot {purpose}{cause}", *lines[start:]]))
 
 
-def _status_of(uv_lines: list[str]) -> Status:
+def _status_of(uv_lines: list[str]) -> ProgressStatus:
     begun, done = (sum(line.startswith(word) for line in uv_lines) for word in ("Downloading", "Downloaded"))
-    return Status("downloading" if done < begun else "installing", done, begun)
+    return ProgressStatus("downloading" if done < begun else "installing", done, begun)
 
 
 def installed() -> dict[str, int]:

@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.engines.pool import Starter
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.served import ServedEvidence
@@ -26,7 +26,7 @@ def is_worth_a_server(trace: Trace) -> bool:
     )
 
 
-class PassesAhead:
+class BackgroundPasses:
     def __init__(self, start: Starter) -> None:
         self._start = start
         self._thread = ThreadPoolExecutor(1)
@@ -36,7 +36,7 @@ class PassesAhead:
         self._may_work.set()
         self._is_stopped = False
 
-    def add(self, prepared: Prepared) -> None:
+    def add(self, prepared: PreparedCase) -> None:
         self._passes[prepared.case] = self._thread.submit(self._send, prepared)
 
     def take(self, case: Case) -> Observation | None:
@@ -71,7 +71,7 @@ class PassesAhead:
             with self._turn():
                 yield body
 
-    def _send(self, prepared: Prepared) -> Observation:
+    def _send(self, prepared: PreparedCase) -> Observation:
         with ExitStack() as stack:
             with self._turn():
                 target = stack.enter_context(self._start(prepared.case.deployment))()

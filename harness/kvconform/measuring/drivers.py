@@ -3,21 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kvconform.cases.case import Resource
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.case import CaseResource
+from kvconform.cases.prepared import PreparedCase
 from kvconform.flags.parsing import Flag
 from kvconform.measuring.evidence import Evidence, Pace
 from kvconform.measuring.served import ServedEvidence
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
 
 
 @contextmanager
 def measure(
-    prepared: Prepared, servers: Servers, last_flags: Sequence[Flag] = (), pace: Pace = list
+    prepared: PreparedCase, servers: ServerManager, last_flags: Sequence[Flag] = (), pace: Pace = list
 ) -> Iterator[Evidence]:
     """Start an engine for this case alone, and stop it afterwards. `last_flags` win over all others."""
-    if Resource.SIMULATION in prepared.case.resources:
+    if CaseResource.SIMULATION in prepared.case.resources:
         with servers.clocked(prepared.case, last_flags) as cores:
             yield SimulatedEvidence(prepared, cores, pace)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvconform.engines.events.wire import AllBlocksCleared, BlockHash, BlockRemoved, BlockStored, Event
 from kvconform.layout import CHUNKED_ATTENTION, FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 
 _KINDS = (FULL_ATTENTION, SLIDING_WINDOW, CHUNKED_ATTENTION, MAMBA)
 
@@ -18,7 +18,7 @@ def why_no_mirror(layout: Layout) -> str | None:
     return None
 
 
-class Mirror:
+class EventMirror:
     def __init__(self, counts_copies: bool = True) -> None:
         """Without `counts_copies`, the first removal of a hash ends it."""
         self._counts_copies = counts_copies
@@ -75,7 +75,7 @@ class Mirror:
         return 0
 
 
-def _first_needed(group: Group, blocks: int) -> int:
+def _first_needed(group: KvCacheGroup, blocks: int) -> int:
     position, window = blocks * group.block_size, group.window or 1
     first_read = {
         FULL_ATTENTION: 0,

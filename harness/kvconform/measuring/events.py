@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvconform.cases.request_bodies import DIRECTIONS, Directions
+from kvconform.cases.request_bodies import DIRECTIONS, SendOptions
 from kvconform.engines.bodies import new_salt, probe_body
-from kvconform.engines.events.wire import Batch, BlockRemoved, BlockStored, UnknownWireFormat
+from kvconform.engines.events.wire import BlockRemoved, BlockStored, EventBatch, UnknownWireFormat
 from kvconform.engines.target import Target
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.measuring.observation import Observation
@@ -19,13 +19,13 @@ _TRIES, _WAIT_S = 20, 0.5
 
 
 @dataclass(frozen=True)
-class Published:
+class ObservedEvents:
     observed: Observation
-    batches: list[list[Batch]] = field(repr=False)
+    batches: list[list[EventBatch]] = field(repr=False)
     """For each request, from its start to that of the next."""
 
 
-def send_and_listen(target: Target, bodies: Sequence[Document]) -> Published:
+def send_and_listen(target: Target, bodies: Sequence[Document]) -> ObservedEvents:
     sent_at: list[float] = []
 
     def timed() -> Iterator[Document]:
@@ -38,10 +38,10 @@ def send_and_listen(target: Target, bodies: Sequence[Document]) -> Published:
     sent_at.append(time.time())
     batches = [batch for batch in _catch_up(target) if sent_at[0] <= batch.time < sent_at[-1]]
     _refuse_gaps(batches)
-    by_request: list[list[Batch]] = [[] for _ in bodies]
+    by_request: list[list[EventBatch]] = [[] for _ in bodies]
     for batch in batches:
         by_request[bisect.bisect_right(sent_at, batch.time) - 1].append(batch)
-    return Published(observed, by_request)
+    return ObservedEvents(observed, by_request)
 
 
 def observe_wire_format(target: Target) -> str:
@@ -74,14 +74,14 @@ def observe_removals(target: Target) -> str:
     return {1: ONCE_FOR_ALL_COPIES, 2: ONCE_FOR_EACH_COPY}.get(count, f"two copies are removed {count} times")
 
 
-def _catch_up(target: Target) -> list[Batch]:
+def _catch_up(target: Target) -> list[EventBatch]:
     """Every batch so far. A publisher drops what it sends before it has us, so ask until it answers."""
     assert target.events
-    batches: list[Batch] = []
+    batches: list[EventBatch] = []
     for rank in range(target.layout.ranks):
         body, start = probe_body(2 * target.layout.block_size + 1), time.time()
         for _ in range(_TRIES):
-            target.complete(body | {DIRECTIONS: Directions(rank=rank)}, new_salt())
+            target.complete(body | {DIRECTIONS: SendOptions(rank=rank)}, new_salt())
             batches += target.events.received(_WAIT_S)
             if any(batch.rank == rank and batch.time >= start for batch in batches):
                 break
@@ -90,7 +90,7 @@ def _catch_up(target: Target) -> list[Batch]:
     return batches
 
 
-def _refuse_gaps(batches: list[Batch]) -> None:
+def _refuse_gaps(batches: list[EventBatch]) -> None:
     for rank in {batch.rank for batch in batches}:
         numbers = [batch.number for batch in batches if batch.rank == rank]
         if numbers != list(range(numbers[0], numbers[-1] + 1)):

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import Deployment
-from kvconform.engines.vllm.description import Description
+from kvconform.engines.vllm.description import EngineDescription
 from kvconform.measuring.observation import Observation
 from kvconform.records.record import CaseRecord
 from kvconform.support.documents import Document
@@ -18,10 +18,10 @@ Pace = Callable[[Sequence[Document]], Iterable[Document]]
 class Evidence(ABC):
     """One case on one started engine. Nothing is sent until it is asked for, and nothing is sent twice."""
 
-    prepared: Prepared
+    prepared: PreparedCase
     trace: Trace
     """The case's traffic, with the replies that later prompts hold."""
-    description: Description
+    description: EngineDescription
     started_as: Deployment | None
     """The deployment with every flag that it was given. None for the user's running server."""
     rules: str

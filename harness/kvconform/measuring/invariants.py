@@ -11,7 +11,7 @@ import numpy as np
 from kvconform.clients.metrics import counter_problems
 from kvconform.estimates.lower_bounds import shortfalls
 from kvconform.estimates.upper_bounds import upper_bounds
-from kvconform.measuring.observation import Observation, Part, local_hit
+from kvconform.measuring.observation import Observation, ObservationPart, local_hit
 from kvconform.measuring.residency import can_follow_residency, resident_tokens
 from kvconform.weightless.protocol import RequestResult
 
@@ -42,12 +42,12 @@ def prompts_arrive_whole(observed: Observation) -> Iterator[str]:
             yield f"{start}, but its usage has {one.reported_prompt_tokens:,}"
         elif one.starts and one.prompt_tokens != sent:
             yield f"{start}, but {one.prompt_tokens:,} reached the model"
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 def usage_is_true(observed: Observation) -> Iterator[str]:
     """Each request's usage has the prompt and the hit of its first start."""
-    observed.require(Part.END, Part.STARTS, Part.HITS)
+    observed.require(ObservationPart.END, ObservationPart.STARTS, ObservationPart.HITS)
     for one in observed.all_requests:
         reported = one.reported_hit or 0
         # Some KV connectors count the last token of a prompt, although the engine computes it again.
@@ -65,7 +65,9 @@ def usage_is_true(observed: Observation) -> Iterator[str]:
 
 def counters_add_up(observed: Observation) -> Iterator[str]:
     """Each engine's counters grow by the sums of its requests' usage, with local and external hits apart."""
-    observed.require(Part.END, Part.COUNTERS, Part.HITS, Part.HITS_BY_TIER)
+    observed.require(
+        ObservationPart.END, ObservationPart.COUNTERS, ObservationPart.HITS, ObservationPart.HITS_BY_TIER
+    )
     is_alone = len(observed.engines) == 1
     for number, engine in enumerate(observed.engines):
         requests = [one for one in observed.all_requests if is_alone or one.engine == number]
@@ -83,7 +85,7 @@ def counters_add_up(observed: Observation) -> Iterator[str]:
 def no_counter_goes_down(observed: Observation) -> Iterator[str]:
     """Nothing adds a negative number to a counter, which would end the API server."""
     yield from filter(None, (engine.negative_counter for engine in observed.engines))
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 def _measured_hits(observed: Observation, request: RequestResult) -> list[int]:
@@ -97,7 +99,7 @@ def _measured_hits(observed: Observation, request: RequestResult) -> list[int]:
 
 def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
     """A request reuses only whole blocks that another request can have computed by then."""
-    observed.require(Part.HITS)
+    observed.require(ObservationPart.HITS)
     for one in observed.all_requests:
         if one.overreach:
             yield f"request {one.index} reused {one.overreach} tokens that nothing had computed"
@@ -113,12 +115,12 @@ def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
         # Where each step was followed, `overreach` has already shown which request computed each block.
         if sum(hits) > bounds.total and all(one.overreach is None for one in requests):
             yield f"the hits add up to {sum(hits):,} tokens, but no order gives more than {bounds.total:,}"
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
     """A request reuses a prefix that cannot have been evicted, and repeats that have room mostly hit."""
-    observed.require(Part.HITS)
+    observed.require(ObservationPart.HITS)
     sent = observed.trace.input_lengths
     if any((one.reported_prompt_tokens or np.inf) < sent[one.index] for one in observed.requests):
         return  # the server rendered less than the traffic repeats, which prompts_arrive_whole reports
@@ -139,14 +141,14 @@ def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
                         f"request {one.index} reused only {hits[one.index]:,} tokens, "
                         f"although the first {cached:,} tokens of its prompt were in the prefix cache"
                     )
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 def hit_rate_is_at_least(least: float) -> Invariant:
     """Return the invariant that at least this share of the prompt tokens is reused."""
 
     def invariant(observed: Observation) -> Iterator[str]:
-        observed.require(Part.END, Part.HITS)
+        observed.require(ObservationPart.END, ObservationPart.HITS)
         hit = sum(observed.counted_hits.values())
         prompts = sum(one.reported_prompt_tokens or 0 for one in observed.requests[observed.warmup :])
         if hit < least * prompts:
@@ -165,7 +167,7 @@ def kv_is_true(observed: Observation) -> Iterator[str]:
             reused = one.hit if one.kv_checked_tokens is None else one.kv_checked_tokens
             wrong = f"read missing or foreign KV for {one.wrong_kv}"
             yield f"request {one.index} reused {reused} tokens, and {wrong}"
-    observed.require(Part.END, Part.KV)
+    observed.require(ObservationPart.END, ObservationPart.KV)
     for one in observed.all_requests:
         if one.wrong_kv is None and (one.starts or not one.cut_short_by):
             yield f"the KV of request {one.index} was never checked"
@@ -178,7 +180,7 @@ def idle_engines_hold_no_block(observed: Observation) -> Iterator[str]:
     for number, engine in enumerate(observed.engines):
         if engine.held_when_idle:
             yield f"engine {number} held {engine.held_when_idle:.2%} of its blocks with no request"
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 def idle_tiers_hold_no_lock(observed: Observation) -> Iterator[str]:
@@ -186,7 +188,7 @@ def idle_tiers_hold_no_lock(observed: Observation) -> Iterator[str]:
     for number, engine in enumerate(observed.engines):
         if engine.locks:
             yield f"{engine.locks} chunks stay locked in the tier of engine {number}, which has no request"
-    observed.require(Part.END)
+    observed.require(ObservationPart.END)
 
 
 LENGTHS = every_request_ends, prompts_arrive_whole

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from kvconform.cases.prepared import Prepared
-from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
+from kvconform.cases.prepared import PreparedCase
+from kvconform.cases.request_bodies import DIRECTIONS, SendOptions, directions_in
 from kvconform.cases.rows import exact_output
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
-from kvconform.errors import CannotJudge, SetupFailure, Unsupported
+from kvconform.errors import BeyondLimit, SetupFailure, Unsupported
 from kvconform.measuring.needs import require
 from kvconform.measuring.passes import send_alone
 from kvconform.support.documents import Document
@@ -70,12 +70,12 @@ def _cacheable_length(target: Target, more: int = 0) -> int:
     """Long enough for every cache to keep some of it, even where drafts cost it the last block."""
     length = 2 * target.layout.largest_unit + 1
     if length + more + _OUTPUT > target.layout.longest_request:
-        raise CannotJudge(f"a prompt of {length} tokens does not fit. Give the case a larger max_model_len.")
+        raise BeyondLimit(f"a prompt of {length} tokens does not fit. Give the case a larger max_model_len.")
     return length
 
 
 def cacheable_body(target: Target, adapter: str | None = None) -> Document:
-    return probe_body(_cacheable_length(target), output=_OUTPUT) | {DIRECTIONS: Directions(adapter=adapter)}
+    return probe_body(_cacheable_length(target), output=_OUTPUT) | {DIRECTIONS: SendOptions(adapter=adapter)}
 
 
 def chat_body(target: Target, api: Api, *first_parts: Document) -> Document:
@@ -84,15 +84,15 @@ def chat_body(target: Target, api: Api, *first_parts: Document) -> Document:
     messages = [{"role": "user", "content": content}]
     return {
         "input" if api == "responses" else "messages": messages,
-        DIRECTIONS: Directions(api),
+        DIRECTIONS: SendOptions(api),
     } | exact_output(_OUTPUT)
 
 
-def own_chat_body(target: Target, prepared: Prepared) -> Document:
+def own_chat_body(target: Target, prepared: PreparedCase) -> Document:
     """The case's first request, unless that is too short for the control to hit."""
     if prepared.trace.input_lengths[0] < _cacheable_length(target):
         return chat_body(target, prepared.case.api)
-    return prepared.requests[0] | {DIRECTIONS: Directions(directions_in(prepared.requests[0]).api)}
+    return prepared.requests[0] | {DIRECTIONS: SendOptions(directions_in(prepared.requests[0]).api)}
 
 
 def image_body(target: Target, corner: int) -> Document:

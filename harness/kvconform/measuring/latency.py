@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvconform.engines.replies import Timed
+from kvconform.engines.replies import TimedReply
 from kvconform.measuring.observation import Observation
-from kvconform.records.latency import LatencyFigures, Percentiles, Samples
+from kvconform.records.latency import LatencyMetrics, LatencySamples, Percentiles
 
 LATE_LIMIT_MS = 20
 
 
 @dataclass(frozen=True)
-class Replay:
+class LatencyReplay:
     observed: Observation
-    figures: LatencyFigures
+    figures: LatencyMetrics
 
 
 def _milliseconds(seconds: list[float]) -> list[float]:
@@ -25,9 +25,9 @@ def _percentiles(samples: list[float]) -> Percentiles | None:
     return Percentiles(*np.percentile(samples, (50, 90, 99)).round(3).tolist()) if samples else None
 
 
-def latency_figures(timings: list[Timed], speedup: float, weightless: bool) -> LatencyFigures:
+def latency_figures(timings: list[TimedReply], speedup: float, weightless: bool) -> LatencyMetrics:
     streamed = [one for one in timings if one.reply.completion_tokens > 1]
-    samples = Samples(
+    samples = LatencySamples(
         _milliseconds([one.first_token - one.sent for one in timings]),
         _milliseconds(
             [(one.last_token - one.first_token) / (one.reply.completion_tokens - 1) for one in streamed]
@@ -36,7 +36,7 @@ def latency_figures(timings: list[Timed], speedup: float, weightless: bool) -> L
     )
     late = _percentiles(_milliseconds([max(one.sent - one.due, 0) for one in timings]))
     duration = max(one.ended for one in timings) - min(one.sent for one in timings)
-    return LatencyFigures(
+    return LatencyMetrics(
         weightless=weightless,
         speedup=speedup,
         client_fell_behind=late is not None and late.p99 > LATE_LIMIT_MS,

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kvconform.cases.keys import FileSource, TraceKeys, Window
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.keys import FileSource, TraceKeys, WindowKey
+from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import Deployment, GuessedCache
-from kvconform.engines.simulator import Clocked, Run
+from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.flags.masking import masked
-from kvconform.records.load import DecodePool, LoadFigures, LoadRecord, Own, Sent, Timeline
+from kvconform.records.load import DecodePool, LoadMetrics, LoadRecord, SentRequests, Timeline, UserLoad
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
 
@@ -19,12 +19,12 @@ _HIT_WINDOWS = 20
 _FULL_SHARE = 0.95  # the worker never sees some blocks, such as those of an aborted fetch
 
 
-def load_record(prepared: Prepared, target: Clocked, runs: list[Run]) -> LoadRecord:
+def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedRun]) -> LoadRecord:
     served, load, trace = target.started_as, prepared.case.load, prepared.trace
     assert load
     gpus = served.gpus * served.dp * (load.replicas + load.prefill_replicas)
     counted = sorted(runs[0].result.requests[load.warmup :], key=lambda one: one.index)
-    sent = Sent(
+    sent = SentRequests(
         places=[prepared.workload.source_indices[one.index] for one in counted],
         seconds=[round(one.sent_s, 1) for one in counted],
         prompts=trace.input_lengths[[one.index for one in counted]].tolist(),
@@ -33,7 +33,7 @@ def load_record(prepared: Prepared, target: Clocked, runs: list[Run]) -> LoadRec
     return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
 
 
-def own_load(prepared: Prepared, served: Deployment) -> Own | None:
+def own_load(prepared: PreparedCase, served: Deployment) -> UserLoad | None:
     """Describe a load that has the user's log or deployment file. Return None for any other."""
     case = prepared.case
     assert case.load
@@ -42,9 +42,9 @@ def own_load(prepared: Prepared, served: Deployment) -> Own | None:
         return None
     assert isinstance(case.requests, TraceKeys)
     places, profile, cache = prepared.workload.source_indices, case.profile, case.deployment.cache
-    is_whole = case.requests.window == Window() and not case.load.max_requests
+    is_whole = case.requests.window == WindowKey() and not case.load.max_requests
     is_on_the_hub = not (profile.borrows_tokenizer or Path(profile.tokenizer).is_dir())
-    return Own(
+    return UserLoad(
         model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
         tp=served.gpus,
         kv_type=masked("kv_cache_dtype", served.kv_type),
@@ -56,7 +56,7 @@ def own_load(prepared: Prepared, served: Deployment) -> Own | None:
     )
 
 
-def figures(run: Run, trace: Trace, target: Clocked) -> LoadFigures:
+def figures(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetrics:
     result, warmup, gpus_of_an_engine = run.result, run.request.warmup, target.started_as.gpus
     rows, in_the_prefill_pool = result.requests[warmup:], result.prefill_requests[warmup:]
     prefilled, in_all_pools = in_the_prefill_pool or rows, [*rows, *in_the_prefill_pool]
@@ -69,7 +69,7 @@ def figures(run: Run, trace: Trace, target: Clocked) -> LoadFigures:
     )
     usable_blocks = (target.layout.num_blocks or 0) - 1
     p50, p90 = np.percentile(waits, [50, 90]).tolist()
-    return LoadFigures(
+    return LoadMetrics(
         seed=run.request.seed,
         requests=len(rows),
         prompt_tokens=int(trace.input_lengths[[row.index for row in rows]].sum()),

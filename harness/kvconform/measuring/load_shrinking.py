@@ -9,19 +9,19 @@ import msgspec
 import numpy as np
 
 from kvconform.cases.case import Case
-from kvconform.cases.shrunk_files import Shrunk
+from kvconform.cases.shrunk_files import ShrunkCase
 from kvconform.measuring.invariants import Invariant
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.shrinking import Deadline, OutOfTime, fewest_requests, written
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.violations import problems_of
-from kvconform.records.causes import Smallest
+from kvconform.records.causes import SmallestCase
 from kvconform.traces.trace import Trace
 
 
 def shrink_load(
     evidence: SimulatedEvidence, observed: Observation, invariant: Invariant, deadline: Deadline, folder: Path
-) -> Smallest | str:
+) -> SmallestCase | str:
     run = evidence.runs[evidence.observations.index(observed)]
     if run.has_hung:
         return "each try would hang too"
@@ -39,12 +39,12 @@ def shrink_load(
         problems, _ = problems_of(fewer.observation_of(fewer.run_seed(0, follows_kv=True)), invariant)
         return trace if problems else None
 
-    def find() -> Shrunk | None:
+    def find() -> ShrunkCase | None:
         whole = _as_written(prepared.trace)
         for trace in (whole.select(np.sort([one.index for one in observed.requests])), whole):
             if breaking_part(trace) is not None:
                 smallest = fewest_requests(_shortest_start(trace, breaking_part), breaking_part)
-                return Shrunk(smallest, target.started_as)
+                return ShrunkCase(smallest, target.started_as)
         return None
 
     return written(case, find, folder, f"{target.name} breaks a rule under this load.")

@@ -7,7 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from kvconform.cases.case import Case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.probes import Behaviours
 from kvconform.measuring.recording import case_record, dataset_record, unmeasured_by
@@ -39,7 +39,7 @@ class Measurements:
             self._keep(case, replace(record, unmeasured=unmeasured_by(error)))
             raise
 
-    def add_dataset(self, prepared: Prepared) -> None:
+    def add_dataset(self, prepared: PreparedCase) -> None:
         self.add_model(prepared.case.profile)
         if prepared.case.id not in self._cases:
             self._keep(prepared.case, dataset_record(prepared))

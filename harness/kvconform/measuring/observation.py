@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from kvconform.errors import CannotJudge, OurFailure
+from kvconform.errors import BeyondLimit, HarnessFailure
 from kvconform.flags.masking import quoted
 from kvconform.layout import Layout
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals, RequestResult
 
 
-class Part(Enum):
+class ObservationPart(Enum):
     """A part of an observation that a driver may be unable to measure."""
 
     END = auto()
@@ -39,7 +39,7 @@ class Observation:
     engines: list[EngineTotals]
     per_request: list[int]
     """The hit of each request that goes into the record. It is in the same order."""
-    unmeasured: Mapping[Part, Exception] = field(default_factory=dict)
+    unmeasured: Mapping[ObservationPart, Exception] = field(default_factory=dict)
     """The class of each reason, from errors.py, says whose fault it is."""
     fault: str | None = None
     """The crash or the stall that ended the run early."""
@@ -68,7 +68,7 @@ class Observation:
     prompt_ids: list[list[int] | None] = field(default_factory=list)
     """The tokens that a server made of each chat request, where it tells."""
 
-    def require(self, *parts: Part) -> None:
+    def require(self, *parts: ObservationPart) -> None:
         """Raise the reason of the first of these parts that was not measured."""
         for part in parts:
             if part in self.unmeasured:
@@ -126,5 +126,7 @@ def local_hit(request: RequestResult) -> int:
 def why_kv_is_unchecked(unfollowed: str | None, stopped_by: str | None) -> Exception | None:
     """Return the reason for Part.KV, from what the worker never follows and from what stopped it."""
     if unfollowed:
-        return CannotJudge(f"the shadow KV does not follow {unfollowed}")
-    return OurFailure(f"the shadow KV stopped judging, as {quoted(stopped_by, ())}") if stopped_by else None
+        return BeyondLimit(f"the shadow KV does not follow {unfollowed}")
+    return (
+        HarnessFailure(f"the shadow KV stopped judging, as {quoted(stopped_by, ())}") if stopped_by else None
+    )

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kvconform.cases.request_bodies import Directions
+from kvconform.cases.request_bodies import SendOptions
 from kvconform.clients.metrics import COUNTERS, Metrics
 from kvconform.engines.logs import EngineLog, RequestId
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Target, lacking, out_of_reach
 from kvconform.layout import Layout
-from kvconform.measuring.observation import Observation, Part, local_hit, why_kv_is_unchecked
+from kvconform.measuring.observation import Observation, ObservationPart, local_hit, why_kv_is_unchecked
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals, RequestResult
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Exchange:
     """One request and its reply, with the client's times."""
 
-    directions: Directions
+    directions: SendOptions
     reply: Reply
     sent_s: float
     first_token_s: float
@@ -131,31 +131,37 @@ def _when_full(requests: list[RequestResult], layout: Layout) -> float | None:
     return None
 
 
-def _reasons(raw: RawPass, target: Target) -> Iterator[tuple[Part, Exception]]:
+def _reasons(raw: RawPass, target: Target) -> Iterator[tuple[ObservationPart, Exception]]:
     """Yield each part that the server did not show, with the reason and the fix."""
     replies, grown = [one.reply for one in raw.exchanges], raw.after.since(raw.before)
     # Null details mean a miss only if some reply has details, or if the counters saw no hit either.
     may_have_hit = grown.get("hits", 1) + grown.get("external_hits", 0)
     if may_have_hit and all(reply.cached_tokens is None for reply in replies):
         fix = "Start vLLM with --enable-prompt-tokens-details."
-        yield Part.HITS, lacking(target, "the usage has no prompt_tokens_details", fix)
+        yield ObservationPart.HITS, lacking(target, "the usage has no prompt_tokens_details", fix)
     elif not target.tier and grown.get("external_queries"):
         fix = "If it is LMCache, give --lmcache VERSION."
-        yield Part.HITS, lacking(target, "the server has a KV connector", fix)
+        yield ObservationPart.HITS, lacking(target, "the server has a KV connector", fix)
     if target.tier and not all(reply.by_tier for reply in replies):
         fix = "It takes the LMCacheMPConnector of a release that reports them."
-        yield Part.HITS_BY_TIER, out_of_reach(target, "replies have no cached_token_stats", fix)
+        yield ObservationPart.HITS_BY_TIER, out_of_reach(target, "replies have no cached_token_stats", fix)
     if raw.had_other_traffic:
-        yield Part.COUNTERS, lacking(target, "the server had other traffic", "Run against an idle server.")
+        yield (
+            ObservationPart.COUNTERS,
+            lacking(target, "the server had other traffic", "Run against an idle server."),
+        )
     if not raw.log.starts:
         fix = (
             "Start vLLM with the logging scheduler (docs/guides/run-the-checks.md), "
             "and give its output with --vllm-log."
         )
         causes = "".join(f" ({hook.name}: {hook.problem})" for hook in target.hooks if hook.problem)
-        yield Part.STARTS, out_of_reach(target, f"no scheduler log has this run's starts{causes}", fix)
+        yield (
+            ObservationPart.STARTS,
+            out_of_reach(target, f"no scheduler log has this run's starts{causes}", fix),
+        )
     if reason := why_kv_is_unchecked(target.unfollowed, raw.log.kv_unchecked):
-        yield Part.KV, reason
+        yield ObservationPart.KV, reason
     elif not raw.log.kv_checks:
         fix = "Gate the release with --vllm, or give a weightless server's log with --vllm-log."
-        yield Part.KV, out_of_reach(target, "no log has the shadow KV's checks", fix)
+        yield ObservationPart.KV, out_of_reach(target, "no log has the shadow KV's checks", fix)

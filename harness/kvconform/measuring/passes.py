@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from kvconform.cases.request_bodies import DIRECTIONS, Directions, directions_in
+from kvconform.cases.request_bodies import DIRECTIONS, SendOptions, directions_in
 from kvconform.clients.metrics import Metrics
 from kvconform.engines.bodies import new_salt
 from kvconform.engines.logs import EngineLog, read_log
-from kvconform.engines.replies import Reply, Timed
+from kvconform.engines.replies import Reply, TimedReply
 from kvconform.engines.target import Target
-from kvconform.errors import CannotJudge, EngineError
+from kvconform.errors import BeyondLimit, EngineError
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.pass_results import Exchange, RawPass, observation_of, request_id
 from kvconform.support.documents import Document
@@ -48,7 +48,7 @@ def _streamed(
     due_s: Sequence[float],
     ids: list[str],
     at_once: int,
-) -> tuple[list[Exchange], list[Timed]]:
+) -> tuple[list[Exchange], list[TimedReply]]:
     start = time.monotonic()
     timings = target.replay(bodies, salt, due_s, ids, at_once)
     exchanges = [
@@ -100,12 +100,12 @@ def send_as_a_burst(target: Target, bodies: Sequence[Document]) -> Observation:
 
 def send_on_time(
     target: Target, bodies: Sequence[Document], due_s: Sequence[float], trace: Trace
-) -> tuple[Observation, list[Timed]]:
-    timings: list[Timed] = []
+) -> tuple[Observation, list[TimedReply]]:
+    timings: list[TimedReply] = []
 
     def send(name: str, salt: str) -> list[Exchange]:
         ids = [request_id(name, index) for index in range(len(bodies))]
-        unpinned = [body | {DIRECTIONS: Directions(rank=None)} for body in bodies]
+        unpinned = [body | {DIRECTIONS: SendOptions(rank=None)} for body in bodies]
         exchanges, timings[:] = _streamed(target, unpinned, salt, due_s, ids, len(bodies))
         return exchanges
 
@@ -120,7 +120,7 @@ def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> 
     if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
         raise EngineError(f"requests still ran {_ABORTED_WITHIN_S} s after their client had hung up")
     if target.metrics().since(before).get("finished", 0) >= len(crowd):
-        raise CannotJudge("every request ended before it could be aborted. Give the case longer outputs.")
+        raise BeyondLimit("every request ended before it could be aborted. Give the case longer outputs.")
 
 
 def observe_idle(target: Target) -> Observation:

@@ -6,30 +6,38 @@ import numpy as np
 from msgspec.structs import replace
 
 from kvconform import errors
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.production import compare_prompts
 from kvconform.flags.masking import masked_variables
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
-from kvconform.measuring.observation import Observation, Part
-from kvconform.records.record import CaseRecord, Cause, Dataset, Geometry, Hits, Served, Unmeasured
+from kvconform.measuring.observation import Observation, ObservationPart
+from kvconform.records.record import (
+    CacheSizes,
+    CaseRecord,
+    Cause,
+    DatasetRecord,
+    DeploymentRecord,
+    Hits,
+    Unmeasured,
+)
 from kvconform.traces.trace import Ints, Trace
 
 # The first that matches holds, since some of these errors are subclasses of later ones.
 _CAUSES: tuple[tuple[tuple[type[Exception], ...], Cause], ...] = (
     ((errors.Unsupported, errors.UnavailableError), "unsupported"),
     ((errors.ReleaseFailure, errors.SetupFailure), "release"),
-    ((errors.OurFailure,), "kvconform"),
+    ((errors.HarnessFailure,), "kvconform"),
     ((errors.EngineError, errors.Inconclusive, errors.InputError), "error"),
 )
 
 
-def dataset_record(prepared: Prepared) -> CaseRecord:
+def dataset_record(prepared: PreparedCase) -> CaseRecord:
     trace = prepared.trace
     digest = prepared.folder.manifest["private_jsonl_sha256"] if prepared.folder else _digest(trace)
-    dataset = Dataset(len(trace), prepared.workload.dropped, int(trace.input_lengths.sum()), digest)
+    dataset = DatasetRecord(len(trace), prepared.workload.dropped, int(trace.input_lengths.sum()), digest)
     case = prepared.case
     return CaseRecord(
         case.profile.name, dataset, logged_prompts=compare_prompts(trace), is_advisory=case.is_advisory
@@ -80,7 +88,7 @@ def _why_no_hits(evidence: Evidence) -> Unmeasured | None:
         return None
     if (last := evidence.observations[-1]).fault:
         return Unmeasured("release", f"{last.run_name}: {last.fault}")
-    reason = evidence.observations[0].unmeasured.get(Part.HITS)
+    reason = evidence.observations[0].unmeasured.get(ObservationPart.HITS)
     return unmeasured_by(reason) if reason else None
 
 
@@ -93,10 +101,10 @@ def unmeasured_by(error: Exception) -> Unmeasured:
     return Unmeasured("kvconform", f"{type(error).__name__}; the terminal has the traceback")
 
 
-def _deployment(evidence: Evidence) -> Served:
+def _deployment(evidence: Evidence) -> DeploymentRecord:
     told, served = evidence.description, evidence.started_as
     notes = [*evidence.prepared.case.deployment.notes, *told.notes]
-    record = Served(told.flags, notes, told.settings, evidence.rules, told.hooks)
+    record = DeploymentRecord(told.flags, notes, told.settings, evidence.rules, told.hooks)
     if not served:
         return record
     return replace(
@@ -108,10 +116,10 @@ def _deployment(evidence: Evidence) -> Served:
     )
 
 
-def _geometry(layout: Layout) -> Geometry:
+def _geometry(layout: Layout) -> CacheSizes:
     assert layout.num_blocks
     assert layout.max_model_len
     chunks = (layout.tiers[0].num_chunks, layout.tiers[0].chunk_size) if layout.tiers else (None, None)
-    return Geometry(
+    return CacheSizes(
         layout.block_size, layout.num_blocks, layout.prefix_caching, layout.max_model_len, *chunks
     )

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.engines.target import Capability, Target, out_of_reach
-from kvconform.engines.vllm.description import Description
-from kvconform.errors import CannotJudge, Inconclusive, InputError, NoEstimate
+from kvconform.engines.vllm.description import EngineDescription
+from kvconform.errors import BeyondLimit, Inconclusive, InputError, NoEstimate
 from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.measuring import needs
-from kvconform.measuring.events import Published, send_and_listen
+from kvconform.measuring.events import ObservedEvents, send_and_listen
 from kvconform.measuring.evidence import Evidence, Pace
-from kvconform.measuring.latency import Replay, latency_figures
-from kvconform.measuring.observation import Observation, Part
+from kvconform.measuring.latency import LatencyReplay, latency_figures
+from kvconform.measuring.observation import Observation, ObservationPart
 from kvconform.measuring.passes import send_in_turn, send_on_time, send_together
 from kvconform.records.record import CaseRecord, Hits
 from kvconform.records.rendering import Rendering, rendering_of
@@ -57,7 +57,7 @@ class ServedEvidence(Evidence):
 
     def __init__(
         self,
-        prepared: Prepared,
+        prepared: PreparedCase,
         target: Target,
         assumed_rules: str | None = None,
         speedup: float | None = None,
@@ -73,7 +73,7 @@ class ServedEvidence(Evidence):
         notes = list(target.notes)
         if case.deployment.flags and not target.is_ours:
             notes.append("A running server has its own flags, so the case's are not applied.")
-        self.description = Description(
+        self.description = EngineDescription(
             target.layout, [*target.flags], {**target.settings}, [*target.hooks], target.unfollowed, notes
         )
         self._case, self._speedup, self._pace = case, speedup, pace
@@ -149,7 +149,7 @@ class ServedEvidence(Evidence):
     def observed(self) -> Observation:
         """The same pass, once its hits are known to be this engine's doing."""
         observed = self.in_turn()
-        observed.require(Part.HITS)
+        observed.require(ObservationPart.HITS)
         # Other traffic can evict our blocks, but under our salt it can never add a hit.
         if (
             observed.had_other_traffic
@@ -181,7 +181,7 @@ class ServedEvidence(Evidence):
             ) from None
 
     @_once
-    def published(self) -> Published:
+    def published(self) -> ObservedEvents:
         """Another such pass, with the KV events of each request."""
         needs.require(self.target, Capability.EVENTS, Capability.PREFIX_CACHING)
         self._start_cold_where_salts_are_ignored()
@@ -194,13 +194,13 @@ class ServedEvidence(Evidence):
         observed = send_together(
             self.target, self.prepared.bodies, self._case.concurrency, self.trace.without_replies()
         )
-        observed.require(Part.COUNTERS)
+        observed.require(ObservationPart.COUNTERS)
         if not (observed.counters.get("preemptions") or any(one.starts > 1 for one in observed.requests)):
-            raise CannotJudge("no request was preempted. Give the case a smaller cache or longer outputs.")
+            raise BeyondLimit("no request was preempted. Give the case a smaller cache or longer outputs.")
         return observed
 
     @_once
-    def replay(self) -> Replay:
+    def replay(self) -> LatencyReplay:
         """The case sent at its own times."""
         assert self._case.latency
         speedup, arrivals = self._speedup or self._case.latency.speedup, self.trace.arrivals
@@ -212,7 +212,7 @@ class ServedEvidence(Evidence):
         observed, timings = send_on_time(
             self.target, self.prepared.bodies, (elapsed / speedup).tolist(), self.trace
         )
-        return Replay(observed, latency_figures(timings, speedup, self.target.weightless))
+        return LatencyReplay(observed, latency_figures(timings, speedup, self.target.weightless))
 
     def _start_cold_where_salts_are_ignored(self) -> None:
         if self._case.api == "messages" and not has_reached(self.target.version, MESSAGES_TAKE_A_SALT):

@@ -11,7 +11,7 @@ from kvconform.cases.case import Case, Subject
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.serving import as_served
 from kvconform.engines.pool import TargetPool
-from kvconform.engines.simulator import Clocked, start_clocked
+from kvconform.engines.simulator import Simulator, start_clocked
 from kvconform.engines.target import Target
 from kvconform.engines.vllm.connect import connect
 from kvconform.engines.vllm.launch import Launcher
@@ -19,12 +19,12 @@ from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merged
 from kvconform.installation.environments import versions_in
-from kvconform.measuring.background_passes import PassesAhead, is_worth_a_server
+from kvconform.measuring.background_passes import BackgroundPasses, is_worth_a_server
 from kvconform.measuring.suite import Suite
 from kvconform.support.progress import detail
 
 
-class Servers:
+class ServerManager:
     def __init__(
         self,
         suite: Suite,
@@ -43,7 +43,7 @@ class Servers:
             planned = list(dict.fromkeys(map(suite.server_for, served_in_order)))
         self._pool = TargetPool(self.start, planned)
         self._has_spare_core = bool(planned) and (os.cpu_count() or 1) > 1
-        self.ahead = PassesAhead(self.start)
+        self.ahead = BackgroundPasses(self.start)
         if choice and choice.is_installed:
             self._pool.start_ahead()
 
@@ -74,7 +74,7 @@ class Servers:
         return self._ready_launcher().start(served, suite.tokenizer(deployment.profile))
 
     @contextmanager
-    def clocked(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Clocked]:
+    def clocked(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
         """The cores that a case's load runs on."""
         assert case.load
         served = self._as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvconform.cases.case import Case
-from kvconform.cases.shrunk_files import Shrunk, write_case
+from kvconform.cases.shrunk_files import ShrunkCase, write_case
 from kvconform.engines.pool import Starter
 from kvconform.engines.target import Target
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
 from kvconform.estimates.vllm import blocks_held
 from kvconform.measuring.served import ServedEvidence
-from kvconform.records.causes import Smallest
+from kvconform.records.causes import SmallestCase
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
@@ -78,16 +78,16 @@ def fewest_requests(trace: Trace, wrong_start: Callable[[Trace], Trace | None]) 
 
 def written(
     case: Case,
-    find: Callable[[], Shrunk | None],
+    find: Callable[[], ShrunkCase | None],
     folder: Path,
     description: str,
     assumed_rules: str | None = None,
-) -> Smallest | str:
+) -> SmallestCase | str:
     """The case file of what is found, or else why there is none."""
     try:
         if not (shrunk := find()):
             return "a second run did not differ"
-        return Smallest(write_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace))
+        return SmallestCase(write_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace))
     except OutOfTime:
         return "--shrink-budget is spent"
     except RERUN_FAILURES as error:
@@ -107,7 +107,7 @@ class Shrinker:
         yield (deadline := Deadline.after(self.seconds_left))
         self.seconds_left = deadline.seconds_left
 
-    def shrink(self, evidence: ServedEvidence) -> Smallest | str:
+    def shrink(self, evidence: ServedEvidence) -> SmallestCase | str:
         """For hits that differ from the estimate."""
         if evidence.prepared.case.deployment.dp > 1:
             return RANKS_WOULD_MOVE
@@ -116,7 +116,7 @@ class Shrinker:
             find = partial(self._smallest, evidence, deadline)
             return written(evidence.prepared.case, find, self.folder, description, evidence.assumed_rules)
 
-    def _smallest(self, evidence: ServedEvidence, deadline: Deadline) -> Shrunk | None:
+    def _smallest(self, evidence: ServedEvidence, deadline: Deadline) -> ShrunkCase | None:
         prepared, target, layout = evidence.prepared, evidence.target, evidence.target.layout
 
         def wrong_start_on(one: Target) -> Callable[[Trace], Trace | None]:
@@ -144,8 +144,8 @@ class Shrinker:
             smaller = replace(pinned, num_blocks=usable + 1, max_model_len=length)
             with suppress(OutOfTime), self.start(smaller) as ready:
                 if (also_failing := wrong_start_on(ready())(failing)) is not None:
-                    return Shrunk(fewest_requests(also_failing, wrong_start_on(ready())), smaller)
-        return Shrunk(fewest_requests(failing, wrong_start_on(target)), pinned)
+                    return ShrunkCase(fewest_requests(also_failing, wrong_start_on(ready())), smaller)
+        return ShrunkCase(fewest_requests(failing, wrong_start_on(target)), pinned)
 
 
 def _wrong_start(evidence: ServedEvidence) -> Trace | None:

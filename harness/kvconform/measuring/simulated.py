@@ -6,16 +6,16 @@ from itertools import pairwise
 import msgspec
 import numpy as np
 
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.step_times import default_speed, with_stated
-from kvconform.engines.simulator import Clocked, Run
+from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.errors import SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
 from kvconform.flags.parsing import last_of, size_in
 from kvconform.measuring.evidence import Evidence, Pace
 from kvconform.measuring.load_metrics import load_record, own_load
-from kvconform.measuring.observation import Observation, Part, why_kv_is_unchecked
+from kvconform.measuring.observation import Observation, ObservationPart, why_kv_is_unchecked
 from kvconform.measuring.recording import ideal_hits_of
 from kvconform.records.record import CaseRecord
 from kvconform.support import limits
@@ -29,7 +29,7 @@ class SimulatedEvidence(Evidence):
 
     started_as: Deployment
 
-    def __init__(self, prepared: Prepared, target: Clocked, pace: Pace = list) -> None:
+    def __init__(self, prepared: PreparedCase, target: Simulator, pace: Pace = list) -> None:
         """Raises if the case's requests do not fit. `pace` is asked while a run is waited for."""
         assert prepared.case.load
         _require_fit(prepared, target)
@@ -45,7 +45,7 @@ class SimulatedEvidence(Evidence):
             )
             self.description = replace(self.description, notes=[*self.description.notes, note])
         self.observations = []
-        self.runs: list[Run] = []
+        self.runs: list[SimulatedRun] = []
         """The run behind each observation."""
 
     @property
@@ -72,11 +72,11 @@ class SimulatedEvidence(Evidence):
             self.failure = reason
             raise
 
-    def run_seed(self, offset: int, follows_kv: bool = False) -> Run:
+    def run_seed(self, offset: int, follows_kv: bool = False) -> SimulatedRun:
         """Run the seed that comes `offset` after the case's. The run is not added to `runs`."""
         return self._run("at", self.prepared.case.seed + offset, self.load.hostile, follows_kv)
 
-    def observation_of(self, run: Run) -> Observation:
+    def observation_of(self, run: SimulatedRun) -> Observation:
         request, result, tier = run.request, run.result, self.started_as.tier
         name = f"seed {request.seed}"
         if spared := [kind for kind in self.load.hostile if kind not in request.faults]:
@@ -113,24 +113,24 @@ class SimulatedEvidence(Evidence):
         load = load_record(self.prepared, self.target, self.runs)
         return msgspec.structs.replace(record, logged_hits=logged_hits, load=load)
 
-    def _reasons(self, run: Run) -> dict[Part, Exception]:
-        reasons: dict[Part, Exception] = {}
+    def _reasons(self, run: SimulatedRun) -> dict[ObservationPart, Exception]:
+        reasons: dict[ObservationPart, Exception] = {}
         if run.fault:
-            reasons[Part.END] = Unsupported(
+            reasons[ObservationPart.END] = Unsupported(
                 "the load did not run to its end, which test_every_request_ends_under_load tells of"
             )
         stopped_by = next(filter(None, (one.why_kv_is_unchecked for one in run.result.engines)), None)
         if reason := why_kv_is_unchecked(self.description.unfollowed, stopped_by):
-            reasons[Part.KV] = reason
+            reasons[ObservationPart.KV] = reason
         elif not run.request.follows_kv:
-            reasons[Part.KV] = Unsupported("the shadow KV follows only the first seed")
+            reasons[ObservationPart.KV] = Unsupported("the shadow KV follows only the first seed")
         return reasons
 
-    def _keep(self, run: Run) -> None:
+    def _keep(self, run: SimulatedRun) -> None:
         self.runs.append(run)
         self.observations.append(self.observation_of(run))
 
-    def _go_past_its_fault(self, label: str, run: Run) -> None:
+    def _go_past_its_fault(self, label: str, run: SimulatedRun) -> None:
         """Add the run with the most injected faults that does end, since a crash hides every other fault."""
         seed, follows_kv = run.request.seed, run.request.follows_kv
         ended = self._run(label, seed, (), follows_kv)
@@ -145,7 +145,7 @@ class SimulatedEvidence(Evidence):
                 self._keep(tried)
         self._keep(ended)
 
-    def _run(self, label: str, seed: int, faults: tuple[Hostile, ...], follows_kv: bool) -> Run:
+    def _run(self, label: str, seed: int, faults: tuple[Hostile, ...], follows_kv: bool) -> SimulatedRun:
         load, layout = self.load, self.target.layout
         # A weightless engine is not given this flag, so it is read from the case.
         api_servers = last_of(self.prepared.case.deployment.flags, "--api-server-count")
@@ -181,7 +181,7 @@ class SimulatedEvidence(Evidence):
         return None if self.prepared.case.is_balanced else "session"
 
 
-def _require_fit(prepared: Prepared, target: Clocked) -> None:
+def _require_fit(prepared: PreparedCase, target: Simulator) -> None:
     """A server would refuse a request that is too long. A core would wait for room without end."""
     trace, layout = prepared.trace, target.layout
     longest = int((trace.input_lengths + trace.output_lengths).max())

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from kvconform.cases.case import Case, Resource, Subject, profile_of
+from kvconform.cases.case import Case, CaseResource, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, places_of
 from kvconform.cases.fault_injection import hostile_cases
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.keys import FileSource
 from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.materialize import materialize_case
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.snapshot import snapshot_path
 from kvconform.cases.variations import parse_axes, with_variations
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import without_its_tier
 from kvconform.deployments.serving import ExtraFlags
-from kvconform.engines.choice import Choice, choose
+from kvconform.engines.choice import EngineChoice, choose
 from kvconform.errors import InputError
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
@@ -73,12 +73,12 @@ class Suite:
 
         # Workers take the controller's word, so that all of them collect the same checks.
         if told:
-            self.choice = Choice(**told["choice"]) if told["choice"] else None
+            self.choice = EngineChoice(**told["choice"]) if told["choice"] else None
         else:
             self.choice = self.find_engine()
         self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
 
-    def find_engine(self) -> Choice | None:
+    def find_engine(self) -> EngineChoice | None:
         """Return the engine that the options name. It raises if that is a server which does not answer."""
         options = self.options
         engines = options.vllm, options.vllm_python, options.vllm_url
@@ -103,17 +103,17 @@ class Suite:
             self._workloads[case.id] = load_workload(case, self.access, lambda: self.tokenizer(case.profile))
         return self._workloads[case.id]
 
-    def prepared(self, case: Case, workspace: Path) -> Prepared:
+    def prepared(self, case: Case, workspace: Path) -> PreparedCase:
         workload, tokenizer = self.workload(case), self.tokenizer(case.profile)
-        if Resource.FOLDER not in case.resources:
-            return Prepared(case, workload, tokenizer, None)
+        if CaseResource.FOLDER not in case.resources:
+            return PreparedCase(case, workload, tokenizer, None)
         root = workspace / case.id / "case"
         try:
             # The marker's lock, and its appearing only on success, make this once for all workers.
             build_once(root.with_name("done"), lambda _: materialize_case(case, workload, tokenizer, root))
         except InputError as error:
             raise InputError(f"{case.path}: {error}") from None
-        return Prepared(case, workload, tokenizer, CaseFolder(root))
+        return PreparedCase(case, workload, tokenizer, CaseFolder(root))
 
     def storable(self, text: str) -> str:
         return storable(text, {self._here, *(case.path.parent for case in self.cases), *self.access.folders})

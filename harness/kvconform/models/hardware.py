@@ -7,14 +7,14 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvconform.errors import InputError
-from kvconform.support.documents import Document, Stored, converted, suggestion
+from kvconform.support.documents import Document, StoredStruct, converted, suggestion
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import read_yaml
 
 _Positive = Annotated[float, Meta(gt=0, le=10**6)]
 
 
-class Hardware(Stored, frozen=True, omit_defaults=True):
+class Hardware(StoredStruct, frozen=True, omit_defaults=True):
     """One GPU. Its rates are the data sheet's, without sparsity, and for a link in one direction."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ()._-]{0,63}\Z")]

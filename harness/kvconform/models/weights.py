@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from kvconform.models import shape
 from kvconform.models.quantization import Quantization, quantization_of, quantization_of_experts
-from kvconform.support.documents import Amount, Document, Stored, json_text
+from kvconform.support.documents import Amount, Document, StoredStruct, json_text
 
 _LAYER = re.compile(r"(?:^|\.)(?:layers|blocks?|h)\.(\d+)\.")
 _ENCODER = re.compile(r"visual|vision|audio|projector")
@@ -23,32 +23,32 @@ _MOST_VOCABULARY_PADDING = 1024
 _MOST_INDEX_RATIO = 1.5
 
 
-class Part(Stored, frozen=True):
+class WeightSize(StoredStruct, frozen=True):
     """Some of a model's weights. The bytes are those on the GPUs, with the scales of quantized weights."""
 
     parameters: Amount = 0
     bytes: Amount = 0
 
-    def __add__(self, other: "Part") -> "Part":
-        return Part(self.parameters + other.parameters, self.bytes + other.bytes)
+    def __add__(self, other: "WeightSize") -> "WeightSize":
+        return WeightSize(self.parameters + other.parameters, self.bytes + other.bytes)
 
 
-class Weights(Stored, frozen=True, kw_only=True, omit_defaults=True):
+class Weights(StoredStruct, frozen=True, kw_only=True, omit_defaults=True):
     """A model's weights, divided by which tokens read them. Draft layers for MTP are left out."""
 
     config_hash: str | None = None
     """Of the config that they were counted for. A profile whose config was edited since has other weights."""
-    dense: Part
+    dense: WeightSize
     """What every token passes through."""
-    experts: Part = Part()
+    experts: WeightSize = WeightSize()
     expert_layers: Amount = 0
-    head: Part
+    head: WeightSize
     """The output layer, which only an output token passes through."""
-    other: Part = Part()
+    other: WeightSize = WeightSize()
     """What takes memory and hardly any time: the input embeddings, and encoders of images or sound."""
 
     @property
-    def total(self) -> Part:
+    def total(self) -> WeightSize:
         return self.dense + self.experts + self.head + self.other
 
 
@@ -69,7 +69,7 @@ def config_hash(config: Document) -> str:
 def weights_in(tensors: Iterable[Tensor], config: Document) -> Weights | None:
     """Add up a model's tensors. Return None if they do not have the parts that its config promises."""
     text, layers = shape.text_model(config), set()
-    parts = dict.fromkeys(("dense", "experts", "head", "embeddings", "other", "draft"), Part())
+    parts = dict.fromkeys(("dense", "experts", "head", "embeddings", "other", "draft"), WeightSize())
     usual, of_experts = quantization_of(config), quantization_of_experts(config)
     for tensor in tensors:
         role = _role_of(tensor, text)
@@ -88,7 +88,7 @@ def weights_in(tensors: Iterable[Tensor], config: Document) -> Weights | None:
         experts=parts["experts"],
         expert_layers=len(layers),
         head=parts["head"],
-        other=parts["other"] + parts.get("embeddings", Part()),
+        other=parts["other"] + parts.get("embeddings", WeightSize()),
     )
 
 
@@ -117,16 +117,16 @@ def _role_of(
     return "dense"
 
 
-def _size_of(tensor: Tensor, quantization: Quantization | None) -> Part:
+def _size_of(tensor: Tensor, quantization: Quantization | None) -> WeightSize:
     count, kind = math.prod(tensor.shape), tensor.dtype.partition("_")[0]
     if tensor.needs_quantizing and quantization:
-        return Part(count, quantization.bytes_for(count))
+        return WeightSize(count, quantization.bytes_for(count))
     size = count * _ITEM_BYTES.get(kind, 2)
     if quantization and _SCALES.search(tensor.name.rpartition(".")[2]):
-        return Part(0, size)
+        return WeightSize(0, size)
     if quantization and kind in ("I8", "U8", "I32", "U32"):  # several weights may be packed into each item
-        return Part(size * 8 // quantization.bits, size)
-    return Part(count, min(size, 2 * count))  # vLLM serves a float32 checkpoint in 16 bits
+        return WeightSize(size * 8 // quantization.bits, size)
+    return WeightSize(count, min(size, 2 * count))  # vLLM serves a float32 checkpoint in 16 bits
 
 
 def scaled_to_the_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> Weights:
@@ -136,7 +136,7 @@ def scaled_to_the_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> 
     if not 1 / _MOST_INDEX_RATIO < factor < _MOST_INDEX_RATIO:
         return weights
     dense, experts = (
-        Part(part.parameters, round(part.bytes * factor)) for part in (weights.dense, weights.experts)
+        WeightSize(part.parameters, round(part.bytes * factor)) for part in (weights.dense, weights.experts)
     )
     return replace(weights, dense=dense, experts=experts)
 
@@ -147,8 +147,8 @@ def as_loaded(weights: Weights, config: Document, quantization_flag: str, is_flo
         return weights
     parts = {name: getattr(weights, name) for name in ("dense", "experts", "head", "other")}
     if is_float32:
-        parts = {name: Part(part.parameters, 4 * part.parameters) for name, part in parts.items()}
+        parts = {name: WeightSize(part.parameters, 4 * part.parameters) for name, part in parts.items()}
     if quantization := quantization_of(config, quantization_flag):
         for name in ("experts",) if quantization.is_for_experts_only else ("dense", "experts"):
-            parts[name] = Part(parts[name].parameters, quantization.bytes_for(parts[name].parameters))
+            parts[name] = WeightSize(parts[name].parameters, quantization.bytes_for(parts[name].parameters))
     return replace(weights, **parts)

@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import to_builtins
 
-from kvconform.cases.engine import Engine, stated_size
-from kvconform.clients.http import Client, base_url
+from kvconform.cases.engine import EngineKey, stated_size
+from kvconform.clients.http import HttpClient, base_url
 from kvconform.deployments.capacity import GIB, spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, SIZE_FLAGS, Deployment, MeasuredCache
-from kvconform.deployments.files.startup_log import ServerFigures
+from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.deployments.overrides import CACHE_SIZE_FLAGS
 from kvconform.deployments.utilization import default_utilization, extensible_cache_in, stated_utilization
 from kvconform.engines.choice import to_start
@@ -25,9 +25,9 @@ _TIMEOUT_S = 30
 _LARGEST_DEFAULT_BLOCK = 64
 
 
-def figures_of_server(url: str) -> ServerFigures:
+def figures_of_server(url: str) -> LoggedCacheSize:
     """It is only asked, and is sent no request."""
-    client = Client(base_url(url), _TIMEOUT_S, api_key())
+    client = HttpClient(base_url(url), _TIMEOUT_S, api_key())
     if not (models := api.served_models(client)):
         raise InputError("--vllm-url: the server has no model")
     try:
@@ -35,18 +35,18 @@ def figures_of_server(url: str) -> ServerFigures:
     except Unsupported as error:
         raise InputError(f"--vllm-url: {error}") from None
     assert layout.num_blocks
-    return ServerFigures(
+    return LoggedCacheSize(
         tokens=layout.num_blocks * layout.block_size,
         blocks=layout.num_blocks,
         block_size=layout.block_size,
         max_model_len=layout.max_model_len,
-        version=client.json("/version", api.Version).version,
+        version=client.json("/version", api.VersionResponse).version,
         flags=(Flag(MODEL_FLAG, (models[0].root or models[0].id,)),),
     )
 
 
 def cache_keys(
-    engine: Engine, stated_tokens: int | None, figures: ServerFigures | None, release: str | None
+    engine: EngineKey, stated_tokens: int | None, figures: LoggedCacheSize | None, release: str | None
 ) -> Document:
     """What a case's `engine` needs for it. Sizes are in bytes, which a new block size leaves as they are."""
     deployment = engine.deployment
@@ -109,7 +109,7 @@ def _length_within(deployment: Deployment, tokens: int) -> Document:
     return {} if fits else {"max_model_len": max(room, 2)}
 
 
-def _bytes_of(figures: ServerFigures, deployment: Deployment) -> int:
+def _bytes_of(figures: LoggedCacheSize, deployment: Deployment) -> int:
     """Only where every token takes the same can the tokens be turned into bytes."""
     is_split = deployment.context_shards > 1
     is_known = deployment.kv_type in (
@@ -147,7 +147,7 @@ def _bytes_of(figures: ServerFigures, deployment: Deployment) -> int:
     return int(figures.gib * GIB)
 
 
-def _block_bytes(figures: ServerFigures, deployment: Deployment) -> int:
+def _block_bytes(figures: LoggedCacheSize, deployment: Deployment) -> int:
     """By the server's own release."""
     alone = replace(
         deployment, tier=None, dp=1, num_blocks=figures.blocks, max_model_len=figures.max_model_len

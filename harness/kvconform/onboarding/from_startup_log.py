@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kvconform.connectors.in_engine import EXTRA, TRANSFER_FLAG
 from kvconform.deployments.files.commands import SERVE
-from kvconform.deployments.files.processes import Disk, Process
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
 from kvconform.deployments.files.replicas import as_one_replica
-from kvconform.deployments.files.startup_log import ServerFigures
+from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
 from kvconform.flags.parsing import MODEL_FLAG, Flag, json_of, with_draft_model
@@ -27,18 +27,18 @@ _LMCACHE_DEFAULTS = "LMCache has its default settings, since the log does not sh
 
 
 @dataclass(frozen=True)
-class Logged:
+class LoggedDeployment:
     flags: tuple[Flag, ...] = ()
     env: Variables = ()
     assumed: tuple[str, ...] = ()
 
 
-def logged_deployment(figures: ServerFigures, given: Collection[str]) -> Logged:
+def logged_deployment(figures: LoggedCacheSize, given: Collection[str]) -> LoggedDeployment:
     """Return what the cases can store. `given` are the flags of --vllm-arg, which win over the log's.
 
     Raises InputError for a flag that could change hits, and whose value is unread or may be private.
     """
-    server, flags = as_one_replica(Process("", SERVE, {}, Disk(Path())), figures.flags)
+    server, flags = as_one_replica(DeclaredProcess("", SERVE, {}, VisibleFiles(Path())), figures.flags)
     flags = tuple(
         _without_addresses(flag) if flag.name == TRANSFER_FLAG else flag
         for flag in flags
@@ -59,7 +59,9 @@ def logged_deployment(figures: ServerFigures, given: Collection[str]) -> Logged:
         *([_LMCACHE_DEFAULTS] if has_lmcache and not figures.lmcache else []),
         *(f"Each process is a replica, in place of {part}." for part in server.uncovered),
     ]
-    return Logged(tuple(replace(flag, spelling=None) for flag in flags), figures.lmcache, tuple(assumed))
+    return LoggedDeployment(
+        tuple(replace(flag, spelling=None) for flag in flags), figures.lmcache, tuple(assumed)
+    )
 
 
 def _without_addresses(flag: Flag) -> Flag:

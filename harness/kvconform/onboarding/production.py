@@ -10,14 +10,14 @@ from kvconform.flags.parsing import SPECULATION_FLAG, last_of
 from kvconform.layout import Layout, full_attention
 from kvconform.models.shape import unusual_layers
 from kvconform.onboarding.user_cases import at_each_end, tokens_in
-from kvconform.onboarding.user_deployment import Team, release_of
+from kvconform.onboarding.user_deployment import UserDeployment, release_of
 from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.reports.production import agreement_lines
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 
-def production_lines(team: Team, cache: Document, whole: Trace) -> list[str]:
+def production_lines(team: UserDeployment, cache: Document, whole: Trace) -> list[str]:
     ends, release = at_each_end(team, cache), release_of(team) or GATED_VLLM[-1]
     prompts = list(filter(None, [compare_prompts(whole)]))
     trace = whole.select(np.flatnonzero(whole.fits(ends[0].longest_request)))
@@ -31,7 +31,7 @@ def production_lines(team: Team, cache: Document, whole: Trace) -> list[str]:
     return agreement_lines(prompts, [hits], f"By the rules of vLLM {release}, for one request at a time,")
 
 
-def _estimated(team: Team, served: Deployment, release: str, trace: Trace) -> HitAgreement | None:
+def _estimated(team: UserDeployment, served: Deployment, release: str, trace: Trace) -> HitAgreement | None:
     """A tier counts as a cache of its size, and a router that goes by prefixes as one that keeps sessions."""
     described, size = team.engine().described, served.block_size or vllm_rules(release).default_block_size
     keeps_sessions = described.routing in ("session", "prefix") or described.replicas == 1

@@ -15,7 +15,7 @@ _SEEDS = 40
 
 
 @dataclass(frozen=True)
-class Sample:
+class TraceSample:
     window: Document
     trace: Trace
 
@@ -24,19 +24,19 @@ def ideal_rate(trace: Trace) -> float:
     return float(ideal_hits(trace, IDEAL_BLOCK_SIZE).sum() / trace.input_lengths.sum())
 
 
-def fair_sample(trace: Trace, most_requests: int, longest: int) -> Sample:
+def fair_sample(trace: Trace, most_requests: int, longest: int) -> TraceSample:
     """Of several seeded samples of whole sessions, that whose ideal hit rate is nearest the trace's."""
     fits = trace.fits(longest)
     if len(trace) <= most_requests or not fits.any():
-        return Sample({}, trace.select(np.flatnonzero(fits)) if fits.any() else trace)
+        return TraceSample({}, trace.select(np.flatnonzero(fits)) if fits.any() else trace)
     samples = []
     for seed in range(_SEEDS):
         places = session_places(trace.sessions, seed)
         sessions = int(np.bincount(places, fits).cumsum().searchsorted(most_requests, "right"))
         if len(kept := np.flatnonzero((places < sessions) & fits)):
-            samples.append(Sample({"sessions": sessions, "seed": seed}, trace.select(kept)))
+            samples.append(TraceSample({"sessions": sessions, "seed": seed}, trace.select(kept)))
     if not samples:  # every session is longer than a sample may be
-        return Sample({"requests": most_requests}, trace.select(np.flatnonzero(fits)[:most_requests]))
+        return TraceSample({"requests": most_requests}, trace.select(np.flatnonzero(fits)[:most_requests]))
     wanted = ideal_rate(trace)
     return min(samples, key=lambda sample: abs(ideal_rate(sample.trace) - wanted))
 

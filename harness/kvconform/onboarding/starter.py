@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kvconform.cases.case import Resource
+from kvconform.cases.case import CaseResource
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.loading import DEVIATIONS_FILE, POLICY_FILE, load_cases
@@ -12,7 +12,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.onboarding.user_deployment import Team
+from kvconform.onboarding.user_deployment import UserDeployment
 from kvconform.options import PYTEST_SWITCH
 from kvconform.support.directories import SCHEMAS
 from kvconform.support.documents import Document
@@ -94,7 +94,9 @@ def refuse_taken(folder: Path) -> None:
         raise InputError(f"{folder}: already there and not empty. Name another folder.")
 
 
-def write_starter(folder: Path, team: Team, own: dict[str, Document], tokenizer: Tokenizer) -> list[str]:
+def write_starter(
+    folder: Path, team: UserDeployment, own: dict[str, Document], tokenizer: Tokenizer
+) -> list[str]:
     """Returns the new cases' ids. Without a served case of the team's own, the chat case has its flags."""
     profile = team.profile
     files = {
@@ -124,7 +126,7 @@ def write_starter(folder: Path, team: Team, own: dict[str, Document], tokenizer:
         for name, text in files.items():
             write_text(staging / name, text)
         cases = load_cases([staging])
-        for case in (one for one in cases if Resource.FOLDER in one.resources):
+        for case in (one for one in cases if CaseResource.FOLDER in one.resources):
             workload = load_workload(case, TraceAccess(), lambda: tokenizer)
             materialize_case(case, workload, tokenizer, Path(scratch, case.id))
             write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))

@@ -11,14 +11,14 @@ from kvconform.flags.reserved import is_ignored
 from kvconform.installation import images
 from kvconform.models.hardware import DEFAULT_HARDWARE
 from kvconform.models.shape import unusual_layers
-from kvconform.onboarding.user_cases import Written, at_each_end, tokens_in
-from kvconform.onboarding.user_deployment import Team, release_of
+from kvconform.onboarding.user_cases import DraftedCase, at_each_end, tokens_in
+from kvconform.onboarding.user_deployment import UserDeployment, release_of
 from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
 from kvconform.reports.model import Report, Table
 from kvconform.support.documents import Document
 
 
-def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
+def account(team: UserDeployment, cache: Document, cases: dict[str, DraftedCase]) -> Report:
     """`cases` has the team's own, each under the label of its row."""
     engine, ends = team.engine(), at_each_end(team, cache)
     described, served = engine.described, ends[0]
@@ -57,7 +57,7 @@ def account(team: Team, cache: Document, cases: dict[str, Written]) -> Report:
     )
 
 
-def account_as_document(team: Team, cache: Document, cases: Iterable[Written]) -> Document:
+def account_as_document(team: UserDeployment, cache: Document, cases: Iterable[DraftedCase]) -> Document:
     """Return what `init --json` prints. docs/guides/your-deployment.md has its keys."""
     described, served = team.engine().described, at_each_end(team, cache)[0]
     return {
@@ -77,11 +77,11 @@ def account_as_document(team: Team, cache: Document, cases: Iterable[Written]) -
     }
 
 
-def _model(team: Team) -> str:
+def _model(team: UserDeployment) -> str:
     return team.profile.name if "://" in team.model else team.model
 
 
-def _shown_flags(team: Team) -> list[Flag]:
+def _shown_flags(team: UserDeployment) -> list[Flag]:
     asked = merged(team.engine().described.flags, parse_flags(team.keys.get("args", ()), None))
     return [
         masked_flag(flag)
@@ -90,7 +90,7 @@ def _shown_flags(team: Team) -> list[Flag]:
     ]
 
 
-def _all_assumed(team: Team, cache: Document, cases: Iterable[Written]) -> list[str]:
+def _all_assumed(team: UserDeployment, cache: Document, cases: Iterable[DraftedCase]) -> list[str]:
     return [*team.assumed, *_assumed(team, cache), *(line for case in cases for line in case.assumed)]
 
 
@@ -105,7 +105,7 @@ def _cache(ends: list[Deployment]) -> str:
     return f"{'' if unusual_layers(served.profile.config) else tokens}{memory}: {origin}"
 
 
-def _assumed(team: Team, cache: Document) -> Iterator[str]:
+def _assumed(team: UserDeployment, cache: Document) -> Iterator[str]:
     engine = team.engine()
     described = engine.described
     if not engine.deployment.hardware:

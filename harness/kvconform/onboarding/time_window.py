@@ -17,7 +17,7 @@ _EQUAL_REUSE = 0.02  # windows whose ideal hit rates are this close count as equ
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServingModel:
     engines: int
     step_s: float
     """The shortest that a step takes."""
@@ -28,7 +28,7 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TimeWindow:
     skip: int
     requests: int
     warmup: int = 0
@@ -38,7 +38,7 @@ class Stretch:
     """The ideal hit rate of the window, and that of its requests after the warm-up."""
 
 
-def stretch_of(trace: Trace, serving: Serving, budget_s: float) -> Stretch:
+def stretch_of(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWindow:
     """Choose the requests that one run can send within `budget_s`.
 
     Of the windows whose reuse is most like the whole log's, it takes the busiest, since a loss may show only
@@ -65,17 +65,17 @@ def stretch_of(trace: Trace, serving: Serving, budget_s: float) -> Stretch:
         return start + max(bisect.bisect_right(stops, budget_s, key=lambda stop: cost_s(start, stop)), 2)
 
     if stop_for(0) >= len(trace):
-        return Stretch(0, len(trace))
+        return TimeWindow(0, len(trace))
     starts = np.unique(np.linspace(0, len(trace) - 2, _STARTS_TRIED, dtype=int)).tolist()
     # One that runs into the log's end is shorter than it could be.
     spans = [(start, stop) for start in starts if (stop := stop_for(start)) < len(trace)]
     windows = [_with_warmup(trace, start, stop, serving) for start, stop in spans]
     wanted = ideal_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
 
-    def unlikeness(window: Stretch) -> float:
+    def unlikeness(window: TimeWindow) -> float:
         return max(abs(rate - wanted) for rate in window.ideal_rates)
 
-    def prompt_tokens_per_s(window: Stretch) -> float:
+    def prompt_tokens_per_s(window: TimeWindow) -> float:
         start, stop = window.skip, window.skip + window.requests
         return float(prompts[stop] - prompts[start]) / span_s(start, stop) if span_s(start, stop) else 0
 
@@ -83,15 +83,15 @@ def stretch_of(trace: Trace, serving: Serving, budget_s: float) -> Stretch:
     return max((one for one in windows if unlikeness(one) <= least + _EQUAL_REUSE), key=prompt_tokens_per_s)
 
 
-def _with_warmup(trace: Trace, start: int, stop: int, serving: Serving) -> Stretch:
+def _with_warmup(trace: Trace, start: int, stop: int, serving: ServingModel) -> TimeWindow:
     """The warm-up lasts until the caches are full, and for at most half of the window."""
     kept = start + np.flatnonzero(trace.fits(serving.longest)[start:stop])
     if len(kept) < 2:
-        return Stretch(start, stop - start)
+        return TimeWindow(start, stop - start)
     part = trace.select(kept)
     hits = ideal_hits(part, IDEAL_BLOCK_SIZE)
     written = np.cumsum(part.input_lengths - hits + part.output_lengths)
     needed = int(written.searchsorted(serving.cache_tokens)) + 1
     warmup = min(needed, len(kept) // 2)
     whole, counted = (float(hits[first:].sum() / part.input_lengths[first:].sum()) for first in (0, warmup))
-    return Stretch(start, stop - start, warmup, needed == warmup, (whole, counted))
+    return TimeWindow(start, stop - start, warmup, needed == warmup, (whole, counted))

@@ -8,8 +8,8 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.step_times import default_speed
 from kvconform.onboarding import sample as samples
 from kvconform.onboarding.cache_size import stated_keys
-from kvconform.onboarding.time_window import Serving, Stretch, stretch_of
-from kvconform.onboarding.user_deployment import Team
+from kvconform.onboarding.time_window import ServingModel, TimeWindow, stretch_of
+from kvconform.onboarding.user_deployment import UserDeployment
 from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
@@ -26,26 +26,26 @@ _GENERATED = {
 
 
 @dataclass(frozen=True)
-class Log:
+class UserLog:
     trace: Trace
     keys: Document
     """Of a case that has it as its source."""
 
 
 @dataclass(frozen=True)
-class Written:
+class DraftedCase:
     document: Document
     account: str
     assumed: tuple[str, ...] = ()
 
 
-def at_each_end(team: Team, cache: Document) -> list[Deployment]:
+def at_each_end(team: UserDeployment, cache: Document) -> list[Deployment]:
     """As it is served. There are two where the cache's size is a guess."""
     ends = [cache | {"cache": end} for end in GUESS_ENDS] if cache.get("cache") == "guess" else [cache]
     return list(map(team.served, ends))
 
 
-def generated_load(team: Team, cache: Document) -> Written:
+def generated_load(team: UserDeployment, cache: Document) -> DraftedCase:
     users = _USERS_FOR_AN_ENGINE * team.engine().described.replicas * team.engine().deployment.dp
     document = {
         "description": "Generated agents on our own deployment. Make our log the source.",
@@ -55,19 +55,19 @@ def generated_load(team: Team, cache: Document) -> Written:
         "engine": team.with_keys(cache),
         "load": {"users": users, "think_s": 1, "replies": "reused", **team.told.load_keys},
     }
-    return Written(
+    return DraftedCase(
         document, f"{users} generated users", ("The traffic is generated. -i FILE gives your log.",)
     )
 
 
-def logged_load(team: Team, cache: Document, log: Log, minutes: float) -> Written:
+def logged_load(team: UserDeployment, cache: Document, log: UserLog, minutes: float) -> DraftedCase:
     ends, trace, asked = at_each_end(team, cache), log.trace, team.engine()
     served, engines = ends[-1], asked.described.replicas * asked.deployment.dp
     speed = default_speed(served)
     step_ms = speed.step_ms + (speed.experts.read_ms * speed.experts.share if speed.experts else 0)
     users = None if trace.arrivals[-1] > trace.arrivals[0] else _USERS_FOR_AN_ENGINE * engines
     room = engines * max(tokens_in(served), served.tier_tokens or 0)
-    serving = Serving(engines, step_ms / 1000, users, served.longest_request, room)
+    serving = ServingModel(engines, step_ms / 1000, users, served.longest_request, room)
     stretch = stretch_of(trace, serving, 60 * minutes / (FEWEST_SEEDS * len(ends)))
     is_whole = stretch.requests == len(trace)
     load = {"users": users, "warmup": stretch.warmup, **team.told.load_keys}
@@ -83,10 +83,10 @@ def logged_load(team: Team, cache: Document, log: Log, minutes: float) -> Writte
     assumed = [f"The log has no times, so {users} users send it. Set load.users."] if users else []
     if not stretch.fills_the_caches:
         assumed.append("The warm-up ends before the caches are full. A larger --minutes gives a longer one.")
-    return Written(document, _account(trace, stretch, serving, minutes), tuple(assumed))
+    return DraftedCase(document, _account(trace, stretch, serving, minutes), tuple(assumed))
 
 
-def _account(trace: Trace, stretch: Stretch, serving: Serving, minutes: float) -> str:
+def _account(trace: Trace, stretch: TimeWindow, serving: ServingModel, minutes: float) -> str:
     part = slice(stretch.skip, stretch.skip + stretch.requests)
     dropped = int((~trace.fits(serving.longest)[part]).sum())
     over = (
@@ -111,7 +111,7 @@ def tokens_in(served: Deployment) -> int:
     return served.cache_tokens
 
 
-def served_sample(team: Team, cache: Document, log: Log, most_requests: int) -> Written:
+def served_sample(team: UserDeployment, cache: Document, log: UserLog, most_requests: int) -> DraftedCase:
     served, trace, replicas = at_each_end(team, cache)[0], log.trace, team.engine().described.replicas
     sample = samples.fair_sample(trace, min(most_requests, samples.MOST_REQUESTS), served.longest_request)
     longest = int((sample.trace.input_lengths + sample.trace.output_lengths).max())
@@ -134,7 +134,7 @@ def served_sample(team: Team, cache: Document, log: Log, most_requests: int) -> 
         tier_tokens = samples.scaled_cache_tokens(replicas * served.tier_tokens, trace, sample.trace)
         document[served.tier.kind.key] = {"num_tokens": max(tier_tokens, least)}
     raised = ", and raised to hold its longest request" if scaled < least else ""
-    return Written(
+    return DraftedCase(
         document,
         f"it has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "
         f"{samples.ideal_rate(sample.trace):.1%}, and the whole trace's is {samples.ideal_rate(trace):.1%}. "

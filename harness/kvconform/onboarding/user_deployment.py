@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
-from kvconform.cases.engine import Engine, engine_for, unknown_gpu
+from kvconform.cases.engine import EngineKey, engine_for, unknown_gpu
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.files.fleet import REPLICAS
-from kvconform.deployments.files.reading import Reading, defaults_taken, read_deployment, values_needed
-from kvconform.deployments.files.startup_log import ServerFigures
+from kvconform.deployments.files.reading import DeploymentFile, defaults_taken, read_deployment, values_needed
+from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.deployments.files.unknowns import require_known
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.errors import InputError
@@ -22,7 +22,7 @@ from kvconform.installation import images
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile, is_profile, load_profile, profile_for
-from kvconform.onboarding.from_startup_log import Logged, logged_deployment
+from kvconform.onboarding.from_startup_log import LoggedDeployment, logged_deployment
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
 from kvconform.weightless.protocol import Routing
@@ -32,7 +32,7 @@ _SECRET_FLAG = re.compile(r"--(api.key|hf.token)")
 
 
 @dataclass(frozen=True)
-class Told:
+class InitOptions:
     """By `init`'s command line."""
 
     folder: Path
@@ -42,7 +42,7 @@ class Told:
     flags: tuple[Flag, ...]
     hardware: str | Hardware | None
     model: str | None
-    figures: ServerFigures | None
+    figures: LoggedCacheSize | None
     trust_remote_code: bool
     has_a_log: bool = False
     replicas: int | None = None
@@ -56,8 +56,8 @@ class Told:
 
 
 @dataclass(frozen=True)
-class Team:
-    told: Told
+class UserDeployment:
+    told: InitOptions
     profile: Profile
     model: str
     """As the team names it."""
@@ -65,7 +65,7 @@ class Team:
     """Of `engine`, in each of its cases."""
     assumed: list[str]
 
-    def engine(self, more: Document | None = None) -> Engine:
+    def engine(self, more: Document | None = None) -> EngineKey:
         # The folder is yet to be made, so no path leads through it.
         keys = self.with_keys(more or {}) | ({"config": str(self.told.file)} if self.told.file else {})
         engine = engine_for(self.profile, {"engine": keys, "load": self.told.load_keys}, Path())
@@ -80,7 +80,7 @@ class Team:
         return as_served(self.engine(more).deployment, ExtraFlags(), release_of(self))
 
 
-def release_of(team: Team) -> str | None:
+def release_of(team: UserDeployment) -> str | None:
     image, figures = team.engine().described.image, team.told.figures
     return (image and images.release_in(image)) or (figures.version if figures else None)
 
@@ -89,14 +89,14 @@ def relative_to(folder: Path, path: Path) -> str:
     return os.path.relpath(path.resolve(), folder.resolve())
 
 
-def team_of(told: Told) -> Team:
+def team_of(told: InitOptions) -> UserDeployment:
     keys: Document = {}
     flags = told.flags
     assumed: list[str] = []
     if told.file:
         overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if told.model else [])}
         overridden |= {REPLICAS} if told.replicas else set()
-        reading = Reading(told.file, told.service, told.values, overridden)
+        reading = DeploymentFile(told.file, told.service, told.values, overridden)
         described, needed = read_deployment(reading), values_needed(reading)
         _refuse_secrets(needed)
         if described.unknown_gpu and not told.hardware:
@@ -111,7 +111,9 @@ def team_of(told: Told) -> Team:
     else:
         given = {flag.setting for flag in flags}
         # A server's metrics tell its cache's size, and no flags.
-        logged = logged_deployment(told.figures, given) if told.has_a_log and told.figures else Logged()
+        logged = (
+            logged_deployment(told.figures, given) if told.has_a_log and told.figures else LoggedDeployment()
+        )
         flags, named, keys = merged(logged.flags, flags), None, {"env": dict(logged.env)}
         assumed += logged.assumed
         if told.has_a_log and not told.replicas:
@@ -129,7 +131,7 @@ def team_of(told: Told) -> Team:
                 f"--vllm-arg={flag.name}: its value would be kept in the cases, so leave the secret out of it"
             )
     keys |= {"args": [word for flag in kept for word in flag.words], "hardware": to_builtins(told.hardware)}
-    return Team(
+    return UserDeployment(
         told, _profile(model, told), model, {key: value for key, value in keys.items() if value}, assumed
     )
 
@@ -142,7 +144,7 @@ def _refuse_secrets(values: dict[str, str]) -> None:
             )
 
 
-def _profile(model: str, told: Told) -> Profile:
+def _profile(model: str, told: InitOptions) -> Profile:
     if is_profile(model):
         return load_profile(model)
     if told.model:

@@ -6,20 +6,20 @@ from enum import Enum, auto
 
 import pytest
 
-from kvconform.cases.case import Case, Resource, Subject, profile_of
-from kvconform.checks.marks import Need
+from kvconform.cases.case import Case, CaseResource, Subject, profile_of
+from kvconform.checks.marks import EngineNeed
 from kvconform.engines.target import Capability, Target, lacking
 from kvconform.measuring.suite import Suite
 from kvconform.models.shape import is_simple
 from kvconform.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
 
 _RESOURCES_BY_FIXTURE = {
-    "kv_folder": Resource.FOLDER,
-    "kv_prompts": Resource.FOLDER,
-    "kv_scheduler_log": Resource.FOLDER,
-    "kv_evidence": Resource.SERVER,
-    "kv_probe_target": Resource.SERVER,
-    "kv_load": Resource.SIMULATION,
+    "kv_folder": CaseResource.FOLDER,
+    "kv_prompts": CaseResource.FOLDER,
+    "kv_scheduler_log": CaseResource.FOLDER,
+    "kv_evidence": CaseResource.SERVER,
+    "kv_probe_target": CaseResource.SERVER,
+    "kv_load": CaseResource.SIMULATION,
 }
 _REQUIREMENTS = pytest.StashKey["Requirements"]()
 
@@ -28,7 +28,7 @@ _REQUIREMENTS = pytest.StashKey["Requirements"]()
 class Requirements:
     """What a check asks for, through its fixtures and its markers."""
 
-    needs: frozenset[Resource | Need | Capability]
+    needs: frozenset[CaseResource | EngineNeed | Capability]
     predicates: tuple[Callable[[Case], object], ...]
     reads_a_log: bool
     probes_behaviours: bool
@@ -39,7 +39,7 @@ class Requirements:
 
     @property
     def is_live(self) -> bool:
-        return not self.needs.isdisjoint({Resource.SERVER, Resource.SIMULATION})
+        return not self.needs.isdisjoint({CaseResource.SERVER, CaseResource.SIMULATION})
 
 
 def requirements_of(item: pytest.Item) -> Requirements:
@@ -59,7 +59,7 @@ def requirements_of(item: pytest.Item) -> Requirements:
     return item.stash[_REQUIREMENTS]
 
 
-class Exclusion(Enum):
+class ExclusionKind(Enum):
     """A way in which a check does not apply."""
 
     NO_CHECK = auto()
@@ -71,24 +71,24 @@ class Exclusion(Enum):
 
 
 @dataclass(frozen=True)
-class Excluded:
+class Exclusion:
     """Why a check does not apply, and what would make it apply."""
 
-    kind: Exclusion
+    kind: ExclusionKind
     reason: str = ""
     fix: str = ""
 
 
 def why_excluded(
     check: Requirements, subject: Subject, suite: Suite, target: Target | None = None
-) -> Excluded | None:
+) -> Exclusion | None:
     """Return None if the check applies. Without a `target`, this is as much as is known before a start."""
     if isinstance(subject, Case) and not _is_about(check, subject, suite):
-        return Excluded(Exclusion.NO_CHECK)
+        return Exclusion(ExclusionKind.NO_CHECK)
     if check.is_live and (missing := _missing_engine(check, subject, suite)):
-        return Excluded(Exclusion.LEFT_OUT, *missing)
+        return Exclusion(ExclusionKind.LEFT_OUT, *missing)
     lacked = [one for one in Capability if target and one in check.needs - target.capabilities]
-    return Excluded(Exclusion.SERVER_LACKS, *lacked[0].value) if lacked else None
+    return Exclusion(ExclusionKind.SERVER_LACKS, *lacked[0].value) if lacked else None
 
 
 def require_applicable(item: pytest.Item, subject: Subject, suite: Suite, target: Target) -> None:
@@ -100,7 +100,7 @@ def require_applicable(item: pytest.Item, subject: Subject, suite: Suite, target
 def _is_about(check: Requirements, case: Case, suite: Suite) -> bool:
     if case.is_derived and not check.is_live:
         return False
-    if not check.needs.intersection(Resource) <= case.resources:
+    if not check.needs.intersection(CaseResource) <= case.resources:
         return False
     if check.reads_a_log and not (suite.recorded_log or case.scheduler_log):
         return False
@@ -112,17 +112,17 @@ def _missing_engine(check: Requirements, subject: Subject, suite: Suite) -> tupl
     choice, profile = suite.choice, profile_of(subject)
     start_it = "give --vllm VERSION or --vllm-python PATH"
     uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
-    if Resource.SIMULATION in check.needs and (not choice or choice.url):
+    if CaseResource.SIMULATION in check.needs and (not choice or choice.url):
         return "checks under load", start_it
     if uses_lmcache and not (choice and choice.lmcache):
         return "LMCache checks", "give --lmcache VERSION, with a vLLM"
     if not choice:
         return "live checks", "give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
-    if Need.WEIGHTS in check.needs and choice.weightless:
+    if EngineNeed.WEIGHTS in check.needs and choice.weightless:
         return "latency budgets", "give --vllm-url of a server with real weights"
     if choice.url and choice.lmcache and not uses_lmcache:
         return "checks of vLLM alone", "run them on a server without LMCache"
-    if Need.NO_WEIGHTS in check.needs and not choice.weightless:
+    if EngineNeed.NO_WEIGHTS in check.needs and not choice.weightless:
         return "checks of the shadow KV", start_it
     if not (choice.url or is_simple(profile.config) or has_reached(choice.vllm, MODELS_BUILD_WITHOUT_A_GPU)):
         return "live checks of window, Mamba and MLA models", "give a newer vLLM, or --vllm-url"

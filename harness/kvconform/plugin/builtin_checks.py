@@ -27,11 +27,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if file_path.name == PYTEST_SWITCH and file_path.resolve() == _switch(parent.config):
-        return Checks.from_parent(parent, path=file_path)
+        return BuiltinChecks.from_parent(parent, path=file_path)
     return None
 
 
-class Checks(pytest.File):
+class BuiltinChecks(pytest.File):
     def collect(self) -> Iterator[pytest.Module]:
         for path in sorted(CHECKS.glob("test_*.py")):
             yield CheckModule.from_parent(

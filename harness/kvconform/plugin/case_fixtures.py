@@ -7,9 +7,9 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
-from kvconform.cases.prepared import Prepared, encode_folder
+from kvconform.cases.prepared import PreparedCase, encode_folder
 from kvconform.measuring.measurements import Measurements
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer, Tokens
@@ -35,7 +35,7 @@ def kv_workspace(pytestconfig: pytest.Config) -> Path:
 
 
 @pytest.fixture(scope="session")
-def kv_case(request: pytest.FixtureRequest, kv_servers: Servers) -> Case:
+def kv_case(request: pytest.FixtureRequest, kv_servers: ServerManager) -> Case:
     """The case under test. A test that takes it, or any fixture that is made from it, runs for each case."""
     # kv_servers is taken here so that the first servers start while the offline checks run.
     case: Case = request.param
@@ -64,7 +64,7 @@ def kv_trace(kv_case: Case, kv_suite: Suite, kv_measurements: Measurements) -> T
 @pytest.fixture(scope="session")
 def kv_prepared(
     kv_case: Case, kv_suite: Suite, kv_workspace: Path, kv_measurements: Measurements
-) -> Prepared:
+) -> PreparedCase:
     with kv_measurements.preparing(kv_case):
         prepared = kv_suite.prepared(kv_case, kv_workspace)
     kv_measurements.add_dataset(prepared)
@@ -72,13 +72,13 @@ def kv_prepared(
 
 
 @pytest.fixture(scope="session")
-def kv_folder(kv_prepared: Prepared) -> CaseFolder:
+def kv_folder(kv_prepared: PreparedCase) -> CaseFolder:
     assert kv_prepared.folder
     return kv_prepared.folder
 
 
 @pytest.fixture
-def kv_prompts(kv_prepared: Prepared) -> list[str | list[int]]:
+def kv_prompts(kv_prepared: PreparedCase) -> list[str | list[int]]:
     """Each request's prompt: text, or token ids in a fixed case."""
     return [body["prompt"][:] for body in kv_prepared.bodies]
 

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.cases.case import Case, Resource, Subject
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.case import Case, CaseResource, Subject
+from kvconform.cases.prepared import PreparedCase
 from kvconform.engines.target import Target
 from kvconform.estimates.estimate import Estimate
-from kvconform.measuring.background_passes import PassesAhead
-from kvconform.measuring.events import Published
-from kvconform.measuring.latency import Replay
+from kvconform.measuring.background_passes import BackgroundPasses
+from kvconform.measuring.events import ObservedEvents
+from kvconform.measuring.latency import LatencyReplay
 from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.probes import Behaviours, observe_behaviours
 from kvconform.measuring.served import ServedEvidence
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.shrinking import Shrinker
 from kvconform.measuring.suite import Suite
 from kvconform.models.profiles import Profile
@@ -32,24 +32,26 @@ def _subjects(items: Iterable[pytest.Item]) -> list[Subject]:
 
 
 @pytest.fixture(scope="session")
-def kv_servers(request: pytest.FixtureRequest, kv_suite: Suite, kv_workspace: Path) -> Iterator[Servers]:
+def kv_servers(
+    request: pytest.FixtureRequest, kv_suite: Suite, kv_workspace: Path
+) -> Iterator[ServerManager]:
     items = request.session.items
     subjects = _subjects(item for item in items if requirements_of(item).is_live)
-    served = _subjects(item for item in items if Resource.SERVER in requirements_of(item).needs)
+    served = _subjects(item for item in items if CaseResource.SERVER in requirements_of(item).needs)
     if hasattr(request.config, "workerinput"):  # an xdist worker does not know which will fall to it
         served = []
     # An install shows its progress.
     capture = request.config.pluginmanager.getplugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
-    with closing(Servers(kv_suite, kv_workspace, subjects, served, uncaptured)) as servers:
+    with closing(ServerManager(kv_suite, kv_workspace, subjects, served, uncaptured)) as servers:
         yield servers
 
 
 @pytest.fixture(scope="session")
-def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: Servers) -> PassesAhead:
+def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: ServerManager) -> BackgroundPasses:
     checks = {item: requirements_of(item) for item in request.session.items}
     sent = _subjects(
-        item for item, one in checks.items() if one.sends_the_case and Resource.SERVER in one.needs
+        item for item, one in checks.items() if one.sends_the_case and CaseResource.SERVER in one.needs
     )
     kv_servers.send_ahead([case for case in sent if isinstance(case, Case)][1:])
     return kv_servers.ahead
@@ -57,7 +59,7 @@ def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: Servers) -> Pass
 
 @pytest.fixture(scope="session")
 def kv_evidence(
-    kv_prepared: Prepared, kv_servers: Servers, kv_suite: Suite, kv_measurements: Measurements
+    kv_prepared: PreparedCase, kv_servers: ServerManager, kv_suite: Suite, kv_measurements: Measurements
 ) -> Iterator[ServedEvidence]:
     with kv_measurements.preparing(kv_prepared.case):
         target, options = kv_servers.target_for(kv_prepared.case), kv_suite.options
@@ -77,7 +79,7 @@ def kv_target(request: pytest.FixtureRequest, kv_evidence: ServedEvidence, kv_su
 def kv_probe_target(
     request: pytest.FixtureRequest,
     kv_model: Profile,
-    kv_servers: Servers,
+    kv_servers: ServerManager,
     kv_suite: Suite,
     kv_measurements: Measurements,
 ) -> Target:
@@ -101,7 +103,7 @@ def kv_expected(kv_evidence: ServedEvidence) -> Estimate:
 
 
 @pytest.fixture(scope="session")
-def kv_pass(kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: PassesAhead) -> Observation:
+def kv_pass(kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: BackgroundPasses) -> Observation:
     kv_evidence.expected_if_any()  # the record sets each pass beside its estimate
     return kv_evidence.in_turn(lambda: kv_passes_ahead.take(kv_case))
 
@@ -122,7 +124,7 @@ def kv_lookups(kv_evidence: ServedEvidence, kv_pass: Observation) -> Trace:
 
 
 @pytest.fixture(scope="session")
-def kv_published(kv_evidence: ServedEvidence) -> Published:
+def kv_published(kv_evidence: ServedEvidence) -> ObservedEvents:
     return kv_evidence.published()
 
 
@@ -132,13 +134,13 @@ def kv_crowd(kv_evidence: ServedEvidence) -> Observation:
 
 
 @pytest.fixture(scope="session")
-def kv_replay(kv_evidence: ServedEvidence, kv_servers: Servers) -> Replay:
+def kv_replay(kv_evidence: ServedEvidence, kv_servers: ServerManager) -> LatencyReplay:
     with kv_servers.ahead.paused():
         return kv_evidence.replay()
 
 
 @pytest.fixture(scope="session")
-def kv_shrinker(kv_suite: Suite, kv_servers: Servers) -> Shrinker:
+def kv_shrinker(kv_suite: Suite, kv_servers: ServerManager) -> Shrinker:
     return Shrinker(
         kv_suite.options.shrink_budget, kv_servers.start, kv_suite.path(kv_suite.options.artifacts)
     )

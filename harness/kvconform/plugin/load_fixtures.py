@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.cases.prepared import Prepared
+from kvconform.cases.prepared import PreparedCase
 from kvconform.measuring.invariants import Invariant
 from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.observation import Observation
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.shrinking import Shrinker
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
@@ -20,7 +20,7 @@ from kvconform.measuring.violations import first_violation
 
 @pytest.fixture(scope="session")
 def kv_cores(
-    kv_prepared: Prepared, kv_servers: Servers, kv_measurements: Measurements
+    kv_prepared: PreparedCase, kv_servers: ServerManager, kv_measurements: Measurements
 ) -> Iterator[SimulatedEvidence]:
     """The case's started engine cores, before any run."""
     with ExitStack() as stack:

@@ -11,13 +11,13 @@ import pytest
 
 from kvconform.cases.case import Case, Subject, profile_of, subject_id
 from kvconform.errors import (
-    CannotJudge,
+    BeyondLimit,
     CheckFailure,
     EngineError,
+    HarnessFailure,
     Inconclusive,
     InputError,
     NoEstimate,
-    OurFailure,
     ReleaseFailure,
     SetupFailure,
     UnavailableError,
@@ -26,7 +26,7 @@ from kvconform.errors import (
 from kvconform.plugin.applicability import requirements_of
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE, subject_of
 from kvconform.records.junit_properties import case_figures
-from kvconform.records.record import Blame, CaseRecord, Check, ModelRecord, Outcome
+from kvconform.records.record import Blame, CaseRecord, CheckRecord, ModelRecord, Outcome
 from kvconform.releases import is_newer_than_our_rules
 from kvconform.support.directories import CHECKS
 from kvconform.support.progress import tell_activity
@@ -41,7 +41,7 @@ _ALREADY_TOLD = pytest.StashKey[set[object]]()
 class Finding(msgspec.Struct, frozen=True):
     """What one phase of one check adds to the record."""
 
-    check: Check
+    check: CheckRecord
     model_name: str
     is_bad_input: bool
     model: ModelRecord | None = None
@@ -133,7 +133,7 @@ def _finding(
     suite, name = item.config.stash[SUITE], subject_id(subject)
     message = suite.storable(message)
     blame = _blame(item, subject, outcome, error)
-    check = Check(
+    check = CheckRecord(
         item.originalname,
         name,
         outcome,
@@ -171,7 +171,7 @@ def _blame(
         return "no estimate"
     if isinstance(error, ReleaseFailure):
         return "release"
-    if isinstance(error, OurFailure | CannotJudge) or (outcome == "error" and _is_our_bug(item, error)):
+    if isinstance(error, HarnessFailure | BeyondLimit) or (outcome == "error" and _is_our_bug(item, error)):
         return "kvconform"
     suite = item.config.stash[SUITE]
     if outcome == "failed" and isinstance(error, AssertionError) and requirements_of(item).uses_the_estimate:

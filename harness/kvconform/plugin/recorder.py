@@ -16,7 +16,7 @@ from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
 from kvconform.plugin.outcomes import finding_in, skip_reason
 from kvconform.plugin.selection import SELECTION, Selection
-from kvconform.records.record import SCHEMA, CaseRecord, Check, ModelRecord, RunRecord, Versions
+from kvconform.records.record import SCHEMA, CaseRecord, CheckRecord, ModelRecord, RunRecord, Versions
 from kvconform.records.storage import record_text
 from kvconform.records.verdict import EXIT_STATUS, judged
 from kvconform.releases import unknown_release_notes
@@ -34,7 +34,7 @@ class Recorder:
     def __init__(self, suite: Suite) -> None:
         self._suite = suite
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
-        self._checks: dict[str, Check] = {}
+        self._checks: dict[str, CheckRecord] = {}
         self._models: dict[str, ModelRecord] = {}
         self._cases: dict[str, CaseRecord] = {}
         self._engine_packages: dict[str, str] = {}

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import pytest
 
-from kvconform.cases.case import Case, Resource, profile_of, subject_id
+from kvconform.cases.case import Case, CaseResource, profile_of, subject_id
 from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
-from kvconform.plugin.applicability import Exclusion, requirements_of, why_excluded
+from kvconform.plugin.applicability import ExclusionKind, requirements_of, why_excluded
 from kvconform.plugin.subjects import SUITE, subject_of
 from kvconform.records.record import NOT_SELECTED, Unmeasured
 from kvconform.support.documents import suggestion
@@ -51,7 +51,7 @@ def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
 def _is_meaningful(item: pytest.Item) -> bool:
     subject = subject_of(item)
     excluded = subject and why_excluded(requirements_of(item), subject, item.config.stash[SUITE])
-    return not (excluded and excluded.kind is Exclusion.NO_CHECK)
+    return not (excluded and excluded.kind is ExclusionKind.NO_CHECK)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -62,9 +62,9 @@ def pytest_itemcollected(item: pytest.Item) -> None:
         # One worker then makes each case, and starts each server. Two on a running server would disturb it.
         server = f"server-{item.config.stash[SUITE].server_number(subject)}"
         item.add_marker(
-            pytest.mark.xdist_group(server if Resource.SERVER in check.needs else subject_id(subject))
+            pytest.mark.xdist_group(server if CaseResource.SERVER in check.needs else subject_id(subject))
         )
-        if Resource.SIMULATION in check.needs:
+        if CaseResource.SIMULATION in check.needs:
             item.add_marker(pytest.mark.clocked)
         if isinstance(subject, Case) and subject.has_injected_faults:
             item.add_marker(pytest.mark.hostile)
@@ -148,7 +148,7 @@ def _missing_probes(
     selected: list[pytest.Item], collected: list[pytest.Item], suite: Suite
 ) -> list[pytest.Item]:
     """A live run's record has the behaviours, however narrow its -k."""
-    served = [item for item in selected if Resource.SERVER in requirements_of(item).needs]
+    served = [item for item in selected if CaseResource.SERVER in requirements_of(item).needs]
     models = {profile_of(subject) for item in served if (subject := subject_of(item))}
     probes = [
         item for item in collected if requirements_of(item).probes_behaviours and subject_of(item) in models
@@ -177,7 +177,7 @@ def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
         return 1, 0, False, "", False
     if not requirements_of(item).is_live:
         return 0, 0, False, subject_id(subject), False
-    if Resource.SIMULATION in requirements_of(item).needs:
+    if CaseResource.SIMULATION in requirements_of(item).needs:
         return 3, 0, False, subject_id(subject), False
     lateness = sum(1 + mark.kwargs.get("last", False) for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.errors import EngineError, OurFailure, ReleaseFailure, UnknownFlag
+from kvconform.errors import EngineError, HarnessFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.masking import quoted
 from kvconform.flags.parsing import Flag
 from kvconform.weightless.protocol import FAILURES_FILE, FailureNote
@@ -16,7 +16,7 @@ _NO_SUCH_FLAG = ("unrecognized arguments", "ambiguous option")  # as argparse sa
 
 
 @dataclass(frozen=True)
-class Failures:
+class FailureNotes:
     name: str
     folder: Path
     flags: Sequence[Flag] = ()
@@ -25,7 +25,7 @@ class Failures:
     def at_start(self, details: str) -> EngineError | None:
         notes = self._notes()
         if ours := [note for note in notes if note.is_ours or self._is_about_our_flags(note)]:
-            return OurFailure(f"{self.name} did not start. {self._reason(ours[0])}{details}")
+            return HarnessFailure(f"{self.name} did not start. {self._reason(ours[0])}{details}")
         # The engine's error comes first, and the server's then only repeats that it failed.
         if fatal := [note for note in notes if note.where != "logged"]:
             kind = UnknownFlag if fatal[0].reason.startswith(_NO_SUCH_FLAG) else ReleaseFailure
@@ -35,7 +35,9 @@ class Failures:
     def while_serving(self, details: str) -> EngineError | None:
         notes = [note for note in self._notes() if note.where == "engine"]
         if ours := [note for note in notes if note.is_ours]:
-            return OurFailure(f"{self.name} failed in a call to our code. {self._reason(ours[0])}{details}")
+            return HarnessFailure(
+                f"{self.name} failed in a call to our code. {self._reason(ours[0])}{details}"
+            )
         return ReleaseFailure(f"{self.name} died: {self._reason(notes[0])}{details}") if notes else None
 
     def forget(self) -> None:

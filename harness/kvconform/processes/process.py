@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvconform.errors import EngineError
-from kvconform.processes.failures import Failures
+from kvconform.processes.failures import FailureNotes
 from kvconform.support.waiting import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -46,9 +46,9 @@ class Process(ABC):
         return self.status() is not None or bool(_FATAL.search(self._output()))
 
     def wait_ready(
-        self, is_ready: Callable[[], bool], timeout_s: float, failures: Failures | None = None
+        self, is_ready: Callable[[], bool], timeout_s: float, failures: FailureNotes | None = None
     ) -> None:
-        failures = failures or Failures(self.name, self.log.parent)
+        failures = failures or FailureNotes(self.name, self.log.parent)
         if not wait_until(lambda: self.has_failed() or is_ready(), timeout_s, 0.05):
             raise EngineError(
                 f"{self.name} was not ready within {timeout_s:g} s (--engine-timeout sets this)."

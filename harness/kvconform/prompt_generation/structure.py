@@ -12,7 +12,7 @@ from kvconform.traces.trace import Ints, Trace
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedPrefix:
     """A sequence's longest prefix in common with an earlier one, and the first sequence that had it.
 
     These pairs, for every sequence, determine what any two of them share.
@@ -30,13 +30,13 @@ class PrefixIndex:
         self._tree = TokenTree()
         self._first_with_run: list[int] = []
 
-    def add(self, name: int, sequence: Tokens | Ints, scope: Hashable = None) -> Shared:
+    def add(self, name: int, sequence: Tokens | Ints, scope: Hashable = None) -> SharedPrefix:
         path = self._tree.add(sequence, scope)
         known = int((path.runs < len(self._first_with_run)).sum())
         self._first_with_run += [name] * (len(path.runs) - known)
         if not known:
-            return Shared(0, None)
-        return Shared(int(path.ends[known - 1]), self._first_with_run[path.runs[known - 1]])
+            return SharedPrefix(0, None)
+        return SharedPrefix(int(path.ends[known - 1]), self._first_with_run[path.runs[known - 1]])
 
 
 class SharingCheck:

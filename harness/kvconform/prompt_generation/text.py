@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, load_tokenizer
-from kvconform.prompt_generation.vocabulary import Vocabulary, safe_vocabulary
+from kvconform.prompt_generation.vocabulary import WordVocabulary, safe_vocabulary
 from kvconform.support.seeded import STEP, Keys, mix, seed_key
 from kvconform.traces.trace import Ints, Trace
 
@@ -38,7 +38,7 @@ def rank_digits(words: int) -> int:
 
 class PromptWriter:
     def __init__(
-        self, trace: Trace, vocabulary: Vocabulary, seed: int = 0, server_adds_bos: bool = False
+        self, trace: Trace, vocabulary: WordVocabulary, seed: int = 0, server_adds_bos: bool = False
     ) -> None:
         self._trace = trace
         self._vocabulary = vocabulary
@@ -107,7 +107,7 @@ def _path_keys(trace: Trace, ranks: Ints, seed: int) -> tuple[Keys, Keys]:
     return keys[:-1], keys[trace.parents]
 
 
-def _openings(parent_keys: Keys, ranks: Ints, vocabulary: Vocabulary) -> NDArray[np.uint32]:
+def _openings(parent_keys: Keys, ranks: Ints, vocabulary: WordVocabulary) -> NDArray[np.uint32]:
     """Each node's first words. A digit is rotated by those before it, so that rank 0 looks like filler."""
     base, fillers = len(vocabulary.words), vocabulary.fillers
     openings = np.empty((len(ranks), rank_digits(base)), dtype=np.uint32)

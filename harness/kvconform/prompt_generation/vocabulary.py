@@ -11,7 +11,7 @@ from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.directories import build_once
 from kvconform.support.documents import compact_json, read_json
-from kvconform.support.seeded import Stream
+from kvconform.support.seeded import RandomStream
 
 _FEWEST_WORDS = 256
 _MOST_FILLERS = 65_535
@@ -21,7 +21,7 @@ _SPANS_WORDS = re.compile(r" ?[A-Za-z]+( [A-Za-z]*)+")
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class WordVocabulary:
     words: list[str]
     """Each a space and ASCII letters, so that text made of them needs no JSON escaping."""
     fillers: int
@@ -30,19 +30,19 @@ class Vocabulary:
     """Whether a prompt's first word keeps its space."""
 
 
-def safe_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
+def safe_vocabulary(tokenizer: Tokenizer) -> WordVocabulary:
     def build(folder: Path) -> None:
         (folder / "words.json").write_text(compact_json(asdict(_find_words(tokenizer))))
 
     folder = build_once(tokenizer.prepared / f"vocabulary-v1-{tokenizer.fingerprint[:16]}", build)
-    return Vocabulary(**read_json(folder / "words.json"))
+    return WordVocabulary(**read_json(folder / "words.json"))
 
 
 def _refusal(tokenizer: Tokenizer, cause: str) -> InputError:
     return InputError(f"{tokenizer.name}: exact prompts are not possible with this tokenizer: {cause}")
 
 
-def _find_words(tokenizer: Tokenizer) -> Vocabulary:
+def _find_words(tokenizer: Tokenizer) -> WordVocabulary:
     ids = tokenizer.ordinary_ids()
     for text in tokenizer.decode([[token] for token in ids]):
         if _SPANS_WORDS.fullmatch(text):
@@ -68,11 +68,11 @@ def _find_words(tokenizer: Tokenizer) -> Vocabulary:
         _FAST_WIDTH if widths[_FAST_WIDTH] >= _FEWEST_WORDS else max(sorted(widths), key=widths.__getitem__)
     )
     words = sorted(safe.values(), key=lambda word: len(word) != width)
-    return Vocabulary(words, min(widths[width], _MOST_FILLERS), leading_space)
+    return WordVocabulary(words, min(widths[width], _MOST_FILLERS), leading_space)
 
 
 def _try_in_other_orders(tokenizer: Tokenizer, safe: dict[int, str], leading_space: bool) -> None:
-    shuffled = np.array(list(safe))[np.argsort(Stream("vocabulary", 0).keys(len(safe)))].tolist()
+    shuffled = np.array(list(safe))[np.argsort(RandomStream("vocabulary", 0).keys(len(safe)))].tolist()
     runs = [shuffled[start : start + 500] for start in range(0, len(shuffled), 500)]
     texts = ["".join(map(safe.__getitem__, run))[0 if leading_space else 1 :] for run in runs]
     if tokenizer.encode(texts) != runs:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvconform.records.changes import Change, checks_by_name
-from kvconform.records.record import Check, RunRecord
+from kvconform.records.record import CheckRecord, RunRecord
 from kvconform.records.verdict import missing_hook
 
 REFUSAL = "refusal"
@@ -50,7 +50,7 @@ def unmade(old: RunRecord, new: RunRecord, is_refused: bool) -> Iterator[Change]
             yield Change(UNMADE, name, f"The new run: {check.message}", True, check.case)
 
 
-def is_our_error(check: Check, record: RunRecord) -> bool:
+def is_our_error(check: CheckRecord, record: RunRecord) -> bool:
     """The server that probes a model has flags of ours, so it is no fault of a release to refuse those."""
     is_probe = check.case not in record.case_ids
     return check.outcome == "error" and (

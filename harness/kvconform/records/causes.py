@@ -137,7 +137,7 @@ class Rerun:
 
 
 @dataclass(frozen=True)
-class Smallest:
+class SmallestCase:
     path: Path
     requests: int
 
@@ -155,7 +155,7 @@ class Diagnosis:
     """The old side with a new value that causes the loss, where the new side cannot take the old value."""
     why_untried: str | None = None
     why_unfinished: str | None = None
-    smallest: Smallest | str | None = None
+    smallest: SmallestCase | str | None = None
     """The smallest case that shows the loss, or why there is none."""
     refused: tuple[ChangedSetting, ...] = ()
     """Settings whose old value the new release refuses or replaces."""

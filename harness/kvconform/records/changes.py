@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct, to_builtins
 
 from kvconform.records.cost import Cost, cost_of, shift_text
-from kvconform.records.latency import LATENCIES, LatencyFigures
-from kvconform.records.metric_changes import Shift
-from kvconform.records.record import CaseRecord, Check, ModelRecord, Outcome, RunRecord
+from kvconform.records.latency import LATENCIES, LatencyMetrics
+from kvconform.records.metric_changes import MetricChange
+from kvconform.records.record import CaseRecord, CheckRecord, ModelRecord, Outcome, RunRecord
 
 _BATCHES = 4
 _FEWEST_SAMPLES = 3 * _BATCHES
@@ -46,7 +46,7 @@ class Change:
     blocks: bool
     """Whether it fails the policy, before any acceptance. The policy sets it for a behaviour or a shift."""
     case: str = ""
-    shift: Shift | None = None
+    shift: MetricChange | None = None
     """How much more it costs: in prefill, in GPU time or in TTFT, according to its kind."""
     limit: float | None = None
     """The most that the policy and its acceptances allow for the shift."""
@@ -98,7 +98,7 @@ def model_changes(model: str, before: ModelRecord, after: ModelRecord) -> Iterat
 
 
 def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
-    """An error, and a check that we could not make, are no change. faults.py tells of those."""
+    """An error, and a check that we could not make, are no change. blame.py tells of those."""
     before, after = checks_by_name(old), checks_by_name(new)
     for name, check in (before | after).items():
         was, now = (side[name].outcome if name in side else "not run" for side in (before, after))
@@ -121,19 +121,19 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
         yield Change("check", name, "this test of your own now fails", blocks=True)
 
 
-def _is_left_out(check: Check, old: RunRecord, new: RunRecord) -> bool:
+def _is_left_out(check: CheckRecord, old: RunRecord, new: RunRecord) -> bool:
     """Return whether the new run lacks a check on purpose: it was not selected, or its tier was removed."""
     before, after = old.case(check.case), new.case(check.case)
     had_a_tier, has_a_tier = (bool(case.layout and case.layout.tiers) for case in (before, after))
     return check.name in new.deselected or bool(after.load and had_a_tier and not has_a_tier)
 
 
-def _only_lacks_an_estimate(check: Check, new: RunRecord) -> bool:
+def _only_lacks_an_estimate(check: CheckRecord, new: RunRecord) -> bool:
     """As on a release that is newer than our rules. Its hits are compared with the old ones instead."""
     return check.outcome == "skipped" and check.blame == "no estimate" and new.has_hits(check.case)
 
 
-def checks_by_name(record: RunRecord) -> dict[str, Check]:
+def checks_by_name(record: RunRecord) -> dict[str, CheckRecord]:
     """A team's check can have parameters of its own. Then its worst outcome counts."""
     return {
         check.name: check
@@ -269,7 +269,7 @@ def why_latency_does_not_compare(name: str, old: RunRecord, new: RunRecord) -> s
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def latency_changes(name: str, before: LatencyFigures, after: LatencyFigures) -> Iterator[Change]:
+def latency_changes(name: str, before: LatencyMetrics, after: LatencyMetrics) -> Iterator[Change]:
     """The noise is how far the median wanders from one part of a run to the next."""
     for metric in LATENCIES:
         runs = [np.array(side.samples_of(metric)) for side in (before, after)]

@@ -11,7 +11,7 @@ from kvconform.records.changes import BEHAVIOURS, GPU_TIME, Change, Effect
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.policy import Policy
 from kvconform.records.precedence import Decision, Gaps, decide
-from kvconform.records.record import Check, ModelRecord, RunRecord, Unmeasured
+from kvconform.records.record import CheckRecord, ModelRecord, RunRecord, Unmeasured
 from kvconform.records.verdict import cases_without_a_hook, gaps_in, listed, unexplained_cases
 from kvconform.support.documents import suggestion
 
@@ -133,7 +133,7 @@ def _is_named(change: Change, accepted: list[str]) -> bool:
     return not change.is_final and not names.isdisjoint(accepted)
 
 
-def _gaps(record: RunRecord, told_apart: Callable[[Check], bool]) -> list[str]:
+def _gaps(record: RunRecord, told_apart: Callable[[CheckRecord], bool]) -> list[str]:
     if gaps := gaps_in(record, told_apart):
         return gaps
     if all(check.outcome == "skipped" for check in record.checks):

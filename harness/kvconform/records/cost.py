@@ -6,13 +6,13 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from kvconform.records.load import LoadFigures
-from kvconform.records.metric_changes import Shift, shift_between
+from kvconform.records.load import LoadMetrics
+from kvconform.records.metric_changes import MetricChange, shift_between
 from kvconform.records.record import CaseRecord
 
 
 @dataclass(frozen=True)
-class Reuse:
+class TokenCounts:
     """The token counts of one side. Under load they are means over the seeds."""
 
     prompt_tokens: int
@@ -32,10 +32,10 @@ class Reuse:
 class LoadCost:
     """The part of a cost that only a case under load has."""
 
-    old_runs: tuple[LoadFigures, ...]
-    new_runs: tuple[LoadFigures, ...]
-    gpu_time: Shift
-    first_token: Shift
+    old_runs: tuple[LoadMetrics, ...]
+    new_runs: tuple[LoadMetrics, ...]
+    gpu_time: MetricChange
+    first_token: MetricChange
     """The p90 TTFT. If `was_overloaded`, it is the time to finish the traffic instead."""
     was_overloaded: bool
     """The old side was overloaded in every seed, so it has no steady TTFT to compare with."""
@@ -45,9 +45,9 @@ class LoadCost:
 
 @dataclass(frozen=True)
 class Cost:
-    old: Reuse
-    new: Reuse
-    prefill: Shift
+    old: TokenCounts
+    new: TokenCounts
+    prefill: MetricChange
     load: LoadCost | None = None
 
     @property
@@ -56,7 +56,7 @@ class Cost:
         return self.prefill.percent
 
 
-def sequential_cost(old: Reuse, new: Reuse) -> Cost:
+def sequential_cost(old: TokenCounts, new: TokenCounts) -> Cost:
     was, now = ([max(side.prefill, 1) / side.prompt_tokens] for side in (old, new))
     return Cost(old, new, shift_between(was, now, is_exact=True))
 
@@ -68,7 +68,7 @@ def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
     if before.load or after.load:
         return None
     sides = [
-        Reuse((case.rendering or case.dataset).prompt_tokens, sum(case.hits.observed))
+        TokenCounts((case.rendering or case.dataset).prompt_tokens, sum(case.hits.observed))
         for case in (before, after)
         if case.dataset and case.hits and case.hits.observed
     ]
@@ -88,7 +88,7 @@ def _cost_under_load(before: CaseRecord, after: CaseRecord) -> Cost:
     if is_identical or seeds > 1:
         was, now = was[:seeds], now[:seeds]
 
-    def shift(metric: Callable[[LoadFigures], float]) -> Shift:
+    def shift(metric: Callable[[LoadMetrics], float]) -> MetricChange:
         return shift_between(list(map(metric, was)), list(map(metric, now)), is_identical)
 
     was_overloaded = all(run.is_overloaded for run in was)
@@ -109,7 +109,7 @@ def _cost_under_load(before: CaseRecord, after: CaseRecord) -> Cost:
     )
 
 
-def _measured(run: LoadFigures) -> tuple[object, ...]:
+def _measured(run: LoadMetrics) -> tuple[object, ...]:
     """Return what must be equal, to the last digit, for two runs to count as identical."""
     return (
         (run.prompt_tokens, run.hit_tokens, run.prefill_tokens, run.preemptions),
@@ -119,7 +119,7 @@ def _measured(run: LoadFigures) -> tuple[object, ...]:
     )
 
 
-def _derived_from_totals(case: CaseRecord) -> list[LoadFigures]:
+def _derived_from_totals(case: CaseRecord) -> list[LoadMetrics]:
     """Return the runs with their prefill and GPU work worked out from what records before version 4 hold.
 
     Both sides then get this treatment, so that like is compared with like.
@@ -139,12 +139,12 @@ def _derived_from_totals(case: CaseRecord) -> list[LoadFigures]:
     return runs
 
 
-def _mean_reuse(runs: list[LoadFigures]) -> Reuse:
+def _mean_reuse(runs: list[LoadMetrics]) -> TokenCounts:
     prompt, hit = (
         round(fmean(run.prompt_tokens for run in runs)),
         round(fmean(run.hit_tokens for run in runs)),
     )
-    return Reuse(prompt, hit, round(fmean(run.prefill_tokens or 0 for run in runs)) - (prompt - hit))
+    return TokenCounts(prompt, hit, round(fmean(run.prefill_tokens or 0 for run in runs)) - (prompt - hit))
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:
@@ -152,8 +152,8 @@ def total_cost(costs: Iterable[Cost]) -> Cost:
     return sequential_cost(_total(old), _total(new))
 
 
-def _total(sides: tuple[Reuse, ...]) -> Reuse:
-    return Reuse(
+def _total(sides: tuple[TokenCounts, ...]) -> TokenCounts:
+    return TokenCounts(
         sum(side.prompt_tokens for side in sides),
         sum(side.hit_tokens for side in sides),
         sum(side.recomputed_tokens for side in sides),
@@ -170,7 +170,7 @@ def signed_text(percent: float) -> str:
     return f"{percent:+,.0f}%" if abs(percent) >= 10 else f"{percent:+.1f}%"
 
 
-def shift_text(shift: Shift) -> str:
+def shift_text(shift: MetricChange) -> str:
     """Describe a change with its confidence interval, as in "+18% (+17% to +19%, 3 seeds)"."""
     if not any(shift.by_seed):
         return "no change"

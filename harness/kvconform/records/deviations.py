@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kvconform.records.ranges import Releases, releases_in
+from kvconform.records.ranges import ReleaseRange, releases_in
 from kvconform.support.documents import validated
 from kvconform.support.yaml_files import read_yaml
 
@@ -13,7 +13,7 @@ from kvconform.support.yaml_files import read_yaml
 class Deviation:
     check: str
     case: str
-    releases: Releases
+    releases: ReleaseRange
     reason: str
 
     def names(self, check: str, case: str) -> bool:

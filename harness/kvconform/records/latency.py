@@ -1,17 +1,17 @@
 """The timings of a replay, as a record has them."""
 
-from kvconform.support.documents import Stored
+from kvconform.support.documents import StoredStruct
 
 LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
 
 
-class Percentiles(Stored, frozen=True):
+class Percentiles(StoredStruct, frozen=True):
     p50: float
     p90: float
     p99: float
 
 
-class Samples(Stored, frozen=True):
+class LatencySamples(StoredStruct, frozen=True):
     """Milliseconds, in the order of sending."""
 
     ttft_ms: list[float]
@@ -19,7 +19,7 @@ class Samples(Stored, frozen=True):
     e2e_ms: list[float]
 
 
-class LatencyFigures(Stored, frozen=True):
+class LatencyMetrics(StoredStruct, frozen=True):
     weightless: bool
     speedup: float
     client_fell_behind: bool
@@ -29,7 +29,7 @@ class LatencyFigures(Stored, frozen=True):
     tpot_ms: Percentiles | None
     e2e_ms: Percentiles | None
     late_ms: Percentiles | None
-    samples: Samples
+    samples: LatencySamples
 
     @property
     def label(self) -> str:

@@ -5,12 +5,12 @@ from typing import Literal
 
 from kvconform.errors import InputError
 from kvconform.layout import Layout
-from kvconform.support.documents import Stored, converted, read_json
+from kvconform.support.documents import StoredStruct, converted, read_json
 
 SCHEMA: Literal["kvconform-layout-v1"] = "kvconform-layout-v1"
 
 
-class LayoutFile(Stored, frozen=True):
+class LayoutFile(StoredStruct, frozen=True):
     schema: Literal["kvconform-layout-v1"]
     vllm: str
     model: str

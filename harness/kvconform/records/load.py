@@ -5,13 +5,13 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvconform.load import Load
-from kvconform.support.documents import Amount, Count, Stored
-from kvconform.weightless.protocol import Speed
+from kvconform.support.documents import Amount, Count, StoredStruct
+from kvconform.weightless.protocol import StepTimes
 
 Seconds = Annotated[float, Meta(gt=0)]
 
 
-class DecodePool(Stored, frozen=True):
+class DecodePool(StoredStruct, frozen=True):
     """Where prefill and decode are split. A run's other hits are then the prefill pool's."""
 
     hit_tokens: Amount
@@ -20,7 +20,7 @@ class DecodePool(Stored, frozen=True):
     """As its usage has them."""
 
 
-class LoadFigures(Stored, frozen=True):
+class LoadMetrics(StoredStruct, frozen=True):
     """Of the run with one seed."""
 
     seed: Amount
@@ -51,7 +51,7 @@ class LoadFigures(Stored, frozen=True):
     """Whether an engine used all its blocks. Records before version 4 lack these three fields."""
 
 
-class Timeline(Stored, frozen=True):
+class Timeline(StoredStruct, frozen=True):
     seconds: list[float]
     hit_percent: list[float | None]
     """Of the prompts that were sent in about the twentieth of the run up to then."""
@@ -61,7 +61,7 @@ class Timeline(Stored, frozen=True):
     waiting: list[Amount]
 
 
-class Sent(Stored, frozen=True):
+class SentRequests(StoredStruct, frozen=True):
     """The requests that count, in the order of the case's hits."""
 
     places: list[Amount] = []
@@ -70,7 +70,7 @@ class Sent(Stored, frozen=True):
     prompts: list[Count] = []
 
 
-class Own(Stored, frozen=True):
+class UserLoad(StoredStruct, frozen=True):
     """What marks a load as a team's own: it has the team's log, or its deployment file."""
 
     model: str
@@ -84,11 +84,11 @@ class Own(Stored, frozen=True):
     """The first and the last request, counted from 1. None for the whole log."""
 
 
-class LoadRecord(Stored, frozen=True):
+class LoadRecord(StoredStruct, frozen=True):
     settings: Load
-    speed: Speed
+    speed: StepTimes
     gpus: Count
-    runs: Annotated[list[LoadFigures], Meta(min_length=1)]
+    runs: Annotated[list[LoadMetrics], Meta(min_length=1)]
     """The case's hits and the timeline are the first one's."""
     timeline: Timeline
-    sent: Sent = Sent()
+    sent: SentRequests = SentRequests()

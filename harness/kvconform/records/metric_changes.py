@@ -22,7 +22,7 @@ Outcome = Literal["within", "bounded", "unresolved", "over"]
 
 
 @dataclass(frozen=True)
-class Shift:
+class MetricChange:
     """The change of one metric, in percent of its mean on the old side. More is worse."""
 
     by_seed: tuple[float, ...]
@@ -66,7 +66,7 @@ class Shift:
         return self.against(limit) in ("within", "bounded")
 
 
-def shift_between(old: Sequence[float], new: Sequence[float], is_exact: bool = False) -> Shift:
+def shift_between(old: Sequence[float], new: Sequence[float], is_exact: bool = False) -> MetricChange:
     """Compare a metric's values, which are given in the order of their seeds."""
     seeds = min(len(old), len(new))
     is_paired = is_exact or seeds > 1
@@ -75,4 +75,4 @@ def shift_between(old: Sequence[float], new: Sequence[float], is_exact: bool = F
     differences, mean = np.subtract(new, old), fmean(old)
     # The old side can be zero only where a case's step times give tokens no cost.
     percents = 100 * differences / mean if mean else 100.0 * np.sign(differences)
-    return Shift(tuple(percents.tolist()), is_exact, is_paired)
+    return MetricChange(tuple(percents.tolist()), is_exact, is_paired)

@@ -8,7 +8,7 @@ from pathlib import Path
 from kvconform.errors import InputError
 from kvconform.records.changes import BEHAVIOURS, FIRST_TOKEN, GPU_TIME, HITS, Change
 from kvconform.records.cost import percent_text
-from kvconform.records.ranges import Releases, releases_in
+from kvconform.records.ranges import ReleaseRange, releases_in
 from kvconform.records.record import RunRecord
 from kvconform.support.documents import Document, suggestion, validated
 from kvconform.support.yaml_files import read_yaml
@@ -29,7 +29,7 @@ class Acceptance:
     change: str
     reason: str
     limits: Limits
-    releases: Releases
+    releases: ReleaseRange
 
     def names(self, change: Change) -> bool:
         return fnmatchcase(change.name, self.change.replace("[", "[[]"))  # a check's name has brackets

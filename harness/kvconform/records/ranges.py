@@ -9,7 +9,7 @@ from kvconform.support.documents import Document
 
 
 @dataclass(frozen=True)
-class Releases:
+class ReleaseRange:
     vllm: SpecifierSet | None
     lmcache: SpecifierSet | None
 
@@ -20,8 +20,8 @@ class Releases:
         )
 
 
-def releases_in(entry: Document, where: str) -> Releases:
-    return Releases(*(_range(entry.get(key), f"{where}.{key}") for key in ("vllm", "lmcache")))
+def releases_in(entry: Document, where: str) -> ReleaseRange:
+    return ReleaseRange(*(_range(entry.get(key), f"{where}.{key}") for key in ("vllm", "lmcache")))
 
 
 def _range(text: str | None, where: str) -> SpecifierSet | None:

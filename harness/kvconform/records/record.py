@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from kvconform.estimates.production import HitAgreement, PromptAgreement
 from kvconform.layout import Layout, tier_name
-from kvconform.records.latency import LatencyFigures
-from kvconform.records.load import LoadRecord, Own
+from kvconform.records.latency import LatencyMetrics
+from kvconform.records.load import LoadRecord, UserLoad
 from kvconform.records.rendering import Rendering
-from kvconform.support.documents import Amount, Count, Scalar, Stored
+from kvconform.support.documents import Amount, Count, Scalar, StoredStruct
 from kvconform.weightless.protocol import Hook
 
 SCHEMA: Literal["kvconform-run-v4"] = "kvconform-run-v4"
@@ -25,7 +25,7 @@ Verdict = Literal["PASSED", "FAILED", "INCONCLUSIVE", "INCOMPLETE"]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 
-class Versions(Stored, frozen=True):
+class Versions(StoredStruct, frozen=True):
     kvconform: str
     python: str
     transformers: str
@@ -34,7 +34,7 @@ class Versions(Stored, frozen=True):
     lmcache: str | None
 
 
-class ModelRecord(Stored, frozen=True, omit_defaults=True):
+class ModelRecord(StoredStruct, frozen=True, omit_defaults=True):
     """A behaviour is null where it could not be observed."""
 
     fingerprint: Sha256 | None = None
@@ -42,14 +42,14 @@ class ModelRecord(Stored, frozen=True, omit_defaults=True):
     behaviours: dict[str, str | int | None] = {}
 
 
-class Dataset(Stored, frozen=True):
+class DatasetRecord(StoredStruct, frozen=True):
     requests: Count
     dropped: Amount
     prompt_tokens: Count
     sha256: Sha256
 
 
-class Geometry(Stored, frozen=True):
+class CacheSizes(StoredStruct, frozen=True):
     """The layout's main figures, which records of every version have."""
 
     block_size: Count
@@ -60,7 +60,7 @@ class Geometry(Stored, frozen=True):
     chunk_size: Count | None
 
 
-class Served(Stored, frozen=True):
+class DeploymentRecord(StoredStruct, frozen=True):
     """What a case ran on: the flags that reached the server, and what the engine resolved them to."""
 
     flags: list[str]
@@ -78,7 +78,7 @@ class Served(Stored, frozen=True):
     """The settings whose value in that file has no effect on this case."""
 
 
-class Hits(Stored, frozen=True):
+class Hits(StoredStruct, frozen=True):
     """Tokens, by request. `expected` is null where there are no rules to estimate by."""
 
     expected: list[Amount] | None
@@ -94,7 +94,7 @@ class Hits(Stored, frozen=True):
         return [index for index, (expected, observed) in pairs if expected != observed]
 
 
-class Unmeasured(Stored, frozen=True):
+class Unmeasured(StoredStruct, frozen=True):
     """Why a case has no hits.
 
     The causes are: -k or -m left its checks out; the run named no engine that can run them; the server or
@@ -111,20 +111,20 @@ class Unmeasured(Stored, frozen=True):
         return self.cause in ("release", "kvconform", "error")
 
 
-class CaseRecord(Stored, frozen=True, omit_defaults=True):
+class CaseRecord(StoredStruct, frozen=True, omit_defaults=True):
     model: str
-    dataset: Dataset | None = None
-    deployment: Served | None = None
+    dataset: DatasetRecord | None = None
+    deployment: DeploymentRecord | None = None
     layout: Layout | None = None
-    geometry: Geometry | None = None
+    geometry: CacheSizes | None = None
     ideal_hit_tokens: Amount | None = None
     hits: Hits | None = None
     local_hits: Hits | None = None
     external_hits: Hits | None = None
     rendering: Rendering | None = None
-    latency: LatencyFigures | None = None
+    latency: LatencyMetrics | None = None
     load: LoadRecord | None = None
-    own: Own | None = None
+    own: UserLoad | None = None
     logged_prompts: PromptAgreement | None = None
     logged_hits: HitAgreement | None = None
     is_hostile: bool = False
@@ -146,7 +146,7 @@ class CaseRecord(Stored, frozen=True, omit_defaults=True):
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 
 
-class Check(Stored, frozen=True, omit_defaults=True):
+class CheckRecord(StoredStruct, frozen=True, omit_defaults=True):
     check: str
     case: str
     """The id of a case, or the name of a model."""
@@ -167,7 +167,7 @@ class Check(Stored, frozen=True, omit_defaults=True):
         return self.message.partition("\n")[0]
 
 
-class RunRecord(Stored, frozen=True, kw_only=True):
+class RunRecord(StoredStruct, frozen=True, kw_only=True):
     """A run of kvconform. `gaps` says what it could not measure, and how to mend that."""
 
     schema: Schema
@@ -184,7 +184,7 @@ class RunRecord(Stored, frozen=True, kw_only=True):
     gaps: list[str]
     models: dict[str, ModelRecord]
     cases: dict[str, CaseRecord]
-    checks: list[Check]
+    checks: list[CheckRecord]
     other_failures: list[str]
     """Tests in the same run that are no checks, such as a team's own."""
     built_in_cases: list[str] = []

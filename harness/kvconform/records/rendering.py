@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.support.documents import Amount, Count, Stored
+from kvconform.support.documents import Amount, Count, StoredStruct
 from kvconform.tokenization.prompt_locations import first_difference, place_of_token
-from kvconform.tokenization.prompts import Encoded
+from kvconform.tokenization.prompts import EncodedRequest
 
 
-class Departure(Stored, frozen=True):
+class TokenDivergence(StoredStruct, frozen=True):
     """Where a server's tokens first differ from ours."""
 
     request: Amount
@@ -22,14 +22,16 @@ class Departure(Stored, frozen=True):
         return f"request {self.request} at token {self.token:,}, {self.place}"
 
 
-class Rendering(Stored, frozen=True):
+class Rendering(StoredStruct, frozen=True):
     prompt_tokens: Count
     hashes: list[str]
     """The start of a hash of each request's tokens."""
-    departures: list[Departure]
+    departures: list[TokenDivergence]
 
 
-def rendering_of(ours: Sequence[Encoded], served: Sequence[list[int]], tokenizer: Tokenizer) -> Rendering:
+def rendering_of(
+    ours: Sequence[EncodedRequest], served: Sequence[list[int]], tokenizer: Tokenizer
+) -> Rendering:
     hashes, departures = [], []
     for index, (one, ids) in enumerate(zip(ours, served, strict=True)):
         tokens = np.array(ids, dtype=np.int32)
@@ -37,6 +39,6 @@ def rendering_of(ours: Sequence[Encoded], served: Sequence[list[int]], tokenizer
         if not any(np.array_equal(tokens, expected) for expected in (one.prompt, one.with_placeholders)):
             position = first_difference(one.with_placeholders, tokens)
             departures.append(
-                Departure(index, position, place_of_token(one.text, one.prompt, position, tokenizer))
+                TokenDivergence(index, position, place_of_token(one.text, one.prompt, position, tokenizer))
             )
     return Rendering(sum(map(len, served)), hashes, departures)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvconform.errors import InputError
-from kvconform.records.record import SCHEMA, Check, RunRecord, Unmeasured
+from kvconform.records.record import SCHEMA, CheckRecord, RunRecord, Unmeasured
 from kvconform.records.verdict import judged
 from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
@@ -64,7 +64,7 @@ def _from_v3(record: RunRecord) -> RunRecord:
     return replace(record, cases=cases)
 
 
-def _reason_in(checks: list[Check], had_an_engine: bool) -> Unmeasured | None:
+def _reason_in(checks: list[CheckRecord], had_an_engine: bool) -> Unmeasured | None:
     if had_an_engine:
         if checks and not any(check.live for check in checks):
             message = "none of its live checks was selected, or it needs an engine that was not named"

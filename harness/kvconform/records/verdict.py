@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from msgspec.structs import replace
 
 from kvconform.records.precedence import Decision, Gaps, decide
-from kvconform.records.record import Check, RunRecord, Verdict
+from kvconform.records.record import CheckRecord, RunRecord, Verdict
 from kvconform.weightless.protocol import Hook
 
 EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
@@ -27,7 +27,7 @@ def judged(record: RunRecord) -> RunRecord:
     return replace(record, gaps=gaps, verdict=verdicts[decide(has_failed, bool(gaps))])
 
 
-def _is_finding(check: Check, doubts: Gaps) -> bool:
+def _is_finding(check: CheckRecord, doubts: Gaps) -> bool:
     """An error on an engine's side says nothing about its cache. One without an engine is a finding."""
     if check.live:
         return check.outcome == "failed" and not doubts.could_explain(check.case)
@@ -40,7 +40,7 @@ def cases_without_a_hook(record: RunRecord, waived: Collection[str] = ()) -> set
     return {case for hook, cases in missing if hook.changes_hits and hook.id not in waived for case in cases}
 
 
-def gaps_in(record: RunRecord, told_apart: Callable[[Check], bool] | None = None) -> list[str]:
+def gaps_in(record: RunRecord, told_apart: Callable[[CheckRecord], bool] | None = None) -> list[str]:
     """A comparison tells of the missing hooks, and of the errors in `told_apart`, in its own way."""
     errors = [check for check in record.checks if check.outcome == "error"]
     hooks = [
@@ -71,7 +71,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
-def by_message(checks: Iterable[Check]) -> list[str]:
+def by_message(checks: Iterable[CheckRecord]) -> list[str]:
     """One line for each cause, with the cases that it struck."""
     cases = defaultdict(list)
     for check in checks:

@@ -5,7 +5,7 @@ import re
 from kvconform.reports.model import Chart, Report, Series, Table, distribution
 from kvconform.support.documents import Document
 from kvconform.tokenization.misses import Miss
-from kvconform.traces.analysis import Reuse, distributions
+from kvconform.traces.analysis import BlockReuse, distributions
 from kvconform.traces.trace import Trace
 
 _OVERVIEW = ("requests", "sessions", "prompt_tokens", "block_size", "duration_s", "requests_per_s")
@@ -24,7 +24,7 @@ def _words(key: str) -> str:
 
 def analysis_report(
     title: str,
-    measured: dict[str, tuple[Trace, Reuse]],
+    measured: dict[str, tuple[Trace, BlockReuse]],
     summaries: dict[str, Document],
     ks: Document | None,
     misses: list[Miss] | None = None,
@@ -98,7 +98,7 @@ def _curve_chart(curves: dict[str, list[Document]], key: str, unit: str) -> Char
     return Chart(f"Cache size in {unit}", unit, "hit rate, %", series, log_x=True)
 
 
-def _distribution_charts(measured: dict[str, tuple[Trace, Reuse]]) -> list[Chart]:
+def _distribution_charts(measured: dict[str, tuple[Trace, BlockReuse]]) -> list[Chart]:
     series: dict[str, list[Series]] = {}
     for place, (label, pair) in enumerate(measured.items()):
         for name, samples in distributions(*pair).items():

@@ -1,10 +1,10 @@
 """The report of a dataset's audit."""
 
-from kvconform.datasets.audit import Audit, Difference
+from kvconform.datasets.audit import DatasetAudit, LengthMismatch
 from kvconform.reports.model import Report, Table
 
 
-def _row(name: str, differences: list[Difference], told: str) -> tuple[str, ...]:
+def _row(name: str, differences: list[LengthMismatch], told: str) -> tuple[str, ...]:
     first = differences[0] if differences else None
     return (
         name,
@@ -13,7 +13,7 @@ def _row(name: str, differences: list[Difference], told: str) -> tuple[str, ...]
     )
 
 
-def audit_report(found: Audit) -> Report:
+def audit_report(found: DatasetAudit) -> Report:
     rows = [
         _row("Wrong length", found.wrong_length, "has {:,} tokens, not {:,}"),
         _row("Special tokens", found.special_tokens, "holds {:,}"),

@@ -8,7 +8,7 @@ from kvconform.layout import tier_name
 from kvconform.records.changes import FIRST_TOKEN, GPU_TIME, HITS
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, percent_text, shift_text, total_cost
-from kvconform.records.load import LoadFigures
+from kvconform.records.load import LoadMetrics
 from kvconform.reports.load import OVERLOADED, seconds_text
 from kvconform.reports.model import Table
 from kvconform.reports.names import braced
@@ -77,10 +77,10 @@ def _load_rows(comparison: Comparison, name: str) -> Rows:
     assert cost.load
     sides = cost.load.old_runs, cost.load.new_runs
 
-    def means(metric: Callable[[LoadFigures], float], text: Callable[[float], str]) -> list[str]:
+    def means(metric: Callable[[LoadMetrics], float], text: Callable[[float], str]) -> list[str]:
         return [text(fmean(map(metric, runs))) for runs in sides]
 
-    def rates(tokens: Callable[[LoadFigures], int]) -> list[str]:
+    def rates(tokens: Callable[[LoadMetrics], int]) -> list[str]:
         return means(lambda run: tokens(run) / run.prompt_tokens, "{:.1%}".format)
 
     possible = (case.ideal_hit_tokens or 0) / sides[1][0].prompt_tokens

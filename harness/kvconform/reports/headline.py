@@ -9,7 +9,7 @@ from kvconform.records.changes import FIRST_TOKEN, GPU_TIME, HITS, Change, check
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, shift_text
 from kvconform.records.coverage import uncovered_changes, uncovered_parts
-from kvconform.records.record import Check
+from kvconform.records.record import CheckRecord
 from kvconform.reports import production
 from kvconform.reports.names import alike, counted, in_words
 from kvconform.reports.scope import only_blocking_end, side_names
@@ -132,7 +132,7 @@ def _why_inconclusive(comparison: Comparison) -> str:
     )
 
 
-def on_both_sides(comparison: Comparison, *outcomes: str) -> list[Check]:
+def on_both_sides(comparison: Comparison, *outcomes: str) -> list[CheckRecord]:
     before = checks_by_name(comparison.old)
     return [
         check

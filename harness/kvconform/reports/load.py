@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import to_builtins
 
-from kvconform.records.load import LoadFigures, LoadRecord, Timeline
+from kvconform.records.load import LoadMetrics, LoadRecord, Timeline
 from kvconform.records.record import CaseRecord
 from kvconform.reports.model import Chart, Series, Table
 from kvconform.support.documents import Document
@@ -23,7 +23,7 @@ _GAP_SHARE, _GAP_STEPS = 0.025, 4
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     """One case, or one variation of it, that ran to its end."""
 
     case: str
@@ -40,7 +40,7 @@ class Point:
         return self.record.load
 
     @property
-    def first(self) -> LoadFigures:
+    def first(self) -> LoadMetrics:
         return self.load.runs[0]
 
     @property
@@ -57,16 +57,16 @@ class Point:
         return 100 * (self.record.ideal_hit_tokens or 0) / self.first.prompt_tokens
 
 
-def points_in(cases: Mapping[str, CaseRecord]) -> list[Point]:
-    return [Point(name, {}, case) for name, case in cases.items() if case.load]
+def points_in(cases: Mapping[str, CaseRecord]) -> list[SweepPoint]:
+    return [SweepPoint(name, {}, case) for name, case in cases.items() if case.load]
 
 
 def seconds_text(seconds: float) -> str:
     return f"{seconds:,.{3 if seconds < 0.1 else 2 if seconds < 10 else 1}f} s"
 
 
-def load_table(points: list[Point]) -> Table:
-    def row(point: Point) -> tuple[str, ...]:
+def load_table(points: list[SweepPoint]) -> Table:
+    def row(point: SweepPoint) -> tuple[str, ...]:
         run = point.first
         waits = " / ".join(map(seconds_text, (run.first_token_p50_s, run.first_token_p90_s)))
         return (
@@ -93,8 +93,8 @@ def load_table(points: list[Point]) -> Table:
     return Table("Under load (times and rates are modelled)", columns, list(map(row, points)))
 
 
-def tier_table(points: list[Point]) -> Table:
-    def row(point: Point) -> tuple[str, ...]:
+def tier_table(points: list[SweepPoint]) -> Table:
+    def row(point: SweepPoint) -> tuple[str, ...]:
         run, layout = point.first, point.record.layout
         assert layout
         own = run.hit_tokens - run.tier_hit_tokens
@@ -109,7 +109,7 @@ def tier_table(points: list[Point]) -> Table:
     return Table("Hits by tier", columns, [row(point) for point in points if point.tier_tokens])
 
 
-def pool_table(points: list[Point]) -> Table:
+def pool_table(points: list[SweepPoint]) -> Table:
     rows = [
         (
             point.name,
@@ -130,11 +130,11 @@ def pool_table(points: list[Point]) -> Table:
     return Table("The two pools", columns, rows)
 
 
-def load_tables(points: list[Point]) -> list[Table]:
+def load_tables(points: list[SweepPoint]) -> list[Table]:
     return [table for make in (load_table, tier_table, pool_table) if (table := make(points)).rows]
 
 
-def _why_its_tier_is_idle(point: Point) -> str | None:
+def _why_its_tier_is_idle(point: SweepPoint) -> str | None:
     layout, run = point.record.layout, point.first
     lost = (point.record.ideal_hit_tokens or 0) - (run.hit_tokens - run.tier_hit_tokens)
     if not (layout and point.tier_tokens) or run.tier_hit_tokens > _HELPFUL_SHARE * max(lost, 0):
@@ -149,7 +149,7 @@ def _why_its_tier_is_idle(point: Point) -> str | None:
     )
 
 
-def load_notes(points: list[Point]) -> Iterator[str]:
+def load_notes(points: list[SweepPoint]) -> Iterator[str]:
     for point in points:
         if why := _why_its_tier_is_idle(point):
             yield f"The tier of {point.name} {why}"
@@ -161,7 +161,7 @@ def load_notes(points: list[Point]) -> Iterator[str]:
             )
 
 
-def as_json(point: Point) -> Document:
+def as_json(point: SweepPoint) -> Document:
     run, layout = point.first, point.record.layout
     assert point.record.hits
     assert layout
@@ -228,11 +228,11 @@ def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
     ]
 
 
-def charts_over_time(points: list[Point]) -> list[Chart]:
+def charts_over_time(points: list[SweepPoint]) -> list[Chart]:
     return [chart for point in points for chart in timeline_charts(f"on {point.name}", {"": point.load})]
 
 
-_Figure = Callable[[Point], float | None]
+_Figure = Callable[[SweepPoint], float | None]
 _CURVES: dict[str, tuple[str, _Figure]] = {
     "hit rate": ("% of the prompt tokens", lambda point: point.hit_percent),
     "first token, p90": (
@@ -243,9 +243,9 @@ _CURVES: dict[str, tuple[str, _Figure]] = {
 }
 
 
-def sweep_charts(points: list[Point]) -> Iterator[Chart]:
+def sweep_charts(points: list[SweepPoint]) -> Iterator[Chart]:
     """The first name that varies goes along the axis, and each combination of the others is a curve."""
-    curves: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    curves: dict[str, dict[str, list[SweepPoint]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
         if point.variation:
             others = ", ".join(f"{name} {value}" for name, value in list(point.variation.items())[1:])
@@ -254,14 +254,14 @@ def sweep_charts(points: list[Point]) -> Iterator[Chart]:
         yield from _curves(case, by_label)
 
 
-def _curves(case: str, by_label: dict[str, list[Point]]) -> Iterator[Chart]:
+def _curves(case: str, by_label: dict[str, list[SweepPoint]]) -> Iterator[Chart]:
     first_group = next(iter(by_label.values()))
     axis = next(iter(first_group[0].variation))
     values = list(dict.fromkeys(point.variation[axis] for group in by_label.values() for point in group))
     ticks = None if all(isinstance(value, int | float) for value in values) else list(map(str, values))
     places = {value: float(place if ticks else value) for place, value in enumerate(values)}
 
-    def curve(label: str, group: list[Point], figure: _Figure, dashed: bool = False) -> Series:
+    def curve(label: str, group: list[SweepPoint], figure: _Figure, dashed: bool = False) -> Series:
         found = sorted((places[one.variation[axis]], y) for one in group if (y := figure(one)) is not None)
         return Series(label, [y for _, y in found], [x for x, _ in found], dashed=dashed, shows_points=True)
 

@@ -6,11 +6,18 @@ from dataclasses import replace
 
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LATENCIES
-from kvconform.records.record import CaseRecord, Check, RunRecord
+from kvconform.records.record import CaseRecord, CheckRecord, RunRecord
 from kvconform.records.verdict import listed, missing_hook
 from kvconform.reports import production
 from kvconform.reports.charts import hit_charts, latency_charts, with_tier
-from kvconform.reports.load import Point, charts_over_time, load_notes, load_tables, points_in, sweep_charts
+from kvconform.reports.load import (
+    SweepPoint,
+    charts_over_time,
+    load_notes,
+    load_tables,
+    points_in,
+    sweep_charts,
+)
 from kvconform.reports.model import Report, Table
 from kvconform.reports.scope import uncovered_lines
 
@@ -45,7 +52,7 @@ def run_report(record: RunRecord) -> Report:
     )
 
 
-def simulation_report(record: RunRecord, points: list[Point]) -> Report:
+def simulation_report(record: RunRecord, points: list[SweepPoint]) -> Report:
     """It leads with the figures, and tells of the checks only what is amiss."""
     whole = run_report(record)
     failures, *others = _outcome_tables(record)
@@ -90,7 +97,7 @@ def _notes(record: RunRecord) -> Iterator[str]:
 
 
 def _outcome_tables(record: RunRecord) -> list[Table]:
-    grouped: dict[tuple[str, str], list[Check]] = defaultdict(list)
+    grouped: dict[tuple[str, str], list[CheckRecord]] = defaultdict(list)
     for check in record.checks:
         grouped[check.outcome, check.message].append(check)
 

@@ -25,7 +25,7 @@ Scalar = str | int | float | bool | None
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 
 
-class Stored(Struct, frozen=True, forbid_unknown_fields=True):
+class StoredStruct(Struct, frozen=True, forbid_unknown_fields=True):
     """A part of a file that we write, and later read back."""
 
 

@@ -21,7 +21,7 @@ else:
 ZSTD_SUFFIXES = (".zst", ".zstd")
 
 
-class CutShort(InputError):
+class TruncatedFile(InputError):
     """A packed file ends early, as it does while it is being written."""
 
 
@@ -33,7 +33,7 @@ def reading(path: Path) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
-        kind = CutShort if isinstance(error, EOFError) else InputError
+        kind = TruncatedFile if isinstance(error, EOFError) else InputError
         raise kind(
             f"{path}: truncated or damaged {'gzip' if is_gzip(path) else 'zstd'} data: {error}"
         ) from None

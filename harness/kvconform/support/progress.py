@@ -74,32 +74,32 @@ def _tell(name: str, text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Status:
+class ProgressStatus:
     activity: str
     done: int = 0
     total: int = 0
 
 
-def status_in(folder: Path) -> Status:
+def status_in(folder: Path) -> ProgressStatus:
     activity, more, count = (
         path.read_text() if (path := folder / name).exists() else ""
         for name in ("activity", "detail", "count")
     )
     doing = ", ".join(filter(None, [activity or "collecting the checks", more]))
-    return Status(doing, *map(int, count.split()))
+    return ProgressStatus(doing, *map(int, count.split()))
 
 
-class Meter:
+class ProgressMeter:
     """Shows a status from a thread, so that it goes on while the caller waits for something."""
 
-    def __init__(self, name: str, unit: str, status: Callable[[], Status]) -> None:
+    def __init__(self, name: str, unit: str, status: Callable[[], ProgressStatus]) -> None:
         self._name, self._unit, self._status = name, unit, status
         self._has_ended = threading.Event()
         self._thread = threading.Thread(
             target=self._draw if sys.stderr.isatty() else self._write, daemon=True
         )
 
-    def __enter__(self) -> "Meter":
+    def __enter__(self) -> "ProgressMeter":
         self._thread.start()
         return self
 

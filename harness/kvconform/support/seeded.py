@@ -22,7 +22,7 @@ def seed_key(purpose: str, seed: int) -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.sha256(f"{purpose}:{seed}".encode()).digest()[:8], "little"))
 
 
-class Stream:
+class RandomStream:
     """Integer draws only: floating-point functions differ in their last bit between machines."""
 
     def __init__(self, purpose: str, seed: int) -> None:

@@ -16,14 +16,14 @@ _Result = TypeVar("_Result")
 _CHECK_EVERY_SECONDS = 0.02
 
 
-class OverBudget(BaseException):
+class TemplateBudgetExceeded(BaseException):
     """The work is over the limit that the message names.
 
     It is no Exception, as Jinja catches those while it works out constant expressions.
     """
 
 
-class _Meter:
+class _ResourceMeter:
     """Measures one piece of work from its first check, so that short work costs no measurement."""
 
     def __init__(self, seconds: float, most_bytes: int) -> None:
@@ -34,17 +34,17 @@ class _Meter:
         now, size = time.thread_time(), psutil.Process().memory_info().rss
         self._start = self._start or (now, size)
         if now - self._start[0] > self._seconds:
-            raise OverBudget(f"{self._seconds:.0f} s of CPU time")
+            raise TemplateBudgetExceeded(f"{self._seconds:.0f} s of CPU time")
         if size - self._start[1] > self._most_bytes:
             raise MemoryError
 
 
-_running: list[_Meter] = []
+_running: list[_ResourceMeter] = []
 
 
 def within_budget(work: Callable[[], _Result], seconds: float, most_bytes: int) -> _Result:
     """Return the result of `work`, or raise OverBudget once it has taken too much time or memory."""
-    meter = _Meter(seconds, most_bytes)
+    meter = _ResourceMeter(seconds, most_bytes)
     try:
         if threading.current_thread() is not threading.main_thread():
             return _checked_between_lines(work, meter)
@@ -54,7 +54,7 @@ def within_budget(work: Callable[[], _Result], seconds: float, most_bytes: int) 
             return _with_memory_limit(lambda: _checked_by_a_timer(work, meter), most_bytes)
         return _checked_by_a_timer(work, meter)
     except MemoryError:
-        raise OverBudget(f"{most_bytes / 2**30:g} GiB of memory") from None
+        raise TemplateBudgetExceeded(f"{most_bytes / 2**30:g} GiB of memory") from None
 
 
 @functools.cache
@@ -62,7 +62,7 @@ def _handle_the_timer() -> None:
     signal.signal(signal.SIGVTALRM, lambda *_: _running[-1].check() if _running else None)
 
 
-def _checked_by_a_timer(work: Callable[[], _Result], meter: _Meter) -> _Result:
+def _checked_by_a_timer(work: Callable[[], _Result], meter: _ResourceMeter) -> _Result:
     _handle_the_timer()
     _running.append(meter)
     signal.setitimer(signal.ITIMER_VIRTUAL, _CHECK_EVERY_SECONDS, _CHECK_EVERY_SECONDS)
@@ -73,7 +73,7 @@ def _checked_by_a_timer(work: Callable[[], _Result], meter: _Meter) -> _Result:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _checked_between_lines(work: Callable[[], _Result], meter: _Meter) -> _Result:
+def _checked_between_lines(work: Callable[[], _Result], meter: _ResourceMeter) -> _Result:
     """Only the main thread gets signals, so any other is traced, which is slower."""
     due = time.monotonic() + _CHECK_EVERY_SECONDS
 

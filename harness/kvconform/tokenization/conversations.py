@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document, compact_json
-from kvconform.support.seeded import Stream
-from kvconform.traces.readers.entries import Entry, Text
+from kvconform.support.seeded import RandomStream
+from kvconform.traces.readers.entries import Entry, RequestText
 
 _WORDS = (
     "order parcel invoice refund address ticket status route depot label weight price stock shelf crate "
@@ -17,14 +17,14 @@ _TOOLS = ("find_order", "track_parcel", "list_stock", "open_ticket", "change_add
 _MOST_WORDS_IN_A_TURN = 400
 
 
-def _words(stream: Stream, most: int) -> str:
+def _words(stream: RandomStream, most: int) -> str:
     known = _WORDS.split()
     return " ".join(
         known[place] for place in stream.below(len(known), stream.between(most // 2, most)).tolist()
     )
 
 
-def _tool(name: str, stream: Stream) -> Document:
+def _tool(name: str, stream: RandomStream) -> Document:
     properties = {
         "query": {"type": "string", "description": _words(stream, 12)},
         "limit": {"type": "integer"},
@@ -42,7 +42,7 @@ def tool_conversations(
     """In each turn a user asks, the assistant calls up to two tools, and then answers."""
     if sessions * turns**2 * _MOST_WORDS_IN_A_TURN > limits.TRACE_BLOCKS:
         raise InputError(f"its prompts could have over {limits.TRACE_BLOCKS:,} words")
-    stream = Stream("tools", seed)
+    stream = RandomStream("tools", seed)
     system, tools = _words(stream, 200), [_tool(name, stream) for name in _TOOLS]
     for session in range(sessions):
         messages: list[Document] = [{"role": "system", "content": system}]
@@ -57,7 +57,7 @@ def tool_conversations(
                 function = {"name": _TOOLS[stream.between(0, len(_TOOLS) - 1)], "arguments": arguments}
                 call = {"id": f"call{len(messages)}", "type": "function", "function": function}
                 reply |= {"content": None, "tool_calls": [call]} if calls_left else {}
-                text = Text("chat", {"messages": list(messages), "tools": tools}, reply)
+                text = RequestText("chat", {"messages": list(messages), "tools": tools}, reply)
                 yield Entry(
                     (clock := clock + stream.between(100, 400)) / 1000,
                     0,

@@ -8,9 +8,9 @@ import numpy as np
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.support.documents import compact_json
 from kvconform.tokenization.prompt_locations import first_difference
-from kvconform.tokenization.prompts import Prompted
+from kvconform.tokenization.prompts import RenderedRequest
 from kvconform.tokenization.rendering import Renderer
-from kvconform.tokenization.sources import Source
+from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.trace import Trace
 
@@ -30,7 +30,7 @@ class Miss:
     """Around the place, in the previous request and in that one. Only where they were asked for."""
 
 
-def misses_in(trace: Trace, source: Source, shows_text: bool) -> list[Miss]:
+def misses_in(trace: Trace, source: TraceSource, shows_text: bool) -> list[Miss]:
     """The costliest first. A request loses what it would reuse if it only added to the previous prompt."""
     assert trace.tokens
     assert source.prompter
@@ -52,7 +52,7 @@ def misses_in(trace: Trace, source: Source, shows_text: bool) -> list[Miss]:
     uses, held = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}
     found: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
     for serial, entry in source.again(pairs_of):
-        assert isinstance(entry.text, Prompted)
+        assert isinstance(entry.text, RenderedRequest)
         held[serial] = entry.text, entry.scope
         for index in pairs_of[serial]:
             pair = serials[previous[index]], serials[index]
@@ -79,14 +79,14 @@ def _parts_at(trace: Trace, before: int, index: int) -> int:
     return int(shared_tokens(trace.select(np.array([before, index])))[1])
 
 
-def _around(was: Prompted, now: Prompted) -> tuple[str, str]:
+def _around(was: RenderedRequest, now: RenderedRequest) -> tuple[str, str]:
     before, after = str(was.prompt), str(now.prompt)
     offset = first_difference(before, after)
     around = slice(max(offset - _SHOWN_BEFORE, 0), offset + _SHOWN_AFTER)
     return before[around], after[around]
 
 
-def _place(was: Prompted, now: Prompted, renderer: Renderer) -> str:
+def _place(was: RenderedRequest, now: RenderedRequest, renderer: Renderer) -> str:
     """By experiment: the part whose previous value makes the two prompts agree for longer."""
     if now.kept:
         return "its truncation"

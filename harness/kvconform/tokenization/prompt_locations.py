@@ -3,7 +3,7 @@
 import json
 
 from kvconform.models.tokenizer import Tokenizer, Tokens
-from kvconform.tokenization.prompts import Prompted
+from kvconform.tokenization.prompts import RenderedRequest
 from kvconform.tokenization.rendering import texts_in
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -14,7 +14,7 @@ def first_difference(one: str | Tokens, other: str | Tokens) -> int:
     return next((place for place, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 
 
-def place_of_token(text: Prompted, tokens: Tokens, position: int, tokenizer: Tokenizer) -> str:
+def place_of_token(text: RenderedRequest, tokens: Tokens, position: int, tokenizer: Tokenizer) -> str:
     if not (text.chat and isinstance(text.prompt, str)):
         return "in the prompt"
     prompt, offset = text.prompt, len(tokenizer.text_of(tokens[:position]))

@@ -17,12 +17,12 @@ from kvconform.support.documents import Document
 from kvconform.tokenization import anthropic, responses
 from kvconform.tokenization.encoding import PieceEncoder
 from kvconform.tokenization.images import Image, ImageSizes, around
-from kvconform.tokenization.rendering import Renderer, Settings
+from kvconform.tokenization.rendering import Renderer, RenderSettings
 from kvconform.traces.readers import values
-from kvconform.traces.readers.entries import Api, Entry, Text
+from kvconform.traces.readers.entries import Api, Entry, RequestText
 from kvconform.traces.readers.logs.messages import WAY_FORWARD
 from kvconform.traces.readers.logs.shapes import SHAPE_ERRORS
-from kvconform.traces.readers.values import BadRow, LeftOut
+from kvconform.traces.readers.values import BadRow, IgnoredRow
 
 _BATCH_CHARACTERS = 8_000_000
 _BATCH_REQUESTS = 4096
@@ -33,7 +33,7 @@ _SLACK_TOKENS, _SLACK_SHARE = 8, 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Prompted(Text):
+class RenderedRequest(RequestText):
     """A request in the API that it will be sent to, with the text that the server will make of it."""
 
     chat: Document | None = field(default=None, repr=False)
@@ -47,9 +47,9 @@ class Prompted(Text):
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedRequest:
     entry: Entry
-    text: Prompted
+    text: RenderedRequest
     prompt: Tokens = field(repr=False)
     """With stand-ins for its images."""
     reply: Tokens = field(repr=False)
@@ -64,11 +64,11 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Prompter:
+class RequestEncoder:
     find_tokenizer: Callable[[], Tokenizer]
     """Called only if the source holds text."""
     template: Path | None = None
-    settings: Settings = field(default_factory=Settings)
+    settings: RenderSettings = field(default_factory=RenderSettings)
     api: Api = "completions"
     """Chat requests are converted to this. For "completions" they stay as they are."""
     server_adds_bos: bool = False
@@ -104,13 +104,13 @@ class Prompter:
             )
         return structs.replace(entry, text=text)
 
-    def _prompted(self, text: Text) -> Prompted:
+    def _prompted(self, text: RequestText) -> RenderedRequest:
         if text.api == "completions":
             if self.api != "completions":
                 raise BadRow(f"it has a prompt and no messages, so it cannot be sent with api: {self.api}")
             adds = bool(text.body.get("add_special_tokens", self.server_adds_bos))
             reply = text.reply.get("content") if isinstance(text.reply, dict) else text.reply
-            return Prompted(
+            return RenderedRequest(
                 text.api,
                 text.body,
                 is_cut=text.is_cut,
@@ -121,11 +121,11 @@ class Prompter:
             )
         turns = text.body.get("messages") or text.body.get("input")
         if isinstance(turns, list) and len(turns) > limits.MESSAGES:
-            raise LeftOut(f"have over {limits.MESSAGES:,} messages, far past the model's length")
+            raise IgnoredRow(f"have over {limits.MESSAGES:,} messages, far past the model's length")
         sent = self._converted(text)
         chat = self.renderer.chat_body(sent)
         prompt, images = self.renderer.with_images(chat)
-        return Prompted(
+        return RenderedRequest(
             sent.api,
             sent.body,
             is_cut=text.is_cut,
@@ -137,16 +137,16 @@ class Prompter:
             kept=self._kept(chat),
         )
 
-    def _converted(self, text: Text) -> Text:
+    def _converted(self, text: RequestText) -> RequestText:
         """No server of ours has stored an earlier response, so a request that names one goes as a chat."""
         if self.api in ("completions", text.api) and not text.earlier:
             return text
         chat = self.renderer.chat_body(text)
         if self.api in ("chat", "completions", text.api):
-            return Text("chat", chat)
+            return RequestText("chat", chat)
         if name := next(filter(chat.get, _ONLY_OVER_CHAT), None):
             raise BadRow(f"its {name} cannot be sent with api: {self.api}. Give the case api: chat.")
-        return Text(
+        return RequestText(
             self.api, anthropic.as_messages(chat) if self.api == "messages" else responses.as_responses(chat)
         )
 
@@ -160,7 +160,7 @@ class Prompter:
             raise BadRow("its truncate_prompt_tokens leaves no prompt")
         return slice(most) if body.get("truncation_side") == "right" else slice(-most, None)
 
-    def _within_limits(self, text: Prompted) -> Prompted:
+    def _within_limits(self, text: RenderedRequest) -> RenderedRequest:
         """Before any of it is tokenized."""
         most = limits.prompt_characters(self.longest)
         if len(text.reply_text) > most or _CUT_BY_LITELLM.search(text.reply_text):
@@ -168,16 +168,16 @@ class Prompter:
         if len(text.prompt) <= most:
             return text
         if not text.kept or text.images:
-            raise LeftOut(f"have a prompt of over {most:,} characters, far past the model's length")
+            raise IgnoredRow(f"have a prompt of over {most:,} characters, far past the model's length")
         return replace(text, prompt=text.prompt[-most:] if text.kept.start else text.prompt[:most])
 
     @cached_property
     def _encoder(self) -> PieceEncoder:
         return PieceEncoder(self.tokenizer)
 
-    def encoded(self, entries: Iterable[Entry]) -> Iterator[Encoded]:
-        def with_text(entry: Entry) -> tuple[Entry, Prompted]:
-            assert isinstance(entry.text, Prompted)
+    def encoded(self, entries: Iterable[Entry]) -> Iterator[EncodedRequest]:
+        def with_text(entry: Entry) -> tuple[Entry, RenderedRequest]:
+            assert isinstance(entry.text, RenderedRequest)
             return entry, entry.text
 
         pairs = map(with_text, entries)
@@ -192,7 +192,9 @@ class Prompter:
             for (entry, text), own in zip(batch, pieces, strict=True):
                 yield self._encoded(entry, text, [next(tokens) for _ in own], next(tokens))
 
-    def _encoded(self, entry: Entry, text: Prompted, pieces: list[Tokens], reply: Tokens) -> Encoded:
+    def _encoded(
+        self, entry: Entry, text: RenderedRequest, pieces: list[Tokens], reply: Tokens
+    ) -> EncodedRequest:
         def whole(images: Iterable[Tokens]) -> Tokens:
             if not pieces:
                 return np.array(text.prompt, dtype=np.int32)[text.kept or slice(None)]
@@ -216,7 +218,7 @@ class Prompter:
                 for one, size in zip(text.images, sizes, strict=True)
             )
             served = whole(np.full(size, placeholder, dtype=np.int32) for size in sizes)
-        return Encoded(entry, text, prompt, _as_written(reply, entry, text.is_cut), served)
+        return EncodedRequest(entry, text, prompt, _as_written(reply, entry, text.is_cut), served)
 
 
 def _as_a_message(reply: Document | str) -> Document:

@@ -14,9 +14,9 @@ from kvconform.models.templates import ChatTemplate
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.tokenization import anthropic, responses
-from kvconform.tokenization.budget import OverBudget, within_budget
+from kvconform.tokenization.budget import TemplateBudgetExceeded, within_budget
 from kvconform.tokenization.images import Image, image_in
-from kvconform.traces.readers.entries import Text
+from kvconform.traces.readers.entries import RequestText
 from kvconform.traces.readers.logs.messages import WAY_FORWARD
 from kvconform.traces.readers.values import BadRow, unsupported
 
@@ -35,7 +35,7 @@ _SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RenderSettings:
     """Of a server, as far as they change a prompt."""
 
     template_kwargs: Document = field(default_factory=dict)
@@ -48,9 +48,9 @@ class Settings:
 @dataclass(frozen=True)
 class Renderer:
     template: ChatTemplate
-    settings: Settings = field(default_factory=Settings)
+    settings: RenderSettings = field(default_factory=RenderSettings)
 
-    def chat_body(self, text: Text) -> Document:
+    def chat_body(self, text: RequestText) -> Document:
         if text.api == "messages":
             return anthropic.as_chat(text.body, self.keeps_inline_system, self._effort_without_thinking)
         return responses.as_chat(text.body, text.earlier) if text.api == "responses" else text.body
@@ -216,7 +216,7 @@ class Renderer:
             rendered = within_budget(
                 lambda: render_jinja_template([messages], **arguments), seconds, limits.TEMPLATE_BYTES
             )
-        except OverBudget as error:
+        except TemplateBudgetExceeded as error:
             raise InputError(
                 f"{self.template.origin}: the chat template is over the limit of {error} for one prompt. "
                 "Look in it for a loop or a value that grows without end, or name another template with "

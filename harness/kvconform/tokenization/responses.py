@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.entries import Text
+from kvconform.traces.readers.entries import RequestText
 from kvconform.traces.readers.values import unsupported
 
 _CHANGE_THE_PROMPT = ("custom", "namespace", "tool_search")  # vLLM shows the model no other kind
 _SHARED_WITH_CHAT = ("chat_template_kwargs", "mm_processor_kwargs", "tool_choice")
 
 
-def as_chat(body: Document, earlier: Sequence[Text] = ()) -> Document:
+def as_chat(body: Document, earlier: Sequence[RequestText] = ()) -> Document:
     """Of an earlier turn, vLLM keeps the input without its system messages, and the text of the output."""
     messages = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
     for turn in earlier:

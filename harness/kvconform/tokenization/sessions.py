@@ -18,7 +18,7 @@ def history_of(messages: list[Document]) -> tuple[int, ...]:
     return tuple(chain[1:])
 
 
-class Sessions:
+class SessionFinder:
     """A request goes on from the one whose messages it repeats furthest."""
 
     def __init__(self) -> None:

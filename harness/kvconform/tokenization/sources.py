@@ -19,15 +19,15 @@ from kvconform.support import limits
 from kvconform.support.documents import read_json
 from kvconform.support.files import user_path
 from kvconform.tokenization.images import ImageSizes
-from kvconform.tokenization.prompts import Encoded, Prompter
-from kvconform.tokenization.sessions import Sessions, history_of
+from kvconform.tokenization.prompts import EncodedRequest, RequestEncoder
+from kvconform.tokenization.sessions import SessionFinder, history_of
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.readers import hash_trace, requests_of
-from kvconform.traces.readers.entries import Entry, Unsure
+from kvconform.traces.readers.entries import Entry, TentativeSession
 from kvconform.traces.readers.folders import PathLike
 from kvconform.traces.readers.options import ReadOptions
-from kvconform.traces.readers.reader import Reader
-from kvconform.traces.trace import Request, Tokenized, Trace, build_token_trace, refuse_oversized
+from kvconform.traces.readers.reader import TraceReader
+from kvconform.traces.trace import Request, RequestTokens, Trace, build_token_trace, refuse_oversized
 
 
 def load_trace(
@@ -55,18 +55,18 @@ def load_trace(
     )
     template = user_path(chat_template) if chat_template else None
     prompter = named_prompter(tokenizer, template, options, trust_remote_code) if tokenizer else None
-    return Source([paths] if isinstance(paths, str | os.PathLike) else list(paths), options, prompter).trace(
-        max_requests
-    )
+    return TraceSource(
+        [paths] if isinstance(paths, str | os.PathLike) else list(paths), options, prompter
+    ).trace(max_requests)
 
 
 def named_prompter(
     name: PathLike, template: Path | None, options: ReadOptions, trust_remote_code: bool
-) -> Prompter:
+) -> RequestEncoder:
     """For a tokenizer as a user names it, where there is no deployment."""
     profile, own = profile_for(os.fspath(name)), Path(name, IMAGE_PROCESSOR_FILE)
     processor = profile.image_processor if profile else read_json(own) if own.is_file() else None
-    return Prompter(
+    return RequestEncoder(
         lambda: load_tokenizer(name, trust_remote_code),
         template,
         image_sizes=ImageSizes(options.image_tokens, processor),
@@ -74,19 +74,19 @@ def named_prompter(
 
 
 @dataclass(frozen=True)
-class Source:
+class TraceSource:
     paths: list[PathLike]
     options: ReadOptions
-    prompter: Prompter | None
+    prompter: RequestEncoder | None
     aliases: Collection[str] = ()
     model_option: str = "--model"
     """How the user selects a model where this source was named."""
 
-    def reader(self) -> Reader:
+    def reader(self) -> TraceReader:
         on_text = self.prompter.prompted if self.prompter else None
-        return Reader(self.paths, self.options, on_text, self.aliases, self.model_option)
+        return TraceReader(self.paths, self.options, on_text, self.aliases, self.model_option)
 
-    def for_model(self, served: Collection[str]) -> "Source":
+    def for_model(self, served: Collection[str]) -> "TraceSource":
         """Return the source with only the served model's rows, if it also has rows for other models.
 
         A gateway may log a model's name after its provider's, as in `hosted_vllm/NAME`.
@@ -139,7 +139,7 @@ class Source:
 @dataclass(frozen=True, slots=True)
 class _Read:
     entry: Entry
-    tokenized: Tokenized
+    tokenized: RequestTokens
     history: tuple[int, ...] | None
     is_first_turn: bool
     api: str
@@ -147,7 +147,7 @@ class _Read:
 
 def text_trace(
     entries: Iterable[Entry],
-    prompter: Prompter,
+    prompter: RequestEncoder,
     max_requests: int | None,
     block_size: int,
     requests: Callable[[list[Entry]], Iterable[Request]],
@@ -164,9 +164,9 @@ def text_trace(
             )
         refuse_oversized(blocks := blocks + len(one.prompt) // block_size, "the trace's start already")
         path = tree.add(np.append(one.prompt, one.reply), one.entry.scope)
-        read.append(_without_text(one, Tokenized(path, len(one.reply), serial), prompter.longest))
+        read.append(_without_text(one, RequestTokens(path, len(one.reply), serial), prompter.longest))
     read.sort(key=lambda one: one.entry.time)
-    sessions, uses = Sessions(), Counter(one.entry.session for one in read)
+    sessions, uses = SessionFinder(), Counter(one.entry.session for one in read)
     kept = [
         one.entry
         if one.history is None or (one.entry.session and uses[one.entry.session] > 1)
@@ -177,9 +177,9 @@ def text_trace(
     return replace(trace, apis=frozenset(one.api for one in read))
 
 
-def _without_text(one: Encoded, tokenized: Tokenized, longest: int | None) -> _Read:
+def _without_text(one: EncodedRequest, tokenized: RequestTokens, longest: int | None) -> _Read:
     entry, length = one.entry, len(one.prompt)
-    is_unnamed = entry.session is None or isinstance(entry.session, Unsure)
+    is_unnamed = entry.session is None or isinstance(entry.session, TentativeSession)
     messages = one.text.chat["messages"] if one.text.chat and is_unnamed else None
     output = len(one.reply) or entry.output_length
     if one.text.kept and longest and length < longest:  # a server then ends it at its own length

@@ -11,7 +11,7 @@ from kvconform.traces.trace import Floats, Ints, Trace
 
 
 @dataclass(frozen=True)
-class Reuse:
+class BlockReuse:
     """One entry for each time a complete block is used again."""
 
     distances: Ints
@@ -41,7 +41,7 @@ class _RunningTotals:
         return total
 
 
-def measure_reuse(trace: Trace) -> Reuse:
+def measure_reuse(trace: Trace) -> BlockReuse:
     """Blocks are touched tail to head, as engines do, so that a prefix outlives what extends it.
 
     The blocks that one request used last lie together in the LRU order. So it is enough to count them by
@@ -64,14 +64,14 @@ def measure_reuse(trace: Trace) -> Reuse:
             still_last.add(user, -count)
         still_last.add(index, len(blocks))
         last_user[blocks] = index
-    return Reuse(np.concatenate(distances), np.concatenate(gaps))
+    return BlockReuse(np.concatenate(distances), np.concatenate(gaps))
 
 
-def hit_rate(trace: Trace, reuse: Reuse, cache_blocks: float = np.inf) -> float:
+def hit_rate(trace: Trace, reuse: BlockReuse, cache_blocks: float = np.inf) -> float:
     return float((reuse.distances <= cache_blocks).sum() * trace.block_size / trace.input_lengths.sum())
 
 
-def distributions(trace: Trace, reuse: Reuse) -> dict[str, NDArray[np.number]]:
+def distributions(trace: Trace, reuse: BlockReuse) -> dict[str, NDArray[np.number]]:
     return {
         "input_tokens": trace.input_lengths,
         "output_tokens": trace.output_lengths,
@@ -82,14 +82,14 @@ def distributions(trace: Trace, reuse: Reuse) -> dict[str, NDArray[np.number]]:
     }
 
 
-def cache_sizes(reuses: list[Reuse]) -> list[int]:
+def cache_sizes(reuses: list[BlockReuse]) -> list[int]:
     """1, 2, 5, 10, 20, ... blocks, up to the first size that holds every reuse."""
     largest = max(int(reuse.distances.max(initial=1)) for reuse in reuses)
     sizes = [step * 10**power for power in range(len(str(largest)) + 1) for step in (1, 2, 5)]
     return sizes[: next(place for place, size in enumerate(sizes) if size >= largest) + 1]
 
 
-def summarize(trace: Trace, reuse: Reuse, sizes: list[int], kv_bytes_per_token: int | None) -> Document:
+def summarize(trace: Trace, reuse: BlockReuse, sizes: list[int], kv_bytes_per_token: int | None) -> Document:
     duration = float(trace.arrivals[-1] - trace.arrivals[0])
     return {
         "requests": len(trace),

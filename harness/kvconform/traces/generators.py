@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvconform.errors import InputError
 from kvconform.support import limits
-from kvconform.support.seeded import Stream
+from kvconform.support.seeded import RandomStream
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 _BLOCK = 16
@@ -24,7 +24,7 @@ def _refuse_too_many(requests: int) -> None:
 
 
 def _growing_prompts(
-    stream: Stream,
+    stream: RandomStream,
     session: int,
     shared_tokens: int,
     turns: int,
@@ -57,7 +57,7 @@ def chat(
     """Conversations of 1 to `turns` turns under one system prompt."""
     refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
     _refuse_too_many(sessions * turns)
-    stream = Stream("chat", seed)
+    stream = RandomStream("chat", seed)
     requests: list[Request] = []
     for session in range(sessions):
         length = stream.between(1, turns)
@@ -76,7 +76,7 @@ def agent(
     """Tool loops of exactly `turns` quick steps under one long prefix of instructions and tools."""
     refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
     _refuse_too_many(sessions * turns)
-    stream = Stream("agent", seed)
+    stream = RandomStream("agent", seed)
     requests: list[Request] = []
     for session in range(sessions):
         requests += _growing_prompts(stream, session, prefix_tokens, turns, turn_tokens, reply_tokens, 300)
@@ -86,7 +86,7 @@ def agent(
 def boundary(seed: int = 0, block_size: int = 16, blocks: int = 3) -> Trace:
     """Lengths on and beside each block boundary: sent cold, repeated, extended, and changed at the end."""
     refuse_oversized(12 * blocks * (blocks + 1) * block_size)
-    stream = Stream("boundary", seed)
+    stream = RandomStream("boundary", seed)
     edges = {count * block_size + offset for count in range(blocks + 1) for offset in (-1, 0, 1)}
     requests: list[Request] = []
     for length in sorted(edge for edge in edges if edge > 0):
@@ -102,7 +102,7 @@ def churn(
 ) -> Trace:
     """Prefixes of a few documents, often block-aligned: the pattern that tells eviction rules apart."""
     refuse_oversized(requests * (blocks + 3))
-    stream = Stream("churn", seed)
+    stream = RandomStream("churn", seed)
     made = []
     for index in range(requests):
         document = stream.between(0, documents - 1)
@@ -118,7 +118,7 @@ def bursts(
 ) -> Trace:
     """Prefixes of a few documents that come many at once: warm, cold, and the very same."""
     refuse_oversized(requests * (blocks + 1))
-    stream = Stream("bursts", seed)
+    stream = RandomStream("bursts", seed)
     made: list[Request] = []
     for burst in range(requests):
         favourite = stream.between(0, documents - 1)

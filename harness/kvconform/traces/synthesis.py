@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kvconform.errors import InputError
 from kvconform.support import limits
-from kvconform.support.seeded import Stream
+from kvconform.support.seeded import RandomStream
 from kvconform.traces.trace import Floats, Ints, Trace, by_first_use, refuse_oversized
 
 Flags = NDArray[np.bool_]
@@ -57,7 +57,7 @@ def synthesize(
     one_round, is_core = _reshaped(source, kept, shared[kept], lengths[kept], prefix_len_multiplier, core)
     one_round = replace(one_round, output_lengths=outputs.astype(np.int64))
 
-    stream = Stream("synthesis", seed)
+    stream = RandomStream("synthesis", seed)
     families = by_first_use(families[kept])
     family_count = int(families.max()) + 1
     rounds = -(-num_requests // len(kept))
@@ -161,7 +161,9 @@ def _reshaped(
     return replace(shape, nodes=by_first_use(ids)), is_shared & core[source_nodes]
 
 
-def _shuffled_arrivals(arrivals: Floats, families: Ints, span: float, rounds: int, stream: Stream) -> Floats:
+def _shuffled_arrivals(
+    arrivals: Floats, families: Ints, span: float, rounds: int, stream: RandomStream
+) -> Floats:
     """Round after round, families of like duration trade their starting times.
 
     That keeps the gaps within a family, the source's bursts, and every family inside its round.

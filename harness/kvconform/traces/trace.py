@@ -31,7 +31,7 @@ class Request:
 
 
 @dataclass(frozen=True, eq=False)
-class Logged:
+class LoggedUsage:
     """What production said of each request in its usage. UNSTATED where the log has none."""
 
     lengths: Ints
@@ -59,7 +59,7 @@ class Trace:
     """These two are known where the source is an LMCache log."""
     tokens: TokenPaths | None = None
     """Where the source has text, the sharing to the token. The nodes have it only to the block."""
-    logged: Logged | None = None
+    logged: LoggedUsage | None = None
     apis: frozenset[str] = frozenset()
     """Those that its source's requests were sent to."""
 
@@ -152,7 +152,7 @@ class Trace:
             sessions=by_first_use(self.sessions[indices]),
             nodes=by_first_use(self.nodes[self.entries(indices)]),
             tokens=self.tokens and self.tokens.select(indices),
-            logged=self.logged and Logged(self.logged.lengths[indices], self.logged.hits[indices]),
+            logged=self.logged and LoggedUsage(self.logged.lengths[indices], self.logged.hits[indices]),
         )
 
     def entries(self, indices: Ints) -> Ints:
@@ -213,7 +213,7 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
 
 
 @dataclass(frozen=True, slots=True)
-class Tokenized:
+class RequestTokens:
     """What a request has beside its `Request`, where its tokens are known."""
 
     path: TokenPath
@@ -222,7 +222,7 @@ class Tokenized:
 
 
 def build_token_trace(
-    requests: Sequence[Request], tokenized: Sequence[Tokenized], tree: TokenTree, block_size: int
+    requests: Sequence[Request], tokenized: Sequence[RequestTokens], tree: TokenTree, block_size: int
 ) -> Trace:
     """The requests are already in arrival order, and have no block ids."""
     lengths = np.array([request.input_length for request in requests], dtype=np.int64)
@@ -261,7 +261,7 @@ def build_token_trace(
     return _with_sessions(trace, requests)
 
 
-def _logged(requests: Sequence[Request]) -> Logged | None:
+def _logged(requests: Sequence[Request]) -> LoggedUsage | None:
     has_hits = any(request.logged_hit is not None for request in requests)
     if not (has_hits or any(request.logged_length for request in requests)):
         return None
@@ -270,7 +270,7 @@ def _logged(requests: Sequence[Request]) -> Logged | None:
         (one.logged_hit or 0) if has_hits and (one.logged_length or one.logged_hit is not None) else UNSTATED
         for one in requests
     ]
-    return Logged(np.array([one.logged_length or UNSTATED for one in requests]), np.array(hits))
+    return LoggedUsage(np.array([one.logged_length or UNSTATED for one in requests]), np.array(hits))
 
 
 def _with_sessions(trace: Trace, requests: Sequence[Request]) -> Trace:

@@ -18,8 +18,8 @@ _OURS = Path(__file__).parent
 _CALLERS_OF_VLLM = frozenset(
     _OURS / f"{name}.py"
     for names in (
-        "parent failures scheduler bursts ranks lmcache_server",
-        "clocked/main clocked/loop clocked/cores clocked/starting clocked/sidecar",
+        "parent failures scheduler burst_scheduler ranks lmcache_server",
+        "simulation/main simulation/loop simulation/cores simulation/startup simulation/sidecar",
     )
     for name in names.split()
 )
@@ -33,7 +33,7 @@ _A_CONNECTOR = re.compile(r"/(lmcache/.*integration|kv_connector)/")
 _ABOUT_US = re.compile(r"Weightless|kvconform|(?i:\b(lib)?(cuda|nvidia|rocm|triton|platform)\b)")
 
 
-class TheirFault(Exception):
+class SilentEngineFault(Exception):
     """Our code raises it, about what the release would let pass in silence."""
 
 
@@ -100,7 +100,7 @@ def _is_theirs(error: BaseException) -> bool:
         if "importlib" not in frame.filename
     ]
     missing = isinstance(error, ImportError) and _OF_THE_PAIR.fullmatch(error.name or "")
-    return isinstance(error, TheirFault) or bool(missing and files and _A_CONNECTOR.search(files[-1]))
+    return isinstance(error, SilentEngineFault) or bool(missing and files and _A_CONNECTOR.search(files[-1]))
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -20,7 +20,7 @@ _POLL_S = 0.02
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestedCapacity:
     """With no capacity, it has ample room."""
 
     folder: str
@@ -31,12 +31,12 @@ class Asked:
     chunk_size: int | None
 
     @classmethod
-    def from_variable(cls) -> "Asked":
+    def from_variable(cls) -> "RequestedCapacity":
         return cls(**json.loads(os.environ["KVCONFORM_LMCACHE_SERVER"]))
 
 
 def _sizes_file(port: int) -> Path:
-    return Path(Asked.from_variable().folder, f"sizes-{port}.json")
+    return Path(RequestedCapacity.from_variable().folder, f"sizes-{port}.json")
 
 
 def tell_sizes(port: int, chunk_size: int, size: int) -> None:

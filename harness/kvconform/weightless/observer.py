@@ -9,12 +9,12 @@ from .bus import Bus
 from .config import worker_config
 
 if TYPE_CHECKING:
-    from .sequences import Work
+    from .sequences import ScheduledChunk
 
 logger = logging.getLogger("vllm.kvconform")  # vLLM prints only the loggers under its own name
 
 
-class Watcher:
+class WorkerObserver:
     """A server's. It reaches kvconform through the log, and through a folder."""
 
     follows_kv = True
@@ -34,7 +34,7 @@ class Watcher:
         protocol.write(path.with_name(protocol.PROMPT_FILE), tokens)
         return reply
 
-    def ran(self, step: Any, work: list["Work"]) -> None:
+    def ran(self, step: Any, work: list["ScheduledChunk"]) -> None:
         """`step` is the scheduler's own account."""
 
     def received(self, name: str) -> None:
@@ -50,5 +50,5 @@ class Watcher:
         logger.info("Request %s KV not checked: %s", name, reason)
 
 
-waiting: list[Watcher] = []
+waiting: list[WorkerObserver] = []
 """vLLM makes the worker, so one that is to have another watcher takes it from here."""

@@ -182,7 +182,7 @@ class Hook(Message, frozen=True, omit_defaults=True):
         return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
 
 
-class Group(Message, frozen=True, omit_defaults=True):
+class KvCacheGroup(Message, frozen=True, omit_defaults=True):
     """Layers that keep their KV in the same way, and so share their blocks."""
 
     kind: str
@@ -214,7 +214,7 @@ class Speculation(Message, frozen=True):
 class WorkerReport(Message, frozen=True):
     """What the engine made of its flags, as its worker sees it."""
 
-    groups: tuple[Group, ...]
+    groups: tuple[KvCacheGroup, ...]
     speculation: Speculation | None
     settings: dict[str, str | int | float | bool | None]
     choices: frozenset[str]
@@ -241,7 +241,7 @@ class CacheGeometry(Message, frozen=True):
 # One simulated run
 
 
-class Attention(Message, frozen=True):
+class AttentionTimes(Message, frozen=True):
     """The time that grows with the context, in the layers that have one window."""
 
     window: int | None
@@ -251,7 +251,7 @@ class Attention(Message, frozen=True):
     """For each pair of a prefilled token and one that it looks back on."""
 
 
-class Experts(Message, frozen=True):
+class ExpertTimes(Message, frozen=True):
     read_ms: float
     """To read them all. A step reads those that any of its tokens chooses."""
     share: float
@@ -261,7 +261,7 @@ class Experts(Message, frozen=True):
     """These two count the tokens of all data-parallel ranks."""
 
 
-class Speed(Message, frozen=True):
+class StepTimes(Message, frozen=True):
     """A step's modelled time is the sum of these terms."""
 
     step_ms: float
@@ -269,8 +269,8 @@ class Speed(Message, frozen=True):
     """For each decoding request."""
     prefill_ms: float
     """For each prefilled token, and each draft."""
-    attention: tuple[Attention, ...] = ()
-    experts: Experts | None = None
+    attention: tuple[AttentionTimes, ...] = ()
+    experts: ExpertTimes | None = None
     tier_gb_s: float = 25
     disk_gb_s: float = 3
     peer_gb_s: float = 40
@@ -293,7 +293,7 @@ class RunRequest(Message, frozen=True, kw_only=True):
     rank_routing: Routing | None
     """None leaves the choice of a data-parallel rank to vLLM's balancer."""
     api_servers: Count
-    speed: Speed
+    speed: StepTimes
     follows_kv: bool
     capacity: Amount
     """The tokens that one engine's cache holds."""

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from . import protocol, releases
 from .config import worker_config
 from .hooks import tried
-from .protocol import Group, Speculation, WorkerReport
+from .protocol import KvCacheGroup, Speculation, WorkerReport
 from .sequences import accepted_drafts
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
@@ -21,11 +21,11 @@ _KINDS = {
 }
 
 
-def describe_group(group: Any) -> Group:
+def describe_group(group: Any) -> KvCacheGroup:
     name, rules, block_size, size = releases.group_facts(group)
     name = name.removesuffix("Manager").removesuffix("Spec")
     windows = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
-    return Group(
+    return KvCacheGroup(
         kind=_KINDS.get(name, name),
         block_size=block_size,
         layers=len(group.layer_names),
@@ -65,7 +65,7 @@ def _choices(annotation: Any) -> set[str]:
 
 def write_report(
     vllm_config: Any,
-    groups: list[Group],
+    groups: list[KvCacheGroup],
     build_error: str | None,
     unfollowed: str | None,
     connector_package: str | None,

@@ -5,8 +5,8 @@ from typing import Any
 from weakref import WeakSet
 
 from .hooks import described
-from .observer import Watcher, logger
-from .sequences import Sequence, Work
+from .observer import WorkerObserver, logger
+from .sequences import ScheduledChunk, Sequence
 
 _FOLLOWED = """
 scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens scheduled_spec_decode_tokens finished_req_ids
@@ -25,11 +25,14 @@ new_token_ids all_token_ids resumed_from_preemption resumed_req_token_ids
 _KNOWN_TO_ALL = frozenset((_FOLLOWED + _WITHOUT_A_SAY_IN_THE_KV).split())
 
 
-class Judge:
+class OracleGuard:
     """Runs a judge of the KV until it meets what it does not know. The engine goes on either way."""
 
     def __init__(
-        self, judge: Callable[[Any, list[Work]], None], also_knows: frozenset[str], watcher: Watcher
+        self,
+        judge: Callable[[Any, list[ScheduledChunk]], None],
+        also_knows: frozenset[str],
+        watcher: WorkerObserver,
     ) -> None:
         self._judge, self._known, self._watcher = judge, _KNOWN_TO_ALL | also_knows, watcher
         self._stopped_by: str | None = None
@@ -44,13 +47,13 @@ class Judge:
             logger.warning("kvconform no longer follows the KV", exc_info=True)
             self._stopped_by = described(error)
 
-    def _judge_if_known(self, step: Any, work: list[Work]) -> None:
+    def _judge_if_known(self, step: Any, work: list[ScheduledChunk]) -> None:
         if unknown := self._unknown_field(step):
             self._stopped_by = f"a step has the field {unknown}"
         else:
             self._judge(step, work)
 
-    def run(self, step: Any, work: list[Work]) -> None:
+    def run(self, step: Any, work: list[ScheduledChunk]) -> None:
         self.attempt(self._judge_if_known, step, work)
         if not self._stopped_by:
             return

@@ -30,7 +30,7 @@ class Sequence:
         return played + [constant] * (count - len(played))
 
 
-class Work(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """One request's part of one step."""
 
     sequence: Sequence
@@ -48,12 +48,12 @@ def accepted_drafts(drafts: int) -> int:
     return drafts // 2
 
 
-class Sequences:
+class RunningSequences:
     def __init__(self, reply_to: Callable[[str, list[int]], list[int]]) -> None:
         self._reply_to = reply_to
         self._running: dict[str, Sequence] = {}
 
-    def work_in(self, step: Any) -> list[Work]:
+    def work_in(self, step: Any) -> list[ScheduledChunk]:
         for name in step.finished_req_ids:
             self._running.pop(name, None)
         for new in step.scheduled_new_reqs:
@@ -99,10 +99,10 @@ class Sequences:
                     table += more
 
 
-def _advance(sequence: Sequence, scheduled: int, drafts: int) -> Work:
+def _advance(sequence: Sequence, scheduled: int, drafts: int) -> ScheduledChunk:
     start, end, accepted = sequence.computed, sequence.computed + scheduled, accepted_drafts(drafts)
     output = 1 + accepted if end >= sequence.length else 0
-    work = Work(sequence, start, end, drafts - accepted, output, sequence.has_just_started)
+    work = ScheduledChunk(sequence, start, end, drafts - accepted, output, sequence.has_just_started)
     sequence.computed, sequence.has_just_started = end - work.rejected, False
     if output:
         sequence.length = sequence.computed + 1

@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import numpy as np
 
 from . import releases
-from .observer import Watcher
-from .protocol import Group
-from .sequences import Sequence, Work
+from .observer import WorkerObserver
+from .protocol import KvCacheGroup
+from .sequences import ScheduledChunk, Sequence
 
 NOTHING = 0
 _RECHECK_TOKENS = 16
@@ -31,7 +31,7 @@ def _prefix_hashes(tokens: Any, group: int) -> Any:
     return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
 
 
-def first_read(group: Group, position: int) -> int:
+def first_read(group: KvCacheGroup, position: int) -> int:
     """The earliest position that attention at `position` looks at."""
     if not group.window:
         return 0
@@ -43,10 +43,10 @@ def first_read(group: Group, position: int) -> int:
 class _Attention:
     """A slot for each token."""
 
-    def __init__(self, group: Group, slots: Any) -> None:
+    def __init__(self, group: KvCacheGroup, slots: Any) -> None:
         self.group, self.size, self.slots = group, group.block_size, slots
 
-    def write(self, work: Work, table: list[int], hashes: Any) -> None:
+    def write(self, work: ScheduledChunk, table: list[int], hashes: Any) -> None:
         values = hashes[work.start : work.end].copy()
         values[len(values) - work.rejected :] = NOTHING
         for index in range(work.start // self.size, -(-work.end // self.size)):
@@ -57,7 +57,7 @@ class _Attention:
                     low - work.start : high - work.start
                 ]
 
-    def wrong_tokens(self, work: Work, table: list[int], hashes: Any) -> int:
+    def wrong_tokens(self, work: ScheduledChunk, table: list[int], hashes: Any) -> int:
         low, high = first_read(self.group, work.start), work.end - work.rejected
         held = self.slots[table[low // self.size : -(-high // self.size)], : self.size].reshape(-1)
         return int((held[low % self.size :][: high - low] != hashes[low:high]).sum())
@@ -66,11 +66,11 @@ class _Attention:
 class _Mamba:
     """A block holds one state, which stands for every token before it."""
 
-    def __init__(self, group: Group, slots: Any) -> None:
+    def __init__(self, group: KvCacheGroup, slots: Any) -> None:
         self.group, self.size, self.slots = group, group.block_size, slots
         self.saves_in_table = group.saves_in_step and not releases.names_checkpoints()
 
-    def write(self, work: Work, table: list[int], hashes: Any) -> None:
+    def write(self, work: ScheduledChunk, table: list[int], hashes: Any) -> None:
         running, reached = (work.end - 1) // self.size, work.end - work.rejected
         # Only drafts, or one token, carry a decode step over a boundary, and then its state is copied there.
         is_decode = work.end - work.start == work.output + work.rejected
@@ -83,7 +83,7 @@ class _Mamba:
             if index < len(table) and table[index]:
                 self.slots[table[index]] = hashes[position - 1]
 
-    def wrong_tokens(self, work: Work, table: list[int], hashes: Any) -> int:
+    def wrong_tokens(self, work: ScheduledChunk, table: list[int], hashes: Any) -> int:
         if not work.start:
             return 0
         is_right = (self.slots[table[(work.start - 1) // self.size]] == hashes[work.start - 1]).all()
@@ -98,7 +98,7 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
 }
 
 
-def why_not_followed(vllm_config: Any, groups: list[Group]) -> str | None:
+def why_not_followed(vllm_config: Any, groups: list[KvCacheGroup]) -> str | None:
     if releases.optional(vllm_config.cache_config, "prefix_match_unit"):
         return "--prefix-match-unit"  # a hit then ends within a block
     for stage in ("decode", "prefill"):
@@ -109,7 +109,9 @@ def why_not_followed(vllm_config: Any, groups: list[Group]) -> str | None:
 
 
 class ShadowKv:
-    def __init__(self, groups: list[Group], num_blocks: int, output_token: int, watcher: Watcher) -> None:
+    def __init__(
+        self, groups: list[KvCacheGroup], num_blocks: int, output_token: int, watcher: WorkerObserver
+    ) -> None:
         width = max((group.block_size for group in groups if group.kind != "mamba"), default=1)
         self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
         self.groups = [_KINDS[group.kind](group, self.slots) for group in groups]
@@ -124,13 +126,13 @@ class ShadowKv:
         for source, copy in releases.optional(orders, "kv_cache_block_copies") or ():
             self.slots[copy] = self.slots[source]
 
-    def excuse(self, invalid: set[int], step: list[Work]) -> None:
+    def excuse(self, invalid: set[int], step: list[ScheduledChunk]) -> None:
         """A load into these blocks has failed. The scheduler will drop what is computed on them."""
         for work in step if invalid else ():
             if any(invalid.intersection(table) for table in work.sequence.tables):
                 self._excused.add(work.sequence)
 
-    def run(self, orders: Any, step: list[Work]) -> None:
+    def run(self, orders: Any, step: list[ScheduledChunk]) -> None:
         # A state is read before a step. Attention reads after it, so it can use what another request wrote.
         wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
         for work in step:
@@ -144,14 +146,16 @@ class ShadowKv:
                 if work.is_first or found:
                     self._watcher.kv_checked(work.sequence.name, work.start, found)
 
-    def _save_checkpoints(self, by_group: dict[int, dict[str, tuple[int, int]]], step: list[Work]) -> None:
+    def _save_checkpoints(
+        self, by_group: dict[int, dict[str, tuple[int, int]]], step: list[ScheduledChunk]
+    ) -> None:
         for group, by_request in by_group.items():
             for work in step:
                 if work.sequence.name in by_request:
                     offset, block = by_request[work.sequence.name]
                     self.slots[block] = self._hashes[work.sequence][group][work.start + offset - 1]
 
-    def _wrong(self, work: Work, kind: type) -> int:
+    def _wrong(self, work: ScheduledChunk, kind: type) -> int:
         parts = self._by_group(work.sequence)
         return max(
             (

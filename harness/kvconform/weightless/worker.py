@@ -10,11 +10,11 @@ from vllm.v1.worker import worker_base
 from . import mamba, model, observer, placeholder_model, releases, shadow
 from .config import worker_config
 from .hooks import described, hook
-from .protocol import Group
+from .protocol import KvCacheGroup
 from .report import describe_group, write_report
-from .scheduler_output import Judge
-from .sequences import Sequences, Work
-from .transfers.connector_worker import Pages
+from .scheduler_output import OracleGuard
+from .sequences import RunningSequences, ScheduledChunk
+from .transfers.connector_worker import EngineBlocks
 
 logger = init_logger("vllm.kvconform")
 
@@ -35,16 +35,16 @@ class _Pending(outputs.AsyncModelRunnerOutput):
 class WeightlessWorker(worker_base.WorkerBase):
     def init_device(self) -> None:
         self.stands_for = worker_config()
-        self.watcher = observer.waiting.pop() if observer.waiting else observer.Watcher()
-        self.sequences = Sequences(self.watcher.reply_to)
+        self.watcher = observer.waiting.pop() if observer.waiting else observer.WorkerObserver()
+        self.sequences = RunningSequences(self.watcher.reply_to)
         self.is_built = False
         self.build_error: str | None = None
         self.transfer: Any = None
         self.kv: Any = None
-        self.judge: Judge | None = None
+        self.judge: OracleGuard | None = None
         self.invalid_blocks: set[int] = set()
         self.output: Any = None
-        self.step: list[Work] = []
+        self.step: list[ScheduledChunk] = []
 
     def load_model(self, **_: Any) -> None:
         if self.stands_for.may_stand_in and not self.speculative_config:
@@ -104,7 +104,7 @@ class WeightlessWorker(worker_base.WorkerBase):
             self.kv = shadow.ShadowKv(
                 groups, kv_cache_config.num_blocks, self.stands_for.output_token, self.watcher
             )
-        self.judge = self.kv and Judge(self.kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
+        self.judge = self.kv and OracleGuard(self.kv.run, shadow.FOLLOWED_FIELDS, self.watcher)
         if self.vllm_config.kv_transfer_config is not None:
             self._connect(kv_cache_config, groups)
         capacities = (
@@ -119,16 +119,16 @@ class WeightlessWorker(worker_base.WorkerBase):
             tier_capacity=max(capacities, key=math.prod, default=None),
         )
 
-    def _connect(self, kv_cache_config: Any, groups: list[Group]) -> None:
-        from .transfers.runner import Transfer
+    def _connect(self, kv_cache_config: Any, groups: list[KvCacheGroup]) -> None:
+        from .transfers.runner import ConnectorRunner
 
         sizes = [group.bytes_per_block or 0 for group in groups]
         if not self.is_built and self.vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
             sizes = [self.stands_for.token_bytes * self.cache_config.block_size]
         elif not self.is_built:
             placeholder_model.scale_the_tier(self.vllm_config, sizes[0])
-        pages = Pages(self.kv and self.kv.slots, self.watcher, sizes)
-        self.transfer = self.watcher.transfer = Transfer(self.vllm_config, kv_cache_config, pages)
+        pages = EngineBlocks(self.kv and self.kv.slots, self.watcher, sizes)
+        self.transfer = self.watcher.transfer = ConnectorRunner(self.vllm_config, kv_cache_config, pages)
 
     def compile_or_warm_up_model(self) -> Any:
         return releases.no_compilation_time()
@@ -170,7 +170,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         # Where sampling is a call of its own, the engine makes it only after a step that ran something.
         return None if names and releases.samples_in_a_call_of_its_own() else self.output
 
-    def _compute(self, orders: Any, step: list[Work]) -> Any:
+    def _compute(self, orders: Any, step: list[ScheduledChunk]) -> Any:
         """In a GPU's order. Gives what the connector reports."""
         judge, transfer = self.judge if self.watcher.follows_kv else None, self.transfer
         if transfer:

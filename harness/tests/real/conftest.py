@@ -9,9 +9,9 @@ import pytest
 
 from kvconform.cases.loading import load_cases
 from kvconform.flags.parsing import parse_flags
-from kvconform.load import Load, StatedSpeed
+from kvconform.load import Load, StatedStepTimes
 from kvconform.measuring.served import ServedEvidence
-from kvconform.measuring.servers import Servers
+from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
@@ -25,7 +25,7 @@ def engine(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
         suite = Suite(options, folder)
-        with closing(Servers(suite, folder)) as servers:
+        with closing(ServerManager(suite, folder)) as servers:
             yield Engine(suite, servers, folder)
 
 
@@ -45,7 +45,7 @@ class Engine:
 
     def alone(self, prepared, *flags):
         """One user, in the order of a server's pass, with copies that take no time."""
-        speed = StatedSpeed(tier_gb_s=1e9)
+        speed = StatedStepTimes(tier_gb_s=1e9)
         # A user sends a session at a time, and a server's pass goes by the trace. One session does both.
         load, trace = Load(users=1, think_s=1, speed=speed), prepared.trace
         if prepared.case.deployment.dp > 1:  # the sessions choose the ranks, so the times keep the order

@@ -7,7 +7,7 @@ from packaging.specifiers import SpecifierSet
 
 from kvconform.measuring.recording import case_record
 from kvconform.support.directories import BUILT_IN_CASES
-from kvconform.support.seeded import Stream
+from kvconform.support.seeded import RandomStream
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from loads import AGENTS, failures, write_load
 from samples import profile_with
@@ -149,7 +149,7 @@ TURNS_OF_USERS = {64: 572, 256: 2208}
 
 def agent_rows(users):
     """That benchmark's sessions: about 8 turns of 610 new tokens and a reply of 200, after 2,005 shared."""
-    stream = Stream("agents", users)
+    stream = RandomStream("agents", users)
     turns = [1 + sum(stream.between(0, 1) for _ in range(15)) for _ in range(users)]
     while missing := TURNS_OF_USERS[users] - sum(turns):
         turns[stream.between(0, users - 1)] += 1 if missing > 0 else -1

@@ -14,7 +14,7 @@ from uv import find_uv_bin
 
 from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
-from kvconform.engines.choice import Choice
+from kvconform.engines.choice import EngineChoice
 from kvconform.engines.vllm.launch import lone_server
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
@@ -24,8 +24,8 @@ from kvconform.processes.process import LOOPBACK, SupervisedProcess, reserved_po
 from kvconform.support.waiting import wait_until
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from kvconform.tokenization import anthropic, responses
-from kvconform.tokenization.prompts import Prompter
-from kvconform.tokenization.sources import Source
+from kvconform.tokenization.prompts import RequestEncoder
+from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.readers.options import ReadOptions
 from samples import write_rows
 from test_text_sources import BODIES, LOG
@@ -46,7 +46,7 @@ def server(qwen):
     deployment = Deployment(profile, 16, BLOCKS, LENGTH, flags=flags, env=stores, chats=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(runtime._QUIET_AND_LOCAL, "VLLM_LOGGING_LEVEL", "DEBUG")
-        with lone_server(Choice(VLLM), deployment, qwen) as started:
+        with lone_server(EngineChoice(VLLM), deployment, qwen) as started:
             yield started
 
 
@@ -84,7 +84,7 @@ def gateway(server, tmp_path_factory):
 
 
 def encoded(qwen, path):
-    source = Source([path], ReadOptions(), Prompter(lambda: qwen))
+    source = TraceSource([path], ReadOptions(), RequestEncoder(lambda: qwen))
     return list(source.prompter.encoded(source.reader().entries()))
 
 

@@ -12,7 +12,7 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.engines.choice import Choice
+from kvconform.engines.choice import EngineChoice
 from kvconform.engines.vllm import weight_counting
 from kvconform.engines.vllm.launch import Launcher
 from kvconform.flags.parsing import last_of
@@ -32,7 +32,7 @@ THE_EXTENSIBLE_DEFAULT = "        if self.enable_extensible_kv_cache:\n         
 
 @pytest.fixture(scope="module")
 def launcher(request, tmp_path_factory):
-    choice = Choice(*getattr(request, "param", VLLM).split(","))
+    choice = EngineChoice(*getattr(request, "param", VLLM).split(","))
     with closing(Launcher(choice.runtime(tmp_path_factory.mktemp("launcher"), 120))) as started:
         yield started
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from kvconform.deployments.files.env_files import docker_env_file, not_there
-from kvconform.deployments.files.processes import Process
+from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.shell import commands_in
 from kvconform.deployments.files.unknowns import (
     COMPUTED,
-    Outside,
+    ExternalVariables,
     is_wide,
     require_known,
     unknown,
@@ -51,10 +51,10 @@ def _program(word: str) -> str:
     return PurePosixPath(word).name
 
 
-def programs_of(process: Process, outside: Outside) -> Iterator[Process]:
+def programs_of(process: DeclaredProcess, outside: ExternalVariables) -> Iterator[DeclaredProcess]:
     """A vLLM server's words then begin with `vllm serve`, however it is started."""
     outside.budget.spend()
-    inner: list[Process]
+    inner: list[DeclaredProcess]
     match [*map(_program, process.words[:1]), *process.words[1:]]:
         case _ if process.uses_entrypoint:
             inner = [_with_its_entrypoint(process)]
@@ -81,7 +81,7 @@ def programs_of(process: Process, outside: Outside) -> Iterator[Process]:
         yield from programs_of(one, outside)
 
 
-def _with_its_entrypoint(process: Process) -> Process:
+def _with_its_entrypoint(process: DeclaredProcess) -> DeclaredProcess:
     words = _after_entrypoint(process)
     is_guessed = words != process.words and "vllm-openai" not in (process.image or "")
     return replace(
@@ -89,7 +89,7 @@ def _with_its_entrypoint(process: Process) -> Process:
     )
 
 
-def _after_entrypoint(process: Process) -> tuple[str, ...]:
+def _after_entrypoint(process: DeclaredProcess) -> tuple[str, ...]:
     """vLLM's images start `vllm serve`. A team's own is known by its name, or by flags that only vLLM has."""
     words, first = process.words, _program("".join(process.words[:1]))
     if not words or _PROGRAM.fullmatch(first) or first in _WRAPPERS.split():
@@ -102,7 +102,7 @@ def _after_entrypoint(process: Process) -> tuple[str, ...]:
     return (*SERVE, *words) if "vllm-openai" in names else words
 
 
-def _python_program(process: Process, words: list[str]) -> Process:
+def _python_program(process: DeclaredProcess, words: list[str]) -> DeclaredProcess:
     module, *rest = words[words.index("-m") + 1 :] if "-m" in words[:-1] else ["python", *words]
     if module == _DYNAMO_WORKER:
         return _without_foreign_flags(process, rest)
@@ -111,7 +111,7 @@ def _python_program(process: Process, words: list[str]) -> Process:
     return replace(process, words=("vllm" if module == "vllm.entrypoints.cli.main" else module, *rest))
 
 
-def _without_foreign_flags(process: Process, words: list[str]) -> Process:
+def _without_foreign_flags(process: DeclaredProcess, words: list[str]) -> DeclaredProcess:
     """Return the vLLM server of a program that takes vLLM's flags beside its own."""
     kept, foreign, is_foreign = [], [], False
     for word in words:
@@ -128,7 +128,7 @@ def _without_foreign_flags(process: Process, words: list[str]) -> Process:
     )
 
 
-def _unwrapped(process: Process, wrapper: str, words: list[str]) -> list[Process]:
+def _unwrapped(process: DeclaredProcess, wrapper: str, words: list[str]) -> list[DeclaredProcess]:
     keeps_variables = wrapper != "sudo" or any(re.match(r"-[a-zA-Z]*E|--preserve-env", one) for one in words)
     env, replicas = dict(process.env) if keeps_variables else {}, process.replicas
     for place, word in enumerate(words):
@@ -161,7 +161,9 @@ def _unwrapped(process: Process, wrapper: str, words: list[str]) -> list[Process
     return []
 
 
-def _in_a_shell(shell: Process, words: list[str], outside: Outside) -> list[Process]:
+def _in_a_shell(
+    shell: DeclaredProcess, words: list[str], outside: ExternalVariables
+) -> list[DeclaredProcess]:
     words = [word for word in words if word != "pipefail"]
     options = next((place for place, word in enumerate(words) if not word.startswith("-")), len(words))
     if options == len(words):
@@ -175,7 +177,9 @@ def _in_a_shell(shell: Process, words: list[str], outside: Outside) -> list[Proc
     return commands_in(text, shell, outside, arguments, letters)
 
 
-def _in_a_container(host: Process, words: list[str], outside: Outside) -> list[Process]:
+def _in_a_container(
+    host: DeclaredProcess, words: list[str], outside: ExternalVariables
+) -> list[DeclaredProcess]:
     options: list[tuple[str, str]] = []
     while words and words[0].startswith("-"):
         name, equals, value = words.pop(0).partition("=")

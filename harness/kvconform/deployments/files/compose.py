@@ -9,9 +9,9 @@ from typing import Any
 
 from kvconform.deployments.files.commands import mounts_in
 from kvconform.deployments.files.env_files import compose_env_file, interpolated, not_there
-from kvconform.deployments.files.placement import Placement, placement_by_labels
-from kvconform.deployments.files.processes import Disk, Process, list_at, mapping_at, text
-from kvconform.deployments.files.unknowns import COMPUTED, Outside, require_known, unknown
+from kvconform.deployments.files.placement import GpuPlacement, placement_by_labels
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles, list_at, mapping_at, text
+from kvconform.deployments.files.unknowns import COMPUTED, ExternalVariables, require_known, unknown
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document
@@ -22,7 +22,7 @@ _UP_TO_AN_OPERATOR = re.compile(
     r"""\A((?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?!\s\d>)[^;&|<>'"\\])*+)\s?\d?[;&|<>].*""", re.DOTALL
 )
 _REPLACED_WHOLE = ("command", "entrypoint")
-_Service = tuple[str, Document, Disk]
+_Service = tuple[str, Document, VisibleFiles]
 """Its name, its keys, and the files of its project."""
 
 
@@ -30,7 +30,9 @@ def is_compose(document: Document) -> bool:
     return isinstance(document.get("services"), dict) or isinstance(document.get("include"), list)
 
 
-def compose_processes(document: Document, name: str, disk: Disk, outside: Outside) -> Iterator[Process]:
+def compose_processes(
+    document: Document, name: str, disk: VisibleFiles, outside: ExternalVariables
+) -> Iterator[DeclaredProcess]:
     """`name` is the file's own. Compose merges an override file into one that has a default name."""
     default = _DEFAULT_NAME.fullmatch(name)
     names = [f"{default[1]}.override.{suffix}" for suffix in ("yml", "yaml")] if default else []
@@ -43,14 +45,16 @@ def compose_processes(document: Document, name: str, disk: Disk, outside: Outsid
         yield replace(_process(service_name, service, own_disk, outside), assumed=told)
 
 
-def _with_its_dotenv(disk: Disk, outside: Outside) -> Outside:
+def _with_its_dotenv(disk: VisibleFiles, outside: ExternalVariables) -> ExternalVariables:
     given = (compose_env_file(".env", disk, outside) or {}) | dict(outside.given)
     if given.get("COMPOSE_FILE"):
         raise InputError("its .env sets COMPOSE_FILE. Give what `docker compose config` prints.")
     return replace(outside, given=given)
 
 
-def _project(documents: list[Document], disk: Disk, outside: Outside, depth: int) -> Iterator[_Service]:
+def _project(
+    documents: list[Document], disk: VisibleFiles, outside: ExternalVariables, depth: int
+) -> Iterator[_Service]:
     if depth > limits.NESTING:
         raise InputError(f"it includes files past the limit of {limits.NESTING} levels")
     services: dict[str, Document] = {}
@@ -66,7 +70,9 @@ def _project(documents: list[Document], disk: Disk, outside: Outside, depth: int
         yield name, service | {"environment": service["environment"] | passed_on}, disk
 
 
-def _included(entry: object, disk: Disk, outside: Outside, depth: int) -> Iterator[_Service]:
+def _included(
+    entry: object, disk: VisibleFiles, outside: ExternalVariables, depth: int
+) -> Iterator[_Service]:
     entry = entry if isinstance(entry, dict) else {"path": entry}
     if others := ", ".join(sorted(entry.keys() - {"path"})):
         raise InputError(f"include: {others} is not read. Give what `docker compose config` prints.")
@@ -77,14 +83,14 @@ def _included(entry: object, disk: Disk, outside: Outside, depth: int) -> Iterat
         yield from _project(documents, disk, _with_its_dotenv(disk, outside), depth + 1)
 
 
-def _document(name: str, disk: Disk) -> Document:
+def _document(name: str, disk: VisibleFiles) -> Document:
     if (content := disk.text_of(require_known(name, "the name of a compose file"))) is None:
         raise InputError(f"it needs {PurePosixPath(name).name}, which is not there")
     return next((one for one in yaml_documents(content, name) if isinstance(one, dict)), {})
 
 
 def _service(
-    document: Document, name: str, disk: Disk, outside: Outside, folder: str, depth: int = 0
+    document: Document, name: str, disk: VisibleFiles, outside: ExternalVariables, folder: str, depth: int = 0
 ) -> Document:
     """Return a service with what it extends. `folder` is that of its file, from the project's."""
     outside.budget.spend(steps=10)
@@ -132,7 +138,7 @@ def _merged(base: Any, other: Any) -> Any:
     return base + other if isinstance(base, list) and isinstance(other, list) else other
 
 
-def _process(name: str, service: Document, disk: Disk, outside: Outside) -> Process:
+def _process(name: str, service: Document, disk: VisibleFiles, outside: ExternalVariables) -> DeclaredProcess:
     env: dict[str, str] = {}
     doubt = None
     for file in service["env_file"]:
@@ -149,7 +155,7 @@ def _process(name: str, service: Document, disk: Disk, outside: Outside) -> Proc
     deploy, profiles = mapping_at(service, "deploy"), set(map(text, list_at(service, "profiles")))
     count = text(deploy.get("replicas", service.get("scale", 1)))
     placement = _placement(deploy)
-    return Process(
+    return DeclaredProcess(
         name=name,
         words=(*_words(service, "entrypoint"), *_words(service, "command")),
         env=env,
@@ -165,12 +171,12 @@ def _process(name: str, service: Document, disk: Disk, outside: Outside) -> Proc
     )
 
 
-def _has_an_active_profile(profiles: set[str], outside: Outside) -> bool:
+def _has_an_active_profile(profiles: set[str], outside: ExternalVariables) -> bool:
     active = require_known(outside.if_set("COMPOSE_PROFILES") or "", "the active profiles")
     return bool({*profiles, "*"} & set(map(str.strip, active.split(","))))
 
 
-def _placement(deploy: Document) -> Placement:
+def _placement(deploy: Document) -> GpuPlacement:
     pairs = (text(one).partition("==") for one in list_at(mapping_at(deploy, "placement"), "constraints"))
     return placement_by_labels((key.strip(), value.strip()) for key, equals, value in pairs if equals)
 

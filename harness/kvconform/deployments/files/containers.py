@@ -4,7 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvconform.deployments.files.commands import mounts_in
-from kvconform.deployments.files.processes import Disk, Process, list_at, mapping_at, mappings_at, text
+from kvconform.deployments.files.processes import (
+    DeclaredProcess,
+    VisibleFiles,
+    list_at,
+    mapping_at,
+    mappings_at,
+    text,
+)
 from kvconform.deployments.files.unknowns import unknown_in, unless_secret
 from kvconform.support.documents import Document
 
@@ -13,7 +20,7 @@ def is_inspected(document: Document) -> bool:
     return isinstance(document.get("Config"), dict) and "Args" in document
 
 
-def inspected_processes(containers: list[Document], disk: Disk) -> Iterator[Process]:
+def inspected_processes(containers: list[Document], disk: VisibleFiles) -> Iterator[DeclaredProcess]:
     for number, container in enumerate(containers):
         config = mapping_at(container, "Config")
         pairs = (text(one).partition("=") for one in list_at(config, "Env"))
@@ -26,7 +33,7 @@ def inspected_processes(containers: list[Document], disk: Disk) -> Iterator[Proc
             f"{one.get('Source')}:{one.get('Destination')}" for one in mappings_at(container, "Mounts")
         ]
         service = mapping_at(config, "Labels").get("com.docker.compose.service")
-        yield Process(
+        yield DeclaredProcess(
             name=text(service or container.get("Name")).lstrip("/"),
             words=(text(container.get("Path")), *map(text, list_at(container, "Args"))),
             env=env,

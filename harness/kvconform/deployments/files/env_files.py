@@ -8,10 +8,10 @@ from typing import Any
 
 from dotenv.parser import parse_stream
 
-from kvconform.deployments.files.processes import Disk, Process
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
 from kvconform.deployments.files.unknowns import (
     COMPUTED,
-    Outside,
+    ExternalVariables,
     known_part,
     unknown,
     unknown_in,
@@ -32,7 +32,7 @@ def not_there(name: str) -> str:
     )
 
 
-def docker_env_file(name: str, host: Process, outside: Outside) -> dict[str, str] | None:
+def docker_env_file(name: str, host: DeclaredProcess, outside: ExternalVariables) -> dict[str, str] | None:
     """Return what `docker run --env-file` sets, or None if the file is not there. Quotes stay in a value."""
     if (assigned := host.disk.variables_outside(name)) is not None:
         return {key: outside.value(key) for key in assigned}
@@ -46,7 +46,7 @@ def docker_env_file(name: str, host: Process, outside: Outside) -> dict[str, str
     return env
 
 
-def compose_env_file(name: str, disk: Disk, outside: Outside) -> dict[str, str] | None:
+def compose_env_file(name: str, disk: VisibleFiles, outside: ExternalVariables) -> dict[str, str] | None:
     """Return the variables of an `env_file` or of .env, or None if the file is not there."""
     if (assigned := disk.variables_outside(name)) is not None:
         return {key: outside.value(key) for key in assigned}
@@ -71,7 +71,7 @@ def compose_env_file(name: str, disk: Disk, outside: Outside) -> dict[str, str] 
     return env
 
 
-def interpolated(value: Any, outside: Outside) -> Any:
+def interpolated(value: Any, outside: ExternalVariables) -> Any:
     """Return a part of a compose file with its variables filled in."""
 
     def replaced(found: re.Match[str]) -> str:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvconform.deployments.files.placement import hardware_of
-from kvconform.deployments.files.processes import Process
+from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.replicas import as_one_replica, chosen, count_of, missing_scripts, names_of
 from kvconform.deployments.files.routers import router_of
 from kvconform.deployments.files.server import environment, known_flags, written_flags
-from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServer, lmcache_server_in
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, lmcache_server_in
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import Variables
@@ -26,7 +26,7 @@ _KV_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 @dataclass(frozen=True)
-class Described:
+class DescribedDeployment:
     kind: str
     flags: tuple[Flag, ...]
     env: Variables = ()
@@ -40,7 +40,7 @@ class Described:
     hardware: str | None = None
     unknown_gpu: str | None = None
     """The file's words for its GPU, where they are not those of exactly one that kvconform knows."""
-    lmcache: LmcacheServer = NO_SERVER
+    lmcache: LmcacheServerSettings = NO_SERVER
     has_lmcache_for_each: bool = False
     """The file starts as many LMCache servers as replicas."""
     uncovered: tuple[str, ...] = ()
@@ -50,8 +50,8 @@ class Described:
 
 
 def described(
-    kind: str, programs: list[Process], service: str | None, overridden: Collection[str]
-) -> Described:
+    kind: str, programs: list[DeclaredProcess], service: str | None, overridden: Collection[str]
+) -> DescribedDeployment:
     candidates, programs = chosen(programs, service)
     found, servers = _alike(kind, candidates, overridden)
     prefill = [one for one in servers if one.role == "prefill"]
@@ -83,13 +83,15 @@ def described(
     )
 
 
-def _alike(kind: str, servers: list[Process], overridden: Collection[str]) -> tuple[Described, list[Process]]:
+def _alike(
+    kind: str, servers: list[DeclaredProcess], overridden: Collection[str]
+) -> tuple[DescribedDeployment, list[DeclaredProcess]]:
     """Return what all the servers share, and each with its role. Servers that differ are refused."""
-    groups: dict[tuple[Described, str], list[Process]] = defaultdict(list)
+    groups: dict[tuple[DescribedDeployment, str], list[DeclaredProcess]] = defaultdict(list)
     for process in servers:
         server, written = as_one_replica(process, written_flags(process, overridden))
         flags = known_flags(server, written, overridden)
-        found = Described(kind, flags, environment(server, flags, overridden), server.image)
+        found = DescribedDeployment(kind, flags, environment(server, flags, overridden), server.image)
         groups[found, server.namespace].append(replace(server, role=_role(server, flags)))
     if len(groups) == 1:
         (((found, _), alike),) = groups.items()
@@ -101,7 +103,7 @@ def _alike(kind: str, servers: list[Process], overridden: Collection[str]) -> tu
     raise InputError(f"it starts {len(groups)} different vLLM servers. {fix}")
 
 
-def _role(server: Process, flags: Sequence[Flag]) -> str | None:
+def _role(server: DeclaredProcess, flags: Sequence[Flag]) -> str | None:
     connector = " ".join(
         word for flag in flags if flag.setting == "--kv-transfer-config" for word in flag.words
     )
@@ -110,7 +112,7 @@ def _role(server: Process, flags: Sequence[Flag]) -> str | None:
     return server.role or by_connector or (named[0] if named else None)
 
 
-def _count(servers: Sequence[Process], overridden: Collection[str]) -> int:
+def _count(servers: Sequence[DeclaredProcess], overridden: Collection[str]) -> int:
     if REPLICAS in overridden:
         with suppress(InputError):
             return _count(servers, ())
@@ -122,7 +124,9 @@ def _count(servers: Sequence[Process], overridden: Collection[str]) -> int:
     return replicas
 
 
-def _lmcache_servers(programs: Sequence[Process]) -> list[tuple[Process, LmcacheServer]]:
+def _lmcache_servers(
+    programs: Sequence[DeclaredProcess],
+) -> list[tuple[DeclaredProcess, LmcacheServerSettings]]:
     named = [one for one in programs if "lmcache" in f"{one.name} {one.image} {one.words[:1]}"]
     read = [lmcache_server_in([part for word in one.words for part in word.split("=", 1)]) for one in named]
     found = [(one, server) for one, server in zip(named, read, strict=True) if server != NO_SERVER]

@@ -5,9 +5,16 @@ from dataclasses import replace
 
 from kvconform.deployments.files.commands import SERVE
 from kvconform.deployments.files.kubernetes import environment_of
-from kvconform.deployments.files.placement import Placement, placement_of_pod
-from kvconform.deployments.files.processes import Disk, Process, list_at, mapping_at, mappings_at, text
-from kvconform.deployments.files.unknowns import Outside
+from kvconform.deployments.files.placement import GpuPlacement, placement_of_pod
+from kvconform.deployments.files.processes import (
+    DeclaredProcess,
+    VisibleFiles,
+    list_at,
+    mapping_at,
+    mappings_at,
+    text,
+)
+from kvconform.deployments.files.unknowns import ExternalVariables
 from kvconform.support.documents import Document, compact_json
 
 _FLAGS = {
@@ -40,7 +47,9 @@ def is_helm_values(document: Document) -> bool:
     return "servingEngineSpec" in document
 
 
-def helm_processes(document: Document, disk: Disk, outside: Outside) -> Iterator[Process]:
+def helm_processes(
+    document: Document, disk: VisibleFiles, outside: ExternalVariables
+) -> Iterator[DeclaredProcess]:
     engines = mapping_at(document, "servingEngineSpec")
     shared = {name: text(value) for name, value in mapping_at(engines, "configs").items()}
     for number, model in enumerate(mappings_at(engines, "modelSpec")):
@@ -56,7 +65,7 @@ def helm_processes(document: Document, disk: Disk, outside: Outside) -> Iterator
         placement = _placement(model)
         ray, role = mapping_at(model, "raySpec"), _role(mapping_at(model, "lmcacheConfig"))
         if model.get("enabled", True):
-            yield Process(
+            yield DeclaredProcess(
                 name=text(model.get("name")),
                 words=(*words, *connector),
                 env=shared | environments[0].variables | environments[1].variables | lmcache,
@@ -80,7 +89,7 @@ def _role(lmcache: Document) -> str | None:
     return "prefill" if lmcache.get("kvRole") == "kv_producer" else "decode"
 
 
-def _placement(model: Document) -> Placement:
+def _placement(model: Document) -> GpuPlacement:
     required = {"nodeSelectorTerms": model.get("nodeSelectorTerms")}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     pod = {"affinity": model.get("affinity") or affinity, "nodeSelector": model.get("nodeSelector")}

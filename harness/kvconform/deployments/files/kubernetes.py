@@ -7,9 +7,23 @@ from dataclasses import dataclass, replace
 
 from kvconform.deployments.files.commands import SCRIPT_OPTION
 from kvconform.deployments.files.placement import placement_of_pod
-from kvconform.deployments.files.processes import Disk, Process, list_at, mapping_at, mappings_at, text
-from kvconform.deployments.files.unknowns import Outside
-from kvconform.deployments.files.workloads import Pods, in_namespace, is_scaler, name_of, pods_in, routing_to
+from kvconform.deployments.files.processes import (
+    DeclaredProcess,
+    VisibleFiles,
+    list_at,
+    mapping_at,
+    mappings_at,
+    text,
+)
+from kvconform.deployments.files.unknowns import ExternalVariables
+from kvconform.deployments.files.workloads import (
+    PodSet,
+    in_namespace,
+    is_scaler,
+    name_of,
+    pods_in,
+    routing_to,
+)
 from kvconform.flags.variables import is_engines
 from kvconform.support.documents import Document
 
@@ -22,7 +36,7 @@ _SECRET = "The Secret that envFrom names sets no variable of vLLM or LMCache."
 
 
 @dataclass(frozen=True)
-class Environment:
+class ContainerEnvironment:
     variables: dict[str, str]
     assumed: tuple[str, ...]
     uncovered: tuple[str, ...]
@@ -32,7 +46,9 @@ def is_manifest(document: Document) -> bool:
     return "apiVersion" in document and "kind" in document
 
 
-def kubernetes_processes(documents: list[Document], disk: Disk, outside: Outside) -> Iterator[Process]:
+def kubernetes_processes(
+    documents: list[Document], disk: VisibleFiles, outside: ExternalVariables
+) -> Iterator[DeclaredProcess]:
     objects = [one for document in documents for one in mappings_at(document, "items") or [document]]
     config_maps = [one for one in objects if one.get("kind") == "ConfigMap"]
     entrances = [one for one in objects if one.get("kind") in ("Service", "InferencePool")]
@@ -51,10 +67,12 @@ def kubernetes_processes(documents: list[Document], disk: Disk, outside: Outside
             yield replace(process, routing=routing_to(pods, entrances), origin=f"{pods.origin}/{place}")
 
 
-def _process(pods: Pods, container: Document, maps: ConfigMaps, disk: Disk, outside: Outside) -> Process:
+def _process(
+    pods: PodSet, container: Document, maps: ConfigMaps, disk: VisibleFiles, outside: ExternalVariables
+) -> DeclaredProcess:
     env = environment_of(container, maps, outside)
     placement = placement_of_pod(pods.spec, mapping_at(container, "resources", "limits"))
-    return Process(
+    return DeclaredProcess(
         name=pods.name,
         words=_words(container, env.variables, outside),
         env=env.variables,
@@ -72,13 +90,13 @@ def _process(pods: Pods, container: Document, maps: ConfigMaps, disk: Disk, outs
     )
 
 
-def _injected(pods: Pods) -> list[str]:
+def _injected(pods: PodSet) -> list[str]:
     keys = [*pods.labels, *mapping_at(pods.metadata, "annotations")]
     is_asked = any("lmcache" in key and "inject" in key for key in keys)
     return [_INJECTED] if is_asked and "uid" not in pods.metadata else []
 
 
-def environment_of(container: Document, maps: ConfigMaps, outside: Outside) -> Environment:
+def environment_of(container: Document, maps: ConfigMaps, outside: ExternalVariables) -> ContainerEnvironment:
     env: dict[str, str] = {}
     assumed, uncovered = [], []
     for source in mappings_at(container, "envFrom"):
@@ -97,10 +115,10 @@ def environment_of(container: Document, maps: ConfigMaps, outside: Outside) -> E
             )
         else:
             env[name] = _filled(_expanded(text(entry.get("value")), env, outside), outside)
-    return Environment(env, tuple(assumed), tuple(uncovered))
+    return ContainerEnvironment(env, tuple(assumed), tuple(uncovered))
 
 
-def _expanded(word: str, env: Mapping[str, str], outside: Outside, is_script: bool = False) -> str:
+def _expanded(word: str, env: Mapping[str, str], outside: ExternalVariables, is_script: bool = False) -> str:
     """In a script, a $(NAME) that is no variable is left to the shell."""
 
     def replaced(found: re.Match[str]) -> str:
@@ -112,7 +130,7 @@ def _expanded(word: str, env: Mapping[str, str], outside: Outside, is_script: bo
     return _REFERENCE.sub(replaced, word)
 
 
-def _filled(word: str, outside: Outside) -> str:
+def _filled(word: str, outside: ExternalVariables) -> str:
     return _PLACEHOLDER.sub(lambda found: outside.value(found[1] or found[2]), word)
 
 
@@ -120,7 +138,7 @@ def _is_a_script(words: list[str]) -> bool:
     return any(map(SCRIPT_OPTION.fullmatch, words[1:4])) and words[0].endswith("sh")
 
 
-def _words(container: Document, env: Mapping[str, str], outside: Outside) -> tuple[str, ...]:
+def _words(container: Document, env: Mapping[str, str], outside: ExternalVariables) -> tuple[str, ...]:
     words = list(map(text, (*list_at(container, "command"), *list_at(container, "args"))))
     if _is_a_script(words):
         return tuple(_expanded(word, env, outside, is_script=True) for word in words)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kvconform.deployments.files.processes import Process, list_at, mapping_at, mappings_at, text
+from kvconform.deployments.files.processes import DeclaredProcess, list_at, mapping_at, mappings_at, text
 from kvconform.deployments.files.unknowns import known_part
 from kvconform.models.hardware import hardware_named_in
 from kvconform.support.documents import Document
@@ -24,19 +24,19 @@ _LONGEST_NAME = 63
 
 
 @dataclass(frozen=True)
-class Placement:
+class GpuPlacement:
     gpus: tuple[str, ...] = ()
     hints: tuple[str, ...] = ()
 
 
-def placement_by_labels(labels: Iterable[tuple[str, str]]) -> Placement:
+def placement_by_labels(labels: Iterable[tuple[str, str]]) -> GpuPlacement:
     labels = [(key, value) for key, value in labels if not _NAMES_NO_MODEL.fullmatch(value)]
     gpus = [value for key, value in labels if _NAMES_A_GPU.search(key)]
     machines = [value for key, value in labels if _NAMES_A_MACHINE.search(key)]
-    return Placement(tuple(gpus or machines), tuple(value for _, value in labels))
+    return GpuPlacement(tuple(gpus or machines), tuple(value for _, value in labels))
 
 
-def placement_of_pod(pod: Document, resources: Iterable[str]) -> Placement:
+def placement_of_pod(pod: Document, resources: Iterable[str]) -> GpuPlacement:
     """Only what the pod requires counts. A preference or a `NotIn` does not tell where it runs."""
     required = mapping_at(pod, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     labels = [(key, text(value)) for key, value in mapping_at(pod, "nodeSelector").items()]
@@ -52,7 +52,7 @@ def _allowed(terms: list[Document]) -> Iterator[tuple[str, str]]:
                 yield from ((text(rule.get("key")), text(value)) for value in list_at(rule, "values"))
 
 
-def hardware_of(servers: Sequence[Process]) -> tuple[str | None, str | None]:
+def hardware_of(servers: Sequence[DeclaredProcess]) -> tuple[str | None, str | None]:
     """Return the servers' GPU. For an unknown one, or several, return None and the file's words."""
     if named := list(dict.fromkeys(word for one in servers for word in one.gpus)):
         found = set(map(hardware_named_in, named))

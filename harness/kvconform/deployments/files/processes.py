@@ -13,7 +13,7 @@ from kvconform.support.files import whole_text
 
 
 @dataclass(frozen=True)
-class Disk:
+class VisibleFiles:
     """The files that a command sees."""
 
     folder: Path
@@ -82,12 +82,12 @@ class Disk:
 
 
 @dataclass(frozen=True)
-class Process:
+class DeclaredProcess:
     name: str
     """What --service takes."""
     words: tuple[str, ...]
     env: Mapping[str, str]
-    disk: Disk
+    disk: VisibleFiles
     image: str | None = None
     uses_entrypoint: bool = False
     """Its words go to the image's own command."""

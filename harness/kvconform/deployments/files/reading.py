@@ -9,12 +9,19 @@ from typing import Any
 from kvconform.deployments.files import compose, containers, helm, kubernetes
 from kvconform.deployments.files.commands import SERVE, programs_of
 from kvconform.deployments.files.fallback_advice import way_in
-from kvconform.deployments.files.fleet import Described, described
-from kvconform.deployments.files.processes import Disk, Process
+from kvconform.deployments.files.fleet import DescribedDeployment, described
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
 from kvconform.deployments.files.replicas import as_one_replica
 from kvconform.deployments.files.shell import commands_in
 from kvconform.deployments.files.startup_log import is_startup_log
-from kvconform.deployments.files.unknowns import RENDER_IT, TEMPLATE, Budget, Outside, UnknownValue, unknown
+from kvconform.deployments.files.unknowns import (
+    RENDER_IT,
+    TEMPLATE,
+    ExternalVariables,
+    ReadingBudget,
+    UnknownValue,
+    unknown,
+)
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
 from kvconform.flags.parsing import flags_in_config
@@ -35,7 +42,7 @@ _MOST_UNKNOWNS_TOLD = 20
 
 
 @dataclass(frozen=True)
-class Reading:
+class DeploymentFile:
     """A file, with what its user says of it."""
 
     path: Path
@@ -45,9 +52,9 @@ class Reading:
     """Flags and variables whose values come from elsewhere, and so need not be known."""
 
 
-def read_deployment(reading: Reading) -> Described:
+def read_deployment(reading: DeploymentFile) -> DescribedDeployment:
     """Raises InputError, with a way forward, for a file that is not understood exactly."""
-    text, outside = whole_text(reading.path, limits.YAML_CHARACTERS), Outside(reading.given)
+    text, outside = whole_text(reading.path, limits.YAML_CHARACTERS), ExternalVariables(reading.given)
     try:
         return _read(reading, outside)
     except InputError as error:
@@ -56,7 +63,7 @@ def read_deployment(reading: Reading) -> Described:
         raise type(error)(f"{error}{more}\n{way_in(reading.path, text)}") from None
 
 
-def _further_unknowns(error: InputError, reading: Reading, budget: Budget) -> list[str]:
+def _further_unknowns(error: InputError, reading: DeploymentFile, budget: ReadingBudget) -> list[str]:
     """Return the variables that would be asked for after this error's, by giving each a value in turn."""
     given, names = dict(reading.given), [error.variable] if isinstance(error, UnknownValue) else []
     for name in names:
@@ -64,7 +71,7 @@ def _further_unknowns(error: InputError, reading: Reading, budget: Budget) -> li
             break
         for given[name] in ("1", ""):
             try:
-                _read(reading, Outside(given, budget=budget))
+                _read(reading, ExternalVariables(given, budget=budget))
             except UnknownValue as further:
                 names.append(further.variable)
             except InputError:
@@ -73,14 +80,14 @@ def _further_unknowns(error: InputError, reading: Reading, budget: Budget) -> li
     return [name for name in dict.fromkeys(names) if name][1:]
 
 
-def defaults_taken(reading: Reading) -> list[str]:
+def defaults_taken(reading: DeploymentFile) -> list[str]:
     """The variables that were taken to be unset, as far as another value would change the deployment."""
-    found = _read(reading, outside := Outside(reading.given))
+    found = _read(reading, outside := ExternalVariables(reading.given))
     names = list(outside.taken_as_unset)[:_MOST_DEFAULTS_TOLD]
     return [name for name in names if not _gives(found, reading, {**reading.given, name: unknown(name)})]
 
 
-def values_needed(reading: Reading) -> dict[str, str]:
+def values_needed(reading: DeploymentFile) -> dict[str, str]:
     """Of those given. Any other may be a secret, and is not to be stored."""
     found, needed = read_deployment(reading), dict(reading.given)
     for name in reading.given:
@@ -89,28 +96,30 @@ def values_needed(reading: Reading) -> dict[str, str]:
     return needed
 
 
-def _gives(found: Described, reading: Reading, given: Mapping[str, str]) -> bool:
+def _gives(found: DescribedDeployment, reading: DeploymentFile, given: Mapping[str, str]) -> bool:
     try:
-        return _read(reading, Outside(given)) == found
+        return _read(reading, ExternalVariables(given)) == found
     except InputError:
         return False
 
 
-def _read(reading: Reading, outside: Outside) -> Described:
+def _read(reading: DeploymentFile, outside: ExternalVariables) -> DescribedDeployment:
     path = reading.path
-    text, disk = whole_text(path, limits.YAML_CHARACTERS), Disk(path.parent, read=[path])
+    text, disk = whole_text(path, limits.YAML_CHARACTERS), VisibleFiles(path.parent, read=[path])
     is_yaml = path.suffix.lower() in _YAML_SUFFIXES or _BEGINS_AS_YAML.match(text)
     documents = _documents(text, path) if is_yaml else []
     if len(documents) == 1 and _is_serve_config(documents[0]):
-        server, flags = as_one_replica(Process("", SERVE, {}, disk), flags_in_config(documents[0], path))
-        return Described("a serve config", flags, uncovered=server.uncovered, files=(path,))
+        server, flags = as_one_replica(
+            DeclaredProcess("", SERVE, {}, disk), flags_in_config(documents[0], path)
+        )
+        return DescribedDeployment("a serve config", flags, uncovered=server.uncovered, files=(path,))
     try:
         if not is_yaml and is_startup_log(text):
             raise InputError("it is a log of vLLM's, which goes to --startup-log in place of --config.")
         if is_yaml:
             kind, processes = _processes(documents, path.name, disk, outside)
         else:
-            kind, processes = "a shell script", commands_in(text, Process("", (), {}, disk), outside)
+            kind, processes = "a shell script", commands_in(text, DeclaredProcess("", (), {}, disk), outside)
         programs = [program for process in processes for program in programs_of(process, outside)]
         return described(kind, programs, reading.service, reading.overridden)
     except RecursionError:
@@ -147,8 +156,8 @@ def _is_serve_config(document: Document) -> bool:
 
 
 def _processes(
-    documents: list[Document], name: str, disk: Disk, outside: Outside
-) -> tuple[str, list[Process]]:
+    documents: list[Document], name: str, disk: VisibleFiles, outside: ExternalVariables
+) -> tuple[str, list[DeclaredProcess]]:
     if documents and all(map(containers.is_inspected, documents)):
         return "Docker's containers", list(containers.inspected_processes(documents, disk))
     documents = list(map(_with_templates_marked, documents))

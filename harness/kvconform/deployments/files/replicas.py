@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.deployments.files.commands import SERVE
-from kvconform.deployments.files.processes import Process
+from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.unknowns import COMPUTED, require_known, unknown, unknown_in
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, last_of, text_of
@@ -21,7 +21,9 @@ _ONE_PORT_FOR_EACH_RANK = "--data-parallel-multi-port-external-lb"
 _EXTERNAL = "external data parallelism, whose ranks step together"
 
 
-def chosen(programs: list[Process], service: str | None) -> tuple[list[Process], list[Process]]:
+def chosen(
+    programs: list[DeclaredProcess], service: str | None
+) -> tuple[list[DeclaredProcess], list[DeclaredProcess]]:
     """Return the vLLM servers that are meant, and all the programs that run with them."""
     programs = _named(programs)
     if not (servers := list(filter(_is_a_server, programs))):
@@ -36,11 +38,11 @@ def chosen(programs: list[Process], service: str | None) -> tuple[list[Process],
     return running, [one for one in programs if not one.is_dormant and one.namespace in spaces]
 
 
-def names_of(servers: Sequence[Process]) -> list[str]:
+def names_of(servers: Sequence[DeclaredProcess]) -> list[str]:
     return list(dict.fromkeys(one.name for one in servers))[:_NAMES_SHOWN]
 
 
-def _is_a_server(process: Process) -> bool:
+def _is_a_server(process: DeclaredProcess) -> bool:
     """One that is headless, or has a node rank above 0, is a further node of another."""
     is_further = re.search(r"(^| )--node[-_]rank[ =][1-9]", " ".join(process.words))
     return process.words[:2] == SERVE and not (
@@ -48,14 +50,14 @@ def _is_a_server(process: Process) -> bool:
     )
 
 
-def _named(programs: list[Process]) -> list[Process]:
+def _named(programs: list[DeclaredProcess]) -> list[DeclaredProcess]:
     """The servers of a script go by their number, and those that share a name by their namespace too."""
     numbers: dict[object, int] = {}
     namespaces = defaultdict(set)
     for one in filter(_is_a_server, programs):
         namespaces[one.name].add(one.namespace)
 
-    def name_of(one: Process) -> str:
+    def name_of(one: DeclaredProcess) -> str:
         if not one.name:
             return str(numbers.setdefault((one.words, as_variables(one.env)), len(numbers) + 1))
         return f"{one.namespace}/{one.name}" if one.namespace and len(namespaces[one.name]) > 1 else one.name
@@ -63,12 +65,12 @@ def _named(programs: list[Process]) -> list[Process]:
     return [replace(one, name=name_of(one)) if _is_a_server(one) else one for one in programs]
 
 
-def missing_scripts(programs: Sequence[Process]) -> list[str]:
+def missing_scripts(programs: Sequence[DeclaredProcess]) -> list[str]:
     names = (Path(one.words[1]).name for one in programs if one.words[:1] == ("script",))
     return list(dict.fromkeys("that a variable names" if unknown_in(name) else name for name in names))
 
 
-def _why_none(programs: list[Process]) -> str:
+def _why_none(programs: list[DeclaredProcess]) -> str:
     for name in missing_scripts(programs):
         return f"it starts no vLLM server itself, and its script {name} is not there. Put a copy beside it."
     return (
@@ -77,7 +79,7 @@ def _why_none(programs: list[Process]) -> str:
     )
 
 
-def count_of(processes: Sequence[Process]) -> int:
+def count_of(processes: Sequence[DeclaredProcess]) -> int:
     """Return how many of these run at once. Raises UnknownValue if the file does not tell."""
     by_origin = defaultdict(list)
     for one in processes:
@@ -85,7 +87,7 @@ def count_of(processes: Sequence[Process]) -> int:
     return sum(map(_count_in_one_script, by_origin.values()))
 
 
-def _count_in_one_script(processes: list[Process]) -> int:
+def _count_in_one_script(processes: list[DeclaredProcess]) -> int:
     counts = [_whole_number(one.replicas) for one in processes]
     background = [one for one in processes if one.is_in_background]
     if (
@@ -108,7 +110,9 @@ def _whole_number(count: str) -> int:
     return int(count)
 
 
-def as_one_replica(server: Process, flags: tuple[Flag, ...]) -> tuple[Process, tuple[Flag, ...]]:
+def as_one_replica(
+    server: DeclaredProcess, flags: tuple[Flag, ...]
+) -> tuple[DeclaredProcess, tuple[Flag, ...]]:
     """Return a server and its flags with only those data-parallel ranks that share its own address."""
 
     def has(*names: str) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvconform.deployments.files.processes import Process
+from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.unknowns import require_known
 from kvconform.weightless.protocol import Routing
 
@@ -30,13 +30,13 @@ _PROXIES = re.compile(r"\b(nginx|haproxy|envoy|traefik|caddy|litellm|aibrix|kong
 
 
 @dataclass(frozen=True)
-class Router:
+class DeclaredRouter:
     routing: Routing | None = None
     unmodelled: str | None = None
     """The file's own word for a router that `routing` only stands in for."""
 
 
-def router_of(programs: Sequence[Process], servers: Sequence[Process]) -> Router:
+def router_of(programs: Sequence[DeclaredProcess], servers: Sequence[DeclaredProcess]) -> DeclaredRouter:
     origins = {_pod(server) for server in servers} - {""}
     others = [one for one in programs if one not in servers]
     policies = [word for one in others if (word := _policy(one))]
@@ -46,20 +46,20 @@ def router_of(programs: Sequence[Process], servers: Sequence[Process]) -> Router
         found[1] for one in others if _pod(one) not in origins and (found := _PROXIES.search(_title(one)))
     ]
     if not policies:
-        return Router()
+        return DeclaredRouter()
     word = policies[0].replace("-", "_") if re.fullmatch(r"[\w-]{1,40}", policies[0]) else "unknown"
-    return Router(_MODELLED[word]) if word in _MODELLED else Router(_NEAREST.get(word), word)
+    return DeclaredRouter(_MODELLED[word]) if word in _MODELLED else DeclaredRouter(_NEAREST.get(word), word)
 
 
-def _pod(process: Process) -> str:
+def _pod(process: DeclaredProcess) -> str:
     return process.origin.partition("/")[0]
 
 
-def _title(process: Process) -> str:
+def _title(process: DeclaredProcess) -> str:
     return f"{process.name} {process.image or ''} {''.join(process.words[:1])}"
 
 
-def _policy(process: Process) -> str | None:
+def _policy(process: DeclaredProcess) -> str | None:
     title = _title(process)
     if _LLM_D.search(title):
         return "llm_d"

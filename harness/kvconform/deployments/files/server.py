@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.deployments.files.processes import Process
+from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.unknowns import require_known, unknown_in
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
@@ -35,7 +35,7 @@ from kvconform.support.yaml_files import yaml_document
 _LMCACHE_FILE = "LMCACHE_CONFIG_FILE"
 
 
-def written_flags(server: Process, overridden: Collection[str]) -> tuple[Flag, ...]:
+def written_flags(server: DeclaredProcess, overridden: Collection[str]) -> tuple[Flag, ...]:
     """Return a server's flags with those of its --config file. Their values may still be unknown."""
     if server.doubt:
         raise InputError(server.doubt)
@@ -48,7 +48,9 @@ def written_flags(server: Process, overridden: Collection[str]) -> tuple[Flag, .
     return merged(*configs, [flag for flag in direct if flag.name != "--config"])
 
 
-def known_flags(server: Process, written: Collection[Flag], overridden: Collection[str]) -> tuple[Flag, ...]:
+def known_flags(
+    server: DeclaredProcess, written: Collection[Flag], overridden: Collection[str]
+) -> tuple[Flag, ...]:
     flags = tuple(_known(written, overridden))
     template = last_of(flags, TEMPLATE_FLAG)
     return tuple(_template(server, flag) if flag == template else flag for flag in flags)
@@ -75,7 +77,7 @@ def _known(flags: Collection[Flag], overridden: Collection[str]) -> Iterator[Fla
             yield replace(flag, values=tuple(require_known(value, flag.name) for value in flag.values))
 
 
-def _config(server: Process, name: str) -> tuple[Flag, ...]:
+def _config(server: DeclaredProcess, name: str) -> tuple[Flag, ...]:
     require_known(name.rpartition("/")[2], "--config")
     if (text := server.disk.text_of(name)) is None:
         raise InputError(f"its --config {Path(name).name} is not there. Put a copy beside this file.")
@@ -90,7 +92,7 @@ def _document(text: str, label: str) -> object:
     return yaml_document(text, label)
 
 
-def _template(server: Process, flag: Flag) -> Flag:
+def _template(server: DeclaredProcess, flag: Flag) -> Flag:
     """One that the file itself holds is kept in our cache, since vLLM takes a path."""
     name = "".join(flag.values)
     if (text := name if "{%" in name else server.disk.texts.get(name)) is not None:
@@ -102,7 +104,7 @@ def _template(server: Process, flag: Flag) -> Flag:
     return replace(flag, values=(str(found.absolute()),)) if (found := server.disk.path_of(name)) else flag
 
 
-def _lmcache_settings(server: Process, flags: Collection[Flag]) -> dict[str, str]:
+def _lmcache_settings(server: DeclaredProcess, flags: Collection[Flag]) -> dict[str, str]:
     """Its config file, as the variables that say the same. Those that are set win, as in LMCache."""
     name = server.env.get(_LMCACHE_FILE)
     if not name or not any("LMCache" in word for flag in flags for word in flag.values):
@@ -115,7 +117,7 @@ def _lmcache_settings(server: Process, flags: Collection[Flag]) -> dict[str, str
     return lmcache_variables(settings)
 
 
-def environment(server: Process, flags: Collection[Flag], overridden: Collection[str]) -> Variables:
+def environment(server: DeclaredProcess, flags: Collection[Flag], overridden: Collection[str]) -> Variables:
     return as_variables(
         {
             name: off_or_on(value)

@@ -11,14 +11,14 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from kvconform.deployments.files import shell_builtins as builtins
-from kvconform.deployments.files.processes import Disk, Process
-from kvconform.deployments.files.shell_flow import Flow, Part, Unreachable
+from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
+from kvconform.deployments.files.shell_flow import ControlFlow, Part, Unreachable
 from kvconform.deployments.files.shell_state import (
     ARGUMENTS,
     FOLDER,
-    Open,
-    Scope,
+    ShellState,
     Truth,
+    UnknownStatus,
     Values,
     line_of,
     source,
@@ -31,7 +31,7 @@ from kvconform.deployments.files.shell_words import (
     here_document,
     whole,
 )
-from kvconform.deployments.files.unknowns import COMPUTED, Outside, is_wide, unknown, unknown_in
+from kvconform.deployments.files.unknowns import COMPUTED, ExternalVariables, is_wide, unknown, unknown_in
 from kvconform.errors import InputError
 from kvconform.support import limits
 
@@ -47,8 +47,12 @@ _MOST_EXACT_PASSES = 100
 
 
 def commands_in(
-    script: str, shell: Process, outside: Outside, arguments: Sequence[str] | None = None, options: str = ""
-) -> list[Process]:
+    script: str,
+    shell: DeclaredProcess,
+    outside: ExternalVariables,
+    arguments: Sequence[str] | None = None,
+    options: str = "",
+) -> list[DeclaredProcess]:
     """Return each command that the script may run.
 
     `shell` is the process that would run the script, and `options` are the letters that it is started with.
@@ -57,7 +61,7 @@ def commands_in(
     if arguments is not None:
         variables[ARGUMENTS] = tuple(arguments)
     reader = _Reader(shell)
-    scope = Scope(outside, variables, set(shell.env), doubt=shell.doubt, condition=shell.condition)
+    scope = ShellState(outside, variables, set(shell.env), doubt=shell.doubt, condition=shell.condition)
     shebang = re.match(r"#!\S*sh -([a-z]+)\s", script)
     builtins.builtin(["set", f"-x{options}{shebang[1] if shebang else ''}"], scope, 1)
     with suppress(Unreachable):
@@ -99,9 +103,9 @@ def _substitutions(node: Node) -> Iterator[Node]:
 
 @dataclass
 class _Reader:
-    shell: Process
-    flow: Flow = field(default_factory=Flow)
-    found: list[Process] = field(default_factory=list)
+    shell: DeclaredProcess
+    flow: ControlFlow = field(default_factory=ControlFlow)
+    found: list[DeclaredProcess] = field(default_factory=list)
     trailing: dict[int, list[Node]] = field(default_factory=dict)
     """The words after a redirection, by the id of the command that they belong to."""
     is_tested: bool = False
@@ -110,7 +114,7 @@ class _Reader:
     is_in_a_loop: bool = False
     may_return: bool = False
 
-    def script(self, text: str, scope: Scope) -> Truth:
+    def script(self, text: str, scope: ShellState) -> Truth:
         scope.outside.budget.spend(len(text))
         return self._run(_parsed(text), scope)
 
@@ -123,7 +127,7 @@ class _Reader:
         finally:
             vars(self).update(before)
 
-    def _all(self, nodes: Sequence[Node], scope: Scope) -> Truth:
+    def _all(self, nodes: Sequence[Node], scope: ShellState) -> Truth:
         truth: Truth = True
         for node in nodes:
             if node.next_sibling and node.next_sibling.type == "&":
@@ -134,11 +138,11 @@ class _Reader:
                 truth = self._run(node, scope)
         return truth
 
-    def _tested(self, nodes: Sequence[Node], scope: Scope) -> Truth:
+    def _tested(self, nodes: Sequence[Node], scope: ShellState) -> Truth:
         with self._with(is_tested=True):
             return self._all(nodes, scope)
 
-    def _run(self, node: Node, scope: Scope) -> Truth:
+    def _run(self, node: Node, scope: ShellState) -> Truth:
         scope.outside.budget.spend()
         _refuse_faulty(node)
         truth = self._statement(node, scope)
@@ -147,7 +151,7 @@ class _Reader:
             self.flow.jump("exit", scope, False)
         return truth
 
-    def _statement(self, node: Node, scope: Scope) -> Truth:
+    def _statement(self, node: Node, scope: ShellState) -> Truth:
         parts, line = node.named_children, line_of(node)
         if node.type in ("command", "variable_assignment", "declaration_command", "test_command"):
             for inner in _substitutions(node):
@@ -170,7 +174,7 @@ class _Reader:
                 return truth_of(node.children[1:-1], scope, is_double=source(node).startswith("[["))
             case "compound_statement" if node.children[0].type == "((":
                 forget_what_arithmetic_assigns(source(node), scope, line)
-                return Open()
+                return UnknownStatus()
             case "negated_command":
                 return negated(self._tested(parts, scope))
             case "list":
@@ -197,14 +201,14 @@ class _Reader:
                 scope.distrust(line, "has a construct that kvconform does not follow")
         return True
 
-    def _words(self, nodes: Sequence[Node], scope: Scope) -> list[str]:
+    def _words(self, nodes: Sequence[Node], scope: ShellState) -> list[str]:
         words: list[str] = []
         for node in nodes:
             words += (more := fields(node, scope))
             scope.outside.budget.spend(len(more))
         return words
 
-    def _command(self, node: Node, scope: Scope) -> Truth:
+    def _command(self, node: Node, scope: ShellState) -> Truth:
         nodes = [*node.children_by_field_name("name"), *node.children_by_field_name("argument")]
         nodes += self.trailing.pop(node.id, [])
         prefixes = [one for one in node.named_children if one.type == "variable_assignment"]
@@ -231,7 +235,7 @@ class _Reader:
                 return self._call(name, arguments, prefixes, scope, line)
             case ["eval" | "source" | ".", *_] if prefixes:
                 scope.distrust(line, f"sets a variable for `{words[0]}` alone")
-                return Open()
+                return UnknownStatus()
             case ["eval", *rest]:
                 return self._eval(" ".join(rest), node, scope)
             case ["source" | ".", name, *arguments]:
@@ -244,10 +248,10 @@ class _Reader:
             return truth
         self._start(words, prefixes, scope, line)
         if words[0] == "exec" and words[1:]:
-            self.flow.jump("exit", scope, Open())
-        return Open(unknown_in(words[0]) or COMPUTED)
+            self.flow.jump("exit", scope, UnknownStatus())
+        return UnknownStatus(unknown_in(words[0]) or COMPUTED)
 
-    def _start(self, words: list[str], prefixes: list[Node], scope: Scope, line: int) -> None:
+    def _start(self, words: list[str], prefixes: list[Node], scope: ShellState, line: int) -> None:
         if words[0] == "sed" and any(re.match(r"-[a-zA-Z]*i|--in-place", word) for word in words):
             self._write(words[-1], unknown(COMPUTED, line), scope)
         scope = scope.copy()
@@ -270,17 +274,19 @@ class _Reader:
             )
         )
 
-    def _disk(self, scope: Scope) -> Disk:
+    def _disk(self, scope: ShellState) -> VisibleFiles:
         return replace(
             self.shell.disk, within=self.shell.disk.within + "".join(scope.variables.get(FOLDER, ()))
         )
 
-    def _write(self, name: str, text: str, scope: Scope) -> None:
+    def _write(self, name: str, text: str, scope: ShellState) -> None:
         scope.outside.budget.spend(len(self.shell.disk.texts))
         self.shell.disk.texts[os.path.normpath(name)] = text
 
-    def _jump(self, words: list[str], scope: Scope, line: int) -> Truth:
-        status: Truth = int(words[1]) == 0 if words[1:] and re.fullmatch(r"\d{1,2}", words[1]) else Open()
+    def _jump(self, words: list[str], scope: ShellState, line: int) -> Truth:
+        status: Truth = (
+            int(words[1]) == 0 if words[1:] and re.fullmatch(r"\d{1,2}", words[1]) else UnknownStatus()
+        )
         match words:
             case ["exit", *_]:
                 self.flow.jump("exit", scope, status)
@@ -291,12 +297,14 @@ class _Reader:
             case ["continue"] if self.is_in_a_loop:
                 self.flow.jump("continue", scope, True)
         scope.distrust(line, f"uses `{words[0]}` in a way that kvconform does not follow")
-        return Open()
+        return UnknownStatus()
 
-    def _call(self, name: str, arguments: list[str], prefixes: list[Node], scope: Scope, line: int) -> Truth:
+    def _call(
+        self, name: str, arguments: list[str], prefixes: list[Node], scope: ShellState, line: int
+    ) -> Truth:
         if not (body := scope.functions[name]):
             scope.distrust(line, f"calls {name}, whose definition depends on a condition")
-            return Open()
+            return UnknownStatus()
         outer = scope.hidden, scope.outer_locals
         scope.outer_locals, scope.hidden = scope.outer_locals | set(scope.hidden or ()), {}
         for prefix in prefixes:
@@ -315,16 +323,16 @@ class _Reader:
         scope.hidden, scope.outer_locals = outer
         return truth
 
-    def _eval(self, text: str, node: Node, scope: Scope) -> Truth:
+    def _eval(self, text: str, node: Node, scope: ShellState) -> Truth:
         if unknown_in(text) and _ACTIVATION_HOOK.search(source(node)):
-            return Open()
+            return UnknownStatus()
         # An unknown value in a flag is found out later. Anywhere else it could be any statement.
         if any(unknown_in(statement.strip().partition(" ")[0]) for statement in re.split(r"[;&|\n]", text)):
             scope.distrust(line_of(node), "gives `eval` a command that is not known")
-            return Open()
+            return UnknownStatus()
         return self.script(text, scope)
 
-    def _source(self, name: str, arguments: list[str], scope: Scope, line: int) -> Truth:
+    def _source(self, name: str, arguments: list[str], scope: ShellState, line: int) -> Truth:
         disk = self._disk(scope)
         if (assigned := disk.variables_outside(name)) is not None:
             for variable, is_exported in assigned.items():
@@ -332,18 +340,18 @@ class _Reader:
                 scope.forget(variable, None)
                 if is_exported or "allexport" in scope.options:
                     scope.exported.add(variable)
-            return Open()
+            return UnknownStatus()
         if _ACTIVATION.search(name) and (arguments or not disk.path_of(name)):
-            return Open()
+            return UnknownStatus()
         if (text := disk.text_of(name)) is None or unknown_in(text) or arguments:
             file = os.path.basename(name)  # noqa: PTH119
             fix = "Put a copy beside this file, or an empty file if it only holds secrets."
             scope.distrust(line, f"sources {'a file' if unknown_in(file) else file} that is not at hand", fix)
-            return Open()
+            return UnknownStatus()
         with self._with(may_return=True):
             return self.flow.up_to("return", functools.partial(self.script, text), scope, line)
 
-    def _redirected(self, node: Node, scope: Scope) -> Truth:
+    def _redirected(self, node: Node, scope: ShellState) -> Truth:
         body, redirects = node.child_by_field_name("body"), node.children_by_field_name("redirect")
         redirects += [part for redirect in redirects for part in redirect.children_by_field_name("redirect")]
         if any(redirect.child_by_field_name("right") for redirect in redirects):
@@ -376,28 +384,28 @@ class _Reader:
         is_and = any(child.type == "&&" for child in node.children)
         return [*self._links(left, False), (is_and, self._links(right, is_last)[0][1])]
 
-    def _pipeline(self, node: Node, scope: Scope) -> Truth:
+    def _pipeline(self, node: Node, scope: ShellState) -> Truth:
         commands = [one for one in node.named_children if one.type != "comment"]
         if any(one.type in ("list", "redirected_statement") and _has_a_list(one) for one in commands):
             return self._misgrouped_pipeline(commands, node, scope)
         truths = [self._in_a_subshell(functools.partial(self._run, one), scope, one) for one in commands]
         is_plain = "pipefail" not in scope.options and commands[0].type != "negated_command"
-        return truths[-1] if is_plain else Open()
+        return truths[-1] if is_plain else UnknownStatus()
 
-    def _misgrouped_pipeline(self, commands: list[Node], node: Node, scope: Scope) -> Truth:
+    def _misgrouped_pipeline(self, commands: list[Node], node: Node, scope: ShellState) -> Truth:
         """The parser reads `a && b 2>&1 | c` as `(a && b) | c`. The list's effects may or may not last."""
         for one in commands:
             part = functools.partial(self._tested, [one])
             until_exit = functools.partial(self.flow.up_to, "exit", part, line=line_of(node))
             with self._with(is_in_a_loop=False, may_return=False):
-                self.flow.branch(Open(), until_exit, lambda _: True, scope, line_of(node))
-        return Open()
+                self.flow.branch(UnknownStatus(), until_exit, lambda _: True, scope, line_of(node))
+        return UnknownStatus()
 
-    def _in_a_subshell(self, part: Part, scope: Scope, node: Node) -> Truth:
+    def _in_a_subshell(self, part: Part, scope: ShellState, node: Node) -> Truth:
         with self._with(is_in_a_loop=False, may_return=False):
             return self.flow.up_to("exit", part, scope.copy(), line_of(node))
 
-    def _if(self, clause: Node, later: list[Node], scope: Scope) -> Truth:
+    def _if(self, clause: Node, later: list[Node], scope: ShellState) -> Truth:
         parts = [one for one in clause.children if one not in later]
         then = next((place for place, one in enumerate(parts) if one.type == "then"), 0)
         otherwise = functools.partial(self._if, later[0], later[1:]) if later else lambda _: True
@@ -406,7 +414,7 @@ class _Reader:
             truth, functools.partial(self._all, parts[then:]), otherwise, scope, line_of(clause)
         )
 
-    def _case(self, value: str, items: list[Node], scope: Scope) -> Truth:
+    def _case(self, value: str, items: list[Node], scope: ShellState) -> Truth:
         if not items:
             return True
         patterns, line = items[0].children_by_field_name("value"), line_of(items[0])
@@ -418,11 +426,11 @@ class _Reader:
         body = functools.partial(self._all, [one for one in items[0].named_children if one not in patterns])
         return self.flow.branch(truth, body, functools.partial(self._case, value, items[1:]), scope, line)
 
-    def _pass(self, node: Node, scope: Scope) -> Truth:
+    def _pass(self, node: Node, scope: ShellState) -> Truth:
         body = functools.partial(self._run, node.named_children[-1])
         return self.flow.up_to("continue", body, scope, line_of(node))
 
-    def _for(self, node: Node, scope: Scope) -> Truth:
+    def _for(self, node: Node, scope: ShellState) -> Truth:
         variable, line = source(node.child_by_field_name("variable")), line_of(node)
         has_words = any(child.type == "in" for child in node.children)
         words = self._words(node.children_by_field_name("value"), scope) if has_words else scope.arguments()
@@ -433,11 +441,13 @@ class _Reader:
                 truth = self._pass(node, scope)
             return truth
         header = source(node).removesuffix(source(node.named_children[-1]))
-        cause = Open(unknown_in("".join(words)) or COMPUTED) if variable else Open()
+        cause = UnknownStatus(unknown_in("".join(words)) or COMPUTED) if variable else UnknownStatus()
 
-        def one_pass(scope: Scope) -> Truth:
+        def one_pass(scope: ShellState) -> Truth:
             if variable:
-                scope.variables[variable] = (unknown(cause.cause, line if cause == Open() else None),)
+                scope.variables[variable] = (
+                    unknown(cause.cause, line if cause == UnknownStatus() else None),
+                )
             else:
                 forget_what_arithmetic_assigns(header, scope, line)
             return self._pass(node, scope)
@@ -446,16 +456,16 @@ class _Reader:
             forget_what_arithmetic_assigns(header, scope, line)
         with self._repeating(cause, line, restarts=False):
             self.flow.repeat(one_pass, scope, cause, line)
-        return Open()
+        return UnknownStatus()
 
-    def _while(self, node: Node, scope: Scope) -> Truth:
+    def _while(self, node: Node, scope: ShellState) -> Truth:
         line, is_until = line_of(node), node.children[0].type == "until"
 
-        def goes_on(scope: Scope) -> Truth:
+        def goes_on(scope: ShellState) -> Truth:
             truth = self._tested(node.named_children[:-1], scope)
             return negated(truth) if is_until else truth
 
-        def one_pass(scope: Scope) -> Truth:
+        def one_pass(scope: ShellState) -> Truth:
             self._pass(node, scope)
             return goes_on(scope)
 
@@ -466,20 +476,20 @@ class _Reader:
             status = self._pass(node, scope)
         if truth is False:
             return status
-        cause = truth if isinstance(truth, Open) else Open()
+        cause = truth if isinstance(truth, UnknownStatus) else UnknownStatus()
         with self._repeating(cause, line, restarts=True):
             self.flow.repeat(one_pass, scope, cause, line)
         if scope == before:  # nothing changes any more, so only a jump ends this loop
             raise Unreachable
-        return Open()
+        return UnknownStatus()
 
     @contextmanager
-    def _repeating(self, cause: Open, line: int, restarts: bool) -> Iterator[None]:
+    def _repeating(self, cause: UnknownStatus, line: int, restarts: bool) -> Iterator[None]:
         """Note that the commands found meanwhile run an unknown number of times.
 
         With `restarts`, one that runs in the foreground is taken to be a single server that is restarted.
         """
-        start, count = len(self.found), unknown(cause.cause, line if cause == Open() else None)
+        start, count = len(self.found), unknown(cause.cause, line if cause == UnknownStatus() else None)
         try:
             yield
         finally:

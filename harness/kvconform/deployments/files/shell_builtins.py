@@ -9,9 +9,9 @@ from kvconform.deployments.files.shell_state import (
     ARGUMENTS,
     FOLDER,
     SHIFTED,
-    Open,
-    Scope,
+    ShellState,
     Truth,
+    UnknownStatus,
     Values,
     line_of,
     source,
@@ -25,7 +25,7 @@ _UNFOLLOWED_OPTIONS = {"keyword", "noexec", "posix", "expand_aliases", "lastpipe
 _SUCCEED = ("true", ":", "echo", "printf", "sleep", "trap")
 
 
-def assigned(node: Node, scope: Scope) -> tuple[str, Values]:
+def assigned(node: Node, scope: ShellState) -> tuple[str, Values]:
     """Return the variable of an assignment, and all its items afterwards."""
     target, value, line = node.children[0], node.child_by_field_name("value"), line_of(node)
     name, is_appended = source(target).partition("[")[0], source(node.children[1]) == "+="
@@ -50,19 +50,19 @@ def assigned(node: Node, scope: Scope) -> tuple[str, Values]:
     return name, ("".join(before[:1]) + text if is_appended else text, *rest)
 
 
-def assign(node: Node, scope: Scope) -> Truth:
+def assign(node: Node, scope: ShellState) -> Truth:
     name, values = assigned(node, scope)
     scope.assign(name, values, line_of(node))
     _note_an_array(node, name, scope)
-    return Open() if re.search(r"\$\((?!\()|`", source(node)) else True
+    return UnknownStatus() if re.search(r"\$\((?!\()|`", source(node)) else True
 
 
-def _note_an_array(node: Node, name: str, scope: Scope) -> None:
+def _note_an_array(node: Node, name: str, scope: ShellState) -> None:
     if any(child.type in ("array", "subscript") for child in node.children):
         scope.arrays.add(name)
 
 
-def declare(node: Node, scope: Scope) -> Truth:
+def declare(node: Node, scope: ShellState) -> Truth:
     """Follow `export`, `local`, `declare` or `readonly`. Like any command, it first expands all its words."""
     keyword, line = source(node.children[0]), line_of(node)
     options, declared = "", dict[str, Values | None]()
@@ -102,7 +102,7 @@ def declare(node: Node, scope: Scope) -> Truth:
     return True
 
 
-def unset(words: Sequence[str], scope: Scope, line: int) -> Truth:
+def unset(words: Sequence[str], scope: ShellState, line: int) -> Truth:
     for word in words:
         name = word.partition("[")[0]
         if word.startswith("-"):
@@ -119,7 +119,7 @@ def unset(words: Sequence[str], scope: Scope, line: int) -> Truth:
     return True
 
 
-def builtin(words: Sequence[str], scope: Scope, line: int) -> Truth | None:
+def builtin(words: Sequence[str], scope: ShellState, line: int) -> Truth | None:
     """Follow a command that the shell runs itself. Return None for any other command."""
     match words:
         case ["set", *rest]:
@@ -130,7 +130,7 @@ def builtin(words: Sequence[str], scope: Scope, line: int) -> Truth | None:
             here = "".join(scope.variables.get(FOLDER, ()))
             is_plain = words[0] == "cd" and len(rest) == 1 and not rest[0].startswith(("-", "~"))
             scope.variables[FOLDER] = (f"{here}{rest[0]}/" if is_plain else unknown(COMPUTED, line),)
-            return Open()
+            return UnknownStatus()
         case ["getopts", _, name] if not scope.arguments():
             scope.assign(name, ["?"], line)
             return False
@@ -141,10 +141,10 @@ def builtin(words: Sequence[str], scope: Scope, line: int) -> Truth | None:
                 scope.forget(name, line)
                 if "allexport" in scope.options:
                     scope.exported.add(name)
-            return Open()
+            return UnknownStatus()
         case ["let", *rest]:
             forget_what_arithmetic_assigns(" ".join(rest), scope, line)
-            return Open()
+            return UnknownStatus()
         case ["trap", action, *events] if {"DEBUG", "RETURN"} & set(events) or (
             "ERR" in events and "=" in action
         ):
@@ -164,7 +164,7 @@ def builtin(words: Sequence[str], scope: Scope, line: int) -> Truth | None:
     return True
 
 
-def _set(words: list[str], scope: Scope, line: int) -> None:
+def _set(words: list[str], scope: ShellState, line: int) -> None:
     while words and re.fullmatch(r"[-+][A-Za-z]+", words[0]):
         sign, letters = words[0][0], words.pop(0)[1:]
         names = {
@@ -177,11 +177,11 @@ def _set(words: list[str], scope: Scope, line: int) -> None:
         scope.variables[ARGUMENTS] = tuple(words[1:] if words[0] == "--" else words)
 
 
-def _shift(count: str, scope: Scope, line: int) -> Truth:
+def _shift(count: str, scope: ShellState, line: int) -> Truth:
     arguments = scope.arguments()
     if not count.isdecimal() or any(map(is_wide, arguments[: int(count)])):
         scope.variables[ARGUMENTS] = (widened(unknown(COMPUTED, line)),)
-        return Open()
+        return UnknownStatus()
     if int(count) > len(arguments):
         return False
     if ARGUMENTS in scope.variables:

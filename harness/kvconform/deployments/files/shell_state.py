@@ -5,7 +5,14 @@ from dataclasses import dataclass, field, replace
 
 from tree_sitter import Node
 
-from kvconform.deployments.files.unknowns import COMPUTED, Outside, is_wide, unknown, unless_secret, widened
+from kvconform.deployments.files.unknowns import (
+    COMPUTED,
+    ExternalVariables,
+    is_wide,
+    unknown,
+    unless_secret,
+    widened,
+)
 
 Values = tuple[str, ...]
 """Each variable is an array, as in bash. One that is unset has no items."""
@@ -15,14 +22,14 @@ ARGUMENTS, SHIFTED, FOLDER = "@", "(shifted)", "(folder)"
 
 
 @dataclass(frozen=True)
-class Open:
+class UnknownStatus:
     """An exit status that the script alone does not settle."""
 
     cause: str = COMPUTED
     """The variable that would settle it, if one would."""
 
 
-Truth = bool | Open
+Truth = bool | UnknownStatus
 
 
 def source(node: Node | None) -> str:
@@ -34,8 +41,8 @@ def line_of(node: Node) -> int:
 
 
 @dataclass
-class Scope:
-    outside: Outside
+class ShellState:
+    outside: ExternalVariables
     variables: dict[str, Values] = field(default_factory=dict)
     """One that is not here has whatever value the user gives it."""
     exported: set[str] = field(default_factory=set)
@@ -55,7 +62,7 @@ class Scope:
     condition: int | None = None
     """The line of a condition that decides whether this point is reached."""
 
-    def copy(self) -> "Scope":
+    def copy(self) -> "ShellState":
         self.outside.budget.spend(len(self.variables) + len(self.exported))
         parts = {name: part.copy() for name, part in vars(self).items() if isinstance(part, dict | set)}
         return replace(self, **parts)  # type: ignore[arg-type]
@@ -116,7 +123,7 @@ class Scope:
         return (unknown(str(int(name) + int(self.variables.get(SHIFTED, ("0",))[0]))),)
 
 
-def merged(scopes: Sequence[Scope], cause: str, line: int) -> Scope:
+def merged(scopes: Sequence[ShellState], cause: str, line: int) -> ShellState:
     """Return what holds after any one of several branches. `cause` is the variable that decides which."""
     first, *others = scopes
     if not others:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tree_sitter import Node
 
-from kvconform.deployments.files.shell_state import Open, Scope, Truth, source
+from kvconform.deployments.files.shell_state import ShellState, Truth, UnknownStatus, source
 from kvconform.deployments.files.shell_words import EXPANSIONS, fields, whole
 from kvconform.deployments.files.unknowns import COMPUTED, is_wide, known_part, unknown_in
 
@@ -21,7 +21,7 @@ _PLAIN_PATTERN = re.compile(r"[\w*?./:=,@+% -]*(\[[\w-]+\][\w*?./:=,@+%-]*)*")
 
 
 def negated(truth: Truth) -> Truth:
-    return truth if isinstance(truth, Open) else not truth
+    return truth if isinstance(truth, UnknownStatus) else not truth
 
 
 def both(first: Truth, second: Truth) -> Truth:
@@ -32,15 +32,15 @@ def either(first: Truth, second: Truth) -> Truth:
     return negated(both(negated(first), negated(second)))
 
 
-def matches(value: str, pattern_node: Node, scope: Scope) -> Truth:
+def matches(value: str, pattern_node: Node, scope: ShellState) -> Truth:
     """Return whether a value matches a pattern of `case` or of [[ ]]."""
     if (pattern := _pattern(pattern_node, scope)) is None:
-        return Open()
+        return UnknownStatus()
     name = unknown_in(value + pattern)
-    return Open(name) if name and pattern != "*" else fnmatch.fnmatchcase(value, pattern)
+    return UnknownStatus(name) if name and pattern != "*" else fnmatch.fnmatchcase(value, pattern)
 
 
-def _pattern(node: Node, scope: Scope) -> str | None:
+def _pattern(node: Node, scope: ShellState) -> str | None:
     """Return the pattern with its quoted parts escaped, or None if it has a form that is not followed."""
     if node.type == "concatenation":
         parts = [_pattern(child, scope) for child in node.children]
@@ -51,7 +51,7 @@ def _pattern(node: Node, scope: Scope) -> str | None:
     return text if unknown_in(text) or _PLAIN_PATTERN.fullmatch(text) else None
 
 
-def truth_of(parts: Sequence[Node], scope: Scope, is_double: bool) -> Truth:
+def truth_of(parts: Sequence[Node], scope: ShellState, is_double: bool) -> Truth:
     """Evaluate what stands between [ and ], or between [[ and ]]."""
     tokens = [token for part in parts for token in _tokens(part)]
     scope = _with_absences_provided_for(tokens, scope)
@@ -59,7 +59,7 @@ def truth_of(parts: Sequence[Node], scope: Scope, is_double: bool) -> Truth:
         return _of_double_brackets(tokens, scope)
     words = [word for token in tokens for word in fields(token, scope)]
     if wide := next(filter(is_wide, words), None):
-        return Open(unknown_in(wide) or COMPUTED)
+        return UnknownStatus(unknown_in(wide) or COMPUTED)
     return _of_words(words)
 
 
@@ -72,7 +72,7 @@ def _tokens(node: Node) -> Iterator[Node]:
         yield node
 
 
-def _with_absences_provided_for(tokens: list[Node], scope: Scope) -> Scope:
+def _with_absences_provided_for(tokens: list[Node], scope: ShellState) -> ShellState:
     """A script that asks whether a variable is empty is taken to run without it, unless the user gives it."""
     texts, scope = ["&&", *map(source, tokens), "&&"], scope.copy()
     joiners = ("&&", "||", "-a", "-o")
@@ -87,7 +87,7 @@ def _with_absences_provided_for(tokens: list[Node], scope: Scope) -> Scope:
     return scope
 
 
-def _of_double_brackets(tokens: list[Node], scope: Scope) -> Truth:
+def _of_double_brackets(tokens: list[Node], scope: ShellState) -> Truth:
     texts = list(map(source, tokens))
     for joiner, join in (("||", either), ("&&", both)):
         if joiner in texts[1:]:
@@ -109,7 +109,7 @@ def _of_double_brackets(tokens: list[Node], scope: Scope) -> Truth:
             return negated(truth) if how == "!=" else truth
         case [_, how, _]:
             return _compared(whole(tokens[0], scope), how, whole(tokens[2], scope))
-    return Open()
+    return UnknownStatus()
 
 
 def _of_words(words: list[str]) -> Truth:
@@ -134,19 +134,19 @@ def _of_words(words: list[str]) -> Truth:
             # With a word missing, as from an empty variable, the whole would be an error.
             if all(len(side) > 2 or side[:1] in (["-n"], ["-z"]) for side in sides) and len(sides[1]) > 1:
                 truths = [_of_words(side) for side in sides]
-                return next((one for one in truths if isinstance(one, Open)), None) or join(*truths)
-    return Open(unknown_in("".join(words)) or COMPUTED)
+                return next((one for one in truths if isinstance(one, UnknownStatus)), None) or join(*truths)
+    return UnknownStatus(unknown_in("".join(words)) or COMPUTED)
 
 
 def _is_filled(value: str) -> Truth:
-    return Open(name) if (name := unknown_in(value)) and not known_part(value) else bool(value)
+    return UnknownStatus(name) if (name := unknown_in(value)) and not known_part(value) else bool(value)
 
 
 def _compared(left: str, how: str, right: str) -> Truth:
     if name := unknown_in(left + right):
-        return Open(name)
+        return UnknownStatus(name)
     if how in _EQUALITIES:
         return (left == right) != (how == "!=")
     if how in _COMPARISONS and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", side) for side in (left, right)):
         return _COMPARISONS[how](int(left), int(right))
-    return Open()
+    return UnknownStatus()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from tree_sitter import Node
 
-from kvconform.deployments.files.shell_state import Scope, Values, line_of, source
+from kvconform.deployments.files.shell_state import ShellState, Values, line_of, source
 from kvconform.deployments.files.unknowns import (
     COMPUTED,
     is_wide,
@@ -42,7 +42,7 @@ def _computed(node: Node) -> str:
     return unknown(COMPUTED, line_of(node))
 
 
-def fields(node: Node, scope: Scope) -> list[str]:
+def fields(node: Node, scope: ShellState) -> list[str]:
     """Return the words that a command gets for one word of the script."""
     if ends := _RANGE.fullmatch(source(node)):
         first, last = int(ends[1]), int(ends[2])
@@ -53,12 +53,12 @@ def fields(node: Node, scope: Scope) -> list[str]:
     return [one.replace(_KEEP, "") for one in _expanded(node, scope, False).split(_BREAK) if one]
 
 
-def whole(node: Node | None, scope: Scope) -> str:
+def whole(node: Node | None, scope: ShellState) -> str:
     """Return a word as it is assigned: in one piece."""
     return narrowed(_expanded(node, scope, True).replace(_BREAK, " ").replace(_KEEP, "")) if node else ""
 
 
-def here_document(statement: Node, scope: Scope) -> str | None:
+def here_document(statement: Node, scope: ShellState) -> str | None:
     """Return what `cat <<EOF` would print."""
     redirects = statement.children_by_field_name("redirect")
     parts = {part.type: part for redirect in redirects for part in redirect.named_children}
@@ -72,7 +72,7 @@ def here_document(statement: Node, scope: Scope) -> str | None:
     return re.sub(r"(?m)^\t+", "", text) if any(source(one).startswith("<<-") for one in redirects) else text
 
 
-def forget_what_arithmetic_assigns(text: str, scope: Scope, line: int) -> None:
+def forget_what_arithmetic_assigns(text: str, scope: ShellState, line: int) -> None:
     if _ASSIGNS_IN_ARITHMETIC.search(text):
         for name in re.findall(r"(?<![$\w{])[A-Za-z_]\w*", text):
             scope.forget(name, line)
@@ -85,7 +85,7 @@ def _unquoted_text(node: Node) -> str:
     return re.sub(r"\\.", "x", source(node)) if node.type in ("word", "brace_expression") else "x"
 
 
-def _expanded(node: Node, scope: Scope, is_quoted: bool) -> str:
+def _expanded(node: Node, scope: ShellState, is_quoted: bool) -> str:
     text = source(node)
     match node.type:
         case "command_substitution":
@@ -118,7 +118,7 @@ def _expanded(node: Node, scope: Scope, is_quoted: bool) -> str:
     return re.sub(r"\\(?:\n|(.))", r"\1", text if is_quoted else re.sub(r"(?<!\\)[ \t]+", _BREAK, text))
 
 
-def _as_fields(values: Values, node: Node, scope: Scope, is_quoted: bool) -> str:
+def _as_fields(values: Values, node: Node, scope: ShellState, is_quoted: bool) -> str:
     """Return the values of an expansion, split into words unless it is quoted."""
     scope.outside.budget.spend(sum(map(len, values)), steps=0)
     if is_quoted:
@@ -137,7 +137,7 @@ def between(parent: Node, start: int, end: int) -> str:
     return (parent.text or b"")[start - parent.start_byte : end - parent.start_byte].decode()
 
 
-def _joined(parts: list[Node], parent: Node, scope: Scope, is_quoted: bool) -> str:
+def _joined(parts: list[Node], parent: Node, scope: ShellState, is_quoted: bool) -> str:
     """The parser leaves the spaces in ${A:-b "c"} to no node."""
     joined = []
     for before, part in zip([None, *parts], parts, strict=False):
@@ -146,7 +146,7 @@ def _joined(parts: list[Node], parent: Node, scope: Scope, is_quoted: bool) -> s
     return "".join(joined)
 
 
-def _inside_quotes(node: Node, start: int, end: int, scope: Scope) -> Iterator[str]:
+def _inside_quotes(node: Node, start: int, end: int, scope: ShellState) -> Iterator[str]:
     escapable = "$`\\\\" if node.type == "heredoc_body" else '"$`\\\\'
 
     def literal(stop: int) -> str:
@@ -164,7 +164,7 @@ def _inside_quotes(node: Node, start: int, end: int, scope: Scope) -> Iterator[s
     yield literal(end)
 
 
-def _variable(node: Node, scope: Scope, is_quoted: bool) -> str:
+def _variable(node: Node, scope: ShellState, is_quoted: bool) -> str:
     subject, *rest = node.children[1 : -1 if node.type == "expansion" else None] or [node]
     is_item, how = subject.type == "subscript", source(rest[0]) if rest else ""
     name = source(subject.children[0] if is_item else subject)
@@ -186,7 +186,7 @@ def _variable(node: Node, scope: Scope, is_quoted: bool) -> str:
     return _its_word(node, rest, name, scope, is_quoted)
 
 
-def _its_word(node: Node, rest: list[Node], name: str, scope: Scope, is_quoted: bool) -> str:
+def _its_word(node: Node, rest: list[Node], name: str, scope: ShellState, is_quoted: bool) -> str:
     """Return the word of an expansion such as ${NAME:-word}. `rest` begins with the operator."""
     how, parts = source(rest[0]), rest[1:]
     text = between(node, rest[0].end_byte, node.end_byte - 1)
@@ -212,7 +212,7 @@ def _items(values: Values, index: str, is_quoted: bool) -> Values:
     return tuple(map(narrowed, (wide,) if wide else values[int(index) : int(index) + 1]))
 
 
-def _number(node: Node, scope: Scope) -> str:
+def _number(node: Node, scope: ShellState) -> str:
     if node.type == "parenthesized_expression" and node.named_child_count == 1:
         return _number(node.named_children[0], scope)
     if node.type == "binary_expression":
@@ -224,7 +224,7 @@ def _number(node: Node, scope: Scope) -> str:
     return value if _NUMBER.fullmatch(value) or unknown_in(value) else _computed(node)
 
 
-def _calculated(node: Node, scope: Scope) -> str:
+def _calculated(node: Node, scope: ShellState) -> str:
     left, how, right = node.children[0], source(node.children[1]), node.children[-1]
     operands = [_number(side, scope) for side in (left, right)]
     if mark := next(filter(unknown_in, operands), None):

@@ -27,7 +27,7 @@ _LINES = {
 
 
 @dataclass(frozen=True)
-class ServerFigures:
+class LoggedCacheSize:
     tokens: int
     """Of one engine's cache."""
     gib: float | None = None
@@ -48,7 +48,7 @@ def is_startup_log(text: str) -> bool:
     return bool(_LINES["version"].search(text) or _LINES["arguments"].search(text))
 
 
-def read_startup_log(path: Path) -> ServerFigures:
+def read_startup_log(path: Path) -> LoggedCacheSize:
     """Of the last start that got as far as its cache."""
     said: dict[str, str] = {}
     sizes: list[float] = []
@@ -77,7 +77,7 @@ def read_startup_log(path: Path) -> ServerFigures:
     said, gib = last
     arguments = flags_in_arguments(said.get("arguments", ""), path)
     flags, unread = arguments or flags_in_engine_config(said.get("config", ""), path)
-    return ServerFigures(
+    return LoggedCacheSize(
         tokens=int(said["tokens"].replace(",", "")),
         gib=min(extended, default=gib),
         is_extended=bool(extended),

@@ -90,7 +90,7 @@ def require_known(text: str, what: str, other_way: str = "") -> str:
 
 
 @dataclass
-class Budget:
+class ReadingBudget:
     """The work that reading a file may take. Loops and variables can make a short file very long."""
 
     steps: int = limits.SCRIPT_STEPS
@@ -99,7 +99,7 @@ class Budget:
     def spend(self, characters: int = 0, steps: int = 1) -> None:
         self.steps, self.characters = self.steps - steps, self.characters - characters
         if self.steps < 0 or self.characters < 0:
-            raise OverTheLimit(
+            raise ReadingBudgetExceeded(
                 f"it comes to over {limits.SCRIPT_STEPS:,} steps or "
                 f"{limits.SCRIPT_EXPANSION:,} characters as it is read, which is the limit"
             )
@@ -110,17 +110,17 @@ class Budget:
         return text
 
 
-class OverTheLimit(InputError):
+class ReadingBudgetExceeded(InputError):
     """A file takes more than its budget to read."""
 
 
 @dataclass(frozen=True)
-class Outside:
+class ExternalVariables:
     """What the user says of the variables that a file reads. kvconform's own environment is never asked."""
 
     given: Mapping[str, str]
     taken_as_unset: dict[str, None] = field(default_factory=dict)
-    budget: Budget = field(default_factory=Budget)
+    budget: ReadingBudget = field(default_factory=ReadingBudget)
 
     def value(self, name: str, line: int | None = None) -> str:
         return self.given.get(name, unknown(name, line))

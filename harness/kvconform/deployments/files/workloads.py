@@ -19,7 +19,7 @@ ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
-class Pods:
+class PodSet:
     """The pods of one template, or a single Pod."""
 
     name: str
@@ -55,7 +55,7 @@ def in_namespace(objects: list[Document], namespace: str) -> list[Document]:
     return [one for one in objects if not namespace or namespace_of(one) in (namespace, "")]
 
 
-def pods_in(objects: list[Document], scalers: list[Document]) -> Iterator[Pods]:
+def pods_in(objects: list[Document], scalers: list[Document]) -> Iterator[PodSet]:
     """Where a list holds both an object and those that it owns, only the latter count."""
     owners = {(namespace_of(one), name) for one in objects for name in _owners(one)}
     for number, one in enumerate(objects):
@@ -69,7 +69,7 @@ def pods_in(objects: list[Document], scalers: list[Document]) -> Iterator[Pods]:
             count, assumed = _scaled(one, _count(one, template, stated), in_namespace(scalers, namespace))
             name = [name_of(one), *_owners(one)][-1]
             metadata = mapping_at(template, "metadata")
-            yield Pods(name, f"{number}.{place}", namespace, spec, metadata, count, assumed, doubt)
+            yield PodSet(name, f"{number}.{place}", namespace, spec, metadata, count, assumed, doubt)
 
 
 def _owners(one: Document) -> list[str]:
@@ -135,7 +135,7 @@ def _scaled(workload: Document, count: str, scalers: list[Document]) -> tuple[st
     return count, ()
 
 
-def routing_to(pods: Pods, objects: list[Document]) -> str | None:
+def routing_to(pods: PodSet, objects: list[Document]) -> str | None:
     """Return how the Services and InferencePools that select these pods spread requests over them."""
     found = set()
     for one in in_namespace(objects, pods.namespace):

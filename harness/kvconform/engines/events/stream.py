@@ -6,7 +6,7 @@ from typing import Any
 
 import zmq
 
-from kvconform.engines.events.wire import Batch, batch_in
+from kvconform.engines.events.wire import EventBatch, batch_in
 from kvconform.errors import EngineError
 from kvconform.processes.process import LOOPBACK
 from kvconform.support.documents import compact_json
@@ -23,7 +23,7 @@ class EventStream:
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": _address(self._port)}
         return ["--kv-events-config", compact_json(config)]
 
-    def received(self, wait_s: float) -> list[Batch]:
+    def received(self, wait_s: float) -> list[EventBatch]:
         """All that has come since the last call. It waits only for the first."""
         messages: list[list[bytes]] = []
         while self._socket.poll(0 if messages else round(1000 * wait_s)):

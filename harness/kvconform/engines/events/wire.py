@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from kvconform.errors import OurFailure
+from kvconform.errors import HarnessFailure
 
 BlockHash = int | bytes
 _OWN_CACHE = (None, "GPU")
@@ -46,7 +46,7 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 @dataclass(frozen=True)
-class Batch:
+class EventBatch:
     number: int
     """Each rank counts its own."""
     time: float
@@ -59,11 +59,11 @@ class Batch:
     """The blocks that it announces for any other medium."""
 
 
-class UnknownWireFormat(OurFailure):
+class UnknownWireFormat(HarnessFailure):
     pass
 
 
-def batch_in(frames: list[bytes]) -> Batch:
+def batch_in(frames: list[bytes]) -> EventBatch:
     try:
         _topic, number, payload = frames
         time, raw, *rest = msgspec.msgpack.decode(payload)
@@ -76,7 +76,7 @@ def batch_in(frames: list[bytes]) -> Batch:
             for event in events
             if isinstance(event, BlockStored) and event.medium not in _OWN_CACHE
         )
-        return Batch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own), elsewhere)
+        return EventBatch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own), elsewhere)
     except (msgspec.MsgspecError, ValueError, TypeError, LookupError) as error:
         raise UnknownWireFormat(f"KV events came in an unknown form\n{error}") from None
 

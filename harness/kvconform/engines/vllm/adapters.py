@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvconform.clients.http import Client
+from kvconform.clients.http import HttpClient
 from kvconform.support.documents import Document, json_text
 
 # Of rank 1, which any --max-lora-rank allows.
 _CONFIG = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["q_proj"]}
 
 
-def load_adapter(client: Client, name: str, folder: Path) -> None:
+def load_adapter(client: HttpClient, name: str, folder: Path) -> None:
     if not folder.exists():
         folder.mkdir(parents=True)
         (folder / "adapter_config.json").write_text(json_text(_CONFIG | {"revision": folder.name}))
@@ -19,12 +19,12 @@ def load_adapter(client: Client, name: str, folder: Path) -> None:
 
 
 @contextmanager
-def loaded_adapter(client: Client, name: str, folder: Path) -> Iterator[None]:
+def loaded_adapter(client: HttpClient, name: str, folder: Path) -> Iterator[None]:
     load_adapter(client, name, folder)
     yield
     _post(client, "/v1/unload_lora_adapter", {"lora_name": name})
 
 
-def _post(client: Client, path: str, body: Document) -> None:
+def _post(client: HttpClient, path: str, body: Document) -> None:
     if (answer := client.call(path, body)).status != 200:
         raise client.refusal(path, answer)

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from kvconform.clients.http import Client
-from kvconform.connectors.base import Tier
+from kvconform.clients.http import HttpClient
+from kvconform.connectors.base import Connector
 from kvconform.engines.replies import Reply
 from kvconform.errors import InputError, Unsupported
 from kvconform.layout import Layout, full_attention
@@ -58,25 +58,25 @@ class _Response(Struct):
     usage: _ResponseUsage
 
 
-class Model(Struct):
+class ModelCard(Struct):
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
 class _Models(Struct):
-    data: list[Model]
+    data: list[ModelCard]
 
 
-class Version(Struct):
+class VersionResponse(Struct):
     version: str
 
 
-class Tokenized(Struct):
+class TokenizeResponse(Struct):
     tokens: list[int]
 
 
-def reply_in(client: Client, answer: Document, tier: Tier | None, path: str = COMPLETIONS) -> Reply:
+def reply_in(client: HttpClient, answer: Document, tier: Connector | None, path: str = COMPLETIONS) -> Reply:
     completion = client.shaped(path, answer, _Completion)
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
@@ -84,7 +84,7 @@ def reply_in(client: Client, answer: Document, tier: Tier | None, path: str = CO
     return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier, completion.prompt_token_ids)
 
 
-def message_reply_in(client: Client, answer: Document, tier: Tier | None) -> Reply:
+def message_reply_in(client: HttpClient, answer: Document, tier: Connector | None) -> Reply:
     """Its input_tokens leave out those that were read from the cache, or written to it."""
     usage = client.shaped(PATHS["messages"], answer, _Message).usage
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
@@ -92,17 +92,17 @@ def message_reply_in(client: Client, answer: Document, tier: Tier | None) -> Rep
     return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
 
 
-def response_reply_in(client: Client, answer: Document, tier: Tier | None) -> Reply:
+def response_reply_in(client: HttpClient, answer: Document, tier: Connector | None) -> Reply:
     usage = client.shaped(PATHS["responses"], answer, _Response).usage
     by_tier = tier.hits_in(answer) if tier else None
     return Reply(usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens, by_tier)
 
 
-def served_models(client: Client) -> list[Model]:
+def served_models(client: HttpClient) -> list[ModelCard]:
     return client.json("/v1/models", _Models).data
 
 
-def served_model(client: Client, profile: Profile, wanted: str | None = None) -> Model:
+def served_model(client: HttpClient, profile: Profile, wanted: str | None = None) -> ModelCard:
     models = {model.id: model for model in served_models(client)}
     names = [wanted] if wanted else [profile.tokenizer, profile.name]
     # Aliases of one model share a root, and then any of them will do.
@@ -116,12 +116,12 @@ def served_model(client: Client, profile: Profile, wanted: str | None = None) ->
     return models[name]
 
 
-def cache_labels(client: Client) -> list[dict[str, str]]:
+def cache_labels(client: HttpClient) -> list[dict[str, str]]:
     """One set for each data-parallel rank."""
     return [config.labels for config in client.metrics().named("vllm:cache_config_info")]
 
 
-def stated_layout(ranks: list[dict[str, str]], model: Model) -> Layout:
+def stated_layout(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
     """As far as the metrics tell. They have no groups, and their block size may not be that of a hit."""
     if len({labels.get("engine") for labels in ranks}) < len(ranks):
         raise Unsupported("the metrics are those of several servers. Point --vllm-url at one.")

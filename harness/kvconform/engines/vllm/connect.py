@@ -5,10 +5,10 @@ from pathlib import Path
 
 import msgspec
 
-from kvconform.clients.http import Client
-from kvconform.connectors.base import KINDS, Remote, with_tier
+from kvconform.clients.http import HttpClient
+from kvconform.connectors.base import KINDS, RemoteServer, with_tier
 from kvconform.engines.bodies import new_salt, probe_body
-from kvconform.engines.choice import Choice
+from kvconform.engines.choice import EngineChoice
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
 from kvconform.engines.vllm import api
@@ -23,7 +23,7 @@ _LARGEST_HIT_SIZE = 2**12
 
 
 def connect(
-    choice: Choice,
+    choice: EngineChoice,
     profile: Profile,
     timeout_s: float,
     model_name: str | None = None,
@@ -32,8 +32,8 @@ def connect(
     known: Layout | None = None,
 ) -> Target:
     assert choice.url
-    client = Client(choice.url, timeout_s, api_key())
-    remote = Remote(client, choice.lmcache, choice.lmcache_url)
+    client = HttpClient(choice.url, timeout_s, api_key())
+    remote = RemoteServer(client, choice.lmcache, choice.lmcache_url)
     tier = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
     model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
     stated_layout = with_tier(api.stated_layout(labels, model), tier)
@@ -55,7 +55,7 @@ def connect(
     return replace(server, layout=msgspec.structs.replace(server.layout, block_size=size), notes=[note])
 
 
-def _completed(stated: Layout, known: Layout | None, profile: Profile, client: Client) -> Layout:
+def _completed(stated: Layout, known: Layout | None, profile: Profile, client: HttpClient) -> Layout:
     """The metrics name no groups. `known` is the layout of a weightless server with the same flags."""
     layout, unknowns = stated, []
     if known:

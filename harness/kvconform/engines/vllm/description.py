@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import msgspec
 
-from kvconform.clients.http import Client
+from kvconform.clients.http import HttpClient
 from kvconform.connectors.base import with_tier
 from kvconform.deployments.deployment import SIZE_FLAGS
 from kvconform.engines.target import Capability, Target
 from kvconform.engines.vllm import api
 from kvconform.engines.vllm.job import Launch
 from kvconform.engines.vllm.report import reported_layout
-from kvconform.errors import EngineError, OurFailure, Unsupported
+from kvconform.errors import EngineError, HarnessFailure, Unsupported
 from kvconform.flags.masking import masked_flag, masked_settings, quoted
 from kvconform.flags.parsing import last_of
 from kvconform.layout import Layout, tier_name
@@ -22,7 +22,7 @@ LOG_FILE = "vllm.log"
 
 
 @dataclass(frozen=True)
-class Description:
+class EngineDescription:
     """As it may be stored."""
 
     layout: Layout
@@ -33,7 +33,7 @@ class Description:
     notes: list[str]
 
 
-def description_of(layout: Layout, job: Launch) -> Description:
+def description_of(layout: Layout, job: Launch) -> EngineDescription:
     """`layout` is as much as the engine itself states. Its worker's report has the rest."""
     deployment, tier, folder = job.deployment, job.tier, job.folder
     notes = list(deployment.notes)
@@ -66,7 +66,7 @@ def description_of(layout: Layout, job: Launch) -> Description:
             raise EngineError(f"{tier_name(layout.tiers[0].kind)} does not hold one chunk of {size} tokens")
         sized = msgspec.structs.replace(layout.tiers[0], chunk_size=size, num_chunks=count)
         layout = msgspec.structs.replace(layout, tiers=(sized,))
-    return Description(
+    return EngineDescription(
         layout=layout,
         flags=[word for flag in deployment.flags for word in masked_flag(flag).words],
         settings=masked_settings(report.settings, report.choices) if report else {},
@@ -76,13 +76,15 @@ def description_of(layout: Layout, job: Launch) -> Description:
     )
 
 
-def described(version: str, client: Client, job: Launch) -> Target:
+def described(version: str, client: HttpClient, job: Launch) -> Target:
     deployment, tier, folder = job.deployment, job.tier, job.folder
     model = api.served_model(client, deployment.profile)
     try:
         stated = api.stated_layout(api.cache_labels(client), model)
     except Unsupported:
-        raise OurFailure("vllm:cache_config_info and /v1/models do not give the cache's geometry") from None
+        raise HarnessFailure(
+            "vllm:cache_config_info and /v1/models do not give the cache's geometry"
+        ) from None
     description = description_of(stated, job)
     layout = description.layout
     is_default = not last_of(deployment.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.connectors.base import Tier
+from kvconform.connectors.base import Connector
 from kvconform.deployments.deployment import Deployment
 from kvconform.weightless.protocol import Hook
 
@@ -14,7 +14,7 @@ class Launch:
 
     deployment: Deployment
     folder: Path
-    tier: Tier | None
+    tier: Connector | None
     arguments: list[str]
     variables: dict[str, str]
     hooks: tuple[Hook, ...] = ()

@@ -7,13 +7,13 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.clients.http import Client
-from kvconform.connectors.base import Site, Tier
+from kvconform.clients.http import HttpClient
+from kvconform.connectors.base import Connector, ConnectorSite
 from kvconform.deployments.capacity import depends_on_the_default, with_its_capacity
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.serving import ExtraFlags, as_served
 from kvconform.deployments.utilization import UTILIZATION_FLAG, extensible_cache_choice
-from kvconform.engines.choice import Choice
+from kvconform.engines.choice import EngineChoice
 from kvconform.engines.events.stream import listening
 from kvconform.engines.target import Target
 from kvconform.engines.vllm import setup
@@ -23,7 +23,7 @@ from kvconform.errors import EngineError
 from kvconform.flags.parsing import as_written
 from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.processes.failures import Failures
+from kvconform.processes.failures import FailureNotes
 from kvconform.processes.forks import WarmParent
 from kvconform.processes.listeners import refuse_open_ports
 from kvconform.processes.process import LOOPBACK, Process, reserved_port
@@ -80,14 +80,14 @@ class Launcher:
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         if asked := deployment.tier:
             sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.gpus
-            site = Site(asked, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
+            site = ConnectorSite(asked, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
             tier = stack.enter_context(asked.kind.start(site))
         if not depends_on_the_default(deployment):
             return self._job(deployment, tokenizer, tier, folder)
         return self._job_sized_by_the_release(deployment, tokenizer, tier, folder)
 
     def _job_sized_by_the_release(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Tier | None, folder: Path
+        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Connector | None, folder: Path
     ) -> Launch:
         """Size the cache by the release's own default --gpu-memory-utilization.
 
@@ -108,7 +108,7 @@ class Launcher:
         return replace(self._job(deployment, tokenizer, tier, folder), hooks=(hook,))
 
     def _job(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Tier | None, folder: Path
+        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Connector | None, folder: Path
     ) -> Launch:
         arguments = [
             str(self._model_folder(deployment, tokenizer)),
@@ -164,7 +164,7 @@ class Launcher:
             port = port or stack.enter_context(reserved_port())
             last = [*(events.serve_flags if events else ()), *setup.owned_arguments(deployment, port)]
             job = replace(job, arguments=[*job.arguments, *last])
-            failures = Failures(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
+            failures = FailureNotes(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
             engine = _Engine(
                 runtime,
                 port,
@@ -198,13 +198,13 @@ class _Engine:
         self,
         runtime: Runtime,
         port: int,
-        failures: Failures,
+        failures: FailureNotes,
         fork: Callable[[int], Process],
         stop_deployment: Callable[[], None],
     ) -> None:
         self._failures, self._fork, self._stop_deployment = failures, fork, stop_deployment
         self._process = fork(_FIRST_HASH_SEED)
-        self.client = Client(
+        self.client = HttpClient(
             f"http://{LOOPBACK}:{port}",
             runtime.timeout_s,
             log_end=lambda: self._process.log_end(),
@@ -233,7 +233,7 @@ class _Engine:
 
 @contextmanager
 def lone_server(
-    choice: Choice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
+    choice: EngineChoice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
 ) -> Iterator[Target]:
     served = as_served(deployment, ExtraFlags.parse([], Path.cwd()), choice.vllm)  # refuses before an install
     with (

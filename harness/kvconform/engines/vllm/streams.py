@@ -13,8 +13,8 @@ from typing import TypeVar
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 
-from kvconform.clients.http import Answer, Client, Headers
-from kvconform.engines.replies import Timed
+from kvconform.clients.http import Headers, HttpClient, HttpResponse
+from kvconform.engines.replies import TimedReply
 from kvconform.engines.vllm.api import COMPLETIONS, reply_in
 from kvconform.support.documents import Document
 
@@ -26,21 +26,23 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Outgoing:
+class OutgoingRequest:
     body: Document
     headers: Headers
 
 
-def replay(client: Client, requests: Sequence[Outgoing], due_s: Sequence[float], at_once: int) -> list[Timed]:
+def replay(
+    client: HttpClient, requests: Sequence[OutgoingRequest], due_s: Sequence[float], at_once: int
+) -> list[TimedReply]:
     """Send each request at its time. One failure ends the replay, as the cache's state is then unknown."""
     return _run(client, _replay(client, requests, due_s, at_once))
 
 
-def abort(client: Client, requests: Sequence[Outgoing], after_tokens: int) -> None:
+def abort(client: HttpClient, requests: Sequence[OutgoingRequest], after_tokens: int) -> None:
     _run(client, _abort(client, requests, after_tokens))
 
 
-def _run(client: Client, sending: Coroutine[None, None, T]) -> T:
+def _run(client: HttpClient, sending: Coroutine[None, None, T]) -> T:
     try:
         with closing(sending):
             client.refuse_if_lost()
@@ -54,7 +56,7 @@ def _run(client: Client, sending: Coroutine[None, None, T]) -> T:
         ) from None
 
 
-def _trust(client: Client) -> ssl.SSLContext | bool:
+def _trust(client: HttpClient) -> ssl.SSLContext | bool:
     if not (path := client.authorities):
         return True
     return (
@@ -62,7 +64,7 @@ def _trust(client: Client) -> ssl.SSLContext | bool:
     )
 
 
-def _session(client: Client) -> aiohttp.ClientSession:
+def _session(client: HttpClient) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=_trust(client)),
         timeout=aiohttp.ClientTimeout(),
@@ -71,24 +73,26 @@ def _session(client: Client) -> aiohttp.ClientSession:
     )
 
 
-def _payload(request: Outgoing) -> bytes:
+def _payload(request: OutgoingRequest) -> bytes:
     return json.dumps(request.body | _STREAMING).encode()
 
 
 async def _replay(
-    client: Client, requests: Sequence[Outgoing], due_s: Sequence[float], at_once: int
-) -> list[Timed]:
+    client: HttpClient, requests: Sequence[OutgoingRequest], due_s: Sequence[float], at_once: int
+) -> list[TimedReply]:
     payloads, places = list(map(_payload, requests)), asyncio.Semaphore(at_once)
     async with _session(client) as session:
         origin = time.perf_counter()
 
-        async def send(index: int) -> Timed:
+        async def send(index: int) -> TimedReply:
             async with places:
                 sent = time.perf_counter()
                 tokens_at, last = await _stream(session, client, requests[index], payloads[index])
             times = (sent, tokens_at[0], tokens_at[-1], time.perf_counter())
             sent, first_token, last_token, ended = (moment - origin for moment in times)
-            return Timed(due_s[index], sent, first_token, last_token, ended, reply_in(client, last, None))
+            return TimedReply(
+                due_s[index], sent, first_token, last_token, ended, reply_in(client, last, None)
+            )
 
         tasks = {}
         async with asyncio.TaskGroup() as group:
@@ -98,7 +102,7 @@ async def _replay(
     return [tasks[index].result() for index in range(len(payloads))]
 
 
-async def _abort(client: Client, requests: Sequence[Outgoing], after_tokens: int) -> None:
+async def _abort(client: HttpClient, requests: Sequence[OutgoingRequest], after_tokens: int) -> None:
     tasks: list[asyncio.Task[object]] = []
     tokens = [0] * len(requests)
 
@@ -118,8 +122,8 @@ async def _abort(client: Client, requests: Sequence[Outgoing], after_tokens: int
 
 async def _stream(
     session: aiohttp.ClientSession,
-    client: Client,
-    request: Outgoing,
+    client: HttpClient,
+    request: OutgoingRequest,
     payload: bytes,
     on_token: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], Document]:
@@ -132,7 +136,7 @@ async def _stream(
     ):
         if response.status != 200:
             text = (await response.content.read(2**16)).decode(errors="replace")
-            raise client.refusal(COMPLETIONS, Answer(response.status, text))
+            raise client.refusal(COMPLETIONS, HttpResponse(response.status, text))
         async for line in response.content:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                 continue
@@ -150,7 +154,7 @@ async def _stream(
     return tokens_at, usage
 
 
-def _event(client: Client, data: bytes) -> Document:
+def _event(client: HttpClient, data: bytes) -> Document:
     try:
         event = json.loads(data)
     except (ValueError, RecursionError):

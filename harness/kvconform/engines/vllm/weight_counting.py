@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.engines.choice import Choice
+from kvconform.engines.choice import EngineChoice
 from kvconform.engines.vllm.launch import LONE_TIMEOUT_S, Launcher
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
@@ -41,7 +41,7 @@ def with_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launch
 
 
 def _counted_by_any(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher | None) -> Weights:
-    newest = Choice(GATED_VLLM[-1])
+    newest = EngineChoice(GATED_VLLM[-1])
     if launcher and has_reached(launcher.runtime.vllm, MODELS_BUILD_WITHOUT_A_GPU):
         try:
             return counted_weights(profile, tokenizer, launcher)

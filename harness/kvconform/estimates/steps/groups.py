@@ -2,17 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 
-from kvconform.estimates.steps.pool import Block, Pool, Shelf
-from kvconform.estimates.steps.requests import Request
+from kvconform.estimates.steps.pool import Block, BlockPool, Shelf
+from kvconform.estimates.steps.requests import CacheRequest
 from kvconform.estimates.steps.rules import StepRules
 from kvconform.layout import Layout
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 
 
 class FullAttention:
     """Reads every earlier token, so it holds and caches every block. The other kinds say how they differ."""
 
-    def __init__(self, group: Group, layout: Layout, rules: StepRules, pool: Pool) -> None:
+    def __init__(self, group: KvCacheGroup, layout: Layout, rules: StepRules, pool: BlockPool) -> None:
         self.group, self.layout, self.rules, self.pool = group, layout, rules, pool
         self.size = group.block_size
         self.shelf: Shelf = {}
@@ -22,7 +22,7 @@ class FullAttention:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
-    def longest_hit(self, request: Request, at_most: int) -> int:
+    def longest_hit(self, request: CacheRequest, at_most: int) -> int:
         names, limit = request.names[self.size], at_most // self.size
         found = next((index for index in range(limit) if names[index] not in self.shelf), limit)
         tokens = max(found - self.dropped_blocks, 0) * self.size
@@ -32,7 +32,7 @@ class FullAttention:
         """The earliest token whose KV is needed to go on from `position`."""
         return 0
 
-    def begin(self, request: Request, hit: int, junction: int) -> None:
+    def begin(self, request: CacheRequest, hit: int, junction: int) -> None:
         """Take up a request, and hold the blocks of its hit."""
         self.request, self.junction = request, junction
         self.names: Sequence[Hashable] = request.names[self.size]
@@ -89,7 +89,7 @@ class ChunkedAttention(FullAttention):
     def first_token_read(self, position: int) -> int:
         return position - position % (self.group.window or 1)
 
-    def longest_hit(self, request: Request, at_most: int) -> int:
+    def longest_hit(self, request: CacheRequest, at_most: int) -> int:
         names, first = request.names[self.size], self.first_token_read(at_most) // self.size
         missing = (index for index in range(first, at_most // self.size) if names[index] not in self.shelf)
         return next(missing, at_most // self.size) * self.size
@@ -98,7 +98,7 @@ class ChunkedAttention(FullAttention):
 class SlidingWindow(FullAttention):
     """Reads only the last tokens. It can resume wherever the blocks of one window are cached."""
 
-    def __init__(self, group: Group, layout: Layout, rules: StepRules, pool: Pool) -> None:
+    def __init__(self, group: KvCacheGroup, layout: Layout, rules: StepRules, pool: BlockPool) -> None:
         super().__init__(group, layout, rules, pool)
         self.reach = (group.window or 1) - 1
 
@@ -109,7 +109,7 @@ class SlidingWindow(FullAttention):
     def first_token_read(self, position: int) -> int:
         return max(position - self.reach, 0)
 
-    def longest_hit(self, request: Request, at_most: int) -> int:
+    def longest_hit(self, request: CacheRequest, at_most: int) -> int:
         names, needed, run = request.names[self.size], self.blocks_to_resume, 0
         end = min(at_most // self.size + self.dropped_blocks, (request.prompt - 1) // self.size)
         for index in reversed(range(end)):
@@ -118,7 +118,7 @@ class SlidingWindow(FullAttention):
                 return (index + run - self.dropped_blocks) * self.size
         return max(run - self.dropped_blocks, 0) * self.size  # a prefix that is shorter than the window
 
-    def begin(self, request: Request, hit: int, junction: int) -> None:
+    def begin(self, request: CacheRequest, hit: int, junction: int) -> None:
         super().begin(request, hit, junction)
         # Where a later request is likely to resume: at this prompt's end, and where it left a cached one.
         points = [request.prompt - 1] + [request.prompt] * self.rules.retains_the_prompts_end

@@ -3,19 +3,19 @@
 from collections.abc import Hashable
 
 from kvconform.estimates.steps.groups import SlidingWindow
-from kvconform.estimates.steps.pool import Block, Pool
-from kvconform.estimates.steps.requests import Request
+from kvconform.estimates.steps.pool import Block, BlockPool
+from kvconform.estimates.steps.requests import CacheRequest
 from kvconform.estimates.steps.rules import StepRules
 from kvconform.layout import Layout
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 
 _FALLBACK = object()
 
 
-class EveryState(SlidingWindow):
+class MambaAllMode(SlidingWindow):
     """Writes the state of every block. It resumes from one state, so it acts as a window of one token."""
 
-    def __init__(self, group: Group, layout: Layout, rules: StepRules, pool: Pool) -> None:
+    def __init__(self, group: KvCacheGroup, layout: Layout, rules: StepRules, pool: BlockPool) -> None:
         super().__init__(group, layout, rules, pool)
         self.reach = 1
         # Attention's dropped block moves the end of a prefill step, but a state is never dropped.
@@ -29,15 +29,15 @@ class EveryState(SlidingWindow):
         super().free_behind(self.safe_position(position))
 
 
-class AlignedState(EveryState):
+class MambaAlignMode(MambaAllMode):
     """Writes only the state at the end of a step. So steps end on boundaries, and the table has gaps."""
 
-    def __init__(self, group: Group, layout: Layout, rules: StepRules, pool: Pool) -> None:
+    def __init__(self, group: KvCacheGroup, layout: Layout, rules: StepRules, pool: BlockPool) -> None:
         super().__init__(group, layout, rules, pool)
         self.turns: dict[Hashable, Hashable] = {}
         """Each conversation's latest state, with the state that its request resumed from."""
 
-    def begin(self, request: Request, hit: int, junction: int) -> None:
+    def begin(self, request: CacheRequest, hit: int, junction: int) -> None:
         super().begin(request, hit, junction)
         self.hit, self.has_grown = hit, False
         self.previous_state: int | None = None

@@ -30,7 +30,7 @@ class Block:
                 del self.shelf[self.name]
 
 
-class Pool:
+class BlockPool:
     """Free blocks wait in a queue, and stay cached until they are taken from its front."""
 
     def __init__(self, usable: int, frees_uncached_to_front: bool) -> None:

@@ -10,18 +10,18 @@ from kvconform.traces.trace import Trace
 
 
 @dataclass(frozen=True)
-class Request:
+class CacheRequest:
     prompt: int
     output: int
     names: Mapping[int, Sequence[Hashable]]
     """By block size, for the whole blocks of prompt and output. Names are equal when the prefixes are."""
 
 
-def requests_of(trace: Trace, layout: Layout) -> Iterator[Request]:
+def requests_of(trace: Trace, layout: Layout) -> Iterator[CacheRequest]:
     ahead = layout.speculation.hashed_ahead if layout.speculation else 0
     sizes = {group.block_size for group in layout.groups}
     for index, (prompt, output) in enumerate(trace.token_counts):
-        yield Request(prompt, output, {size: _names(trace, index, size, ahead) for size in sizes})
+        yield CacheRequest(prompt, output, {size: _names(trace, index, size, ahead) for size in sizes})
 
 
 def _names(trace: Trace, index: int, block_size: int, ahead: int) -> list[Hashable]:

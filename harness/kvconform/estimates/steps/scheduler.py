@@ -8,26 +8,26 @@ from dataclasses import dataclass
 from kvconform import layout as kinds
 from kvconform.errors import InputError
 from kvconform.estimates.steps.groups import ChunkedAttention, FullAttention, SlidingWindow
-from kvconform.estimates.steps.mamba import AlignedState, EveryState
-from kvconform.estimates.steps.pool import Pool
-from kvconform.estimates.steps.requests import Request
+from kvconform.estimates.steps.mamba import MambaAlignMode, MambaAllMode
+from kvconform.estimates.steps.pool import BlockPool
+from kvconform.estimates.steps.requests import CacheRequest
 from kvconform.estimates.steps.rules import StepRules
 from kvconform.layout import Layout
-from kvconform.weightless.protocol import Group
+from kvconform.weightless.protocol import KvCacheGroup
 
 GROUP_CLASSES: dict[str, type[FullAttention]] = {
     kinds.FULL_ATTENTION: FullAttention,
     kinds.SLIDING_WINDOW: SlidingWindow,
     kinds.CHUNKED_ATTENTION: ChunkedAttention,
-    kinds.MAMBA: AlignedState,
+    kinds.MAMBA: MambaAlignMode,
 }
 
 
 def stepped_hits(
-    requests: Iterable[Request], layout: Layout, rules: StepRules, frees_uncached_to_front: bool
+    requests: Iterable[CacheRequest], layout: Layout, rules: StepRules, frees_uncached_to_front: bool
 ) -> Iterator[int]:
     # With ample room, nothing is taken from the queue, so a block that is not cached need not wait in it.
-    pool = Pool((layout.num_blocks or sys.maxsize) - 1, frees_uncached_to_front or not layout.num_blocks)
+    pool = BlockPool((layout.num_blocks or sys.maxsize) - 1, frees_uncached_to_front or not layout.num_blocks)
     groups = [_class_of(group)(group, layout, rules, pool) for group in layout.groups]
     for index, request in enumerate(requests):
         try:
@@ -38,11 +38,11 @@ def stepped_hits(
         yield hit
 
 
-def _class_of(group: Group) -> type[FullAttention]:
-    return EveryState if group.saves_every_state else GROUP_CLASSES[group.kind]
+def _class_of(group: KvCacheGroup) -> type[FullAttention]:
+    return MambaAllMode if group.saves_every_state else GROUP_CLASSES[group.kind]
 
 
-def _look_up(request: Request, groups: list[FullAttention], rules: StepRules) -> int:
+def _look_up(request: CacheRequest, groups: list[FullAttention], rules: StepRules) -> int:
     """The longest prefix at which every group can resume. Each group then holds its blocks of it."""
     full = [group for group in groups if group.group.kind == kinds.FULL_ATTENTION]
     others = [group for group in groups if group not in full]
@@ -69,7 +69,7 @@ class _Steps:
     """With async scheduling, a step is scheduled while the one before it is still in flight."""
 
     def __init__(
-        self, request: Request, hit: int, groups: list[FullAttention], layout: Layout, rules: StepRules
+        self, request: CacheRequest, hit: int, groups: list[FullAttention], layout: Layout, rules: StepRules
     ) -> None:
         self.groups, self.layout, self.rules = groups, layout, rules
         self.hit, self.prompt, self.total = hit, request.prompt, request.prompt + request.output
@@ -144,7 +144,7 @@ class _Steps:
         self.known += kept
         self.scheduled -= rejected + (given - kept if is_exact else 0)
         self.awaited -= rejected + kept
-        has_states = any(isinstance(group, AlignedState) for group in self.groups) if is_exact else False
+        has_states = any(isinstance(group, MambaAlignMode) for group in self.groups) if is_exact else False
         if self.layout.async_scheduling or (is_exact and self.drafts) or has_states:
             self._cache_up_to(self._finished() if is_exact else self.scheduled - self.awaited)
 

@@ -9,13 +9,13 @@ from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.traces.readers import dialects
 from kvconform.traces.readers.entries import Entry
-from kvconform.traces.readers.reader import Reader
+from kvconform.traces.readers.reader import TraceReader
 from kvconform.traces.readers.time_bases import EPOCH_TICKS, TIME_UNITS, ticks_of_an_epoch
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 
 def hash_trace(
-    reader: Reader, read: Iterable[Entry], max_requests: int | None, as_in_the_whole: bool = False
+    reader: TraceReader, read: Iterable[Entry], max_requests: int | None, as_in_the_whole: bool = False
 ) -> Trace:
     """Sorted by time, and cut to `max_requests` without holding the rest in memory."""
     # Both keep ties in the file's order.
@@ -44,7 +44,7 @@ def hash_trace(
     )
 
 
-def _within_limit(entries: Iterable[Entry], reader: Reader) -> Iterator[Entry]:
+def _within_limit(entries: Iterable[Entry], reader: TraceReader) -> Iterator[Entry]:
     blocks = 0
     for entry in entries:
         assert reader.block_size
@@ -54,7 +54,7 @@ def _within_limit(entries: Iterable[Entry], reader: Reader) -> Iterator[Entry]:
         yield entry
 
 
-def requests_of(entries: Sequence[Entry], reader: Reader) -> Iterator[Request]:
+def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Request]:
     # Rows without a time can come before the first that has one.
     first = next((entry for entry in entries if "time" not in entry.absent), entries[0])
     origin = first.time if first.time >= EPOCH_TICKS else 0.0
@@ -73,7 +73,7 @@ def requests_of(entries: Sequence[Entry], reader: Reader) -> Iterator[Request]:
         )
 
 
-def _ticks_per_second(reader: Reader, first: Entry) -> int:
+def _ticks_per_second(reader: TraceReader, first: Entry) -> int:
     assert reader.format
     if reader.format.holds_text:  # the reader has made seconds of them
         return 1

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers import values
-from kvconform.traces.readers.entries import Api, Text
+from kvconform.traces.readers.entries import Api, RequestText
 from kvconform.traces.readers.logs.messages import WAY_FORWARD, readable
 from kvconform.traces.readers.logs.tools import as_a_function, tools_in
 from kvconform.traces.readers.rows import PROMPT_FIELDS
@@ -61,21 +61,21 @@ def api_of(settings: Fields, messages: list[Document]) -> Api:
     return "messages" if is_anthropic else "chat"
 
 
-def chat_text(body: Fields, messages: list[Document], api: Api | None) -> Text:
+def chat_text(body: Fields, messages: list[Document], api: Api | None) -> RequestText:
     return text_of(_of_a_request(body, (*_OF_ANY, *_OF_MESSAGES)), messages, api)
 
 
-def text_of(settings: Document, messages: list[Document], api: Api | None = None) -> Text:
+def text_of(settings: Document, messages: list[Document], api: Api | None = None) -> RequestText:
     """Return a request in the API whose shape it has. Gateways and tracers mix those of two APIs."""
     messages, tools = readable(messages), settings.get("tools", ())
     if (api or api_of(settings, messages)) == "messages" and not _is_converted(settings, messages):
-        return Text("messages", settings | {"messages": messages})
+        return RequestText("messages", settings | {"messages": messages})
     body = {name: value for name, value in settings.items() if name != "system"}
     if settings.get("system") and not has_a_system_message(messages):
         messages = [*readable([{"role": "system", "parts": _as_parts(settings["system"])}]), *messages]
     if tools:
         body["tools"] = list(map(as_a_function, tools))
-    return Text("chat", body | {"messages": messages})
+    return RequestText("chat", body | {"messages": messages})
 
 
 def _is_converted(settings: Fields, messages: list[Document]) -> bool:
@@ -97,14 +97,14 @@ def has_a_system_message(messages: list[Document]) -> bool:
     return bool(messages) and messages[0].get("role") in ("system", "developer")
 
 
-def has_a_system_prompt(text: Text) -> bool:
+def has_a_system_prompt(text: RequestText) -> bool:
     turns = text.body.get("messages") or text.body.get("input")
     return bool(text.body.get("system") or text.body.get("instructions")) or (
         isinstance(turns, list) and any(turn.get("role") in ("system", "developer") for turn in turns)
     )
 
 
-def responses_text(body: Fields) -> Text:
+def responses_text(body: Fields) -> RequestText:
     items = readable(body["input"]) if isinstance(body["input"], list) else body["input"]
     settings = _of_a_request(body, _OF_RESPONSES)
     if "tools" in settings:  # one without a type would be taken for a tool that the model is not shown
@@ -113,16 +113,16 @@ def responses_text(body: Fields) -> Text:
         first = readable([{"role": "system", "parts": _as_parts(settings_in(body, ["system"])["system"])}])
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
         items = items if has_a_system_message(items) else first + items
-    return Text("responses", settings | {"input": items})
+    return RequestText("responses", settings | {"input": items})
 
 
-def completion_text(body: Fields) -> Text:
+def completion_text(body: Fields) -> RequestText:
     if name := next((name for name in ("system", "tools") if nested(body.get(name))), None):
         raise BadRow(
             f"it has a plain prompt beside its {name}, so it is not the request that a server got. "
             + WAY_FORWARD
         )
-    return Text(
+    return RequestText(
         "completions", {"prompt": prompt_in(body), "add_special_tokens": True} | _of_a_request(body, _OF_ANY)
     )
 

@@ -10,7 +10,7 @@ from kvconform.support import limits
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.time_bases import EPOCH_TICKS
-from kvconform.traces.trace import Ints, Request, Tokenized, Trace, build_token_trace, refuse_oversized
+from kvconform.traces.trace import Ints, Request, RequestTokens, Trace, build_token_trace, refuse_oversized
 
 _BLOCK_SIZE = 16
 _SHORTEST_MEAN_GAP_MS = 5
@@ -65,5 +65,5 @@ def with_history(requests: list[Request], block_size: int) -> Trace:
         if request.session is not None and last_of[request.session] > serial:
             histories[request.session] = np.append(prompt, np.full(request.output_length, own))
         whole.append(replace(request, input_length=len(prompt), block_ids=()))
-        tokenized.append(Tokenized(tree.add(prompt.astype(np.int32)), 0, serial))
+        tokenized.append(RequestTokens(tree.add(prompt.astype(np.int32)), 0, serial))
     return build_token_trace(whole, tokenized, tree, _BLOCK_SIZE)

@@ -22,7 +22,7 @@ OUTPUT_NAMES = ("output_length", "output_tokens", "output_len", "completion_toke
 Api = Literal["completions", "chat", "messages", "responses"]
 
 
-class Scope(NamedTuple):
+class CacheScope(NamedTuple):
     """Requests share KV only within one."""
 
     weights: int
@@ -34,17 +34,17 @@ class Scope(NamedTuple):
         return f"w{self.weights}s{self.salt}" if any(self) else ""
 
 
-SHARED = Scope(0, 0)
+SHARED = CacheScope(0, 0)
 
 
-class Unsure(NamedTuple):
+class TentativeSession(NamedTuple):
     """A session's name that counts only if another request has it too."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class RequestText:
     """A request as its client sent it."""
 
     api: Api
@@ -53,7 +53,7 @@ class Text:
     """An assistant's message in any API, or plain text."""
     is_cut: bool = False
     """The reply ended at the request's limit."""
-    earlier: tuple["Text", ...] = field(default=(), repr=False)
+    earlier: tuple["RequestText", ...] = field(default=(), repr=False)
     """The turns that a `previous_response_id` stands for."""
 
 
@@ -78,14 +78,14 @@ class Entry(Struct, frozen=True):
     """In place of a time: that since its session's previous request."""
     absent: tuple[str, ...] = ()
     """Which of "time", "ids" and "output" the row does not state."""
-    text: Text | None = None
+    text: RequestText | None = None
     ticks_per_second: int | None = None
     """Of this time, where the row tells more than its format does."""
     is_whole: bool = False
     """The row says that it is no mere new turn."""
     adapter: str | None = None
     salt: str | None = None
-    scope: Scope = SHARED
+    scope: CacheScope = SHARED
     logged_length: int | None = None
     cached: int | None = None
     """These two are from the usage that a server gave."""
@@ -104,7 +104,7 @@ class Entry(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Format:
+class TraceFormat:
     name: str
     required: frozenset[str]
     parse: Callable[[Row], Iterator[Entry]]

@@ -7,7 +7,13 @@ from typing import Any
 
 from kvconform.support import limits
 from kvconform.traces.readers import text_formats, values
-from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, INPUT_NAMES, OUTPUT_NAMES, Entry, Format
+from kvconform.traces.readers.entries import (
+    DEFAULT_OUTPUT_LENGTH,
+    INPUT_NAMES,
+    OUTPUT_NAMES,
+    Entry,
+    TraceFormat,
+)
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.time_bases import TIME_UNITS
 from kvconform.traces.readers.values import BadRow, Fields, count, moment
@@ -196,22 +202,22 @@ _FRONTIER_FIELDS = _names("arrived_at num_prefill_tokens num_decode_tokens block
 FORMATS = {
     known.name: known
     for known in (
-        Format("mooncake", _MOONCAKE_FIELDS, _mooncake, 512, 1000, "all"),
-        Format("bailian", _MOONCAKE_FIELDS | _names("chat_id parent_chat_id"), _bailian, 16, 1, "all"),
-        Format(
+        TraceFormat("mooncake", _MOONCAKE_FIELDS, _mooncake, 512, 1000, "all"),
+        TraceFormat("bailian", _MOONCAKE_FIELDS | _names("chat_id parent_chat_id"), _bailian, 16, 1, "all"),
+        TraceFormat(
             "lmcache", _names("timestamp chunk_size seq_len chunk_hashes"), _lmcache, 256, 1, "complete", True
         ),
-        Format("weka", _names("requests block_size"), _weka, 64, 1, "complete"),
-        Format("dynamo", _names("event"), _dynamo, 16, 1000, "all", True),
-        Format("frontier", _FRONTIER_FIELDS, _frontier, _FRONTIER_BLOCK_SIZE, 1, "complete"),
-        Format("burstgpt", _names("timestamp request_tokens response_tokens"), _burstgpt),
-        Format("azure", _names("timestamp contexttokens generatedtokens"), _azure),
+        TraceFormat("weka", _names("requests block_size"), _weka, 64, 1, "complete"),
+        TraceFormat("dynamo", _names("event"), _dynamo, 16, 1000, "all", True),
+        TraceFormat("frontier", _FRONTIER_FIELDS, _frontier, _FRONTIER_BLOCK_SIZE, 1, "complete"),
+        TraceFormat("burstgpt", _names("timestamp request_tokens response_tokens"), _burstgpt),
+        TraceFormat("azure", _names("timestamp contexttokens generatedtokens"), _azure),
         *text_formats.FORMATS,
     )
 }
 
 
-def nearest_format(fields: Fields) -> Format | None:
+def nearest_format(fields: Fields) -> TraceFormat | None:
     """The format with most of its fields in this row, if that is over half of them."""
     names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
     if isinstance(values.nested(fields.get("event")), str):  # Dynamo's is an object

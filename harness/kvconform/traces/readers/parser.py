@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.support.files import CutShort
-from kvconform.traces.readers.entries import Entry, Format
+from kvconform.support.files import TruncatedFile
+from kvconform.traces.readers.entries import Entry, TraceFormat
 from kvconform.traces.readers.formats import FORMATS, nearest_format
 from kvconform.traces.readers.logs import overlooked
 from kvconform.traces.readers.logs.calls import MISSHAPEN
@@ -21,12 +21,12 @@ from kvconform.traces.readers.logs.tools import tools_in
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.readers.rows import Row, field_name, plain_lines, read_rows
 from kvconform.traces.readers.text_formats import REQUESTS
-from kvconform.traces.readers.values import BadRow, LeftOut
+from kvconform.traces.readers.values import BadRow, IgnoredRow
 
 _ROWS_BEFORE_A_CALL = 200
 
 
-class Parser:
+class TraceParser:
     def __init__(self, options: ReadOptions, takes_text: bool) -> None:
         self._options, self._takes_text, self._paths = options, takes_text, options.fields or {}
         self._named_format = FORMATS.get(options.format or "", REQUESTS if options.fields else None)
@@ -85,9 +85,9 @@ class Parser:
     def sound_entries(self, files: list[Path]) -> Iterator[Entry]:
         """What is wrong with the others is told when they are read in their turn."""
         for path in files:
-            with suppress(CutShort):
+            with suppress(TruncatedFile):
                 for row in self.rows(path):
-                    with suppress(BadRow, LeftOut):
+                    with suppress(BadRow, IgnoredRow):
                         yield from self.entries(row)
 
     def _is_a_header(self, names: Collection[str]) -> bool:
@@ -95,7 +95,7 @@ class Parser:
         is_named = any(f"{path}.".startswith(f"{name}.") for path in paths for name in names)
         return is_named or bool(nearest_format(dict.fromkeys(names)))
 
-    def _format_of(self, row: Row) -> Format | None:
+    def _format_of(self, row: Row) -> TraceFormat | None:
         return self._named_format or nearest_format(row.fields)
 
     def _recognize(self, start: list[Row]) -> None:

@@ -14,20 +14,20 @@ from pathlib import Path
 from msgspec import structs
 
 from kvconform.errors import InputError, warn
-from kvconform.support.files import CutShort, user_path
+from kvconform.support.files import TruncatedFile, user_path
 from kvconform.support.progress import progress
-from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, Format
+from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, TraceFormat
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS
-from kvconform.traces.readers.logs.joining import Histories
-from kvconform.traces.readers.logs.parents import Link, Parents
+from kvconform.traces.readers.logs.joining import ResponseHistories
+from kvconform.traces.readers.logs.parents import NestedCalls, SpanLink
 from kvconform.traces.readers.options import ReadOptions
-from kvconform.traces.readers.parser import Parser
+from kvconform.traces.readers.parser import TraceParser
 from kvconform.traces.readers.rows import Row
-from kvconform.traces.readers.scopes import Scopes
+from kvconform.traces.readers.scopes import ScopeNumbering
 from kvconform.traces.readers.text_formats import REQUESTS
-from kvconform.traces.readers.time_bases import TIME_UNITS, Clocks
-from kvconform.traces.readers.values import BadRow, LeftOut
+from kvconform.traces.readers.time_bases import TIME_UNITS, TimeBaseCheck
+from kvconform.traces.readers.values import BadRow, IgnoredRow
 
 _ASSUMED = {
     "ids": "state no sharing, as they have no hash ids, so nothing of them hits",
@@ -39,7 +39,7 @@ _SESSIONS_REMEMBERED = 2**19  # so that reading the start of a huge trace takes 
 
 
 @dataclass
-class Reader:
+class TraceReader:
     paths: list[PathLike]
     options: ReadOptions
     on_text: Callable[[Entry], Entry] | None = None
@@ -56,23 +56,26 @@ class Reader:
     _empty_prompts: int = 0
     _left_out: Counter[str] = field(default_factory=Counter)
     _notes: Counter[str] = field(default_factory=Counter)
-    _parents: Parents = field(default_factory=Parents)
+    _parents: NestedCalls = field(default_factory=NestedCalls)
     _calls: set[int] = field(default_factory=set)
     _absent: Counter[str] = field(default_factory=Counter)
-    _clocks: Clocks = field(default_factory=Clocks)
+    _clocks: TimeBaseCheck = field(default_factory=TimeBaseCheck)
     _latest: OrderedDict[Hashable, float] = field(default_factory=OrderedDict)
     """The time of each session's latest row."""
     _last_time: float = 0.0
 
     def __post_init__(self) -> None:
-        self._parser, self._scopes = Parser(self.options, bool(self.on_text)), Scopes(self.aliases)
-        self._histories = Histories(lambda: self._parser.sound_entries(self.files))
+        self._parser, self._scopes = (
+            TraceParser(self.options, bool(self.on_text)),
+            ScopeNumbering(self.aliases),
+        )
+        self._histories = ResponseHistories(lambda: self._parser.sound_entries(self.files))
         self.block_size, self.files = self.options.block_size, trace_files(self.paths)
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         self.source = f"{self.files[0]}{more}"
 
     @property
-    def format(self) -> Format | None:
+    def format(self) -> TraceFormat | None:
         return self._parser.format
 
     def entries(self) -> Iterator[Entry]:
@@ -81,7 +84,7 @@ class Reader:
             self._last_time = 0.0 if self.format and not self.format.holds_text else self._last_time
             try:
                 yield from self._read(path)
-            except CutShort:
+            except TruncatedFile:
                 if not self._may_be_growing(path):
                     raise
                 warn(f"{path}: it ends early, as if it is still being written. Its start was read.")
@@ -105,7 +108,7 @@ class Reader:
                 yield path
 
     def _digest(self, path: Path, entries: int | None = None) -> bytes:
-        digest, reader = hashlib.sha256(), Reader([path], self.options, lambda entry: entry)
+        digest, reader = hashlib.sha256(), TraceReader([path], self.options, lambda entry: entry)
         reader._histories = self._histories
         with warnings.catch_warnings(action="ignore"):
             try:
@@ -126,7 +129,7 @@ class Reader:
     def _may_be_growing(self, path: Path) -> bool:
         return self.format.live if self.format else path.name.startswith("lookup_hashes_")
 
-    def _linked_rows(self, path: Path) -> Iterator[tuple[Row, Link | None]]:
+    def _linked_rows(self, path: Path) -> Iterator[tuple[Row, SpanLink | None]]:
         rows = self._parser.rows(path)
         if self.format and self.format.is_of_calls and "request" not in (self.options.fields or {}):
             return self._parents.linked(rows)
@@ -156,7 +159,7 @@ class Reader:
                         yield self._timed(entry, row)
                     if link:
                         self._parents.keep(link)
-                except LeftOut as reason:
+                except IgnoredRow as reason:
                     self._left_out[str(reason)] += 1
                 except BadRow as error:
                     if not error.model or self._is_wanted(error.model):
@@ -196,7 +199,7 @@ class Reader:
             # Exporters deliver at least once. Some tools give all calls one id.
             last = str((entry.text.body.get("messages") or [entry.text.body])[-1])
             if (call := hash((entry.call, entry.time, entry.salt, entry.model, last))) in self._calls:
-                raise LeftOut.as_a_repeat()
+                raise IgnoredRow.as_a_repeat()
             self._calls.add(call)
         if entry.text.body.get("previous_response_id"):
             entry = structs.replace(entry, text=self._histories.resolved(entry.text))
@@ -275,7 +278,7 @@ def holds_text(paths: Sequence[PathLike], options: ReadOptions) -> bool:
     if options.format or options.fields:
         return FORMATS[options.format or REQUESTS.name].holds_text
     with warnings.catch_warnings(action="ignore"), suppress(InputError):
-        reader = Reader(list(paths), options, lambda entry: entry)
+        reader = TraceReader(list(paths), options, lambda entry: entry)
         reader.files = reader.files[:1]
         with suppress(InputError):
             next(reader.entries(), None)
@@ -283,7 +286,7 @@ def holds_text(paths: Sequence[PathLike], options: ReadOptions) -> bool:
     return False
 
 
-def _check_id_count(entry: Entry, size: int, format: Format) -> None:
+def _check_id_count(entry: Entry, size: int, format: TraceFormat) -> None:
     tokens, ids = entry.input_length, len(entry.block_ids)
 
     def needed(block: int) -> int:

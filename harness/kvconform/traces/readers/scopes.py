@@ -4,10 +4,10 @@ from collections.abc import Collection, Hashable
 
 from msgspec import structs
 
-from kvconform.traces.readers.entries import SHARED, Entry, Scope
+from kvconform.traces.readers.entries import SHARED, CacheScope, Entry
 
 
-class Scopes:
+class ScopeNumbering:
     """Both are numbered in the order of the source, so that no name or salt goes any further."""
 
     def __init__(self, aliases: Collection[str]) -> None:
@@ -25,7 +25,7 @@ class Scopes:
         if entry.model and entry.model not in self._models:
             self._models[entry.model] = len(self._models)
         weights = (self._models[entry.model] if entry.model else 0, entry.adapter)
-        scope = Scope(
+        scope = CacheScope(
             self._weights.setdefault(weights, len(self._weights)),
             self._salts.setdefault(entry.salt, len(self._salts)),
         )

@@ -10,8 +10,8 @@ from kvconform.traces.readers.entries import (
     INPUT_NAMES,
     OUTPUT_NAMES,
     Entry,
-    Format,
-    Text,
+    RequestText,
+    TraceFormat,
 )
 from kvconform.traces.readers.logs import overlooked
 from kvconform.traces.readers.logs.calls import MISSHAPEN, requests_in
@@ -73,7 +73,7 @@ def _conversation(row: Row) -> Iterator[Entry]:
                 session=row.where,
                 model=values.label(row.fields.get("model")),
                 absent=("time",) * (time is None) + ("output",),
-                text=Text(whole.api, whole.body | {"messages": messages[:place]}, message),
+                text=RequestText(whole.api, whole.body | {"messages": messages[:place]}, message),
                 ticks_per_second=ticks,
                 salt=values.label(row.fields.get("cache_salt")),
             )
@@ -95,14 +95,14 @@ def _dataset_row(row: Row) -> Iterator[Entry]:
         count(fields, output, 0) if output else DEFAULT_OUTPUT_LENGTH,
         session=values.label(fields[session]) if session else None,
         absent=("time",) * (not name),
-        text=Text("completions", {"prompt": bodies.prompt_in(fields)}),
+        text=RequestText("completions", {"prompt": bodies.prompt_in(fields)}),
         ticks_per_second=ticks_of_an_epoch(time) or ticks.get(name or ""),
         salt=values.label(fields.get("cache_salt")),
     )
 
 
 REQUESTS, _, _CONVERSATIONS, _PROMPTS, _LINES = FORMATS = [
-    Format(
+    TraceFormat(
         name, frozenset(), parse, TEXT_BLOCK_SIZE, live=is_of_calls, holds_text=True, is_of_calls=is_of_calls
     )
     for name, parse, is_of_calls in (
@@ -115,7 +115,7 @@ REQUESTS, _, _CONVERSATIONS, _PROMPTS, _LINES = FORMATS = [
 ]
 
 
-def format_of(fields: Fields) -> Format | None:
+def format_of(fields: Fields) -> TraceFormat | None:
     """By a file's first row, or by its header with None for each value."""
     if is_a_log(fields) or (
         fields.keys() & set(TOKEN_FIELDS) and not fields.keys() & {*_TURNS, *PROMPT_FIELDS}

@@ -12,7 +12,7 @@ TIME_UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _Moment = tuple[float, str]
 
 
-class Clocks:
+class TimeBaseCheck:
     """Time is cut into stretches as long as the longest pause, so a longer one lies between two of them."""
 
     def __init__(self) -> None:

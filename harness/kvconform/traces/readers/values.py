@@ -29,15 +29,15 @@ class BadRow(ValueError):
     """The model that the row is for, if that much could be read."""
 
 
-class LeftOut(Exception):
+class IgnoredRow(Exception):
     """A row that no cache saw. The message completes "N rows that ..."."""
 
     @classmethod
-    def as_no_generation(cls) -> "LeftOut":
+    def as_no_generation(cls) -> "IgnoredRow":
         return cls("are no generation")
 
     @classmethod
-    def as_a_repeat(cls) -> "LeftOut":
+    def as_a_repeat(cls) -> "IgnoredRow":
         return cls("are in the log twice")
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from unittest import mock
 
 from .. import releases
-from .cores import Core
-from .plan import Plan
+from .cores import SimulatedCore
+from .plan import TrafficPlan
 from .routers import Router
 
 _PUBLISH_EVERY_S = 0.1
@@ -17,7 +17,9 @@ _PUBLISH_EVERY_S = 0.1
 class Balancer(Router):
     """Each API server has a balancer of its own, and a connection falls to one of them by chance."""
 
-    def __init__(self, plan: Plan, cores: list[Core], api_servers: int, chance: Random) -> None:
+    def __init__(
+        self, plan: TrafficPlan, cores: list[SimulatedCore], api_servers: int, chance: Random
+    ) -> None:
         super().__init__(plan, len(cores))
         self._cores, self._chance = cores, chance
         self._clients = [new_client(len(cores), api_servers, number) for number in range(api_servers)]

@@ -8,10 +8,10 @@ from unittest import mock
 
 from .. import releases
 from ..protocol import EngineTotals, RequestResult
-from .ledger import Ledger
-from .plan import Plan
-from .sidecar import Sidecar
-from .step_times import Batch
+from .ledger import RequestLedger
+from .plan import TrafficPlan
+from .sidecar import LmcacheSidecar
+from .step_times import StepBatch
 
 Handover = dict[str, Any] | None
 """The `kv_transfer_params` by which a request goes from the prefill to the decode pool."""
@@ -26,14 +26,14 @@ class Stall(Exception):
     """The core will not end its requests. The message says how that shows."""
 
 
-class Core:
+class SimulatedCore:
     def __init__(
         self,
         number: int,
         engine: Any,
-        ledger: Ledger,
+        ledger: RequestLedger,
         request: Callable[[str, list[int], int, float, Handover], Any],
-        sidecar: Sidecar | None = None,
+        sidecar: LmcacheSidecar | None = None,
     ) -> None:
         self.number, self.engine, self.ledger, self._request = number, engine, ledger, request
         self.bus, self._sidecar = ledger.bus, sidecar
@@ -43,7 +43,7 @@ class Core:
         self.held_when_idle = 0.0
         self.locks: int | None = None
         self.negative_counter: str | None = None
-        self._handled: Batch | None = None
+        self._handled: StepBatch | None = None
         self._outputs: list[Any] = []
         self._aborted: set[str] = set()
         self._empty_steps = self._quiet_steps = self._computed_at_last_output = self._open_tokens = 0
@@ -51,7 +51,7 @@ class Core:
 
         # A step's time passes when its output is handled. With async scheduling that is a step later.
         def note_and_update(step: Any, *args: Any, **named: Any) -> Any:
-            self._handled = ledger.batches.pop(id(step), None) or Batch()
+            self._handled = ledger.batches.pop(id(step), None) or StepBatch()
             return update(step, *args, **named)
 
         engine.scheduler.update_from_output = note_and_update
@@ -65,7 +65,7 @@ class Core:
         """Nothing has come to it for some steps, and so it has acted on all that did."""
         return not self.is_busy or self._quiet_steps > _STEPS_TO_HEAR
 
-    def add(self, plan: Plan, row: RequestResult, handover: Handover = None) -> None:
+    def add(self, plan: TrafficPlan, row: RequestResult, handover: Handover = None) -> None:
         name, prompt = str(row.index), plan.prompts[row.index]
         self.ledger.rows[name] = row
         self._open_tokens += prompt + row.asked_tokens
@@ -89,7 +89,7 @@ class Core:
         with suppress(RuntimeError):  # a server gives its caller that error, and goes on
             releases.reset_caches(self.engine, with_running)
 
-    def step(self, now: float) -> Batch | None:
+    def step(self, now: float) -> StepBatch | None:
         """The work whose output came back, if any did."""
         computed, awaited, self._handled = self.ledger.computed_tokens, self.bus.next_report_s, None
         self.bus.advance(now)
@@ -124,7 +124,7 @@ class Core:
                 )
 
     def deliver(
-        self, plan: Plan, now: float, is_waiting: bool = False
+        self, plan: TrafficPlan, now: float, is_waiting: bool = False
     ) -> list[tuple[RequestResult, Handover]]:
         """Hands out the last step's output, and gives the requests that it ends."""
         rows, ended = self.ledger.rows, []

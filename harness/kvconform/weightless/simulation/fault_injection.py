@@ -7,7 +7,7 @@ _ABORTED_SHARE, _MEAN_PATIENCE_S = 0.15, 0.15
 _RESETS, _MEAN_RESET_DELAY_S = 3, 0.05
 
 
-class Hostility:
+class FaultInjector:
     def __init__(self, kinds: tuple[str, ...], seed: int, requests: int) -> None:
         self._chance, self._aborts = Random(f"hostile {seed}"), "aborts" in kinds
         early = requests // 2 + 1  # a reset near the end would clear the locks that are looked for

@@ -2,27 +2,27 @@
 
 from typing import Any
 
-from ..observer import Watcher
+from ..observer import WorkerObserver
 from ..protocol import RequestResult
-from ..sequences import Sequence, Work
-from .plan import Plan, Prefixes
-from .step_times import Batch
+from ..sequences import ScheduledChunk, Sequence
+from .plan import SeenPrefixes, TrafficPlan
+from .step_times import StepBatch
 
 
-class Ledger(Watcher):
+class RequestLedger(WorkerObserver):
     """One core's. A request's name is its index."""
 
-    def open(self, plan: Plan, follows_kv: bool, capacity: int, block_size: int) -> None:
+    def open(self, plan: TrafficPlan, follows_kv: bool, capacity: int, block_size: int) -> None:
         self.follows_kv = follows_kv
         self.rows: dict[str, RequestResult] = {}
         """Of the requests that have not ended."""
-        self.batches: dict[int, Batch] = {}
+        self.batches: dict[int, StepBatch] = {}
         """By the id of a step whose output has yet to be handled."""
         self.computed_tokens = self.disk_tokens = 0
         self.used_blocks: set[int] = set()
         self.may_evict_from_s: float | None = None
         self.why_kv_is_unchecked: str | None = None
-        self._plan, self._computed = plan, Prefixes(plan)
+        self._plan, self._computed = plan, SeenPrefixes(plan)
         self._sequences: dict[str, Sequence] = {}
         self._untouched, self._block_size = capacity, block_size
 
@@ -31,8 +31,8 @@ class Ledger(Watcher):
         known = self._plan.prompts[index] + self._plan.replies[index]
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
 
-    def ran(self, step: Any, work: list[Work]) -> None:
-        batch, starts, stretches = Batch(stall_s=self.bus.take_stall_s()), [], []
+    def ran(self, step: Any, work: list[ScheduledChunk]) -> None:
+        batch, starts, stretches = StepBatch(stall_s=self.bus.take_stall_s()), [], []
         for sequence, start, end, rejected, output, is_first in work:
             if is_first:
                 starts.append((start, sequence))

@@ -9,12 +9,12 @@ from random import Random
 from typing import Any
 
 from ..protocol import RequestResult, RunRequest
-from .cores import Core
-from .fault_injection import Hostility
-from .plan import Plan
+from .cores import SimulatedCore
+from .fault_injection import FaultInjector
+from .plan import TrafficPlan
 from .routers import Router
 from .step_times import step_cost
-from .timeline import Timeline
+from .timeline import TimelineSampler
 from .traffic import Traffic
 
 _STEP_NOISE = 0.01
@@ -24,28 +24,28 @@ _TO_BE_HANDED_OVER = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 @dataclass(eq=False)
-class Team:
+class LockstepGroup:
     """Cores that take each step together."""
 
-    cores: list[Core]
+    cores: list[SimulatedCore]
     now: float = 0
 
 
 @dataclass(frozen=True)
 class Replica:
-    cores: list[Core]
+    cores: list[SimulatedCore]
     router: Router
     """Among its ranks."""
 
 
-class Pool:
+class ReplicaPool:
     """Replicas behind one router."""
 
     def __init__(self, replicas: list[Replica], router: Router) -> None:
         self.replicas, self._router = replicas, router
         self._places: dict[int, tuple[int, int]] = {}
 
-    def route(self, index: int, now: float) -> Core:
+    def route(self, index: int, now: float) -> SimulatedCore:
         replica = self.replicas[number := self._router.route(index, now)]
         self._places[index] = number, (rank := replica.router.route(index, now))
         return replica.cores[rank]
@@ -56,26 +56,28 @@ class Pool:
         self.replicas[number].router.ended(index, rank)
 
 
-class Loop:
-    def __init__(self, plan: Plan, request: RunRequest, pool: Pool, prefill_pool: Pool | None) -> None:
+class EventLoop:
+    def __init__(
+        self, plan: TrafficPlan, request: RunRequest, pool: ReplicaPool, prefill_pool: ReplicaPool | None
+    ) -> None:
         """With `prefill_pool`, that computes each prompt, and `pool` takes its KV and decodes."""
         self._plan, self._pool, self._prefill_pool = plan, pool, prefill_pool
         self._speed = request.speed
         self._most = min(request.max_requests or len(plan.prompts), len(plan.prompts))
         self._noise = Random(request.seed) if request.seed else None
-        self._hostility = Hostility(request.faults, request.seed, self._most)
+        self._hostility = FaultInjector(request.faults, request.seed, self._most)
         self._traffic = Traffic(plan, request, self._noise)
         replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
         # Ranks that share their experts step in lockstep.
         together = [one.cores for one in replicas] if request.speed.experts else [[core] for core in cores]
-        self.teams = [Team(members) for members in together]
+        self.teams = [LockstepGroup(members) for members in together]
         self._team_of = {core: team for team in self.teams for core in team.cores}
-        self._busy: dict[Team, None] = {}
-        self.timeline = Timeline(cores)
+        self._busy: dict[LockstepGroup, None] = {}
+        self.timeline = TimelineSampler(cores)
         self.rows: list[RequestResult] = []
         self.prefill_rows: list[RequestResult] = []
-        self._open: dict[int, tuple[RequestResult, Core]] = {}
+        self._open: dict[int, tuple[RequestResult, SimulatedCore]] = {}
         """Each request's last row, and the core that it is at."""
         self._ended, self._warmup = 0, request.warmup
         self.busy_s = self.work_s = 0.0
@@ -100,7 +102,7 @@ class Loop:
         happen: Callable[[float], None] = functools.partial(event, *about)
         heapq.heappush(self._events, (time, kind, next(self._serials), happen))
 
-    def _wake(self, core: Core, now: float) -> None:
+    def _wake(self, core: SimulatedCore, now: float) -> None:
         team = self._team_of[core]
         team.now, self._busy[team] = max(team.now, now), None
 
@@ -127,7 +129,7 @@ class Loop:
         for time, act in self._hostility.after_sending(len(self.rows) - 1, now):
             self._expect(time, _DUE, self._disturb, act, index, core)
 
-    def _disturb(self, act: str, index: int, first_core: Core, now: float) -> None:
+    def _disturb(self, act: str, index: int, first_core: SimulatedCore, now: float) -> None:
         core = self._open[index][1] if index in self._open else first_core
         if act != "abort":
             core.reset(with_running=act == "force")
@@ -149,7 +151,7 @@ class Loop:
         if due := self._traffic.after(row.index, now):
             self._expect(due[0], _DUE, self._send, due[1])
 
-    def _step(self, team: Team) -> None:
+    def _step(self, team: LockstepGroup) -> None:
         if team.now >= self.timeline.due_s:
             self.timeline.take(team.now)
         cores = [core for core in team.cores if core.is_busy]
@@ -172,7 +174,7 @@ class Loop:
         if not any(core.is_busy for core in cores):
             del self._busy[team]
 
-    def _awaited(self, team: Team) -> float | None:
+    def _awaited(self, team: LockstepGroup) -> float | None:
         """When something may next change for a team that has nothing to compute."""
         if not all(core.is_at_rest for core in team.cores):
             return None

@@ -18,10 +18,10 @@ from ..config import worker_config
 from ..hooks import has_applied, hook
 from ..protocol import RunRequest, RunResult, Simulate
 from . import balancer, sidecar, startup
-from .cores import Core, Stall
-from .loop import Loop, Pool, Replica
-from .plan import Plan
-from .routers import ROUTERS, LeastLoaded, Router
+from .cores import SimulatedCore, Stall
+from .loop import EventLoop, Replica, ReplicaPool
+from .plan import TrafficPlan
+from .routers import ROUTERS, LeastLoadedRouter, Router
 
 _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S, _TELL_EVERY_S = 0.02, 0.5
@@ -38,9 +38,10 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
             balancer.rank_for(client, "trial")
             balancer.tell_of_the_end(client, "trial")
 
-    def started(replicas: int, ranks: int) -> list[list[Core]]:
+    def started(replicas: int, ranks: int) -> list[list[SimulatedCore]]:
         servers = [
-            sidecar.Sidecar(task.lmcache_server) if task.lmcache_server else None for _ in range(replicas)
+            sidecar.LmcacheSidecar(task.lmcache_server) if task.lmcache_server else None
+            for _ in range(replicas)
         ]
         return [
             [startup.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
@@ -74,7 +75,7 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
         protocol.write(folder / protocol.STATUS_FILE, _wait_for(child, folder))
 
 
-def _try_one_core(start: Callable[[], Core]) -> NoReturn:
+def _try_one_core(start: Callable[[], SimulatedCore]) -> NoReturn:
     """An ordinary exit would wait for the threads of a tier that failed to start."""
     try:
         protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(start()))
@@ -107,8 +108,10 @@ class _Pulse:
             protocol.write(Path(protocol.PROGRESS_FILE), ended)
 
 
-def run(request: RunRequest, by_replica: list[list[Core]], pulse: Callable[[int], None]) -> RunResult:
-    plan = Plan(Path(protocol.PLAN_FILE), worker_config().output_token)
+def run(
+    request: RunRequest, by_replica: list[list[SimulatedCore]], pulse: Callable[[int], None]
+) -> RunResult:
+    plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token)
     cores, speed, chance = list(itertools.chain(*by_replica)), request.speed, Random(request.seed)
     rates = {LOAD: speed.tier_gb_s, STORE: speed.tier_gb_s, DISK: speed.disk_gb_s, PEER: speed.peer_gb_s}
     for core in cores:
@@ -120,11 +123,11 @@ def run(request: RunRequest, by_replica: list[list[Core]], pulse: Callable[[int]
         )
     replicas = [Replica(ranks, _rank_router(request, plan, ranks, chance)) for ranks in by_replica]
     pool, prefill_pool = (
-        Pool(members, ROUTERS[request.routing](plan, len(members))) if members else None
+        ReplicaPool(members, ROUTERS[request.routing](plan, len(members))) if members else None
         for members in (replicas[: request.replicas], replicas[request.replicas :])
     )
     assert pool
-    loop = Loop(plan, request, pool, prefill_pool)
+    loop = EventLoop(plan, request, pool, prefill_pool)
     stall, has_crashed = None, False
     try:
         loop.run(pulse)
@@ -145,12 +148,14 @@ def run(request: RunRequest, by_replica: list[list[Core]], pulse: Callable[[int]
     )
 
 
-def _rank_router(request: RunRequest, plan: Plan, ranks: list[Core], chance: Random) -> Router:
+def _rank_router(
+    request: RunRequest, plan: TrafficPlan, ranks: list[SimulatedCore], chance: Random
+) -> Router:
     if len(ranks) == 1 or request.rank_routing:
         return ROUTERS[request.rank_routing or "round_robin"](plan, len(ranks))
     if has_applied(_BALANCER_HOOK):
         return balancer.Balancer(plan, ranks, request.api_servers, chance)
-    return LeastLoaded(plan, len(ranks))
+    return LeastLoadedRouter(plan, len(ranks))
 
 
 def _tell_of(error: Exception) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-class Plan:
+class TrafficPlan:
     def __init__(self, path: Path, output_token: int) -> None:
         stored = np.load(path)
         self._runs, self._ends, self._offsets = stored["runs"], stored["ends"], stored["offsets"].tolist()
@@ -33,10 +33,10 @@ class Plan:
         return tokens
 
 
-class Prefixes:
+class SeenPrefixes:
     """The prefixes that one place has met. It forgets none."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: TrafficPlan) -> None:
         self._plan = plan
         self._reached = np.zeros(plan.run_count, dtype=np.int64)
 

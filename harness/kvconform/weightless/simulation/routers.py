@@ -1,6 +1,6 @@
 """Which of several places gets a request. A router knows only what it has sent, and what has ended."""
 
-from .plan import Plan, Prefixes
+from .plan import SeenPrefixes, TrafficPlan
 
 # The router by prefix passes over a place that has this many times the mean load, and this many more.
 _OVERFULL_FACTOR, _OVERFULL_MARGIN = 1.25, 2
@@ -9,7 +9,7 @@ _OVERFULL_FACTOR, _OVERFULL_MARGIN = 1.25, 2
 class Router:
     """Round robin."""
 
-    def __init__(self, plan: Plan, places: int) -> None:
+    def __init__(self, plan: TrafficPlan, places: int) -> None:
         self._plan, self._places = plan, places
         self._open = [0] * places
         self._next = 0
@@ -32,20 +32,20 @@ class Router:
         return sorted(in_turn, key=self._open.__getitem__)
 
 
-class LeastLoaded(Router):
+class LeastLoadedRouter(Router):
     def _choose(self, index: int, now: float) -> int:
         return self._by_load()[0]
 
 
-class BySession(Router):
+class SessionRouter(Router):
     def _choose(self, index: int, now: float) -> int:
         return self._plan.sessions[index] % self._places
 
 
-class ByPrefix(Router):
-    def __init__(self, plan: Plan, places: int) -> None:
+class PrefixRouter(Router):
+    def __init__(self, plan: TrafficPlan, places: int) -> None:
         super().__init__(plan, places)
-        self._sent = [Prefixes(plan) for _ in range(places)]
+        self._sent = [SeenPrefixes(plan) for _ in range(places)]
 
     def _choose(self, index: int, now: float) -> int:
         most = _OVERFULL_FACTOR * sum(self._open) / self._places + _OVERFULL_MARGIN
@@ -59,4 +59,9 @@ class ByPrefix(Router):
         return place
 
 
-ROUTERS = {"round_robin": Router, "least_loaded": LeastLoaded, "session": BySession, "prefix": ByPrefix}
+ROUTERS = {
+    "round_robin": Router,
+    "least_loaded": LeastLoadedRouter,
+    "session": SessionRouter,
+    "prefix": PrefixRouter,
+}

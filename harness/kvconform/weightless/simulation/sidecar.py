@@ -25,7 +25,7 @@ def import_ahead() -> None:
     importlib.import_module(_SERVER)
 
 
-class Sidecar:
+class LmcacheSidecar:
     def __init__(self, words: list[str]) -> None:
         """A fork, so make it before any core."""
         self._holder = socket.socket()

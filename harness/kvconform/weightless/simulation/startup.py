@@ -6,23 +6,25 @@ from .. import observer, releases
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
 from ..protocol import CacheGeometry
-from .cores import Core, Handover
-from .ledger import Ledger
-from .sidecar import Sidecar
+from .cores import Handover, SimulatedCore
+from .ledger import RequestLedger
+from .sidecar import LmcacheSidecar
 
 
-def start_core(words: list[str], number: int, sidecar: Sidecar | None) -> Core:
+def start_core(words: list[str], number: int, sidecar: LmcacheSidecar | None) -> SimulatedCore:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
-    config, ledger = engine_config(words), Ledger()
+    config, ledger = engine_config(words), RequestLedger()
     if sidecar:
         config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
     observer.waiting.append(ledger)
-    return Core(number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar)
+    return SimulatedCore(
+        number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar
+    )
 
 
-def geometry(core: Core) -> CacheGeometry:
+def geometry(core: SimulatedCore) -> CacheGeometry:
     cache = core.engine.vllm_config.cache_config
     return CacheGeometry(
         block_size=cache.block_size,

@@ -1,12 +1,12 @@
-"""How long a step takes. `Speed` says what each term stands for."""
+"""How long a step takes. `StepTimes` says what each term stands for."""
 
 from dataclasses import dataclass, field
 
-from ..protocol import Speed
+from ..protocol import StepTimes
 
 
 @dataclass(slots=True)
-class Batch:
+class StepBatch:
     """One core's work in one step."""
 
     decodes: list[int] = field(default_factory=list)
@@ -25,7 +25,7 @@ class Batch:
         return sum(end - start for start, end in self.prefills)
 
 
-def step_cost(speed: Speed, batches: list[Batch], ranks: int) -> tuple[float, float]:
+def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[float, float]:
     """Return the duration of a step, and the work of all its ranks, both in seconds.
 
     Work leaves out reading the weights, which takes as long for one token as for a full batch. Ranks that
@@ -42,7 +42,7 @@ def step_cost(speed: Speed, batches: list[Batch], ranks: int) -> tuple[float, fl
     return duration_ms / 1000, work_ms / 1000
 
 
-def _own_ms(speed: Speed, batch: Batch) -> float:
+def _own_ms(speed: StepTimes, batch: StepBatch) -> float:
     total = speed.decode_ms * len(batch.decodes) + speed.prefill_ms * batch.prefill_tokens
     for attention in speed.attention:
         lengths, window = batch.decodes, attention.window

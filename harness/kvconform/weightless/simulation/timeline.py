@@ -1,14 +1,14 @@
 """The caches and the queues over time."""
 
-from .cores import Core
+from .cores import SimulatedCore
 
 _MOST_SAMPLES = 400
 
 
-class Timeline:
+class TimelineSampler:
     """The longer a run gets, the farther apart its samples are."""
 
-    def __init__(self, cores: list[Core]) -> None:
+    def __init__(self, cores: list[SimulatedCore]) -> None:
         self._cores, self._interval_s = cores, 0.01
         self.due_s = 0.0
         self.samples: list[tuple[float, float, int, int]] = []

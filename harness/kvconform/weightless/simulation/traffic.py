@@ -4,14 +4,14 @@ from collections import deque
 from random import Random
 
 from ..protocol import RunRequest
-from .plan import Plan
+from .plan import TrafficPlan
 
 _MOST_DELAY_S = 0.05
 Due = tuple[float, int]
 
 
 class Traffic:
-    def __init__(self, plan: Plan, request: RunRequest, noise: Random | None) -> None:
+    def __init__(self, plan: TrafficPlan, request: RunRequest, noise: Random | None) -> None:
         self._plan, self._users, self._think_s = plan, request.users, request.think_s
         first = min(plan.arrivals)
         self._times = [(arrival - first) / request.speedup for arrival in plan.arrivals]

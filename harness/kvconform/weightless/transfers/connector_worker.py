@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..observer import Watcher
+from ..observer import WorkerObserver
 from ..shadow import NOTHING
 
 
 @dataclass(frozen=True)
-class Pages:
+class EngineBlocks:
     """The engine's blocks. A tier copies their shadow KV, where that is followed."""
 
     slots: Any
-    watcher: Watcher
+    watcher: WorkerObserver
     bytes_by_group: list[int]
     """Of a block, on one GPU."""
 
@@ -34,7 +34,7 @@ class Pages:
         self.write(blocks, [None] * len(blocks))
 
 
-class Half:
+class ConnectorWorker:
     capacity: tuple[int, int] | None = None
     """The tokens of a chunk, and the chunks."""
 

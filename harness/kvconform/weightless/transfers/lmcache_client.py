@@ -10,18 +10,18 @@ from typing import Any
 from unittest import mock
 
 from .. import releases
-from ..failures import TheirFault
-from ..lmcache_server import PORT_KEY, Asked, tell_sizes
-from .connector_worker import Half, Pages, worker_half
-from .lmcache_wire import Rank, Wire, copy_within_the_step
-from .staging import BYTES_PER_TOKEN, Staging
+from ..failures import SilentEngineFault
+from ..lmcache_server import PORT_KEY, RequestedCapacity, tell_sizes
+from .connector_worker import ConnectorWorker, EngineBlocks, worker_half
+from .lmcache_wire import LmcacheRank, LmcacheTransport, copy_within_the_step
+from .staging import BYTES_PER_TOKEN, StagingTensors
 
 _CHUNK_SIZE = 256
 _AMPLE_CHUNKS, _AMPLE_BYTES = 16_384, 2**30
 
 
-class Client(Half):
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: Pages) -> None:
+class LmcacheClientWorker(ConnectorWorker):
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: EngineBlocks) -> None:
         self._config, self._pages = vllm_config, pages
         self._block_sizes = [releases.group_facts(group)[2] for group in kv_cache_config.kv_cache_groups]
         # One layer stands for each group.
@@ -33,11 +33,15 @@ class Client(Half):
         self._size_the_server()
         self.ranks = [self._connected(number) for number in range(vllm_config.parallel_config.world_size)]
         _unlink_shared_memory()
-        Wire(pages.watcher.bus)  # the scheduler's half is made next
+        LmcacheTransport(pages.watcher.bus)  # the scheduler's half is made next
 
     def _size_the_server(self) -> None:
         """So that it holds as many of our small chunks as it would of the model's."""
-        asked, model, block = Asked.from_variable(), self._config.model_config, math.lcm(*self._block_sizes)
+        asked, model, block = (
+            RequestedCapacity.from_variable(),
+            self._config.model_config,
+            math.lcm(*self._block_sizes),
+        )
         chunk = -(-(asked.chunk_size or _CHUNK_SIZE) // block) * block
         writers = 1 if model.use_mla and not model.is_hybrid else self._config.parallel_config.world_size
         pages = zip(self._pages.bytes_by_group, self._block_sizes, strict=True)
@@ -54,13 +58,13 @@ class Client(Half):
         tell_sizes(port, asked.chunk_size or chunk, max(chunks, 1) * staged_bytes)
 
     def _connected(self, number: int) -> Any:
-        staging = Staging(self._config, self._block_sizes, None if number else self._pages)
-        Wire(self._pages.watcher.bus, rank := Rank(number, self._pages, staging))
+        staging = StagingTensors(self._config, self._block_sizes, None if number else self._pages)
+        LmcacheTransport(self._pages.watcher.bus, rank := LmcacheRank(number, self._pages, staging))
         try:
             with mock.patch.object(self._config.parallel_config, "rank", number):
                 connector = worker_half(self._config, self._layout)
         except ValueError as refusal:
-            raise TheirFault(f"LMCache's connector refuses: {refusal}") from None
+            raise SilentEngineFault(f"LMCache's connector refuses: {refusal}") from None
         groups = zip(self._layout.kv_cache_groups, staging.tensors, strict=True)
         # It would view a GPU's pages anew, and ours are in their final shape.
         as_they_are = {"apply_kv_cache_group_edits": lambda _, tensors, *__, **___: tensors}

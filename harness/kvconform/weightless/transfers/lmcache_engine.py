@@ -13,8 +13,8 @@ import torch
 
 from .. import releases
 from ..bus import DISK, LOAD, STORE
-from ..failures import TheirFault
-from .connector_worker import Half, Pages
+from ..failures import SilentEngineFault
+from .connector_worker import ConnectorWorker, EngineBlocks
 
 _NO_RESERVE = 0x4000
 _BYTES_OF_A_SLOT = 4
@@ -30,8 +30,8 @@ def _untouched(size: int, *_: Any, **__: Any) -> Any:
     return torch.frombuffer(space, dtype=torch.uint8)[:size]
 
 
-class InProcess(Half):
-    def __init__(self, pages: Pages, block_size: int) -> None:
+class LmcacheEngineWorker(ConnectorWorker):
+    def __init__(self, pages: EngineBlocks, block_size: int) -> None:
         self._pages, self._bus, self._block_size = pages, pages.watcher.bus, block_size
         self._disk: Any = None
         self._disk_reads: list[int] = []
@@ -53,7 +53,7 @@ class InProcess(Half):
         releases.register_no_kv_with_lmcache(connector, torch.empty(0))
         self._engine = engine = connector._lmcache_engine.lmcache_engine
         if not (engine and releases.lmcache_is_healthy(engine)):
-            raise TheirFault("LMCache failed to start, and would recompute everything")
+            raise SilentEngineFault("LMCache failed to start, and would recompute everything")
         engine.broadcast_fn = engine.broadcast_object_fn = lambda value, *_: value  # MLA's other ranks
         config, backends = engine.config, engine.storage_manager.storage_backends
         sizes = (

@@ -15,8 +15,8 @@ from lmcache.v1.multiprocess.futures import MessagingFuture
 
 from .. import releases
 from ..bus import LOAD, LOOKUP, STORE, Bus, Copy
-from .connector_worker import Pages
-from .staging import Staging
+from .connector_worker import EngineBlocks
+from .staging import StagingTensors
 
 _LANES = {"store": STORE, "retrieve": LOAD}
 _TABLES = 2  # their place in a copy's message
@@ -26,10 +26,10 @@ Send = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Rank:
+class LmcacheRank:
     number: int
-    pages: Pages
-    staging: Staging
+    pages: EngineBlocks
+    staging: StagingTensors
     groups: list[int] = field(default_factory=list)
     """vLLM's number for each of LMCache's tables, once it has registered."""
 
@@ -57,16 +57,16 @@ class _Answer(MessagingFuture):
         return True
 
 
-class Wire:
+class LmcacheTransport:
     """Takes the messages of the clients that are made while it is the latest."""
 
-    latest: "Wire"
+    latest: "LmcacheTransport"
 
-    def __init__(self, bus: Bus, rank: Rank | None = None) -> None:
+    def __init__(self, bus: Bus, rank: LmcacheRank | None = None) -> None:
         """Without a rank, it is the scheduler's."""
         self._bus, self._rank = bus, rank
         self._lookups: dict[str, Copy] = {}
-        Wire.latest = self
+        LmcacheTransport.latest = self
         _intercept()
 
     def send(self, kind: str, fields: list[Any], send: Send) -> Any:
@@ -117,7 +117,7 @@ def _intercept() -> None:
     start, submit = client.__init__, client.submit_request
 
     def start_on_a_wire(self: Any, *args: Any, **named: Any) -> None:
-        self.kvconform_wire = Wire.latest
+        self.kvconform_wire = LmcacheTransport.latest
         start(self, *args, **named)
 
     def submit_on_its_wire(self: Any, kind: Any, fields: list[Any], *more: Any) -> Any:
@@ -130,7 +130,7 @@ def _intercept() -> None:
     client.__init__, client.submit_request = start_on_a_wire, submit_on_its_wire
 
 
-def copy_within_the_step(context: Any, rank: Rank) -> None:
+def copy_within_the_step(context: Any, rank: LmcacheRank) -> None:
     """In the mode `engine_driven` the worker itself copies, and the step waits for that."""
 
     def staged(lane: str, submit: Callable[..., Any], *args: Any, **named: Any) -> Any:

@@ -10,9 +10,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from .. import releases
 from ..bus import PEER, Copy
-from .connector_worker import Half, Pages
+from .connector_worker import ConnectorWorker, EngineBlocks
 
-_peers: dict[str, "Nixl"] = {}
+_peers: dict[str, "NixlWorker"] = {}
 
 
 def standing_in() -> AbstractContextManager[object]:
@@ -20,12 +20,12 @@ def standing_in() -> AbstractContextManager[object]:
     registry = KVConnectorFactory._registry
     names = registry.keys() & {"NixlConnector", "NixlPullConnector"}
     for theirs in (registry[name]() for name in names):
-        theirs.set_xfer_handshake_metadata = theirs.set_xfer_handshake_metadata_pp_aware = Nixl._nothing
-    return mock.patch.dict(registry, dict.fromkeys(names, lambda: Nixl))
+        theirs.set_xfer_handshake_metadata = theirs.set_xfer_handshake_metadata_pp_aware = NixlWorker._nothing
+    return mock.patch.dict(registry, dict.fromkeys(names, lambda: NixlWorker))
 
 
-class Nixl(Half, KVConnectorBase_V1, SupportsHMA):
-    def attach(self, pages: Pages, engine_id: str) -> None:
+class NixlWorker(ConnectorWorker, KVConnectorBase_V1, SupportsHMA):
+    def attach(self, pages: EngineBlocks, engine_id: str) -> None:
         self._pages, self._bus = pages, pages.watcher.bus
         self._pulls: dict[str, Copy] = {}
         self._lent: set[str] = set()
@@ -54,7 +54,7 @@ class Nixl(Half, KVConnectorBase_V1, SupportsHMA):
             if own or releases.optional(pull, "awaiting_kvs"):
                 self._pulls[name] = copy
 
-    def _land(self, name: str, own: list[int], lender: "Nixl", theirs: list[int], pull: Any) -> None:
+    def _land(self, name: str, own: list[int], lender: "NixlWorker", theirs: list[int], pull: Any) -> None:
         self._pages.write(own, lender._pages.read(theirs))
         if own:
             self._pages.watcher.received(name)

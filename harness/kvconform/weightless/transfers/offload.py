@@ -5,13 +5,13 @@ from typing import Any
 
 from .. import releases
 from ..bus import LOAD, STORE, Copy
-from .connector_worker import Half, Pages
+from .connector_worker import ConnectorWorker, EngineBlocks
 
 
-class Offloading(Half):
+class OffloadingWorker(ConnectorWorker):
     """It takes the place of the copier that the connector's spec would make."""
 
-    def __init__(self, connector: Any, pages: Pages, block_size: int) -> None:
+    def __init__(self, connector: Any, pages: EngineBlocks, block_size: int) -> None:
         self._pages, self._bus, side = pages, pages.watcher.bus, connector.connector_worker
         self._blocks_per_chunk, chunks = releases.offload_geometry(side.spec)
         self.capacity = block_size * self._blocks_per_chunk, chunks

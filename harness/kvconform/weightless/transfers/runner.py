@@ -9,9 +9,9 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 
 from .. import releases
 from ..hooks import hook
-from .connector_worker import Half, Pages, worker_half
-from .offload import Offloading
-from .simple import Simple
+from .connector_worker import ConnectorWorker, EngineBlocks, worker_half
+from .offload import OffloadingWorker
+from .simple import SimpleOffloadWorker
 
 _IN_A_STEP = SimpleNamespace(attn_metadata=True)  # without that, LMCache loads nothing and says nothing
 
@@ -20,8 +20,8 @@ def _parts(connector: Any) -> list[Any]:
     return connector._connectors if type(connector).__name__ == "MultiConnector" else [connector]
 
 
-class Transfer:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: Pages) -> None:
+class ConnectorRunner:
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: EngineBlocks) -> None:
         self._world_size, self._block_size = (
             vllm_config.parallel_config.world_size,
             vllm_config.cache_config.block_size,
@@ -29,11 +29,11 @@ class Transfer:
         self._pages, self._engine_id = pages, vllm_config.kv_transfer_config.engine_id
         self.ranks: list[Any]
         """The connector of each, or of the first, which then stands for all."""
-        self.halves: list[Half]
+        self.halves: list[ConnectorWorker]
         if vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
-            from .lmcache_client import Client
+            from .lmcache_client import LmcacheClientWorker
 
-            client = Client(vllm_config, kv_cache_config, pages)
+            client = LmcacheClientWorker(vllm_config, kv_cache_config, pages)
             self.ranks, self.halves = client.ranks, [client]
         else:
             self._connect_the_first_rank(vllm_config, kv_cache_config)
@@ -44,9 +44,9 @@ class Transfer:
         asked = repr(vllm_config.kv_transfer_config)
         with ExitStack() as patches:
             if "LMCacheConnectorV1" in asked:
-                from .lmcache_engine import InProcess
+                from .lmcache_engine import LmcacheEngineWorker
 
-                self._lmcache = InProcess(self._pages, self._block_size)
+                self._lmcache = LmcacheEngineWorker(self._pages, self._block_size)
                 patches.enter_context(self._lmcache.hollowed())
             if "NixlConnector" in asked:
                 from .nixl import standing_in
@@ -58,17 +58,17 @@ class Transfer:
             self.ranks = [worker_half(vllm_config, kv_cache_config)]
             self.halves = [self._half(part) for part in _parts(self.ranks[0])]
 
-    def _half(self, connector: Any) -> Half:
+    def _half(self, connector: Any) -> ConnectorWorker:
         match type(connector).__name__:
             case "OffloadingConnector":
-                return Offloading(connector, self._pages, self._block_size)
+                return OffloadingWorker(connector, self._pages, self._block_size)
             case "SimpleCPUOffloadConnector":
-                return Simple(connector, self._pages, self._block_size)
+                return SimpleOffloadWorker(connector, self._pages, self._block_size)
             case "LMCacheConnectorV1" | "LMCacheConnectorV1Dynamic":
                 self._lmcache.attach(connector)
                 return self._lmcache
         connector.attach(self._pages, self._engine_id)  # our own, in NIXL's place
-        return cast(Half, connector)
+        return cast(ConnectorWorker, connector)
 
     def flush(self, step: Any) -> None:
         for connector in self.ranks:

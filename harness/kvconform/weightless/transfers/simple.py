@@ -6,7 +6,7 @@ from typing import Any
 
 from ..bus import DISK, LOAD, STORE
 from ..hooks import require
-from .connector_worker import Half, Pages
+from .connector_worker import ConnectorWorker, EngineBlocks
 
 # All that its worker asks of CUDA beside the copies.
 _NO_STREAMS = SimpleNamespace(
@@ -15,10 +15,10 @@ _NO_STREAMS = SimpleNamespace(
 )
 
 
-class Simple(Half):
+class SimpleOffloadWorker(ConnectorWorker):
     """It takes the place of the worker's copy backend."""
 
-    def __init__(self, connector: Any, pages: Pages, block_size: int) -> None:
+    def __init__(self, connector: Any, pages: EngineBlocks, block_size: int) -> None:
         self._pages, self._bus = pages, pages.watcher.bus
         self._held: dict[int, Any] = {}
         if side := connector.worker_handler:  # without prefix caching there is none

@@ -11,17 +11,17 @@ import numpy as np
 
 from .. import releases
 from ..shadow import NOTHING
-from .connector_worker import Pages
+from .connector_worker import EngineBlocks
 
 # A slot is held once under each mask, so KV that comes back torn or swapped is no longer a slot's.
 _MASKS = np.array([0, 0x1F123BB5, 0x2C1B3C6D, 0x297A2D39], dtype=np.uint32)
 BYTES_PER_TOKEN = _MASKS.nbytes
 
 
-class Staging:
+class StagingTensors:
     """One tensor for each group of layers."""
 
-    def __init__(self, vllm_config: Any, block_sizes: list[int], pages: Pages | None) -> None:
+    def __init__(self, vllm_config: Any, block_sizes: list[int], pages: EngineBlocks | None) -> None:
         """Without `pages`, it is that of a further rank, whose KV nothing follows."""
         self._pages, longest = pages, vllm_config.model_config.max_model_len
         self.tensors = [

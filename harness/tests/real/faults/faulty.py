@@ -57,12 +57,12 @@ class NeverResets(LoggingScheduler):
 
 class CorruptsKv(LoggingScheduler):
     def __init__(self, *args, **kwargs):
-        from kvconform_weightless.transfers.staging import Staging
+        from kvconform_weightless.transfers.staging import StagingTensors
 
         super().__init__(*args, **kwargs)
-        numbered = Staging.numbered
+        numbered = StagingTensors.numbered
         # The server is told to load a chunk's blocks in another order than it stored them in.
-        Staging.numbered = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
+        StagingTensors.numbered = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
 
 
 def _is_loading():

@@ -29,7 +29,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class LoggedReply:
     content: Document | str
     """An assistant's message, the `output` of a Responses answer, or plain text."""
     is_cut: bool = False
@@ -57,16 +57,16 @@ def answer_in(value: Any) -> Document:
     return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged(found) else {}
 
 
-def replies_in(answer: Document) -> list[Reply]:
+def replies_in(answer: Document) -> list[LoggedReply]:
     """One for each choice."""
     if isinstance(answer.get("output"), list) and answer["output"]:
-        return [Reply({"output": answer["output"]}, answer.get("status") in _AT_ITS_LIMIT)]
+        return [LoggedReply({"output": answer["output"]}, answer.get("status") in _AT_ITS_LIMIT)]
     if isinstance(answer.get("content"), list):
-        return [Reply({"content": answer["content"]}, answer.get("stop_reason") in _AT_ITS_LIMIT)]
+        return [LoggedReply({"content": answer["content"]}, answer.get("stop_reason") in _AT_ITS_LIMIT)]
     if "meta_info" in answer and isinstance(answer.get("text"), str):  # SGLang's
-        return [Reply(answer["text"])]
+        return [LoggedReply(answer["text"])]
     return [
-        Reply(content, choice.get("finish_reason") in _AT_ITS_LIMIT)
+        LoggedReply(content, choice.get("finish_reason") in _AT_ITS_LIMIT)
         for choice in objects_in(answer.get("choices") or [], "choices")
         if (content := _said(choice.get("message", choice.get("text")))) is not None
     ]

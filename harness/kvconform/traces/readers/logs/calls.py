@@ -9,10 +9,10 @@ from msgspec import structs
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.traces.readers import bodies, values
-from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Api, Entry, Text, Unsure
+from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Api, Entry, RequestText, TentativeSession
 from kvconform.traces.readers.logs import overlooked
-from kvconform.traces.readers.logs.answers import Reply, Usage, replies_in, usage_in
-from kvconform.traces.readers.logs.envelopes import TOKEN_FIELDS, Call, call_in
+from kvconform.traces.readers.logs.answers import LoggedReply, Usage, replies_in, usage_in
+from kvconform.traces.readers.logs.envelopes import TOKEN_FIELDS, LoggedCall, call_in
 from kvconform.traces.readers.logs.messages import WAY_FORWARD
 from kvconform.traces.readers.logs.shapes import (
     NO_FIELD,
@@ -23,7 +23,7 @@ from kvconform.traces.readers.logs.shapes import (
     squeezed,
 )
 from kvconform.traces.readers.rows import Row
-from kvconform.traces.readers.values import BadRow, Fields, LeftOut, count, first_of
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow, count, first_of
 
 _STATUSES = ("status", "statuscode", "responsestatus", "httpstatus")
 _FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
@@ -82,21 +82,21 @@ def has_a_time(fields: Fields) -> bool:
     return not squeezed(fields).keys().isdisjoint(_TIMES)
 
 
-def _model(call: Call) -> str | None:
+def _model(call: LoggedCall) -> str | None:
     return values.label(
         call.facts.get("model") or call.facts.get("providedmodelname") or call.body.get("model")
     )
 
 
-def _requests(call: Call, row: Row, input_is_a_prompt: bool) -> Iterator[Entry]:
+def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[Entry]:
     facts, replies = call.facts, replies_in(call.answer)
     # One that failed in the middle of its reply had been prefilled. Plain text is the error's own.
     if all(isinstance(reply.content, str) for reply in replies) and _has_failed(call):
-        raise LeftOut("were rejected or failed")
+        raise IgnoredRow("were rejected or failed")
     if str(facts.get("cachehit")).lower() == "true":
-        raise LeftOut("were answered from the gateway's own cache")
+        raise IgnoredRow("were answered from the gateway's own cache")
     if facts.get("event") in _SGLANG_REPEATS:
-        raise LeftOut.as_a_repeat()
+        raise IgnoredRow.as_a_repeat()
     if not call.body:
         advice = overlooked.request_advice(row.as_logged)
         raise BadRow(f"it holds no prompts in a form that kvconform reads. {_NO_PROMPTS} {advice}")
@@ -146,11 +146,11 @@ def _requests(call: Call, row: Row, input_is_a_prompt: bool) -> Iterator[Entry]:
                 entry, input_length=0, logged_length=None, other_logged_length=None, cached=None, call=None
             )
         reply = replies[choice] if choice < len(replies) and _is_whole(replies[choice]) else None
-        answered = Text(text.api, text.body, reply.content, reply.is_cut) if reply else text
+        answered = RequestText(text.api, text.body, reply.content, reply.is_cut) if reply else text
         yield structs.replace(entry, text=answered)
 
 
-def _has_failed(call: Call) -> bool:
+def _has_failed(call: LoggedCall) -> bool:
     statuses = [call.facts.get(name) for name in _STATUSES] + [call.answer.get("status")]
     errors = (call.facts.get("error"), call.answer.get("error"))
     return any(error and str(error).lower() not in _NO_ERROR for error in errors) or any(
@@ -178,17 +178,17 @@ def _is_cut_by_sglang(value: Any) -> bool:
     return is_long and value[_SGLANG_KEEPS:-_SGLANG_KEEPS] in ("...", ["..."])
 
 
-def _is_whole(reply: Reply) -> bool:
+def _is_whole(reply: LoggedReply) -> bool:
     text = str(reply.content)
     return not ("redacted-by-litellm" in text or "__REDACTED__" in text or _is_cut_by_sglang(reply.content))
 
 
-def _calls_tools(text: Text, replies: list[Reply]) -> bool:
+def _calls_tools(text: RequestText, replies: list[LoggedReply]) -> bool:
     said = [*text.body.get("messages", ()), *(reply.content for reply in replies)]
     return any(isinstance(one, dict) and (one.get("tool_calls") or one.get("role") == "tool") for one in said)
 
 
-def _usage(call: Call) -> Usage:
+def _usage(call: LoggedCall) -> Usage:
     facts, answer = call.facts, call.answer
     beside = {"prompt_tokens": facts.get("prompttokens"), "completion_tokens": facts.get("completiontokens")}
     stated = (answer.get("usage"), answer.get("meta_info"), facts.get("usage"))
@@ -196,14 +196,16 @@ def _usage(call: Call) -> Usage:
     return usage_in(found or object_in(object_in(facts.get("metadata")).get("usage_object")) or beside)
 
 
-def _session(call: Call, marks: Document) -> str | Unsure | None:
+def _session(call: LoggedCall, marks: Document) -> str | TentativeSession | None:
     own = squeezed(object_in(call.body.get("metadata"))) | marks
     session = values.label(own.get("sessionid") or own.get("conversationid") or own.get("xsessionid"))
     # LiteLLM makes one up for each call that brings none.
-    return Unsure(session) if session and "calltype" in call.facts and call.kind != "span" else session
+    return (
+        TentativeSession(session) if session and "calltype" in call.facts and call.kind != "span" else session
+    )
 
 
-def _text(call: Call, input_is_a_prompt: bool) -> Text:
+def _text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
     body, api = call.body, _stated_api(call)
     if values.has(body, "messages"):
         given = opened(body["messages"])
@@ -225,7 +227,7 @@ def _text(call: Call, input_is_a_prompt: bool) -> Text:
     has_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
     if not (api or has_items or input_is_a_prompt or first_of(body, _ONLY_IN_RESPONSES)):
         if isinstance(given, list) or "embed" in str(body.get("model")).lower():
-            raise LeftOut.as_no_generation()
+            raise IgnoredRow.as_no_generation()
         raise BadRow(
             "it has only an `input`, which may be for /v1/responses or for embeddings. "
             "--trace-format responses says the first, and --skip-bad-rows the second."
@@ -233,7 +235,7 @@ def _text(call: Call, input_is_a_prompt: bool) -> Text:
     return bodies.responses_text(body | {"input": given} if has_items else body)
 
 
-def _stated_api(call: Call) -> Api | None:
+def _stated_api(call: LoggedCall) -> Api | None:
     if call.kind.endswith("responses") or (call.answer.get("object") == "response" and not call.kind):
         return "responses"
     if call.kind.endswith("messages") or (

@@ -8,7 +8,7 @@ from kvconform.traces.readers.logs import har, langfuse, spans
 from kvconform.traces.readers.logs.answers import answer_in
 from kvconform.traces.readers.logs.shapes import is_damaged, object_in, opened, squeezed, squeezed_name
 from kvconform.traces.readers.rows import PROMPT_FIELDS
-from kvconform.traces.readers.values import BadRow, Fields, LeftOut
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 NAMED_FIELDS = {
     "request": "request",
@@ -40,7 +40,7 @@ _NO_GENERATION = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class LoggedCall:
     body: Document
     """Empty where the log kept no prompt."""
     answer: Document
@@ -104,7 +104,7 @@ def with_named_fields(fields: Fields, named: Fields) -> Document:
         return {**_as_envelope(fields), **found}
     request = opened(found["request"])
     if request is None:
-        raise LeftOut.as_no_generation()
+        raise IgnoredRow.as_no_generation()
     if is_damaged(request):
         raise BadRow(_DAMAGED)
     body = (
@@ -118,7 +118,7 @@ def with_named_fields(fields: Fields, named: Fields) -> Document:
     return rest | found | {"request": body}
 
 
-def call_in(fields: Fields) -> Call:
+def call_in(fields: Fields) -> LoggedCall:
     """Raises LeftOut for a row that is no generation."""
     fields = _as_envelope(fields)
     row = squeezed(fields)
@@ -131,13 +131,13 @@ def call_in(fields: Fields) -> Call:
     kind = next((str(facts[name]).partition("?")[0] for name in _KINDS if name in facts), "")
     is_embedding = answer.get("object") == "list" or layers[-1].keys() & {"encoding_format", "dimensions"}
     if _NO_GENERATION.search(kind) or is_embedding:
-        raise LeftOut.as_no_generation()
+        raise IgnoredRow.as_no_generation()
     if not _has_a_prompt(layers[-1]):
         is_a_generation = facts.get("isageneration") or facts.get("event") == "request.received"  # SGLang's
         if not (is_a_generation or _GENERATION.search(kind)) or facts.get("method", "POST") != "POST":
-            raise LeftOut.as_no_generation()
-        return Call({}, answer, facts, kind)
-    return Call(_with_its_settings(layers), answer, facts, kind)
+            raise IgnoredRow.as_no_generation()
+        return LoggedCall({}, answer, facts, kind)
+    return LoggedCall(_with_its_settings(layers), answer, facts, kind)
 
 
 def _with_its_settings(layers: list[Document]) -> Document:

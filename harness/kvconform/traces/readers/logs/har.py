@@ -7,7 +7,7 @@ from typing import Any
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import streams
 from kvconform.traces.readers.logs.shapes import by_key, is_pairs, object_in, opened
-from kvconform.traces.readers.values import Fields, LeftOut
+from kvconform.traces.readers.values import Fields, IgnoredRow
 
 _GENERATION = re.compile(r"(completions|v1/messages|responses|generate|[gG]enerateContent)/?$")
 
@@ -26,7 +26,7 @@ def as_envelope(entry: Fields) -> Document:
     )
     is_a_post = bool(body) or request.get("method") == "POST"
     if not (has_a_prompt or (is_known and is_a_post)):
-        raise LeftOut.as_no_generation()
+        raise IgnoredRow.as_no_generation()
     status = response.get("status", 200)
     headers, content = request.get("headers", []), object_in(response.get("content"))
     answer = _answer_in(_text_of(content))

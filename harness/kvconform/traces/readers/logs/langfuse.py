@@ -7,7 +7,7 @@ from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import conventions, spans, tools
 from kvconform.traces.readers.logs.attributes import attributes_of
 from kvconform.traces.readers.logs.shapes import is_damaged, object_in, opened, squeezed
-from kvconform.traces.readers.values import BadRow, Fields, LeftOut
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _PRINTED_BY_PYTHON = re.compile(r"\s*(\[\s*)?(\{'\w+': |\w+\(\w+=)")
 _TRANSCRIPT = re.compile(r"(system|developer|user): ")
@@ -29,7 +29,7 @@ def is_a_generation(observation: Fields) -> bool:
 def as_envelope(observation: Fields) -> Document:
     """Return the call that an observation describes. Raises LeftOut if it describes something else."""
     if not is_a_generation(observation):
-        raise LeftOut.as_no_generation()
+        raise IgnoredRow.as_no_generation()
     row = squeezed(observation)
     # An observation that came in as a span keeps that span's attributes.
     metadata = object_in(row.get("metadata"))

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any
 
 from kvconform.traces.readers import bodies
-from kvconform.traces.readers.entries import Text
+from kvconform.traces.readers.entries import RequestText
 from kvconform.traces.readers.logs import tools
 from kvconform.traces.readers.logs.shapes import AND, NO_FIELD, by_key, is_pairs, object_in, opened
 from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
@@ -105,7 +105,7 @@ def _is_a_time(name: str, value: Any, only_dates: bool) -> bool:
     return not only_dates and bool(_ALWAYS_A_TIME.fullmatch(name))
 
 
-def refuse_unread_prompt(row: Row, text: Text, flags: str = "") -> None:
+def refuse_unread_prompt(row: Row, text: RequestText, flags: str = "") -> None:
     """Raise BadRow if a row has tools or a system prompt that its request lacks.
 
     A request's own tools are taken as complete. Tools that the user has pointed at may be only a part.

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from cachetools import FIFOCache
 
 from kvconform.support import limits
-from kvconform.support.files import CutShort
+from kvconform.support.files import TruncatedFile
 from kvconform.traces.readers import bodies
 from kvconform.traces.readers.logs import conventions, langfuse, overlooked, spans
 from kvconform.traces.readers.logs.attributes import attributes_of, first_value
 from kvconform.traces.readers.logs.envelopes import call_in
 from kvconform.traces.readers.logs.shapes import SHAPE_ERRORS, object_in, squeezed
 from kvconform.traces.readers.rows import Row
-from kvconform.traces.readers.values import BadRow, Fields, LeftOut
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _ROWS_AHEAD = 256
 _PARENTS = ("parentspanid", "parentobservationid", "parentid", "enclosingspan")
@@ -24,7 +24,7 @@ _ENDS = ("endtimeunixnano", "endtime")
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class SpanLink:
     """A call's place in its trace. Each id is a hash."""
 
     span: int | None
@@ -34,7 +34,7 @@ class Link:
     has_a_prompt: bool
 
 
-class Parents:
+class NestedCalls:
     """Keeps the innermost of nested calls that has a prompt, which is nearest to what the server got."""
 
     def __init__(self) -> None:
@@ -44,20 +44,20 @@ class Parents:
         self._kept: set[int | None] = set()
         self._inner_calls: FIFOCache[int, Fields] = FIFOCache(2 * _ROWS_AHEAD)
 
-    def linked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Link | None]]:
+    def linked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, SpanLink | None]]:
         """Yield each row with its link, once the rows that follow it closely have been seen."""
-        held: deque[tuple[Row, Link | None]] = deque()
+        held: deque[tuple[Row, SpanLink | None]] = deque()
         try:
             for row in rows:
                 held.append((row, self._noted(row.fields)))
                 while held and (held[0][1] is None or len(held) > _ROWS_AHEAD):
                     yield held.popleft()
-        except CutShort:
+        except TruncatedFile:
             yield from held
             raise
         yield from held
 
-    def _noted(self, fields: Fields) -> Link | None:
+    def _noted(self, fields: Fields) -> SpanLink | None:
         try:
             link = _link_of(fields)
         except SHAPE_ERRORS:  # the row is refused when it is read
@@ -75,7 +75,7 @@ class Parents:
                 self._inner_calls[ancestor] = inner or {}
         return link
 
-    def _ancestors(self, link: Link) -> list[int]:
+    def _ancestors(self, link: SpanLink) -> list[int]:
         """Return a call's parent, and that one's parent for as long as it is a call too."""
         found: list[int] = []
         parent = link.parent
@@ -84,13 +84,13 @@ class Parents:
             parent = self._parent_of.get(parent)
         return found
 
-    def check(self, row: Row, link: Link, tools_are_named: bool) -> None:
+    def check(self, row: Row, link: SpanLink, tools_are_named: bool) -> None:
         """Raise LeftOut if another row has the same call, and BadRow if that cannot be put right."""
         ancestors = self._ancestors(link)
         if link.copy in self._kept or not (
             link.has_a_prompt or self._with_prompts.isdisjoint([link.copy, *ancestors])
         ):
-            raise LeftOut.as_a_repeat()
+            raise IgnoredRow.as_a_repeat()
         if link.span is not None and link.span in self._wrappers:
             inner = self._inner_calls.get(link.span)
             if inner and link.has_a_prompt and _follows(inner, row.fields):
@@ -100,7 +100,7 @@ class Parents:
                     "it has tools, and the span inside it, which logs the same call, has none. Have the "
                     "inner instrumentation record the tools, or export only the outer spans."
                 )
-            raise LeftOut("only wrap another logged call")
+            raise IgnoredRow("only wrap another logged call")
         if not self._kept.isdisjoint(ancestors):
             raise BadRow(
                 f"its parent span logs the same call, and is in an earlier file or over {_ROWS_AHEAD} rows "
@@ -108,13 +108,13 @@ class Parents:
                 "only the parent."
             )
 
-    def keep(self, link: Link) -> None:
+    def keep(self, link: SpanLink) -> None:
         """Note that a row gave requests. One that failed or was refused stands in for no other."""
         if link.span is not None:
             self._kept.update([link.copy] if link.span in self._wrappers else [link.copy, link.span])
 
 
-def _link_of(fields: Fields) -> Link | None:
+def _link_of(fields: Fields) -> SpanLink | None:
     if langfuse.is_an_observation(fields):
         if not langfuse.is_a_generation(fields):
             return None
@@ -133,7 +133,7 @@ def _link_of(fields: Fields) -> Link | None:
         span, parent = None, span or parent
     trace = str(first_value(row, "traceid", "context.traceid"))
     own = None if span is None else hash((trace, str(span)))
-    return Link(
+    return SpanLink(
         own,
         None if parent in (None, span) else hash((trace, str(parent))),
         None if own is None else hash((own, str(first_value(row, *_STARTS)))),
@@ -151,7 +151,7 @@ def _follows(inner: Fields, outer: Fields) -> bool:
 
 
 def _has_tools(fields: Fields) -> bool:
-    with suppress(BadRow, LeftOut, *SHAPE_ERRORS):
+    with suppress(BadRow, IgnoredRow, *SHAPE_ERRORS):
         if call_in(fields).body.get("tools"):
             return True
     return any(kind == "tools" for kind, _, _ in overlooked.prompt_fields(fields))

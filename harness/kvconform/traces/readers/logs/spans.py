@@ -11,7 +11,7 @@ from kvconform.traces.readers.logs.attributes import (
     first_value,
 )
 from kvconform.traces.readers.logs.shapes import opened
-from kvconform.traces.readers.values import BadRow, Fields, LeftOut
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _COLUMNS = {
     prefix + name
@@ -45,7 +45,7 @@ def as_envelope(span: Fields) -> Document:
     """Return the call that a span describes. Raises LeftOut if it describes something else."""
     attributes = attributes_of(span)
     if not conventions.is_a_call(attributes):
-        raise LeftOut.as_no_generation()
+        raise IgnoredRow.as_no_generation()
     is_spread_out = not (conventions.MESSAGES in attributes or conventions.sent_body(attributes))
     if (
         is_spread_out
