@@ -1,1 +1,1 @@
-"""The one in-memory form of a workload, and the ways to get one."""
+"""`Trace`, the in-memory form of a workload, and the code that reads, generates and synthesizes traces."""

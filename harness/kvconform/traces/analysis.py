@@ -1,4 +1,4 @@
-"""A trace's shape, and its hit rate at every cache size from one pass."""
+"""Statistics of a trace, including its hit rate at every cache size, computed in one pass."""
 
 from dataclasses import dataclass
 
@@ -12,15 +12,16 @@ from kvconform.traces.trace import Floats, Ints, Trace
 
 @dataclass(frozen=True)
 class BlockReuse:
-    """One entry for each time a complete block is used again."""
+    """The reuses of complete blocks in a trace. Each array has one entry per reuse."""
 
     distances: Ints
-    """The smallest LRU cache, in blocks, in which that use hits."""
+    """The size in blocks of the smallest LRU cache in which each reuse hits."""
     gaps_s: Floats
+    """The seconds since the block was last used."""
 
 
 class _RunningTotals:
-    """A Fenwick tree."""
+    """A Fenwick tree, which updates a count or sums a range of counts in logarithmic time."""
 
     def __init__(self, size: int) -> None:
         self._tree = [0] * (size + 1)
@@ -34,7 +35,9 @@ class _RunningTotals:
             index += index & -index
 
     def after(self, index: int) -> int:
-        total, index = self._total, index + 1
+        """Return the sum of the counts at positions after `index`."""
+        total = self._total
+        index += 1
         while index:
             total -= self._tree[index]
             index &= index - 1
@@ -42,36 +45,41 @@ class _RunningTotals:
 
 
 def measure_reuse(trace: Trace) -> BlockReuse:
-    """Blocks are touched tail to head, as engines do, so that a prefix outlives what extends it.
+    """Measure the LRU distance and the time gap of every reuse of a complete block.
 
-    The blocks that one request used last lie together in the LRU order. So it is enough to count them by
-    request, and a request costs a step for each earlier one that it draws on, not for each block.
+    Blocks are touched from tail to head, as engines do, so that a prefix outlives the blocks that extend it.
+    The blocks that were last used by the same request are adjacent in LRU order, so they are counted per
+    request. A request therefore costs one step for each earlier request that it reuses, not for each block.
     """
-    last_user = np.full(trace.node_count, -1)
-    still_last = _RunningTotals(len(trace))
+    last_request = np.full(trace.node_count, -1)
+    blocks_last_used_by = _RunningTotals(len(trace))
     distances, gaps = [np.empty(0, dtype=np.int64)], [np.empty(0)]
     for index in progress(range(len(trace)), "analyzing"):
         blocks = trace.path(index)[: trace.input_lengths[index] // trace.block_size]
-        users = last_user[blocks]
-        users = users[users >= 0]
-        # Along a path the last users only get older, so this is also the order of the blocks.
-        drawn_on = list(
-            zip(*(part[::-1].tolist() for part in np.unique(users, return_counts=True)), strict=True)
+        sources = last_request[blocks]
+        sources = sources[sources >= 0]
+        # Later blocks of a path were last used by older requests, so newest first is also block order.
+        source_counts = list(
+            zip(*(part[::-1].tolist() for part in np.unique(sources, return_counts=True)), strict=True)
         )
-        distances += [still_last.after(user) + np.arange(1, count + 1) for user, count in drawn_on]
-        gaps.append(trace.arrivals[index] - trace.arrivals[users])
-        for user, count in drawn_on:
-            still_last.add(user, -count)
-        still_last.add(index, len(blocks))
-        last_user[blocks] = index
+        distances += [
+            blocks_last_used_by.after(source) + np.arange(1, count + 1) for source, count in source_counts
+        ]
+        gaps.append(trace.arrivals[index] - trace.arrivals[sources])
+        for source, count in source_counts:
+            blocks_last_used_by.add(source, -count)
+        blocks_last_used_by.add(index, len(blocks))
+        last_request[blocks] = index
     return BlockReuse(np.concatenate(distances), np.concatenate(gaps))
 
 
 def hit_rate(trace: Trace, reuse: BlockReuse, cache_blocks: float = np.inf) -> float:
+    """Return the fraction of prompt tokens that hit in an LRU cache of `cache_blocks` blocks."""
     return float((reuse.distances <= cache_blocks).sum() * trace.block_size / trace.input_lengths.sum())
 
 
 def distributions(trace: Trace, reuse: BlockReuse) -> dict[str, NDArray[np.number]]:
+    """Return the samples of each distribution that `kvconform analyze` reports, by name."""
     return {
         "input_tokens": trace.input_lengths,
         "output_tokens": trace.output_lengths,
@@ -83,13 +91,14 @@ def distributions(trace: Trace, reuse: BlockReuse) -> dict[str, NDArray[np.numbe
 
 
 def cache_sizes(reuses: list[BlockReuse]) -> list[int]:
-    """1, 2, 5, 10, 20, ... blocks, up to the first size that holds every reuse."""
+    """Return cache sizes of 1, 2, 5, 10, 20, ... blocks, up to the first in which every reuse hits."""
     largest = max(int(reuse.distances.max(initial=1)) for reuse in reuses)
     sizes = [step * 10**power for power in range(len(str(largest)) + 1) for step in (1, 2, 5)]
-    return sizes[: next(place for place, size in enumerate(sizes) if size >= largest) + 1]
+    return sizes[: next(position for position, size in enumerate(sizes) if size >= largest) + 1]
 
 
 def summarize(trace: Trace, reuse: BlockReuse, sizes: list[int], kv_bytes_per_token: int | None) -> Document:
+    """Return a trace's totals, distributions and hit rate at each cache size, as a JSON object."""
     duration = float(trace.arrivals[-1] - trace.arrivals[0])
     return {
         "requests": len(trace),
@@ -99,7 +108,9 @@ def summarize(trace: Trace, reuse: BlockReuse, sizes: list[int], kv_bytes_per_to
         "duration_s": duration,
         "requests_per_s": len(trace) / duration if duration else None,
         "ideal_hit_rate": hit_rate(trace, reuse),
-        "distributions": {name: _spread(values) for name, values in distributions(trace, reuse).items()},
+        "distributions": {
+            name: _mean_and_percentiles(values) for name, values in distributions(trace, reuse).items()
+        },
         "hit_rate_by_cache_size": [
             {
                 "blocks": blocks,
@@ -112,7 +123,7 @@ def summarize(trace: Trace, reuse: BlockReuse, sizes: list[int], kv_bytes_per_to
     }
 
 
-def _spread(values: NDArray[np.number]) -> dict[str, float] | None:
+def _mean_and_percentiles(values: NDArray[np.number]) -> dict[str, float] | None:
     if not len(values):
         return None
     ranks = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -121,8 +132,8 @@ def _spread(values: NDArray[np.number]) -> dict[str, float] | None:
     }
 
 
-def ks_distance(one: Ints, other: Ints) -> float:
-    """The largest gap between the two cumulative distributions."""
-    values = np.union1d(one, other)
-    shares = [np.sort(sample).searchsorted(values, "right") / len(sample) for sample in (one, other)]
+def ks_distance(first: Ints, second: Ints) -> float:
+    """Return the Kolmogorov-Smirnov distance, the largest gap between the CDFs of two samples."""
+    values = np.union1d(first, second)
+    shares = [np.sort(sample).searchsorted(values, "right") / len(sample) for sample in (first, second)]
     return float(np.abs(shares[0] - shares[1]).max())

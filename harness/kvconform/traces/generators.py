@@ -1,4 +1,4 @@
-"""Seeded workloads of the project's own. The same parameters give the same trace in every release."""
+"""The built-in seeded workloads. The same parameters give the same trace in every kvconform release."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,18 +9,21 @@ from kvconform.support import limits
 from kvconform.support.seeded import RandomStream
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
-_BLOCK = 16
+_BLOCK_SIZE = 16
 
 
-def _in_arrival_order(requests: list[Request], block_size: int = _BLOCK) -> Trace:
-    """Generators count in whole milliseconds."""
+def _build_sorted_trace(requests: list[Request], block_size: int = _BLOCK_SIZE) -> Trace:
+    """Sort generated requests into a trace, converting their arrivals from milliseconds to seconds."""
     ordered = sorted(requests, key=lambda request: request.arrival)
     return build_trace([replace(request, arrival=request.arrival / 1000) for request in ordered], block_size)
 
 
 def _refuse_too_many(requests: int) -> None:
     if requests > limits.REQUESTS:
-        raise InputError(f"it makes up to {requests:,} requests, over the limit of {limits.REQUESTS:,}")
+        raise InputError(
+            f"the generator makes up to {requests:,} requests, over the limit of {limits.REQUESTS:,}. "
+            "Lower its `sessions` or `turns`."
+        )
 
 
 def _growing_prompts(
@@ -32,18 +35,19 @@ def _growing_prompts(
     output_tokens: int,
     pause_ms: int,
 ) -> Iterator[Request]:
-    """One conversation: each prompt is the last one, its answer and something new."""
-    clock = session * 150 + stream.between(0, 149)
+    """Yield one conversation, in which each prompt is the previous prompt, its reply and some new tokens."""
+    arrival_ms = session * 150 + stream.between(0, 149)
     length = shared_tokens
     for _ in range(turns):
         length += stream.between(1, new_tokens)
         output = stream.between(1, output_tokens)
-        owners = [
-            None if block < shared_tokens // _BLOCK else session for block in range(-(-length // _BLOCK))
+        block_ids = [
+            None if block < shared_tokens // _BLOCK_SIZE else session
+            for block in range(-(-length // _BLOCK_SIZE))
         ]
-        yield Request(clock, length, output, owners, session)
+        yield Request(arrival_ms, length, output, block_ids, session)
         length += output
-        clock += stream.between(pause_ms // 2, pause_ms)
+        arrival_ms += stream.between(pause_ms // 2, pause_ms)
 
 
 def chat(
@@ -54,15 +58,17 @@ def chat(
     turn_tokens: int = 200,
     reply_tokens: int = 48,
 ) -> Trace:
-    """Conversations of 1 to `turns` turns under one system prompt."""
-    refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
+    """Generate conversations of 1 to `turns` turns that share one system prompt."""
+    refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK_SIZE)
     _refuse_too_many(sessions * turns)
     stream = RandomStream("chat", seed)
     requests: list[Request] = []
     for session in range(sessions):
-        length = stream.between(1, turns)
-        requests += _growing_prompts(stream, session, prefix_tokens, length, turn_tokens, reply_tokens, 800)
-    return _in_arrival_order(requests)
+        turn_count = stream.between(1, turns)
+        requests += _growing_prompts(
+            stream, session, prefix_tokens, turn_count, turn_tokens, reply_tokens, 800
+        )
+    return _build_sorted_trace(requests)
 
 
 def agent(
@@ -73,18 +79,21 @@ def agent(
     turn_tokens: int = 400,
     reply_tokens: int = 32,
 ) -> Trace:
-    """Tool loops of exactly `turns` quick steps under one long prefix of instructions and tools."""
-    refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK)
+    """Generate tool loops of exactly `turns` quick steps that share long instructions and tools."""
+    refuse_oversized(sessions * turns * (prefix_tokens + turns * (turn_tokens + reply_tokens)) // _BLOCK_SIZE)
     _refuse_too_many(sessions * turns)
     stream = RandomStream("agent", seed)
     requests: list[Request] = []
     for session in range(sessions):
         requests += _growing_prompts(stream, session, prefix_tokens, turns, turn_tokens, reply_tokens, 300)
-    return _in_arrival_order(requests)
+    return _build_sorted_trace(requests)
 
 
 def boundary(seed: int = 0, block_size: int = 16, blocks: int = 3) -> Trace:
-    """Lengths on and beside each block boundary: sent cold, repeated, extended, and changed at the end."""
+    """Generate prompts that end on each block boundary, one token before it and one token after it.
+
+    Each prompt is sent four times: cold, repeated, extended by a block, and with its last token changed.
+    """
     refuse_oversized(12 * blocks * (blocks + 1) * block_size)
     stream = RandomStream("boundary", seed)
     edges = {count * block_size + offset for count in range(blocks + 1) for offset in (-1, 0, 1)}
@@ -93,44 +102,54 @@ def boundary(seed: int = 0, block_size: int = 16, blocks: int = 3) -> Trace:
         same = [length] * length
         for tokens in (same, same, same + [length] * block_size, [*same[:-1], -length]):
             requests.append(Request(len(requests) * 20, len(tokens), stream.between(1, 3), tokens, length))
-    # One-token blocks let two prompts part at any position.
-    return _in_arrival_order(requests, block_size=1)
+    # One-token blocks let two prompts diverge at any position.
+    return _build_sorted_trace(requests, block_size=1)
 
 
 def churn(
     seed: int = 0, requests: int = 300, documents: int = 8, blocks: int = 40, block_size: int = 16
 ) -> Trace:
-    """Prefixes of a few documents, often block-aligned: the pattern that tells eviction rules apart."""
+    """Generate prefixes of a few documents, often block-aligned, to tell eviction policies apart."""
     refuse_oversized(requests * (blocks + 3))
     stream = RandomStream("churn", seed)
-    made = []
+    generated = []
     for index in range(requests):
         document = stream.between(0, documents - 1)
-        kept = stream.between(1, blocks)
+        prefix_blocks = stream.between(1, blocks)
         tail = stream.between(1, 3 * block_size) if stream.between(0, 1) else 0
-        ids = list(itertools.repeat(document, kept))
-        made.append(Request(index * 20, kept * block_size + tail, stream.between(1, 32), ids, document))
-    return _in_arrival_order(made, block_size)
+        ids = list(itertools.repeat(document, prefix_blocks))
+        generated.append(
+            Request(index * 20, prefix_blocks * block_size + tail, stream.between(1, 32), ids, document)
+        )
+    return _build_sorted_trace(generated, block_size)
 
 
 def bursts(
     seed: int = 0, requests: int = 100, documents: int = 14, blocks: int = 16, block_size: int = 256
 ) -> Trace:
-    """Prefixes of a few documents that come many at once: warm, cold, and the very same."""
+    """Generate bursts of simultaneous prefixes of a few documents: some cached, some not, some identical."""
     refuse_oversized(requests * (blocks + 1))
     stream = RandomStream("bursts", seed)
-    made: list[Request] = []
+    generated: list[Request] = []
     for burst in range(requests):
         favourite = stream.between(0, documents - 1)
-        for _ in range(min(stream.between(1, 10), requests - len(made))):
+        for _ in range(min(stream.between(1, 10), requests - len(generated))):
             document = favourite if stream.between(0, 2) == 0 else stream.between(0, documents - 1)
-            kept = (
+            prefix_blocks = (
                 blocks - document % (blocks // 2 + 1) if stream.between(0, 1) else stream.between(1, blocks)
             )
             tail = stream.between(1, block_size) if stream.between(0, 2) else 0
             output = stream.between(1, 4) if stream.between(0, 2) == 0 else stream.between(1, block_size)
-            made.append(Request(burst * 1000, kept * block_size + tail, output, [document] * kept, len(made)))
-    return _in_arrival_order(made, block_size)
+            generated.append(
+                Request(
+                    burst * 1000,
+                    prefix_blocks * block_size + tail,
+                    output,
+                    [document] * prefix_blocks,
+                    len(generated),
+                )
+            )
+    return _build_sorted_trace(generated, block_size)
 
 
 GENERATORS: dict[str, Callable[..., Trace]] = {

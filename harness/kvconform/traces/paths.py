@@ -1,6 +1,7 @@
-"""Sharing to the token, without a number for each token.
+"""Token-exact prefix sharing between requests, without storing an id for each token.
 
-A run is the part of a sequence that was new when it came. Each sequence is a few starts of runs, end to end.
+A run is the part of a token sequence that no earlier sequence had when it was added. Each sequence is then a
+concatenation of the beginnings of a few runs.
 """
 
 from collections.abc import Hashable
@@ -15,13 +16,15 @@ Symbols = NDArray[np.integer]
 
 @dataclass(frozen=True, slots=True)
 class TokenPath:
+    """One token sequence, stored as the runs of a `TokenTree` that it passes through."""
+
     runs: Ints
     ends: Ints
     """The position at which the sequence leaves each run."""
 
 
 class TokenTree:
-    """A radix tree that stores only the runs."""
+    """A radix tree of token sequences that stores each shared prefix only once."""
 
     def __init__(self) -> None:
         self._forks: dict[tuple[int, int, int], int] = {}
@@ -31,12 +34,15 @@ class TokenTree:
 
     @property
     def stops(self) -> list[int]:
+        """The position at which each run ends, counted from the start of its sequence."""
         return [start + len(content) for start, content in zip(self.starts, self._contents, strict=True)]
 
     def add(self, sequence: Symbols, root: Hashable = None) -> TokenPath:
-        """Sequences under different roots share nothing."""
+        """Insert a sequence and return its path. Sequences under different roots share nothing."""
         runs, ends = [], []
-        run, length = -1 - self._roots.setdefault(root, len(self._roots)), 0
+        # Roots get negative numbers, so that they never collide with a run.
+        run = -1 - self._roots.setdefault(root, len(self._roots))
+        length = 0
         while length < len(sequence):
             run = self._forks.setdefault((run, length, int(sequence[length])), len(self.starts))
             if run == len(self.starts):
@@ -52,14 +58,15 @@ class TokenTree:
 
 @dataclass(frozen=True, eq=False)
 class TokenPaths:
-    """Each request's prompt and, where the source has it, its reply."""
+    """The token paths of a trace: each request's prompt, followed by its reply if the source has it."""
 
     paths: list[TokenPath]
     starts: Ints
+    """The token position at which each run begins."""
     stops: Ints
-    """Of each run."""
+    """The token position at which each run ends."""
     replies: Ints
-    """Each request's tokens of known reply."""
+    """The number of known reply tokens of each request."""
     serials: Ints
     """Each request's number in the order of the source."""
     _first_keys: dict[int, Ints] = field(default_factory=dict)
@@ -78,21 +85,33 @@ class TokenPaths:
         return self._first_keys[block_size]
 
     def key_count(self, block_size: int) -> int:
+        """Return the number of distinct ids that `keys` can give for this block size."""
         return int(self._first_key_of_runs(block_size)[-1])
 
     def keys(self, index: int, last_tokens: Ints, block_size: int) -> Ints:
-        """An id for each block that ends with one of these tokens: equal exactly when the prefixes are."""
+        """Return an id for each block of a request that ends at one of the positions `last_tokens`.
+
+        Two ids are equal exactly when the prefixes up to those positions are equal.
+        """
         path = self.paths[index]
         runs = path.runs[path.ends.searchsorted(last_tokens, "right")]
         within = last_tokens // block_size - self.starts[runs] // block_size
         keys: Ints = self._first_key_of_runs(block_size)[runs] + within
         return keys
 
-    def shared(self, prompts: Ints, leaves: Ints) -> Ints:
-        """Each prompt's longest prefix within the first `leaves` tokens of an earlier request."""
-        shared, reached = np.zeros(len(prompts), dtype=np.int64), np.zeros_like(self.starts)
+    def shared(self, prompt_lengths: Ints, reusable_lengths: Ints) -> Ints:
+        """Return the length of the longest prefix that each prompt shares with an earlier request.
+
+        Only the first `reusable_lengths` tokens of each earlier request count.
+        """
+        shared = np.zeros(len(prompt_lengths), dtype=np.int64)
+        reached = np.zeros_like(self.starts)
         for index, path in enumerate(self.paths):
-            found = np.minimum(reached[path.runs], path.ends)
-            shared[index] = min(found[found > self.starts[path.runs]].max(initial=0), prompts[index])
-            reached[path.runs] = np.maximum(reached[path.runs], np.minimum(path.ends, leaves[index]))
+            matched = np.minimum(reached[path.runs], path.ends)
+            shared[index] = min(
+                matched[matched > self.starts[path.runs]].max(initial=0), prompt_lengths[index]
+            )
+            reached[path.runs] = np.maximum(
+                reached[path.runs], np.minimum(path.ends, reusable_lengths[index])
+            )
         return shared

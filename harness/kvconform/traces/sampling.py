@@ -1,4 +1,7 @@
-"""Whole sessions out of a trace. The start of a trace is no fair sample: its caches are still cold."""
+"""Sampling of whole sessions from a trace.
+
+The start of a trace is not a fair sample, because the caches are still cold there.
+"""
 
 import numpy as np
 
@@ -7,6 +10,9 @@ from kvconform.traces.trace import Ints
 
 
 def session_places(sessions: Ints, seed: int) -> Ints:
-    """For each request, its session's place in a seeded order. A sample of N is those under N."""
+    """Return, for each request, the position of its session in a seeded shuffle of all sessions.
+
+    A sample of N sessions is the requests whose position is below N.
+    """
     names, inverse = np.unique(sessions, return_inverse=True)
     return np.argsort(np.argsort(RandomStream("sessions", seed).keys(len(names)), kind="stable"))[inverse]

@@ -1,7 +1,8 @@
-"""More, fewer or differently shaped requests that reuse prefixes when their source does.
+"""Synthesis of a larger, smaller or reshaped trace that keeps the timing of its source's prefix reuse.
 
-The source is played over and over. Each round has every session once, with its own timing and fresh
-ids, and only the common core keeps its ids from round to round.
+The source is replayed in rounds. Each round has every session once, with the session's original gaps and
+fresh block ids. Only the common core, which is the blocks that many sessions use, keeps its ids across
+rounds. A family is a group of sessions that share blocks outside the core, and so move in time together.
 """
 
 import math
@@ -15,7 +16,7 @@ from kvconform.support import limits
 from kvconform.support.seeded import RandomStream
 from kvconform.traces.trace import Floats, Ints, Trace, by_first_use, refuse_oversized
 
-Flags = NDArray[np.bool_]
+_Mask = NDArray[np.bool_]
 _CORE_SESSION_SHARE = 0.01
 _SWAP_GROUP = 32
 
@@ -32,8 +33,11 @@ def synthesize(
     output_len_multiplier: float = 1,
     input_len_filter: int | None = None,
 ) -> Trace:
-    """Exactly `num_requests` requests. docs/reference/traces.md describes each knob."""
-    _refuse_bad_knobs(
+    """Return exactly `num_requests` requests modelled on `source`.
+
+    docs/reference/traces.md describes each parameter.
+    """
+    _check_parameters(
         num_requests=num_requests,
         speedup_ratio=speedup_ratio,
         prefix_root_multiplier=prefix_root_multiplier,
@@ -49,31 +53,34 @@ def synthesize(
     kept = np.flatnonzero(lengths <= (input_len_filter or math.inf))
     if not len(kept):
         raise InputError(
-            f"no prompt is within {input_len_filter} tokens: the shortest has {lengths.min():.0f}"
+            f"no prompt is within {input_len_filter} tokens: the shortest has {lengths.min():.0f}. "
+            "Raise --input-len-filter (input_len_filter in a case)."
         )
     outputs = np.maximum(np.rint(source.output_lengths[kept] * float(output_len_multiplier)), 1)
     if max(lengths[kept].max(), outputs.max()) > limits.PROMPT_TOKENS:
-        raise InputError(f"the multipliers give a request over the limit of {limits.PROMPT_TOKENS:,} tokens")
-    one_round, is_core = _reshaped(source, kept, shared[kept], lengths[kept], prefix_len_multiplier, core)
+        raise InputError(
+            f"the length multipliers give a request over the limit of {limits.PROMPT_TOKENS:,} tokens. "
+            "Use smaller multipliers."
+        )
+    one_round, is_core = _reshape(source, kept, shared[kept], lengths[kept], prefix_len_multiplier, core)
     one_round = replace(one_round, output_lengths=outputs.astype(np.int64))
 
     stream = RandomStream("synthesis", seed)
     families = by_first_use(families[kept])
     family_count = int(families.max()) + 1
     rounds = -(-num_requests // len(kept))
-    arrivals = _shuffled_arrivals(one_round.arrivals, families, _span(source), rounds, stream)
-    # A round's cast is each family once; ties in time go to whole families, so turns keep their order.
-    cast = (np.arange(rounds)[:, None] * family_count + families).reshape(-1)
-    order = np.lexsort((stream.keys(rounds * family_count)[cast], cast // family_count, arrivals))[
-        :num_requests
-    ]
+    arrivals = _shuffled_arrivals(one_round.arrivals, families, _round_duration(source), rounds, stream)
+    # Each family has one copy per round. Ties in time are broken by whole copies, so turns keep their order.
+    family_copies = (np.arange(rounds)[:, None] * family_count + families).reshape(-1)
+    tie_breakers = stream.keys(rounds * family_count)[family_copies]
+    order = np.lexsort((tie_breakers, family_copies // family_count, arrivals))[:num_requests]
     round_of, picked = np.divmod(order, len(kept))
-    roots = stream.below(prefix_root_multiplier, rounds * family_count)[cast[order]]
+    roots = stream.below(prefix_root_multiplier, rounds * family_count)[family_copies[order]]
 
     blocks = np.diff(one_round.offsets)[picked]
     refuse_oversized(int(blocks.sum()), "the synthesized trace")
     entries = one_round.entries(picked)
-    copy = np.where(
+    id_space = np.where(
         is_core[entries], np.repeat(roots, blocks), np.repeat(prefix_root_multiplier + round_of, blocks)
     )
     return replace(
@@ -82,34 +89,37 @@ def synthesize(
         input_lengths=one_round.input_lengths[picked],
         output_lengths=one_round.output_lengths[picked],
         sessions=by_first_use(round_of * len(source) + one_round.sessions[picked]),
-        nodes=by_first_use(copy * one_round.node_count + one_round.nodes[entries]),
+        nodes=by_first_use(id_space * one_round.node_count + one_round.nodes[entries]),
     )
 
 
-def _refuse_bad_knobs(**knobs: float) -> None:
-    for name, value in knobs.items():
+def _check_parameters(**parameters: float) -> None:
+    for name, value in parameters.items():
         if not 1 / limits.REQUESTS <= value <= limits.REQUESTS:
             raise InputError(
                 f"{name} must be above 0 and within the limit of {limits.REQUESTS:,}, not {value}"
             )
 
 
-def _span(trace: Trace) -> float:
-    """The length of one round: the source's own, plus one usual gap before the next round starts."""
+def _round_duration(trace: Trace) -> float:
+    """Return the duration of one round: the trace's duration plus one mean gap between arrival times."""
     moments = np.unique(trace.arrivals)
     return float(moments[-1] - moments[0]) * len(moments) / max(len(moments) - 1, 1)
 
 
-def _common_core(trace: Trace) -> Flags:
-    """The nodes that many sessions use, such as a system prompt."""
+def _common_core(trace: Trace) -> _Mask:
+    """Return a mask of the nodes that many sessions use, such as those of a system prompt."""
     session_count = int(trace.sessions.max()) + 1
     uses = np.unique(trace.nodes * session_count + trace.sessions[trace.owners])
     sessions_by_node = np.bincount(uses // session_count)
     return sessions_by_node >= max(2, _CORE_SESSION_SHARE * session_count)
 
 
-def _families(trace: Trace, core: Flags) -> Ints:
-    """Sessions that share anything outside the core move together, or their reuse would change its timing."""
+def _families(trace: Trace, core: _Mask) -> Ints:
+    """Return each request's family, which is a group of sessions that share blocks outside the common core.
+
+    A family must move in time as a whole, or the timing of its reuse would change.
+    """
     leader = list(range(int(trace.sessions.max()) + 1))
 
     def find(session: int) -> int:
@@ -128,45 +138,47 @@ def _families(trace: Trace, core: Flags) -> Ints:
 
 
 def _shared_blocks(trace: Trace) -> Ints:
-    """For each request, how many of its blocks any other request uses too."""
+    """Return, for each request, the number of its blocks that another request also uses."""
     return np.bincount(trace.owners, np.bincount(trace.nodes)[trace.nodes] > 1).astype(np.int64)
 
 
 def _scaled_lengths(
     trace: Trace, prefix_multiplier: float, prompt_multiplier: float
 ) -> tuple[Floats, Floats]:
-    """The new length of each prompt's shared part, and of the whole."""
+    """Return the scaled length of each prompt's shared prefix, and the scaled length of the whole prompt."""
     shared = np.minimum(_shared_blocks(trace) * trace.block_size, trace.input_lengths)
-    own = trace.input_lengths - shared
+    unshared = trace.input_lengths - shared
     scaled = np.rint(shared * prefix_multiplier)
-    return scaled, np.maximum(scaled + np.maximum(np.rint(own * prompt_multiplier), own > 0), 1)
+    # A prompt that had unshared tokens keeps at least one.
+    scaled_unshared = np.maximum(np.rint(unshared * prompt_multiplier), np.minimum(unshared, 1))
+    return scaled, np.maximum(scaled + scaled_unshared, 1)
 
 
-def _reshaped(
-    source: Trace, kept: Ints, shared: Floats, lengths: Floats, stretch: float, core: Flags
-) -> tuple[Trace, Flags]:
-    """The kept requests at their new lengths, and which entries of their paths are core."""
+def _reshape(
+    source: Trace, kept: Ints, shared: Floats, lengths: Floats, prefix_multiplier: float, core: _Mask
+) -> tuple[Trace, _Mask]:
+    """Return the kept requests at their new lengths, and a mask of the path entries in the common core."""
     size = source.block_size
-    shape = replace(source.select(kept), input_lengths=lengths.astype(np.int64))
-    refuse_oversized(int(shape.offsets[-1]), "the reshaped source")
-    shape = replace(shape, nodes=np.arange(shape.offsets[-1]))
-    owners, depths = shape.owners, shape.depths
-    ends = np.minimum((depths + 1) * size, shape.input_lengths[owners])
+    reshaped = replace(source.select(kept), input_lengths=lengths.astype(np.int64))
+    refuse_oversized(int(reshaped.offsets[-1]), "the reshaped source")
+    reshaped = replace(reshaped, nodes=np.arange(reshaped.offsets[-1]))
+    owners, depths = reshaped.owners, reshaped.depths
+    ends = np.minimum((depths + 1) * size, reshaped.input_lengths[owners])
     is_shared = ends <= shared[owners]
-    # A new block stands for the source node in which its last token was, before the stretch.
-    source_depths = np.ceil(ends / stretch / size).astype(np.int64) - 1
+    # Each new block corresponds to the source node that held its last token before scaling.
+    source_depths = np.ceil(ends / prefix_multiplier / size).astype(np.int64) - 1
     source_depths = np.clip(source_depths, 0, np.maximum(_shared_blocks(source)[kept][owners] - 1, 0))
     source_nodes = source.nodes[source.offsets[kept][owners] + source_depths]
-    ids = np.where(is_shared, source_nodes * (depths.max() + 1) + depths, -1 - shape.nodes)
-    return replace(shape, nodes=by_first_use(ids)), is_shared & core[source_nodes]
+    ids = np.where(is_shared, source_nodes * (depths.max() + 1) + depths, -1 - reshaped.nodes)
+    return replace(reshaped, nodes=by_first_use(ids)), is_shared & core[source_nodes]
 
 
 def _shuffled_arrivals(
     arrivals: Floats, families: Ints, span: float, rounds: int, stream: RandomStream
 ) -> Floats:
-    """Round after round, families of like duration trade their starting times.
+    """Return the arrivals of all rounds, in each of which families of similar duration swap start times.
 
-    That keeps the gaps within a family, the source's bursts, and every family inside its round.
+    This preserves the gaps within a family and the source's bursts, and keeps every family inside its round.
     """
     times = arrivals - arrivals[0]
     count = int(families.max()) + 1

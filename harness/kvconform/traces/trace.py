@@ -1,4 +1,4 @@
-"""Trace: requests, and each one's path through a prefix tree."""
+"""The `Trace` type, which holds requests and each request's path through a prefix tree."""
 
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
@@ -19,7 +19,7 @@ ROOT = UNSTATED = -1
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One request as a source states it. Blocks past the end of `block_ids` are its own."""
+    """One request as its source describes it. Blocks past the end of `block_ids` are never shared."""
 
     arrival: float
     input_length: int
@@ -32,7 +32,10 @@ class Request:
 
 @dataclass(frozen=True, eq=False)
 class LoggedUsage:
-    """What production said of each request in its usage. UNSTATED where the log has none."""
+    """The prompt length and cached tokens that production logged for each request.
+
+    A value is UNSTATED where the log does not have it.
+    """
 
     lengths: Ints
     hits: Ints
@@ -40,11 +43,12 @@ class LoggedUsage:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Requests in arrival order, with times in seconds.
+    """A workload's requests in arrival order, with their times in seconds, lengths and shared prefixes.
 
-    A node is one block of `block_size` tokens together with everything before it. Nodes are numbered in
-    order of first use, so nothing about a request depends on a later one. A path covers its whole prompt,
-    and uses only the start of its last node unless the prompt ends on a block boundary.
+    A node is one block of `block_size` tokens together with everything before it. Nodes are numbered in order
+    of first use, so nothing about a request depends on a later request. A request's path is the nodes that
+    cover its whole prompt. It uses only the start of its last node, unless the prompt ends on a block
+    boundary.
     """
 
     block_size: int
@@ -53,15 +57,16 @@ class Trace:
     output_lengths: Ints
     sessions: Ints
     nodes: Ints
-    """Every request's path, end to end."""
+    """The paths of all requests, concatenated."""
     kv_bytes_per_token: int | None = None
+    """The size of one token's KV, which is known only if the source is an LMCache log."""
     chunk_size: int | None = None
-    """These two are known where the source is an LMCache log."""
+    """LMCache's chunk size, which is known only if the source is an LMCache log."""
     tokens: TokenPaths | None = None
-    """Where the source has text, the sharing to the token. The nodes have it only to the block."""
+    """Token-exact prefix sharing, if the source has text. `nodes` is exact only to the block."""
     logged: LoggedUsage | None = None
     apis: frozenset[str] = frozenset()
-    """Those that its source's requests were sent to."""
+    """The APIs that the source's requests were sent to."""
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -73,6 +78,7 @@ class Trace:
 
     @cached_property
     def offsets(self) -> Ints:
+        """The index in `nodes` at which each request's path begins, followed by the length of `nodes`."""
         return np.concatenate([[0], np.cumsum(-(-self.input_lengths // self.block_size))])
 
     @cached_property
@@ -92,20 +98,25 @@ class Trace:
 
     @cached_property
     def parents(self) -> Ints:
+        """For each node, the node before it, or ROOT for a prompt's first block."""
         parents = np.empty(self.node_count, dtype=np.int64)
         parents[self.nodes] = np.where(self.depths == 0, ROOT, np.roll(self.nodes, 1))
         return parents
 
     def fits(self, longest: float) -> NDArray[np.bool_]:
-        """Whether a server of this length takes each request."""
+        """Return whether each request's prompt and output together have at most `longest` tokens."""
         return self.input_lengths + self.output_lengths <= longest
 
     def path(self, index: int) -> Ints:
+        """Return the nodes that cover a request's prompt."""
         return self.nodes[self.offsets[index] : self.offsets[index + 1]]
 
     @cached_property
     def known_lengths(self) -> Ints:
-        """The tokens whose KV a later prompt could reuse. A reply's last token is never computed."""
+        """For each request, the number of its prompt and reply tokens whose KV a later prompt could reuse.
+
+        The KV of a reply's last token is never computed, so that token does not count.
+        """
         replies = np.maximum(self.tokens.replies - 1, 0) if self.tokens else 0
         return self.input_lengths + replies
 
@@ -113,6 +124,7 @@ class Trace:
         return -(-self.block_size // block_size)
 
     def key_count(self, block_size: int) -> int:
+        """Return an upper bound on the ids that `block_keys` gives for this block size."""
         return (
             self.tokens.key_count(block_size)
             if self.tokens
@@ -120,9 +132,12 @@ class Trace:
         )
 
     def block_keys(self, index: int, block_size: int, with_reply: bool = False) -> Ints:
-        """Chained ids for a request's complete blocks of any size: equal exactly when the prefixes are."""
+        """Return an id for each complete block of a request, at any block size.
+
+        Like vLLM's chained block hashes, two ids are equal exactly when the whole prefixes are equal.
+        """
         length = (self.known_lengths if with_reply else self.input_lengths)[index]
-        if not self.tokens and self.block_size % block_size == 0:  # the usual case, without a division
+        if not self.tokens and self.block_size % block_size == 0:  # The usual case needs no division.
             per_node = self._keys_per_node(block_size)
             in_nodes: Ints = np.add.outer(self.path(index) * per_node, np.arange(per_node))
             return in_nodes.ravel()[: length // block_size]
@@ -135,7 +150,7 @@ class Trace:
         return keys
 
     def prefix_ids(self, index: int, last_tokens: Ints) -> Ints:
-        """An id for the prefix that ends with each of these tokens."""
+        """Return an id for each prefix of a request that ends at one of the positions `last_tokens`."""
         if self.tokens:
             return self.tokens.keys(index, last_tokens, 1)
         nodes = self.path(index)[last_tokens // self.block_size]
@@ -143,7 +158,7 @@ class Trace:
         return ids
 
     def select(self, indices: Ints) -> "Trace":
-        """These requests, in this order, renumbered as if they were all there is."""
+        """Return a trace of only the given requests, in that order, with sessions and nodes renumbered."""
         return replace(
             self,
             arrivals=self.arrivals[indices],
@@ -151,12 +166,14 @@ class Trace:
             output_lengths=self.output_lengths[indices],
             sessions=by_first_use(self.sessions[indices]),
             nodes=by_first_use(self.nodes[self.entries(indices)]),
-            tokens=self.tokens and self.tokens.select(indices),
-            logged=self.logged and LoggedUsage(self.logged.lengths[indices], self.logged.hits[indices]),
+            tokens=self.tokens.select(indices) if self.tokens else None,
+            logged=LoggedUsage(self.logged.lengths[indices], self.logged.hits[indices])
+            if self.logged
+            else None,
         )
 
     def entries(self, indices: Ints) -> Ints:
-        """The positions in `nodes` of these requests' paths."""
+        """Return the positions in `nodes` that hold the paths of the given requests."""
         counts = np.diff(self.offsets)[indices]
         shifts = self.offsets[indices] - (np.cumsum(counts) - counts)
         entries: Ints = np.arange(counts.sum()) + np.repeat(shifts, counts)
@@ -166,27 +183,31 @@ class Trace:
         return replace(self.without_replies(), output_lengths=np.full(len(self), tokens, dtype=np.int64))
 
     def without_replies(self) -> "Trace":
-        """As a server sees it that writes replies of its own."""
+        """Return the trace without its logged replies, for a server that generates different replies."""
         return replace(self, tokens=self.tokens.without_replies()) if self.tokens else self
 
     def in_blocks(self) -> "Trace":
-        """With only the sharing that generated prompts have."""
+        """Return the trace with prefixes shared only in whole blocks, as they are in generated prompts."""
         return replace(self, tokens=None) if self.tokens else self
 
 
 def by_first_use(ids: Ints) -> Ints:
-    """The same ids renamed 0, 1, 2, ... in order of first appearance."""
+    """Return the ids renumbered as 0, 1, 2, ... in order of first appearance."""
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]
 
 
 def refuse_oversized(blocks: int, what: str = "the trace") -> None:
+    """Raise InputError if `blocks` is over the limit for one trace. `what` is the message's subject."""
     if blocks > limits.TRACE_BLOCKS:
-        raise InputError(f"{what} has {blocks:,} blocks, over the limit of {limits.TRACE_BLOCKS:,}")
+        raise InputError(
+            f"{what} has {blocks:,} blocks, over the limit of {limits.TRACE_BLOCKS:,}. "
+            "Use fewer or shorter requests."
+        )
 
 
 def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bool = True) -> Trace:
-    """Chain the requests' block ids into a prefix tree. The requests are already in arrival order."""
+    """Build a trace by chaining block ids into a prefix tree. The requests must be in arrival order."""
     refuse_oversized(sum(-(-request.input_length // block_size) for request in requests))
     known: dict[tuple[int, Hashable], int] = {}
     nodes = array("q")
@@ -195,7 +216,8 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
         node = ROOT
         for block_id in request.block_ids:
             node = known.setdefault((node, block_id), node_count)
-            node_count += node == node_count
+            if node == node_count:
+                node_count += 1
             nodes.append(node)
         unnamed = -(-request.input_length // block_size) - len(request.block_ids)
         nodes.extend(range(node_count, node_count + unnamed))
@@ -207,36 +229,39 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
         output_lengths=np.array([request.output_length for request in requests], dtype=np.int64),
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.array(nodes, dtype=np.int64),
-        logged=_logged(requests),
+        logged=_logged_usage(requests),
     )
     return _with_sessions(trace, requests) if infer_sessions else trace
 
 
 @dataclass(frozen=True, slots=True)
 class RequestTokens:
-    """What a request has beside its `Request`, where its tokens are known."""
+    """The token data that accompanies a `Request` whose tokens are known."""
 
     path: TokenPath
     reply: int
+    """The number of known reply tokens."""
     serial: int
+    """The request's number in the order of the source."""
 
 
 def build_token_trace(
     requests: Sequence[Request], tokenized: Sequence[RequestTokens], tree: TokenTree, block_size: int
 ) -> Trace:
-    """The requests are already in arrival order, and have no block ids."""
+    """Build a trace with token-exact sharing from requests in arrival order that have no block ids."""
     lengths = np.array([request.input_length for request in requests], dtype=np.int64)
     refuse_oversized(int((-(-lengths // block_size)).sum()))
     tokens = TokenPaths(
-        paths=[one.path for one in tokenized],
+        paths=[item.path for item in tokenized],
         starts=np.array(tree.starts, dtype=np.int64),
         stops=np.array(tree.stops, dtype=np.int64),
-        replies=np.array([one.reply for one in tokenized], dtype=np.int64),
-        serials=np.array([one.serial for one in tokenized], dtype=np.int64),
+        replies=np.array([item.reply for item in tokenized], dtype=np.int64),
+        serials=np.array([item.serial for item in tokenized], dtype=np.int64),
     )
     node_of_key = np.full(tokens.key_count(block_size), ROOT)
     node_of_tail: dict[int, int] = {}
-    nodes, node_count = array("q"), 0
+    nodes = array("q")
+    node_count = 0
     for index, length in enumerate(lengths.tolist()):
         keys = tokens.keys(index, np.arange(block_size - 1, length, block_size), block_size)
         new = keys[node_of_key[keys] == ROOT]
@@ -244,10 +269,11 @@ def build_token_trace(
         node_count += len(new)
         nodes.frombytes(node_of_key[keys].tobytes())
         if length % block_size:
-            nodes.append(
-                node_of_tail.setdefault(int(tokens.keys(index, np.array([length - 1]), 1)[0]), node_count)
-            )
-            node_count += nodes[-1] == node_count
+            tail_key = int(tokens.keys(index, np.array([length - 1]), 1)[0])
+            tail_node = node_of_tail.setdefault(tail_key, node_count)
+            nodes.append(tail_node)
+            if tail_node == node_count:
+                node_count += 1
     trace = Trace(
         block_size=block_size,
         arrivals=np.array([request.arrival for request in requests], dtype=np.float64),
@@ -256,29 +282,33 @@ def build_token_trace(
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.frombuffer(nodes, dtype=np.int64),
         tokens=tokens,
-        logged=_logged(requests),
+        logged=_logged_usage(requests),
     )
     return _with_sessions(trace, requests)
 
 
-def _logged(requests: Sequence[Request]) -> LoggedUsage | None:
+def _logged_usage(requests: Sequence[Request]) -> LoggedUsage | None:
     has_hits = any(request.logged_hit is not None for request in requests)
     if not (has_hits or any(request.logged_length for request in requests)):
         return None
     # Some releases leave a hit of 0 out of the usage.
     hits = [
-        (one.logged_hit or 0) if has_hits and (one.logged_length or one.logged_hit is not None) else UNSTATED
-        for one in requests
+        (request.logged_hit or 0)
+        if has_hits and (request.logged_length or request.logged_hit is not None)
+        else UNSTATED
+        for request in requests
     ]
-    return LoggedUsage(np.array([one.logged_length or UNSTATED for one in requests]), np.array(hits))
+    return LoggedUsage(np.array([request.logged_length or UNSTATED for request in requests]), np.array(hits))
 
 
 def _with_sessions(trace: Trace, requests: Sequence[Request]) -> Trace:
+    """Return the trace with sessions inferred from shared prefixes, unless any request names a session."""
     is_stated = any(request.session is not None for request in requests)
     return trace if is_stated else replace(trace, sessions=_sessions_from_prefixes(trace))
 
 
 def _stated_sessions(names: Iterable[Hashable | None]) -> Ints:
+    """Number the sessions by first appearance. Each request that names no session gets a new number."""
     numbers: dict[Hashable, int] = {}
     return np.array(
         [numbers.setdefault(object() if name is None else name, len(numbers)) for name in names],
@@ -291,21 +321,25 @@ _PREAMBLE_BRANCHES = 8
 
 
 def _sessions_from_prefixes(trace: Trace) -> Ints:
-    """A request joins the session of the one that it extends, by repeating all its complete blocks."""
+    """Infer each request's session from the prefixes that it shares.
+
+    A request joins the session of an earlier request if it repeats all of that request's complete blocks.
+    """
     sessions: list[int] = []
-    first_user = array("q")
+    first_request_of_node = array("q")
     branches: dict[int, int] = {}
-    complete = (trace.input_lengths // trace.block_size).tolist()
+    complete_blocks = (trace.input_lengths // trace.block_size).tolist()
     for index in range(len(trace)):
         path = trace.path(index)
-        repeated = int(path.searchsorted(len(first_user)))
+        repeated = int(path.searchsorted(len(first_request_of_node)))
         session = index
         if repeated:
             last = int(path[repeated - 1])
-            branches[last] = branches.get(last, 0) + (repeated < len(path))
-            earlier = first_user[last]
-            if repeated >= complete[earlier] and branches[last] <= _PREAMBLE_BRANCHES:
+            if repeated < len(path):
+                branches[last] = branches.get(last, 0) + 1
+            earlier = first_request_of_node[last]
+            if repeated >= complete_blocks[earlier] and branches.get(last, 0) <= _PREAMBLE_BRANCHES:
                 session = sessions[earlier]
         sessions.append(session)
-        first_user.extend([index] * (len(path) - repeated))
+        first_request_of_node.extend([index] * (len(path) - repeated))
     return by_first_use(np.array(sessions, dtype=np.int64))

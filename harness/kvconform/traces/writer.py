@@ -1,4 +1,4 @@
-"""A Trace as Mooncake rows."""
+"""Writing a `Trace` in the Mooncake format."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +13,7 @@ _MOONCAKE_BLOCK_SIZE = 512
 
 
 def milliseconds(seconds: float) -> int | float:
+    """Convert seconds to milliseconds, rounded to a microsecond. A whole number is returned as an int."""
     rounded = round(seconds * 1000, 3)
     return int(rounded) if rounded.is_integer() else rounded
 
@@ -28,12 +29,15 @@ def mooncake_rows(trace: Trace) -> Iterator[Document]:
 
 
 def write_mooncake(path: Path, trace: Trace, with_sessions: bool = False) -> None:
-    # The format has no place for another block size, and a reader must not have to guess it.
-    stated: Document = {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
+    """Write a trace as Mooncake JSONL, with any extra fields that are needed to read it back correctly."""
+    # The Mooncake format assumes blocks of 512, so any other size is added to each row for the reader.
+    extra_fields: Document = (
+        {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
+    )
     if len(trace) and look_like_seconds(list(map(milliseconds, trace.arrivals.tolist()))):
-        stated["time_unit"] = "ms"
+        extra_fields["time_unit"] = "ms"
     with atomic_file(path) as file:
         for index, row in enumerate(progress(mooncake_rows(trace), "writing", len(trace))):
-            # Not as session_id, by which aiperf would take each row for a new turn only.
+            # The key is not session_id, because aiperf would then treat each row as only a new turn.
             session = {"session_number": int(trace.sessions[index])} if with_sessions else {}
-            file.write(compact_json(row | stated | session).encode() + b"\n")
+            file.write(compact_json(row | extra_fields | session).encode() + b"\n")
