@@ -1,4 +1,4 @@
-"""Trace files in, one Trace out. Nothing after this knows the source format."""
+"""Readers that turn trace files into a `Trace`, so that no later code depends on the file format."""
 
 import heapq
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -15,46 +15,60 @@ from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 
 def hash_trace(
-    reader: TraceReader, read: Iterable[Entry], max_requests: int | None, as_in_the_whole: bool = False
+    reader: TraceReader, all_entries: Iterable[Entry], max_requests: int | None, as_in_the_whole: bool = False
 ) -> Trace:
-    """Sorted by time, and cut to `max_requests` without holding the rest in memory."""
-    # Both keep ties in the file's order.
+    """Build a trace from entries that have block ids instead of text, sorted by time.
+
+    Only the earliest `max_requests` entries are held in memory. With `sessions_from_whole_source`, sessions
+    are not inferred from prefixes if any row of the source names a session, even a row that was not kept.
+    """
+    # Both sorts are stable, so requests with equal times keep the file's order.
     entries = (
-        heapq.nsmallest(max_requests, read, key=attrgetter("time"))
+        heapq.nsmallest(max_requests, all_entries, key=attrgetter("time"))
         if max_requests
-        else sorted(_within_limit(read, reader), key=attrgetter("time"))
+        else sorted(_within_limit(all_entries, reader), key=attrgetter("time"))
     )
     reader.report(entries)
-    format, size, options = reader.format, reader.block_size, reader.options
-    assert format
+    size = reader.block_size
+    options = reader.options
+    assert reader.format
     assert size
-    is_told = bool(options.time_unit), options.new_turns is not None
-    if format.name == "mooncake" and (doubt := next(dialects.doubts(entries, *is_told), None)):
-        raise InputError(f"{reader.source}: {doubt}")
+    if reader.format.name == "mooncake":
+        ambiguities = dialects.doubts(entries, bool(options.time_unit), options.new_turns is not None)
+        if ambiguity := next(ambiguities, None):
+            raise InputError(f"{reader.source}: {ambiguity}")
     requests = list(requests_of(entries, reader))
     if options.new_turns:
         if not reader.states_sessions:
-            raise InputError(f"{reader.source}: new turns need sessions, and its rows name none")
+            raise InputError(
+                f"{reader.source}: --trace-new-turns needs sessions, but no row names a session. "
+                "Add a session_id to the rows, or remove that flag (new_turns in a case)."
+            )
         return dialects.with_history(requests, size)
     kv_sizes = {entry.kv_bytes_per_token for entry in entries}
     return replace(
         build_trace(requests, size, infer_sessions=not (as_in_the_whole and reader.states_sessions)),
         kv_bytes_per_token=kv_sizes.pop() if len(kv_sizes) == 1 else None,
-        chunk_size=size if format.name == "lmcache" else None,
+        chunk_size=size if reader.format.name == "lmcache" else None,
     )
 
 
 def _within_limit(entries: Iterable[Entry], reader: TraceReader) -> Iterator[Entry]:
+    """Yield the entries, raising InputError as soon as their blocks exceed the limit for one trace."""
     blocks = 0
     for entry in entries:
         assert reader.block_size
         blocks += -(-entry.input_length // reader.block_size)
         if blocks > limits.TRACE_BLOCKS:
-            refuse_oversized(blocks, f"{reader.source}: its start already")
+            refuse_oversized(blocks, f"{reader.source}: the part of the trace read so far")
         yield entry
 
 
 def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Request]:
+    """Convert entries that are sorted by time into requests, with arrivals in seconds.
+
+    Epoch times become relative to the first request. Turns that link to a parent turn get one session.
+    """
     # Rows without a time can come before the first that has one.
     first = next((entry for entry in entries if "time" not in entry.absent), entries[0])
     origin = first.time if first.time >= EPOCH_TICKS else 0.0
@@ -65,7 +79,7 @@ def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Reque
         if entry.follows is not None:
             session = first_turn[entry.session] = first_turn.get(entry.follows, entry.follows)
         seconds = max(entry.time - origin, 0) / ticks_per_second
-        # An epoch time in a float is good to a microsecond; what is finer is noise from the subtraction.
+        # A float holds an epoch time to about a microsecond, so finer digits are rounding noise.
         arrival = round(seconds, 6) if origin else seconds
         output = max(entry.output_length, 1)
         yield Request(
@@ -75,7 +89,7 @@ def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Reque
 
 def _ticks_per_second(reader: TraceReader, first: Entry) -> int:
     assert reader.format
-    if reader.format.holds_text:  # the reader has made seconds of them
+    if reader.format.holds_text:  # The reader has already converted these times to seconds.
         return 1
     stated = TIME_UNITS.get(reader.options.time_unit or "")
     return stated or first.ticks_per_second or ticks_of_an_epoch(first.time) or reader.format.ticks_per_second

@@ -1,4 +1,4 @@
-"""Of a request's fields, those that decide its prompt. No message here quotes a value."""
+"""Extraction of the request fields that determine a prompt. Errors here never quote a field's value."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -12,44 +12,60 @@ from kvconform.traces.readers.rows import PROMPT_FIELDS
 from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields, first_of, nested
 
-_OF_ANY = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
-_OF_MESSAGES = (
+_COMMON_SETTINGS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+_CHAT_SETTINGS = (
     *("system", "tools", "tool_choice", "documents", "chat_template_kwargs", "mm_processor_kwargs"),
     *("reasoning_effort", "thinking", "output_config", "add_generation_prompt", "continue_final_message"),
 )
-_OF_RESPONSES = (
+_RESPONSES_SETTINGS = (
     *("instructions", "tools", "tool_choice", "chat_template_kwargs", "mm_processor_kwargs"),
     *("reasoning", "truncation", "previous_response_id"),
 )
-_TEXTS = ("system", "instructions")
-_REFUSED = {
-    "chat_template": "brings a template of its own",
-    "prompt_embeds": "has no tokens",
-    "previous_input_messages": "is in gpt-oss's own format",
-    "conversation": "is kept by another server",
-    "use_beam_search": "makes a request for each step",
-    "prompt_logprobs": "turns the cache off for it",
+_SYSTEM_PROMPT_FIELDS = ("system", "instructions")
+_UNSUPPORTED_FIELDS = {
+    "chat_template": "it replaces the server's chat template",
+    "prompt_embeds": "embeddings have no token ids",
+    "previous_input_messages": "it is in a format that is specific to gpt-oss",
+    "conversation": "the conversation is stored on another server",
+    "use_beam_search": "beam search makes a separate request for each step",
+    "prompt_logprobs": "it disables prefix caching for the request",
 }
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 
-def settings_in(body: Fields, names: Iterable[str] = (*_OF_ANY, *_OF_MESSAGES)) -> Document:
+def settings_in(body: Fields, names: Iterable[str] = (*_COMMON_SETTINGS, *_CHAT_SETTINGS)) -> Document:
+    """Return the fields of a request body that are listed in `names`, with JSON strings parsed."""
     settings = {name: nested(body[name]) for name in names if name in body and values.has(body, name)}
-    for name in settings.keys() & _TEXTS:  # a text may happen to be JSON
-        if not (isinstance(blocks := settings[name], list) and blocks and isinstance(blocks[0], dict)):
+    for name in (
+        settings.keys() & _SYSTEM_PROMPT_FIELDS
+    ):  # A system prompt that happens to be JSON must stay text.
+        blocks = settings[name]
+        if not (isinstance(blocks, list) and blocks and isinstance(blocks[0], dict)):
             settings[name] = body[name]
-    return settings | ({"tools": tools_in(settings["tools"])} if "tools" in settings else {})
+    if "tools" in settings:
+        settings["tools"] = tools_in(settings["tools"])
+    return settings
 
 
-def _of_a_request(body: Fields, names: Iterable[str]) -> Document:
-    for name in body.keys() & _REFUSED:
+def _supported_settings(body: Fields, names: Iterable[str]) -> Document:
+    """Return the named settings of a request, or raise BadRow if it has a field that is not supported."""
+    for name in body.keys() & _UNSUPPORTED_FIELDS:
         if body[name] not in (None, "", "false") and body[name] is not False:
-            raise BadRow(f"its {name} is not supported, as that {_REFUSED[name]}")
+            raise BadRow(
+                f"its {name} is not supported, because {_UNSUPPORTED_FIELDS[name]}. "
+                "Give --skip-bad-rows to leave such rows out."
+            )
     return settings_in(body, names)
 
 
 def api_of(settings: Fields, messages: list[Document]) -> Api:
-    blocks = (block for one in messages if isinstance(one.get("content"), list) for block in one["content"])
+    """Return "messages" if a request has features of Anthropic's /v1/messages, and otherwise "chat"."""
+    blocks = (
+        block
+        for message in messages
+        if isinstance(message.get("content"), list)
+        for block in message["content"]
+    )
     is_anthropic = (
         settings.get("system")
         or any("input_schema" in tool for tool in settings.get("tools", ()))
@@ -62,13 +78,18 @@ def api_of(settings: Fields, messages: list[Document]) -> Api:
 
 
 def chat_text(body: Fields, messages: list[Document], api: Api | None) -> RequestText:
-    return text_of(_of_a_request(body, (*_OF_ANY, *_OF_MESSAGES)), messages, api)
+    """Return the `RequestText` of a logged request that has messages."""
+    return text_of(_supported_settings(body, (*_COMMON_SETTINGS, *_CHAT_SETTINGS)), messages, api)
 
 
 def text_of(settings: Document, messages: list[Document], api: Api | None = None) -> RequestText:
-    """Return a request in the API whose shape it has. Gateways and tracers mix those of two APIs."""
-    messages, tools = readable(messages), settings.get("tools", ())
-    if (api or api_of(settings, messages)) == "messages" and not _is_converted(settings, messages):
+    """Return a `RequestText` for /v1/messages or for chat completions, whichever fits the request's shape.
+
+    Gateways and tracers mix the shapes of the two APIs, so a mixed request is converted to a chat request.
+    """
+    messages = readable(messages)
+    tools = settings.get("tools", ())
+    if (api or api_of(settings, messages)) == "messages" and not _has_chat_features(settings, messages):
         return RequestText("messages", settings | {"messages": messages})
     body = {name: value for name, value in settings.items() if name != "system"}
     if settings.get("system") and not has_a_system_message(messages):
@@ -78,12 +99,15 @@ def text_of(settings: Document, messages: list[Document], api: Api | None = None
     return RequestText("chat", body | {"messages": messages})
 
 
-def _is_converted(settings: Fields, messages: list[Document]) -> bool:
-    """Return whether a request has something that /v1/messages does not take, and a chat does."""
+def _has_chat_features(settings: Fields, messages: list[Document]) -> bool:
+    """Return whether a request has a feature that chat completions accept and /v1/messages does not."""
     system = settings.get("system")
     return (
         any("function" in tool or "parameters" in tool for tool in settings.get("tools", ()))
-        or any(one.get("tool_calls") or one.get("reasoning") or one.get("role") == "tool" for one in messages)
+        or any(
+            message.get("tool_calls") or message.get("reasoning") or message.get("role") == "tool"
+            for message in messages
+        )
         or (isinstance(system, list) and any("content" in part for part in system))
         or (bool(system) and has_a_system_message(messages) and messages[0].get("content") == system)
     )
@@ -94,10 +118,12 @@ def _as_parts(system: str | list[Document]) -> list[str] | list[Document]:
 
 
 def has_a_system_message(messages: list[Document]) -> bool:
+    """Return whether the first message has the system or developer role."""
     return bool(messages) and messages[0].get("role") in ("system", "developer")
 
 
 def has_a_system_prompt(text: RequestText) -> bool:
+    """Return whether a request has a system prompt, in a field or in any message."""
     turns = text.body.get("messages") or text.body.get("input")
     return bool(text.body.get("system") or text.body.get("instructions")) or (
         isinstance(turns, list) and any(turn.get("role") in ("system", "developer") for turn in turns)
@@ -105,43 +131,61 @@ def has_a_system_prompt(text: RequestText) -> bool:
 
 
 def responses_text(body: Fields) -> RequestText:
+    """Return the `RequestText` of a request to /v1/responses."""
     items = readable(body["input"]) if isinstance(body["input"], list) else body["input"]
-    settings = _of_a_request(body, _OF_RESPONSES)
-    if "tools" in settings:  # one without a type would be taken for a tool that the model is not shown
+    settings = _supported_settings(body, _RESPONSES_SETTINGS)
+    if "tools" in settings:
+        # A tool without a type would be mistaken for a kind of tool that is not shown to the model.
         settings["tools"] = [tool if tool.get("type") else as_a_function(tool) for tool in settings["tools"]]
     if body.get("system") and "instructions" not in settings:
-        first = readable([{"role": "system", "parts": _as_parts(settings_in(body, ["system"])["system"])}])
-        items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-        items = items if has_a_system_message(items) else first + items
+        system_messages = readable(
+            [{"role": "system", "parts": _as_parts(settings_in(body, ["system"])["system"])}]
+        )
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
+        if not has_a_system_message(items):
+            items = system_messages + items
     return RequestText("responses", settings | {"input": items})
 
 
 def completion_text(body: Fields) -> RequestText:
+    """Return the `RequestText` of a request to /v1/completions."""
     if name := next((name for name in ("system", "tools") if nested(body.get(name))), None):
         raise BadRow(
-            f"it has a plain prompt beside its {name}, so it is not the request that a server got. "
+            f"the row has a plain prompt beside its {name} field, so it is not the request as it was sent. "
             + WAY_FORWARD
         )
     return RequestText(
-        "completions", {"prompt": prompt_in(body), "add_special_tokens": True} | _of_a_request(body, _OF_ANY)
+        "completions",
+        {"prompt": prompt_in(body), "add_special_tokens": True} | _supported_settings(body, _COMMON_SETTINGS),
     )
 
 
 def prompt_in(fields: Fields) -> str | list[int]:
-    prompt = fields[name] if (name := first_of(fields, PROMPT_FIELDS)) else None
+    """Return a row's plain prompt as text or token ids, or raise BadRow if it does not have exactly one."""
+    name = first_of(fields, PROMPT_FIELDS)
+    prompt = fields[name] if name else None
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]
     if not (isinstance(prompt, str) or values.is_token_ids(prompt)):
-        raise BadRow("it has no messages, and no prompt that is one text or one list of token ids")
+        raise BadRow(
+            f"the row has no messages, and no prompt that is one text or one list of token ids. {WAY_FORWARD}"
+        )
     return prompt  # type: ignore[return-value]
 
 
 def time_in(sources: Iterable[Fields], names: Iterable[str]) -> tuple[float | None, int | None]:
-    """With its ticks in a second, which a flag may overrule. A date or an epoch needs none."""
+    """Return the first time that is found under one of `names`, and its ticks per second.
+
+    A date or an epoch time is returned in seconds, with None for the ticks. Any other number gets 1 tick per
+    second, which --trace-time-unit can override. If there is no time, both values are None.
+    """
     for fields in sources:
         if name := first_of(fields, names):
             if isinstance(fields[name], datetime) or (isinstance(fields[name], str) and ":" in fields[name]):
                 return values.date_time(fields, name), None
             time = values.moment(fields, name)
-            return (time / ticks, None) if (ticks := ticks_of_an_epoch(time)) else (time, 1)
+            if ticks := ticks_of_an_epoch(time):
+                return time / ticks, None
+            return time, 1
     return None, None

@@ -1,4 +1,4 @@
-"""What a reader makes of a row."""
+"""The types that trace readers produce from rows, and the description of a trace format."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,14 +23,14 @@ Api = Literal["completions", "chat", "messages", "responses"]
 
 
 class CacheScope(NamedTuple):
-    """Requests share KV only within one."""
+    """A numbered model or adapter together with a numbered salt. Requests share KV only within one scope."""
 
     weights: int
     salt: int
 
     @property
     def salt_name(self) -> str:
-        """A `cache_salt` that keeps it apart from any other."""
+        """A `cache_salt` that separates this scope from every other. It is empty for the default scope."""
         return f"w{self.weights}s{self.salt}" if any(self) else ""
 
 
@@ -38,66 +38,67 @@ SHARED = CacheScope(0, 0)
 
 
 class TentativeSession(NamedTuple):
-    """A session's name that counts only if another request has it too."""
+    """A session id that counts only if another request has it too, because a gateway may have made it up."""
 
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class RequestText:
-    """A request as its client sent it."""
+    """The content of a request as its client sent it, with the logged reply if there is one."""
 
     api: Api
     body: Document = field(repr=False)
     reply: Document | str | None = field(default=None, repr=False)
-    """An assistant's message in any API, or plain text."""
+    """The reply, as an assistant message of any API or as plain text."""
     is_cut: bool = False
-    """The reply ended at the request's limit."""
+    """True if the reply stopped at the request's token limit."""
     earlier: tuple["RequestText", ...] = field(default=(), repr=False)
-    """The turns that a `previous_response_id` stands for."""
+    """The earlier turns that the request's `previous_response_id` refers to, oldest first."""
 
 
 class Entry(Struct, frozen=True):
-    """One request, with its time still in the format's own unit.
+    """One request as read from a row, with its time still in the trace format's unit.
 
-    It is copied several times on its way, which is far faster for a Struct than for a dataclass.
+    An entry is copied several times while it is read, which is far faster for a Struct than for a dataclass.
     """
 
     time: float
     input_length: int
-    """Beside text, what the row claims, or 0."""
+    """The prompt's length in tokens. For a row with text, this is the length that the row claims, or 0."""
     output_length: int
     block_ids: Sequence[Hashable] = ()
     block_size: int | None = None
     session: Hashable | None = None
     follows: Hashable | None = None
-    """The `session` value of the turn before, where a format links turns and does not name sessions."""
+    """The `session` value of the parent turn, in a format that links turns instead of naming sessions."""
     model: str | None = None
     kv_bytes_per_token: int | None = None
     delay: float | None = None
-    """In place of a time: that since its session's previous request."""
+    """The time since the session's previous request, for a row that has no timestamp."""
     absent: tuple[str, ...] = ()
-    """Which of "time", "ids" and "output" the row does not state."""
+    """The values that the row lacks, out of "time", "ids" and "output"."""
     text: RequestText | None = None
     ticks_per_second: int | None = None
-    """Of this time, where the row tells more than its format does."""
+    """The unit of `time`, if the row determines it and the format's default does not apply."""
     is_whole: bool = False
-    """The row says that it is no mere new turn."""
+    """True if the row is marked as a whole prompt, and so is not only a session's new turn."""
     adapter: str | None = None
     salt: str | None = None
     scope: CacheScope = SHARED
     logged_length: int | None = None
+    """The prompt tokens in the usage that the server reported."""
     cached: int | None = None
-    """These two are from the usage that a server gave."""
+    """The cached tokens in the usage that the server reported."""
     other_logged_length: int | None = None
-    """A second reading of an ambiguous usage. The one nearer to the prompt's own length holds."""
+    """A second reading of an ambiguous usage. The reading nearer to the tokenized length is used."""
     call: str | None = None
-    """The id of its response, or else of itself."""
+    """The id of the logged response, or else the id of the request."""
     notes: tuple[str, ...] = ()
-    """What the user is warned of. Each completes "N requests ..."."""
+    """Warnings about this request. Each completes the sentence "N requests ..."."""
 
     def __repr__(self) -> str:
-        """Leave out the salt, which is a tenant's secret."""
+        """Return the time and lengths only, because the salt is a tenant's secret."""
         return (
             f"Entry(time={self.time}, input_length={self.input_length}, output_length={self.output_length})"
         )
@@ -105,15 +106,17 @@ class Entry(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class TraceFormat:
+    """A trace format: the fields that identify it, its row parser, its block size and its time unit."""
+
     name: str
     required: frozenset[str]
     parse: Callable[[Row], Iterator[Entry]]
     block_size: int = 512
     ticks_per_second: int = 1
     ids: str = "none"
-    """Which blocks have an id: "all", only "complete" ones, or "none"."""
+    """The blocks that have an id: "all", only the "complete" blocks, or "none"."""
     live: bool = False
-    """A server appends to it, so its last line may be half written."""
+    """True if a running server appends to such files, so that the last line may be half written."""
     holds_text: bool = False
     is_of_calls: bool = False
-    """Its rows are what a gateway or a server logged."""
+    """True if the rows are API calls that a gateway, a tracer or a server logged."""

@@ -1,4 +1,4 @@
-"""What a row means in each trace format."""
+"""The row parsers of the trace formats that have no text, and recognition of a row's format."""
 
 import math
 from collections.abc import Iterator
@@ -26,24 +26,29 @@ def _stated_block_size(fields: Fields, name: str) -> int | None:
     return count(fields, name, most=limits.BLOCK_TOKENS) if values.has(fields, name) else None
 
 
-def _ids(fields: Fields, name: str) -> list[Any]:
+def _required_ids(fields: Fields, name: str) -> list[Any]:
     values.field(fields, name)
     return values.ids(fields, name)
 
 
-def _mooncake(row: Row) -> Iterator[Entry]:
+def _parse_mooncake(row: Row) -> Iterator[Entry]:
     fields = row.fields
     ids = values.ids(fields, "hash_ids")
-    with suppress(TypeError):  # ids that are text
+    with suppress(TypeError):  # Ids that are strings cannot be compared with 0.
         if min(ids, default=0) < 0:
-            raise BadRow(f"hash_ids: the id {min(ids)} is negative")
-    output, has_time = values.first_of(fields, OUTPUT_NAMES), values.has(fields, "timestamp")
+            raise BadRow(f"hash_ids: the id {min(ids)} is negative. Numeric ids must be 0 or more.")
+    output_field = values.first_of(fields, OUTPUT_NAMES)
+    has_time = values.has(fields, "timestamp")
     delay = moment(fields, "delay") if values.has(fields, "delay") and not has_time else None
-    stated = {"time": has_time or delay is not None, "ids": values.has(fields, "hash_ids"), "output": output}
+    stated = {
+        "time": has_time or delay is not None,
+        "ids": values.has(fields, "hash_ids"),
+        "output": output_field,
+    }
     yield Entry(
         moment(fields, "timestamp") if has_time else 0.0,
         count(fields, values.first_of(fields, INPUT_NAMES) or "input_length"),
-        count(fields, output, 0) if output else DEFAULT_OUTPUT_LENGTH,
+        count(fields, output_field, 0) if output_field else DEFAULT_OUTPUT_LENGTH,
         ids,
         _stated_block_size(fields, "block_size"),
         values.label(fields.get("session_id", fields.get("session_number"))),
@@ -54,25 +59,25 @@ def _mooncake(row: Row) -> Iterator[Entry]:
     )
 
 
-def _bailian(row: Row) -> Iterator[Entry]:
+def _parse_bailian(row: Row) -> Iterator[Entry]:
     fields = row.fields
     parent = values.label(values.field(fields, "parent_chat_id"))
     yield Entry(
         moment(fields, "timestamp"),
         count(fields, "input_length"),
         count(fields, "output_length", 0),
-        _ids(fields, "hash_ids"),
+        _required_ids(fields, "hash_ids"),
         session=values.label(values.field(fields, "chat_id")),
         follows=None if parent in ("-1", "-1.0") else parent,
     )
 
 
-def _lmcache(row: Row) -> Iterator[Entry]:
+def _parse_lmcache(row: Row) -> Iterator[Entry]:
     fields = row.fields
     is_list = isinstance(values.nested(values.field(fields, "chunk_hashes")), list)
     hashes = values.items(fields, "chunk_hashes") if is_list else values.ids(fields, "chunk_hashes")
     if not set(map(type, hashes)) <= {str, int} or "" in hashes:
-        raise BadRow("chunk_hashes holds something that is not a hash")
+        raise BadRow("chunk_hashes holds something that is not a hash. Each must be a string or an integer.")
     chunk_size = count(fields, "chunk_size", most=limits.BLOCK_TOKENS)
     yield Entry(
         moment(fields, "timestamp"),
@@ -87,7 +92,10 @@ def _lmcache(row: Row) -> Iterator[Entry]:
 
 
 def _chunk_bytes(fields: Fields) -> int:
-    """0 where the log does not say. Only a capacity in GiB needs this, and asks for it then."""
+    """Return the size of one LMCache chunk's KV in bytes, or 0 if the log does not give it.
+
+    Only a capacity in GiB needs this size, and the user is asked for it then.
+    """
     try:
         return sum(
             _DTYPE_BYTES[dtype.removeprefix("torch.").split("_")[0]] * math.prod(map(int, shape))
@@ -99,7 +107,8 @@ def _chunk_bytes(fields: Fields) -> int:
         return 0
 
 
-def _weka(row: Row) -> Iterator[Entry]:
+def _parse_weka(row: Row) -> Iterator[Entry]:
+    """Yield the requests of one WEKA conversation, including those of its sub-agents."""
     block_size = _stated_block_size(row.fields, "block_size")
     scope = row.fields.get("hash_id_scope", "local")
     if scope not in ("local", "global"):
@@ -107,7 +116,10 @@ def _weka(row: Row) -> Iterator[Entry]:
 
     def walk(agent: Fields, start: float, lineage: tuple[int, ...]) -> Iterator[Entry]:
         if len(lineage) > limits.NESTING:
-            raise BadRow(f"sub-agents are nested past the limit of {limits.NESTING} levels")
+            raise BadRow(
+                f"sub-agents are nested past the limit of {limits.NESTING} levels. "
+                "Give --skip-bad-rows to leave such rows out."
+            )
         requests = values.items(agent, "requests")
         # Older captures time a sub-agent's requests from its start, and newer ones on the parent's clock.
         times = (item.get("t") for item in requests if isinstance(item, dict))
@@ -116,15 +128,16 @@ def _weka(row: Row) -> Iterator[Entry]:
             try:
                 if not isinstance(item, dict):
                     raise BadRow("not a JSON object")
-                time = start * is_relative + moment(item, "t")
+                time = (start if is_relative else 0.0) + moment(item, "t")
                 if item.get("type") == "subagent":
                     yield from walk(item, time, (*lineage, position))
                     continue
-                ids: list[Any] = _ids(item, "hash_ids")
+                ids: list[Any] = _required_ids(item, "hash_ids")
                 if ids and scope == "local":
-                    # Ids are chained, so marking the first keeps the whole path to this conversation.
+                    # Ids are chained, so marking the first id makes the whole path local to this row.
                     ids = [(row.where, ids[0]), *ids[1:]]
-                session, model = (row.where, lineage), values.label(item.get("model"))
+                session = (row.where, lineage)
+                model = values.label(item.get("model"))
                 yield Entry(
                     time, count(item, "in"), count(item, "out", 0), ids, block_size, session, model=model
                 )
@@ -134,27 +147,27 @@ def _weka(row: Row) -> Iterator[Entry]:
     yield from walk(row.fields, 0.0, ())
 
 
-def _object(fields: Fields, name: str) -> Fields:
+def _required_object(fields: Fields, name: str) -> Fields:
     value = values.nested(values.field(fields, name))
     if not isinstance(value, dict):
         raise BadRow(f"{name} is {values.shown(value)}, not a JSON object")
     return value
 
 
-def _dynamo(row: Row) -> Iterator[Entry]:
-    event = row.fields if "event_type" in row.fields else _object(row.fields, "event")
+def _parse_dynamo(row: Row) -> Iterator[Entry]:
+    event = row.fields if "event_type" in row.fields else _required_object(row.fields, "event")
     if values.field(event, "event_type") != "request_end":
         return
-    request = _object(event, "request")
-    replay = _object(request, "replay")
-    context = _object(event, "agent_context") if event.get("agent_context") else {}
+    request = _required_object(event, "request")
+    replay = _required_object(request, "replay")
+    context = _required_object(event, "agent_context") if event.get("agent_context") else {}
     yield Entry(
         moment(request, "request_received_ms")
         if "request_received_ms" in request
         else moment(event, "event_time_unix_ms"),
         count(replay, "input_length"),
         count(request, "output_tokens", 0) if "output_tokens" in request else DEFAULT_OUTPUT_LENGTH,
-        _ids(replay, "input_sequence_hashes"),
+        _required_ids(replay, "input_sequence_hashes"),
         count(replay, "trace_block_size", most=limits.BLOCK_TOKENS),
         values.label(context.get("session_id")),
         model=values.label(request.get("model")),
@@ -162,17 +175,20 @@ def _dynamo(row: Row) -> Iterator[Entry]:
     )
 
 
-def _frontier(row: Row) -> Iterator[Entry]:
-    fields, size = row.fields, _stated_block_size(row.fields, "block_size")
+def _parse_frontier(row: Row) -> Iterator[Entry]:
+    fields = row.fields
+    size = _stated_block_size(row.fields, "block_size")
     prompt, output = count(fields, "num_prefill_tokens"), count(fields, "num_decode_tokens", 0)
-    ids, block = values.ids(fields, "block_hash_ids"), size or _FRONTIER_BLOCK_SIZE
-    if output and len(ids) == (prompt + output) // block:  # Vidur's ids also cover the output
+    ids = values.ids(fields, "block_hash_ids")
+    block = size or _FRONTIER_BLOCK_SIZE
+    if output and len(ids) == (prompt + output) // block:  # Vidur's ids also cover the output.
         ids = ids[: prompt // block]
-    session, absent = values.label(fields.get("session_id")), () if "block_hash_ids" in fields else ("ids",)
+    session = values.label(fields.get("session_id"))
+    absent = () if "block_hash_ids" in fields else ("ids",)
     yield Entry(moment(fields, "arrived_at"), prompt, output, ids, size, session, absent=absent)
 
 
-def _burstgpt(row: Row) -> Iterator[Entry]:
+def _parse_burstgpt(row: Row) -> Iterator[Entry]:
     fields = row.fields
     yield Entry(
         moment(fields, "timestamp"),
@@ -183,7 +199,7 @@ def _burstgpt(row: Row) -> Iterator[Entry]:
     )
 
 
-def _azure(row: Row) -> Iterator[Entry]:
+def _parse_azure(row: Row) -> Iterator[Entry]:
     fields = row.fields
     yield Entry(
         values.date_time(fields, "timestamp"),
@@ -202,31 +218,43 @@ _FRONTIER_FIELDS = _names("arrived_at num_prefill_tokens num_decode_tokens block
 FORMATS = {
     known.name: known
     for known in (
-        TraceFormat("mooncake", _MOONCAKE_FIELDS, _mooncake, 512, 1000, "all"),
-        TraceFormat("bailian", _MOONCAKE_FIELDS | _names("chat_id parent_chat_id"), _bailian, 16, 1, "all"),
+        TraceFormat("mooncake", _MOONCAKE_FIELDS, _parse_mooncake, 512, 1000, "all"),
         TraceFormat(
-            "lmcache", _names("timestamp chunk_size seq_len chunk_hashes"), _lmcache, 256, 1, "complete", True
+            "bailian", _MOONCAKE_FIELDS | _names("chat_id parent_chat_id"), _parse_bailian, 16, 1, "all"
         ),
-        TraceFormat("weka", _names("requests block_size"), _weka, 64, 1, "complete"),
-        TraceFormat("dynamo", _names("event"), _dynamo, 16, 1000, "all", True),
-        TraceFormat("frontier", _FRONTIER_FIELDS, _frontier, _FRONTIER_BLOCK_SIZE, 1, "complete"),
-        TraceFormat("burstgpt", _names("timestamp request_tokens response_tokens"), _burstgpt),
-        TraceFormat("azure", _names("timestamp contexttokens generatedtokens"), _azure),
+        TraceFormat(
+            "lmcache",
+            _names("timestamp chunk_size seq_len chunk_hashes"),
+            _parse_lmcache,
+            256,
+            1,
+            "complete",
+            True,
+        ),
+        TraceFormat("weka", _names("requests block_size"), _parse_weka, 64, 1, "complete"),
+        TraceFormat("dynamo", _names("event"), _parse_dynamo, 16, 1000, "all", True),
+        TraceFormat("frontier", _FRONTIER_FIELDS, _parse_frontier, _FRONTIER_BLOCK_SIZE, 1, "complete"),
+        TraceFormat("burstgpt", _names("timestamp request_tokens response_tokens"), _parse_burstgpt),
+        TraceFormat("azure", _names("timestamp contexttokens generatedtokens"), _parse_azure),
         *text_formats.FORMATS,
     )
 }
 
 
 def nearest_format(fields: Fields) -> TraceFormat | None:
-    """The format with most of its fields in this row, if that is over half of them."""
+    """Return the trace format that best matches a row's fields, or None if none matches.
+
+    A format without text generally matches if the row has more than half of its required fields.
+    """
     names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
-    if isinstance(values.nested(fields.get("event")), str):  # Dynamo's is an object
+    if isinstance(values.nested(fields.get("event")), str):  # Dynamo's `event` is an object, not a string.
         names.remove("event")
     present = {known: len(known.required & names) for known in FORMATS.values() if not known.holds_text}
     best = max(present, key=lambda known: (present[known], -len(known.required)))
     # A trace of hashes may also carry its prompts.
-    if not (best.required <= names or "hash_ids" in names) and (of_text := text_formats.format_of(fields)):
-        return of_text
+    is_hash_trace = best.required <= names or "hash_ids" in names
+    if not is_hash_trace and (text_format := text_formats.format_of(fields)):
+        return text_format
     if 2 * present[best] > len(best.required):
         return best
     if "input_length" in names and names & {"hash_ids", "output_length"}:

@@ -1,4 +1,4 @@
-"""What a user says of a source."""
+"""The user's options for reading a trace."""
 
 from dataclasses import dataclass
 
@@ -13,15 +13,17 @@ from kvconform.traces.readers.time_bases import TIME_UNITS
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The options that say how to read a trace, from the command line or from a case's `source`."""
+
     format: str | None = None
     block_size: int | None = None
     model: str | tuple[str, ...] | None = None
-    """Only the rows for this model are kept. A model may have several names."""
+    """The name or names of the one model whose rows are kept."""
     skip_bad_rows: bool = False
     time_unit: str | None = None
     new_turns: bool | None = None
     fields: dict[str, str] | None = None
-    """Paths in a row, by what they hold."""
+    """The --trace-field values, which map a name such as "request" to its path in a row."""
     image_tokens: int | None = None
 
     @property
@@ -36,9 +38,9 @@ class ReadOptions:
         ):
             if name is not None and name not in known:
                 raise InputError(f"unknown {what} {name!r}. {suggestion(name, known)}")
-        walked = f"{list_path((self.fields or {}).get('request', ''))}."
+        request_list_path = f"{list_path((self.fields or {}).get('request', ''))}."
         for name, path in (self.fields or {}).items():
-            if list_path(path) and not walked.startswith(f"{list_path(path)}."):
+            if list_path(path) and not request_list_path.startswith(f"{list_path(path)}."):
                 raise InputError(
                     f"the path {path!r} of the {name} has a * for a list that the request's path does not "
                     "walk. Give the request the same *, or name one item by its number."

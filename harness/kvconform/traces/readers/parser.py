@@ -1,4 +1,4 @@
-"""Recognizing a source's format, and parsing its rows by that."""
+"""Recognition of a source's trace format, and parsing of its rows in that format."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -27,8 +27,12 @@ _ROWS_BEFORE_A_CALL = 200
 
 
 class TraceParser:
+    """Recognizes the format of a source's files and parses their rows, applying any --trace-field paths."""
+
     def __init__(self, options: ReadOptions, takes_text: bool) -> None:
-        self._options, self._takes_text, self._paths = options, takes_text, options.fields or {}
+        self._options = options
+        self._takes_text = takes_text
+        self._paths = options.fields or {}
         self._named_format = FORMATS.get(options.format or "", REQUESTS if options.fields else None)
         self.format = self._named_format
         self.unseen_fields = {
@@ -37,53 +41,61 @@ class TraceParser:
             for path in (paths.split(AND) if name == "tools" else [paths])
             if path != NO_FIELD
         }
-        """The paths that the user named and that no row so far has had, each with what it is to hold."""
+        """The --trace-field paths that no row has had so far, each mapped to its field's name."""
 
     def rows(self, path: Path) -> Iterator[Row]:
-        """The format is known once this returns, unless the file has no sound row."""
+        """Return a file's rows. `format` is set once this returns, unless the file has no valid row."""
         rows = plain_lines(path) if self._options.format == "lines" else read_rows(path, self._is_a_header)
-        rows, start = (call for row in rows for call in self._calls_in(row)), []
+        rows = (call for row in rows for call in self._calls_in(row))
+        leading_rows = []
         for row in rows:
-            start.append(row)
-            if not row.damage and (self._format_of(row) or len(start) >= _ROWS_BEFORE_A_CALL):
+            leading_rows.append(row)
+            if not row.damage and (self._format_of(row) or len(leading_rows) >= _ROWS_BEFORE_A_CALL):
                 break
             if row.damage and not self._options.skip_bad_rows:
                 break
-        self._recognize([row for row in start if not row.damage])
-        rows = itertools.chain(start, rows)
+        self._recognize([row for row in leading_rows if not row.damage])
+        rows = itertools.chain(leading_rows, rows)
         return with_their_answers(rows) if self.format and self.format.is_of_calls else rows
 
     def _calls_in(self, row: Row) -> Iterable[Row]:
-        """Return the rows that a row stands for. A tracer's export has many, and so has a page of an API."""
+        """Split a row into one row per call. A tracer's export or a page of API results holds many calls."""
         path = self._paths.get("request")
         if path and list_path(path):
             return each_item(row, path)
-        found = self.format or nearest_format(row.fields)
-        if row.damage or (found and not found.is_of_calls) or (path and at_path(row.fields, path)):
+        detected = self.format or nearest_format(row.fields)
+        if row.damage or (detected and not detected.is_of_calls) or (path and at_path(row.fields, path)):
             return [row]
         return single_calls(row, keeps_lists=bool(self._paths))
 
     def entries(self, row: Row) -> Iterator[Entry]:
+        """Parse one row into entries, reading any fields that the user named with --trace-field."""
         assert self.format
         if not self._paths:
             return self.format.parse(row)
-        found = {name: at_path(row.fields, path) for name, path in self._paths.items()}
-        parts = {path: at_path(row.fields, path) for path in self._paths.get("tools", "").split(AND) if path}
+        named_values = {name: at_path(row.fields, path) for name, path in self._paths.items()}
+        tool_lists = {
+            path: at_path(row.fields, path) for path in self._paths.get("tools", "").split(AND) if path
+        }
         if self.unseen_fields:
-            seen = {self._paths[name]: value for name, value in found.items()} | parts
+            seen = {self._paths[name]: value for name, value in named_values.items()} | tool_lists
             self.unseen_fields = {
                 path: name for path, name in self.unseen_fields.items() if seen[path] is None
             }
-        if parts:
-            found["tools"] = [tool for part in parts.values() if part for tool in tools_in(part)]
+        if tool_lists:
+            named_values["tools"] = [
+                tool for tool_list in tool_lists.values() if tool_list for tool in tools_in(tool_list)
+            ]
         try:
-            fields = with_named_fields(with_its_item(row.fields, self._paths.get("request", "")), found)
+            fields = with_named_fields(
+                with_its_item(row.fields, self._paths.get("request", "")), named_values
+            )
         except SHAPE_ERRORS:
             raise BadRow(MISSHAPEN) from None
         return self.format.parse(replace(row, fields=fields, paths=self._paths, original=row.fields))
 
     def sound_entries(self, files: list[Path]) -> Iterator[Entry]:
-        """What is wrong with the others is told when they are read in their turn."""
+        """Yield the entries of all valid rows, skipping bad rows, which the main pass reports."""
         for path in files:
             with suppress(TruncatedFile):
                 for row in self.rows(path):
@@ -91,6 +103,7 @@ class TraceParser:
                         yield from self.entries(row)
 
     def _is_a_header(self, names: Collection[str]) -> bool:
+        """Return whether these column names match a known format or a --trace-field path."""
         paths = map(field_name, self._paths.values())
         is_named = any(f"{path}.".startswith(f"{name}.") for path in paths for name in names)
         return is_named or bool(nearest_format(dict.fromkeys(names)))
@@ -98,29 +111,39 @@ class TraceParser:
     def _format_of(self, row: Row) -> TraceFormat | None:
         return self._named_format or nearest_format(row.fields)
 
-    def _recognize(self, start: list[Row]) -> None:
-        """By the last of these. Only a log may begin with rows of no format."""
-        if not start:
+    def _recognize(self, leading_rows: list[Row]) -> None:
+        """Set `format` from the last of a file's leading rows, or raise InputError if it cannot be used.
+
+        Only a log of API calls may begin with rows that match no format.
+        """
+        if not leading_rows:
             return
-        found, row = self._format_of(start[-1]), start[0]
-        if not found and self.format and self.format.is_of_calls:
+        detected = self._format_of(leading_rows[-1])
+        row = leading_rows[0]
+        if not detected and self.format and self.format.is_of_calls:
             return
-        unknown = start if found is None else start[:-1]
-        if event := next((one for one in unknown if overlooked.is_an_event(one.fields)), None):
+        unknown = leading_rows if detected is None else leading_rows[:-1]
+        if event := next(
+            (candidate for candidate in unknown if overlooked.is_an_event(candidate.fields)), None
+        ):
             raise InputError(
                 f"{event.where}: this file holds the events of a session, one message to a row, and not the "
-                "requests that were sent. Those also had a system prompt and tools, and their history may "
-                "have been shortened. Log the requests at a gateway, a proxy or the server, "
-                "as docs/guides/your-logs.md "
-                "describes."
+                "requests that were sent. The requests also had a system prompt and tools, and their history "
+                "may have been shortened. Log the requests at a gateway, a proxy or the server, as "
+                "docs/guides/your-logs.md describes."
             )
-        if found is None or (start[1:] and not found.is_of_calls):
+        if detected is None or (leading_rows[1:] and not detected.is_of_calls):
             raise InputError(
                 f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
-                f"Known: {', '.join(FORMATS)}. {overlooked.request_advice(row.fields)}"
+                f"The known formats are {', '.join(FORMATS)}. {overlooked.request_advice(row.fields)}"
             )
-        if self.format not in (None, found):
-            raise InputError(f"{row.where}: this is a {found.name} trace, unlike the files before it")
-        if found.holds_text and not self._takes_text:
-            raise InputError(f"{row.where}: it holds text. Name the model's tokenizer with --tokenizer.")
-        self.format = found
+        if self.format not in (None, detected):
+            raise InputError(
+                f"{row.where}: this is a {detected.name} trace, unlike the files before it. "
+                "Give files of only one format."
+            )
+        if detected.holds_text and not self._takes_text:
+            raise InputError(
+                f"{row.where}: this file holds text. Name the model's tokenizer with --tokenizer."
+            )
+        self.format = detected

@@ -1,4 +1,4 @@
-"""A JSON, JSONL, CSV or Parquet file as numbered rows of named fields."""
+"""Reading of a JSON, JSONL, CSV or Parquet file, or a vLLM log, as numbered rows of named fields."""
 
 import csv
 import functools
@@ -32,15 +32,19 @@ csv.field_size_limit(limits.LINE_CHARACTERS)
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One record of a trace file, with its fields by normalized name."""
+
     where: str
+    """The file and the line or item number, as shown in messages."""
     fields: Fields
     damage: str | None = None
-    """The whole message, where the row could not be split into fields."""
+    """The complete error message, if the row could not be split into fields."""
     unfinished: bool = False
+    """True if the row is damaged in a way that suggests it was still being written."""
     paths: Mapping[str, str] = field(default_factory=dict)
-    """The fields that the user has named."""
+    """The user's --trace-field paths, by field name."""
     original: Fields | None = None
-    """Its fields before the named ones were put in their places."""
+    """The row's fields before the --trace-field paths were applied."""
 
     @property
     def as_logged(self) -> Fields:
@@ -48,59 +52,67 @@ class Row:
 
 
 def field_name(heading: str) -> str:
-    """No field that we read has a long name, so the start of a huge heading will do."""
-    return _normalized(heading[:_LONGEST_HEADING])
+    """Normalize a heading or a JSON key to lower case with underscores.
+
+    A huge heading is truncated first, because no field that kvconform reads has a long name.
+    """
+    return _normalize(heading[:_LONGEST_HEADING])
 
 
 @functools.lru_cache
-def _normalized(heading: str) -> str:
+def _normalize(heading: str) -> str:
     return "_".join(heading.lower().replace("-", " ").split())
 
 
 def read_rows(path: Path, is_header: Callable[[Collection[str]], bool]) -> Iterator[Row]:
+    """Return a file's rows, detecting the file type from its suffix or its first lines.
+
+    `is_header` says whether a line's column names are the header of a table that the caller can read.
+    """
     if path.suffix.lower() == ".parquet":
-        return _parquet(path)
+        return _parquet_rows(path)
     lines = text_lines(path)
-    passed: list[str] = []  # only their starts: a title is never read, and a line can be huge
+    # Only the start of each skipped line is kept, because a title is never read and a line can be huge.
+    skipped_lines: list[str] = []
     for line in itertools.islice(lines, _HEADER_WITHIN_LINES):
-        from_here = itertools.chain(passed, [line], lines)
-        if _JSON_DOCUMENT.match(line) and not "".join(passed).strip():
+        from_here = itertools.chain(skipped_lines, [line], lines)
+        if _JSON_DOCUMENT.match(line) and not "".join(skipped_lines).strip():
             return _json_document(path, from_here)
         if _JSON_OBJECT.match(line):
             return _json_lines(path, from_here)
         if vllm.LINE.search(line, 0, vllm.PREFIX_CHARACTERS):
-            return _printed_by_vllm(path, from_here)
+            return _vllm_log_rows(path, from_here)
         for delimiter in ",;\t":
-            if is_header(names := _headings(line, delimiter, f"{path}, line {len(passed) + 1}")):
-                return _table(path, lines, len(passed) + 1, names, delimiter)
-        passed.append(line.strip()[:_SHOWN_CHARACTERS] + "\n")
-    if not any(map(str.strip, passed)):
-        return _json_lines(path, itertools.chain(passed, lines))
+            names = _headings(line, delimiter, f"{path}, line {len(skipped_lines) + 1}")
+            if is_header(names):
+                return _csv_rows(path, lines, len(skipped_lines) + 1, names, delimiter)
+        skipped_lines.append(line.strip()[:_SHOWN_CHARACTERS] + "\n")
+    if not any(map(str.strip, skipped_lines)):
+        return _json_lines(path, itertools.chain(skipped_lines, lines))
     raise InputError(
-        f"{path}: not JSON, and no known CSV header (separated by commas, semicolons or tabs) is in its "
-        f"first {_HEADER_WITHIN_LINES} lines. For one prompt to a line, give --trace-format lines. "
-        "For a log of your own, name the request's column with --trace-field request=NAME."
+        f"{path}: the file is not JSON, and no known CSV header (separated by commas, semicolons or tabs) "
+        f"is in its first {_HEADER_WITHIN_LINES} lines. If each line is one prompt, give --trace-format "
+        "lines. For a custom log, name the request's column with --trace-field request=NAME."
     )
 
 
 def plain_lines(path: Path) -> Iterator[Row]:
-    """One prompt to a line."""
+    """Yield a row for each non-blank line of a file, with the line as its prompt."""
     for number, line in enumerate(text_lines(path), 1):
         if line.strip():
             yield Row(f"{path}, line {number}", {"prompt": line.removesuffix("\n")})
 
 
-def _printed_by_vllm(path: Path, lines: Iterable[str]) -> Iterator[Row]:
+def _vllm_log_rows(path: Path, lines: Iterable[str]) -> Iterator[Row]:
     for where, call in vllm.calls_in(path, lines):
-        yield (
-            Row(where, {}, f"{where}: {call}", call == vllm.DAMAGED)
-            if isinstance(call, str)
-            else Row(where, call)
-        )
+        if isinstance(call, str):
+            yield Row(where, {}, f"{where}: {call}", unfinished=call == vllm.DAMAGED)
+        else:
+            yield Row(where, call)
 
 
-def _parquet(path: Path) -> Iterator[Row]:
-    from pyarrow import ArrowException, parquet  # slow to import
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet  # The import is slow, so it is deferred.
 
     with reading(path), path.open("rb") as file:
         try:
@@ -108,31 +120,33 @@ def _parquet(path: Path) -> Iterator[Row]:
             for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
                 yield json_row(f"{path}, row {number}", _without_nulls(row))
         except (ArrowException, OSError) as error:
-            raise InputError(f"{path}: truncated or damaged Parquet: {error}") from None
+            raise InputError(
+                f"{path}: truncated or damaged Parquet: {error}. Export the file again."
+            ) from None
 
 
 def _without_nulls(value: object) -> object:
-    """Parquet gives each object the keys of all the others in its column."""
+    """Remove null fields recursively, since Parquet gives each object all the keys of its column."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return (
-        list(map(_without_nulls, value))
-        if isinstance(value, list) and value and isinstance(value[0], dict)
-        else value
-    )
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return list(map(_without_nulls, value))
+    return value
 
 
 def _headings(line: str, delimiter: str, where: str) -> list[str]:
     if delimiter not in line and field_name(line) not in PROMPT_FIELDS:
         return []
     if line.count(delimiter) >= limits.CSV_COLUMNS:
-        raise InputError(f"{where}: over the limit of {limits.CSV_COLUMNS:,} columns")
+        raise InputError(
+            f"{where}: over the limit of {limits.CSV_COLUMNS:,} columns. Export only the needed columns."
+        )
     return list(map(field_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))))
 
 
 def json_row(where: str, value: object) -> Row:
     if not isinstance(value, dict):
-        return Row(where, {}, f"{where}: not a JSON object")
+        return Row(where, {}, f"{where}: not a JSON object. Each row must be an object with named fields.")
     return Row(where, {field_name(key): item for key, item in value.items()})
 
 
@@ -147,44 +161,54 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[Row]:
 
 
 def _json_document(path: Path, lines: Iterable[str]) -> Iterator[Row]:
-    parts, size = [], 0
+    parts = []
+    size = 0
     for line in lines:
         parts.append(line)
         size += len(line)
         if size > limits.LINE_CHARACTERS:
-            raise InputError(f"{path}: over the limit of {limits.LINE_CHARACTERS:,} characters a JSON value")
-    items = list(itertools.chain.from_iterable(_as_lists("".join(parts), path)))
+            raise InputError(
+                f"{path}: over the limit of {limits.LINE_CHARACTERS:,} characters for one JSON document. "
+                "Split the file, or convert it to JSONL."
+            )
+    items = list(itertools.chain.from_iterable(_top_level_lists("".join(parts), path)))
     if len(items) == 1 and "".join(parts[:_HEADER_WITHIN_LINES]).lstrip().startswith("{"):
         yield json_row(str(path), items[0])
     else:
         yield from (json_row(f"{path}, item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _as_lists(text: str, path: Path) -> Iterator[list[object]]:
-    """Tracers print one value after another."""
-    decoder, end = json.JSONDecoder(), 0
+def _top_level_lists(text: str, path: Path) -> Iterator[list[object]]:
+    """Yield each top-level JSON value of a text as a list, since tracers print one value after another."""
+    decoder = json.JSONDecoder()
+    end = 0
     while start := _NOT_BLANK.search(text, end):
         try:
             value, end = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError):
-            value, end = (
-                parse_json(text if not end else "\n" * text.count("\n", 0, end) + text[end:], str(path)),
-                len(text),
-            )
+            # parse_json words the error. Blank lines replace the parsed text to keep line numbers right.
+            value = parse_json("\n" * text.count("\n", 0, end) + text[end:], str(path))
+            end = len(text)
         yield value if isinstance(value, list) else [value]
 
 
-def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], delimiter: str) -> Iterator[Row]:
-    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise InputError(f"{path}, line {skipped}: the column {twice[0]} appears twice")
+def _csv_rows(
+    path: Path, lines: Iterable[str], header_line: int, names: list[str], delimiter: str
+) -> Iterator[Row]:
+    """Yield the rows of a CSV file whose header, at line `header_line`, has already been read."""
+    if duplicates := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise InputError(
+            f"{path}, line {header_line}: the column {duplicates[0]} appears twice. Remove or rename one."
+        )
     width = max(position for position, name in enumerate(names, 1) if name)
     headings = names[:width]
-    texts = {place for place, name in enumerate(names) if name in PROMPT_FIELDS}  # their spaces are tokens
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not texts, strict=True)
+    # Prompt cells are not stripped, because their spaces are tokens.
+    prompt_columns = {column for column, name in enumerate(names) if name in PROMPT_FIELDS}
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not prompt_columns, strict=True)
     try:
         for raw in reader:
-            where = f"{path}, line {skipped + reader.line_num}"
-            cells = [cell if place in texts else cell.strip() for place, cell in enumerate(raw)]
+            where = f"{path}, line {header_line + reader.line_num}"
+            cells = [cell if column in prompt_columns else cell.strip() for column, cell in enumerate(raw)]
             if not any(cells) or [field_name(cell) for cell in cells[:width]] == headings:
                 continue
             if any(cells[len(names) :]):
@@ -197,9 +221,12 @@ def _table(path: Path, lines: Iterable[str], skipped: int, names: list[str], del
                 continue
             fields = dict(zip(names, cells, strict=False))
             # Spreadsheets that separate by semicolons write decimal commas.
-            for name in fields.keys() & _TIME_FIELDS if delimiter == ";" else ():
-                if _DECIMAL_COMMA.fullmatch(fields[name]):
-                    fields[name] = fields[name].replace(",", ".")
+            if delimiter == ";":
+                for name in fields.keys() & _TIME_FIELDS:
+                    if _DECIMAL_COMMA.fullmatch(fields[name]):
+                        fields[name] = fields[name].replace(",", ".")
             yield Row(where, fields)
     except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + reader.line_num}: damaged CSV: {error}") from None
+        raise InputError(
+            f"{path}, line {header_line + reader.line_num}: damaged CSV: {error}. Check the quoting there."
+        ) from None

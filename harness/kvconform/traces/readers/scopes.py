@@ -1,4 +1,4 @@
-"""What divides a cache: the weights that a request is for, and its salt."""
+"""Assignment of requests to cache scopes, since only requests with the same weights and salt share KV."""
 
 from collections.abc import Collection, Hashable
 
@@ -8,10 +8,10 @@ from kvconform.traces.readers.entries import SHARED, CacheScope, Entry
 
 
 class ScopeNumbering:
-    """Both are numbered in the order of the source, so that no name or salt goes any further."""
+    """Numbers models, adapters and salts in order of appearance, so that later steps need no names."""
 
     def __init__(self, aliases: Collection[str]) -> None:
-        """`aliases` are names of one model. A request that names none is for the first that is named."""
+        """Treat `aliases` as names of one model. A request that names no model is for the first model."""
         self._models = dict.fromkeys(aliases, 0)
         self._weights: dict[Hashable, int] = {(0, None): 0}
         self._salts: dict[str | None, int] = {None: 0}
@@ -19,9 +19,11 @@ class ScopeNumbering:
 
     @property
     def models(self) -> int:
+        """The number of distinct models and adapters seen so far."""
         return len(self._used)
 
     def scoped(self, entry: Entry) -> Entry:
+        """Return the entry with its cache scope set, and with block ids that no other scope shares."""
         if entry.model and entry.model not in self._models:
             self._models[entry.model] = len(self._models)
         weights = (self._models[entry.model] if entry.model else 0, entry.adapter)
@@ -32,6 +34,6 @@ class ScopeNumbering:
         self._used.add(scope.weights)
         if scope == SHARED:
             return entry
-        # Ids are chained, so marking the first keeps the whole path apart.
+        # Ids are chained, so marking the first id separates the whole path from other scopes.
         ids = entry.block_ids
         return structs.replace(entry, scope=scope, block_ids=[(scope, ids[0]), *ids[1:]] if ids else ids)

@@ -1,4 +1,7 @@
-"""Rows that hold prompts. No message here quotes a value, since any could be part of one."""
+"""The row parsers of the trace formats that hold prompts.
+
+Errors here never quote a value, since any value could be part of a prompt.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,80 +26,100 @@ from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields, count, first_of, moment, nested
 
 TEXT_BLOCK_SIZE = 16
-_RESPONSES = ("response", "response_body")
-_TURNS = ("messages", "conversations", "conversation")
-_LIMITS = ("max_completion_tokens", "max_tokens")
-_ONLY_IN_REQUESTS = {*_LIMITS, "stream", "temperature", "continue_final_message", *_RESPONSES}
-_TIMES = ("timestamp", "time", "created_at", "created", "start_time")
-_AS_CONVERSATIONS, _AS_PROMPTS = "--trace-format conversations ", "--trace-format prompts "
+_RESPONSE_FIELDS = ("response", "response_body")
+_MESSAGE_FIELDS = ("messages", "conversations", "conversation")
+_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens")
+_ONLY_IN_REQUESTS = {
+    *_MAX_TOKENS_FIELDS,
+    "stream",
+    "temperature",
+    "continue_final_message",
+    *_RESPONSE_FIELDS,
+}
+_TIME_FIELDS = ("timestamp", "time", "created_at", "created", "start_time")
+_CONVERSATIONS_FLAG = "--trace-format conversations "
+_PROMPTS_FLAG = "--trace-format prompts "
 
 
 def _turns(fields: Fields) -> list[Document]:
-    name = first_of(fields, _TURNS) or "messages"
+    """Return a conversation's messages with the chat API's roles, converting any ShareGPT turns."""
+    name = first_of(fields, _MESSAGE_FIELDS) or "messages"
     turns = objects_in(values.field(fields, name), name)
-    return with_api_roles([_of_sharegpt(turn) if "from" in turn else turn for turn in turns])
+    return with_api_roles([_convert_sharegpt_turn(turn) if "from" in turn else turn for turn in turns])
 
 
-def _of_sharegpt(turn: Document) -> Document:
+def _convert_sharegpt_turn(turn: Document) -> Document:
     if turn["from"] != "function_call":
         names = {"from": "role", "value": "content"}
         return {names.get(name, name): value for name, value in turn.items()}
-    stated = nested(turn.get("value"))
-    calls = objects_in(stated if isinstance(stated, list) else [stated], "the value of a function_call")
-    made = [tool_call(None, call.get("name"), call.get("arguments")) for call in calls]
-    return {"role": "assistant", "content": None, "tool_calls": made}
+    logged_calls = nested(turn.get("value"))
+    calls = objects_in(
+        logged_calls if isinstance(logged_calls, list) else [logged_calls], "the value of a function_call"
+    )
+    tool_calls = [tool_call(None, call.get("name"), call.get("arguments")) for call in calls]
+    return {"role": "assistant", "content": None, "tool_calls": tool_calls}
 
 
-def _conversation(row: Row) -> Iterator[Entry]:
+def _parse_conversation(row: Row) -> Iterator[Entry]:
+    """Yield one request for each assistant turn of a conversation, prompted by the earlier messages."""
     if name := next((name for name in MEDIA if nested(row.fields.get(name))), None):
         raise BadRow(
-            f"it has {name} beside its messages, whose tokens would be missing. Put each image into its "
-            "message as an image_url part, or give --skip-bad-rows to leave such rows out."
+            f"the row has {name} beside its messages, so their tokens would be missing from the prompt. Put "
+            "each image into its message as an image_url part, or give --skip-bad-rows to leave such rows "
+            "out."
         )
     named = {name: row.fields.get(NAMED_FIELDS[name]) for name in ("system", "tools")}
-    stated = {**row.fields, **{name: value for name, value in named.items() if value}}
+    fields = {**row.fields, **{name: value for name, value in named.items() if value}}
     try:
-        whole = bodies.text_of(bodies.settings_in(stated), _turns(row.fields))
+        conversation = bodies.text_of(bodies.settings_in(fields), _turns(row.fields))
     except SHAPE_ERRORS:
         raise BadRow(MISSHAPEN) from None
-    messages = whole.body["messages"]
-    overlooked.refuse_unread_prompt(row, whole, _AS_CONVERSATIONS)
-    time, ticks = bodies.time_in([] if row.paths.get("time") == NO_FIELD else [row.fields], _TIMES)
+    messages = conversation.body["messages"]
+    overlooked.refuse_unread_prompt(row, conversation, _CONVERSATIONS_FLAG)
+    time, ticks = bodies.time_in([] if row.paths.get("time") == NO_FIELD else [row.fields], _TIME_FIELDS)
     if time is None or ticks:
-        overlooked.refuse_unread_time(row, time is not None, _AS_CONVERSATIONS)
-    for place, message in enumerate(messages):
-        if place and message.get("role") == "assistant":
+        overlooked.refuse_unread_time(row, time is not None, _CONVERSATIONS_FLAG)
+    absent = ("time", "output") if time is None else ("output",)
+    for position, message in enumerate(messages):
+        if position and message.get("role") == "assistant":
             yield Entry(
                 time or 0.0,
                 0,
                 DEFAULT_OUTPUT_LENGTH,
                 session=row.where,
                 model=values.label(row.fields.get("model")),
-                absent=("time",) * (time is None) + ("output",),
-                text=RequestText(whole.api, whole.body | {"messages": messages[:place]}, message),
+                absent=absent,
+                text=RequestText(
+                    conversation.api, conversation.body | {"messages": messages[:position]}, message
+                ),
                 ticks_per_second=ticks,
                 salt=values.label(row.fields.get("cache_salt")),
             )
 
 
-def _dataset_row(row: Row) -> Iterator[Entry]:
+def _parse_dataset_row(row: Row) -> Iterator[Entry]:
+    """Yield the request of a dataset row that holds one plain prompt."""
     fields = row.fields
-    claim, output = first_of(fields, INPUT_NAMES), first_of(fields, (*OUTPUT_NAMES, *_LIMITS))
-    ticks = {"relative_timestamp": 1, "timestamp": 1000}
-    name = first_of(fields, ticks)
-    if not name:
-        overlooked.refuse_unread_time(row, False, _AS_PROMPTS)
-    is_a_date = name and ":" in str(fields[name])
-    time = (values.date_time if is_a_date else moment)(fields, name) if name else 0.0
-    session = first_of(fields, ("session_id", "conversation_id"))
+    input_field = first_of(fields, INPUT_NAMES)
+    output_field = first_of(fields, (*OUTPUT_NAMES, *_MAX_TOKENS_FIELDS))
+    ticks_by_field = {"relative_timestamp": 1, "timestamp": 1000}
+    time_field = first_of(fields, ticks_by_field)
+    if not time_field:
+        overlooked.refuse_unread_time(row, False, _PROMPTS_FLAG)
+        time = 0.0
+    elif ":" in str(fields[time_field]):
+        time = values.date_time(fields, time_field)
+    else:
+        time = moment(fields, time_field)
+    session_field = first_of(fields, ("session_id", "conversation_id"))
     yield Entry(
         time,
-        count(fields, claim, 0) if claim else 0,
-        count(fields, output, 0) if output else DEFAULT_OUTPUT_LENGTH,
-        session=values.label(fields[session]) if session else None,
-        absent=("time",) * (not name),
+        count(fields, input_field, 0) if input_field else 0,
+        count(fields, output_field, 0) if output_field else DEFAULT_OUTPUT_LENGTH,
+        session=values.label(fields[session_field]) if session_field else None,
+        absent=() if time_field else ("time",),
         text=RequestText("completions", {"prompt": bodies.prompt_in(fields)}),
-        ticks_per_second=ticks_of_an_epoch(time) or ticks.get(name or ""),
+        ticks_per_second=ticks_of_an_epoch(time) or ticks_by_field.get(time_field or ""),
         salt=values.label(fields.get("cache_salt")),
     )
 
@@ -108,27 +131,30 @@ REQUESTS, _, _CONVERSATIONS, _PROMPTS, _LINES = FORMATS = [
     for name, parse, is_of_calls in (
         ("requests", requests_in, True),
         ("responses", partial(requests_in, input_is_a_prompt=True), True),
-        ("conversations", _conversation, False),
-        ("prompts", _dataset_row, False),
-        ("lines", _dataset_row, False),
+        ("conversations", _parse_conversation, False),
+        ("prompts", _parse_dataset_row, False),
+        ("lines", _parse_dataset_row, False),
     )
 ]
 
 
 def format_of(fields: Fields) -> TraceFormat | None:
-    """By a file's first row, or by its header with None for each value."""
+    """Return the text format that a row matches, or None.
+
+    `fields` is a file's first row, or a table's header with None for each value.
+    """
     if is_a_log(fields) or (
-        fields.keys() & set(TOKEN_FIELDS) and not fields.keys() & {*_TURNS, *PROMPT_FIELDS}
+        fields.keys() & set(TOKEN_FIELDS) and not fields.keys() & {*_MESSAGE_FIELDS, *PROMPT_FIELDS}
     ):
         return REQUESTS
-    if fields.keys() & set(_TURNS):
+    if fields.keys() & set(_MESSAGE_FIELDS):
         turns = nested(fields.get("messages"))
         roles = (
             [turn.get("role") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
         )
-        is_whole = "assistant" in roles and (roles[-1] == "assistant" or "model" not in fields)
-        is_request = "messages" in fields and (fields.keys() & _ONLY_IN_REQUESTS or not is_whole)
+        is_conversation = "assistant" in roles and (roles[-1] == "assistant" or "model" not in fields)
+        is_request = "messages" in fields and (fields.keys() & _ONLY_IN_REQUESTS or not is_conversation)
         return REQUESTS if is_request else _CONVERSATIONS
     if fields.keys() & set(PROMPT_FIELDS):
-        return REQUESTS if "prompt" in fields and fields.keys() & {"model", *_RESPONSES} else _PROMPTS
+        return REQUESTS if "prompt" in fields and fields.keys() & {"model", *_RESPONSE_FIELDS} else _PROMPTS
     return None

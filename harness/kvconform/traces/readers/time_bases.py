@@ -1,4 +1,4 @@
-"""Telling, without keeping every row, whether a trace mixes epoch and relative times."""
+"""Time units of traces, and detection of a trace that mixes epoch times with relative times."""
 
 import itertools
 
@@ -13,7 +13,11 @@ _Moment = tuple[float, str]
 
 
 class TimeBaseCheck:
-    """Time is cut into stretches as long as the longest pause, so a longer one lies between two of them."""
+    """Detects a mix of epoch and relative times without keeping every row.
+
+    Time is divided into windows as long as the longest plausible pause. A longer pause must then lie between
+    two windows, so only the first and last time in each window is kept.
+    """
 
     def __init__(self) -> None:
         self._first: dict[float, _Moment] = {}
@@ -21,24 +25,26 @@ class TimeBaseCheck:
         self._longest_pause = _LONGEST_PAUSE
 
     def note(self, time: float, where: str) -> None:
-        if not self._first:  # in an epoch's finer units, it has more ticks
+        """Record a row's time, and its location for the error message."""
+        if not self._first:  # The same pause has more ticks in microseconds or nanoseconds.
             self._longest_pause *= max((ticks_of_an_epoch(time) or 1) / 1000, 1)
-        stretch = time // self._longest_pause
-        if stretch not in self._first or time < self._first[stretch][0]:
-            self._first[stretch] = time, where
-        if stretch not in self._last or time >= self._last[stretch][0]:
-            self._last[stretch] = time, where
+        window = time // self._longest_pause
+        if window not in self._first or time < self._first[window][0]:
+            self._first[window] = time, where
+        if window not in self._last or time >= self._last[window][0]:
+            self._last[window] = time, where
 
     def refuse_mixed(self) -> None:
+        """Raise InputError if a gap between recorded times is too long to be a real pause."""
         for before, after in itertools.pairwise(sorted(self._first)):
             (early, early_place), (late, late_place) = self._last[before], self._first[after]
             if late - early > self._longest_pause:
                 raise InputError(
                     f"{late_place}: its time {late:.0f} is not on the same clock as {early:g} at "
-                    f"{early_place}. Epoch and relative times cannot be mixed."
+                    f"{early_place}. Epoch and relative times cannot be mixed. Convert all rows to one kind."
                 )
 
 
 def ticks_of_an_epoch(time: float) -> int | None:
-    """The ticks in a second, where one of the units makes a date from 2001 to 2096 of it."""
+    """Return the ticks per second of the unit that makes `time` a date from 2001 to 2096, or None."""
     return next((ticks for ticks in TIME_UNITS.values() if 1 <= time / ticks / EPOCH_TICKS < 4), None)

@@ -1,4 +1,4 @@
-"""Fields of a row, as people and spreadsheets write them."""
+"""Parsing of a row's field values, in the varied forms that people and spreadsheets write."""
 
 import json
 import math
@@ -14,27 +14,30 @@ from kvconform.support import limits
 
 Fields = Mapping[str, Any]
 
-_WHOLE = re.compile(r"[+-]?\d{1,100}([.,]0+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
-# As a program or a spreadsheet writes one: whole, or rounded to a fraction or an exponent.
+_WHOLE_NUMBER = re.compile(r"[+-]?\d{1,100}([.,]0+)?")
+_GROUPED_DIGITS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+# This matches a number as programs and spreadsheets write it: an integer, or with a fraction or an exponent.
 _SPELLS_A_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,99})([.,][0-9]+([eE][+-]?[0-9]+)?|[eE][+-][0-9]+)?")
 _WHOLE_LABEL = re.compile(r"(\d+)[.,]0{1,2}")
-_EXACT_FLOATS = 2**53
+_LARGEST_EXACT_FLOAT = 2**53
 
 
 class BadRow(ValueError):
-    """What is wrong with one row. Whoever catches it knows the file and the line."""
+    """An error in one row. The code that catches it adds the file and the line to the message."""
 
     model: str | None = None
-    """The model that the row is for, if that much could be read."""
+    """The model that the row is for, if that field could be read."""
 
 
 class IgnoredRow(Exception):
-    """A row that no cache saw. The message completes "N rows that ..."."""
+    """Raised for a row that is left out of the trace without being an error, such as a rejected call.
+
+    The message completes the phrase "N rows that ...".
+    """
 
     @classmethod
     def as_no_generation(cls) -> "IgnoredRow":
-        return cls("are no generation")
+        return cls("are not generation requests")
 
     @classmethod
     def as_a_repeat(cls) -> "IgnoredRow":
@@ -42,25 +45,30 @@ class IgnoredRow(Exception):
 
 
 def unsupported(what: str, kind: object) -> BadRow:
-    """It names the kind only where that is a plain word, and so no part of a prompt."""
+    """Return the error for an unsupported type of tool, item or message part.
+
+    The message names the type only if it is a plain word, so that it cannot quote part of a prompt.
+    """
     name = kind if re.fullmatch(r"[a-z_]{1,40}", str(kind)) else "unknown"
     return BadRow(
-        f"it has {what} of the type {name}, whose tokens are not modelled. "
-        "--skip-bad-rows leaves such rows out."
+        f"the request has {what} of the type {name}, which kvconform cannot convert to tokens. "
+        "Give --skip-bad-rows to leave such rows out."
     )
 
 
 def shown(value: object) -> str:
+    """Return a value's repr, shortened to 40 characters for an error message."""
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
 def has(fields: Fields, name: str) -> bool:
+    """Return whether a row has the field with a value other than null or the empty string."""
     return fields.get(name) not in (None, "")
 
 
 def first_of(fields: Fields, names: Iterable[str]) -> str | None:
-    """The name that this row uses for a field."""
+    """Return the first of `names` for which the row has a value, or None."""
     for name in names:
         if name in fields and has(fields, name):
             return name
@@ -68,9 +76,9 @@ def first_of(fields: Fields, names: Iterable[str]) -> str | None:
 
 
 def nested(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON."""
+    """Parse a string that holds a JSON list or object, as table cells do. Return other values unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        for parse in (msgspec.json.decode, json.loads):  # the first is faster, and the second takes NaN too
+        for parse in (msgspec.json.decode, json.loads):  # msgspec is faster, but only json accepts NaN.
             try:
                 return parse(value)
             except (ValueError, msgspec.DecodeError, RecursionError):
@@ -79,28 +87,31 @@ def nested(value: Any) -> Any:
 
 
 def field(fields: Fields, name: str) -> Any:
+    """Return a field's value, or raise BadRow if it is missing or empty."""
     value = fields.get(name)
     if value is None or value == "":
-        raise BadRow(f"{name} is missing")
+        raise BadRow(f"{name} is missing. Every row needs a value in this field.")
     return value
 
 
 def whole_number(value: object, name: str) -> int:
+    """Convert a value to an int, or raise BadRow if it is fractional, ambiguous or has lost digits."""
     if type(value) is int:
         return value
     if isinstance(value, float) and value.is_integer():
-        if abs(value) > _EXACT_FLOATS:
+        if abs(value) > _LARGEST_EXACT_FLOAT:
             raise BadRow(f"{name} {value!r} has lost digits. Write it as a whole number.")
         return int(value)
     if isinstance(value, str):
-        if _GROUPED.fullmatch(value.strip()):
+        if _GROUPED_DIGITS.fullmatch(value.strip()):
             raise BadRow(f"{name} {value!r} may be a fraction or thousands. Write it with digits alone.")
-        if _WHOLE.fullmatch(value.strip()):
+        if _WHOLE_NUMBER.fullmatch(value.strip()):
             return int(Decimal(value.replace(",", ".")))
     raise BadRow(f"{name} {shown(value)} is not a whole number")
 
 
 def count(fields: Fields, name: str, least: int = 1, most: int = limits.PROMPT_TOKENS) -> int:
+    """Return a field as an int from `minimum` to `maximum`, or raise BadRow."""
     value = whole_number(field(fields, name), name)
     if value < least:
         raise BadRow(f"{name} is {value}, and must be at least {least}")
@@ -110,17 +121,19 @@ def count(fields: Fields, name: str, least: int = 1, most: int = limits.PROMPT_T
 
 
 def moment(fields: Fields, name: str) -> float:
+    """Return a field as a finite, non-negative time in the row's unit, or raise BadRow."""
     value = field(fields, name)
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         raise BadRow(f"{name} {shown(value)} is not a number") from None
     if not math.isfinite(number) or number < 0:
-        raise BadRow(f"{name} {shown(value)} is not a finite time from 0 up")
+        raise BadRow(f"{name} {shown(value)} is not a finite time of 0 or more")
     return number
 
 
 def date_time(fields: Fields, name: str) -> float:
+    """Return an ISO 8601 field as seconds since the epoch. A time without a zone is read as UTC."""
     value = field(fields, name)
     try:
         parsed = datetime.fromisoformat(str(value))
@@ -130,34 +143,43 @@ def date_time(fields: Fields, name: str) -> float:
 
 
 def items(fields: Fields, name: str) -> list[Any]:
+    """Return a field as a list, or raise BadRow."""
     value = nested(field(fields, name))
     if not isinstance(value, list):
         raise BadRow(f"{name} is {shown(value)}, not a list")
     return value
 
 
-def _one_id(value: object, name: str) -> Hashable:
-    """7, "7" and 7.0 are one. Other text, such as "007", is an id as it stands, unless it has lost digits."""
+def _normalize_id(value: object, name: str) -> Hashable:
+    """Normalize a block id, so that 7, "7" and 7.0 are the same id.
+
+    Other text, such as "007", is kept as it is. A number that has lost digits raises BadRow.
+    """
     if isinstance(value, str) and value and not _SPELLS_A_NUMBER.fullmatch(value.strip()):
         return value
     return whole_number(value, f"{name}: the id")
 
 
 def ids(fields: Fields, name: str) -> list[Any]:
-    """A list or, in a cell, ids joined by bars, commas or spaces, perhaps in brackets."""
-    found = nested(fields.get(name))
-    if not isinstance(found, list):
-        text = "" if found is None else str(found).strip().strip("[]")
-        found = [part.strip("'\"") for part in re.split(r"[|,\s]+", text) if part]
-    return found if set(map(type, found)) <= {int} else [_one_id(value, name) for value in found]
+    """Return a field's block ids, or an empty list if the field is missing.
+
+    The field is a list, or a table cell with ids separated by bars, commas or spaces, optionally in brackets.
+    """
+    raw_ids = nested(fields.get(name))
+    if not isinstance(raw_ids, list):
+        text = "" if raw_ids is None else str(raw_ids).strip().strip("[]")
+        raw_ids = [part.strip("'\"") for part in re.split(r"[|,\s]+", text) if part]
+    return raw_ids if set(map(type, raw_ids)) <= {int} else [_normalize_id(value, name) for value in raw_ids]
 
 
 def label(value: object) -> str | None:
-    """A session or model name, with 7, "7" and 7.0 as one."""
+    """Normalize a session or model name, so that 7, "7" and 7.0 are the same. An empty name gives None."""
     if value is None:
         return None
     text = str(value).strip()
-    return found[1] if (found := _WHOLE_LABEL.fullmatch(text)) else text or None
+    if match := _WHOLE_LABEL.fullmatch(text):
+        return match[1]
+    return text or None
 
 
 def is_token_ids(value: object) -> bool:
