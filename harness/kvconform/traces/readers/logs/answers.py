@@ -1,4 +1,4 @@
-"""What a call got back: its replies, and its usage."""
+"""Extraction of the replies and the token usage from a logged response."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,107 +8,127 @@ from kvconform.traces.readers.logs import messages, streams
 from kvconform.traces.readers.logs.shapes import is_damaged, object_in, objects_in, opened
 from kvconform.traces.readers.values import BadRow, Fields, count, first_of
 
-_ANTHROPICS_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
-_CACHED = (
+_ANTHROPIC_CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
+_CACHED_TOKEN_FIELDS = (
     "cached_tokens",
     "input_cached_tokens",
     "input_cache_read",
     "cache_read_input_tokens",
     "prompt_details.cache_read",
 )
-_AT_ITS_LIMIT = ("length", "max_tokens", "incomplete")
+_TOKEN_LIMIT_REASONS = ("length", "max_tokens", "incomplete")
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The token counts that a log reports for one call. A count is None if the log lacks it."""
+
     prompt: int | None = None
     cached: int | None = None
     output: int | None = None
     prompt_if_inclusive: int | None = None
-    """The prompt's length if the input count includes the cached tokens, where the usage does not tell."""
+    """For an ambiguous usage, the prompt's length if the input count already includes the cached tokens."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoggedReply:
+    """The model's reply for one choice of a logged response."""
+
     content: Document | str
-    """An assistant's message, the `output` of a Responses answer, or plain text."""
+    """An assistant message, the `output` of a /v1/responses response, or plain text."""
     is_cut: bool = False
-    """At the request's limit, so the model never wrote its end."""
+    """True if the reply stopped at the request's token limit, so the model never ended it."""
 
 
 def answer_in(value: Any) -> Document:
-    """In the shape of one of the APIs, however it was logged."""
-    found = opened(value)
-    if isinstance(found, str) and (events := streams.events_in(found)):
+    """Convert a logged response, in any form, to the response object of one of the APIs."""
+    parsed = opened(value)
+    if isinstance(parsed, str) and (events := streams.events_in(parsed)):
         return streams.whole_answer(events)
-    if isinstance(found, list) and found and all(isinstance(item, dict) for item in found):
-        if streams.is_an_event(found[0]):
-            return streams.whole_answer(found)
-        if found[0].get("type") in ("text", "thinking", "tool_use"):
-            return {"content": found}
-        if found[0].get("type"):
-            return {"output": found}
-        if found[0].get("role"):
-            return {"choices": [{"message": one} for one in found]}
-    if isinstance(found, dict) and found.get("role") and found.get("type") != "message":
-        return {"choices": [{"message": found}]}
-    if isinstance(found, dict):
-        return found
-    return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged(found) else {}
+    if isinstance(parsed, list) and parsed and all(isinstance(item, dict) for item in parsed):
+        if streams.is_an_event(parsed[0]):
+            return streams.whole_answer(parsed)
+        if parsed[0].get("type") in ("text", "thinking", "tool_use"):
+            return {"content": parsed}
+        if parsed[0].get("type"):
+            return {"output": parsed}
+        if parsed[0].get("role"):
+            return {"choices": [{"message": message} for message in parsed]}
+    if isinstance(parsed, dict) and parsed.get("role") and parsed.get("type") != "message":
+        return {"choices": [{"message": parsed}]}
+    if isinstance(parsed, dict):
+        return parsed
+    return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged(parsed) else {}
 
 
 def replies_in(answer: Document) -> list[LoggedReply]:
-    """One for each choice."""
+    """Return the reply of each choice in a response."""
     if isinstance(answer.get("output"), list) and answer["output"]:
-        return [LoggedReply({"output": answer["output"]}, answer.get("status") in _AT_ITS_LIMIT)]
+        return [LoggedReply({"output": answer["output"]}, answer.get("status") in _TOKEN_LIMIT_REASONS)]
     if isinstance(answer.get("content"), list):
-        return [LoggedReply({"content": answer["content"]}, answer.get("stop_reason") in _AT_ITS_LIMIT)]
-    if "meta_info" in answer and isinstance(answer.get("text"), str):  # SGLang's
+        return [
+            LoggedReply({"content": answer["content"]}, answer.get("stop_reason") in _TOKEN_LIMIT_REASONS)
+        ]
+    if "meta_info" in answer and isinstance(answer.get("text"), str):  # This is SGLang's format.
         return [LoggedReply(answer["text"])]
-    return [
-        LoggedReply(content, choice.get("finish_reason") in _AT_ITS_LIMIT)
-        for choice in objects_in(answer.get("choices") or [], "choices")
-        if (content := _said(choice.get("message", choice.get("text")))) is not None
-    ]
+    replies = []
+    for choice in objects_in(answer.get("choices") or [], "choices"):
+        content = _reply_content(choice.get("message", choice.get("text")))
+        if content is not None:
+            replies.append(LoggedReply(content, choice.get("finish_reason") in _TOKEN_LIMIT_REASONS))
+    return replies
 
 
-def _said(stated: Any) -> Document | str | None:
-    """A reply that cannot be read counts as not logged, so that the usage gives its length."""
-    if not isinstance(stated, dict):
-        return stated if isinstance(stated, str) else None
+def _reply_content(message: Any) -> Document | str | None:
+    """Return a choice's message or text, or None if it cannot be read.
+
+    An unreadable reply counts as not logged, so that its length is taken from the usage.
+    """
+    if not isinstance(message, dict):
+        return message if isinstance(message, str) else None
     try:
-        return next(iter(messages.readable([{"role": "assistant", "content": None} | stated])), None)
+        return next(iter(messages.readable([{"role": "assistant", "content": None} | message])), None)
     except BadRow:
         return None
 
 
-def usage_in(stated: Fields) -> Usage:
-    details = object_in(stated.get("prompt_tokens_details") or stated.get("input_tokens_details"))
-    cached = _figure({**stated, **details}, *_CACHED)
-    if "input" in stated:
-        return _usage_of_langfuse(stated, cached)
-    output = _figure(stated, "completion_tokens", "output_tokens")
-    if details or "prompt_tokens" in stated:
-        return Usage(_figure(stated, "prompt_tokens", "input_tokens") or None, cached, output)
-    return Usage(_total(stated, ["input_tokens", *_ANTHROPICS_CACHE]), cached, output)
+def usage_in(usage: Fields) -> Usage:
+    """Parse a usage object in OpenAI's, Anthropic's or Langfuse's form."""
+    details = object_in(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    cached = _first_count({**usage, **details}, *_CACHED_TOKEN_FIELDS)
+    if "input" in usage:
+        return _parse_langfuse_usage(usage, cached)
+    output = _first_count(usage, "completion_tokens", "output_tokens")
+    if details or "prompt_tokens" in usage:
+        return Usage(_first_count(usage, "prompt_tokens", "input_tokens") or None, cached, output)
+    return Usage(_sum_counts(usage, ["input_tokens", *_ANTHROPIC_CACHE_FIELDS]), cached, output)
 
 
-def _usage_of_langfuse(stated: Fields, cached: int | None) -> Usage:
-    """Langfuse means to count each token under one name, but some SDKs leave the cached ones in `input`."""
-    counts = [name for name in stated if "cost" not in name.lower()]
-    read = _total(stated, [name for name in counts if "input" in name or name in _CACHED])
-    written = _total(stated, [name for name in counts if "output" in name])
-    given, output, total = (_figure(stated, name) or 0 for name in ("input", "output", "total"))
-    if given == (read or 0) or given < (cached or 0):
-        return Usage(read, cached, written)
-    if total in (given + output, given + (written or 0)):
-        return Usage(given, cached, total - given or None)
-    return Usage(read, cached, written, prompt_if_inclusive=given)
+def _parse_langfuse_usage(usage: Fields, cached: int | None) -> Usage:
+    """Parse a Langfuse usage object.
+
+    Langfuse intends each token to be counted under one name, but some SDKs also count cached tokens in
+    `input`.
+    """
+    counts = [name for name in usage if "cost" not in name.lower()]
+    all_input = _sum_counts(
+        usage, [name for name in counts if "input" in name or name in _CACHED_TOKEN_FIELDS]
+    )
+    all_output = _sum_counts(usage, [name for name in counts if "output" in name])
+    plain_input, plain_output, total = (
+        _first_count(usage, name) or 0 for name in ("input", "output", "total")
+    )
+    if plain_input == (all_input or 0) or plain_input < (cached or 0):
+        return Usage(all_input, cached, all_output)
+    if total in (plain_input + plain_output, plain_input + (all_output or 0)):
+        return Usage(plain_input, cached, total - plain_input or None)
+    return Usage(all_input, cached, all_output, prompt_if_inclusive=plain_input)
 
 
-def _figure(fields: Fields, *names: str) -> int | None:
-    return count(fields, name, 0) if (name := first_of(fields, names)) else None
+def _first_count(fields: Fields, *names: str) -> int | None:
+    name = first_of(fields, names)
+    return count(fields, name, 0) if name else None
 
 
-def _total(fields: Fields, names: list[str]) -> int | None:
-    return sum(_figure(fields, name) or 0 for name in names) or None
+def _sum_counts(fields: Fields, names: list[str]) -> int | None:
+    return sum(_first_count(fields, name) or 0 for name in names) or None

@@ -1,4 +1,4 @@
-"""The attributes of a span, in one flat form whichever exporter wrote them."""
+"""Conversion of a span's attributes to one flat form, whichever exporter wrote them."""
 
 from typing import Any
 
@@ -16,36 +16,36 @@ _NAMESPACES = {
     *("prompt_details", "tool", "tool_call", "function", "message", "message_content", "image"),
 }
 ATTRIBUTES_LOST = (
-    "some attributes of its prompt are missing, as happens when a span is over OpenTelemetry's limit of 128. "
-    "Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT in the application, or give --skip-bad-rows to leave such rows "
-    "out."
+    "some of the span's prompt attributes are missing, which happens when a span is over OpenTelemetry's "
+    "limit of 128 attributes. Raise OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT in the application, or give "
+    "--skip-bad-rows to leave such rows out."
 )
 
 
 def attributes_of(span: Fields) -> Document:
-    """Return a span's attributes by their dotted names. In a table each may have a column of its own."""
+    """Return a span's attributes by their dotted names. In a table, each may be a separate column."""
     for name in CONTAINERS:
         if name not in span:
             continue
-        stated = opened(span[name])
-        if is_pairs(stated):
-            return by_key(stated)
-        if stated and isinstance(stated, dict):
-            return _flattened(stated)
-    return _flattened({name.removeprefix(COLUMN_PREFIX): value for name, value in span.items()})
+        container = opened(span[name])
+        if is_pairs(container):
+            return by_key(container)
+        if container and isinstance(container, dict):
+            return _flatten(container)
+    return _flatten({name.removeprefix(COLUMN_PREFIX): value for name, value in span.items()})
 
 
 def with_attributes_by_name(span: Fields) -> Fields:
-    """Return a span with its list of attributes as an object, so that each later step need not convert it."""
-    stated: Any = span.get("attributes")
-    return {**span, "attributes": by_key(stated)} if is_pairs(stated) else span
+    """Return a span with its attribute list converted to an object, which saves later steps that work."""
+    container: Any = span.get("attributes")
+    return {**span, "attributes": by_key(container)} if is_pairs(container) else span
 
 
-def _flattened(nested: Fields) -> Document:
+def _flatten(nested: Fields) -> Document:
     flat: Document = {}
     for name, value in nested.items():
         if isinstance(value, dict) and name.rpartition(".")[2] in _NAMESPACES:
-            flat |= {f"{name}.{inner}": item for inner, item in _flattened(value).items()}
+            flat |= {f"{name}.{inner}": item for inner, item in _flatten(value).items()}
         elif value is not None:
             flat[name] = value
     return flat
@@ -54,11 +54,11 @@ def _flattened(nested: Fields) -> Document:
 def numbered(attributes: Fields, name: str) -> list[Document]:
     """Return the items of a list that is spread over attributes such as `name.0.role` and `name.1.role`.
 
-    A store may have put the list together again. A gap in the numbers raises BadRow.
+    A list that a store has already reassembled is accepted too. A gap in the numbers raises BadRow.
     """
-    whole: Any = opened(attributes.get(name))
-    if isinstance(whole, list) and all(isinstance(item, dict) for item in whole):
-        return [_flattened(item) for item in whole]
+    reassembled: Any = opened(attributes.get(name))
+    if isinstance(reassembled, list) and all(isinstance(item, dict) for item in reassembled):
+        return [_flatten(item) for item in reassembled]
     items: dict[int, Document] = {}
     prefix = f"{name}."
     for key, value in attributes.items():
@@ -72,7 +72,7 @@ def numbered(attributes: Fields, name: str) -> list[Document]:
 
 
 def first_value(attributes: Fields, *names: str) -> Any:
-    """Return the value of the first of these attributes that has one."""
+    """Return the first non-empty value among the named attributes, or None."""
     for name in names:
         if (value := attributes.get(name)) is not None and value != "":
             return value

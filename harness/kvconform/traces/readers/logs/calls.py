@@ -1,4 +1,4 @@
-"""From a logged call to the requests that an engine got."""
+"""Conversion of a logged API call to the requests that the engine received."""
 
 import re
 from collections.abc import Iterator
@@ -25,16 +25,23 @@ from kvconform.traces.readers.logs.shapes import (
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow, count, first_of
 
-_STATUSES = ("status", "statuscode", "responsestatus", "httpstatus")
+_STATUS_FIELDS = ("status", "statuscode", "responsestatus", "httpstatus")
 _FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
-_NO_ERROR = ("false", "0", "null", "none", "{}")  # as a table has it
+_NO_ERROR = ("false", "0", "null", "none", "{}")  # These are how a table's cell says "no error".
 _REDACTED = re.compile(
     r"redacted-by-litellm|[<\[(]redacted[>\])]|REDACTED|\[REDACTED\]|<REDACTED>|__REDACTED__"
     r"|<truncated due to size exceeding limit>"
 )
-_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-_ONLY_IN_RESPONSES = {"instructions", "previous_response_id", "tools", "reasoning", "temperature", *_LIMITS}
-_TIMES = (
+_MAX_TOKENS_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+_ONLY_IN_RESPONSES = {
+    "instructions",
+    "previous_response_id",
+    "tools",
+    "reasoning",
+    "temperature",
+    *_MAX_TOKENS_FIELDS,
+}
+_TIME_FIELDS = (
     "timestamp",
     "time",
     "starttime",
@@ -44,29 +51,36 @@ _TIMES = (
     "created",
     "arrivedat",
 )
-_SGLANG_REPEATS = ("request.received.openai", "request.finished")  # each also has a request.received
-_SALTS = ("cachesalt", "xcachesalt", "extrakey")
-_NO_PROMPTS = (
-    "docs/guides/your-logs.md says how to export a log with them, and --skip-bad-rows leaves such rows out."
+# SGLang also logs a request.received event for each of these events.
+_SGLANG_REPEATS = ("request.received.openai", "request.finished")
+_SALT_FIELDS = ("cachesalt", "xcachesalt", "extrakey")
+_EXPORT_ADVICE = (
+    "docs/guides/your-logs.md says how to export a log that has the prompts. "
+    "Give --skip-bad-rows to leave such rows out."
 )
-MISSHAPEN = f"its request or its response is not in the shape of its API. {WAY_FORWARD}"
-_SGLANG_KEEPS = 1024  # characters or token ids at each end, at its default level
-_STEERS_A_CONNECTOR = (
+MISSHAPEN = f"the row's request or response is not in the shape of its API. {WAY_FORWARD}"
+# At its default log level, SGLang keeps this many characters or token ids at each end of a prompt.
+_SGLANG_KEPT_LENGTH = 1024
+_KV_TRANSFER_NOTE = (
     "have kv_transfer_params, which kvconform does not send. A KV connector may store and fetch their "
     "blocks differently in production"
 )
-_UNREAD_RESPONSE = (
+_UNREAD_RESPONSE_NOTE = (
     "have a response that is compressed, or is not JSON or server-sent events, so their replies and usage "
     "are not known. Record the responses uncompressed"
 )
-_LACKS_TOOLS = (
+_MISSING_TOOLS_NOTE = (
     "call tools, and the log does not define any. If the server got their definitions, the real prompts "
     "were longer. Log each request's tools, or point at them with --trace-field tools=PATH"
 )
 
 
 def requests_in(row: Row, input_is_a_prompt: bool = False) -> Iterator[Entry]:
-    """Several where the call asked for several choices."""
+    """Yield the requests of a logged call, one for each choice that the call asked for.
+
+    With `input_is_a_prompt`, a row with only an `input` is read as a call to /v1/responses, not to
+    embeddings.
+    """
     call = None
     try:
         call = call_in(row.fields)
@@ -78,8 +92,8 @@ def requests_in(row: Row, input_is_a_prompt: bool = False) -> Iterator[Entry]:
 
 
 def has_a_time(fields: Fields) -> bool:
-    """Return whether a row has a time under one of the names that are read."""
-    return not squeezed(fields).keys().isdisjoint(_TIMES)
+    """Return whether a row has a time under one of the field names that kvconform reads."""
+    return not squeezed(fields).keys().isdisjoint(_TIME_FIELDS)
 
 
 def _model(call: LoggedCall) -> str | None:
@@ -89,8 +103,10 @@ def _model(call: LoggedCall) -> str | None:
 
 
 def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[Entry]:
-    facts, replies = call.facts, replies_in(call.answer)
-    # One that failed in the middle of its reply had been prefilled. Plain text is the error's own.
+    """Yield a call's entries. Raises IgnoredRow if no engine served it, and BadRow if its prompt is lost."""
+    facts = call.facts
+    replies = replies_in(call.answer)
+    # A call that failed in mid-reply was prefilled, so it counts. A plain-text reply is just the error text.
     if all(isinstance(reply.content, str) for reply in replies) and _has_failed(call):
         raise IgnoredRow("were rejected or failed")
     if str(facts.get("cachehit")).lower() == "true":
@@ -99,41 +115,46 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         raise IgnoredRow.as_a_repeat()
     if not call.body:
         advice = overlooked.request_advice(row.as_logged)
-        raise BadRow(f"it holds no prompts in a form that kvconform reads. {_NO_PROMPTS} {advice}")
+        raise BadRow(f"the row holds no prompts in a form that kvconform reads. {_EXPORT_ADVICE} {advice}")
     if _is_cut_by_sglang(opened(call.body.get("input_ids")) or call.body.get("text")):
         raise BadRow(
-            f"SGLang has cut its prompt to {_SGLANG_KEEPS:,} characters or tokens at each end. Serve with "
-            "--log-requests-level 3, and take a new log."
+            f"SGLang has cut its prompt to {_SGLANG_KEPT_LENGTH:,} characters or tokens at each end. "
+            "Serve with --log-requests-level 3, and take a new log."
         )
-    text, usage = _text(call, input_is_a_prompt), _usage(call)
+    text = _request_text(call, input_is_a_prompt)
+    usage = _usage(call)
     if _is_redacted(text.body):
-        raise BadRow(f"it holds no prompts, as they were redacted. {_NO_PROMPTS}")
-    notes: tuple[str, ...] = (_STEERS_A_CONNECTOR,) if object_in(call.body.get("kv_transfer_params")) else ()
+        raise BadRow(f"the row holds no prompts, because they were redacted. {_EXPORT_ADVICE}")
+    notes: tuple[str, ...] = (_KV_TRANSFER_NOTE,) if object_in(call.body.get("kv_transfer_params")) else ()
     if facts.get("hasanunreadresponse"):
-        notes += (_UNREAD_RESPONSE,)
+        notes += (_UNREAD_RESPONSE_NOTE,)
     if text.api != "completions":
         overlooked.refuse_unread_prompt(row, text)
         if not text.body.get("tools") and _calls_tools(text, replies) and "tools" not in row.paths:
-            notes += (_LACKS_TOOLS,)
+            notes += (_MISSING_TOOLS_NOTE,)
     choices = count(call.body, "n", most=limits.CHOICES) if values.has(call.body, "n") else 1
-    # A limit is no length, and is often far above it.
-    limit = count(call.body, name) if (name := first_of(call.body, _LIMITS)) else DEFAULT_OUTPUT_LENGTH
+    # The token limit is often far above the real output length, so it only caps the default length.
+    limit_field = first_of(call.body, _MAX_TOKENS_FIELDS)
+    limit = count(call.body, limit_field) if limit_field else DEFAULT_OUTPUT_LENGTH
     sources = [] if row.paths.get("time") == NO_FIELD else [facts, squeezed(call.answer)]
-    time, ticks = bodies.time_in(sources, _TIMES)
+    time, ticks = bodies.time_in(sources, _TIME_FIELDS)
     if time is None or ticks:
         overlooked.refuse_unread_time(row, has_a_number=time is not None)
-    marks = squeezed(object_in(facts.get("headers"))) | squeezed(object_in(facts.get("metadata")))
-    marks |= squeezed(call.body) | facts
+    labels = squeezed(object_in(facts.get("headers"))) | squeezed(object_in(facts.get("metadata")))
+    labels |= squeezed(call.body) | facts
+    absent: tuple[str, ...] = ("time",) if time is None else ()
+    if usage.output is None:
+        absent += ("output",)
     entry = Entry(
         time or 0.0,
         usage.prompt or 0,
         min(limit, DEFAULT_OUTPUT_LENGTH) if usage.output is None else usage.output // choices,
-        session=_session(call, marks),
+        session=_session(call, labels),
         model=_model(call),
-        absent=("time",) * (time is None) + ("output",) * (usage.output is None),
+        absent=absent,
         ticks_per_second=ticks,
-        adapter=values.label(marks.get("loraname") or marks.get("lorapath")),
-        salt=next((str(marks[name]) for name in _SALTS if name in marks), None),
+        adapter=values.label(labels.get("loraname") or labels.get("lorapath")),
+        salt=next((str(labels[name]) for name in _SALT_FIELDS if name in labels), None),
         logged_length=usage.prompt,
         cached=usage.cached,
         other_logged_length=usage.prompt_if_inclusive,
@@ -141,17 +162,17 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         call=values.label(call.answer.get("id") or facts.get("id") or facts.get("requestid")),
     )
     for choice in range(choices):
-        if choice == 1:  # the usage has the prompt once
+        if choice == 1:  # The usage counts the prompt only once, so only the first choice keeps it.
             entry = structs.replace(
                 entry, input_length=0, logged_length=None, other_logged_length=None, cached=None, call=None
             )
-        reply = replies[choice] if choice < len(replies) and _is_whole(replies[choice]) else None
+        reply = replies[choice] if choice < len(replies) and _is_fully_logged(replies[choice]) else None
         answered = RequestText(text.api, text.body, reply.content, reply.is_cut) if reply else text
         yield structs.replace(entry, text=answered)
 
 
 def _has_failed(call: LoggedCall) -> bool:
-    statuses = [call.facts.get(name) for name in _STATUSES] + [call.answer.get("status")]
+    statuses = [call.facts.get(name) for name in _STATUS_FIELDS] + [call.answer.get("status")]
     errors = (call.facts.get("error"), call.answer.get("error"))
     return any(error and str(error).lower() not in _NO_ERROR for error in errors) or any(
         _FAILED.fullmatch(str(status)) for status in statuses if status
@@ -159,83 +180,101 @@ def _has_failed(call: LoggedCall) -> bool:
 
 
 def _is_redacted(body: Document) -> bool:
-    stated = body.get("messages") or body.get("input") or body.get("prompt")
-    turns = stated if isinstance(stated, list) and stated and isinstance(stated[0], dict) else []
-    # OpenInference can hide some messages and keep the others. Other marks may be a client's own words.
+    prompt = body.get("messages") or body.get("input") or body.get("prompt")
+    turns = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict) else []
+    # OpenInference can hide any message, so its marker counts anywhere. Other markers count only in the
+    # last message, because in an earlier message they may be the client's text.
     if any(_first_text(turn.get("content")) == "__REDACTED__" for turn in turns):
         return True
-    last = _first_text(turns[-1].get("content")) if turns else stated
+    last = _first_text(turns[-1].get("content")) if turns else prompt
     return isinstance(last, str) and bool(_REDACTED.fullmatch(last))
 
 
 def _first_text(content: Any) -> Any:
-    is_of_parts = isinstance(content, list) and content and isinstance(content[0], dict)
-    return content[0].get("text") if is_of_parts else content
+    has_parts = isinstance(content, list) and content and isinstance(content[0], dict)
+    return content[0].get("text") if has_parts else content
 
 
 def _is_cut_by_sglang(value: Any) -> bool:
-    is_long = isinstance(value, str | list) and len(value) > 2 * _SGLANG_KEEPS
-    return is_long and value[_SGLANG_KEEPS:-_SGLANG_KEEPS] in ("...", ["..."])
+    is_long = isinstance(value, str | list) and len(value) > 2 * _SGLANG_KEPT_LENGTH
+    return is_long and value[_SGLANG_KEPT_LENGTH:-_SGLANG_KEPT_LENGTH] in ("...", ["..."])
 
 
-def _is_whole(reply: LoggedReply) -> bool:
+def _is_fully_logged(reply: LoggedReply) -> bool:
+    """Return whether a reply was logged in full, without redaction or truncation."""
     text = str(reply.content)
     return not ("redacted-by-litellm" in text or "__REDACTED__" in text or _is_cut_by_sglang(reply.content))
 
 
 def _calls_tools(text: RequestText, replies: list[LoggedReply]) -> bool:
-    said = [*text.body.get("messages", ()), *(reply.content for reply in replies)]
-    return any(isinstance(one, dict) and (one.get("tool_calls") or one.get("role") == "tool") for one in said)
+    messages = [*text.body.get("messages", ()), *(reply.content for reply in replies)]
+    return any(
+        isinstance(message, dict) and (message.get("tool_calls") or message.get("role") == "tool")
+        for message in messages
+    )
 
 
 def _usage(call: LoggedCall) -> Usage:
     facts, answer = call.facts, call.answer
-    beside = {"prompt_tokens": facts.get("prompttokens"), "completion_tokens": facts.get("completiontokens")}
-    stated = (answer.get("usage"), answer.get("meta_info"), facts.get("usage"))
-    found = next(filter(None, map(object_in, stated)), None)
-    return usage_in(found or object_in(object_in(facts.get("metadata")).get("usage_object")) or beside)
-
-
-def _session(call: LoggedCall, marks: Document) -> str | TentativeSession | None:
-    own = squeezed(object_in(call.body.get("metadata"))) | marks
-    session = values.label(own.get("sessionid") or own.get("conversationid") or own.get("xsessionid"))
-    # LiteLLM makes one up for each call that brings none.
-    return (
-        TentativeSession(session) if session and "calltype" in call.facts and call.kind != "span" else session
+    top_level_counts = {
+        "prompt_tokens": facts.get("prompttokens"),
+        "completion_tokens": facts.get("completiontokens"),
+    }
+    candidates = (answer.get("usage"), answer.get("meta_info"), facts.get("usage"))
+    usage = next(filter(None, map(object_in, candidates)), None)
+    return usage_in(
+        usage or object_in(object_in(facts.get("metadata")).get("usage_object")) or top_level_counts
     )
 
 
-def _text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
-    body, api = call.body, _stated_api(call)
+def _session(call: LoggedCall, labels: Document) -> str | TentativeSession | None:
+    """Return the session id that a call has in its metadata, headers or body, or None."""
+    fields = squeezed(object_in(call.body.get("metadata"))) | labels
+    session = values.label(
+        fields.get("sessionid") or fields.get("conversationid") or fields.get("xsessionid")
+    )
+    if session and "calltype" in call.facts and call.kind != "span":
+        # LiteLLM makes up a session id for each call that has none.
+        return TentativeSession(session)
+    return session
+
+
+def _request_text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
+    """Return a call's `RequestText`, for the API that the log names or that the body's shape implies."""
+    body = call.body
+    api = _stated_api(call)
     if values.has(body, "messages"):
-        given = opened(body["messages"])
-        is_of_items = isinstance(given, list) and any(
-            isinstance(item, dict) and "type" in item and "role" not in item for item in given
+        content = opened(body["messages"])
+        has_response_items = isinstance(content, list) and any(
+            isinstance(item, dict) and "type" in item and "role" not in item for item in content
         )
-        if api == "responses" or is_of_items:  # as LiteLLM and Langfuse log its input
-            return bodies.responses_text(body | {"input": given})
+        if (
+            api == "responses" or has_response_items
+        ):  # LiteLLM and Langfuse log this API's input as `messages`.
+            return bodies.responses_text(body | {"input": content})
         if api == "completions":
             return bodies.completion_text(
-                body | {"prompt": given if isinstance(given, str) else given[0]["content"]}
+                body | {"prompt": content if isinstance(content, str) else content[0]["content"]}
             )
-        return bodies.chat_text(body, objects_in(given, "messages"), api)
-    if ids := first_of(body, TOKEN_FIELDS):
-        return bodies.completion_text(body | {"prompt": opened(body[ids])})
+        return bodies.chat_text(body, objects_in(content, "messages"), api)
+    if token_field := first_of(body, TOKEN_FIELDS):
+        return bodies.completion_text(body | {"prompt": opened(body[token_field])})
     if "input" not in body or values.has(body, "prompt"):
         return bodies.completion_text(body)
-    given = opened(body["input"])
-    has_items = isinstance(given, list) and all(isinstance(item, dict) for item in given)
+    content = opened(body["input"])
+    has_items = isinstance(content, list) and all(isinstance(item, dict) for item in content)
     if not (api or has_items or input_is_a_prompt or first_of(body, _ONLY_IN_RESPONSES)):
-        if isinstance(given, list) or "embed" in str(body.get("model")).lower():
+        if isinstance(content, list) or "embed" in str(body.get("model")).lower():
             raise IgnoredRow.as_no_generation()
         raise BadRow(
-            "it has only an `input`, which may be for /v1/responses or for embeddings. "
-            "--trace-format responses says the first, and --skip-bad-rows the second."
+            "the row has only an `input`, so it could be a call to /v1/responses or to /v1/embeddings. Give "
+            "--trace-format responses for the former, or --skip-bad-rows to leave embedding calls out."
         )
-    return bodies.responses_text(body | {"input": given} if has_items else body)
+    return bodies.responses_text(body | {"input": content} if has_items else body)
 
 
 def _stated_api(call: LoggedCall) -> Api | None:
+    """Return the API that a call's URL, call type or response identifies, or None."""
     if call.kind.endswith("responses") or (call.answer.get("object") == "response" and not call.kind):
         return "responses"
     if call.kind.endswith("messages") or (

@@ -1,4 +1,4 @@
-"""An entry of an HTTP Archive (HAR), as a plain envelope with a request and a response."""
+"""Conversion of an HTTP Archive (HAR) entry to a plain object with a request and a response."""
 
 import base64
 import re
@@ -17,24 +17,26 @@ def is_an_entry(fields: Fields) -> bool:
 
 
 def as_envelope(entry: Fields) -> Document:
-    """Return the call that an entry recorded. Raises LeftOut for the other traffic that an archive holds."""
+    """Return the call that a HAR entry recorded. Raises IgnoredRow for an archive's other traffic."""
     request, response = object_in(entry["request"]), object_in(entry.get("response"))
-    url, body = str(request.get("url")).partition("?")[0], opened(_text_of(request.get("postData")))
-    is_known = bool(_GENERATION.search(url))
+    url = str(request.get("url")).partition("?")[0]
+    body = opened(_text_of(request.get("postData")))
+    is_generation_url = bool(_GENERATION.search(url))
     has_a_prompt = isinstance(body, dict) and (
         "messages" in body or ("model" in body and body.keys() & {"prompt", "input"})
     )
     is_a_post = bool(body) or request.get("method") == "POST"
-    if not (has_a_prompt or (is_known and is_a_post)):
+    if not (has_a_prompt or (is_generation_url and is_a_post)):
         raise IgnoredRow.as_no_generation()
     status = response.get("status", 200)
-    headers, content = request.get("headers", []), object_in(response.get("content"))
+    headers = request.get("headers", [])
+    content = object_in(response.get("content"))
     answer = _answer_in(_text_of(content))
     return {
         "timestamp": entry["starteddatetime"],
         "url": url,
         "is_a_generation": True,
-        # A status of 0 means that no answer came, and a redirect has an entry of its own.
+        # Only 2xx is a success. A status of 0 means no response, and a redirect's target is another entry.
         "status": None if str(status).startswith("2") else "error",
         "request": {"body": body, "headers": by_key(headers) if is_pairs(headers) else {}},
         "response": answer,
@@ -43,15 +45,16 @@ def as_envelope(entry: Fields) -> Document:
 
 
 def _text_of(content: Any) -> Any:
-    stated = object_in(content)
-    if stated.get("encoding") != "base64":
-        return stated.get("text")
+    """Return the text of a HAR body, decoding base64. Return None if it does not decode to text."""
+    body = object_in(content)
+    if body.get("encoding") != "base64":
+        return body.get("text")
     try:
-        return base64.b64decode(stated.get("text", "")).decode()
-    except ValueError:  # it is still compressed
+        return base64.b64decode(body.get("text", "")).decode()
+    except ValueError:  # The body is still compressed.
         return None
 
 
 def _answer_in(text: Any) -> Any:
-    """An API answers with an object or with events, so any other text is not the model's reply."""
+    """Parse a response body as a JSON object or as server-sent events. Other text is not a model's reply."""
     return object_in(text) or (streams.events_in(text) if isinstance(text, str) else None)

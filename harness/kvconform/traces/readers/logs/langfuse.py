@@ -1,4 +1,4 @@
-"""An observation of Langfuse, as a plain envelope with a request and a response."""
+"""Conversion of a Langfuse observation to a plain object with a request and a response."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ _TRANSCRIPT = re.compile(r"(system|developer|user): ")
 
 
 def is_an_observation(fields: Fields) -> bool:
-    """Return whether a row, or a table's header, is one of Langfuse's."""
+    """Return whether a row, or a table's header, has the fields of a Langfuse observation."""
     return (
         "type" in fields
         and ("traceid" in fields or "trace_id" in fields)
@@ -27,40 +27,45 @@ def is_a_generation(observation: Fields) -> bool:
 
 
 def as_envelope(observation: Fields) -> Document:
-    """Return the call that an observation describes. Raises LeftOut if it describes something else."""
+    """Return the call that an observation describes. Raises IgnoredRow if it is not a generation."""
     if not is_a_generation(observation):
         raise IgnoredRow.as_no_generation()
     row = squeezed(observation)
     # An observation that came in as a span keeps that span's attributes.
     metadata = object_in(row.get("metadata"))
     attributes = attributes_of(metadata) if any("attributes" in name for name in metadata) else {}
-    given = conventions.prompt_in(attributes) if attributes else {}
-    given = given or _prompt_in(opened(row.get("input")))
+    prompt = conventions.prompt_in(attributes) if attributes else {}
+    prompt = prompt or _prompt_in(opened(row.get("input")))
     return {name: value for name, value in row.items() if name not in ("input", "type")} | {
         "call_type": "span",
         "status": row.get("level"),
-        "request": spans.request_of(given, attributes) if isinstance(given, dict) else given,
+        "request": spans.request_of(prompt, attributes) if isinstance(prompt, dict) else prompt,
         "output": (attributes and conventions.replies_in(attributes)) or row.get("output"),
         "usage": row.get("usagedetails") or row.get("usage"),
     }
 
 
-def _prompt_in(given: Any) -> Any:
-    if isinstance(given, dict) and "role" in given:
-        return {"messages": [given]}
-    if isinstance(given, list):
-        # Its LangChain handler lists the tools as further messages.
-        definitions = [object_in(one["content"]) for one in given if _defines_a_tool(one)]
-        said = [one for one in given if not _defines_a_tool(one)] if definitions else given
-        return {"messages": said or None, "tools": definitions or None}
-    if not isinstance(given, str) or is_damaged(given):
-        return given
-    if _PRINTED_BY_PYTHON.match(given) or _TRANSCRIPT.match(given):
-        raise BadRow(
-            "its messages were printed as one text, from which the request cannot be rebuilt. Log them "
-            "as JSON, or give --skip-bad-rows to leave such rows out."
+def _prompt_in(logged_input: Any) -> Any:
+    """Convert an observation's `input` to request fields. Raises BadRow if its messages were stringified."""
+    if isinstance(logged_input, dict) and "role" in logged_input:
+        return {"messages": [logged_input]}
+    if isinstance(logged_input, list):
+        # Langfuse's LangChain handler lists the tools as further messages.
+        definitions = [object_in(message["content"]) for message in logged_input if _defines_a_tool(message)]
+        messages = (
+            [message for message in logged_input if not _defines_a_tool(message)]
+            if definitions
+            else logged_input
         )
-    return {"messages": [{"role": "user", "content": given}]}
+        return {"messages": messages or None, "tools": definitions or None}
+    if not isinstance(logged_input, str) or is_damaged(logged_input):
+        return logged_input
+    if _PRINTED_BY_PYTHON.match(logged_input) or _TRANSCRIPT.match(logged_input):
+        raise BadRow(
+            "the observation's messages were printed as one text, from which the request cannot be rebuilt. "
+            "Log them as JSON, or give --skip-bad-rows to leave such rows out."
+        )
+    return {"messages": [{"role": "user", "content": logged_input}]}
 
 
 def _defines_a_tool(message: Any) -> bool:

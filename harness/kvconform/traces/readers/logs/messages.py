@@ -1,4 +1,7 @@
-"""Logged messages as an API takes them. A message that would lose content on the way is refused."""
+"""Conversion of logged messages to the form that the APIs accept.
+
+A message that would lose content in the conversion is refused.
+"""
 
 import json
 import re
@@ -9,8 +12,8 @@ from kvconform.support.documents import Document
 from kvconform.traces.readers.logs.shapes import object_in, opened, squeezed, squeezed_name
 from kvconform.traces.readers.values import BadRow
 
-_SAID = ("content", "tool_calls", "reasoning", "reasoning_content", "refusal")
-_KNOWN = {*_SAID, "role", "name", "tool_call_id"}
+_CONTENT_FIELDS = ("content", "tool_calls", "reasoning", "reasoning_content", "refusal")
+_KNOWN_FIELDS = {*_CONTENT_FIELDS, "role", "name", "tool_call_id"}
 _NEVER_CONTENT = {
     *("id", "type", "status", "index", "model", "timestamp", "createdat", "weight"),
     *(
@@ -23,7 +26,7 @@ _NEVER_CONTENT = {
         "providerspecificfields",
     ),
 }
-_CALLS = ("toolcalls", "functioncall", "toolinvocations")
+_TOOL_CALL_PREFIXES = ("toolcalls", "functioncall", "toolinvocations")
 MEDIA = ("image", "images", "video", "videos", "audios")
 """Fields in which datasets and other APIs keep media beside the text."""
 _API_ROLES = {
@@ -34,56 +37,65 @@ _API_ROLES = {
 }
 WAY_FORWARD = (
     "Log the request as it was sent, or point at a field that has it with --trace-field request=PATH. "
-    "--skip-bad-rows leaves such rows out."
+    "To leave such rows out, give --skip-bad-rows."
 )
 
 
 def with_api_roles(messages: list[Any]) -> list[Any]:
-    """Return messages with the API's roles in place of a framework's or a dataset's own."""
+    """Return the messages with framework and dataset roles, such as "human", replaced by the API's roles."""
 
-    def renamed(message: Any) -> Any:
+    def rename_role(message: Any) -> Any:
         role = message.get("role") if isinstance(message, dict) else None
         if role in ("user", "assistant", "tool", "system") or str(role).lower() not in _API_ROLES:
             return message
         return message | {"role": _API_ROLES[str(role).lower()]}
 
-    return list(map(renamed, messages))
+    return list(map(rename_role, messages))
 
 
 def tool_call(call_id: Any, name: Any, arguments: Any) -> Document:
+    """Return a tool call in the form of the chat completions API."""
     if not name:
-        raise BadRow(f"a call of a tool has no name. {WAY_FORWARD}")
+        raise BadRow(f"a tool call has no name. {WAY_FORWARD}")
     function = {"name": name, "arguments": _as_text(arguments or {})}
     return {"id": call_id or "", "type": "function", "function": function}
 
 
 def readable(messages: list[Document]) -> list[Document]:
-    """Return messages that have their content where an API has it. Raises BadRow for one that cannot."""
-    found = []
+    """Return the messages with their content in the API's fields. Raises BadRow if content would be lost."""
+    converted = []
     for message in messages:
-        is_plain = message.keys() <= _KNOWN and isinstance(message.get("content"), str | list)
-        if is_plain or "role" not in message:  # an item of /v1/responses has no role
-            found.append(message)
+        is_plain = message.keys() <= _KNOWN_FIELDS and isinstance(message.get("content"), str | list)
+        if is_plain or "role" not in message:  # An item of /v1/responses may have no role.
+            converted.append(message)
         elif "parts" in message and not message.get("content"):
-            found.extend(_from_parts(message))
+            converted.extend(_convert_parts(message))
         else:
-            # LangChain keeps a message's calls and thoughts apart from its other fields.
-            more = {
+            # LangChain keeps a message's tool calls and reasoning apart from its other fields.
+            extra_fields = {
                 name: value for name, value in object_in(message.get("additional_kwargs")).items() if value
             }
-            found.append(_checked(message | more | {"additional_kwargs": None} if more else message))
-    return found
+            converted.append(
+                _validate_message(
+                    message | extra_fields | {"additional_kwargs": None} if extra_fields else message
+                )
+            )
+    return converted
 
 
-def _checked(message: Document) -> Document:
+def _validate_message(message: Document) -> Document:
+    """Return the message, or raise BadRow if its content is missing or is in a field that is not read."""
     content = message.get("content")
     if not isinstance(content, str | list | None):
         raise BadRow(f"the content of a message is neither a text nor a list of parts. {WAY_FORWARD}")
-    is_empty = not any(map(message.get, _SAID))
-    for name in sorted(message.keys() - _KNOWN):
-        plain, value = squeezed_name(name), message[name]
-        is_a_call = plain.startswith(_CALLS) and not (message.get("tool_calls") or isinstance(content, list))
-        if value and (is_a_call or plain in MEDIA or (is_empty and plain not in _NEVER_CONTENT)):
+    is_empty = not any(map(message.get, _CONTENT_FIELDS))
+    for name in sorted(message.keys() - _KNOWN_FIELDS):
+        normalized = squeezed_name(name)
+        value = message[name]
+        is_a_call = normalized.startswith(_TOOL_CALL_PREFIXES) and not (
+            message.get("tool_calls") or isinstance(content, list)
+        )
+        if value and (is_a_call or normalized in MEDIA or (is_empty and normalized not in _NEVER_CONTENT)):
             field = f"its field {name}" if re.fullmatch(r"[\w.]{1,40}", name) else "another field"
             raise BadRow(f"a message has content in {field}, which kvconform cannot read. {WAY_FORWARD}")
     may_be_null = message["role"] == "tool" or (message["role"] == "assistant" and "content" in message)
@@ -92,11 +104,11 @@ def _checked(message: Document) -> Document:
     return message
 
 
-def _from_parts(message: Document) -> Iterator[Document]:
-    """Convert OpenTelemetry's and Gemini's parts. A tool's result becomes a message of its own."""
+def _convert_parts(message: Document) -> Iterator[Document]:
+    """Convert a message with OpenTelemetry or Gemini `parts`. Each tool result becomes a separate message."""
     converted: Document = {}
     parts = opened(message["parts"])
-    for part in map(_typed, [parts] if isinstance(parts, str) else parts):
+    for part in map(_with_type, [parts] if isinstance(parts, str) else parts):
         match part["type"]:
             case "text":
                 converted.setdefault("content", []).append({"type": "text", "text": _text_of(part)})
@@ -113,25 +125,26 @@ def _from_parts(message: Document) -> Iterator[Document]:
                 converted.setdefault("content", []).append({"type": "image_url", "image_url": {"url": url}})
             case _:
                 raise BadRow(
-                    f"a message has a part that is no text, image, thought or call of a tool. {WAY_FORWARD}"
+                    "a message has a part that is not text, an image, reasoning or a tool call. "
+                    + WAY_FORWARD
                 )
     if converted or not parts:
-        own = {name: message[name] for name in ("role", "name", "tool_call_id") if name in message}
+        identity = {name: message[name] for name in ("role", "name", "tool_call_id") if name in message}
         calls = {"tool_calls": message["tool_calls"]} if message.get("tool_calls") else {}
-        yield from with_api_roles([own | calls | converted])
+        yield from with_api_roles([identity | calls | converted])
 
 
-def _typed(part: Any) -> Document:
-    """Gemini's parts have no type, and tell theirs by their one field."""
+def _with_type(part: Any) -> Document:
+    """Return a message part with a `type`. Gemini's parts have none, so it is inferred from their field."""
     if isinstance(part, str):
         return {"type": "text", "content": part}
     if "type" in part:
         return dict(part)
-    stated = squeezed(part)
-    if "functioncall" in stated:
-        return {**stated["functioncall"], "type": "tool_call"}
-    if "functionresponse" in stated:
-        return {**stated["functionresponse"], "type": "tool_call_response"}
+    fields = squeezed(part)
+    if "functioncall" in fields:
+        return {**fields["functioncall"], "type": "tool_call"}
+    if "functionresponse" in fields:
+        return {**fields["functionresponse"], "type": "tool_call_response"}
     if isinstance(part.get("text"), str):
         return {"type": "reasoning" if part.get("thought") else "text", "content": part["text"]}
     return {"type": None}

@@ -1,4 +1,4 @@
-"""Finding the calls in a JSON document, however its exporter has wrapped them."""
+"""Search for the logged calls in a JSON document, however its exporter has nested them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,82 +11,102 @@ from kvconform.traces.readers.logs.shapes import opened
 from kvconform.traces.readers.rows import Row, json_row
 from kvconform.traces.readers.values import Fields
 
-# What a record says of its own call. A span in there would be part of a prompt or a reply.
-_OF_A_RECORD = {*attributes.CONTAINERS, "input", "output", "metadata", "request", "response", "body"}
-_IDS = ("span_id", "spanid", "id")
+# These fields describe a record's call, so they are not searched. A span in one is part of a prompt or reply.
+_RECORD_CONTENT_FIELDS = {
+    *attributes.CONTAINERS,
+    "input",
+    "output",
+    "metadata",
+    "request",
+    "response",
+    "body",
+}
+_ID_FIELDS = ("span_id", "spanid", "id")
 
 
 def single_calls(row: Row, keeps_lists: bool) -> Iterator[Row]:
-    """Yield each span, observation, HAR entry or gateway's row at any depth, or else the row itself.
+    """Yield each span, observation, HAR entry or gateway row nested in a row, or else the row itself.
 
-    `keeps_lists` leaves attributes as they were logged, for a user's paths that may number them.
+    With `keeps_lists`, attribute lists stay as they were logged, since a --trace-field path may index them.
     """
     if is_a_record(row.fields):
         yield row
-        found = _in_a_record(row.fields, limits.NESTING)
+        nested_calls = _search_record(row.fields, limits.NESTING)
     elif "messages" in row.fields or is_a_log(row.fields):
-        found = iter(())
+        nested_calls = iter(())
         yield row
     else:
-        inside = list(_in_a_wrapper({name: opened(value) for name, value in row.fields.items()}))
-        found = iter(inside)
+        inside = list(_search_object({name: opened(value) for name, value in row.fields.items()}))
+        nested_calls = iter(inside)
         if not inside:
             yield row
-    for number, fields in enumerate(found, 1):
+    for number, fields in enumerate(nested_calls, 1):
         yield Row(
             f"{row.where}, item {number}",
             fields if keeps_lists else attributes.with_attributes_by_name(fields),
         )
 
 
-def _in_a_wrapper(
-    wrapper: Fields, depth: int = limits.NESTING, above: tuple[Fields, ...] = ()
+def _search_object(
+    wrapper: Fields, depth: int = limits.NESTING, ancestors: tuple[Fields, ...] = ()
 ) -> Iterator[Fields]:
-    above = (*above, wrapper)
-    for value in wrapper.values() if depth > 0 else ():
+    """Yield the calls at any depth of an object. `ancestors` holds the objects that enclose it."""
+    if depth <= 0:
+        return
+    ancestors = (*ancestors, wrapper)
+    for value in wrapper.values():
         if isinstance(value, list):
-            yield from _in_a_list(value, depth, above)
-        elif isinstance(value, dict) and is_a_record(fields := json_row("", value).fields):
-            yield fields
-            yield from _in_a_record(fields, depth - 1)
+            yield from _search_list(value, depth, ancestors)
         elif isinstance(value, dict):
-            yield from _in_a_wrapper(value, depth - 1, above)
+            fields = json_row("", value).fields
+            if is_a_record(fields):
+                yield fields
+                yield from _search_record(fields, depth - 1)
+            else:
+                yield from _search_object(value, depth - 1, ancestors)
 
 
-def _in_a_list(items: list[Any], depth: int, above: tuple[Fields, ...]) -> Iterator[Fields]:
-    """Yield each object of a list that has a call, so that one of an odd shape is refused or counted."""
+def _search_list(items: list[Any], depth: int, ancestors: tuple[Fields, ...]) -> Iterator[Fields]:
+    """Yield the calls at any depth of a list.
+
+    If some of the list's objects are calls, all are yielded, so that a malformed call is refused or counted.
+    """
     if depth <= 0 or not items or not isinstance(items[0], dict | list | None):
         return
     rows = [json_row("", item).fields for item in items if isinstance(item, dict)]
     if any(map(is_a_record, rows)):
         for fields in rows:
             yield fields
-            yield from _in_a_record(fields, depth - 1)
-    elif (calls := list(filter(is_a_log, rows))) and _stand_alone(calls, above):
+            yield from _search_record(fields, depth - 1)
+    elif (calls := list(filter(is_a_log, rows))) and _are_self_contained(calls, ancestors):
         yield from rows
     else:
         for item in items:
             if isinstance(item, dict):
-                yield from _in_a_wrapper(item, depth - 1, above)
+                yield from _search_object(item, depth - 1, ancestors)
             elif isinstance(item, list):
-                yield from _in_a_list(item, depth - 1, above)
+                yield from _search_list(item, depth - 1, ancestors)
 
 
-def _in_a_record(record: Fields, depth: int) -> Iterator[Fields]:
-    """Yield the records in a record, as in a tree of spans. Their place tells their parent."""
+def _search_record(record: Fields, depth: int) -> Iterator[Fields]:
+    """Yield the records nested in a record, as in a tree of spans, each with its enclosing span's id."""
     rest = {
         name: value
         for name, value in record.items()
-        if isinstance(value, dict | list) and name not in _OF_A_RECORD and not name.startswith("attributes.")
+        if isinstance(value, dict | list)
+        and name not in _RECORD_CONTENT_FIELDS
+        and not name.startswith("attributes.")
     }
-    for child in _in_a_wrapper(rest, depth) if rest else ():
+    if not rest:
+        return
+    for child in _search_object(rest, depth):
         if is_a_record(child):
             trace = {name: record[name] for name in ("trace_id", "traceid") if name in record}
-            yield {"enclosing_span": attributes.first_value(record, *_IDS), **trace, **child}
+            yield {"enclosing_span": attributes.first_value(record, *_ID_FIELDS), **trace, **child}
 
 
-def _stand_alone(calls: list[Fields], wrappers: tuple[Fields, ...]) -> bool:
-    """Return whether a gateway's rows need no tools, system prompt or time from the objects around them."""
+def _are_self_contained(calls: list[Fields], wrappers: tuple[Fields, ...]) -> bool:
+    """Return whether a gateway's rows need no tools, system prompt or time from their enclosing objects."""
     are_timed = all(map(has_a_time, calls))
     return not any(
         next(overlooked.prompt_fields(wrapper), None) or (not are_timed and overlooked.time_field(wrapper))

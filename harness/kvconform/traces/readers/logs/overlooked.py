@@ -1,6 +1,7 @@
-"""Searching a row for what its reader did not find: tools, a system prompt, a time or the request itself.
+"""Search of a row for data that its reader missed: tools, a system prompt, a time or the request itself.
 
-Each would change the result in silence, so the row is refused with the flag that reads it.
+Missing any of these would silently change the result, so the row is refused, and the error names the flag
+that reads the field.
 """
 
 import functools
@@ -17,77 +18,87 @@ from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
 from kvconform.traces.readers.time_bases import ticks_of_an_epoch
 from kvconform.traces.readers.values import BadRow, Fields
 
-_DEEPEST = 6
-_CONVERSATION = {"messages", "conversations", "conversation", "choices", "content", *PROMPT_FIELDS}
+_MAX_DEPTH = 6
+_CONVERSATION_FIELDS = {"messages", "conversations", "conversation", "choices", "content", *PROMPT_FIELDS}
 _TOOLS = re.compile(
     r"(tools|functions|(tool|function)_?(definitions?|defs|schemas?|specs?|declarations|list))(\.\d+.*)?$"
 )
 _SYSTEM = re.compile(r"(^|\.)system_?(prompt|instructions?|message)$")
-_HINTS = ("ool", "unction", "ystem")  # a string without any of these need not be parsed
+_HINTS = ("ool", "unction", "ystem")  # A string without any of these need not be parsed.
 _HAS_FIELDS = re.compile(r'\s*("?\{|\[\s*\{\s*"(key|name)")')
 _DATE = re.compile(r"(?=.*\d{4}|\d+/\d+/\d+)[\w ,./-]{6,20}[ T:]\d{1,2}:\d\d[\w :.,+()-]{0,30}")
 _EPOCH = re.compile(r"\d{10,19}(\.\d+)?")
 _NUMBER = re.compile(r"\d+([.,]\d+)?")
-_YEARS_OF_A_LOG = (1.5e9, 2.2e9)  # 2017 to 2039, in seconds
+_YEARS_OF_A_LOG = (1.5e9, 2.2e9)  # These are 2017 and 2039, in seconds since the epoch.
 _NEVER_A_TIME = re.compile(r"(id|seed|hash|tokens|bytes|size|limit|user|key|salt|phone|number|code)s?$")
 _ALWAYS_A_TIME = re.compile(r"t|ts|.*timestamp.*|arriv.*|.*_at|(request|send|sent|start)_?time.*")
 
 
-def _fields(
-    holder: Fields, hints: tuple[str, ...] = (), above: str = "", depth: int = _DEEPEST
+def _walk_fields(
+    holder: Fields, hints: tuple[str, ...] = (), parent_path: str = "", depth: int = _MAX_DEPTH
 ) -> Iterator[tuple[str, str, Any]]:
-    """Yield the name, the path above it and the value of each field outside the conversation.
+    """Yield the name, the parent path and the value of each nested field outside the conversation.
 
-    JSON in a string is searched if it has one of the hints, or if there are none.
+    A string that holds JSON is searched too, if it contains one of `hints` or if `hints` is empty.
     """
     for name, value in holder.items():
-        if not value or name in _CONVERSATION:
+        if not value or name in _CONVERSATION_FIELDS:
             continue
-        yield name, above, value
+        yield name, parent_path, value
         if isinstance(value, str):
             if not _HAS_FIELDS.match(value) or (hints and not any(hint in value for hint in hints)):
                 continue
             value = opened(value)
         if depth and isinstance(value, dict):
-            yield from _fields(value, hints, f"{above}{name}.", depth - 1)
+            yield from _walk_fields(value, hints, f"{parent_path}{name}.", depth - 1)
         elif depth and is_pairs(value):
-            yield from _fields(by_key(value), hints, f"{above}{name}.", depth - 1)
+            yield from _walk_fields(by_key(value), hints, f"{parent_path}{name}.", depth - 1)
 
 
 @functools.lru_cache(4096)
 def _kind_of(name: str) -> str | None:
+    """Return "tools" or "system" if a field's name suggests that content, and otherwise None."""
     name = name[-100:].lower()
-    return "tools" if _TOOLS.search(name) else "system" if _SYSTEM.search(name) else None
+    if _TOOLS.search(name):
+        return "tools"
+    return "system" if _SYSTEM.search(name) else None
 
 
 def _tool_names(value: Any) -> set[str]:
-    """Return the names of the tools that a value defines, as one definition, a list or an object of them."""
-    found = opened(value)
-    if isinstance(found, dict) and not tools.is_a_definition(found):
-        return {name for name, one in found.items() if tools.is_a_definition({"name": name} | object_in(one))}
-    listed = [
-        one
-        for one in map(opened, found if isinstance(found, list) else [found])
-        if tools.is_a_definition(one)
+    """Return the names of the tools in a value, which may be one definition, a list, or an object by name."""
+    parsed = opened(value)
+    if isinstance(parsed, dict) and not tools.is_a_definition(parsed):
+        return {
+            name
+            for name, definition in parsed.items()
+            if tools.is_a_definition({"name": name} | object_in(definition))
+        }
+    definitions = [
+        definition
+        for definition in map(opened, parsed if isinstance(parsed, list) else [parsed])
+        if tools.is_a_definition(definition)
     ]
-    return tools.names_of(tools.tools_in(listed))
+    return tools.names_of(tools.tools_in(definitions))
 
 
 def prompt_fields(fields: Fields) -> Iterator[tuple[str, str, set[str]]]:
-    """Yield "tools" or "system" for each field that defines such, with its path and its tools' names."""
-    for name, above, value in _fields(fields, _HINTS):
+    """Yield each field that holds tools or a system prompt.
+
+    Each item is the kind ("tools" or "system"), the field's path and the names of its tools.
+    """
+    for name, parent_path, value in _walk_fields(fields, _HINTS):
         kind = _kind_of(name)
         if kind == "system":
-            yield kind, above + name, set()
+            yield kind, parent_path + name, set()
         elif kind == "tools" and (names := _tool_names(value)):
-            yield kind, above + name, names
+            yield kind, parent_path + name, names
 
 
 def time_field(fields: Fields, only_dates: bool = False) -> str | None:
     """Return the path of the shallowest field that holds a date, or that is named like a request's time."""
     paths = [
-        above + name
-        for name, above, value in _fields(fields)
+        parent_path + name
+        for name, parent_path, value in _walk_fields(fields)
         if name != "tools" and _is_a_time(name.lower(), value, only_dates)
     ]
     return min(paths, key=lambda path: (path.count("."), "end" in path.lower()), default=None)
@@ -106,38 +117,46 @@ def _is_a_time(name: str, value: Any, only_dates: bool) -> bool:
 
 
 def refuse_unread_prompt(row: Row, text: RequestText, flags: str = "") -> None:
-    """Raise BadRow if a row has tools or a system prompt that its request lacks.
+    """Raise BadRow if a row has tools or a system prompt that the request parsed from it lacks.
 
-    A request's own tools are taken as complete. Tools that the user has pointed at may be only a part.
+    Tools in the request itself are assumed to be complete. Tools that the user named with --trace-field may
+    be only some of them. `flags` is any flags that the suggested fix also needs.
     """
     named = row.paths["tools"].split(AND) if "tools" in row.paths else []
     seeks_tools = NO_FIELD not in named and (named or not text.body.get("tools"))
     seeks_system = "system" not in row.paths and not bodies.has_a_system_prompt(text)
     if not (seeks_tools or seeks_system):
         return
-    known, unread = tools.names_of(text.body.get("tools", ())), []
+    known = tools.names_of(text.body.get("tools", ()))
+    unread = []
     for kind, path, names in prompt_fields(row.as_logged):
         if kind == "system" and seeks_system:
-            raise _unread("a system prompt", path, f"{flags}--trace-field system=", [path], [NO_FIELD])
+            raise _unread_field_error(
+                "a system prompt", path, f"{flags}--trace-field system=", [path], [NO_FIELD]
+            )
         if seeks_tools and names - known:
             known |= names
             unread.append(path)
     if unread:
-        raise _unread("tools", unread[0], f"{flags}--trace-field tools=", named + unread, [*named, NO_FIELD])
+        raise _unread_field_error(
+            "tools", unread[0], f"{flags}--trace-field tools=", named + unread, [*named, NO_FIELD]
+        )
 
 
-def _unread(what: str, path: str, flag: str, reading: list[str], ignoring: list[str]) -> BadRow:
+def _unread_field_error(what: str, path: str, flag: str, reading: list[str], ignoring: list[str]) -> BadRow:
+    """Return the error for an unread field, with the flag values that read it and that ignore it."""
     return BadRow(
-        f"it has {what} in {path}, a field that kvconform does not read, so its prompt would be too short. "
-        f"Give {flag}{AND.join(reading)} to read that field, or {flag}{AND.join(ignoring)} if the model did "
-        "not get it."
+        f"the row has {what} in {path}, a field that kvconform does not read, so its prompt would be too "
+        f"short. Give {flag}{AND.join(reading)} to read that field, or {flag}{AND.join(ignoring)} if the "
+        "model did not get it."
     )
 
 
 def refuse_unread_time(row: Row, has_a_number: bool, flags: str = "") -> None:
-    """Raise BadRow if a row has a time that was not read.
+    """Raise BadRow if a row has a time in a field that was not read.
 
-    A plain number under a known name may be a duration, so a date beside it is refused too.
+    `has_a_number` means that a known time field held a plain number. That number may be a duration, so the
+    row is still refused if another field holds a date.
     """
     if "time" not in row.paths and (path := time_field(row.as_logged, only_dates=has_a_number)):
         raise BadRow(
@@ -148,30 +167,33 @@ def refuse_unread_time(row: Row, has_a_number: bool, flags: str = "") -> None:
 
 
 def request_advice(fields: Fields) -> str:
-    """Return a sentence with the flag that names a row's request, as exactly as the row allows."""
-    if path := _path_to_messages(dict(fields), _DEEPEST * 2):
+    """Return a sentence that suggests a --trace-field for a row's request, with its path if one is found."""
+    if path := _path_to_messages(dict(fields), _MAX_DEPTH * 2):
         return f"If its requests are in {'.'.join(path)}, give --trace-field 'request={'.'.join(path)}'."
-    return "In a log of your own, name the request's field, as in --trace-field request=call.body."
+    return "For a custom log, name the request's field, as in --trace-field request=call.body."
 
 
 def _path_to_messages(value: Any, depth: int) -> list[str] | None:
-    found = opened(value)
-    if is_pairs(found):
-        found = by_key(found)
-    if not depth or not isinstance(found, dict | list):
+    parsed = opened(value)
+    if is_pairs(parsed):
+        parsed = by_key(parsed)
+    if not depth or not isinstance(parsed, dict | list):
         return None
-    if isinstance(found, list) and any(_is_asked(item) for item in found):
+    if isinstance(parsed, list) and any(_is_user_message(item) for item in parsed):
         return []
-    for name, item in found.items() if isinstance(found, dict) else (("*", item) for item in found):
+    children = parsed.items() if isinstance(parsed, dict) else (("*", item) for item in parsed)
+    for name, item in children:
         if (below := _path_to_messages(item, depth - 1)) is not None:
             return [] if name == "messages" and not below else [name, *below]
     return None
 
 
-def _is_asked(message: Any) -> bool:
+def _is_user_message(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") == "user"
 
 
 def is_an_event(fields: Fields) -> bool:
-    """Return whether a row holds one message of a user, as the session files of agents do."""
-    return _is_asked(fields) or any(_is_asked(opened(fields.get(name))) for name in ("message", "payload"))
+    """Return whether a row holds a single user message, as the rows of an agent's session file do."""
+    return _is_user_message(fields) or any(
+        _is_user_message(opened(fields.get(name))) for name in ("message", "payload")
+    )

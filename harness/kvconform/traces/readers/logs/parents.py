@@ -1,4 +1,4 @@
-"""One call that is logged more than once, as by a framework's span and by the client's span inside it."""
+"""Deduplication of a call that is logged twice, such as by a framework's span and a client's child span."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,24 +18,27 @@ from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _ROWS_AHEAD = 256
-_PARENTS = ("parentspanid", "parentobservationid", "parentid", "enclosingspan")
-_STARTS = ("starttimeunixnano", "starttime", "timestamp")
-_ENDS = ("endtimeunixnano", "endtime")
+_PARENT_FIELDS = ("parentspanid", "parentobservationid", "parentid", "enclosingspan")
+_START_FIELDS = ("starttimeunixnano", "starttime", "timestamp")
+_END_FIELDS = ("endtimeunixnano", "endtime")
 
 
 @dataclass(frozen=True, slots=True)
 class SpanLink:
-    """A call's place in its trace. Each id is a hash."""
+    """The position of a logged call in its tree of spans. Each id is stored as a hash."""
 
     span: int | None
     parent: int | None
     copy: int | None
-    """Equal for the copies of one span. Some tools give all spans one id, so it covers the start too."""
+    """An id that all copies of a span share. It covers the start time, since some tools reuse span ids."""
     has_a_prompt: bool
 
 
 class NestedCalls:
-    """Keeps the innermost of nested calls that has a prompt, which is nearest to what the server got."""
+    """Selects, among nested spans of the same call, the innermost span that has a prompt.
+
+    That span is the closest to what the server received.
+    """
 
     def __init__(self) -> None:
         self._parent_of: dict[int, int] = {}
@@ -45,11 +48,14 @@ class NestedCalls:
         self._inner_calls: FIFOCache[int, Fields] = FIFOCache(2 * _ROWS_AHEAD)
 
     def linked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, SpanLink | None]]:
-        """Yield each row with its link, once the rows that follow it closely have been seen."""
+        """Yield each row with its span link, holding a span back until the next rows have been seen.
+
+        The delay lets a child span be found before its parent is read.
+        """
         held: deque[tuple[Row, SpanLink | None]] = deque()
         try:
             for row in rows:
-                held.append((row, self._noted(row.fields)))
+                held.append((row, self._record_link(row.fields)))
                 while held and (held[0][1] is None or len(held) > _ROWS_AHEAD):
                     yield held.popleft()
         except TruncatedFile:
@@ -57,10 +63,11 @@ class NestedCalls:
             raise
         yield from held
 
-    def _noted(self, fields: Fields) -> SpanLink | None:
+    def _record_link(self, fields: Fields) -> SpanLink | None:
+        """Record a row's position in its tree of spans and return its link, or None if it is not a call."""
         try:
             link = _link_of(fields)
-        except SHAPE_ERRORS:  # the row is refused when it is read
+        except SHAPE_ERRORS:  # The row is refused later, when it is parsed.
             return None
         if not link:
             return None
@@ -76,16 +83,16 @@ class NestedCalls:
         return link
 
     def _ancestors(self, link: SpanLink) -> list[int]:
-        """Return a call's parent, and that one's parent for as long as it is a call too."""
-        found: list[int] = []
+        """Return a call's parent span, and further ancestors for as long as each parent is also a call."""
+        ancestors: list[int] = []
         parent = link.parent
-        while parent is not None and parent not in found and len(found) < limits.NESTING:
-            found.append(parent)
+        while parent is not None and parent not in ancestors and len(ancestors) < limits.NESTING:
+            ancestors.append(parent)
             parent = self._parent_of.get(parent)
-        return found
+        return ancestors
 
     def check(self, row: Row, link: SpanLink, tools_are_named: bool) -> None:
-        """Raise LeftOut if another row has the same call, and BadRow if that cannot be put right."""
+        """Raise IgnoredRow if another row logs the same call, or BadRow if the right row cannot be chosen."""
         ancestors = self._ancestors(link)
         if link.copy in self._kept or not (
             link.has_a_prompt or self._with_prompts.isdisjoint([link.copy, *ancestors])
@@ -93,12 +100,12 @@ class NestedCalls:
             raise IgnoredRow.as_a_repeat()
         if link.span is not None and link.span in self._wrappers:
             inner = self._inner_calls.get(link.span)
-            if inner and link.has_a_prompt and _follows(inner, row.fields):
+            if inner and link.has_a_prompt and _starts_after_parent(inner, row.fields):
                 return
             if inner and not tools_are_named and _has_tools(row.fields) and not _has_tools(inner):
                 raise BadRow(
-                    "it has tools, and the span inside it, which logs the same call, has none. Have the "
-                    "inner instrumentation record the tools, or export only the outer spans."
+                    "this span has tools, but the span inside it, which logs the same call, has none. Have "
+                    "the inner instrumentation record the tools, or export only the outer spans."
                 )
             raise IgnoredRow("only wrap another logged call")
         if not self._kept.isdisjoint(ancestors):
@@ -109,43 +116,48 @@ class NestedCalls:
             )
 
     def keep(self, link: SpanLink) -> None:
-        """Note that a row gave requests. One that failed or was refused stands in for no other."""
+        """Record that a row produced requests. A failed or refused row does not make others duplicates."""
         if link.span is not None:
             self._kept.update([link.copy] if link.span in self._wrappers else [link.copy, link.span])
 
 
 def _link_of(fields: Fields) -> SpanLink | None:
+    """Return the link of a span or an observation that is a call to a model, and None for other rows."""
     if langfuse.is_an_observation(fields):
         if not langfuse.is_a_generation(fields):
             return None
         has_a_prompt = bool(fields.get("input"))
-    elif spans.is_a_span(fields) and conventions.is_a_call(attributes := attributes_of(fields)):
+    elif spans.is_a_span(fields):
+        attributes = attributes_of(fields)
+        if not conventions.is_a_call(attributes):
+            return None
         has_a_prompt = conventions.has_a_prompt(attributes)
     else:
         return None
     row = squeezed(fields)
-    if "context" in row:  # as the Python SDK prints a span
+    if "context" in row:  # OpenTelemetry's Python SDK prints a span's ids under `context`.
         row |= squeezed(object_in(row["context"]))
-    span, parent = first_value(row, "spanid", "context.spanid", "id"), first_value(row, *_PARENTS)
-    if parent is None and (related := row.get("references") or row.get("parent")):  # Jaeger's, the SDK's
+    span, parent = first_value(row, "spanid", "context.spanid", "id"), first_value(row, *_PARENT_FIELDS)
+    # Jaeger has the parent under `references`, and the Python SDK under `parent`.
+    if parent is None and (related := row.get("references") or row.get("parent")):
         parent = squeezed(object_in(related[0] if isinstance(related, list) else related)).get("spanid")
-    if "timeunixnano" in row:  # an event has the id of the span that it is in
+    if "timeunixnano" in row:  # An event carries the id of the span that contains it.
         span, parent = None, span or parent
     trace = str(first_value(row, "traceid", "context.traceid"))
-    own = None if span is None else hash((trace, str(span)))
+    span_hash = None if span is None else hash((trace, str(span)))
     return SpanLink(
-        own,
+        span_hash,
         None if parent in (None, span) else hash((trace, str(parent))),
-        None if own is None else hash((own, str(first_value(row, *_STARTS)))),
+        None if span_hash is None else hash((span_hash, str(first_value(row, *_START_FIELDS)))),
         has_a_prompt,
     )
 
 
-def _follows(inner: Fields, outer: Fields) -> bool:
-    """Return whether a child began only after its parent's end, and so is a call of its own."""
+def _starts_after_parent(inner: Fields, outer: Fields) -> bool:
+    """Return whether a child span began after its parent ended, which makes it a separate call."""
     with suppress(BadRow):
-        start = bodies.time_in([squeezed(inner)], _STARTS)[0]
-        end = bodies.time_in([squeezed(outer)], _ENDS)[0]
+        start = bodies.time_in([squeezed(inner)], _START_FIELDS)[0]
+        end = bodies.time_in([squeezed(outer)], _END_FIELDS)[0]
         return start is not None and end is not None and start > end
     return False
 

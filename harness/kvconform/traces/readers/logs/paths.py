@@ -1,4 +1,4 @@
-"""The paths of --trace-field, such as `call.messages.0` or `calls.*.body`."""
+"""Evaluation of --trace-field paths, such as `call.messages.0` or `calls.*.body`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ EACH = "*"
 
 
 def list_path(path: str) -> str:
-    """Return the start of a path up to its last `*`, which is empty if it has none."""
+    """Return a path up to and including its last `*`, or an empty string if it has no `*`."""
     parts = _parts(path)
     return ".".join(parts[: len(parts) - parts[::-1].index(EACH)]) if EACH in parts else ""
 
@@ -22,21 +22,24 @@ def _parts(path: str) -> list[str]:
 
 
 def _step(value: Any, parts: list[str]) -> tuple[Document, str, list[str]] | None:
-    """Return a value as an object, its key that begins the path, and the rest. A key may have dots."""
-    found = opened(value)
-    if isinstance(found, list):
-        found = {str(place): item for place, item in enumerate(found)} | (
-            by_key(found) if is_pairs(found) else {}
-        )
-    known = {squeezed_name(name): name for name in found} if isinstance(found, dict) else {}
+    """Follow the start of a path into a value, or return None if no key matches.
+
+    The result is the value as an object, the matching key, and the rest of the path. A key may contain dots.
+    """
+    container = opened(value)
+    if isinstance(container, list):
+        by_index = {str(index): item for index, item in enumerate(container)}
+        container = by_index | by_key(container) if is_pairs(container) else by_index
+    known = {squeezed_name(name): name for name in container} if isinstance(container, dict) else {}
     for count in range(len(parts), 0, -1):
-        if (name := known.get(".".join(parts[:count]))) is not None and squeezed({name: found[name]}):
-            return found, name, parts[count:]
+        name = known.get(".".join(parts[:count]))
+        if name is not None and squeezed({name: container[name]}):
+            return container, name, parts[count:]
     return None
 
 
 def at_path(fields: Fields, path: str) -> Any:
-    """Return the value at a path, or None. A list of names and values is searched by name too."""
+    """Return the value at a path, or None. A list of name-value pairs can be indexed by name too."""
     value: Any = fields
     parts = _parts(path)
     while parts:
@@ -48,27 +51,31 @@ def at_path(fields: Fields, path: str) -> Any:
 
 
 def each_item(row: Row, path: str) -> Iterator[Row]:
-    """Yield the row once for each item that a path's `*` stands for, with that item under the key `*`."""
-    copies = list(_narrowed(row.fields, _parts(list_path(path))))
+    """Yield a copy of the row for each item that the path's `*` matches, with that item under the key `*`."""
+    copies = list(_expand_wildcards(row.fields, _parts(list_path(path))))
     for number, fields in enumerate(copies, 1):
         yield Row(f"{row.where}, item {number}", fields)
     if not copies:
         yield row
 
 
-def _narrowed(value: Any, parts: list[str]) -> Iterator[Any]:
+def _expand_wildcards(value: Any, parts: list[str]) -> Iterator[Any]:
+    """Yield a copy of `value` for each match of the path, in which each `*` holds only the matched item."""
     if not parts:
         yield value
     elif parts[0] == EACH:
-        found = opened(value)
-        items = found.values() if isinstance(found, dict) else found if isinstance(found, list) else ()
-        yield from ({EACH: copy} for item in items for copy in _narrowed(item, parts[1:]))
+        container = opened(value)
+        if not isinstance(container, dict | list):
+            return
+        items = container.values() if isinstance(container, dict) else container
+        yield from ({EACH: copy} for item in items for copy in _expand_wildcards(item, parts[1:]))
     elif step := _step(value, parts):
         holder, name, rest = step
-        yield from (holder | {name: copy} for copy in _narrowed(holder[name], rest))
+        yield from (holder | {name: copy} for copy in _expand_wildcards(holder[name], rest))
 
 
 def with_its_item(fields: Fields, path: str) -> Fields:
-    """Return a row's fields, and over them those of the item that the path's last `*` stands for."""
-    item = opened(at_path(fields, start)) if (start := list_path(path)) else None
+    """Return a row's fields, overlaid with the fields of the item that the path's last `*` matched."""
+    item_path = list_path(path)
+    item = opened(at_path(fields, item_path)) if item_path else None
     return {**fields, **json_row("", item).fields} if isinstance(item, dict) else fields

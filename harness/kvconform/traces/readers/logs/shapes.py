@@ -1,4 +1,4 @@
-"""Objects inside objects, any of which may be JSON in a string."""
+"""Helpers for nested log objects, any of which may be stored as JSON in a string."""
 
 import functools
 import re
@@ -8,44 +8,53 @@ from kvconform.support.documents import Document
 from kvconform.traces.readers.values import BadRow, Fields, nested
 
 NO_FIELD = "none"
-"""In place of a path: the log has no such field, whatever seems to be one."""
+"""The --trace-field path that means the log has no such field, even if a field looks like one."""
 AND = "+"
-"""Between the paths of several fields that each hold some of the tools."""
+"""The separator between the --trace-field paths of several fields that each hold some of the tools."""
 SHAPE_ERRORS = (KeyError, IndexError, TypeError, AttributeError, RecursionError)
-"""What reading a value of an unexpected shape raises."""
+"""The exceptions that reading a value of an unexpected shape can raise."""
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 
 
 def opened(value: Any) -> Any:
-    """Some exports put JSON in a string twice."""
+    """Parse a string that holds a JSON list or object, even if an export encoded it twice.
+
+    Any other value is returned unchanged.
+    """
     if not isinstance(value, str):
         return value
     if value.startswith(('"{', '"[')):
-        twice = nested(f"[{value}]")
-        value = twice[0] if isinstance(twice, list) and len(twice) == 1 else value
+        decoded = nested(f"[{value}]")
+        value = decoded[0] if isinstance(decoded, list) and len(decoded) == 1 else value
     return nested(value)
 
 
 def is_damaged(value: Any) -> bool:
-    """Of a value that was `opened`, and is still JSON's start. Proxies cut long bodies off."""
+    """Return whether a value that was already passed to `decode_json` still looks like the start of JSON.
+
+    Such a string failed to parse, usually because a proxy truncated a long body.
+    """
     return isinstance(value, str) and bool(_JSON_START.match(value))
 
 
 def object_in(value: Any) -> Document:
+    """Return a value as an object, parsing JSON in a string. Anything else gives an empty dict."""
     if value is None:
         return {}
-    return found if isinstance(found := opened(value), dict) else {}
+    parsed = opened(value)
+    return parsed if isinstance(parsed, dict) else {}
 
 
 def objects_in(value: Any, name: str) -> list[Document]:
-    found = opened(value)
-    if not (isinstance(found, list) and all(isinstance(item, dict) for item in found)):
-        raise BadRow(f"{name} is not a list of JSON objects. --skip-bad-rows leaves such rows out.")
-    return found
+    """Return a value as a list of objects, or raise BadRow with the field's `name`."""
+    parsed = opened(value)
+    if not (isinstance(parsed, list) and all(isinstance(item, dict) for item in parsed)):
+        raise BadRow(f"{name} is not a list of JSON objects. Give --skip-bad-rows to leave such rows out.")
+    return parsed
 
 
 def squeezed(fields: Fields) -> Document:
-    """Those that have a value, with startTime and start_time as one name."""
+    """Return the non-empty fields under normalized names, so that startTime and start_time are the same."""
     return {squeezed_name(name): value for name, value in fields.items() if value is not None and value != ""}
 
 
@@ -55,22 +64,22 @@ def squeezed_name(name: str) -> str:
 
 
 def is_pairs(value: Any) -> bool:
-    """Return whether a value is a list of names and values, as attributes and headers are."""
+    """Return whether a value is a list of name-value pairs, as attributes and headers are."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and ("key" in first or ("name" in first and "value" in first))
 
 
 def by_key(pairs: list[Any]) -> Document:
-    """Return a list of names and values as an object."""
+    """Convert a list of name-value pairs to an object."""
     return {
-        str(pair.get("key") or pair.get("name")): _plain(pair.get("value"))
+        str(pair.get("key") or pair.get("name")): _unwrap_otlp_value(pair.get("value"))
         for pair in pairs
         if isinstance(pair, dict)
     }
 
 
-def _plain(value: Any) -> Any:
-    """OTLP wraps each value in the name of its type."""
+def _unwrap_otlp_value(value: Any) -> Any:
+    """Unwrap an OTLP value, which is an object keyed by the value's type, such as `stringValue`."""
     if not isinstance(value, dict) or len(value) > 1:
         return value
     for kind, inner in value.items():
@@ -79,5 +88,5 @@ def _plain(value: Any) -> Any:
         if not isinstance(inner, dict):
             return inner
         items = inner["values"] if isinstance(inner.get("values"), list) else []
-        return by_key(items) if kind.startswith("kvlist") else list(map(_plain, items))
+        return by_key(items) if kind.startswith("kvlist") else list(map(_unwrap_otlp_value, items))
     return None

@@ -1,4 +1,4 @@
-"""A tracer's span or event, as a plain envelope with a request and a response."""
+"""Conversion of a tracer's span or event to a plain object with a request and a response."""
 
 from itertools import pairwise
 
@@ -21,34 +21,35 @@ _COLUMNS = {
         *("llm.input_messages", "llm.input_messages.0.message.role"),
     )
 }
-_SESSIONS = ("gen_ai.conversation.id", "session.id", "traceloop.association.properties.session_id")
-_LOG_IT = (
+_SESSION_ATTRIBUTES = ("gen_ai.conversation.id", "session.id", "traceloop.association.properties.session_id")
+_LOGGING_ADVICE = (
     "Log the requests at a gateway, a proxy or the server, or give --skip-bad-rows to leave such rows out."
 )
 
 
 def is_a_span(fields: Fields) -> bool:
-    """Return whether a row is a span, or an event, which OTLP may give no name."""
+    """Return whether a row is a span or a span event. An OTLP event may have no name."""
     names = fields.keys()
     if "attributes" in names or "span_attributes" in names or "spanattributes" in names:
         is_named = not names.isdisjoint(("name", "span_name", "spanname"))
-        is_placed = not names.isdisjoint(("span_id", "spanid")) or any("time" in name for name in names)
-        if "timeunixnano" in names or (is_named and is_placed):
+        has_id_or_time = not names.isdisjoint(("span_id", "spanid")) or any("time" in name for name in names)
+        if "timeunixnano" in names or (is_named and has_id_or_time):
             return True
         return conventions.has_a_prompt(attributes_of(fields))
-    if "tags" in names and not names.isdisjoint(("operationname", "localendpoint")):  # Jaeger's, Zipkin's
+    # Jaeger's spans have an operationName, and Zipkin's have a localEndpoint.
+    if "tags" in names and not names.isdisjoint(("operationname", "localendpoint")):
         return True
     return not _COLUMNS.isdisjoint(names)
 
 
 def as_envelope(span: Fields) -> Document:
-    """Return the call that a span describes. Raises LeftOut if it describes something else."""
+    """Return the call that a span describes. Raises IgnoredRow if the span is not a call to a model."""
     attributes = attributes_of(span)
     if not conventions.is_a_call(attributes):
         raise IgnoredRow.as_no_generation()
-    is_spread_out = not (conventions.MESSAGES in attributes or conventions.sent_body(attributes))
+    has_numbered_messages = not (conventions.MESSAGES in attributes or conventions.sent_body(attributes))
     if (
-        is_spread_out
+        has_numbered_messages
         and str(first_value(span, "droppedattributescount", "dropped_attributes_count") or 0) != "0"
     ):
         raise BadRow(ATTRIBUTES_LOST)
@@ -58,7 +59,7 @@ def as_envelope(span: Fields) -> Document:
         "status": "error" if _has_failed(span, attributes) else None,
         "id": attributes.get("gen_ai.response.id"),
         "model": request.get("model") or attributes.get("llm.model_name"),
-        "session_id": first_value(attributes, *_SESSIONS),
+        "session_id": first_value(attributes, *_SESSION_ATTRIBUTES),
         "request": request,
         "response": conventions.replies_in(attributes),
         "usage": conventions.usage_in(attributes),
@@ -66,20 +67,30 @@ def as_envelope(span: Fields) -> Document:
 
 
 def request_of(prompt: Document, attributes: Fields) -> Document:
-    """Return a request from the fields that hold its prompt, and the settings among a span's attributes."""
+    """Build a request body from its prompt fields and the settings in a span's attributes.
+
+    Raises BadRow if the messages are only part of the conversation.
+    """
     request = conventions.settings_in(attributes) if attributes else {}
     request |= {name: value for name, value in prompt.items() if value is not None}
-    if isinstance(stated := opened(request.get("messages")), list):
-        request["messages"] = messages.with_api_roles(stated)
-        if request.get("previous_response_id") or str(attributes.get(_SESSIONS[0])).startswith("resp_"):
-            raise BadRow(
-                f"it has only the newest messages of a conversation that the provider stores. {_LOG_IT}"
-            )
-        roles = [one.get("role") for one in request["messages"] if isinstance(one, dict)]
-        if any(
-            now == "tool" and was not in ("assistant", "tool", None) for was, now in pairwise(["", *roles])
+    logged_messages = opened(request.get("messages"))
+    if isinstance(logged_messages, list):
+        request["messages"] = messages.with_api_roles(logged_messages)
+        if request.get("previous_response_id") or str(attributes.get(_SESSION_ATTRIBUTES[0])).startswith(
+            "resp_"
         ):
-            raise BadRow(f"it has a tool's result without the message that called the tool. {_LOG_IT}")
+            raise BadRow(
+                "the log has only the newest messages of a conversation that the provider stores. "
+                + _LOGGING_ADVICE
+            )
+        roles = [message.get("role") for message in request["messages"] if isinstance(message, dict)]
+        if any(
+            role == "tool" and previous not in ("assistant", "tool", None)
+            for previous, role in pairwise(["", *roles])
+        ):
+            raise BadRow(
+                f"the log has a tool result without the message that called the tool. {_LOGGING_ADVICE}"
+            )
     return request
 
 

@@ -1,4 +1,4 @@
-"""Definitions of tools, in the shapes in which they are logged."""
+"""Parsing of tool definitions in the various shapes in which they are logged."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,41 +7,45 @@ from kvconform.support.documents import Document
 from kvconform.traces.readers.logs.shapes import object_in, opened
 from kvconform.traces.readers.values import BadRow
 
-_SCHEMAS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
-_GROUPS = ("function_declarations", "functionDeclarations")
+_SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
+_GROUP_FIELDS = ("function_declarations", "functionDeclarations")
 
 
-def tools_in(stated: Any) -> list[Document]:
-    """Return a list of definitions, from a list, from one definition or from an object of them by name.
+def tools_in(logged: Any) -> list[Document]:
+    """Return a list of tool definitions, given a list, a single definition, or an object keyed by tool name.
 
-    The whole, and each of its items, may be JSON in a string.
+    The value and each of its items may be JSON in a string.
     """
-    listed = opened(stated)
-    if is_a_definition(listed):
-        listed = [listed]
-    elif isinstance(listed, dict) and all(map(object_in, listed.values())):
-        listed = [{"name": name} | object_in(one) for name, one in listed.items()]
-    found: list[Any] = [opened(item) for item in listed] if isinstance(listed, list) else [None]
-    if not all(isinstance(item, dict) for item in found):
+    parsed = opened(logged)
+    if is_a_definition(parsed):
+        parsed = [parsed]
+    elif isinstance(parsed, dict) and all(map(object_in, parsed.values())):
+        parsed = [{"name": name} | object_in(definition) for name, definition in parsed.items()]
+    items: list[Any] = [opened(item) for item in parsed] if isinstance(parsed, list) else [None]
+    if not all(isinstance(item, dict) for item in items):
         raise BadRow(
             "tools is not a list of JSON objects. Log each tool's definition as it was sent, or give "
             "--skip-bad-rows to leave such rows out."
         )
-    return [tool for item in found for tool in _members(item)]
+    return [tool for item in items for tool in _members(item)]
 
 
 def _members(tool: Document) -> list[Document]:
-    """Gemini groups several functions in one tool."""
-    group = tool.get(_GROUPS[0]) or tool.get(_GROUPS[1])
-    return group if isinstance(group, list) and all(isinstance(one, dict) for one in group) else [tool]
+    """Return the functions in a Gemini tool, which groups several. Any other tool is returned alone."""
+    group = tool.get(_GROUP_FIELDS[0]) or tool.get(_GROUP_FIELDS[1])
+    return (
+        group
+        if isinstance(group, list) and all(isinstance(definition, dict) for definition in group)
+        else [tool]
+    )
 
 
 def is_a_definition(value: Any) -> bool:
     """Return whether a value defines a tool, in any API's shape."""
     return isinstance(value, dict) and (
         isinstance(value.get("function"), dict)
-        or not value.keys().isdisjoint(_GROUPS)
-        or ("name" in value and not value.keys().isdisjoint((*_SCHEMAS, "description")))
+        or not value.keys().isdisjoint(_GROUP_FIELDS)
+        or ("name" in value and not value.keys().isdisjoint((*_SCHEMA_FIELDS, "description")))
     )
 
 
@@ -50,9 +54,12 @@ def names_of(definitions: Iterable[Document]) -> set[str]:
 
 
 def as_a_function(tool: Document) -> Document:
-    """Return a definition as /v1/chat/completions takes it. What is no definition is left to be refused."""
+    """Convert a tool definition to the form of /v1/chat/completions.
+
+    A value that is not a definition is returned unchanged, so that a later step can refuse it.
+    """
     if "function" in tool or not (is_a_definition(tool) or tool.get("type") == "function"):
         return tool
-    function = {name: value for name, value in tool.items() if name not in ("type", *_SCHEMAS)}
-    schema = next((opened(tool[name]) for name in _SCHEMAS if name in tool), None)
+    function = {name: value for name, value in tool.items() if name not in ("type", *_SCHEMA_FIELDS)}
+    schema = next((opened(tool[name]) for name in _SCHEMA_FIELDS if name in tool), None)
     return {"type": "function", "function": function | ({} if schema is None else {"parameters": schema})}

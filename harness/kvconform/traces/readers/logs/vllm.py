@@ -1,4 +1,4 @@
-"""What `vllm serve --enable-log-requests` prints, as rows."""
+"""Parsing of the output of `vllm serve --enable-log-requests` into rows."""
 
 import ast
 import re
@@ -14,86 +14,112 @@ from kvconform.traces.readers.values import nested
 LINE = re.compile(
     r"(?:DEBUG|INFO|WARNING|ERROR)\S* (?:\x1b\[\d+m)?(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)\S* \S*\[\S+\]\S* "
 )
-PREFIX_CHARACTERS = 400  # a line's own start, and what a container's runtime puts before it
+PREFIX_CHARACTERS = 400  # This covers vLLM's line prefix and any prefix that a container runtime adds.
 _TEXT = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|None"""
 _BODY = re.compile(r"Request (\S+) JSON body: (.*)")
 _PROMPT = re.compile(rf"(?:Request (\S+) details|Received request (\S+)): prompt: ({_TEXT})")
 _RECEIVED = re.compile(r"Received request (\S+): ")
-_IS_OF_A_REQUEST = re.compile(r"Received\srequest")
+_MENTIONS_A_REQUEST = re.compile(r"Received\srequest")
 _OUTPUT = re.compile(rf"Generated response (\S+)(?: \(streaming complete\))?: output: ({_TEXT})")
 _IDS = re.compile(r"prompt_token_ids: (\[[\d, ]*\])")
 _LIMIT = re.compile(r"\bmax_tokens=(\d+)")
 _CHOICES = re.compile(r"\(n=(\d+)")
 _ADAPTER = re.compile(r"lora_name='([^']*)'")
-_CUT_AT = re.compile(r"max_log_len'?[:=] ?(\d+)")
-_SERVERS_ID = re.compile(r"(?:chatcmpl-|cmpl-)?(.+?)(?:-\d{1,3})?")
-_UNDER_WAY = 1000
-_LEAP_YEAR = 2024  # it prints no year
-DAMAGED = "this line of vLLM's is truncated or damaged"
-_CUT = "--max-log-len has cut its prompt short. Start vLLM without that flag."
+_MAX_LOG_LEN = re.compile(r"max_log_len'?[:=] ?(\d+)")
+_REQUEST_ID = re.compile(r"(?:chatcmpl-|cmpl-)?(.+?)(?:-\d{1,3})?")
+_MAX_PENDING_REQUESTS = 1000
+_LEAP_YEAR = 2024  # vLLM prints no year, and a leap year makes February 29 valid.
+DAMAGED = "this line of the vLLM log is truncated or damaged. Give --skip-bad-rows to leave such lines out."
+_TRUNCATED_PROMPT = (
+    "--max-log-len has cut its prompt short. Start vLLM without that flag, and take a new log."
+)
 
 
 def calls_in(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Document | str]]:
-    """Each with its place. A text is what is wrong with that one."""
-    bodies: FIFOCache[str, object] = FIFOCache(_UNDER_WAY)
-    prompts: FIFOCache[str, Document] = FIFOCache(_UNDER_WAY)
-    year, last_month, cut_at = _LEAP_YEAR, 0, None
+    """Yield the location and the fields of each request and response in a vLLM log.
+
+    For a line that cannot be used, an error message takes the place of the fields.
+    """
+    bodies: FIFOCache[str, object] = FIFOCache(_MAX_PENDING_REQUESTS)
+    prompts: FIFOCache[str, Document] = FIFOCache(_MAX_PENDING_REQUESTS)
+    year = _LEAP_YEAR
+    last_month = 0
+    max_log_len = None
     for number, line in enumerate(lines, 1):
         if not (start := LINE.search(line, 0, PREFIX_CHARACTERS)):
-            if _IS_OF_A_REQUEST.search(line, 0, PREFIX_CHARACTERS):
+            if _MENTIONS_A_REQUEST.search(line, 0, PREFIX_CHARACTERS):
                 yield f"{path}, line {number}", DAMAGED
             continue
-        where, said = f"{path}, line {number}", line[start.end() :]
+        where = f"{path}, line {number}"
+        message = line[start.end() :]
         month, day, hour, minute, second = map(int, start.groups())
-        year, last_month = year + (month < last_month - 6), month
+        if month < last_month - 6:  # The log has crossed into a new year.
+            year += 1
+        last_month = month
         try:
-            if found := _BODY.match(said):
-                bodies[found[1]] = nested(found[2])
-            elif found := _OUTPUT.match(said):
-                reply = {"text": ast.literal_eval(found[2]), "finish_reason": said.split()[-1]}
-                yield where, {"request_id": found[1], "response": {"choices": [reply]}}
-            elif found := _PROMPT.match(said):
-                prompts[found[1] or found[2]] = _prompt(found[3], said[found.end() :])
-            elif "args" in said[:30] and (found := _CUT_AT.search(said)):
-                cut_at = int(found[1])
-            if received := _RECEIVED.match(said):
-                name, settings = received[1], said[found.end() if found else 0 :]
+            if match := _BODY.match(message):
+                bodies[match[1]] = nested(match[2])
+            elif match := _OUTPUT.match(message):
+                reply = {"text": ast.literal_eval(match[2]), "finish_reason": message.split()[-1]}
+                yield where, {"request_id": match[1], "response": {"choices": [reply]}}
+            elif match := _PROMPT.match(message):
+                prompts[match[1] or match[2]] = _parse_prompt(match[3], message[match.end() :])
+            elif "args" in message[:30] and (match := _MAX_LOG_LEN.search(message)):
+                max_log_len = int(match[1])
+            if received := _RECEIVED.match(message):
+                request_id = received[1]
+                settings = message[match.end() if match else 0 :]
                 if "lora_request: " not in settings:
                     raise ValueError
-                own_id = _SERVERS_ID.fullmatch(name)
-                request = _request(bodies.get(own_id[1] if own_id else name), prompts.pop(name, {}), cut_at)
+                id_match = _REQUEST_ID.fullmatch(request_id)
+                request = _build_request(
+                    bodies.get(id_match[1] if id_match else request_id),
+                    prompts.pop(request_id, {}),
+                    max_log_len,
+                )
                 time = datetime(year, month, day, hour, minute, second, tzinfo=UTC).timestamp()
-                yield where, request if isinstance(request, str) else _call(name, time, request, settings)
+                yield (
+                    where,
+                    request if isinstance(request, str) else _build_row(request_id, time, request, settings),
+                )
         except (ValueError, SyntaxError):
             yield where, DAMAGED
 
 
-def _prompt(literal: str, rest: str) -> Document:
+def _parse_prompt(literal: str, rest: str) -> Document:
     ids = _IDS.search(rest)
     return {"prompt": ast.literal_eval(literal), "prompt_token_ids": nested(ids[1]) if ids else None}
 
 
-def _request(body: object, prompt: Document, cut_at: int | None) -> Document | str:
-    """The body has the salt and the images, which the rendered prompt lacks."""
+def _build_request(body: object, prompt: Document, max_log_len: int | None) -> Document | str:
+    """Build a request from its logged body and rendered prompt, or return an error message if it was cut.
+
+    A chat body is preferred, because it has the salt and the images, which the rendered prompt lacks.
+    """
     if isinstance(body, dict) and "prompt" not in body:
         return body
-    lengths = [len(one) for one in prompt.values() if one]
-    if cut_at in lengths or (len(lengths) == 2 and lengths[0] == lengths[1] > 16):
-        return _CUT
-    own = body if isinstance(body, dict) else {}
+    lengths = [len(value) for value in prompt.values() if value]
+    if max_log_len in lengths or (len(lengths) == 2 and lengths[0] == lengths[1] > 16):
+        return _TRUNCATED_PROMPT
+    body_fields = body if isinstance(body, dict) else {}
     if not lengths:
-        return own
-    kept = {name: own[name] for name in ("model", "cache_salt", "kv_transfer_params") if name in own}
-    return kept | prompt | {"add_special_tokens": own.get("add_special_tokens", False)}
+        return body_fields
+    kept = {
+        name: body_fields[name]
+        for name in ("model", "cache_salt", "kv_transfer_params")
+        if name in body_fields
+    }
+    return kept | prompt | {"add_special_tokens": body_fields.get("add_special_tokens", False)}
 
 
-def _call(name: str, time: float, request: Document, settings: str) -> Document:
+def _build_row(request_id: str, time: float, request: Document, settings: str) -> Document:
     limit, choices, adapter = (pattern.search(settings) for pattern in (_LIMIT, _CHOICES, _ADAPTER))
     return {
-        "request_id": name,
+        "request_id": request_id,
         "timestamp": time,
         "call_type": "embeddings" if "PoolingParams" in settings else "completion",
-        # It serves one model, so the names differ only by alias or by adapter.
-        "request": request | {"model": None, "max_tokens": limit and limit[1], "n": choices and choices[1]},
-        "lora_name": adapter and adapter[1],
+        # A vLLM server has one base model, so model names differ only by alias or by adapter.
+        "request": request
+        | {"model": None, "max_tokens": limit[1] if limit else None, "n": choices[1] if choices else None},
+        "lora_name": adapter[1] if adapter else None,
     }
