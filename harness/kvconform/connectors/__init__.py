@@ -1,5 +1,6 @@
-"""The caches that can stand behind vLLM's own."""
+"""The KV connectors that kvconform can run: CPU offloading, LMCache, NIXL and MultiConnector."""
 
 from kvconform.connectors import in_engine, lmcache
 
-__all__ = ["in_engine", "lmcache"]  # defining a kind is what enters it in `tier.KINDS`
+# These modules are imported because defining a `Connector` subclass registers it in base.py.
+__all__ = ["in_engine", "lmcache"]

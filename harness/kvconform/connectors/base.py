@@ -1,4 +1,7 @@
-"""All that kvconform asks of a tier. A new kind is one subclass of `Connector`."""
+"""The interface through which kvconform starts and observes a KV connector.
+
+To support a new connector, write a subclass of `Connector`.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,12 +21,12 @@ from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 KINDS: dict[str, type["Connector"]] = {}
-"""By the key with which a case asks for one."""
+"""Each `Connector` subclass, by the case key that selects it."""
 
 
 @dataclass(frozen=True)
 class ConnectorConfig:
-    """What a case asks for. With no capacity, the tier has ample room."""
+    """The KV connector that a case asks for, with its settings. Without a capacity, it is unbounded."""
 
     kind: type["Connector"]
     gib: float | None = None
@@ -31,26 +34,35 @@ class ConnectorConfig:
     num_chunks: int | None = None
     transfer_mode: str | None = None
     args: tuple[str, ...] = ()
-    """Of its own server."""
+    """The command-line arguments of the connector's separate server, if it has one."""
     config: str | None = None
-    """The team's --kv-transfer-config, as JSON."""
+    """The user's --kv-transfer-config, as JSON."""
     is_as_written: bool = field(default=False, compare=False)
-    """Its size too is that of the team's flags, and not of a key."""
+    """True if the connector, including its capacity, comes from the user's flags and not from a case key."""
 
     @property
     def package(self) -> str | None:
+        """The Python package that must be installed beside vLLM for this connector, if any."""
         return "lmcache" if "LMCacheConnector" in (self.config or "") else self.kind.package
 
     @property
     def counts_the_last_token(self) -> bool:
-        """Whether one of its connectors reports a prompt that it supplied in full as fully cached."""
-        parts = [kind for kind in KINDS.values() if f'"{kind.connector}"' in (self.config or "")]
-        return any(kind.rules.counts_the_last_token for kind in (self.kind, *parts))
+        """True if this connector, or one nested in it, counts the last token of a prompt as cached.
+
+        Such a connector reports a prompt that it supplied in full as fully cached.
+        """
+        nested = [kind for kind in KINDS.values() if f'"{kind.connector}"' in (self.config or "")]
+        return any(kind.rules.counts_the_last_token for kind in (self.kind, *nested))
 
     @property
     def name(self) -> str:
-        size = f" of {self.gib:g} GiB{' for each GPU' * self.kind.is_sized_for_one_gpu}" if self.gib else ""
-        return tier_name(self.kind.key).replace("the CPU", "a CPU") + size
+        """The connector's name and capacity as reports show them, such as "a CPU tier of 40 GiB"."""
+        name = tier_name(self.kind.key).replace("the CPU", "a CPU")
+        if self.gib:
+            name += f" of {self.gib:g} GiB"
+            if self.kind.is_sized_for_one_gpu:
+                name += " for each GPU"
+        return name
 
     def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "ConnectorConfig":
         return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_as_written=False)
@@ -62,13 +74,13 @@ class ConnectorConfig:
 
 @dataclass(frozen=True)
 class ConnectorSite:
-    """Where a tier of ours is started, and with which sizes."""
+    """The config, sizes, folders and environment with which kvconform starts a KV connector."""
 
     request: ConnectorConfig
     tokens: int | None
-    """Its capacity. None for ample room."""
+    """The capacity in tokens. None for an unbounded cache."""
     bytes: int | None
-    """The same in the model's own KV, of all GPUs."""
+    """The capacity in bytes of the real model's KV, summed over all GPUs."""
     gpus: int
     is_clocked: bool
     runtime: Runtime
@@ -79,7 +91,7 @@ class ConnectorSite:
 
 @dataclass(frozen=True)
 class RemoteServer:
-    """Someone else's vLLM, and what its user has said of it."""
+    """A vLLM server that kvconform did not start, with the LMCache version and URL that the user gave."""
 
     client: HttpClient
     lmcache: str | None
@@ -88,34 +100,44 @@ class RemoteServer:
 
 @dataclass(frozen=True)
 class HitsBySource:
+    """The tokens of one prompt that vLLM's prefix cache found, and the tokens that the KV connector found."""
+
     local: int
     external: int
 
 
 class Connector:
-    """The defaults are those of a tier in the engine's own process, which only vLLM's counters tell of."""
+    """A KV connector as kvconform starts, configures and observes it. Each kind is a subclass.
+
+    The defaults suit a connector that runs in the engine's process and shows only in vLLM's counters.
+    """
 
     key: ClassVar[str]
+    """The case key that selects this connector."""
     connector: ClassVar[str] = ""
-    """Its name in --kv-transfer-config, if it runs in the engine's process."""
+    """The connector's name in --kv-transfer-config, if it runs in the engine's process."""
     rules: ClassVar[TierModel]
+    """The cache model that estimates the connector's hits."""
     package: ClassVar[str | None] = None
-    """The one that must be installed beside vLLM."""
+    """The Python package that must be installed beside vLLM, if any."""
     has_own_server: ClassVar[bool] = False
-    """It then outlives vLLM and its resets, and tells its hits in each answer."""
+    """True if the cache is in a separate server, which survives vLLM's restarts and resets.
+
+    Such a connector reports its hits in each response.
+    """
     chunk_tokens: ClassVar[int] = 1
-    """What its capacity is counted in."""
+    """The tokens in one chunk, which is the unit of the connector's capacity."""
     is_sized_for_one_gpu: ClassVar[bool] = False
 
     serve_flags: Sequence[str] = ()
     variables: Mapping[str, str] = {}
-    """These two connect a vLLM of ours to it."""
+    """The environment variables that, with `serve_flags`, make a weightless server use this connector."""
     request_fields: Mapping[str, object] = {}
-    """What a request must hold for `hits_in` to read its answer."""
+    """The extra fields for each request, such as those that make the response report hits for `hits_in`."""
     client: HttpClient | None = None
     lookup_logs: Path | None = None
     beside_each_replica: Sequence[str] | None = None
-    """Under load, the arguments of its server, of which each run starts its own."""
+    """In a simulation, the arguments of the cache server that each run starts for each replica."""
 
     def __init_subclass__(cls) -> None:
         if "key" in vars(cls):
@@ -123,15 +145,16 @@ class Connector:
 
     @classmethod
     def start(cls, site: ConnectorSite) -> AbstractContextManager[Self]:
-        """Without waiting for it, so that vLLM can start meanwhile."""
+        """Start the connector without waiting until it is ready, so that vLLM can start at the same time."""
         raise NotImplementedError
 
     @classmethod
     def find(cls, remote: RemoteServer) -> Self | None:
-        """The tier of this kind that is behind a running server."""
+        """Return the connector of this kind that a running vLLM server uses, or None if it has none."""
         return None
 
     def layout(self, block_size: int) -> TierLayout:
+        """Return the kind, version, chunk size and capacity of the connector's cache."""
         raise NotImplementedError
 
     @property
@@ -139,33 +162,38 @@ class Connector:
         return tier_name(self.key)
 
     def wait(self, has_engine_failed: Callable[[], bool]) -> None:
-        """Until it is ready, which may take the engine."""
+        """Wait until the connector is ready. That may depend on the engine, so stop if the engine fails."""
 
     def require_fit(self, layout: Layout) -> None:
-        """Raises Unsupported where it cannot serve such an engine."""
+        """Raise `Unsupported` if the connector cannot serve an engine with this layout."""
 
     def hits_in(self, answer: Document) -> HitsBySource | None:
+        """Return the local and external hits that a response reports, or None if it reports none."""
         return None
 
     def metrics(self) -> Metrics:
         return Metrics(())
 
     @contextmanager
-    def lone_request(self) -> Iterator[None]:
-        """Around a request that is sent alone. At the exit, it has stored and evicted all that it will."""
+    def sequential_request(self) -> Iterator[None]:
+        """Wrap one sequential request. On exit, the connector has finished all its stores and evictions."""
         yield
 
     def empty(self) -> None:
-        """As far as an earlier pass's chunks could change a later one's hits."""
+        """Clear the connector's cache, as far as needed to keep earlier passes from changing later hits."""
 
     def locked_chunks(self) -> int:
-        """Those that stay locked, once locks that are about to go have had their time. Needs `client`."""
+        """Return how many chunks stay locked after transient locks have had time to clear. Needs `client`."""
         raise NotImplementedError
 
     def lookups(self, pass_name: str) -> Trace:
-        """What it logged of one pass, read as any user's log would be. Needs `lookup_logs`."""
+        """Return the lookups that the connector logged during one pass, as a trace. Needs `lookup_logs`.
+
+        The log is read in the same way as a log that a user supplies.
+        """
         raise NotImplementedError
 
 
-def with_tier(layout: Layout, tier: Connector | None) -> Layout:
-    return msgspec.structs.replace(layout, tiers=(tier.layout(layout.block_size),) if tier else ())
+def with_tier(layout: Layout, connector: Connector | None) -> Layout:
+    """Return the layout with the connector's cache as its only tier, or with no tier without a connector."""
+    return msgspec.structs.replace(layout, tiers=(connector.layout(layout.block_size),) if connector else ())

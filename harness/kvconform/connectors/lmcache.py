@@ -1,4 +1,4 @@
-"""An LMCache server, kept in the state that its estimate assumes."""
+"""Starts or connects to an LMCache server, and keeps it in the state that the hit estimate assumes."""
 
 import json
 import time
@@ -13,7 +13,7 @@ import msgspec
 from kvconform.clients.http import HttpClient
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Connector, ConnectorSite, HitsBySource, RemoteServer
-from kvconform.connectors.in_engine import EXTRA, OWN_OPTIONS, TRANSFER_FLAG
+from kvconform.connectors.in_engine import CUSTOM_OPTIONS_MODE, EXTRA, TRANSFER_FLAG
 from kvconform.connectors.lmcache_api import LmcacheStatus, TransferParams
 from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.estimate import LMCACHE
@@ -31,80 +31,96 @@ from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.trace import Trace
 
 CHUNK_FLAG = "--chunk-size"
-_HASH_SEED = 1  # unlike any vLLM's, as in a real deployment
-_AS_ON_A_GPU = "lmcache_driven"
+# The server's PYTHONHASHSEED differs from every vLLM's, as it would in a real deployment.
+_HASH_SEED = 1
+_GPU_TRANSFER_MODE = "lmcache_driven"
 _SETTLE_S = 30
 _UNLOCKED_WITHIN_S = 5
-_CLEAR_PATHS = ("/cache/clear", "/clear-cache", "/api/clear-cache")  # newest first
-# Another's server may never be idle, so there is only a store to allow time for.
+# LMCache has renamed this endpoint twice. The newest name comes first.
+_CLEAR_PATHS = ("/cache/clear", "/clear-cache", "/api/clear-cache")
+# The user's server may never be idle, so kvconform only waits this long for a store to finish there.
 _BLIND_WAIT_S = 0.2
 
 
 @dataclass
 class LmcacheServer(Connector):
+    """A separate LMCache server, which vLLM reaches through `LMCacheMPConnector`."""
+
     key = package = "lmcache"
-    rules, chunk_tokens = LMCACHE, CHUNK_SIZE
+    rules = LMCACHE
+    chunk_tokens = CHUNK_SIZE
     has_own_server = True
     request_fields = {"kv_transfer_params": {"cached_token_stats": True}}
 
-    stated: TierLayout
+    tier_layout: TierLayout
     client: HttpClient | None = None
-    is_ours: bool = False
-    """The rest is only for a server of ours."""
+    is_managed: bool = False
+    """True if kvconform started this server. The fields below are set only in that case."""
     process: Process | None = None
     transfer_mode: str | None = None
-    hold: Path | None = None
-    """While this file exists, it does not evict."""
+    hold_file: Path | None = None
+    """A file that suspends the server's evictions for as long as it exists."""
 
     @classmethod
     @contextmanager
     def start(cls, site: ConnectorSite) -> Iterator[Self]:
-        runtime, request = site.runtime, site.request
+        runtime = site.runtime
+        requested = site.request
         assert runtime.lmcache
         has_modes = has_reached(runtime.lmcache, LMCACHE_DRIVES_WITHOUT_A_GPU)
-        mode = (request.transfer_mode or _AS_ON_A_GPU) if has_modes else None
-        options = dict(word.partition("=")[::2] for word in request.args)
+        mode = (requested.transfer_mode or _GPU_TRANSFER_MODE) if has_modes else None
+        options = dict(argument.partition("=")[::2] for argument in requested.args)
         chunk_size = int(options.pop(CHUNK_FLAG, 0)) or None
-        # The worker's report has its true size.
-        stated = lmcache_layout(
-            runtime.lmcache, CHUNK_SIZE, None, OWN_OPTIONS if options or request.config else "server"
+        # These sizes are placeholders. The worker reports the real ones once it has started.
+        tier_layout = lmcache_layout(
+            runtime.lmcache,
+            CHUNK_SIZE,
+            None,
+            CUSTOM_OPTIONS_MODE if options or requested.config else "server",
         )
-        tier = cls(stated, is_ours=True, transfer_mode=mode)
-        (folder := site.folder / "lmcache").mkdir()  # its failures are noted there
-        asked = {
+        server = cls(tier_layout, is_managed=True, transfer_mode=mode)
+        folder = site.folder / "lmcache"
+        folder.mkdir()  # The server records its failures in this folder.
+        server_settings = {
             "folder": str(folder),
-            "bytes": site.bytes if request.gib else None,
-            "tokens": request.num_tokens,
-            "chunks": request.num_chunks,
+            "bytes": site.bytes if requested.gib else None,
+            "tokens": requested.num_tokens,
+            "chunks": requested.num_chunks,
             "chunk_size": chunk_size,
         }
-        # Left to itself, a worker without a GPU would take the other mode.
-        tier.variables = {"KVCONFORM_LMCACHE_SERVER": compact_json(asked)} | (
-            {"LMCACHE_MP_TRANSFER_MODE": mode} if mode else {}
-        )
-        words = [
+        variables = {"KVCONFORM_LMCACHE_SERVER": compact_json(server_settings)}
+        if mode:
+            # Without this variable, a worker that has no GPU would choose the engine-driven mode.
+            variables["LMCACHE_MP_TRANSFER_MODE"] = mode
+        server.variables = variables
+        server_args = [
             *("--host", LOOPBACK, "--supported-transfer-mode", mode or "auto", "--eviction-policy", "LRU"),
             *("--no-l1-use-lazy", "--l1-align-bytes", "16"),
-            *request.args,
+            *requested.args,
         ]
         with ExitStack() as stack:
             port = stack.enter_context(reserved_port())
-            tier.serve_flags = [TRANSFER_FLAG, compact_json(_connector(request.config, port))]
+            server.serve_flags = [TRANSFER_FLAG, compact_json(_transfer_config(requested.config, port))]
             if site.is_clocked:
-                tier.beside_each_replica = [*words, "--disable-observability"]
+                server.beside_each_replica = [*server_args, "--disable-observability"]
             else:
-                tier._start_its_server(site, port, words, stack)
-            yield tier
+                server._start_process(site, port, server_args, stack)
+            yield server
 
-    def _start_its_server(self, site: ConnectorSite, port: int, words: list[str], stack: ExitStack) -> None:
-        runtime, log = site.runtime, site.folder / "lmcache" / "log"
-        self.hold, self.lookup_logs = site.folder / "hold-evictions", site.folder / "lookups"
+    def _start_process(
+        self, site: ConnectorSite, port: int, server_args: list[str], stack: ExitStack
+    ) -> None:
+        runtime = site.runtime
+        log = site.folder / "lmcache" / "log"
+        self.hold_file = site.folder / "hold-evictions"
+        self.lookup_logs = site.folder / "lookups"
         http_port, metrics_port = (stack.enter_context(reserved_port()) for _ in range(2))
         command = [
-            *(str(runtime.python), "-m", f"{PLUGIN}.lmcache_server", str(self.hold), str(port), "server"),
+            *(str(runtime.python), "-m", f"{PLUGIN}.lmcache_server"),
+            *(str(self.hold_file), str(port), "server"),
             *("--port", str(port), "--prometheus-port", str(metrics_port)),
             *("--http-host", LOOPBACK, "--http-port", str(http_port)),
-            *("--lookup-hash-log-dir", str(self.lookup_logs), *words),
+            *("--lookup-hash-log-dir", str(self.lookup_logs), *server_args),
         ]
         variables = dict(site.env) | runtime.environment(_HASH_SEED, site.plugin) | dict(self.variables)
         self.process = SupervisedProcess(self.name, command, variables, log, runtime.owner_pid)
@@ -115,17 +131,17 @@ class LmcacheServer(Connector):
 
     @classmethod
     def find(cls, remote: RemoteServer) -> Self | None:
-        """Someone else's is taken to have ample room."""
+        """Return the user's LMCache server if --lmcache was given. It is assumed to be unbounded."""
         client = HttpClient(remote.lmcache_url, remote.client.timeout_s) if remote.lmcache_url else None
         chunk_size = client.json("/status", LmcacheStatus).chunk_size if client else CHUNK_SIZE
         return cls(lmcache_layout(remote.lmcache, chunk_size, None), client) if remote.lmcache else None
 
     @property
     def name(self) -> str:
-        return f"LMCache {self.stated.version}"
+        return f"LMCache {self.tier_layout.version}"
 
     def layout(self, block_size: int) -> TierLayout:
-        return self.stated
+        return self.tier_layout
 
     def wait(self, has_engine_failed: Callable[[], bool]) -> None:
         if self.process and (client := self.client):
@@ -134,10 +150,13 @@ class LmcacheServer(Connector):
             )
 
     def require_fit(self, layout: Layout) -> None:
-        """In the engine-driven mode, it would end the engine at its first store."""
-        if self.is_ours and len(layout.groups) > 1 and self.transfer_mode != _AS_ON_A_GPU:
+        """Raise `Unsupported` for a model with several KV cache groups, unless LMCache drives the copies.
+
+        In the engine-driven mode, LMCache would crash the engine at its first store.
+        """
+        if self.is_managed and len(layout.groups) > 1 and self.transfer_mode != _GPU_TRANSFER_MODE:
             raise Unsupported(
-                f"LMCache copies the KV of windows only in the mode {_AS_ON_A_GPU}. "
+                f"LMCache copies the KV of sliding-window attention only in the mode {_GPU_TRANSFER_MODE}. "
                 f"Use that mode, which runs without a GPU from LMCache {LMCACHE_DRIVES_WITHOUT_A_GPU}."
             )
 
@@ -145,7 +164,10 @@ class LmcacheServer(Connector):
         try:
             hits = msgspec.convert(answer.get("kv_transfer_params") or {}, TransferParams).cached_token_stats
         except msgspec.ValidationError as error:
-            raise EngineError(f"a completion's cached_token_stats are not token counts\n{error}") from None
+            raise EngineError(
+                f"the cached_token_stats in a completion are not token counts, so kvconform cannot read "
+                f"LMCache's hits\n{error}"
+            ) from None
         if hits is None or hits.num_lmcache_cached_tokens is None:
             return None
         return HitsBySource(hits.num_vllm_cached_tokens or 0, hits.num_lmcache_cached_tokens)
@@ -154,40 +176,49 @@ class LmcacheServer(Connector):
         return self.client.metrics().starting_with("lmcache") if self.client else Metrics(())
 
     @contextmanager
-    def lone_request(self) -> Iterator[None]:
+    def sequential_request(self) -> Iterator[None]:
         with ExitStack() as held:
-            if self.hold:
-                self.hold.touch()
-                held.callback(self.hold.unlink)
+            if self.hold_file:
+                self.hold_file.touch()
+                held.callback(self.hold_file.unlink)
             yield
             self._wait_until(self._has_stored)
         self._settle()
 
     def _settle(self) -> None:
-        """Eviction runs once a second."""
-        if not self.is_ours:
+        """Wait until LMCache has finished storing and evicting. Its eviction runs only once a second."""
+        if not self.is_managed:
             time.sleep(_BLIND_WAIT_S)
         self._wait_until(lambda status: self._has_stored(status) and not status.storage_manager.will_evict)
 
     def _has_stored(self, status: LmcacheStatus) -> bool:
         is_storing = status.active_sessions or status.storage_manager.l1_manager.write_locked_count
-        return not (self.is_ours and is_storing)
+        return not (self.is_managed and is_storing)
 
-    def _wait_until(self, holds: Callable[[LmcacheStatus], bool]) -> None:
+    def _wait_until(self, condition: Callable[[LmcacheStatus], bool]) -> None:
         client = self.client
-        if client and not wait_until(lambda: holds(client.json("/status", LmcacheStatus)), _SETTLE_S):
-            raise client.error(f"LMCache did not finish storing and evicting within {_SETTLE_S} s")
+        if client and not wait_until(lambda: condition(client.json("/status", LmcacheStatus)), _SETTLE_S):
+            raise client.error(
+                f"LMCache did not finish storing and evicting within {_SETTLE_S} s. "
+                "Run again on a less busy machine."
+            )
 
     def empty(self) -> None:
-        """Salts keep hits apart, but an earlier pass's chunks would still count towards the watermark."""
-        if self.is_ours and (client := self.client):
+        """Clear the cache of a server that kvconform started.
+
+        Salts keep the hits of passes apart, but old chunks would still count towards the eviction watermark.
+        """
+        if self.is_managed and (client := self.client):
             self._settle()
             cleared = any(client.call(path, {"force": True}).status == 200 for path in _CLEAR_PATHS)
             if (
                 not cleared
                 or client.json("/status", LmcacheStatus).storage_manager.l1_manager.memory_used_bytes
             ):
-                raise client.error("LMCache could not be emptied between passes")
+                raise client.error(
+                    "LMCache could not be emptied between passes of requests, so leftover chunks would "
+                    "distort the hits. This release may have changed its endpoint for clearing the cache."
+                )
 
     def locked_chunks(self) -> int:
         assert self.client
@@ -204,13 +235,17 @@ class LmcacheServer(Connector):
         files = trace_files([self.lookup_logs])
         lines = [line for path in files for line in text_lines(path) if pass_name in line]
         with scratch_folder() as scratch:
-            (extract := Path(scratch, "lookup_hashes_run.jsonl")).write_text("".join(lines))
+            extract = Path(scratch, "lookup_hashes_run.jsonl")
+            extract.write_text("".join(lines))
             return load_trace(extract)
 
 
-def _connector(own: str | None, port: int) -> Document:
+def _transfer_config(user_config: str | None, port: int) -> Document:
+    """Return the user's --kv-transfer-config, or a default one, pointed at the LMCache server on `port`."""
     config: Document = (
-        json.loads(own) if own else {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
+        json.loads(user_config)
+        if user_config
+        else {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
     )
     address = {"lmcache.mp.host": f"tcp://{LOOPBACK}", "lmcache.mp.port": port}
     return config | {EXTRA: config.get(EXTRA, {}) | address}
