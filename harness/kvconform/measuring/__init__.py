@@ -1,1 +1,1 @@
-"""From a case and an engine to observations, their invariants, and the case's part of the run record."""
+"""Runs a case on an engine, checks the invariants on the results, and builds the case's run record."""

@@ -1,4 +1,4 @@
-"""Starting the driver that a case asks for."""
+"""Starts the right driver for a case: served over HTTP, or simulated on a virtual clock."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,10 +16,13 @@ from kvconform.measuring.simulated import SimulatedEvidence
 def measure(
     prepared: PreparedCase, servers: ServerManager, last_flags: Sequence[Flag] = (), pace: Pace = list
 ) -> Iterator[Evidence]:
-    """Start an engine for this case alone, and stop it afterwards. `last_flags` win over all others."""
+    """Start an engine for this case alone, yield the case's `Evidence`, and stop the engine afterwards.
+
+    `last_flags` override all other serve flags.
+    """
     if CaseResource.SIMULATION in prepared.case.resources:
-        with servers.clocked(prepared.case, last_flags) as cores:
-            yield SimulatedEvidence(prepared, cores, pace)
+        with servers.clocked(prepared.case, last_flags) as simulator:
+            yield SimulatedEvidence(prepared, simulator, pace)
     else:
-        with servers.start(prepared.case.deployment, last_flags) as ready:
-            yield ServedEvidence(prepared, ready(), pace=pace)
+        with servers.start(prepared.case.deployment, last_flags) as wait_for_target:
+            yield ServedEvidence(prepared, wait_for_target(), pace=pace)

@@ -1,4 +1,4 @@
-"""One rank's cache as a router would know it: from its events, and from nothing else."""
+"""Reconstructs one rank's prefix cache from its KV events alone, as a KV-aware router would."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,24 +11,32 @@ _KINDS = (FULL_ATTENTION, SLIDING_WINDOW, CHUNKED_ATTENTION, MAMBA)
 
 
 def why_no_mirror(layout: Layout) -> str | None:
+    """Return why `EventMirror` cannot predict the hits of this layout, or None if it can."""
     if layout.speculation or layout.unknowns:
-        return "speculation, or a setting without rules, changes which blocks make a hit"
+        return "speculative decoding, or a setting that kvconform has no rules for, changes which blocks hit"
     if any(group.kind not in _KINDS or group.block_size != layout.block_size for group in layout.groups):
-        return "its groups differ in their block size, or are of an unknown kind"
+        return "its KV cache groups have different block sizes, or one of them is of an unknown kind"
     return None
 
 
 class EventMirror:
+    """A model of one rank's prefix cache that is built from KV events and predicts each prompt's hit."""
+
     def __init__(self, counts_copies: bool = True) -> None:
-        """Without `counts_copies`, the first removal of a hash ends it."""
+        """Start with an empty cache.
+
+        With `counts_copies`, a block stays cached until each of its copies has been removed. Without it, the
+        first removal of a block hash drops all copies.
+        """
         self._counts_copies = counts_copies
         self._children: dict[tuple[BlockHash | None, tuple[int, ...]], BlockHash] = {}
-        # One hash can be stored twice, and is then removed twice.
+        # Copies are counted for each group and hash, because a hash that is stored twice is removed twice.
         self._copies: Counter[tuple[int, BlockHash]] = Counter()
         self._announced: set[BlockHash] = set()
         self._ends: dict[BlockHash | None, int] = {None: 0}
 
     def hear(self, event: Event) -> None:
+        """Update the mirror with one KV event."""
         match event:
             case AllBlocksCleared():
                 self._copies.clear()
@@ -44,6 +52,7 @@ class EventMirror:
                     self._learn_tokens(event)
 
     def _learn_tokens(self, event: BlockStored) -> None:
+        """Record which tokens each stored block holds, and at which position of its prompt it ends."""
         parent, size = event.parent_block_hash, event.block_size
         for index, block in enumerate(event.block_hashes):
             self._children[parent, tuple(event.token_ids[index * size : (index + 1) * size])] = block
@@ -55,11 +64,14 @@ class EventMirror:
         return block in self._announced
 
     def end_of(self, block: BlockHash | None) -> int | None:
-        """Where a block ends within its prompt, if its parents tell."""
+        """Return the token position at which a block ends, or None if its chain of parents is unknown."""
         return self._ends.get(block)
 
     def hit(self, prompt: Sequence[int], layout: Layout) -> int:
-        """The longest prefix, short of the last token, for which every group has what it reads."""
+        """Return the length of the longest prefix for which every KV cache group has the blocks it needs.
+
+        This is the predicted hit. It never includes the last token of the prompt.
+        """
         size = layout.block_size
         chain: list[BlockHash] = []
         for start in range(0, len(prompt) - size, size):
@@ -67,15 +79,18 @@ class EventMirror:
             if block is None:
                 break
             chain.append(block)
-        held = [[self._copies[number, block] > 0 for block in chain] for number in range(len(layout.groups))]
+        is_cached = [
+            [self._copies[number, block] > 0 for block in chain] for number in range(len(layout.groups))
+        ]
         for count in range(len(chain), 0, -1):
-            groups = zip(layout.groups, held, strict=True)
+            groups = zip(layout.groups, is_cached, strict=True)
             if all(all(blocks[_first_needed(group, count) : count]) for group, blocks in groups):
                 return count * size
         return 0
 
 
 def _first_needed(group: KvCacheGroup, blocks: int) -> int:
+    """Return the index of the first block that a group reads to resume after a prefix of `blocks` blocks."""
     position, window = blocks * group.block_size, group.window or 1
     first_read = {
         FULL_ATTENTION: 0,

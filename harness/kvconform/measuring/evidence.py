@@ -1,4 +1,4 @@
-"""What both drivers give of a case. served.py and simulated.py implement it."""
+"""The interface of the two drivers that measure a case. served.py and simulated.py implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -12,28 +12,34 @@ from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 Pace = Callable[[Sequence[Document]], Iterable[Document]]
-"""Hands out a pass's requests. It may wait before each, or end the pass by raising."""
+"""A function that yields a pass's requests. It may wait before each request, or raise to end the pass."""
 
 
 class Evidence(ABC):
-    """One case on one started engine. Nothing is sent until it is asked for, and nothing is sent twice."""
+    """The measurements of one case on one started engine.
+
+    Requests are sent only when a measurement is first asked for, and each measurement is made only once.
+    """
 
     prepared: PreparedCase
     trace: Trace
-    """The case's traffic, with the replies that later prompts hold."""
+    """The case's traffic, including the model replies that later prompts repeat."""
     description: EngineDescription
     started_as: Deployment | None
-    """The deployment with every flag that it was given. None for the user's running server."""
+    """The deployment with all flags that the engine was started with. None for the user's running server."""
     rules: str
     """The vLLM release whose rules an estimate assumes."""
     observations: list[Observation]
-    """Those of the case's own traffic so far. The record has the hits of the first."""
+    """The observations of the case's traffic so far. The run record stores the hits of the first one."""
     failure: Exception | None = None
-    """Why sending the case's own traffic gave no observation."""
+    """The error that prevented an observation of the case's traffic, if there was one."""
 
     @abstractmethod
     def observe(self, seeds: int = 1, follows_kv: bool = True) -> None:
-        """Send the case's own traffic. It is sent once for each seed only if a seed can change its hits."""
+        """Send the case's traffic, and add the results to `observations`.
+
+        A driver repeats the traffic for each of the `seeds` only if a seed can change the hits.
+        """
 
     @property
     @abstractmethod
@@ -41,5 +47,5 @@ class Evidence(ABC):
         """A number that grows whenever more has been measured."""
 
     @abstractmethod
-    def with_own_measurements(self, record: CaseRecord) -> CaseRecord:
-        """Add to a record what only this driver measures, such as latencies."""
+    def with_driver_measurements(self, record: CaseRecord) -> CaseRecord:
+        """Return the record with the measurements that only this driver makes, such as latencies."""

@@ -1,7 +1,8 @@
-"""The invariants of a prefix cache. They hold for any release, whatever it keeps, evicts or preempts.
+"""The invariants of a prefix cache, which hold for any release, whatever it keeps, evicts or preempts.
 
-Each is a function of an observation that yields one message for each violation. Where it needs a part that
-was not measured, it raises that part's reason. violations.py applies them.
+Each invariant is a function that takes an `Observation` and yields one message for each violation. If it
+needs a part of the observation that was not measured, it raises the error that says why. violations.py
+applies the invariants.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,175 +20,239 @@ Invariant = Callable[[Observation], Iterator[str]]
 
 
 def every_request_ends(observed: Observation) -> Iterator[str]:
-    """The engine neither crashes nor stalls, and each request that is not aborted gets its tokens."""
+    """Check that the engine neither crashes nor stalls, and that each request gets all its output tokens.
+
+    An aborted request may end early, and so may one that fails after an injected fetch failure.
+    """
     if observed.fault:
         yield observed.fault
         return
     has_failed_fetches = any(engine.failed_fetches for engine in observed.engines)
-    for one in observed.all_requests:
-        may_end_early = one.cut_short_by == "abort" or (one.cut_short_by == "error" and has_failed_fetches)
-        if one.output_tokens != one.asked_tokens and not may_end_early:
-            yield f"request {one.index} ended with {one.output_tokens} of its {one.asked_tokens} tokens"
+    for request in observed.all_requests:
+        may_end_early = request.cut_short_by == "abort" or (
+            request.cut_short_by == "error" and has_failed_fetches
+        )
+        if request.output_tokens != request.asked_tokens and not may_end_early:
+            yield (
+                f"request {request.index} ended with {request.output_tokens} output tokens, "
+                f"although it asked for exactly {request.asked_tokens}"
+            )
 
 
 def prompts_arrive_whole(observed: Observation) -> Iterator[str]:
-    """Each prompt has the length that it was sent with, in its usage and as it reaches the model.
+    """Check that each prompt has the length that was sent, both in its usage and as the model receives it.
 
-    A prefill pool is exempt, because it may leave the end of a prompt to the decode pool.
+    With P/D disaggregation the prefill pool is exempt, because it may leave the end of a prompt to the decode
+    pool.
     """
-    for one in observed.requests:
-        sent = int(observed.trace.input_lengths[one.index])
-        start = f"request {one.index} was sent with {sent:,} prompt tokens"
-        if one.reported_prompt_tokens not in (None, sent):
-            yield f"{start}, but its usage has {one.reported_prompt_tokens:,}"
-        elif one.starts and one.prompt_tokens != sent:
-            yield f"{start}, but {one.prompt_tokens:,} reached the model"
+    for request in observed.requests:
+        sent_tokens = int(observed.trace.input_lengths[request.index])
+        if request.reported_prompt_tokens not in (None, sent_tokens):
+            yield (
+                f"request {request.index} was sent with {sent_tokens:,} prompt tokens, "
+                f"but its usage reports {request.reported_prompt_tokens:,} prompt tokens"
+            )
+        elif request.starts and request.prompt_tokens != sent_tokens:
+            yield (
+                f"request {request.index} was sent with {sent_tokens:,} prompt tokens, "
+                f"but {request.prompt_tokens:,} reached the model"
+            )
     observed.require(ObservationPart.END)
 
 
 def usage_is_true(observed: Observation) -> Iterator[str]:
-    """Each request's usage has the prompt and the hit of its first start."""
+    """Check that each request's usage reports the prompt length and the hit of its first scheduling."""
     observed.require(ObservationPart.END, ObservationPart.STARTS, ObservationPart.HITS)
-    for one in observed.all_requests:
-        reported = one.reported_hit or 0
+    for request in observed.all_requests:
+        reported = request.reported_hit or 0
         # Some KV connectors count the last token of a prompt, although the engine computes it again.
-        is_supplied_in_full = one.external_hit != 0 and reported == one.hit + 1 == one.prompt_tokens
-        if not one.starts:
-            yield f"request {one.index} has a usage, but was never seen to start"
-        elif one.reported_prompt_tokens not in (None, one.prompt_tokens):
+        is_supplied_in_full = (
+            request.external_hit != 0 and reported == request.hit + 1 == request.prompt_tokens
+        )
+        if not request.starts:
+            yield f"request {request.index} returned usage, but kvconform never saw the scheduler start it"
+        elif request.reported_prompt_tokens not in (None, request.prompt_tokens):
             yield (
-                f"request {one.index} started with {one.prompt_tokens:,} prompt tokens, "
-                f"and reports {one.reported_prompt_tokens:,}"
+                f"request {request.index} was scheduled with {request.prompt_tokens:,} prompt tokens, "
+                f"but its usage reports {request.reported_prompt_tokens:,} prompt tokens"
             )
-        elif reported != one.hit and not (is_supplied_in_full and observed.tier_counts_the_last_token):
-            yield f"request {one.index} reused {one.hit} tokens at its first start, and reports {reported}"
+        elif reported != request.hit and not (is_supplied_in_full and observed.tier_counts_the_last_token):
+            yield (
+                f"request {request.index} reused {request.hit} cached tokens when it was first scheduled, "
+                f"but its usage reports cached_tokens={reported}"
+            )
 
 
 def counters_add_up(observed: Observation) -> Iterator[str]:
-    """Each engine's counters grow by the sums of its requests' usage, with local and external hits apart."""
+    """Check that each engine's prefix-cache counters grow by the sums of its requests' usage.
+
+    Local hits and hits through a KV connector are counted separately.
+    """
     observed.require(
         ObservationPart.END, ObservationPart.COUNTERS, ObservationPart.HITS, ObservationPart.HITS_BY_TIER
     )
-    is_alone = len(observed.engines) == 1
+    is_only_engine = len(observed.engines) == 1
     for number, engine in enumerate(observed.engines):
-        requests = [one for one in observed.all_requests if is_alone or one.engine == number]
-        # A request in a prefill pool has no usage, and counts the part of its prompt that it got.
-        prompts = sum(one.reported_prompt_tokens or one.prompt_tokens for one in requests)
-        local = sum(map(local_hit, requests))
-        expected = {"queries": prompts if observed.layout.prefix_caching else 0, "hits": local}
+        requests = [
+            request for request in observed.all_requests if is_only_engine or request.engine == number
+        ]
+        # A request in a prefill pool has no usage, so use the prompt length that the engine received.
+        prompt_tokens = sum(request.reported_prompt_tokens or request.prompt_tokens for request in requests)
+        local_hits = sum(map(local_hit, requests))
+        expected = {"queries": prompt_tokens if observed.layout.prefix_caching else 0, "hits": local_hits}
         if observed.layout.tiers:
-            expected["external_queries"] = prompts - local
-            expected["external_hits"] = sum(one.external_hit or 0 for one in requests)
+            expected["external_queries"] = prompt_tokens - local_hits
+            expected["external_hits"] = sum(request.external_hit or 0 for request in requests)
         for problem in counter_problems(engine.counters, expected):
-            yield problem if is_alone else f"on engine {number}, {problem}"
+            yield problem if is_only_engine else f"on engine {number}, {problem}"
 
 
 def no_counter_goes_down(observed: Observation) -> Iterator[str]:
-    """Nothing adds a negative number to a counter, which would end the API server."""
+    """Check that no Prometheus counter gets a negative increment, which would crash the API server."""
     yield from filter(None, (engine.negative_counter for engine in observed.engines))
     observed.require(ObservationPart.END)
 
 
 def _measured_hits(observed: Observation, request: RequestResult) -> list[int]:
-    """Return the hit that the model saw and the hit in the usage, since both must keep to the bounds."""
+    """Return the hit that the model saw and the hit in the usage, since the bounds apply to both."""
     hits = [request.hit] if request.starts else []
-    # After a reset, a request's usage may be that of a later start.
+    # After an injected cache reset, a request may be scheduled again and report that later hit.
     if request.reported_hit is not None and not observed.has_injected_faults:
         hits.append(request.reported_hit)
     return hits
 
 
 def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
-    """A request reuses only whole blocks that another request can have computed by then."""
+    """Check that a request reuses only whole blocks that another request can have computed by then."""
     observed.require(ObservationPart.HITS)
-    for one in observed.all_requests:
-        if one.overreach:
-            yield f"request {one.index} reused {one.overreach} tokens that nothing had computed"
-    if requests := sorted(observed.prefilled_requests, key=lambda one: one.sent_s):
-        next_sent_s = [*(one.sent_s for one in requests[1:]), np.inf]
-        first_token_s = [np.inf if one.first_token_s is None else one.first_token_s for one in requests]
-        sent = observed.trace.select(np.array([one.index for one in requests]))
-        bounds = upper_bounds(sent, observed.layout, np.greater(first_token_s, next_sent_s))
-        hits = [max(_measured_hits(observed, one), default=0) for one in requests]
-        for one, hit, most in zip(requests, hits, bounds.per_request, strict=True):
-            if hit > most and not one.overreach:
-                yield f"request {one.index} reused {hit:,} tokens, but at most {most:,} can have been cached"
-        # Where each step was followed, `overreach` has already shown which request computed each block.
-        if sum(hits) > bounds.total and all(one.overreach is None for one in requests):
-            yield f"the hits add up to {sum(hits):,} tokens, but no order gives more than {bounds.total:,}"
+    for request in observed.all_requests:
+        if request.overreach:
+            yield (
+                f"request {request.index} got a false cache hit: "
+                f"it reused {request.overreach} tokens whose KV no request had computed"
+            )
+    if requests := sorted(observed.prefilled_requests, key=lambda request: request.sent_s):
+        next_sent_s = [*(request.sent_s for request in requests[1:]), np.inf]
+        first_token_s = [
+            np.inf if request.first_token_s is None else request.first_token_s for request in requests
+        ]
+        sent_trace = observed.trace.select(np.array([request.index for request in requests]))
+        bounds = upper_bounds(sent_trace, observed.layout, np.greater(first_token_s, next_sent_s))
+        hits = [max(_measured_hits(observed, request), default=0) for request in requests]
+        for request, hit, upper_bound in zip(requests, hits, bounds.per_request, strict=True):
+            if hit > upper_bound and not request.overreach:
+                yield (
+                    f"request {request.index} got an impossible cache hit: it reused {hit:,} tokens, "
+                    f"but at most {upper_bound:,} tokens of its prompt can have been cached by then"
+                )
+        # A simulation tracks which request computed each block, so its `overreach` makes this test redundant.
+        if sum(hits) > bounds.total and all(request.overreach is None for request in requests):
+            yield (
+                f"the cache hits add up to {sum(hits):,} tokens, which is impossible: in whatever order "
+                f"the requests run, their shared prefixes allow at most {bounds.total:,}"
+            )
     observed.require(ObservationPart.END)
 
 
 def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
-    """A request reuses a prefix that cannot have been evicted, and repeats that have room mostly hit."""
+    """Check that the prefix cache hits at least as much as any working cache must.
+
+    A request must reuse every prefix that cannot have been evicted. Sequential requests must also reuse most
+    of the repeated prefixes that fit in the cache.
+    """
     observed.require(ObservationPart.HITS)
-    sent = observed.trace.input_lengths
-    if any((one.reported_prompt_tokens or np.inf) < sent[one.index] for one in observed.requests):
-        return  # the server rendered less than the traffic repeats, which prompts_arrive_whole reports
+    sent_lengths = observed.trace.input_lengths
+    if any(
+        (request.reported_prompt_tokens or np.inf) < sent_lengths[request.index]
+        for request in observed.requests
+    ):
+        # The server shortened some prompts, so the bounds do not hold. prompts_arrive_whole reports this.
+        return
     for number in range(len(observed.engines)):
-        requests = [one for one in observed.prefilled_requests if one.engine == number]
-        hits = {one.index: min(found) for one in requests if (found := _measured_hits(observed, one))}
-        requests = [one for one in requests if one.index in hits]
+        requests = [request for request in observed.prefilled_requests if request.engine == number]
+        measured = {request.index: _measured_hits(observed, request) for request in requests}
+        hits = {index: min(values) for index, values in measured.items() if values}
+        requests = [request for request in requests if request.index in hits]
         if requests and observed.is_sequential:
-            name = observed.traffic_name + (f" to engine {number}" if observed.engines[1:] else "")
+            name = observed.traffic_name
+            if len(observed.engines) > 1:
+                name += f" to engine {number}"
             trace = observed.trace.select(np.array(list(hits)))
             yield from shortfalls(name, trace, list(hits.values()), observed.layout)
         if requests and can_follow_residency(observed):
             # With speculative tokens, a release may recompute the last blocks of a hit.
             allowance = 0 if observed.layout.is_plain else 2 * observed.layout.block_size
-            for one, cached in resident_tokens(observed, number, requests):
-                if hits[one.index] < cached - allowance:
+            for request, cached in resident_tokens(observed, number, requests):
+                if hits[request.index] < cached - allowance:
                     yield (
-                        f"request {one.index} reused only {hits[one.index]:,} tokens, "
+                        f"request {request.index} reused only {hits[request.index]:,} tokens, "
                         f"although the first {cached:,} tokens of its prompt were in the prefix cache"
                     )
     observed.require(ObservationPart.END)
 
 
-def hit_rate_is_at_least(least: float) -> Invariant:
-    """Return the invariant that at least this share of the prompt tokens is reused."""
+def hit_rate_is_at_least(minimum: float) -> Invariant:
+    """Return an invariant that checks that at least this share of the prompt tokens hit the cache."""
 
     def invariant(observed: Observation) -> Iterator[str]:
         observed.require(ObservationPart.END, ObservationPart.HITS)
-        hit = sum(observed.counted_hits.values())
-        prompts = sum(one.reported_prompt_tokens or 0 for one in observed.requests[observed.warmup :])
-        if hit < least * prompts:
+        hit_tokens = sum(observed.counted_hits.values())
+        prompt_tokens = sum(
+            request.reported_prompt_tokens or 0 for request in observed.requests[observed.warmup :]
+        )
+        if hit_tokens < minimum * prompt_tokens:
             yield (
-                f"the engine reused {hit:,} of {prompts:,} prompt tokens. "
-                f"That is {hit / prompts:.4f}, under the min_hit_rate of {least}."
+                f"the engine reused {hit_tokens:,} of {prompt_tokens:,} prompt tokens. "
+                f"That is a hit rate of {hit_tokens / prompt_tokens:.4f}, "
+                f"below the case's min_hit_rate of {minimum}. "
+                "Use `kvconform gate` to compare with a release that reaches it, or lower min_hit_rate."
             )
 
     return invariant
 
 
 def kv_is_true(observed: Observation) -> Iterator[str]:
-    """Each slot that a request reads holds KV that was computed, and for the request's own prefix."""
-    for one in observed.all_requests:
-        if one.wrong_kv:
-            reused = one.hit if one.kv_checked_tokens is None else one.kv_checked_tokens
-            wrong = f"read missing or foreign KV for {one.wrong_kv}"
-            yield f"request {one.index} reused {reused} tokens, and {wrong}"
+    """Check that each KV slot that a request reads was computed, and computed for that request's prefix."""
+    for request in observed.all_requests:
+        if request.wrong_kv:
+            reused = request.hit if request.kv_checked_tokens is None else request.kv_checked_tokens
+            yield (
+                f"request {request.index} reused {reused} tokens, and read missing or foreign KV for "
+                f"{request.wrong_kv} tokens (KV that was never computed, or belongs to another prefix)"
+            )
     observed.require(ObservationPart.END, ObservationPart.KV)
-    for one in observed.all_requests:
-        if one.wrong_kv is None and (one.starts or not one.cut_short_by):
-            yield f"the KV of request {one.index} was never checked"
-        elif one.starts and one.kv_checked_tokens not in (None, one.hit):
-            yield f"request {one.index} hit {one.hit} tokens, but its worker reused {one.kv_checked_tokens}"
+    for request in observed.all_requests:
+        if request.wrong_kv is None and (request.starts or not request.cut_short_by):
+            yield (
+                f"the KV of request {request.index} was never checked against the shadow KV, "
+                "so kvconform cannot tell whether its cache hit was correct"
+            )
+        elif request.starts and request.kv_checked_tokens not in (None, request.hit):
+            yield (
+                f"the scheduler gave request {request.index} a cache hit of {request.hit} tokens, "
+                f"but the worker reused {request.kv_checked_tokens} tokens"
+            )
 
 
 def idle_engines_hold_no_block(observed: Observation) -> Iterator[str]:
-    """An engine that has no request has all its blocks free."""
+    """Check that an engine with no request has all its KV cache blocks free."""
     for number, engine in enumerate(observed.engines):
         if engine.held_when_idle:
-            yield f"engine {number} held {engine.held_when_idle:.2%} of its blocks with no request"
+            yield (
+                f"KV cache blocks leaked: engine {number} held {engine.held_when_idle:.2%} of its blocks "
+                "while it had no request"
+            )
     observed.require(ObservationPart.END)
 
 
 def idle_tiers_hold_no_lock(observed: Observation) -> Iterator[str]:
-    """Once every request has ended, the tier can evict all that it has."""
+    """Check that once all requests have ended, no chunk in a cache tier is locked against eviction."""
     for number, engine in enumerate(observed.engines):
         if engine.locks:
-            yield f"{engine.locks} chunks stay locked in the tier of engine {number}, which has no request"
+            yield (
+                f"{engine.locks} chunks stay locked in the KV connector of engine {number}, although all "
+                "requests have ended, so they cannot be evicted"
+            )
     observed.require(ObservationPart.END)
 
 
@@ -205,4 +270,4 @@ BY_LOAD_CHECK: dict[str, Invariant] = {
     "test_no_counter_goes_down": no_counter_goes_down,
     "test_kv_stays_true_under_load": kv_is_true,
 }
-"""The invariant that each check under load asserts. The gate applies these to the seeds that it adds."""
+"""The invariant that each check under load asserts. `gate` applies these to the extra seeds that it runs."""

@@ -1,4 +1,4 @@
-"""A replay's timings as figures."""
+"""Computes latency metrics (TTFT, TPOT and end-to-end time) from the timings of a replay."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ LATE_LIMIT_MS = 20
 
 @dataclass(frozen=True)
 class LatencyReplay:
+    """The result of sending a case's requests at their arrival times: the observation and its latencies."""
+
     observed: Observation
     figures: LatencyMetrics
 
@@ -26,22 +28,26 @@ def _percentiles(samples: list[float]) -> Percentiles | None:
 
 
 def latency_figures(timings: list[TimedReply], speedup: float, weightless: bool) -> LatencyMetrics:
-    streamed = [one for one in timings if one.reply.completion_tokens > 1]
+    """Return the throughput and the latency percentiles of a replay, and how late the client sent."""
+    multi_token = [timing for timing in timings if timing.reply.completion_tokens > 1]
     samples = LatencySamples(
-        _milliseconds([one.first_token - one.sent for one in timings]),
+        _milliseconds([timing.first_token - timing.sent for timing in timings]),
         _milliseconds(
-            [(one.last_token - one.first_token) / (one.reply.completion_tokens - 1) for one in streamed]
+            [
+                (timing.last_token - timing.first_token) / (timing.reply.completion_tokens - 1)
+                for timing in multi_token
+            ]
         ),
-        _milliseconds([one.ended - one.sent for one in timings]),
+        _milliseconds([timing.ended - timing.sent for timing in timings]),
     )
-    late = _percentiles(_milliseconds([max(one.sent - one.due, 0) for one in timings]))
-    duration = max(one.ended for one in timings) - min(one.sent for one in timings)
+    late = _percentiles(_milliseconds([max(timing.sent - timing.due, 0) for timing in timings]))
+    duration = max(timing.ended for timing in timings) - min(timing.sent for timing in timings)
     return LatencyMetrics(
         weightless=weightless,
         speedup=speedup,
         client_fell_behind=late is not None and late.p99 > LATE_LIMIT_MS,
         requests_per_s=round(len(timings) / duration, 3),
-        output_tokens_per_s=round(sum(one.reply.completion_tokens for one in timings) / duration, 3),
+        output_tokens_per_s=round(sum(timing.reply.completion_tokens for timing in timings) / duration, 3),
         ttft_ms=_percentiles(samples.ttft_ms),
         tpot_ms=_percentiles(samples.tpot_ms),
         e2e_ms=_percentiles(samples.e2e_ms),

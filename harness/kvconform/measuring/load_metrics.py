@@ -1,4 +1,4 @@
-"""From the runs of a load to its figures."""
+"""Computes the metrics of a simulated load, such as hits, TTFT and preemptions, from its runs."""
 
 from pathlib import Path
 
@@ -13,109 +13,138 @@ from kvconform.records.load import DecodePool, LoadMetrics, LoadRecord, SentRequ
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
 
-_FEWEST_FOR_A_TREND = 8
-_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE = 1.0, 0.01
-_HIT_WINDOWS = 20
-_FULL_SHARE = 0.95  # the worker never sees some blocks, such as those of an aborted fetch
+_MIN_REQUESTS_FOR_A_TREND = 8
+_MIN_GROWTH_S = 1.0
+_MIN_GROWTH_SHARE = 0.01
+# The timeline's hit rate is averaged over a moving time window of 1/20 of the run.
+_TIME_WINDOWS_PER_RUN = 20
+# A cache counts as full at this share, because the worker never sees some blocks, such as an aborted fetch's.
+_FULL_SHARE = 0.95
 
 
 def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedRun]) -> LoadRecord:
-    served, load, trace = target.started_as, prepared.case.load, prepared.trace
+    """Return the stored record of a load: each run's metrics, and the first run's timeline and requests."""
+    deployment = target.started_as
+    load = prepared.case.load
+    trace = prepared.trace
     assert load
-    gpus = served.gpus * served.dp * (load.replicas + load.prefill_replicas)
-    counted = sorted(runs[0].result.requests[load.warmup :], key=lambda one: one.index)
+    gpus = deployment.gpus * deployment.dp * (load.replicas + load.prefill_replicas)
+    counted = sorted(runs[0].result.requests[load.warmup :], key=lambda request: request.index)
     sent = SentRequests(
-        places=[prepared.workload.source_indices[one.index] for one in counted],
-        seconds=[round(one.sent_s, 1) for one in counted],
-        prompts=trace.input_lengths[[one.index for one in counted]].tolist(),
+        places=[prepared.workload.source_indices[request.index] for request in counted],
+        seconds=[round(request.sent_s, 1) for request in counted],
+        prompts=trace.input_lengths[[request.index for request in counted]].tolist(),
     )
     metrics = [figures(run, trace, target) for run in runs]
     return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
 
 
-def own_load(prepared: PreparedCase, served: Deployment) -> UserLoad | None:
-    """Describe a load that has the user's log or deployment file. Return None for any other."""
+def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLoad | None:
+    """Describe a load that is based on the user's log or deployment file. Return None for any other load."""
     case = prepared.case
     assert case.load
     is_logged = isinstance(case.source, FileSource) and not case.source.url
     if not (is_logged or case.deployment_file):
         return None
     assert isinstance(case.requests, TraceKeys)
-    places, profile, cache = prepared.workload.source_indices, case.profile, case.deployment.cache
-    is_whole = case.requests.window == WindowKey() and not case.load.max_requests
+    source_indices = prepared.workload.source_indices
+    profile = case.profile
+    cache = case.deployment.cache
+    uses_all_requests = case.requests.window == WindowKey() and not case.load.max_requests
+    request_range = None
+    if not uses_all_requests:
+        request_range = (source_indices[0] + 1, source_indices[: case.load.max_requests][-1] + 1)
     is_on_the_hub = not (profile.borrows_tokenizer or Path(profile.tokenizer).is_dir())
     return UserLoad(
         model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
-        tp=served.gpus,
-        kv_type=masked("kv_cache_dtype", served.kv_type),
-        cache_origin=served.cache_origin,
+        tp=deployment.gpus,
+        kv_type=masked("kv_cache_dtype", deployment.kv_type),
+        cache_origin=deployment.cache_origin,
         guess_end=cache.end if isinstance(cache, GuessedCache) else None,
-        tier=served.tier.name if served.tier else None,
+        tier=deployment.tier.name if deployment.tier else None,
         is_logged=is_logged and not case.requests.synthesize,
-        stretch=None if is_whole else (places[0] + 1, places[: case.load.max_requests][-1] + 1),
+        stretch=request_range,
     )
 
 
 def figures(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetrics:
-    result, warmup, gpus_of_an_engine = run.result, run.request.warmup, target.started_as.gpus
-    rows, in_the_prefill_pool = result.requests[warmup:], result.prefill_requests[warmup:]
-    prefilled, in_all_pools = in_the_prefill_pool or rows, [*rows, *in_the_prefill_pool]
-    sent = np.array([row.sent_s for row in rows])
-    waits = np.array([row.first_token_s or row.end_s for row in rows]) - sent
-    # A last token is never computed.
-    needed = sum(
-        int(trace.input_lengths[row.index]) - row.hit + row.output_tokens - 1
-        for row in (*result.prefill_requests, *result.requests)
+    """Return the metrics of one simulated run, such as its hit tokens, preemptions and TTFT percentiles."""
+    result = run.result
+    warmup = run.request.warmup
+    gpus_per_engine = target.started_as.gpus
+    requests = result.requests[warmup:]
+    in_the_prefill_pool = result.prefill_requests[warmup:]
+    prefilled = in_the_prefill_pool or requests
+    in_all_pools = [*requests, *in_the_prefill_pool]
+    sent_s = np.array([request.sent_s for request in requests])
+    ttft_s = np.array([request.first_token_s or request.end_s for request in requests]) - sent_s
+    # These tokens must be computed even without preemptions. The last output token's KV is never computed.
+    needed_tokens = sum(
+        int(trace.input_lengths[request.index]) - request.hit + request.output_tokens - 1
+        for request in (*result.prefill_requests, *result.requests)
     )
     usable_blocks = (target.layout.num_blocks or 0) - 1
-    p50, p90 = np.percentile(waits, [50, 90]).tolist()
+    p50, p90 = np.percentile(ttft_s, [50, 90]).tolist()
     return LoadMetrics(
         seed=run.request.seed,
-        requests=len(rows),
-        prompt_tokens=int(trace.input_lengths[[row.index for row in rows]].sum()),
-        hit_tokens=sum(row.hit for row in prefilled),
-        output_tokens=sum(row.output_tokens for row in rows),
-        recomputed_tokens=max(sum(engine.computed_tokens for engine in result.engines) - needed, 0),
-        preemptions=sum(max(row.starts - 1, 0) for row in in_all_pools),
-        tier_hit_tokens=sum(row.external_hit or 0 for row in prefilled),
+        requests=len(requests),
+        prompt_tokens=int(trace.input_lengths[[request.index for request in requests]].sum()),
+        hit_tokens=sum(request.hit for request in prefilled),
+        output_tokens=sum(request.output_tokens for request in requests),
+        recomputed_tokens=max(sum(engine.computed_tokens for engine in result.engines) - needed_tokens, 0),
+        preemptions=sum(max(request.starts - 1, 0) for request in in_all_pools),
+        tier_hit_tokens=sum(request.external_hit or 0 for request in prefilled),
         disk_tokens=sum(engine.disk_tokens for engine in result.engines),
-        decode_pool=_decode_pool(rows) if result.prefill_requests else None,
-        seconds=max(row.end_s or 0 for row in rows) - (rows[0].sent_s if warmup else 0),
-        gpu_seconds=result.busy_s * gpus_of_an_engine,
-        gpu_work_seconds=result.work_s * gpus_of_an_engine,
-        prefill_tokens=sum(row.prompt_tokens - row.hit + row.recomputed_tokens for row in in_all_pools),
-        has_filled_a_cache=any(one.blocks_used >= _FULL_SHARE * usable_blocks for one in result.engines),
+        decode_pool=_decode_pool(requests) if result.prefill_requests else None,
+        seconds=max(request.end_s or 0 for request in requests) - (requests[0].sent_s if warmup else 0),
+        gpu_seconds=result.busy_s * gpus_per_engine,
+        gpu_work_seconds=result.work_s * gpus_per_engine,
+        prefill_tokens=sum(
+            request.prompt_tokens - request.hit + request.recomputed_tokens for request in in_all_pools
+        ),
+        has_filled_a_cache=any(
+            engine.blocks_used >= _FULL_SHARE * usable_blocks for engine in result.engines
+        ),
         first_token_p50_s=p50,
         first_token_p90_s=p90,
-        is_overloaded=not run.request.users and keeps_growing(sent, waits),
+        is_overloaded=not run.request.users and keeps_growing(sent_s, ttft_s),
     )
 
 
-def _decode_pool(rows: list[RequestResult]) -> DecodePool:
-    reported, pulled = sum(row.reported_hit or 0 for row in rows), sum(row.external_hit or 0 for row in rows)
+def _decode_pool(requests: list[RequestResult]) -> DecodePool:
+    """Return the decode pool's local hits, the tokens that it pulled, and its reported `cached_tokens`."""
+    reported = sum(request.reported_hit or 0 for request in requests)
+    pulled = sum(request.external_hit or 0 for request in requests)
     return DecodePool(reported - pulled, pulled, reported)
 
 
-def keeps_growing(sent: Floats, waits: Floats) -> bool:
-    """Whether the wait was still growing when the last requests came. A peak that drains is no overload."""
-    if len(waits) < _FEWEST_FOR_A_TREND:
+def keeps_growing(sent_s: Floats, ttft_s: Floats) -> bool:
+    """Return whether TTFT was still growing when the last requests arrived, which means overload.
+
+    A temporary peak that drains again does not count.
+    """
+    if len(ttft_s) < _MIN_REQUESTS_FOR_A_TREND:
         return False
-    first, second, third, last = (float(np.median(part)) for part in np.array_split(waits, 4))
-    early, least = min(first, second), max(_LEAST_GROWTH_S, _LEAST_GROWTH_SHARE * float(np.ptp(sent)))
-    return last > max(third, second, 2 * early, early + least)
+    first, second, third, last = (float(np.median(quarter)) for quarter in np.array_split(ttft_s, 4))
+    early = min(first, second)
+    min_growth = max(_MIN_GROWTH_S, _MIN_GROWTH_SHARE * float(np.ptp(sent_s)))
+    return last > max(third, second, 2 * early, early + min_growth)
 
 
 def timeline(result: RunResult, trace: Trace) -> Timeline:
+    """Return the hit rate, the cache usage and the numbers of running and waiting requests over time."""
     seconds, usage, running, waiting = map(list, zip(*result.samples, strict=True))
-    sent = np.array([row.sent_s for row in result.requests])
-    hits = np.cumsum([0, *(row.hit for row in result.prefill_requests or result.requests)])
-    prompts = np.cumsum([0, *trace.input_lengths[[row.index for row in result.requests]]])
-    high = sent.searchsorted(seconds, "right")
-    low = sent.searchsorted(np.subtract(seconds, seconds[-1] / _HIT_WINDOWS))
-    windows = zip((hits[high] - hits[low]).tolist(), (prompts[high] - prompts[low]).tolist(), strict=True)
+    sent_s = np.array([request.sent_s for request in result.requests])
+    hits = np.cumsum([0, *(request.hit for request in result.prefill_requests or result.requests)])
+    prompts = np.cumsum([0, *trace.input_lengths[[request.index for request in result.requests]]])
+    high = sent_s.searchsorted(seconds, "right")
+    low = sent_s.searchsorted(np.subtract(seconds, seconds[-1] / _TIME_WINDOWS_PER_RUN))
+    window_totals = zip(
+        (hits[high] - hits[low]).tolist(), (prompts[high] - prompts[low]).tolist(), strict=True
+    )
     return Timeline(
         seconds=[round(time, 3) for time in seconds],
-        hit_percent=[round(100 * hit / tokens, 1) if tokens else None for hit, tokens in windows],
+        hit_percent=[round(100 * hit / tokens, 1) if tokens else None for hit, tokens in window_totals],
         cache_percent=[round(100 * share, 1) for share in usage],
         running=running,
         waiting=waiting,

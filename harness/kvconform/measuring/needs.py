@@ -1,4 +1,4 @@
-"""What a server must be able to do for a measurement. Each of these raises where it cannot."""
+"""Checks that a server can support a measurement. Each function raises an error if the server cannot."""
 
 import math
 
@@ -10,45 +10,49 @@ from kvconform.traces.trace import Trace
 
 
 def require(target: Target, *needed: Capability) -> None:
+    """Raise an error that gives the reason and the fix if the server lacks one of these capabilities."""
     for capability in needed:
         if capability not in target.capabilities:
             raise lacking(target, *capability.value)
 
 
 def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_nothing: bool) -> None:
-    """The server is what a case asks for, and its requests fit."""
+    """Raise an error unless the server has the settings that a case asks for, and all its requests fit."""
     layout = target.layout
 
-    def other_geometry(how: str) -> Exception:
+    def mismatch_error(difference: str) -> Exception:
         fix = "Start the server with the case's settings, or change the case's."
-        return lacking(target, f"the server has another geometry: {how}", fix)
+        return lacking(target, f"the server's settings do not match the case: {difference}", fix)
 
-    # vLLM enlarges the blocks to fit a state.
+    # A Mamba model's block size is not compared, because vLLM enlarges blocks to fit the Mamba state.
     if not layout.has_states and wanted.block_size not in (
         None,
         layout.block_size,
         *(group.block_size for group in layout.groups),
     ):
-        raise other_geometry(f"block_size is {layout.block_size}, and the case needs {wanted.block_size}")
+        raise mismatch_error(f"block_size is {layout.block_size}, and the case needs {wanted.block_size}")
     if wanted.num_blocks not in (None, layout.num_blocks):
-        raise other_geometry(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
-    # A fixed case shares nothing, so it can run with caching on or off.
+        raise mismatch_error(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
+    # The prompts of a fixed case share no prefix, so it can run with prefix caching on or off.
     if wanted.prefix_caching != layout.prefix_caching and (target.is_ours or not shares_nothing):
-        raise other_geometry(
+        raise mismatch_error(
             f"prefix_caching is {layout.prefix_caching}, and the case needs {wanted.prefix_caching}"
         )
     longest = (trace.input_lengths + trace.output_lengths).max()
-    most_blocks = blocks_held(trace, layout.block_size).max()
+    max_blocks = blocks_held(trace, layout.block_size).max()
     if longest > (layout.max_model_len or math.inf) or (
-        layout.is_plain and most_blocks >= (layout.num_blocks or math.inf)
+        layout.is_plain and max_blocks >= (layout.num_blocks or math.inf)
     ):
-        raise other_geometry(f"a request of {longest} tokens does not fit")
+        raise mismatch_error(f"a request of {longest} tokens does not fit in its max_model_len or KV cache")
     if wanted.dp > layout.ranks:
-        raise other_geometry(f"it has {layout.ranks} of the {wanted.dp} ranks that the case needs")
+        raise mismatch_error(
+            f"it has {layout.ranks} of the {wanted.dp} data-parallel ranks that the case needs"
+        )
     if wanted.tier and not (target.is_ours or wanted.tier.is_ample):
         fix = "Gate the release with --vllm, and --lmcache if it has one."
-        raise lacking(target, "the case sets its tier's capacity, and a running server has its own", fix)
+        reason = "the case sets the KV connector's capacity, which kvconform cannot set on a running server"
+        raise lacking(target, reason, fix)
     if wanted.tier:
         if not isinstance(target.tier, wanted.tier.kind):
-            raise other_geometry(f"it does not have {tier_name(wanted.tier.kind.key)} behind it")
+            raise mismatch_error(f"it does not use {tier_name(wanted.tier.kind.key)}, which the case needs")
         target.tier.require_fit(layout)

@@ -1,4 +1,4 @@
-"""What an engine did with some traffic. The served and the simulated driver both return this."""
+"""Defines `Observation`, the record of what an engine did with some traffic, which both drivers return."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -20,56 +20,60 @@ class ObservationPart(Enum):
     HITS = auto()
     """Each request's hit."""
     HITS_BY_TIER = auto()
-    """Which part of each hit is local, and which is external."""
+    """The split of each hit into local tokens and tokens that came through a KV connector."""
     STARTS = auto()
-    """The prompt and the hit with which each request reached the model."""
+    """The prompt length and the hit with which the scheduler started each request."""
     COUNTERS = auto()
-    """By how much this traffic, and no other, moved the engine's counters."""
+    """The growth of the engine's counters that was caused by this traffic alone."""
     KV = auto()
     """The shadow KV's check of each request."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Observation:
-    """A result for each request and totals for each engine, with the reason for each part that is missing."""
+    """What an engine did with some traffic: a result for each request, and totals for each engine.
+
+    `unmeasured` has the reason for each part that the driver could not measure.
+    """
 
     layout: Layout
     requests: list[RequestResult]
-    """In the order of sending."""
+    """The result of each request, in the order of sending."""
     engines: list[EngineTotals]
     per_request: list[int]
-    """The hit of each request that goes into the record. It is in the same order."""
+    """The hit tokens of each request, in the order of sending. The run record stores these."""
     unmeasured: Mapping[ObservationPart, Exception] = field(default_factory=dict)
-    """The class of each reason, from errors.py, says whose fault it is."""
+    """The error for each part that was not measured. Its class, from errors.py, says who is at fault."""
     fault: str | None = None
     """The crash or the stall that ended the run early."""
     prefill_requests: list[RequestResult] = field(default_factory=list)
     """With prefill/decode disaggregation: the same requests, in the prefill pool."""
 
     sent: Trace | None = None
-    """The traffic that `RequestResult.index` refers to. A probe that no invariant judges has none."""
+    """The traffic that `RequestResult.index` refers to. None for a probe that no invariant checks."""
     traffic_name: str = "its requests"
+    """The words with which a violation's message refers to this traffic."""
     run_name: str = ""
-    """What tells this run from the other runs of its case, such as its seed."""
+    """A label that distinguishes this run from the other runs of its case, such as "seed 2"."""
     warmup: int = 0
-    """So many requests were sent first, and count in no metric."""
+    """The number of warm-up requests, which were sent first and count in no metric."""
     is_sequential: bool = False
-    """Each request was sent after the one before had ended, and after all copies to a tier."""
+    """True if each request was sent only after the previous one, and its KV connector copies, had ended."""
     has_injected_faults: bool = False
     had_other_traffic: bool = False
     is_layout_assumed: bool = False
-    """The engine may have KV cache groups that `layout` lacks."""
+    """True if the engine may have KV cache groups that `layout` lacks."""
     tier_counts_the_last_token: bool = False
-    """Its KV connector reports a prompt that it supplied in full as fully cached."""
+    """True if the KV connector counts the last token as cached when it supplies a whole prompt."""
 
     pass_name: str = ""
-    """The part of each request's id by which a server's logs are searched."""
+    """The prefix of this pass's request ids, by which its requests are found in a server's logs."""
     salt: str = ""
     prompt_ids: list[list[int] | None] = field(default_factory=list)
-    """The tokens that a server made of each chat request, where it tells."""
+    """The token ids that the server rendered for each chat request, or None if it does not report them."""
 
     def require(self, *parts: ObservationPart) -> None:
-        """Raise the reason of the first of these parts that was not measured."""
+        """Raise the error of the first of these parts that was not measured, if there is one."""
         for part in parts:
             if part in self.unmeasured:
                 raise self.unmeasured[part]
@@ -85,12 +89,12 @@ class Observation:
 
     @property
     def prefilled_requests(self) -> list[RequestResult]:
-        """The requests whose hits spared a prefill."""
+        """The requests whose hits saved prefill work. With P/D disaggregation, the prefill pool's."""
         return self.prefill_requests or self.requests
 
     @property
     def counted_hits(self) -> dict[int, int]:
-        """The hits after the warm-up, by each request's place in the traffic and in that order."""
+        """The hit of each request after the warm-up, keyed and sorted by its index in the traffic."""
         indices = (request.index for request in self.requests[self.warmup :])
         return dict(sorted(zip(indices, self.per_request[self.warmup :], strict=True)))
 
@@ -106,13 +110,13 @@ class Observation:
 
     @property
     def found_in_tier(self) -> list[int]:
-        """What each lookup in the tier found. It is empty unless the engine tells that of every request."""
-        found = [one.found_in_tier for one in self.requests if one.found_in_tier is not None]
+        """The tokens that each request's KV connector lookup found. Empty unless all requests report them."""
+        found = [request.found_in_tier for request in self.requests if request.found_in_tier is not None]
         return found if len(found) == len(self.requests) else []
 
     @property
     def counters(self) -> dict[str, int]:
-        """How much each counter grew, over all engines. One that they lack is absent."""
+        """The growth of each counter, summed over all engines. A counter that no engine has is absent."""
         total: Counter[str] = Counter()
         for engine in self.engines:
             total.update(engine.counters)
@@ -120,13 +124,20 @@ class Observation:
 
 
 def local_hit(request: RequestResult) -> int:
+    """Return the tokens of a request's reported hit that came from the GPU's cache."""
     return (request.reported_hit or 0) - (request.external_hit or 0)
 
 
 def why_kv_is_unchecked(unfollowed: str | None, stopped_by: str | None) -> Exception | None:
-    """Return the reason for Part.KV, from what the worker never follows and from what stopped it."""
+    """Return the error that says why the shadow KV did not check a run, or None if it did.
+
+    `unfollowed` names a feature of the worker that the shadow KV does not support. `stopped_by` is the reason
+    why it stopped during the run.
+    """
     if unfollowed:
-        return BeyondLimit(f"the shadow KV does not follow {unfollowed}")
-    return (
-        HarnessFailure(f"the shadow KV stopped judging, as {quoted(stopped_by, ())}") if stopped_by else None
-    )
+        return BeyondLimit(
+            f"KV contents were not checked, because the shadow KV does not follow {unfollowed}"
+        )
+    if stopped_by:
+        return HarnessFailure(f"the shadow KV stopped checking KV contents, because {quoted(stopped_by, ())}")
+    return None

@@ -1,7 +1,8 @@
-"""Sending a case's requests to a target, in one of four ways.
+"""Sends a case's requests to a server: sequentially, concurrently, as a burst or at their arrival times.
 
-Each pass has a salt of its own. Other passes' blocks can then never hit, and since they are ahead of ours in
-the free queue they act just like empty ones, so a pass needs no reset to start cold.
+One sending of the requests is called a pass. Each pass has a new cache salt, so it never hits the blocks of
+earlier passes. Those blocks also come first in the free queue, and so act like empty blocks. A pass therefore
+starts cold without a cache reset.
 """
 
 import time
@@ -24,36 +25,50 @@ from kvconform.support.waiting import wait_until
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals
 
-_LAG_S = 3  # counters and logs trail the last answer
-_IDLE_WITHIN_S, _STEADY_FOR_S = 1, 0.2
-_TOKENS_BEFORE_AN_ABORT, _ABORTED_WITHIN_S = 50, 30
-_OUR_BALANCER_HEARS_S, _ANY_BALANCER_HEARS_S = 0.4, 5.6
+# The counters and the log can lag this long behind the last reply.
+_LAG_S = 3
+_IDLE_WITHIN_S = 1
+_STEADY_FOR_S = 0.2
+_TOKENS_BEFORE_AN_ABORT = 50
+_ABORTED_WITHIN_S = 30
+# The data-parallel load balancer takes this long to learn that a request has ended.
+_WEIGHTLESS_BALANCER_HEARS_S = 0.4
+_ANY_BALANCER_HEARS_S = 5.6
 
 
 def send_alone(target: Target, body: Document, salt: str | None, name: str | None = None) -> Reply:
-    with target.tier.lone_request() if target.tier else nullcontext():
+    """Send one request, and wait until the KV connector, if any, has finished storing and evicting."""
+    with target.tier.sequential_request() if target.tier else nullcontext():
         return target.complete(body, salt, name)
 
 
-def _exchange(target: Target, body: Document, salt: str, name: str) -> Exchange:
+def _send_and_time(target: Target, body: Document, salt: str, name: str) -> Exchange:
     sent_s = time.monotonic()
-    reply, end_s = send_alone(target, body, salt, name), time.monotonic()
+    reply = send_alone(target, body, salt, name)
+    end_s = time.monotonic()
     return Exchange(directions_in(body), reply, sent_s, end_s, end_s)
 
 
-def _streamed(
+def _send_streaming(
     target: Target,
     bodies: Sequence[Document],
     salt: str,
     due_s: Sequence[float],
     ids: list[str],
-    at_once: int,
+    concurrency: int,
 ) -> tuple[list[Exchange], list[TimedReply]]:
+    """Stream each request at its time in `due_s`, with at most `concurrency` requests in flight."""
     start = time.monotonic()
-    timings = target.replay(bodies, salt, due_s, ids, at_once)
+    timings = target.replay(bodies, salt, due_s, ids, concurrency)
     exchanges = [
-        Exchange(directions_in(body), one.reply, start + one.sent, start + one.first_token, start + one.ended)
-        for body, one in zip(bodies, timings, strict=True)
+        Exchange(
+            directions_in(body),
+            timing.reply,
+            start + timing.sent,
+            start + timing.first_token,
+            start + timing.ended,
+        )
+        for body, timing in zip(bodies, timings, strict=True)
     ]
     return exchanges, timings
 
@@ -61,72 +76,81 @@ def _streamed(
 def send_in_turn(
     target: Target, bodies: Iterable[Document], salt: str | None = None, trace: Trace | None = None
 ) -> Observation:
-    """One request at a time. Given an earlier pass's salt, it goes on from that pass's cache."""
+    """Send the requests one at a time. Give an earlier pass's `salt` to reuse what that pass cached."""
 
     def send(name: str, salt: str) -> list[Exchange]:
         exchanges = []
         for index, body in enumerate(progress(bodies, "sending")):
-            exchanges.append(_exchange(target, body, salt, request_id(name, index)))
+            exchanges.append(_send_and_time(target, body, salt, request_id(name, index)))
             if directions_in(body).rank is None and target.layout.ranks > 1:
-                # Until the balancer hears of this request's end, the next one's rank would be left to luck.
-                time.sleep(_OUR_BALANCER_HEARS_S if target.is_ours else _ANY_BALANCER_HEARS_S)
+                # Wait for the balancer to see this request end, or timing would decide the next one's rank.
+                time.sleep(_WEIGHTLESS_BALANCER_HEARS_S if target.is_ours else _ANY_BALANCER_HEARS_S)
         return exchanges
 
     return replace(_observe(target, send, salt, trace), is_sequential=True)
 
 
 def send_together(
-    target: Target, bodies: Sequence[Document], at_once: int, trace: Trace | None = None
+    target: Target, bodies: Sequence[Document], concurrency: int, trace: Trace | None = None
 ) -> Observation:
-    """The first request alone, so that what all of them share is cached, and then the rest at once."""
+    """Send the first request alone, so that the shared prefix is cached, and then the rest concurrently."""
 
     def send(name: str, salt: str) -> list[Exchange]:
-        first = _exchange(target, bodies[0], salt, request_id(name, 0))
+        first = _send_and_time(target, bodies[0], salt, request_id(name, 0))
         ids = [request_id(name, index) for index in range(1, len(bodies))]
-        return [first, *_streamed(target, bodies[1:], salt, [0] * len(ids), ids, at_once)[0]]
+        return [first, *_send_streaming(target, bodies[1:], salt, [0] * len(ids), ids, concurrency)[0]]
 
     return _observe(target, send, None, trace)
 
 
 def send_as_a_burst(target: Target, bodies: Sequence[Document]) -> Observation:
-    """All at once, to a cold cache. From their ids, a weightless server knows to start them in one step."""
+    """Send all requests at once to a cold cache.
+
+    The request ids tell a weightless server to schedule all of them in the same step.
+    """
 
     def send(name: str, salt: str) -> list[Exchange]:
         ids = [request_id(name, index) for index in range(len(bodies))]
-        return _streamed(target, bodies, salt, [0] * len(ids), ids, len(ids))[0]
+        return _send_streaming(target, bodies, salt, [0] * len(ids), ids, len(ids))[0]
 
     return _observe(target, send, None, None, f"burst{len(bodies)}")
 
 
-def send_on_time(
+def send_at_arrival_times(
     target: Target, bodies: Sequence[Document], due_s: Sequence[float], trace: Trace
 ) -> tuple[Observation, list[TimedReply]]:
+    """Send each request at its time in `due_s`, and return the observation and each request's timings."""
     timings: list[TimedReply] = []
 
     def send(name: str, salt: str) -> list[Exchange]:
         ids = [request_id(name, index) for index in range(len(bodies))]
         unpinned = [body | {DIRECTIONS: SendOptions(rank=None)} for body in bodies]
-        exchanges, timings[:] = _streamed(target, unpinned, salt, due_s, ids, len(bodies))
+        exchanges, new_timings = _send_streaming(target, unpinned, salt, due_s, ids, len(bodies))
+        timings.extend(new_timings)
         return exchanges
 
     return _observe(target, send, None, trace), timings
 
 
 def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> None:
-    """Fill the caches, and then hang up on requests that find their prompts there."""
-    salt, crowd = send_in_turn(target, bodies).salt, bodies[-at_once:]
+    """Send the requests to fill the caches, then send the last ones again concurrently and abort them."""
+    salt = send_in_turn(target, bodies).salt
+    to_abort = bodies[-at_once:]
     before = target.metrics()
-    target.abort(crowd, salt, _TOKENS_BEFORE_AN_ABORT)
+    target.abort(to_abort, salt, _TOKENS_BEFORE_AN_ABORT)
     if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
-        raise EngineError(f"requests still ran {_ABORTED_WITHIN_S} s after their client had hung up")
-    if target.metrics().since(before).get("finished", 0) >= len(crowd):
+        raise EngineError(
+            f"requests were still running {_ABORTED_WITHIN_S} s after their client had disconnected, "
+            "so the engine did not abort them"
+        )
+    if target.metrics().since(before).get("finished", 0) >= len(to_abort):
         raise BeyondLimit("every request ended before it could be aborted. Give the case longer outputs.")
 
 
 def observe_idle(target: Target) -> Observation:
-    """Observe the blocks that a server holds once all requests have ended."""
+    """Measure the share of its KV cache blocks that a server still holds after all requests have ended."""
     totals = EngineTotals()
-    # A tier may hold blocks until the engine's next step, and another client may hold some too.
+    # A KV connector may hold blocks until the engine's next step, and a user's server may have other clients.
     if target.is_ours and not target.tier:
         wait_until(lambda: not target.metrics().cache_usage, _LAG_S)
         totals = EngineTotals(held_when_idle=target.metrics().cache_usage)
@@ -134,7 +158,7 @@ def observe_idle(target: Target) -> Observation:
 
 
 def observe_locks(target: Target) -> Observation:
-    """Observe the chunks that a tier's own server keeps locked once all requests have ended."""
+    """Count the chunks that a KV connector's separate server keeps locked after all requests have ended."""
     assert target.tier
     totals = EngineTotals(locks=target.tier.locked_chunks())
     return Observation(layout=target.layout, requests=[], engines=[totals], per_request=[])
@@ -147,6 +171,10 @@ def _observe(
     trace: Trace | None,
     label: str = "",
 ) -> Observation:
+    """Run one pass, and combine its replies with the server's metrics and log into an `Observation`.
+
+    `send` takes the pass's name and its cache salt, and sends the requests.
+    """
     name = new_salt() + label
     if target.tier and salt is None:
         target.tier.empty()
@@ -155,15 +183,15 @@ def _observe(
     offset = target.log.stat().st_size if target.log else 0
     exchanges = send(name, salt or name)
 
-    sent = len(exchanges)
-    wait_until(lambda: target.metrics().since(before).get("finished", sent) >= sent, _LAG_S)
+    sent_count = len(exchanges)
+    wait_until(lambda: target.metrics().since(before).get("finished", sent_count) >= sent_count, _LAG_S)
     after = _steady_metrics(target)
     log = EngineLog()
     if path := target.log:
-        wait_until(lambda: len(read_log(path, offset, name).starts) >= sent, _LAG_S, 0.2)
+        wait_until(lambda: len(read_log(path, offset, name).starts) >= sent_count, _LAG_S, 0.2)
         log = read_log(path, offset, name)
     finished = after.since(before).get("finished", 0)
-    was_alone = target.is_ours or (was_idle and finished <= sent and _is_idle(target))
+    was_alone = target.is_ours or (was_idle and finished <= sent_count and _is_idle(target))
     raw = RawPass(name, salt or name, exchanges, before, after, log, had_other_traffic=not was_alone)
     return observation_of(raw, target, trace)
 
@@ -177,7 +205,10 @@ def _all_metrics(target: Target) -> Metrics:
 
 
 def _steady_metrics(target: Target) -> Metrics:
-    """A tier counts on a thread of its own, so read until two readings agree."""
+    """Return the metrics of the server and its KV connector, once they have stopped changing.
+
+    A KV connector updates its counters on a separate thread, so this waits until two readings agree.
+    """
     readings = [_all_metrics(target)]
 
     def is_steady() -> bool:

@@ -1,4 +1,7 @@
-"""An engine's behaviours, from what it does and never from what its version number claims."""
+"""Probes a server for its behaviours, such as its default block size, without relying on its version.
+
+The values are stored in run records and compared between them, so their wording must not change.
+"""
 
 from dataclasses import replace
 
@@ -17,46 +20,52 @@ from kvconform.models.shape import unusual_layers
 from kvconform.releases import freeing_rule_name
 
 Behaviours = dict[str, str | int | None]
-"""None for what a server does not let us see."""
+"""Each behaviour's value by its name. The value is None if the server does not let kvconform observe it."""
 
-_MOST_TOKENS_WEIGHTLESS = 2**15
-# With real weights, perhaps on a CPU, each token costs time, and an output token the most.
-_MOST_TOKENS_WITH_WEIGHTS = 2**13
-_LONGEST_OUTPUT_WITH_WEIGHTS = 16
-_CLAMPED_TO = 4
+_MAX_TOKENS_WEIGHTLESS = 2**15
+# A server with real weights may run on a CPU, so probes use fewer tokens there, above all output tokens.
+_MAX_TOKENS_WITH_WEIGHTS = 2**13
+_MAX_OUTPUT_WITH_WEIGHTS = 16
+_CLAMPED_OUTPUT_TOKENS = 4
 
 
 def probe_deployment(profile: Profile, hardware: str | Hardware | None = None) -> Deployment:
-    """A cache small enough to fill, with the block size left to the engine."""
+    """Return the deployment on which a model's behaviours are probed.
+
+    The engine chooses the block size. A full-attention model gets a cache that is small enough to fill.
+    """
     deployment = Deployment(profile, hardware=hardware, is_probe=True)
     if not unusual_layers(profile.config):
-        # Events only here, since with them older releases treat every layer as full attention.
+        # Only this branch enables KV events, because older releases then treat all layers as full attention.
         return replace(deployment, num_blocks=100, max_model_len=1024, publishes_events=True)
-    # Their blocks can be of thousands of tokens, and older releases cache for Mamba only when asked to.
-    length = min(profile.max_model_len, _MOST_TOKENS_WITH_WEIGHTS)
-    is_only_in_fp8 = "compress_ratios" in profile.config  # as DeepSeek V4 is
-    flags = (Flag(CACHING_FLAG), *[Flag("--kv-cache-dtype", ("fp8",))] * is_only_in_fp8)
-    return replace(deployment, max_model_len=length, flags=flags)
+    # Other models can have blocks of thousands of tokens, and older releases cache Mamba only if asked to.
+    length = min(profile.max_model_len, _MAX_TOKENS_WITH_WEIGHTS)
+    flags = [Flag(CACHING_FLAG)]
+    if "compress_ratios" in profile.config:  # Such a model, like DeepSeek V4, supports only an FP8 KV cache.
+        flags.append(Flag("--kv-cache-dtype", ("fp8",)))
+    return replace(deployment, max_model_len=length, flags=tuple(flags))
 
 
 def longest_prompt(target: Target, output: int) -> int:
-    """That a probe can send, with this many tokens of output."""
+    """Return the length of the longest prompt that fits in one request with `output` output tokens."""
     return max(target.layout.longest_request - output, 1)
 
 
 def observe_behaviours(target: Target) -> Behaviours:
-    size, may_reset = target.layout.block_size, Capability.RESET in target.capabilities
-    aligned, salt = probe_body(2 * size), new_salt()
-    cold, warm = target.complete(aligned, salt), target.complete(aligned, salt)
-    most_tokens = _MOST_TOKENS_WEIGHTLESS if target.weightless else _MOST_TOKENS_WITH_WEIGHTS
-    may_fill = (
-        may_reset and target.layout.is_plain and warm.hit and target.layout.usable_tokens <= most_tokens
-    )
-    may_send_longest = may_reset and (target.weightless or target.layout.longest_request <= most_tokens)
+    """Run every probe that the server supports, and return each behaviour's value."""
+    block_size = target.layout.block_size
+    may_reset = Capability.RESET in target.capabilities
+    aligned = probe_body(2 * block_size)
+    salt = new_salt()
+    cold = target.complete(aligned, salt)
+    warm = target.complete(aligned, salt)
+    max_tokens = _MAX_TOKENS_WEIGHTLESS if target.weightless else _MAX_TOKENS_WITH_WEIGHTS
+    may_fill = may_reset and target.layout.is_plain and warm.hit and target.layout.usable_tokens <= max_tokens
+    may_send_longest = may_reset and (target.weightless or target.layout.longest_request <= max_tokens)
     return {
-        "default_block_size": size if Capability.DEFAULT_BLOCK_SIZE in target.capabilities else None,
+        "default_block_size": block_size if Capability.DEFAULT_BLOCK_SIZE in target.capabilities else None,
         "freeing_rule": _freeing_rule(target) if may_fill else None,
-        "last_token_rule": _last_token_rule(warm, size) if warm.hit else None,
+        "last_token_rule": _last_token_rule(warm, block_size) if warm.hit else None,
         "details_without_hit": "null" if cold.cached_tokens is None else f"cached_tokens: {cold.hit}",
         "over_long_request": _over_long_reply(target) if may_send_longest else None,
         "reset_reply": _reset_reply(target) if may_reset else None,
@@ -68,14 +77,20 @@ def observe_behaviours(target: Target) -> Behaviours:
 
 
 def _last_token_rule(warm: Reply, block_size: int) -> str:
+    """Describe how much of a fully cached, block-aligned prompt the engine computes again."""
     recomputed = warm.prompt_tokens - warm.hit
     amounts = {0: "nothing", 1: "its last token", block_size: "its last block"}
     return f"a fully cached prompt recomputes {amounts.get(recomputed, f'{recomputed} tokens')}"
 
 
 def _freeing_rule(target: Target) -> str:
-    """One-token requests leave only an unhashed block. From the front, they all reuse the same one."""
-    body, salt = probe_body(target.layout.block_size + 1), new_salt()
+    """Return whether freed blocks without a hash go to the front or the back of the free queue, in words.
+
+    A one-token request leaves only an unhashed block. If that block goes to the front, all such requests
+    reuse it, and a cached prompt survives as many of them as there are blocks.
+    """
+    body = probe_body(target.layout.block_size + 1)
+    salt = new_salt()
     target.complete(body, salt)
     for _ in range(target.layout.num_blocks or 0):
         target.complete(probe_body(1, variant=1), salt)
@@ -83,11 +98,16 @@ def _freeing_rule(target: Target) -> str:
 
 
 def _over_long_reply(target: Target) -> str:
-    body = probe_body(target.layout.longest_request - _CLAMPED_TO) | {"max_tokens": 4 * _CLAMPED_TO}
+    """Describe the server's reply to a request whose prompt plus `max_tokens` exceeds the length limit."""
+    body = probe_body(target.layout.longest_request - _CLAMPED_OUTPUT_TOKENS) | {
+        "max_tokens": 4 * _CLAMPED_OUTPUT_TOKENS
+    }
     answer = target.answer_to(body, new_salt())
     if isinstance(answer, int):
         return str(answer)
-    return "200, output clamped" if answer.completion_tokens <= _CLAMPED_TO else "200, output in full"
+    return (
+        "200, output clamped" if answer.completion_tokens <= _CLAMPED_OUTPUT_TOKENS else "200, output in full"
+    )
 
 
 def _reset_reply(target: Target) -> str | None:
@@ -98,16 +118,24 @@ def _reset_reply(target: Target) -> str | None:
 
 
 def _metric_names(target: Target) -> str:
+    """List the metrics that the checks read and that this server exposes."""
     exposed = {sample.name for sample in target.metrics().samples}
-    read = {name for key in ("queries", "hits", "preemptions") for name in COUNTERS[key]}
-    return ", ".join(sorted(exposed & {*read, "vllm:cache_config_info"})) or "none that kvconform reads"
+    read_by_checks = {name for key in ("queries", "hits", "preemptions") for name in COUNTERS[key]}
+    return (
+        ", ".join(sorted(exposed & {*read_by_checks, "vllm:cache_config_info"}))
+        or "none that kvconform reads"
+    )
 
 
 def _recounts_waiting(target: Target) -> str | None:
-    """Ask for twice the cache at once, so that requests wait for room."""
+    """Return "yes" if the query counter counts a request again while it waits for free blocks, else "no".
+
+    The probe sends twice the cache's capacity at once, so that requests must wait. Return None if the counter
+    is missing or the server had other traffic.
+    """
     length = target.layout.longest_request
     prompt = length * 2 // 3
-    output = length - prompt if target.weightless else min(length - prompt, _LONGEST_OUTPUT_WITH_WEIGHTS)
+    output = length - prompt if target.weightless else min(length - prompt, _MAX_OUTPUT_WITH_WEIGHTS)
     count = 2 * target.layout.usable_tokens // prompt + 3
     observed = send_together(target, [probe_body(prompt, index, output) for index in range(count)], count)
     if observed.had_other_traffic or "queries" not in observed.counters:

@@ -1,4 +1,4 @@
-"""What has been measured so far, as a case's part of the run record. It sends nothing."""
+"""Turns what has been measured of a case into its part of the run record, without sending any request."""
 
 import hashlib
 
@@ -25,7 +25,7 @@ from kvconform.records.record import (
 )
 from kvconform.traces.trace import Ints, Trace
 
-# The first that matches holds, since some of these errors are subclasses of later ones.
+# The first matching entry wins, because some of these errors are subclasses of later ones.
 _CAUSES: tuple[tuple[tuple[type[Exception], ...], Cause], ...] = (
     ((errors.Unsupported, errors.UnavailableError), "unsupported"),
     ((errors.ReleaseFailure, errors.SetupFailure), "release"),
@@ -35,6 +35,7 @@ _CAUSES: tuple[tuple[tuple[type[Exception], ...], Cause], ...] = (
 
 
 def dataset_record(prepared: PreparedCase) -> CaseRecord:
+    """Return a case's record with only the facts about its dataset, which need no engine."""
     trace = prepared.trace
     digest = prepared.folder.manifest["private_jsonl_sha256"] if prepared.folder else _digest(trace)
     dataset = DatasetRecord(len(trace), prepared.workload.dropped, int(trace.input_lengths.sum()), digest)
@@ -45,78 +46,86 @@ def dataset_record(prepared: PreparedCase) -> CaseRecord:
 
 
 def _digest(trace: Trace) -> str:
-    """Of all that a load takes from it."""
+    """Return a SHA-256 digest of all parts of a trace that a simulated load uses."""
     parts = [trace.arrivals, trace.input_lengths, trace.output_lengths, trace.sessions, trace.nodes]
-    parts += [trace.tokens.replies] if trace.tokens else []
+    if trace.tokens:
+        parts.append(trace.tokens.replies)
     return hashlib.sha256(b"".join(np.asarray(part, "<f8").tobytes() for part in parts)).hexdigest()
 
 
 def case_record(evidence: Evidence) -> CaseRecord:
-    """Return what has been measured of a case: its hits, or else the reason why it has none."""
-    case, layout = evidence.prepared.case, evidence.description.layout
+    """Return the record of a case with its measured hits, or with the reason why it has none."""
+    case = evidence.prepared.case
+    layout = evidence.description.layout
     record = replace(
         dataset_record(evidence.prepared),
-        deployment=_deployment(evidence),
+        deployment=_deployment_record(evidence),
         layout=layout,
-        geometry=_geometry(layout),
+        geometry=_cache_sizes(layout),
         is_hostile=case.has_injected_faults,
         unmeasured=_why_no_hits(evidence),
     )
-    # A request has no single hit once it is aborted, or once the cache is reset under it.
+    # Fault injection records no hits, because an abort or a cache reset leaves a request with no single hit.
     if evidence.observations and not (record.unmeasured or case.has_injected_faults):
         observed = evidence.observations[0]
-        hits, ideal = list(observed.counted_hits.values()), ideal_hits_of(observed, evidence.trace)
+        hits = list(observed.counted_hits.values())
+        ideal = ideal_hits_of(observed, evidence.trace)
         record = replace(record, hits=Hits(None, hits), ideal_hit_tokens=int(ideal.sum()))
         if observed.found_in_tier:
-            local, external = Hits(None, observed.local), Hits(None, observed.found_in_tier)
+            local = Hits(None, observed.local)
+            external = Hits(None, observed.found_in_tier)
             record = replace(record, local_hits=local, external_hits=external)
-    return evidence.with_own_measurements(record)
+    return evidence.with_driver_measurements(record)
 
 
 def ideal_hits_of(observed: Observation, trace: Trace) -> Ints:
-    """Return what an unbounded cache gives each request that counts."""
-    sent = np.sort([request.index for request in observed.requests])
+    """Return the hit that an unbounded cache would give each request after the warm-up."""
+    sent_indices = np.sort([request.index for request in observed.requests])
     block_size = min(IDEAL_BLOCK_SIZE, observed.layout.block_size)
-    ideal = ideal_hits(trace.select(sent), block_size, with_replies=True)
-    return ideal[np.isin(sent, list(observed.counted_hits))]
+    ideal = ideal_hits(trace.select(sent_indices), block_size, with_replies=True)
+    return ideal[np.isin(sent_indices, list(observed.counted_hits))]
 
 
 def _why_no_hits(evidence: Evidence) -> Unmeasured | None:
     if evidence.failure:
-        return unmeasured_by(evidence.failure)
+        return unmeasured_from_error(evidence.failure)
     if not evidence.observations:
         return None
-    if (last := evidence.observations[-1]).fault:
+    last = evidence.observations[-1]
+    if last.fault:
         return Unmeasured("release", f"{last.run_name}: {last.fault}")
     reason = evidence.observations[0].unmeasured.get(ObservationPart.HITS)
-    return unmeasured_by(reason) if reason else None
+    return unmeasured_from_error(reason) if reason else None
 
 
-def unmeasured_by(error: Exception) -> Unmeasured:
-    """Return an error as the stored reason why a case has no hits."""
+def unmeasured_from_error(error: Exception) -> Unmeasured:
+    """Convert an error into the stored reason why a case has no hits. Only its first line is kept."""
     for kinds, cause in _CAUSES:
         if isinstance(error, kinds):
             return Unmeasured(cause, str(error).partition("\n")[0])
-    # The words of any other error could quote a prompt.
-    return Unmeasured("kvconform", f"{type(error).__name__}; the terminal has the traceback")
+    # The message of any other error could quote a prompt, so only its type is stored.
+    return Unmeasured("kvconform", f"{type(error).__name__} was raised; see the traceback in the terminal")
 
 
-def _deployment(evidence: Evidence) -> DeploymentRecord:
-    told, served = evidence.description, evidence.started_as
-    notes = [*evidence.prepared.case.deployment.notes, *told.notes]
-    record = DeploymentRecord(told.flags, notes, told.settings, evidence.rules, told.hooks)
-    if not served:
+def _deployment_record(evidence: Evidence) -> DeploymentRecord:
+    description = evidence.description
+    deployment = evidence.started_as
+    notes = [*evidence.prepared.case.deployment.notes, *description.notes]
+    record = DeploymentRecord(
+        description.flags, notes, description.settings, evidence.rules, description.hooks
+    )
+    if not deployment:
         return record
     return replace(
         record,
-        env=masked_variables(served.env),
-        uncovered=list(served.uncovered),
-        stated=dict(served.stated),
-        overridden=sorted(served.overridden),
+        env=masked_variables(deployment.env),
+        uncovered=list(deployment.uncovered),
+        stated=dict(deployment.stated),
+        overridden=sorted(deployment.overridden),
     )
 
 
-def _geometry(layout: Layout) -> CacheSizes:
+def _cache_sizes(layout: Layout) -> CacheSizes:
     assert layout.num_blocks
     assert layout.max_model_len
     chunks = (layout.tiers[0].num_chunks, layout.tiers[0].chunk_size) if layout.tiers else (None, None)

@@ -1,4 +1,4 @@
-"""Which prefixes must have been in the GPU's cache when each request was looked up."""
+"""Works out which prefixes must have been in the GPU's cache when each request was looked up."""
 
 import heapq
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from kvconform.weightless.protocol import RequestResult
 
 
 def can_follow_residency(observed: Observation) -> bool:
-    """Return whether the cache keeps every block of a prompt, which sliding windows and Mamba do not."""
+    """Return whether the cache is known to keep every block of a prompt, as `resident_tokens` assumes.
+
+    That holds for full attention, but not for sliding-window attention or Mamba.
+    """
     kinds = [group.kind for group in observed.layout.groups]
     return observed.layout.prefix_caching and kinds == [FULL_ATTENTION] and not observed.is_layout_assumed
 
@@ -22,13 +25,18 @@ def resident_tokens(
 ) -> Iterator[tuple[RequestResult, int]]:
     """Yield each of one engine's requests, with the length of the prefix that must have been cached for it.
 
-    A prompt is cached from its first token on. It stays cached until the cache may be full, and after that
-    for as long as its own request holds its blocks.
+    A prompt is cached from the time of its first output token. It stays cached until the cache may be full,
+    and after that for as long as its request holds its blocks.
     """
-    trace, layout = observed.trace, observed.layout
+    trace = observed.trace
+    layout = observed.layout
     may_evict_from_s = observed.engines[engine].may_evict_from_s
     cached_until = np.full(trace.key_count(layout.block_size), -np.inf)
-    prefilled = [(one.first_token_s, one.index, one) for one in requests if one.first_token_s is not None]
+    prefilled = [
+        (request.first_token_s, request.index, request)
+        for request in requests
+        if request.first_token_s is not None
+    ]
     heapq.heapify(prefilled)
 
     def blocks_of(request: RequestResult) -> Ints:
@@ -40,10 +48,11 @@ def resident_tokens(
         # A request that waits for a KV connector was looked up some time before it starts.
         return request.sent_s if layout.tiers or request.start_s is None else request.start_s
 
-    # Whoever takes a free block already holds the prefix that all requests share, so that is never evicted.
+    # A prefix that all requests share is never evicted, since a request holds it before taking a free block.
     holders = np.zeros(len(cached_until), dtype=np.int32)
-    for request in requests if layout.is_plain else ():
-        holders[blocks_of(request)] += 1
+    if layout.is_plain:
+        for request in requests:
+            holders[blocks_of(request)] += 1
 
     for request in sorted(requests, key=earliest_lookup_s):
         while prefilled and prefilled[0][0] <= earliest_lookup_s(request):
@@ -60,6 +69,10 @@ def resident_tokens(
 
 
 def _held_until_s(request: RequestResult) -> float:
-    """Return until when a request surely held its blocks. A client hears of its end too late to tell."""
+    """Return the time until which a request certainly held its blocks, or -inf if that is unknown.
+
+    Only the engine's timing of a request that was never preempted counts. A client learns of the end too
+    late.
+    """
     is_timed_by_the_engine = request.start_s is not None
     return request.end_s if is_timed_by_the_engine and request.starts == 1 and request.end_s else -np.inf

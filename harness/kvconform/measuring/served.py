@@ -1,4 +1,4 @@
-"""The served driver: a case sent to `vllm serve` over HTTP."""
+"""The served driver, which measures a case by sending its requests to `vllm serve` over HTTP."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from kvconform.measuring.events import ObservedEvents, send_and_listen
 from kvconform.measuring.evidence import Evidence, Pace
 from kvconform.measuring.latency import LatencyReplay, latency_figures
 from kvconform.measuring.observation import Observation, ObservationPart
-from kvconform.measuring.passes import send_in_turn, send_on_time, send_together
+from kvconform.measuring.passes import send_at_arrival_times, send_in_turn, send_together
 from kvconform.records.record import CaseRecord, Hits
 from kvconform.records.rendering import Rendering, rendering_of
 from kvconform.releases import MESSAGES_TAKE_A_SALT, has_reached
@@ -29,30 +29,35 @@ from kvconform.traces.trace import Trace
 T = TypeVar("T")
 
 
-def _once(take: Callable[["ServedEvidence"], T]) -> Callable[["ServedEvidence"], T]:
-    """A failure is kept too. Sending again would meet another cache, or wait again for a hung server."""
-    part = take.__name__
+def _once(method: Callable[["ServedEvidence"], T]) -> Callable[["ServedEvidence"], T]:
+    """Decorate a method of `ServedEvidence` so that its result or error is cached under the method's name.
 
-    @functools.wraps(take)
-    def remembered(evidence: "ServedEvidence") -> T:
-        if part in evidence._failed:
-            raise evidence._failed[part]
-        if part not in evidence._measured:
+    An error is cached too, because a second attempt would meet a changed cache, or wait again for a hung
+    server.
+    """
+    name = method.__name__
+
+    @functools.wraps(method)
+    def cached_method(evidence: "ServedEvidence") -> T:
+        if name in evidence._failed:
+            raise evidence._failed[name]
+        if name not in evidence._measured:
             try:
-                evidence._measured[part] = take(evidence)
-            except Exception as reason:
-                evidence._failed[part] = reason
+                evidence._measured[name] = method(evidence)
+            except Exception as error:
+                evidence._failed[name] = error
                 raise
-        found: T = evidence._measured[part]
-        return found
+        result: T = evidence._measured[name]
+        return result
 
-    return remembered
+    return cached_method
 
 
 class ServedEvidence(Evidence):
-    """A case on a server. Each pass is sent when it is first asked for, so a narrow selection sends little.
+    """The measurements of one case on a vLLM server.
 
-    A pass that cannot be sent raises its reason, whose class in errors.py says whose fault that is.
+    Each pass of requests is sent when it is first asked for, so a run that selects few checks sends little. A
+    pass that cannot be sent raises an error, whose class in errors.py says who is at fault.
     """
 
     def __init__(
@@ -63,64 +68,76 @@ class ServedEvidence(Evidence):
         speedup: float | None = None,
         pace: Pace = list,
     ) -> None:
-        """Raises if the server is not what the case asks for. The two options win over the case's own."""
+        """Raise an error if the server does not have the settings that the case asks for.
+
+        `assumed_rules` and `speedup` override the values in the case file.
+        """
         case = prepared.case
         needs.require_deployment(target, target.started_as or case.deployment, prepared.trace, case.is_fixed)
-        self.prepared, self.trace, self.target = prepared, prepared.trace, target
+        self.prepared = prepared
+        self.trace = prepared.trace
+        self.target = target
         self.assumed_rules = assumed_rules or case.assumed_rules
-        self.rules, self.started_as = self.assumed_rules or target.version, target.started_as
+        self.rules = self.assumed_rules or target.version
+        self.started_as = target.started_as
         self.observations = []
         notes = list(target.notes)
         if case.deployment.flags and not target.is_ours:
-            notes.append("A running server has its own flags, so the case's are not applied.")
+            notes.append("The case's serve flags were not applied, because the server was already running.")
         self.description = EngineDescription(
             target.layout, [*target.flags], {**target.settings}, [*target.hooks], target.unfollowed, notes
         )
-        self._case, self._speedup, self._pace = case, speedup, pace
+        self._case = case
+        self._speedup = speedup
+        self._pace = pace
         self._measured: dict[str, Any] = {}
         self._failed: dict[str, Exception] = {}
 
     @property
     def progress(self) -> int:
-        return len(self._measured) + len(self._failed) + len(self.observations) + bool(self.failure)
+        failures = len(self._failed) + (1 if self.failure else 0)
+        return len(self._measured) + len(self.observations) + failures
 
     def observe(self, seeds: int = 1, follows_kv: bool = True) -> None:
         self.observed()
 
-    def with_own_measurements(self, record: CaseRecord) -> CaseRecord:
+    def with_driver_measurements(self, record: CaseRecord) -> CaseRecord:
         latency = self.replay().figures if "replay" in self._measured else None
         record = replace(record, rendering=self._measured.get("rendering"), latency=latency)
-        if not (record.hits and (expected := self._measured.get("expected"))):
+        expected = self._measured.get("expected")
+        if not (record.hits and expected):
             return record
 
-        def beside(hits: Hits | None, estimated: list[int] | None) -> Hits | None:
-            return hits and Hits(estimated, hits.observed)
+        def with_estimate(hits: Hits | None, estimated: list[int] | None) -> Hits | None:
+            return Hits(estimated, hits.observed) if hits else None
 
         return replace(
             record,
-            hits=beside(record.hits, expected.per_request),
-            local_hits=beside(record.local_hits, expected.local),
-            external_hits=beside(record.external_hits, expected.external),
+            hits=with_estimate(record.hits, expected.per_request),
+            local_hits=with_estimate(record.local_hits, expected.local),
+            external_hits=with_estimate(record.external_hits, expected.external),
         )
 
     @property
-    def _as_played_back(self) -> Trace:
-        """The traffic with the replies that the server gives in a sequential pass."""
+    def _played_back_trace(self) -> Trace:
+        """The case's trace, with its logged replies only if a sequential pass plays them back."""
         return self.trace if Capability.PLAYBACK in self.target.capabilities else self.trace.without_replies()
 
     @_once
     def expected(self) -> Estimate:
-        """The hits that this engine should give, for the case sent one request at a time."""
+        """Return the estimated hits for the case's requests, sent one at a time, or raise `NoEstimate`."""
         target = self.target
         if self._case.is_balanced:
-            raise NoEstimate("the balancer chooses the ranks")
-        trace = self._as_played_back
-        ranks, tier = pinned_ranks(self._case, trace), target.tier.rules if target.tier else None
+            raise NoEstimate("vLLM's load balancer chooses the data-parallel rank of each request")
+        trace = self._played_back_trace
+        ranks = pinned_ranks(self._case, trace)
+        connector_rules = target.tier.rules if target.tier else None
         try:
-            return estimate_ranks(trace, ranks, target.layout, self.rules, tier)
+            return estimate_ranks(trace, ranks, target.layout, self.rules, connector_rules)
         except NoEstimate:
             raise
-        except InputError as error:  # the engine has started on it, so the limit is that of our model
+        except InputError as error:
+            # The engine accepted this case, so the error is a limit of the cache model, and not bad input.
             raise NoEstimate(str(error).rstrip(".")) from None
 
     def expected_if_any(self) -> Estimate | None:
@@ -128,48 +145,55 @@ class ServedEvidence(Evidence):
             return self.expected()
         return None
 
-    def in_turn(self, sent_ahead: Callable[[], Observation | None] = lambda: None) -> Observation:
-        """The case sent one request at a time. `sent_ahead` may have that pass from another such server."""
+    def in_turn(self, background_result: Callable[[], Observation | None] = lambda: None) -> Observation:
+        """Return the observation of the case's requests sent one at a time, sending them on the first call.
+
+        `background_result` may return that pass from an identical server, in which case nothing is sent.
+        """
         if self.failure:
             raise self.failure
         if not self.observations:
             try:
-                self.observations.append(sent_ahead() or self._send_in_turn())
-            except Exception as reason:
-                self.failure = reason
+                self.observations.append(background_result() or self._send_sequential_pass())
+            except Exception as error:
+                self.failure = error
                 raise
         return self.observations[0]
 
-    def _send_in_turn(self) -> Observation:
-        self._start_cold_where_salts_are_ignored()
-        # Some releases evict from a tier in the order of its hashes, so two runs agree only under one salt.
+    def _send_sequential_pass(self) -> Observation:
+        self._reset_if_salts_are_ignored()
+        # Some releases evict from a CPU tier in hash order, so two runs agree only if they use the same salt.
         salt = self._case.id if self.target.has_a_tier_in_the_engine else None
-        return send_in_turn(self.target, self._pace(self.prepared.requests), salt, self._as_played_back)
+        return send_in_turn(self.target, self._pace(self.prepared.requests), salt, self._played_back_trace)
 
     def observed(self) -> Observation:
-        """The same pass, once its hits are known to be this engine's doing."""
+        """Return the sequential pass, or raise if its hits are unknown or other traffic may have cut them."""
         observed = self.in_turn()
         observed.require(ObservationPart.HITS)
-        # Other traffic can evict our blocks, but under our salt it can never add a hit.
+        # Other traffic can evict this pass's blocks, but it has another salt and so can never add a hit.
         if (
             observed.had_other_traffic
-            and not _agree(observed, self.expected_if_any())
+            and not _matches_estimate(observed, self.expected_if_any())
             and (observed.per_request <= ideal_hits(self.trace, 1)).all()
         ):
-            raise Inconclusive("other traffic may have evicted some of its hits. Run against an idle server.")
+            raise Inconclusive(
+                "the server had other traffic, which may have evicted blocks that this case would have hit. "
+                "Run against an idle server."
+            )
         return observed
 
     @_once
     def rendering(self) -> Rendering:
-        served = list(filter(None, self.in_turn().prompt_ids))
-        if len(served) < len(self.trace):
+        """Compare the tokens that the server rendered for each chat request with kvconform's tokens."""
+        server_prompts = list(filter(None, self.in_turn().prompt_ids))
+        if len(server_prompts) < len(self.trace):
             fix = "Gate the release with --vllm."
-            raise out_of_reach(self.target, "its replies do not hold their prompts' tokens", fix)
-        return rendering_of(self.prepared.workload.texts or [], served, self.prepared.tokenizer)
+            raise out_of_reach(self.target, "the server's replies do not include prompt token ids", fix)
+        return rendering_of(self.prepared.workload.texts or [], server_prompts, self.prepared.tokenizer)
 
     @_once
     def lookups(self) -> Trace:
-        """What the tier logged of that pass."""
+        """Return the KV connector's lookup log for the sequential pass, read as a trace."""
         needs.require(self.target, Capability.LOOKUP_LOG)
         assert self.target.tier
         name = self.in_turn().pass_name
@@ -177,53 +201,59 @@ class ServedEvidence(Evidence):
             return self.target.tier.lookups(name)
         except InputError as error:
             raise out_of_reach(
-                self.target, f"its lookup log cannot be read as a trace: {error}", ""
+                self.target, f"the KV connector's lookup log cannot be read as a trace: {error}", ""
             ) from None
 
     @_once
     def published(self) -> ObservedEvents:
-        """Another such pass, with the KV events of each request."""
+        """Send the case sequentially once more, and return the KV events that each request caused."""
         needs.require(self.target, Capability.EVENTS, Capability.PREFIX_CACHING)
-        self._start_cold_where_salts_are_ignored()
+        self._reset_if_salts_are_ignored()
         return send_and_listen(self.target, self.prepared.requests)
 
     @_once
     def crowd(self) -> Observation:
-        """The case sent at once, so that requests are preempted."""
+        """Send the case's requests concurrently, and raise `BeyondLimit` if none was preempted."""
         assert self._case.concurrency
         observed = send_together(
             self.target, self.prepared.bodies, self._case.concurrency, self.trace.without_replies()
         )
         observed.require(ObservationPart.COUNTERS)
-        if not (observed.counters.get("preemptions") or any(one.starts > 1 for one in observed.requests)):
-            raise BeyondLimit("no request was preempted. Give the case a smaller cache or longer outputs.")
+        has_restarts = any(request.starts > 1 for request in observed.requests)
+        if not (observed.counters.get("preemptions") or has_restarts):
+            raise BeyondLimit(
+                "no request was preempted, so there is nothing to check. "
+                "Give the case a smaller cache or longer outputs."
+            )
         return observed
 
     @_once
     def replay(self) -> LatencyReplay:
-        """The case sent at its own times."""
+        """Send the case's requests at their arrival times, and measure their latencies."""
         assert self._case.latency
-        speedup, arrivals = self._speedup or self._case.latency.speedup, self.trace.arrivals
-        if (elapsed := arrivals - arrivals.min()).max() > limits.SECONDS * speedup:
+        speedup = self._speedup or self._case.latency.speedup
+        elapsed = self.trace.arrivals - self.trace.arrivals.min()
+        if elapsed.max() > limits.SECONDS * speedup:
             raise InputError(
                 f"{self._case.path}: at a speed-up of {speedup:g}, "
-                f"its replay is over the limit of {limits.SECONDS:,} s"
+                f"its replay is over the limit of {limits.SECONDS:,} s. "
+                "Raise --replay-speedup, or give the case fewer requests."
             )
-        observed, timings = send_on_time(
+        observed, timings = send_at_arrival_times(
             self.target, self.prepared.bodies, (elapsed / speedup).tolist(), self.trace
         )
         return LatencyReplay(observed, latency_figures(timings, speedup, self.target.weightless))
 
-    def _start_cold_where_salts_are_ignored(self) -> None:
+    def _reset_if_salts_are_ignored(self) -> None:
+        """Reset the cache so that a pass starts cold, if the release ignores salts over /v1/messages."""
         if self._case.api == "messages" and not has_reached(self.target.version, MESSAGES_TAKE_A_SALT):
             needs.require(self.target, Capability.RESET)
             self.target.reset(with_tiers=self.target.has_a_tier_in_the_engine)
 
 
-def _agree(observed: Observation, expected: Estimate | None) -> bool:
+def _matches_estimate(observed: Observation, expected: Estimate | None) -> bool:
     if expected is None or observed.per_request != expected.per_request:
         return False
-    return not observed.found_in_tier or (observed.local, observed.found_in_tier) == (
-        expected.local,
-        expected.external,
-    )
+    if not observed.found_in_tier:
+        return True
+    return observed.local == expected.local and observed.found_in_tier == expected.external

@@ -1,4 +1,4 @@
-"""The servers of one process: the only place where a run starts or reaches one."""
+"""Starts or connects to the engines of a run. No other module of a run does that."""
 
 import functools
 import os
@@ -19,12 +19,14 @@ from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merged
 from kvconform.installation.environments import versions_in
-from kvconform.measuring.background_passes import BackgroundPasses, is_worth_a_server
+from kvconform.measuring.background_passes import BackgroundPasses, is_worth_a_separate_server
 from kvconform.measuring.suite import Suite
 from kvconform.support.progress import detail
 
 
 class ServerManager:
+    """Starts, shares and stops the vLLM servers and simulators that one process needs."""
+
     def __init__(
         self,
         suite: Suite,
@@ -33,41 +35,65 @@ class ServerManager:
         served_in_order: Sequence[Subject] = (),
         while_installing: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        """`subjects` will be asked for. The servers of those in `served_in_order` start ahead."""
-        self._suite, self._workspace, self._while_installing = suite, workspace, while_installing
+        """Validate the deployments of `subjects`, the cases and models that the checks will ask for.
+
+        The servers of `served_in_order` are started ahead of their checks, in that order.
+        """
+        self._suite = suite
+        self._workspace = workspace
+        self._while_installing = while_installing
         self._launcher: Launcher | EngineError | None = None
-        choice, planned = suite.choice, []
+        choice = suite.choice
+        planned = []
         if choice and subjects and not choice.url:
+            # Report bad input now, before minutes are spent on installing or starting an engine.
             for subject in subjects:
-                self._refuse_unservable(subject)  # before an install or a start
+                self._validate_deployment(subject)
             planned = list(dict.fromkeys(map(suite.server_for, served_in_order)))
         self._pool = TargetPool(self.start, planned)
         self._has_spare_core = bool(planned) and (os.cpu_count() or 1) > 1
-        self.ahead = BackgroundPasses(self.start)
+        self.background_passes = BackgroundPasses(self.start)
         if choice and choice.is_installed:
             self._pool.start_ahead()
 
     def target_for(self, subject: Subject) -> Target:
+        """Return the running server for a case or a model, starting it if needed."""
         with detail("starting its server"):
             return self._pool.target(self._suite.server_for(subject))
 
-    def send_ahead(self, cases: Sequence[Case]) -> None:
-        """From the last case backwards, to meet the checks coming from the first."""
-        for case in reversed(cases) if self._has_spare_core else ():
-            with suppress(InputError):  # the case's own checks report this
-                # The checks of a tier read its server's own log.
-                if not case.deployment.tier and is_worth_a_server(self._suite.workload(case).trace):
-                    self.ahead.add(self._suite.prepared(case, self._workspace))
+    def send_in_background(self, cases: Sequence[Case]) -> None:
+        """Queue the long cases for background passes, if the machine has a spare CPU core.
+
+        They are queued from the last case backwards, because the checks start from the first.
+        """
+        if not self._has_spare_core:
+            return
+        for case in reversed(cases):
+            with suppress(InputError):  # The case's checks report this error.
+                # Cases with a KV connector stay in the foreground, since their checks read the server's log.
+                if not case.deployment.tier and is_worth_a_separate_server(self._suite.workload(case).trace):
+                    self.background_passes.add(self._suite.prepared(case, self._workspace))
 
     def start(
         self, deployment: Deployment, last_flags: Sequence[Flag] = ()
     ) -> AbstractContextManager[Callable[[], Target]]:
-        suite, choice, options = self._suite, self._suite.choice, self._suite.options
+        """Start a server for the deployment, or connect to the user's running server.
+
+        The context manager yields a function that waits until the server is ready, and returns it.
+        """
+        suite = self._suite
+        choice, options = suite.choice, suite.options
         assert choice
         if choice.url:
             log = suite.path(options.vllm_log) if options.vllm_log else None
-            given = options.engine_timeout, options.vllm_model, log, options.allow_reset, suite.known_layout
-            return nullcontext(lambda: connect(choice, deployment.profile, *given))
+            settings = (
+                options.engine_timeout,
+                options.vllm_model,
+                log,
+                options.allow_reset,
+                suite.known_layout,
+            )
+            return nullcontext(lambda: connect(choice, deployment.profile, *settings))
         served = self._as_served(
             self._with_weights(deployment) if deployment.cache else deployment, last_flags
         )
@@ -75,12 +101,13 @@ class ServerManager:
 
     @contextmanager
     def clocked(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
-        """The cores that a case's load runs on."""
+        """Start the engine cores on which a case's load is simulated, and stop them afterwards."""
         assert case.load
         served = self._as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)
         with ExitStack() as stack:
             with detail("starting its engines"):
-                launcher, tokenizer = self._ready_launcher(), self._suite.tokenizer(case.profile)
+                launcher = self._ready_launcher()
+                tokenizer = self._suite.tokenizer(case.profile)
                 target = stack.enter_context(
                     start_clocked(
                         launcher, served, tokenizer, case.load.replicas + case.load.prefill_replicas
@@ -89,13 +116,20 @@ class ServerManager:
             yield target
 
     def _as_served(
-        self, deployment: Deployment, last: Sequence[Flag], varied: Sequence[str] = ()
+        self, deployment: Deployment, last_flags: Sequence[Flag], varied_settings: Sequence[str] = ()
     ) -> Deployment:
+        """Return the deployment with the --vllm-arg flags applied, and then the flags in `last_flags`.
+
+        A --vllm-arg flag is left out if the case varies the same setting.
+        """
         extra = self._suite.extra_flags
-        direct = [flag for flag in extra.direct if flag.setting not in varied]
-        return as_served(deployment, replace(extra, direct=merged(direct, last)), self._suite.releases[0])
+        direct = [flag for flag in extra.direct if flag.setting not in varied_settings]
+        return as_served(
+            deployment, replace(extra, direct=merged(direct, last_flags)), self._suite.releases[0]
+        )
 
     def _with_weights(self, deployment: Deployment) -> Deployment:
+        """Return the deployment with the size of the model's weights, which an engine counts if needed."""
         profile = deployment.profile
         if profile.weights:
             return deployment
@@ -104,6 +138,7 @@ class ServerManager:
         return replace(deployment, profile=counted)
 
     def _ready_launcher(self) -> Launcher:
+        """Return the launcher, installing the engine on the first call. A failed install is never retried."""
         self._launcher = self._launcher or self._new_launcher()
         if isinstance(self._launcher, EngineError):
             raise self._launcher
@@ -111,19 +146,21 @@ class ServerManager:
 
     @functools.cached_property
     def packages(self) -> dict[str, str]:
-        """Those of the engine's environment, once a server has started from it."""
+        """The package versions in the engine's environment. Read this only after a server has started."""
         choice = self._suite.choice
         return versions_in(choice.interpreter()) if choice and not choice.url else {}
 
     def close(self) -> None:
-        self.ahead.stop()
+        self.background_passes.stop()
         self._pool.close()
         if isinstance(self._launcher, Launcher):
             self._launcher.close()
 
-    def _refuse_unservable(self, subject: Subject) -> None:
+    def _validate_deployment(self, subject: Subject) -> None:
+        """Raise `InputError` if the flags of this case or model cannot be served."""
         deployment = self._suite.server_for(subject)
-        if not deployment.profile.weights:  # its cache is sized once an engine has counted them
+        # The cache size cannot be validated yet if an engine has still to count the model's weights.
+        if not deployment.profile.weights:
             deployment = replace(deployment, cache=None)
         try:
             self._as_served(deployment, ())

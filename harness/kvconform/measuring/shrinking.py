@@ -1,4 +1,4 @@
-"""From requests whose hits are wrong to the fewest that still show it."""
+"""Shrinks a case whose hits are wrong to the fewest requests that still show the problem."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,17 +22,19 @@ from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 RERUN_FAILURES = (EngineError, Inconclusive, InputError, SetupFailure, Unsupported)
-"""These end an experiment. They must not hide the finding that it is about."""
-RANKS_WOULD_MOVE = "leaving a request out would move others to another rank"
-"""Why a sequential case with data-parallel ranks is not shrunk."""
+"""The errors that end a rerun. Callers catch them, so that they do not hide the original finding."""
+RANKS_WOULD_MOVE = "leaving a request out would move other requests to another data-parallel rank"
+"""The reason why a sequential case with data-parallel ranks is not shrunk."""
 
 
 class OutOfTime(Exception):
-    pass
+    """Raised when a `Deadline` has passed."""
 
 
 @dataclass(frozen=True)
 class Deadline:
+    """The time, on the monotonic clock, at which shrinking or rerunning must stop."""
+
     at: float
 
     @classmethod
@@ -48,31 +50,38 @@ class Deadline:
             raise OutOfTime
 
     def pace(self, bodies: Sequence[Document]) -> Iterator[Document]:
+        """Yield the request bodies, and raise `OutOfTime` as soon as the deadline has passed."""
         for body in bodies:
             self.keep()
             yield body
 
 
 def up_to_the_first(trace: Trace, is_wrong: ArrayLike) -> Trace | None:
+    """Return the trace up to and including its first wrong request, or None if no request is wrong."""
     wrong = np.flatnonzero(is_wrong)
     return trace.select(np.arange(wrong[0] + 1)) if len(wrong) else None
 
 
-def fewest_requests(trace: Trace, wrong_start: Callable[[Trace], Trace | None]) -> Trace:
-    """Try without ever shorter stretches, until no single request can go or the time is up."""
-    stretch = max(len(trace) // 2, 1)
+def fewest_requests(trace: Trace, failing_prefix: Callable[[Trace], Trace | None]) -> Trace:
+    """Remove ever smaller batches of requests from a failing trace, until none can go or the time is up.
+
+    `failing_prefix` returns a trace up to its first wrong request, or None if the trace no longer fails.
+    """
+    batch = max(len(trace) // 2, 1)
     with suppress(OutOfTime):
         while len(trace) > 1:
-            before, start = len(trace), 0
+            length_before = len(trace)
+            start = 0
             while start < len(trace) - 1:
-                kept = np.delete(np.arange(len(trace)), slice(start, min(start + stretch, len(trace) - 1)))
-                if (smaller := wrong_start(trace.select(kept))) is None:
-                    start += stretch
+                kept = np.delete(np.arange(len(trace)), slice(start, min(start + batch, len(trace) - 1)))
+                smaller = failing_prefix(trace.select(kept))
+                if smaller is None:
+                    start += batch
                 else:
                     trace = smaller
-            if stretch == 1 and len(trace) == before:
+            if batch == 1 and len(trace) == length_before:
                 break
-            stretch = max(stretch // 2, 1)
+            batch = max(batch // 2, 1)
     return trace
 
 
@@ -83,49 +92,59 @@ def written(
     description: str,
     assumed_rules: str | None = None,
 ) -> SmallestCase | str:
-    """The case file of what is found, or else why there is none."""
+    """Shrink a case by calling `find`, and save the result as a case file in `folder`.
+
+    Return the saved case, or else a phrase that says why the case could not be shrunk.
+    """
     try:
         if not (shrunk := find()):
-            return "a second run did not differ"
+            return "a second run did not reproduce the problem"
         return SmallestCase(write_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace))
     except OutOfTime:
-        return "--shrink-budget is spent"
+        return "the time allowed by --shrink-budget ran out"
     except RERUN_FAILURES as error:
         return str(error).partition("\n")[0].rstrip(".")
 
 
 @dataclass
 class Shrinker:
-    """Within one budget for a whole run."""
+    """Shrinks failing cases, within one time budget that all cases of a run share."""
 
     seconds_left: float
     start: Starter
     folder: Path
 
     @contextmanager
-    def allowance(self) -> Iterator[Deadline]:
-        yield (deadline := Deadline.after(self.seconds_left))
+    def spend_budget(self) -> Iterator[Deadline]:
+        """Yield a deadline at the end of the remaining budget, and afterwards subtract the time used."""
+        deadline = Deadline.after(self.seconds_left)
+        yield deadline
         self.seconds_left = deadline.seconds_left
 
     def shrink(self, evidence: ServedEvidence) -> SmallestCase | str:
-        """For hits that differ from the estimate."""
+        """Save the smallest case whose hits still differ from the estimate, or return why that failed."""
         if evidence.prepared.case.deployment.dp > 1:
             return RANKS_WOULD_MOVE
         description = f"The last request's hit on {evidence.target.name} differs from the estimate."
-        with self.allowance() as deadline:
-            find = partial(self._smallest, evidence, deadline)
+        with self.spend_budget() as deadline:
+            find = partial(self._find_smallest_case, evidence, deadline)
             return written(evidence.prepared.case, find, self.folder, description, evidence.assumed_rules)
 
-    def _smallest(self, evidence: ServedEvidence, deadline: Deadline) -> ShrunkCase | None:
-        prepared, target, layout = evidence.prepared, evidence.target, evidence.target.layout
+    def _find_smallest_case(self, evidence: ServedEvidence, deadline: Deadline) -> ShrunkCase | None:
+        """Return the fewest requests, on a smaller cache if possible, that still differ from the estimate."""
+        prepared, target = evidence.prepared, evidence.target
+        layout = target.layout
 
-        def wrong_start_on(one: Target) -> Callable[[Trace], Trace | None]:
-            return lambda trace: _wrong_start(
-                ServedEvidence(prepared.with_trace(trace), one, evidence.assumed_rules, pace=deadline.pace)
+        def failing_prefix_on(server: Target) -> Callable[[Trace], Trace | None]:
+            return lambda trace: _failing_prefix(
+                ServedEvidence(prepared.with_trace(trace), server, evidence.assumed_rules, pace=deadline.pace)
             )
 
-        first = _wrong_start(evidence)
-        if first is None or (failing := wrong_start_on(target)(first.in_blocks())) is None:
+        first = _failing_prefix(evidence)
+        if first is None:
+            return None
+        failing = failing_prefix_on(target)(first.in_blocks())
+        if failing is None:
             return None
         assert layout.num_blocks
         pinned = replace(
@@ -138,16 +157,19 @@ class Shrinker:
         )
         # Showing an eviction takes enough requests to fill the cache, so a smaller cache takes fewer.
         held = blocks_held(failing, layout.block_size)
-        usable, was_full = int(held.max()) * 5 // 4 + 1, held.sum() >= layout.num_blocks
-        if target.is_ours and layout.is_plain and was_full and usable < layout.num_blocks * 3 // 4:
-            length = min(usable * layout.block_size, layout.longest_request)
-            smaller = replace(pinned, num_blocks=usable + 1, max_model_len=length)
+        usable_blocks = int(held.max()) * 5 // 4 + 1
+        was_full = held.sum() >= layout.num_blocks
+        if target.is_ours and layout.is_plain and was_full and usable_blocks < layout.num_blocks * 3 // 4:
+            length = min(usable_blocks * layout.block_size, layout.longest_request)
+            smaller = replace(pinned, num_blocks=usable_blocks + 1, max_model_len=length)
             with suppress(OutOfTime), self.start(smaller) as ready:
-                if (also_failing := wrong_start_on(ready())(failing)) is not None:
-                    return ShrunkCase(fewest_requests(also_failing, wrong_start_on(ready())), smaller)
-        return ShrunkCase(fewest_requests(failing, wrong_start_on(target)), pinned)
+                also_failing = failing_prefix_on(ready())(failing)
+                if also_failing is not None:
+                    return ShrunkCase(fewest_requests(also_failing, failing_prefix_on(ready())), smaller)
+        return ShrunkCase(fewest_requests(failing, failing_prefix_on(target)), pinned)
 
 
-def _wrong_start(evidence: ServedEvidence) -> Trace | None:
+def _failing_prefix(evidence: ServedEvidence) -> Trace | None:
+    """Return the case's trace up to the first request whose hit differs from the estimate, or None."""
     differs = np.not_equal(evidence.observed().per_request, evidence.expected().per_request)
     return up_to_the_first(evidence.prepared.trace, differs)

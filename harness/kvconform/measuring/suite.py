@@ -1,4 +1,4 @@
-"""What the options of a run name, loaded once for each process."""
+"""Loads the cases, model profiles, tokenizers and engine that a run's options name, once in each process."""
 
 import os
 from collections.abc import Iterator
@@ -38,27 +38,37 @@ from kvconform.support.secrets import storable
 
 
 def _without_lmcache(case: Case) -> Case:
-    """A team's own load still runs where no LMCache is named. The verdict says what it lacks."""
-    tier = case.deployment.tier
-    if not (case.load and tier and tier.is_as_written and case.deployment.needs_lmcache):
+    """Remove LMCache from a load that is based on the user's flags, so that it can run without --lmcache.
+
+    The verdict then names LMCache as not covered. Any other case is returned unchanged.
+    """
+    connector = case.deployment.tier
+    if not (case.load and connector and connector.is_as_written and case.deployment.needs_lmcache):
         return case
     return replace(case, deployment=without_its_tier(case.deployment, " (which takes --lmcache VERSION)"))
 
 
 class Suite:
-    def __init__(self, options: Options, here: Path, told: Document | None = None) -> None:
-        """`told` is what an xdist worker has from the controller."""
-        self.options, self._here = options, here
-        self.case_paths = case_paths(options.cases, here)
-        self._hardware = hardware_option(options.hardware or DEFAULT_HARDWARE, here)
-        other_file = self.path(options.deployment) if options.deployment else None
-        cases = [self._on_our_hardware(case) for case in load_cases(self.case_paths, other_file)]
-        cases = cases if options.lmcache else list(map(_without_lmcache, cases))
-        self.cases = [*with_variations(cases, parse_axes(options.vary), here), *hostile_cases(cases)]
+    """The cases, model profiles, engine and other validated inputs that the options of one run name."""
+
+    def __init__(self, options: Options, base_folder: Path, controller_state: Document | None = None) -> None:
+        """Load and validate the run's inputs. Relative paths start from `base_folder`.
+
+        In an xdist worker, `controller_state` is the result of the controller's `for_workers`.
+        """
+        self.options = options
+        self._base_folder = base_folder
+        self.case_paths = case_paths(options.cases, base_folder)
+        self._hardware = hardware_option(options.hardware or DEFAULT_HARDWARE, base_folder)
+        deployment_file = self.path(options.deployment) if options.deployment else None
+        cases = [self._with_default_hardware(case) for case in load_cases(self.case_paths, deployment_file)]
+        if not options.lmcache:
+            cases = [_without_lmcache(case) for case in cases]
+        self.cases = [*with_variations(cases, parse_axes(options.vary), base_folder), *hostile_cases(cases)]
         self.known_layout = (
             read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
         )
-        self.profiles = self._profiles()
+        self.profiles = self._collect_profiles()
         self.access = TraceAccess(tuple(map(self.path, options.trace_dir)), options.download)
         self.deviations = (
             load_deviations(self.path(options.known_deviations)) if options.known_deviations else []
@@ -67,28 +77,32 @@ class Suite:
         self._tokenizers: dict[str, Tokenizer] = {}
         self._workloads: dict[str, Workload] = {}
         self._server_numbers: dict[Deployment, int] = {}
-        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._here)
-        self._refuse_unusable_options()
-        self._refuse_unusable_outputs()
+        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._base_folder)
+        self._validate_options()
+        self._validate_outputs()
 
-        # Workers take the controller's word, so that all of them collect the same checks.
-        if told:
-            self.choice = EngineChoice(**told["choice"]) if told["choice"] else None
+        # Workers use the controller's choice of engine, so that all of them collect the same checks.
+        if controller_state:
+            self.choice = EngineChoice(**controller_state["choice"]) if controller_state["choice"] else None
         else:
             self.choice = self.find_engine()
-        self.owner_pid: int | None = told["pid"] if told and told["pid"] == os.getppid() else None
+        self.owner_pid: int | None = None
+        """The xdist controller's process id, if this is a worker on the controller's machine."""
+        if controller_state and controller_state["pid"] == os.getppid():
+            self.owner_pid = controller_state["pid"]
 
     def find_engine(self) -> EngineChoice | None:
-        """Return the engine that the options name. It raises if that is a server which does not answer."""
+        """Return the engine that the options name. Raise an error if it is a server that does not answer."""
         options = self.options
         engines = options.vllm, options.vllm_python, options.vllm_url
         return choose(*engines, options.lmcache, options.lmcache_url, options.engine_timeout)
 
     def for_workers(self) -> Document:
+        """Return what xdist workers need from the controller: its choice of engine and its process id."""
         return {"choice": asdict(self.choice) if self.choice else None, "pid": os.getpid()}
 
     def path(self, name: str) -> Path:
-        return self._here / user_path(name)
+        return self._base_folder / user_path(name)
 
     def tokenizer(self, profile: Profile) -> Tokenizer:
         if profile.name not in self._tokenizers:
@@ -104,22 +118,28 @@ class Suite:
         return self._workloads[case.id]
 
     def prepared(self, case: Case, workspace: Path) -> PreparedCase:
-        workload, tokenizer = self.workload(case), self.tokenizer(case.profile)
+        """Return the case with its workload and tokenizer, writing any case folder into `workspace`."""
+        workload = self.workload(case)
+        tokenizer = self.tokenizer(case.profile)
         if CaseResource.FOLDER not in case.resources:
             return PreparedCase(case, workload, tokenizer, None)
         root = workspace / case.id / "case"
         try:
-            # The marker's lock, and its appearing only on success, make this once for all workers.
+            # The "done" marker is locked and appears only on success, so just one worker writes the folder.
             build_once(root.with_name("done"), lambda _: materialize_case(case, workload, tokenizer, root))
         except InputError as error:
             raise InputError(f"{case.path}: {error}") from None
         return PreparedCase(case, workload, tokenizer, CaseFolder(root))
 
     def storable(self, text: str) -> str:
-        return storable(text, {self._here, *(case.path.parent for case in self.cases), *self.access.folders})
+        """Return the text without secrets and local paths, so that it is safe to store in a record."""
+        return storable(
+            text, {self._base_folder, *(case.path.parent for case in self.cases), *self.access.folders}
+        )
 
     def server_for(self, subject: Subject) -> Deployment:
-        # The user's server is one and the same, whatever settings a case would like.
+        """Return the deployment of the server on which a case runs, or on which a model is probed."""
+        # With --vllm-url, all cases share the user's server, whatever settings they ask for.
         if isinstance(subject, Case) and not self.options.vllm_url:
             return subject.deployment
         profile = profile_of(subject)
@@ -127,21 +147,25 @@ class Suite:
         return probe_deployment(profile, hardware)
 
     def server_number(self, subject: Subject) -> int:
-        """The same in every worker, since all collect in the same order."""
+        """Return a number that identifies the server of a case or model.
+
+        The number is the same in every xdist worker, because all workers collect the checks in the same
+        order.
+        """
         if self.options.vllm_url:
             return 0
         return self._server_numbers.setdefault(self.server_for(subject), len(self._server_numbers))
 
     @property
     def releases(self) -> tuple[str | None, str | None]:
-        """Of vLLM and of LMCache."""
+        """The versions of vLLM and of LMCache under test. Each is None if the run has no such engine."""
         return (self.choice.vllm, self.choice.lmcache) if self.choice else (None, None)
 
     def repeats_of(self, case: Case) -> int:
-        """Return how many seeds a load gets.
+        """Return the number of seeds with which a case's load runs.
 
-        A record is made to be compared, and that takes several. So does fault injection, because whether
-        one seed meets a race can turn on a small change of the step times.
+        A run record gets several seeds, because a comparison of two records needs them. So does fault
+        injection, because a small change in step times can decide whether one seed triggers a race.
         """
         is_for_a_record = self.options.run_record and not self.options.gate_adds_seeds
         return self.options.repeats or (FEWEST_SEEDS if case.has_injected_faults or is_for_a_record else 1)
@@ -154,47 +178,56 @@ class Suite:
 
     @property
     def recorded_log(self) -> Path | None:
-        """With a running server, --vllm-log is that server's log instead."""
+        """The scheduler log that --vllm-log names for offline checking, if any.
+
+        This is None with --vllm-url, because --vllm-log is then the running server's log.
+        """
         return (
             self.path(self.options.vllm_log) if self.options.vllm_log and not self.options.vllm_url else None
         )
 
     @property
     def outputs(self) -> list[Path | None]:
-        """The record, the HTML page and the Markdown."""
+        """The paths of the run record, the HTML report and the Markdown. Each is None if not wanted."""
         names = (self.options.run_record, self.options.report_html, self.options.report_markdown)
         return [self.path(name) if name else None for name in names]
 
-    def _on_our_hardware(self, case: Case) -> Case:
+    def _with_default_hardware(self, case: Case) -> Case:
+        """Return the case with the run's hardware filled in, unless the case names its hardware itself."""
         return replace(
             case, deployment=replace(case.deployment, hardware=case.deployment.hardware or self._hardware)
         )
 
-    def _profiles(self) -> dict[str, Profile]:
+    def _collect_profiles(self) -> dict[str, Profile]:
         profiles: dict[str, Profile] = {}
         for case in self.cases:
             other = profiles.setdefault(case.profile.name, case.profile)
             if (other, other.config) != (case.profile, case.profile.config):
-                raise InputError(f"{case.path}: model: two different profiles are named {case.profile.name}")
+                raise InputError(
+                    f"{case.path}: model: two different profiles are named {case.profile.name}. "
+                    "Rename one of them."
+                )
         return profiles
 
     def _parse_tokenizers(self) -> dict[str, str]:
-        folders, known = {}, sorted({*self.profiles, *built_in_profiles()})
-        for given in self.options.tokenizer:
-            name, _, folder = given.partition("=")
+        """Return the folder that --tokenizer gives for each profile name."""
+        folders = {}
+        known = sorted({*self.profiles, *built_in_profiles()})
+        for argument in self.options.tokenizer:
+            name, _, folder = argument.partition("=")
             if not folder:
                 raise InputError(
-                    f"--tokenizer {given}: write it as PROFILE=PATH, such as {known[0]}=./tokenizer"
+                    f"--tokenizer {argument}: write it as PROFILE=PATH, such as {known[0]}=./tokenizer"
                 )
             if name not in known:
                 raise InputError(
-                    f"--tokenizer {given}: no profile is named {name!r}. {suggestion(name, known)}"
+                    f"--tokenizer {argument}: no profile is named {name!r}. {suggestion(name, known)}"
                 )
             folders[name] = str(self.path(folder))
         return folders
 
-    def _refuse_unusable_options(self) -> None:
-        """Now, and not after a run of minutes."""
+    def _validate_options(self) -> None:
+        """Raise `InputError` for a bad option now, instead of after a run of several minutes."""
         options = self.options
         if options.assume_rules:
             parse_version(options.assume_rules)
@@ -204,9 +237,13 @@ class Suite:
         if options.vllm_arg and not (options.vllm or options.vllm_python):
             raise InputError("--vllm-arg is for servers that kvconform starts: give --vllm or --vllm-python")
         if options.vllm_layout and not options.vllm_url:
-            raise InputError("--vllm-layout goes with --vllm-url. A server of ours tells its own layout.")
+            raise InputError(
+                "--vllm-layout goes with --vllm-url. "
+                "Leave it out, because a server that kvconform starts reports its layout itself."
+            )
 
-    def _refuse_unusable_outputs(self) -> None:
+    def _validate_outputs(self) -> None:
+        """Raise `InputError` if an output cannot be written, or names an input or another output."""
         named_by_pytest = self.options.xmlpath, self.options.log_file
         outputs = [*filter(None, self.outputs), *map(self.path, filter(None, named_by_pytest))]
         refuse_unwritable(outputs)
@@ -214,6 +251,7 @@ class Suite:
             refuse_clashes(outputs, self.inputs())
 
     def inputs(self) -> Iterator[Path]:
+        """Yield every file that the run may read, so that no output overwrites one."""
         yield from map(
             self.path,
             filter(None, [self.options.vllm_log, self.options.vllm_layout, self.options.known_deviations]),
@@ -225,6 +263,9 @@ class Suite:
             yield from (*case.input_files, snapshot_path(case))
             if isinstance(case.source, FileSource) and case.source.url and case.source.sha256:
                 yield from places_of(case.source.url, case.source.sha256, self.access)
-        for folder in (*self._tokenizer_folders.values(), *(one.tokenizer for one in self.profiles.values())):
+        for folder in (
+            *self._tokenizer_folders.values(),
+            *(profile.tokenizer for profile in self.profiles.values()),
+        ):
             yield from Path(folder).glob("*token*")
             yield from (Path(folder, name) for name in ("config.json", "vocab.json", "merges.txt"))

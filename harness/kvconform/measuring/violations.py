@@ -1,4 +1,4 @@
-"""Applying invariants to a case's observations."""
+"""Applies invariants to a case's observations, and describes the violations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _PROBLEMS_SHOWN = 5
 
 @dataclass(frozen=True)
 class Violation:
-    """An observation that violates an invariant, with a message for each place at which it does."""
+    """An observation that violates an invariant, with one message for each request or engine affected."""
 
     observed: Observation
     problems: list[str]
@@ -23,13 +23,18 @@ class Violation:
 
 
 def shortened(problems: Sequence[str]) -> str:
-    """Return the first few problems, one on each line."""
-    more = [f"and {len(problems) - _PROBLEMS_SHOWN:,} more"] if len(problems) > _PROBLEMS_SHOWN else []
-    return "\n".join([*problems[:_PROBLEMS_SHOWN], *more])
+    """Join the first few problems, one on each line, and say how many more there are."""
+    lines = list(problems[:_PROBLEMS_SHOWN])
+    if len(problems) > _PROBLEMS_SHOWN:
+        lines.append(f"and {len(problems) - _PROBLEMS_SHOWN:,} more")
+    return "\n".join(lines)
 
 
 def problems_of(observed: Observation, *invariants: Invariant) -> tuple[list[str], Exception | None]:
-    """Return the violations in what was measured, and the reason if the invariants needed more than that."""
+    """Apply the invariants to an observation, and return the violation messages and an error or None.
+
+    The error says why a part of the observation that an invariant needs was not measured.
+    """
     problems: list[str] = []
     reasons = []
     for invariant in invariants:
@@ -43,10 +48,10 @@ def problems_of(observed: Observation, *invariants: Invariant) -> tuple[list[str
 
 
 def first_violation(observations: Sequence[Observation], *invariants: Invariant) -> Violation | None:
-    """Return the first observation that violates an invariant.
+    """Return the first observation that violates an invariant, or None if the invariants hold.
 
-    Without a violation, this raises the reason why the invariants could not be checked: if the last run did
-    not end, or if no run measured enough.
+    If there is no violation, but the last run crashed or stalled, or no run measured enough, raise the error
+    that says why the invariants could not be checked.
     """
     reasons = []
     for observed in observations:
@@ -63,6 +68,6 @@ def first_violation(observations: Sequence[Observation], *invariants: Invariant)
 
 
 def violation(case: Case, observed: Observation, *invariants: Invariant) -> str | None:
-    """Describe how one observation violates the invariants, if it does."""
+    """Return a message that says how one observation violates the invariants, or None if they hold."""
     found = first_violation([observed], *invariants)
     return found.describe(case) if found else None
