@@ -1,6 +1,6 @@
 """The pytest plugin. `pytest_plugins = ["kvconform.plugin"]` turns it on.
 
-It imports nothing, because every pytest run in this environment loads `bootstrap` from here.
+This module imports nothing, because every pytest run in this environment loads `bootstrap` from this package.
 
 PYTEST_DONT_REWRITE
 """

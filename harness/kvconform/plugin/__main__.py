@@ -1,4 +1,4 @@
-"""`kvconform test` becomes this program: pytest on the built-in checks, whatever folder it is run in."""
+"""Runs pytest on the built-in checks from any folder. `kvconform test` replaces its process with this one."""
 
 import os
 import signal
@@ -12,13 +12,17 @@ from kvconform.support.directories import CHECKS
 
 
 def main(options: list[str]) -> int:
-    # Apart from this folder's own pytest settings, and with no bare path, which remote workers refuse.
-    own = ["-p", "kvconform.plugin", "-p", "kvconform.plugin.command"]
-    own += ["--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
-    own += [f"--override-ini=cache_dir={Path('.pytest_cache').absolute()}", "--pyargs", "kvconform.checks"]
+    # Ignore the current folder's pytest settings, and pass no bare path, which remote xdist workers refuse.
+    pytest_args = ["-p", "kvconform.plugin", "-p", "kvconform.plugin.command"]
+    pytest_args += ["--noconftest", f"--config-file={os.devnull}", f"--rootdir={CHECKS}"]
+    pytest_args += [
+        f"--override-ini=cache_dir={Path('.pytest_cache').absolute()}",
+        "--pyargs",
+        "kvconform.checks",
+    ]
     # A cancelled CI job sends SIGTERM, and must clean up just as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = pytest.main([*own, *join_values(options)])
+    status = pytest.main([*pytest_args, *join_values(options)])
     return 2 if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else int(status)
 
 

@@ -1,4 +1,4 @@
-"""Whether a check applies to a case, with the engine that the run names. Only this module decides that."""
+"""Decides whether a check applies to a case with the run's engine. No other module decides that."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,19 +26,20 @@ _REQUIREMENTS = pytest.StashKey["Requirements"]()
 
 @dataclass(frozen=True)
 class Requirements:
-    """What a check asks for, through its fixtures and its markers."""
+    """What a check needs in order to run, as its fixtures and markers declare."""
 
     needs: frozenset[CaseResource | EngineNeed | Capability]
     predicates: tuple[Callable[[Case], object], ...]
     reads_a_log: bool
     probes_behaviours: bool
     sends_the_case: bool
-    """It has the case's own traffic sent, and so puts the case's hits into the record."""
+    """True if the check sends the case's traffic, and so puts the case's hits into the run record."""
     uses_the_estimate: bool
     compares_hits: bool
 
     @property
     def is_live(self) -> bool:
+        """True if the check needs an engine, either as a server or in a simulation."""
         return not self.needs.isdisjoint({CaseResource.SERVER, CaseResource.SIMULATION})
 
 
@@ -46,9 +47,9 @@ def requirements_of(item: pytest.Item) -> Requirements:
     if _REQUIREMENTS not in item.stash:
         fixtures = set(item.fixturenames) if isinstance(item, pytest.Function) else set()
         resources = [resource for name, resource in _RESOURCES_BY_FIXTURE.items() if name in fixtures]
-        stated = [need for marker in item.iter_markers("needs") for need in marker.args]
+        marked_needs = [need for marker in item.iter_markers("needs") for need in marker.args]
         item.stash[_REQUIREMENTS] = Requirements(
-            needs=frozenset([*resources, *stated]),
+            needs=frozenset([*resources, *marked_needs]),
             predicates=tuple(marker.args[0] for marker in item.iter_markers("applies_to")),
             reads_a_log="kv_scheduler_log" in fixtures,
             probes_behaviours="kv_behaviours" in fixtures,
@@ -63,9 +64,9 @@ class ExclusionKind(Enum):
     """A way in which a check does not apply."""
 
     NO_CHECK = auto()
-    """Its rule says nothing about the case, as one for fixed cases about a trace. It gets no test id."""
+    """The check is irrelevant to the case, like a fixed-case check to a trace case. It gets no test id."""
     LEFT_OUT = auto()
-    """The run does not name the engine that it needs. The summary says how to include it."""
+    """The run does not have the engine that the check needs. The summary says how to include the check."""
     SERVER_LACKS = auto()
     """The server lacks a capability. That is a skip on the user's server, and a failure on kvconform's."""
 
@@ -82,22 +83,29 @@ class Exclusion:
 def why_excluded(
     check: Requirements, subject: Subject, suite: Suite, target: Target | None = None
 ) -> Exclusion | None:
-    """Return None if the check applies. Without a `target`, this is as much as is known before a start."""
-    if isinstance(subject, Case) and not _is_about(check, subject, suite):
+    """Return why a check does not apply to a case or model, or None if it applies.
+
+    Without a `target`, the answer rests only on what is known before a server starts.
+    """
+    if isinstance(subject, Case) and not _is_relevant(check, subject, suite):
         return Exclusion(ExclusionKind.NO_CHECK)
     if check.is_live and (missing := _missing_engine(check, subject, suite)):
         return Exclusion(ExclusionKind.LEFT_OUT, *missing)
-    lacked = [one for one in Capability if target and one in check.needs - target.capabilities]
-    return Exclusion(ExclusionKind.SERVER_LACKS, *lacked[0].value) if lacked else None
+    if target:
+        lacked = check.needs - target.capabilities
+        for capability in Capability:
+            if capability in lacked:
+                return Exclusion(ExclusionKind.SERVER_LACKS, *capability.value)
+    return None
 
 
 def require_applicable(item: pytest.Item, subject: Subject, suite: Suite, target: Target) -> None:
-    """Raise the reason why a selected check does not apply to the server that it got, if there is one."""
+    """Raise an error that gives the reason if a selected check does not apply to the server that it got."""
     if excluded := why_excluded(requirements_of(item), subject, suite, target):
         raise lacking(target, excluded.reason, excluded.fix)
 
 
-def _is_about(check: Requirements, case: Case, suite: Suite) -> bool:
+def _is_relevant(check: Requirements, case: Case, suite: Suite) -> bool:
     if case.is_derived and not check.is_live:
         return False
     if not check.needs.intersection(CaseResource) <= case.resources:
@@ -108,14 +116,18 @@ def _is_about(check: Requirements, case: Case, suite: Suite) -> bool:
 
 
 def _missing_engine(check: Requirements, subject: Subject, suite: Suite) -> tuple[str, str] | None:
-    """Return the kind of check that the run's engine cannot make, with the way to include it."""
-    choice, profile = suite.choice, profile_of(subject)
-    start_it = "give --vllm VERSION or --vllm-python PATH"
+    """Return the kind of check and how to include it, if the run's engine cannot run this check.
+
+    The summary joins the two phrases, as in "Left out 12 checks under load: give --vllm VERSION".
+    """
+    choice = suite.choice
+    profile = profile_of(subject)
+    weightless_fix = "give --vllm VERSION or --vllm-python PATH"
     uses_lmcache = isinstance(subject, Case) and subject.deployment.needs_lmcache
     if CaseResource.SIMULATION in check.needs and (not choice or choice.url):
-        return "checks under load", start_it
+        return "checks under load", weightless_fix
     if uses_lmcache and not (choice and choice.lmcache):
-        return "LMCache checks", "give --lmcache VERSION, with a vLLM"
+        return "LMCache checks", "give --lmcache VERSION together with --vllm, --vllm-python or --vllm-url"
     if not choice:
         return "live checks", "give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
     if EngineNeed.WEIGHTS in check.needs and choice.weightless:
@@ -123,10 +135,12 @@ def _missing_engine(check: Requirements, subject: Subject, suite: Suite) -> tupl
     if choice.url and choice.lmcache and not uses_lmcache:
         return "checks of vLLM alone", "run them on a server without LMCache"
     if EngineNeed.NO_WEIGHTS in check.needs and not choice.weightless:
-        return "checks of the shadow KV", start_it
+        return "checks of the shadow KV", weightless_fix
     if not (choice.url or is_simple(profile.config) or has_reached(choice.vllm, MODELS_BUILD_WITHOUT_A_GPU)):
-        return "live checks of window, Mamba and MLA models", "give a newer vLLM, or --vllm-url"
-    served = [one for one in suite.profiles.values() if one.served_names & set(choice.served_names)]
-    if (served or (choice.url and profile.borrows_tokenizer)) and profile not in served:
+        return "live checks of sliding-window, Mamba and MLA models", "give a newer vLLM, or --vllm-url"
+    served_profiles = [
+        other for other in suite.profiles.values() if other.served_names & set(choice.served_names)
+    ]
+    if (served_profiles or (choice.url and profile.borrows_tokenizer)) and profile not in served_profiles:
         return f"live checks of {profile.name}", "give --vllm-url of a server with that model"
     return None

@@ -1,10 +1,11 @@
-"""The part of the plugin that every pytest run in this environment loads. It does two things, rarely.
+"""The small part of the plugin that every pytest run in this environment loads. It has two jobs.
 
-It turns the plugin on where `kvconform init` has written cases, so that no file of the project need change.
+First, it turns the plugin on where `kvconform init` has written cases, so that the user's project needs no
+change.
 
-It also lets `pytest --trace-dir ../elsewhere` find the project. pytest picks its root folder before it knows
-a conftest's options. So it takes the value of such an option for a test path, looks for the project there,
-and ends with "unrecognized arguments". pytest has no public way to look again.
+Second, it lets `pytest --trace-dir ../elsewhere` find the project. pytest picks its rootdir before it knows a
+conftest's options. So it mistakes the value of such an option for a test path, looks for the project there,
+and exits with "unrecognized arguments". pytest has no public way to look again.
 """
 
 import argparse
@@ -23,8 +24,8 @@ def pytest_load_initial_conftests(
 ) -> Generator[None, None, None]:
     yield
     joined = join_values(args)
-    ours = {word.partition("=")[0] for word in joined if word not in args}
-    if ours and ours.intersection(parser.parse_known_and_unknown_args(args)[1]):
+    joined_options = {argument.partition("=")[0] for argument in joined if argument not in args}
+    if joined_options and joined_options.intersection(parser.parse_known_and_unknown_args(args)[1]):
         args[:] = joined
         _find_the_project(early_config, parser.parse_known_args(args), args)
     if _asks_for_the_checks(early_config, *parser.parse_known_and_unknown_args(args)):
@@ -32,31 +33,32 @@ def pytest_load_initial_conftests(
         early_config.pluginmanager.import_plugin("kvconform.plugin.builtin_checks")
 
 
-def _asks_for_the_checks(config: pytest.Config, given: argparse.Namespace, unknown: list[str]) -> bool:
+def _asks_for_the_checks(config: pytest.Config, parsed: argparse.Namespace, unknown: list[str]) -> bool:
     """Return whether this run has cases that `init` wrote, and is not limited to some of the user's tests."""
-    here = config.invocation_params.dir
-    named = [word.partition("=")[2] for word in unknown if word.startswith("--cases=")]
+    invocation_dir = config.invocation_params.dir
+    case_folders = [argument.partition("=")[2] for argument in unknown if argument.startswith("--cases=")]
     if config.pluginmanager.has_plugin("kvconform.plugin"):
-        named = getattr(given, "cases", named)
-    folders = [(here / Path(name).expanduser()).resolve() for name in named or ["cases"]]
+        case_folders = getattr(parsed, "cases", case_folders)
+    folders = [(invocation_dir / Path(name).expanduser()).resolve() for name in case_folders or ["cases"]]
     if not any((folder / PYTEST_SWITCH).is_file() for folder in folders):
         return False
-    paths = [(here / str(path).partition("::")[0]).resolve() for path in given.file_or_dir]
-    has_our_option = any(word.partition("=")[0] in OPTIONS for word in unknown)
+    paths = [(invocation_dir / str(path).partition("::")[0]).resolve() for path in parsed.file_or_dir]
+    has_kvconform_option = any(argument.partition("=")[0] in OPTIONS for argument in unknown)
     return (
         not paths
-        or has_our_option
+        or has_kvconform_option
         or any((folder / PYTEST_SWITCH).is_relative_to(path) for folder in folders for path in paths)
     )
 
 
-def _find_the_project(config: pytest.Config, given: argparse.Namespace, args: list[str]) -> None:
+def _find_the_project(config: pytest.Config, parsed: argparse.Namespace, args: list[str]) -> None:
+    """Repeat pytest's search for its rootdir, config file and conftests with the corrected arguments."""
     old_ini = config.inipath
     config._rootpath, config._inipath, config._inicfg, _ = determine_setup(
-        inifile=given.inifilename,
-        override_ini=given.override_ini,
-        args=given.file_or_dir,
-        rootdir_cmd_arg=given.rootdir or None,
+        inifile=parsed.inifilename,
+        override_ini=parsed.override_ini,
+        args=parsed.file_or_dir,
+        rootdir_cmd_arg=parsed.rootdir or None,
         invocation_dir=config.invocation_params.dir,
     )
     config._inicache.clear()
@@ -64,6 +66,6 @@ def _find_the_project(config: pytest.Config, given: argparse.Namespace, args: li
         args[:] = [*config.getini("addopts"), *args]
         config._configure_python_path()
         config.pluginmanager.consider_preparse(args)
-    config.known_args_namespace.file_or_dir = given.file_or_dir
-    config.known_args_namespace.confcutdir = given.confcutdir or str(config.rootpath)
+    config.known_args_namespace.file_or_dir = parsed.file_or_dir
+    config.known_args_namespace.confcutdir = parsed.confcutdir or str(config.rootpath)
     config.pytest_load_initial_conftests(config)

@@ -1,4 +1,4 @@
-"""Adds kvconform's checks to a pytest run of the user's own tests. bootstrap.py decides when."""
+"""Adds kvconform's checks to a pytest run of the user's tests. bootstrap.py decides when to load this."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,8 +10,11 @@ from kvconform.plugin.subjects import SUITE
 from kvconform.support.directories import CHECKS
 
 
-def _switch(config: pytest.Config) -> Path | None:
-    """Return the file under which the checks are collected. They run on all cases, so one is enough."""
+def _switch_file(config: pytest.Config) -> Path | None:
+    """Return the kvconform-checks.txt file under which the built-in checks are collected, if any.
+
+    The checks run on all cases, so only the first such file is used.
+    """
     if SUITE not in config.stash or "kvconform.checks" in config.args:
         return None
     files = (folder / PYTEST_SWITCH for folder in config.stash[SUITE].case_paths)
@@ -21,17 +24,21 @@ def _switch(config: pytest.Config) -> Path | None:
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     # The project's `testpaths` may not include the cases.
-    if config.args_source != pytest.Config.ArgsSource.ARGS and (switch := _switch(config)):
+    if config.args_source == pytest.Config.ArgsSource.ARGS:
+        return
+    if switch := _switch_file(config):
         config.args = [*config.args, str(switch)]
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.name == PYTEST_SWITCH and file_path.resolve() == _switch(parent.config):
+    if file_path.name == PYTEST_SWITCH and file_path.resolve() == _switch_file(parent.config):
         return BuiltinChecks.from_parent(parent, path=file_path)
     return None
 
 
 class BuiltinChecks(pytest.File):
+    """A pytest collector that stands for kvconform-checks.txt, and yields the built-in check modules."""
+
     def collect(self) -> Iterator[pytest.Module]:
         for path in sorted(CHECKS.glob("test_*.py")):
             yield CheckModule.from_parent(
@@ -40,6 +47,8 @@ class BuiltinChecks(pytest.File):
 
 
 class CheckModule(pytest.Module):
+    """A pytest collector for one module of built-in checks."""
+
     def funcnamefilter(self, name: str) -> bool:
-        """The project's `python_functions` is about its own tests."""
+        """Collect each `test_` function, because the project's `python_functions` is only for its tests."""
         return name.startswith("test_")

@@ -1,4 +1,4 @@
-"""Fixtures that need no engine. Checks come sorted by case, so each of these is made once for a case."""
+"""The fixtures that need no engine. Checks run sorted by case, so each fixture is set up once for a case."""
 
 from pathlib import Path
 
@@ -36,14 +36,15 @@ def kv_workspace(pytestconfig: pytest.Config) -> Path:
 
 @pytest.fixture(scope="session")
 def kv_case(request: pytest.FixtureRequest, kv_servers: ServerManager) -> Case:
-    """The case under test. A test that takes it, or any fixture that is made from it, runs for each case."""
-    # kv_servers is taken here so that the first servers start while the offline checks run.
+    """The case under test. A test that uses this fixture, directly or not, runs once for each case."""
+    # This fixture requests kv_servers so that the first servers start while the offline checks run.
     case: Case = request.param
     return case
 
 
 @pytest.fixture(scope="session")
 def kv_model(request: pytest.FixtureRequest) -> Profile:
+    """The model profile under test. A test that uses this fixture runs once for each model."""
     profile: Profile = request.param
     return profile
 
@@ -65,6 +66,7 @@ def kv_trace(kv_case: Case, kv_suite: Suite, kv_measurements: Measurements) -> T
 def kv_prepared(
     kv_case: Case, kv_suite: Suite, kv_workspace: Path, kv_measurements: Measurements
 ) -> PreparedCase:
+    """The case with its workload, its tokenizer and, if it has one, its case folder."""
     with kv_measurements.preparing(kv_case):
         prepared = kv_suite.prepared(kv_case, kv_workspace)
     kv_measurements.add_dataset(prepared)
@@ -87,12 +89,15 @@ def kv_prompts(kv_prepared: PreparedCase) -> list[str | list[int]]:
 def kv_encoded(
     kv_case: Case, kv_folder: CaseFolder, kv_tokenizer: Tokenizer, kv_workspace: Path
 ) -> list[Tokens]:
-    """Kept on disk, since the live checks need it again after all the offline ones."""
+    """The token ids of each prompt.
 
-    def save(to: Path) -> None:
+    They are saved on disk, because the live checks need them again after all offline checks have run.
+    """
+
+    def save(folder: Path) -> None:
         prompts = encode_folder(kv_folder, kv_tokenizer)
-        np.save(to / "tokens.npy", np.concatenate(prompts))
-        np.save(to / "ends.npy", np.cumsum([len(prompt) for prompt in prompts]))
+        np.save(folder / "tokens.npy", np.concatenate(prompts))
+        np.save(folder / "ends.npy", np.cumsum([len(prompt) for prompt in prompts]))
 
     saved = build_once(kv_workspace / kv_case.id / "encoded", save)
     return np.split(np.load(saved / "tokens.npy"), np.load(saved / "ends.npy")[:-1])
@@ -100,7 +105,7 @@ def kv_encoded(
 
 @pytest.fixture
 def kv_scheduler_log(kv_case: Case, kv_suite: Suite) -> tuple[Path, str | None]:
-    """The log, and the release that wrote it if the case says."""
+    """The path of the recorded scheduler log, and the vLLM version that wrote it if the case states one."""
     if kv_suite.recorded_log:
         return kv_suite.recorded_log, None
     assert kv_case.scheduler_log

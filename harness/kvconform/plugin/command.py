@@ -1,4 +1,4 @@
-"""For `kvconform test` alone: a path on its command line can name cases, as well as tests."""
+"""Lets a path on the command line of `kvconform test` name cases as well as tests."""
 
 import argparse
 import sys
@@ -17,12 +17,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
-    here, has_cases = config.invocation_params.dir, bool(config.option.cases)
+    here = config.invocation_params.dir
+    has_cases = bool(config.option.cases)
     try:
-        names = [name for name in config.args if names_cases(here / name, here / "cases", has_cases)]
+        case_paths = [name for name in config.args if names_cases(here / name, here / "cases", has_cases)]
     except (InputError, OSError) as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
         return NO_VERDICT
-    config.args = [name for name in config.args if name not in names]
-    config.option.cases = [*config.option.cases, *names]
+    config.args = [name for name in config.args if name not in case_paths]
+    config.option.cases = [*config.option.cases, *case_paths]
     return None

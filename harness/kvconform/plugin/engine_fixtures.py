@@ -1,4 +1,4 @@
-"""Fixtures that talk to an engine. Each hands a check one part of its case's evidence."""
+"""The fixtures that need a vLLM server. Most give a check one measurement of its case."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
@@ -28,6 +28,7 @@ from kvconform.traces.trace import Trace
 
 
 def _subjects(items: Iterable[pytest.Item]) -> list[Subject]:
+    """Return the distinct cases and models of these tests, in order."""
     return list(dict.fromkeys(filter(None, map(subject_of, items))))
 
 
@@ -35,12 +36,14 @@ def _subjects(items: Iterable[pytest.Item]) -> list[Subject]:
 def kv_servers(
     request: pytest.FixtureRequest, kv_suite: Suite, kv_workspace: Path
 ) -> Iterator[ServerManager]:
+    """The manager of this process's engines. It starts the servers of the selected checks ahead of time."""
     items = request.session.items
     subjects = _subjects(item for item in items if requirements_of(item).is_live)
     served = _subjects(item for item in items if CaseResource.SERVER in requirements_of(item).needs)
-    if hasattr(request.config, "workerinput"):  # an xdist worker does not know which will fall to it
+    # An xdist worker starts no server ahead of time, because it does not know which checks it will get.
+    if hasattr(request.config, "workerinput"):
         served = []
-    # An install shows its progress.
+    # Output capture is suspended while an engine is installed, so that the user sees the progress.
     capture = request.config.pluginmanager.getplugin("capturemanager")
     uncaptured = capture.global_and_fixture_disabled if capture else nullcontext
     with closing(ServerManager(kv_suite, kv_workspace, subjects, served, uncaptured)) as servers:
@@ -49,28 +52,32 @@ def kv_servers(
 
 @pytest.fixture(scope="session")
 def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: ServerManager) -> BackgroundPasses:
+    """The background passes, which send long cases to separate servers before their checks run."""
     checks = {item: requirements_of(item) for item in request.session.items}
-    sent = _subjects(
-        item for item, one in checks.items() if one.sends_the_case and CaseResource.SERVER in one.needs
+    sent_subjects = _subjects(
+        item for item, check in checks.items() if check.sends_the_case and CaseResource.SERVER in check.needs
     )
-    kv_servers.send_ahead([case for case in sent if isinstance(case, Case)][1:])
-    return kv_servers.ahead
+    kv_servers.send_in_background([case for case in sent_subjects if isinstance(case, Case)][1:])
+    return kv_servers.background_passes
 
 
 @pytest.fixture(scope="session")
 def kv_evidence(
     kv_prepared: PreparedCase, kv_servers: ServerManager, kv_suite: Suite, kv_measurements: Measurements
 ) -> Iterator[ServedEvidence]:
+    """The measurements of the case on its server, which is first confirmed to match the case."""
     with kv_measurements.preparing(kv_prepared.case):
-        target, options = kv_servers.target_for(kv_prepared.case), kv_suite.options
+        target = kv_servers.target_for(kv_prepared.case)
+        options = kv_suite.options
         kv_measurements.engine_packages = kv_servers.packages
         evidence = ServedEvidence(kv_prepared, target, options.assume_rules, options.replay_speedup)
-    with kv_measurements.following(evidence):
+    with kv_measurements.tracking(evidence):
         yield evidence
 
 
 @pytest.fixture
 def kv_target(request: pytest.FixtureRequest, kv_evidence: ServedEvidence, kv_suite: Suite) -> Target:
+    """The case's server. The check is skipped or fails if the server lacks a capability that it needs."""
     require_applicable(request.node, kv_evidence.prepared.case, kv_suite, kv_evidence.target)
     return kv_evidence.target
 
@@ -83,6 +90,7 @@ def kv_probe_target(
     kv_suite: Suite,
     kv_measurements: Measurements,
 ) -> Target:
+    """The server on which the model's behaviours are probed."""
     target = kv_servers.target_for(kv_model)
     kv_measurements.engine_packages = kv_servers.packages
     kv_measurements.add_model(kv_model)
@@ -99,43 +107,52 @@ def kv_behaviours(kv_model: Profile, kv_probe_target: Target, kv_measurements: M
 
 @pytest.fixture
 def kv_expected(kv_evidence: ServedEvidence) -> Estimate:
+    """The estimated hits for the case on this engine."""
     return kv_evidence.expected()
 
 
 @pytest.fixture(scope="session")
 def kv_pass(kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: BackgroundPasses) -> Observation:
-    kv_evidence.expected_if_any()  # the record sets each pass beside its estimate
+    """The observation of the case's requests, sent one at a time. Its hits may be unmeasured."""
+    # Compute the estimate too, because the run record stores it beside the observed hits.
+    kv_evidence.expected_if_any()
     return kv_evidence.in_turn(lambda: kv_passes_ahead.take(kv_case))
 
 
 @pytest.fixture
 def kv_observed(kv_evidence: ServedEvidence, kv_pass: Observation) -> Observation:
+    """The hits that the engine reported for the case's requests, sent one at a time."""
     return kv_evidence.observed()
 
 
 @pytest.fixture
 def kv_rendering(kv_evidence: ServedEvidence, kv_pass: Observation) -> Rendering:
+    """The comparison of the server's chat rendering with kvconform's."""
     return kv_evidence.rendering()
 
 
 @pytest.fixture
 def kv_lookups(kv_evidence: ServedEvidence, kv_pass: Observation) -> Trace:
+    """LMCache's lookup log for the case, read as a trace."""
     return kv_evidence.lookups()
 
 
 @pytest.fixture(scope="session")
 def kv_published(kv_evidence: ServedEvidence) -> ObservedEvents:
+    """The KV events that each of the case's requests caused."""
     return kv_evidence.published()
 
 
 @pytest.fixture(scope="session")
 def kv_crowd(kv_evidence: ServedEvidence) -> Observation:
+    """The observation of the case's requests, sent concurrently so that some are preempted."""
     return kv_evidence.crowd()
 
 
 @pytest.fixture(scope="session")
 def kv_replay(kv_evidence: ServedEvidence, kv_servers: ServerManager) -> LatencyReplay:
-    with kv_servers.ahead.paused():
+    """The latencies of the case's requests, sent at their arrival times while background passes pause."""
+    with kv_servers.background_passes.paused():
         return kv_evidence.replay()
 
 
@@ -150,12 +167,15 @@ def kv_shrinker(kv_suite: Suite, kv_servers: ServerManager) -> Shrinker:
 def kv_shrink(
     request: pytest.FixtureRequest, kv_evidence: ServedEvidence, kv_shrinker: Shrinker, kv_suite: Suite
 ) -> Callable[[], str]:
+    """A function that shrinks a case whose hits differ from the estimate, and describes the result."""
+
     def shrink() -> str:
         if request.node.get_closest_marker("xfail") or not kv_suite.options.shrink_budget:
             return ""
-        if isinstance(found := kv_shrinker.shrink(kv_evidence), str):
-            return f"Not shrunk: {found}."
-        shown = Path(kv_suite.options.artifacts, found.path.name)
-        return f"Smallest case that shows it ({found.requests} requests): {shown}"
+        result = kv_shrinker.shrink(kv_evidence)
+        if isinstance(result, str):
+            return f"The case was not shrunk to a minimal reproduction: {result}."
+        path = Path(kv_suite.options.artifacts, result.path.name)
+        return f"Smallest case that reproduces this ({result.requests} requests): {path}"
 
     return shrink

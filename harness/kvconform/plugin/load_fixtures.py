@@ -1,4 +1,4 @@
-"""Fixtures for the cases that have a load."""
+"""The fixtures for cases with a `load` key, which run in a simulation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,18 +22,19 @@ from kvconform.measuring.violations import first_violation
 def kv_cores(
     kv_prepared: PreparedCase, kv_servers: ServerManager, kv_measurements: Measurements
 ) -> Iterator[SimulatedEvidence]:
-    """The case's started engine cores, before any run."""
+    """The case's simulated engine cores, started but with no seed run yet."""
     with ExitStack() as stack:
         with kv_measurements.preparing(kv_prepared.case):
             target = stack.enter_context(kv_servers.clocked(kv_prepared.case))
             kv_measurements.engine_packages = kv_servers.packages
             evidence = SimulatedEvidence(kv_prepared, target)
-        with kv_measurements.following(evidence):
+        with kv_measurements.tracking(evidence):
             yield evidence
 
 
 @pytest.fixture(scope="session")
 def kv_load(kv_cores: SimulatedEvidence, kv_suite: Suite) -> SimulatedEvidence:
+    """The results of simulating the case's load with each of its seeds."""
     kv_cores.observe(kv_suite.repeats_of(kv_cores.prepared.case))
     return kv_cores
 
@@ -42,20 +43,25 @@ def kv_load(kv_cores: SimulatedEvidence, kv_suite: Suite) -> SimulatedEvidence:
 def kv_violation(
     request: pytest.FixtureRequest, kv_load: SimulatedEvidence, kv_shrinker: Shrinker, kv_suite: Suite
 ) -> Callable[[Invariant], str | None]:
-    """A function that describes the first run which violates an invariant, and its smallest case."""
+    """A function that describes the first run that violates an invariant, or returns None.
 
-    def smallest(observed: Observation, invariant: Invariant) -> str:
+    The description ends with the path of the smallest case that reproduces the violation.
+    """
+
+    def shrink_and_describe(observed: Observation, invariant: Invariant) -> str:
         if request.node.get_closest_marker("xfail") or not kv_suite.options.shrink_budget:
             return ""
-        with kv_shrinker.allowance() as deadline:
-            found = shrink_load(kv_load, observed, invariant, deadline, kv_shrinker.folder)
-        if isinstance(found, str):
-            return f"\nNot shrunk: {found}."
-        shown = Path(kv_suite.options.artifacts, found.path.name)
-        return f"\nSmallest load that shows it ({found.requests} requests): {shown}"
+        with kv_shrinker.spend_budget() as deadline:
+            result = shrink_load(kv_load, observed, invariant, deadline, kv_shrinker.folder)
+        if isinstance(result, str):
+            return f"\nThe load was not shrunk to a minimal reproduction: {result}."
+        path = Path(kv_suite.options.artifacts, result.path.name)
+        return f"\nSmallest load that reproduces this ({result.requests} requests): {path}"
 
     def violation(invariant: Invariant) -> str | None:
         found = first_violation(kv_load.observations, invariant)
-        return found.describe(kv_load.prepared.case) + smallest(found.observed, invariant) if found else None
+        if not found:
+            return None
+        return found.describe(kv_load.prepared.case) + shrink_and_describe(found.observed, invariant)
 
     return violation

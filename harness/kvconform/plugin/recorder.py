@@ -1,4 +1,4 @@
-"""The controller's side: gathers findings into the run record, and has the last word on the run."""
+"""Collects the results of all checks into the run record, and sets the run's verdict and exit status."""
 
 import os
 import platform
@@ -27,10 +27,15 @@ from kvconform.support.outputs import write_text
 from kvconform.support.progress import tell_count
 
 NO_VERDICT = 2
-Part = TypeVar("Part", CaseRecord, ModelRecord)
+RecordT = TypeVar("RecordT", CaseRecord, ModelRecord)
 
 
 class Recorder:
+    """A pytest plugin that builds the run record, writes the reports and prints the summary.
+
+    Under xdist, it runs only in the controller.
+    """
+
     def __init__(self, suite: Suite) -> None:
         self._suite = suite
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
@@ -53,21 +58,21 @@ class Recorder:
         # The id of a test outside pytest's root folder does not name its file.
         file, _, name = report.location
         key = f"{file} {report.nodeid}"
-        if not (found := finding_in(report)):
+        if not (finding := finding_in(report)):
             if report.failed:
-                # Without its parameters, which could hold anything.
+                # The test's parameters are left out, because they could hold private data.
                 self._other_failures[key] = f"{Path(file).name}::{name.partition('[')[0]}"
             elif report.skipped and not hasattr(report, "wasxfail"):
                 self._other_skips[skip_reason(report)] += 1
             return
-        if found.is_bad_input:
-            pytest.exit(found.check.message, NO_VERDICT)
-        _add(self._models, found.model_name, found.model)
-        _add(self._cases, found.check.case, found.case)
-        self._engine_packages |= found.engine_packages
+        if finding.is_bad_input:
+            pytest.exit(finding.check.message, NO_VERDICT)
+        _merge_record(self._models, finding.model_name, finding.model)
+        _merge_record(self._cases, finding.check.case, finding.case)
+        self._engine_packages |= finding.engine_packages
         earlier = self._checks.get(key)
         if (report.when == "call" or not report.passed) and not (earlier and earlier.outcome == "failed"):
-            self._checks[key] = found.check
+            self._checks[key] = finding.check
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._collected = len(session.items)
@@ -84,34 +89,37 @@ class Recorder:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
-        if told := getattr(node, "workeroutput", {}).get("kvconform"):
-            self._selection = msgspec.convert(told, Selection)
+        if selection := getattr(node, "workeroutput", {}).get("kvconform"):
+            self._selection = msgspec.convert(selection, Selection)
         self._lost_a_worker |= error is not None
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._selection = session.config.stash.get(SELECTION, self._selection)
-        option, status = session.config.option, session.exitstatus
+        option = session.config.option
+        status = session.exitstatus
         # xdist reports a stop at --maxfail as an interruption.
         has_failed = self._could_not_collect or 0 < (option.maxfail or 0) <= session.testsfailed
         has_ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) or (
             status == pytest.ExitCode.INTERRUPTED and has_failed
         )
-        is_about_us = (
+        involves_kvconform = (
             self._checks or self._suite.choice or self._suite.recorded_log or any(self._suite.outputs)
         )
-        if option.collectonly or option.setuponly or not (has_ended and is_about_us):
-            return  # a run that was stopped leaves the previous outputs as they were
+        if option.collectonly or option.setuponly or not (has_ended and involves_kvconform):
+            return  # A run that was stopped leaves the previous output files unchanged.
         if status and not (self._other_failures or session.testsfailed):
             self._other_failures[""] = "another pytest plugin"
         ran_all = self._finished >= session.testscollected and not (
             self._lost_a_worker or self._could_not_collect
         )
-        self._record = self._written(judged(self._gathered(ran_all)))
+        self._record = self._write_outputs(judged(self._build_record(ran_all)))
         session.exitstatus = EXIT_STATUS[self._record.verdict]
 
-    def _gathered(self, ran_all: bool) -> RunRecord:
-        choice, (vllm, lmcache) = self._suite.choice, self._suite.releases
+    def _build_record(self, ran_all: bool) -> RunRecord:
+        """Return the run record with everything that has been collected, but with no verdict yet."""
+        choice = self._suite.choice
+        vllm, lmcache = self._suite.releases
         libraries = version("transformers"), version("tokenizers")
         subjects = {*self._models, *(check.case for check in self._checks.values())}
         return RunRecord(
@@ -124,7 +132,7 @@ class Recorder:
             engine_packages=self._engine_packages,
             machine=f"{_processor()}, {os.cpu_count()} cores",
             notes=[*unknown_release_notes(vllm, lmcache), *self._selection.warnings],
-            gaps=self._named_but_untouched() if ran_all else [],
+            gaps=self._unused_option_gaps() if ran_all else [],
             models=self._models,
             cases=self._with_unsent_cases(subjects),
             checks=sorted(self._checks.values(), key=lambda check: (check.case, check.check)),
@@ -142,27 +150,37 @@ class Recorder:
     def _with_unsent_cases(self, subjects: set[str]) -> dict[str, CaseRecord]:
         """Return the cases' records, with the reason for each case that was never sent to the engine."""
         cases = dict(self._cases)
-        for case in self._suite.cases if self._suite.choice else ():
+        if not self._suite.choice:
+            return cases
+        for case in self._suite.cases:
             if case.id in subjects and (reason := self._selection.unsent.get(case.id)):
                 record = cases.get(case.id) or CaseRecord(case.profile.name)
                 cases[case.id] = msgspec.structs.replace(record, unmeasured=record.unmeasured or reason)
         return cases
 
-    def _named_but_untouched(self) -> list[str]:
-        """A green run must not look like a verdict on something that it never touched."""
-        choice, live = self._suite.choice, [check for check in self._checks.values() if check.live]
+    def _unused_option_gaps(self) -> list[str]:
+        """Return a message if the options name an engine or a log that no check used.
+
+        Otherwise a passing run would look like a verdict on something that it never tested.
+        """
+        choice = self._suite.choice
+        live = [check for check in self._checks.values() if check.live]
         with_lmcache = {case.id for case in self._suite.cases if case.deployment.needs_lmcache}
         ran = {check.case for check in live if check.outcome != "skipped"}
         if choice and not live:
-            return ["An engine was named, but no live check ran. Widen -k."]
+            return ["An engine was named, but no live check ran on it. Select more checks with -k."]
         if choice and choice.lmcache and ran and not with_lmcache & ran:
             return ["--lmcache was given, but no LMCache check ran. Select a case that has an `lmcache` key."]
         if self._suite.recorded_log and not self._selection.reads_a_log:
-            return ["--vllm-log was given, but its check was not selected. Widen -k."]
+            return ["--vllm-log was given, but its check was not selected. Select more checks with -k."]
         return []
 
-    def _written(self, record: RunRecord) -> RunRecord:
-        """An output that cannot be written is a gap, which the others then tell of."""
+    def _write_outputs(self, record: RunRecord) -> RunRecord:
+        """Write the run record and the reports, and return the record as it was written.
+
+        If one output cannot be written, that error is added to the record's gaps, and the other outputs are
+        written again so that they report it.
+        """
         record_path, html_path, markdown_path = self._suite.outputs
         writers: list[Callable[[RunRecord], None]] = [
             lambda record: write_reports(run_report(record), html_path, None),
@@ -192,13 +210,15 @@ class Recorder:
                 terminalreporter.line(printable(line))
 
 
-def _add(parts: dict[str, Part], name: str, new: Part | None) -> None:
+def _merge_record(records: dict[str, RecordT], name: str, new: RecordT | None) -> None:
+    """Merge the fields that are set in `new` into the case or model record that is stored under `name`."""
     if new is not None:
-        known = {key: value for key, value in msgspec.structs.asdict(new).items() if value}
-        parts[name] = msgspec.structs.replace(parts.get(name, new), **known)
+        set_fields = {key: value for key, value in msgspec.structs.asdict(new).items() if value}
+        records[name] = msgspec.structs.replace(records.get(name, new), **set_fields)
 
 
 def _processor() -> str:
+    """Return the CPU's model name, or the machine's architecture if that is unknown."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     return next(

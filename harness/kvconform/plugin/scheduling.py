@@ -1,4 +1,7 @@
-"""Under xdist, `selection` puts each check into a group. This makes xdist keep those groups together."""
+"""Makes pytest-xdist run each group of checks on one worker, and passes state to and from the workers.
+
+selection.py assigns the groups.
+"""
 
 from typing import Any
 
@@ -11,7 +14,7 @@ from kvconform.plugin.workspace import workspace_of
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # Tests without a group are shared out just as under these two.
+    # "loadgroup" can replace these two modes, because it distributes ungrouped tests in the same way.
     if getattr(config.option, "dist", None) in ("load", "worksteal"):
         config.option.dist = "loadgroup"
     if getattr(config, "workerinput", {}).get("kvconform_groups"):

@@ -1,4 +1,4 @@
-"""Which checks run on which cases, and in what order."""
+"""Decides which checks run on which cases, and in what order."""
 
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -19,16 +19,16 @@ from kvconform.support.documents import suggestion
 
 
 class Selection(msgspec.Struct, frozen=True):
-    """What the summary tells of the collection."""
+    """What test collection left out or warned about, for the summary and the run record."""
 
     left_out: dict[str, int] = {}
-    """How many checks, by reason."""
+    """The number of checks that were left out, by reason."""
     warnings: list[str] = []
     reads_a_log: bool = False
     deselected: list[tuple[str, str]] = []
     """Each check that options such as -k left out, with the id of its case or model."""
     unsent: dict[str, Unmeasured] = {}
-    """Each case whose own traffic no selected check sends, with the reason."""
+    """Each case whose traffic no selected check sends, with the reason."""
 
 
 SELECTION = pytest.StashKey[Selection]()
@@ -44,8 +44,9 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem() -> Generator[None, Any, Any]:
-    made = yield
-    return [item for item in made if _is_meaningful(item)] if isinstance(made, list) else made
+    """Drop each combination of a check and a case to which the check is irrelevant."""
+    collected = yield
+    return [item for item in collected if _is_meaningful(item)] if isinstance(collected, list) else collected
 
 
 def _is_meaningful(item: pytest.Item) -> bool:
@@ -59,7 +60,8 @@ def pytest_itemcollected(item: pytest.Item) -> None:
         check = requirements_of(item)
         if check.is_live:
             item.add_marker(pytest.mark.live)
-        # One worker then makes each case, and starts each server. Two on a running server would disturb it.
+        # Grouping makes one xdist worker prepare each case and start each server. It also keeps two workers
+        # from disturbing each other on the user's running server.
         server = f"server-{item.config.stash[SUITE].server_number(subject)}"
         item.add_marker(
             pytest.mark.xdist_group(server if CaseResource.SERVER in check.needs else subject_id(subject))
@@ -74,8 +76,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, None, None]:
-    suite, collected = config.stash[SUITE], list(items)
-    yield  # -k and -m have had their say after this
+    """Deselect the checks that the run's engine cannot run, add the behaviour probes, and sort the rest."""
+    suite = config.stash[SUITE]
+    collected = list(items)
+    yield  # Other plugins apply -k and -m here.
 
     chosen = set(items)
     reasons = {item: _why_left_out(item, suite) for item in items} | _logs_of_other_cases(items, suite)
@@ -83,9 +87,9 @@ def pytest_collection_modifyitems(
     items[:] = [item for item in items if not reasons[item]]
     probes = _missing_probes(items, collected, suite) if suite.options.run_record else []
     items += probes
-    # pytest has ordered the tests by their fixtures' parameters, which we do better.
-    places = {item: place for place, item in enumerate(collected)}
-    items.sort(key=lambda item: (_order(item, suite), places.get(item, 0) if subject_of(item) else 0))
+    # Replace pytest's order, which follows fixture parameters, with one that starts each server only once.
+    positions = {item: position for position, item in enumerate(collected)}
+    items.sort(key=lambda item: (_sort_key(item, suite), positions.get(item, 0) if subject_of(item) else 0))
     config.stash[SELECTION] = Selection(
         dict(Counter(filter(None, reasons.values()))),
         list(_unmatched_deviations(collected, suite)),
@@ -96,6 +100,7 @@ def pytest_collection_modifyitems(
 
 
 def _names_of(items: list[pytest.Item]) -> list[tuple[str, str]]:
+    """Return each check's function name with the id of its case or model."""
     return [
         (item.originalname, subject_id(subject))
         for item in items
@@ -112,10 +117,14 @@ def _why_left_out(item: pytest.Item, suite: Suite) -> str | None:
 def _unsent_cases(
     collected: list[pytest.Item], chosen: set[pytest.Item], left_out: dict[pytest.Item, str | None]
 ) -> dict[str, Unmeasured]:
+    """Return the reason for each case whose traffic none of the remaining checks sends."""
     senders: dict[str, list[pytest.Item]] = {}
     for item in collected:
-        if isinstance(case := subject_of(item), Case):
-            senders.setdefault(case.id, []).extend([item] if requirements_of(item).sends_the_case else [])
+        case = subject_of(item)
+        if isinstance(case, Case):
+            senders.setdefault(case.id, [])
+            if requirements_of(item).sends_the_case:
+                senders[case.id].append(item)
     unsent = {}
     for name, items in senders.items():
         reasons = [left_out[item] for item in items if item in chosen]
@@ -129,25 +138,29 @@ def _unsent_cases(
 
 
 def _logs_of_other_cases(items: list[pytest.Item], suite: Suite) -> dict[pytest.Item, str | None]:
-    """A user's log is checked against the cases whose prompt lengths it has. With none, the check fails."""
+    """Return the log checks to leave out, because --vllm-log is not a log of their case, with that reason.
+
+    A log matches a case if it has the same prompt lengths. If no case matches, the first check is kept, so
+    that it fails and reports the mismatch.
+    """
     if not suite.recorded_log:
         return {}
     logged = sorted(start.prompt_tokens for start in read_log(suite.recorded_log).first_starts())
     checks = [item for item in items if requirements_of(item).reads_a_log]
     matching = []
     for item in checks:
-        with suppress(InputError):  # the case's own checks report this
+        with suppress(InputError):  # The case's checks report this error.
             case = subject_of(item)
             if isinstance(case, Case) and sorted(suite.workload(case).trace.input_lengths.tolist()) == logged:
                 matching.append(item)
     others = [item for item in checks if item not in (matching or checks[:1])]
-    return dict.fromkeys(others, "log checks of cases that --vllm-log is not a run of")
+    return dict.fromkeys(others, "log checks of cases whose requests are not the ones in --vllm-log")
 
 
 def _missing_probes(
     selected: list[pytest.Item], collected: list[pytest.Item], suite: Suite
 ) -> list[pytest.Item]:
-    """A live run's record has the behaviours, however narrow its -k."""
+    """Return the behaviour probes to add back, so that a run record has them whatever -k selects."""
     served = [item for item in selected if CaseResource.SERVER in requirements_of(item).needs]
     models = {profile_of(subject) for item in served if (subject := subject_of(item))}
     probes = [
@@ -157,20 +170,27 @@ def _missing_probes(
 
 
 def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterator[str]:
-    """An entry for another release, or for a check that -k left out, still matches."""
+    """Yield a warning for each known deviation that names no collected check.
+
+    An entry for another release, or for a check that -k left out, still counts as matching.
+    """
     checks = _names_of(collected)
     names = sorted({name for name, _ in checks})
     for deviation in suite.deviations:
         if not any(deviation.names(*check) for check in checks):
-            advice = "" if deviation.check in names else f" {suggestion(deviation.check, names)}"
+            if deviation.check in names:
+                advice = "Correct its case, or remove the entry."
+            else:
+                advice = suggestion(deviation.check, names)
             entry = f"{deviation.check}[{deviation.case}]"
-            yield f"Warning: the known deviation {entry} matches no check.{advice}"
+            yield f"Warning: the known deviation {entry} matches no check. {advice}"
 
 
-def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
-    """A case's checks together, and live ones by server, so that nothing is made or started twice.
+def _sort_key(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
+    """Return a test's sort key, which groups checks by case and by server so that nothing is set up twice.
 
-    On one server, the probes come after the cases, so that a server which they overwhelm costs no case.
+    Offline checks come first, then the user's other tests, checks on servers, and simulated checks. On one
+    server the probes come after the cases, so that a probe that overwhelms the server costs no case.
     """
     subject = subject_of(item)
     if subject is None:
@@ -179,5 +199,5 @@ def _order(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
         return 0, 0, False, subject_id(subject), False
     if CaseResource.SIMULATION in requirements_of(item).needs:
         return 3, 0, False, subject_id(subject), False
-    lateness = sum(1 + mark.kwargs.get("last", False) for mark in item.iter_markers("disturbs_server"))
+    lateness = sum(2 if mark.kwargs.get("last") else 1 for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

@@ -1,4 +1,4 @@
-"""The options, the markers, and the suite that they name."""
+"""Registers kvconform's pytest options and markers, and loads the `Suite` that the options name."""
 
 import sys
 from dataclasses import fields
@@ -18,46 +18,57 @@ from kvconform.support.documents import read_json
 
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
-    "clocked: runs under load. kvconform sets it from a test's fixtures",
-    "hostile: a tier under hostile load. kvconform sets it from a test's case",
-    "needs(*needed): what the engine must be, or be able to do",
-    "compares_hits: is evidence about an engine's hits, as is any test that takes kv_observed",
+    "clocked: runs a simulated load. kvconform sets it from a test's fixtures",
+    "hostile: tests a KV connector under fault injection. kvconform sets it from a test's case",
+    "needs(*needed): the kind of engine, or the server capabilities, that a check needs",
+    "compares_hits: checks an engine's cache hits, like any test that takes kv_observed",
     "disturbs_server(last=False): runs after the other checks on its server",
-    "judges_kvconform: its failure shows a limit of kvconform, and no fault of the engine",
-    "applies_to(predicate): the cases that a check says something about",
+    "judges_kvconform: a failure of this check shows a limit of kvconform, and not a bug in the engine",
+    "applies_to(predicate): runs the check only on the cases for which the predicate is true",
 )
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """An option whose name the project or another plugin has taken becomes --kv-NAME."""
+    """Add kvconform's options. If the project or another plugin has taken --NAME, add it as --kv-NAME."""
     taken = parser.optparser._option_string_actions
     group = parser.getgroup("kvconform")
     for name, settings in OPTIONS.items():
         group.addoption(f"--kv-{name[2:]}" if name in taken else name, **settings)
 
 
-def _suite_of(config: pytest.Config) -> Suite:
-    given = vars(config.option)
-    if sys.flags.optimize and given["assertmode"] == "plain":
-        raise InputError("under python -O, --assert=plain turns every check off. Leave one of them out.")
-    renamed = {one.name: given[f"kv_{one.name}"] for one in fields(Options) if f"kv_{one.name}" in given}
-    parsed_before = read_json(Path(path)) if (path := given.get("kvconform_options")) else {}
-    told = getattr(config, "workerinput", {}).get("kvconform")
-    return Suite(options_from(given | renamed | parsed_before), config.invocation_params.dir, told)
+def _load_suite(config: pytest.Config) -> Suite:
+    option_values = vars(config.option)
+    if sys.flags.optimize and option_values["assertmode"] == "plain":
+        raise InputError(
+            "under python -O, --assert=plain turns every check off. Leave out -O or --assert=plain."
+        )
+    renamed = {
+        field.name: option_values[f"kv_{field.name}"]
+        for field in fields(Options)
+        if f"kv_{field.name}" in option_values
+    }
+    parsed_before = read_json(Path(path)) if (path := option_values.get("kvconform_options")) else {}
+    controller_state = getattr(config, "workerinput", {}).get("kvconform")
+    return Suite(
+        options_from(option_values | renamed | parsed_before), config.invocation_params.dir, controller_state
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
-    """Here, and not in pytest_configure, so that bad input ends the run with one message and our status."""
+    """Load the suite, and end the run with one message and exit status 2 if that fails.
+
+    In `pytest_configure`, kvconform could choose neither the message nor the status.
+    """
     if config.option.help or config.option.version:
         return None
     try:
-        config.stash[SUITE] = _suite_of(config)
+        config.stash[SUITE] = _load_suite(config)
     except InputError as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
         return NO_VERDICT
     except EngineError as error:
-        print(f"kvconform: INCONCLUSIVE: no case was run, as {error}", file=sys.stderr)
+        print(f"kvconform: INCONCLUSIVE: no case was run, because {error}", file=sys.stderr)
         return NO_VERDICT
     return None
 
@@ -67,17 +78,18 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", marker)
     if config.option.help:
         return
-    if SUITE not in config.stash:  # the plugin was loaded late, from a conftest further down
-        config.stash[SUITE] = _suite_of(config)
+    if SUITE not in config.stash:  # The plugin was loaded late, from a conftest in a subfolder.
+        config.stash[SUITE] = _load_suite(config)
     config.stash[MEASUREMENTS] = Measurements(config.stash[SUITE])
-    for part in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
-        config.pluginmanager.register(part)
+    for module in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
+        config.pluginmanager.register(module)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config.stash[SUITE]))
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:
-    suite, choice = config.stash[SUITE], config.stash[SUITE].choice
+    suite = config.stash[SUITE]
+    choice = suite.choice
     lines = [
         f"kvconform: {len(suite.cases)} cases from {', '.join(map(str, suite.case_paths))}",
         f"engine: {choice.describe() if choice else 'none named'}",
@@ -90,6 +102,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
             lines.append(
                 f"tokenizer {profile.name}: {tokenizer.origin}, fingerprint {tokenizer.fingerprint[:12]}"
             )
-        except InputError:  # an error only if one of its cases is selected, and told in full then
+        except InputError:
+            # This matters only if one of the model's cases is selected, which then reports the full error.
             lines.append(f"tokenizer {profile.name}: not available")
     return lines

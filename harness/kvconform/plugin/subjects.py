@@ -1,4 +1,7 @@
-"""What makes a test a check: it takes a case or a model, through one of the kv_ fixtures."""
+"""Finds the subject of a check, which is the case or model that it takes through a kv_ fixture.
+
+A test that has no subject is not a check.
+"""
 
 import pytest
 
@@ -11,6 +14,7 @@ MEASUREMENTS = pytest.StashKey[Measurements]()
 
 
 def subject_of(item: object) -> Subject | None:
+    """Return the case or model profile that a test runs on, or None if the test is not a check."""
     parameters = (
         item.callspec.params if isinstance(item, pytest.Function) and hasattr(item, "callspec") else {}
     )

@@ -1,4 +1,4 @@
-"""The folder in which a run keeps its cases' prompts and its engines' logs."""
+"""Provides the temporary folder in which a run keeps its cases' prompts and its engines' logs."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,9 +12,9 @@ _WORKSPACE = pytest.StashKey[Path]()
 
 
 def workspace_of(config: pytest.Config) -> Path:
-    """Return the folder that all workers of this machine share.
+    """Return the run's temporary folder, which all xdist workers on this machine share.
 
-    pytest keeps its own temporary folders for three more runs, so they are used only under --basetemp.
+    pytest keeps its temporary folders for three more runs, so they are used only with --basetemp.
     """
     if _WORKSPACE not in config.stash:
         config.stash[_WORKSPACE] = _new_workspace(config)
@@ -22,7 +22,7 @@ def workspace_of(config: pytest.Config) -> Path:
 
 
 def _new_workspace(config: pytest.Config) -> Path:
-    if config.stash[SUITE].owner_pid:  # an xdist worker on the controller's machine
+    if config.stash[SUITE].owner_pid:  # This is an xdist worker on the controller's machine.
         return Path(config.workerinput["kvconform_workspace"])  # type: ignore[attr-defined]
     if config.option.basetemp:
         return config._tmp_path_factory.mktemp("kvconform")  # type: ignore[attr-defined, no-any-return]
