@@ -1,1 +1,1 @@
-"""What a run found, and what changed between two runs."""
+"""Run records, which store what a run measured, and the rules that compare two runs."""

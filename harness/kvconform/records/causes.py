@@ -1,4 +1,4 @@
-"""Why a case costs more, as far as the changed settings and the reruns of `gate` can tell."""
+"""The settings that changed between the sides of a gate, and what reruns showed about them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,22 +16,23 @@ from kvconform.releases import is_newer_than_our_rules
 REPLICAS, ROUTING, CONNECTOR = "the number of replicas", "the routing", "the KV connector"
 """Parts of a deployment that a rerun can undo, although no flag of `gate` does."""
 _FLAGS_BY_SETTING = {"cache.cache_dtype": "--kv-cache-dtype", "scheduler.policy": "--scheduling-policy"}
-# The first is a part of CONNECTOR, and the second acts only through --kv-cache-memory-bytes.
-_NO_CAUSES_OF_THEIR_OWN = ("--kv-offloading-", "--gpu-memory-utilization")
+# These flags are never a cause by themselves. The first is a part of CONNECTOR, and the second acts only
+# through --kv-cache-memory-bytes.
+_INDIRECT_FLAGS = ("--kv-offloading-", "--gpu-memory-utilization")
 
 
 @dataclass(frozen=True)
 class ChangedSetting:
-    """A setting that the two sides resolved differently. Its values are text."""
+    """A setting that the two sides of a gate resolved to different values, which are held as text."""
 
     option: str
-    """The flag that sets it, or one of REPLICAS, ROUTING and CONNECTOR."""
+    """The flag for the setting, or one of REPLICAS, ROUTING and CONNECTOR."""
     old: str | None
-    """None if the old release has no such setting."""
+    """The old value, or None if the old release has no such setting."""
     new: str
     is_default: bool
     key: str = ""
-    """Its name among the settings of a record."""
+    """The setting's key in `DeploymentRecord.settings`."""
     is_old_refused: bool = False
 
     @property
@@ -40,19 +41,19 @@ class ChangedSetting:
 
     @property
     def may_be_turned_off(self) -> bool:
-        """Whether to try None in place of an old value that the new release refuses."""
+        """Return whether to try None in place of an old value that the new release refuses."""
         return not (self.is_old_refused or self.old in (None, "None", "True", "False") or self.new == "None")
 
     @property
     def undone(self) -> Flag:
-        """The flag with its old value. Where it is new, or that value is now refused, it is turned off."""
-        return self._flag(
-            (not self.is_old_refused and self.old) or ("False" if self.new == "True" else "None")
-        )
+        """Return the flag with its old value, or turned off if it is new or its old value is refused."""
+        if self.old and not self.is_old_refused:
+            return self._flag(self.old)
+        return self._flag("False" if self.new == "True" else "None")
 
     @property
-    def applied(self) -> Flag:
-        """The flag with its new value."""
+    def new_flag(self) -> Flag:
+        """Return the flag with its new value."""
         return self._flag(self.new)
 
     def _flag(self, value: str) -> Flag:
@@ -70,42 +71,50 @@ def changed_settings(comparison: Comparison, case: str) -> list[ChangedSetting]:
     stated = {Flag(word.partition("=")[0]).setting for word in words}
     # Only a release that is newer than kvconform can have a flag that kvconform does not know.
     may_have_new_flags = is_newer_than_our_rules(comparison.new.versions.vllm)
-    was, found = before.deployment.settings, _changed_parts(before, after)
+    old_settings = before.deployment.settings
+    changed = _changed_parts(before, after)
     for key, value in after.deployment.settings.items():
         option = _FLAGS_BY_SETTING.get(key) or "--" + key.partition(".")[2].replace("_", "-")
-        old, new = str(was[key]) if key in was else None, str(value)
+        old = str(old_settings[key]) if key in old_settings else None
+        new = str(value)
         has_changed = old != new and MASK not in (old, new) and not (old is None and new in ("None", "False"))
-        # vLLM would take the start of another flag's name for that flag.
+        # The flag must match exactly, because vLLM would read a prefix of another flag as that flag.
         may_be_new = may_have_new_flags and not vocabulary.is_known(option)
         is_flag = vocabulary.is_exact(option) or may_be_new
-        if has_changed and is_flag and not (is_ignored(option) or option.startswith(_NO_CAUSES_OF_THEIR_OWN)):
-            found.append(ChangedSetting(option, old, new, option not in stated, key))
+        if has_changed and is_flag and not (is_ignored(option) or option.startswith(_INDIRECT_FLAGS)):
+            changed.append(ChangedSetting(option, old, new, option not in stated, key))
     return sorted(
-        found,
-        key=lambda one: (
-            one.is_flag and not vocabulary.is_exact(one.option),
-            one.is_default,
-            one.old is None,
+        changed,
+        key=lambda setting: (
+            setting.is_flag and not vocabulary.is_exact(setting.option),
+            setting.is_default,
+            setting.old is None,
         ),
     )
 
 
 def cases_to_diagnose(comparison: Comparison) -> list[str]:
-    """Return the costly cases in the order in which they get the budget.
+    """Return the cases that cost too much, in the order in which they get the rerun budget.
 
-    The user's own loads come first, and advisory cases last. Among the others the smallest comes first,
-    since what fixes it is then tried first on the larger ones.
+    Cases with the user's traffic come first, and advisory cases last. Within each group the smallest case
+    comes first, so that its fix is tried first on the larger cases.
     """
 
     def order(name: str) -> tuple[bool, bool, int]:
-        is_own = comparison.new.case(name).own is not None
-        return name not in comparison.deciding, not is_own, comparison.costs[name].new.prompt_tokens
+        is_user_load = comparison.new.case(name).own is not None
+        return (
+            name not in comparison.deciding_cases,
+            not is_user_load,
+            comparison.costs[name].new.prompt_tokens,
+        )
 
     names = [*comparison.costly_cases, *comparison.cases_whose_cost_is("advisory")]
     return [] if comparison.verdict == "INCONCLUSIVE" else sorted(names, key=order)
 
 
 def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting]:
+    """Return the changes in the KV connector, the number of replicas and the routing."""
+
     def parts(case: CaseRecord) -> dict[str, str]:
         tiers = case.layout.tiers if case.layout else ()
         found = {CONNECTOR: (case.own and case.own.tier) or (tier_name(tiers[0].kind) if tiers else "none")}
@@ -114,45 +123,50 @@ def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting
             found |= {REPLICAS: str(load.replicas), ROUTING: load.routing or "round_robin"}
         return found
 
-    was, now = parts(before), parts(after)
+    old_parts, new_parts = parts(before), parts(after)
     return [
-        ChangedSetting(part, was[part], now[part], False)
-        for part in now
-        if was.get(part, now[part]) != now[part]
+        ChangedSetting(part, old_parts[part], new_parts[part], False)
+        for part in new_parts
+        if old_parts.get(part, new_parts[part]) != new_parts[part]
     ]
 
 
 @dataclass(frozen=True)
 class Rerun:
-    """One side of a gate, run again on one case with some settings of the other side."""
+    """The result of running one side of a gate again on one case, with settings of the other side."""
 
     settings: tuple[ChangedSetting, ...]
     cost: Cost
-    """Against the old side as the gate measured it."""
-    harm: float
-    """By how many percent it costs too much. A complete fix brings this to 0 or less."""
+    """The rerun's cost, relative to the old side as the gate measured it."""
+    excess_percent: float
+    """How far the cost is too high, in percent. A complete fix brings this to 0 or less."""
     requests: int = 0
-    restored: int = 0
-    """Of the case's requests, those that hit at least as much as on the old side."""
+    restored_requests: int = 0
+    """The number of requests that hit at least as many tokens as on the old side."""
 
 
 @dataclass(frozen=True)
 class SmallestCase:
+    """The case file that shrinking wrote, and the number of requests in it."""
+
     path: Path
     requests: int
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What the reruns found out about one case."""
+    """What the reruns found out about the cause of one case's cost."""
 
     case: str
     best: Rerun | None = None
-    """The new side with the old settings that help most. None if none that was tried helps."""
+    """The rerun of the new side whose old settings helped most, or None if no rerun helped."""
     pinned: Rerun | None = None
-    """Set where no setting helps, but keeping each session on one rank does."""
+    """The rerun with each session pinned to one rank, if that helped and no setting did."""
     reproduced: Rerun | None = None
-    """The old side with a new value that causes the loss, where the new side cannot take the old value."""
+    """The rerun of the old side with a new value that reproduces the loss.
+
+    The gate tries this when the new side cannot take the old value.
+    """
     why_untried: str | None = None
     why_unfinished: str | None = None
     smallest: SmallestCase | str | None = None

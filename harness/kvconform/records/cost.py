@@ -21,6 +21,7 @@ class TokenCounts:
 
     @property
     def rate(self) -> float:
+        """Return the hit rate: the share of the prompt tokens that a cache supplied."""
         return self.hit_tokens / self.prompt_tokens
 
     @property
@@ -30,21 +31,23 @@ class TokenCounts:
 
 @dataclass(frozen=True)
 class LoadCost:
-    """The part of a cost that only a case under load has."""
+    """The changes in modelled GPU time and TTFT on a case under load, with the runs behind them."""
 
     old_runs: tuple[LoadMetrics, ...]
     new_runs: tuple[LoadMetrics, ...]
     gpu_time: MetricChange
     first_token: MetricChange
-    """The p90 TTFT. If `was_overloaded`, it is the time to finish the traffic instead."""
+    """The change in TTFT p90, or in the time to finish the traffic if `was_overloaded`."""
     was_overloaded: bool
-    """The old side was overloaded in every seed, so it has no steady TTFT to compare with."""
+    """True if the old side was overloaded in every seed, and so has no steady TTFT to compare with."""
     becomes_overloaded: bool
-    """In most seeds, only the new side is overloaded."""
+    """True if, in most seeds, only the new side is overloaded."""
 
 
 @dataclass(frozen=True)
 class Cost:
+    """What an upgrade costs on one case: both sides' token counts, and the change in prefill."""
+
     old: TokenCounts
     new: TokenCounts
     prefill: MetricChange
@@ -52,17 +55,18 @@ class Cost:
 
     @property
     def percent(self) -> float:
-        """How much more is prefilled, for as many prompt tokens."""
+        """Return by how many percent more the new side prefills, per prompt token."""
         return self.prefill.percent
 
 
 def sequential_cost(old: TokenCounts, new: TokenCounts) -> Cost:
-    was, now = ([max(side.prefill, 1) / side.prompt_tokens] for side in (old, new))
-    return Cost(old, new, shift_between(was, now, is_exact=True))
+    """Return the cost for requests that were sent one at a time, which has no noise."""
+    old_share, new_share = ([max(side.prefill, 1) / side.prompt_tokens] for side in (old, new))
+    return Cost(old, new, shift_between(old_share, new_share, is_exact=True))
 
 
 def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
-    """Return None unless both sides measured the case's hits in the same way."""
+    """Return the cost of a case, or None unless both sides measured its hits in the same way."""
     if before.load and after.load:
         return _cost_under_load(before, after)
     if before.load or after.load:
@@ -78,38 +82,40 @@ def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
 def _cost_under_load(before: CaseRecord, after: CaseRecord) -> Cost:
     assert before.load
     assert after.load
-    was, now = before.load.runs, after.load.runs
-    if any(run.prefill_tokens is None or run.gpu_work_seconds is None for run in (*was, *now)):
-        was, now = _derived_from_totals(before), _derived_from_totals(after)
-    seeds = min(len(was), len(now))
-    is_identical = before.hits == after.hits and list(map(_measured, was[:seeds])) == list(
-        map(_measured, now[:seeds])
+    old_runs, new_runs = before.load.runs, after.load.runs
+    if any(run.prefill_tokens is None or run.gpu_work_seconds is None for run in (*old_runs, *new_runs)):
+        old_runs, new_runs = _derived_from_totals(before), _derived_from_totals(after)
+    seeds = min(len(old_runs), len(new_runs))
+    is_identical = before.hits == after.hits and list(map(_identity, old_runs[:seeds])) == list(
+        map(_identity, new_runs[:seeds])
     )
     if is_identical or seeds > 1:
-        was, now = was[:seeds], now[:seeds]
+        old_runs, new_runs = old_runs[:seeds], new_runs[:seeds]
 
-    def shift(metric: Callable[[LoadMetrics], float]) -> MetricChange:
-        return shift_between(list(map(metric, was)), list(map(metric, now)), is_identical)
+    def change_in(metric: Callable[[LoadMetrics], float]) -> MetricChange:
+        return shift_between(list(map(metric, old_runs)), list(map(metric, new_runs)), is_identical)
 
-    was_overloaded = all(run.is_overloaded for run in was)
-    newly_overloaded = fmean(run.is_overloaded for run in now) - fmean(run.is_overloaded for run in was)
+    was_overloaded = all(run.is_overloaded for run in old_runs)
+    newly_overloaded = fmean(run.is_overloaded for run in new_runs) - fmean(
+        run.is_overloaded for run in old_runs
+    )
     # Under `max_requests` the sides may send different requests, so totals are divided by their tokens.
     return Cost(
-        _mean_reuse(was),
-        _mean_reuse(now),
-        shift(lambda run: (run.prefill_tokens or 0) / run.prompt_tokens),
+        _mean_token_counts(old_runs),
+        _mean_token_counts(new_runs),
+        change_in(lambda run: (run.prefill_tokens or 0) / run.prompt_tokens),
         LoadCost(
-            tuple(was),
-            tuple(now),
-            shift(lambda run: (run.gpu_work_seconds or 0) / (run.prompt_tokens + run.output_tokens)),
-            shift(lambda run: run.seconds if was_overloaded else run.first_token_p90_s),
+            tuple(old_runs),
+            tuple(new_runs),
+            change_in(lambda run: (run.gpu_work_seconds or 0) / (run.prompt_tokens + run.output_tokens)),
+            change_in(lambda run: run.seconds if was_overloaded else run.first_token_p90_s),
             was_overloaded,
             newly_overloaded > 0.5,
         ),
     )
 
 
-def _measured(run: LoadMetrics) -> tuple[object, ...]:
+def _identity(run: LoadMetrics) -> tuple[object, ...]:
     """Return what must be equal, to the last digit, for two runs to count as identical."""
     return (
         (run.prompt_tokens, run.hit_tokens, run.prefill_tokens, run.preemptions),
@@ -120,34 +126,36 @@ def _measured(run: LoadMetrics) -> tuple[object, ...]:
 
 
 def _derived_from_totals(case: CaseRecord) -> list[LoadMetrics]:
-    """Return the runs with their prefill and GPU work worked out from what records before version 4 hold.
+    """Return a case's runs with prefill and GPU work derived from the totals of older records.
 
-    Both sides then get this treatment, so that like is compared with like.
+    Records before version 4 lack both metrics. If either side lacks them, they are derived for both sides, so
+    that like is compared with like.
     """
     assert case.load
-    speed, settings, runs = case.load.speed, case.load.settings, []
+    speed, settings = case.load.speed, case.load.settings
+    runs = []
     prefill_ms = speed.prefill_ms + (speed.experts.prefill_ms if speed.experts else 0)
     decode_ms = speed.decode_ms + (speed.experts.decode_ms if speed.experts else 0)
     gpus = case.load.gpus / (settings.replicas + settings.prefill_replicas)
     gpus /= case.layout.ranks if case.layout else 1
     for run in case.load.runs:
         prefill = run.prompt_tokens - run.hit_tokens
-        if not (case.layout and case.layout.speculation):  # otherwise that total holds rejected drafts too
+        # With speculative decoding, `recomputed_tokens` also counts rejected speculative tokens.
+        if not (case.layout and case.layout.speculation):
             prefill += run.recomputed_tokens
         work_ms = prefill_ms * prefill + decode_ms * run.output_tokens
         runs.append(replace(run, prefill_tokens=prefill, gpu_work_seconds=gpus * work_ms / 1000))
     return runs
 
 
-def _mean_reuse(runs: list[LoadMetrics]) -> TokenCounts:
-    prompt, hit = (
-        round(fmean(run.prompt_tokens for run in runs)),
-        round(fmean(run.hit_tokens for run in runs)),
-    )
+def _mean_token_counts(runs: list[LoadMetrics]) -> TokenCounts:
+    prompt = round(fmean(run.prompt_tokens for run in runs))
+    hit = round(fmean(run.hit_tokens for run in runs))
     return TokenCounts(prompt, hit, round(fmean(run.prefill_tokens or 0 for run in runs)) - (prompt - hit))
 
 
 def total_cost(costs: Iterable[Cost]) -> Cost:
+    """Return the cost of several cases together, from the sums of their token counts."""
     old, new = zip(*((cost.old, cost.new) for cost in costs), strict=True)
     return sequential_cost(_total(old), _total(new))
 
@@ -161,23 +169,32 @@ def _total(sides: tuple[TokenCounts, ...]) -> TokenCounts:
 
 
 def percent_text(percent: float) -> str:
-    """Without its sign, and never 0 for a change."""
+    """Format a percentage without its sign. A tiny one is "under 0.1%", so that no change reads as 0."""
     size = abs(percent)
-    return f"{size:,.0f}%" if size >= 10 else f"{size:.1f}%" if size >= 0.1 else "under 0.1%"
+    if size >= 10:
+        return f"{size:,.0f}%"
+    return f"{size:.1f}%" if size >= 0.1 else "under 0.1%"
 
 
-def signed_text(percent: float) -> str:
+def signed_percent_text(percent: float) -> str:
     return f"{percent:+,.0f}%" if abs(percent) >= 10 else f"{percent:+.1f}%"
 
 
-def shift_text(shift: MetricChange) -> str:
-    """Describe a change with its confidence interval, as in "+18% (+17% to +19%, 3 seeds)"."""
-    if not any(shift.by_seed):
+def shift_text(change: MetricChange) -> str:
+    """Describe a change with its confidence interval, as in "+18% (+17% to +19%, 3 seeds)".
+
+    The interval is left out if both of its ends round to the mean.
+    """
+    if not any(change.by_seed):
         return "no change"
-    if shift.is_exact:
-        return signed_text(shift.percent)
-    if len(shift.by_seed) == 1:
-        return f"{signed_text(shift.percent)} (1 seed)"
-    low, high = shift.interval()
-    ends = f"{signed_text(max(low, -100))} to {signed_text(high)}"
-    return f"{signed_text(shift.percent)} ({ends}, {len(shift.by_seed)} seeds)"
+    mean = signed_percent_text(change.percent)
+    if change.is_exact:
+        return mean
+    seeds = len(change.by_seed)
+    if seeds == 1:
+        return f"{mean} (1 seed)"
+    low, high = change.interval()
+    low_text, high_text = signed_percent_text(max(low, -100)), signed_percent_text(high)
+    if low_text == high_text == mean:
+        return f"{mean} ({seeds} seeds)"
+    return f"{mean} ({low_text} to {high_text}, {seeds} seeds)"

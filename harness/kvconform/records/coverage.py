@@ -1,4 +1,4 @@
-"""What a comparison can vouch for: which cases decide it, and what their traffic left untested."""
+"""The coverage of a comparison: which cases decide its verdict, and what they left untested."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -6,11 +6,12 @@ from kvconform.layout import tier_name
 from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord, RunRecord
 
-_LEAST_HIT_RATE = 0.01  # losing a smaller hit rate would not reach the default limit
+_MIN_HIT_RATE = 0.01  # Losing a smaller hit rate would not reach the default limit.
 
 
 def has_reuse(cost: Cost) -> bool:
-    return max(cost.old.rate, cost.new.rate) >= _LEAST_HIT_RATE
+    """Return whether either side's hit rate is high enough for a loss of hits to show."""
+    return max(cost.old.rate, cost.new.rate) >= _MIN_HIT_RATE
 
 
 def deciding_cases(new: RunRecord, costs: Mapping[str, Cost]) -> list[str]:
@@ -21,12 +22,12 @@ def deciding_cases(new: RunRecord, costs: Mapping[str, Cost]) -> list[str]:
 
 
 def main_cases(new: RunRecord, deciding: Iterable[str]) -> list[str]:
-    """Return the cases that the verdict is about: the user's own loads, or else all that decide."""
+    """Return the cases that the verdict is about: those with the user's traffic, or else all that decide."""
     return [name for name in deciding if new.case(name).own] or list(deciding)
 
 
 def not_exercised(cases: list[CaseRecord]) -> Iterator[str]:
-    """Yield each part of the cache that none of these cases used. Give both sides of each case."""
+    """Describe each part of the cache that none of the cases used. `cases` has both sides of each case."""
     if cases and not any(map(_may_have_evicted, cases)):
         yield "the GPU's cache never filled, so nothing was evicted"
     runs = [run for case in cases if case.load for run in case.load.runs]
@@ -34,7 +35,7 @@ def not_exercised(cases: list[CaseRecord]) -> Iterator[str]:
         yield "no request was preempted"
     served: dict[str, bool] = {}
     for case in cases:
-        if case.layout and case.layout.tiers and (has_served := _has_its_tier_served(case)) is not None:
+        if case.layout and case.layout.tiers and (has_served := _has_connector_hits(case)) is not None:
             name = tier_name(case.layout.tiers[0].kind)
             served[name] = served.get(name, False) or has_served
     yield from (f"{name} served no tokens" for name, has_served in served.items() if not has_served)
@@ -50,8 +51,8 @@ def _may_have_evicted(case: CaseRecord) -> bool:
     return 2 * written > case.layout.usable_tokens
 
 
-def _has_its_tier_served(case: CaseRecord) -> bool | None:
-    """Return None if the record does not tell."""
+def _has_connector_hits(case: CaseRecord) -> bool | None:
+    """Return whether a case's KV connector supplied any tokens, or None if the record does not say."""
     if case.load:
         pulled = any(run.decode_pool and run.decode_pool.pulled_tokens for run in case.load.runs)
         return pulled or any(run.tier_hit_tokens for run in case.load.runs)
@@ -70,11 +71,11 @@ def uncovered_changes(old: RunRecord, new: RunRecord, cases: Iterable[str]) -> l
     """Return the settings that differ between the sides, but that every one of these cases overrides."""
     overridden, applied = set(), set()
     for name in cases:
-        was, now = old.case(name).deployment, new.case(name).deployment
-        if not (was and now) or was.stated is None or now.stated is None:
+        before, after = old.case(name).deployment, new.case(name).deployment
+        if not (before and after) or before.stated is None or after.stated is None:
             continue
-        names = was.stated.keys() | now.stated.keys()
-        differing = {one for one in names if was.stated.get(one) != now.stated.get(one)}
-        overridden |= differing & {*was.overridden, *now.overridden}
-        applied |= differing - {*was.overridden, *now.overridden}
+        names = before.stated.keys() | after.stated.keys()
+        differing = {setting for setting in names if before.stated.get(setting) != after.stated.get(setting)}
+        overridden |= differing & {*before.overridden, *after.overridden}
+        applied |= differing - {*before.overridden, *after.overridden}
     return sorted(overridden - applied - set(uncovered_parts(old, new)))

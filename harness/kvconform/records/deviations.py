@@ -1,4 +1,4 @@
-"""The user's list of failures to expect."""
+"""Known deviations: the user's list of check failures to expect."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,12 +11,15 @@ from kvconform.support.yaml_files import read_yaml
 
 @dataclass(frozen=True)
 class Deviation:
+    """A check that is expected to fail on some cases, for a range of releases."""
+
     check: str
     case: str
     releases: ReleaseRange
     reason: str
 
     def names(self, check: str, case: str) -> bool:
+        """Return whether the deviation is about this check on this case."""
         return check == self.check and fnmatchcase(case, self.case)
 
 

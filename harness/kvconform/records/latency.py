@@ -1,4 +1,4 @@
-"""The timings of a replay, as a record has them."""
+"""The latencies and throughput of a replayed case, as a run record stores them."""
 
 from kvconform.support.documents import StoredStruct
 
@@ -6,13 +6,15 @@ LATENCIES = ("ttft_ms", "tpot_ms", "e2e_ms")
 
 
 class Percentiles(StoredStruct, frozen=True):
+    """The median, p90 and p99 of one metric."""
+
     p50: float
     p90: float
     p99: float
 
 
 class LatencySamples(StoredStruct, frozen=True):
-    """Milliseconds, in the order of sending."""
+    """The latencies of single requests, in milliseconds and in the order of sending."""
 
     ttft_ms: list[float]
     tpot_ms: list[float]
@@ -20,6 +22,11 @@ class LatencySamples(StoredStruct, frozen=True):
 
 
 class LatencyMetrics(StoredStruct, frozen=True):
+    """The latencies and throughput of one replay of a case.
+
+    `late_ms` is how late the client sent its requests.
+    """
+
     weightless: bool
     speedup: float
     client_fell_behind: bool

@@ -1,4 +1,4 @@
-"""A layout on disk, as `kvconform layout --json` prints it."""
+"""The file format for a KV cache layout, which `kvconform layout --json` prints."""
 
 from pathlib import Path
 from typing import Literal
@@ -11,6 +11,8 @@ SCHEMA: Literal["kvconform-layout-v1"] = "kvconform-layout-v1"
 
 
 class LayoutFile(StoredStruct, frozen=True):
+    """A KV cache layout, with the vLLM release, the model and the flags that led to it."""
+
     schema: Literal["kvconform-layout-v1"]
     vllm: str
     model: str

@@ -1,4 +1,4 @@
-"""A case under load, as the run record has it. Every time in it is modelled."""
+"""The results of a case under load, as a run record stores them. All times are modelled."""
 
 from typing import Annotated
 
@@ -12,16 +12,19 @@ Seconds = Annotated[float, Meta(gt=0)]
 
 
 class DecodePool(StoredStruct, frozen=True):
-    """Where prefill and decode are split. A run's other hits are then the prefill pool's."""
+    """The hits of the decode replicas under prefill/decode (P/D) disaggregation.
+
+    The run's other hit counts are then those of the prefill replicas.
+    """
 
     hit_tokens: Amount
     pulled_tokens: Amount
     cached_tokens: Amount
-    """As its usage has them."""
+    """The sum of `cached_tokens` in the usage that the decode replicas report."""
 
 
 class LoadMetrics(StoredStruct, frozen=True):
-    """Of the run with one seed."""
+    """The metrics of one simulated run of a load, with one seed."""
 
     seed: Amount
     requests: Count
@@ -29,66 +32,81 @@ class LoadMetrics(StoredStruct, frozen=True):
     hit_tokens: Amount
     output_tokens: Amount
     recomputed_tokens: Amount
-    """Computed again after preemptions, or as rejected drafts. It alone counts the warm-up too."""
+    """The tokens computed again after preemptions, plus rejected speculative tokens.
+
+    Unlike the token counts above, this one includes the warm-up.
+    """
     preemptions: Amount
     seconds: Seconds
     gpu_seconds: Seconds
-    """For how long the GPUs were busy, summed over them."""
+    """The time for which the GPUs were busy, summed over all GPUs."""
     first_token_p50_s: Seconds
     first_token_p90_s: Seconds
     is_overloaded: bool
-    """The queue grew for as long as requests came, so those two times tell only how long the trace is."""
+    """True if the queue grew for as long as requests arrived.
+
+    The TTFT percentiles then reflect only the length of the trace.
+    """
     tier_hit_tokens: Amount = 0
-    """The part of the hits that a tier gave."""
+    """The hit tokens that a KV connector supplied."""
     disk_tokens: Amount = 0
-    """What LMCache read from its disk, also in the warm-up."""
+    """The tokens that LMCache read from its disk, including those of the warm-up."""
     decode_pool: DecodePool | None = None
     prefill_tokens: Amount | None = None
     """The prompt tokens that were computed, and all tokens that were computed again after preemptions."""
     gpu_work_seconds: Annotated[float, Meta(ge=0)] | None = None
     """The time that the GPUs spent on tokens, without the fixed cost of each step."""
     has_filled_a_cache: bool | None = None
-    """Whether an engine used all its blocks. Records before version 4 lack these three fields."""
+    """True if an engine used all its blocks.
+
+    Records before version 4 lack this field, `prefill_tokens` and `gpu_work_seconds`.
+    """
 
 
 class Timeline(StoredStruct, frozen=True):
+    """The hit rate, cache usage and queue lengths of one run, sampled at the times in `seconds`."""
+
     seconds: list[float]
     hit_percent: list[float | None]
-    """Of the prompts that were sent in about the twentieth of the run up to then."""
+    """The hit rate of the prompts sent shortly before each sample, within about 5% of the run."""
     cache_percent: list[float]
-    """What running requests hold."""
+    """The share of the KV cache that running requests hold."""
     running: list[Amount]
     waiting: list[Amount]
 
 
 class SentRequests(StoredStruct, frozen=True):
-    """The requests that count, in the order of the case's hits."""
+    """The requests after the warm-up, in the same order as the case's hits."""
 
     places: list[Amount] = []
-    """In the source, from 0."""
+    """Each request's index in the case's source, counted from 0."""
     seconds: list[float] = []
     prompts: list[Count] = []
 
 
 class UserLoad(StoredStruct, frozen=True):
-    """What marks a load as a team's own: it has the team's log, or its deployment file."""
+    """A description of a load that uses the user's log or deployment file."""
 
     model: str
     tp: Count
     kv_type: str
     cache_origin: str | None
     guess_end: str | None
+    """Which end of a guessed range of cache sizes the case has, or None if the size is no guess."""
     tier: str | None
+    """The name of the deployment's KV connector, if it has one."""
     is_logged: bool
     stretch: tuple[Count, Count] | None
-    """The first and the last request, counted from 1. None for the whole log."""
+    """The first and the last request of the time window, counted from 1, or None for the whole log."""
 
 
 class LoadRecord(StoredStruct, frozen=True):
+    """The settings and the results of a case under load."""
+
     settings: Load
     speed: StepTimes
     gpus: Count
     runs: Annotated[list[LoadMetrics], Meta(min_length=1)]
-    """The case's hits and the timeline are the first one's."""
+    """The metrics of each seed. The case's hits and the timeline are those of the first seed."""
     timeline: Timeline
     sent: SentRequests = SentRequests()

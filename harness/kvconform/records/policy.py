@@ -1,4 +1,4 @@
-"""A team's word on which changes block an upgrade."""
+"""The user's policy, which says what changes block an upgrade and what changes are accepted."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvconform.errors import InputError
-from kvconform.records.changes import BEHAVIOURS, FIRST_TOKEN, GPU_TIME, HITS, Change
+from kvconform.records.changes import BEHAVIOURS, GPU_TIME, HITS, TTFT, Change
 from kvconform.records.cost import percent_text
 from kvconform.records.ranges import ReleaseRange, releases_in
 from kvconform.records.record import RunRecord
@@ -14,41 +14,51 @@ from kvconform.support.documents import Document, suggestion, validated
 from kvconform.support.yaml_files import read_yaml
 
 Limits = Mapping[str, float]
-"""In percent more cost, by the kind of change."""
-DEFAULT_LIMITS: Limits = {HITS: 1.0, FIRST_TOKEN: 10.0}
-"""GPU time is limited only by a policy that says so."""
+"""The largest allowed increase in percent, for each kind of change."""
+DEFAULT_LIMITS: Limits = {HITS: 1.0, TTFT: 10.0}
+"""The limits without a policy. GPU time has none unless a policy sets one."""
 _KEYS = {
     HITS: "max_prefill_percent",
     GPU_TIME: "max_gpu_time_percent",
-    FIRST_TOKEN: "max_first_token_percent",
+    TTFT: "max_first_token_percent",
 }
 
 
 @dataclass(frozen=True)
 class Acceptance:
+    """An entry of a policy that accepts the changes matching a pattern, within limits, for some releases."""
+
     change: str
     reason: str
     limits: Limits
     releases: ReleaseRange
 
-    def names(self, change: Change) -> bool:
-        return fnmatchcase(change.name, self.change.replace("[", "[[]"))  # a check's name has brackets
+    def matches(self, change: Change) -> bool:
+        # The brackets in a check's name must not be read as a character class.
+        return fnmatchcase(change.name, self.change.replace("[", "[[]"))
 
-    def is_about(self, new: RunRecord) -> bool:
+    def applies_to(self, new: RunRecord) -> bool:
         return self.releases.include(new.versions.vllm, new.versions.lmcache)
 
-    def has_room_for(self, change: Change) -> bool:
-        """Hits that were not measured have no size, so no limit covers them."""
+    def allows_size_of(self, change: Change) -> bool:
+        """Return whether a change is within the acceptance's limit for its kind.
+
+        Hits that were not measured have no size, so no limit allows them.
+        """
         if change.kind not in _KEYS:
             return True
-        return change.shift is not None and change.shift.passes(self.limits.get(change.kind, 0))
+        return change.metric_change is not None and change.metric_change.passes(
+            self.limits.get(change.kind, 0)
+        )
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits, tolerances and acceptances that decide which changes block an upgrade."""
+
     limits: Limits = field(default_factory=lambda: DEFAULT_LIMITS)
     tolerances: tuple[tuple[str, Limits], ...] = ()
-    """By a pattern of case ids. Of those that have a limit for a kind, the first that matches holds."""
+    """Limits for the cases that match a pattern. The first match with a limit for a kind applies."""
     depends_on: tuple[str, ...] = ()
     accepted: tuple[Acceptance, ...] = ()
     path: Path | None = field(default=None, compare=False)
@@ -57,29 +67,36 @@ class Policy:
         matching = [limits for cases, limits in self.tolerances if fnmatchcase(case, cases)]
         return next((limits[kind] for limits in (*matching, self.limits) if kind in limits), None)
 
-    def judged(self, change: Change, new: RunRecord) -> Change:
-        """Return the change with whether it blocks, and with the reason if the policy accepts it."""
-        acceptances = [one for one in self.accepted if one.names(change) and one.is_about(new)]
+    def apply_to(self, change: Change, new: RunRecord) -> Change:
+        """Return the change with `blocks` and `limit` set by the policy, and with any reason to accept it."""
+        acceptances = [
+            acceptance
+            for acceptance in self.accepted
+            if acceptance.matches(change) and acceptance.applies_to(new)
+        ]
         if change.kind == "behaviour":
             change = replace(change, blocks=change.name in self.depends_on)
-        elif change.shift and (limit := self.limit_for(change.case, change.kind)) is not None:
-            most = max([limit, *(one.limits.get(change.kind, 0) for one in acceptances)])
+        elif change.metric_change and (limit := self.limit_for(change.case, change.kind)) is not None:
+            highest_limit = max(
+                [limit, *(acceptance.limits.get(change.kind, 0) for acceptance in acceptances)]
+            )
             change = replace(
                 change,
-                blocks=change.blocks or not change.shift.passes(limit),
-                limit=most,
-                is_unresolved=not change.blocks and change.shift.against(most) == "unresolved",
+                blocks=change.blocks or not change.metric_change.passes(limit),
+                limit=highest_limit,
+                is_unresolved=not change.blocks
+                and change.metric_change.against(highest_limit) == "unresolved",
             )
         if not change.blocks or change.is_final:
             return change
-        reasons = (one.reason for one in acceptances if one.has_room_for(change))
+        reasons = (acceptance.reason for acceptance in acceptances if acceptance.allows_size_of(change))
         return replace(change, accepted=next(reasons, None))
 
     def notes(self, changes: list[Change], old: RunRecord, new: RunRecord) -> Iterator[str]:
-        """The entries that do nothing in this comparison."""
-        for one in self.accepted:
-            if reason := _why_unused(one, [change for change in changes if change.blocks], new):
-                yield f"The policy's acceptance of {one.change} no longer applies: {reason}."
+        """Yield a note for each entry of the policy that has no effect in this comparison."""
+        for acceptance in self.accepted:
+            if reason := _why_unused(acceptance, [change for change in changes if change.blocks], new):
+                yield f"The policy's acceptance of {acceptance.change} no longer applies: {reason}."
         for cases, _ in self.tolerances:
             if not any(fnmatchcase(case, cases) for case in new.case_ids):
                 yield f"The policy's tolerance for {cases} matches no case."
@@ -89,15 +106,17 @@ class Policy:
 
 
 def _why_unused(acceptance: Acceptance, blocking: list[Change], new: RunRecord) -> str | None:
-    named = [change for change in blocking if acceptance.names(change)]
-    if not acceptance.is_about(new):
+    matching = [change for change in blocking if acceptance.matches(change)]
+    if not acceptance.applies_to(new):
         return f"{new.engine_name} is outside its version range"
-    if not named:
+    if not matching:
         return "no such change blocks"
-    if past := [change for change in named if not acceptance.has_room_for(change)]:
-        shift = past[0].shift
-        size = f"is {percent_text(shift.percent)}" if shift else "has no size"
-        return f"{past[0].name} {size}, and the limit is {acceptance.limits.get(past[0].kind, 0):g}%"
+    if too_large := [change for change in matching if not acceptance.allows_size_of(change)]:
+        metric_change = too_large[0].metric_change
+        size = f"is {percent_text(metric_change.percent)}" if metric_change else "could not be measured"
+        return (
+            f"{too_large[0].name} {size}, and the limit is {acceptance.limits.get(too_large[0].kind, 0):g}%"
+        )
     return None
 
 
@@ -111,7 +130,7 @@ def load_policy(path: Path) -> Policy:
     for name in depends_on:
         if name not in BEHAVIOURS:
             raise InputError(
-                f"{path}: depends_on: {name!r} is no behaviour. {suggestion(name, list(BEHAVIOURS))}"
+                f"{path}: depends_on: {name!r} is not a known behaviour. {suggestion(name, list(BEHAVIOURS))}"
             )
     accepted = (
         Acceptance(

@@ -1,4 +1,4 @@
-"""The releases that an entry of a user's list is about."""
+"""The version ranges to which an entry of a policy or of the known deviations applies."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from kvconform.support.documents import Document
 
 @dataclass(frozen=True)
 class ReleaseRange:
+    """A range of vLLM versions and a range of LMCache versions. None matches any version."""
+
     vllm: SpecifierSet | None
     lmcache: SpecifierSet | None
 
@@ -21,6 +23,7 @@ class ReleaseRange:
 
 
 def releases_in(entry: Document, where: str) -> ReleaseRange:
+    """Read the `vllm` and `lmcache` ranges of an entry. `where` names the entry in error messages."""
     return ReleaseRange(*(_range(entry.get(key), f"{where}.{key}") for key in ("vllm", "lmcache")))
 
 

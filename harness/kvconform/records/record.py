@@ -1,4 +1,7 @@
-"""The run record. It holds no prompt, path or secret. schemas/run-record.schema.json is made from it."""
+"""The run record, which stores what one run of kvconform measured.
+
+A record holds no prompt, path or secret. schemas/run-record.schema.json is generated from these classes.
+"""
 
 from collections import defaultdict
 from typing import Annotated, Literal
@@ -26,6 +29,8 @@ Sha256 = Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")]
 
 
 class Versions(StoredStruct, frozen=True):
+    """The versions of the software in a run."""
+
     kvconform: str
     python: str
     transformers: str
@@ -35,7 +40,10 @@ class Versions(StoredStruct, frozen=True):
 
 
 class ModelRecord(StoredStruct, frozen=True, omit_defaults=True):
-    """A behaviour is null where it could not be observed."""
+    """A model's tokenizer and the engine behaviours probed on the model.
+
+    A behaviour is null if it could not be observed.
+    """
 
     fingerprint: Sha256 | None = None
     origin: str | None = None
@@ -43,6 +51,8 @@ class ModelRecord(StoredStruct, frozen=True, omit_defaults=True):
 
 
 class DatasetRecord(StoredStruct, frozen=True):
+    """The size and the hash of a case's requests."""
+
     requests: Count
     dropped: Amount
     prompt_tokens: Count
@@ -50,7 +60,7 @@ class DatasetRecord(StoredStruct, frozen=True):
 
 
 class CacheSizes(StoredStruct, frozen=True):
-    """The layout's main figures, which records of every version have."""
+    """The main sizes of a KV cache layout, which records of every version have."""
 
     block_size: Count
     num_blocks: Count
@@ -71,15 +81,18 @@ class DeploymentRecord(StoredStruct, frozen=True):
     hooks: list[Hook] = []
     env: dict[str, str] = {}
     uncovered: list[str] = []
-    """Parts of the team's deployment that were not run."""
+    """The parts of the user's deployment that kvconform did not run."""
     stated: dict[str, str] | None = None
-    """A short hash of each setting of the deployment file. None before version 4, or on a running server."""
+    """A short hash of each setting in the deployment file.
+
+    This is None in records before version 4, and for a running server.
+    """
     overridden: list[str] = []
-    """The settings whose value in that file has no effect on this case."""
+    """The settings whose value in the deployment file has no effect on this case."""
 
 
 class Hits(StoredStruct, frozen=True):
-    """Tokens, by request. `expected` is null where there are no rules to estimate by."""
+    """The hit tokens of each request. `expected` is null if kvconform has no estimate."""
 
     expected: list[Amount] | None
     observed: list[Amount]
@@ -90,16 +103,17 @@ class Hits(StoredStruct, frozen=True):
 
     @property
     def differing(self) -> list[int]:
+        """Return the indices of the requests whose hit differs from the estimate."""
         pairs = enumerate(zip(self.expected or self.observed, self.observed, strict=True))
         return [index for index, (expected, observed) in pairs if expected != observed]
 
 
 class Unmeasured(StoredStruct, frozen=True):
-    """Why a case has no hits.
+    """The reason why a case has no measured hits.
 
-    The causes are: -k or -m left its checks out; the run named no engine that can run them; the server or
-    this machine cannot support them; the release refused the case or died on it; kvconform does not fit
-    the release; and any other error.
+    In the order of `Cause`: -k or -m deselected its checks; the run named no engine that can run them; the
+    server or this machine cannot support them; the release refused the case or crashed on it; kvconform does
+    not support the release; or any other error.
     """
 
     cause: Cause
@@ -107,11 +121,13 @@ class Unmeasured(StoredStruct, frozen=True):
 
     @property
     def is_gap(self) -> bool:
-        """Whether the run meant to measure the case. Otherwise the case is only not covered."""
+        """Return whether the run tried to measure the case. Otherwise the case is merely not covered."""
         return self.cause in ("release", "kvconform", "error")
 
 
 class CaseRecord(StoredStruct, frozen=True, omit_defaults=True):
+    """Everything that a run measured on one case."""
+
     model: str
     dataset: DatasetRecord | None = None
     deployment: DeploymentRecord | None = None
@@ -125,28 +141,32 @@ class CaseRecord(StoredStruct, frozen=True, omit_defaults=True):
     latency: LatencyMetrics | None = None
     load: LoadRecord | None = None
     own: UserLoad | None = None
+    """A description of the load, if it uses the user's log or deployment file."""
     logged_prompts: PromptAgreement | None = None
     logged_hits: HitAgreement | None = None
     is_hostile: bool = False
-    """Its load is only checked, and has no figures."""
+    """True if the case's load has fault injection, so that it is checked but has no metrics."""
     is_advisory: bool = False
-    """Its cost is reported, but does not block."""
+    """True if the case's cost is reported but does not block."""
     unmeasured: Unmeasured | None = None
 
     def with_seeds(self, count: int) -> "CaseRecord":
-        """Return the record with only the first seeds of its load, if it has one."""
-        return replace(self, load=self.load and replace(self.load, runs=self.load.runs[:count]))
+        """Return a copy that keeps only the first `count` seeds of the case's load, if it has one."""
+        load = replace(self.load, runs=self.load.runs[:count]) if self.load else None
+        return replace(self, load=load)
 
     @property
     def hits_by_tier(self) -> dict[str, Hits]:
-        """Those that were measured, by their tier's name. What a request reused in all has the name ""."""
-        # Version 1 has no layouts, and had one kind of tier.
-        second = tier_name(self.layout.tiers[0].kind if self.layout and self.layout.tiers else "lmcache")
-        named = {"": self.hits, "vLLM's own cache": self.local_hits, second: self.external_hits}
+        """Return the measured hits under the name of each cache tier, and the total hits under ""."""
+        # Records of version 1 have no layouts, and LMCache was their only KV connector.
+        external = tier_name(self.layout.tiers[0].kind if self.layout and self.layout.tiers else "lmcache")
+        named = {"": self.hits, "vLLM's own cache": self.local_hits, external: self.external_hits}
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 
 
 class CheckRecord(StoredStruct, frozen=True, omit_defaults=True):
+    """The outcome of one check on one case or model."""
+
     check: str
     case: str
     """The id of a case, or the name of a model."""
@@ -155,8 +175,11 @@ class CheckRecord(StoredStruct, frozen=True, omit_defaults=True):
     live: bool
     compares_hits: bool
     blame: Blame | None = None
-    """Where it is known why the check did not pass: a limit or a fault of ours, the engine's refusal or
-    death, an estimate by the rules of an earlier release, or the lack of any."""
+    """The reason why the check did not pass, if it is known.
+
+    In the order of `Blame`: a limit or a bug of kvconform; the engine refused the case or crashed; the
+    estimate assumed the rules of an earlier release; or there is no estimate.
+    """
 
     @property
     def name(self) -> str:
@@ -168,7 +191,7 @@ class CheckRecord(StoredStruct, frozen=True, omit_defaults=True):
 
 
 class RunRecord(StoredStruct, frozen=True, kw_only=True):
-    """A run of kvconform. `gaps` says what it could not measure, and how to mend that."""
+    """The results of one run of kvconform. `gaps` says what it could not measure, and how to fix that."""
 
     schema: Schema
     started_at: str
@@ -179,18 +202,18 @@ class RunRecord(StoredStruct, frozen=True, kw_only=True):
     target: Literal["none", "wheel", "python", "url"]
     engine_packages: dict[str, str]
     machine: str
-    """Processor and core count, to tell whether latencies compare."""
+    """The processor and core count, which decide whether two runs' latencies can be compared."""
     notes: list[str]
     gaps: list[str]
     models: dict[str, ModelRecord]
     cases: dict[str, CaseRecord]
     checks: list[CheckRecord]
     other_failures: list[str]
-    """Tests in the same run that are no checks, such as a team's own."""
+    """The failed tests of the same run that are not kvconform checks, such as the user's tests."""
     built_in_cases: list[str] = []
-    """Those of its cases that come with kvconform."""
+    """The cases of the run that come with kvconform."""
     deselected: list[str] = []
-    """The checks of its cases and models that options such as -k left out."""
+    """The checks of the run's cases and models that options such as -k left out."""
 
     @property
     def engine_name(self) -> str:
@@ -203,7 +226,7 @@ class RunRecord(StoredStruct, frozen=True, kw_only=True):
 
     @property
     def missing_hooks(self) -> dict[Hook, list[str]]:
-        """Those that did not apply, each with its cases."""
+        """Return each hook that did not apply to vLLM, with the cases that it affects."""
         cases = defaultdict(list)
         for name, case in sorted(self.cases.items()):
             for hook in case.deployment.hooks if case.deployment else ():
@@ -212,6 +235,7 @@ class RunRecord(StoredStruct, frozen=True, kw_only=True):
         return cases
 
     def case(self, name: str) -> CaseRecord:
+        """Return the record of a case, which is empty if the run does not have the case."""
         return self.cases.get(name) or CaseRecord(model="")
 
     def has_hits(self, case: str) -> bool:

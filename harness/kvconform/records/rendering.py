@@ -1,4 +1,4 @@
-"""What a server made of a case's chat requests, without any of their text."""
+"""A record of how a server tokenized a case's chat requests, which holds none of their text."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kvconform.tokenization.prompts import EncodedRequest
 
 
 class TokenDivergence(StoredStruct, frozen=True):
-    """Where a server's tokens first differ from ours."""
+    """The place in a request where a server's tokens first differ from kvconform's."""
 
     request: Amount
     token: Amount
@@ -23,6 +23,8 @@ class TokenDivergence(StoredStruct, frozen=True):
 
 
 class Rendering(StoredStruct, frozen=True):
+    """A summary of the tokens into which a server turned a case's chat requests."""
+
     prompt_tokens: Count
     hashes: list[str]
     """The start of a hash of each request's tokens."""
@@ -30,15 +32,20 @@ class Rendering(StoredStruct, frozen=True):
 
 
 def rendering_of(
-    ours: Sequence[EncodedRequest], served: Sequence[list[int]], tokenizer: Tokenizer
+    requests: Sequence[EncodedRequest], served: Sequence[list[int]], tokenizer: Tokenizer
 ) -> Rendering:
-    hashes, departures = [], []
-    for index, (one, ids) in enumerate(zip(ours, served, strict=True)):
+    """Compare the tokens that a server made of each request with the tokens that kvconform made."""
+    hashes, divergences = [], []
+    for index, (request, ids) in enumerate(zip(requests, served, strict=True)):
         tokens = np.array(ids, dtype=np.int32)
         hashes.append(hashlib.sha256(tokens.astype("<i4").tobytes()).hexdigest()[:8])
-        if not any(np.array_equal(tokens, expected) for expected in (one.prompt, one.with_placeholders)):
-            position = first_difference(one.with_placeholders, tokens)
-            departures.append(
-                TokenDivergence(index, position, place_of_token(one.text, one.prompt, position, tokenizer))
+        if not any(
+            np.array_equal(tokens, expected) for expected in (request.prompt, request.with_placeholders)
+        ):
+            position = first_difference(request.with_placeholders, tokens)
+            divergences.append(
+                TokenDivergence(
+                    index, position, place_of_token(request.text, request.prompt, position, tokenizer)
+                )
             )
-    return Rendering(sum(map(len, served)), hashes, departures)
+    return Rendering(sum(map(len, served)), hashes, divergences)

@@ -1,4 +1,4 @@
-"""Run records on disk, of this version and of earlier ones."""
+"""Reading and writing run records, with migrations from earlier versions of the format."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from kvconform.records.record import SCHEMA, CheckRecord, RunRecord, Unmeasured
 from kvconform.records.verdict import judged
 from kvconform.support.documents import Document, converted, json_text, read_json, validated
 
-# Version 1 tells these only by name. The lists are those of its release, and never change.
+# Version 1 does not store whether a check is live or compares hits, so that follows from the check's name.
+# These lists are those of the release that wrote version 1, and never change.
 _V1_COMPARES_HITS = """
 test_hits_equal_the_estimate test_nothing_hits test_log_agrees_with_usage test_counters_agree_with_usage
 test_usage_reports_a_repeat test_salts_isolate test_reset_empties_the_cache
@@ -54,10 +55,11 @@ def record_in(document: Any, path: Path) -> RunRecord:
 
 
 def _from_v3(record: RunRecord) -> RunRecord:
-    """Records up to version 3 do not say why a case has no hits, so that is worked out from its checks."""
+    """Add the reason why each case has no hits, which records up to version 3 imply only by their checks."""
     cases = dict(record.cases)
     for name in sorted(record.case_ids):
-        checks, case = [check for check in record.checks if check.case == name], record.case(name)
+        checks = [check for check in record.checks if check.case == name]
+        case = record.case(name)
         is_measured = record.has_hits(name) or case.is_hostile
         if not is_measured and (reason := _reason_in(checks, record.target != "none")):
             cases[name] = replace(case, unmeasured=reason)
@@ -65,6 +67,7 @@ def _from_v3(record: RunRecord) -> RunRecord:
 
 
 def _reason_in(checks: list[CheckRecord], had_an_engine: bool) -> Unmeasured | None:
+    """Infer from a case's checks why the case has no hits. Return None if they do not say."""
     if had_an_engine:
         if checks and not any(check.live for check in checks):
             message = "none of its live checks was selected, or it needs an engine that was not named"
@@ -83,7 +86,7 @@ def _reason_in(checks: list[CheckRecord], had_an_engine: bool) -> Unmeasured | N
 
 
 def _from_v2(record: RunRecord) -> RunRecord:
-    """Version 2 tells the lack of an estimate only in the words of its release."""
+    """Mark the checks that had no estimate, which version 2 shows only in their messages."""
     checks = [
         replace(check, blame="no estimate") if "there is no estimate" in check.message else check
         for check in record.checks
