@@ -1,1 +1,1 @@
-"""A run or a comparison, for a terminal, a CI summary or a browser."""
+"""Reports on a run or a comparison, for a terminal, a CI summary or a browser."""

@@ -1,4 +1,4 @@
-"""The report of one trace, or of a source beside its synthesis."""
+"""The report that describes a trace, or compares a source trace with a trace synthesized from it."""
 
 import re
 
@@ -9,17 +9,18 @@ from kvconform.traces.analysis import BlockReuse, distributions
 from kvconform.traces.trace import Trace
 
 _OVERVIEW = ("requests", "sessions", "prompt_tokens", "block_size", "duration_s", "requests_per_s")
-_SPREAD = ("mean", "min", "p50", "p90", "p99", "max")
+_STATISTICS = ("mean", "min", "p50", "p90", "p99", "max")
 
 
 def _number(value: float | None) -> str:
-    return (
-        "-" if value is None else f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
-    )
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 or value == int(value) else f"{value:.3g}"
 
 
-def _words(key: str) -> str:
-    return re.sub(r"_s$", " (s)", re.sub(r"_per_s$", " a second", key)).replace("_", " ")
+def _label(key: str) -> str:
+    """Turn a summary's key into a label, such as "duration (s)" for `duration_s`."""
+    return re.sub(r"_s$", " (s)", re.sub(r"_per_s$", " per second", key)).replace("_", " ")
 
 
 def analysis_report(
@@ -29,9 +30,13 @@ def analysis_report(
     ks: Document | None,
     misses: list[Miss] | None = None,
 ) -> Report:
-    """Both mappings are by the traces' labels."""
+    """Build the report on one or more traces. `measured` and `summaries` are keyed by trace label.
+
+    `ks` has the Kolmogorov-Smirnov distances between a source and its synthesis. `misses` has the places
+    where prompts diverge from the previous turn, or is None if those were not looked for.
+    """
     curves = {label: summary["hit_rate_by_cache_size"] for label, summary in summaries.items()}
-    notes = [f"KS distance of {_words(name)}: {distance:.3f}" for name, distance in (ks or {}).items()]
+    notes = [f"KS distance of {_label(name)}: {distance:.3f}" for name, distance in (ks or {}).items()]
     curve_charts = [_curve_chart(curves, "tokens", "tokens")]
     if all(points[0]["gib"] for points in curves.values()):
         curve_charts.append(_curve_chart(curves, "gib", "GiB"))
@@ -44,7 +49,8 @@ def analysis_report(
     }
     findings = ["Every turn reuses all of its session's previous prompt."] if misses == [] else []
     for miss in misses or ():
-        findings += [f"In {miss.place}: {miss.texts[0]!r} became {miss.texts[1]!r}"] if miss.texts else []
+        if miss.texts:
+            findings.append(f"In {miss.place}: {miss.texts[0]!r} became {miss.texts[1]!r}")
     return Report(
         title, None, tables, notes, charts, lead=[_misses_table(misses or [], summaries)], findings=findings
     )
@@ -62,13 +68,13 @@ def _misses_table(misses: list[Miss], summaries: dict[str, Document]) -> Table:
         )
         for miss in misses
     ]
-    columns = ("It parts in", "Tokens lost", "Of all", "Requests", "The worst")
-    return Table("Where turns part from their session's previous request", columns, rows)
+    columns = ("Diverges in", "Tokens lost", "Of all tokens", "Requests", "Largest loss")
+    return Table("Where prompts diverge from the previous turn", columns, rows)
 
 
 def _overview_table(summaries: dict[str, Document]) -> Table:
-    rows = [(_words(key), *(_number(one[key]) for one in summaries.values())) for key in _OVERVIEW]
-    rows.append(("ideal hit rate", *(f"{one['ideal_hit_rate']:.1%}" for one in summaries.values())))
+    rows = [(_label(key), *(_number(summary[key]) for summary in summaries.values())) for key in _OVERVIEW]
+    rows.append(("ideal hit rate", *(f"{summary['ideal_hit_rate']:.1%}" for summary in summaries.values())))
     return Table("Overview", ("", *summaries), rows)
 
 
@@ -76,10 +82,10 @@ def _spread_table(summaries: dict[str, Document]) -> Table:
     rows = []
     for name in next(iter(summaries.values()))["distributions"]:
         for label, summary in summaries.items():
-            heading = f"{_words(name)}, {label}" if len(summaries) > 1 else _words(name)
+            heading = f"{_label(name)}, {label}" if len(summaries) > 1 else _label(name)
             spread = summary["distributions"][name] or {}
-            rows.append((heading, *(_number(spread.get(key)) for key in _SPREAD)))
-    return Table("Distributions", ("", *_SPREAD), rows)
+            rows.append((heading, *(_number(spread.get(key)) for key in _STATISTICS)))
+    return Table("Distributions", ("", *_STATISTICS), rows)
 
 
 def _curve_table(curves: dict[str, list[Document]]) -> Table:
@@ -92,16 +98,16 @@ def _curve_table(curves: dict[str, list[Document]]) -> Table:
 
 def _curve_chart(curves: dict[str, list[Document]], key: str, unit: str) -> Chart:
     series = []
-    for place, (label, points) in enumerate(curves.items()):
+    for index, (label, points) in enumerate(curves.items()):
         rates, sizes = [100 * point["hit_rate"] for point in points], [point[key] for point in points]
-        series.append(Series(label, rates, sizes, dashed=place > 0))
+        series.append(Series(label, rates, sizes, dashed=index > 0))
     return Chart(f"Cache size in {unit}", unit, "hit rate, %", series, log_x=True)
 
 
 def _distribution_charts(measured: dict[str, tuple[Trace, BlockReuse]]) -> list[Chart]:
     series: dict[str, list[Series]] = {}
-    for place, (label, pair) in enumerate(measured.items()):
+    for index, (label, pair) in enumerate(measured.items()):
         for name, samples in distributions(*pair).items():
             if len(samples):
-                series.setdefault(_words(name), []).append(distribution(label, samples, dashed=place > 0))
+                series.setdefault(_label(name), []).append(distribution(label, samples, dashed=index > 0))
     return [Chart(name, name, "% at or under", lines, log_x=True) for name, lines in series.items()]

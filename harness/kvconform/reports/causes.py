@@ -1,4 +1,4 @@
-"""The cause of a loss and its fix, in sentences."""
+"""The sentences of a verdict that give the cause of a loss and its fix."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,117 +7,136 @@ from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, changed_s
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, total_cost
 from kvconform.reports.model import Confirmation
-from kvconform.reports.names import braced, in_words
+from kvconform.reports.names import braced, join_with_and
 from kvconform.reports.scope import side_names
 
 _PINNING = "keep each session on one rank with the header X-data-parallel-rank"
-_MOST_OF_A_LOSS = 0.75
+# A setting that reproduces a smaller share of the loss is reported as only a part of the cause.
+_WHOLE_CAUSE_SHARE = 0.75
 
 
 def findings(
     comparison: Comparison, diagnoses: Sequence[Diagnosis], command: Sequence[str]
 ) -> Iterator[str | Confirmation]:
-    """Yield the cause and the fix of each loss. Cases with the same finding are told together."""
+    """Yield the cause and the fix of each loss. Cases with the same finding are reported together."""
     groups: dict[object, list[Diagnosis]] = defaultdict(list)
-    for one in diagnoses:
-        groups[one.case in comparison.deciding, _finding_of(comparison, one)].append(one)
-    blocking = sum(one.case in comparison.deciding for one in diagnoses)
+    for diagnosis in diagnoses:
+        groups[diagnosis.case in comparison.deciding_cases, _finding_of(comparison, diagnosis)].append(
+            diagnosis
+        )
+    deciding_count = sum(diagnosis.case in comparison.deciding_cases for diagnosis in diagnoses)
     for group in groups.values():
-        names = [one.case for one in group]
-        if names[0] in comparison.deciding:
-            where = f" on {braced(names)}" if len(group) < blocking else ""
-            yield from _told(comparison, group, where, command)
+        names = [diagnosis.case for diagnosis in group]
+        if names[0] in comparison.deciding_cases:
+            where = f" on {braced(names)}" if len(group) < deciding_count else ""
+            yield from _cause_and_fix(comparison, group, where, command)
             continue
-        most = percent_text(max(comparison.costs[name].percent for name in names))
-        size = f"up to {most}" if names[1:] else most
+        largest = percent_text(max(comparison.costs[name].percent for name in names))
+        size = f"up to {largest}" if names[1:] else largest
         start = f"Advisory: prefill grows by {size} on {braced(names)}, which does not block."
-        yield " ".join([start, *map(str, _told(comparison, group, "", None))])
+        yield " ".join([start, *map(str, _cause_and_fix(comparison, group, "", None))])
 
 
-def _finding_of(comparison: Comparison, one: Diagnosis) -> object:
-    if rendering := _rendering_change(comparison, one.case):
+def _finding_of(comparison: Comparison, diagnosis: Diagnosis) -> object:
+    """Return a key that is equal for cases whose cause and fix can be reported together."""
+    if rendering := _rendering_change(comparison, diagnosis.case):
         return rendering
-    is_load = comparison.costs[one.case].load is not None
-    if rerun := one.pinned or one.best or one.reproduced:
-        kind = (bool(one.pinned), one.best and one.best.harm > 0, one.reproduced and one.reproduced.settings)
-        return rerun.settings, kind, is_load, one.why_unfinished
-    return _suspects(comparison, one.case), one.why_untried, one.why_unfinished
+    is_load = comparison.costs[diagnosis.case].load is not None
+    if rerun := diagnosis.pinned or diagnosis.best or diagnosis.reproduced:
+        kind = (
+            bool(diagnosis.pinned),
+            diagnosis.best and diagnosis.best.excess_percent > 0,
+            diagnosis.reproduced and diagnosis.reproduced.settings,
+        )
+        return rerun.settings, kind, is_load, diagnosis.why_unfinished
+    return _describe_suspects(comparison, diagnosis.case), diagnosis.why_untried, diagnosis.why_unfinished
 
 
 def _rendering_change(comparison: Comparison, case: str) -> str | None:
     return next(
-        (one.detail for one in comparison.changes if (one.kind, one.case) == ("rendering", case)), None
+        (change.detail for change in comparison.changes if (change.kind, change.case) == ("rendering", case)),
+        None,
     )
 
 
-def _told(
+def _cause_and_fix(
     comparison: Comparison, group: list[Diagnosis], where: str, command: Sequence[str] | None
 ) -> Iterator[str | Confirmation]:
+    """Yield the cause and the fix for a group of cases with the same finding.
+
+    `where` names the cases, if that is needed. With a `command`, the command that confirms the fix follows.
+    """
     first = group[0]
     if rendering := _rendering_change(comparison, first.case):
         yield f"Cause{where}: {rendering}."
         return
     if first.pinned:
         yield f"Cause{where}: the balancer sends a session's requests to different ranks."
-        yield _fix([one.pinned for one in group if one.pinned])
+        yield _describe_fix([diagnosis.pinned for diagnosis in group if diagnosis.pinned])
     if first.best:
-        yield f"Cause{where}: {in_words(list(map(_change, first.best.settings)))}."
-        yield _fix([one.best for one in group if one.best])
-        if command is not None and all(one.is_flag for one in first.best.settings):
-            flags = [f"--new-arg={word}" for one in first.best.settings for word in one.undone.words]
+        yield f"Cause{where}: {join_with_and(list(map(_describe_change, first.best.settings)))}."
+        yield _describe_fix([diagnosis.best for diagnosis in group if diagnosis.best])
+        if command is not None and all(setting.is_flag for setting in first.best.settings):
+            flags = [f"--new-arg={word}" for setting in first.best.settings for word in setting.undone.words]
             yield Confirmation([*command, *flags])
     if first.reproduced:
-        yield from _reproduced(comparison, [one for one in group if one.reproduced], where)
+        yield from _describe_reproduction(
+            comparison, [diagnosis for diagnosis in group if diagnosis.reproduced], where
+        )
     if not (first.pinned or first.best or first.reproduced):
-        yield from _not_found(comparison, group, where)
+        yield from _describe_unknown_cause(comparison, group, where)
     if first.why_unfinished:
         yield f"Not every setting was tried, because {first.why_unfinished}."
 
 
-def _change(setting: ChangedSetting) -> str:
+def _describe_change(setting: ChangedSetting) -> str:
     if setting.old is None:
-        return f"{setting.option} is new, and is {setting.new}"
+        return f"{setting.option} is a new setting, with the value {setting.new}"
     subject = f"the default of {setting.option}" if setting.is_default else setting.option
     return f"{subject} changed from {setting.old} to {setting.new}"
 
 
-def _fix(reruns: list[Rerun]) -> str:
-    settings, cost = reruns[0].settings, total_cost(one.cost for one in reruns)
-    flags = " ".join(
-        word for one in settings if one.is_flag for word in (one.undone.name, *one.undone.values)
-    )
+def _describe_fix(reruns: list[Rerun]) -> str:
+    """Say what to change, and what the reruns with that change measured."""
+    settings = reruns[0].settings
+    cost = total_cost(rerun.cost for rerun in reruns)
+    old_flags = [setting.undone for setting in settings if setting.is_flag]
+    flags = " ".join(word for flag in old_flags for word in (flag.name, *flag.values))
     steps = [f"add {flags}"] if flags else []
-    steps += [f"change {one.option} back to {one.old}" for one in settings if not one.is_flag]
-    action = in_words(steps) if steps else _PINNING
+    steps += [f"change {setting.option} back to {setting.old}" for setting in settings if not setting.is_flag]
+    action = join_with_and(steps) if steps else _PINNING
     result = f"the hit rate is {cost.new.rate:.1%}, against {cost.old.rate:.1%} on the old side"
-    if reruns[0].requests and all(one.restored == one.requests for one in reruns):
-        result = f"all {sum(one.requests for one in reruns):,} requests have their old hits"
-    if reruns[0].harm <= 0:
+    if reruns[0].requests and all(rerun.restored_requests == rerun.requests for rerun in reruns):
+        result = f"all {sum(rerun.requests for rerun in reruns):,} requests have their old hits"
+    if reruns[0].excess_percent <= 0:
         return f"Fix: {action}. In a rerun with that, {result}."
     if cost.percent > 0:
         result += f", and prefill is still {percent_text(cost.percent)} higher"
     return f"Partial fix: {action}. In a rerun with that, {result}."
 
 
-def _reproduced(comparison: Comparison, group: list[Diagnosis], where: str) -> Iterator[str]:
-    reruns = [one.reproduced for one in group if one.reproduced]
-    (setting,), (old, new) = reruns[0].settings, side_names(comparison)
-    rerun, loss = (
-        total_cost(one.cost for one in reruns),
-        total_cost(comparison.costs[one.case] for one in group),
-    )
-    label = "Cause" if rerun.percent >= _MOST_OF_A_LOSS * loss.percent else "Part of the cause"
-    flag = " ".join((setting.applied.name, *setting.applied.values))
+def _describe_reproduction(comparison: Comparison, group: list[Diagnosis], where: str) -> Iterator[str]:
+    """Describe a cause that no flag undoes, which was found by giving the old side the new value."""
+    reruns = [diagnosis.reproduced for diagnosis in group if diagnosis.reproduced]
+    (setting,) = reruns[0].settings
+    old, new = side_names(comparison)
+    rerun_cost = total_cost(rerun.cost for rerun in reruns)
+    loss = total_cost(comparison.costs[diagnosis.case] for diagnosis in group)
+    label = "Cause" if rerun_cost.percent >= _WHOLE_CAUSE_SHARE * loss.percent else "Part of the cause"
+    flag = " ".join((setting.new_flag.name, *setting.new_flag.values))
     yield (
-        f"{label}{where}: {_change(setting)}. In a rerun with {flag}, the hit rate of {old} falls from "
-        f"{rerun.old.rate:.1%} to {rerun.new.rate:.1%}, and that of {new} is {loss.new.rate:.1%}."
+        f"{label}{where}: {_describe_change(setting)}. In a rerun with {flag}, the hit rate of {old} "
+        f"falls from {rerun_cost.old.rate:.1%} to {rerun_cost.new.rate:.1%}, and that of {new} is "
+        f"{loss.new.rate:.1%}."
     )
     yield f"No flag undoes this, because {new} does not take the value {setting.old}."
 
 
-def _not_found(comparison: Comparison, group: list[Diagnosis], where: str) -> Iterator[str]:
-    first, new = group[0], side_names(comparison)[1]
-    suspects = _suspects(comparison, first.case)
+def _describe_unknown_cause(comparison: Comparison, group: list[Diagnosis], where: str) -> Iterator[str]:
+    """Say why no cause was found, and what the user can look at instead."""
+    first = group[0]
+    _, new = side_names(comparison)
+    suspects = _describe_suspects(comparison, first.case)
     if first.why_untried:
         yield f"Cause{where}: not looked for, because {first.why_untried}. {suspects}".strip()
     elif first.why_unfinished:
@@ -126,15 +145,23 @@ def _not_found(comparison: Comparison, group: list[Diagnosis], where: str) -> It
         yield f"Cause{where}: not found. No rerun with an old setting helped. {suspects}"
     else:
         yield f"Cause{where}: not found. No cache or scheduler setting that has a flag changed."
-    if refused := dict.fromkeys(" ".join(setting.undone.words) for one in group for setting in one.refused):
+    if refused := dict.fromkeys(
+        " ".join(setting.undone.words) for diagnosis in group for setting in diagnosis.refused
+    ):
         yield f"These old values could not be tried, because {new} does not take them: {', '.join(refused)}."
-    for found in dict.fromkeys(one.smallest for one in group if one.smallest):
-        if isinstance(found, str):
-            yield f"No smaller case was written, because {found}."
+    for smallest in dict.fromkeys(diagnosis.smallest for diagnosis in group if diagnosis.smallest):
+        if isinstance(smallest, str):
+            yield f"No smaller case was written, because {smallest}."
         else:
-            yield f"The smallest case on which the sides differ has {found.requests} requests: {found.path}"
+            size = f"{smallest.requests} requests"
+            yield f"The smallest case on which the sides differ has {size}: {smallest.path}"
 
 
-def _suspects(comparison: Comparison, case: str) -> str:
-    told = [f"{one.option} {one.old} -> {one.new}" for one in changed_settings(comparison, case) if one.old]
-    return f"These settings differ: {', '.join(told)}." if told else ""
+def _describe_suspects(comparison: Comparison, case: str) -> str:
+    """Return a sentence that lists the settings whose value changed in a case, or "" if there are none."""
+    changes = [
+        f"{setting.option} {setting.old} -> {setting.new}"
+        for setting in changed_settings(comparison, case)
+        if setting.old
+    ]
+    return f"These settings differ: {', '.join(changes)}." if changes else ""

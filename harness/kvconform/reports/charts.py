@@ -1,4 +1,4 @@
-"""The charts of a run, or of two."""
+"""The charts of hits and latencies, for one run or for a comparison of two."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -15,20 +15,24 @@ from kvconform.reports.names import braced
 Cases = dict[str, CaseRecord]
 
 
-def with_tier(name: str, tier: str) -> str:
+def label_with_tier(name: str, tier: str) -> str:
     return f"{name}, {tier}" if tier else name
 
 
 def hit_charts(cases: Cases) -> list[Chart]:
-    """Cases that differ come first."""
+    """Return a chart of expected and observed hits for each case and tier, with mismatches first."""
     charts = []
     for name, case in cases.items():
         for tier, hits in case.hits_by_tier.items():
             series = [Series("expected", list(hits.expected), marker="o")] if hits.expected else []
             series.append(Series("observed", list(hits.observed), marker="."))
-            if wrong := hits.differing:
-                series.append(Series("differs", [hits.observed[at] for at in wrong], list(wrong), marker="x"))
-            charts.append(Chart(with_tier(name, tier), "request", "hit tokens", series))
+            if differing := hits.differing:
+                series.append(
+                    Series(
+                        "differs", [hits.observed[index] for index in differing], list(differing), marker="x"
+                    )
+                )
+            charts.append(Chart(label_with_tier(name, tier), "request", "hit tokens", series))
     return sorted(charts, key=lambda chart: -len(chart.series))
 
 
@@ -38,13 +42,13 @@ def _labels(comparison: Comparison) -> tuple[str, str]:
 
 def load_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
     """Return both sides of each load over time. Loads with equal timelines share their charts."""
-    equal: dict[str, list[str]] = defaultdict(list)
+    cases_by_timelines: dict[str, list[str]] = defaultdict(list)
     for name in cases:
         loads = [side.case(name).load for side in (comparison.old, comparison.new)]
         if all(loads):
-            equal[repr([load.timeline for load in loads if load])].append(name)
+            cases_by_timelines[repr([load.timeline for load in loads if load])].append(name)
     charts = []
-    for names in equal.values():
+    for names in cases_by_timelines.values():
         loads = [side.case(names[0]).load for side in (comparison.old, comparison.new)]
         sides = {label: load for label, load in zip(_labels(comparison), loads, strict=True) if load}
         charts += timeline_charts(load_label(comparison, names), sides)
@@ -52,37 +56,42 @@ def load_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
 
 
 def cost_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
-    """Every case's hit rate, and then how the hits add up in each case where they changed."""
-    alike = defaultdict(list)
+    """Return a chart of every case's hit rate, and then charts that show where the hits changed.
+
+    A case under load gets its timelines, and a sequential case whose hits changed gets its cumulative hits.
+    """
+    cases_by_cost = defaultdict(list)
     for name, cost in sorted(comparison.costs.items(), key=lambda item: -item[1].percent):
         if name in cases:
-            alike[cost].append(name)
-    if not alike:
+            cases_by_cost[cost].append(name)
+    if not cases_by_cost:
         return []
     old, new = _labels(comparison)
     rates = [
-        Series(old, [100 * cost.old.rate for cost in alike]),
-        Series(new, [100 * cost.new.rate for cost in alike]),
+        Series(old, [100 * cost.old.rate for cost in cases_by_cost]),
+        Series(new, [100 * cost.new.rate for cost in cases_by_cost]),
     ]
-    charts = [Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, alike.values())))]
-    for names in alike.values():
+    charts = [
+        Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, cases_by_cost.values())))
+    ]
+    for names in cases_by_cost.values():
         if over_time := load_charts(comparison, names):
             charts += over_time
             continue
-        was, now = (
+        old_hits, new_hits = (
             side.case(names[0]).hits_by_tier[""].observed for side in (comparison.old, comparison.new)
         )
-        if was != now:
+        if old_hits != new_hits:
             sums = [
                 Series(rate.label, list(accumulate(hits)))
-                for rate, hits in zip(rates, (was, now), strict=True)
+                for rate, hits in zip(rates, (old_hits, new_hits), strict=True)
             ]
-            charts.append(Chart(braced(names), "request", "hit tokens so far", sums))
+            charts.append(Chart(braced(names), "request", "cumulative hit tokens", sums))
     return charts
 
 
 def latency_charts(runs: dict[str, Cases]) -> list[Chart]:
-    """`runs` holds each run's cases under its label."""
+    """Return a chart of each case's latency distributions. `runs` has each run's cases by run label."""
     charts = []
     for name, case in list(runs.values())[-1].items():
         if case.latency:

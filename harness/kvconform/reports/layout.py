@@ -1,4 +1,4 @@
-"""The report of a layout."""
+"""The report of `kvconform layout`, which shows the KV cache that vLLM builds for a model."""
 
 from collections import Counter
 
@@ -7,8 +7,8 @@ from kvconform.records.layout_file import LayoutFile
 from kvconform.reports.model import Report, Table
 
 
-def layout_report(found: LayoutFile) -> Report:
-    layout = found.layout
+def layout_report(layout_file: LayoutFile) -> Report:
+    layout = layout_file.layout
     groups: list[tuple[str, ...]] = [
         (
             str(count),
@@ -21,17 +21,21 @@ def layout_report(found: LayoutFile) -> Report:
     ]
     tables = [
         Table("KV groups", ("Groups", "Kind", "Layers in each", "Block size", "Window"), groups),
-        Table("The cache", ("", ""), [(name, value) for name, value in _figures(layout).items() if value]),
+        Table(
+            "The cache",
+            ("", ""),
+            [(name, value) for name, value in _cache_properties(layout).items() if value],
+        ),
     ]
     return Report(
-        f"{found.model} on vLLM {found.vllm}, standing for the GPU {layout.hardware}",
+        f"{layout_file.model} on vLLM {layout_file.vllm}, for the GPU {layout.hardware}",
         None,
         tables,
-        found.notes,
+        layout_file.notes,
     )
 
 
-def _figures(layout: Layout) -> dict[str, str | None]:
+def _cache_properties(layout: Layout) -> dict[str, str | None]:
     # Each block of the pool is as large as the largest group's.
     pool_bytes = (layout.num_blocks or 0) * max(group.bytes_per_block or 0 for group in layout.groups)
     speculation = layout.speculation
@@ -42,5 +46,7 @@ def _figures(layout: Layout) -> dict[str, str | None]:
         "Capacity, as vLLM logs it": f"{layout.capacity_tokens:,} tokens" if layout.capacity_tokens else None,
         "Longest request": f"{layout.max_model_len:,} tokens",
         "Prefill chunk": f"{layout.prefill_chunk:,} tokens",
-        "Speculation": f"{speculation.method}, {speculation.drafts} drafts" if speculation else None,
+        "Speculation": f"{speculation.method}, {speculation.drafts} speculative tokens"
+        if speculation
+        else None,
     }

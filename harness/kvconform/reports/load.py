@@ -1,4 +1,4 @@
-"""Cases under load: their table, their charts, and what `simulate` prints."""
+"""The tables, charts and JSON for cases under load, as `simulate` and the run report show them."""
 
 import math
 from collections import defaultdict
@@ -15,16 +15,20 @@ from kvconform.support.documents import Document
 
 OVERLOADED = "overloaded"
 _TIME = "modelled seconds"
-_HELPFUL_SHARE = 0.1  # of what the GPU's cache loses
-_NEGLIGIBLE_SHARE = 0.01  # of the prompts
-_LEAST_TIER_RATIO = 1.25
-# A timeline is sampled only while an engine works. A pause counts as a gap if it is over both of these.
+# A tier helps if it supplies more than this share of the reusable tokens that the GPU's cache misses.
+_HELPFUL_SHARE = 0.1
+# A tier is not needed if the GPU's cache misses at most this share of the prompt tokens.
+_NEGLIGIBLE_SHARE = 0.01
+# A tier is too small if it holds at most this multiple of the GPU's capacity.
+_MIN_TIER_RATIO = 1.25
+# A timeline is sampled only while an engine works. Its line is broken at a pause that is longer than both
+# this share of the run and this many median sampling intervals.
 _GAP_SHARE, _GAP_STEPS = 0.025, 4
 
 
 @dataclass(frozen=True)
 class SweepPoint:
-    """One case, or one variation of it, that ran to its end."""
+    """A case under load, or one variation of it in a sweep, that ran to its end."""
 
     case: str
     variation: Mapping[str, str | int | float]
@@ -40,21 +44,22 @@ class SweepPoint:
         return self.record.load
 
     @property
-    def first(self) -> LoadMetrics:
+    def first_run(self) -> LoadMetrics:
         return self.load.runs[0]
 
     @property
     def hit_percent(self) -> float:
-        return 100 * self.first.hit_tokens / self.first.prompt_tokens
+        return 100 * self.first_run.hit_tokens / self.first_run.prompt_tokens
 
     @property
     def tier_tokens(self) -> int | None:
+        """Return the capacity of the tier behind the GPU's cache, or None if there is no such tier."""
         tiers = self.record.layout.tiers if self.record.layout else ()
         return tiers[0].chunk_size * (tiers[0].num_chunks or 0) if tiers else None
 
     @property
     def ideal_percent(self) -> float:
-        return 100 * (self.record.ideal_hit_tokens or 0) / self.first.prompt_tokens
+        return 100 * (self.record.ideal_hit_tokens or 0) / self.first_run.prompt_tokens
 
 
 def points_in(cases: Mapping[str, CaseRecord]) -> list[SweepPoint]:
@@ -62,13 +67,16 @@ def points_in(cases: Mapping[str, CaseRecord]) -> list[SweepPoint]:
 
 
 def seconds_text(seconds: float) -> str:
-    return f"{seconds:,.{3 if seconds < 0.1 else 2 if seconds < 10 else 1}f} s"
+    """Format a duration, with fewer decimals the longer it is."""
+    if seconds < 0.1:
+        return f"{seconds:,.3f} s"
+    return f"{seconds:,.2f} s" if seconds < 10 else f"{seconds:,.1f} s"
 
 
 def load_table(points: list[SweepPoint]) -> Table:
     def row(point: SweepPoint) -> tuple[str, ...]:
-        run = point.first
-        waits = " / ".join(map(seconds_text, (run.first_token_p50_s, run.first_token_p90_s)))
+        run = point.first_run
+        ttfts = " / ".join(map(seconds_text, (run.first_token_p50_s, run.first_token_p90_s)))
         return (
             point.name,
             f"{point.hit_percent:.1f}%",
@@ -77,46 +85,47 @@ def load_table(points: list[SweepPoint]) -> Table:
             f"{run.preemptions:,}",
             f"{run.requests / run.seconds:,.2f}",
             f"{run.output_tokens / run.seconds:,.0f}",
-            OVERLOADED if run.is_overloaded else waits,
+            OVERLOADED if run.is_overloaded else ttfts,
         )
 
     columns = (
         "Case",
         "Hit rate",
         "Ideal",
-        "Prefill",
+        "Prefill tokens",
         "Preemptions",
         "Req/s",
         "Out tok/s",
-        "First token, p50 / p90",
+        "TTFT p50 / p90",
     )
     return Table("Under load (times and rates are modelled)", columns, list(map(row, points)))
 
 
 def tier_table(points: list[SweepPoint]) -> Table:
     def row(point: SweepPoint) -> tuple[str, ...]:
-        run, layout = point.first, point.record.layout
+        run, layout = point.first_run, point.record.layout
         assert layout
-        own = run.hit_tokens - run.tier_hit_tokens
+        gpu_hit_tokens = run.hit_tokens - run.tier_hit_tokens
         return (
             point.name,
             *(f"{tokens:,}" if tokens else "" for tokens in (layout.capacity_tokens, point.tier_tokens)),
-            *(f"{tokens / run.prompt_tokens:.1%}" for tokens in (own, run.tier_hit_tokens)),
+            *(f"{tokens / run.prompt_tokens:.1%}" for tokens in (gpu_hit_tokens, run.tier_hit_tokens)),
             f"{run.disk_tokens:,}",
         )
 
-    columns = ("Case", "GPU's tokens", "Tier's tokens", "GPU's hits", "Tier's hits", "Tokens from disk")
+    columns = ("Case", "GPU capacity", "Tier capacity", "GPU hits", "Tier hits", "Tokens from disk")
     return Table("Hits by tier", columns, [row(point) for point in points if point.tier_tokens])
 
 
 def pool_table(points: list[SweepPoint]) -> Table:
+    """Return the hits of the prefill and the decode replicas, for the points with P/D disaggregation."""
     rows = [
         (
             point.name,
             *(
-                f"{tokens / point.first.prompt_tokens:.1%}"
+                f"{tokens / point.first_run.prompt_tokens:.1%}"
                 for tokens in (
-                    point.first.hit_tokens,
+                    point.first_run.hit_tokens,
                     pool.hit_tokens,
                     pool.pulled_tokens,
                     pool.cached_tokens,
@@ -124,48 +133,56 @@ def pool_table(points: list[SweepPoint]) -> Table:
             ),
         )
         for point in points
-        if (pool := point.first.decode_pool)
+        if (pool := point.first_run.decode_pool)
     ]
-    columns = ("Case", "Prefill's hits", "Decode's own hits", "Pulled from prefill", "Decode's cached_tokens")
-    return Table("The two pools", columns, rows)
+    columns = ("Case", "Prefill hits", "Decode local hits", "Pulled from prefill", "Decode cached_tokens")
+    return Table("Hits with prefill/decode (P/D) disaggregation", columns, rows)
 
 
 def load_tables(points: list[SweepPoint]) -> list[Table]:
     return [table for make in (load_table, tier_table, pool_table) if (table := make(points)).rows]
 
 
-def _why_its_tier_is_idle(point: SweepPoint) -> str | None:
-    layout, run = point.record.layout, point.first
-    lost = (point.record.ideal_hit_tokens or 0) - (run.hit_tokens - run.tier_hit_tokens)
-    if not (layout and point.tier_tokens) or run.tier_hit_tokens > _HELPFUL_SHARE * max(lost, 0):
+def _why_tier_is_idle(point: SweepPoint) -> str | None:
+    """Return why a point's tier supplies few hits, to follow "the tier". Return None if the tier helps."""
+    layout, run = point.record.layout, point.first_run
+    missed = (point.record.ideal_hit_tokens or 0) - (run.hit_tokens - run.tier_hit_tokens)
+    if not (layout and point.tier_tokens) or run.tier_hit_tokens > _HELPFUL_SHARE * max(missed, 0):
         return None
-    if lost <= _NEGLIGIBLE_SHARE * run.prompt_tokens:
-        return "is not needed: the GPU's cache has nearly all that can be reused."
-    if point.tier_tokens > _LEAST_TIER_RATIO * (layout.capacity_tokens or 0):
+    if missed <= _NEGLIGIBLE_SHARE * run.prompt_tokens:
+        return "is not needed, because the GPU's cache holds nearly all that can be reused."
+    if point.tier_tokens > _MIN_TIER_RATIO * (layout.capacity_tokens or 0):
         return "hardly helps. Try other sizes, with --vary=--kv-offloading-size=GIB,GIB."
     return (
-        f"is too small to help. It holds {point.tier_tokens:,} tokens beside the GPU's "
-        f"{layout.capacity_tokens:,}, and most of them are copies of those."
+        f"is too small to help. It holds {point.tier_tokens:,} tokens, most of which are copies of the "
+        f"{layout.capacity_tokens:,} in the GPU's cache."
     )
 
 
 def load_notes(points: list[SweepPoint]) -> Iterator[str]:
+    """Yield notes on tiers that do not help and on overloaded points, giving each piece of advice once."""
+    names_by_reason = defaultdict(list)
     for point in points:
-        if why := _why_its_tier_is_idle(point):
-            yield f"The tier of {point.name} {why}"
-        if point.first.is_overloaded:
-            yield (
-                f"{point.name} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
-                "requests and had not drained, so it has no steady time to the first token. "
-                "Add replicas, or lower load.speedup."
-            )
+        if why := _why_tier_is_idle(point):
+            names_by_reason[why].append(point.name)
+    for why, names in names_by_reason.items():
+        yield f"{'; '.join(names)}: the offload tier {why}"
+    overloaded = [point for point in points if point.first_run.is_overloaded]
+    for point in overloaded:
+        yield (
+            f"{point.name} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
+            "requests and had not drained."
+        )
+    if overloaded:
+        yield "An overloaded case has no steady TTFT. Add replicas, or lower load.speedup."
 
 
 def as_json(point: SweepPoint) -> Document:
-    run, layout = point.first, point.record.layout
+    """Return a point's entry in the output of `kvconform simulate --json`."""
+    run, layout = point.first_run, point.record.layout
     assert point.record.hits
     assert layout
-    waits = {"p50": run.first_token_p50_s, "p90": run.first_token_p90_s}
+    ttfts = {"p50": run.first_token_p50_s, "p90": run.first_token_p90_s}
     return {
         "case": point.case,
         "vary": dict(point.variation),
@@ -186,7 +203,7 @@ def as_json(point: SweepPoint) -> Document:
         "decode_pool": to_builtins(run.decode_pool),
         "times": "modelled",
         "overloaded": run.is_overloaded,
-        "ttft_s": dict.fromkeys(waits) if run.is_overloaded else waits,
+        "ttft_s": dict.fromkeys(ttfts) if run.is_overloaded else ttfts,
         "duration_s": run.seconds,
         "gpu_s": run.gpu_work_seconds,
         "gpu_busy_s": run.gpu_seconds,
@@ -194,15 +211,17 @@ def as_json(point: SweepPoint) -> Document:
     }
 
 
-def _over_time(label: str, line: Timeline, values: Sequence[float | None], dashed: bool) -> Series:
+def _over_time(label: str, timeline: Timeline, values: Sequence[float | None], dashed: bool) -> Series:
     """Return a line that is broken where it has no value, and where the engines were idle for long."""
-    steps = np.diff(line.seconds)
+    steps = np.diff(timeline.seconds)
     gap_s = (
-        max(_GAP_SHARE * line.seconds[-1], _GAP_STEPS * float(np.median(steps))) if len(steps) else math.inf
+        max(_GAP_SHARE * timeline.seconds[-1], _GAP_STEPS * float(np.median(steps)))
+        if len(steps)
+        else math.inf
     )
     x, y = [], []
-    for place, (time, value) in enumerate(zip(line.seconds, values, strict=True)):
-        if place and steps[place - 1] > gap_s:
+    for index, (time, value) in enumerate(zip(timeline.seconds, values, strict=True)):
+        if index and steps[index - 1] > gap_s:
             x.append(time)
             y.append(math.nan)
         x.append(time)
@@ -211,15 +230,19 @@ def _over_time(label: str, line: Timeline, values: Sequence[float | None], dashe
 
 
 def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
-    """`sides` has one run under no label, or several under theirs. `name` begins with "on"."""
+    """Return the charts of hit rate, cache use and queue length over time.
+
+    `sides` has one run under the label "", or several runs under their labels. `name` begins with "on".
+    """
     hits, cache, queue = [], [], []
-    for place, (label, load) in enumerate(sides.items()):
-        line, dashed = load.timeline, place > 0  # the sides may lie on top of each other
-        hits.append(_over_time(label or "hit rate", line, line.hit_percent, dashed))
-        cache.append(_over_time(label or "in use", line, line.cache_percent, dashed))
-        queue.append(_over_time(label or "waiting", line, line.waiting, dashed))
+    for index, (label, load) in enumerate(sides.items()):
+        timeline = load.timeline
+        dashed = index > 0  # The sides' lines may lie on top of each other.
+        hits.append(_over_time(label or "hit rate", timeline, timeline.hit_percent, dashed))
+        cache.append(_over_time(label or "in use", timeline, timeline.cache_percent, dashed))
+        queue.append(_over_time(label or "waiting", timeline, timeline.waiting, dashed))
         if not label:
-            queue.append(_over_time("running", line, line.running, dashed=True))
+            queue.append(_over_time("running", timeline, timeline.running, dashed=True))
     warmup_s = min(load.sent.seconds, default=0) if load.settings.warmup else 0
     return [
         Chart(f"Hit rate {name}", _TIME, "% of the prompt tokens", hits, y_range=(0, 100), warmup_x=warmup_s),
@@ -232,19 +255,25 @@ def charts_over_time(points: list[SweepPoint]) -> list[Chart]:
     return [chart for point in points for chart in timeline_charts(f"on {point.name}", {"": point.load})]
 
 
-_Figure = Callable[[SweepPoint], float | None]
-_CURVES: dict[str, tuple[str, _Figure]] = {
+_Metric = Callable[[SweepPoint], float | None]
+_CURVES: dict[str, tuple[str, _Metric]] = {
     "hit rate": ("% of the prompt tokens", lambda point: point.hit_percent),
-    "first token, p90": (
+    "TTFT p90": (
         _TIME,
-        lambda point: None if point.first.is_overloaded else point.first.first_token_p90_s,
+        lambda point: None if point.first_run.is_overloaded else point.first_run.first_token_p90_s,
     ),
-    "throughput": ("requests a modelled second", lambda point: point.first.requests / point.first.seconds),
+    "throughput": (
+        "requests per modelled second",
+        lambda point: point.first_run.requests / point.first_run.seconds,
+    ),
 }
 
 
 def sweep_charts(points: list[SweepPoint]) -> Iterator[Chart]:
-    """The first name that varies goes along the axis, and each combination of the others is a curve."""
+    """Yield the charts of hit rate, TTFT and throughput for each case of a sweep.
+
+    The first setting that varies is the x axis, and each combination of the other settings is a curve.
+    """
     curves: dict[str, dict[str, list[SweepPoint]]] = defaultdict(lambda: defaultdict(list))
     for point in points:
         if point.variation:
@@ -259,14 +288,18 @@ def _curves(case: str, by_label: dict[str, list[SweepPoint]]) -> Iterator[Chart]
     axis = next(iter(first_group[0].variation))
     values = list(dict.fromkeys(point.variation[axis] for group in by_label.values() for point in group))
     ticks = None if all(isinstance(value, int | float) for value in values) else list(map(str, values))
-    places = {value: float(place if ticks else value) for place, value in enumerate(values)}
+    positions = {value: float(index if ticks else value) for index, value in enumerate(values)}
 
-    def curve(label: str, group: list[SweepPoint], figure: _Figure, dashed: bool = False) -> Series:
-        found = sorted((places[one.variation[axis]], y) for one in group if (y := figure(one)) is not None)
-        return Series(label, [y for _, y in found], [x for x, _ in found], dashed=dashed, shows_points=True)
+    def curve(label: str, group: list[SweepPoint], metric: _Metric, dashed: bool = False) -> Series:
+        pairs = sorted(
+            (positions[point.variation[axis]], y) for point in group if (y := metric(point)) is not None
+        )
+        return Series(label, [y for _, y in pairs], [x for x, _ in pairs], dashed=dashed, shows_points=True)
 
     ideal = curve("ideal", first_group, lambda point: point.ideal_percent, dashed=True)
-    for title, (unit, figure) in _CURVES.items():
-        series = [curve(label or title, group, figure) for label, group in by_label.items()]
-        if series := [one for one in (*series, *[ideal] * (title == "hit rate")) if one.y]:
+    for title, (unit, metric) in _CURVES.items():
+        series = [curve(label or title, group, metric) for label, group in by_label.items()]
+        if title == "hit rate":
+            series.append(ideal)
+        if series := [line for line in series if line.y]:
             yield Chart(f"{case}: {title}", axis, unit, series, x_ticks=ticks, y_range=(0, None))

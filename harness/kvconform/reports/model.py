@@ -1,4 +1,4 @@
-"""A report, before it is written for any one medium. Every string in it is plain text."""
+"""The contents of a report, independent of the output format. Every string in a report is plain text."""
 
 import shlex
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table of text cells. A table with no rows is not shown."""
+
     title: str
     columns: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -18,37 +20,43 @@ class Table:
 
 @dataclass(frozen=True)
 class Series:
+    """One line, set of markers or set of bars in a chart."""
+
     label: str
     y: list[float]
-    """A line is broken at NaN."""
+    """The values. A line is broken where a value is NaN."""
     x: list[float] | None = None
-    """None for 0, 1, 2, ..."""
+    """The positions of the values, or None for 0, 1, 2, ..."""
     marker: str | None = None
-    """None draws a line."""
+    """The matplotlib marker for each value, or None to draw a line."""
     steps: bool = False
     dashed: bool = False
-    """For a line that may lie on top of another."""
+    """True for a line that may lie on top of another, so that both stay visible."""
     shows_points: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A titled chart of one or more series."""
+
     title: str
     x_label: str
     y_label: str
     series: list[Series]
     log_x: bool = False
     bars: list[str] | None = None
-    """With these names, the series are bars beside each other."""
+    """The categories of a bar chart, in which the series are drawn side by side. None draws no bars."""
     x_ticks: list[str] | None = None
-    """Names for the places 0, 1, 2, ..."""
+    """The labels for the x positions 0, 1, 2, ..."""
     y_range: tuple[float, float | None] | None = None
     warmup_x: float = 0
-    """What lies before it is shaded."""
+    """The x position at which the warm-up ends. The area before it is shaded."""
 
 
 @dataclass(frozen=True)
 class Confirmation:
+    """The command with which the user can confirm a fix."""
+
     command: list[str]
 
     def __str__(self) -> str:
@@ -57,31 +65,37 @@ class Confirmation:
 
 @dataclass(frozen=True)
 class Report:
+    """A report, ready to be rendered for a terminal, as Markdown or as HTML.
+
+    Its parts appear in this order: `verdict`, `summary`, `lead`, `findings`, `scope`, `lead_charts`,
+    `tables`, `folded`, `notes` and `charts`.
+    """
+
     verdict: str
     good: bool | None
-    """None where a report only describes."""
+    """True if the verdict is a pass, False if it is not, and None if the report has no verdict."""
     tables: list[Table]
     notes: list[str] = field(default_factory=list)
     charts: dict[str, list[Chart]] = field(default_factory=dict)
-    """By heading."""
+    """The charts under each heading."""
     summary: Sequence[str] = ()
     lead: Sequence[Table] = ()
-    """These two come right after the verdict, and then the findings, the scope and the lead's charts."""
+    """The most important tables."""
     findings: Sequence[str | Confirmation] = ()
     scope: Sequence[str] = ()
-    """What was tested, and what was not."""
+    """Lines that say what was tested and what was not."""
     lead_charts: dict[str, list[Chart]] = field(default_factory=dict)
     folded: Sequence[Table] = ()
-    """With any of these, a page hides them, the notes and `charts` until they are asked for."""
+    """Tables that a page collapses. If there are any, it collapses `notes` and `charts` with them."""
 
 
 FOLD_TITLE = "The other cases, and all other changes"
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 def distribution(label: str, samples: ArrayLike, dashed: bool = False) -> Series:
-    """The share of the samples at or under each value, in percent."""
+    """Return the cumulative distribution of the samples, as the percentage at or under each value."""
     ordered = np.sort(samples)
-    values = np.unique(ordered[:: -(len(ordered) // _MOST_POINTS + 1)])
+    values = np.unique(ordered[:: -(len(ordered) // _MAX_POINTS + 1)])
     shares = 100 * ordered.searchsorted(values, "right") / max(len(ordered), 1)
     return Series(label, shares.tolist(), values.tolist(), steps=True, dashed=dashed)

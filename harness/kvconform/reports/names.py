@@ -1,4 +1,4 @@
-"""Several names in one cell or sentence."""
+"""Helpers that put several names into one table cell or sentence."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def _are_equal(letters: tuple[str, ...]) -> bool:
 
 
 def braced(names: Sequence[str]) -> str:
-    """As a shell would expand them: chat-tp{1,2,4}."""
+    """Join names in the form of a shell's brace expansion, as in chat-tp{1,2,4}."""
     names = list(dict.fromkeys(names))
     if len(names) == 1:
         return names[0]
@@ -25,22 +25,22 @@ def braced(names: Sequence[str]) -> str:
     return f"{start}{{{','.join(middles)}}}{end}" if start else ", ".join(names)
 
 
-def counted(count: int, noun: str) -> str:
+def count_text(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 case" or "2 cases"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def in_words(items: Sequence[str]) -> str:
+def join_with_and(items: Sequence[str]) -> str:
     """Join items as in "a, b and c"."""
     return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else items[0]
 
 
-def alike(changes: Sequence[Change]) -> dict[tuple[str, str], list[Change]]:
-    """The same change in several cases, as in those of a matrix."""
+def group_similar_changes(changes: Sequence[Change]) -> dict[tuple[str, str], list[Change]]:
+    """Group the changes that differ only in their case. Each key is a name and a detail without the case."""
     groups = defaultdict(list)
     for change in changes:
         detail = change.detail.replace(f"{change.case}, ", "") if change.case else change.detail
-        detail = (
-            f"{detail.rstrip('.')}. Accepted: {change.accepted}" if change.effect == "accepted" else detail
-        )
+        if change.effect == "accepted":
+            detail = f"{detail.rstrip('.')}. Accepted: {change.accepted}"
         groups[change.name.replace(change.case, ""), detail].append(change)
     return groups

@@ -1,4 +1,4 @@
-"""Writing a report to the files that were asked for."""
+"""Writing a report to the HTML and Markdown files that the user asked for."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from kvconform.support.outputs import write_together
 
 
 def page_text(report: Report) -> str:
-    from kvconform.reports.page import html  # matplotlib takes a second to import
+    """Render a report as an HTML page."""
+    from kvconform.reports.page import html  # Importing matplotlib takes a second.
 
     return html(report)
 

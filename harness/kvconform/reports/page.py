@@ -1,4 +1,4 @@
-"""A report as one HTML file that loads nothing and runs nothing."""
+"""Rendering a report as one self-contained HTML file, with no scripts and no external resources."""
 
 import base64
 import io
@@ -21,7 +21,7 @@ _MARKER_STYLES: dict[str, dict[str, object]] = {
     ".": {"markersize": 4, "color": "#12355b"},
     "x": {"markersize": 7, "color": "#c62828"},
 }
-_MOST_VECTOR_POINTS = 1000
+_MAX_VECTOR_POINTS = 1000
 
 
 def _draw(axes: Axes, series: Series) -> Line2D:
@@ -35,11 +35,11 @@ def _draw(axes: Axes, series: Series) -> Line2D:
             "marker": "o" if series.shows_points else None,
         }
         is_drawn = np.isfinite([np.nan, *series.y, np.nan])
-        # A value between two gaps is no line, and would not be seen.
+        # A value between two gaps has no line segment, so it needs a marker to be visible.
         if not series.shows_points and (alone := is_drawn[1:-1] & ~is_drawn[:-2] & ~is_drawn[2:]).any():
             style |= {"marker": ".", "markevery": alone.tolist()}
     x = series.x or range(len(series.y))
-    return axes.plot(x, series.y, rasterized=len(x) > _MOST_VECTOR_POINTS, **style)[0]
+    return axes.plot(x, series.y, rasterized=len(x) > _MAX_VECTOR_POINTS, **style)[0]
 
 
 def _draw_bars(axes: Axes, chart: Chart, names: list[str]) -> list[Any]:
@@ -47,18 +47,21 @@ def _draw_bars(axes: Axes, chart: Chart, names: list[str]) -> list[Any]:
     axes.set_yticks(np.arange(len(names)) + 0.4 - height / 2, [printable(name)[-40:] for name in names])
     axes.invert_yaxis()
     return [
-        axes.barh(np.arange(len(names)) + place * height, series.y, height)
-        for place, series in enumerate(chart.series)
+        axes.barh(np.arange(len(names)) + index * height, series.y, height)
+        for index, series in enumerate(chart.series)
     ]
 
 
 def _image(chart: Chart) -> str:
+    """Draw a chart, and return it as an SVG data URL."""
     # Labels can hold users' file names, which must not be read as TeX.
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "kvconform"}):
         figure = Figure(figsize=(6.2, max(2.9, 0.3 * len(chart.bars or ()) + 1)), layout="constrained")
         axes = figure.subplots()
         lines = (
-            _draw_bars(axes, chart, chart.bars) if chart.bars else [_draw(axes, one) for one in chart.series]
+            _draw_bars(axes, chart, chart.bars)
+            if chart.bars
+            else [_draw(axes, series) for series in chart.series]
         )
         if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
             axes.set_xscale("log")
@@ -82,7 +85,7 @@ def _image(chart: Chart) -> str:
         )
         svg = io.BytesIO()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the page's own headings have the full names
+            warnings.filterwarnings("ignore", "Glyph")  # The page's headings show the full names.
             figure.savefig(svg, format="svg", dpi=160, metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 

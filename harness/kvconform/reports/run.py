@@ -1,4 +1,4 @@
-"""The report of one run."""
+"""The report on one run of the checks, and its variant for `kvconform simulate`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from dataclasses import replace
 from kvconform.layout import Layout, tier_name
 from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, CheckRecord, RunRecord
-from kvconform.records.verdict import listed, missing_hook
+from kvconform.records.verdict import describe_missing_hook, join_names
 from kvconform.reports import production
-from kvconform.reports.charts import hit_charts, latency_charts, with_tier
+from kvconform.reports.charts import hit_charts, label_with_tier, latency_charts
 from kvconform.reports.load import (
     SweepPoint,
     charts_over_time,
@@ -27,9 +27,11 @@ _OVER_TIME = "Under load, over time"
 def run_report(record: RunRecord) -> Report:
     outcomes: Counter[str] = Counter(check.outcome for check in record.checks)
     counts = [f"{count} {outcome}" for outcome, count in outcomes.most_common()] or ["no checks"]
-    counts += [f"{len(record.other_failures)} other tests failed"] if record.other_failures else []
+    if record.other_failures:
+        counts.append(f"{len(record.other_failures)} other tests failed")
     cases = dict(sorted(record.cases.items()))
-    served, points = {name: case for name, case in cases.items() if not case.load}, points_in(cases)
+    served = {name: case for name, case in cases.items() if not case.load}
+    points = points_in(cases)
     return Report(
         f"{record.verdict} on {record.engine_name}: {', '.join(counts)}",
         record.verdict == "PASSED",
@@ -48,16 +50,19 @@ def run_report(record: RunRecord) -> Report:
             _OVER_TIME: charts_over_time(points),
             "Latency distributions": latency_charts({"": cases}),
         },
-        summary=[*production.lines(record, "On this release"), *uncovered_lines(record)],
+        summary=[*production.summary_lines(record, "On this release"), *uncovered_lines(record)],
     )
 
 
 def simulation_report(record: RunRecord, points: list[SweepPoint]) -> Report:
-    """It leads with the figures, and tells of the checks only what is amiss."""
-    whole = run_report(record)
+    """Build the report of `kvconform simulate`, which leads with the metrics of the loads.
+
+    The terminal shows only the checks that did not pass.
+    """
+    full_report = run_report(record)
     failures, *others = _outcome_tables(record)
     return replace(
-        whole,
+        full_report,
         lead=load_tables(points),
         findings=list(load_notes(points)),
         lead_charts={"The sweep": list(sweep_charts(points)), _OVER_TIME: charts_over_time(points)},
@@ -77,6 +82,7 @@ def gaps_table(gaps: list[str]) -> Table:
 
 
 def scope_notes(record: RunRecord) -> list[str]:
+    """Return the note on what a weightless run cannot check, if the run was weightless."""
     if record.target not in ("wheel", "python"):
         return []
     return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU speed."]
@@ -84,16 +90,16 @@ def scope_notes(record: RunRecord) -> list[str]:
 
 def _notes(record: RunRecord) -> Iterator[str]:
     yield from (f"Tokenizer {name}: {model.origin}." for name, model in record.models.items() if model.origin)
-    noted = defaultdict(list)
+    cases_by_note = defaultdict(list)
     for name, case in sorted(record.cases.items()):
         if case.dataset and case.dataset.dropped:
-            yield f"{name}: dropped {case.dataset.dropped} requests over the model's length."
+            cases_by_note[f"dropped {case.dataset.dropped} requests over the model's length."].append(name)
         for note in case.deployment.notes if case.deployment else ():
-            noted[note].append(name)
-    yield from (f"{listed(names)}: {note}" for note, names in noted.items())
+            cases_by_note[note].append(name)
+    yield from (f"{join_names(names)}: {note}" for note, names in cases_by_note.items())
     for hook, names in record.missing_hooks.items():
-        if not hook.changes_hits:  # those are gaps
-            yield f"{listed(names)}: {missing_hook(hook)}"
+        if not hook.changes_hits:  # A hook that changes hits is reported as a gap instead.
+            yield f"{join_names(names)}: {describe_missing_hook(hook)}"
 
 
 def _outcome_tables(record: RunRecord) -> list[Table]:
@@ -112,7 +118,7 @@ def _outcome_tables(record: RunRecord) -> list[Table]:
         (name, "not a check of kvconform; the terminal has the cause") for name in record.other_failures
     ]
     return [
-        # In a terminal, pytest has just shown these.
+        # In a terminal, pytest has just shown the failures.
         Table("Failures", ("Check", "Cause"), [*rows("failed", "error"), *others], in_terminal=False),
         Table("Skipped", ("Check", "Reason"), rows("skipped")),
         Table("Known deviations", ("Check", "Reason"), rows("xfailed")),
@@ -135,10 +141,11 @@ def _hits_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = []
     for name, case in cases.items():
         for tier, hits in case.hits_by_tier.items():
-            geometry, requests = None if tier else case.geometry, len(hits.observed)
+            geometry = None if tier else case.geometry
+            requests = len(hits.observed)
             rows.append(
                 (
-                    with_tier(name, tier),
+                    label_with_tier(name, tier),
                     f"{geometry.num_blocks} x {geometry.block_size}" if geometry else "",
                     f"{sum(hits.expected):,}" if hits.expected else "no estimate",
                     f"{sum(hits.observed):,}",
@@ -163,17 +170,20 @@ def _latency_tables(cases: dict[str, CaseRecord]) -> list[Table]:
     rows: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for name, case in cases.items():
         if latency := case.latency:
-            spreads = [
-                f"{one.p50:.1f}/{one.p90:.1f}/{one.p99:.1f}" if one else "-"
-                for one in map(latency.percentiles, LATENCIES)
+            latencies = [
+                f"{percentiles.p50:.1f}/{percentiles.p90:.1f}/{percentiles.p99:.1f}" if percentiles else "-"
+                for percentiles in map(latency.percentiles, LATENCIES)
             ]
             late = f"{latency.late_p99_ms:.1f}" + (
                 " (client fell behind)" if latency.client_fell_behind else ""
             )
             rates = f"{latency.requests_per_s:.1f}", f"{latency.output_tokens_per_s:.0f}"
-            rows[latency.label].append((name, *spreads, *rates, late))
+            rows[latency.label].append((name, *latencies, *rates, late))
     columns = ("Case", "TTFT", "Per token", "End to end", "Req/s", "Tok/s", "Sent late, p99")
-    return [Table(f"Timings in ms, p50/p90/p99: {label}", columns, found) for label, found in rows.items()]
+    return [
+        Table(f"Timings in ms, p50/p90/p99: {label}", columns, label_rows)
+        for label, label_rows in rows.items()
+    ]
 
 
 def _groups(layout: Layout) -> str:
@@ -182,7 +192,7 @@ def _groups(layout: Layout) -> str:
 
 
 def _caches(layout: Layout) -> str:
-    """Beyond one engine with its own cache."""
+    """Name a layout's data-parallel ranks and KV connectors. Return "" for one engine with no connector."""
     ranks = [f"{layout.ranks} ranks"] if layout.ranks > 1 else []
     return ", ".join([*ranks, *(tier_name(tier.kind).removeprefix("the ") for tier in layout.tiers)])
 
@@ -202,7 +212,7 @@ def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
     ]
     return Table(
         "Deployments",
-        ("Case", "KV groups", "Ranks and tiers", "Stands for", "Flags", "Estimated by the rules of"),
+        ("Case", "KV groups", "Ranks and KV connectors", "Assumed GPU", "Flags", "Estimated by the rules of"),
         rows,
         in_terminal=False,
     )

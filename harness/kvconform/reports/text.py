@@ -1,4 +1,4 @@
-"""A report for a terminal, and as Markdown."""
+"""Rendering a report for a terminal and as Markdown."""
 
 import re
 
@@ -8,7 +8,7 @@ from kvconform.reports.model import FOLD_TITLE, Report, Table
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a name could move the cursor or start a line of its own."""
+    """Replace unprintable characters with spaces, so that a name cannot move the cursor or start a line."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -35,7 +35,8 @@ def terminal_lines(report: Report) -> list[str]:
     return [printable(report.verdict), *(line for part in parts if part for line in ("", *part))]
 
 
-def _literal(text: str) -> str:
+def _escape(text: str) -> str:
+    """Escape text so that Markdown shows it literally."""
     escaped = re.sub(r"[\\`*_\[\]<>|&~#$!@:]", r"\\\g<0>", text)
     return "<br>".join(map(printable, escaped.splitlines()))
 
@@ -43,18 +44,18 @@ def _literal(text: str) -> str:
 def _markdown_table(table: Table) -> str:
     if not table.rows:
         return ""
-    header, *rows = [f"| {' | '.join(map(_literal, row))} |" for row in (table.columns, *table.rows)]
-    return "\n".join([f"### {_literal(table.title)}", "", header, "|---" * len(table.columns) + "|", *rows])
+    header, *rows = [f"| {' | '.join(map(_escape, row))} |" for row in (table.columns, *table.rows)]
+    return "\n".join([f"### {_escape(table.title)}", "", header, "|---" * len(table.columns) + "|", *rows])
 
 
 def markdown(report: Report) -> str:
-    rest = [*map(_markdown_table, report.folded), "\n".join(f"- {_literal(note)}" for note in report.notes)]
+    rest = [*map(_markdown_table, report.folded), "\n".join(f"- {_escape(note)}" for note in report.notes)]
     parts = [
-        f"## {_literal(report.verdict)}",
-        *map(_literal, report.summary),
+        f"## {_escape(report.verdict)}",
+        *map(_escape, report.summary),
         *map(_markdown_table, report.lead),
-        *(_literal(str(line)) for line in report.findings),
-        *map(_literal, report.scope),
+        *(_escape(str(line)) for line in report.findings),
+        *map(_escape, report.scope),
         *map(_markdown_table, report.tables),
         *([f"<details><summary>{FOLD_TITLE}</summary>", *rest, "</details>"] if report.folded else rest),
     ]
