@@ -1,1 +1,1 @@
-"""Two releases in one command: running both sides, finding a cause, and bisecting."""
+"""The upgrade gate: running an old and a new side, finding the cause of a loss, and bisecting releases."""

@@ -1,4 +1,4 @@
-"""The first release that blocks."""
+"""`kvconform bisect`, which finds the first release that the gate blocks."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -16,19 +16,26 @@ from kvconform.support.progress import say
 
 
 def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int]:
-    """The last good and the first bad of `count` places. The ends are known, and None is passed over."""
-    good, bad, passed_over = 0, count - 1, set()
-    while untried := [place for place in range(good + 1, bad) if place not in passed_over]:
-        place = untried[len(untried) // 2]
-        if (is_bad := blocks(place)) is None:
-            passed_over.add(place)
+    """Bisect `count` releases, and return the indices of the last good one and the first bad one.
+
+    Index 0 is known to be good, and the last index to be bad. An index is skipped if `blocks` returns None.
+    """
+    good, bad = 0, count - 1
+    skipped = set()
+    while untried := [index for index in range(good + 1, bad) if index not in skipped]:
+        index = untried[len(untried) // 2]
+        is_bad = blocks(index)
+        if is_bad is None:
+            skipped.add(index)
+        elif is_bad:
+            bad = index
         else:
-            good, bad = (good, place) if is_bad else (place, bad)
+            good = index
     return good, bad
 
 
 def ends(good: Side, bad: Side) -> tuple[str, EngineSide, EngineSide]:
-    """With the package to bisect."""
+    """Return the package to bisect and both sides. Raise InputError if the sides cannot be bisected."""
     if (
         not (isinstance(good, EngineSide) and isinstance(bad, EngineSide) and good.vllm and bad.vllm)
         or good.wheel
@@ -44,22 +51,25 @@ def ends(good: Side, bad: Side) -> tuple[str, EngineSide, EngineSide]:
 
 
 def bisect(gate: Gate, package: str, good: EngineSide, bad: EngineSide) -> GateResult:
+    """Return the verdict on the step to the first release of `package` that the gate blocks."""
     first, last = getattr(good, package), getattr(bad, package)
     between = environments.releases_between(package, *sorted((first, last), key=parse_version))
-    between = between if parse_version(first) < parse_version(last) else between[::-1]
+    if parse_version(first) >= parse_version(last):
+        between = between[::-1]
     engines = [
         replace(good, vllm=release) if package == "vllm" else replace(good, lmcache=release)
         for release in (first, *between, last)
     ]
-    installs, step = InstalledEnvironments(), (good, bad)
+    installs = InstalledEnvironments()
+    step = (good, bad)
     records: dict[EngineSide, RunRecord] = {}
 
-    def record(engine: EngineSide) -> None:
-        installs.make_room_for(engine)
+    def run_checks(engine: EngineSide) -> None:
+        installs.free_disk_space_for(engine)
         (records[engine],) = gate.runner.records(engine)
 
     def verdict_on(old: EngineSide, new: EngineSide) -> str:
-        """Each release keeps the seeds that one comparison adds, for the next."""
+        """Return the verdict on two releases, and keep any seeds that it adds for later comparisons."""
         installs.track(old, new)
         with closing(SideEngines(gate.runner)) as started:
             records[old], records[new] = gate.with_seeds((old, new), (records[old], records[new]), started)
@@ -69,36 +79,37 @@ def bisect(gate: Gate, package: str, good: EngineSide, bad: EngineSide) -> GateR
         with closing(SideEngines(gate.runner)) as started:
             return gate.verdict((old, new), (records[old], records[new]), started)
 
-    def blocks(place: int) -> bool | None:
+    def blocks(index: int) -> bool | None:
         try:
-            record(engines[place])
-            verdict = verdict_on(good, engines[place])
+            run_checks(engines[index])
+            verdict = verdict_on(good, engines[index])
         except EngineError as error:
             say(str(error))
             verdict = "INCONCLUSIVE"
-        say(f"{engines[place].name}: {verdict}")
+        say(f"{engines[index].name}: {verdict}")
         return None if verdict == "INCONCLUSIVE" else verdict == "BLOCKED"
 
     try:
-        record(good)
-        record(bad)
+        run_checks(good)
+        run_checks(bad)
         if verdict_on(good, bad) != "BLOCKED":
             return with_notes(
-                full_verdict(good, bad), "Nothing was bisected, as these two releases do not block."
+                full_verdict(good, bad), "Nothing was bisected, because the gate does not block this upgrade."
             )
         low, high = narrowed(len(engines), blocks)
-        step, notes = (engines[low], engines[high]), []
+        step = (engines[low], engines[high])
+        notes = []
         if verdict_on(*step) != "BLOCKED":
             notes.append(f"The step from {step[0].name} does not block alone. Several steps add up.")
             step = good, step[1]
         installs.keep_only(*step)
         for engine in step:
-            installs.make_room_for(engine)
+            installs.free_disk_space_for(engine)
         verdict = full_verdict(*step)
     finally:
         installs.keep_only(*step)
-    found = f"The first release that blocks is {step[1].name}"
+    summary = f"The first release that blocks is {step[1].name}"
     if unknown := engines[low + 1 : high]:
-        found += f", or one that was inconclusive: {', '.join(engine.name for engine in unknown)}"
-    report = replace(verdict.report, summary=[f"{found}.", *verdict.report.summary])
+        summary += f", or one that was inconclusive: {', '.join(engine.name for engine in unknown)}"
+    report = replace(verdict.report, summary=[f"{summary}.", *verdict.report.summary])
     return with_notes(replace(verdict, report=report), *notes)

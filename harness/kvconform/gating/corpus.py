@@ -15,12 +15,14 @@ from kvconform.support.documents import StoredStruct, converted
 from kvconform.support.yaml_files import read_yaml
 
 CORPUS = FIXTURES / "regressions.yaml"
-# The second has those that today's releases refuse, or run with skips.
+# The second folder has the cases that current releases refuse, or run only with skipped checks.
 CASE_FOLDERS = (BUILT_IN_CASES, FIXTURES / "regressions")
 Result = Literal["caught", "missed", "false alarm", "inconclusive"]
 
 
 class Regression(StoredStruct, frozen=True, kw_only=True):
+    """A reported bug, with the case that shows it, a release that has it, and a release that does not."""
+
     name: str
     report: str
     kind: str = field(name="class")
@@ -28,11 +30,11 @@ class Regression(StoredStruct, frozen=True, kw_only=True):
     case: str
     bad: str
     good: str | None = None
-    """None while the bug is open."""
+    """A release without the bug, or None while the bug is open."""
     check: str | None = None
-    """None where the gate from `good` to `bad` blocks."""
+    """The check that fails on `bad`, or None if the gate from `good` to `bad` blocks instead."""
     shows: str = ""
-    """Words of the check's failure, so that another fault is not taken for this one."""
+    """Text that the check's failure must contain, so that another fault is not taken for this bug."""
 
     def __post_init__(self) -> None:
         if not (self.check or self.good):
@@ -40,12 +42,14 @@ class Regression(StoredStruct, frozen=True, kw_only=True):
 
     @property
     def engines(self) -> list[EngineSide]:
-        """The bad one, and then any good one."""
+        """Return the release with the bug, followed by the good release if there is one."""
         sides = (parse_side(text, None) for text in (self.bad, self.good) if text)
         return [side for side in sides if isinstance(side, EngineSide)]
 
 
 class _Corpus(StoredStruct, frozen=True):
+    """The contents of regressions.yaml."""
+
     version: Literal[1]
     regressions: list[Regression]
 
@@ -55,25 +59,26 @@ def load_corpus(path: Path = CORPUS) -> list[Regression]:
 
 
 def judged(regression: Regression, bad: RunRecord, good: RunRecord | None = None) -> tuple[Result, str]:
-    """With what was seen."""
+    """Return whether the runs of the bad and the good release caught the bug, and what was observed."""
     if regression.check is None:
         assert good
-        return _by_the_gate(regression.case, bad, good)
+        return _evaluate_gate(regression.case, bad, good)
     on_bad, on_good = (_check_in(side, regression) if side else None for side in (bad, good))
     for record, check in ((bad, on_bad), (good, on_good)):
         if record and not (check and check.outcome in ("passed", "failed")):
             return "inconclusive", f"{record.engine_name}: {_first_line(check) or 'the check did not run'}"
     assert on_bad
     if on_bad.outcome == "passed":
-        return "missed", f"it passes on {bad.engine_name}"
+        return "missed", f"the check passes on {bad.engine_name}"
     if regression.shows not in on_bad.message:
-        return "missed", f"it fails for another reason: {_first_line(on_bad)}"
+        return "missed", f"the check fails for another reason: {_first_line(on_bad)}"
     if on_good and on_good.outcome == "failed":
-        return "false alarm", f"it fails on the good release too: {_first_line(on_good)}"
+        return "false alarm", f"the check fails on the good release too: {_first_line(on_good)}"
     return "caught", _first_line(on_bad)
 
 
-def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, str]:
+def _evaluate_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, str]:
+    """Return whether the gate from the good release to the bad one blocks on the case, and why."""
     comparison = compare(good, bad, [], Policy())
     for refusal in comparison.refusals:
         if refusal.case == case:
@@ -82,7 +87,7 @@ def _by_the_gate(case: str, bad: RunRecord, good: RunRecord) -> tuple[Result, st
         if errors := [check for check in record.checks if check.case == case and check.outcome == "error"]:
             return "inconclusive", f"{record.engine_name}: {_first_line(errors[0])}"
     if not (cost := comparison.costs.get(case)):
-        return "inconclusive", "its hits were not measured on both releases"
+        return "inconclusive", "the case's hits were not measured on both releases"
     rates = f"the hit rate goes from {cost.old.rate:.1%} to {cost.new.rate:.1%}"
     if case not in (*comparison.costly_cases, *comparison.cases_whose_cost_is("in doubt")):
         return "missed", f"{rates}, which does not block"

@@ -11,16 +11,17 @@ from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.servers import ServerManager
 
 
-def startable(side: Side) -> EngineSide | None:
+def as_startable(side: Side) -> EngineSide | None:
     """Return the side if kvconform can start it, which it cannot do with a URL or a record."""
     return side if isinstance(side, EngineSide) and not side.url else None
 
 
 class SideEngines:
-    """Each side's cases and servers. A side's release is imported once, when it is first needed."""
+    """The cases and servers of each side of a gate. A side's release is imported once, on first use."""
 
     def __init__(self, runner: SideRunner) -> None:
-        self._runner, self._stack = runner, ExitStack()
+        self._runner = runner
+        self._stack = ExitStack()
         self._servers: dict[EngineSide, ServerManager] = {}
 
     def close(self) -> None:
@@ -30,9 +31,8 @@ class SideEngines:
         return next(case for case in self._runner.suite(engine).cases if case.id == name)
 
     def prepared(self, engine: EngineSide, case: Case) -> PreparedCase:
-        with warnings.catch_warnings(
-            action="ignore", category=InputWarning
-        ):  # the first pass has read it too
+        # The first pass has already read this case and given its warnings.
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
             return self._runner.suite(engine).prepared(case, self._runner.scratch)
 
     def servers(self, engine: EngineSide) -> ServerManager:

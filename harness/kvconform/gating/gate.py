@@ -1,12 +1,12 @@
-"""From two sides to a verdict."""
+"""The steps of a gate: run both sides, add seeds, look for causes, and report the verdict."""
 
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from msgspec.structs import replace as changed
+from msgspec.structs import replace as replace_struct
 
-from kvconform.gating.engines import SideEngines, startable
+from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.experiments import diagnose
 from kvconform.gating.results import ResultsFolder
 from kvconform.gating.runs import SideRunner
@@ -22,6 +22,8 @@ from kvconform.reports.model import Report
 
 @dataclass(frozen=True)
 class GateResult:
+    """A gate's report and exit status, with the run records of both sides if they exist."""
+
     report: Report
     exit_status: int
     records: Records | None = None
@@ -30,48 +32,59 @@ class GateResult:
 
 @dataclass(frozen=True)
 class Gate:
+    """A gate's policy, budgets and output folder, with the steps that lead from two sides to a verdict."""
+
     runner: SideRunner
     policy: Policy
     accepted: list[str]
-    remedy_budget_s: float
+    fix_budget_s: float
     seed_budget_s: float
     results: ResultsFolder
     command: Callable[[Side, Side], list[str]]
-    """The gate between two sides, with this one's options."""
+    """A function that returns the command line for gating two sides with this gate's options."""
 
     def comparison(self, old: RunRecord, new: RunRecord) -> Comparison:
-        return compare(_without_overhead(old), _without_overhead(new), self.accepted, self.policy)
+        return compare(
+            _without_weightless_latency(old), _without_weightless_latency(new), self.accepted, self.policy
+        )
 
     def run(self, old: Side, new: Side) -> GateResult:
-        was, now = self.runner.records(old, new)
+        old_record, new_record = self.runner.records(old, new)
         with closing(SideEngines(self.runner)) as engines:
-            return self.verdict((old, new), self.with_seeds((old, new), (was, now), engines), engines)
+            return self.verdict(
+                (old, new), self.with_seeds((old, new), (old_record, new_record), engines), engines
+            )
 
     def with_seeds(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> Records:
-        if self.runner.options.repeats:  # the user has chosen the number of seeds
+        """Return the records with as many seeds of each load as the verdict needs."""
+        if self.runner.options.repeats:  # The user has chosen the number of seeds.
             return records
         return with_enough_seeds(sides, records, self.comparison, engines, self.seed_budget_s)
 
     def verdict(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> GateResult:
+        """Compare the records, rerun the costly cases to find their causes, and build the report."""
         comparison = self.comparison(*records)
-        if (names := cases_to_diagnose(comparison)) and startable(sides[1]) and self.remedy_budget_s:
+        if (names := cases_to_diagnose(comparison)) and as_startable(sides[1]) and self.fix_budget_s:
             # Reruns take minutes, and a job that is cancelled meanwhile should still leave its verdict.
             unfinished = [Diagnosis(name, why_untried="the gate was stopped first") for name in names]
             self.results.save_interim(comparison_report(comparison, unfinished), records)
-        budgets = self.remedy_budget_s, self.runner.options.shrink_budget
+        budgets = self.fix_budget_s, self.runner.options.shrink_budget
         diagnoses = diagnose(comparison, sides, engines, *budgets, self.results.folder)
         report = comparison_report(comparison, diagnoses, self.command(*sides))
         has_measured = bool(comparison.costs) or comparison.verdict != "INCONCLUSIVE"
         return GateResult(report, comparison.exit_status, records, has_measured)
 
 
-def _without_overhead(record: RunRecord) -> RunRecord:
-    """Both sides run at once, so the timings of a weightless server say nothing."""
+def _without_weightless_latency(record: RunRecord) -> RunRecord:
+    """Return the record without the latencies of weightless servers.
+
+    Both sides run at the same time and compete for the CPU, so those latencies mean nothing.
+    """
     cases = {
-        name: changed(case, latency=None) if case.latency and case.latency.weightless else case
+        name: replace_struct(case, latency=None) if case.latency and case.latency.weightless else case
         for name, case in record.cases.items()
     }
-    return changed(record, cases=cases)
+    return replace_struct(record, cases=cases)
 
 
 def with_notes(verdict: GateResult, *notes: str) -> GateResult:

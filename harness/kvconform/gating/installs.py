@@ -1,4 +1,4 @@
-"""Engines that one command installs for itself, and removes as the disk fills."""
+"""The engine environments that one command installs for itself, and removes as the disk fills."""
 
 from dataclasses import dataclass, field
 
@@ -10,34 +10,35 @@ from kvconform.support.progress import say
 
 @dataclass
 class InstalledEnvironments:
-    """The environments that this command installed. No other is ever removed."""
+    """The environments that the current command installed, which are the only ones that it removes."""
 
-    ours: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
 
-    def make_room_for(self, engine: EngineSide) -> None:
+    def free_disk_space_for(self, engine: EngineSide) -> None:
+        """Remove the oldest environments until there is enough disk space to install `engine`."""
         assert engine.vllm
         if not environments.is_installed(engine.vllm, engine.lmcache):
-            while self.ours and environments.free_gb() < environments.FIRST_GB:
-                self._remove(self.ours[0])
+            while self.names and environments.free_gb() < environments.FIRST_GB:
+                self._remove(self.names[0])
             self.track(engine)
 
     def track(self, *engines: EngineSide) -> None:
-        """Count these among its own if they are not installed now, since a rerun may install them again."""
+        """Record the engines that are not installed now as removable, since a rerun may install them."""
         for engine in engines:
             assert engine.vllm
             name = environments.name_of(engine.vllm, engine.lmcache)
-            if name not in self.ours and not environments.is_installed(engine.vllm, engine.lmcache):
-                self.ours.append(name)
+            if name not in self.names and not environments.is_installed(engine.vllm, engine.lmcache):
+                self.names.append(name)
 
     def keep_only(self, *engines: EngineSide) -> None:
-        kept = {environments.name_of(one.vllm, one.lmcache) for one in engines if one.vllm}
-        for name in [name for name in self.ours if name not in kept]:
+        kept = {environments.name_of(engine.vllm, engine.lmcache) for engine in engines if engine.vllm}
+        for name in [name for name in self.names if name not in kept]:
             self._remove(name)
 
     def _remove(self, name: str) -> None:
-        self.ours.remove(name)
+        self.names.remove(name)
         try:
             environments.remove(name)
             say(f"removed the environment {name}")
-        except InputError:  # its install failed, or another run has taken it up
+        except InputError:  # The install failed, or another run now uses the environment.
             pass

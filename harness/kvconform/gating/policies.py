@@ -1,4 +1,4 @@
-"""Which policy `gate` and `compare` follow."""
+"""The choice of the policy that `gate` and `compare` follow."""
 
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from kvconform.support.files import user_path
 
 
 def chosen_policy(named: Path | None, cases: list[str]) -> Policy:
-    """The one that is named, else the one among the cases, else the default."""
+    """Load the policy that --policy names, or else the one in the cases' folder, or else the default."""
     if named:
         return load_policy(named)
-    places = [path if path.is_dir() else path.parent for path in map(user_path, cases or ["cases"])]
-    found = {path.resolve(): path for place in places if is_policy(path := place / POLICY_FILE)}
+    folders = [path if path.is_dir() else path.parent for path in map(user_path, cases or ["cases"])]
+    candidates = [folder / POLICY_FILE for folder in folders]
+    found = {path.resolve(): path for path in candidates if is_policy(path)}
     if len(found) > 1:
         raise InputError(
             f"the cases have several policies: {', '.join(map(str, found.values()))}. Give --policy."

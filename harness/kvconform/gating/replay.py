@@ -1,4 +1,4 @@
-"""Replaying the corpus. Each release runs once, on the cases of all the bugs that name it."""
+"""Replaying the regression corpus. Each release runs once, on the cases of all the bugs that name it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from pathlib import Path
 from kvconform.errors import EngineError
 from kvconform.gating.corpus import Regression, Result, judged
 from kvconform.gating.installs import InstalledEnvironments
-from kvconform.gating.results import refuse_foreign
+from kvconform.gating.results import refuse_foreign_files
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.sides import EngineSide
 from kvconform.installation.environments import name_of
@@ -20,6 +20,8 @@ from kvconform.support.progress import say
 
 @dataclass(frozen=True)
 class ReplayedRegression:
+    """A bug of the corpus, whether its replay caught it, and what the replay observed."""
+
     regression: Regression
     result: Result
     seen: str
@@ -28,14 +30,16 @@ class ReplayedRegression:
 def replay(
     regressions: Sequence[Regression], runner: SideRunner, out: Path, keeps_engines: bool
 ) -> list[ReplayedRegression]:
-    # In order, since neighbouring releases share most of their files.
-    engines = sorted({engine for one in regressions for engine in one.engines}, key=_by_release)
-    refuse_foreign([_record_path(out, engine) for engine in engines])
-    installs, records, failures = InstalledEnvironments(), {}, {}
+    """Run the releases that the regressions name, save their records in `out`, and return each result."""
+    # The releases run in version order, since neighbouring releases share most of their files.
+    engines = sorted({engine for regression in regressions for engine in regression.engines}, key=_by_release)
+    refuse_foreign_files([_record_path(out, engine) for engine in engines])
+    installs = InstalledEnvironments()
+    records, failures = {}, {}
     try:
         for engine in engines:
-            cases = sorted({one.case for one in regressions if engine in one.engines})
-            installs.make_room_for(engine)
+            cases = sorted({regression.case for regression in regressions if engine in regression.engines})
+            installs.free_disk_space_for(engine)
             try:
                 records[engine] = _run(runner, engine, cases, out)
             except EngineError as error:
@@ -44,12 +48,14 @@ def replay(
     finally:
         if not keeps_engines:
             installs.keep_only()
-    return [
-        ReplayedRegression(one, "inconclusive", failure)
-        if (failure := next(filter(None, map(failures.get, one.engines)), None))
-        else ReplayedRegression(one, *judged(one, *(records[engine] for engine in one.engines)))
-        for one in regressions
-    ]
+    replayed = []
+    for regression in regressions:
+        if failure := next(filter(None, map(failures.get, regression.engines)), None):
+            replayed.append(ReplayedRegression(regression, "inconclusive", failure))
+        else:
+            result, observation = judged(regression, *(records[engine] for engine in regression.engines))
+            replayed.append(ReplayedRegression(regression, result, observation))
+    return replayed
 
 
 def _by_release(engine: EngineSide) -> tuple[object, ...]:
@@ -57,7 +63,7 @@ def _by_release(engine: EngineSide) -> tuple[object, ...]:
 
 
 def _run(runner: SideRunner, engine: EngineSide, cases: list[str], out: Path) -> RunRecord:
-    # A restart takes long, and shows none of these bugs.
+    # The check that restarts vLLM is slow, and shows none of these bugs.
     selection = f"({' or '.join(f'[{case}]' for case in cases)}) and not vllm_restart"
     (record,) = replace(runner, pytest_arguments=["-m", "live", "-k", selection]).records(engine)
     write_text(_record_path(out, engine), record_text(record))

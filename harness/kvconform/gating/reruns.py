@@ -8,7 +8,7 @@ import numpy as np
 
 from kvconform.cases.case import Case
 from kvconform.flags.parsing import Flag
-from kvconform.gating.engines import SideEngines, startable
+from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.fixes import Settings
 from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.drivers import measure
@@ -20,76 +20,88 @@ from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, cost_of
 from kvconform.records.metric_changes import FEWEST_SEEDS
 
-# A load with more output is rerun with one seed, so that the budget has room for several settings.
+# A load with more output tokens than this is rerun with one seed, so that several settings fit the budget.
 _LONG_LOAD_TOKENS = 100_000
 
 
 class ValueReplaced(Exception):
-    """The release started, but resolved a flag to another value than the one it was given."""
+    """Raised when a release starts, but resolves a flag to another value than the one it was given."""
 
 
 @dataclass
 class Reruns:
+    """The reruns of a gate's two sides, which must end by a shared deadline."""
+
     comparison: Comparison
     old: Side
     new: EngineSide
     engines: SideEngines
     deadline: Deadline
 
-    def of_the_new_side(self, name: str, undone: Settings, pins_sessions: bool = False) -> Rerun | None:
-        """Run the new side with old settings. Return None if those include a part that cannot be had."""
+    def rerun_new_side(self, name: str, undone: Settings, pins_sessions: bool = False) -> Rerun | None:
+        """Rerun the new side with old settings. Return None if the old KV connector cannot be restored."""
         case = self.engines.case(self.new, name)
-        if parts := [one.option for one in undone if not one.is_flag]:
+        if parts := [setting.option for setting in undone if not setting.is_flag]:
             if not (with_parts := self._with_old_parts(case, parts)):
                 return None
             case = with_parts
         if pins_sessions:
             case = replace(case, is_balanced=False)
-        flags = [one.undone for one in undone if one.is_flag]
+        flags = [setting.undone for setting in undone if setting.is_flag]
         is_one_value = (
             len(undone) == 1 and undone[0].old not in (None, "None") and not undone[0].is_old_refused
         )
-        expected = {one.key: str(one.old) for one in undone if one.is_flag and is_one_value}
+        expected = {setting.key: str(setting.old) for setting in undone if setting.is_flag and is_one_value}
         return self._run(self.new, case, undone, flags, expected)
 
-    def of_the_old_side(self, name: str, applied: Settings) -> Rerun | None:
-        """Run the old side with new settings. Return None if kvconform cannot start it."""
-        if not (old := startable(self.old)):
+    def rerun_old_side(self, name: str, applied: Settings) -> Rerun | None:
+        """Rerun the old side with new settings. Return None if kvconform cannot start the old side."""
+        if not (old := as_startable(self.old)):
             return None
-        return self._run(old, self.engines.case(old, name), applied, [one.applied for one in applied], {})
+        return self._run(
+            old, self.engines.case(old, name), applied, [setting.new_flag for setting in applied], {}
+        )
 
-    def harm(self, name: str, cost: Cost | None = None) -> float:
-        """Return by how many percent a cost is too high, by default the one that the gate measured.
+    def excess_percent(self, name: str, cost: Cost | None = None) -> float:
+        """Return how far a cost is too high, in percent. The default is the cost that the gate measured.
 
-        Under load that is beyond the policy's limit, since a rerun there never equals the old side.
+        Under load only the part above the policy's limit counts, since a rerun never equals the old side.
         """
-        cost, policy = cost or self.comparison.costs[name], self.comparison.policy
+        cost = cost or self.comparison.costs[name]
+        policy = self.comparison.policy
         if not cost.load:
             return cost.percent
         excesses = [
-            change.shift.percent - limit
+            change.metric_change.percent - limit
             for change in cost_changes(name, cost)
-            if change.shift and (limit := policy.limit_for(name, change.kind)) is not None
+            if change.metric_change and (limit := policy.limit_for(name, change.kind)) is not None
         ]
-        # The first is that of prefill, which is far less noisy than TTFT. So TTFT counts only without it.
-        measured = self.comparison.costs[name].percent - (policy.limit_for(name, "hits") or 0)
-        return excesses[0] if measured > 0 else max(excesses)
+        # The first excess is that of prefill, which is far less noisy than TTFT. So the other metrics count
+        # only if the gate measured no excess in prefill.
+        measured_prefill_excess = self.comparison.costs[name].percent - (policy.limit_for(name, "hits") or 0)
+        return excesses[0] if measured_prefill_excess > 0 else max(excesses)
 
     def noise(self, name: str) -> float:
-        """Return how far chance may move the harm of a rerun."""
+        """Return how far chance may move the excess cost of a rerun, in percent."""
         cost = self.comparison.costs[name]
         if not cost.load or len(cost.prefill.by_seed) < 2:
             return 0
         is_about_prefill = cost.percent > (self.comparison.policy.limit_for(name, "hits") or 0)
-        shift = cost.prefill if is_about_prefill else cost.load.first_token
-        return float(2 * stdev(shift.by_seed) / np.sqrt(self._seeds(name)))
+        metric_change = cost.prefill if is_about_prefill else cost.load.first_token
+        return float(2 * stdev(metric_change.by_seed) / np.sqrt(self._seeds(name)))
 
     def _with_old_parts(self, case: Case, parts: list[str]) -> Case | None:
+        """Return the case with the old side's KV connector, replicas or routing, as `parts` says.
+
+        Return None if the connector is needed and kvconform cannot start the old side.
+        """
         if CONNECTOR in parts:
-            if not (old := startable(self.old)):
+            if not (old := as_startable(self.old)):
                 return None
-            was = self.engines.case(old, case.id).deployment
-            case = replace(case, deployment=replace(case.deployment, tier=was.tier, env=was.env))
+            old_deployment = self.engines.case(old, case.id).deployment
+            case = replace(
+                case, deployment=replace(case.deployment, tier=old_deployment.tier, env=old_deployment.env)
+            )
         if case.load and (before := self.comparison.old.case(case.id).load):
             keys = [key for part, key in ((REPLICAS, "replicas"), (ROUTING, "routing")) if part in parts]
             undone = {key: getattr(before.settings, key) for key in keys}
@@ -105,10 +117,15 @@ class Reruns:
     def _run(
         self, engine: EngineSide, case: Case, settings: Settings, flags: list[Flag], expected: dict[str, str]
     ) -> Rerun | None:
-        """`expected` has the settings that the flags must resolve to."""
+        """Measure a case with extra flags, and return its cost relative to the old side.
+
+        Raise ValueReplaced unless the engine resolves its settings to the values in `expected`.
+        """
         self.deadline.keep()
-        name, prepared = case.id, self.engines.prepared(engine, case)
-        seeds, before = self._seeds(name), self.comparison.old.case(name)
+        name = case.id
+        prepared = self.engines.prepared(engine, case)
+        seeds = self._seeds(name)
+        before = self.comparison.old.case(name)
         with measure(prepared, self.engines.servers(engine), flags, self.deadline.pace) as evidence:
             resolved = evidence.description.settings
             if any(str(resolved.get(key)) != value for key, value in expected.items()):
@@ -121,6 +138,7 @@ class Reruns:
         assert before.hits
         assert after.hits
         is_restored = [
-            now >= was for now, was in zip(after.hits.observed, before.hits.observed, strict=False)
+            new_hit >= old_hit
+            for new_hit, old_hit in zip(after.hits.observed, before.hits.observed, strict=False)
         ]
-        return Rerun(settings, cost, self.harm(name, cost), len(is_restored), sum(is_restored))
+        return Rerun(settings, cost, self.excess_percent(name, cost), len(is_restored), sum(is_restored))

@@ -1,4 +1,4 @@
-"""The folder that a gate leaves."""
+"""The output folder of a gate, which holds the verdict and each side's run record and page."""
 
 import re
 from contextlib import suppress
@@ -22,38 +22,41 @@ _SIDES = ("old", "new")
 _RUN_PAGES = ("old.html", "new.html")
 _VERDICTS = ("verdict.html", "verdict.md")
 _EARLIER = "earlier"
-_OUR_PAGE = re.compile(r"<!doctype html>.{0,400}<title>kvconform: ", re.DOTALL)
-_OUR_VERDICT = re.compile(r"## (OK|BLOCKED|INCONCLUSIVE)\\: ")
+_KVCONFORM_PAGE = re.compile(r"<!doctype html>.{0,400}<title>kvconform: ", re.DOTALL)
+_KVCONFORM_VERDICT = re.compile(r"## (OK|BLOCKED|INCONCLUSIVE)\\: ")
 
 
-def refuse_foreign(paths: list[Path]) -> None:
+def refuse_foreign_files(paths: list[Path]) -> None:
+    """Raise InputError if any of the paths holds something that kvconform did not write there."""
     for path in paths:
-        if (path.exists() or path.is_symlink()) and not _is_ours(path):
+        if (path.exists() or path.is_symlink()) and not _is_gate_output(path):
             raise InputError(
-                f"{path}: this is not what an earlier run of this command left, so it is not replaced. "
+                f"{path}: this was edited, or not written by this command, so it is not replaced. "
                 "Move it, or give --out another folder."
             )
 
 
-def _is_ours(path: Path) -> bool:
+def _is_gate_output(path: Path) -> bool:
+    """Return whether a file is an earlier gate's output, which may be replaced."""
     if not path.is_file():
         return False
     if path.suffix == ".json":
-        # A gate leaves a page beside each record. One without is a baseline that someone keeps.
-        if path.stem in _SIDES and not _is_ours(path.with_suffix(".html")):
+        # A gate writes a page beside each record. A record with no page is a baseline that someone keeps.
+        if path.stem in _SIDES and not _is_gate_output(path.with_suffix(".html")):
             return False
         with suppress(InputError):
             return bool(load_record(path))
         return False
     if (is_unchanged := is_sealed(path)) is not None:
         return is_unchanged
-    return bool(
-        (_OUR_PAGE if path.suffix == ".html" else _OUR_VERDICT).match(path.read_text(errors="replace"))
-    )
+    pattern = _KVCONFORM_PAGE if path.suffix == ".html" else _KVCONFORM_VERDICT
+    return bool(pattern.match(path.read_text(errors="replace")))
 
 
 @dataclass
 class ResultsFolder:
+    """The folder that --out names, and the extra output files (`also_*`) that other options name."""
+
     folder: Path
     old: Side
     new: Side
@@ -64,12 +67,12 @@ class ResultsFolder:
 
     @property
     def earlier(self) -> Path:
-        """Where the last gate that measured something has its files, once a later one has not."""
+        """Return the folder to which the last results move when a later gate measures nothing."""
         return self.folder / _EARLIER
 
     @property
     def _records(self) -> dict[str, Path]:
-        """A stored record that already lies in its place stays as it is."""
+        """Return the path to write each side's record to, unless that path is the side's own input."""
         paths = {name: self.folder / f"{name}.json" for name in _SIDES}
         return {
             name: path
@@ -82,6 +85,7 @@ class ResultsFolder:
         return [*self._records.values(), *(self.folder / name for name in (*_RUN_PAGES, *_VERDICTS))]
 
     def refuse_unusable(self, inputs: list[Path]) -> None:
+        """Raise InputError if an output cannot be written, or would replace an input or a user's file."""
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"--out {self.folder}: not a folder")
         outputs = [*self._files, *filter(None, [self.also_record, self.also_html, self.also_markdown])]
@@ -90,15 +94,15 @@ class ResultsFolder:
             outputs,
             [*inputs, *(side.path for side in (self.old, self.new) if isinstance(side, RecordedSide))],
         )
-        refuse_foreign(self._files)
+        refuse_foreign_files(self._files)
 
     @property
     def keeps_earlier_results(self) -> bool:
-        """Whether `earlier` will hold results once a gate that measured nothing is saved."""
-        return _hold_a_measurement(self.folder) or _hold_a_measurement(self.earlier)
+        """Return whether `earlier` will hold results once a gate that measured nothing is saved."""
+        return _has_measured_results(self.folder) or _has_measured_results(self.earlier)
 
     def save_interim(self, verdict: Report, records: tuple[RunRecord, RunRecord]) -> None:
-        """Save a verdict that lacks its causes. A full disk is reported when the whole verdict is saved."""
+        """Save a verdict before its causes are known. A full disk is reported only by the final save."""
         with suppress(WriteError):
             self.save(verdict, records)
             self._has_interim = True
@@ -106,25 +110,26 @@ class ResultsFolder:
     def save(
         self, verdict: Report, records: tuple[RunRecord, RunRecord] | None, has_measured: bool = True
     ) -> None:
-        """Replace all the gate's files together, so that a full disk leaves the last ones as they are."""
-        refuse_foreign(self._files)
+        """Replace all of the gate's files together, so that a full disk leaves the previous files intact."""
+        refuse_foreign_files(self._files)
         texts: dict[Path, str | None] = dict.fromkeys(self._files)
-        if not has_measured and _hold_a_measurement(self.folder):
+        if not has_measured and _has_measured_results(self.folder):
             texts |= self._copies_for_earlier()
         for name, record in zip(_SIDES, records or (), strict=False):
             texts[self.folder / f"{name}.html"] = page_text(run_report(record))
             if name in self._records:
                 texts[self._records[name]] = record_text(record)
-        page, text = page_text(verdict), markdown(verdict)
+        page = page_text(verdict)
+        text = markdown(verdict)
         texts[self.folder / "verdict.html"] = page
         texts[self.folder / "verdict.md"] = sealed(text + "\n", "<!-- {} -->")
-        also = (
+        extra_outputs = (
             (self.also_record, records and record_text(records[1])),
             (self.also_html, page),
             (self.also_markdown, text),
         )
         try:
-            write_together(texts | {path: content for path, content in also if path and content})
+            write_together(texts | {path: content for path, content in extra_outputs if path and content})
         except WriteError as error:
             if self._has_interim:
                 raise WriteError(
@@ -134,15 +139,15 @@ class ResultsFolder:
 
     def _copies_for_earlier(self) -> dict[Path, str | None]:
         names = [*(f"{side}.json" for side in _SIDES), *_RUN_PAGES, *_VERDICTS]
-        refuse_foreign([self.earlier / name for name in names])
+        refuse_foreign_files([self.earlier / name for name in names])
         return {
             self.earlier / path.name: path.read_text() if path.exists() else None
             for path in map(self.folder.joinpath, names)
         }
 
 
-def _hold_a_measurement(folder: Path) -> bool:
-    """Hits on both sides, or a verdict that needed none."""
+def _has_measured_results(folder: Path) -> bool:
+    """Return whether a folder's two records have hits to compare, or gave a verdict that needed none."""
     with suppress(InputError):
         old, new = (load_record(folder / f"{side}.json") for side in _SIDES)
         comparison = compare(old, new, [], Policy())

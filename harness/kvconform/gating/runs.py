@@ -1,4 +1,4 @@
-"""Each side's run of the checks, as a `kvconform test` of its own."""
+"""Running the checks on each side of a gate, in a separate `kvconform test` process."""
 
 import math
 import os
@@ -28,10 +28,10 @@ _LINES_SHOWN = 80
 
 @dataclass(frozen=True)
 class SideRunner:
-    """Runs the checks on the sides of a gate."""
+    """A runner of the checks on the sides of a gate."""
 
     options: Options
-    """kvconform's own, for both sides."""
+    """kvconform's options, which both sides share."""
     pytest_arguments: Sequence[str]
     scratch: Path
     _suites: dict[EngineSide, Suite] = field(default_factory=dict)
@@ -43,17 +43,20 @@ class SideRunner:
         return self._suites[engine]
 
     def records(self, *sides: Side) -> list[RunRecord]:
-        """Raises EngineError where a side gives no record at all."""
+        """Return each side's run record, installing and running the sides that are not stored records.
+
+        Raise EngineError if a side gives no record at all.
+        """
         engines = [side for side in sides if isinstance(side, EngineSide)]
         for engine in engines:
             if engine.vllm:
                 environments.install(engine.vllm, engine.lmcache, engine.wheel)
-        # A running server's timings count, so nothing else may compete with its client.
+        # A running server's latencies are compared, so nothing else may compete with its client.
         if any(engine.url for engine in engines):
-            made = [self._run_together([engine], engine is engines[-1])[0] for engine in engines]
+            new_records = [self._run_together([engine], engine is engines[-1])[0] for engine in engines]
         else:
-            made = self._run_together(engines, True) if engines else []
-        return [side.record if isinstance(side, RecordedSide) else made.pop(0) for side in sides]
+            new_records = self._run_together(engines, True) if engines else []
+        return [side.record if isinstance(side, RecordedSide) else new_records.pop(0) for side in sides]
 
     def _options_for(self, engine: EngineSide) -> Options:
         shared = self.options
@@ -75,20 +78,22 @@ class SideRunner:
 
     def _command(self, engine: EngineSide, folder: Path) -> list[str]:
         options = replace(self._options_for(engine), run_record=str(folder / "record.json"))
-        # Without the defaults, so that an option in PYTEST_ADDOPTS still holds.
+        # Options at their defaults are left out, so that an option in PYTEST_ADDOPTS still applies.
         given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
-        (path := folder / "options.json").write_text(compact_json(given))
-        own = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE}={path}"]
-        return [*TEST_COMMAND, *own, *self.pytest_arguments]
+        path = folder / "options.json"
+        path.write_text(compact_json(given))
+        gate_arguments = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE}={path}"]
+        return [*TEST_COMMAND, *gate_arguments, *self.pytest_arguments]
 
-    def _run_together(self, engines: list[EngineSide], ends_with_the_new: bool) -> list[RunRecord]:
+    def _run_together(self, engines: list[EngineSide], last_is_new_side: bool) -> list[RunRecord]:
+        """Run the checks on several engines at the same time, and return their records."""
         say(f"running the checks on {' and on '.join(engine.name for engine in engines)}")
         with ExitStack() as stack:
             runs = []
             for engine in engines:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)))
                 command = self._command(engine, folder)
-                if self.options.xmlpath and ends_with_the_new and engine is engines[-1]:
+                if self.options.xmlpath and last_is_new_side and engine is engines[-1]:
                     command.append(f"--junitxml={self.options.xmlpath}")
                 variables = os.environ | {FOLDER_VARIABLE: str(folder)}
                 runs.append(
@@ -99,17 +104,19 @@ class SideRunner:
             return [self._record_of(engine, run) for engine, run in zip(engines, runs, strict=True)]
 
     def _record_of(self, engine: EngineSide, run: SupervisedProcess) -> RunRecord:
+        """Return a finished run's record, and print the end of its output if something went wrong."""
         path = run.log.with_name("record.json")
         record = load_record(path) if path.exists() else None
         if record and not (record.gaps or record.other_failures):
             return record
-        # Only the terminal gets what a server said, since that can hold an address or a prompt.
+        # The output goes only to the terminal, since it can hold an address or a prompt.
         output = run.log.read_text(errors="replace")
         lines = [printable(line) for line in output.splitlines()[-_LINES_SHOWN:]]
         say("\n  ".join([f"the run on {run.name} ended with:", *lines]))
         if record:
             return record
-        self.suite(engine).find_engine()  # a running server that has gone ends a run with the same status
+        # An unreachable server ends a run with the same exit status as bad input, so rule that out first.
+        self.suite(engine).find_engine()
         if run.status() != 2:
             raise EngineError(f"the run on {run.name} ended without a record. The terminal has the cause.")
         raise InputError(f"the run on {run.name} was refused, for the reason above")

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from msgspec.structs import replace
 
 from kvconform.engines.simulator import SimulatedRun
-from kvconform.gating.engines import SideEngines, startable
+from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.invariants import BY_LOAD_CHECK
 from kvconform.measuring.load_metrics import figures
@@ -27,26 +27,29 @@ from kvconform.support.progress import ProgressMeter, ProgressStatus
 Records = tuple[RunRecord, RunRecord]
 Compare = Callable[[RunRecord, RunRecord], Comparison]
 
-# The result is looked at after every seed, so stopping early takes more confidence than the verdict does.
+# The result is tested after every seed, so stopping early takes more confidence than the verdict does.
 _CONFIDENCE_TO_STOP = 0.99
-_FEWEST_SEEDS_TO_BLOCK = 3
+_MIN_SEEDS_TO_BLOCK = 3
 # Against a record with a single seed, further seeds hardly narrow the interval.
-_MOST_SEEDS_AGAINST_ONE = 8
+_MAX_SEEDS_AGAINST_ONE = 8
 
 
 def needs_another_seed(comparison: Comparison, name: str) -> bool:
     """Return whether more seeds of a load could change the verdict on it."""
     cost = comparison.costs[name]
     outcomes = {
-        change.kind: change.shift.against(change.limit, _CONFIDENCE_TO_STOP)
+        change.kind: change.metric_change.against(change.limit, _CONFIDENCE_TO_STOP)
         for change in comparison.changes
-        if change.case == name and change.shift and change.limit is not None and not change.shift.is_exact
+        if change.case == name
+        and change.metric_change
+        and change.limit is not None
+        and not change.metric_change.is_exact
     }
-    if not (cost.load and outcomes and name in comparison.deciding):
+    if not (cost.load and outcomes and name in comparison.deciding_cases):
         return False
     if "over" in outcomes.values() or cost.load.becomes_overloaded:
-        # It blocks, but the verdict should still be able to say whether prefill grew.
-        return len(cost.prefill.by_seed) < _FEWEST_SEEDS_TO_BLOCK or outcomes.get(HITS) == "unresolved"
+        # The case blocks, but the verdict should still be able to say whether prefill grew.
+        return len(cost.prefill.by_seed) < _MIN_SEEDS_TO_BLOCK or outcomes.get(HITS) == "unresolved"
     return len(cost.prefill.by_seed) < FEWEST_SEEDS or set(outcomes.values()) != {"within"}
 
 
@@ -58,16 +61,16 @@ def with_enough_seeds(
     The loads share the budget. Each gets its first few seeds even if that takes longer.
     """
     comparison = compare(*records)
-    if not any(map(startable, sides)):
+    if not any(map(as_startable, sides)):
         return records
     names = [
         name
         for name in comparison.costs
         if name not in comparison.doubted_cases and needs_another_seed(comparison, name)
     ]
-    whole = Deadline.after(budget_s)
-    for place, name in enumerate(sorted(names, key=lambda name: name not in comparison.main_cases)):
-        deadline = Deadline.after(whole.seconds_left / (len(names) - place))
+    total_deadline = Deadline.after(budget_s)
+    for index, name in enumerate(sorted(names, key=lambda name: name not in comparison.main_cases)):
+        deadline = Deadline.after(total_deadline.seconds_left / (len(names) - index))
         try:
             with closing(_seeds_of(name, sides, records, engines)) as seeds:
                 for records in seeds:
@@ -95,16 +98,21 @@ def _seeds_of(
 ) -> Generator[Records, None, None]:
     """Yield the records again after each further seed. Both sides run that seed at the same time."""
     counts = [_seed_count(record, name) for record in records]
-    stored = [count for side, count in zip(sides, counts, strict=True) if not startable(side)]
-    most = limits.REPEATS if not stored else stored[0] if stored[0] > 1 else _MOST_SEEDS_AGAINST_ONE
-    seed = first = min(count for side, count in zip(sides, counts, strict=True) if startable(side))
-    if first >= most:
+    stored_counts = [count for side, count in zip(sides, counts, strict=True) if not as_startable(side)]
+    if not stored_counts:
+        max_seeds = limits.REPEATS
+    elif stored_counts[0] > 1:
+        max_seeds = stored_counts[0]
+    else:
+        max_seeds = _MAX_SEEDS_AGAINST_ONE
+    seed = first = min(count for side, count in zip(sides, counts, strict=True) if as_startable(side))
+    if first >= max_seeds:
         return
     status = ProgressMeter(
         name, "seeds", lambda: ProgressStatus(f"the sides differ, so running seed {seed + 1}")
     )
-    with status, _started(name, list(map(startable, sides)), engines) as (threads, loads):
-        for seed in range(first, most):
+    with status, _start_simulators(name, list(map(as_startable, sides)), engines) as (threads, loads):
+        for seed in range(first, max_seeds):
             runs = [
                 threads.submit(load.run_seed, seed) if load and _seed_count(record, name) == seed else None
                 for load, record in zip(loads, records, strict=True)
@@ -113,16 +121,17 @@ def _seeds_of(
                 _with_a_run(record, load, run.result()) if run and load else record
                 for record, load, run in zip(records, loads, runs, strict=True)
             )
-            yield (records := (old, new))
+            records = (old, new)
+            yield records
             if any(run and run.result().fault for run in runs):
                 return
 
 
 @contextmanager
-def _started(
+def _start_simulators(
     name: str, sides: list[EngineSide | None], engines: SideEngines
 ) -> Iterator[tuple[ThreadPoolExecutor, list[SimulatedEvidence | None]]]:
-    """Start a case's engines on both sides at once, and give the threads to run them in."""
+    """Start a case's simulators on both sides at once. Yield a thread pool and each side's evidence."""
     has_ended = threading.Event()
 
     def raise_if_ended(bodies: Sequence[Document]) -> Sequence[Document]:
@@ -140,17 +149,19 @@ def _started(
                         stack.enter_context, engines.servers(engine).clocked(prepared.case)
                     )
                 starts.append((prepared, start) if engine else None)
-            yield (
-                threads,
-                [one and SimulatedEvidence(one[0], one[1].result(), raise_if_ended) for one in starts],
-            )
+            loads = [
+                SimulatedEvidence(pair[0], pair[1].result(), raise_if_ended) if pair else None
+                for pair in starts
+            ]
+            yield threads, loads
         finally:
             has_ended.set()
 
 
 def _with_a_run(record: RunRecord, evidence: SimulatedEvidence, run: SimulatedRun) -> RunRecord:
     """Add a run's metrics to a record, and fail each check that had passed and that this run violates."""
-    case, observed = evidence.prepared.case, evidence.observation_of(run)
+    case = evidence.prepared.case
+    observed = evidence.observation_of(run)
     checks = []
     for check in record.checks:
         invariant = (
