@@ -1,73 +1,92 @@
-"""The links over which KV is copied. A server's take no time. Under load they are on the virtual clock."""
+"""Models the links over which KV is copied.
+
+On a server a copy takes no time. In a simulation it takes time on the virtual clock.
+"""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 
-LOAD, STORE, DISK, PEER, LOOKUP = "load", "store", "disk", "peer", "lookup"
-# What a hostile link adds: the mean of a copy's further time, that of a late report, and the failures.
-_SLOWER_S, _LATER_S, _FAILING_SHARE = 0.02, 0.03, 0.08
+FETCH, STORE, DISK, PEER, LOOKUP = "fetch", "store", "disk", "peer", "lookup"
+# Fault injection slows each copy, reports its end late, and fails a share of the fetches.
+_MEAN_COPY_DELAY_S = 0.02
+_MEAN_REPORT_DELAY_S = 0.03
+_FAILING_SHARE = 0.08
 
 
 @dataclass(eq=False)
 class Copy:
+    """One copy of KV that is in flight on a `Bus`."""
+
     end_s: float
-    told_s: float
-    """When the last of the ranks reports it, which need not be in the order of sending."""
-    land: Callable[[], object] | None
+    reported_s: float
+    """When the last rank reports the copy as finished. Reports may arrive out of order."""
+    on_end: Callable[[], object] | None
+    """The callback that moves the data when the copy ends. None once it has run."""
 
 
 class Bus:
+    """The links of one engine, with a queue of copies for each lane (such as fetch or store) and rank."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self.bytes_per_s: dict[str, float] = {}
-        self.delays: Random | None = None
-        self.failing: Random | None = None
-        self.failures = 0
+        self.delay_rng: Random | None = None
+        """The random source for injected delays, or None if that fault is off."""
+        self.failure_rng: Random | None = None
+        """The random source for injected fetch failures, or None if that fault is off."""
+        self.failed_fetches = 0
         self._stalled_s = 0.0
         self._free_at: dict[tuple[str, int], float] = {}
-        self._flying: list[Copy] = []
+        self._in_flight: list[Copy] = []
 
-    def send(self, lane: str, size: int, land: Callable[[], object] | None = None, rank: int = 0) -> Copy:
-        """A rank's copies on a lane end in the order of sending. `land` moves the data, at that end."""
-        slower, later = (
-            self.delays.expovariate(1 / mean) if self.delays else 0 for mean in (_SLOWER_S, _LATER_S)
-        )
+    def send(self, lane: str, size: int, on_end: Callable[[], object] | None = None, rank: int = 0) -> Copy:
+        """Queue a copy of `size` bytes, and call `on_end` to move the data when the copy ends.
+
+        The copies of one rank on one lane end in the order in which they were sent.
+        """
+        copy_delay_s = self.delay_rng.expovariate(1 / _MEAN_COPY_DELAY_S) if self.delay_rng else 0
+        report_delay_s = self.delay_rng.expovariate(1 / _MEAN_REPORT_DELAY_S) if self.delay_rng else 0
         start = max(self._free_at.get((lane, rank), 0), self.now)
-        end = self._free_at[lane, rank] = start + size / self.bytes_per_s.get(lane, math.inf) + slower
-        self._flying.append(copy := Copy(end, end + later, land))
+        end = self._free_at[lane, rank] = start + size / self.bytes_per_s.get(lane, math.inf) + copy_delay_s
+        copy = Copy(end, end + report_delay_s, on_end)
+        self._in_flight.append(copy)
         self.advance(self.now)
         return copy
 
     def advance(self, now: float) -> None:
+        """Move the clock forward to `now`, and complete the copies that have ended by then."""
         self.now = max(self.now, now)
-        if self._flying:
-            for copy in sorted(self._flying, key=lambda one: one.end_s):
-                if copy.land and copy.end_s <= self.now:
-                    land, copy.land = copy.land, None
-                    land()
-            self._flying = [copy for copy in self._flying if not self.is_over(copy)]
+        if self._in_flight:
+            for copy in sorted(self._in_flight, key=lambda queued: queued.end_s):
+                if copy.on_end and copy.end_s <= self.now:
+                    on_end, copy.on_end = copy.on_end, None
+                    on_end()
+            self._in_flight = [copy for copy in self._in_flight if not self.is_finished(copy)]
 
-    def is_over(self, copy: Copy) -> bool:
-        return copy.told_s <= self.now
+    def is_finished(self, copy: Copy) -> bool:
+        return copy.reported_s <= self.now
 
     def wait(self, copies: Iterable[Copy]) -> None:
-        """The step waits too."""
-        until = max([self.now, *(copy.told_s for copy in copies)])
+        """Advance the clock until all `copies` are reported, and count that time as a stall of the step."""
+        until = max([self.now, *(copy.reported_s for copy in copies)])
         self._stalled_s += until - self.now
         self.advance(until)
 
     def take_stall_s(self) -> float:
+        """Return the time spent waiting for copies since the last call."""
         stalled, self._stalled_s = self._stalled_s, 0
         return stalled
 
     @property
     def next_report_s(self) -> float | None:
-        return min((copy.told_s for copy in self._flying), default=None)
+        """The time at which the next copy is reported, or None if no copy is in flight."""
+        return min((copy.reported_s for copy in self._in_flight), default=None)
 
-    def fails(self) -> bool:
-        """Whether the next load is to."""
-        is_failing = bool(self.failing and self.failing.random() < _FAILING_SHARE)
-        self.failures += is_failing
+    def should_fail_fetch(self) -> bool:
+        """Return whether fault injection should fail the next fetch, and count the failure if so."""
+        is_failing = bool(self.failure_rng and self.failure_rng.random() < _FAILING_SHARE)
+        if is_failing:
+            self.failed_fetches += 1
         return is_failing

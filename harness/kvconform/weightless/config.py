@@ -1,4 +1,4 @@
-"""The WorkerConfig of this process. It is read late, since an engine is forked after these imports."""
+"""Reads this process's `WorkerConfig` on demand, because engines are forked after the imports."""
 
 import functools
 import os
@@ -9,9 +9,9 @@ from .protocol import WORKER_CONFIG_VARIABLE, WorkerConfig
 
 
 def worker_config() -> WorkerConfig:
-    return _parsed(os.environ.get(WORKER_CONFIG_VARIABLE, "{}"))
+    return _parse(os.environ.get(WORKER_CONFIG_VARIABLE, "{}"))
 
 
 @functools.cache
-def _parsed(text: str) -> WorkerConfig:
+def _parse(text: str) -> WorkerConfig:
     return msgspec.json.decode(text, type=WorkerConfig)

@@ -1,6 +1,6 @@
-"""Whatever its flags say, a server of ours neither listens beyond loopback nor calls another host.
+"""Keeps a server that kvconform starts from listening or connecting beyond loopback, whatever its flags say.
 
-This covers Python's sockets and ZeroMQ's. processes/listeners.py looks for what other libraries open.
+This covers Python's sockets and ZeroMQ's. processes/listeners.py looks for ports that other libraries open.
 """
 
 import ipaddress
@@ -26,10 +26,14 @@ def _is_loopback(host: str) -> bool:
 
 def _require_loopback(host: str, action: str) -> None:
     if not _is_loopback(host):
-        raise PermissionError(f"kvconform lets no server of its own {action} beyond loopback")
+        raise PermissionError(
+            f"a server that kvconform starts may not {action} beyond loopback. "
+            "Remove any flag or variable that names another address."
+        )
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Refuse connections and name lookups beyond loopback. This is a hook for `sys.addaudithook`."""
     if event in ("socket.connect", "socket.sendto", "socket.sendmsg"):
         if arguments[0].family in _OVER_IP and arguments[1]:
             _require_loopback(arguments[1][0], "connect")
@@ -38,7 +42,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _guard_listening() -> None:
-    """Not binding, by which vLLM only looks for a free port."""
+    """Refuse `listen` beyond loopback. `bind` stays allowed, because vLLM uses it to find a free port."""
     listen = socket.socket.listen
 
     def listen_on_loopback(self: socket.socket, *backlog: int) -> None:
@@ -50,6 +54,8 @@ def _guard_listening() -> None:
 
 
 def _guarded(method: Callable[..., Any], action: str) -> Callable[..., Any]:
+    """Wrap a ZeroMQ socket's `bind` or `connect` so that it refuses addresses beyond loopback."""
+
     def on_loopback(self: Any, addr: str) -> Any:
         if (address := urlsplit(addr)).scheme not in _ZEROMQ_ON_THIS_MACHINE:
             _require_loopback(address.hostname or "", action)
@@ -59,6 +65,7 @@ def _guarded(method: Callable[..., Any], action: str) -> Callable[..., Any]:
 
 
 def stay_on_loopback() -> None:
+    """Confine the sockets of this process, and of its forks, to loopback."""
     sys.addaudithook(_audit)
     _guard_listening()
     with hook("ZeroMQ stays on loopback"):

@@ -1,7 +1,7 @@
-"""Forks one process for each job, and ends it once whoever sent the job is gone.
+"""Forks one server process for each job, and ends the server once the job's sender is gone.
 
-A job comes as a connection of its own, which names a JSON file. A keeper process holds that connection,
-and answers with the exit status.
+Each job arrives as a separate connection, which names a JSON file. A supervisor process holds that
+connection, and answers with the server's exit status.
 """
 
 import json
@@ -21,12 +21,14 @@ _POLL_S = 0.02
 
 
 def serve(descriptor: int, prepare: Callable[[Job], object]) -> Job | None:
-    """Returns a job in each server process, so that it ends as any interpreter does, and None at the end.
+    """Fork a server for each job that arrives on the socket `descriptor`.
 
-    `prepare` runs in the parent, so later jobs share whatever it loads.
+    This returns the job in each forked server, so that the server exits like any interpreter. In the parent
+    it returns None when the socket closes. `prepare` runs in the parent, so later jobs share whatever it
+    loads.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    parent = os.getpid()
+    parent_pid = os.getpid()
     with socket.socket(fileno=descriptor) as jobs:
         while received := socket.recv_fds(jobs, 1, 1)[1]:
             with socket.socket(fileno=received[0]) as connection:
@@ -35,47 +37,52 @@ def serve(descriptor: int, prepare: Callable[[Job], object]) -> Job | None:
                 prepare(job)
                 if os.fork() == 0:
                     jobs.close()
-                    _fork_and_keep(connection, parent, job.grace_s)
-                    _enter(job)
+                    _fork_and_supervise(connection, parent_pid, job.grace_s)
+                    _enter_job(job)
                     return job
     return None
 
 
-def _fork_and_keep(connection: socket.socket, parent: int, grace_s: float) -> None:
-    """Returns only in the server."""
-    os.setsid()  # so that the keeper outlasts the parent's group, to end the server's
+def _fork_and_supervise(connection: socket.socket, parent_pid: int, grace_s: float) -> None:
+    """Fork the server, and supervise it until it or its sender ends. This returns only in the server."""
+    os.setsid()  # The supervisor must outlive the parent's process group, to end the server's group.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    if (server := os.fork()) == 0:
+    if (server_pid := os.fork()) == 0:
         os.setpgid(0, 0)
         return
     try:
         with suppress(OSError):
-            os.setpgid(server, server)
-        while _is_running(server) and os.getppid() == parent:
+            os.setpgid(server_pid, server_pid)
+        while _is_running(server_pid) and os.getppid() == parent_pid:
             if select.select([connection], [], [], 5 * _POLL_S)[0]:
                 break
-        _end_group(server, grace_s)
-        status = os.waitstatus_to_exitcode(os.waitpid(server, 0)[1])
+        _end_group(server_pid, grace_s)
+        status = os.waitstatus_to_exitcode(os.waitpid(server_pid, 0)[1])
         connection.sendall(b"%d" % (status if status >= 0 else 128 - status))
     finally:
         os._exit(0)
 
 
-def _is_running(server: int) -> bool:
-    """It is not reaped here, so that its id cannot go to another process before its group is ended."""
-    return os.waitid(os.P_PID, server, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+def _is_running(server_pid: int) -> bool:
+    """Return whether the server is still running.
+
+    The server is not reaped here, so that its pid cannot be reused before its process group is ended.
+    """
+    return os.waitid(os.P_PID, server_pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
 
-def _end_group(server: int, grace_s: float) -> None:
+def _end_group(server_pid: int, grace_s: float) -> None:
+    """Send SIGTERM to the server's process group, and SIGKILL once the server exits or `grace_s` is over."""
     deadline = time.monotonic() + grace_s
     with suppress(ProcessLookupError):
-        os.killpg(server, signal.SIGTERM)
-        while _is_running(server) and time.monotonic() < deadline:
+        os.killpg(server_pid, signal.SIGTERM)
+        while _is_running(server_pid) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-        os.killpg(server, signal.SIGKILL)
+        os.killpg(server_pid, signal.SIGKILL)
 
 
-def _enter(job: Job) -> None:
+def _enter_job(job: Job) -> None:
+    """Switch this process to the job's log file, folder and environment."""
     with Path(job.log).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

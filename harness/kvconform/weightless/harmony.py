@@ -1,4 +1,4 @@
-"""Keeps gpt-oss from downloading its chat vocabulary at start. Completions do not use it."""
+"""Keeps gpt-oss from downloading its chat vocabulary at startup. Completion requests do not use it."""
 
 import os
 from importlib.util import find_spec
@@ -8,17 +8,20 @@ from .hooks import hook, require
 
 
 class _NoVocabulary:
+    """A stub for the Harmony encoding, which lets the server start and raises an error if chat uses it."""
+
     def stop_tokens_for_assistant_actions(self) -> list[int]:
         return []
 
     def __getattr__(self, name: str) -> Any:
         raise RuntimeError(
-            "a weightless server downloads nothing. Set TIKTOKEN_ENCODINGS_BASE for gpt-oss's chat."
+            "chat with gpt-oss needs its vocabulary, which a weightless server does not download. "
+            "Set TIKTOKEN_ENCODINGS_BASE to a folder that has the vocabulary."
         )
 
 
 def stay_offline() -> None:
-    """Call this before vLLM is imported."""
+    """Replace the vocabulary with a stub unless a local copy is set. Call this before vLLM is imported."""
     if find_spec("openai_harmony") and not os.environ.get("TIKTOKEN_ENCODINGS_BASE"):
         with hook("no download for gpt-oss"):
             import openai_harmony

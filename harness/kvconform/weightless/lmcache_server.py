@@ -1,6 +1,6 @@
-"""LMCache's own server, which takes its sizes from the engine, and whose timing repeats.
+"""Runs LMCache's server with the sizes that the engine publishes, and with reproducible timing.
 
-`python -m kvconform_weightless.lmcache_server FILE PORT ARGUMENTS` puts off evictions while FILE exists.
+`python -m kvconform_weightless.lmcache_server FILE PORT ARGUMENTS` defers evictions while FILE exists.
 """
 
 import functools
@@ -21,11 +21,11 @@ _POLL_S = 0.02
 
 @dataclass(frozen=True)
 class RequestedCapacity:
-    """With no capacity, it has ample room."""
+    """The capacity that a case requests for LMCache's server. Without one, the cache is unbounded."""
 
     folder: str
     bytes: int | None
-    """Of the model's real KV."""
+    """The capacity in bytes of the real model's KV."""
     tokens: int | None
     chunks: int | None
     chunk_size: int | None
@@ -39,15 +39,22 @@ def _sizes_file(port: int) -> Path:
     return Path(RequestedCapacity.from_variable().folder, f"sizes-{port}.json")
 
 
-def tell_sizes(port: int, chunk_size: int, size: int) -> None:
-    """Each data-parallel rank tells the same, perhaps at once."""
-    words = ["--chunk-size", str(chunk_size), "--l1-size-gb", repr(size / 2**30)]
-    (own := _sizes_file(port).with_suffix(f".{os.getpid()}")).write_text(json.dumps(words))
-    own.replace(_sizes_file(port))
+def publish_sizes(port: int, chunk_size: int, size: int) -> None:
+    """Write the chunk size and the capacity in bytes for the LMCache server on `port`.
+
+    The write is atomic, because all data-parallel ranks write the same values, possibly at once.
+    """
+    arguments = ["--chunk-size", str(chunk_size), "--l1-size-gb", repr(size / 2**30)]
+    partial = _sizes_file(port).with_suffix(f".{os.getpid()}")
+    partial.write_text(json.dumps(arguments))
+    partial.replace(_sizes_file(port))
 
 
-def awaited_sizes(port: int) -> list[str]:
-    """As arguments. Only an engine that has built its model knows them."""
+def wait_for_sizes(port: int) -> list[str]:
+    """Wait for the engine to publish the server's sizes, and return them as command-line arguments.
+
+    Only an engine that has built its model knows the sizes.
+    """
     while not (path := _sizes_file(port)).exists():
         time.sleep(_POLL_S)
     return list(json.loads(path.read_text()))
@@ -55,34 +62,42 @@ def awaited_sizes(port: int) -> list[str]:
 
 @functools.cache
 def commit_before_answering() -> None:
-    """The server commits a store a few milliseconds after its answer, which a step without weights overtakes.
+    """Patch LMCache's server to commit each store before it answers. Call this before importing the server.
 
-    A request's end would then refresh its chunks before the new ones exist, and its head would go first.
-    Call this before the server is imported.
+    The server normally commits a few milliseconds after it answers, and a weightless step is faster than
+    that. The end of a request would then refresh its chunks before the new ones exist, so the start of its
+    prompt would be evicted first.
     """
     from lmcache.v1.multiprocess import native_completion
 
-    kind, dispatchers, lock = native_completion.DeviceHostFuncDispatcher, [], threading.RLock()
-    start, drain, submit = kind.start, kind._drain_once, native_completion.submit_callback_to_stream
+    dispatcher_class = native_completion.DeviceHostFuncDispatcher
+    dispatchers: list[Any] = []
+    lock = threading.RLock()
+    start, drain = dispatcher_class.start, dispatcher_class._drain_once
+    submit = native_completion.submit_callback_to_stream
 
-    def start_and_note(self: Any) -> None:
+    def start_and_register(self: Any) -> None:
         dispatchers.append(self)
         start(self)
 
-    def drain_in_turn(self: Any) -> None:
+    def drain_with_lock(self: Any) -> None:
         with lock:
             drain(self)
 
-    def submit_and_drain(*args: Any, **named: Any) -> None:
-        submit(*args, **named)
-        drain_in_turn(dispatchers[0])
+    def submit_and_drain(*args: Any, **kwargs: Any) -> None:
+        submit(*args, **kwargs)
+        drain_with_lock(dispatchers[0])
 
-    kind.start, kind._drain_once = start_and_note, drain_in_turn
+    dispatcher_class.start, dispatcher_class._drain_once = start_and_register, drain_with_lock
     native_completion.submit_callback_to_stream = submit_and_drain
 
 
-def put_off_evictions(while_exists: Path) -> None:
-    """It evicts once a second. Within a request it would find that half stored, and take other chunks."""
+def defer_evictions(while_exists: Path) -> None:
+    """Patch LMCache's server to hold back evictions while the file `while_exists` exists.
+
+    The server evicts once a second. During a request it would find the prompt half stored, and evict other
+    chunks than it does between requests.
+    """
     from lmcache.v1.distributed.eviction_policy.lru import LRUEvictionPolicy
 
     choose = LRUEvictionPolicy.get_eviction_actions
@@ -99,10 +114,11 @@ if __name__ == "__main__":
     confinement.stay_on_loopback()
     with failures.noting():
         commit_before_answering()
-        put_off_evictions(Path(sys.argv.pop(1)))
-        import lmcache.v1.multiprocess.http_server  # noqa: F401  # while the engine starts
+        defer_evictions(Path(sys.argv.pop(1)))
+        # This import runs while the engine is still starting, which saves time later.
+        import lmcache.v1.multiprocess.http_server  # noqa: F401
         from lmcache.cli.main import main
 
-        sizes = awaited_sizes(int(sys.argv.pop(1)))
+        sizes = wait_for_sizes(int(sys.argv.pop(1)))
         sys.argv += sizes
         main()

@@ -1,4 +1,4 @@
-"""Whom a worker tells what it sees, and asks what to answer."""
+"""The observer to which a weightless worker reports its steps, and which supplies replies to play back."""
 
 import logging
 from pathlib import Path
@@ -11,21 +11,24 @@ from .config import worker_config
 if TYPE_CHECKING:
     from .sequences import ScheduledChunk
 
-logger = logging.getLogger("vllm.kvconform")  # vLLM prints only the loggers under its own name
+logger = logging.getLogger("vllm.kvconform")  # vLLM prints only loggers named `vllm.*`.
 
 
 class WorkerObserver:
-    """A server's. It reaches kvconform through the log, and through a folder."""
+    """The observer of a server's worker, which reaches kvconform through the log and the job's folder.
+
+    A simulation uses the subclass `RequestLedger` instead.
+    """
 
     follows_kv = True
     transfer: Any = None
-    """The worker's, if it has a connector."""
+    """The worker's `ConnectorRunner`, if the worker has a KV connector."""
 
     def __init__(self) -> None:
         self.bus = Bus()
 
-    def reply_to(self, name: str, tokens: list[int]) -> list[int]:
-        """The tokens to play back after these."""
+    def reply_to(self, request_id: str, tokens: list[int]) -> list[int]:
+        """Return the logged reply to play back after the prompt `tokens`, which is empty if there is none."""
         folder = worker_config().folder
         if not (folder and (path := Path(folder, protocol.REPLY_FILE)).exists()):
             return []
@@ -34,21 +37,22 @@ class WorkerObserver:
         protocol.write(path.with_name(protocol.PROMPT_FILE), tokens)
         return reply
 
-    def ran(self, step: Any, work: list["ScheduledChunk"]) -> None:
-        """`step` is the scheduler's own account."""
+    def ran(self, scheduler_output: Any, chunks: list["ScheduledChunk"]) -> None:
+        """Record that the worker ran the `chunks` of one scheduler output."""
 
-    def received(self, name: str) -> None:
-        """Another engine's KV of this request's prompt has arrived."""
+    def on_kv_received(self, request_id: str) -> None:
+        """Record that the KV of a request's prompt has arrived from another engine."""
 
-    def read_from_disk(self, tokens: int) -> None:
-        """For a hit."""
+    def on_disk_read(self, tokens: int) -> None:
+        """Record that the KV of this many tokens was read from disk for a hit."""
 
-    def kv_checked(self, name: str, reused: int, wrong: int) -> None:
-        logger.info("Request %s KV checked, reused: %d, wrong: %d", name, reused, wrong)
+    def kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
+        """Record how many tokens a request reused, and for how many the shadow KV found wrong KV."""
+        logger.info("Request %s KV checked, reused: %d, wrong: %d", request_id, reused, wrong)
 
-    def kv_not_checked(self, name: str, reason: str) -> None:
-        logger.info("Request %s KV not checked: %s", name, reason)
+    def on_kv_not_checked(self, request_id: str, reason: str) -> None:
+        logger.info("Request %s KV not checked: %s", request_id, reason)
 
 
-waiting: list[WorkerObserver] = []
-"""vLLM makes the worker, so one that is to have another watcher takes it from here."""
+next_observers: list[WorkerObserver] = []
+"""Observers for the next workers to take instead of the default, since vLLM constructs the workers."""

@@ -1,4 +1,7 @@
-"""`python -m kvconform_weightless.parent DESCRIPTOR`: import vLLM once, and fork each engine."""
+"""The parent process, which imports vLLM once and forks an engine for each job.
+
+Run it as `python -m kvconform_weightless.parent DESCRIPTOR`.
+"""
 
 import gc
 import importlib
@@ -13,31 +16,34 @@ _SCHEDULER_HOOK = "scheduler log"
 
 def _prepare(job: Job) -> None:
     warmup.load_model_files(job.arguments[0], "--trust-remote-code" in job.arguments)
-    gc.freeze()  # else each child's collections walk the parent's heap, and so copy it
+    # Otherwise each child's garbage collector would touch the parent's heap, and so copy it.
+    gc.freeze()
 
 
 def _load_scheduler() -> None:
     with hook(_SCHEDULER_HOOK):
         require(importlib.import_module(f"{__package__}.scheduler").Scheduler, "schedule", "add_request")
-        importlib.import_module(f"{__package__}.bursts")
+        importlib.import_module(f"{__package__}.burst_scheduler")
 
 
-def _own_flags(job: Job) -> list[str]:
-    """Those that depend on what this release has."""
-    flags, is_multimodal = [], job.is_multimodal
-    # Without that scheduler, hits can still be observed.
+def _release_specific_flags(job: Job) -> list[str]:
+    """Return the flags that kvconform adds to `vllm serve` only if this release supports them."""
+    flags = []
+    is_multimodal = job.is_multimodal
+    # Hits can still be observed if kvconform's scheduler could not be loaded.
     if has_applied(_SCHEDULER_HOOK) and not isinstance(job.task, Simulate):
-        flags.append(f"--scheduler-cls={__package__}.bursts.WeightlessScheduler")
-    # Each renderer gets a copy of the tokenizer, which takes a second. Multimodal models can have only one.
+        flags.append(f"--scheduler-cls={__package__}.burst_scheduler.WeightlessScheduler")
+    # Each renderer copies the tokenizer, which takes a second. A multimodal model allows only one renderer.
     if releases.has_engine_argument("renderer_num_workers"):
         flags.append(f"--renderer-num-workers={1 if is_multimodal else warmup.RENDERERS}")
-    # Without images there are no files for their processor.
+    # A case without images has no files for the image processor.
     if is_multimodal and not job.takes_images and releases.has_engine_argument("language_model_only"):
         flags.append("--language-model-only")
     return flags
 
 
-def _serve(job: Job) -> None:
+def _run_job(job: Job) -> None:
+    """Run the job's task in the forked process: serve, simulate or answer a question."""
     from vllm.entrypoints.cli.main import main
 
     from .platform import confirm_hooks
@@ -48,22 +54,22 @@ def _serve(job: Job) -> None:
         arguments.confirm_abbreviations(job.abbreviations)
     model, *flags = job.arguments
     if job.unvouched:
-        unsafe = arguments.taken_as_free_text(job.unvouched)
-        flags = [word for word in flags if word not in unsafe]
-    words = ["serve", model, *_own_flags(job), *flags]
+        unsafe = arguments.free_text_arguments(job.unvouched)
+        flags = [flag for flag in flags if flag not in unsafe]
+    argv = ["serve", model, *_release_specific_flags(job), *flags]
     if isinstance(job.task, Simulate):
-        simulate(words, job.task)
+        simulate(argv, job.task)
     if not isinstance(job.task, Serve):
-        questions.answer(words, job.task)
+        questions.answer(argv, job.task)
     if job.task.has_ranks:
         ranks.confine_stores()
-        ranks.hasten_heartbeat()
-    sys.argv = ["vllm", *words]
+        ranks.speed_up_heartbeat()
+    sys.argv = ["vllm", *argv]
     main()
 
 
 if __name__ == "__main__":
-    gc.disable()  # imports make little garbage, and many objects
+    gc.disable()  # Imports create many objects but little garbage.
     harmony.stay_offline()
     warmup.import_vllm()
     _load_scheduler()
@@ -71,4 +77,4 @@ if __name__ == "__main__":
         gc.enable()
         confinement.stay_on_loopback()
         with failures.noting():
-            _serve(job)
+            _run_job(job)

@@ -1,4 +1,4 @@
-"""Two small layers of full attention, for a simple model that cannot be built."""
+"""A placeholder model of two small full-attention layers, for a plain model that cannot be built."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _ONE_HEAD = {"num_kv_heads": 1, "head_size": 8, "dtype": torch.float16}
 
 
 def pick_block_size(cache_config: Any) -> None:
-    """As vLLM does for real layers, by asking their backend."""
+    """Set the block size that the attention backend prefers, as vLLM does for real layers."""
     if not releases.has("block size by backend"):
         return
     with hook("the backend picks the block size", changes_hits=True):
@@ -25,8 +25,8 @@ def pick_block_size(cache_config: Any) -> None:
             cache_config.block_size = backend.get_preferred_block_size(cache_config.block_size)
 
 
-def scale_the_tier(vllm_config: Any, block_bytes: int) -> None:
-    """So that it holds as many of these small blocks as it would of the model's."""
+def scale_cpu_tier(vllm_config: Any, block_bytes: int) -> None:
+    """Scale the CPU tier so that it holds as many placeholder blocks as it would hold real ones."""
     extra = vllm_config.kv_transfer_config.kv_connector_extra_config
     if "cpu_bytes_to_use" in extra:
         share = block_bytes / (worker_config().token_bytes * vllm_config.cache_config.block_size)

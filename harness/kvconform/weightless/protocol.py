@@ -1,7 +1,7 @@
-"""Every message between kvconform and an engine's process. docs/reference/protocol.md describes their order.
+"""The messages between kvconform and an engine's process. docs/reference/protocol.md gives their order.
 
-Both sides import this module, so it depends only on msgspec, which vLLM also needs. Each message is
-validated when it is read. Run records and layout files store Group, Speculation, Hook and Speed as they are.
+Both sides import this module, so it depends only on msgspec, which vLLM also needs. Each message is validated
+when it is read. Run records and layout files store KvCacheGroup, Speculation, Hook and StepTimes as they are.
 """
 
 import os
@@ -18,17 +18,21 @@ Amount = Annotated[int, Meta(ge=0, le=2**53)]
 Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
 Hostile = Literal["slow_copies", "failed_loads", "aborts", "resets"]
 FailurePlace = Literal["engine", "usage", "server", "logged"]
-"""In the engine's core, on the command line, as the server's end, or in its log while it went on."""
+"""Where an error arose.
+
+"engine" is the engine core, "usage" is the command line parser, "server" is an error that ended the API
+server, and "logged" is one that the API server logged while it kept running.
+"""
 
 WORKER_CONFIG_VARIABLE = "KVCONFORM_WORKER_CONFIG"
-# These files lie in a job's folder.
+# These files are in a job's folder.
 ANSWER_FILE = "answer.json"
 FAILURES_FILE = "failures.jsonl"
 GEOMETRY_FILE = "geometry.json"
 REPORT_FILE = "report.json"
 REPLY_FILE = "reply.json"
 PROMPT_FILE = "prompt.json"
-# These lie in the folder of one simulated run.
+# These files are in the folder of one simulated run.
 PLAN_FILE = "plan.npz"
 RUN_REQUEST_FILE = "request.json"
 PROGRESS_FILE = "progress.json"
@@ -43,19 +47,19 @@ def run_folder(job_folder: Path, number: int) -> Path:
 
 
 def encode(message: object) -> bytes:
-    return msgspec.json.encode(message, enc_hook=_as_a_builtin)
+    return msgspec.json.encode(message, enc_hook=_to_builtin)
 
 
-def _as_a_builtin(value: object) -> object:
-    """Convert a subclass of a builtin type, as which vLLM and NumPy hold some of their values."""
+def _to_builtin(value: object) -> object:
+    """Convert a subclass of str, int or float, such as vLLM and NumPy use, to the builtin type."""
     for kind in (str, int, float):
         if isinstance(value, kind):
             return kind(value)
-    raise NotImplementedError(f"a message cannot hold a {type(value).__name__}")
+    raise NotImplementedError(f"a protocol message cannot hold a value of type {type(value).__name__}")
 
 
 def write(path: Path, message: object) -> None:
-    """Write a message so that a reader finds all of it or nothing, even if several ranks write at once."""
+    """Write a message atomically, so that it is never read half-written, even if ranks write at once."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
     partial.write_bytes(encode(message))
     partial.replace(path)
@@ -66,10 +70,10 @@ def read(path: Path, kind: type[T]) -> T:
 
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True):
-    """A message, or a part of one."""
+    """The base class of every protocol message, and of each part of one."""
 
 
-# From kvconform, to start an engine
+# Messages from kvconform that start an engine
 
 
 class Serve(Message, frozen=True, tag=True):
@@ -85,19 +89,19 @@ class Simulate(Message, frozen=True, tag=True):
     ranks: Count
     timeout_s: float
     has_threads: bool
-    """A tier's threads would not survive a fork, so each run must start its own cores."""
+    """Whether the KV connector has threads. Threads do not survive a fork, so each run starts new cores."""
     lmcache_server: list[str] | None
     """The arguments of the LMCache server that each replica gets."""
 
 
 class AskUtilization(Message, frozen=True, tag=True):
-    """The task of answering which --gpu-memory-utilization the release resolves to on a GPU."""
+    """The task of finding the --gpu-memory-utilization that the release would use on a GPU."""
 
     extensible_cache: bool | None
 
 
 class AskTensors(Message, frozen=True, tag=True):
-    """The task of answering which parameters the model has."""
+    """The task of listing the model's parameters."""
 
 
 Question = AskUtilization | AskTensors
@@ -105,26 +109,26 @@ Task = Serve | Simulate | Question
 
 
 class Job(Message, frozen=True, kw_only=True):
-    """The request to fork one engine process."""
+    """A request to fork one engine process."""
 
     task: Task
     arguments: list[str]
     """The model's folder, and then the flags of `vllm serve`."""
     environment: dict[str, str]
     log: str
-    """The file for its output. That file's folder is the job's folder."""
+    """The file for the process's output. The folder of this file is the job's folder."""
     grace_s: float = 0
-    """How long the process may take to end by itself."""
+    """How long the process may take to exit after SIGTERM, before it is killed."""
     is_multimodal: bool = False
     takes_images: bool = False
     abbreviations: tuple[str, ...] = ()
-    """Shortened flags. Each must still be short for just one flag in this release."""
+    """Abbreviated flags. Each must still match only one flag in this release."""
     unvouched: list[str] = []
-    """Arguments to keep only if the release's parser lists choices for them."""
+    """Arguments whose value could name code. Each is kept only if the release's flag has fixed choices."""
 
 
 class WorkerConfig(Message, frozen=True):
-    """The model and the GPU that a weightless worker stands for."""
+    """The model and the GPU that a weightless worker imitates."""
 
     output_token: int = 0
     kv_tokens: int = 2**20
@@ -133,18 +137,18 @@ class WorkerConfig(Message, frozen=True):
     folder: str = ""
     """The job's folder, where the worker writes its report and finds replies to play back."""
     may_stand_in: bool = True
-    """Whether two small layers may take the place of a model that cannot be built."""
+    """Whether a placeholder model of two small layers may replace a model that cannot be built."""
     device_name: str = "weightless"
     memory_gib: float = 0
     compute_capability: int | None = None
     attention_backend: str = "TRITON_ATTN"
 
 
-# From the engine, as it starts
+# Messages from the engine while it starts
 
 
 class Answer(Message, frozen=True):
-    """A release's answer to a Question, or why it has none."""
+    """A release's answer to a `Question`, or the error that prevented an answer."""
 
     utilization: float | None = None
     tensors: list["ModelTensor"] = []
@@ -160,7 +164,7 @@ class ModelTensor(Message, frozen=True):
 
 
 class FailureNote(Message, frozen=True):
-    """An error that may have ended the engine, and whose code raised it."""
+    """An error that may have ended the engine, and whether kvconform or the release is at fault."""
 
     where: FailurePlace
     is_ours: bool
@@ -168,17 +172,17 @@ class FailureNote(Message, frozen=True):
 
 
 class Hook(Message, frozen=True, omit_defaults=True):
-    """A place at which a weightless server reaches into the engine."""
+    """A place where a weightless server patches or overrides a part of the engine."""
 
     name: str
     changes_hits: bool = False
-    """Without it, the hits may not be those of a GPU server."""
+    """Whether the hits may differ from a GPU server's if the hook does not apply."""
     problem: str | None = None
-    """None if it applied."""
+    """Why the hook did not apply, or None if it applied."""
 
     @property
     def id(self) -> str:
-        """What `--accept` takes."""
+        """The name of this hook for `--accept`."""
         return "hook:" + re.sub(r"[^\w.]+", "-", self.name)
 
 
@@ -189,44 +193,47 @@ class KvCacheGroup(Message, frozen=True, omit_defaults=True):
     block_size: Count
     layers: Count | None = None
     bytes_per_block: Amount | None = None
-    """Of all its layers, on one GPU."""
+    """The size of one block across all layers of the group, on one GPU."""
     window: Count | None = None
-    """The tokens of a sliding window, or of a chunk of chunked attention."""
+    """The length in tokens of the sliding window, or of a chunk of chunked attention."""
     spare_blocks: Amount = 0
-    """Mamba holds one more state for each draft token."""
+    """The extra Mamba states that a request holds, one for each speculative token."""
     saves_in_step: bool = False
-    """Mamba can save the state at the last block boundary within a prefill step."""
+    """Whether Mamba can save its state at the last block boundary within a prefill step."""
     saves_every_state: bool = False
-    """Mamba's mode `all`."""
+    """Whether Mamba saves its state at every block boundary, which is the cache mode `all`."""
 
 
 class Speculation(Message, frozen=True):
+    """The settings of speculative decoding that affect the KV cache."""
+
     method: str
     drafts: Count
+    """The number of speculative tokens per step."""
     accepted: Amount
-    """How many of a step's drafts the worker accepts."""
+    """How many of a step's speculative tokens the worker accepts."""
     has_draft_layers: bool
-    """As EAGLE and MTP have. Their KV at a position depends on the next token too."""
+    """Whether there are draft layers (EAGLE, MTP), whose KV at a position also depends on the next token."""
     hashed_ahead: Amount = 0
     """How many tokens after a block go into its hash."""
 
 
 class WorkerReport(Message, frozen=True):
-    """What the engine made of its flags, as its worker sees it."""
+    """The configuration that the engine resolved its flags to, as its worker sees it."""
 
     groups: tuple[KvCacheGroup, ...]
     speculation: Speculation | None
     settings: dict[str, str | int | float | bool | None]
     choices: frozenset[str]
-    """The words that vLLM's settings can take."""
+    """The string values that vLLM's cache and scheduler settings allow."""
     hooks: tuple[Hook, ...]
     build_error: str | None
-    """Why two small layers stand in for the model."""
+    """Why the model could not be built, if the placeholder model replaces it."""
     unfollowed: str | None
-    """What the worker has that the shadow KV does not follow."""
+    """A feature of this deployment that the shadow KV does not support, if there is one."""
     connector_package: str | None
     tier_capacity: tuple[int, int] | None
-    """The tokens of a chunk, and the number of chunks, of the largest tier in the engine."""
+    """The tokens per chunk and the number of chunks of the engine's largest cache tier."""
 
 
 class CacheGeometry(Message, frozen=True):
@@ -238,47 +245,52 @@ class CacheGeometry(Message, frozen=True):
     max_model_len: Count
 
 
-# One simulated run
+# Messages of one simulated run
 
 
 class AttentionTimes(Message, frozen=True):
-    """The time that grows with the context, in the layers that have one window."""
+    """The step time that grows with the context, for the attention layers that share one window size."""
 
     window: int | None
     decode_ms: float
-    """For each token that a decoding request looks back on."""
+    """The time per context token that a decoding request attends to."""
     prefill_ms: float
-    """For each pair of a prefilled token and one that it looks back on."""
+    """The time per pair of a prefilled token and a token that it attends to."""
 
 
 class ExpertTimes(Message, frozen=True):
+    """The step time of the expert layers of a mixture-of-experts model."""
+
     read_ms: float
-    """To read them all. A step reads those that any of its tokens chooses."""
+    """The time to read the weights of all experts. A step reads only the experts that its tokens choose."""
     share: float
-    """Of them, for one token."""
+    """The fraction of the experts that one token chooses."""
     decode_ms: float
+    """The time per decoding request, counted over all data-parallel ranks."""
     prefill_ms: float
-    """These two count the tokens of all data-parallel ranks."""
+    """The time per prefilled token, counted over all data-parallel ranks."""
 
 
 class StepTimes(Message, frozen=True):
-    """A step's modelled time is the sum of these terms."""
+    """The terms that add up to the modelled time of a step, and the rates at which KV is copied."""
 
     step_ms: float
     decode_ms: float
-    """For each decoding request."""
+    """The time per decoding request."""
     prefill_ms: float
-    """For each prefilled token, and each draft."""
+    """The time per prefilled or speculative token."""
     attention: tuple[AttentionTimes, ...] = ()
     experts: ExpertTimes | None = None
     tier_gb_s: float = 25
+    """The copy rate per GPU to or from a CPU tier."""
     disk_gb_s: float = 3
+    """The copy rate per GPU from a disk."""
     peer_gb_s: float = 40
-    """For each GPU: to or from a CPU tier, from a disk, and from the prefill pool."""
+    """The copy rate per GPU from the prefill pool."""
 
 
 class RunRequest(Message, frozen=True, kw_only=True):
-    """The request to send a plan's traffic once, to cold caches. Its fields follow the case key `load`."""
+    """A request to send a plan's traffic once, to cold caches. Its fields mirror the case key `load`."""
 
     seed: Amount
     users: Count | None
@@ -287,32 +299,33 @@ class RunRequest(Message, frozen=True, kw_only=True):
     max_requests: Count | None
     warmup: Amount
     replicas: Count
-    """How many replicas decode. Any further ones form the prefill pool."""
+    """The number of replicas that decode. Any further replicas form the prefill pool."""
     faults: tuple[Hostile, ...]
     routing: Routing
     rank_routing: Routing | None
-    """None leaves the choice of a data-parallel rank to vLLM's balancer."""
+    """How a data-parallel rank is chosen. None leaves the choice to vLLM's load balancer."""
     api_servers: Count
     speed: StepTimes
     follows_kv: bool
+    """Whether the shadow KV is checked during the run."""
     capacity: Amount
-    """The tokens that one engine's cache holds."""
+    """The number of tokens that one engine's cache holds."""
     block_size: Count
 
 
 class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
-    """What became of one request on one engine. It is filled in as the request runs.
+    """The outcome of one request on one engine, filled in as the request runs.
 
-    A server's results are made from its replies and its log. None means that a value was not measured.
+    For a server, it is built from the replies and the log. None means that a value was not measured.
     """
 
     index: int
-    """Its place in the traffic."""
+    """The request's position in the traffic."""
     engine: int | None
-    """Its place among the totals. None where a server's balancer chose the rank."""
+    """The engine's index in the list of `EngineTotals`. None if a server's load balancer chose the rank."""
     sent_s: float
     start_s: float | None = None
-    """When the scheduler first ran it."""
+    """When the scheduler first ran the request."""
     first_token_s: float | None = None
     end_s: float | None = None
     asked_tokens: int = 0
@@ -320,62 +333,66 @@ class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
     cut_short_by: Literal["abort", "error"] | None = None
 
     starts: int = 0
-    """How often it was seen to start. It starts again after each preemption."""
+    """How many times the request was seen to start. It starts again after each preemption."""
     prompt_tokens: int = 0
+    """The length of the prompt at the request's first start."""
     hit: int = 0
-    """At its first start: the tokens of its prompt, and those that were not computed for it."""
+    """The prompt tokens that did not have to be computed at the request's first start."""
     recomputed_tokens: int = 0
-    """Computed again after preemptions. It is negative if a restart hit more than had been computed."""
+    """The tokens computed again after preemptions. Negative if a restart hit more than it had computed."""
     overreach: int | None = None
-    """How far a hit, at any start, went past all that its engine had computed of that prefix."""
+    """The most tokens by which a hit, at any start, exceeded what the engine had computed of that prefix."""
 
     reported_prompt_tokens: int | None = None
+    """The `prompt_tokens` in the request's usage."""
     reported_hit: int | None = None
-    """The `prompt_tokens` and the `cached_tokens` of its usage."""
+    """The `cached_tokens` in the request's usage."""
     external_hit: int | None = None
-    """The part of `reported_hit` that came through a KV connector. The rest is its local hit."""
+    """The part of `reported_hit` that came through a KV connector. The rest is the local hit."""
     found_in_tier: int | None = None
-    """What the lookup in the tier found, whether or not the GPU's cache had it too."""
+    """The tokens that the KV connector's lookup found, whether or not the GPU's cache also had them."""
 
     kv_checked_tokens: int | None = None
+    """The number of reused tokens that the shadow KV checked."""
     wrong_kv: int | None = None
-    """How many reused tokens the shadow KV checked, and for how many it read missing or foreign KV."""
+    """The number of tokens for which the request read missing KV, or the KV of another prefix."""
 
 
 class EngineTotals(Message, frozen=True, kw_only=True):
-    """What one engine counted and held during a run. None means that a value was not measured."""
+    """The counters and cache usage of one engine over a run. None means that a value was not measured."""
 
     counters: dict[str, int] = {}
-    """How much each counter grew, by its key in clients/metrics.py. One that the engine lacks is absent."""
+    """How much each counter grew, by its key in clients/metrics.py. Counters the engine lacks are absent."""
     negative_counter: str | None = None
     """A description of a counter that went down."""
     held_when_idle: float | None = None
-    """The largest share of its cache that was in use while it had no request."""
+    """The largest fraction of the cache that was in use while the engine had no request."""
     locks: int | None = None
-    """The chunks of its tier that cannot be evicted once every request has ended."""
+    """The number of chunks in the engine's cache tiers that cannot be evicted after every request ended."""
     may_evict_from_s: float | None = None
-    """Before this time its cache cannot have been full. None if it cannot have been full at any time."""
+    """The earliest time at which the cache may have been full, or None if it can never have been full."""
     why_kv_is_unchecked: str | None = None
     failed_fetches: int = 0
-    """Those that fault injection made fail."""
+    """The number of fetches that fault injection made fail."""
     computed_tokens: int = 0
     blocks_used: int = 0
-    """How many different blocks of its cache it gave to requests."""
+    """The number of distinct cache blocks that the engine allocated to requests."""
     disk_tokens: int = 0
 
 
 class RunResult(Message, frozen=True):
-    """What happened in one simulated run. Times are on the virtual clock."""
+    """The outcome of one simulated run. All times are on the virtual clock."""
 
     requests: list[RequestResult] = []
-    """In the order of sending."""
+    """The results of the requests, in the order in which they were sent."""
     prefill_requests: list[RequestResult] = []
-    """With prefill/decode disaggregation: the same requests, in the prefill pool."""
+    """The results of the same requests in the prefill pool, with prefill/decode disaggregation."""
     engines: list[EngineTotals] = []
     busy_s: float = 0
+    """The time of the steps after the warm-up, summed over the engines."""
     work_s: float = 0
-    """The steps' time, and the part of it that depends on their tokens. Both exclude the warm-up."""
+    """The part of the steps' time after the warm-up that depends on their tokens."""
     samples: list[tuple[float, float, int, int]] = []
-    """The time, the share of the cache in use, and the running and the waiting requests."""
+    """Samples of (time, fraction of the cache in use, running requests, waiting requests)."""
     stall: str | None = None
     has_crashed: bool = False

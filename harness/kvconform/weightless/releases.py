@@ -1,7 +1,7 @@
-"""All that differs between vLLM releases. No other module here asks which release it is in.
+"""Everything that differs between vLLM releases. No other module in this package tests for a release.
 
-Each is asked of the installed code where that can tell, and else of its number. vLLM is imported late, since
-the parent patches some libraries first.
+Each difference is detected in the installed code where possible, and otherwise from the version number. vLLM
+is imported late, because the parent process patches some libraries first.
 """
 
 import dataclasses
@@ -19,8 +19,8 @@ from unittest import mock
 
 from packaging.version import Version
 
-# Fields that only some releases have, each with what its absence means.
-_WHERE_ABSENT: dict[str, Any] = {
+# These fields exist only in some releases. Each maps to the value to use when it is absent.
+_DEFAULT_IF_ABSENT: dict[str, Any] = {
     "num_speculative_blocks": 0,
     "num_prefill_checkpoint_blocks": 0,
     "mamba_cache_mode": None,
@@ -29,11 +29,13 @@ _WHERE_ABSENT: dict[str, Any] = {
     "tensor_parallel_size": 1,
     "decode_context_parallel_size": 1,
     "prefill_context_parallel_size": 1,
-    "prefill_token_ids": None,  # after a preemption, some send a request as new, with its output so far
+    # After a preemption, some releases send a request as new, with its output so far.
+    "prefill_token_ids": None,
     "resumed_req_ids": (),
     "new_block_ids_to_zero": None,
     "kv_cache_block_copies": None,
-    "mamba_prefill_checkpoints": None,  # from 0.36, a state that is saved within a step goes to a named block
+    # From 0.36, a Mamba state that is saved within a step goes to a block that the scheduler names.
+    "mamba_prefill_checkpoints": None,
     "connector_prefix_cache_stats": None,
     "kv_connector_worker_meta": None,
     "kv_transfer_params": None,
@@ -43,7 +45,7 @@ _WHERE_ABSENT: dict[str, Any] = {
     "ref_cnt": None,
     "awaiting_kvs": False,
 }
-_FIRST_WITH = {
+_FIRST_RELEASE_WITH = {
     "hybrid KV cache": "0.12",
     "block size by backend": "0.19",
     "tokenizer registry": "0.22",
@@ -54,13 +56,14 @@ _CONNECTOR = "vllm.distributed.kv_transfer.kv_connector.v1"
 
 
 def optional(owner: Any, field: str) -> Any:
-    return getattr(owner, field, _WHERE_ABSENT[field])
+    """Return a field that only some releases have, or its default if this release lacks it."""
+    return getattr(owner, field, _DEFAULT_IF_ABSENT[field])
 
 
 def has(feature: str) -> bool:
-    """A checkout without a number is taken to be new."""
+    """Return whether this release has `feature`. A checkout without a version number counts as new."""
     installed = Version(version("vllm")).release
-    return installed >= Version(_FIRST_WITH[feature]).release or installed < (0, 2)
+    return installed >= Version(_FIRST_RELEASE_WITH[feature]).release or installed < (0, 2)
 
 
 def has_engine_argument(name: str) -> bool:
@@ -73,20 +76,20 @@ def argument_parser() -> Any:
 
 
 def resolved_utilization(cache_config: Any) -> float:
-    """Return the --gpu-memory-utilization in force. From 0.34 the field is None unless the flag is given."""
+    """Return the effective --gpu-memory-utilization. From 0.34 the field is None unless the flag is given."""
     resolved = getattr(cache_config, "resolved_gpu_memory_utilization", None)
     return float(resolved or cache_config.gpu_memory_utilization)
 
 
 def without_an_imex_channel() -> AbstractContextManager[object]:
-    """Keep the release from asking this machine for a device that only racks with NVLink usually have."""
+    """Keep the release from looking for an IMEX channel, which usually only NVLink racks have."""
     if not find_spec("vllm.utils.vmm_driver"):
         return nullcontext()
     return mock.patch("vllm.utils.vmm_driver.imex_channel_available", return_value=False, create=True)
 
 
-def page_rules(backend: Any) -> dict[str, Any]:
-    """The methods by which an attention backend decides on its blocks, and on how it packs them."""
+def block_layout_methods(backend: Any) -> dict[str, Any]:
+    """Return the methods by which an attention backend chooses its block size and packs its blocks."""
     names = (
         "get_supported_kernel_block_sizes",
         "get_preferred_block_size",
@@ -96,133 +99,155 @@ def page_rules(backend: Any) -> dict[str, Any]:
     return {name: getattr(backend, name) for name in names if hasattr(backend, name)}
 
 
-def names_checkpoints() -> bool:
+def has_named_mamba_checkpoints() -> bool:
+    """Return whether the scheduler output names the block for each Mamba state saved within a step."""
     return "mamba_prefill_checkpoints" in _fields("vllm.v1.core.sched.output", "SchedulerOutput")
 
 
-def without_revisions(function: Callable[..., Any]) -> dict[str, None]:
+def empty_revision_arguments(function: Callable[..., Any]) -> dict[str, None]:
+    """Return keyword arguments that set each of a function's revision parameters to None."""
     return {name: None for name in inspect.signature(function).parameters if "revision" in name}
 
 
 @functools.cache
 def _fields(module: str, name: str) -> dict[str, str]:
+    """Return the type, as text, of each field of the dataclass `name` in `module`."""
     return {field.name: str(field.type) for field in dataclasses.fields(getattr(import_module(module), name))}
 
 
-def group_facts(group: Any) -> tuple[str, Any, int, int]:
-    """The name of its manager or, in older releases, of its spec; its rules; a block's tokens and bytes."""
+def group_properties(group: Any) -> tuple[str, Any, int, int]:
+    """Return a KV cache group's class name, parameters, tokens per block and bytes per block.
+
+    The class is the group's manager or, in older releases, its spec.
+    """
     if hasattr(group, "manager_config"):
         config = group.manager_config
         return config.manager_cls.__name__, config.params, group.block_size, group.page_size_bytes
     spec = group.kv_cache_spec
     specs = list(getattr(spec, "kv_cache_specs", {}).values()) or [spec] * len(group.layer_names)
-    return type(specs[0]).__name__, specs[0], spec.block_size, sum(one.page_size_bytes for one in specs)
+    block_bytes = sum(layer_spec.page_size_bytes for layer_spec in specs)
+    return type(specs[0]).__name__, specs[0], spec.block_size, block_bytes
 
 
-def no_compilation_time() -> Any:
+def zero_compilation_time() -> Any:
     base = import_module(_WORKER_BASE)
     return base.CompilationTimes(0.0, 0.0) if hasattr(base, "CompilationTimes") else 0.0
 
 
 @functools.cache
-def samples_in_a_call_of_its_own() -> bool:
+def has_separate_sampling_call() -> bool:
     return hasattr(import_module(_WORKER_BASE).WorkerBase, "sample_tokens")
 
 
-def step_output(samples: list[list[int]], **fields: Any) -> Any:
-    """From those of the fields that this release has."""
+def make_step_output(samples: list[list[int]], **fields: Any) -> Any:
+    """Build a `ModelRunnerOutput` from the sampled tokens and those `fields` that this release has."""
     import numpy as np
     from vllm.v1.outputs import ModelRunnerOutput
 
     known = _fields(_OUTPUTS, "ModelRunnerOutput")
     are_arrays = "ndarray" in known["sampled_token_ids"]
     fields["sampled_token_ids"] = (
-        [np.array(one, dtype=np.int64) for one in samples] if are_arrays else samples
+        [np.array(tokens, dtype=np.int64) for tokens in samples] if are_arrays else samples
     )
     return ModelRunnerOutput(**{name: fields[name] for name in fields.keys() & known})
 
 
-def core_request(**fields: Any) -> Any:
-    """Each release requires some more fields, for features that a plain request leaves empty."""
-    kind = import_module("vllm.v1.engine").EngineCoreRequest
-    required = kind.__struct_fields__[: len(kind.__struct_fields__) - len(kind.__struct_defaults__)]
-    return kind(**dict.fromkeys(required) | fields)
+def make_core_request(**fields: Any) -> Any:
+    """Build an `EngineCoreRequest`, with None for each required field that is not given.
+
+    Each release requires more fields, for features that a plain request does not use.
+    """
+    request_class = import_module("vllm.v1.engine").EngineCoreRequest
+    required = request_class.__struct_fields__[
+        : len(request_class.__struct_fields__) - len(request_class.__struct_defaults__)
+    ]
+    return request_class(**dict.fromkeys(required) | fields)
 
 
 def cached_tokens(output: Any) -> tuple[int, int] | None:
-    """What the API server would give as `cached_tokens`, and a connector's part, if this output says."""
+    """Return the `cached_tokens` that the API server would report, and the KV connector's part of them.
+
+    Return None if this output does not carry those numbers.
+    """
     if hasattr(output, "prefill_stats"):
         stats = output.prefill_stats
-        return stats and (int(stats.num_cached_tokens), int(stats.num_external_cached_tokens))
+        return (int(stats.num_cached_tokens), int(stats.num_external_cached_tokens)) if stats else None
     return int(output.num_cached_tokens), int(optional(output, "num_external_computed_tokens"))
 
 
 def has_external_hits(output: Any) -> bool:
-    """Return whether this release's outputs tell a connector's part of a hit."""
+    """Return whether this release's outputs report the KV connector's part of a hit."""
     return hasattr(output, "prefill_stats") or hasattr(output, "num_external_computed_tokens")
 
 
-def prompt_counters(output: Any, prompt: int) -> dict[str, int]:
-    """What the API server adds to its counters of prompt tokens, at a request's first token."""
-    kind = getattr(import_module("vllm.v1.metrics.stats"), "PromptTokenStats", None)
-    if not (kind and (usage := cached_tokens(output))):
+def prompt_counters(output: Any, prompt_tokens: int) -> dict[str, int]:
+    """Return what the API server adds to its prompt token counters when a request's first output arrives."""
+    stats_class = getattr(import_module("vllm.v1.metrics.stats"), "PromptTokenStats", None)
+    if not (stats_class and (usage := cached_tokens(output))):
         return {}
-    stats = kind()
-    stats.update_from_output(
-        *([output.prefill_stats] if hasattr(output, "prefill_stats") else [*usage, prompt])
-    )
+    stats = stats_class()
+    if hasattr(output, "prefill_stats"):
+        stats.update_from_output(output.prefill_stats)
+    else:
+        stats.update_from_output(*usage, prompt_tokens)
     return {name: value for name, value in dataclasses.asdict(stats).items() if isinstance(value, int)}
 
 
 def reset_caches(engine: Any, with_running: bool) -> None:
-    """As POST /reset_prefix_cache does, with as much of that as this release has."""
+    """Reset the caches like POST /reset_prefix_cache, with those of its options that this release has."""
     wanted = {"reset_running_requests": with_running, "reset_connector": True}
     known = inspect.signature(engine.reset_prefix_cache).parameters
     engine.reset_prefix_cache(**{name: value for name, value in wanted.items() if name in known})
 
 
 def balancer_reads_usage(client: type) -> bool:
-    """Whether a rank's counts have a third, which is how full its cache is."""
+    """Return whether the load balancer reads each rank's KV cache usage as well as its request counts."""
     return "kv_cache_usage" in inspect.getsource(client)
 
 
 def kv_tensor(cache: Any, blocks: int, block_size: int, token_bytes: int) -> Any:
-    """Of one layer with one head. LMCache takes a CPU tensor to have this layout, and misreads another."""
+    """Return a zeroed KV cache tensor for one layer with one head.
+
+    LMCache assumes that a CPU tensor has this layout, and misreads any other.
+    """
     import torch
 
-    numbers = token_bytes // torch.float16.itemsize
+    elements = token_bytes // torch.float16.itemsize
     is_fused = hasattr(cache, "get_resolved_kv_cache_layout")
-    shape = (blocks, 1, block_size, numbers) if is_fused else (2, blocks, 1, block_size, numbers // 2)
+    shape = (blocks, 1, block_size, elements) if is_fused else (2, blocks, 1, block_size, elements // 2)
     return torch.zeros(shape, dtype=torch.float16)
 
 
-def in_the_layout_of_our_tensors(cache: Any) -> AbstractContextManager[object]:
+def use_staging_layout(cache: Any) -> AbstractContextManager[object]:
+    """Set the cache config's KV layout to that of `kv_tensor` within the `with` block."""
     return mock.patch.object(cache, "kv_cache_layout", "LBHNC", create=True)
 
 
-def by_slot(tensor: Any) -> Any:
-    """A view of a `kv_tensor` as 32-bit words, whose first two indices are the block and the place in it."""
+def view_by_slot(tensor: Any) -> Any:
+    """Return a view of a `kv_tensor` as 32-bit words, indexed first by block and then by slot."""
     words = tensor.numpy().view("uint32")
     return words.transpose(1, 3, 0, 2, 4) if words.ndim == 5 else words.swapaxes(1, 2)
 
 
-def tell_of_preemptions(connector: Any, step: Any) -> None:
+def notify_preemptions(connector: Any, scheduler_output: Any) -> None:
+    """Call a KV connector's `handle_preemptions` with the argument that this release expects."""
     base = import_module(_CONNECTOR).KVConnectorBase_V1
     if "preempted_req_ids" not in inspect.signature(base.handle_preemptions).parameters:
-        connector.handle_preemptions(step.kv_connector_metadata)
-    elif step.preempted_req_ids:
-        connector.handle_preemptions(step.preempted_req_ids)
+        connector.handle_preemptions(scheduler_output.kv_connector_metadata)
+    elif scheduler_output.preempted_req_ids:
+        connector.handle_preemptions(scheduler_output.preempted_req_ids)
 
 
-def transfer_output(connector: Any, step: Any, invalid: set[int]) -> Any:
+def collect_connector_output(connector: Any, scheduler_output: Any, invalid: set[int]) -> Any:
+    """Build the `KVConnectorOutput` of one step. `invalid` holds the blocks whose fetch has failed."""
     report: dict[str, Any] = {}
-    # vLLM decides this. A connector may have the method for the sake of a newer release.
+    # Test vLLM's base class, because a connector may have this method only for a newer release.
     if hasattr(import_module(_CONNECTOR).KVConnectorBase_V1, "get_transfer_results"):
-        results = connector.get_transfer_results(step.finished_req_ids)
+        results = connector.get_transfer_results(scheduler_output.finished_req_ids)
         sent, received = results.finished_sending, results.finished_recving
         report["failed_recving"] = results.failed_recving
     else:
-        sent, received = connector.get_finished(step.finished_req_ids)
+        sent, received = connector.get_finished(scheduler_output.finished_req_ids)
     report |= {"finished_sending": sent or None, "finished_recving": received or None}
     report["invalid_block_ids"] = invalid | connector.get_block_ids_with_load_errors()
     known = _fields(_OUTPUTS, "KVConnectorOutput")
@@ -234,7 +259,7 @@ def transfer_output(connector: Any, step: Any, invalid: set[int]) -> Any:
 
 
 def offload_geometry(spec: Any) -> tuple[int, int]:
-    """The blocks of a chunk, and the chunks of the CPU tier."""
+    """Return the blocks per chunk and the number of chunks of OffloadingConnector's CPU tier."""
     if hasattr(spec, "blocks_per_chunk"):
         size = spec.blocks_per_chunk
     else:
@@ -242,13 +267,16 @@ def offload_geometry(spec: Any) -> tuple[int, int]:
     return size, spec.num_chunks if hasattr(spec, "num_chunks") else spec.num_blocks
 
 
-def takes_failed_loads(side: Any) -> bool:
-    """Others assert that none fails."""
-    return hasattr(side, "take_failed_recving")
+def supports_failed_fetches(connector_worker: Any) -> bool:
+    """Return whether OffloadingConnector can report a failed fetch. Other releases assert that none fails."""
+    return hasattr(connector_worker, "take_failed_recving")
 
 
-def share_the_cpu_tier() -> None:
-    """vLLM keeps one copy of MLA's KV for all ranks only with the mp executor, and on CUDA."""
+def share_cpu_tier_between_ranks() -> None:
+    """Make all ranks share one copy of MLA's KV in the CPU tier.
+
+    vLLM does that only with the mp executor on CUDA, so both conditions are patched.
+    """
     connector = import_module(f"{_CONNECTOR}.offloading_connector")
     if not hasattr(connector, "build_offloading_config"):
         return
@@ -262,13 +290,16 @@ def share_the_cpu_tier() -> None:
     import_module("vllm.v1.kv_offload.cpu.spec").CPUOffloadingSpec._uses_shared_region = lambda _: True
 
 
-def register_copier(side: Any, copier: Any) -> Callable[[int, bool], Any]:
-    """In place of the CPU tier's `register_kv_caches`. Gives the type of the copier's results."""
-    if not hasattr(side.spec, "get_worker"):
-        return _register_handlers(side.worker, copier)
-    side.worker, side._kv_caches = copier, None
-    module = vars(inspect.getmodule(side))
-    if "resolve_device_pointers" in module:  # the copier goes by blocks, and not by addresses
+def register_copier(connector_worker: Any, copier: Any) -> Callable[[int, bool], Any]:
+    """Install `copier` in OffloadingConnector's worker, in place of calling `register_kv_caches`.
+
+    Return the constructor of the results that the copier must report.
+    """
+    if not hasattr(connector_worker.spec, "get_worker"):
+        return _register_handlers(connector_worker.worker, copier)
+    connector_worker.worker, connector_worker._kv_caches = copier, None
+    module = vars(inspect.getmodule(connector_worker))
+    if "resolve_device_pointers" in module:  # The copier works with block ids, not with addresses.
         module["resolve_device_pointers"] = lambda blocks, _: blocks
     result: Callable[[int, bool], Any] = import_module("vllm.v1.kv_offload.base").TransferResult
     return result
@@ -276,6 +307,8 @@ def register_copier(side: Any, copier: Any) -> Callable[[int, bool], Any]:
 
 @dataclasses.dataclass(frozen=True)
 class LmcacheParts:
+    """The parts of in-process LMCache that kvconform patches, whose import paths differ between releases."""
+
     mock_copier: type
     engines: Any
     memory: Any
@@ -288,20 +321,22 @@ def _lmcache_engine_package() -> str:
 def lmcache_parts() -> LmcacheParts:
     package = _lmcache_engine_package()
     has_copier_package = hasattr(import_module(f"{package}.gpu_connector"), "__path__")
+    copier_package = f"{package}.gpu_connector" if has_copier_package else package
     return LmcacheParts(
-        import_module(
-            f"{package}.{'gpu_connector.' * has_copier_package}mock_gpu_connector"
-        ).MockGPUConnector,
+        import_module(f"{copier_package}.mock_gpu_connector").MockGPUConnector,
         import_module(f"{package}.cache_engine").LMCacheEngineBuilder,
         import_module("lmcache.v1.memory_management"),
     )
 
 
 @contextmanager
-def lmcache_copier(make: Callable[[Any], Any]) -> Iterator[None]:
-    """While it holds, LMCache takes its copier from `make`, which is given the model's metadata."""
+def replace_lmcache_copier(make: Callable[[Any], Any]) -> Iterator[None]:
+    """Make LMCache get its GPU connector from `make` within the `with` block.
+
+    `make` is called with the model's metadata.
+    """
     module = import_module(f"{_lmcache_engine_package()}.gpu_connector")
-    # Older releases count the GPUs to place that copier, and refuse to start without any.
+    # Older releases count the GPUs to place the GPU connector, and refuse to start if there are none.
     devices = SimpleNamespace(device_count=lambda: sys.maxsize), "cpu"
     with (
         mock.patch.object(module, "CreateGPUConnector", lambda config, metadata, *_, **__: make(metadata)),
@@ -311,12 +346,16 @@ def lmcache_copier(make: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def register_no_kv_with_lmcache(connector: Any, empty: Any) -> None:
-    """Older releases would take the shape of a chunk from these tensors, and not from the model."""
+    """Register an empty tensor as the KV cache of in-process LMCache.
+
+    Older releases would take a chunk's shape from that tensor instead of the model, so that step is mocked.
+    """
     with mock.patch.object(connector._lmcache_engine, "_build_kv_layer_groups", create=True):
         connector.register_kv_caches({"none": empty})
 
 
 def lmcache_message_client() -> Any:
+    """Return the class of LMCache's message queue client."""
     package = "lmcache.v1.multiprocess"
     return import_module(
         f"{package}.mq" if find_spec(f"{package}.mq") else f"{package}.transport.zmq_impl.mq"
@@ -324,7 +363,7 @@ def lmcache_message_client() -> Any:
 
 
 def lmcache_server_copies(transfer_context: Any) -> bool:
-    """Or else the worker does."""
+    """Return whether LMCache's server copies the KV. Otherwise the worker copies it."""
     return type(transfer_context).__name__ == "LMCacheDrivenTransferContext"
 
 
@@ -333,7 +372,7 @@ def lmcache_is_healthy(engine: Any) -> bool:
 
 
 def _register_handlers(worker: Any, copier: Any) -> Callable[[int, bool], Any]:
-    """Through 0.24, a worker has a handler for each direction."""
+    """Register `copier` for both directions, because through 0.24 a worker has one handler for each."""
     from vllm.v1.kv_offload.worker.worker import TransferResult
 
     if find_spec("vllm.v1.kv_offload.mediums"):

@@ -1,4 +1,4 @@
-"""What the engine made of its flags, in the terms of kvconform's `Layout`."""
+"""Writes the worker's report: what the engine resolved its flags to, in the terms of kvconform's `Layout`."""
 
 import dataclasses
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 from . import protocol, releases
 from .config import worker_config
-from .hooks import tried
+from .hooks import attempted_hooks
 from .protocol import KvCacheGroup, Speculation, WorkerReport
-from .sequences import accepted_drafts
+from .sequences import accepted_speculative_tokens
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size")
-# By the name of a group's class. A subclass has rules of its own.
+# The kind of a group, by the exact name of its class, because a subclass may follow different rules.
 _KINDS = {
     "FullAttention": "full_attention",
     "MLAAttention": "full_attention",
@@ -22,15 +22,16 @@ _KINDS = {
 
 
 def describe_group(group: Any) -> KvCacheGroup:
-    name, rules, block_size, size = releases.group_facts(group)
+    """Convert one of vLLM's KV cache groups to the protocol's `KvCacheGroup`."""
+    name, rules, block_size, block_bytes = releases.group_properties(group)
     name = name.removesuffix("Manager").removesuffix("Spec")
-    windows = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
+    window_fields = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
     return KvCacheGroup(
         kind=_KINDS.get(name, name),
         block_size=block_size,
         layers=len(group.layer_names),
-        bytes_per_block=size,
-        window=getattr(rules, windows[name]) if name in windows else None,
+        bytes_per_block=block_bytes,
+        window=getattr(rules, window_fields[name]) if name in window_fields else None,
         spare_blocks=releases.optional(rules, "num_speculative_blocks"),
         saves_in_step=bool(releases.optional(rules, "num_prefill_checkpoint_blocks")),
         saves_every_state=releases.optional(rules, "mamba_cache_mode") == "all",
@@ -43,13 +44,14 @@ def _speculation(vllm_config: Any) -> Speculation | None:
     return Speculation(
         method=config.method,
         drafts=config.num_speculative_tokens,
-        accepted=accepted_drafts(config.num_speculative_tokens),
+        accepted=accepted_speculative_tokens(config.num_speculative_tokens),
         has_draft_layers=config.method in ("eagle", "eagle3", "mtp"),
         hashed_ahead=releases.optional(vllm_config, "num_hash_lookahead_tokens"),
     )
 
 
 def _scalars(prefix: str, config: Any) -> dict[str, Any]:
+    """Return the public settings of `config` that have a scalar value, each named `prefix.name`."""
     return {
         f"{prefix}.{name}": value
         for name, value in vars(config).items()
@@ -58,7 +60,7 @@ def _scalars(prefix: str, config: Any) -> dict[str, Any]:
 
 
 def _choices(annotation: Any) -> set[str]:
-    """The words of a Literal, at any depth."""
+    """Return the strings of every `Literal` in a type annotation, at any depth."""
     parts = get_args(annotation)
     return {part for part in parts if isinstance(part, str)}.union(*map(_choices, parts))
 
@@ -67,7 +69,7 @@ def write_report(
     vllm_config: Any,
     groups: list[KvCacheGroup],
     build_error: str | None,
-    unfollowed: str | None,
+    unsupported: str | None,
     connector_package: str | None,
     tier_capacity: tuple[int, int] | None,
 ) -> None:
@@ -82,9 +84,9 @@ def write_report(
         speculation=_speculation(vllm_config),
         settings=settings,
         choices=frozenset(word for field in fields for word in _choices(field.type)),
-        hooks=tuple(tried()),
+        hooks=tuple(attempted_hooks()),
         build_error=build_error,
-        unfollowed=unfollowed,
+        unfollowed=unsupported,
         connector_package=connector_package,
         tier_capacity=tier_capacity,
     )

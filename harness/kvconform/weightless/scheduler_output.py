@@ -1,19 +1,22 @@
-"""What we know of a scheduler's step. A judge that missed one of its orders would raise false alarms."""
+"""The known fields of vLLM's scheduler output, and a guard that stops the KV check at an unknown one.
+
+A check that missed one of the scheduler's instructions would raise false alarms.
+"""
 
 from collections.abc import Callable, Sized
 from typing import Any
 from weakref import WeakSet
 
-from .hooks import described
+from .hooks import describe_error
 from .observer import WorkerObserver, logger
 from .sequences import ScheduledChunk, Sequence
 
-_FOLLOWED = """
+_TRACKED = """
 scheduled_new_reqs scheduled_cached_reqs num_scheduled_tokens scheduled_spec_decode_tokens finished_req_ids
 req_id prompt_token_ids prefill_token_ids sampling_params block_ids num_computed_tokens
 req_ids resumed_req_ids new_block_ids num_output_tokens
 """
-_WITHOUT_A_SAY_IN_THE_KV = """
+_IRRELEVANT_TO_KV = """
 total_num_scheduled_tokens num_common_prefix_blocks preempted_req_ids iteration_details
 scheduled_encoder_inputs scheduled_encoder_input_stats free_encoder_mm_hashes encoder_input_updates
 encoder_cache_events encoder_cache_epoch ec_connector_metadata ec_manager_metadata
@@ -22,50 +25,58 @@ num_invalid_spec_tokens num_spec_tokens_to_schedule skip_drafts
 mm_features lora_request pooling_params prompt_is_token_ids
 new_token_ids all_token_ids resumed_from_preemption resumed_req_token_ids
 """
-_KNOWN_TO_ALL = frozenset((_FOLLOWED + _WITHOUT_A_SAY_IN_THE_KV).split())
+_KNOWN_FIELDS = frozenset((_TRACKED + _IRRELEVANT_TO_KV).split())
 
 
 class OracleGuard:
-    """Runs a judge of the KV until it meets what it does not know. The engine goes on either way."""
+    """Runs a check of the KV until it raises an error or meets an unknown field. The engine keeps running."""
 
     def __init__(
         self,
-        judge: Callable[[Any, list[ScheduledChunk]], None],
-        also_knows: frozenset[str],
-        watcher: WorkerObserver,
+        check: Callable[[Any, list[ScheduledChunk]], None],
+        extra_fields: frozenset[str],
+        observer: WorkerObserver,
     ) -> None:
-        self._judge, self._known, self._watcher = judge, _KNOWN_TO_ALL | also_knows, watcher
-        self._stopped_by: str | None = None
-        self._told: WeakSet[Sequence] = WeakSet()
+        self._check = check
+        self._known_fields = _KNOWN_FIELDS | extra_fields
+        self._observer = observer
+        self._stop_reason: str | None = None
+        self._reported: WeakSet[Sequence] = WeakSet()
 
     def attempt(self, part: Callable[..., None], *arguments: Any) -> None:
-        """A part of the judge's work."""
+        """Call one part of the check, unless the check has stopped. An error in the part stops the check."""
         try:
-            if not self._stopped_by:
+            if not self._stop_reason:
                 part(*arguments)
         except Exception as error:
-            logger.warning("kvconform no longer follows the KV", exc_info=True)
-            self._stopped_by = described(error)
+            logger.warning("kvconform stops checking the shadow KV because of this error", exc_info=True)
+            self._stop_reason = describe_error(error)
 
-    def _judge_if_known(self, step: Any, work: list[ScheduledChunk]) -> None:
-        if unknown := self._unknown_field(step):
-            self._stopped_by = f"a step has the field {unknown}"
+    def _check_if_known(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
+        if unknown := self._unknown_field(scheduler_output):
+            self._stop_reason = f"vLLM's scheduler output has the unknown field {unknown}"
         else:
-            self._judge(step, work)
+            self._check(scheduler_output, chunks)
 
-    def run(self, step: Any, work: list[ScheduledChunk]) -> None:
-        self.attempt(self._judge_if_known, step, work)
-        if not self._stopped_by:
+    def run(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
+        """Check one step. Once the check has stopped, report each request as unchecked instead."""
+        self.attempt(self._check_if_known, scheduler_output, chunks)
+        if not self._stop_reason:
             return
-        for one in work:
-            if one.sequence not in self._told:
-                self._told.add(one.sequence)
-                self._watcher.kv_not_checked(one.sequence.name, self._stopped_by)
+        for chunk in chunks:
+            if chunk.sequence not in self._reported:
+                self._reported.add(chunk.sequence)
+                self._observer.on_kv_not_checked(chunk.sequence.name, self._stop_reason)
 
-    def _unknown_field(self, step: Any) -> str | None:
-        for part in (step, step.scheduled_cached_reqs, *step.scheduled_new_reqs):
+    def _unknown_field(self, scheduler_output: Any) -> str | None:
+        """Return the name of a public field that is set in the scheduler output but not known, or None."""
+        for part in (
+            scheduler_output,
+            scheduler_output.scheduled_cached_reqs,
+            *scheduler_output.scheduled_new_reqs,
+        ):
             names: set[str] = getattr(part, "__dict__", {}).keys() | part.__dataclass_fields__.keys()
-            for name in sorted(names - self._known):
+            for name in sorted(names - self._known_fields):
                 if not name.startswith("_") and _is_set(getattr(part, name, None)):
                     return name
         return None

@@ -1,4 +1,4 @@
-"""The running requests as a worker knows them, from the scheduler's messages."""
+"""Tracks the running requests on the worker's side, from the scheduler's outputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,54 +9,62 @@ from . import releases
 
 @dataclass(eq=False)
 class Sequence:
+    """The worker's state of one running request."""
+
     name: str
+    """The request's id."""
     tokens: list[int]
-    """Those that it came with."""
+    """The tokens with which the request reached the worker."""
     most_output: int
     tables: list[list[int]]
-    """Each group's block ids."""
+    """The block table (a list of block ids) of each KV cache group."""
     computed: int
     length: int
-    """It gives output once this many tokens are computed."""
+    """The number of tokens that must be computed before the request produces its next output."""
     has_just_started: bool = True
     reply: list[int] = field(default_factory=list)
-    """The tokens to play back. Every later one is the worker's constant token."""
+    """The output tokens to play back. After them, the worker generates its constant token."""
 
     def latest_output(self, count: int, constant: int) -> list[int]:
+        """Return the last `count` output tokens: those of the reply, and `constant` beyond its end."""
         if not self.reply:
             return [constant] * count
-        given = self.length - len(self.tokens)
-        played = self.reply[given - count : given]
+        generated = self.length - len(self.tokens)
+        played = self.reply[generated - count : generated]
         return played + [constant] * (count - len(played))
 
 
 class ScheduledChunk(NamedTuple):
-    """One request's part of one step."""
+    """The tokens of one request that one step computes, from `start` to `end`."""
 
     sequence: Sequence
     start: int
     end: int
     rejected: int
-    """The last tokens before `end` that are drafts which the worker rejects."""
+    """The number of speculative tokens just before `end` that the worker rejects."""
     output: int
+    """The number of output tokens that the step produces for the request."""
     is_first: bool
-    """Since it started, or started again."""
+    """Whether this is the request's first chunk since it started, or restarted after a preemption."""
 
 
-def accepted_drafts(drafts: int) -> int:
-    """Some and not all, so that the scheduler has to roll back."""
-    return drafts // 2
+def accepted_speculative_tokens(speculative: int) -> int:
+    """Return how many speculative tokens the worker accepts: half, so that the scheduler has to roll back."""
+    return speculative // 2
 
 
 class RunningSequences:
+    """The `Sequence` of each request that is running on a worker."""
+
     def __init__(self, reply_to: Callable[[str, list[int]], list[int]]) -> None:
         self._reply_to = reply_to
         self._running: dict[str, Sequence] = {}
 
-    def work_in(self, step: Any) -> list[ScheduledChunk]:
-        for name in step.finished_req_ids:
-            self._running.pop(name, None)
-        for new in step.scheduled_new_reqs:
+    def apply_step(self, scheduler_output: Any) -> list[ScheduledChunk]:
+        """Update the sequences from one scheduler output, and return the chunks that the step computes."""
+        for request_id in scheduler_output.finished_req_ids:
+            self._running.pop(request_id, None)
+        for new in scheduler_output.scheduled_new_reqs:
             tokens = list(releases.optional(new, "prefill_token_ids") or new.prompt_token_ids)
             tables = [list(ids) for ids in new.block_ids]
             self._running[new.req_id] = Sequence(
@@ -68,42 +76,54 @@ class RunningSequences:
                 len(tokens),
                 reply=self._reply_to(new.req_id, tokens),
             )
-        self._update(step.scheduled_cached_reqs)
-        running, drafts = self._running, step.scheduled_spec_decode_tokens
+        self._update(scheduler_output.scheduled_cached_reqs)
+        speculative = scheduler_output.scheduled_spec_decode_tokens
         return [
-            _advance(running[name], scheduled, len(drafts[name]) if name in drafts else 0)
-            for name, scheduled in step.num_scheduled_tokens.items()
+            _advance(
+                self._running[request_id],
+                scheduled,
+                len(speculative[request_id]) if request_id in speculative else 0,
+            )
+            for request_id, scheduled in scheduler_output.num_scheduled_tokens.items()
         ]
 
-    def _update(self, seen: Any) -> None:
-        resumed = releases.optional(seen, "resumed_req_ids")
-        for name, computed, blocks in zip(
-            seen.req_ids, seen.num_computed_tokens, seen.new_block_ids, strict=True
+    def _update(self, cached: Any) -> None:
+        """Apply the scheduler's changes to the requests that the worker already knows."""
+        resumed = releases.optional(cached, "resumed_req_ids")
+        for request_id, computed, blocks in zip(
+            cached.req_ids, cached.num_computed_tokens, cached.new_block_ids, strict=True
         ):
-            sequence = self._running[name]
-            if name in resumed:
-                self._running[name] = sequence = replace(
+            sequence = self._running[request_id]
+            if request_id in resumed:
+                self._running[request_id] = sequence = replace(
                     sequence,
                     tables=[[] for _ in sequence.tables],
                     computed=computed,
-                    length=len(sequence.tokens) + seen.num_output_tokens[seen.req_ids.index(name)],
+                    length=len(sequence.tokens) + cached.num_output_tokens[cached.req_ids.index(request_id)],
                     has_just_started=True,
                 )
             elif computed < sequence.computed:
-                # An async scheduler takes all drafts to be accepted until it hears otherwise.
+                # An async scheduler assumes that all speculative tokens are accepted until it learns
+                # otherwise.
                 sequence.computed = computed
-                if computed < len(sequence.tokens):  # after a failed load, all since then is dropped
-                    sequence.length = len(sequence.tokens) + seen.num_output_tokens[seen.req_ids.index(name)]
+                # After a failed fetch, the scheduler drops everything that was computed since.
+                if computed < len(sequence.tokens):
+                    sequence.length = (
+                        len(sequence.tokens) + cached.num_output_tokens[cached.req_ids.index(request_id)]
+                    )
             if blocks:
-                for table, more in zip(sequence.tables, blocks, strict=False):
-                    table += more
+                for table, new_blocks in zip(sequence.tables, blocks, strict=False):
+                    table += new_blocks
 
 
-def _advance(sequence: Sequence, scheduled: int, drafts: int) -> ScheduledChunk:
-    start, end, accepted = sequence.computed, sequence.computed + scheduled, accepted_drafts(drafts)
+def _advance(sequence: Sequence, scheduled: int, speculative: int) -> ScheduledChunk:
+    """Advance a sequence by `scheduled` tokens, including `speculative` ones, and return the chunk."""
+    start, end = sequence.computed, sequence.computed + scheduled
+    accepted = accepted_speculative_tokens(speculative)
     output = 1 + accepted if end >= sequence.length else 0
-    work = ScheduledChunk(sequence, start, end, drafts - accepted, output, sequence.has_just_started)
-    sequence.computed, sequence.has_just_started = end - work.rejected, False
+    chunk = ScheduledChunk(sequence, start, end, speculative - accepted, output, sequence.has_just_started)
+    sequence.computed = end - chunk.rejected
+    sequence.has_just_started = False
     if output:
         sequence.length = sequence.computed + 1
-    return work
+    return chunk

@@ -1,6 +1,6 @@
-"""The shadow KV: for each slot, a hash of the prefix whose KV a GPU would have put there.
+"""The shadow KV, which holds for each KV slot a hash of the prefix whose KV a GPU would have put there.
 
-It follows the block tables and knows no release's rules, so it tells whether a hit was true even where
+It follows the block tables and knows no release's rules, so it can tell whether a hit was correct even where
 the estimate copies a bug. All groups write into one pool, as they do on a GPU.
 """
 
@@ -16,23 +16,23 @@ from .sequences import ScheduledChunk, Sequence
 
 NOTHING = 0
 _RECHECK_TOKENS = 16
-_DRAFT_ROOM = 1024
+_SPECULATIVE_TOKEN_MARGIN = 1024
 _CHECKPOINTS = "mamba_prefill_checkpoints"
-# A connector acts on these itself.
+# The KV connector acts on these fields of the scheduler output itself.
 CONNECTOR_FIELDS = frozenset(["kv_connector_metadata", "has_sync_kv_loads", "has_pending_kv_transfers"])
-FOLLOWED_FIELDS = CONNECTOR_FIELDS | {_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"}
+TRACKED_FIELDS = CONNECTOR_FIELDS | {_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"}
 
 
 def _prefix_hashes(tokens: Any, group: int) -> Any:
-    """At each position, a hash of the group and of every token up to there. It is never `NOTHING`."""
+    """Return, for each position, a hash of the group and of all tokens up to there. No hash is `NOTHING`."""
     terms = (tokens + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.arange(len(tokens), dtype=np.uint64)
     terms = (terms ^ terms >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
     sums = (terms ^ terms >> np.uint64(32)).cumsum() + np.uint64(group)
     return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
 
 
-def first_read(group: KvCacheGroup, position: int) -> int:
-    """The earliest position that attention at `position` looks at."""
+def first_attended_position(group: KvCacheGroup, position: int) -> int:
+    """Return the earliest position that the token at `position` attends to."""
     if not group.window:
         return 0
     if group.kind == "sliding_window":
@@ -41,53 +41,57 @@ def first_read(group: KvCacheGroup, position: int) -> int:
 
 
 class _Attention:
-    """A slot for each token."""
+    """The shadow KV of an attention group, which has one slot per token."""
 
     def __init__(self, group: KvCacheGroup, slots: Any) -> None:
-        self.group, self.size, self.slots = group, group.block_size, slots
+        self.group, self.block_size, self.slots = group, group.block_size, slots
 
-    def write(self, work: ScheduledChunk, table: list[int], hashes: Any) -> None:
-        values = hashes[work.start : work.end].copy()
-        values[len(values) - work.rejected :] = NOTHING
-        for index in range(work.start // self.size, -(-work.end // self.size)):
-            base = index * self.size
-            low, high = max(work.start, base), min(work.end, base + self.size)
-            if table[index]:  # block 0 stands for none
+    def write(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> None:
+        values = hashes[chunk.start : chunk.end].copy()
+        values[len(values) - chunk.rejected :] = NOTHING
+        for index in range(chunk.start // self.block_size, -(-chunk.end // self.block_size)):
+            base = index * self.block_size
+            low, high = max(chunk.start, base), min(chunk.end, base + self.block_size)
+            if table[index]:  # Block 0 is vLLM's null block.
                 self.slots[table[index], low - base : high - base] = values[
-                    low - work.start : high - work.start
+                    low - chunk.start : high - chunk.start
                 ]
 
-    def wrong_tokens(self, work: ScheduledChunk, table: list[int], hashes: Any) -> int:
-        low, high = first_read(self.group, work.start), work.end - work.rejected
-        held = self.slots[table[low // self.size : -(-high // self.size)], : self.size].reshape(-1)
-        return int((held[low % self.size :][: high - low] != hashes[low:high]).sum())
+    def count_wrong_tokens(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> int:
+        low, high = first_attended_position(self.group, chunk.start), chunk.end - chunk.rejected
+        stored = self.slots[
+            table[low // self.block_size : -(-high // self.block_size)], : self.block_size
+        ].reshape(-1)
+        return int((stored[low % self.block_size :][: high - low] != hashes[low:high]).sum())
 
 
 class _Mamba:
-    """A block holds one state, which stands for every token before it."""
+    """The shadow KV of a Mamba group, where a block holds one state that covers every token before it."""
 
     def __init__(self, group: KvCacheGroup, slots: Any) -> None:
-        self.group, self.size, self.slots = group, group.block_size, slots
-        self.saves_in_table = group.saves_in_step and not releases.names_checkpoints()
+        self.group, self.block_size, self.slots = group, group.block_size, slots
+        self.saves_in_table = group.saves_in_step and not releases.has_named_mamba_checkpoints()
 
-    def write(self, work: ScheduledChunk, table: list[int], hashes: Any) -> None:
-        running, reached = (work.end - 1) // self.size, work.end - work.rejected
-        # Only drafts, or one token, carry a decode step over a boundary, and then its state is copied there.
-        is_decode = work.end - work.start == work.output + work.rejected
-        states = {running: reached}
-        for index in range(work.start // self.size, reached // self.size):
-            is_saved = self.saves_in_table and index == running - 1 and work.start % self.size == 0
+    def write(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> None:
+        last_block = (chunk.end - 1) // self.block_size
+        accepted_end = chunk.end - chunk.rejected
+        # A decode step covers one token plus any speculative tokens. If it crosses a block boundary, the
+        # Mamba state at that boundary is copied into the block.
+        is_decode = chunk.end - chunk.start == chunk.output + chunk.rejected
+        states = {last_block: accepted_end}
+        for index in range(chunk.start // self.block_size, accepted_end // self.block_size):
+            is_saved = self.saves_in_table and index == last_block - 1 and chunk.start % self.block_size == 0
             if is_decode or is_saved or self.group.saves_every_state:
-                states[index] = (index + 1) * self.size
+                states[index] = (index + 1) * self.block_size
         for index, position in states.items():
             if index < len(table) and table[index]:
                 self.slots[table[index]] = hashes[position - 1]
 
-    def wrong_tokens(self, work: ScheduledChunk, table: list[int], hashes: Any) -> int:
-        if not work.start:
+    def count_wrong_tokens(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> int:
+        if not chunk.start:
             return 0
-        is_right = (self.slots[table[(work.start - 1) // self.size]] == hashes[work.start - 1]).all()
-        return 0 if is_right else work.start
+        is_right = (self.slots[table[(chunk.start - 1) // self.block_size]] == hashes[chunk.start - 1]).all()
+        return 0 if is_right else chunk.start
 
 
 _KINDS: dict[str, type[_Attention | _Mamba]] = {
@@ -98,77 +102,93 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
 }
 
 
-def why_not_followed(vllm_config: Any, groups: list[KvCacheGroup]) -> str | None:
+def unsupported_feature(vllm_config: Any, groups: list[KvCacheGroup]) -> str | None:
+    """Return the name of a feature of this deployment that the shadow KV cannot track, or None."""
     if releases.optional(vllm_config.cache_config, "prefix_match_unit"):
-        return "--prefix-match-unit"  # a hit then ends within a block
+        return "--prefix-match-unit"  # A hit can then end within a block.
     for stage in ("decode", "prefill"):
         if releases.optional(vllm_config.parallel_config, f"{stage}_context_parallel_size") > 1:
-            return "context parallelism"  # a block's slots then lie on several GPUs
+            return "context parallelism"  # A block's slots are then spread over several GPUs.
     unknown = [group.kind for group in groups if group.kind not in _KINDS]
     return f"groups of the kind {unknown[0]}" if unknown else None
 
 
 class ShadowKv:
+    """The shadow KV of one worker, which checks that each request reads the KV of its own prefix."""
+
     def __init__(
-        self, groups: list[KvCacheGroup], num_blocks: int, output_token: int, watcher: WorkerObserver
+        self, groups: list[KvCacheGroup], num_blocks: int, output_token: int, observer: WorkerObserver
     ) -> None:
         width = max((group.block_size for group in groups if group.kind != "mamba"), default=1)
         self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
         self.groups = [_KINDS[group.kind](group, self.slots) for group in groups]
-        self._output_token, self._watcher = output_token, watcher
+        self._output_token, self._observer = output_token, observer
         self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
-        self._excused: WeakSet[Sequence] = WeakSet()
+        self._exempted: WeakSet[Sequence] = WeakSet()
 
-    def prepare(self, orders: Any) -> None:
-        """`orders` is the scheduler's own account of the step. A tier's loads come after this."""
-        if fresh := releases.optional(orders, "new_block_ids_to_zero"):
-            self.slots[fresh] = NOTHING
-        for source, copy in releases.optional(orders, "kv_cache_block_copies") or ():
-            self.slots[copy] = self.slots[source]
+    def prepare(self, scheduler_output: Any) -> None:
+        """Zero and copy the blocks that the scheduler output lists. The KV connector's fetches come next."""
+        if blocks_to_zero := releases.optional(scheduler_output, "new_block_ids_to_zero"):
+            self.slots[blocks_to_zero] = NOTHING
+        for source, target in releases.optional(scheduler_output, "kv_cache_block_copies") or ():
+            self.slots[target] = self.slots[source]
 
-    def excuse(self, invalid: set[int], step: list[ScheduledChunk]) -> None:
-        """A load into these blocks has failed. The scheduler will drop what is computed on them."""
-        for work in step if invalid else ():
-            if any(invalid.intersection(table) for table in work.sequence.tables):
-                self._excused.add(work.sequence)
+    def exempt(self, invalid: set[int], chunks: list[ScheduledChunk]) -> None:
+        """Stop checking the requests that use `invalid` blocks, whose fetch has failed.
 
-    def run(self, orders: Any, step: list[ScheduledChunk]) -> None:
-        # A state is read before a step. Attention reads after it, so it can use what another request wrote.
-        wrong = [self._wrong(work, _Mamba) if work.is_first else 0 for work in step]
-        for work in step:
-            for group, table, hashes in self._by_group(work.sequence):
-                group.write(work, table, hashes)
-        self._save_checkpoints(releases.optional(orders, _CHECKPOINTS) or {}, step)
-        for work, in_states in zip(step, wrong, strict=True):
-            # What is overwritten stays wrong, so a decoding request need not be checked at every token.
-            if work.is_first or work.start // _RECHECK_TOKENS != work.end // _RECHECK_TOKENS:
-                found = 0 if work.sequence in self._excused else max(in_states, self._wrong(work, _Attention))
-                if work.is_first or found:
-                    self._watcher.kv_checked(work.sequence.name, work.start, found)
+        The scheduler will discard whatever is computed on those blocks.
+        """
+        if not invalid:
+            return
+        for chunk in chunks:
+            if any(invalid.intersection(table) for table in chunk.sequence.tables):
+                self._exempted.add(chunk.sequence)
+
+    def run(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
+        """Write the KV of one step, check the KV that its requests read, and report to the observer."""
+        # A Mamba state is read before the step writes. Attention reads afterwards, so it can use KV that
+        # another request wrote in the same step.
+        wrong_by_chunk = [self._count_wrong(chunk, _Mamba) if chunk.is_first else 0 for chunk in chunks]
+        for chunk in chunks:
+            for group, table, hashes in self._by_group(chunk.sequence):
+                group.write(chunk, table, hashes)
+        self._save_checkpoints(releases.optional(scheduler_output, _CHECKPOINTS) or {}, chunks)
+        for chunk, wrong_in_mamba in zip(chunks, wrong_by_chunk, strict=True):
+            # Overwritten KV stays wrong, so a decoding request need not be checked at every token.
+            if chunk.is_first or chunk.start // _RECHECK_TOKENS != chunk.end // _RECHECK_TOKENS:
+                if chunk.sequence in self._exempted:
+                    wrong_count = 0
+                else:
+                    wrong_count = max(wrong_in_mamba, self._count_wrong(chunk, _Attention))
+                if chunk.is_first or wrong_count:
+                    self._observer.kv_checked(chunk.sequence.name, chunk.start, wrong_count)
 
     def _save_checkpoints(
-        self, by_group: dict[int, dict[str, tuple[int, int]]], step: list[ScheduledChunk]
+        self, by_group: dict[int, dict[str, tuple[int, int]]], chunks: list[ScheduledChunk]
     ) -> None:
+        """Write the Mamba states that the scheduler asks to save within this step."""
         for group, by_request in by_group.items():
-            for work in step:
-                if work.sequence.name in by_request:
-                    offset, block = by_request[work.sequence.name]
-                    self.slots[block] = self._hashes[work.sequence][group][work.start + offset - 1]
+            for chunk in chunks:
+                if chunk.sequence.name in by_request:
+                    offset, block = by_request[chunk.sequence.name]
+                    self.slots[block] = self._hashes[chunk.sequence][group][chunk.start + offset - 1]
 
-    def _wrong(self, work: ScheduledChunk, kind: type) -> int:
-        parts = self._by_group(work.sequence)
+    def _count_wrong(self, chunk: ScheduledChunk, kind: type) -> int:
+        """Return the most tokens with wrong KV that `chunk` reads in any group of the class `kind`."""
+        groups = self._by_group(chunk.sequence)
         return max(
             (
-                group.wrong_tokens(work, table, hashes)
-                for group, table, hashes in parts
+                group.count_wrong_tokens(chunk, table, hashes)
+                for group, table, hashes in groups
                 if isinstance(group, kind)
             ),
             default=0,
         )
 
     def _by_group(self, sequence: Sequence) -> list[tuple[_Attention | _Mamba, list[int], Any]]:
+        """Return each group with the sequence's block table and prefix hashes in that group."""
         if sequence not in self._hashes:
-            output = [self._output_token] * (sequence.most_output + _DRAFT_ROOM)
+            output = [self._output_token] * (sequence.most_output + _SPECULATIVE_TOKEN_MARGIN)
             tokens = np.array(sequence.tokens + sequence.reply + output, dtype=np.uint64)
             self._hashes[sequence] = [_prefix_hashes(tokens, group) for group in range(len(self.groups))]
         return list(zip(self.groups, sequence.tables, self._hashes[sequence], strict=True))

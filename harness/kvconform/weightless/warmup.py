@@ -1,6 +1,7 @@
-"""Work that each server would do at its start, done once in their parent. None of it changes a result.
+"""Does a server's startup work once in the parent process, so that each forked server starts faster.
 
-It leans on names that differ between releases. Where one is missing, the server does that work itself.
+None of this changes a result. It relies on names that differ between releases. If a name is missing, the
+server does that work itself.
 """
 
 import copy
@@ -38,15 +39,20 @@ _spare_copies: dict[int, list[Any]] = {}
 
 
 def import_vllm() -> None:
-    """A module that fails here is either not in this release, or fails again where its error is noted."""
+    """Import the vLLM modules that a server needs, and ignore any that fail.
+
+    A module that fails here is either not in this release, or fails again in the server, which records the
+    error.
+    """
     for name in _MODULES:
         with suppress(Exception):
             importlib.import_module(name)
     with suppress(Exception):
         from vllm.model_executor.layers.quantization import get_quantization_config
 
-        get_quantization_config("fp8")  # imports them all, as each start does to see if one applies
-    # vLLM asks a new interpreter about each architecture, to keep CUDA out of its own process.
+        # This imports every quantization method, as each server does at startup.
+        get_quantization_config("fp8")
+    # vLLM inspects each architecture in a subprocess, only to keep CUDA out of the main process.
     with hook("models are inspected in process"):
         registry = importlib.import_module("vllm.model_executor.models.registry")
         require(registry, "_run_in_subprocess")
@@ -55,7 +61,8 @@ def import_vllm() -> None:
 
 @functools.cache
 def load_model_files(folder: str, trust_remote_code: bool) -> None:
-    with suppress(Exception):  # more imports
+    """Import the model's classes and load its tokenizer, so that forked servers inherit both."""
+    with suppress(Exception):  # This only imports modules ahead of time.
         from vllm.model_executor.models.registry import ModelRegistry
 
         for architecture in json.loads(Path(folder, "config.json").read_text())["architectures"]:
@@ -65,7 +72,7 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
     with hook("the tokenizer is loaded ahead"):
         from vllm.tokenizers.registry import cached_get_tokenizer
 
-        # Just as the server will ask, since the arguments are the cache's key.
+        # These arguments must match the server's exactly, because they are the cache key.
         tokenizer = cached_get_tokenizer(
             folder,
             runner_type="generate",
@@ -82,15 +89,18 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
 
 
 def _find_template_ahead(tokenizer: Any, trust_remote_code: bool) -> None:
-    """vLLM keeps the answer. It would load the tokenizer once more, only to see that it is no processor."""
+    """Look up the processor's chat template now, so that vLLM caches the result.
+
+    The server would otherwise load the tokenizer again, only to find that it is not a processor.
+    """
     find_template = importlib.import_module("vllm.renderers.hf")._try_get_processor_chat_template
-    revisions = releases.without_revisions(find_template)
+    revisions = releases.empty_revision_arguments(find_template)
     with mock.patch("transformers.AutoTokenizer.from_pretrained", return_value=tokenizer):
         find_template(tokenizer, trust_remote_code=trust_remote_code, **revisions)
 
 
 def _copy_ahead(backend: Any) -> None:
-    """A deep copy of a tokenizer takes a second, and a fork copies ready ones for nothing."""
+    """Prepare deep copies of the tokenizer, because each takes a second and a fork inherits them for free."""
     _spare_copies[id(backend)] = [copy.deepcopy(backend) for _ in range(RENDERERS + 1)]
     vars(copy)["_deepcopy_dispatch"][type(backend)] = _spare_or_new_copy
 
@@ -101,20 +111,24 @@ def _spare_or_new_copy(backend: Any, memo: object) -> Any:
 
 
 def _share_between_copies(table: Any) -> None:
-    """Many tokenizers keep the tables that they were built from, which never change and copy slowly."""
+    """Make deep copies of the tokenizer share `table`.
+
+    Many tokenizers keep the tables that they were built from, which never change and are slow to copy.
+    """
     copiers = vars(copy)["_deepcopy_dispatch"]
-    copy_anew = copiers[type(table)]
-    copiers[type(table)] = lambda value, memo: value if value is table else copy_anew(value, memo)
+    original_copier = copiers[type(table)]
+    copiers[type(table)] = lambda value, memo: value if value is table else original_copier(value, memo)
 
 
 def _list_vocabulary_ahead(tokenizer: Any) -> None:
-    """vLLM lists it for each copy, only to find the largest id."""
+    """Cache the vocabulary, which vLLM lists for each copy of the tokenizer only to find the largest id."""
     backend, vocabulary = tokenizer.backend_tokenizer, tokenizer.get_vocab()
-    equal = [backend, *_spare_copies[id(backend)]]
+    same_backends = [backend, *_spare_copies[id(backend)]]
     owner: Any = next(kind for kind in type(tokenizer).__mro__[1:] if "get_vocab" in vars(kind))
-    list_anew = owner.get_vocab
+    original_get_vocab = owner.get_vocab
 
     def get_vocab(self: Any) -> Any:
-        return vocabulary if any(self.backend_tokenizer is one for one in equal) else list_anew(self)
+        is_cached = any(self.backend_tokenizer is known for known in same_backends)
+        return vocabulary if is_cached else original_get_vocab(self)
 
     owner.get_vocab = get_vocab
