@@ -1,1 +1,1 @@
-"""The release's own engine cores under load, on a virtual clock. engines/simulator.py is the other side."""
+"""Simulates a load on a release's real engine cores, on a virtual clock, for engines/simulator.py."""

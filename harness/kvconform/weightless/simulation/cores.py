@@ -1,4 +1,4 @@
-"""One of the release's engine cores, stepped by us in place of its own loop."""
+"""Wraps one of the release's engine cores, which kvconform steps in place of the core's busy loop."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,85 +13,103 @@ from .plan import TrafficPlan
 from .sidecar import LmcacheSidecar
 from .step_times import StepBatch
 
-Handover = dict[str, Any] | None
-"""The `kv_transfer_params` by which a request goes from the prefill to the decode pool."""
-_MOST_EMPTY_STEPS = 1000
-# Between two tokens of output, a core computes no open request this many times over.
-_MOST_RECOMPUTES = 10
-_STEPS_TO_HEAR = 3  # of what a worker reports, with async scheduling
+KvTransferParams = dict[str, Any] | None
+"""The `kv_transfer_params` with which a request moves from the prefill pool to the decode pool."""
+_MAX_EMPTY_STEPS = 1000
+# A core has stalled if it computes its open requests this many times over without any output.
+_MAX_RECOMPUTES = 10
+_REPORT_LATENCY_STEPS = 3  # With async scheduling, a worker's report takes this many steps to take effect.
 _STEPS_TO_SETTLE = 20
 
 
 class Stall(Exception):
-    """The core will not end its requests. The message says how that shows."""
+    """The error for a core that will never finish its requests. The message describes the symptom."""
 
 
 class SimulatedCore:
+    """One vLLM `EngineCore` that is stepped on the virtual clock, with its counters and stall detection."""
+
     def __init__(
         self,
         number: int,
         engine: Any,
         ledger: RequestLedger,
-        request: Callable[[str, list[int], int, float, Handover], Any],
+        make_request: Callable[[str, list[int], int, float, KvTransferParams], Any],
         sidecar: LmcacheSidecar | None = None,
     ) -> None:
-        self.number, self.engine, self.ledger, self._request = number, engine, ledger, request
-        self.bus, self._sidecar = ledger.bus, sidecar
+        self.number = number
+        self.engine = engine
+        self.ledger = ledger
+        self.bus = ledger.bus
+        self._make_request = make_request
+        self._sidecar = sidecar
         self.stats: Any = None
-        """The scheduler's latest."""
+        """The scheduler's latest statistics."""
         self._counters: Counter[str] = Counter(queries=0, hits=0, external_queries=0, external_hits=0)
         self.held_when_idle = 0.0
         self.locks: int | None = None
         self.negative_counter: str | None = None
-        self._handled: StepBatch | None = None
+        self._handled_batch: StepBatch | None = None
         self._outputs: list[Any] = []
         self._aborted: set[str] = set()
         self._empty_steps = self._quiet_steps = self._computed_at_last_output = self._open_tokens = 0
         update = engine.scheduler.update_from_output
 
-        # A step's time passes when its output is handled. With async scheduling that is a step later.
-        def note_and_update(step: Any, *args: Any, **named: Any) -> Any:
-            self._handled = ledger.batches.pop(id(step), None) or StepBatch()
-            return update(step, *args, **named)
+        # A step's time passes when its output is handled, which with async scheduling is one step later.
+        def record_and_update(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            self._handled_batch = ledger.batches.pop(id(scheduler_output), None) or StepBatch()
+            return update(scheduler_output, *args, **kwargs)
 
-        engine.scheduler.update_from_output = note_and_update
+        engine.scheduler.update_from_output = record_and_update
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.ledger.rows or self.engine.batch_queue or self.engine.scheduler.has_requests())
+        return bool(self.ledger.results or self.engine.batch_queue or self.engine.scheduler.has_requests())
 
     @property
-    def is_at_rest(self) -> bool:
-        """Nothing has come to it for some steps, and so it has acted on all that did."""
-        return not self.is_busy or self._quiet_steps > _STEPS_TO_HEAR
+    def is_quiescent(self) -> bool:
+        """Whether the core is idle, or has seen nothing new for enough steps to have acted on everything."""
+        return not self.is_busy or self._quiet_steps > _REPORT_LATENCY_STEPS
 
-    def add(self, plan: TrafficPlan, row: RequestResult, handover: Handover = None) -> None:
-        name, prompt = str(row.index), plan.prompts[row.index]
-        self.ledger.rows[name] = row
-        self._open_tokens += prompt + row.asked_tokens
+    def add(self, plan: TrafficPlan, result: RequestResult, transfer_params: KvTransferParams = None) -> None:
+        """Submit the request that `result` belongs to. `result` is filled in as the request runs."""
+        request_id = str(result.index)
+        prompt_tokens = plan.prompts[result.index]
+        self.ledger.results[request_id] = result
+        self._open_tokens += prompt_tokens + result.asked_tokens
         self._quiet_steps = 0
-        request = self._request(
-            name, plan.tokens(row.index, 0, prompt), row.asked_tokens, row.sent_s, handover
+        request = self._make_request(
+            request_id,
+            plan.tokens(result.index, 0, prompt_tokens),
+            result.asked_tokens,
+            result.sent_s,
+            transfer_params,
         )
         self.engine.add_request(*self.engine.preprocess_add_request(request))
 
     def abort(self, index: int, now: float) -> RequestResult | None:
-        """None if it has ended already."""
-        if row := self.ledger.rows.get(name := str(index)):
-            self.engine.abort_requests([name])
-            row.end_s, row.cut_short_by, self._quiet_steps = now, "abort", 0
-            self._aborted.add(name)
-            self.ledger.ended(name)
-        return row
+        """Abort a request and return its result, or return None if the request has already ended."""
+        request_id = str(index)
+        if result := self.ledger.results.get(request_id):
+            self.engine.abort_requests([request_id])
+            result.end_s, result.cut_short_by = now, "abort"
+            self._quiet_steps = 0
+            self._aborted.add(request_id)
+            self.ledger.on_request_end(request_id)
+        return result
 
     def reset(self, with_running: bool) -> None:
-        self._quiet_steps, self._computed_at_last_output = 0, self.ledger.computed_tokens
-        with suppress(RuntimeError):  # a server gives its caller that error, and goes on
+        """Reset the core's caches. With `with_running`, the running requests are preempted first."""
+        self._quiet_steps = 0
+        self._computed_at_last_output = self.ledger.computed_tokens
+        with suppress(RuntimeError):  # A server returns this error to its client and keeps running.
             releases.reset_caches(self.engine, with_running)
 
     def step(self, now: float) -> StepBatch | None:
-        """The work whose output came back, if any did."""
-        computed, awaited, self._handled = self.ledger.computed_tokens, self.bus.next_report_s, None
+        """Step the engine once, and return the batch whose output the scheduler handled, if there is one."""
+        computed_before = self.ledger.computed_tokens
+        report_due_before = self.bus.next_report_s
+        self._handled_batch = None
         self.bus.advance(now)
         if self._sidecar:
             self._sidecar.advance(now)
@@ -99,82 +117,105 @@ class SimulatedCore:
         self.engine.post_step(has_executed)
         self._outputs = []
         for message in (outputs or {}).values():
-            self._outputs += [one for one in message.outputs if one.request_id not in self._aborted]
+            self._outputs += [output for output in message.outputs if output.request_id not in self._aborted]
             if message.scheduler_stats:
-                self._count(message.scheduler_stats)
-        if not (self._handled and self._handled.has_work) and any(one.new_token_ids for one in self._outputs):
-            raise LookupError("tokens came from a step that we did not see handled, and so cannot time")
-        has_computed = self.ledger.computed_tokens > computed
+                self._add_stats(message.scheduler_stats)
+        has_handled_work = self._handled_batch and self._handled_batch.has_work
+        if not has_handled_work and any(output.new_token_ids for output in self._outputs):
+            raise LookupError(
+                "kvconform cannot time a step that returned tokens, "
+                "because it did not see vLLM's scheduler handle the step's output"
+            )
+        has_computed = self.ledger.computed_tokens > computed_before
         self._empty_steps = 0 if has_computed else self._empty_steps + 1
-        self._quiet_steps = 0 if has_computed or awaited != self.bus.next_report_s else self._quiet_steps + 1
-        return self._handled
+        self._quiet_steps = (
+            0 if has_computed or report_due_before != self.bus.next_report_s else self._quiet_steps + 1
+        )
+        return self._handled_batch
 
-    def _count(self, stats: Any) -> None:
-        self.stats, own = stats, stats.prefix_cache_stats
-        in_a_tier = releases.optional(stats, "connector_prefix_cache_stats")
-        self._counters["queries"] += own.queries
-        self._counters["hits"] += own.hits
-        if in_a_tier:
-            self._counters["external_queries"] += in_a_tier.queries
-            self._counters["external_hits"] += in_a_tier.hits
-        for name, counts in (("prefix cache", own), ("external prefix cache", in_a_tier)):
+    def _add_stats(self, stats: Any) -> None:
+        """Add one step's scheduler statistics to the counters, and record any negative increment."""
+        self.stats = stats
+        local = stats.prefix_cache_stats
+        external = releases.optional(stats, "connector_prefix_cache_stats")
+        self._counters["queries"] += local.queries
+        self._counters["hits"] += local.hits
+        if external:
+            self._counters["external_queries"] += external.queries
+            self._counters["external_hits"] += external.hits
+        for name, counts in (("prefix cache", local), ("external prefix cache", external)):
             if counts and min(counts.queries, counts.hits) < 0:
                 self.negative_counter = (
-                    f"the {name}'s queries and hits grew by {counts.queries} and {counts.hits}"
+                    f"a counter went down: in one step, the {name}'s queries and hits "
+                    f"grew by {counts.queries} and {counts.hits}"
                 )
 
     def deliver(
         self, plan: TrafficPlan, now: float, is_waiting: bool = False
-    ) -> list[tuple[RequestResult, Handover]]:
-        """Hands out the last step's output, and gives the requests that it ends."""
-        rows, ended = self.ledger.rows, []
+    ) -> list[tuple[RequestResult, KvTransferParams]]:
+        """Apply the last step's outputs to the requests' results, and return the requests that ended.
+
+        `is_waiting` means that the core is waiting for a copy or for the decode pool, which is not a stall.
+        """
+        results, ended = self.ledger.results, []
         for output in self._outputs:
-            if (row := rows.get(output.request_id)) is None:
-                raise Stall(f"request {output.request_id} got output after its end")
-            if row.first_token_s is None:
-                self._note_usage(row, output, plan.prompts[row.index])
-                row.first_token_s = now if output.new_token_ids else None
-            row.output_tokens += len(output.new_token_ids)
+            if (result := results.get(output.request_id)) is None:
+                raise Stall(f"request {output.request_id} got more output after it had ended")
+            if result.first_token_s is None:
+                self._record_usage(result, output, plan.prompts[result.index])
+                result.first_token_s = now if output.new_token_ids else None
+            result.output_tokens += len(output.new_token_ids)
             if output.finish_reason is not None:
-                row.end_s, row.cut_short_by = now, "error" if str(output.finish_reason) == "error" else None
-                ended.append((row, releases.optional(output, "kv_transfer_params")))
-            elif row.output_tokens > row.asked_tokens:
-                raise Stall(f"request {row.index} went on past its {row.asked_tokens} tokens")
-        self._empty_steps *= not is_waiting
+                result.end_s = now
+                result.cut_short_by = "error" if str(output.finish_reason) == "error" else None
+                ended.append((result, releases.optional(output, "kv_transfer_params")))
+            elif result.output_tokens > result.asked_tokens:
+                raise Stall(
+                    f"request {result.index} went on past its limit of {result.asked_tokens} output tokens"
+                )
+        if is_waiting:
+            self._empty_steps = 0
         self._require_progress()
-        for row, _ in ended:
-            self.ledger.ended(str(row.index))
-            self._open_tokens -= plan.prompts[row.index] + row.asked_tokens
+        for result, _ in ended:
+            self.ledger.on_request_end(str(result.index))
+            self._open_tokens -= plan.prompts[result.index] + result.asked_tokens
         if not self.is_busy:
             self._empty_steps = 0
-            # A tier may hold blocks for a copy whose end the engine hears of only at its next step.
+            # A KV connector may hold blocks for a copy whose end the engine learns of only at its next step.
             if not self.ledger.transfer:
                 self.held_when_idle = max(self.held_when_idle, self.stats.kv_cache_usage)
         return ended
 
-    def _note_usage(self, row: RequestResult, output: Any, prompt: int) -> None:
+    def _record_usage(self, result: RequestResult, output: Any, prompt_tokens: int) -> None:
         if usage := releases.cached_tokens(output):
-            row.reported_hit, row.external_hit = usage
+            result.reported_hit, result.external_hit = usage
         if output.new_token_ids:
-            for name, count in releases.prompt_counters(output, prompt).items():
+            for name, count in releases.prompt_counters(output, prompt_tokens).items():
                 if count < 0:
-                    self.negative_counter = f"request {row.index} adds {count} to the prompt tokens' {name}"
+                    self.negative_counter = (
+                        f"a counter went down: request {result.index} adds {count} "
+                        f"to the prompt tokens' {name}"
+                    )
 
     def _require_progress(self) -> None:
-        computed, count = self.ledger.computed_tokens, len(self.ledger.rows)
-        if self._outputs or not count:
+        """Raise `Stall` if the core keeps stepping without computing, or computing without any output."""
+        computed, open_count = self.ledger.computed_tokens, len(self.ledger.results)
+        if self._outputs or not open_count:
             self._computed_at_last_output = computed
-        if self._empty_steps > _MOST_EMPTY_STEPS:
-            raise Stall(f"it computed nothing in {_MOST_EMPTY_STEPS:,} steps, with {self._open_requests()}")
-        if (since := computed - self._computed_at_last_output) > _MOST_RECOMPUTES * self._open_tokens:
-            raise Stall(f"it computed {since:,} tokens and gave no output, with {self._open_requests()}")
+        if self._empty_steps > _MAX_EMPTY_STEPS:
+            raise Stall(f"it computed nothing in {_MAX_EMPTY_STEPS:,} steps, with {self._open_summary()}")
+        if (tokens := computed - self._computed_at_last_output) > _MAX_RECOMPUTES * self._open_tokens:
+            raise Stall(f"it computed {tokens:,} tokens and gave no output, with {self._open_summary()}")
 
-    def _open_requests(self) -> str:
-        """With the states of those that hold KV, which tell one deadlock from another."""
+    def _open_summary(self) -> str:
+        """Describe the open requests, with the statuses of those that hold KV, to tell deadlocks apart."""
         requests = self.engine.scheduler.requests.values()
-        holding = Counter(str(one.status) for one in requests if one.num_computed_tokens)
-        states = " and ".join(f"{count} {state}" for state, count in sorted(holding.items()))
-        return f"{len(self.ledger.rows)} requests open" + f", of which {states} hold KV" * bool(holding)
+        holding = Counter(str(request.status) for request in requests if request.num_computed_tokens)
+        statuses = " and ".join(f"{count} {status}" for status, count in sorted(holding.items()))
+        description = f"{len(self.ledger.results)} requests open"
+        if holding:
+            description += f", of which {statuses} hold KV"
+        return description
 
     def totals(self) -> EngineTotals:
         return EngineTotals(
@@ -184,19 +225,22 @@ class SimulatedCore:
             locks=self.locks,
             may_evict_from_s=self.ledger.may_evict_from_s,
             why_kv_is_unchecked=self.ledger.why_kv_is_unchecked,
-            failed_fetches=self.bus.failures,
+            failed_fetches=self.bus.failed_fetches,
             computed_tokens=self.ledger.computed_tokens,
             blocks_used=len(self.ledger.used_blocks - {0}),  # block 0 is vLLM's null block
             disk_tokens=self.ledger.disk_tokens,
         )
 
     def settle(self) -> None:
-        """At the end, a core with a tier takes the steps that its next request would bring."""
+        """Let the KV connector finish its copies after the run, and then count the blocks and chunks held.
+
+        The core takes the steps that its next request would have caused.
+        """
         if not self.ledger.transfer:
             return
         with mock.patch.object(self.engine.scheduler, "has_requests", return_value=True):
             for _ in range(_STEPS_TO_SETTLE):
                 self.step(self.bus.now + 1000)
         self.held_when_idle = self.stats.kv_cache_usage
-        in_the_engine = self.ledger.transfer.locks(self.engine.scheduler.connector)
-        self.locks = in_the_engine + (self._sidecar.locks() if self._sidecar else 0)
+        engine_locks = self.ledger.transfer.locks(self.engine.scheduler.connector)
+        self.locks = engine_locks + (self._sidecar.count_locks() if self._sidecar else 0)

@@ -1,4 +1,4 @@
-"""What happened to each request, as a core's worker saw it and as the core reported it."""
+"""Records what happens to each simulated request, as a core's worker sees it and the core reports it."""
 
 from typing import Any
 
@@ -10,94 +10,106 @@ from .step_times import StepBatch
 
 
 class RequestLedger(WorkerObserver):
-    """One core's. A request's name is its index."""
+    """The observer of one simulated core's worker. A request's id is its index in the plan, as a string."""
 
-    def open(self, plan: TrafficPlan, follows_kv: bool, capacity: int, block_size: int) -> None:
+    def begin_run(self, plan: TrafficPlan, follows_kv: bool, capacity: int, block_size: int) -> None:
+        """Set up the ledger for a run, on a cache that holds `capacity` tokens."""
         self.follows_kv = follows_kv
-        self.rows: dict[str, RequestResult] = {}
-        """Of the requests that have not ended."""
+        self.results: dict[str, RequestResult] = {}
+        """The results of the requests that have not ended, by request id."""
         self.batches: dict[int, StepBatch] = {}
-        """By the id of a step whose output has yet to be handled."""
+        """The work of each step whose output is not handled yet, by the `id` of its scheduler output."""
         self.computed_tokens = self.disk_tokens = 0
         self.used_blocks: set[int] = set()
         self.may_evict_from_s: float | None = None
         self.why_kv_is_unchecked: str | None = None
-        self._plan, self._computed = plan, SeenPrefixes(plan)
+        self._plan = plan
+        self._computed_prefixes = SeenPrefixes(plan)
         self._sequences: dict[str, Sequence] = {}
-        self._untouched, self._block_size = capacity, block_size
+        self._unused_capacity = capacity
+        self._block_size = block_size
 
-    def reply_to(self, name: str, tokens: list[int]) -> list[int]:
-        index = int(name)
+    def reply_to(self, request_id: str, tokens: list[int]) -> list[int]:
+        index = int(request_id)
         known = self._plan.prompts[index] + self._plan.replies[index]
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
 
-    def ran(self, step: Any, work: list[ScheduledChunk]) -> None:
-        batch, starts, stretches = StepBatch(stall_s=self.bus.take_stall_s()), [], []
-        for sequence, start, end, rejected, output, is_first in work:
+    def ran(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
+        batch = StepBatch(stall_s=self.bus.take_stall_s())
+        starts, prefilling = [], []
+        for sequence, start, end, rejected, output, is_first in chunks:
             if is_first:
                 starts.append((start, sequence))
             if end - start == output + rejected and not is_first:
                 start += 1
                 batch.decodes.append(start)
             else:
-                stretches.append(sequence)
+                prefilling.append(sequence)
             if start < end:
                 batch.prefills.append((start, end))
         tokens = len(batch.decodes) + batch.prefill_tokens
-        self.batches[id(step)] = batch
+        self.batches[id(scheduler_output)] = batch
         self.computed_tokens += tokens
-        self._use_up(tokens + 2 * self._block_size * len(starts))
+        self._consume_capacity(tokens + 2 * self._block_size * len(starts))
         for hit, sequence in starts:
-            self._enter_start(self.rows[sequence.name], hit, sequence)
-        # A request may reuse what another computes in the same step. That other one then has the shorter hit.
+            self._record_start(self.results[sequence.name], hit, sequence)
+        # A request may reuse what another computes in the same step. The request that computes it has the
+        # shorter hit, so it is checked first.
         for hit, sequence in sorted(starts, key=lambda start: start[0]):
-            self._judge_start(self.rows[sequence.name], hit, sequence)
-        for sequence in stretches:
-            self._note(sequence)
+            self._check_hit(self.results[sequence.name], hit, sequence)
+        for sequence in prefilling:
+            self._record_computed(sequence)
 
-    def _use_up(self, tokens: int) -> None:
-        self._untouched -= tokens
-        if self._untouched <= 0 and self.may_evict_from_s is None:
+    def _consume_capacity(self, tokens: int) -> None:
+        """Count tokens against the cache's capacity, and record when the cache may first be full."""
+        self._unused_capacity -= tokens
+        if self._unused_capacity <= 0 and self.may_evict_from_s is None:
             self.may_evict_from_s = self.bus.now
 
-    def _enter_start(self, row: RequestResult, hit: int, sequence: Sequence) -> None:
-        row.starts += 1
+    def _record_start(self, result: RequestResult, hit: int, sequence: Sequence) -> None:
+        """Record a request's first start, or its restart after a preemption."""
+        result.starts += 1
         if earlier := self._sequences.get(sequence.name):
-            row.recomputed_tokens += earlier.computed - hit
+            result.recomputed_tokens += earlier.computed - hit
             self.used_blocks.update(*earlier.tables)
         else:
-            row.hit, row.prompt_tokens, row.start_s = hit, len(sequence.tokens), self.bus.now
-            row.overreach = 0
+            result.hit = hit
+            result.prompt_tokens = len(sequence.tokens)
+            result.start_s = self.bus.now
+            result.overreach = 0
 
-    def _judge_start(self, row: RequestResult, hit: int, sequence: Sequence) -> None:
-        hit = min(hit, self._plan.prompts[row.index] + self._plan.replies[row.index])
+    def _check_hit(self, result: RequestResult, hit: int, sequence: Sequence) -> None:
+        """Record by how much a starting request's hit exceeds what this core has computed of its prefix."""
+        hit = min(hit, self._plan.prompts[result.index] + self._plan.replies[result.index])
         if earlier := self._sequences.get(sequence.name):
-            self._note(earlier)
-        if hit > self._computed.longest(row.index):
-            # Decoding is noted only when it matters, which spares a look at each request on every step.
+            self._record_computed(earlier)
+        if hit > self._computed_prefixes.longest_match(result.index):
+            # Decoded tokens are recorded only when they matter, to avoid visiting each request at every step.
             for other in self._sequences.values():
-                self._note(other)
-            row.overreach = max(row.overreach or 0, hit - self._computed.longest(row.index))
+                self._record_computed(other)
+            result.overreach = max(
+                result.overreach or 0, hit - self._computed_prefixes.longest_match(result.index)
+            )
         self._sequences[sequence.name] = sequence
 
-    def _note(self, sequence: Sequence) -> None:
-        self._computed.add(int(sequence.name), sequence.computed)
+    def _record_computed(self, sequence: Sequence) -> None:
+        self._computed_prefixes.add(int(sequence.name), sequence.computed)
 
-    def ended(self, name: str) -> None:
-        del self.rows[name]
-        if sequence := self._sequences.pop(name, None):
-            self._note(sequence)
+    def on_request_end(self, request_id: str) -> None:
+        del self.results[request_id]
+        if sequence := self._sequences.pop(request_id, None):
+            self._record_computed(sequence)
             self.used_blocks.update(*sequence.tables)
 
-    def received(self, name: str) -> None:
-        self._computed.add(int(name), self._plan.prompts[int(name)])
+    def on_kv_received(self, request_id: str) -> None:
+        self._computed_prefixes.add(int(request_id), self._plan.prompts[int(request_id)])
 
-    def read_from_disk(self, tokens: int) -> None:
+    def on_disk_read(self, tokens: int) -> None:
         self.disk_tokens += tokens
 
-    def kv_checked(self, name: str, reused: int, wrong: int) -> None:
-        if row := self.rows.get(name):
-            row.wrong_kv = max(row.wrong_kv or 0, wrong)
+    def kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
+        if result := self.results.get(request_id):
+            result.wrong_kv = max(result.wrong_kv or 0, wrong)
 
-    def kv_not_checked(self, name: str, reason: str) -> None:
+    def on_kv_not_checked(self, request_id: str, reason: str) -> None:
         self.why_kv_is_unchecked = reason

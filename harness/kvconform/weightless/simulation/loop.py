@@ -1,4 +1,4 @@
-"""The virtual clock. Whatever is due first happens next: a request is sent or ends, or an engine steps."""
+"""The simulation's event loop, which sends requests, ends them and steps engines on the virtual clock."""
 
 import functools
 import heapq
@@ -18,14 +18,14 @@ from .timeline import TimelineSampler
 from .traffic import Traffic
 
 _STEP_NOISE = 0.01
-_WAITING_STEP_S = 0.001  # as long as vLLM's own loop sleeps after a step that computed nothing
-_ENDED, _DUE = 0, 1
-_TO_BE_HANDED_OVER = {"do_remote_decode": True, "do_remote_prefill": False}
+_WAITING_STEP_S = 0.001  # vLLM's busy loop sleeps this long after a step that computed nothing.
+_ENDED, _DUE = 0, 1  # Of two events at the same time, a request's end comes first.
+_PREFILL_TRANSFER_PARAMS = {"do_remote_decode": True, "do_remote_prefill": False}
 
 
 @dataclass(eq=False)
 class LockstepGroup:
-    """Cores that take each step together."""
+    """Cores that take each step together, and so share a clock."""
 
     cores: list[SimulatedCore]
     now: float = 0
@@ -33,153 +33,185 @@ class LockstepGroup:
 
 @dataclass(frozen=True)
 class Replica:
+    """One copy of the deployment, with a core for each data-parallel rank."""
+
     cores: list[SimulatedCore]
     router: Router
-    """Among its ranks."""
+    """The router among the replica's ranks."""
 
 
 class ReplicaPool:
-    """Replicas behind one router."""
+    """A set of replicas behind one router."""
 
     def __init__(self, replicas: list[Replica], router: Router) -> None:
         self.replicas, self._router = replicas, router
-        self._places: dict[int, tuple[int, int]] = {}
+        self._routes: dict[int, tuple[int, int]] = {}
 
     def route(self, index: int, now: float) -> SimulatedCore:
-        replica = self.replicas[number := self._router.route(index, now)]
-        self._places[index] = number, (rank := replica.router.route(index, now))
+        number = self._router.route(index, now)
+        replica = self.replicas[number]
+        rank = replica.router.route(index, now)
+        self._routes[index] = number, rank
         return replica.cores[rank]
 
-    def ended(self, index: int) -> None:
-        number, rank = self._places.pop(index)
-        self._router.ended(index, number)
-        self.replicas[number].router.ended(index, rank)
+    def on_request_end(self, index: int) -> None:
+        number, rank = self._routes.pop(index)
+        self._router.on_request_end(index, number)
+        self.replicas[number].router.on_request_end(index, rank)
 
 
 class EventLoop:
+    """One simulated run on the virtual clock.
+
+    With a `prefill_pool`, that pool computes each prompt, and `pool` fetches the KV and decodes.
+    """
+
     def __init__(
         self, plan: TrafficPlan, request: RunRequest, pool: ReplicaPool, prefill_pool: ReplicaPool | None
     ) -> None:
-        """With `prefill_pool`, that computes each prompt, and `pool` takes its KV and decodes."""
-        self._plan, self._pool, self._prefill_pool = plan, pool, prefill_pool
+        self._plan = plan
+        self._pool, self._prefill_pool = pool, prefill_pool
         self._speed = request.speed
-        self._most = min(request.max_requests or len(plan.prompts), len(plan.prompts))
+        self._request_limit = min(request.max_requests or len(plan.prompts), len(plan.prompts))
         self._noise = Random(request.seed) if request.seed else None
-        self._hostility = FaultInjector(request.faults, request.seed, self._most)
+        self._fault_injector = FaultInjector(request.faults, request.seed, self._request_limit)
         self._traffic = Traffic(plan, request, self._noise)
         replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
         # Ranks that share their experts step in lockstep.
-        together = [one.cores for one in replicas] if request.speed.experts else [[core] for core in cores]
-        self.teams = [LockstepGroup(members) for members in together]
-        self._team_of = {core: team for team in self.teams for core in team.cores}
+        if request.speed.experts:
+            lockstep_cores = [replica.cores for replica in replicas]
+        else:
+            lockstep_cores = [[core] for core in cores]
+        self.groups = [LockstepGroup(members) for members in lockstep_cores]
+        self._group_of = {core: group for group in self.groups for core in group.cores}
         self._busy: dict[LockstepGroup, None] = {}
         self.timeline = TimelineSampler(cores)
-        self.rows: list[RequestResult] = []
-        self.prefill_rows: list[RequestResult] = []
+        self.results: list[RequestResult] = []
+        self.prefill_results: list[RequestResult] = []
         self._open: dict[int, tuple[RequestResult, SimulatedCore]] = {}
-        """Each request's last row, and the core that it is at."""
-        self._ended, self._warmup = 0, request.warmup
+        """Each open request's final result (the decode pool's, if there are two), and its current core."""
+        self._ended_count = 0
+        self._warmup = request.warmup
         self.busy_s = self.work_s = 0.0
         self._serials = itertools.count()
         self._events: list[tuple[float, int, int, Callable[[float], None]]] = []
-        for time, index in self._traffic.at_first():
-            self._expect(time, _DUE, self._send, index)
+        for time, index in self._traffic.initial_requests():
+            self._schedule(time, _DUE, self._send, index)
 
-    def run(self, pulse: Callable[[int], None]) -> None:
+    def run(self, heartbeat: Callable[[int], None]) -> None:
+        """Run until every request has ended. `heartbeat` is called with the number that have ended so far."""
         while self._events or self._busy:
-            pulse(self._ended)
-            team = min(self._busy, key=lambda one: one.now, default=None)
-            if team and not (self._events and self._events[0][0] <= team.now):
-                self._step(team)
+            heartbeat(self._ended_count)
+            group = min(self._busy, key=lambda busy: busy.now, default=None)
+            if group and not (self._events and self._events[0][0] <= group.now):
+                self._step(group)
             else:
-                time, _, _, happen = heapq.heappop(self._events)
-                happen(time)
-        for core in self._team_of:
+                time, _, _, callback = heapq.heappop(self._events)
+                callback(time)
+        for core in self._group_of:
             core.settle()
 
-    def _expect(self, time: float, kind: int, event: Callable[..., None], *about: object) -> None:
-        happen: Callable[[float], None] = functools.partial(event, *about)
-        heapq.heappush(self._events, (time, kind, next(self._serials), happen))
+    def _schedule(self, time: float, priority: int, event: Callable[..., None], *args: object) -> None:
+        """Schedule the call `event(*args, time)` for the virtual time `time`."""
+        callback: Callable[[float], None] = functools.partial(event, *args)
+        heapq.heappush(self._events, (time, priority, next(self._serials), callback))
 
     def _wake(self, core: SimulatedCore, now: float) -> None:
-        team = self._team_of[core]
-        team.now, self._busy[team] = max(team.now, now), None
+        """Mark a core's group as busy, and move the group's clock forward to `now` if it is behind."""
+        group = self._group_of[core]
+        group.now = max(group.now, now)
+        self._busy[group] = None
 
     def _send(self, index: int, now: float) -> None:
-        if len(self.rows) == self._most:
+        if len(self.results) == self._request_limit:
             return
-        if len(self.rows) == self._warmup:
+        if len(self.results) == self._warmup:
             self.busy_s = self.work_s = 0.0
         core = (self._prefill_pool or self._pool).route(index, now)
         self._wake(core, now)
-        row = RequestResult(
+        result = RequestResult(
             index=index, engine=core.number, sent_s=now, asked_tokens=self._plan.outputs[index]
         )
-        row.reported_prompt_tokens = self._plan.prompts[index]  # an API server counts these itself
-        self.rows.append(row)
-        self._open[index] = row, core
+        # An API server counts the prompt's tokens itself.
+        result.reported_prompt_tokens = self._plan.prompts[index]
+        self.results.append(result)
+        self._open[index] = result, core
         if self._prefill_pool:
-            self.prefill_rows.append(
+            self.prefill_results.append(
                 RequestResult(index=index, engine=core.number, sent_s=now, asked_tokens=1)
             )
-            core.add(self._plan, self.prefill_rows[-1], dict(_TO_BE_HANDED_OVER))
+            core.add(self._plan, self.prefill_results[-1], dict(_PREFILL_TRANSFER_PARAMS))
         else:
-            core.add(self._plan, row)
-        for time, act in self._hostility.after_sending(len(self.rows) - 1, now):
-            self._expect(time, _DUE, self._disturb, act, index, core)
+            core.add(self._plan, result)
+        for time, fault in self._fault_injector.faults_after_send(len(self.results) - 1, now):
+            self._schedule(time, _DUE, self._inject_fault, fault, index, core)
 
-    def _disturb(self, act: str, index: int, first_core: SimulatedCore, now: float) -> None:
+    def _inject_fault(self, fault: str, index: int, first_core: SimulatedCore, now: float) -> None:
+        """Abort the request `index` or reset its core's caches. "force" also preempts running requests."""
         core = self._open[index][1] if index in self._open else first_core
-        if act != "abort":
-            core.reset(with_running=act == "force")
-        elif row := core.abort(index, now):
-            self._expect(now, _ENDED, self._end, row, None)
+        if fault != "abort":
+            core.reset(with_running=fault == "force")
+        elif result := core.abort(index, now):
+            self._schedule(now, _ENDED, self._end, result, None)
         if core.is_busy:
             self._wake(core, now)
 
-    def _end(self, row: RequestResult, handover: dict[str, Any] | None, now: float) -> None:
-        last, _ = self._open.pop(row.index)
-        (self._prefill_pool if self._prefill_pool and row is not last else self._pool).ended(row.index)
-        if row is not last and not row.cut_short_by:
-            self._wake(core := self._pool.route(row.index, now), now)
-            last.engine, self._open[row.index] = core.number, (last, core)
-            core.add(self._plan, last, handover)
+    def _end(self, result: RequestResult, transfer_params: dict[str, Any] | None, now: float) -> None:
+        """Handle a request's end in one pool: pass it on to the decode pool, or schedule the next request."""
+        final, _ = self._open.pop(result.index)
+        is_prefill = result is not final
+        pool = self._prefill_pool if self._prefill_pool and is_prefill else self._pool
+        pool.on_request_end(result.index)
+        if is_prefill and not result.cut_short_by:
+            core = self._pool.route(result.index, now)
+            self._wake(core, now)
+            final.engine = core.number
+            self._open[result.index] = final, core
+            core.add(self._plan, final, transfer_params)
             return
-        last.end_s, last.cut_short_by = row.end_s, row.cut_short_by
-        self._ended += 1
-        if due := self._traffic.after(row.index, now):
-            self._expect(due[0], _DUE, self._send, due[1])
+        final.end_s, final.cut_short_by = result.end_s, result.cut_short_by
+        self._ended_count += 1
+        if due := self._traffic.next_after(result.index, now):
+            self._schedule(due[0], _DUE, self._send, due[1])
 
-    def _step(self, team: LockstepGroup) -> None:
-        if team.now >= self.timeline.due_s:
-            self.timeline.take(team.now)
-        cores = [core for core in team.cores if core.is_busy]
-        handled = [batch for core in cores if (batch := core.step(team.now))]
-        seconds, awaited = max((batch.stall_s for batch in handled), default=0), None
+    def _step(self, group: LockstepGroup) -> None:
+        """Step the busy cores of a group, and advance the group's clock by the modelled time."""
+        if group.now >= self.timeline.due_s:
+            self.timeline.take_sample(group.now)
+        cores = [core for core in group.cores if core.is_busy]
+        handled = [batch for core in cores if (batch := core.step(group.now))]
+        seconds = max((batch.stall_s for batch in handled), default=0)
+        next_change_s = None
         if batches := [batch for batch in handled if batch.has_work]:
             noise = _STEP_NOISE * (2 * self._noise.random() - 1) if self._noise else 0
-            duration_s, work_s = step_cost(self._speed, batches, len(team.cores))
+            duration_s, work_s = step_cost(self._speed, batches, len(group.cores))
             seconds += duration_s * (1 + noise)
             self.work_s += work_s
-        elif awaited := self._awaited(team):
-            team.now = max(team.now + _WAITING_STEP_S, min([awaited, *(one[0] for one in self._events[:1])]))
-        elif handled and any(core.ledger.rows for core in cores):
-            team.now += _WAITING_STEP_S
-        team.now += seconds
-        self.busy_s += seconds * len(team.cores)
+        elif next_change_s := self._next_change_s(group):
+            wake_s = min(next_change_s, self._events[0][0]) if self._events else next_change_s
+            group.now = max(group.now + _WAITING_STEP_S, wake_s)
+        elif handled and any(core.ledger.results for core in cores):
+            group.now += _WAITING_STEP_S
+        group.now += seconds
+        self.busy_s += seconds * len(group.cores)
         for core in cores:
-            for row, handover in core.deliver(self._plan, team.now, is_waiting=bool(awaited)):
-                self._expect(team.now, _ENDED, self._end, row, handover)
+            for result, transfer_params in core.deliver(
+                self._plan, group.now, is_waiting=bool(next_change_s)
+            ):
+                self._schedule(group.now, _ENDED, self._end, result, transfer_params)
         if not any(core.is_busy for core in cores):
-            del self._busy[team]
+            del self._busy[group]
 
-    def _awaited(self, team: LockstepGroup) -> float | None:
-        """When something may next change for a team that has nothing to compute."""
-        if not all(core.is_at_rest for core in team.cores):
+    def _next_change_s(self, group: LockstepGroup) -> float | None:
+        """Return when something may next change for a group that has nothing to compute, or None."""
+        if not all(core.is_quiescent for core in group.cores):
             return None
-        times = [time for core in team.cores if (time := core.bus.next_report_s)]
-        if self._prefill_pool and any(one.cores[0] in team.cores for one in self._prefill_pool.replicas):
-            decoding = (self._team_of[core] for replica in self._pool.replicas for core in replica.cores)
-            times += [one.now for one in decoding if one in self._busy]  # it may hold blocks for them
+        times = [time for core in group.cores if (time := core.bus.next_report_s)]
+        if self._prefill_pool and any(
+            replica.cores[0] in group.cores for replica in self._prefill_pool.replicas
+        ):
+            decoding = (self._group_of[core] for replica in self._pool.replicas for core in replica.cores)
+            # A prefill core may be holding blocks for the decode pool.
+            times += [other.now for other in decoding if other in self._busy]
         return min(times, default=None)

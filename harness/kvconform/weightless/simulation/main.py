@@ -1,4 +1,4 @@
-"""Starts the cores once, and runs each request on a fork of them, so that every run begins cold."""
+"""Starts the engine cores once, and runs each simulation in a fork of them, so that every run starts cold."""
 
 import faulthandler
 import itertools
@@ -13,7 +13,7 @@ from random import Random
 from typing import NoReturn
 
 from .. import failures, protocol
-from ..bus import DISK, LOAD, PEER, STORE
+from ..bus import DISK, FETCH, PEER, STORE
 from ..config import worker_config
 from ..hooks import has_applied, hook
 from ..protocol import RunRequest, RunResult, Simulate
@@ -24,37 +24,38 @@ from .plan import TrafficPlan
 from .routers import ROUTERS, LeastLoadedRouter, Router
 
 _BALANCER_HOOK = "vLLM's balancer is driven"
-_POLL_S, _TELL_EVERY_S = 0.02, 0.5
+_POLL_S = 0.02
+_REPORT_EVERY_S = 0.5
 
 
-def simulate(words: list[str], task: Simulate) -> NoReturn:
-    """Start the cores of the `vllm serve` command in `words`, and answer each RunRequest that comes."""
+def simulate(argv: list[str], task: Simulate) -> NoReturn:
+    """Start the cores of the `vllm serve` command in `argv`, and answer each `RunRequest` that arrives."""
     import torch
 
-    torch.set_num_threads(1)  # a fork would wait without end for its parent's threads
+    torch.set_num_threads(1)  # A fork would wait forever for its parent's threads.
     if task.ranks > 1:
         with hook(_BALANCER_HOOK, changes_hits=True):
-            client = balancer.new_client(task.ranks, 1, 0)
-            balancer.rank_for(client, "trial")
-            balancer.tell_of_the_end(client, "trial")
+            client = balancer.make_client(task.ranks, 1, 0)
+            balancer.choose_rank(client, "trial")
+            balancer.report_finished(client, "trial")
 
-    def started(replicas: int, ranks: int) -> list[list[SimulatedCore]]:
+    def start_cores(replicas: int, ranks: int) -> list[list[SimulatedCore]]:
         servers = [
             sidecar.LmcacheSidecar(task.lmcache_server) if task.lmcache_server else None
             for _ in range(replicas)
         ]
         return [
-            [startup.start_core(words, number * ranks + rank, server) for rank in range(ranks)]
+            [startup.start_core(argv, number * ranks + rank, server) for rank in range(ranks)]
             for number, server in enumerate(servers)
         ]
 
     if task.lmcache_server:
-        sidecar.import_ahead()
-    ready = None if task.has_threads else started(task.replicas, task.ranks)
-    if ready:
-        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(ready[0][0]))
+        sidecar.preload_lmcache_server()
+    shared_cores = None if task.has_threads else start_cores(task.replicas, task.ranks)
+    if shared_cores:
+        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(shared_cores[0][0]))
     elif (child := os.fork()) == 0:
-        _try_one_core(lambda: started(1, 1)[0][0])
+        _try_one_core(lambda: start_cores(1, 1)[0][0])
     elif os.waitpid(child, 0)[1]:
         sys.exit(1)
     numbers = itertools.count()
@@ -66,27 +67,33 @@ def simulate(words: list[str], task: Simulate) -> NoReturn:
             try:
                 os.chdir(folder)
                 request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
-                result = run(request, ready or started(task.replicas, task.ranks), _Pulse(task.timeout_s))
+                cores = shared_cores or start_cores(task.replicas, task.ranks)
+                result = run(request, cores, _Heartbeat(task.timeout_s))
                 protocol.write(Path(protocol.RUN_RESULT_FILE), result)
             except Exception as error:
-                _tell_of(error)
+                _report_error(error)
             finally:
                 os._exit(0)
         protocol.write(folder / protocol.STATUS_FILE, _wait_for(child, folder))
 
 
 def _try_one_core(start: Callable[[], SimulatedCore]) -> NoReturn:
-    """An ordinary exit would wait for the threads of a tier that failed to start."""
+    """Start one core in this forked process, write its cache geometry, and exit.
+
+    This uses `os._exit`, because a normal exit would wait for the threads of a KV connector that failed to
+    start.
+    """
     try:
         protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(start()))
         os._exit(0)
     except Exception as error:
-        _tell_of(error)
+        _report_error(error)
     finally:
         os._exit(1)
 
 
 def _wait_for(child: int, folder: Path) -> int:
+    """Return a run's exit status once it ends, and kill the run if kvconform withdraws it."""
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         if (folder / protocol.WITHDRAWN_FILE).exists():
             os.kill(child, signal.SIGKILL)
@@ -94,34 +101,39 @@ def _wait_for(child: int, folder: Path) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-class _Pulse:
-    """Tells how many requests have ended. If it is not called in time, the run ends and leaves its stack."""
+class _Heartbeat:
+    """A callback that reports how many requests have ended, and serves as a watchdog.
+
+    If it is not called again within `timeout_s`, the run writes its stack to a file and exits.
+    """
 
     def __init__(self, timeout_s: float) -> None:
-        self._timeout_s, self._due = timeout_s, 0.0
+        self._timeout_s = timeout_s
+        self._next_report_s = 0.0
         self._stack = os.open(protocol.STACK_FILE, os.O_WRONLY | os.O_CREAT)
 
     def __call__(self, ended: int) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _TELL_EVERY_S
+        if (now := time.monotonic()) >= self._next_report_s:
+            self._next_report_s = now + _REPORT_EVERY_S
             faulthandler.dump_traceback_later(self._timeout_s, file=self._stack, exit=True)
             protocol.write(Path(protocol.PROGRESS_FILE), ended)
 
 
 def run(
-    request: RunRequest, by_replica: list[list[SimulatedCore]], pulse: Callable[[int], None]
+    request: RunRequest, cores_by_replica: list[list[SimulatedCore]], heartbeat: Callable[[int], None]
 ) -> RunResult:
+    """Send the plan's traffic to the cores once, and return the result, even after a crash or a stall."""
     plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token)
-    cores, speed, chance = list(itertools.chain(*by_replica)), request.speed, Random(request.seed)
-    rates = {LOAD: speed.tier_gb_s, STORE: speed.tier_gb_s, DISK: speed.disk_gb_s, PEER: speed.peer_gb_s}
+    cores = list(itertools.chain(*cores_by_replica))
+    speed = request.speed
+    rng = Random(request.seed)
+    rates = {FETCH: speed.tier_gb_s, STORE: speed.tier_gb_s, DISK: speed.disk_gb_s, PEER: speed.peer_gb_s}
     for core in cores:
-        core.ledger.open(plan, request.follows_kv, request.capacity, request.block_size)
+        core.ledger.begin_run(plan, request.follows_kv, request.capacity, request.block_size)
         core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
-        core.bus.delays, core.bus.failing = (
-            Random(f"{kind} {core.number} {request.seed}") if kind in request.faults else None
-            for kind in ("slow_copies", "failed_loads")
-        )
-    replicas = [Replica(ranks, _rank_router(request, plan, ranks, chance)) for ranks in by_replica]
+        core.bus.delay_rng = _fault_rng("slow_copies", core, request)
+        core.bus.failure_rng = _fault_rng("failed_loads", core, request)
+    replicas = [Replica(ranks, _rank_router(request, plan, ranks, rng)) for ranks in cores_by_replica]
     pool, prefill_pool = (
         ReplicaPool(members, ROUTERS[request.routing](plan, len(members))) if members else None
         for members in (replicas[: request.replicas], replicas[request.replicas :])
@@ -130,15 +142,15 @@ def run(
     loop = EventLoop(plan, request, pool, prefill_pool)
     stall, has_crashed = None, False
     try:
-        loop.run(pulse)
+        loop.run(heartbeat)
     except Stall as error:
         stall = str(error)
     except Exception as error:
-        _tell_of(error)
+        _report_error(error)
         has_crashed = True
     return RunResult(
-        requests=loop.rows,
-        prefill_requests=loop.prefill_rows,
+        requests=loop.results,
+        prefill_requests=loop.prefill_results,
         engines=[core.totals() for core in cores],
         busy_s=loop.busy_s,
         work_s=loop.work_s,
@@ -148,16 +160,20 @@ def run(
     )
 
 
-def _rank_router(
-    request: RunRequest, plan: TrafficPlan, ranks: list[SimulatedCore], chance: Random
-) -> Router:
+def _fault_rng(kind: str, core: SimulatedCore, request: RunRequest) -> Random | None:
+    """Return a core's random source for one kind of fault, or None if the run does not inject that fault."""
+    return Random(f"{kind} {core.number} {request.seed}") if kind in request.faults else None
+
+
+def _rank_router(request: RunRequest, plan: TrafficPlan, ranks: list[SimulatedCore], rng: Random) -> Router:
+    """Return the router among one replica's data-parallel ranks, which by default is vLLM's load balancer."""
     if len(ranks) == 1 or request.rank_routing:
         return ROUTERS[request.rank_routing or "round_robin"](plan, len(ranks))
     if has_applied(_BALANCER_HOOK):
-        return balancer.Balancer(plan, ranks, request.api_servers, chance)
+        return balancer.Balancer(plan, ranks, request.api_servers, rng)
     return LeastLoadedRouter(plan, len(ranks))
 
 
-def _tell_of(error: Exception) -> None:
+def _report_error(error: Exception) -> None:
     traceback.print_exception(error)
-    failures.note_error("engine", error)
+    failures.record_error("engine", error)

@@ -1,4 +1,7 @@
-"""The requests of a load. A run is a stretch of tokens that requests can share, as in traces/paths.py."""
+"""The requests of a simulated load.
+
+A "run" here is a range of tokens that requests can share, as in traces/paths.py.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -7,44 +10,52 @@ import numpy as np
 
 
 class TrafficPlan:
+    """The arrival times, lengths, sessions and shared prefixes of the requests, read from `plan.npz`."""
+
     def __init__(self, path: Path, output_token: int) -> None:
         stored = np.load(path)
-        self._runs, self._ends, self._offsets = stored["runs"], stored["ends"], stored["offsets"].tolist()
+        self._runs, self._ends = stored["runs"], stored["ends"]
+        self._offsets = stored["offsets"].tolist()
         self._first_token = output_token + 1
         self.run_count = int(self._runs.max()) + 1
         self.arrivals: list[float] = stored["arrivals"].tolist()
         self.prompts: list[int] = stored["prompts"].tolist()
         self.outputs: list[int] = stored["outputs"].tolist()
         self.replies: list[int] = stored["replies"].tolist()
-        """How much of each output is known, since a later prompt holds it."""
+        """The number of each request's output tokens that are known, because a later prompt contains them."""
         self.sessions: list[int] = stored["sessions"].tolist()
 
     def path(self, index: int) -> tuple[Any, Any]:
-        """The runs of a prompt and its reply, and the position at which it leaves each."""
+        """Return the runs of a request's prompt and reply, and the position at which it leaves each run."""
         part = slice(self._offsets[index], self._offsets[index + 1])
         return self._runs[part], self._ends[part]
 
     def tokens(self, index: int, start: int, stop: int) -> list[int]:
-        """A cache only compares tokens, so each is the number of its run."""
+        """Return a request's token ids from `start` to `stop`.
+
+        A cache only compares tokens, so all tokens of a run have one id, which is made from the run's number.
+        """
         runs, ends = self.path(index)
-        # As objects, so that a long queue holds a pointer for each token, and not a number.
+        # With Python objects, a long queue holds only a pointer per token instead of a new integer.
         numbers = (runs + self._first_token).astype(object)
         tokens: list[int] = np.repeat(numbers, np.diff(ends.clip(start, stop), prepend=start)).tolist()
         return tokens
 
 
 class SeenPrefixes:
-    """The prefixes that one place has met. It forgets none."""
+    """The set of all prefixes that one replica or rank has seen. Nothing is ever evicted from it."""
 
     def __init__(self, plan: TrafficPlan) -> None:
         self._plan = plan
         self._reached = np.zeros(plan.run_count, dtype=np.int64)
 
     def add(self, index: int, length: int) -> None:
+        """Record the first `length` tokens of the request `index` as seen."""
         runs, ends = self._plan.path(index)
         self._reached[runs] = np.maximum(self._reached[runs], np.minimum(ends, length))
 
-    def longest(self, index: int) -> int:
+    def longest_match(self, index: int) -> int:
+        """Return the length of the longest prefix of the request `index` that has been seen."""
         runs, ends = self._plan.path(index)
         reached = np.minimum(self._reached[runs], ends)
         return int(reached[reached > np.append(0, ends[:-1])].max(initial=0))

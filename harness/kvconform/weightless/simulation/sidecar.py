@@ -1,4 +1,4 @@
-"""LMCache's server beside one replica. It evicts by the virtual clock."""
+"""Runs an LMCache server beside each simulated replica, with its evictions driven by the virtual clock."""
 
 import importlib
 import os
@@ -14,46 +14,53 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from .. import failures
-from ..lmcache_server import awaited_sizes, commit_before_answering
+from ..lmcache_server import commit_before_answering, wait_for_sizes
 
 _SERVER = "lmcache.v1.multiprocess.server"
-_MOST_ROUNDS = 10  # after that many in a row, it has nothing more to evict
+_MAX_ROUNDS = 10  # After this many eviction rounds in a row, the server has nothing more to evict.
 
 
-def import_ahead() -> None:
+def preload_lmcache_server() -> None:
+    """Patch and import LMCache's server once, so that each forked sidecar inherits it."""
     commit_before_answering()
     importlib.import_module(_SERVER)
 
 
 class LmcacheSidecar:
-    def __init__(self, words: list[str]) -> None:
-        """A fork, so make it before any core."""
-        self._holder = socket.socket()
-        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._holder.bind(("127.0.0.1", 0))
-        self.port: int = self._holder.getsockname()[1]
-        self._pipe, its_end = Pipe()
+    """An LMCache server in a forked process. Create it before any core, so that the fork copies none."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self._port_reservation = socket.socket()
+        self._port_reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._port_reservation.bind(("127.0.0.1", 0))
+        self.port: int = self._port_reservation.getsockname()[1]
+        self._pipe, child_pipe = Pipe()
         self._second = 0
         if os.fork() == 0:
             self._pipe.close()
-            _serve(words, self.port, its_end)
-        its_end.close()
+            _serve(arguments, self.port, child_pipe)
+        child_pipe.close()
 
     def advance(self, now: float) -> None:
+        """Run one eviction round for each virtual second that has passed, up to `_MAX_ROUNDS`."""
         if (rounds := int(now) - self._second) > 0:
             self._second += rounds
-            self._ask(min(rounds, _MOST_ROUNDS))
+            self._request_rounds(min(rounds, _MAX_ROUNDS))
 
-    def locks(self) -> int:
-        return self._ask(0)
+    def count_locks(self) -> int:
+        """Return the number of chunks that are locked in the server."""
+        return self._request_rounds(0)
 
-    def _ask(self, rounds: int) -> int:
+    def _request_rounds(self, rounds: int) -> int:
         self._pipe.send(rounds)
         return int(self._pipe.recv())
 
 
-class _Evictions:
-    """Stands for the module `time` in the eviction loop, which sleeps a second between its rounds."""
+class _EvictionClock:
+    """A replacement for the `time` module in LMCache's eviction loop, which runs each round on request.
+
+    The loop would otherwise sleep for one real second between its rounds.
+    """
 
     def __init__(self) -> None:
         self._asleep, self._woken = threading.Semaphore(0), threading.Semaphore(0)
@@ -61,11 +68,13 @@ class _Evictions:
         module = importlib.import_module("lmcache.v1.distributed.storage_controllers.eviction_controller")
         loop = module.L1EvictionController.eviction_loop
 
-        def loop_on_our_clock(controller: Any) -> None:
-            self._thread, self._memory = threading.current_thread(), controller._l1_manager
+        def loop_on_virtual_clock(controller: Any) -> None:
+            self._thread = threading.current_thread()
+            self._memory = controller._l1_manager
             loop(controller)
 
-        module.L1EvictionController.eviction_loop, vars(module)["time"] = loop_on_our_clock, self
+        module.L1EvictionController.eviction_loop = loop_on_virtual_clock
+        vars(module)["time"] = self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(time, name)
@@ -81,29 +90,35 @@ class _Evictions:
         status = self._memory.report_status()
         return int(status["read_locked_count"] + status["write_locked_count"])
 
-    def take_orders(self, pipe: Connection) -> NoReturn:
-        """Each is a number of rounds. For none, the answer is the chunks that are locked."""
+    def serve_requests(self, pipe: Connection) -> NoReturn:
+        """Read numbers from `pipe`, and run that many eviction rounds for each.
+
+        The answer to 0 is the number of locked chunks.
+        """
         try:
             while True:
-                for _ in range(rounds := pipe.recv()):
+                rounds = pipe.recv()
+                for _ in range(rounds):
                     self._asleep.acquire()
                     self._woken.release()
                     self._asleep.acquire()
                     self._asleep.release()
                 pipe.send(0 if rounds else self._locked_chunks())
-        finally:  # the run has ended
+        finally:  # The run has ended.
             os._exit(0)
 
 
-def _serve(words: list[str], port: int, pipe: Connection) -> NoReturn:
+def _serve(arguments: list[str], port: int, pipe: Connection) -> NoReturn:
+    """Run LMCache's server in this forked process, and kill the simulation if the server ends."""
     try:
-        threading.Thread(target=_Evictions().take_orders, args=[pipe]).start()
-        sys.argv = ["lmcache", *words, "--port", str(port), *awaited_sizes(port)]
+        threading.Thread(target=_EvictionClock().serve_requests, args=[pipe]).start()
+        sys.argv = ["lmcache", *arguments, "--port", str(port), *wait_for_sizes(port)]
         del sys.modules[_SERVER]
         runpy.run_module(_SERVER, run_name="__main__")
     except Exception as error:
         traceback.print_exception(error)
-        failures.note_error("engine", error)
+        failures.record_error("engine", error)
     finally:
-        os.kill(os.getppid(), signal.SIGKILL)  # or its connectors would wait for minutes
+        # Otherwise the run's KV connectors would wait for minutes.
+        os.kill(os.getppid(), signal.SIGKILL)
         os._exit(1)

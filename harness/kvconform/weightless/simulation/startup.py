@@ -1,4 +1,4 @@
-"""Engine cores from the words of `vllm serve`, by the release's own parser and config."""
+"""Starts engine cores from a `vllm serve` command, with the release's parser and config."""
 
 from typing import Any
 
@@ -6,21 +6,22 @@ from .. import observer, releases
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
 from ..protocol import CacheGeometry
-from .cores import Handover, SimulatedCore
+from .cores import KvTransferParams, SimulatedCore
 from .ledger import RequestLedger
 from .sidecar import LmcacheSidecar
 
 
-def start_core(words: list[str], number: int, sidecar: LmcacheSidecar | None) -> SimulatedCore:
+def start_core(argv: list[str], number: int, sidecar: LmcacheSidecar | None) -> SimulatedCore:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
-    config, ledger = engine_config(words), RequestLedger()
+    config = engine_config(argv)
+    ledger = RequestLedger()
     if sidecar:
         config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
-    observer.waiting.append(ledger)
+    observer.next_observers.append(ledger)
     return SimulatedCore(
-        number, EngineCore(config, Executor.get_class(config), True), ledger, _request, sidecar
+        number, EngineCore(config, Executor.get_class(config), True), ledger, _make_request, sidecar
     )
 
 
@@ -34,11 +35,14 @@ def geometry(core: SimulatedCore) -> CacheGeometry:
     )
 
 
-def _request(name: str, tokens: list[int], output: int, now: float, handover: Handover) -> Any:
+def _make_request(
+    request_id: str, tokens: list[int], output_tokens: int, now: float, transfer_params: KvTransferParams
+) -> Any:
+    """Build a vLLM request that generates exactly `output_tokens` tokens."""
     from vllm import SamplingParams
 
-    extra = handover and {"kv_transfer_params": handover}
-    sampling = SamplingParams(max_tokens=output, ignore_eos=True, temperature=0, extra_args=extra)
-    return releases.core_request(
-        request_id=name, prompt_token_ids=tokens, sampling_params=sampling, arrival_time=now
+    extra = {"kv_transfer_params": transfer_params} if transfer_params else None
+    sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True, temperature=0, extra_args=extra)
+    return releases.make_core_request(
+        request_id=request_id, prompt_token_ids=tokens, sampling_params=sampling, arrival_time=now
     )

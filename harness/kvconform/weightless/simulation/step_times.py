@@ -1,4 +1,4 @@
-"""How long a step takes. `StepTimes` says what each term stands for."""
+"""Computes the modelled duration of a step. `StepTimes` explains each term."""
 
 from dataclasses import dataclass, field
 
@@ -12,9 +12,9 @@ class StepBatch:
     decodes: list[int] = field(default_factory=list)
     """The length that each decoding request has reached."""
     prefills: list[tuple[int, int]] = field(default_factory=list)
-    """The start and the end of each stretch that is computed at once. Drafts are such a stretch."""
+    """The start and end of each token range that is computed at once, including speculative tokens."""
     stall_s: float = 0
-    """For which it waits for copies."""
+    """The time for which the step waits for KV copies."""
 
     @property
     def has_work(self) -> bool:
@@ -26,14 +26,15 @@ class StepBatch:
 
 
 def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[float, float]:
-    """Return the duration of a step, and the work of all its ranks, both in seconds.
+    """Return the duration of a step and the total work of its ranks, both in seconds.
 
     Work leaves out reading the weights, which takes as long for one token as for a full batch. Ranks that
-    share their experts wait for the slowest, and all of them work on each other's tokens.
+    share their experts wait for the slowest rank, and all of them work on each other's tokens.
     """
-    decodes, prefill = sum(len(one.decodes) for one in batches), sum(one.prefill_tokens for one in batches)
-    own_ms = [_own_ms(speed, batch) for batch in batches]
-    duration_ms, work_ms = speed.step_ms + max(own_ms), sum(own_ms)
+    decodes = sum(len(batch.decodes) for batch in batches)
+    prefill = sum(batch.prefill_tokens for batch in batches)
+    rank_ms = [_batch_ms(speed, batch) for batch in batches]
+    duration_ms, work_ms = speed.step_ms + max(rank_ms), sum(rank_ms)
     if experts := speed.experts:
         duration_ms += experts.read_ms * (1 - (1 - experts.share) ** (decodes + prefill))
         shared_ms = experts.decode_ms * decodes + experts.prefill_ms * prefill
@@ -42,11 +43,14 @@ def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[f
     return duration_ms / 1000, work_ms / 1000
 
 
-def _own_ms(speed: StepTimes, batch: StepBatch) -> float:
+def _batch_ms(speed: StepTimes, batch: StepBatch) -> float:
+    """Return the time that one rank spends on its batch, without the experts and the fixed time per step."""
     total = speed.decode_ms * len(batch.decodes) + speed.prefill_ms * batch.prefill_tokens
     for attention in speed.attention:
         lengths, window = batch.decodes, attention.window
-        read = sum([length if length < window else window for length in lengths] if window else lengths)
+        context_tokens = sum(
+            [length if length < window else window for length in lengths] if window else lengths
+        )
         pairs = sum((end - start) * min((start + end) / 2, window or end) for start, end in batch.prefills)
-        total += attention.decode_ms * read + attention.prefill_ms * pairs
+        total += attention.decode_ms * context_tokens + attention.prefill_ms * pairs
     return total

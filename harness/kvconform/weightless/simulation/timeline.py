@@ -1,25 +1,26 @@
-"""The caches and the queues over time."""
+"""Samples the cache usage and the queue lengths over a simulated run."""
 
 from .cores import SimulatedCore
 
-_MOST_SAMPLES = 400
+_MAX_SAMPLES = 400
 
 
 class TimelineSampler:
-    """The longer a run gets, the farther apart its samples are."""
+    """Takes a bounded number of samples of the cores, spaced farther apart as the run gets longer."""
 
     def __init__(self, cores: list[SimulatedCore]) -> None:
-        self._cores, self._interval_s = cores, 0.01
+        self._cores = cores
+        self._interval_s = 0.01
         self.due_s = 0.0
         self.samples: list[tuple[float, float, int, int]] = []
 
-    def take(self, now: float) -> None:
+    def take_sample(self, now: float) -> None:
         stats = [core.stats for core in self._cores if core.stats]
-        running = sum(one.num_running_reqs for one in stats)
-        waiting = max(sum(len(core.ledger.rows) for core in self._cores) - running, 0)
-        self.samples.append(
-            (now, sum(one.kv_cache_usage for one in stats) / len(self._cores), running, waiting)
-        )
-        if len(self.samples) > _MOST_SAMPLES:
-            self.samples, self._interval_s = self.samples[::2], 2 * now / _MOST_SAMPLES
+        running = sum(core_stats.num_running_reqs for core_stats in stats)
+        waiting = max(sum(len(core.ledger.results) for core in self._cores) - running, 0)
+        usage = sum(core_stats.kv_cache_usage for core_stats in stats) / len(self._cores)
+        self.samples.append((now, usage, running, waiting))
+        if len(self.samples) > _MAX_SAMPLES:
+            self.samples = self.samples[::2]
+            self._interval_s = 2 * now / _MAX_SAMPLES
         self.due_s = now + self._interval_s
