@@ -1,1 +1,1 @@
-"""KV that leaves the engine. Each connector is the release's own, and only its copies are ours."""
+"""Runs KV connectors without a GPU. Each is the release's code, with only its KV copies replaced."""

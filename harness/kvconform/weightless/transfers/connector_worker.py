@@ -1,4 +1,4 @@
-"""What stands in for the copies of one connector's worker half."""
+"""The base class for replacing a KV connector's GPU copies, and its access to the engine's blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,43 +10,47 @@ from ..shadow import NOTHING
 
 @dataclass(frozen=True)
 class EngineBlocks:
-    """The engine's blocks. A tier copies their shadow KV, where that is followed."""
+    """The engine's KV blocks as a KV connector sees them. Copies move shadow KV, if that is tracked."""
 
     slots: Any
-    watcher: WorkerObserver
+    observer: WorkerObserver
     bytes_by_group: list[int]
-    """Of a block, on one GPU."""
+    """The size of one block of each KV cache group, on one GPU."""
 
     @property
-    def are_followed(self) -> bool:
-        return self.slots is not None and self.watcher.follows_kv
+    def has_shadow_kv(self) -> bool:
+        return self.slots is not None and self.observer.follows_kv
 
     def read(self, blocks: Sequence[int]) -> list[Any]:
-        return list(self.slots[list(blocks)]) if self.are_followed else []
+        return list(self.slots[list(blocks)]) if self.has_shadow_kv else []
 
-    def write(self, blocks: Sequence[int], rows: Sequence[Any]) -> None:
-        """A row of None is what nothing has stored."""
-        for block, row in zip(blocks, rows, strict=False) if self.are_followed else ():
-            self.slots[block] = NOTHING if row is None else row
+    def write(self, blocks: Sequence[int], contents: Sequence[Any]) -> None:
+        """Set the shadow KV of `blocks`. A content of None marks a block as holding no valid KV."""
+        if not self.has_shadow_kv:
+            return
+        for block, content in zip(blocks, contents, strict=False):
+            self.slots[block] = NOTHING if content is None else content
 
-    def spoil(self, blocks: Sequence[int]) -> None:
-        """While a copy into them is under way."""
+    def invalidate(self, blocks: Sequence[int]) -> None:
+        """Mark `blocks` as holding no valid KV, because a copy into them is in flight."""
         self.write(blocks, [None] * len(blocks))
 
 
 class ConnectorWorker:
-    capacity: tuple[int, int] | None = None
-    """The tokens of a chunk, and the chunks."""
+    """The base class of the objects that replace the GPU copies on a KV connector's worker side."""
 
-    def locks(self, scheduler_side: Any) -> int:
-        """The entries that cannot be evicted. `scheduler_side` is the same connector's other half."""
+    capacity: tuple[int, int] | None = None
+    """The tokens per chunk and the number of chunks of the connector's cache tier, if it has one."""
+
+    def count_locks(self, scheduler_side: Any) -> int:
+        """Return how many entries cannot be evicted. `scheduler_side` is the scheduler's connector."""
         return 0
 
     def finish_step(self) -> None:
-        """After the connector's last call of a step."""
+        """Do any work that must follow the connector's last call in a step."""
 
 
-def worker_half(vllm_config: Any, kv_cache_config: Any) -> Any:
+def create_worker_connector(vllm_config: Any, kv_cache_config: Any) -> Any:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 

@@ -1,4 +1,4 @@
-"""The worker half of the connector to LMCache's server. Each rank has its own, as the server awaits all."""
+"""Runs the worker side of LMCacheMPConnector, which connects to LMCache's server."""
 
 import copy
 import dataclasses
@@ -11,68 +11,75 @@ from unittest import mock
 
 from .. import releases
 from ..failures import SilentEngineFault
-from ..lmcache_server import PORT_KEY, RequestedCapacity, tell_sizes
-from .connector_worker import ConnectorWorker, EngineBlocks, worker_half
+from ..lmcache_server import PORT_KEY, RequestedCapacity, publish_sizes
+from .connector_worker import ConnectorWorker, EngineBlocks, create_worker_connector
 from .lmcache_wire import LmcacheRank, LmcacheTransport, copy_within_the_step
 from .staging import BYTES_PER_TOKEN, StagingTensors
 
 _CHUNK_SIZE = 256
-_AMPLE_CHUNKS, _AMPLE_BYTES = 16_384, 2**30
+# An unbounded cache gets the smaller of these two sizes.
+_UNBOUNDED_CHUNKS, _UNBOUNDED_BYTES = 16_384, 2**30
 
 
 class LmcacheClientWorker(ConnectorWorker):
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: EngineBlocks) -> None:
-        self._config, self._pages = vllm_config, pages
-        self._block_sizes = [releases.group_facts(group)[2] for group in kv_cache_config.kv_cache_groups]
-        # One layer stands for each group.
+    """The worker-side connectors to LMCache's server: one per rank, because the server awaits all ranks."""
+
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, engine_blocks: EngineBlocks) -> None:
+        self._config, self._engine_blocks = vllm_config, engine_blocks
+        self._block_sizes = [releases.group_properties(group)[2] for group in kv_cache_config.kv_cache_groups]
+        # One layer represents each group.
         self._layout = copy.copy(kv_cache_config)
         self._layout.kv_cache_groups = [
             dataclasses.replace(group, layer_names=group.layer_names[:1])
             for group in kv_cache_config.kv_cache_groups
         ]
         self._size_the_server()
-        self.ranks = [self._connected(number) for number in range(vllm_config.parallel_config.world_size)]
+        self.ranks = [self._connect_rank(number) for number in range(vllm_config.parallel_config.world_size)]
         _unlink_shared_memory()
-        LmcacheTransport(pages.watcher.bus)  # the scheduler's half is made next
+        # This transport is for the scheduler side, which vLLM creates next.
+        LmcacheTransport(engine_blocks.observer.bus)
 
     def _size_the_server(self) -> None:
-        """So that it holds as many of our small chunks as it would of the model's."""
-        asked, model, block = (
-            RequestedCapacity.from_variable(),
-            self._config.model_config,
-            math.lcm(*self._block_sizes),
-        )
-        chunk = -(-(asked.chunk_size or _CHUNK_SIZE) // block) * block
+        """Size the server so that it holds as many small staged chunks as it would hold real ones."""
+        requested = RequestedCapacity.from_variable()
+        model = self._config.model_config
+        block_tokens = math.lcm(*self._block_sizes)
+        chunk_tokens = -(-(requested.chunk_size or _CHUNK_SIZE) // block_tokens) * block_tokens
         writers = 1 if model.use_mla and not model.is_hybrid else self._config.parallel_config.world_size
-        pages = zip(self._pages.bytes_by_group, self._block_sizes, strict=True)
-        real_bytes = writers * sum(chunk // tokens * size for size, tokens in pages)
-        staged_bytes = writers * chunk * BYTES_PER_TOKEN * len(self._block_sizes)
-        if asked.bytes:
-            chunks = asked.bytes // real_bytes
-        elif asked.tokens:
-            chunks = asked.tokens // chunk
+        group_sizes = zip(self._engine_blocks.bytes_by_group, self._block_sizes, strict=True)
+        real_bytes = writers * sum(chunk_tokens // tokens * size for size, tokens in group_sizes)
+        staged_bytes = writers * chunk_tokens * BYTES_PER_TOKEN * len(self._block_sizes)
+        if requested.bytes:
+            chunks = requested.bytes // real_bytes
+        elif requested.tokens:
+            chunks = requested.tokens // chunk_tokens
         else:
-            chunks = asked.chunks or min(_AMPLE_CHUNKS, _AMPLE_BYTES // staged_bytes)
-        self.capacity = chunk, chunks
+            chunks = requested.chunks or min(_UNBOUNDED_CHUNKS, _UNBOUNDED_BYTES // staged_bytes)
+        self.capacity = chunk_tokens, chunks
         port = self._config.kv_transfer_config.kv_connector_extra_config[PORT_KEY]
-        tell_sizes(port, asked.chunk_size or chunk, max(chunks, 1) * staged_bytes)
+        publish_sizes(port, requested.chunk_size or chunk_tokens, max(chunks, 1) * staged_bytes)
 
-    def _connected(self, number: int) -> Any:
-        staging = StagingTensors(self._config, self._block_sizes, None if number else self._pages)
-        LmcacheTransport(self._pages.watcher.bus, rank := LmcacheRank(number, self._pages, staging))
+    def _connect_rank(self, number: int) -> Any:
+        """Create the connector of rank `number`, and register its staging tensors with the server."""
+        staging = StagingTensors(self._config, self._block_sizes, None if number else self._engine_blocks)
+        rank = LmcacheRank(number, self._engine_blocks, staging)
+        LmcacheTransport(self._engine_blocks.observer.bus, rank)
         try:
             with mock.patch.object(self._config.parallel_config, "rank", number):
-                connector = worker_half(self._config, self._layout)
+                connector = create_worker_connector(self._config, self._layout)
         except ValueError as refusal:
-            raise SilentEngineFault(f"LMCache's connector refuses: {refusal}") from None
+            raise SilentEngineFault(f"LMCache's connector refuses this deployment: {refusal}") from None
         groups = zip(self._layout.kv_cache_groups, staging.tensors, strict=True)
-        # It would view a GPU's pages anew, and ours are in their final shape.
-        as_they_are = {"apply_kv_cache_group_edits": lambda _, tensors, *__, **___: tensors}
+        # The connector would reshape a GPU's KV tensors, but the staging tensors already have their final
+        # shape.
+        no_reshaping = {"apply_kv_cache_group_edits": lambda _, tensors, *__, **___: tensors}
         with (
-            mock.patch.dict(vars(inspect.getmodule(connector)), as_they_are),
-            releases.in_the_layout_of_our_tensors(self._config.cache_config),
+            mock.patch.dict(vars(inspect.getmodule(connector)), no_reshaping),
+            releases.use_staging_layout(self._config.cache_config),
         ):
-            connector.register_kv_caches({layer: one for group, one in groups for layer in group.layer_names})
+            connector.register_kv_caches(
+                {layer: tensor for group, tensor in groups for layer in group.layer_names}
+            )
         adapter = connector.worker_adapter
         rank.groups.extend([info.engine_group_id for info in adapter.engine_group_infos] or [0])
         if not releases.lmcache_server_copies(adapter.transfer_ctx):
@@ -81,9 +88,9 @@ class LmcacheClientWorker(ConnectorWorker):
 
 
 def _unlink_shared_memory() -> None:
-    """Without a GPU, the KV reaches the server through files. It has mapped them by now.
+    """Delete the shared memory files that carry KV to the server without a GPU, now that it has mapped them.
 
-    LMCache unlinks them only at a clean exit, so each server that is ended would leave its own behind.
+    LMCache deletes them only at a clean exit, so each server that is killed would leave its files behind.
     """
     for path in Path("/dev/shm").glob(f"lmcache_kv_{os.getpid()}_*"):
         path.unlink()

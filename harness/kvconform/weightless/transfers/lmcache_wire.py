@@ -1,7 +1,7 @@
-"""What LMCache's connector sends to its server, put on our clock.
+"""Intercepts the messages from LMCache's connector to its server, and puts them on the virtual clock.
 
-The server keeps real time, and works on several threads. So each message is awaited, which makes a run
-repeat. A copy is sent only at the time when the bus has it end.
+The server runs in real time on several threads, so each message is awaited to make a run reproducible. A copy
+is sent to the server only at the time when it ends on the bus.
 """
 
 import functools
@@ -14,43 +14,49 @@ from typing import Any
 from lmcache.v1.multiprocess.futures import MessagingFuture
 
 from .. import releases
-from ..bus import LOAD, LOOKUP, STORE, Bus, Copy
+from ..bus import FETCH, LOOKUP, STORE, Bus, Copy
 from .connector_worker import EngineBlocks
 from .staging import StagingTensors
 
-_LANES = {"store": STORE, "retrieve": LOAD}
-_TABLES = 2  # their place in a copy's message
-_LONGEST_WAIT_S = 60
+_LANES = {"store": STORE, "retrieve": FETCH}
+_TABLES_INDEX = 2  # The block tables are at this index in the fields of a copy's message.
+_TIMEOUT_S = 60
 Tables = list[list[int]]
 Send = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
 class LmcacheRank:
+    """One worker rank of LMCache's connector, with its staging tensors."""
+
     number: int
-    pages: EngineBlocks
+    engine_blocks: EngineBlocks
     staging: StagingTensors
     groups: list[int] = field(default_factory=list)
-    """vLLM's number for each of LMCache's tables, once it has registered."""
+    """The vLLM KV cache group of each of LMCache's block tables, filled in once the rank has registered."""
 
     def bytes_in(self, tables: Tables) -> int:
-        sizes = (self.pages.bytes_by_group[group] for group in self.groups)
+        """Return the size of the real model's KV in the blocks of `tables`, not counting null blocks."""
+        sizes = (self.engine_blocks.bytes_by_group[group] for group in self.groups)
         return sum(size * sum(map(bool, table)) for size, table in zip(sizes, tables, strict=True))
 
-    def copy(self, tables: Tables, is_loaded: bool, send: Callable[[Tables], Any]) -> Any:
-        """`send` has the server copy these blocks of the staging, and waits for that."""
-        with self.staging.holding(dict(zip(self.groups, tables, strict=True)), keeps_changes=is_loaded):
+    def copy(self, tables: Tables, is_fetch: bool, send: Callable[[Tables], Any]) -> Any:
+        """Stage the blocks of `tables`, and return the result of calling `send` with their staged ids.
+
+        `send` must have the blocks copied, and wait until that is done.
+        """
+        with self.staging.stage(dict(zip(self.groups, tables, strict=True)), keeps_changes=is_fetch):
             return send([self.staging.numbered(table) for table in tables])
 
 
-class _Answer(MessagingFuture):
-    """That of a copy on the bus."""
+class _CopyFuture(MessagingFuture):
+    """The future of a store or fetch message, which is done when the bus reports the copy."""
 
     bus: Bus
     copy: Copy
 
     def query(self) -> bool:
-        return self.bus.is_over(self.copy)
+        return self.bus.is_finished(self.copy)
 
     def wait(self, timeout: float | None = None) -> bool:
         self.bus.wait([self.copy])
@@ -58,18 +64,21 @@ class _Answer(MessagingFuture):
 
 
 class LmcacheTransport:
-    """Takes the messages of the clients that are made while it is the latest."""
+    """Handles the messages of each LMCache client that is created while this is the latest transport.
+
+    A transport without a `rank` belongs to the connector's scheduler side.
+    """
 
     latest: "LmcacheTransport"
 
     def __init__(self, bus: Bus, rank: LmcacheRank | None = None) -> None:
-        """Without a rank, it is the scheduler's."""
         self._bus, self._rank = bus, rank
         self._lookups: dict[str, Copy] = {}
         LmcacheTransport.latest = self
         _intercept()
 
     def send(self, kind: str, fields: list[Any], send: Send) -> Any:
+        """Pass one message on to the server through `send`, and return the future of its answer."""
         if kind in _LANES:
             return self._copy(_LANES[kind], fields, send)
         if kind == "lookup":
@@ -78,74 +87,83 @@ class LmcacheTransport:
             self._lookups.pop(fields[0], None)
         elif kind == "query_prefetch_status":
             return self._lookup_result(fields, send)
-        return _awaited(send(fields))
+        return _wait_for(send(fields))
 
     def _lookup_result(self, fields: list[Any], send: Send) -> Any:
-        """None says that the server is still looking."""
-        if (lookup := self._lookups.get(fields[0])) and not self._bus.is_over(lookup):
-            (answer := MessagingFuture()).set_result(None)
+        """Return the future of a lookup's result, which holds None until the lookup has ended on the bus."""
+        if (lookup := self._lookups.get(fields[0])) and not self._bus.is_finished(lookup):
+            answer = MessagingFuture()
+            answer.set_result(None)
             return answer
-        while (answer := send(fields)).result(_LONGEST_WAIT_S) is None:
+        while (answer := send(fields)).result(_TIMEOUT_S) is None:
             pass
         return answer
 
-    def _copy(self, lane: str, fields: list[Any], send: Send) -> _Answer:
+    def _copy(self, lane: str, fields: list[Any], send: Send) -> _CopyFuture:
+        """Queue a store or a fetch on the bus, and send it to the server when it ends there."""
         assert self._rank
-        rank, answer, tables = self._rank, _Answer(), [list(table) for table in fields[_TABLES]]
-        fails = lane == LOAD and not rank.number and self._bus.fails()
+        rank = self._rank
+        answer = _CopyFuture()
+        tables = [list(table) for table in fields[_TABLES_INDEX]]
+        should_fail = lane == FETCH and not rank.number and self._bus.should_fail_fetch()
 
         def send_staged(staged: Tables) -> Any:
-            return send([*fields[:_TABLES], staged, *fields[_TABLES + 1 :]]).result(_LONGEST_WAIT_S)
+            return send([*fields[:_TABLES_INDEX], staged, *fields[_TABLES_INDEX + 1 :]]).result(_TIMEOUT_S)
 
-        def land() -> None:
-            event, is_done = rank.copy(tables, lane == LOAD and not fails, send_staged)
-            answer.set_result((event, is_done and not fails))
+        def send_to_server() -> None:
+            event, is_done = rank.copy(tables, lane == FETCH and not should_fail, send_staged)
+            answer.set_result((event, is_done and not should_fail))
 
-        answer.bus, answer.copy = self._bus, self._bus.send(lane, rank.bytes_in(tables), land, rank.number)
+        answer.bus = self._bus
+        answer.copy = self._bus.send(lane, rank.bytes_in(tables), send_to_server, rank.number)
         return answer
 
 
-def _awaited(answer: Any) -> Any:
-    if isinstance(answer, MessagingFuture):  # and no stream
-        answer.wait(_LONGEST_WAIT_S)
+def _wait_for(answer: Any) -> Any:
+    if isinstance(answer, MessagingFuture):  # A stream is not waited for.
+        answer.wait(_TIMEOUT_S)
     return answer
 
 
 @functools.cache
 def _intercept() -> None:
+    """Patch LMCache's message queue client to send the main thread's messages through a transport."""
     client = releases.lmcache_message_client()
     start, submit = client.__init__, client.submit_request
 
-    def start_on_a_wire(self: Any, *args: Any, **named: Any) -> None:
-        self.kvconform_wire = LmcacheTransport.latest
-        start(self, *args, **named)
+    def init_with_transport(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.kvconform_transport = LmcacheTransport.latest
+        start(self, *args, **kwargs)
 
-    def submit_on_its_wire(self: Any, kind: Any, fields: list[Any], *more: Any) -> Any:
-        # The heartbeat has a thread of its own, and so has what reads the answers.
+    def submit_through_transport(self: Any, kind: Any, fields: list[Any], *rest: Any) -> Any:
+        # The heartbeat and the reader of the answers run on other threads, and bypass the transport.
         if threading.current_thread() is not threading.main_thread():
-            return submit(self, kind, fields, *more)
+            return submit(self, kind, fields, *rest)
         name = str(getattr(kind, "name", kind)).lower()
-        return self.kvconform_wire.send(name, fields, lambda changed: submit(self, kind, changed, *more))
+        return self.kvconform_transport.send(name, fields, lambda changed: submit(self, kind, changed, *rest))
 
-    client.__init__, client.submit_request = start_on_a_wire, submit_on_its_wire
+    client.__init__, client.submit_request = init_with_transport, submit_through_transport
 
 
 def copy_within_the_step(context: Any, rank: LmcacheRank) -> None:
-    """In the mode `engine_driven` the worker itself copies, and the step waits for that."""
+    """Patch a transfer context for LMCache's mode `engine_driven`.
 
-    def staged(lane: str, submit: Callable[..., Any], *args: Any, **named: Any) -> Any:
-        call, bus = inspect.signature(submit).bind(*args, **named), rank.pages.watcher.bus
+    In that mode the worker copies the KV, and the step waits for the copy.
+    """
+
+    def submit_staged(lane: str, submit: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(submit).bind(*args, **kwargs)
+        bus = rank.engine_blocks.observer.bus
         tables = call.arguments["block_ids"]
 
-        def send_staged(numbered: Tables) -> Any:
-            call.arguments["block_ids"] = numbered
-            return _awaited(submit(*call.args, **call.kwargs))
+        def send_staged(staged_tables: Tables) -> Any:
+            call.arguments["block_ids"] = staged_tables
+            return _wait_for(submit(*call.args, **call.kwargs))
 
-        if not rank.number:  # the ranks copy side by side
+        if not rank.number:  # The ranks copy in parallel, so only the first rank's time counts.
             bus.wait([bus.send(lane, rank.bytes_in(tables))])
-        return rank.copy(tables, lane == LOAD, send_staged)
+        return rank.copy(tables, lane == FETCH, send_staged)
 
     for kind, lane in _LANES.items():
-        setattr(
-            context, f"submit_{kind}", functools.partial(staged, lane, getattr(context, f"submit_{kind}"))
-        )
+        method = f"submit_{kind}"
+        setattr(context, method, functools.partial(submit_staged, lane, getattr(context, method)))

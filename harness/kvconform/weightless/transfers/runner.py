@@ -1,4 +1,4 @@
-"""A connector's worker half, called as a GPU's model runner calls it."""
+"""Calls the worker side of a KV connector in the same way as vLLM's GPU model runner."""
 
 import functools
 from contextlib import ExitStack
@@ -9,96 +9,110 @@ from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 
 from .. import releases
 from ..hooks import hook
-from .connector_worker import ConnectorWorker, EngineBlocks, worker_half
+from .connector_worker import ConnectorWorker, EngineBlocks, create_worker_connector
 from .offload import OffloadingWorker
 from .simple import SimpleOffloadWorker
 
-_IN_A_STEP = SimpleNamespace(attn_metadata=True)  # without that, LMCache loads nothing and says nothing
+# Without `attn_metadata`, LMCache silently fetches nothing.
+_FORWARD_CONTEXT = SimpleNamespace(attn_metadata=True)
 
 
-def _parts(connector: Any) -> list[Any]:
+def _sub_connectors(connector: Any) -> list[Any]:
+    """Return the connectors within a MultiConnector, or else a list of just `connector`."""
     return connector._connectors if type(connector).__name__ == "MultiConnector" else [connector]
 
 
 class ConnectorRunner:
-    def __init__(self, vllm_config: Any, kv_cache_config: Any, pages: EngineBlocks) -> None:
-        self._world_size, self._block_size = (
-            vllm_config.parallel_config.world_size,
-            vllm_config.cache_config.block_size,
-        )
-        self._pages, self._engine_id = pages, vllm_config.kv_transfer_config.engine_id
+    """Creates an engine's worker-side KV connectors, and calls them at each step."""
+
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, engine_blocks: EngineBlocks) -> None:
+        self._world_size = vllm_config.parallel_config.world_size
+        self._block_size = vllm_config.cache_config.block_size
+        self._engine_blocks = engine_blocks
+        self._engine_id = vllm_config.kv_transfer_config.engine_id
         self.ranks: list[Any]
-        """The connector of each, or of the first, which then stands for all."""
-        self.halves: list[ConnectorWorker]
+        """The connector of each rank, or only that of the first rank, which then represents all."""
+        self.workers: list[ConnectorWorker]
         if vllm_config.kv_transfer_config.kv_connector == "LMCacheMPConnector":
             from .lmcache_client import LmcacheClientWorker
 
-            client = LmcacheClientWorker(vllm_config, kv_cache_config, pages)
-            self.ranks, self.halves = client.ranks, [client]
+            client = LmcacheClientWorker(vllm_config, kv_cache_config, engine_blocks)
+            self.ranks, self.workers = client.ranks, [client]
         else:
             self._connect_the_first_rank(vllm_config, kv_cache_config)
         self.package = type(self.ranks[0]).__module__.partition(".")[0]
         self._aggregator = KVOutputAggregator(len(self.ranks))
 
     def _connect_the_first_rank(self, vllm_config: Any, kv_cache_config: Any) -> None:
-        asked = repr(vllm_config.kv_transfer_config)
+        config_text = repr(vllm_config.kv_transfer_config)
         with ExitStack() as patches:
-            if "LMCacheConnectorV1" in asked:
+            if "LMCacheConnectorV1" in config_text:
                 from .lmcache_engine import LmcacheEngineWorker
 
-                self._lmcache = LmcacheEngineWorker(self._pages, self._block_size)
-                patches.enter_context(self._lmcache.hollowed())
-            if "NixlConnector" in asked:
-                from .nixl import standing_in
+                self._lmcache = LmcacheEngineWorker(self._engine_blocks, self._block_size)
+                patches.enter_context(self._lmcache.patch_for_shadow_kv())
+            if "NixlConnector" in config_text:
+                from .nixl import replace_nixl_worker
 
-                patches.enter_context(standing_in())
-            if vllm_config.model_config.use_mla and self._world_size > 1 and "OffloadingConnector" in asked:
+                patches.enter_context(replace_nixl_worker())
+            if (
+                vllm_config.model_config.use_mla
+                and self._world_size > 1
+                and "OffloadingConnector" in config_text
+            ):
                 with hook("MLA's ranks share one copy in the CPU tier", changes_hits=True):
-                    releases.share_the_cpu_tier()
-            self.ranks = [worker_half(vllm_config, kv_cache_config)]
-            self.halves = [self._half(part) for part in _parts(self.ranks[0])]
+                    releases.share_cpu_tier_between_ranks()
+            self.ranks = [create_worker_connector(vllm_config, kv_cache_config)]
+            self.workers = [self._attach_worker(part) for part in _sub_connectors(self.ranks[0])]
 
-    def _half(self, connector: Any) -> ConnectorWorker:
+    def _attach_worker(self, connector: Any) -> ConnectorWorker:
+        """Replace the GPU copies of one connector, and return the `ConnectorWorker` that now does them."""
         match type(connector).__name__:
             case "OffloadingConnector":
-                return OffloadingWorker(connector, self._pages, self._block_size)
+                return OffloadingWorker(connector, self._engine_blocks, self._block_size)
             case "SimpleCPUOffloadConnector":
-                return SimpleOffloadWorker(connector, self._pages, self._block_size)
+                return SimpleOffloadWorker(connector, self._engine_blocks, self._block_size)
             case "LMCacheConnectorV1" | "LMCacheConnectorV1Dynamic":
                 self._lmcache.attach(connector)
                 return self._lmcache
-        connector.attach(self._pages, self._engine_id)  # our own, in NIXL's place
+        connector.attach(self._engine_blocks, self._engine_id)  # This connector is kvconform's `NixlWorker`.
         return cast(ConnectorWorker, connector)
 
-    def flush(self, step: Any) -> None:
+    def handle_preemptions(self, scheduler_output: Any) -> None:
         for connector in self.ranks:
-            releases.tell_of_preemptions(connector, step)
+            releases.notify_preemptions(connector, scheduler_output)
 
-    def load(self, step: Any) -> set[int]:
-        """Gives the blocks whose loads have failed."""
+    def fetch(self, scheduler_output: Any) -> set[int]:
+        """Start a step's fetches, and return the blocks whose fetch has failed."""
         for connector in self.ranks:
-            connector.bind_connector_metadata(step.kv_connector_metadata)
-            connector.start_load_kv(_IN_A_STEP)
+            connector.bind_connector_metadata(scheduler_output.kv_connector_metadata)
+            connector.start_load_kv(_FORWARD_CONTEXT)
         return {block for connector in self.ranks for block in connector.get_block_ids_with_load_errors()}
 
-    def store(self, step: Any, invalid: set[int]) -> Any:
-        """Gives what the ranks report together."""
+    def store(self, scheduler_output: Any, invalid: set[int]) -> Any:
+        """Finish a step's stores, and return the combined `KVConnectorOutput` of all ranks."""
         for connector in self.ranks:
             connector.wait_for_save()
-        for half in self.halves:
-            half.finish_step()
-        outputs = [releases.transfer_output(connector, step, invalid) for connector in self.ranks]
+        for worker in self.workers:
+            worker.finish_step()
+        outputs = [
+            releases.collect_connector_output(connector, scheduler_output, invalid)
+            for connector in self.ranks
+        ]
         for connector in self.ranks:
             connector.clear_connector_metadata()
         if len(outputs) > 1:
             by_rank = [SimpleNamespace(kv_connector_output=output) for output in outputs]
             return self._aggregator.aggregate(by_rank).kv_connector_output
         (output,) = outputs
-        if (own := releases.optional(output, "kv_connector_worker_meta")) is not None:
+        if (rank_meta := releases.optional(output, "kv_connector_worker_meta")) is not None:
+            # The scheduler expects a report from every rank, so the first rank's is repeated.
             output.kv_connector_worker_meta = functools.reduce(
-                lambda some, one: some.aggregate(one), [own] * self._world_size
+                lambda total, meta: total.aggregate(meta), [rank_meta] * self._world_size
             )
         return output
 
     def locks(self, scheduler_side: Any) -> int:
-        return sum(half.locks(part) for half, part in zip(self.halves, _parts(scheduler_side), strict=True))
+        """Return how many entries of the connectors' cache tiers cannot be evicted."""
+        pairs = zip(self.workers, _sub_connectors(scheduler_side), strict=True)
+        return sum(worker.count_locks(part) for worker, part in pairs)

@@ -1,14 +1,14 @@
-"""vLLM's SimpleCPUOffloadConnector."""
+"""Runs vLLM's SimpleCPUOffloadConnector on the shadow KV."""
 
 import sys
 from types import SimpleNamespace
 from typing import Any
 
-from ..bus import DISK, LOAD, STORE
+from ..bus import DISK, FETCH, STORE
 from ..hooks import require
 from .connector_worker import ConnectorWorker, EngineBlocks
 
-# All that its worker asks of CUDA beside the copies.
+# This replaces `torch` in the connector's worker, which needs nothing else from CUDA but the copies.
 _NO_STREAMS = SimpleNamespace(
     Event=lambda: SimpleNamespace(record=lambda stream: None),
     cuda=SimpleNamespace(current_stream=lambda: None),
@@ -16,17 +16,20 @@ _NO_STREAMS = SimpleNamespace(
 
 
 class SimpleOffloadWorker(ConnectorWorker):
-    """It takes the place of the worker's copy backend."""
+    """Replaces the copy backend of SimpleCPUOffloadConnector's worker."""
 
-    def __init__(self, connector: Any, pages: EngineBlocks, block_size: int) -> None:
-        self._pages, self._bus = pages, pages.watcher.bus
-        self._held: dict[int, Any] = {}
-        if side := connector.worker_handler:  # without prefix caching there is none
-            require(side, "_backend")
-            side._backend, vars(sys.modules[type(side).__module__])["torch"] = self, _NO_STREAMS
-            self._is_on_disk = bool(vars(side).get("disk_mode"))
-            size = side.disk_capacity_bytes if self._is_on_disk else side.cpu_capacity_bytes
-            blocks = vars(side).get("_num_cpu_blocks_override") or size // max(pages.bytes_by_group)
+    def __init__(self, connector: Any, engine_blocks: EngineBlocks, block_size: int) -> None:
+        self._engine_blocks, self._bus = engine_blocks, engine_blocks.observer.bus
+        self._stored: dict[int, Any] = {}
+        if handler := connector.worker_handler:  # There is no handler without prefix caching.
+            require(handler, "_backend")
+            handler._backend = self
+            vars(sys.modules[type(handler).__module__])["torch"] = _NO_STREAMS
+            self._is_on_disk = bool(vars(handler).get("disk_mode"))
+            size = handler.disk_capacity_bytes if self._is_on_disk else handler.cpu_capacity_bytes
+            blocks = vars(handler).get("_num_cpu_blocks_override") or size // max(
+                engine_blocks.bytes_by_group
+            )
             self.capacity = block_size, blocks
 
     def launch_copy(
@@ -38,26 +41,29 @@ class SimpleOffloadWorker(ConnectorWorker):
         events_list: list[Any],
         **_: Any,
     ) -> None:
+        """Start a store or a fetch on the bus, and append an event for its end to `events_list`."""
+
         def store() -> None:
-            self._held.update(zip(targets, self._pages.read(sources), strict=False))
+            self._stored.update(zip(targets, self._engine_blocks.read(sources), strict=False))
 
-        def load() -> None:
-            self._pages.write(targets, list(map(self._held.get, sources)))
+        def fetch() -> None:
+            self._engine_blocks.write(targets, list(map(self._stored.get, sources)))
 
-        self._pages.spoil(() if is_store else targets)
-        lane = DISK if self._is_on_disk else STORE if is_store else LOAD
-        copy = self._bus.send(
-            lane, len(sources) * max(self._pages.bytes_by_group), store if is_store else load
-        )
+        if not is_store:
+            self._engine_blocks.invalidate(targets)
+        cpu_lane = STORE if is_store else FETCH
+        lane = DISK if self._is_on_disk else cpu_lane
+        size = len(sources) * max(self._engine_blocks.bytes_by_group)
+        copy = self._bus.send(lane, size, store if is_store else fetch)
         event = SimpleNamespace(
-            query=lambda: self._bus.is_over(copy), synchronize=lambda: self._bus.wait([copy])
+            query=lambda: self._bus.is_finished(copy), synchronize=lambda: self._bus.wait([copy])
         )
         events_list.append((event_idx, event))
 
     def shutdown(self) -> None:
-        """It holds nothing of the machine's."""
+        """Do nothing, because this backend holds no system resources."""
 
-    def locks(self, scheduler_side: Any) -> int:
+    def count_locks(self, scheduler_side: Any) -> int:
         manager = scheduler_side.scheduler_manager
         blocks = manager.cpu_block_pool.blocks if manager else ()
         return sum(block.ref_cnt > 0 and not block.is_null for block in blocks)

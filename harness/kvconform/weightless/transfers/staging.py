@@ -1,4 +1,4 @@
-"""Small real tensors, through which the shadow KV reaches a tier that copies for itself.
+"""Small real tensors that carry the shadow KV to and from a KV connector that copies real bytes.
 
 They hold only the blocks of one copy, so their size does not grow with the cache.
 """
@@ -13,44 +13,52 @@ from .. import releases
 from ..shadow import NOTHING
 from .connector_worker import EngineBlocks
 
-# A slot is held once under each mask, so KV that comes back torn or swapped is no longer a slot's.
+# Each slot is stored once per mask, so that torn or swapped bytes no longer decode to a valid slot.
 _MASKS = np.array([0, 0x1F123BB5, 0x2C1B3C6D, 0x297A2D39], dtype=np.uint32)
 BYTES_PER_TOKEN = _MASKS.nbytes
 
 
 class StagingTensors:
-    """One tensor for each group of layers."""
+    """The staging tensors of one rank, with one tensor for each KV cache group.
 
-    def __init__(self, vllm_config: Any, block_sizes: list[int], pages: EngineBlocks | None) -> None:
-        """Without `pages`, it is that of a further rank, whose KV nothing follows."""
-        self._pages, longest = pages, vllm_config.model_config.max_model_len
+    `engine_blocks` is None for every rank but the first, since only the first has a shadow KV.
+    """
+
+    def __init__(self, vllm_config: Any, block_sizes: list[int], engine_blocks: EngineBlocks | None) -> None:
+        self._engine_blocks = engine_blocks
+        max_tokens = vllm_config.model_config.max_model_len if engine_blocks else 0
         self.tensors = [
-            releases.kv_tensor(
-                vllm_config.cache_config, 2 + longest // size * bool(pages), size, BYTES_PER_TOKEN
-            )
+            releases.kv_tensor(vllm_config.cache_config, 2 + max_tokens // size, size, BYTES_PER_TOKEN)
             for size in block_sizes
         ]
 
     def numbered(self, table: list[int]) -> list[int]:
-        """The places of these blocks in their tensor. Block 0 stands for none, here too."""
-        places = {block: place for place, block in enumerate(dict.fromkeys([0, *table]))}
-        return [places[block] if self._pages else min(block, 1) for block in table]
+        """Return the position of each block of `table` in the staging tensor. The null block 0 stays 0."""
+        positions = {block: position for position, block in enumerate(dict.fromkeys([0, *table]))}
+        return [positions[block] if self._engine_blocks else min(block, 1) for block in table]
 
     @contextmanager
-    def holding(self, tables: dict[int, list[int]], keeps_changes: bool) -> Iterator[None]:
-        """Around a copy from or to these blocks, by group."""
-        if not (self._pages and self._pages.are_followed):
+    def stage(self, tables: dict[int, list[int]], keeps_changes: bool) -> Iterator[None]:
+        """Put the shadow KV of the blocks in `tables` into the staging tensors for the length of one copy.
+
+        `tables` has a block table for each group. With `keeps_changes`, blocks that the copy changed are
+        written back to the shadow KV.
+        """
+        if not (self._engine_blocks and self._engine_blocks.has_shadow_kv):
             yield
             return
-        slots, staged = self._pages.slots, []
+        slots = self._engine_blocks.slots
+        staged = []
         for group, table in tables.items():
             blocks = np.array(list(dict.fromkeys([0, *table])))
-            view = releases.by_slot(self.tensors[group])[: len(blocks)]
-            rows = slots[blocks][:, np.arange(view.shape[1]) % slots.shape[1]]
-            view[:] = before = (rows[..., None] ^ _MASKS).reshape(view.shape)
+            view = releases.view_by_slot(self.tensors[group])[: len(blocks)]
+            block_slots = slots[blocks][:, np.arange(view.shape[1]) % slots.shape[1]]
+            view[:] = before = (block_slots[..., None] ^ _MASKS).reshape(view.shape)
             staged.append((blocks, view, before))
         yield
-        for blocks, view, before in staged if keeps_changes else ():
+        if not keeps_changes:
+            return
+        for blocks, view, before in staged:
             changed = (view != before).reshape(len(blocks), -1).any(axis=1)
             copies = view[changed].reshape(-1, view.shape[1], len(_MASKS))[:, : slots.shape[1]] ^ _MASKS
             is_whole = (copies == copies[..., :1]).all(axis=-1)
