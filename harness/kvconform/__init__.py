@@ -39,7 +39,7 @@ _MODULES = {
 }
 
 if not TYPE_CHECKING:
-    # Lazy, because every pytest run in this environment imports the package for `bootstrap`.
+    # The API is imported lazily, because every pytest run imports this package to load `plugin.bootstrap`.
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,5 @@
+"""Entry point for `python -m kvconform`."""
+
 import sys
 
 from kvconform.cli import main

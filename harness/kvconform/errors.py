@@ -1,4 +1,4 @@
-"""The ways in which kvconform says no. Each carries a message that is complete without a traceback."""
+"""kvconform's errors and warnings. Each carries a message that is complete without a traceback."""
 
 import warnings
 
@@ -8,7 +8,7 @@ class InputError(ValueError):
 
 
 class WriteError(InputError):
-    """An output cannot be written, and so is left as it was."""
+    """An output file cannot be written, so any earlier version of that file is left as it was."""
 
     def __init__(self, cause: str, outcome: str = "Nothing was changed.") -> None:
         super().__init__(f"{cause}. {outcome}")
@@ -24,29 +24,29 @@ def warn(message: str) -> None:
 
 
 class UnavailableError(InputError):
-    """A public trace is not on this machine, and downloading was not asked for."""
+    """A file that must be downloaded, such as a public trace, is not available on this machine."""
 
 
 class EngineError(RuntimeError):
     """An engine could not be installed or started, or it stopped answering.
 
-    Only the first line is stored. Addresses, paths and whatever a server said go after it.
+    Only the message's first line is stored. Addresses, paths and the server's output belong on later lines.
     """
 
 
 class HarnessFailure(EngineError):
-    """kvconform's own code does not fit this release. That says nothing about the release."""
+    """kvconform's code is incompatible with this engine release, which may itself be correct."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"kvconform does not support this release yet: {cause}")
 
 
 class ReleaseFailure(EngineError):
-    """The engine's own code refused its flags, or died on them."""
+    """The engine itself rejected its serve flags, or crashed while running with them."""
 
 
 class UnknownFlag(ReleaseFailure):
-    """It has no such flag."""
+    """The engine release does not know one of the serve flags that it was given."""
 
 
 class CheckFailure(AssertionError):
@@ -54,23 +54,26 @@ class CheckFailure(AssertionError):
 
 
 class SetupFailure(RuntimeError):
-    """A server of ours is not what it was started to be. That fails a check, and no deviation excuses it."""
+    """A check's precondition does not hold, such as a server having the settings it was started with.
+
+    The check fails, and a known deviation cannot excuse the failure.
+    """
 
 
 class Unsupported(RuntimeError):
-    """The user's server cannot support a check. The message gives the reason and the fix."""
+    """A check cannot run on the user's server. The message gives the reason and the fix."""
 
 
 class BeyondLimit(Unsupported):
-    """The check is past one of kvconform's own limits, through no fault of the server."""
+    """A check cannot run because of a limit of kvconform or of the case, not of the server."""
 
 
 class NoEstimate(InputError):
-    """kvconform has no rules for this cache. What is observed does not depend on them."""
+    """kvconform has no rules for estimating this cache's hits. The hits can still be observed."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"there is no estimate, as {reason}")
+        super().__init__(f"there is no estimate, because {reason}")
 
 
 class Inconclusive(RuntimeError):
-    """Hits differ, and something other than the engine may be the cause. The message gives the fix."""
+    """Hits differ, but something other than the engine may be the cause. The message gives the fix."""

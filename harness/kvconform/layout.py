@@ -1,4 +1,4 @@
-"""What an engine made of a deployment: all that an estimate needs to know about its caches."""
+"""The KV cache layout that an engine builds for a deployment, which is all that a hit estimate needs."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
 CHUNKED_ATTENTION = "chunked_attention"
 MAMBA = "mamba"
-_TIER_NAMES = {
+_CONNECTOR_NAMES = {
     "lmcache": "LMCache",
     "offload": "the CPU tier",
     "simple_offload": "the simple CPU tier",
@@ -22,43 +22,47 @@ _TIER_NAMES = {
 
 
 class TierLayout(StoredStruct, frozen=True, omit_defaults=True):
-    """A cache behind vLLM's own."""
+    """The layout of a cache tier behind the GPU's cache, which vLLM reaches through a KV connector."""
 
     kind: str
     version: str
-    """Of the package that it comes with."""
+    """The version of the package that provides the connector."""
     chunk_size: Count
     num_chunks: Count | None
-    """None for ample room, which a running server is taken to have."""
+    """The capacity in chunks. None means unbounded, which is assumed for a server that is already running."""
     mode: str | None = None
 
 
 def tier_name(kind: str) -> str:
-    return _TIER_NAMES.get(kind, f"the {kind} tier")
+    """Return the name that messages use for a kind of KV connector."""
+    return _CONNECTOR_NAMES.get(kind, f"the {kind} tier")
 
 
 class Layout(StoredStruct, frozen=True, kw_only=True):
+    """The KV cache groups, sizes and scheduler settings that one vLLM release uses for a deployment."""
+
     groups: Annotated[tuple[KvCacheGroup, ...], Meta(min_length=1)]
     block_size: Count
-    """The tokens that hits come in: a multiple of each group's block size."""
+    """The granularity of hits, in tokens. It is a multiple of each group's block size."""
     num_blocks: Count | None
-    """As vLLM counts them, with its null block. All groups share them. None for ample room."""
+    """The number of blocks that all groups share, including vLLM's null block. None means unbounded."""
     prefix_caching: bool = True
     max_model_len: Count | None = None
     tiers: tuple[TierLayout, ...] = ()
-    """The caches behind vLLM's own, nearest first."""
+    """The cache tiers behind the GPU's cache, nearest first."""
     ranks: Count = 1
-    """Data-parallel engines. Each has all that is described here to itself."""
+    """The number of data-parallel engines. Each has a separate cache with this layout."""
     prefill_chunk: Count = 8192
     async_scheduling: bool = True
     retention_interval: Amount | None = None
-    """Windows and Mamba cache a point to resume at every so many tokens: 0 for never, None for always."""
+    """The tokens between the points at which sliding-window and Mamba groups cache KV for a later hit. 0
+    means no periodic points, and None means every point."""
     speculation: Speculation | None = None
     hardware: str | None = None
     capacity_tokens: Amount | None = None
-    """The cache's size as vLLM logs it: how many requests of the longest kind fit, times that length."""
+    """The cache size that vLLM logs: the number of maximum-length requests that fit, times that length."""
     unknowns: tuple[str, ...] = ()
-    """What changes hits, and is not described by the fields above."""
+    """A clause for each setting that affects hits but that the fields above do not describe."""
 
     @property
     def has_states(self) -> bool:
@@ -66,30 +70,36 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
 
     @property
     def is_plain(self) -> bool:
-        """One group of full attention, and nothing else that changes hits."""
+        """Return whether there is a single full-attention group, and nothing else affects hits."""
         kinds = [group.kind for group in self.groups]
         return kinds == [FULL_ATTENTION] and not (self.speculation or self.unknowns)
 
     @property
     def largest_unit(self) -> int:
-        """Every cache can keep a prefix of this many tokens."""
+        """Return the largest block or chunk size, which is a prefix length that every cache can keep."""
         return max([self.block_size, *(tier.chunk_size for tier in self.tiers)])
 
     @property
     def usable_tokens(self) -> int:
+        """Return how many tokens the GPU's cache holds, not counting the null block."""
         assert self.num_blocks
         return (self.num_blocks - 1) * self.block_size
 
     @property
     def longest_request(self) -> int:
+        """Return the most tokens that one request can have, given `max_model_len` and the cache size."""
         return min(self.max_model_len or self.usable_tokens, self.usable_tokens)
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Of the attention layers, on one GPU. A Mamba state does not grow with the tokens."""
+        """Return the attention layers' KV bytes per token on one GPU.
+
+        Mamba state has a fixed size, so it is left out.
+        """
         attention = (group for group in self.groups if group.kind != MAMBA)
         return sum((group.bytes_per_block or 0) // group.block_size for group in attention)
 
 
 def full_attention(block_size: int) -> tuple[KvCacheGroup, ...]:
+    """Return the KV cache groups of a model that has only full attention."""
     return (KvCacheGroup(FULL_ATTENTION, block_size),)

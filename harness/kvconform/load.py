@@ -1,4 +1,4 @@
-"""A case's `load` key."""
+"""The `load` key of a case file, which describes concurrent traffic to simulate on a virtual clock."""
 
 from typing import Literal, get_args
 
@@ -7,11 +7,12 @@ from msgspec import to_builtins
 from kvconform.support.documents import Document, StoredStruct
 from kvconform.weightless.protocol import Hostile, Routing
 
-ALL_HOSTILE: tuple[Hostile, ...] = get_args(Hostile)
+ALL_FAULTS: tuple[Hostile, ...] = get_args(Hostile)
+"""Every kind of fault that fault injection supports."""
 
 
 class StatedStepTimes(StoredStruct, frozen=True, omit_defaults=True):
-    """Each takes the place of all that the default has for it."""
+    """The step times and bandwidths in `load.speed`. Each one fully replaces the modelled default."""
 
     step_ms: float | None = None
     decode_ms: float | None = None
@@ -22,23 +23,27 @@ class StatedStepTimes(StoredStruct, frozen=True, omit_defaults=True):
 
 
 class Load(StoredStruct, frozen=True):
+    """How a simulated case's requests overlap, and how they are spread over replicas."""
+
     users: int | None = None
-    """Sessions at once. Without them, requests come at the trace's own times."""
+    """The number of concurrent sessions. With None, requests arrive at the trace's timestamps."""
     speedup: float = 1
     think_s: float | None = None
     max_requests: int | None = None
     warmup: int = 0
-    """So many requests are sent first, and count in no figure."""
+    """The number of requests that are sent first to fill the caches, and that the metrics leave out."""
     replies: Literal["reused", "unused"] = "unused"
     replicas: int = 1
     prefill_replicas: int = 0
-    """With any, they compute the prompts, and `replicas` only decode."""
+    """The size of the prefill pool in prefill/decode disaggregation. If it is above 0, `replicas` only
+    decode."""
     hostile: tuple[Hostile, ...] = ()
+    """The faults to inject."""
     routing: Routing | None = None
     speed: StatedStepTimes = StatedStepTimes()
 
     def as_document(self) -> Document:
-        """As a case file states it."""
+        """Return the load as it is written in a case file."""
         return {
             key: value
             for key, value in to_builtins(self).items()

@@ -1,4 +1,4 @@
-"""The command line of `pytest` and `kvconform test`."""
+"""The command-line options that `pytest` and `kvconform test` share."""
 
 import argparse
 import sys
@@ -10,9 +10,9 @@ from kvconform.support import limits
 
 TEST_COMMAND = (sys.executable, "-P", "-m", "kvconform.plugin")
 PYTEST_SWITCH = "kvconform-checks.txt"
-"""A folder of cases that has this file turns the plugin on."""
+"""The file whose presence in a folder of cases turns the pytest plugin on."""
 OPTIONS_FILE = "--kvconform-options"
-"""Names a file with the Options that `gate` or `simulate` has already parsed. It is not for users."""
+"""An internal flag that names a file with the `Options` that `gate` or `simulate` has already parsed."""
 
 
 def number_from_zero(text: str) -> float:
@@ -23,88 +23,106 @@ def number_from_zero(text: str) -> float:
 
 def _positive_number(text: str) -> float:
     if not number_from_zero(text):
-        raise argparse.ArgumentTypeError("must be above 0")
+        raise argparse.ArgumentTypeError("must be greater than 0")
     return float(text)
 
 
-def _count_of_repeats(text: str) -> int:
+def _repeat_count(text: str) -> int:
     if text not in map(str, range(1, limits.REPEATS + 1)):
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {limits.REPEATS}, not {text}")
     return int(text)
 
 
-def _flag(help: str) -> dict[str, Any]:
+def _switch(help: str) -> dict[str, Any]:
     return {"action": "store_true", "help": help}
 
 
-def _value(metavar: str, help: str, **more: Any) -> dict[str, Any]:
-    return {"metavar": metavar, "help": help, **more}
+def _value_option(metavar: str, help: str, **settings: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help, **settings}
 
 
-def _values(metavar: str, help: str) -> dict[str, Any]:
-    return _value(metavar, f"{help} May be repeated.", action="append", default=[])
+def _repeatable_option(metavar: str, help: str) -> dict[str, Any]:
+    return _value_option(metavar, f"{help} May be repeated.", action="append", default=[])
 
 
 OPTIONS = {
-    "--cases": _values("DIR", "Case files, or folders of them. Default: ./cases, else the built-in ones."),
-    "--deployment": _value("FILE", "Read this deployment file in place of the one that the cases name."),
-    "--tokenizer": _values("PROFILE=PATH", "Take this profile's tokenizer from a folder."),
-    "--trust-remote-code": _flag("Let a tokenizer run its own code."),
-    "--trace-dir": _values("DIR", "Look for public traces in this folder."),
-    "--download": _flag("Fetch the public traces that are not on this machine."),
-    "--vllm": _value("VERSION", "Check this release, image, wheel, checkout or git ref, without weights."),
-    "--vllm-python": _value("PATH", "Check the vLLM of this environment, without weights."),
-    "--vllm-url": _value("URL", "Check this running server. An API key is read from VLLM_API_KEY."),
-    "--vllm-model": _value("NAME", "With --vllm-url: the served model to check, if there are several."),
-    "--vllm-arg": _values(
-        "ARG", "A flag of vllm serve, which wins over a case's flags. Write it as --vllm-arg=ARG."
+    "--cases": _repeatable_option(
+        "DIR", "Case files, or folders of them. Default: ./cases, else the built-in ones."
     ),
-    "--vllm-log": _value(
+    "--deployment": _value_option(
+        "FILE", "Read this deployment file instead of the one that the cases name."
+    ),
+    "--tokenizer": _repeatable_option(
+        "PROFILE=PATH", "Load this model profile's tokenizer from a local folder."
+    ),
+    "--trust-remote-code": _switch("Allow a tokenizer to run the custom code that comes with it."),
+    "--trace-dir": _repeatable_option("DIR", "Look for public traces in this folder."),
+    "--download": _switch("Download the public traces that are not on this machine."),
+    "--vllm": _value_option(
+        "VERSION", "Check this vLLM release, image, wheel, checkout or git ref. It runs without weights."
+    ),
+    "--vllm-python": _value_option(
+        "PATH", "Check the vLLM installed in this Python environment. It runs without weights."
+    ),
+    "--vllm-url": _value_option("URL", "Check this running server. An API key is read from VLLM_API_KEY."),
+    "--vllm-model": _value_option(
+        "NAME", "With --vllm-url: the served model to check, if there are several."
+    ),
+    "--vllm-arg": _repeatable_option(
+        "ARG", "A flag for vllm serve, which overrides a case's flags. Write it as --vllm-arg=ARG."
+    ),
+    "--vllm-log": _value_option(
         "FILE",
-        "With --vllm-url: that server's scheduler log. Otherwise a recorded log, which is checked against "
-        "the selected cases that it is a run of.",
+        "With --vllm-url: that server's scheduler log. Otherwise, a log that was recorded earlier, which is "
+        "checked against the selected cases whose requests it contains.",
     ),
-    "--vllm-layout": _value(
-        "FILE", "With --vllm-url: what `kvconform layout --json` prints for that server."
+    "--vllm-layout": _value_option(
+        "FILE", "With --vllm-url: a file with the output of `kvconform layout --json` for that server."
     ),
-    "--hardware": _value(
+    "--hardware": _value_option(
         "GPU",
-        "The GPU that weightless servers stand for, where a case names none: its name, or a YAML file that "
-        "describes it. Default: h100.",
+        "The GPU to assume when vLLM runs without weights and the case names no GPU. Give its name, or a "
+        "YAML file that describes it. Default: h100.",
     ),
-    "--allow-reset": _flag("With --vllm-url: allow kvconform to reset and to fill the server's cache."),
-    "--lmcache": _value("VERSION", "Also run the cases that use LMCache, with this release of it."),
-    "--lmcache-url": _value("URL", "With --vllm-url: the HTTP address of its LMCache server."),
-    "--assume-rules": _value("VERSION", "Estimate hits by this vLLM release's rules, as for a fork of it."),
-    "--engine-timeout": _value(
+    "--allow-reset": _switch("With --vllm-url: allow kvconform to reset and fill the server's cache."),
+    "--lmcache": _value_option("VERSION", "Also run the cases that use LMCache, with this LMCache release."),
+    "--lmcache-url": _value_option("URL", "With --vllm-url: the HTTP address of its LMCache server."),
+    "--assume-rules": _value_option(
+        "VERSION", "Estimate hits with this vLLM release's cache rules, for example to check a fork of it."
+    ),
+    "--engine-timeout": _value_option(
         "SECONDS",
-        "How long to wait for an engine's start, for a reply, and for a stream's next token. Default: 300.",
+        "How long to wait for an engine to start, to reply, or to stream the next token. Default: 300.",
         type=_positive_number,
     ),
-    "--replay-speedup": _value(
-        "X", "Replay latency cases this many times as fast, whatever they say.", type=_positive_number
+    "--replay-speedup": _value_option(
+        "X",
+        "Replay latency cases this many times as fast. This overrides `latency.speedup`.",
+        type=_positive_number,
     ),
-    "--vary": _values("NAME=A,B", "Run each load with each value of a key of `load`, or of a serve flag."),
-    "--repeats": _value(
+    "--vary": _repeatable_option(
+        "NAME=A,B", "Run each simulated case once per value. NAME is a key of `load` or a serve flag."
+    ),
+    "--repeats": _value_option(
         "N",
-        "Run each load with this many seeds. Default: 4 with --run-record or fault injection, else 1.",
-        type=_count_of_repeats,
+        "The number of seeds per simulated case. Default: 4 with --run-record or fault injection, else 1.",
+        type=_repeat_count,
     ),
-    "--shrink-budget": _value(
+    "--shrink-budget": _value_option(
         "SECONDS",
-        "The time in each process for finding the smallest cases that show failures. Default: 180.",
+        "How long each process may spend shrinking failures to minimal cases. Default: 180.",
         type=number_from_zero,
     ),
-    "--artifacts": _value(
-        "DIR", "The folder for the smallest cases that show a failure. Default: artifacts."
+    "--artifacts": _value_option(
+        "DIR", "The folder for the minimal cases that reproduce failures. Default: artifacts."
     ),
-    "--known-deviations": _value(
-        "FILE", "The list of checks that should fail. One that passes fails the run."
+    "--known-deviations": _value_option(
+        "FILE", "A list of checks that are expected to fail. A listed check that passes fails the run."
     ),
-    "--no-skips": _flag("Turn every skip into a failure. Use it in CI."),
-    "--run-record": _value("FILE", "Write the run record, as JSON."),
-    "--report-html": _value("FILE", "Write the run's report as one HTML page."),
-    "--report-markdown": _value("FILE", "Write the run's report as Markdown."),
+    "--no-skips": _switch("Turn every skip into a failure. Use it in CI."),
+    "--run-record": _value_option("FILE", "Write the run record, as JSON."),
+    "--report-html": _value_option("FILE", "Write the run's report as one HTML page."),
+    "--report-markdown": _value_option("FILE", "Write the run's report as Markdown."),
 }
 
 
@@ -144,22 +162,24 @@ class Options:
 
     xmlpath: str | None = None
     log_file: str | None = None
-    """These two are pytest's own outputs, which must not replace an input either."""
+    """`xmlpath` and `log_file` are pytest's outputs. They are kept here so that they cannot overwrite an
+    input."""
     gate_adds_seeds: bool = False
-    """A load runs with one seed, because the gate adds as many as its verdict needs."""
+    """If true, a simulated case runs with one seed, because the gate adds as many as its verdict needs."""
 
 
 def options_from(parsed: Mapping[str, Any]) -> Options:
-    """Return the options among a parser's results. One that is None keeps its default."""
-    given = {one.name: parsed[one.name] for one in fields(Options) if parsed.get(one.name) is not None}
-    values: dict[str, Any] = {
-        name: tuple(one) if isinstance(one, list) else one for name, one in given.items()
-    }
+    """Build `Options` from a parser's results. An option whose value is None keeps its default."""
+    values: dict[str, Any] = {}
+    for field in fields(Options):
+        value = parsed.get(field.name)
+        if value is not None:
+            values[field.name] = tuple(value) if isinstance(value, list) else value
     return Options(**values)
 
 
 def join_values(arguments: list[str]) -> list[str]:
-    """`--option value` as `--option=value`, for our options that take one."""
+    """Rewrite `--option value` as `--option=value`, for each kvconform option that takes a value."""
     joined: list[str] = []
     for argument in arguments:
         if joined and "metavar" in OPTIONS.get(joined[-1], {}) and not str(argument).startswith("-"):
