@@ -1,1 +1,1 @@
-"""Case files, and the folders that they materialize to."""
+"""Reading case files, and writing their requests to case folders."""

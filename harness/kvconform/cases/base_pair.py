@@ -1,4 +1,4 @@
-"""A base CSV and its JSONL, paired row by row."""
+"""Reading a base pair: a CSV file of requests for the Frontier simulator, and a JSONL file of prompts."""
 
 import itertools
 import math
@@ -13,15 +13,18 @@ from kvconform.traces.trace import Request, Trace, build_trace
 
 
 def read_base_pair(public_path: Path, private_path: Path) -> list[CaseRow]:
-    public, private = _whole_rows(public_path), _whole_rows(private_path)
+    public, private = _read_intact_rows(public_path), _read_intact_rows(private_path)
     if len(public) != len(private):
-        raise InputError(f"{public_path} has {len(public)} rows, but {private_path} has {len(private)}")
-    rows = [_paired(*pair) for pair in zip(public, private, strict=True)]
-    for place, (before, row) in zip(private[1:], itertools.pairwise(rows), strict=True):
+        raise InputError(
+            f"{public_path} has {len(public)} rows, but {private_path} has {len(private)}. "
+            "Both files must list the same requests."
+        )
+    rows = [_pair_rows(*pair) for pair in zip(public, private, strict=True)]
+    for private_row, (before, row) in zip(private[1:], itertools.pairwise(rows), strict=True):
         if row.arrived_at < before.arrived_at:
             raise InputError(
-                f"{place.where}: it arrives at {row.arrived_at} s, after a row at {before.arrived_at} s. "
-                "Sort both files by time."
+                f"{private_row.where}: it arrives at {row.arrived_at} s, "
+                f"after a row at {before.arrived_at} s. Sort both files by time."
             )
     if problem := _frontier_problem(rows):
         warn(f"{public_path}: {problem}")
@@ -36,34 +39,37 @@ def base_trace(rows: list[CaseRow]) -> Trace:
     return build_trace(requests, BLOCK_SIZE)
 
 
-def _whole_rows(path: Path) -> list[Row]:
+def _read_intact_rows(path: Path) -> list[Row]:
     rows = list(read_rows(path, lambda names: len(set(CSV_COLUMNS).intersection(names)) > 2))
     if not rows:
-        raise InputError(f"{path}: no rows")
+        raise InputError(f"{path}: no rows. A base pair needs at least one request.")
     if damage := next((row.damage for row in rows if row.damage), None):
         raise InputError(damage)
     return rows
 
 
-def _number(fields: Fields, name: str) -> int:
+def _whole_number_field(fields: Fields, name: str) -> int:
     return values.whole_number(values.field(fields, name), name)
 
 
-def _paired(public: Row, private: Row) -> CaseRow:
+def _pair_rows(public: Row, private: Row) -> CaseRow:
+    """Combine a CSV row and its JSONL row into one request, after checking that they agree."""
     try:
+        arrived_at = values.moment(public.fields, "arrived_at")
+        length = values.count(public.fields, "num_prefill_tokens")
         stated = {
-            "arrived_at": values.moment(public.fields, "arrived_at"),
-            "input_length": (length := values.count(public.fields, "num_prefill_tokens")),
-            "session_id": _number(public.fields, "session_id"),
+            "arrived_at": arrived_at,
+            "input_length": length,
+            "session_id": _whole_number_field(public.fields, "session_id"),
         }
         output_length = max(values.count(public.fields, "num_decode_tokens", 0), 1)
         ids = [
-            values.whole_number(one, "block_hash_ids: the id")
-            for one in values.ids(public.fields, "block_hash_ids")
+            values.whole_number(block_id, "block_hash_ids: the id")
+            for block_id in values.ids(public.fields, "block_hash_ids")
         ]
         if len(ids) != length // BLOCK_SIZE:
             raise BadRow(
-                f"{length} tokens have {length // BLOCK_SIZE} complete blocks, but it has {len(ids)} ids"
+                f"{length} tokens have {length // BLOCK_SIZE} complete blocks, but the row has {len(ids)} ids"
             )
     except BadRow as error:
         raise InputError(f"{public.where}: {error}") from None
@@ -75,22 +81,23 @@ def _paired(public: Row, private: Row) -> CaseRow:
         if problem := prompt_problem(body):
             raise BadRow(problem)
         row = CaseRow(
-            source_index=_number(fields, "source_index"),
-            arrived_at=abs(values.moment(fields, "arrived_at")),  # -0.0 would be written with its sign
+            source_index=_whole_number_field(fields, "source_index"),
+            # Without abs(), -0.0 would be written with its sign.
+            arrived_at=abs(values.moment(fields, "arrived_at")),
             input_length=values.count(fields, "input_length"),
             output_length=output_length,
-            session_id=_number(fields, "session_id"),
+            session_id=_whole_number_field(fields, "session_id"),
             runtime_block_ids=ids,
             body=body,
         )
         for name, value in stated.items():
-            # The CSV holds a time to 12 decimals only.
-            same = (
+            # The CSV file stores times with only 12 decimals.
+            is_equal = (
                 math.isclose(row.arrived_at, value, rel_tol=1e-15, abs_tol=1e-12)
                 if name == "arrived_at"
                 else getattr(row, name) == value
             )
-            if not same:
+            if not is_equal:
                 raise BadRow(f"{name} is {getattr(row, name)}, but {value} at {public.where}")
     except BadRow as error:
         raise InputError(f"{private.where}: {error}") from None
@@ -98,11 +105,13 @@ def _paired(public: Row, private: Row) -> CaseRow:
 
 
 def _frontier_problem(rows: list[CaseRow]) -> str | None:
+    """Return a warning if the Frontier simulator would fail on these rows or report false hits."""
     counts = {len(row.runtime_block_ids) for row in rows}
     if 0 in counts or counts == {1}:
         return (
-            "with caching on, Frontier fails on an empty id cell, and on a file whose every cell is one id. "
-            "A trailing | in those cells cures both; the v1 bytes are written without it."
+            "with caching on, the Frontier simulator fails on an empty id cell, and on a file in which every "
+            "cell has one id. To run it, add a trailing | to those cells. kvconform does not add it, "
+            "so that the files keep the exact bytes of the v1 format."
         )
     parents: dict[int, int | None] = {}
     for row in rows:

@@ -1,4 +1,4 @@
-"""One case: its requests, its deployment, and what is asked of it."""
+"""The `Case` type: one workload on one deployment, as a case file describes it."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,21 +20,23 @@ class CaseResource(Enum):
     """Something that a case can provide to a check."""
 
     FOLDER = auto()
-    """Its requests, written as a case folder."""
+    """The case's requests, written as a case folder."""
     SERVER = auto()
-    """A server that its requests are sent to."""
+    """A server that the case's requests are sent to."""
     SIMULATION = auto()
-    """Engine cores that run its load on a virtual clock."""
+    """Engine cores that run the case's load on a virtual clock."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Case:
+    """A test case: its requests, the deployment that serves them, and what is expected of the result."""
+
     id: str
     path: Path
     deployment: Deployment
     requests: keys.FixedKeys | keys.TraceKeys
     source: keys.Source | None
-    """None for a fixed case."""
+    """The source of the requests. A fixed case, whose prompts have one length and share nothing, has None."""
     seed: int
     server_adds_bos: bool
     dataset: str | None
@@ -47,23 +49,26 @@ class Case:
     config_files: tuple[Path, ...]
     api: Api = "completions"
     is_balanced: bool = False
-    """vLLM chooses each request's rank. Otherwise its session does."""
+    """If true, vLLM's balancer chooses each request's data-parallel rank. Otherwise each session has one
+    rank."""
     aborts: tuple[str, ...] = ()
-    """The states in which requests are hung up on."""
+    """The request states (running or waiting) in which the client aborts requests."""
     asks_for_logprobs: bool = False
     load: Load | None = None
     deployment_file: Path | None = None
-    """As `engine.config` names it."""
+    """The file that `engine.config` names."""
     image: str | None = None
     is_advisory: bool = False
-    """A gate reports its cost, but does not block on it."""
+    """If true, a gate reports the case's cost but does not block on it."""
     is_derived: bool = False
-    """It has no file of its own, and gets only the checks under load."""
+    """If true, kvconform derived the case from another. It has no file, and gets only the checks under
+    load."""
     varied_from: str | None = None
+    """The id that the case had before --vary was applied."""
     variation: tuple[tuple[str, str], ...] = ()
-    """The id that it had before --vary, and that option's names and values, as they were typed."""
+    """The names and values from --vary that this case uses, as they were typed."""
     varied_flags: tuple[str, ...] = ()
-    """The settings among those. They win over --vllm-arg."""
+    """The serve flags that --vary or fault injection set. They override --vllm-arg."""
 
     def __repr__(self) -> str:
         return f"Case({self.id})"
@@ -74,10 +79,10 @@ class Case:
 
     @property
     def resources(self) -> frozenset[CaseResource]:
-        """What it provides to checks. This also chooses its driver."""
-        return frozenset(
-            {CaseResource.SIMULATION} if self.load else {CaseResource.FOLDER, CaseResource.SERVER}
-        )
+        """Return what the case provides to checks, which also decides whether it is served or simulated."""
+        if self.load:
+            return frozenset({CaseResource.SIMULATION})
+        return frozenset({CaseResource.FOLDER, CaseResource.SERVER})
 
     @property
     def has_injected_faults(self) -> bool:
@@ -89,6 +94,7 @@ class Case:
 
     @cached_property
     def reads_text(self) -> bool:
+        """Return whether the source holds prompt text or messages, and not only lengths and hashes."""
         if isinstance(self.source, keys.FileSource):
             return holds_text(self.source_files, self.source) or (
                 self.api != "completions" and not self.source.file
@@ -96,17 +102,23 @@ class Case:
         return isinstance(self.source, keys.GeneratedSource) and self.source.generator == keys.TOOLS_GENERATOR
 
     @property
-    def sends_its_text(self) -> bool:
-        """A synthesis has only the source's lengths and sharing."""
+    def sends_source_text(self) -> bool:
+        """Return whether the source's text is sent.
+
+        With `synthesize`, only its lengths and sharing are used.
+        """
         return isinstance(self.requests, keys.TraceKeys) and not self.requests.synthesize and self.reads_text
 
     @property
     def has_generated_text(self) -> bool:
-        return not (self.is_fixed or isinstance(self.source, keys.BasePairSource) or self.sends_its_text)
+        return not (self.is_fixed or isinstance(self.source, keys.BasePairSource) or self.sends_source_text)
 
     @property
     def source_files(self) -> list[Path]:
-        """The local files that the source names. For a base pair, the public one and then the private one."""
+        """Return the local files that the source names.
+
+        A base pair's public file comes before its private file.
+        """
         match self.source:
             case keys.FileSource(file=names):
                 return [self.file(name) for name in ([names] if isinstance(names, str) else names)]
@@ -116,7 +128,7 @@ class Case:
 
     @property
     def input_files(self) -> list[Path]:
-        """Every local file that the case is made from, which no output may replace."""
+        """Return every local file that the case is made from. No output may overwrite one of these."""
         sources = [
             file for path in self.source_files for file in (trace_files([path]) if path.is_dir() else [path])
         ]
@@ -130,11 +142,12 @@ class Case:
         ]
 
     def file(self, name: str) -> Path:
+        """Return the path of a file that the case file names, relative to the case file."""
         return self.path.parent / user_path(name)
 
 
 Subject = Case | Profile
-"""What a check is about: a case, or a model's server as such."""
+"""What a check runs on: a case, or the server of a model profile without any case."""
 
 
 def subject_id(subject: Subject) -> str:

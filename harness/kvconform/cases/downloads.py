@@ -1,4 +1,4 @@
-"""Public traces, pinned by SHA-256."""
+"""Finding and downloading public traces, each of which is pinned by its SHA-256."""
 
 import hashlib
 from dataclasses import dataclass
@@ -17,28 +17,34 @@ _TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class TraceAccess:
+    """Where public traces are looked for (--trace-dir), and whether they may be downloaded (--download)."""
+
     folders: tuple[Path, ...] = ()
     download: bool = False
 
 
-def check_sha256(place: object, found: str, pinned: str) -> None:
+def check_sha256(origin: object, found: str, pinned: str) -> None:
     if found != pinned.lower():
-        raise InputError(f"{place}: checksum mismatch: its SHA-256 is {found}, and the case pins {pinned}")
+        raise InputError(
+            f"{origin}: checksum mismatch: its SHA-256 is {found}, but the case pins {pinned}. "
+            "Use the pinned file, or update source.sha256."
+        )
 
 
 def places_of(url: str, sha256: str, access: TraceAccess) -> list[Path]:
-    """Where a public trace is looked for, the cache last."""
+    """Return the paths at which a public trace is looked for. The last one is in the download cache."""
     name = PurePosixPath(urlsplit(url).path).name
     return [*(folder / name for folder in access.folders), cache_dir("traces", sha256.lower(), name)]
 
 
 def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
+    """Return the path of a public trace with a verified checksum, downloading it if needed and allowed."""
     for folder in access.folders:
         if not folder.is_dir():
             raise InputError(f"--trace-dir {folder}: not a folder")
-    places = places_of(url, sha256, access)
-    cached = places[-1]
-    for path in places:
+    candidates = places_of(url, sha256, access)
+    cached = candidates[-1]
+    for path in candidates:
         if path.is_file():
             check_sha256(path, file_sha256(path), sha256)
             return path
@@ -62,5 +68,7 @@ def _download(url: str, sha256: str, target: Path) -> None:
                     digest.update(chunk)
                     bar.update(file.write(chunk))
         except requests.RequestException as error:
-            raise InputError(f"{url}: the download failed: {error}") from None
+            raise InputError(
+                f"{url}: the download failed: {error}. Try again, or give --trace-dir with a local copy."
+            ) from None
         check_sha256(url, digest.hexdigest(), sha256)

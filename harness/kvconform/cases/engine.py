@@ -1,4 +1,4 @@
-"""A case's `engine` key, with the deployment file that it names."""
+"""Reading a case's `engine` key, and the deployment file that it names."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,51 +29,58 @@ from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 
 GUESS_ENDS = ("low", "high")
-_NOTHING = DescribedDeployment("", ())
+"""The two ends of the range that `engine.cache: guess` gives for the cache size."""
+_NO_DEPLOYMENT_FILE = DescribedDeployment("", ())
 
 
 @dataclass(frozen=True)
 class EngineKey:
+    """A case's parsed `engine` key: the deployment to serve, and the files that it was read from."""
+
     deployment: Deployment
     described: DescribedDeployment
-    """What `engine.config` holds."""
+    """The deployment as the file in `engine.config` describes it, before the case's overrides."""
     files: tuple[Path, ...]
 
 
-def engine_of(document: Document, folder: Path, other_file: Path | None = None) -> EngineKey:
-    """`other_file` takes the place of the one that `engine.config` names."""
-    return engine_for(load_profile(document["model"], folder), document, folder, other_file)
+def read_engine_key(document: Document, folder: Path, replacement_file: Path | None = None) -> EngineKey:
+    """Load a case's model profile and parse its `engine` key. `replacement_file` replaces `engine.config`."""
+    return engine_for(load_profile(document["model"], folder), document, folder, replacement_file)
 
 
 def engine_for(
-    profile: Profile, document: Document, folder: Path, other_file: Path | None = None
+    profile: Profile, document: Document, folder: Path, replacement_file: Path | None = None
 ) -> EngineKey:
-    engine, files = document["engine"], []
+    """Parse a case's `engine` key for a model profile. Relative paths start at `folder`."""
+    engine = document["engine"]
+    files = []
 
-    def find(name: str) -> Path:
+    def record_file(name: str) -> Path:
         files.append(folder / user_path(name))
         return files[-1]
 
     sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
-    given = engine.get("cache")
-    cache = GuessedCache(given) if given in GUESS_ENDS else convert(given, MeasuredCache | None)
+    cache_key = engine.get("cache")
+    cache = GuessedCache(cache_key) if cache_key in GUESS_ENDS else convert(cache_key, MeasuredCache | None)
     try:
-        arguments = parse_flags(engine.get("args", ()), find)
+        arguments = parse_flags(engine.get("args", ()), record_file)
         overridden = overridden_by(document, arguments)
-        settled = {MODEL_FLAG, *(flag.setting for flag in arguments), *({REPLICAS} & overridden)}
-        described = _described(engine, folder, settled, other_file)
-        own = [
+        set_by_case = {MODEL_FLAG, *(flag.setting for flag in arguments), *({REPLICAS} & overridden)}
+        described = _read_config(engine, folder, set_by_case, replacement_file)
+        file_flags = [
             flag
-            for flag in _without_a_replaced_size(described.flags, cache)
+            for flag in _drop_replaced_cache_size(described.flags, cache)
             if not (flag.name == MODEL_FLAG and flag.values[0] in profile.served_names)
         ]
-        flags = with_draft_model(merged(own, arguments), lambda name: local_folder(folder, name))
+        flags = with_draft_model(merged(file_flags, arguments), lambda name: local_folder(folder, name))
         deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
-    longest = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
-    if engine.get("max_model_len", 0) > longest:
-        raise InputError(f"engine.max_model_len: over {profile.name}'s {longest} tokens")
+    max_length = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
+    if engine.get("max_model_len", 0) > max_length:
+        raise InputError(
+            f"engine.max_model_len: over {profile.name}'s {max_length} tokens. Set it to that length or less."
+        )
     deployment = replace(
         deployment,
         tp=document.get("tp", 1),
@@ -88,7 +95,11 @@ def engine_for(
     if "load" in document and described.prefill_replicas:
         document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
     deployment = with_features(deployment, document, described.lmcache)
-    uncovered = (*deployment.uncovered, *described.uncovered, *_stood_in_for(described, deployment, document))
+    uncovered = (
+        *deployment.uncovered,
+        *described.uncovered,
+        *_simplified_parts(described, deployment, document),
+    )
     return EngineKey(replace(deployment, uncovered=uncovered), described, (*described.files, *files))
 
 
@@ -96,10 +107,10 @@ def unknown_gpu(described: DescribedDeployment) -> str:
     return f"the file names its GPU as {described.unknown_gpu}, which is not one GPU that kvconform knows."
 
 
-def _stood_in_for(
+def _simplified_parts(
     described: DescribedDeployment, deployment: Deployment, document: Document
 ) -> Iterator[str]:
-    """Yield the parts of a deployment that a case under load runs only in a simpler form."""
+    """Yield the parts of a deployment that a simulated case runs only in a simplified form."""
     if (load := document.get("load")) is None:
         return
     if described.unknown_gpu and not deployment.hardware:
@@ -108,43 +119,45 @@ def _stood_in_for(
         return
     if described.router and "routing" not in load:
         yield f"the router `{described.router}`, for which {described.routing or 'round_robin'} stands in"
-    is_private = described.has_lmcache_for_each or "lmcache" in document
-    if deployment.tier and deployment.tier.kind is LmcacheServer and not is_private:
+    is_per_replica = described.has_lmcache_for_each or "lmcache" in document
+    if deployment.tier and deployment.tier.kind is LmcacheServer and not is_per_replica:
         yield f"the sharing of one LMCache server by {replicas} replicas, each of which gets its own here"
 
 
 def stated_size(flags: tuple[Flag, ...]) -> str:
-    """Return the flags by which a deployment file sizes its cache, as text."""
+    """Return the flags that set the cache size in a deployment file, as one string."""
     return " ".join(word for flag in flags if flag.setting in CACHE_SIZE_FLAGS for word in flag.words)
 
 
-def _without_a_replaced_size(
+def _drop_replaced_cache_size(
     flags: tuple[Flag, ...], cache: GuessedCache | MeasuredCache | None
 ) -> tuple[Flag, ...]:
+    """Drop the deployment file's cache size flags, if `engine.cache` was written to replace exactly these."""
     if isinstance(cache, MeasuredCache) and cache.replaces == stated_size(flags):
         return tuple(flag for flag in flags if flag.setting not in CACHE_SIZE_FLAGS)
     return flags
 
 
-def _described(
-    engine: Document, folder: Path, overridden: set[str], other_file: Path | None
+def _read_config(
+    engine: Document, folder: Path, overridden: set[str], replacement_file: Path | None
 ) -> DescribedDeployment:
+    """Read the deployment file in `engine.config`, or its replacement, which must serve the same model."""
     if "config" not in engine:
-        return _NOTHING
-    given = {name: str(value) for name, value in engine.get("set", {}).items()}
-    own = DeploymentFile(
+        return _NO_DEPLOYMENT_FILE
+    variables = {name: str(value) for name, value in engine.get("set", {}).items()}
+    config_file = DeploymentFile(
         folder / user_path(engine["config"]),
         engine.get("service"),
-        given,
+        variables,
         overridden | set(engine.get("env", ())),
     )
-    described = read_deployment(own)
-    if other_file is None or other_file.resolve() == own.path.resolve():
+    described = read_deployment(config_file)
+    if replacement_file is None or replacement_file.resolve() == config_file.path.resolve():
         return described
-    other = read_deployment(replace(own, path=other_file))
-    if len({Path(text_of(one.flags, MODEL_FLAG, "")).name for one in (described, other)}) > 1:
+    replacement = read_deployment(replace(config_file, path=replacement_file))
+    if len({Path(text_of(side.flags, MODEL_FLAG, "")).name for side in (described, replacement)}) > 1:
         raise InputError(
-            f"{other_file} serves another model than {own.path}, and a gate compares one model with itself. "
-            "Run `kvconform init` on the new file."
+            f"{replacement_file} serves another model than {config_file.path}, but both sides of a gate "
+            "must serve the same model. Run `kvconform init` on the new file."
         )
-    return replace(other, files=(*described.files, *other.files))
+    return replace(replacement, files=(*described.files, *replacement.files))

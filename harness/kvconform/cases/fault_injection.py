@@ -1,4 +1,7 @@
-"""For each deployment with a tier, a small load that is as hard on that tier as production can be."""
+"""Deriving a small fault-injection case for each deployment that has a KV connector.
+
+The load is meant to stress the connector as hard as production can.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,27 +11,34 @@ from kvconform.cases.case import Case
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.flags.parsing import Flag, merged
-from kvconform.load import ALL_HOSTILE, Load
+from kvconform.load import ALL_FAULTS, Load
 
-# A burst does not fit the cache, and the documents do not fit the tier.
-_LENGTH, _CACHE_TOKENS, _TIER_TOKENS = 5120, 12_288, 32_768
+# With these sizes, one burst of requests overflows the GPU's cache, and all prompts overflow the CPU tier.
+_MAX_MODEL_LEN = 5120
+_CACHE_TOKENS = 12_288
+_TIER_TOKENS = 32_768
 
 
 def hostile_cases(cases: Iterable[Case]) -> list[Case]:
-    """One for each that differs in more than its sizes. It is named after the first such case."""
-    found: dict[tuple[Deployment, int], Case] = {}
+    """Return a fault-injection case for each distinct deployment with a KV connector.
+
+    Deployments that differ only in their sizes share one, which is named after the first of their cases.
+    """
+    derived: dict[tuple[Deployment, int], Case] = {}
     for case in cases:
-        tier, load = case.deployment.tier, case.load or Load()
-        if tier and not load.hostile:
-            deployment, prefill = _small(case.deployment), min(load.prefill_replicas, 1)
-            found.setdefault(
-                (deployment, prefill),
-                _against(deployment, case, Load(hostile=ALL_HOSTILE, prefill_replicas=prefill)),
+        load = case.load or Load()
+        if case.deployment.tier and not load.hostile:
+            deployment = _shrink_caches(case.deployment)
+            prefill_replicas = min(load.prefill_replicas, 1)
+            derived.setdefault(
+                (deployment, prefill_replicas),
+                _derive_case(deployment, case, Load(hostile=ALL_FAULTS, prefill_replicas=prefill_replicas)),
             )
-    return list(found.values())
+    return list(derived.values())
 
 
-def _small(deployment: Deployment) -> Deployment:
+def _shrink_caches(deployment: Deployment) -> Deployment:
+    """Return the deployment with small caches, one rank, and only the features that fault injection uses."""
     assert deployment.tier
     spare = spare_tokens(deployment)
     memory = Flag(MEMORY_FLAG, (str((_CACHE_TOKENS + spare) * deployment.bytes_per_token_on_a_gpu),))
@@ -36,7 +46,7 @@ def _small(deployment: Deployment) -> Deployment:
         deployment,
         flags=merged(deployment.flags, [memory]),
         tier=deployment.tier.resized(num_tokens=_TIER_TOKENS + 2 * spare),
-        max_model_len=min(_LENGTH, deployment.profile.max_model_len),
+        max_model_len=min(_MAX_MODEL_LEN, deployment.profile.max_model_len),
         num_blocks=None,
         cache=None,
         dp=1,
@@ -49,7 +59,7 @@ def _small(deployment: Deployment) -> Deployment:
     )
 
 
-def _against(deployment: Deployment, case: Case, load: Load) -> Case:
+def _derive_case(deployment: Deployment, case: Case, load: Load) -> Case:
     return replace(
         case,
         id=f"{case.id}-hostile",

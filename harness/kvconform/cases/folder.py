@@ -1,4 +1,4 @@
-"""A case folder as read back from disk. It is our own output, so damage is a failed check."""
+"""Reading a case folder back from disk. kvconform wrote the folder, so a damaged file fails a check."""
 
 import re
 from dataclasses import dataclass, fields
@@ -26,6 +26,8 @@ _PRIVATE_TYPES = [int, float, int, int, int, list, dict]
 
 @dataclass(frozen=True)
 class PublicRow:
+    """One request as the public CSV file lists it."""
+
     arrived_at: str
     input_length: int
     output_length: int
@@ -35,6 +37,8 @@ class PublicRow:
 
 @dataclass(frozen=True)
 class CaseFolder:
+    """A case's requests on disk: `public/` has their lengths and block ids, and `private/` their prompts."""
+
     root: Path
 
     def text(self, name: str) -> str:
@@ -45,28 +49,32 @@ class CaseFolder:
             raise CheckFailure(str(error)) from None
 
     def json_lines(self, name: str) -> list[Document]:
-        return [self._object(line, f"{name}, line {n}") for n, line in enumerate(self._lines(name), 1)]
+        return [
+            self._parse_object(line, f"{name}, line {number}")
+            for number, line in enumerate(self._lines(name), 1)
+        ]
 
     @cached_property
     def manifest(self) -> Document:
-        return self._document(MANIFEST, "manifest")
+        return self._read_validated(MANIFEST, "manifest")
 
     @cached_property
     def summary(self) -> Document | None:
-        return self._document(SUMMARY, "summary") if (self.root / SUMMARY).exists() else None
+        return self._read_validated(SUMMARY, "summary") if (self.root / SUMMARY).exists() else None
 
     @cached_property
     def public_rows(self) -> list[PublicRow]:
         header, *lines = self._lines(PUBLIC_CSV)
         if header != ",".join(CSV_COLUMNS) or not lines:
             raise CheckFailure(
-                f"{PUBLIC_CSV}: not the header {','.join(CSV_COLUMNS)} and then rows, with LF ends"
+                f"{PUBLIC_CSV}: expected the header {','.join(CSV_COLUMNS)} and at least one row, "
+                "with LF line endings"
             )
         rows = []
         for number, line in enumerate(lines, 2):
             if not (cells := _PUBLIC_LINE.fullmatch(line)):
                 raise CheckFailure(
-                    f"{PUBLIC_CSV}, line {number}: not a time, three whole numbers and block ids"
+                    f"{PUBLIC_CSV}, line {number}: expected a time, three whole numbers and block ids"
                 )
             ids = [int(part) for part in cells[5].split("|") if part]
             rows.append(PublicRow(cells[1], int(cells[2]), int(cells[3]), int(cells[4]), ids))
@@ -78,7 +86,7 @@ class CaseFolder:
         for number, row in enumerate(self.json_lines(PRIVATE_JSONL), 1):
             if list(row) != _PRIVATE_KEYS or list(map(type, row.values())) != _PRIVATE_TYPES:
                 raise CheckFailure(
-                    f"{PRIVATE_JSONL}, line {number}: not the v1 fields {', '.join(_PRIVATE_KEYS)}"
+                    f"{PRIVATE_JSONL}, line {number}: expected the v1 fields {', '.join(_PRIVATE_KEYS)}"
                 )
             if problem := prompt_problem(row["body"]):
                 raise CheckFailure(f"{PRIVATE_JSONL}, line {number}: {problem}")
@@ -93,7 +101,7 @@ class CaseFolder:
             raise CheckFailure(f"{name}, line {len(lines) + 1}: the file is empty or cut short")
         return lines
 
-    def _object(self, text: str, where: str) -> Document:
+    def _parse_object(self, text: str, where: str) -> Document:
         try:
             value = parse_json(text, where)
         except InputError as error:
@@ -102,23 +110,30 @@ class CaseFolder:
             raise CheckFailure(f"{where}: not a JSON object")
         return value
 
-    def _document(self, name: str, schema: str) -> Document:
-        document = self._object(self.text(name), name)
+    def _read_validated(self, name: str, schema: str) -> Document:
+        document = self._parse_object(self.text(name), name)
         if problem := schema_problem(document, schema):
             raise CheckFailure(f"{name}: {problem}")
         return document
 
 
 def case_folders(root: Path) -> list[CaseFolder]:
-    """The folder itself, or those that a matrix wrote into it."""
+    """Return `root` if it is a case folder, and the case folders that a matrix wrote into it."""
 
-    def has_parts(path: Path) -> bool:
+    def has_case_files(path: Path) -> bool:
         return any((path / name).exists() for name in FILES)
 
     with reading(root):
-        inside = [path for path in sorted(root.iterdir()) if path.is_dir() and not path.name.startswith(".")]
-    # Beside whole cases, a folder with only public/ or private/ left is a case that lost its files.
-    found = [path for path in inside if (path / "public").is_dir() or (path / "private").is_dir()]
-    if not (has_parts(root) or any(map(has_parts, found))):
-        raise InputError(f"{root}: not a case folder. Neither it nor a folder in it has {MANIFEST}.")
-    return [CaseFolder(path) for path in [root] * has_parts(root) + found]
+        subfolders = [
+            path for path in sorted(root.iterdir()) if path.is_dir() and not path.name.startswith(".")
+        ]
+    # Next to intact cases, a folder with an empty public/ or private/ counts as a case that lost its files.
+    found = [path for path in subfolders if (path / "public").is_dir() or (path / "private").is_dir()]
+    if not (has_case_files(root) or any(map(has_case_files, found))):
+        raise InputError(
+            f"{root}: not a case folder. Neither it nor a folder in it has {MANIFEST}. "
+            "Give the --output-root of `kvconform materialize`."
+        )
+    if has_case_files(root):
+        found.insert(0, root)
+    return [CaseFolder(path) for path in found]

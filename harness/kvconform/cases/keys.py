@@ -1,4 +1,4 @@
-"""The keys of a case file as types. schemas/case.schema.json has their rules, and is applied first."""
+"""Types for the keys of a case file. The file is first validated against schemas/case.schema.json."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +13,8 @@ TOOLS_GENERATOR = "tools"
 
 
 class WindowKey(Struct, frozen=True):
+    """The `window` key, which selects part of a trace by time, then by session, then by position."""
+
     start_s: float | None = None
     end_s: float | None = None
     sessions: int | None = None
@@ -22,17 +24,23 @@ class WindowKey(Struct, frozen=True):
 
 
 class LatencyKey(Struct, frozen=True):
+    """The `latency` key, which replays the requests at their arrival times and sets latency budgets."""
+
     speedup: int | float = 1
     budgets: dict[str, dict[str, int | float]] = {}
-    """Milliseconds, by metric and then by percentile."""
+    """The limits in milliseconds, by metric and then by percentile."""
 
 
 class SchedulerLogKey(Struct, frozen=True):
+    """The `scheduler_log` key: a recorded scheduler log, and the vLLM release that wrote it."""
+
     file: str
     vllm: str
 
 
 class Expectations(Struct, frozen=True):
+    """The `expect` key, with the numbers and rules that must hold for a case."""
+
     requests: int | None = None
     dropped: int | None = None
     prompt_tokens: int | None = None
@@ -41,8 +49,8 @@ class Expectations(Struct, frozen=True):
     final_removals: bool = False
 
     @property
-    def figures(self) -> dict[str, int]:
-        """Those that need no engine."""
+    def dataset_totals(self) -> dict[str, int]:
+        """Return the expected totals that the case states and that can be checked without an engine."""
         names = ("requests", "dropped", "prompt_tokens", "ideal_hit_tokens")
         stated = {name: getattr(self, name) for name in names}
         return {name: value for name, value in stated.items() if value is not None}
@@ -50,7 +58,7 @@ class Expectations(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class FileSource(ReadOptions):
-    """A trace on this machine, or a public one."""
+    """A `source` that is a local trace or log, or a public trace at a URL."""
 
     file: str | tuple[str, ...] = ()
     url: str | None = None
@@ -58,11 +66,15 @@ class FileSource(ReadOptions):
 
 
 class BasePairSource(Struct, frozen=True):
+    """A `source` that is a base pair: a public CSV file of requests, and a private JSONL file of prompts."""
+
     base_public: str
     base_private: str
 
 
 class InlineRequest(Struct, frozen=True):
+    """One request of an inline `source`, in the format of a Mooncake trace row."""
+
     input_length: int
     output_length: int
     hash_ids: list[int]
@@ -71,11 +83,15 @@ class InlineRequest(Struct, frozen=True):
 
 
 class InlineSource(Struct, frozen=True):
+    """A `source` whose requests are written in the case file itself."""
+
     block_size: int
     requests: list[InlineRequest]
 
 
 class GeneratedSource(Struct, frozen=True):
+    """A `source` whose requests come from one of the built-in generators."""
+
     generator: str
     parameters: dict[str, int]
 
@@ -84,6 +100,8 @@ Source = FileSource | BasePairSource | InlineSource | GeneratedSource
 
 
 class FixedKeys(Struct, frozen=True):
+    """The keys of a fixed case, whose prompts have one length and share nothing."""
+
     input_tokens: int
     output_tokens: int
     requests: int
@@ -91,7 +109,7 @@ class FixedKeys(Struct, frozen=True):
 
 
 class TraceKeys(Struct, frozen=True):
-    """What is done to the source, in this order."""
+    """The keys that turn a trace case's source into its requests."""
 
     synthesize: Document | None = None
     window: WindowKey = WindowKey()

@@ -1,4 +1,4 @@
-"""Case files: finding them, validating them, and expanding their matrix."""
+"""Finding and validating case files, and expanding each file's matrix into cases."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.cases.engine import GUESS_ENDS, engine_of
+from kvconform.cases.engine import GUESS_ENDS, read_engine_key
 from kvconform.connectors.base import KINDS
 from kvconform.connectors.in_engine import InProcessConnector, Offloading
 from kvconform.connectors.lmcache import LmcacheServer
@@ -32,7 +32,7 @@ from kvconform.support.yaml_files import read_yaml
 
 DEVIATIONS_FILE = "known-deviations.yaml"
 POLICY_FILE = "policy.yaml"
-# The order here is the order in an id, whatever the file's.
+# A case id lists its matrix values in this order, regardless of their order in the case file.
 _ID_PREFIXES = {
     "input_tokens": "in",
     "output_tokens": "out",
@@ -45,72 +45,84 @@ _ID_PREFIXES = {
     "tp": "tp",
 }
 _ENGINE_AXES = ("block_size", "num_blocks", "prefix_caching")
-_TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
-_NOT_UNDER_LOAD = ("dataset", "concurrency", "latency", "aborts", "kv_events", "never_shared")
+_GENERATED_TEXT_KEYS = ("synthesize", "seed", "server_adds_bos", "dataset")
+_IGNORED_UNDER_LOAD = ("dataset", "concurrency", "latency", "aborts", "kv_events", "never_shared")
 
 
-def load_cases(paths: Iterable[Path], other_file: Path | None = None) -> list[Case]:
-    """Every case in these files and folders. `other_file` replaces the deployment file that they name."""
+def load_cases(paths: Iterable[Path], replacement_file: Path | None = None) -> list[Case]:
+    """Load every case in these files and folders.
+
+    `replacement_file` replaces the deployment file they name.
+    """
     cases: dict[str, Case] = {}
     for path in paths:
         files = case_files(path) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path}: no case files (*.yaml) are here. `kvconform init` writes some.")
-        for case in _read_files(files, other_file):
-            # Snapshots are named by id, and some file systems ignore case.
+        for case in _read_files(files, replacement_file):
+            # Snapshot files are named after the id, and some file systems are case-insensitive.
             if other := cases.get(case.id.lower()):
                 raise InputError(
-                    f"{case.path}: the id {case.id} is also that of {other.path}. Give one a name."
+                    f"{case.path}: the id {case.id} is also that of {other.path}. "
+                    "Give one of the cases a different `name`."
                 )
             cases[case.id.lower()] = case
-    named = {case.deployment_file.resolve() for case in cases.values() if case.deployment_file}
-    if other_file and len(named) != 1:
+    deployment_files = {case.deployment_file.resolve() for case in cases.values() if case.deployment_file}
+    if replacement_file and len(deployment_files) != 1:
         raise InputError(
-            f"{other_file} is to replace the deployment file of the cases, "
-            f"and they name {len(named) or 'none'}. "
-            "`kvconform init --config FILE` writes cases for one, and --cases chooses them."
+            f"{replacement_file} can replace the deployment file of the cases only if they name exactly one, "
+            f"but they name {len(deployment_files) or 'none'}. Write cases for one deployment file with "
+            "`kvconform init --config FILE`, and select them with --cases."
         )
     return list(cases.values())
 
 
 def is_case(document: object) -> bool:
+    """Return whether a YAML document is a case. A Kubernetes manifest also has a `kind`, but is not one."""
     return isinstance(document, dict) and "kind" in document and "apiVersion" not in document
 
 
 def is_policy(path: Path) -> bool:
-    """A case of this name, or a config file of vllm serve, is none."""
+    """Return whether a file is a gate policy, and not a case or a `vllm serve` config with such a name."""
     document = read_yaml(path) if path.name.endswith(POLICY_FILE) and path.is_file() else None
     return isinstance(document, dict) and "version" in document and not {"kind", "model"} & document.keys()
 
 
-def _read_files(files: list[Path], other_file: Path | None) -> list[Case]:
-    """A deployment file may lie among the cases that name it."""
-    documents, unread = {}, {}
+def _read_files(files: list[Path], replacement_file: Path | None) -> list[Case]:
+    """Load the cases in these files.
+
+    A file that is no case is an error, unless a case uses it as its config.
+    """
+    documents, read_errors = {}, {}
     for file in files:
         try:
             documents[file] = read_yaml(file)
         except InputError as error:
-            unread[file] = error
+            read_errors[file] = error
     cases = [
         case
         for file, document in documents.items()
         if is_case(document)
-        for case in _cases_in(document, file, other_file)
+        for case in _expand_matrix(document, file, replacement_file)
     ]
     configs = {config.resolve() for case in cases for config in case.config_files}
     for file in files:
         if file.resolve() not in configs and not is_case(documents.get(file)):
-            if file in unread:
-                raise unread[file]
+            if file in read_errors:
+                raise read_errors[file]
             validated(documents[file], "case", file)
     return cases
 
 
 def case_files(folder: Path) -> list[Path]:
+    """Return the YAML files under a folder, except for profiles, policies and the known deviations."""
     files = [path for path in files_under(folder) if not path.name.startswith(".")]
     for path in files:
         if path.is_symlink() and not path.exists() and not path.suffix:
-            raise InputError(f"{path}: this link leads nowhere, and may stand for a folder of cases")
+            raise InputError(
+                f"{path}: this link leads nowhere, and may have pointed to a folder of cases. "
+                "Fix or remove the link."
+            )
     return [
         path
         for path in files
@@ -121,55 +133,72 @@ def case_files(folder: Path) -> list[Path]:
     ]
 
 
-def _cases_in(document: Document, path: Path, other_file: Path | None) -> Iterator[Case]:
+def _expand_matrix(document: Document, path: Path, replacement_file: Path | None) -> Iterator[Case]:
     _validate(document, path)
     name = document.get("name", path.stem)
     if not re.match(schema("case")["properties"]["name"]["pattern"], name):
-        raise InputError(f"{path}: this file name cannot be part of a test id. Give the case a name.")
+        raise InputError(f"{path}: this file name cannot be part of a test id. Give the case a `name`.")
     matrix = document.get("matrix", {})
     document = {key: value for key, value in document.items() if key != "matrix"}
-    if (size := math.prod(map(len, matrix.values()))) > limits.MATRIX_CASES:
-        raise InputError(f"{path}: matrix: {size:,} cases, over the limit of {limits.MATRIX_CASES:,}")
+    size = math.prod(map(len, matrix.values()))
+    if size > limits.MATRIX_CASES:
+        raise InputError(
+            f"{path}: matrix: {size:,} cases, over the limit of {limits.MATRIX_CASES:,}. List fewer values."
+        )
     for axis in matrix:
         if axis in (document.get("engine", {}) if axis in _ENGINE_AXES else document):
-            raise InputError(f"{path}: matrix.{axis}: also given outside the matrix. Keep one.")
+            raise InputError(f"{path}: matrix.{axis}: also given outside the matrix. Remove one of the two.")
     for combination in itertools.product(*matrix.values()):
         chosen = dict(zip(matrix, combination, strict=True))
         engine = document.get("engine", {}) | {axis: chosen[axis] for axis in _ENGINE_AXES if axis in chosen}
         others = {axis: value for axis, value in chosen.items() if axis not in _ENGINE_AXES}
-        _validate(filled := document | others | {"engine": engine}, path)
-        suffixes = [prefix + _in_id(chosen[axis]) for axis, prefix in _ID_PREFIXES.items() if axis in chosen]
+        filled = document | others | {"engine": engine}
+        _validate(filled, path)
+        suffixes = [
+            prefix + _id_text(chosen[axis]) for axis, prefix in _ID_PREFIXES.items() if axis in chosen
+        ]
         try:
-            yield from _at_each_end(path, "-".join([filled["kind"], name, *suffixes]), filled, other_file)
+            yield from _expand_cache_guess(
+                path, "-".join([filled["kind"], name, *suffixes]), filled, replacement_file
+            )
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
 
 def _validate(document: Document, path: Path) -> None:
-    """A kind of tier that the schema does not name takes the same capacities as LMCache."""
+    """Validate a case against its schema.
+
+    A KV connector that the schema does not list is validated as `offload` if it runs in the engine's process,
+    and otherwise as `lmcache`.
+    """
     unlisted = KINDS.keys() - schema("case")["properties"].keys()
-    like = {
+    schema_keys = {
         key: (Offloading if issubclass(KINDS[key], InProcessConnector) else LmcacheServer).key
         for key in unlisted
     }
-    validated({like.get(key, key): value for key, value in document.items()}, "case", path)
+    validated({schema_keys.get(key, key): value for key, value in document.items()}, "case", path)
 
 
-def _at_each_end(path: Path, name: str, document: Document, other_file: Path | None) -> Iterator[Case]:
-    """A cache whose size is a guess makes two cases."""
+def _expand_cache_guess(
+    path: Path, name: str, document: Document, replacement_file: Path | None
+) -> Iterator[Case]:
+    """Yield one case, or for `engine.cache: guess` a case for each end of the guessed range."""
     if document["engine"].get("cache") != "guess":
-        yield _case(path, name, document, other_file)
+        yield _build_case(path, name, document, replacement_file)
         return
     for end in GUESS_ENDS:
-        yield _case(
-            path, f"{name}-{end}", document | {"engine": document["engine"] | {"cache": end}}, other_file
+        yield _build_case(
+            path,
+            f"{name}-{end}",
+            document | {"engine": document["engine"] | {"cache": end}},
+            replacement_file,
         )
 
 
-def _case(path: Path, name: str, document: Document, other_file: Path | None) -> Case:
-    engine = engine_of(document, path.parent, other_file)
+def _build_case(path: Path, name: str, document: Document, replacement_file: Path | None) -> Case:
+    engine = read_engine_key(document, path.parent, replacement_file)
     deployment = replace(engine.deployment, reserved_for=name if document.get("aborts") else None)
-    if "load" in document and (unused := [key for key in _NOT_UNDER_LOAD if key in document]):
+    if "load" in document and (unused := [key for key in _IGNORED_UNDER_LOAD if key in document]):
         note = f"These keys have no effect under load: {', '.join(unused)}."
         deployment = replace(deployment, notes=(*deployment.notes, note))
     rules = document["engine"].get("assume_rules")
@@ -177,12 +206,13 @@ def _case(path: Path, name: str, document: Document, other_file: Path | None) ->
     for version in filter(None, [rules, log.vllm if log else None]):
         parse_version(version)
     is_fixed = document["kind"] == "fixed"
+    config_name = document["engine"].get("config")
     case = Case(
         id=f"{deployment.profile.name}-{name}",
         path=path,
         deployment=deployment,
         requests=convert(document, keys.FixedKeys) if is_fixed else convert(document, keys.TraceKeys),
-        source=None if is_fixed else _source(document),
+        source=None if is_fixed else _parse_source(document),
         seed=document.get("seed", 0),
         server_adds_bos=document.get("server_adds_bos", False),
         dataset=document.get("dataset"),
@@ -197,68 +227,87 @@ def _case(path: Path, name: str, document: Document, other_file: Path | None) ->
         is_balanced=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
         aborts=tuple(document.get("aborts", ())),
         asks_for_logprobs="logprobs" in document.get("never_shared", ()),
-        load=_load(document["load"], engine.described) if "load" in document else None,
-        deployment_file=path.parent / user_path(document["engine"]["config"])
-        if "config" in document["engine"]
-        else None,
+        load=_parse_load(document["load"], engine.described) if "load" in document else None,
+        deployment_file=None if config_name is None else path.parent / user_path(config_name),
         image=engine.described.image,
         is_advisory=document.get("cost") == "advisory",
     )
     if "routing" in document and deployment.dp == 1:
-        raise InputError("routing: applies to several ranks. Give the case dp: 2 or more.")
-    return _with_chat_template(case, document.get("chat_template"))
+        raise InputError("routing: applies to several data-parallel ranks. Give the case dp: 2 or more.")
+    return _apply_chat_template(case, document.get("chat_template"))
 
 
-def _load(stated: Document, described: DescribedDeployment) -> Load:
+def _parse_load(stated: Document, described: DescribedDeployment) -> Load:
+    """Parse the `load` key. The deployment file supplies the defaults for the replicas and the routing."""
     routing = described.routing if described.replicas > 1 else None
     counts = {"replicas": described.replicas, "prefill_replicas": described.prefill_replicas}
     return convert(counts | {"routing": routing} | stated, Load)
 
 
-def _with_chat_template(case: Case, name: str | None) -> Case:
-    """A team's --chat-template matters only to a case that reads text or sends images."""
+def _apply_chat_template(case: Case, name: str | None) -> Case:
+    """Return the case with its chat template set, after checking that `api` and `dataset` suit its source.
+
+    The template is the file `name`, or else the one in --chat-template. It matters only to a case that reads
+    text or sends images.
+    """
     if (
         case.api != "completions"
-        and not case.sends_its_text
+        and not case.sends_source_text
         and all(path.exists() for path in case.source_files)
     ):
-        raise InputError(f"api: {case.api} needs a source that holds messages, and no synthesize")
-    if case.dataset and case.sends_its_text:
-        raise InputError("dataset: applies to generated prompts, and this source brings its own")
-    flag = last_of(case.deployment.flags, TEMPLATE_FLAG)
-    name = name or (flag.values[0] if flag and flag.values else None)
+        raise InputError(
+            f"api: {case.api} needs a source that holds messages, and no `synthesize`. "
+            "Change the source, or remove `api`."
+        )
+    if case.dataset and case.sends_source_text:
+        raise InputError(
+            "dataset: applies to generated prompts, but this source has prompt text. Remove the key."
+        )
+    template_flag = last_of(case.deployment.flags, TEMPLATE_FLAG)
+    name = name or (template_flag.values[0] if template_flag and template_flag.values else None)
     chats = (case.api != "completions" and case.reads_text) or case.deployment.takes_images
     if not (chats or (name and case.reads_text)):
         return case
-    flags = tuple(one for one in case.deployment.flags if one != flag)
+    flags = tuple(flag for flag in case.deployment.flags if flag != template_flag)
     template = case.file(name).absolute() if name else None
     return replace(
         case, deployment=replace(case.deployment, flags=flags, chats=chats, chat_template=template)
     )
 
 
-def _source(document: Document) -> keys.Source:
+def _parse_source(document: Document) -> keys.Source:
     source = document["source"]
     if "generator" in source:
         parameters = {name: value for name, value in source.items() if name != "generator"}
         return keys.GeneratedSource(source["generator"], parameters)
     if "base_public" in source:
-        if unusable := [key for key in _TEXT_KEYS if key in document]:
-            raise InputError(f"{unusable[0]}: applies to generated prompts, and a base pair brings its own")
+        if unusable := [key for key in _GENERATED_TEXT_KEYS if key in document]:
+            raise InputError(
+                f"{unusable[0]}: applies to generated prompts, but a base pair already has prompts. "
+                "Remove the key."
+            )
         return convert(source, keys.BasePairSource)
     return convert(source, keys.InlineSource) if "requests" in source else convert(source, keys.FileSource)
 
 
-def _in_id(value: object) -> str:
-    return ("on" if value else "off") if isinstance(value, bool) else str(value)
+def _id_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
 
 
 def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
+    """Return whether a command-line path names cases rather than pytest tests.
+
+    `default` is the default folder of cases, and `has_cases` says whether --cases was given. A folder with
+    neither cases nor tests is an error, and so is one with both, unless the cases are known to be elsewhere
+    or in `default`.
+    """
     if not path.is_dir():
         return path.suffix.lower() in (".yaml", ".yml")
     if not any(next(path.rglob(pattern), None) for pattern in ("test_*.py", "*_test.py")):
         if not case_files(path):
-            raise InputError(f"{path}: holds neither case files (*.yaml) nor tests")
+            raise InputError(f"{path}: holds neither case files (*.yaml) nor tests. Check the path.")
         return True
     holds_default = default.is_dir() and default.resolve().is_relative_to(path.resolve())
     if not (has_cases or holds_default) and case_files(path):
@@ -267,12 +316,16 @@ def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
 
 
 def case_paths(names: Sequence[str], here: Path) -> list[Path]:
-    """From --cases, else the team's own, else the built-in ones."""
+    """Return the paths given with --cases, or else the user's ./cases folder, or else the built-in cases."""
     default = here / "cases" if has_own_cases(here) else BUILT_IN_CASES
     return [here / user_path(name) for name in names] or [default]
 
 
 def has_own_cases(folder: Path) -> bool:
-    """A link that leads nowhere must be an error, and not a silent run of the built-in cases."""
+    """Return whether a folder has a `cases` subfolder.
+
+    A broken link of that name counts, so that it causes an error instead of a silent run of the built-in
+    cases.
+    """
     path = folder / "cases"
     return path.is_dir() or (path.is_symlink() and not path.exists())

@@ -1,4 +1,7 @@
-"""Writing case folders in the qwen30-latency-case-v1 format. Other tools hash these bytes."""
+"""Writing case folders in the qwen30-latency-case-v1 format.
+
+Other tools hash these files, so their bytes must not change.
+"""
 
 import hashlib
 import math
@@ -33,41 +36,49 @@ _SUMMARY_SCHEMA = "kvconform-summary-v1"
 
 
 @dataclass(frozen=True)
-class _Load:
+class _OfferedRate:
+    """The offered request rate that a manifest states, and whether it comes from a trace."""
+
     is_trace: bool
     per_gpu_rate: float
     tp: int
 
     def __post_init__(self) -> None:
         if not 0 < self.per_gpu_rate * self.tp < math.inf:
-            raise InputError("the rate window gives a rate that is not finite")
+            raise InputError(
+                "the rate window gives a rate that is not finite. Use a realistic number of seconds."
+            )
 
 
 def materialize_fixed(shape: FixedShape, tokenizer: Tokenizer, root: Path) -> Document:
     with atomic_files(root, _replaced_files(root)) as staging:
-        return _write_v1(staging, root, shape.rows(tokenizer), _Load(False, shape.per_gpu_rate, shape.tp))
+        return _write_v1(
+            staging, root, shape.rows(tokenizer), _OfferedRate(False, shape.per_gpu_rate, shape.tp)
+        )
 
 
 def materialize_base_pair(
     public: Path, private: Path, output_tokens: int, tp: int, rate_window_s: float, root: Path
 ) -> Document:
-    _keep_inputs(root, [public, private])
+    _protect_inputs(root, [public, private])
     rows = [row.with_output_length(output_tokens) for row in read_base_pair(public, private)]
     with atomic_files(root, _replaced_files(root)) as staging:
-        return _write_v1(staging, root, rows, _Load(True, len(rows) / rate_window_s, tp))
+        return _write_v1(staging, root, rows, _OfferedRate(True, len(rows) / rate_window_s, tp))
 
 
 def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root: Path) -> Document:
-    _keep_inputs(root, case.input_files)
+    """Write a case's folder at `root`, with its summary and any dataset, and return the manifest."""
+    _protect_inputs(root, case.input_files)
     trace, dataset = workload.trace, case.dataset
     if isinstance(case.requests, keys.FixedKeys):
         window, rate = None, case.requests.per_gpu_rate
     else:
         window, rate = case.requests.rate_window_s, len(trace) / case.requests.rate_window_s
-    rows, load = _case_rows(case, workload, tokenizer), _Load(not case.is_fixed, rate, case.deployment.tp)
+    rows = _case_rows(case, workload, tokenizer)
+    offered = _OfferedRate(not case.is_fixed, rate, case.deployment.tp)
     with atomic_files(root, _replaced_files(root) + _extra_files(dataset)) as staging:
         manifest = _write_v1(
-            staging, root, rows, load, trailing_bar=case.has_generated_text or case.sends_its_text
+            staging, root, rows, offered, trailing_bar=case.has_generated_text or case.sends_source_text
         )
         if dataset:
             path, format = staging / folder.DATASET, DATASET_FORMATS[dataset]
@@ -88,18 +99,18 @@ def materialize_case(case: Case, workload: Workload, tokenizer: Tokenizer, root:
 def text_bodies(
     trace: Trace, tokenizer: Tokenizer, seed: int = 0, server_adds_bos: bool = False
 ) -> Iterator[Document]:
-    """A completions request for each of the trace's."""
+    """Yield a completions body with generated text for each request of a trace."""
     writer = prompt_writer(trace, tokenizer, seed, server_adds_bos)
     for index, output in enumerate(trace.output_lengths.tolist()):
         prompt = writer.text(index).decode()
         yield {"prompt": prompt, "add_special_tokens": server_adds_bos} | exact_output(output)
 
 
-def _own_bodies(workload: Workload) -> Iterator[Document]:
-    """A chat request is stored as the completions request of its rendered prompt."""
-    for one, output in zip(workload.texts or (), workload.trace.output_lengths.tolist(), strict=True):
-        salt = {"cache_salt": one.entry.scope.salt_name} if one.entry.scope.salt_name else {}
-        yield one.as_a_completion | exact_output(output) | salt
+def _source_text_bodies(workload: Workload) -> Iterator[Document]:
+    """Yield a completions body for each request with source text. A chat request gets its rendered prompt."""
+    for request, output in zip(workload.texts or (), workload.trace.output_lengths.tolist(), strict=True):
+        salt = {"cache_salt": request.entry.scope.salt_name} if request.entry.scope.salt_name else {}
+        yield request.as_a_completion | exact_output(output) | salt
 
 
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:
@@ -110,7 +121,7 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
         picked = zip(workload.source_indices, trace.output_lengths.tolist(), strict=True)
         return [workload.base_rows[index].with_output_length(output) for index, output in picked]
     bodies = (
-        _own_bodies(workload)
+        _source_text_bodies(workload)
         if workload.texts
         else text_bodies(trace, tokenizer, case.seed, case.server_adds_bos)
     )
@@ -128,7 +139,8 @@ def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable
     )
 
 
-def _keep_inputs(root: Path, inputs: list[Path]) -> None:
+def _protect_inputs(root: Path, inputs: list[Path]) -> None:
+    """Raise an error if writing a case folder at `root` would overwrite one of the input files."""
     refuse_clashes([root / name for name in folder.FILES], inputs)
 
 
@@ -137,7 +149,11 @@ def _extra_files(dataset: str | None) -> tuple[str, ...]:
 
 
 def _replaced_files(root: Path) -> tuple[str, ...]:
-    """The v1 files, and the extras of an earlier case, which would describe the wrong requests."""
+    """Return the names of the files to replace in a case folder.
+
+    These are the v1 files, and any summary and dataset of an earlier case, which would describe the wrong
+    requests.
+    """
     names = (folder.PRIVATE_JSONL, folder.PUBLIC_CSV, folder.MANIFEST)
     with suppress(InputError):
         summary = read_json(root / folder.SUMMARY)
@@ -147,8 +163,9 @@ def _replaced_files(root: Path) -> tuple[str, ...]:
 
 
 def _write_v1(
-    staging: Path, root: Path, rows: Iterable[CaseRow], load: _Load, trailing_bar: bool = False
+    staging: Path, root: Path, rows: Iterable[CaseRow], offered: _OfferedRate, trailing_bar: bool = False
 ) -> Document:
+    """Write the CSV file, the JSONL file and the manifest into `staging`, and return the manifest."""
     vector = hashlib.sha256()
     arrivals, outputs = [], set()
     with (
@@ -164,15 +181,15 @@ def _write_v1(
             outputs.add(row.output_length)
     manifest = {
         "schema": "qwen30-latency-case-v1",
-        "description": _DESCRIPTIONS[load.is_trace],
-        "prefix_caching": load.is_trace,
+        "description": _DESCRIPTIONS[offered.is_trace],
+        "prefix_caching": offered.is_trace,
         "requests": len(arrivals),
         "output_tokens": sorted(outputs),
         "first_arrival_s": arrivals[0],
         "last_arrival_s": arrivals[-1],
-        "tensor_parallel_size": load.tp,
-        "per_gpu_offered_request_rate": load.per_gpu_rate,
-        "global_offered_request_rate": load.per_gpu_rate * load.tp,
+        "tensor_parallel_size": offered.tp,
+        "per_gpu_offered_request_rate": offered.per_gpu_rate,
+        "global_offered_request_rate": offered.per_gpu_rate * offered.tp,
         "public_csv": str(root.resolve() / folder.PUBLIC_CSV),
         "public_csv_sha256": file_sha256(staging / folder.PUBLIC_CSV),
         "private_jsonl": str(root.resolve() / folder.PRIVATE_JSONL),

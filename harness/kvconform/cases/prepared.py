@@ -1,4 +1,4 @@
-"""A case with all that it takes to send it."""
+"""A case together with everything that is needed to send its requests."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,11 +18,13 @@ from kvconform.traces.trace import Trace
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PreparedCase:
+    """A case with its requests, its tokenizer and its case folder, ready to be sent to an engine."""
+
     case: Case
     workload: Workload
     tokenizer: Tokenizer
     folder: CaseFolder | None
-    """None under load, and where the text is generated as it is needed and never written."""
+    """The case folder. It is None for a simulated case, and where prompts are generated only in memory."""
 
     @property
     def trace(self) -> Trace:
@@ -30,37 +32,37 @@ class PreparedCase:
 
     @cached_property
     def bodies(self) -> list[Document]:
-        """As completions, which is how the case folder has them."""
+        """Return the requests as completions bodies, which is the form in which a case folder stores them."""
         if self.folder:
             return [row.body for row in self.folder.rows]
         return list(text_bodies(self.trace, self.tokenizer, 0, self.case.server_adds_bos))
 
     @cached_property
     def requests(self) -> list[Document]:
-        """Over the case's own API, and with their ranks and replies."""
+        """Return the request bodies for the case's API, each with its rank and the reply to play back."""
         return live_requests(self.case, self.workload, self.bodies)
 
     def with_trace(self, trace: Trace) -> "PreparedCase":
-        """Another case for the same server, sent as a case file with only this trace would be."""
+        """Return a case for the same server that sends `trace`, as a case file with only that trace would."""
         case = replace(self.case, id=uuid4().hex, api="completions")
         return PreparedCase(case, Workload(trace, list(range(len(trace)))), self.tokenizer, None)
 
 
 def encode_folder(folder: CaseFolder, tokenizer: Tokenizer) -> list[Tokens]:
-    """Each written prompt as a server would take it."""
-    texts = {
-        special: tokenizer.encode_all(
+    """Tokenize each prompt of a case folder as a server would."""
+    encoded_texts = {
+        adds_special_tokens: tokenizer.encode_all(
             [
                 row.body["prompt"]
                 for row in folder.rows
-                if isinstance(row.body["prompt"], str) and row.adds_special_tokens == special
+                if isinstance(row.body["prompt"], str) and row.adds_special_tokens == adds_special_tokens
             ],
-            special,
+            adds_special_tokens,
         )
-        for special in (False, True)
+        for adds_special_tokens in (False, True)
     }
     return [
-        next(texts[row.adds_special_tokens])
+        next(encoded_texts[row.adds_special_tokens])
         if isinstance(row.body["prompt"], str)
         else np.array(row.body["prompt"], dtype=np.int32)
         for row in folder.rows

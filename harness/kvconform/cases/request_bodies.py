@@ -1,4 +1,4 @@
-"""A case's requests as they are sent one at a time."""
+"""Building the request bodies that are sent to a server when a case runs sequentially."""
 
 from dataclasses import dataclass, replace
 
@@ -12,68 +12,81 @@ from kvconform.traces.readers.entries import Api, CacheScope
 from kvconform.traces.trace import Ints, Trace
 
 DIRECTIONS = "kvconform"
-"""The key of a body that holds its `SendOptions`."""
+"""The key under which a request body carries its `SendOptions`. It is removed before the body is sent."""
 
 
 @dataclass(frozen=True)
 class SendOptions:
-    """What a request tells the target, and not its server."""
+    """Instructions for how kvconform sends one request, as opposed to the fields of the request's body."""
 
     api: Api = "completions"
     reply: list[int] | None = None
-    """The tokens to play back."""
+    """The output tokens for a weightless server to play back."""
     rank: int | None = 0
-    """None leaves the choice to a data-parallel server."""
+    """The data-parallel rank to send the request to. None lets the server choose."""
     adapter: str | None = None
     scope: CacheScope | None = None
-    """In place of the body's `cache_salt`, for a target that can give other weights an adapter."""
+    """The request's cache scope. It replaces the body's `cache_salt` on a target that can represent other
+    weights with an adapter."""
 
 
 def directions_in(body: Document) -> SendOptions:
-    found: SendOptions = body.get(DIRECTIONS, SendOptions())
-    return found
+    options: SendOptions = body.get(DIRECTIONS, SendOptions())
+    return options
 
 
 def pinned_ranks(case: Case, trace: Trace) -> Ints:
-    """Sessions take turns, as under a router that keeps each on one rank."""
+    """Return each request's rank. Sessions are assigned round robin, as by a session-affinity router."""
     return trace.sessions % case.deployment.dp
 
 
 def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> list[Document]:
-    trace, texts, requests = workload.trace, workload.texts or [], []
-    images = [image for one in texts for image in one.text.images]
-    # A server would fetch an address. And an image's stand-in shares nothing with that image.
+    """Return the bodies to send for a case, each in the form of the case's API and with its `SendOptions`."""
+    trace = workload.trace
+    texts = workload.texts or []
+    requests = []
+    images = [image for request in texts for image in request.text.images]
+    # Images are sent only if all of them are inline: a server would download an image URL, and the tokens
+    # that stand in for an unsent image share nothing with the real image.
     sends_images = case.deployment.takes_images and all(image.data for image in images)
     for index, (body, pinned) in enumerate(zip(bodies, pinned_ranks(case, trace).tolist(), strict=True)):
-        directions = SendOptions(case.api, rank=None if case.is_balanced else pinned)
+        options = SendOptions(case.api, rank=None if case.is_balanced else pinned)
         if texts and trace.tokens:
-            one = texts[index]
-            is_rendered = case.api == "completions" or (one.text.images and not sends_images)
-            api = "completions" if is_rendered else one.text.api
-            reply = one.reply[: trace.tokens.replies[index]].tolist()
-            directions = replace(directions, api=api, reply=reply, scope=one.entry.scope)
-            body = body if is_rendered else _as_logged(one) | exact_output(body["max_tokens"])
-        requests.append(body | {DIRECTIONS: directions})
+            request = texts[index]
+            is_rendered = case.api == "completions" or (request.text.images and not sends_images)
+            api = "completions" if is_rendered else request.text.api
+            reply = request.reply[: trace.tokens.replies[index]].tolist()
+            options = replace(options, api=api, reply=reply, scope=request.entry.scope)
+            body = body if is_rendered else _logged_body(request) | exact_output(body["max_tokens"])
+        requests.append(body | {DIRECTIONS: options})
     return requests
 
 
-def _as_logged(one: EncodedRequest) -> Document:
-    """A named or a required tool would bring a grammar, which a reply that is played back may not fit."""
-    body, api = {key: value for key, value in one.text.body.items() if key != "tool_choice"}, one.text.api
-    if "messages" in body:  # gateways log a null for each field that a message lacks, and vLLM refuses some
+def _logged_body(request: EncodedRequest) -> Document:
+    """Return a request's body as it was logged, adjusted so that it can be replayed.
+
+    `tool_choice` is dropped, because a named or required tool turns on a grammar that the played-back reply
+    may not match.
+    """
+    api = request.text.api
+    body = {key: value for key, value in request.text.body.items() if key != "tool_choice"}
+    if "messages" in body:
+        # Gateways log a null for each field that a message lacks, and vLLM rejects some of those nulls.
         body["messages"] = [
             {key: value for key, value in message.items() if value is not None or key == "content"}
             for message in body["messages"]
         ]
-    if one.text.kept and api == "chat":  # the server's length may not be production's
-        body["truncate_prompt_tokens"] = len(one.prompt)
-    return with_no_tool_wanted(body, api) if wants_no_tool(one.text.body) else body
+    if request.text.kept and api == "chat":
+        # The prompt was truncated, and this server's maximum length may differ from production's.
+        body["truncate_prompt_tokens"] = len(request.prompt)
+    return with_no_tool_wanted(body, api) if wants_no_tool(request.text.body) else body
 
 
 def with_no_tool_wanted(body: Document, api: str) -> Document:
-    """The tools are still rendered and no parser is needed, unless the server has a flag that strips them."""
-    return (
-        body | {"tool_choice": {"type": "none"} if api == "messages" else "none"}
-        if body.get("tools")
-        else body
-    )
+    """Return the body with `tool_choice` set to none, if it has tools.
+
+    The server then needs no tool parser. It still renders the tools, unless one of its flags strips them.
+    """
+    if not body.get("tools"):
+        return body
+    return body | {"tool_choice": {"type": "none"} if api == "messages" else "none"}

@@ -1,4 +1,4 @@
-"""One request of a case folder, and its bytes in the two files."""
+"""One request of a case folder, and its lines in the public CSV file and the private JSONL file."""
 
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,7 @@ CSV_COLUMNS = ("arrived_at", "num_prefill_tokens", "num_decode_tokens", "session
 
 
 def exact_output(tokens: int) -> Document:
-    """The request fields that make a server write this many tokens, no more and no fewer."""
+    """Return the request fields that make a server generate exactly this many tokens."""
     return {"min_tokens": tokens, "max_tokens": tokens, "ignore_eos": True}
 
 
@@ -24,7 +24,7 @@ def prompt_problem(body: Document) -> str | None:
 
 @dataclass(frozen=True)
 class CaseRow:
-    """The fields are the private file's keys, in order."""
+    """One request of a case folder. The fields are the keys of the private JSONL file, in order."""
 
     source_index: int
     arrived_at: float
@@ -36,7 +36,7 @@ class CaseRow:
 
     @property
     def adds_special_tokens(self) -> bool:
-        """Whether a server puts its tokenizer's BOS before this text. It does unless told not to."""
+        """Return whether a server adds its tokenizer's BOS to this prompt, which it does by default."""
         return bool(self.body.get("add_special_tokens", True))
 
     def with_output_length(self, tokens: int) -> "CaseRow":
@@ -45,7 +45,7 @@ class CaseRow:
 
     def public_line(self, trailing_bar: bool = False) -> str:
         ids = "|".join(map(str, self.runtime_block_ids))
-        # Frontier's CSV reader takes an empty cell or a bare id for a number, and then fails on it.
+        # The Frontier simulator parses an empty cell or a single id as a number, and then fails on it.
         bar = "|" if trailing_bar and len(self.runtime_block_ids) < 2 else ""
         return (
             f"{self.arrived_at:.12f},{self.input_length},{self.output_length},{self.session_id},{ids}{bar}\n"
@@ -55,4 +55,5 @@ class CaseRow:
         return compact_json(vars(self)) + "\n"
 
     def vector_line(self) -> str:
+        """Return the line that the manifest's `row_vector_sha256` hashes: every field but the body."""
         return compact_json(list(vars(self).values())[:6]) + "\n"

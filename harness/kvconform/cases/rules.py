@@ -1,4 +1,7 @@
-"""What any case folder must satisfy by itself. Both `kvconform verify` and the checks apply these."""
+"""The rules for a valid case folder, which `kvconform verify` and the checks both apply.
+
+Each rule needs only the folder, and yields a message for each violation.
+"""
 
 import hashlib
 import itertools
@@ -11,8 +14,10 @@ from kvconform.cases.rows import BLOCK_SIZE, CaseRow
 from kvconform.errors import CheckFailure
 from kvconform.support.documents import Document
 
-_TELLING_CHARACTERS = 24
-_MICROSECOND = {"timestamp": 1e-3, "relative_timestamp": 1e-6}  # datasets round their times to this
+_IDENTIFYING_CHARACTERS = 24
+"""The length from which the start of a prompt counts as leaked if it appears in a public file."""
+_TIME_TOLERANCES = {"timestamp": 1e-3, "relative_timestamp": 1e-6}
+"""One microsecond in the unit of each field, because datasets round their times to microseconds."""
 
 
 def schema_problems(folder: CaseFolder) -> Iterator[str]:
@@ -34,6 +39,7 @@ def block_count_problems(folder: CaseFolder) -> Iterator[str]:
 
 
 def agreement_problems(folder: CaseFolder) -> Iterator[str]:
+    """Yield each disagreement between the public rows, the private rows and the manifest."""
     counts = len(folder.public_rows), len(folder.rows), folder.manifest["requests"]
     if len(set(counts)) > 1:
         yield "the public file has {} rows, the private one {}, and the manifest says {}".format(*counts)
@@ -48,24 +54,26 @@ def agreement_problems(folder: CaseFolder) -> Iterator[str]:
             "max_tokens": (public.output_length, private.body.get("max_tokens")),
             "ignore_eos": (True, private.body.get("ignore_eos")),
         }
-        if differing := [name for name, (one, other) in pairs.items() if one != other]:
+        if differing := [name for name, (expected, found) in pairs.items() if expected != found]:
             yield f"request {index}: the public and private rows disagree on {', '.join(differing)}"
     if folder.manifest["output_tokens"] != sorted({row.output_length for row in folder.rows}):
-        yield "the manifest's output_tokens are not the rows' output lengths"
+        yield "the manifest's output_tokens do not match the rows' output lengths"
 
 
 def privacy_problems(folder: CaseFolder) -> Iterator[str]:
-    # Each known file has a closed shape, and a stranger could hold anything.
+    """Yield each way in which the public folder could reveal a prompt."""
+    # The schemas allow no extra fields in the known files, but an unknown file could hold anything.
     yield from schema_problems(folder)
     for path in sorted((folder.root / "public").rglob("*")):
-        if (name := path.relative_to(folder.root).as_posix()) not in (PUBLIC_CSV, MANIFEST, SUMMARY):
-            yield f"{name} is not part of the format, so nothing vouches that it is public"
+        name = path.relative_to(folder.root).as_posix()
+        if name not in (PUBLIC_CSV, MANIFEST, SUMMARY):
+            yield f"{name} is not part of the format, so it may hold private data. Move it out of public/."
     if not folder.manifest["prefix_caching"] and any(row.block_ids for row in folder.public_rows):
-        yield f"{PUBLIC_CSV} has ids, and in a fixed case they could only be token ids"
+        yield f"{PUBLIC_CSV} has block ids, but a fixed case has none, so they may be private token ids"
     free_text = json.dumps([folder.manifest, (folder.summary or {}).get("case")])
     for index, row in enumerate(folder.rows):
-        opening = json.dumps(row.body["prompt"][:_TELLING_CHARACTERS])[1:-1].strip()
-        if len(row.body["prompt"]) >= _TELLING_CHARACTERS and opening and opening in free_text:
+        opening = json.dumps(row.body["prompt"][:_IDENTIFYING_CHARACTERS])[1:-1].strip()
+        if len(row.body["prompt"]) >= _IDENTIFYING_CHARACTERS and opening and opening in free_text:
             yield f"the start of request {index}'s prompt is in the public folder"
 
 
@@ -74,7 +82,7 @@ def arrival_problems(folder: CaseFolder) -> Iterator[str]:
     arrivals = [row.arrived_at for row in folder.rows]
     for index, (before, arrival) in enumerate(itertools.pairwise([0.0, *arrivals])):
         if not before <= arrival < math.inf:
-            yield f"request {index} arrives at {arrival} s, after one at {before} s"
+            yield f"request {index} arrives at {arrival} s, which is out of order after {before} s"
     rate = manifest["per_gpu_offered_request_rate"]
     expected = {
         "first_arrival_s": arrivals[0],
@@ -88,10 +96,9 @@ def arrival_problems(folder: CaseFolder) -> Iterator[str]:
             yield f"the manifest's {key} is {manifest[key]}, not {value}"
     if not manifest["prefix_caching"]:
         for index, arrival in enumerate(arrivals):
-            if not math.isclose(
-                arrival, due := index / expected["global_offered_request_rate"], rel_tol=1e-12
-            ):
-                yield f"request {index} arrives at {arrival} s, and the rate puts it at {due} s"
+            due = index / expected["global_offered_request_rate"]
+            if not math.isclose(arrival, due, rel_tol=1e-12):
+                yield f"request {index} arrives at {arrival} s, but the request rate puts it at {due} s"
 
 
 def hash_problems(folder: CaseFolder) -> Iterator[str]:
@@ -107,8 +114,9 @@ def hash_problems(folder: CaseFolder) -> Iterator[str]:
     if folder.summary and folder.summary["dataset_sha256"]:
         stated.append((DATASET, folder.text(DATASET), folder.summary["dataset_sha256"]))
     for name, text, digest in stated:
-        if (found := hashlib.sha256(text.encode()).hexdigest()) != digest:
-            yield f"{name} hashes to {found}, but {digest} is stated"
+        found = hashlib.sha256(text.encode()).hexdigest()
+        if found != digest:
+            yield f"{name} hashes to {found}, but the recorded SHA-256 is {digest}"
 
 
 def fixed_sharing_problems(folder: CaseFolder) -> Iterator[str]:
@@ -124,13 +132,15 @@ def fixed_sharing_problems(folder: CaseFolder) -> Iterator[str]:
 
 
 def summary_problems(folder: CaseFolder) -> Iterator[str]:
-    summary, is_trace = folder.summary, folder.manifest["prefix_caching"]
+    summary = folder.summary
+    is_trace = folder.manifest["prefix_caching"]
     if (folder.root / DATASET).exists() and not (summary and summary["dataset_sha256"]):
-        yield f"{DATASET} is there, but no {SUMMARY} states its hash"
+        yield f"{DATASET} exists, but no {SUMMARY} states its hash"
     if not summary:
         return
     if is_trace != (summary["rate_window_s"] is not None) or (summary["dropped"] and not is_trace):
-        yield f"{SUMMARY} is not that of a {'trace' if is_trace else 'fixed'} case"
+        kind = "trace" if is_trace else "fixed"
+        yield f"{SUMMARY} does not match the manifest, which describes a {kind} case"
     hits = _ideal_hits(folder.rows)
     found = {
         "per_request": hits,
@@ -139,24 +149,33 @@ def summary_problems(folder: CaseFolder) -> Iterator[str]:
     }
     for key, value in found.items():
         if summary["estimated_prefix_reuse"][key] != value:
-            yield f"{SUMMARY}: its {key} is not what the rows give"
+            yield f"{SUMMARY}: its {key} does not match the value computed from the rows"
 
 
 def _ideal_hits(rows: list[CaseRow]) -> list[int]:
-    """From the written ids, and not by the estimate that wrote the summary."""
+    """Return each request's hit in an unbounded cache.
+
+    The hits are computed from the written block ids, independently of the estimate that wrote the summary.
+    """
     prefixes: dict[tuple[int, int], int] = {}
     hits = []
     for row in rows:
-        known, prefix, blocks = len(prefixes), -1, 0
+        known = len(prefixes)
+        prefix = -1
+        blocks = 0
         for block in row.runtime_block_ids:
             prefix = prefixes.setdefault((prefix, block), len(prefixes))
-            blocks += prefix < known
+            if prefix < known:
+                blocks += 1
         hits.append(blocks * BLOCK_SIZE)
     return hits
 
 
-def _dataset_rows(row: CaseRow, seconds: float) -> dict[str, Document]:
-    """A request in each format, as docs/guides/datasets.md has them. It shares no code with the writer."""
+def _expected_dataset_rows(row: CaseRow, seconds: float) -> dict[str, Document]:
+    """Return a request's row in each dataset format, as docs/guides/datasets.md specifies them.
+
+    This shares no code with the dataset writer, so that it can catch the writer's mistakes.
+    """
     text, length, output = row.body["prompt"], row.input_length, row.output_length
     return {
         "vllm": {"prompt": text, "output_tokens": output},
@@ -176,28 +195,32 @@ def _dataset_rows(row: CaseRow, seconds: float) -> dict[str, Document]:
     }
 
 
-def _is_same(key: str, found: object, expected: object) -> bool:
-    if key in _MICROSECOND and isinstance(found, int | float) and isinstance(expected, float):
-        return expected - _MICROSECOND[key] <= found <= expected + _MICROSECOND[key]
+def _values_match(key: str, found: object, expected: object) -> bool:
+    if key in _TIME_TOLERANCES and isinstance(found, int | float) and isinstance(expected, float):
+        return expected - _TIME_TOLERANCES[key] <= found <= expected + _TIME_TOLERANCES[key]
     return found == expected
 
 
 def dataset_problems(folder: CaseFolder, format: str | None = None) -> Iterator[str]:
-    """Without a format, it is the one whose fields the first row has."""
+    """Yield each row of the dataset that differs from its request.
+
+    Without `format`, the format is recognized by the fields of the first row.
+    """
     if not (format or (folder.root / DATASET).exists()):
         return
     lines, rows = folder.json_lines(DATASET), folder.rows
     if len(lines) != len(rows):
         yield f"{DATASET} has {len(lines)} rows, not {len(rows)}"
-    by_fields = {frozenset(fields): name for name, fields in _dataset_rows(rows[0], 0).items()}
-    if not (format := format or by_fields.get(frozenset(lines[0]))):
+    by_fields = {frozenset(fields): name for name, fields in _expected_dataset_rows(rows[0], 0).items()}
+    format = format or by_fields.get(frozenset(lines[0]))
+    if not format:
         yield f"{DATASET} is in no format that kvconform writes"
         return
     for index, (line, row) in enumerate(zip(lines, rows, strict=False)):
-        expected = _dataset_rows(row, row.arrived_at - rows[0].arrived_at)[format]
-        keys = [key for key in expected | line if not _is_same(key, line.get(key), expected.get(key))]
+        expected = _expected_dataset_rows(row, row.arrived_at - rows[0].arrived_at)[format]
+        keys = [key for key in expected | line if not _values_match(key, line.get(key), expected.get(key))]
         if keys:
-            yield f"row {index} of the dataset is not request {index}, in {', '.join(keys)}"
+            yield f"row {index} of the dataset differs from request {index} in {', '.join(keys)}"
 
 
 FOLDER_RULES: dict[str, Callable[[CaseFolder], Iterator[str]]] = {

@@ -1,4 +1,4 @@
-"""A shrunk case as a file that can go into a bug report."""
+"""Writing a shrunk case, which is a minimal reproduction of a failure, as a case file for a bug report."""
 
 import itertools
 import os
@@ -24,6 +24,8 @@ from kvconform.traces.writer import mooncake_rows
 
 @dataclass(frozen=True)
 class ShrunkCase:
+    """The smallest trace and deployment found that still reproduce a failure."""
+
     trace: Trace
     deployment: Deployment
 
@@ -31,21 +33,26 @@ class ShrunkCase:
 def write_case(
     folder: Path, shrunk: ShrunkCase, case: Case, description: str, assumed_rules: str | None
 ) -> Path:
-    """Lengths and renumbered ids only: no text or name from the user's trace, and times only for a load."""
+    """Write a shrunk case as a case file in `folder`, and return its path.
+
+    The file has only lengths and renumbered block ids, and no text or name from the user's trace. It has
+    arrival times only if the case has a `load`.
+    """
     profile, model = case.profile, case.profile.name
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         if not (profile.path and (folder / model).resolve() == profile.path.resolve()):
-            model = _write_beside_others(
+            model = _write_keeping_edited_files(
                 folder, profile.name, PROFILE_SUFFIX, profile.as_document(folder)
             ).name
     engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
     flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
-    if (tier := shrunk.deployment.tier) and tier.config:
-        flags.append(Flag(TRANSFER_FLAG, (tier.config,)))
+    connector = shrunk.deployment.tier
+    if connector and connector.config:
+        flags.append(Flag(TRANSFER_FLAG, (connector.config,)))
     words = [word for flag in flags if is_shareable(flag) for word in flag.words]
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
-        description += f" Left out, as their values may be private: {', '.join(left_out)}."
+        description += f" Flags left out because their values may be private: {', '.join(left_out)}."
     engine |= {
         "args": words or None,
         "hardware": to_builtins(shrunk.deployment.hardware),
@@ -77,19 +84,29 @@ def write_case(
         document |= {"load": case.load.as_document(), "seed": case.seed}
     if shrunk.deployment.dp > 1:
         document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.is_balanced else "pinned"}
-    if tier:
-        sizes = {
+    if connector:
+        connector_keys = {
             key: value
             for key in ("gib", "num_tokens", "num_chunks", "transfer_mode")
-            if (value := getattr(tier, key))
-        } | ({"args": list(tier.args)} if tier.args else {})
-        document |= {tier.kind.key: sizes} if sizes or tier.kind.has_own_server else {}
-    return _write_beside_others(folder, case.id, ".min.yaml", document)
+            if (value := getattr(connector, key))
+        }
+        if connector.args:
+            connector_keys["args"] = list(connector.args)
+        if connector_keys or connector.kind.has_own_server:
+            document[connector.kind.key] = connector_keys
+    return _write_keeping_edited_files(folder, case.id, ".min.yaml", document)
 
 
-def _write_beside_others(folder: Path, stem: str, suffix: str, document: Mapping[str, object]) -> Path:
-    """People edit these files. One that is not as we left it stays, and ours takes the next number."""
+def _write_keeping_edited_files(folder: Path, stem: str, suffix: str, document: Mapping[str, object]) -> Path:
+    """Write a YAML file without overwriting the user's work, and return its path.
+
+    If a file of that name was edited, or was not written by kvconform, the new file gets the next number.
+    """
     names = itertools.chain([stem + suffix], (f"{stem}.{number}{suffix}" for number in itertools.count(2)))
-    path = next(one for one in map(folder.joinpath, names) if not os.path.lexists(one) or is_sealed(one))
+    path = next(
+        candidate
+        for candidate in map(folder.joinpath, names)
+        if not os.path.lexists(candidate) or is_sealed(candidate)
+    )
     write_text(path, sealed(yaml_text(document), "# {}"))
     return path

@@ -1,4 +1,4 @@
-"""A dataset in a few readable lines, so that a diff names the request that changed and says how."""
+"""Snapshots: short text summaries of a case's dataset, whose diff shows which request changed and how."""
 
 import hashlib
 from pathlib import Path
@@ -8,8 +8,8 @@ from kvconform.cases.folder import CaseFolder
 from kvconform.cases.rows import CaseRow
 from kvconform.support.documents import compact_json
 
-_LISTED = 1000
-_GROUP = 500
+_REQUESTS_LISTED = 1000
+_REQUESTS_PER_GROUP = 500
 
 
 def _short_hash(value: object) -> str:
@@ -21,6 +21,7 @@ def snapshot_path(case: Case) -> Path:
 
 
 def snapshot_text(case: Case, folder: CaseFolder) -> str:
+    """Return a case's snapshot: a header, a line for each of the first requests, then a line per group."""
     manifest, summary = folder.manifest, folder.summary
     assert summary
     hits = summary["estimated_prefix_reuse"]["per_request"]
@@ -35,20 +36,22 @@ def snapshot_text(case: Case, folder: CaseFolder) -> str:
         *([f"dataset {summary['dataset_sha256']}"] if summary["dataset_sha256"] else []),
     ]
     lines += [
-        _request_line(index, row, hits[index], hashed) for index, row in enumerate(folder.rows[:_LISTED])
+        _request_line(index, row, hits[index], hashed)
+        for index, row in enumerate(folder.rows[:_REQUESTS_LISTED])
     ]
-    for start in range(_LISTED, len(folder.rows), _GROUP):
-        group = folder.rows[start : start + _GROUP]
+    for start in range(_REQUESTS_LISTED, len(folder.rows), _REQUESTS_PER_GROUP):
+        group = folder.rows[start : start + _REQUESTS_PER_GROUP]
         lines.append(
             f"#{start}-{start + len(group) - 1} at={group[0].arrived_at:.6f} "
             f"in={sum(row.input_length for row in group)} out={sum(row.output_length for row in group)} "
-            f"hit={sum(hits[start : start + _GROUP])} rows={_short_hash([vars(row) for row in group])}"
+            f"hit={sum(hits[start : start + _REQUESTS_PER_GROUP])} "
+            f"rows={_short_hash([vars(row) for row in group])}"
         )
     return "\n".join(lines) + "\n"
 
 
 def _request_line(index: int, row: CaseRow, hit: int, hashed: bool) -> str:
-    figures = {
+    numbers = {
         "at": round(row.arrived_at, 6),
         "in": row.input_length,
         "out": row.output_length,
@@ -56,6 +59,6 @@ def _request_line(index: int, row: CaseRow, hit: int, hashed: bool) -> str:
         "hit": hit,
     }
     shown = [
-        f"{name}={_short_hash([index, value])[:4] if hashed else value}" for name, value in figures.items()
+        f"{name}={_short_hash([index, value])[:4] if hashed else value}" for name, value in numbers.items()
     ]
     return f"#{index} {' '.join(shown)} prompt={_short_hash(row.body['prompt'])}"

@@ -1,4 +1,4 @@
-"""--vary: each case that has a load, once for every combination of some values."""
+"""The --vary option, which runs each simulated case once for every combination of the given values."""
 
 import itertools
 import math
@@ -18,15 +18,17 @@ from kvconform.load import Load, StatedStepTimes
 from kvconform.support import limits
 from kvconform.support.documents import suggestion, validated
 
-_KEYS = [
+_LOAD_KEYS = [
     *(key for key in Load.__struct_fields__ if key != "speed"),
     *(f"speed.{key}" for key in StatedStepTimes.__struct_fields__),
 ]
-_FITS_AN_ID = re.compile(r"[\w.-]{1,24}", re.ASCII)
+_ID_SAFE_VALUE = re.compile(r"[\w.-]{1,24}", re.ASCII)
 
 
 @dataclass(frozen=True)
 class VariedSetting:
+    """One --vary argument: a setting, and the values to run it with."""
+
     name: str
     """A key of `load`, or a serve flag with its dashes."""
     values: tuple[str, ...]
@@ -37,64 +39,83 @@ class VariedSetting:
 
 
 def parse_axes(texts: Sequence[str]) -> list[VariedSetting]:
-    axes: dict[str, VariedSetting] = {}
+    """Parse and validate the NAME=A,B arguments of --vary."""
+    settings: dict[str, VariedSetting] = {}
     for text in texts:
         name, _, values = (part.strip() for part in text.partition("="))
-        axis = VariedSetting(
-            name if name.startswith("-") else name.removeprefix("load."), tuple(_split(values))
+        setting = VariedSetting(
+            name if name.startswith("-") else name.removeprefix("load."), tuple(_split_values(values))
         )
-        if not (axis.is_flag or axis.name in _KEYS):
+        if not (setting.is_flag or setting.name in _LOAD_KEYS):
             raise InputError(
-                f"--vary {name}: not a key of load. {suggestion(name, _KEYS)} "
+                f"--vary {name}: not a key of load. {suggestion(name, _LOAD_KEYS)} "
                 "A serve flag is written with its dashes, as in --vary=--kv-cache-dtype=auto,fp8."
             )
-        if not all(axis.values) or len(set(axis.values)) < len(axis.values):
-            raise InputError(f"--vary {name}: give different values between commas, as in users=8,16")
-        if axes.setdefault(axis.name, axis) is not axis:
-            raise InputError(f"--vary {name}: given twice. Put all its values into one.")
-    if (size := math.prod(len(axis.values) for axis in axes.values())) > limits.MATRIX_CASES:
-        raise InputError(f"--vary: {size:,} combinations, over the limit of {limits.MATRIX_CASES:,}")
-    return list(axes.values())
+        if not all(setting.values) or len(set(setting.values)) < len(setting.values):
+            raise InputError(f"--vary {name}: give different values separated by commas, as in users=8,16")
+        if settings.setdefault(setting.name, setting) is not setting:
+            raise InputError(f"--vary {name}: given twice. List all its values in one --vary.")
+    size = math.prod(len(setting.values) for setting in settings.values())
+    if size > limits.MATRIX_CASES:
+        raise InputError(
+            f"--vary: {size:,} combinations, over the limit of {limits.MATRIX_CASES:,}. List fewer values."
+        )
+    return list(settings.values())
 
 
-def _split(values: str) -> Iterator[str]:
-    """At the commas that are outside JSON's brackets."""
+def _split_values(values: str) -> Iterator[str]:
+    """Split a list of values at each comma that is outside JSON brackets."""
     depth, start = 0, 0
-    for place, character in enumerate(values + ","):
-        depth += (character in "{[") - (character in "}]")
-        if character == "," and (depth <= 0 or place == len(values)):
-            yield values[start:place].strip()
-            start = place + 1
+    for position, character in enumerate(values + ","):
+        if character in "{[":
+            depth += 1
+        elif character in "}]":
+            depth -= 1
+        elif character == "," and (depth <= 0 or position == len(values)):
+            yield values[start:position].strip()
+            start = position + 1
 
 
-def with_variations(cases: list[Case], axes: list[VariedSetting], here: Path) -> list[Case]:
-    if not axes:
+def with_variations(cases: list[Case], settings: list[VariedSetting], here: Path) -> list[Case]:
+    """Replace each case that has a `load` with one case for every combination of the varied values."""
+    if not settings:
         return cases
     if not any(case.load for case in cases):
-        raise InputError("--vary is for cases that have a `load` key, and none here has")
-    combinations = list(itertools.product(*(axis.values for axis in axes)))
-    return [
-        one
-        for case in cases
-        for one in ([_varied(case, axes, values, here) for values in combinations] if case.load else [case])
-    ]
+        raise InputError(
+            "--vary is for cases that have a `load` key, and none of these cases has one. "
+            "Add a `load` to a case, or remove --vary."
+        )
+    combinations = list(itertools.product(*(setting.values for setting in settings)))
+    expanded = []
+    for case in cases:
+        if case.load:
+            expanded += [_vary_case(case, settings, values, here) for values in combinations]
+        else:
+            expanded.append(case)
+    return expanded
 
 
-def _varied(case: Case, axes: list[VariedSetting], values: tuple[str, ...], here: Path) -> Case:
+def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...], here: Path) -> Case:
+    """Return a copy of a case with one combination of values applied, and added to its id."""
     assert case.load
     load = case.load.as_document()
     flags: list[Flag] = []
     name = case.id
-    for axis, value in zip(axes, values, strict=True):
-        is_shown = _FITS_AN_ID.fullmatch(value)
-        if axis.is_flag:
-            flags += with_draft_model([_flag(axis.name, value)], lambda name: local_folder(here, name))
-            is_shown = is_shown if is_shareable(flags[-1]) else None
+    for setting, value in zip(settings, values, strict=True):
+        is_shown = bool(_ID_SAFE_VALUE.fullmatch(value))
+        if setting.is_flag:
+            flags += with_draft_model(
+                [_parse_varied_flag(setting.name, value)], lambda name: local_folder(here, name)
+            )
+            is_shown = is_shareable(flags[-1]) and is_shown
         else:
-            part, _, key = axis.name.rpartition(".")
-            (load.setdefault(part, {}) if part else load)[key] = typed(value)
-        label = re.sub(r"[^\w.-]", "", axis.name.lstrip("-"), flags=re.ASCII)
-        name += f"-{label}-{value if is_shown else f'no{axis.values.index(value) + 1}'}"
+            parent_key, _, key = setting.name.rpartition(".")
+            parent = load.setdefault(parent_key, {}) if parent_key else load
+            parent[key] = typed(value)
+        label = re.sub(r"[^\w.-]", "", setting.name.lstrip("-"), flags=re.ASCII)
+        # A value that may be private, or that does not suit an id, is replaced by its position in the list.
+        value_label = value if is_shown else f"no{setting.values.index(value) + 1}"
+        name += f"-{label}-{value_label}"
     source = {"generator": "chat"}
     validated({"kind": "trace", "model": case.profile.name, "source": source, "load": load}, "case", "--vary")
     try:
@@ -109,19 +130,19 @@ def _varied(case: Case, axes: list[VariedSetting], values: tuple[str, ...], here
         is_balanced=deployment.dp > 1 and (case.is_balanced or case.deployment.dp == 1),
         varied_from=case.id,
         varied_flags=tuple(flag.setting for flag in flags),
-        variation=tuple((axis.name, value) for axis, value in zip(axes, values, strict=True)),
+        variation=tuple((setting.name, value) for setting, value in zip(settings, values, strict=True)),
     )
 
 
 def typed(value: str) -> str | int | float:
-    """A number, if it is written as one."""
+    """Return a value as an int or a float if it is written as one, and otherwise unchanged."""
     if re.fullmatch(r"-?\d{1,18}", value):
         return int(value)
     return float(value) if re.fullmatch(r"-?(\d{1,18}\.?\d*|\.\d+)(e-?\d{1,2})?", value) else value
 
 
-def _flag(name: str, value: str) -> Flag:
-    """A switch is varied as true,false."""
+def _parse_varied_flag(name: str, value: str) -> Flag:
+    """Return the serve flag for one varied value. A flag that takes no value is varied as true,false."""
     is_switch = value.lower() in ("true", "false") and "." not in name
     flags = parse_flags([name if is_switch else f"{name}={value}"], None)
     if len(flags) != 1 or flags[0].setting == "--model":

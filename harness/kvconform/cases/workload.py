@@ -1,4 +1,4 @@
-"""From a case to its requests: source, synthesis, window, output override, length policy."""
+"""Building a case's requests from its source, with its synthesis, output length, window and length limit."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -34,13 +34,16 @@ from kvconform.traces.trace import Ints, Request, Trace, build_trace
 
 @dataclass(frozen=True)
 class Workload:
+    """A case's requests as a trace, with their indices in the source and any prompts that the source has."""
+
     trace: Trace = field(repr=False)
     source_indices: list[int] = field(repr=False)
     dropped: int = 0
+    """The number of requests that were dropped for exceeding the maximum model length."""
     base_rows: list[CaseRow] | None = field(default=None, repr=False)
-    """Where the prompts come with the source: all of its rows, to be picked by `source_indices`."""
+    """For a base pair, all of its rows with their prompts. `source_indices` selects the ones to send."""
     texts: list[EncodedRequest] | None = field(default=None, repr=False)
-    """Where the case sends its source's own text: each request's."""
+    """Each request's text and tokens, if the case sends the text of its source."""
 
 
 def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
@@ -50,6 +53,7 @@ def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
 def prompter_for(
     deployment: Deployment, options: ReadOptions, find_tokenizer: Callable[[], Tokenizer]
 ) -> RequestEncoder:
+    """Return an encoder that renders and tokenizes requests as this deployment does."""
     return RequestEncoder(
         find_tokenizer,
         deployment.chat_template,
@@ -62,101 +66,119 @@ def prompter_for(
 def load_workload(
     case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer] | None = None
 ) -> Workload:
-    """The tokenizer is asked for only if the source holds text."""
+    """Build a case's requests. `find_tokenizer` is called only if the source holds text."""
     try:
-        prompter = RequestEncoder(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
+        encoder = RequestEncoder(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
         if case.reads_text:
             options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
-            prompter = replace(
-                prompter_for(case.deployment, options, prompter.find_tokenizer),
+            encoder = replace(
+                prompter_for(case.deployment, options, encoder.find_tokenizer),
                 api=case.api,
                 server_adds_bos=case.server_adds_bos,
             )
-        return _load(case, access, prompter)
+        return _build_workload(case, access, encoder)
     except InputError as error:
         raise type(error)(f"{case.path}: {error}") from None
 
 
-def _load(case: Case, access: TraceAccess, prompter: RequestEncoder) -> Workload:
-    steps, base_rows = case.requests, None
+def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) -> Workload:
+    trace_keys = case.requests
+    base_rows = None
     read_again: Callable[[list[int]], Iterable[tuple[int, Entry]]] | None = None
-    if isinstance(steps, keys.FixedKeys):
-        trace = fixed_shape(case, steps).trace()
+    if isinstance(trace_keys, keys.FixedKeys):
+        trace = fixed_shape(case, trace_keys).trace()
         return Workload(trace, list(range(len(trace))))
     match case.source:
         case keys.GeneratedSource(generator=keys.TOOLS_GENERATOR, parameters=parameters):
-            trace, read_again = _generated_conversations(parameters, prompter)
+            trace, read_again = _generated_conversations(parameters, encoder)
         case keys.GeneratedSource(generator=name, parameters=parameters):
             trace = GENERATORS[name](**parameters)
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
             files = TraceSource(
-                _files(source, case, access),
+                _source_paths(source, case, access),
                 source,
-                prompter if case.reads_text else None,
+                encoder if case.reads_text else None,
                 case.deployment.served_names,
                 "`model` in the case's source",
             )
-            trace, read_again = files.trace(_requests_needed(steps), as_in_the_whole=True), files.again
+            trace = files.trace(_requests_needed(trace_keys), as_in_the_whole=True)
+            read_again = files.again
         case _:
             base_rows = read_base_pair(*case.source_files)
             trace = base_trace(base_rows)
-    if steps.synthesize:
-        trace = synthesize(trace, **steps.synthesize)
-    if steps.output_tokens:
-        trace = trace.with_output_length(steps.output_tokens)
-    window = _window(trace, steps.window)
-    longest = case.deployment.longest_request
-    fits = trace.fits(longest)[window]
+    if trace_keys.synthesize:
+        trace = synthesize(trace, **trace_keys.synthesize)
+    if trace_keys.output_tokens:
+        trace = trace.with_output_length(trace_keys.output_tokens)
+    window = _window_indices(trace, trace_keys.window)
+    max_length = case.deployment.longest_request
+    fits = trace.fits(max_length)[window]
     dropped = int((~fits).sum())
-    if dropped and (steps.over_length != "drop" or not fits.any()):
-        advice = " `over_length: drop` leaves them out." if fits.any() else ""
+    if dropped and (trace_keys.over_length != "drop" or not fits.any()):
+        if fits.any():
+            advice = "Add `over_length: drop` to the case to leave them out."
+        else:
+            advice = "Use shorter requests, or a larger max_model_len."
         raise InputError(
-            f"{dropped} of {len(window)} requests are over the model's length of {longest} "
-            f"tokens, the first being request {window[~fits][0]}.{advice}"
+            f"{dropped} of {len(window)} requests are over the model's length of {max_length} "
+            f"tokens, the first being request {window[~fits][0]}. {advice}"
         )
-    if case.load and case.load.warmup >= (sent := min(int(fits.sum()), case.load.max_requests or len(fits))):
-        raise InputError(f"load.warmup: it leaves none of the {sent:,} requests to be counted")
-    trace, indices = trace.select(window[fits]), window[fits].tolist()
-    if not (case.sends_its_text and read_again and trace.tokens):
+    if case.load:
+        sent = min(int(fits.sum()), case.load.max_requests or len(fits))
+        if case.load.warmup >= sent:
+            raise InputError(
+                f"load.warmup: it leaves none of the {sent:,} requests to be counted. Use a shorter warm-up."
+            )
+    trace = trace.select(window[fits])
+    indices = window[fits].tolist()
+    if not (case.sends_source_text and read_again and trace.tokens):
         return Workload(trace.in_blocks(), indices, dropped, base_rows)
-    if case.load:  # it takes only the sharing, which the trace has to the token
+    if case.load:
+        # A simulation needs no text, since the trace has the shared prefixes to the exact token.
         return Workload(trace, indices, dropped)
     serials = trace.tokens.serials.tolist()
     entries = dict(read_again(serials))
     return Workload(
-        trace, indices, dropped, texts=list(prompter.encoded(entries[serial] for serial in serials))
+        trace, indices, dropped, texts=list(encoder.encoded(entries[serial] for serial in serials))
     )
 
 
 def _generated_conversations(
-    parameters: Document, prompter: RequestEncoder
+    parameters: Document, encoder: RequestEncoder
 ) -> tuple[Trace, Callable[[list[int]], Iterable[tuple[int, Entry]]]]:
+    """Generate tool-calling conversations.
+
+    Return their trace, and a function that reads their entries again.
+    """
     try:
-        entries = [prompter.prompted(entry) for entry in tool_conversations(**parameters)]
+        entries = [encoder.prompted(entry) for entry in tool_conversations(**parameters)]
     except BadRow as error:
         raise InputError(f"source: {error}") from None
 
     def requests(kept: list[Entry]) -> list[Request]:
-        return [Request(one.time, one.input_length, one.output_length, (), one.session) for one in kept]
+        return [Request(turn.time, turn.input_length, turn.output_length, (), turn.session) for turn in kept]
 
-    return text_trace(entries, prompter, None, TEXT_BLOCK_SIZE, requests), lambda _: enumerate(entries)
+    return text_trace(entries, encoder, None, TEXT_BLOCK_SIZE, requests), lambda _: enumerate(entries)
 
 
-def _files(source: keys.FileSource, case: Case, access: TraceAccess) -> list[PathLike]:
+def _source_paths(source: keys.FileSource, case: Case, access: TraceAccess) -> list[PathLike]:
+    """Return the source's files, after checking any SHA-256 that the case pins."""
     paths = case.source_files
     if source.url and source.sha256:
         paths = [pinned_file(source.url, source.sha256, access)]
     elif source.sha256:
         if len(paths) > 1:
-            raise InputError("source.sha256: pins one file, but several are given")
+            raise InputError(
+                "source.sha256: pins one file, but several are given. Remove it, or give one file."
+            )
         check_sha256(paths[0], file_sha256(paths[0]), source.sha256)
     return list(paths)
 
 
 def _requests_needed(steps: keys.TraceKeys) -> int | None:
-    """None where the case needs its whole source."""
+    """Return how many requests must be read from the start of the source, or None for all of them."""
     window = steps.window
     if steps.synthesize or not window.requests or window.start_s or window.end_s or window.sessions:
         return None
@@ -167,24 +189,34 @@ def _inline_trace(source: keys.InlineSource) -> Trace:
     requests = []
     for index, row in enumerate(source.requests):
         length, ids = row.input_length, row.hash_ids
-        if len(ids) > (blocks := -(-length // source.block_size)):
-            raise InputError(f"source.requests.{index}: {length} tokens have {blocks} blocks, not {len(ids)}")
+        blocks = -(-length // source.block_size)
+        if len(ids) > blocks:
+            raise InputError(
+                f"source.requests.{index}: {length} tokens have {blocks} blocks, not {len(ids)}. "
+                "Give at most one entry of hash_ids per block."
+            )
         requests.append(Request(row.timestamp / 1000, length, row.output_length, ids, row.session_id))
     return build_trace(sorted(requests, key=lambda request: request.arrival), source.block_size)
 
 
-def _window(trace: Trace, window: keys.WindowKey) -> Ints:
+def _window_indices(trace: Trace, window: keys.WindowKey) -> Ints:
+    """Return the indices of the requests that the case's `window` key selects."""
     elapsed = np.round(trace.arrivals - trace.arrivals.min(), 9)
     inside = np.flatnonzero((elapsed >= (window.start_s or 0)) & (elapsed < (window.end_s or np.inf)))
     if window.sessions:
-        places = session_places(trace.sessions[inside], window.seed)
-        if (count := places.max(initial=-1) + 1) < window.sessions:
-            raise InputError(f"window: it holds {count} sessions, fewer than {window.sessions}")
-        inside = inside[places < window.sessions]
+        sample_order = session_places(trace.sessions[inside], window.seed)
+        count = sample_order.max(initial=-1) + 1
+        if count < window.sessions:
+            raise InputError(
+                f"window: it holds {count} sessions, fewer than {window.sessions}. "
+                "Lower window.sessions, or widen the time window."
+            )
+        inside = inside[sample_order < window.sessions]
     kept = inside[window.skip :][: window.requests]
-    if len(kept) < (wanted := window.requests or 1):
+    wanted = window.requests or 1
+    if len(kept) < wanted:
         raise InputError(
             f"window: it holds {len(kept)} requests, fewer than {wanted}. "
-            f"The source has {len(trace)} over {elapsed.max():g} s."
+            f"The source has {len(trace)} requests over {elapsed.max():g} s. Choose a window within that."
         )
     return kept
