@@ -1,1 +1,1 @@
-"""Prompts written for benchmark tools."""
+"""Writing and auditing prompt datasets for benchmark tools."""

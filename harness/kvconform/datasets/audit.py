@@ -1,4 +1,4 @@
-"""Any tool's dataset, re-encoded and held to what it claims."""
+"""Auditing any tool's dataset, by tokenizing its prompts and checking their lengths and shared prefixes."""
 
 import hashlib
 import itertools
@@ -16,14 +16,18 @@ from kvconform.traces.trace import Trace
 
 @dataclass(frozen=True)
 class LengthMismatch:
+    """A token count in one dataset row that differs from the expected count."""
+
     row: int
-    """From 0, in the order of the file."""
+    """The row's index in the file, starting at 0."""
     found: int
     stated: int
 
 
 @dataclass
 class DatasetAudit:
+    """The totals and the inexact rows that `kvconform audit` found in a dataset."""
+
     rows: int = 0
     prompt_tokens: int = 0
     shared_tokens: int = 0
@@ -31,50 +35,70 @@ class DatasetAudit:
     wrong_length: list[LengthMismatch] = field(default_factory=list)
     special_tokens: list[LengthMismatch] = field(default_factory=list)
     duplicates: list[int] = field(default_factory=list)
-    """Rows that equal an earlier one. A trace may say so, so they are no fault by themselves."""
+    """The rows whose prompt equals an earlier one. They do not fail the audit, since a trace may repeat
+    prompts."""
     wrong_sharing: list[LengthMismatch] = field(default_factory=list)
     trace_requests: int | None = None
     trace_shared_tokens: int | None = None
 
     @property
     def inexact_rows(self) -> int:
-        return len({one.row for one in (*self.wrong_length, *self.special_tokens, *self.wrong_sharing)})
+        return len(
+            {mismatch.row for mismatch in (*self.wrong_length, *self.special_tokens, *self.wrong_sharing)}
+        )
 
     @property
     def has_faults(self) -> bool:
         return bool(self.inexact_rows) or self.trace_requests not in (None, self.rows)
 
 
-def audit(dataset: TraceSource, against: Trace | None, most_rows: int | None) -> DatasetAudit:
-    """Row N is held to the trace's request N: its length, and the longest prefix that an earlier one has."""
+def audit(dataset: TraceSource, against: Trace | None, max_rows: int | None) -> DatasetAudit:
+    """Tokenize a dataset's prompts, and find the rows whose length, sharing or special tokens are wrong.
+
+    With a trace in `against`, row N is also compared with the trace's request N: both must have the same
+    length, and share an equally long prefix with earlier rows.
+    """
     assert dataset.prompter
-    prompter = replace(dataset.prompter, longest=limits.PROMPT_TOKENS)  # no row is left out
-    reader, tokenizer = replace(dataset, prompter=prompter).reader(), prompter.tokenizer
-    entries = itertools.islice(reader.entries(), most_rows)
-    if not (first := next(entries, None)) or not first.text:
-        raise InputError(f"{reader.source}: it holds no prompts")
-    lengths, shared = (
-        (against.input_lengths.tolist(), shared_tokens(against).tolist()) if against else ([], [])
-    )
-    found, index, seen, special = DatasetAudit(), PrefixIndex(), set(), list(tokenizer.special_ids)
-    for row, one in enumerate(prompter.encoded(itertools.chain([first], entries))):
-        length, sharing = len(one.prompt), index.add(row, one.prompt, one.entry.scope).length
-        found.rows += 1
-        found.prompt_tokens += length
-        found.shared_tokens += sharing
-        stated = [claim for claim in (one.entry.input_length, *lengths[row : row + 1]) if claim]
-        found.rows_with_a_stated_length += bool(stated)
-        found.wrong_length += [LengthMismatch(row, length, claim) for claim in stated if claim != length][:1]
-        found.wrong_sharing += [
-            LengthMismatch(row, sharing, claim) for claim in shared[row : row + 1] if claim != sharing
+    # The limit is raised so that no row is dropped for its length.
+    encoder = replace(dataset.prompter, longest=limits.PROMPT_TOKENS)
+    reader = replace(dataset, prompter=encoder).reader()
+    tokenizer = encoder.tokenizer
+    entries = itertools.islice(reader.entries(), max_rows)
+    first = next(entries, None)
+    if not first or not first.text:
+        raise InputError(f"{reader.source}: it holds no prompts to audit. Give a dataset with prompt text.")
+    trace_lengths = against.input_lengths.tolist() if against else []
+    trace_sharing = shared_tokens(against).tolist() if against else []
+    result = DatasetAudit()
+    prefixes = PrefixIndex()
+    seen_prompts = set()
+    special_ids = list(tokenizer.special_ids)
+    for row, request in enumerate(encoder.encoded(itertools.chain([first], entries))):
+        length = len(request.prompt)
+        sharing = prefixes.add(row, request.prompt, request.entry.scope).length
+        result.rows += 1
+        result.prompt_tokens += length
+        result.shared_tokens += sharing
+        stated_lengths = [
+            claim for claim in (request.entry.input_length, *trace_lengths[row : row + 1]) if claim
         ]
-        own = one.prompt[tokenizer.added_before * one.text.adds_special_tokens :]
-        if not one.text.chat and (count := int(np.isin(own, special).sum())):  # a template's are meant
-            found.special_tokens.append(LengthMismatch(row, count, 0))
-        if (digest := hashlib.sha256(one.prompt.tobytes()).digest()) in seen:
-            found.duplicates.append(row)
-        seen.add(digest)
+        if stated_lengths:
+            result.rows_with_a_stated_length += 1
+        if wrong_lengths := [claim for claim in stated_lengths if claim != length]:
+            result.wrong_length.append(LengthMismatch(row, length, wrong_lengths[0]))
+        if row < len(trace_sharing) and trace_sharing[row] != sharing:
+            result.wrong_sharing.append(LengthMismatch(row, sharing, trace_sharing[row]))
+        # A chat template adds special tokens on purpose.
+        if not request.text.chat:
+            text_start = tokenizer.added_before if request.text.adds_special_tokens else 0
+            if count := int(np.isin(request.prompt[text_start:], special_ids).sum()):
+                result.special_tokens.append(LengthMismatch(row, count, 0))
+        digest = hashlib.sha256(request.prompt.tobytes()).digest()
+        if digest in seen_prompts:
+            result.duplicates.append(row)
+        seen_prompts.add(digest)
     reader.report([first])
     if against:
-        found.trace_requests, found.trace_shared_tokens = len(against), sum(shared)
-    return found
+        result.trace_requests = len(against)
+        result.trace_shared_tokens = sum(trace_sharing)
+    return result

@@ -1,4 +1,4 @@
-"""Each benchmark tool's row, and the command that runs it without breaking the prefixes."""
+"""Each benchmark tool's dataset format, and the command that replays it with its shared prefixes intact."""
 
 import shlex
 from collections.abc import Callable
@@ -8,13 +8,14 @@ from kvconform.support.documents import Document, compact_json
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import milliseconds
 
-_TEXT = "\0"
-_TEXT_IN_JSON = b"\\u0000"
+_PLACEHOLDER = "\0"
+"""Marks the place of the prompt text in a row, until the text is spliced into the row's JSON."""
+_PLACEHOLDER_IN_JSON = b"\\u0000"
 
 
 @dataclass(frozen=True)
 class BenchmarkRun:
-    """What a tool's command line has to be told."""
+    """The values that go into a benchmark tool's command line."""
 
     dataset: str
     requests: int
@@ -22,13 +23,16 @@ class BenchmarkRun:
     tokenizer: str
     url: str
     body: Document
-    """What each request needs beyond the tool's own fields."""
+    """The fields that each request needs in addition to those that the tool sets."""
 
 
 @dataclass(frozen=True)
 class DatasetFormat:
+    """One benchmark tool's dataset format: the fields of a row, and the command that runs the dataset."""
+
     text_key: str
     fields: Callable[[float, int, int], Document]
+    """Builds a row from a request's arrival time in seconds, its input length and its output length."""
     command: Callable[[BenchmarkRun], list[str]] | None
 
     def fields_of(self, trace: Trace, index: int) -> Document:
@@ -36,8 +40,11 @@ class DatasetFormat:
         return self.fields(arrival, int(trace.input_lengths[index]), int(trace.output_lengths[index]))
 
     def row(self, trace: Trace, index: int, text: bytes) -> list[bytes]:
-        """One line, in pieces: the text needs no escaping, and copying it would cost more than making it."""
-        before, after = compact_json(self.fields_of(trace, index)).encode().split(_TEXT_IN_JSON)
+        """Return one JSON line as a list of byte strings.
+
+        The text needs no escaping, and is not joined here because copying it costs more than generating it.
+        """
+        before, after = compact_json(self.fields_of(trace, index)).encode().split(_PLACEHOLDER_IN_JSON)
         return [before, text, after + b"\n"]
 
     def command_line(self, run: BenchmarkRun) -> str | None:
@@ -60,7 +67,7 @@ def _vllm_command(run: BenchmarkRun) -> list[str]:
         *("--backend", "openai", "--dataset-name", "custom", "--dataset-path", run.dataset),
         *("--skip-chat-template", "--disable-shuffle", "--custom-output-len", "-1", "--ignore-eos"),
         *("--no-oversample", "--num-prompts", str(run.requests), "--ready-check-timeout-sec", "0"),
-        # These rows have no times, and all at once they would reach the server in any order.
+        # These rows have no timestamps, and concurrent requests could reach the server in any order.
         *("--max-concurrency", "1"),
         *(("--extra-body", compact_json(run.body)) if run.body else ()),
     ]
@@ -96,7 +103,7 @@ def _guidellm_command(run: BenchmarkRun) -> list[str]:
 
 DATASET_FORMATS = {
     "vllm": DatasetFormat(
-        "prompt", lambda _, __, output: {"prompt": _TEXT, "output_tokens": output}, _vllm_command
+        "prompt", lambda _, __, output: {"prompt": _PLACEHOLDER, "output_tokens": output}, _vllm_command
     ),
     "dynamo": DatasetFormat(
         "input_text",
@@ -104,7 +111,7 @@ DATASET_FORMATS = {
             "timestamp": milliseconds(arrival),
             "input_length": length,
             "output_length": output,
-            "input_text": _TEXT,
+            "input_text": _PLACEHOLDER,
         },
         None,
     ),
@@ -112,7 +119,7 @@ DATASET_FORMATS = {
         "text_input",
         lambda arrival, _, output: {
             "timestamp": milliseconds(arrival),
-            "text_input": _TEXT,
+            "text_input": _PLACEHOLDER,
             "output_length": output,
         },
         _aiperf_command,
@@ -120,7 +127,7 @@ DATASET_FORMATS = {
     "guidellm": DatasetFormat(
         "prompt",
         lambda arrival, length, output: {
-            "prompt": _TEXT,
+            "prompt": _PLACEHOLDER,
             "prompt_tokens_count": length,
             "output_tokens_count": output,
             "relative_timestamp": round(arrival, 6),

@@ -1,4 +1,4 @@
-"""Streaming a dataset to disk, and re-encoding what was written."""
+"""Writing a dataset to disk, and tokenizing the written prompts again to verify them."""
 
 import json
 from collections.abc import Iterator
@@ -21,15 +21,20 @@ _BATCH_BYTES = 2**21
 
 
 def sample_of(trace: Trace) -> list[int]:
-    """Everything if that is cheap. Else the first and last requests, and others spread between them."""
+    """Return the indices of the requests to verify by default.
+
+    A small trace is verified in full. A large one is sampled within a token budget: the first and last
+    requests, and others spread between them.
+    """
     if trace.input_lengths.sum() <= _SAMPLE_TOKENS:
         return list(range(len(trace)))
     chosen = {0, len(trace) - 1}
-    room = _SAMPLE_TOKENS - trace.input_lengths[list(chosen)].sum()
-    for parts in (2, 4, 8, 16, 32, 64):  # coarse places first, so that the budget never runs out at one end
+    budget = _SAMPLE_TOKENS - trace.input_lengths[list(chosen)].sum()
+    # Widely spaced requests come first, so that the budget is not spent at one end of the trace.
+    for parts in (2, 4, 8, 16, 32, 64):
         for index in (len(trace) * part // parts for part in range(1, parts, 2)):
-            if index not in chosen and trace.input_lengths[index] <= room:
-                room -= trace.input_lengths[index]
+            if index not in chosen and trace.input_lengths[index] <= budget:
+                budget -= trace.input_lengths[index]
                 chosen.add(index)
     return sorted(chosen)
 
@@ -43,7 +48,7 @@ def write_dataset(
     seed: int = 0,
     server_adds_bos: bool = False,
 ) -> None:
-    """Write `path`, unless one of the `verified` rows turns out not to be exact."""
+    """Write a dataset to `path`, or nothing if a request whose index is in `verified` is not exact."""
     writer = prompt_writer(trace, tokenizer, seed, server_adds_bos)
     sharing = SharingCheck(trace, len(safe_vocabulary(tokenizer).words), server_adds_bos)
     with atomic_file(path) as file:
@@ -55,27 +60,30 @@ def write_dataset(
                 or sharing.problem(index, tokens)
             )
             if problem:
-                raise CheckFailure(f"{path} was not written: {problem}")
+                raise CheckFailure(
+                    f"{path} was not written: {problem}. Try another tokenizer, and report this as a bug."
+                )
 
 
 def _write_rows(
     file: IO[bytes], trace: Trace, writer: PromptWriter, format: DatasetFormat, verified: set[int]
 ) -> Iterator[str]:
-    """Write every row, and yield the prompts of some as a reader of those bytes gets them."""
+    """Write every row, and yield the prompt of each row in `verified`, parsed from the written bytes."""
     batch: list[bytes] = []
-    size, written = 0, None
-    # One batch is on its way to the disk while the next is made.
+    size = 0
+    pending_write = None
+    # A thread writes one batch to disk while the next batch is generated.
     with ThreadPoolExecutor(1) as disk:
         for index in progress(range(len(trace)), "writing"):
             row = format.row(trace, index, writer.text(index))
             batch += row
             size += sum(map(len, row))
             if size >= _BATCH_BYTES or index == len(trace) - 1:
-                if written:
-                    written.result()
-                written = disk.submit(lambda pieces: file.write(b"".join(pieces)), batch)
+                if pending_write:
+                    pending_write.result()
+                pending_write = disk.submit(lambda pieces: file.write(b"".join(pieces)), batch)
                 batch, size = [], 0
             if index in verified:
                 yield json.loads(b"".join(row))[format.text_key]
-        if written:
-            written.result()
+        if pending_write:
+            pending_write.result()
