@@ -1,1 +1,1 @@
-"""Text that has exactly the lengths and the sharing of a trace."""
+"""Generating prompt text that has exactly the lengths and shared prefixes of a trace."""

@@ -1,7 +1,10 @@
-"""Prompt text. These bytes are a contract: the same trace, tokenizer and seed give them in every release.
+"""Generating the prompt text for a trace.
 
-A block opens with its rank among its siblings, spelt in words, lowest digit first. That makes siblings
-differ as early as they can. The rest of the block is filler drawn from a hash of its path.
+The output is a contract: the same trace, tokenizer and seed give the same bytes in every release.
+
+A trace is a tree of blocks, in which siblings are different blocks that follow the same prefix. Each block
+starts with its rank among its siblings, written with words as digits, lowest digit first. This makes siblings
+differ as early as possible. The rest of the block is filler words, chosen by a hash of its path in the tree.
 """
 
 import os
@@ -17,14 +20,14 @@ from kvconform.prompt_generation.vocabulary import WordVocabulary, safe_vocabula
 from kvconform.support.seeded import STEP, Keys, mix, seed_key
 from kvconform.traces.trace import Ints, Trace
 
-_MOST_SIBLINGS = 2**30
+_MAX_SIBLINGS = 2**30
 _DRAWS = 2**16
 _DRAWS_PER_HASH = 4
 T = TypeVar("T", bound=np.generic)
 
 
 def sibling_ranks(trace: Trace) -> Ints:
-    """For each node, how many children its parent had before it."""
+    """Return each block's rank among its siblings: the number of children its parent had before it."""
     order = np.argsort(trace.parents, kind="stable")
     grouped = trace.parents[order]
     ranks = np.empty_like(order)
@@ -33,10 +36,13 @@ def sibling_ranks(trace: Trace) -> Ints:
 
 
 def rank_digits(words: int) -> int:
-    return next(digits for digits in range(1, 32) if words**digits >= _MOST_SIBLINGS)
+    """Return how many words it takes to write any sibling rank, given the size of the vocabulary."""
+    return next(digits for digits in range(1, 32) if words**digits >= _MAX_SIBLINGS)
 
 
 class PromptWriter:
+    """A generator of the prompt text for any request of one trace."""
+
     def __init__(
         self, trace: Trace, vocabulary: WordVocabulary, seed: int = 0, server_adds_bos: bool = False
     ) -> None:
@@ -49,66 +55,79 @@ class PromptWriter:
         self._steps = np.arange(1, trace.block_size // _DRAWS_PER_HASH + 2, dtype=np.uint64) * STEP
 
         ranks = sibling_ranks(trace)
-        _refuse_impossible(trace, ranks, len(vocabulary.words), self._bos)
+        _raise_if_impossible(trace, ranks, len(vocabulary.words), self._bos)
         self._keys, parent_keys = _path_keys(trace, ranks, seed)
         self._openings = _openings(parent_keys, ranks, vocabulary)[:, : trace.block_size]
         self._opening_text = self._filler_text.take(self._openings, mode="clip")
-        # Only blocks with more siblings than there are fillers open with a word of another width.
+        # A block starts with a word of another width only if it has more siblings than there are fillers.
         is_irregular = np.asarray(self._openings.max(axis=1) >= vocabulary.fillers)
         self._irregular_requests = set(trace.owners[is_irregular[trace.nodes]].tolist())
 
     def text(self, index: int) -> bytes:
-        """ASCII letters and spaces."""
+        """Return the prompt of one request. It has only ASCII letters and spaces."""
         path, length = self._trace.path(index), int(self._trace.input_lengths[index])
         size = min(self._trace.block_size, length)
         hashes = mix(self._keys[path, None] + self._steps[: -(-size // _DRAWS_PER_HASH)])
         blocks = self._text_by_draw.take(hashes.astype("<u8", copy=False).view("<u2")[:, :size], mode="wrap")
         blocks[:, : self._openings.shape[1]] = self._opening_text[path, :size]
-        text = self._as_sent(blocks, length).tobytes()
+        text = self._flatten(blocks, length).tobytes()
         if index in self._irregular_requests:
             words = np.zeros(blocks.shape, dtype=np.uint32)
             words[:, : self._openings.shape[1]] = self._openings[path, :size]
-            text = self._with_other_widths(text, self._as_sent(words, length))
+            text = self._insert_irregular_words(text, self._flatten(words, length))
         return text if self._vocabulary.leading_space else text[1:]
 
-    def _as_sent(self, blocks: NDArray[T], length: int) -> NDArray[T]:
+    def _flatten(self, blocks: NDArray[T], length: int) -> NDArray[T]:
+        """Join the blocks into the words of a prompt of `length` tokens, counting any BOS."""
         flat = blocks.reshape(-1)
-        # The BOS takes the first block's first place, which pushes its last word out.
+        # The BOS takes the first position of the first block, so that block's last word is dropped.
         return (np.delete(flat, blocks.shape[1] - 1) if self._bos else flat)[: length - self._bos]
 
-    def _with_other_widths(self, text: bytes, words: NDArray[np.uint32]) -> bytes:
-        pieces, done, width = [], 0, self._filler_text.itemsize
+    def _insert_irregular_words(self, text: bytes, words: NDArray[np.uint32]) -> bytes:
+        """Substitute the words whose width differs from that of the fillers into the text."""
+        width = self._filler_text.itemsize
+        pieces = []
+        done = 0
         for position in np.flatnonzero(words >= self._vocabulary.fillers).tolist():
             pieces += [text[done : position * width], self._vocabulary.words[words[position]].encode()]
             done = (position + 1) * width
         return b"".join([*pieces, text[done:]])
 
 
-def _refuse_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> None:
+def _raise_if_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> None:
     if bos and trace.input_lengths.min() < 2:
         raise InputError(
             f"request {trace.input_lengths.argmin()} has 1 token, "
             "so the server's BOS leaves no text to send. "
             "Send prompts with add_special_tokens false instead."
         )
-    room = min(trace.block_size - bos, rank_digits(words))
-    if ranks.max() >= words**room:
-        raise InputError(f"{ranks.max() + 1} sibling blocks cannot all differ within {room} tokens")
+    usable_tokens = min(trace.block_size - bos, rank_digits(words))
+    if ranks.max() >= words**usable_tokens:
+        raise InputError(
+            f"the trace has {ranks.max() + 1} different blocks after one prefix, and they cannot all differ "
+            f"within {usable_tokens} tokens. Use a trace with a larger block size."
+        )
 
 
 def _path_keys(trace: Trace, ranks: Ints, seed: int) -> tuple[Keys, Keys]:
-    """Each node's key and its parent's. Keys follow paths, so an edit to a trace changes little text."""
+    """Return the random key of each block, and the key of its parent.
+
+    A key depends only on the block's path in the tree, so editing a trace changes little of its text.
+    """
     depths = np.empty(trace.node_count, dtype=np.int64)
     depths[trace.nodes] = trace.depths
     keys = np.empty(trace.node_count + 1, dtype=np.uint64)
-    keys[-1] = seed_key("prompts", seed)  # ROOT is -1
+    keys[-1] = seed_key("prompts", seed)  # The root's index is -1.
     for level in np.split(np.argsort(depths, kind="stable"), np.cumsum(np.bincount(depths))[:-1]):
         keys[level] = mix(mix(keys[trace.parents[level]]) ^ (ranks[level] + 1).astype(np.uint64) * STEP)
     return keys[:-1], keys[trace.parents]
 
 
 def _openings(parent_keys: Keys, ranks: Ints, vocabulary: WordVocabulary) -> NDArray[np.uint32]:
-    """Each node's first words. A digit is rotated by those before it, so that rank 0 looks like filler."""
+    """Return the first words of each block, which spell its rank among its siblings.
+
+    Each digit is rotated by a hash of the digits before it, so that rank 0 looks like filler.
+    """
     base, fillers = len(vocabulary.words), vocabulary.fillers
     openings = np.empty((len(ranks), rank_digits(base)), dtype=np.uint32)
     state = ~parent_keys
@@ -126,8 +145,9 @@ def prompt_writer(
 ) -> PromptWriter:
     if server_adds_bos and (tokenizer.added_before, tokenizer.added_after) != (1, 0):
         raise InputError(
-            f"{tokenizer.name}: prompts cannot leave room for one BOS, since this tokenizer adds "
-            f"{tokenizer.added_before} tokens before a text and {tokenizer.added_after} after it"
+            f"{tokenizer.name}: prompts cannot be shortened for exactly one BOS, since this tokenizer adds "
+            f"{tokenizer.added_before} tokens before a text and {tokenizer.added_after} after it. "
+            "Remove --server-adds-bos, or `server_adds_bos` from the case."
         )
     return PromptWriter(trace, safe_vocabulary(tokenizer), seed, server_adds_bos)
 
@@ -140,6 +160,9 @@ def generate_prompts(
     server_adds_bos: bool = False,
     trust_remote_code: bool = False,
 ) -> Iterator[str]:
-    """One prompt for each request. The tokenizer is a profile name, a hub name or a folder."""
+    """Return one prompt for each request of a trace.
+
+    `tokenizer` is a profile name, a hub name or a folder.
+    """
     writer = prompt_writer(trace, load_tokenizer(tokenizer, trust_remote_code), seed, server_adds_bos)
     return (writer.text(index).decode() for index in range(len(trace)))
