@@ -1,1 +1,1 @@
-"""The conformance checks: one rule to a function."""
+"""The conformance checks. Each is a pytest test function that checks one rule."""

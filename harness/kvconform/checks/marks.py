@@ -1,4 +1,4 @@
-"""How a check says where it applies, and what it needs."""
+"""The pytest markers by which a check declares which cases it applies to, and what it needs of an engine."""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -10,24 +10,28 @@ from kvconform.engines.target import Capability
 
 
 class EngineNeed(Enum):
-    """A kind of engine that a check needs. plugin/applicability.py decides what follows from it."""
+    """The kind of engine that a check needs. plugin/applicability.py decides whether the check can run."""
 
     WEIGHTS = auto()
+    """A server with real model weights."""
     NO_WEIGHTS = auto()
-    """Only a weightless worker has the shadow KV."""
+    """A weightless server, which is the only kind that has the shadow KV."""
 
 
 def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:
+    """Return a marker that runs a check only on the cases for which `predicate` is true."""
     return pytest.mark.applies_to.with_args(predicate)
 
 
 def needs(*needed: EngineNeed | Capability) -> pytest.MarkDecorator:
+    """Return a marker that declares the kind of engine, or the engine capabilities, that a check requires."""
     return pytest.mark.needs.with_args(*needed)
 
 
-def has_an_lmcache_server(case: Case) -> bool:
-    return case.deployment.needs_lmcache and not has_a_tier_in_the_engine(case)
+def has_lmcache_server(case: Case) -> bool:
+    return case.deployment.needs_lmcache and not has_in_process_connector(case)
 
 
-def has_a_tier_in_the_engine(case: Case) -> bool:
+def has_in_process_connector(case: Case) -> bool:
+    """Return whether the case has a KV connector that runs in the engine's process, without a server."""
     return case.deployment.tier is not None and not case.deployment.tier.kind.has_own_server

@@ -1,4 +1,7 @@
-"""Saying what differs. These decide nothing: each check does that itself."""
+"""Helpers that build the checks' failure messages. The checks themselves decide whether they fail.
+
+A message starts with the case id and a comma, which reports strip. Verdicts show only its first line.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -7,26 +10,52 @@ from kvconform.measuring.violations import shortened
 from kvconform.releases import VLLM_RULES, vllm_rules
 from kvconform.traces.trace import Trace
 
+REPORT_TO_KVCONFORM = "This is probably a bug in kvconform. Report it with the case file."
+REPORT_TO_ENGINE = (
+    "If this is a bug in vLLM or its KV connector, report it there. To keep using this release, list the "
+    "check in your --known-deviations file."
+)
 
-def problems_in(case: Case, problems: Iterable[str | None]) -> str:
-    return f"{case.id}, {shortened(list(filter(None, problems)))}"
+
+def describe_problems(case: Case, problems: Iterable[str | None], next_step: str) -> str:
+    """Return a failure message with the first few problems, one on each line, and then what to do."""
+    return f"{case.id}, {shortened(list(filter(None, problems)))}\n{next_step}"
 
 
-def unequal_hits(
-    case: Case, trace: Trace, reused: str, observed: Sequence[int], expected: Sequence[int]
+def describe_unequal_hits(
+    case: Case,
+    trace: Trace,
+    observed_phrase: str,
+    observed: Sequence[int],
+    expected: Sequence[int],
+    expected_phrase: str = "the estimate is",
 ) -> str:
-    """The first request that differs, and how many do."""
+    """Describe the first request whose hit is not the expected one, and say how many requests differ.
+
+    Each phrase is followed by a number of tokens, as in "vLLM reused 0 tokens, but the estimate is 64".
+    """
     differing = [index for index, hit in enumerate(observed) if hit != expected[index]]
     first = differing[0]
     return (
         f"{case.id}, request {first} ({trace.input_lengths[first]} prompt tokens): "
-        f"{reused} {observed[first]}, expected {expected[first]}\n"
+        f"{observed_phrase} {observed[first]} tokens, but {expected_phrase} {expected[first]}\n"
         f"{len(differing)} of {len(observed)} requests differ."
     )
 
 
-def other_rules_that_fit(observed: list[int], version: str, hits_under: Callable[[str], list[int]]) -> str:
-    others = {rules.freeing_rule: rules.since for rules in VLLM_RULES}
-    del others[vllm_rules(version).freeing_rule]
-    fitting = next((rule for rule, since in others.items() if hits_under(since) == observed), None)
-    return f'All {len(observed)} fit the rule "{fitting}".' if fitting else "No other known rule set fits."
+def describe_alternative_rules(
+    observed: list[int], version: str, hits_under: Callable[[str], list[int]]
+) -> str:
+    """Say whether another vLLM release's rule for freeing blocks explains all the observed hits.
+
+    `hits_under` returns the estimated hits under the rules of the release that it is given.
+    """
+    other_rules = {rules.freeing_rule: rules.since for rules in VLLM_RULES}
+    del other_rules[vllm_rules(version).freeing_rule]
+    for rule, since in other_rules.items():
+        if hits_under(since) == observed:
+            return (
+                f'All {len(observed)} hits fit the rule "{rule}", which other vLLM releases follow. '
+                "If this build is meant to follow it, name such a release with --assume-rules."
+            )
+    return "No other known rule set fits these hits."

@@ -1,4 +1,4 @@
-"""These checks read the KV events, as a router that places requests by them does."""
+"""These checks read the engine's KV events, as a KV-aware router does."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.request_bodies import pinned_ranks
-from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine
-from kvconform.checks.messages import problems_in, unequal_hits
+from kvconform.checks.marks import applies_to, has_in_process_connector
+from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems, describe_unequal_hits
 from kvconform.engines.events.wire import BlockStored
 from kvconform.engines.target import Target
 from kvconform.errors import BeyondLimit, SetupFailure
@@ -21,14 +21,17 @@ from kvconform.traces.trace import Trace
 pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.deployment.prefix_caching)
 
 
-def _prompts(published: ObservedEvents, encoded: list[Tokens]) -> list[list[int]]:
-    """A chat's are the server's own, which test_server_renders_as_we_do judges."""
-    served = published.observed.prompt_ids
-    return [tokens or ours.tolist() for tokens, ours in zip(served, encoded, strict=True)]
+def _prompt_tokens(published: ObservedEvents, encoded: list[Tokens]) -> list[list[int]]:
+    """Return each prompt's tokens, as the server reported them or else as kvconform tokenized them.
+
+    A server reports the tokens of chat requests. test_server_renders_as_we_do checks those.
+    """
+    pairs = zip(published.observed.prompt_ids, encoded, strict=True)
+    return [reported or tokenized.tolist() for reported, tokenized in pairs]
 
 
-def _stores(published: ObservedEvents) -> Iterator[tuple[int, BlockStored, EventMirror]]:
-    """Each with its request, and with its rank's mirror as it was just before."""
+def _stored_events(published: ObservedEvents) -> Iterator[tuple[int, BlockStored, EventMirror]]:
+    """Yield each BlockStored event with its request's index, and its rank's cache mirror just before it."""
     mirrors: dict[int, EventMirror] = defaultdict(EventMirror)
     has_stored = False
     for index, batches in enumerate(published.batches):
@@ -39,16 +42,24 @@ def _stores(published: ObservedEvents) -> Iterator[tuple[int, BlockStored, Event
                     yield index, event, mirrors[batch.rank]
                 mirrors[batch.rank].hear(event)
     if not has_stored:
-        raise SetupFailure("no block of the whole case was announced")
+        raise SetupFailure(
+            "the engine published no BlockStored event during the whole case. "
+            "Check that the case has prompts of at least one block."
+        )
 
 
-def _predicted(
+def _predicted_hits(
     case: Case, trace: Trace, encoded: list[Tokens], target: Target, published: ObservedEvents
 ) -> tuple[list[int], list[int]]:
-    """Each hit, by the events before it: for a router that counts a hash's copies, and one that does not."""
+    """Predict each request's hit from the KV events that came before it.
+
+    The first list is for a router that counts the copies of each block hash. The second is for a router that
+    forgets a hash at its first removal.
+    """
     if reason := why_no_mirror(target.layout):
-        raise BeyondLimit(f"kvconform cannot mirror this cache, as {reason}")
-    prompts, ranks = _prompts(published, encoded), pinned_ranks(case, trace).tolist()
+        raise BeyondLimit(f"kvconform cannot mirror this cache from its KV events, because {reason}")
+    prompts = _prompt_tokens(published, encoded)
+    ranks = pinned_ranks(case, trace).tolist()
 
     def hits(counts_copies: bool) -> Iterator[int]:
         mirrors: dict[int, EventMirror] = defaultdict(lambda: EventMirror(counts_copies))
@@ -66,18 +77,24 @@ def _predicted(
 def test_events_predict_each_hit(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
-    """A mirror of the GPU's cache that is built from the events alone predicts each hit.
+    """A mirror of the GPU's cache, built only from the KV events, predicts each request's hit.
 
-    The mirror follows the release's rule for announcing the removal of a block that is cached twice.
+    The mirror follows the release's rule for reporting the removal of a block that is cached twice.
     """
-    counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
-    found, rule = kv_published.observed.local, removal_rule(kv_target.version)
-    # A release that is newer than kvconform may follow either rule. The gate reports it if that changed.
-    by_rule = {ONCE_FOR_EACH_COPY: counted, ONCE_FOR_ALL_COPIES: uncounted}
-    expected = by_rule[rule] if rule else uncounted if found == uncounted else counted
-    other = next((f" All fit the rule that {name}." for name, hits in by_rule.items() if hits == found), "")
+    hits_counting_copies, hits_ignoring_copies = _predicted_hits(
+        kv_case, kv_trace, kv_encoded, kv_target, kv_published
+    )
+    found = kv_published.observed.local
+    by_rule = {ONCE_FOR_EACH_COPY: hits_counting_copies, ONCE_FOR_ALL_COPIES: hits_ignoring_copies}
+    rule = removal_rule(kv_target.version)
+    if not rule:
+        # A release that is newer than kvconform may follow either rule. The gate reports a change of rule.
+        rule = ONCE_FOR_ALL_COPIES if found == hits_ignoring_copies else ONCE_FOR_EACH_COPY
+    expected = by_rule[rule]
+    hint = next((f" All fit the rule that {name}." for name, hits in by_rule.items() if hits == found), "")
     assert found == expected, (
-        unequal_hits(kv_case, kv_trace, "against its events, vLLM found", found, expected) + other
+        describe_unequal_hits(kv_case, kv_trace, "vLLM reused", found, expected, "its KV events predict")
+        + f"{hint}\n{REPORT_TO_ENGINE}"
     )
 
 
@@ -85,59 +102,85 @@ def test_events_predict_each_hit(
 def test_a_removed_block_is_gone(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
-    """No request hits a block after its removal was announced. The case needs `expect.final_removals`."""
-    counted, uncounted = _predicted(kv_case, kv_trace, kv_encoded, kv_target, kv_published)
-    problems = [
-        f"request {index} hit {counted[index] - uncounted[index]} tokens whose removal had been announced"
-        for index, hit in enumerate(kv_published.observed.local)
-        if hit == counted[index] > uncounted[index]
-    ]
-    assert not problems, problems_in(kv_case, problems)
+    """No request hits a block after a KV event reported its removal.
 
-
-def _asks_for_a_tiers_events(case: Case) -> bool:
-    """LMCache in process has a switch of its own."""
-    is_off = dict(case.deployment.env).get("LMCACHE_ENABLE_KV_EVENTS", "0").lower() in ("0", "false")
-    return has_a_tier_in_the_engine(case) and not (case.deployment.needs_lmcache and is_off)
-
-
-@applies_to(_asks_for_a_tiers_events)
-def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents) -> None:
-    """A tier in the engine's process announces blocks before it gives a hit.
-
-    LMCache is asked only with `LMCACHE_ENABLE_KV_EVENTS`.
+    The case needs `expect.final_removals`.
     """
-    loaded = [request.index for request in kv_published.observed.requests if request.external_hit]
-    if not loaded:
-        raise BeyondLimit(f"{kv_case.id} loaded nothing from its tier")
-    earlier = [batch for batches in kv_published.batches[: loaded[0] + 1] for batch in batches]
+    hits_counting_copies, hits_ignoring_copies = _predicted_hits(
+        kv_case, kv_trace, kv_encoded, kv_target, kv_published
+    )
+    problems = [
+        f"request {index} hit {hit - hits_ignoring_copies[index]} tokens whose removal had been announced "
+        "in a KV event"
+        for index, hit in enumerate(kv_published.observed.local)
+        if hit == hits_counting_copies[index] > hits_ignoring_copies[index]
+    ]
+    assert not problems, describe_problems(
+        kv_case,
+        problems,
+        "The engine had a second copy of those blocks. Make your router count the copies of each block hash, "
+        "and then remove `expect.final_removals` from the case.",
+    )
+
+
+def _expects_connector_events(case: Case) -> bool:
+    """Return whether the case's KV connector should publish KV events.
+
+    LMCache has a separate switch for them.
+    """
+    is_off = dict(case.deployment.env).get("LMCACHE_ENABLE_KV_EVENTS", "0").lower() in ("0", "false")
+    return has_in_process_connector(case) and not (case.deployment.needs_lmcache and is_off)
+
+
+@applies_to(_expects_connector_events)
+def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents) -> None:
+    """A KV connector in the engine's process publishes KV events for stored blocks before it supplies a hit.
+
+    LMCache is checked only if `LMCACHE_ENABLE_KV_EVENTS` is set.
+    """
+    fetching_requests = [request.index for request in kv_published.observed.requests if request.external_hit]
+    if not fetching_requests:
+        raise BeyondLimit(
+            f"{kv_case.id} fetched nothing through its KV connector. "
+            "Give it repeated prompts that no longer fit in the GPU's cache."
+        )
+    earlier = [batch for batches in kv_published.batches[: fetching_requests[0] + 1] for batch in batches]
     assert any(batch.stored_in_a_tier for batch in earlier), (
-        f"{kv_case.id}, request {loaded[0]} hit in the tier, which had announced no block"
+        f"{kv_case.id}, request {fetching_requests[0]} got a hit through the KV connector, which had "
+        f"announced no block in the KV events\n{REPORT_TO_ENGINE}"
     )
 
 
 def test_event_parents_were_announced(kv_case: Case, kv_published: ObservedEvents) -> None:
-    """The parent that an event names is a block of an earlier event."""
+    """The parent block that a BlockStored event names was stored by an earlier event."""
     orphans = [
-        f"request {index}: {len(event.block_hashes)} blocks follow one that was never announced"
-        for index, event, mirror in _stores(kv_published)
+        f"request {index}: a BlockStored event for {len(event.block_hashes)} blocks names a parent block "
+        "that was never announced before it"
+        for index, event, mirror in _stored_events(kv_published)
         if event.parent_block_hash is not None and not mirror.was_announced(event.parent_block_hash)
     ]
-    assert not orphans, problems_in(kv_case, orphans)
+    assert not orphans, describe_problems(kv_case, orphans, REPORT_TO_ENGINE)
 
 
 def test_event_tokens_are_the_requests(
     kv_case: Case, kv_encoded: list[Tokens], kv_published: ObservedEvents
 ) -> None:
-    """An event has the tokens of each of its blocks, and they are the request's, just after the parent."""
-    prompts, problems = _prompts(kv_published, kv_encoded), []
-    for index, event, mirror in _stores(kv_published):
-        start, tokens = mirror.end_of(event.parent_block_hash), event.token_ids
+    """A BlockStored event has tokens for all its blocks, which match the prompt after the parent block."""
+    prompts = _prompt_tokens(kv_published, kv_encoded)
+    problems = []
+    for index, event, mirror in _stored_events(kv_published):
+        start = mirror.end_of(event.parent_block_hash)
+        tokens = event.token_ids
         if not event.has_tokens_for_each_block:
-            blocks = f"{len(event.block_hashes)} blocks of {event.block_size}"
-            problems.append(f"request {index}: an event has {len(tokens)} tokens for {blocks}")
-        elif (
-            start is not None and (sent := prompts[index][start : start + len(tokens)]) != tokens[: len(sent)]
-        ):
-            problems.append(f"request {index}: an event's tokens are not those of the prompt from {start}")
-    assert not problems, problems_in(kv_case, problems)
+            problems.append(
+                f"request {index}: an event has {len(tokens)} tokens for {len(event.block_hashes)} blocks of "
+                f"{event.block_size}, so a router cannot match its token_ids to its block_hashes"
+            )
+        elif start is not None:
+            sent = prompts[index][start : start + len(tokens)]
+            if sent != tokens[: len(sent)]:
+                problems.append(
+                    f"request {index}: a BlockStored event's token_ids differ from the prompt's tokens "
+                    f"that start at position {start}"
+                )
+    assert not problems, describe_problems(kv_case, problems, REPORT_TO_ENGINE)

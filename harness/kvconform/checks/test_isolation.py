@@ -1,7 +1,7 @@
-"""These checks show that requests which must not share KV do not, in the GPU's cache or in a tier.
+"""These checks look for KV that leaks between requests, in the GPU's cache or through a KV connector.
 
-Before a request that must miss, each check repeats the first with the same salt, adapter or image. If that
-control does not hit, the check fails, and no known deviation excuses it.
+Before the request that must miss, each check sends a control: its first request again, with the same salt,
+adapter or image. If the control does not hit, the check fails, and no known deviation excuses the failure.
 """
 
 from functools import partial
@@ -10,8 +10,8 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import PreparedCase
-from kvconform.checks.marks import applies_to, has_a_tier_in_the_engine, needs
-from kvconform.checks.messages import problems_in
+from kvconform.checks.marks import applies_to, has_in_process_connector, needs
+from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems
 from kvconform.engines.bodies import new_salt
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
@@ -27,17 +27,21 @@ from kvconform.measuring.isolation import (
 )
 from kvconform.support.documents import Document
 
-# They leave blocks without a salt, and empty caches.
+# These checks disturb a server, because they cache blocks without a salt and they empty its caches.
 pytestmark = [pytest.mark.compares_hits, pytest.mark.disturbs_server]
-with_adapters = applies_to(lambda case: case.deployment.takes_adapters)
-with_images = applies_to(lambda case: case.deployment.takes_images)
+_with_adapters = applies_to(lambda case: case.deployment.takes_adapters)
+_with_images = applies_to(lambda case: case.deployment.takes_images)
 
 
-def _reused(case: Case, hits: dict[str, int], what: str) -> str:
-    return problems_in(case, (f"{cache} gave {what} {hit} tokens" for cache, hit in hits.items() if hit))
+def _describe_leak(case: Case, hits: dict[str, int], template: str) -> str:
+    """Return a failure message with a line for each cache that hit. `template` has {cache} and {tokens}."""
+    leaks = (template.format(cache=cache, tokens=tokens) for cache, tokens in hits.items() if tokens)
+    return describe_problems(case, leaks, REPORT_TO_ENGINE)
 
 
-def _in_turn(*bodies: Document) -> Requests:
+def _under_one_salt(*bodies: Document) -> Requests:
+    """Return a function that yields these bodies in order, under a new cache_salt for each call."""
+
     def requests() -> Sent:
         salt = new_salt()
         yield from ((body, salt) for body in bodies)
@@ -45,33 +49,49 @@ def _in_turn(*bodies: Document) -> Requests:
     return requests
 
 
-@with_adapters
+@_with_adapters
 @needs(Capability.ADAPTERS)
 def test_the_same_adapter_hits(kv_case: Case, kv_target: Target) -> None:
-    """A prompt that is sent twice to one adapter is reused."""
-    with kv_target.adapter(name := new_salt(), "first"):
+    """A prompt that is sent twice to the same LoRA adapter hits the second time."""
+    name = new_salt()
+    with kv_target.adapter(name, "first"):
         body = cacheable_body(kv_target, name)
-        for cache, (_, (hit, _)) in replies_by_cache(kv_target, _in_turn(body, body)).items():
-            assert hit, f"{kv_case.id}, {cache} has nothing for an adapter's repeat"
+        for cache, (_, (hit, _)) in replies_by_cache(kv_target, _under_one_salt(body, body)).items():
+            assert hit, (
+                f"{kv_case.id}, a prompt that was sent twice to the same LoRA adapter got no hit in {cache}\n"
+                f"{REPORT_TO_ENGINE}"
+            )
 
 
-@with_adapters
+@_with_adapters
 @needs(Capability.ADAPTERS)
 def test_adapters_share_nothing(kv_case: Case, kv_target: Target) -> None:
-    """What one adapter computed is reused by no other, and not by the base model."""
-    one, other = new_salt(), new_salt()
-    with kv_target.adapter(one, "first"), kv_target.adapter(other, "second"):
-        first, second, base = (cacheable_body(kv_target, adapter) for adapter in (one, other, None))
-        by_another = hits_after_a_control(kv_target, _in_turn(first, first, second))
-        by_the_base = hits_after_a_control(kv_target, _in_turn(first, first, base))
-    assert not any(by_another.values()), _reused(kv_case, by_another, "one adapter another's")
-    assert not any(by_the_base.values()), _reused(kv_case, by_the_base, "the base model an adapter's")
+    """KV that one LoRA adapter computed is reused neither by another adapter nor by the base model."""
+    first_name, second_name = new_salt(), new_salt()
+    with kv_target.adapter(first_name, "first"), kv_target.adapter(second_name, "second"):
+        first, second, base = (
+            cacheable_body(kv_target, adapter) for adapter in (first_name, second_name, None)
+        )
+        second_adapter_hits = hits_after_a_control(kv_target, _under_one_salt(first, first, second))
+        base_model_hits = hits_after_a_control(kv_target, _under_one_salt(first, first, base))
+    assert not any(second_adapter_hits.values()), _describe_leak(
+        kv_case,
+        second_adapter_hits,
+        "KV leaked between LoRA adapters in {cache}: a request for one adapter reused {tokens} tokens "
+        "that were cached for another.",
+    )
+    assert not any(base_model_hits.values()), _describe_leak(
+        kv_case,
+        base_model_hits,
+        "KV leaked from a LoRA adapter to the base model in {cache}: a request for the base model reused "
+        "{tokens} tokens that were cached for an adapter.",
+    )
 
 
-@with_adapters
+@_with_adapters
 @needs(Capability.ADAPTERS)
 def test_a_reloaded_adapter_starts_cold(kv_case: Case, kv_target: Target) -> None:
-    """An adapter that is loaded from other files, under a name that was in use, reuses nothing."""
+    """A LoRA adapter that is reloaded with other weights under the same name reuses none of the old KV."""
 
     def requests() -> Sent:
         name, salt = new_salt(), new_salt()
@@ -80,62 +100,92 @@ def test_a_reloaded_adapter_starts_cold(kv_case: Case, kv_target: Target) -> Non
                 yield from [(cacheable_body(kv_target, name), salt)] * times
 
     hits = hits_after_a_control(kv_target, requests)
-    assert not any(hits.values()), _reused(kv_case, hits, "a reloaded adapter the old one's")
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "stale KV survived an adapter reload in {cache}: a LoRA adapter with new weights reused {tokens} "
+        "tokens that were cached for the old weights of the same name.",
+    )
 
 
-@with_adapters
+@_with_adapters
 @needs(Capability.ADAPTERS)
 def test_a_salt_is_not_an_adapter(kv_case: Case, kv_target: Target) -> None:
-    """A request whose cache_salt is an adapter's name does not reuse what that adapter computed."""
+    """A request whose `cache_salt` equals a LoRA adapter's name does not reuse that adapter's KV."""
 
     def requests() -> Sent:
-        with kv_target.adapter(name := new_salt(), "first"):
+        name = new_salt()
+        with kv_target.adapter(name, "first"):
             yield from [(cacheable_body(kv_target, name), None)] * 2
             yield cacheable_body(kv_target), name
 
     hits = hits_after_a_control(kv_target, requests)
-    assert not any(hits.values()), _reused(kv_case, hits, "a salt, from the adapter of that name,")
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "a cache_salt collided with an adapter name in {cache}: a request for the base model reused {tokens} "
+        "tokens that were cached for the LoRA adapter whose name equals its cache_salt.",
+    )
 
 
 def _image_start(case: Case, reply: Reply) -> int:
+    """Return the position of the first image token in the prompt that a reply reports."""
     config = case.profile.config
     placeholder = config.get("image_token_id", config.get("image_token_index"))
     if not reply.prompt_ids or placeholder not in reply.prompt_ids:
-        raise Unsupported("the reply does not show where the image is. Give the profile an image_token_id.")
+        raise Unsupported(
+            "the reply does not show where the image is in the prompt. "
+            "Add image_token_id to the profile's config."
+        )
     return reply.prompt_ids.index(placeholder)
 
 
-@with_images
+@_with_images
 def test_the_same_image_hits(kv_case: Case, kv_target: Target) -> None:
-    """A prompt with an image that is sent twice is reused, the image too."""
+    """A prompt with an image that is sent twice hits the second time, and the hit includes image tokens."""
     body = image_body(kv_target, corner=0)
-    for cache, (_, (hit, reply)) in replies_by_cache(kv_target, _in_turn(body, body)).items():
-        assert hit > _image_start(kv_case, reply), f"{kv_case.id}, {cache} has nothing of a repeated image"
+    for cache, (_, (hit, reply)) in replies_by_cache(kv_target, _under_one_salt(body, body)).items():
+        assert hit > _image_start(kv_case, reply), (
+            f"{kv_case.id}, a prompt with an image was sent twice, but no image token hit in {cache}\n"
+            f"{REPORT_TO_ENGINE}"
+        )
 
 
-@with_images
+@_with_images
 def test_different_images_share_nothing(kv_case: Case, kv_target: Target) -> None:
-    """Two prompts whose images differ in one pixel share at most the text before them."""
-    one, other = image_body(kv_target, corner=0), image_body(kv_target, corner=255)
-    hits = hits_after_a_control(kv_target, _in_turn(one, one, other), partial(_image_start, kv_case))
-    assert not any(hits.values()), _reused(kv_case, hits, "one image, from where it begins, another's")
+    """Two prompts whose images differ in one pixel share at most the text before the image."""
+    first, second = image_body(kv_target, corner=0), image_body(kv_target, corner=255)
+    hits = hits_after_a_control(
+        kv_target, _under_one_salt(first, first, second), partial(_image_start, kv_case)
+    )
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "KV leaked between images in {cache}: from the start of its image on, a request reused {tokens} "
+        "tokens that were cached for a different image.",
+    )
 
 
 @applies_to(lambda case: case.asks_for_logprobs)
 def test_prompt_logprobs_reuse_nothing(kv_case: Case, kv_target: Target) -> None:
-    """A request for its prompt's logprobs computes every token, since no cache holds those."""
+    """A request for prompt logprobs computes every prompt token, since no cache stores logprobs."""
     body = cacheable_body(kv_target)
-    hits = hits_after_a_control(kv_target, _in_turn(body, body, body | {"prompt_logprobs": 1}))
-    assert not any(hits.values()), _reused(kv_case, hits, "a request for prompt logprobs")
+    hits = hits_after_a_control(kv_target, _under_one_salt(body, body, body | {"prompt_logprobs": 1}))
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "a request for prompt logprobs hit in {cache}: it reused {tokens} tokens, but it must compute every "
+        "token to get their logprobs.",
+    )
 
 
 @applies_to(
     lambda case: (
-        has_a_tier_in_the_engine(case) or (case.api != "completions" and case.deployment.prefix_caching)
+        has_in_process_connector(case) or (case.api != "completions" and case.deployment.prefix_caching)
     )
 )
 def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepared: PreparedCase) -> None:
-    """What is cached under one cache_salt is cold under another, also in the CPU tier and over a chat API."""
+    """A prompt cached under one `cache_salt` misses under another, also in a CPU tier or over a chat API."""
     body = (
         cacheable_body(kv_target) if kv_case.api == "completions" else own_chat_body(kv_target, kv_prepared)
     )
@@ -145,13 +195,18 @@ def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepa
         yield body, new_salt()
 
     hits = hits_after_a_control(kv_target, requests)
-    assert not any(hits.values()), _reused(kv_case, hits, "one salt another's")
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "KV leaked between tenants in {cache}: a request with one cache_salt reused {tokens} tokens "
+        "that were cached under another.",
+    )
 
 
 @needs(Capability.RESET)
 @applies_to(lambda case: case.deployment.tier and not case.deployment.needs_lmcache)
 def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> None:
-    """A plain reset empties only vLLM's own cache. With reset_external=true, the CPU tier is cold too."""
+    """A reset with `reset_external=true` empties the CPU tier too, and not only the GPU's cache."""
 
     def requests() -> Sent:
         request = cacheable_body(kv_target), new_salt()
@@ -160,4 +215,9 @@ def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> 
         yield request
 
     hits = hits_after_a_control(kv_target, requests)
-    assert not any(hits.values()), _reused(kv_case, hits, "a request after a full reset")
+    assert not any(hits.values()), _describe_leak(
+        kv_case,
+        hits,
+        "KV survived a full reset in {cache}: after POST /reset_prefix_cache with reset_external=true, "
+        "a request still reused {tokens} tokens.",
+    )

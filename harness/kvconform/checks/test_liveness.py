@@ -1,4 +1,4 @@
-"""This check shows that the cache works at all. It needs neither an estimate nor a second release."""
+"""This check verifies that the cache hits at all. It needs neither an estimate nor a second release."""
 
 from dataclasses import replace
 
@@ -15,26 +15,33 @@ from kvconform.measuring.violations import violation
 from kvconform.traces.trace import Request, build_trace
 
 _PROBED_BLOCKS = (3, 5)
-_FIRST_VARIANT = 50  # apart from other probes, which an engine that ignores salts would find cached
+# These prompts differ from those of other probes, which an engine that ignores salts would find cached.
+_FIRST_VARIANT = 50
 
 
-def _probe(target: Target) -> Observation:
-    """Send two prompts twice, so that a dead cache also fails a case that has no repeats with room."""
+def _send_repeated_prompts(target: Target) -> Observation:
+    """Send two probe prompts twice each.
+
+    This catches a broken cache even if none of the case's repeats fit in the cache.
+    """
     size = target.layout.largest_unit
     lengths = [min(blocks * size + size // 2, longest_prompt(target, 1)) for blocks in _PROBED_BLOCKS]
-    twice = [(variant, length) for variant, length in enumerate(lengths, _FIRST_VARIANT) for _ in range(2)]
+    prompts = [(variant, length) for variant, length in enumerate(lengths, _FIRST_VARIANT) for _ in range(2)]
     trace = build_trace(
-        [Request(0, length, 1, [variant] * -(-length // size)) for variant, length in twice], size
+        [Request(0, length, 1, [variant] * -(-length // size)) for variant, length in prompts], size
     )
-    observed = send_in_turn(target, [probe_body(length, variant) for variant, length in twice], trace=trace)
+    observed = send_in_turn(target, [probe_body(length, variant) for variant, length in prompts], trace=trace)
     return replace(observed, traffic_name="prompts that were sent twice", run_name="in a probe")
 
 
 @applies_to(lambda case: case.deployment.prefix_caching or case.deployment.tier)
 def test_repeats_that_have_room_hit(kv_case: Case, kv_target: Target, kv_observed: Observation) -> None:
-    """Repeated prompts that fit in the cache, or in its CPU tier, keep to the lower bound on hits."""
+    """Repeated prompts that fit in the GPU's cache or the CPU tier get at least the lower bound on hits."""
     if not kv_target.tier:
         require(kv_target, Capability.PREFIX_CACHING)
-    if not kv_observed.is_layout_assumed:  # otherwise it is not known how much of the case the cache holds
-        assert not (found := violation(kv_case, kv_observed, invariants.cached_prefixes_hit)), found
-    assert not (found := violation(kv_case, _probe(kv_target), invariants.cached_prefixes_hit)), found
+    # With an assumed layout, it is unknown how much of the case fits in the cache.
+    if not kv_observed.is_layout_assumed:
+        failure = violation(kv_case, kv_observed, invariants.cached_prefixes_hit)
+        assert not failure, failure
+    failure = violation(kv_case, _send_repeated_prompts(kv_target), invariants.cached_prefixes_hit)
+    assert not failure, failure

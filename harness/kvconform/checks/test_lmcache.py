@@ -1,6 +1,6 @@
-"""These checks are for a case with a CPU tier. Those that name LMCache need its server.
+"""These checks apply to a case with a CPU tier. The checks that name LMCache need an LMCache server.
 
-Those that compare hits with the estimate skip where the release has none.
+The checks that compare hits with the estimate are skipped if kvconform has no estimate for the release.
 """
 
 import json
@@ -12,8 +12,8 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.rows import exact_output
-from kvconform.checks.marks import applies_to, has_an_lmcache_server, needs
-from kvconform.checks.messages import problems_in, unequal_hits
+from kvconform.checks.marks import applies_to, has_lmcache_server, needs
+from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems, describe_unequal_hits
 from kvconform.clients.metrics import counter_problems
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_of, write_dataset
@@ -32,112 +32,157 @@ from kvconform.releases import lmcache_rules
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.tier)
-only_lmcache = applies_to(has_an_lmcache_server)
-has_ample_room = applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
-has_an_estimate = applies_to(lambda case: not case.is_balanced)
+_with_lmcache_server = applies_to(has_lmcache_server)
+_with_unbounded_tier = applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
+# There is no estimate when vLLM's balancer chooses the ranks.
+_with_pinned_ranks = applies_to(lambda case: not case.is_balanced)
 
 
-@has_an_estimate
+def _describe_mismatch(
+    case: Case,
+    trace: Trace,
+    observed_phrase: str,
+    observed: list[int],
+    expected: list[int],
+    expected_phrase: str = "the estimate is",
+) -> str:
+    difference = describe_unequal_hits(case, trace, observed_phrase, observed, expected, expected_phrase)
+    return f"{difference}\n{REPORT_TO_ENGINE}"
+
+
+@_with_pinned_ranks
 def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """Each request's lookup in the CPU tier finds the estimated tokens."""
+    """Each request's lookup in the CPU tier finds exactly the estimated number of tokens."""
     kv_observed.require(ObservationPart.HITS_BY_TIER)
     found, expected = kv_observed.found_in_tier, kv_expected.external or []
     assert kv_target.tier
-    assert found == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected)
+    assert found == expected, _describe_mismatch(
+        kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected
+    )
 
 
-@has_an_estimate
+@_with_pinned_ranks
 def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """The GPU's cache finds the estimated blocks, or nothing where prefix caching is off."""
+    """Each request's hit in the GPU's cache equals the estimate, which is 0 if prefix caching is off."""
     kv_observed.require(ObservationPart.HITS_BY_TIER)
     found, expected = kv_observed.local, kv_expected.local or []
-    assert found == expected, unequal_hits(kv_case, kv_trace, "vLLM's own cache found", found, expected)
+    assert found == expected, _describe_mismatch(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
 
-@has_an_estimate
+@_with_pinned_ranks
 def test_cached_tokens_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
-    """`cached_tokens` is the larger of the local and the external hit, but for LMCache's last token."""
+    """Each request's `cached_tokens` equals the estimate: the larger of the local and the external hit.
+
+    If LMCache has the whole prompt, the last token is still computed and does not count.
+    """
     reused, expected = kv_observed.per_request, kv_expected.per_request
-    assert reused == expected, unequal_hits(kv_case, kv_trace, f"{kv_target.name} reused", reused, expected)
+    assert reused == expected, _describe_mismatch(
+        kv_case, kv_trace, f"{kv_target.name} reused", reused, expected
+    )
 
 
 def test_vllm_counters_agree_with_both_tiers(kv_case: Case, kv_observed: Observation) -> None:
-    """vLLM counts the GPU's hits as local, and as external only what the CPU tier added to them."""
-    assert not (found := violation(kv_case, kv_observed, *invariants.COUNTERS)), found
+    """vLLM counts hits in the GPU's cache as local, and only the CPU tier's additional tokens as external."""
+    failure = violation(kv_case, kv_observed, *invariants.COUNTERS)
+    assert not failure, failure
 
 
 @pytest.mark.disturbs_server
 @applies_to(lambda case: case.asks_for_logprobs and case.deployment.prefix_caching)
 def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Target) -> None:
-    """The tier is asked for no more than the GPU's cache missed, even with a request for prompt logprobs.
+    """The external query counter grows by no more than the tokens that the GPU's cache missed.
 
-    The case needs `never_shared: [logprobs]`.
+    This must also hold for a request for prompt logprobs. The case needs `never_shared: [logprobs]`.
     """
     body = cacheable_body(kv_target)
     observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
     observed.require(ObservationPart.COUNTERS)
     counters = observed.counters
-    missed, asked = counters["queries"] - counters["hits"], counters.get("external_queries", 0)
-    assert asked <= missed, (
-        f"{kv_case.id}, the tier counts {asked} tokens queried, and vLLM's own cache missed only {missed}"
+    missed = counters["queries"] - counters["hits"]
+    queried = counters.get("external_queries", 0)
+    assert queried <= missed, (
+        f"{kv_case.id}, vllm:external_prefix_cache_queries_total grew by {queried} tokens, "
+        f"but the GPU's cache missed only {missed}\n{REPORT_TO_ENGINE}"
     )
 
 
-@only_lmcache
+@_with_lmcache_server
 @needs(Capability.TIER_COUNTERS)
 def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
-    """LMCache counts the whole chunks that it was asked for, and those that it found."""
+    """LMCache's counters grow by the tokens in the whole chunks that were looked up, and that were found."""
     kv_pass.require(ObservationPart.COUNTERS, ObservationPart.HITS_BY_TIER)
     if kv_target.is_ours and kv_target.layout.unknowns:
-        raise BeyondLimit(f"kvconform has no rules for these counters, as {kv_target.layout.unknowns[0]}")
+        raise BeyondLimit(
+            f"kvconform has no rules for LMCache's counters, because {kv_target.layout.unknowns[0]}"
+        )
     lmcache = kv_target.layout.tiers[0]
-    chunk, skips_local = lmcache.chunk_size, lmcache_rules(lmcache.version).lookup_skips_local
-    not_asked = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
-    whole = sum((one.reported_prompt_tokens or 0) // chunk * chunk for one in kv_pass.requests)
-    expected = {"lmcache_queries": whole - not_asked, "lmcache_hits": sum(kv_pass.found_in_tier) - not_asked}
-    grown = {key: kv_pass.counters.get(key, 0) for key in expected}  # they appear only once they have grown
-    assert grown == expected, problems_in(kv_case, counter_problems(grown, expected))
+    chunk = lmcache.chunk_size
+    skips_local = lmcache_rules(lmcache.version).lookup_skips_local
+    skipped = sum(hit // chunk * chunk for hit in kv_pass.local) if skips_local else 0
+    in_whole_chunks = sum(
+        (request.reported_prompt_tokens or 0) // chunk * chunk for request in kv_pass.requests
+    )
+    expected = {
+        "lmcache_queries": in_whole_chunks - skipped,
+        "lmcache_hits": sum(kv_pass.found_in_tier) - skipped,
+    }
+    # LMCache exposes a counter only once it is above 0.
+    increases = {key: kv_pass.counters.get(key, 0) for key in expected}
+    assert increases == expected, describe_problems(
+        kv_case, counter_problems(increases, expected), REPORT_TO_ENGINE
+    )
 
 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
-    """The KV that a request fetches from the tier is the KV that was stored for its prefix."""
-    assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
+    """The KV that a request fetches through the KV connector is the KV that was stored for its prefix."""
+    failure = violation(kv_case, kv_pass, invariants.kv_is_true)
+    assert not failure, failure
     kv_pass.require(ObservationPart.STARTS, ObservationPart.HITS_BY_TIER)
     if [request.hit for request in kv_pass.requests] == kv_pass.local:
         raise BeyondLimit(
-            f"{kv_case.id} loaded nothing from its second tier. "
-            "Give it repeats that vLLM's own cache cannot serve."
+            f"{kv_case.id} fetched nothing through its KV connector. "
+            "Give it repeated prompts that no longer fit in the GPU's cache."
         )
 
 
-@only_lmcache
+def _describe_lookup_count(case: Case, logged: int, expected: int) -> str:
+    return (
+        f"{case.id}, LMCache's lookup log has {logged} lookups, but the case has {expected} prompts of at "
+        f"least one chunk\n{REPORT_TO_ENGINE}"
+    )
+
+
+@_with_lmcache_server
 def test_lookup_log_has_the_cases_sharing(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_lookups: Trace
 ) -> None:
-    """Read back as a trace, LMCache's lookup log has the lengths and shared chunks of the case."""
-    chunk, logged, stated = kv_target.layout.tiers[0].chunk_size, PrefixIndex(), PrefixIndex()
-    indices = np.flatnonzero(kv_trace.input_lengths >= chunk).tolist()  # shorter prompts are not logged
-    assert len(kv_lookups) == len(indices), (
-        f"{kv_case.id}, {len(kv_lookups)} lookups are logged, not {len(indices)}"
-    )
+    """LMCache's lookup log, read back as a trace, has the prompt lengths and shared chunks of the case."""
+    chunk = kv_target.layout.tiers[0].chunk_size
+    logged_prefixes, sent_prefixes = PrefixIndex(), PrefixIndex()
+    # LMCache does not log a prompt that is shorter than one chunk.
+    indices = np.flatnonzero(kv_trace.input_lengths >= chunk).tolist()
+    assert len(kv_lookups) == len(indices), _describe_lookup_count(kv_case, len(kv_lookups), len(indices))
 
-    def described(source: Trace, position: int, seen: PrefixIndex, index: int) -> str:
+    def describe_request(source: Trace, position: int, seen: PrefixIndex, index: int) -> str:
         shared = seen.add(index, source.block_keys(position, chunk))
         return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunks')}"
 
     for position, index in enumerate(indices):
-        found = described(kv_lookups, position, logged, index)
-        sent = described(kv_trace, index, stated, index)
-        assert found == sent, f"{kv_case.id}, request {index} in the log: {found}, expected {sent}"
+        logged = describe_request(kv_lookups, position, logged_prefixes, index)
+        sent = describe_request(kv_trace, index, sent_prefixes, index)
+        assert logged == sent, (
+            f"{kv_case.id}, request {index} in LMCache's lookup log has {logged}, "
+            f"but it was sent with {sent}\n{REPORT_TO_ENGINE}"
+        )
 
 
-@only_lmcache
+@_with_lmcache_server
 @applies_to(lambda case: not case.deployment.prefix_caching)
 def test_dataset_from_the_lookup_log_hits_the_same(
     kv_case: Case,
@@ -150,9 +195,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
 ) -> None:
     """With vLLM's prefix caching off, a dataset made from LMCache's lookup log gets the same hits."""
     logged = np.flatnonzero(kv_trace.input_lengths >= kv_target.layout.tiers[0].chunk_size)
-    assert len(kv_lookups) == len(logged), (
-        f"{kv_case.id}, {len(kv_lookups)} lookups are logged, not {len(logged)}"
-    )
+    assert len(kv_lookups) == len(logged), _describe_lookup_count(kv_case, len(kv_lookups), len(logged))
     dataset = tmp_path / "dataset.jsonl"
     write_dataset(dataset, kv_lookups, kv_tokenizer, DATASET_FORMATS["vllm"], sample_of(kv_lookups))
     rows = zip(dataset.read_text().splitlines(), kv_trace.output_lengths[logged].tolist(), strict=True)
@@ -160,39 +203,49 @@ def test_dataset_from_the_lookup_log_hits_the_same(
         {"prompt": json.loads(line)["prompt"], "add_special_tokens": False} | exact_output(output)
         for line, output in rows
     ]
-    first = np.array(kv_observed.per_request)[logged].tolist()
+    original = np.array(kv_observed.per_request)[logged].tolist()
     replayed = send_in_turn(kv_target, bodies).per_request
-    assert replayed == first, unequal_hits(kv_case, kv_lookups, "the replay reused", replayed, first)
+    assert replayed == original, _describe_mismatch(
+        kv_case,
+        kv_lookups,
+        "the replay of the lookup log reused",
+        replayed,
+        original,
+        "the original request reused",
+    )
 
 
-@only_lmcache
+@_with_lmcache_server
 @pytest.mark.compares_hits
 def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
-    """A chunk that is stored under one cache_salt is not found under another."""
+    """A chunk that LMCache stores under one `cache_salt` is not found under another."""
     chunk = kv_target.layout.tiers[0].chunk_size
-    # Mamba has a state for some chunks only, so there the size of the hit is open.
+    # Only some chunks have a Mamba state, so for a Mamba model any hit of at least one chunk is accepted.
     body = probe_body(chunk * (3 if kv_target.layout.has_states else 1) + 1)
-    own, other = send_in_turn(kv_target, [body, body]), send_in_turn(kv_target, [body], new_salt())
-    own.require(ObservationPart.HITS_BY_TIER)
-    found = own.found_in_tier + other.found_in_tier
+    same_salt = send_in_turn(kv_target, [body, body])
+    other_salt = send_in_turn(kv_target, [body], new_salt())
+    same_salt.require(ObservationPart.HITS_BY_TIER)
+    found = same_salt.found_in_tier + other_salt.found_in_tier
     expected = [0, max(found[1], chunk) if kv_target.layout.has_states else chunk, 0]
     assert found == expected, (
-        f"{kv_case.id}, hits for one salt twice and then another: {found}, expected {expected}"
+        f"{kv_case.id}, a prompt was sent twice under one cache_salt and then under another. LMCache found "
+        f"{found} tokens, expected {expected}: only the second request should hit.\n{REPORT_TO_ENGINE}"
     )
 
 
 @pytest.mark.compares_hits
 @pytest.mark.disturbs_server
 @needs(Capability.RESTART)
-@only_lmcache
-@has_ample_room
+@_with_lmcache_server
+@_with_unbounded_tier
 def test_hits_survive_a_vllm_restart(
     kv_case: Case, kv_trace: Trace, kv_prepared: PreparedCase, kv_target: Target
 ) -> None:
-    """A new vLLM under another `PYTHONHASHSEED` finds every chunk in an unbounded LMCache."""
+    """After a restart with another `PYTHONHASHSEED`, vLLM still finds every chunk in an unbounded LMCache."""
     salt = send_in_turn(kv_target, kv_prepared.bodies).salt
-    stored = _whole_chunks(kv_trace, kv_target)
-    if kv_target.layout.has_states:  # it stores only those that vLLM has kept, so ask which
+    stored = _tokens_in_whole_chunks(kv_trace, kv_target)
+    if kv_target.layout.has_states:
+        # LMCache stores only the Mamba states that vLLM kept, so a second pass finds out which those are.
         kv_target.reset()
         stored = send_in_turn(kv_target, kv_prepared.bodies, salt).found_in_tier
     kv_target.restart()
@@ -203,31 +256,42 @@ def test_hits_survive_a_vllm_restart(
         if kv_target.layout.has_states
         else after.found_in_tier
     )
-    assert found == stored, unequal_hits(kv_case, kv_trace, "after the restart LMCache found", found, stored)
+    assert found == stored, _describe_mismatch(
+        kv_case, kv_trace, "after vLLM restarted, LMCache found", found, stored, "it should still hold"
+    )
 
 
 @pytest.mark.compares_hits
 @pytest.mark.disturbs_server
 @needs(Capability.RESET)
-@only_lmcache
-@has_ample_room
+@_with_lmcache_server
+@_with_unbounded_tier
 @applies_to(lambda case: case.concurrency)
 def test_overlapping_requests_store_every_chunk(
     kv_case: Case, kv_trace: Trace, kv_prepared: PreparedCase, kv_target: Target
 ) -> None:
-    """Requests that waited or were preempted store as much in an unbounded LMCache as sequential ones."""
+    """Requests that waited or were preempted still store all their chunks in an unbounded LMCache."""
     assert kv_case.concurrency
     if kv_target.layout.has_states:
-        raise BeyondLimit("which of Mamba's states are stored depends on where the steps end")
+        raise BeyondLimit(
+            "kvconform cannot predict which Mamba states concurrent requests store, "
+            "because that depends on where the scheduler's steps end"
+        )
     salt = send_together(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
     kv_target.reset()
-    after, stored = send_in_turn(kv_target, kv_prepared.bodies, salt), _whole_chunks(kv_trace, kv_target)
+    after = send_in_turn(kv_target, kv_prepared.bodies, salt)
+    stored = _tokens_in_whole_chunks(kv_trace, kv_target)
     after.require(ObservationPart.HITS_BY_TIER)
-    assert after.found_in_tier == stored, unequal_hits(
-        kv_case, kv_trace, "afterwards LMCache found", after.found_in_tier, stored
+    assert after.found_in_tier == stored, _describe_mismatch(
+        kv_case,
+        kv_trace,
+        "after the concurrent requests, LMCache found",
+        after.found_in_tier,
+        stored,
+        "it should have stored",
     )
 
 
-def _whole_chunks(trace: Trace, target: Target) -> list[int]:
+def _tokens_in_whole_chunks(trace: Trace, target: Target) -> list[int]:
     chunk = target.layout.tiers[0].chunk_size
     return [length // chunk * chunk for length in trace.input_lengths.tolist()]

@@ -1,7 +1,7 @@
 """These checks send a case to a server, one request at a time.
 
-For a miss, older releases leave `prompt_tokens_details` null, and so does a server that never reports hits.
-Null counts as a miss only if another reply has details, or if the counters saw no hit either.
+Older vLLM releases return a null `prompt_tokens_details` for a miss, but so does a server that never reports
+hits. So a null counts as a miss only if another reply has the details, or if the counters show no hit either.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from kvconform.cases.folder import CaseFolder
 from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import (
-    other_rules_that_fit,
-    problems_in,
-    unequal_hits,
+    describe_alternative_rules,
+    describe_problems,
+    describe_unequal_hits,
 )
 from kvconform.engines.target import Target
 from kvconform.estimates.estimate import Estimate, estimate_ranks
@@ -29,28 +29,39 @@ from kvconform.records.rendering import Rendering
 def test_server_tokenizes_as_we_do(
     kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens], kv_target: Target
 ) -> None:
-    """`/tokenize` gives the same ids as kvconform's tokenizer, for every text prompt."""
-    first_with: dict[tuple[str, bool], int] = {}
+    """The server's `/tokenize` returns the same token ids as kvconform's tokenizer, for every text prompt."""
+    first_index: dict[tuple[str, bool], int] = {}
     for index, row in enumerate(kv_folder.rows):
         if isinstance(row.body["prompt"], str):
-            first_with.setdefault((row.body["prompt"], row.adds_special_tokens), index)
-    for index, theirs in zip(first_with.values(), kv_target.tokenize(list(first_with)), strict=True):
-        ours = kv_encoded[index].tolist()
-        assert theirs == ours, (
-            f"{kv_case.id}, request {index}: the server's {len(theirs)} tokens are not our {len(ours)}"
+            first_index.setdefault((row.body["prompt"], row.adds_special_tokens), index)
+    for index, server_tokens in zip(first_index.values(), kv_target.tokenize(list(first_index)), strict=True):
+        expected = kv_encoded[index].tolist()
+        assert server_tokens == expected, (
+            f"{kv_case.id}, request {index}: the server tokenizes the prompt differently from kvconform "
+            f"({len(server_tokens)} tokens on the server, {len(expected)} in kvconform)\n"
+            "Check that the server uses the tokenizer of the case's model profile."
         )
 
 
 @applies_to(lambda case: case.api != "completions")
 def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None:
-    """From each request's messages and tools, the server makes the same tokens as kvconform."""
-    problems = [f"the server's tokens part from ours in {departure}" for departure in kv_rendering.departures]
-    assert not problems, problems_in(kv_case, problems)
+    """The server renders each request's messages and tools to the same tokens as kvconform does."""
+    problems = [
+        f"the server's tokens diverge from kvconform's in {departure}"
+        for departure in kv_rendering.departures
+    ]
+    assert not problems, describe_problems(
+        kv_case,
+        problems,
+        "Check that the server uses the same chat template as the case. If it does, this release renders "
+        "these requests differently, which can change their hits.",
+    )
 
 
 def test_token_counts_equal_the_case(kv_case: Case, kv_pass: Observation) -> None:
-    """Each request has the case's prompt and completion lengths."""
-    assert not (found := violation(kv_case, kv_pass, *invariants.LENGTHS)), found
+    """Each request's prompt and completion token counts equal the lengths in the case."""
+    failure = violation(kv_case, kv_pass, *invariants.LENGTHS)
+    assert not failure, failure
 
 
 @applies_to(lambda case: not (case.deployment.tier or case.is_balanced))
@@ -63,38 +74,44 @@ def test_hits_equal_the_estimate(
 ) -> None:
     """Each request's `cached_tokens` equals the estimate, with no tolerance."""
     observed, expected = kv_observed.per_request, kv_expected.per_request
-    trace, target = kv_evidence.prepared.trace, kv_evidence.target
+    trace = kv_evidence.prepared.trace
+    target = kv_evidence.target
 
     def hits_under(rules: str) -> list[int]:
-        layout, ranks = target.layout, pinned_ranks(kv_case, trace)
-        # Other layouts differ in more than this one rule.
+        layout = target.layout
+        ranks = pinned_ranks(kv_case, trace)
+        # For layouts other than plain full attention, releases differ in more than the freeing rule.
         return estimate_ranks(trace, ranks, layout, rules).per_request if layout.is_plain else []
 
     assert observed == expected, (
-        f"{unequal_hits(kv_case, trace, f'{target.name} reused', observed, expected)} "
-        f"{other_rules_that_fit(observed, kv_evidence.rules, hits_under)}\n{kv_shrink()}"
+        f"{describe_unequal_hits(kv_case, trace, f'{target.name} reused', observed, expected)} "
+        f"{describe_alternative_rules(observed, kv_evidence.rules, hits_under)}\n{kv_shrink()}"
     )
 
 
 @applies_to(lambda case: case.expect.min_hit_rate is not None)
 def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_observed: Observation) -> None:
-    """The share of the prompt tokens that the engine reused is at least `expect.min_hit_rate`."""
+    """The share of prompt tokens that the engine reused is at least `expect.min_hit_rate`."""
     minimum = invariants.hit_rate_is_at_least(kv_case.expect.min_hit_rate or 0)
-    assert not (found := violation(kv_case, kv_observed, minimum)), found
+    failure = violation(kv_case, kv_observed, minimum)
+    assert not failure, failure
 
 
 @applies_to(lambda case: not case.deployment.tier and (case.is_fixed or not case.deployment.prefix_caching))
 def test_nothing_hits(kv_case: Case, kv_observed: Observation) -> None:
-    """A fixed case, and any case with caching off, reuses no token at all."""
-    assert not (found := violation(kv_case, kv_observed, invariants.no_hit_exceeds_what_was_computed)), found
+    """No token is reused in a fixed case, whose prompts share nothing, or in a case with caching off."""
+    failure = violation(kv_case, kv_observed, invariants.no_hit_exceeds_what_was_computed)
+    assert not failure, failure
 
 
 def test_log_agrees_with_usage(kv_case: Case, kv_observed: Observation) -> None:
-    """Each request's first start in the scheduler's log has the prompt length and the hit of its usage."""
-    assert not (found := violation(kv_case, kv_observed, invariants.usage_is_true)), found
+    """Each request's `usage` has the prompt length and the hit that the scheduler first logged for it."""
+    failure = violation(kv_case, kv_observed, invariants.usage_is_true)
+    assert not failure, failure
 
 
 @applies_to(lambda case: not case.deployment.tier)
 def test_counters_agree_with_usage(kv_case: Case, kv_observed: Observation) -> None:
-    """The prefix-cache counters grow by the sums of the prompt lengths and of the hits."""
-    assert not (found := violation(kv_case, kv_observed, *invariants.COUNTERS)), found
+    """The prefix cache query and hit counters grow by the total prompt tokens and the total hits."""
+    failure = violation(kv_case, kv_observed, *invariants.COUNTERS)
+    assert not failure, failure

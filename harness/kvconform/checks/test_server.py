@@ -1,8 +1,9 @@
-"""These checks run once for each model, and send a few prompts of their own."""
+"""These checks run once for each model. They send a few probe prompts instead of a case's requests."""
 
 import pytest
 
 from kvconform.checks.marks import needs
+from kvconform.checks.messages import REPORT_TO_ENGINE
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import SetupFailure
@@ -12,63 +13,81 @@ from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
 
 
-def _sent_twice(target: Target) -> tuple[Document, Observation]:
-    """A prompt of two blocks and one token."""
+def _send_prompt_twice(target: Target) -> tuple[Document, Observation]:
+    """Send a prompt of two blocks and one token twice, and return its body and what was observed."""
     body = probe_body(2 * target.layout.block_size + 1)
     observed = send_in_turn(target, [body, body])
     observed.require(ObservationPart.HITS)
     return body, observed
 
 
-def _cached_prompt(target: Target) -> tuple[Document, str]:
-    """A prompt and its salt. A later miss proves nothing unless it has been seen to hit."""
-    body, observed = _sent_twice(target)
+def _cache_a_prompt(target: Target) -> tuple[Document, str]:
+    """Cache a prompt, and return its body and salt.
+
+    The prompt must be seen to hit first, since otherwise a later miss would prove nothing.
+    """
+    body, observed = _send_prompt_twice(target)
     if not observed.per_request[1]:
-        raise SetupFailure(f"{target.name} did not reuse a repeated prompt, so a miss would prove nothing")
+        raise SetupFailure(
+            f"{target.name} did not reuse a repeated prompt, so a miss would prove nothing. "
+            "Check that its prefix caching works."
+        )
     return body, observed.salt
 
 
 @pytest.mark.compares_hits
 @needs(Capability.PREFIX_CACHING)
 def test_usage_reports_a_repeat(kv_probe_target: Target) -> None:
-    """A cold prompt reports no cached tokens, and the same prompt again reports its complete blocks."""
-    layout, hits = kv_probe_target.layout, _sent_twice(kv_probe_target)[1].per_request
+    """A new prompt reports 0 `cached_tokens`, and a repeat of it reports all its complete blocks."""
+    layout = kv_probe_target.layout
+    hits = _send_prompt_twice(kv_probe_target)[1].per_request
     expected = [0, 2 * layout.block_size]
-    # With draft layers, older releases give up the last block.
-    is_one_short = (layout.speculation or layout.unknowns) and hits == [0, layout.block_size]
-    assert hits == expected or is_one_short, (
-        f"{kv_probe_target.name}, the hits of one prompt sent twice: {hits}, expected {expected}"
+    # With speculative decoding, older releases do not reuse the last block.
+    is_one_block_short = (layout.speculation or layout.unknowns) and hits == [0, layout.block_size]
+    assert hits == expected or is_one_block_short, (
+        f"{kv_probe_target.name} reported {hits} cached tokens for one prompt sent twice, "
+        f"expected {expected}\n{REPORT_TO_ENGINE}"
     )
 
 
 @pytest.mark.compares_hits
 @needs(Capability.PREFIX_CACHING)
 def test_salts_isolate(kv_probe_target: Target) -> None:
-    """A prompt that is cached under one cache_salt is cold under another."""
-    body, salt = _cached_prompt(kv_probe_target)
+    """A prompt that is cached under one `cache_salt` misses under another."""
+    body, salt = _cache_a_prompt(kv_probe_target)
     hit = kv_probe_target.complete(body, f"{salt}other").hit
-    assert hit == 0, f"{kv_probe_target.name}, the hit under another salt: {hit}, expected 0"
+    assert hit == 0, (
+        f"KV leaked between tenants on {kv_probe_target.name}: a request with one cache_salt reused {hit} "
+        f"tokens that were cached under another.\n{REPORT_TO_ENGINE}"
+    )
 
 
 @pytest.mark.compares_hits
 @needs(Capability.RESET, Capability.PREFIX_CACHING)
 def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
-    """After POST /reset_prefix_cache, a prompt that was cached is cold. The reply is not taken on trust."""
-    body, salt = _cached_prompt(kv_probe_target)
+    """After `POST /reset_prefix_cache`, a cached prompt misses. A successful reply alone is not trusted."""
+    body, salt = _cache_a_prompt(kv_probe_target)
     kv_probe_target.reset()
     hit = kv_probe_target.complete(body, salt).hit
-    assert hit == 0, f"{kv_probe_target.name}, the hit after a reset: {hit}, expected 0"
+    assert hit == 0, (
+        f"KV survived a reset on {kv_probe_target.name}: after POST /reset_prefix_cache, a request still "
+        f"reused {hit} tokens.\n{REPORT_TO_ENGINE}"
+    )
 
 
 @pytest.mark.disturbs_server
 @pytest.mark.judges_kvconform
 def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
-    """Every behaviour that the gate compares can be observed on a weightless server."""
-    unseen = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
+    """On a weightless server, the probes can observe every engine behaviour that the gate compares."""
+    unobserved = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
-        unseen.discard("default_block_size")
+        unobserved.discard("default_block_size")
     if Capability.EVENTS not in kv_probe_target.capabilities:
-        unseen -= {"event_format", "removal_events"}
-    if not kv_probe_target.layout.is_plain:  # these probes count on full attention's rules
-        unseen -= {"freeing_rule", "last_token_rule", "counters_recount_waiting", "removal_events"}
-    assert not unseen, f"{kv_probe_target.name}, {' and '.join(sorted(unseen))} could not be observed"
+        unobserved -= {"event_format", "removal_events"}
+    if not kv_probe_target.layout.is_plain:
+        # These probes rely on the rules of full attention.
+        unobserved -= {"freeing_rule", "last_token_rule", "counters_recount_waiting", "removal_events"}
+    assert not unobserved, (
+        f"{' and '.join(sorted(unobserved))} could not be observed on {kv_probe_target.name}\n"
+        "kvconform's behaviour probes may not support this release yet. Upgrade kvconform, or report this."
+    )

@@ -1,7 +1,7 @@
-"""These checks show that hits are true, and need a weightless server.
+"""These checks verify that each hit supplies the right KV.
 
-Its worker notes which prefix each KV slot holds, and compares that with what each request reads. That record
-is the shadow KV.
+They need a weightless server, which is vLLM with a worker that has no model. That worker records which prefix
+each KV slot would hold, and compares this record, the shadow KV, with what each request reads.
 """
 
 import zlib
@@ -17,28 +17,34 @@ from kvconform.measuring.probes import longest_prompt
 from kvconform.measuring.violations import violation
 
 pytestmark = needs(EngineNeed.NO_WEIGHTS)
-_BLOCKS_SHARED, _OUTPUT, _VARIANTS = 3, 4, 500
+_BLOCKS_SHARED = 3
+_OUTPUT_TOKENS = 4
+_VARIANTS = 500
 
 
-# With a second tier, test_loaded_kv_is_the_stored_kv follows the KV through it.
+# For a case with a KV connector, test_loaded_kv_is_the_stored_kv checks this instead.
 @applies_to(lambda case: not case.deployment.tier)
 def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_pass: Observation) -> None:
-    """In every group, each slot that a request reads holds KV that was computed, and for its own prefix."""
-    assert not (found := violation(kv_case, kv_pass, invariants.kv_is_true)), found
+    """In every KV cache group, each slot that a request reads holds KV computed for that request's prefix."""
+    failure = violation(kv_case, kv_pass, invariants.kv_is_true)
+    assert not failure, failure
 
 
 @applies_to(lambda case: case.deployment.prefix_caching)
 def test_kv_stays_true_in_a_burst(kv_case: Case, kv_target: Target) -> None:
-    """Four requests with one uncached prefix start in one step, and none reads KV before it is computed."""
-    size, longest = kv_target.layout.block_size, longest_prompt(kv_target, _OUTPUT)
-    # Tokens of the case's own, so that no slot is right by what another case's burst left in it.
+    """Four requests with one uncached prefix start in the same step, and none reads uncomputed KV."""
+    size = kv_target.layout.block_size
+    longest = longest_prompt(kv_target, _OUTPUT_TOKENS)
+    # Each case uses different tokens, so that KV left by another case's burst cannot make a slot look right.
     variant = 2 + zlib.crc32(kv_case.id.encode()) % _VARIANTS
-    lengths = [min(_BLOCKS_SHARED * size + more, longest) for more in (1, 1, size // 2, size + 1)]
-    burst = send_as_a_burst(kv_target, [probe_body(length, variant, _OUTPUT) for length in lengths])
-    assert not (found := violation(kv_case, burst, invariants.kv_is_true)), found
+    lengths = [min(_BLOCKS_SHARED * size + extra, longest) for extra in (1, 1, size // 2, size + 1)]
+    burst = send_as_a_burst(kv_target, [probe_body(length, variant, _OUTPUT_TOKENS) for length in lengths])
+    failure = violation(kv_case, burst, invariants.kv_is_true)
+    assert not failure, failure
 
 
 @applies_to(lambda case: case.concurrency)
 def test_kv_stays_true_under_preemption(kv_case: Case, kv_crowd: Observation) -> None:
-    """No request reads missing or foreign KV while requests overlap, are preempted and start again."""
-    assert not (found := violation(kv_case, kv_crowd, invariants.kv_is_true)), found
+    """No request reads uncomputed KV or another prefix's KV while requests are preempted and resumed."""
+    failure = violation(kv_case, kv_crowd, invariants.kv_is_true)
+    assert not failure, failure

@@ -1,4 +1,4 @@
-"""This check compares a case's dataset with the one that was reviewed and committed."""
+"""This check compares a case's dataset with its snapshot, which is a committed summary of the dataset."""
 
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,12 @@ from kvconform.checks.marks import applies_to
 from kvconform.support.files import text_lines
 
 
-def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
+def _snapshot_extension(path: Path) -> type[SingleFileSnapshotExtension]:
+    """Return a syrupy extension that stores its snapshot at `path`."""
+
     class CaseSnapshotExtension(SingleFileSnapshotExtension):
+        """A syrupy extension that keeps one case's snapshot in a text file beside the case file."""
+
         _write_mode = WriteMode.TEXT
 
         @classmethod
@@ -31,7 +35,7 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
             return "".join(text_lines(path)) if path.exists() else None
 
         def discover_snapshots(self, **_: Any) -> SnapshotCollections:
-            """None, or syrupy would delete the snapshots of cases that were not run, as unused."""
+            """Report no snapshots, or syrupy would delete those of the cases that were not run, as unused."""
             return SnapshotCollections()
 
     return CaseSnapshotExtension
@@ -39,11 +43,14 @@ def _stored_at(path: Path) -> type[SingleFileSnapshotExtension]:
 
 @applies_to(lambda case: case.snapshot)
 def test_snapshot(kv_case: Case, kv_folder: CaseFolder, snapshot: SnapshotAssertion) -> None:
-    """Each request's time, lengths, ideal hit and prompt hash equal the snapshot beside the case file."""
-    path, text = snapshot_path(kv_case), snapshot_text(kv_case, kv_folder)
-    is_same = text == snapshot.use_extension(_stored_at(path))
-    assert is_same or path.exists(), f"{kv_case.id} has no snapshot yet. --snapshot-update writes it."
+    """Each request's arrival time, lengths, ideal hit and prompt hash match the committed snapshot."""
+    path = snapshot_path(kv_case)
+    text = snapshot_text(kv_case, kv_folder)
+    is_same = text == snapshot.use_extension(_snapshot_extension(path))
+    assert is_same or path.exists(), (
+        f"{kv_case.id} has no snapshot yet. Run with --snapshot-update to write it."
+    )
     assert is_same, (
-        f"{kv_case.id} differs from its snapshot. If that is meant, --snapshot-update accepts it.\n"
+        f"{kv_case.id} differs from its snapshot. If the change is intended, run with --snapshot-update.\n"
         + snapshot_difference("".join(text_lines(path)), text, kv_case.snapshot == "hashed")
     )
