@@ -1,4 +1,4 @@
-"""No server of ours may be reachable from another machine."""
+"""Makes sure that no server that kvconform starts can be reached from another machine."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -11,18 +11,21 @@ from kvconform.errors import EngineError
 
 
 def refuse_open_ports(name: str, folder: Path) -> None:
-    """Of the processes that we started in `folder`, and of all that they started there."""
-    if addresses := sorted(set(_beyond_loopback(folder.resolve()))):
+    """Raise if a descendant of this process that runs in `folder` listens on a non-loopback address."""
+    if addresses := sorted(set(_exposed_addresses(folder.resolve()))):
         raise EngineError(
-            f"{name} listens beyond loopback, so it was stopped. Leave out the flag that opens the port."
+            f"{name} listens beyond loopback, where other machines can reach it, so it was stopped. "
+            "Leave out the flag that opens the port."
             f"\nIt listened on {', '.join(addresses)}."
         )
 
 
-def _beyond_loopback(folder: Path) -> Iterator[str]:
+def _exposed_addresses(folder: Path) -> Iterator[str]:
     for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it has ended meanwhile
-            for socket in process.net_connections() if Path(process.cwd()).is_relative_to(folder) else ():
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # The process may have just ended.
+            if not Path(process.cwd()).is_relative_to(folder):
+                continue
+            for socket in process.net_connections():
                 if socket.status == psutil.CONN_LISTEN and not _is_loopback(socket.laddr.ip):
                     yield f"{socket.laddr.ip} port {socket.laddr.port}"
 

@@ -1,4 +1,4 @@
-"""A server process that cannot outlive us."""
+"""Server processes that cannot outlive kvconform."""
 
 import os
 import re
@@ -11,19 +11,27 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvconform.errors import EngineError
+from kvconform.processes.exits import describe_status, last_error, next_step
 from kvconform.processes.failures import FailureNotes
+from kvconform.support.secrets import without_secrets
 from kvconform.support.waiting import wait_until
 
 LOOPBACK = "127.0.0.1"
 _TAIL_LINES = 40
-# After these, vLLM can wait for its dead worker without end.
+_LINE_CHARACTERS = 400
+# After it logs one of these lines, vLLM can wait forever for its dead worker.
 _FATAL = re.compile(r"(WorkerProc|EngineCore) failed to start")
-_LAST_WORDS_S = 2
+_EXITS_WITHIN_S = 2
+# support/scratch.py puts this file in each folder that it deletes at exit.
+_SCRATCH_MARKER = ".in-use-by-kvconform"
 
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """Bound but not listening: a server can take it by number, and it goes to no one else meanwhile."""
+    """Reserve a free loopback port for a server.
+
+    The port is bound but not listening, so a server can take it by number and no one else is given it.
+    """
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((LOOPBACK, 0))
@@ -31,48 +39,91 @@ def reserved_port() -> Iterator[int]:
 
 
 class Process(ABC):
+    """A process that kvconform started, with the log file that holds its output."""
+
     def __init__(self, name: str, log: Path) -> None:
         self.name = name
         self.log = log
 
     @abstractmethod
     def status(self) -> int | None:
-        """None while it runs."""
+        """Return the exit status, or None while the process runs."""
 
     @abstractmethod
     def stop(self) -> None: ...
 
     def has_failed(self) -> bool:
-        return self.status() is not None or bool(_FATAL.search(self._output()))
+        """Return whether the process has exited, or has logged that its worker failed to start."""
+        return self.status() is not None or bool(_FATAL.search(self.log.read_text(errors="replace")))
 
     def wait_ready(
         self, is_ready: Callable[[], bool], timeout_s: float, failures: FailureNotes | None = None
     ) -> None:
+        """Wait until `is_ready` returns true, and raise an `EngineError` if the start fails or times out."""
         failures = failures or FailureNotes(self.name, self.log.parent)
         if not wait_until(lambda: self.has_failed() or is_ready(), timeout_s, 0.05):
-            raise EngineError(
-                f"{self.name} was not ready within {timeout_s:g} s (--engine-timeout sets this)."
-                + self.log_end()
-            )
+            raise self.timeout_error(timeout_s)
         if self.has_failed():
-            has_ended = wait_until(lambda: self.status() is not None, _LAST_WORDS_S)
-            how = f"with status {self.status()}" if has_ended else "in its worker"
-            details = self.log_end()
-            raise failures.at_start(details) or EngineError(f"{self.name} died at start, {how}.{details}")
+            wait_until(lambda: self.status() is not None, _EXITS_WITHIN_S)
+            raise failures.at_start(self.log_end()) or self.death_error("at start")
         failures.forget()
 
-    def _output(self) -> str:
-        return self.log.read_text(errors="replace")
+    def timeout_error(self, timeout_s: float) -> EngineError:
+        """Return the error for a start that took longer than `timeout_s`."""
+        return EngineError(
+            f"{self.name} was not ready within {timeout_s:g} s. On a slow machine, raise --engine-timeout."
+            + self.log_end()
+        )
+
+    def first_to_die(self) -> "Process":
+        """Return this process, or its parent if the parent's death is what ended it."""
+        return self
+
+    def death_error(self, when: str, child_status: int | None = None) -> EngineError:
+        """Return the error that says how the process died `when`, as in "at start", and what to do.
+
+        Give `child_status` if what died is a fork that shares this process's log. The log is quoted only
+        after the first line, since that line is stored.
+        """
+        dead = self.first_to_die() if child_status is None else self
+        status = dead.status() if child_status is None else child_status
+        if status is None:
+            cause = "in its worker process"
+        elif dead is self:
+            cause = f"with {describe_status(status)}"
+        else:
+            cause = f"because {dead.name} ended with {describe_status(status)}"
+        message = f"{self.name} died {when}, {cause}. {next_step(status)}"
+        if error_line := last_error(_lines_of(dead._log_to_show())):
+            message += f"\nThe last error in its log: {error_line}"
+        return EngineError(message + dead.log_end())
+
+    def _log_to_show(self) -> Path:
+        return self.log
 
     def log_end(self) -> str:
-        lines = self._output().splitlines()
+        """Return the end of the log, as lines to append to an error's first line."""
+        log = self._log_to_show()
+        if not (lines := _lines_of(log)):
+            return "\nIts log is empty."
         # vLLM's last traceback only says that the engine core failed. The cause is further up.
         causes = [line for line in lines[:-_TAIL_LINES] if "Error: " in line or "Exception: " in line][-3:]
         shown = [*causes, "...", *lines[-_TAIL_LINES:]] if causes else lines[-_TAIL_LINES:]
-        return f"\nThe end of {self.log}:\n" + "\n".join(line[:400] for line in shown)
+        if any((folder / _SCRATCH_MARKER).exists() for folder in log.parents):
+            heading = "The end of its log, which is not kept (`kvconform test --basetemp=FOLDER` keeps logs):"
+        else:
+            heading = f"The end of its log, {log}:"
+        return "\n".join(["", heading, *shown])
+
+
+def _lines_of(log: Path) -> list[str]:
+    """Return a log's lines as they may be shown: shortened, and without the API key."""
+    return [line[:_LINE_CHARACTERS] for line in without_secrets(log.read_text(errors="replace")).splitlines()]
 
 
 class SupervisedProcess(Process):
+    """A command run under supervisor.py, which stops its process group if kvconform dies."""
+
     def __init__(
         self,
         name: str,
@@ -86,7 +137,7 @@ class SupervisedProcess(Process):
         super().__init__(name, log)
         supervisor = [sys.executable, "-P", str(Path(__file__).with_name("supervisor.py"))]
         with log.open("ab") as output:
-            # Its own session keeps Ctrl-C from reaching the server before we have stopped using it.
+            # A new session keeps Ctrl-C from reaching the server while kvconform is still using it.
             self._supervisor = subprocess.Popen(
                 [*supervisor, str(owner_pid or os.getpid()), *command],
                 stdin=subprocess.PIPE,

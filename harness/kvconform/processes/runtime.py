@@ -1,4 +1,4 @@
-"""Where servers of ours run, and with which environment variables."""
+"""The Python environment and the environment variables of the servers that kvconform starts."""
 
 import os
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from kvconform.processes.process import LOOPBACK
 from kvconform.support.directories import cache_dir
 
 PLUGIN = "kvconform_weightless"
-"""The name under which weightless/ is imported there."""
+"""The package name under which weightless/ is imported in vLLM's environment."""
 _QUIET_AND_LOCAL = {
     "CUDA_VISIBLE_DEVICES": "",
     "DO_NOT_TRACK": "1",
@@ -18,29 +18,37 @@ _QUIET_AND_LOCAL = {
     "HF_HUB_OFFLINE": "1",
     "LMCACHE_TRACK_USAGE": "false",
     "PYTHONUNBUFFERED": "1",
-    "VLLM_HOST_IP": LOOPBACK,  # else vLLM probes an outside address to learn its own
+    "VLLM_HOST_IP": LOOPBACK,  # Without this, vLLM probes an outside address to find its own.
     "VLLM_LOGGING_LEVEL": "INFO",
     "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_SERVER_DEV_MODE": "1",  # This enables /reset_prefix_cache.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
-# A start without bytecode takes several times as long.
-_DROPPED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+# These are not inherited, because a start without cached bytecode takes several times as long.
+_NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """An installed vLLM, with the working folder and the timeout for the servers started from it."""
+
     python: Path
     vllm: str
     lmcache: str | None
     workspace: Path
     timeout_s: float
     owner_pid: int | None = None
+    """The process whose death stops the servers. None means the current process."""
 
     def environment(self, hash_seed: int, *import_paths: Path) -> dict[str, str]:
-        """Without vLLM's and LMCache's own variables, which come only with a deployment."""
+        """Return a server's environment variables.
+
+        vLLM's and LMCache's variables are not inherited, since only a deployment may set them.
+        """
         variables = {
-            name: value for name, value in os.environ.items() if name not in _DROPPED and not is_engines(name)
+            name: value
+            for name, value in os.environ.items()
+            if name not in _NOT_INHERITED and not is_engines(name)
         }
         if not self.python.is_relative_to(cache_dir()):
             variables["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))
@@ -52,7 +60,7 @@ class Runtime:
             **_QUIET_AND_LOCAL,
             "PYTHONHASHSEED": str(hash_seed),
             "PYTHONPATH": os.pathsep.join(map(str, [*import_paths, *inherited])),
-            # By release: they would overwrite each other's facts about models.
+            # Each release gets a folder, since releases would overwrite each other's cached model info.
             "VLLM_CACHE_ROOT": str(cache_dir("vllm", self.vllm)),
             "VLLM_CONFIG_ROOT": str(cache_dir("vllm", self.vllm)),
         }

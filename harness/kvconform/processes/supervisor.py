@@ -1,7 +1,8 @@
-"""Runs one server, and ends its whole process group once whoever wanted it is gone.
+"""Runs one server, and stops its whole process group once the process that started it is gone.
 
-Run as a script: `supervisor.py OWNER_PID COMMAND...`. Standard input closes when the starter stops the
-server or dies, even by SIGKILL. The owner is watched too, since under xdist the starter is only a worker.
+Run it as a script: `supervisor.py OWNER_PID COMMAND...`. Standard input closes when the starting process
+stops the server or dies, even by SIGKILL. The owner is watched too, since under pytest-xdist the starting
+process is only a worker.
 """
 
 import os
@@ -24,6 +25,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def supervise(owner: psutil.Process, command: list[str]) -> int:
+    """Run `command` until it or its owner ends, and return its exit status (128 + N for signal N)."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0, close_fds=False)
     try:
