@@ -1,4 +1,4 @@
-"""What a checkpoint's safetensors metadata says of its size. No weights are read or downloaded."""
+"""Reads a checkpoint's size from its safetensors metadata. No weights are read or downloaded."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
 from kvconform.support.files import user_path
 
-_INDEX_FILE, _ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
+_INDEX_FILE, _UNSHARDED_FILE = "model.safetensors.index.json", "model.safetensors"
 _LENGTH_BYTES = 8
 _TIMEOUT_S, _THREADS = 30, 8
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
@@ -24,32 +24,40 @@ Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The size of a checkpoint, as far as its metadata could be read."""
+
     weights: Weights | None = None
-    """From the headers of all its files."""
+    """The weights, added up from the headers of all safetensors files."""
     total_bytes: int | None = None
-    """From its index, where the headers cannot be read."""
+    """The total size in the safetensors index. It is set only if the headers cannot be read."""
 
 
 class _IndexMetadata(msgspec.Struct, frozen=True):
+    """The `metadata` object of a safetensors index."""
+
     total_size: float | None = None
 
 
 class _Index(msgspec.Struct, frozen=True):
+    """The content of model.safetensors.index.json."""
+
     weight_map: dict[str, str]
     metadata: _IndexMetadata = _IndexMetadata()
 
 
 class _Entry(msgspec.Struct, frozen=True):
+    """One tensor's entry in a safetensors header."""
+
     dtype: str
     shape: tuple[Amount, ...]
 
 
 def read_checkpoint(source: str, config: Document) -> Checkpoint:
-    """Read the metadata in a folder or on the hub. What is missing or damaged there is left empty."""
+    """Read a checkpoint's size from a folder or the Hub. Missing or damaged metadata gives empty fields."""
     folder = user_path(source)
-    opener = partial(_from_folder, folder) if folder.is_dir() else partial(_from_hub, source)
+    opener = partial(_open_in_folder, folder) if folder.is_dir() else partial(_open_on_hub, source)
     index = _read_index(opener)
-    files = sorted(set(index.weight_map.values())) if index else [_ONLY_FILE]
+    files = sorted(set(index.weight_map.values())) if index else [_UNSHARDED_FILE]
     if weights := _weights_in_headers(opener, files, config):
         return Checkpoint(weights)
     size = index.metadata.total_size if index else None
@@ -81,7 +89,7 @@ def _read_header(opener: Opener, name: str) -> list[Tensor]:
     """Read the JSON at the start of a safetensors file, which lists its tensors."""
     with opener(name) as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if length > limits.LINE_CHARACTERS:  # as in a Git LFS pointer, which is text
+        if length > limits.LINE_CHARACTERS:  # The text of a Git LFS pointer reads as a huge length.
             raise ValueError("not a safetensors file")
         header = msgspec.convert(json.loads(file.read(length)), dict[str, object])
     header.pop("__metadata__", None)
@@ -89,15 +97,15 @@ def _read_header(opener: Opener, name: str) -> list[Tensor]:
     return [Tensor(name, entry.shape, entry.dtype) for name, entry in entries.items()]
 
 
-def _from_folder(folder: Path, name: str) -> IO[bytes]:
+def _open_in_folder(folder: Path, name: str) -> IO[bytes]:
     return (folder / name).open("rb")
 
 
 @contextmanager
-def _from_hub(model: str, name: str) -> Iterator[IO[bytes]]:
-    """Open a file of the hub as a stream.
+def _open_on_hub(model: str, name: str) -> Iterator[IO[bytes]]:
+    """Open a file on the Hugging Face Hub as a stream.
 
-    The hub's own reader of headers would download the whole file from a mirror that ignores ranges.
+    huggingface_hub's header reader would download the whole file from a mirror that ignores byte ranges.
     """
     import requests
     import urllib3
@@ -105,7 +113,7 @@ def _from_hub(model: str, name: str) -> Iterator[IO[bytes]]:
     from huggingface_hub.utils import build_hf_headers
 
     if constants.HF_HUB_OFFLINE:
-        raise ConnectionError("the hub is turned off")
+        raise ConnectionError("offline mode is on (HF_HUB_OFFLINE)")
     url = hf_hub_url(model, name)
     with requests.get(url, headers=build_hf_headers(), stream=True, timeout=_TIMEOUT_S) as response:
         response.raise_for_status()

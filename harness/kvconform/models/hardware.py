@@ -1,4 +1,4 @@
-"""The GPUs that a weightless server can stand for: what vLLM's defaults ask about one, and its speed."""
+"""The GPUs that a weightless server can imitate: the properties that vLLM's defaults use, and their speed."""
 
 import re
 from pathlib import Path
@@ -15,22 +15,25 @@ _Positive = Annotated[float, Meta(gt=0, le=10**6)]
 
 
 class Hardware(StoredStruct, frozen=True, omit_defaults=True):
-    """One GPU. Its rates are the data sheet's, without sparsity, and for a link in one direction."""
+    """One GPU's properties. Rates are from the data sheet, without sparsity, and one-way for a link."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9 ()._-]{0,63}\Z")]
-    """As the driver reports it. With the memory, it picks vLLM's default prefill chunk."""
+    """The name as the driver reports it. With the memory, it decides vLLM's default prefill chunk size."""
     memory_gib: _Positive
-    """The total that CUDA or ROCm reports, which is what --gpu-memory-utilization is a share of."""
+    """The total memory that CUDA or ROCm reports, of which --gpu-memory-utilization is a fraction."""
     compute_capability: Annotated[float, Meta(ge=6, le=30)] | None
-    """NVIDIA's, or None for an AMD GPU. It picks the attention kernels, and so the sizes of blocks."""
+    """NVIDIA's compute capability, or None for an AMD GPU.
+
+    It decides the attention kernels and block sizes.
+    """
     tflops_16_bit: _Positive
     tflops_8_bit: _Positive
-    """For FP8. A GPU without FP8 has its 16-bit rate here."""
+    """The FP8 rate. A GPU without FP8 has its 16-bit rate here."""
     memory_gb_s: _Positive
     link_gb_s: _Positive
-    """To the other GPUs of one engine."""
+    """The bandwidth to the other GPUs of one engine."""
     host_gb_s: _Positive = 64
-    """To the CPU's memory. The default is PCIe 5."""
+    """The bandwidth to CPU memory. The default is that of PCIe 5."""
 
     @property
     def is_amd(self) -> bool:
@@ -38,7 +41,10 @@ class Hardware(StoredStruct, frozen=True, omit_defaults=True):
 
     @property
     def attention_backend(self) -> str:
-        """It picks the default block size. Triton's loads without a GPU, and picks as FlashAttention does."""
+        """The attention backend to build layers with, which decides the default block size.
+
+        Triton's backend loads without a GPU, and picks the same block sizes as FlashAttention.
+        """
         return "ROCM_ATTN" if self.is_amd else "TRITON_ATTN"
 
 
@@ -110,9 +116,10 @@ _CLOUD_NAMES = {
 
 
 def hardware_named_in(text: str) -> str | None:
-    """Return the key of the GPU that one label value, resource name or instance type names.
+    """Return the key of the GPU that a label value, a resource name or an instance type names.
 
-    Return None unless it is exactly one of ours: for a similar GPU, a part of one, or only a vendor.
+    Return None unless it is exactly a GPU of `HARDWARE`. A similar GPU, a slice of a GPU or a bare vendor
+    does not match.
     """
     name = "-".join(re.findall(r"[a-z\d]+", text.lower()))
     for key, pattern in _PRODUCTS.items():

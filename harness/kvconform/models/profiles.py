@@ -1,4 +1,4 @@
-"""A model profile: where its tokenizer is, what that must hash to, and the model's shape."""
+"""Model profiles, which give a model's config, where its tokenizer is, and that tokenizer's fingerprint."""
 
 import functools
 import os
@@ -23,32 +23,39 @@ DEFAULT_MAX_MODEL_LEN = 40_960
 
 @dataclass(frozen=True)
 class Profile:
+    """All that a weightless server needs to know about a model."""
+
     name: str
     tokenizer: str
-    """A hub name or a folder."""
+    """The tokenizer's Hub name or folder."""
     fingerprint: str
+    """The SHA-256 that the tokenizer's vocabulary must have."""
     max_model_len: int
     rebuild: str | None
+    """If set, the tokenizer can be rebuilt offline when the Hub does not provide it."""
     config: Document = field(compare=False, repr=False)
     """The model's config.json."""
     path: Path | None = field(default=None, compare=False, repr=False)
-    """The file that it was read from."""
+    """The file that the profile was read from."""
     borrows_tokenizer: bool = False
-    """Its own is out of reach, so only a weightless server can serve it."""
+    """True if the tokenizer is another model's, so that only a weightless server can serve the profile."""
     image_processor: Document | None = field(default=None, compare=False, repr=False)
     """The model's preprocessor_config.json."""
     weights: Weights | None = field(default=None, compare=False, repr=False)
-    """None until they are counted, which only a load and a guessed cache size need."""
+    """The size of the weights, or None until they are counted.
+
+    Only a case with a load, or with a guessed cache size, needs it.
+    """
     checkpoint_bytes: int | None = field(default=None, compare=False, repr=False)
     """The total in the checkpoint's safetensors index, for weights that are yet to be counted."""
 
     def as_document(self, saved_in: Path) -> Document:
-        """For a profile file in the folder `saved_in`."""
+        """Return the content of a profile file that will be saved in the folder `saved_in`."""
         is_folder = Path(self.tokenizer).is_absolute()
         document = {
             "version": 1,
             "name": self.name,
-            "tokenizer": _portable(Path(self.tokenizer), saved_in) if is_folder else self.tokenizer,
+            "tokenizer": _portable_path(Path(self.tokenizer), saved_in) if is_folder else self.tokenizer,
             "fingerprint": self.fingerprint,
             "max_model_len": self.max_model_len,
             "rebuild": self.rebuild,
@@ -70,8 +77,11 @@ class Profile:
         return shape.kv_bytes_per_token(self.config)
 
 
-def _portable(folder: Path, saved_in: Path) -> str:
-    """Relative, so that a repository can move. A folder in another tree, such as /models, stays behind."""
+def _portable_path(folder: Path, saved_in: Path) -> str:
+    """Return `folder` relative to `saved_in`, so that a repository can be moved.
+
+    A folder that shares only the root with `saved_in`, such as /models, stays absolute.
+    """
     folder, saved_in = (Path(os.path.abspath(path)) for path in (folder, saved_in))  # noqa: PTH100
     if os.path.commonpath([folder, saved_in]) == folder.anchor:
         return str(folder)
@@ -80,16 +90,18 @@ def _portable(folder: Path, saved_in: Path) -> str:
 
 
 def built_in_profiles() -> dict[str, Path]:
+    """Return the file of each built-in profile, by name."""
     files = sorted((FIXTURES / "models").glob(f"*{PROFILE_SUFFIX}"))
     return {path.name.removesuffix(PROFILE_SUFFIX): path for path in files}
 
 
 def is_profile(name: str) -> bool:
+    """Return whether `name` is a built-in profile's name or a profile file's name."""
     return name in built_in_profiles() or name.endswith(PROFILE_SUFFIX)
 
 
 def load_profile(name: str, relative_to: Path = Path()) -> Profile:
-    """A built-in profile by its name, or the user's own by its file."""
+    """Load a built-in profile by its name, or the user's profile by its file."""
     known = built_in_profiles()
     if not is_profile(name):
         raise InputError(
@@ -101,7 +113,7 @@ def load_profile(name: str, relative_to: Path = Path()) -> Profile:
 
 
 def profile_for(tokenizer: str) -> Profile | None:
-    """The profile that a tokenizer's name stands for. A built-in one also goes by its hub name."""
+    """Return the profile that a tokenizer's name refers to. A built-in profile also matches its Hub name."""
     if is_profile(tokenizer):
         return load_profile(tokenizer)
     known = () if Path(tokenizer).is_dir() else map(load_profile, built_in_profiles())
@@ -113,7 +125,11 @@ def profile_for(tokenizer: str) -> Profile | None:
 
 @functools.cache
 def _read_profile(path: Path, _modified: int) -> Profile:
-    # transformers refuses 7 where a config has 7.0.
+    """Read a profile file.
+
+    `_modified` is only part of the cache key, so that an edited file is read again.
+    """
+    # Floats stay floats, because transformers refuses 7 where a config has 7.0.
     document = validated(read_yaml(path, keeps_floats="config"), "model-profile", path)
     return Profile(
         name=document["name"],
@@ -131,7 +147,7 @@ def _read_profile(path: Path, _modified: int) -> Profile:
 
 
 def _weights_in(document: Document, path: Path) -> Weights | None:
-    """Return a profile's weights, unless they were counted for another config than it now has."""
+    """Return a profile's weights, unless its config has changed since they were counted."""
     if "weights" not in document:
         return None
     weights = converted(document["weights"], Weights, f"{path}: weights")
@@ -139,7 +155,8 @@ def _weights_in(document: Document, path: Path) -> Weights | None:
 
 
 def _tokenizer_source(stated: str, profile: Path) -> str:
-    # `kvconform profile` cannot know where its output is saved, so its path is from a folder further up.
+    """Return the folder that a profile's `tokenizer` names, or the value itself if there is none."""
+    # `kvconform profile` cannot know where its output is saved, so the path may start from a higher folder.
     starts = [profile.parent, *profile.resolve().parents] if stated.startswith(".") else [profile.parent]
     folders = (start / user_path(stated) for start in starts)
     return next((str(folder) for folder in folders if folder.is_dir()), stated)

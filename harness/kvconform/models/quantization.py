@@ -1,4 +1,4 @@
-"""How many bits a quantized weight takes, by a checkpoint's quantization_config or by --quantization."""
+"""Works out the bits of a quantized weight, from a checkpoint's quantization_config or --quantization."""
 
 from dataclasses import dataclass
 
@@ -8,16 +8,18 @@ from kvconform.support.documents import Document
 _FOUR_BITS = ("fp4", "awq", "gptq", "int4", "wna16", "bitsandbytes")
 _EIGHT_BITS = ("fp8", "int8", "modelopt")
 _EXPERTS_ONLY = ("mxfp4", "experts_int8")
-# The bits of scale for each weight, in formats whose blocks have a fixed size.
+# These formats have blocks of a fixed size, so their scales take a fixed number of bits per weight.
 _SCALE_BITS = {"nvfp4": 8 / 16, "modelopt_fp4": 8 / 16, "mxfp": 8 / 32, "bitsandbytes": 32 / 64}
 _WITH_ZERO_POINTS = ("awq", "gptq")
 
 
 @dataclass(frozen=True)
 class Quantization:
+    """The number of bits that a quantization format takes for each weight."""
+
     bits: int
     scale_bits: float = 0
-    """For the scales and zero points, as a share for each weight."""
+    """The extra bits for scales and zero points, averaged over the weights."""
     is_for_experts_only: bool = False
 
     def bytes_for(self, parameters: int) -> int:
@@ -29,15 +31,17 @@ def quantization_of(config: Document, flag: str = "") -> Quantization | None:
 
     vLLM refuses a flag that disagrees with a quantized checkpoint, so there the flag changes nothing.
     """
-    stated = text_model(config).get("quantization_config")
-    stated = stated | stated.get("quantization", {}) if isinstance(stated, dict) else {}
-    groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
-    weights = max(groups, key=lambda group: first_number(group, "num_bits"), default=stated)
+    settings = text_model(config).get("quantization_config")
+    settings = settings | settings.get("quantization", {}) if isinstance(settings, dict) else {}
+    groups = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
+    weights = max(groups, key=lambda group: first_number(group, "num_bits"), default=settings)
     name = (
-        " ".join(str(stated.get(key)) for key in ("quant_method", "quant_algo", "format")) if stated else flag
+        " ".join(str(settings.get(key)) for key in ("quant_method", "quant_algo", "format"))
+        if settings
+        else flag
     )
     name = name.lower()
-    if stated.get("load_in_8bit"):
+    if settings.get("load_in_8bit"):
         return Quantization(8)
     if not (bits := first_number(weights, "num_bits", "bits") or _bits_in(name)):
         return None
@@ -45,7 +49,7 @@ def quantization_of(config: Document, flag: str = "") -> Quantization | None:
     if not scale_bits and (group_size := first_number(weights, "group_size")) > 0:
         has_zero_points = any(word in name for word in _WITH_ZERO_POINTS) or weights.get("symmetric") is False
         scale_bits = (16 + bits if has_zero_points else 16) / group_size
-    return Quantization(bits, scale_bits, (stated.get("quant_method") or flag) in _EXPERTS_ONLY)
+    return Quantization(bits, scale_bits, (settings.get("quant_method") or flag) in _EXPERTS_ONLY)
 
 
 def quantization_of_experts(config: Document) -> Quantization | None:

@@ -1,4 +1,4 @@
-"""The Qwen3 tokenizer, rebuilt from the vocabulary that its makers ship in `dashscope`."""
+"""Rebuilds the Qwen3 tokenizer from the vocabulary that its makers ship in the package `dashscope`."""
 
 import importlib.util
 from pathlib import Path
@@ -23,7 +23,10 @@ _ADDED = (
 
 
 def ranks_file() -> Path | None:
-    """None unless the `offline` extra is installed. The package is located, never imported."""
+    """Return dashscope's tiktoken vocabulary file, or None unless the `offline` extra is installed.
+
+    The package is only located, never imported.
+    """
     package = importlib.util.find_spec("dashscope")
     if not (package and package.origin and importlib.util.find_spec("tiktoken")):
         return None
@@ -31,6 +34,7 @@ def ranks_file() -> Path | None:
 
 
 def rebuild(ranks: Path, folder: Path) -> None:
+    """Write the Qwen3 tokenizer's files into `folder`, from the tiktoken vocabulary file `ranks`."""
     if file_sha256(ranks) != _RANKS_SHA256:
         raise InputError(
             f"{ranks}: not the Qwen vocabulary (SHA-256 {_RANKS_SHA256}). Install dashscope 2.0.2."
@@ -44,9 +48,9 @@ def rebuild(ranks: Path, folder: Path) -> None:
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in _ADDED.split()])
     tokenizer.save(str(folder / "tokenizer.json"))
-    # Written by hand, because the transformers of older vLLM releases cannot read what a new one saves.
+    # The config is written directly, because older vLLM releases cannot read what a new transformers saves.
     config = {
-        "tokenizer_class": "Qwen2Tokenizer",  # their image processors take no other
+        "tokenizer_class": "Qwen2Tokenizer",  # Their image processors accept no other class.
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
         "model_max_length": 131072,

@@ -1,4 +1,4 @@
-"""What a model's config.json tells of its KV without an engine. A `Layout` tells it exactly."""
+"""Derives the shape of a model's KV cache from its config.json. Only an engine's `Layout` is exact."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ _EXPERTS_CHOSEN = (
 
 
 def text_model(config: Document) -> Document:
-    """A multimodal model nests its language model's keys."""
+    """Return a config with its language model's keys at the top level. A multimodal model nests them."""
     nested = config.get("text_config")
     return config | nested if isinstance(nested, dict) else config
 
@@ -43,7 +43,7 @@ def layer_kinds(config: Document) -> list[str]:
 
 
 def unusual_layers(config: Document) -> str | None:
-    """What makes it more than full attention in every layer."""
+    """Name the kind of layer that a model has besides full attention, or return None if it has none."""
     config = text_model(config)
     kinds = set(layer_kinds(config))
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
@@ -55,11 +55,12 @@ def unusual_layers(config: Document) -> str | None:
 
 
 def is_simple(config: Document) -> bool:
-    """Whether two small layers of full attention can stand in for it."""
+    """Return whether a model has only full attention without MLA, so that two small layers can stand in."""
     return not (unusual_layers(config) or text_model(config).get("kv_lora_rank"))
 
 
 def splits_over(config: Document, gpus: int) -> bool:
+    """Return whether a model's attention heads can be divided evenly over `gpus` tensor-parallel GPUs."""
     config = text_model(config)
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
@@ -67,17 +68,22 @@ def splits_over(config: Document, gpus: int) -> bool:
 
 
 def kv_shards(config: Document, gpus: int) -> int:
-    """The parts that a token's KV is split into. Further GPUs hold copies, and with MLA all do."""
+    """Return how many shards tensor parallelism splits a token's KV into.
+
+    Any further GPUs hold copies. With MLA, every GPU holds a full copy.
+    """
     config = text_model(config)
     kv_heads: int = config.get("num_key_value_heads") or config["num_attention_heads"]
     return 1 if config.get("kv_lora_rank") or not splits_over(config, gpus) else min(gpus, kv_heads)
 
 
 def is_attention(kind: str) -> bool:
+    """Return whether a layer type keeps KV for each token, which linear attention does not."""
     return "attention" in kind and "linear" not in kind
 
 
 def attention_layers(config: Document) -> int:
+    """Return the number of layers that keep KV for each token."""
     if kinds := layer_kinds(config):
         return sum(map(is_attention, kinds))
     if pattern := config.get("hybrid_override_pattern"):
@@ -111,7 +117,7 @@ def layers_by_window(config: Document) -> Counter[int | None]:
 
 
 def state_values(config: Document) -> int:
-    """Return the number of values in one request's states, over all Mamba and linear layers."""
+    """Return the number of values in one request's state, over all Mamba and linear-attention layers."""
     config = text_model(config)
     linear = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
     heads, key, value = (first_number(config, name) for name in linear)
@@ -120,24 +126,29 @@ def state_values(config: Document) -> int:
 
 
 def own_kv_type(config: Document) -> str:
-    """What a quantized checkpoint asks for, where no flag does."""
-    stated = text_model(config).get("quantization_config") or {}
-    stated = stated | stated.get("quantization", {})
-    scheme = stated.get("kv_cache_scheme") or stated.get("kv_cache_quant_algo")
+    """Return the KV cache dtype that a quantized checkpoint asks for, which applies if no flag sets one."""
+    settings = text_model(config).get("quantization_config") or {}
+    settings = settings | settings.get("quantization", {})
+    scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
     if isinstance(scheme, dict):
         return "nvfp4" if scheme.get("num_bits") == 4 else "fp8"
     return str(scheme).lower() if str(scheme).lower() in ("fp8", "nvfp4") else "auto"
 
 
 def value_bytes(kv_type: str) -> float:
-    """nvfp4 has half a byte, and a scale of one byte for every 16. Other quantized types are near fp8."""
+    """Return the bytes that one value of KV takes in a KV cache dtype.
+
+    nvfp4 takes half a byte, plus a one-byte scale for every 16 values. Other quantized types are close to
+    fp8.
+    """
     widths = {"auto": 2, "float16": 2, "bfloat16": 2, "float32": 4}
     return 9 / 16 if kv_type.startswith("nvfp4") else widths.get(kv_type, 1)
 
 
 def kv_bytes_per_token(config: Document, kv_type: str | None = None) -> int:
-    """Left to itself, vLLM serves even a float32 model in 16 bits."""
-    config, width = text_model(config), value_bytes(kv_type or own_kv_type(config))
+    """Return the bytes of KV for one token. By default, vLLM serves even a float32 model in 16 bits."""
+    width = value_bytes(kv_type or own_kv_type(config))
+    config = text_model(config)
     layers, heads = attention_layers(config), config["num_attention_heads"]
     if config.get("kv_lora_rank"):
         return int(layers * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0)) * width)
@@ -146,15 +157,17 @@ def kv_bytes_per_token(config: Document, kv_type: str | None = None) -> int:
 
 
 def bytes_in(gib: float) -> int:
+    """Convert a cache's capacity from GiB to bytes, and raise if it is over kvconform's limit."""
     if gib > limits.TIER_GIB:
         raise InputError(f"a cache's capacity is over the limit of {limits.TIER_GIB:,} GiB")
     return int(gib * 2**30)
 
 
 def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
+    """Return how many whole chunks of KV fit into `gib` GiB."""
     chunk_bytes = kv_bytes_per_token * chunk_size
     if not chunk_bytes:
         raise InputError("this model has no attention layer, so its KV has no size for each token")
     if bytes_in(gib) < chunk_bytes:
-        raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes")
+        raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes. Give a larger size.")
     return bytes_in(gib) // chunk_bytes

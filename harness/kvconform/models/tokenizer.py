@@ -1,4 +1,4 @@
-"""Tokenizers, loaded through transformers once and from the cache after that."""
+"""Loads tokenizers, through transformers the first time and from kvconform's cache after that."""
 
 import hashlib
 import os
@@ -22,29 +22,32 @@ from kvconform.support.files import file_sha256
 
 Tokens = NDArray[np.int32]
 _BATCH_CHARACTERS = 4_000_000
-# The library takes some 300 bytes a token, so a longer text goes in pieces, each with its surroundings.
+# Encoding takes about 300 bytes of memory per token, so a longer text is encoded in overlapping pieces.
 _PIECE_CHARACTERS = 1_000_000
 _PIECE_TOKENS = 100_000
-_SURROUNDINGS = 4096
-_MOST_CUTTING_POINTS = 32  # each makes the search for them slower
+_OVERLAP_CHARACTERS = 4096
+_MAX_CUTTING_POINTS = 32  # Each one slows down the search for them in a text.
 
-# Its advice to install PyTorch does not apply to tokenizers.
+# transformers advises installing PyTorch, which tokenizers do not need.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A model's tokenizer, with the facts about it that kvconform has cached."""
+
     name: str
     origin: str
+    """A phrase that says where the tokenizer's files came from."""
     folder: Path
     prepared: Path
-    """This tokenizer's own folder in the cache."""
+    """This tokenizer's folder in kvconform's cache."""
     trust_remote_code: bool
     fingerprint: str
     vocab_size: int
     special_ids: frozenset[int]
     added_before: int
-    """How many tokens a server adds in front of a text unless told not to."""
+    """The number of special tokens that a server adds in front of a text by default."""
     added_after: int
 
     @property
@@ -53,9 +56,12 @@ class Tokenizer:
 
     @cached_property
     def _backend(self) -> Any:
-        """What transformers itself would call. Importing transformers takes longer than most runs."""
+        """The `tokenizers` object that transformers would call, or None if transformers is needed.
+
+        Calling it directly saves importing transformers, which takes longer than most runs.
+        """
         saved = self.prepared / "backend.json"
-        return _backend_in(saved) if saved.exists() else None
+        return _load_backend(saved) if saved.exists() else None
 
     @cached_property
     def _wrapper(self) -> Any:
@@ -65,11 +71,12 @@ class Tokenizer:
         if self._backend is None:
             return [self._wrapper.encode(text, add_special_tokens=add_special_tokens) for text in texts]
         return [
-            one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+            encoding.ids
+            for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         ]
 
     def encode_all(self, texts: Iterable[str], add_special_tokens: bool = False) -> Iterator[Tokens]:
-        """Any number of texts, of any length."""
+        """Yield the tokens of each text. Texts are batched and split, so their number and length are free."""
         for batch in batches(texts, lambda text: len(text) + 1, _BATCH_CHARACTERS):
             is_huge = self._backend is not None and len(batch[-1]) > _BATCH_CHARACTERS
             whole = self.encode(batch[:-1] if is_huge else batch, add_special_tokens)
@@ -78,12 +85,13 @@ class Tokenizer:
                 yield self._encode_in_pieces(batch[-1], add_special_tokens)
 
     def _encode_in_pieces(self, text: str, add_special_tokens: bool) -> Tokens:
-        """Each token is taken from the piece in which it starts."""
+        """Encode a long text in overlapping pieces, taking each token from the piece in which it starts."""
         pieces = []
         for start in range(0, len(text), _PIECE_CHARACTERS):
-            before = min(start, _SURROUNDINGS)
+            before = min(start, _OVERLAP_CHARACTERS)
             encoded = self._backend.encode(
-                text[start - before : start + _PIECE_CHARACTERS + _SURROUNDINGS], add_special_tokens=False
+                text[start - before : start + _PIECE_CHARACTERS + _OVERLAP_CHARACTERS],
+                add_special_tokens=False,
             )
             starts = np.array([offset for offset, _ in encoded.offsets]) - before
             pieces.append(np.array(encoded.ids, dtype=np.int32)[(starts >= 0) & (starts < _PIECE_CHARACTERS)])
@@ -92,12 +100,15 @@ class Tokenizer:
         )
 
     def text_of(self, tokens: Tokens) -> str:
-        """As `decode`, for one sequence of any length."""
+        """Decode one token sequence of any length."""
         pieces = []
         for start in range(0, len(tokens), _PIECE_TOKENS):
-            lead = tokens[max(start - 1, 0) : start].tolist()  # a decoder drops the space of a first token
-            known, longer = self.decode([lead, lead + tokens[start : start + _PIECE_TOKENS].tolist()])
-            pieces.append(longer[len(known) :])
+            # The previous token is decoded too, because a decoder drops the leading space of its input.
+            previous = tokens[max(start - 1, 0) : start].tolist()
+            previous_text, text = self.decode(
+                [previous, previous + tokens[start : start + _PIECE_TOKENS].tolist()]
+            )
+            pieces.append(text[len(previous_text) :])
         return "".join(pieces)
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
@@ -107,9 +118,12 @@ class Tokenizer:
         return texts
 
     def cutting_points(self) -> list[str]:
-        """Special tokens before which a cut changes no token: matched as they stand, and inside no other."""
+        """Return the special tokens before which a text can be cut without changing its tokenization.
+
+        Such a token is matched literally, and cannot overlap another added token.
+        """
         added = list(self._backend.get_added_tokens_decoder().values()) if self._backend else []
-        # Where another added token could begin earlier and run into it.
+        # A token is unsafe to cut at if another added token could begin earlier and overlap it.
         tails = {token.content[start:] for token in added for start in range(1, len(token.content))}
         starts = {tail[:length] for tail in tails for length in range(1, len(tail) + 1)}
         return [
@@ -119,26 +133,27 @@ class Tokenizer:
             and not (token.lstrip or token.single_word or token.normalized or token.content[:1].isspace())
             and token.content not in starts
             and not any(token.content[:length] in tails for length in range(1, len(token.content)))
-        ][:_MOST_CUTTING_POINTS]
+        ][:_MAX_CUTTING_POINTS]
 
     def with_added_tokens(self, tokens: Tokens) -> Tokens:
-        """As a server frames a text, unless it is told not to."""
+        """Return `tokens` with the special tokens that a server adds around a text by default."""
         frame = np.array(self.encode(["a"], add_special_tokens=True)[0], dtype=np.int32)
         return np.concatenate([frame[: self.added_before], tokens, frame[len(frame) - self.added_after :]])
 
     def ordinary_ids(self) -> list[int]:
+        """Return the ids of all tokens that are not special."""
         return [token for token in range(self.vocab_size) if token not in self.special_ids]
 
 
 @lru_cache(maxsize=2)
-def _backend_in(saved: Path) -> Any:
+def _load_backend(saved: Path) -> Any:
     from tokenizers import Tokenizer as Backend
 
     return Backend.from_file(str(saved))
 
 
 def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Tokenizer:
-    """By profile name or file, hub name, or folder."""
+    """Load a tokenizer by a profile's name or file, a Hub name, or a folder."""
     name = os.fspath(name)
     if profile := profile_for(name):
         return profile_tokenizer(profile, None, trust_remote_code)
@@ -148,12 +163,14 @@ def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False
 def profile_tokenizer(
     profile: Profile, folder: str | None = None, trust_remote_code: bool = False
 ) -> Tokenizer:
+    """Load a profile's tokenizer, from `folder` if given, and check its fingerprint."""
     source = folder or profile.tokenizer
     tokenizer = _load(profile.name, *locate(source, trust_remote_code, profile), trust_remote_code)
     if tokenizer.fingerprint != profile.fingerprint:
         raise InputError(
             f"{source}: not the {profile.name} tokenizer. Its vocabulary has the fingerprint "
-            f"{tokenizer.fingerprint}, and the profile pins {profile.fingerprint}."
+            f"{tokenizer.fingerprint}, and the profile pins {profile.fingerprint}. Give the tokenizer "
+            "that the profile was made with, or make a new profile with `kvconform profile`."
         )
     return tokenizer
 
@@ -181,10 +198,10 @@ def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
 
     try:
         return AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
-    except Exception as error:  # each tokenizer class fails in its own way
+    except Exception as error:  # Each tokenizer class raises different errors.
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{folder}: this tokenizer runs its own code. --trust-remote-code allows it."
+                f"{folder}: this tokenizer runs its own code. If you trust it, give --trust-remote-code."
             ) from None
         raise InputError(
             f"{folder}: transformers cannot load this tokenizer: {' '.join(str(error).split())}"
@@ -192,6 +209,7 @@ def _from_pretrained(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _prepare(folder: Path, trust_remote_code: bool, prepared: Path) -> None:
+    """Load a tokenizer with transformers, and save into `prepared` what later runs need to skip that."""
     wrapper = _from_pretrained(folder, trust_remote_code)
     added = getattr(wrapper, "added_tokens_decoder", {})
     bare, whole = (wrapper.encode("a", add_special_tokens=add) for add in (False, True))

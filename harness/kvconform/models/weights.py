@@ -1,4 +1,4 @@
-"""The size of a model's weights, added up from the tensors of its checkpoint or of the model vLLM builds."""
+"""Adds up the size of a model's weights, from its checkpoint's tensors or from the model that vLLM builds."""
 
 import hashlib
 import math
@@ -18,13 +18,13 @@ _ENCODER = re.compile(r"visual|vision|audio|projector")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|unembedding|output_layer)\.|^(head|output)\.")
 _SCALES = re.compile(r"scale|zero|g_idx|weight_shape|absmax|quant_map|quant_state")
 _ITEM_BYTES = {"F8": 1, "I8": 1, "U8": 1, "BOOL": 1, "F32": 4, "I32": 4, "U32": 4, "F64": 8, "I64": 8}
-_MOST_VOCABULARY_PADDING = 1024
-# An index that is further than this from the model's size was written for another precision.
-_MOST_INDEX_RATIO = 1.5
+_MAX_VOCABULARY_PADDING = 1024
+# An index total that differs from the model's size by more than this factor is for another precision.
+_MAX_INDEX_RATIO = 1.5
 
 
 class WeightSize(StoredStruct, frozen=True):
-    """Some of a model's weights. The bytes are those on the GPUs, with the scales of quantized weights."""
+    """The size of one part of a model's weights. The bytes are as on the GPUs, with quantization scales."""
 
     parameters: Amount = 0
     bytes: Amount = 0
@@ -34,18 +34,21 @@ class WeightSize(StoredStruct, frozen=True):
 
 
 class Weights(StoredStruct, frozen=True, kw_only=True, omit_defaults=True):
-    """A model's weights, divided by which tokens read them. Draft layers for MTP are left out."""
+    """The size of a model's weights, divided by which tokens read them. MTP draft layers are left out."""
 
     config_hash: str | None = None
-    """Of the config that they were counted for. A profile whose config was edited since has other weights."""
+    """The hash of the config that the weights were counted for.
+
+    If the config is edited, they are recounted.
+    """
     dense: WeightSize
-    """What every token passes through."""
+    """The weights that every token passes through."""
     experts: WeightSize = WeightSize()
     expert_layers: Amount = 0
     head: WeightSize
     """The output layer, which only an output token passes through."""
     other: WeightSize = WeightSize()
-    """What takes memory and hardly any time: the input embeddings, and encoders of images or sound."""
+    """The weights that take memory but hardly any time: input embeddings, and image or audio encoders."""
 
     @property
     def total(self) -> WeightSize:
@@ -54,12 +57,14 @@ class Weights(StoredStruct, frozen=True, kw_only=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Tensor:
+    """The name, shape and dtype of one tensor of a model's weights."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str = "BF16"
-    """As safetensors names it."""
+    """The dtype as safetensors names it."""
     needs_quantizing: bool = False
-    """It is of a model that was built in 16 bits, and the checkpoint has it quantized."""
+    """True if the tensor is from a model built in 16 bits, while the checkpoint stores it quantized."""
 
 
 def config_hash(config: Document) -> str:
@@ -68,14 +73,15 @@ def config_hash(config: Document) -> str:
 
 def weights_in(tensors: Iterable[Tensor], config: Document) -> Weights | None:
     """Add up a model's tensors. Return None if they do not have the parts that its config promises."""
-    text, layers = shape.text_model(config), set()
+    text = shape.text_model(config)
+    expert_layers = set()
     parts = dict.fromkeys(("dense", "experts", "head", "embeddings", "other", "draft"), WeightSize())
-    usual, of_experts = quantization_of(config), quantization_of_experts(config)
+    dense_quantization, expert_quantization = quantization_of(config), quantization_of_experts(config)
     for tensor in tensors:
         role = _role_of(tensor, text)
-        parts[role] += _size_of(tensor, of_experts if role == "experts" else usual)
+        parts[role] += _size_of(tensor, expert_quantization if role == "experts" else dense_quantization)
         if role == "experts":
-            layers.add(_layer_of(tensor))
+            expert_layers.add(_layer_of(tensor))
     if text.get("tie_word_embeddings") or not parts["head"].parameters:
         parts["head"] = parts.pop("embeddings") if parts["embeddings"].parameters else parts["head"]
     if not (parts["dense"].parameters and parts["head"].parameters):
@@ -86,7 +92,7 @@ def weights_in(tensors: Iterable[Tensor], config: Document) -> Weights | None:
         config_hash=config_hash(config),
         dense=parts["dense"],
         experts=parts["experts"],
-        expert_layers=len(layers),
+        expert_layers=len(expert_layers),
         head=parts["head"],
         other=parts["other"] + parts.get("embeddings", WeightSize()),
     )
@@ -100,7 +106,9 @@ def _layer_of(tensor: Tensor) -> int:
 def _role_of(
     tensor: Tensor, text: Document
 ) -> Literal["dense", "experts", "head", "embeddings", "other", "draft"]:
-    name, rows = tensor.name, tensor.shape[0] if tensor.shape else 0
+    """Return the part of the model that a tensor belongs to. `text` is the language model's config."""
+    name = tensor.name
+    rows = tensor.shape[0] if tensor.shape else 0
     if _ENCODER.search(name):
         return "other"
     if re.search(r"(^|\.)mtp[._]", name) or _layer_of(tensor) >= text["num_hidden_layers"]:
@@ -111,29 +119,30 @@ def _role_of(
     if (".experts." in name or is_stacked) and "shared" not in name:
         return "experts"
     padding = rows - shape.first_number(text, "vocab_size")
-    is_by_token = len(tensor.shape) == 2 and 0 <= padding < _MOST_VOCABULARY_PADDING
+    is_by_token = len(tensor.shape) == 2 and 0 <= padding < _MAX_VOCABULARY_PADDING
     if is_by_token and not _LAYER.search(name):
         return "other" if "per_layer" in name else "embeddings"
     return "dense"
 
 
 def _size_of(tensor: Tensor, quantization: Quantization | None) -> WeightSize:
-    count, kind = math.prod(tensor.shape), tensor.dtype.partition("_")[0]
+    count = math.prod(tensor.shape)
+    kind = tensor.dtype.partition("_")[0]
     if tensor.needs_quantizing and quantization:
         return WeightSize(count, quantization.bytes_for(count))
     size = count * _ITEM_BYTES.get(kind, 2)
     if quantization and _SCALES.search(tensor.name.rpartition(".")[2]):
         return WeightSize(0, size)
-    if quantization and kind in ("I8", "U8", "I32", "U32"):  # several weights may be packed into each item
+    if quantization and kind in ("I8", "U8", "I32", "U32"):  # An item may pack several weights.
         return WeightSize(size * 8 // quantization.bits, size)
-    return WeightSize(count, min(size, 2 * count))  # vLLM serves a float32 checkpoint in 16 bits
+    return WeightSize(count, min(size, 2 * count))  # vLLM serves a float32 checkpoint in 16 bits.
 
 
 def scaled_to_the_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> Weights:
-    """Return counted weights with the total of bytes that the checkpoint's safetensors index states."""
+    """Scale counted weights so that their bytes add up to the total in the checkpoint's safetensors index."""
     fixed = weights.head.bytes + weights.other.bytes
     factor = ((checkpoint_bytes or 0) - fixed) / (weights.total.bytes - fixed)
-    if not 1 / _MOST_INDEX_RATIO < factor < _MOST_INDEX_RATIO:
+    if not 1 / _MAX_INDEX_RATIO < factor < _MAX_INDEX_RATIO:
         return weights
     dense, experts = (
         WeightSize(part.parameters, round(part.bytes * factor)) for part in (weights.dense, weights.experts)
