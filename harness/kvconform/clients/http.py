@@ -1,4 +1,4 @@
-"""HTTP calls to a server. Nothing is ever retried: a retry would change the cache."""
+"""HTTP calls to a server. No call is ever retried, because a retry would change the server's cache."""
 
 import json
 import os
@@ -27,34 +27,39 @@ Headers = dict[str, str]
 
 
 def base_url(text: str) -> str:
-    """A server's root, from any of the ways in which people write it."""
+    """Return a server's root URL, from a form with or without the scheme, /v1 or a trailing slash."""
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_usable = bool(parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
     except ValueError:
-        usable = False
-    if not usable or parts.username or parts.password or parts.query:
+        is_usable = False
+    if not is_usable or parts.username or parts.password or parts.query:
         raise InputError(
             f"a server's URL looks like http://HOST:PORT. An API key belongs in {API_KEY_VARIABLE}."
         )
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
-def _trusted_authorities() -> Path:
+def _ca_bundle() -> Path:
+    """Return the CA bundle that the environment names, or else certifi's."""
     for variable in filter(os.environ.get, _CA_VARIABLES):
         if not (path := Path(os.environ[variable])).exists():
-            raise InputError(f"{variable} names {path}, which does not exist")
+            raise InputError(f"{variable} names {path}, which does not exist. Correct it or unset it.")
         return path
     return Path(certifi.where())
 
 
 @dataclass(frozen=True)
 class HttpResponse:
+    """The status and the body of an HTTP response."""
+
     status: int
     text: str
 
 
 class HttpClient:
+    """A client for one server, which reports every failure as an `EngineError`."""
+
     def __init__(
         self,
         url: str,
@@ -63,37 +68,54 @@ class HttpClient:
         log_end: Callable[[], str] = str,
         known_failure: Callable[[str], EngineError | None] = lambda _: None,
     ) -> None:
-        """`known_failure` gives the cause that a server of ours has noted, followed by the given details."""
+        """Both callbacks are for a server that kvconform started.
+
+        `log_end` returns the end of its log. `known_failure` returns the error that the server recorded, if
+        any, with the given details appended.
+        """
         self.url = url
         self.timeout_s = timeout_s
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.uses_proxies = urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")
-        self.authorities = _trusted_authorities() if url.startswith("https") else None
+        self.ca_bundle = _ca_bundle() if url.startswith("https") else None
         self._log_end, self._known_failure = log_end, known_failure
-        self._lost: str | None = None
+        self._unreachable_reason: str | None = None
 
     def error(self, what: str, detail: str = "") -> EngineError:
-        """Only the first line is stored, so what a server said, and its address, go after it."""
+        """Return an error with the first line `what`.
+
+        Only that line is stored, so the server's address and its words (`detail`) come after it.
+        """
         details = f"\n{self.url}: {without_secrets(detail)[:300]}{self._log_end()}"
         return self._known_failure(details) or EngineError(what + details)
 
     def lose(self, cause: Exception) -> EngineError:
-        """Later calls fail at once, so that a hung server costs one time limit."""
-        if isinstance(cause, requests.Timeout | TimeoutError):
-            self._lost = f"the server did not answer within {self.timeout_s:g} s (--engine-timeout sets this)"
-        elif "CERTIFICATE_VERIFY_FAILED" in str(cause):
-            self._lost = f"the server's certificate is not trusted. Name its CA's file in {_CA_VARIABLES[0]}"
-        else:
-            self._lost = "the server cannot be reached, or died"
-        return self.error(self._lost, str(cause))
+        """Mark the server as unreachable, and return the error to raise.
 
-    def refuse_if_lost(self) -> None:
-        if self._lost:
-            raise self._known_failure("") or EngineError(f"{self._lost}, in an earlier check")
+        Later calls then fail at once, so that a hung server costs only one timeout.
+        """
+        if isinstance(cause, requests.Timeout | TimeoutError):
+            self._unreachable_reason = (
+                f"the server did not answer within {self.timeout_s:g} s. If it is only slow, raise "
+                "--engine-timeout."
+            )
+        elif "CERTIFICATE_VERIFY_FAILED" in str(cause):
+            self._unreachable_reason = (
+                f"the server's certificate is not trusted. Set {_CA_VARIABLES[0]} to its CA's file."
+            )
+        else:
+            self._unreachable_reason = (
+                "the server cannot be reached, or died. Check that it is running, and read its log."
+            )
+        return self.error(self._unreachable_reason, str(cause))
+
+    def raise_if_unreachable(self) -> None:
+        if self._unreachable_reason:
+            raise self._known_failure("") or EngineError(f"in an earlier check, {self._unreachable_reason}")
 
     def call(self, path: str, body: Document | None = None, headers: Headers | None = None) -> HttpResponse:
-        """GET, or POST where there is a body. Any status is the caller's to judge."""
-        self.refuse_if_lost()
+        """Send a GET, or a POST if there is a body, and return the response whatever its status."""
+        self.raise_if_unreachable()
         try:
             return self._send(path, body, headers or {}, self.timeout_s)
         except (requests.RequestException, TimeoutError) as error:
@@ -102,53 +124,65 @@ class HttpClient:
     def json(
         self, path: str, shape: type[T], body: Document | None = None, headers: Headers | None = None
     ) -> T:
+        """Call `path`, and return its JSON response as the type `shape`."""
         return self.parsed(path, self.call(path, body, headers), shape)
 
-    def parsed(self, path: str, answer: HttpResponse, shape: type[T]) -> T:
-        if answer.status != 200:
-            raise self.refusal(path, answer)
+    def parsed(self, path: str, response: HttpResponse, shape: type[T]) -> T:
+        """Return a response's JSON as the type `shape`. Raise unless its status is 200."""
+        if response.status != 200:
+            raise self.refusal(path, response)
         try:
-            document = json.loads(answer.text)
+            document = json.loads(response.text)
         except (ValueError, RecursionError):
-            raise self.error(f"{path} did not answer with JSON", answer.text) from None
+            raise self.error(f"the server's {path} did not answer with JSON", response.text) from None
         return self.shaped(path, document, shape)
 
     def shaped(self, path: str, document: object, shape: type[T]) -> T:
+        """Convert decoded JSON from `path` to the type `shape`, or raise if it does not fit."""
         try:
             return msgspec.convert(document, shape)
         except msgspec.ValidationError as error:
-            raise self.error(f"{path} answered in a form that kvconform does not know", str(error)) from None
+            raise self.error(
+                f"the server's {path} answered in a form that kvconform does not know", str(error)
+            ) from None
 
-    def refusal(self, path: str, answer: HttpResponse) -> EngineError:
-        advice = f". Put the API key in {API_KEY_VARIABLE}" if answer.status in (401, 403) else ""
-        return self.error(f"{path} answered {answer.status}{advice}", answer.text)
+    def refusal(self, path: str, response: HttpResponse) -> EngineError:
+        """Return the error for a response with an unexpected status."""
+        advice = f". Put the API key in {API_KEY_VARIABLE}" if response.status in (401, 403) else ""
+        return self.error(f"the server's {path} answered {response.status}{advice}", response.text)
 
     def is_up(self, path: str) -> bool:
+        """Return whether `path` answers 200. A failure does not mark the server as unreachable."""
         try:
             return self._send(path, None, {}, 2).status == 200
         except (requests.RequestException, TimeoutError):
             return False
 
     def metrics(self) -> Metrics:
-        answer = self.call("/metrics")
-        return Metrics.parse(answer.text if answer.status == 200 else "")
+        """Return the server's Prometheus metrics, which are empty if it does not serve /metrics."""
+        response = self.call("/metrics")
+        return Metrics.parse(response.text if response.status == 200 else "")
 
     def _send(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> HttpResponse:
-        """In a thread, since the library's limit is on each read, and a trickle of bytes never meets it."""
-        answer: Future[HttpResponse] = Future()
+        """Send a request with a timeout for the whole exchange.
+
+        It runs in a thread, since the timeout of requests is for each read, and a trickle of bytes never hits
+        it.
+        """
+        response: Future[HttpResponse] = Future()
 
         def exchange() -> None:
             try:
-                answer.set_result(self._exchange(path, body, headers, timeout_s))
+                response.set_result(self._exchange(path, body, headers, timeout_s))
             except Exception as error:
-                answer.set_exception(error)
+                response.set_exception(error)
 
         threading.Thread(target=exchange, daemon=True).start()
-        return answer.result(timeout_s)
+        return response.result(timeout_s)
 
     def _exchange(self, path: str, body: Document | None, headers: Headers, timeout_s: float) -> HttpResponse:
         deadline, content = time.monotonic() + timeout_s, bytearray()
-        # A connection of its own: a server may drop a kept one just as we reuse it.
+        # Each call opens a new connection, since a server may close a kept one just as it is reused.
         with requests.Session() as session:
             session.trust_env = self.uses_proxies
             response = session.request(
@@ -159,7 +193,7 @@ class HttpClient:
                 timeout=timeout_s,
                 allow_redirects=False,
                 stream=True,
-                verify=str(self.authorities) if self.authorities else True,
+                verify=str(self.ca_bundle) if self.ca_bundle else True,
             )
             with response:
                 for part in response.iter_content(2**16):
@@ -167,5 +201,8 @@ class HttpClient:
                     if time.monotonic() > deadline:
                         raise TimeoutError
                     if len(content) > limits.ANSWER_BYTES:
-                        raise self.error(f"{path} answered with over {limits.ANSWER_BYTES:,} bytes")
+                        raise self.error(
+                            f"the server's {path} answered with over {limits.ANSWER_BYTES:,} bytes, "
+                            "which is kvconform's limit"
+                        )
         return HttpResponse(response.status_code, content.decode(errors="replace"))

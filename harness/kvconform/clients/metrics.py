@@ -1,4 +1,4 @@
-"""A Prometheus page, and the counters that the gate reads from it."""
+"""Parses a server's Prometheus metrics, and reads the counters that the checks use."""
 
 import math
 import re
@@ -23,11 +23,14 @@ COUNTERS = {
 }
 
 
-_BUCKETS = re.compile(r"^[\w:]+_bucket\{.*\n", re.MULTILINE)  # most of a page, and no check reads them
+# Histogram buckets make up most of a page, and no check reads them.
+_BUCKETS = re.compile(r"^[\w:]+_bucket\{.*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """The samples of one scrape of /metrics, without histogram buckets."""
+
     samples: tuple[Sample, ...]
 
     @classmethod
@@ -38,45 +41,48 @@ class Metrics:
                 tuple(sample for family in text_string_to_metric_families(page) for sample in family.samples)
             )
         except (ValueError, IndexError) as error:
-            raise EngineError(f"/metrics is not a Prometheus page\n{str(error)[:300]}") from None
+            raise EngineError(f"the server's /metrics is not a Prometheus page\n{str(error)[:300]}") from None
 
     def starting_with(self, prefix: str) -> "Metrics":
         return Metrics(tuple(sample for sample in self.samples if sample.name.startswith(prefix)))
 
     @property
     def engines(self) -> set[str]:
-        """The data-parallel ranks that have a counter of queries."""
+        """The `engine` labels of the data-parallel ranks that count prefix cache queries."""
         samples = (sample for name in COUNTERS["queries"] for sample in self.named(name))
         return {sample.labels.get("engine", "") for sample in samples}
 
     def of_engine(self, rank: str | None) -> "Metrics":
-        """Return one rank's metrics, or all of them for None. Those without a rank go with the first."""
-        return Metrics(tuple(one for one in self.samples if rank in (None, one.labels.get("engine", "0"))))
+        """Return one rank's metrics, or all metrics for None. A sample with no rank counts as rank 0's."""
+        return Metrics(
+            tuple(sample for sample in self.samples if rank in (None, sample.labels.get("engine", "0")))
+        )
 
     def named(self, name: str) -> list[Sample]:
         return [sample for sample in self.samples if sample.name == name]
 
     def counter(self, key: str) -> int | None:
-        """The sum over all labels, or None where the server has no such metric."""
-        found = next(filter(None, map(self.named, COUNTERS[key])), None)
-        if found is None:
+        """Return a counter of `COUNTERS`, summed over all labels, or None if the server lacks it."""
+        samples = next(filter(None, map(self.named, COUNTERS[key])), None)
+        if samples is None:
             return None
-        if not math.isfinite(total := sum(sample.value for sample in found)):
-            raise EngineError(f"the metric {found[0].name} is not a finite number")
+        if not math.isfinite(total := sum(sample.value for sample in samples)):
+            raise EngineError(f"the server's metric {samples[0].name} is not a finite number")
         return round(total)
 
     def since(self, earlier: "Metrics") -> dict[str, int]:
-        """How much each counter that the server has now has grown."""
+        """Return how much each counter has grown since `earlier`, leaving out those the server lacks."""
         now = {key: self.counter(key) for key in COUNTERS}
         return {key: value - (earlier.counter(key) or 0) for key, value in now.items() if value is not None}
 
     @property
     def cache_usage(self) -> float | None:
-        """The share of its cache that requests hold, on the fullest rank."""
+        """The fraction of the KV cache that requests hold, on the fullest rank."""
         return max((sample.value for sample in self.named("vllm:kv_cache_usage_perc")), default=None)
 
     @property
     def busy(self) -> bool:
+        """True if any request is running or waiting."""
         return any(
             sample.value
             for name in ("running", "waiting")
