@@ -1,1 +1,1 @@
-"""The engine under test: choosing it, starting or reaching it, and sending it requests."""
+"""This package chooses the engine under test, starts it or connects to it, and sends it requests."""

@@ -1,4 +1,4 @@
-"""What vLLM's scheduler and LMCache say in their logs."""
+"""Parses the log lines in which vLLM's scheduler and LMCache report each request's hit."""
 
 import re
 from collections.abc import Iterable
@@ -26,36 +26,45 @@ _VERSION = re.compile(r"LLM engine \(v(\d[\w.+]*)\)")
 
 @dataclass(frozen=True)
 class LoggedStart:
+    """One start of a request, as the scheduler logged it. `computed_tokens` were already cached."""
+
     prompt_tokens: int
     computed_tokens: int
 
 
 @dataclass
 class EngineLog:
+    """The per-request facts that were found in a log of vLLM or LMCache."""
+
     starts: dict[RequestId, list[LoggedStart]] = field(default_factory=dict)
-    """In order of first start. Only that one is a prefix hit; a later one follows a preemption."""
+    """Each request's starts, with the requests in the order in which they first started.
+
+    Only a request's first start is a prefix cache hit. A later start follows a preemption.
+    """
     preempted: list[RequestId] = field(default_factory=list)
     kv_checks: dict[RequestId, tuple[int, int]] = field(default_factory=dict)
-    """The tokens reused at the first start, and the most that had wrong KV at any step."""
+    """For each request, the tokens reused at its first start, and the most with wrong KV at any step."""
     kv_unchecked: str | None = None
-    """What made the worker stop checking the KV."""
+    """The reason why the worker stopped checking the shadow KV, if it did."""
     external_hits: dict[RequestId, int] = field(default_factory=dict)
     """The part of each request's `cached_tokens` that came through a KV connector."""
     server_hit_chunks: dict[RequestId, int] = field(default_factory=dict)
+    """Each request's hit in chunks, as LMCache's server logged it."""
     connector_hit_tokens: dict[RequestId, int] = field(default_factory=dict)
+    """Each request's hit in tokens, as LMCache's connector logged it."""
     vllm_version: str | None = None
 
     def first_starts(self) -> list[LoggedStart]:
-        """By request number where the ids are numbered without gaps, else in the order of the log."""
+        """Return each request's first start, sorted by id if the ids are consecutive, else in log order."""
         numbers = {
             name: re.fullmatch(r"(?:cmpl-|chatcmpl-)?(\d{1,18})(?:-0)?(?:-[0-9a-f]{8})?", str(name))
             for name in self.starts
         }
-        by_number = {int(found[1]): name for name, found in numbers.items() if found}
-        numbered = (
+        by_number = {int(match[1]): name for name, match in numbers.items() if match}
+        is_numbered = (
             len(by_number) == len(self.starts) > 0 and max(by_number) - min(by_number) == len(by_number) - 1
         )
-        names = [by_number[number] for number in sorted(by_number)] if numbered else list(self.starts)
+        names = [by_number[number] for number in sorted(by_number)] if is_numbered else list(self.starts)
         return [self.starts[name][0] for name in names]
 
 
@@ -70,8 +79,8 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
             log.starts.setdefault(_request_id(name), []).append(LoggedStart(int(prompt), int(computed)))
         log.preempted += map(_request_id, _PREEMPTION.findall(line))
         for name, reused, wrong in _KV_CHECK.findall(line):
-            at_first, wrong_before = log.kv_checks.get(_request_id(name), (int(reused), 0))
-            log.kv_checks[_request_id(name)] = at_first, max(wrong_before, int(wrong))
+            first_reused, wrong_before = log.kv_checks.get(_request_id(name), (int(reused), 0))
+            log.kv_checks[_request_id(name)] = first_reused, max(wrong_before, int(wrong))
         if stop := _KV_NOT_CHECKED.search(line):
             log.kv_unchecked = stop[1]
         for name, tokens in _EXTERNAL_HIT.findall(line):
@@ -79,7 +88,7 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
         for chunks, name in _SERVER_HIT.findall(line):
             log.server_hit_chunks.setdefault(_request_id(name), int(chunks))
         for name, tokens in _CONNECTOR_HIT.findall(line):
-            if tokens != "None":  # the lookup was still under way, and a later line has its result
+            if tokens != "None":  # None means that the lookup was pending. A later line has its result.
                 log.connector_hit_tokens.setdefault(_request_id(name), int(tokens))
         if version := _VERSION.search(line):
             log.vllm_version = version[1]
@@ -87,6 +96,7 @@ def parse_log(lines: Iterable[str]) -> EngineLog:
 
 
 def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
+    """Parse a log from `offset` on, using only the lines that contain the text `containing`."""
     with open_text(path, errors="replace") as file:
         if offset:
             file.seek(offset)
@@ -96,7 +106,7 @@ def read_log(path: Path, offset: int = 0, containing: str = "") -> EngineLog:
 
 
 def _is_whole(line: str, path: Path) -> bool:
-    """A last line without its end may have lost digits."""
+    """Return whether a line is complete, and warn if not. A half-written last line may have lost digits."""
     patterns = (_START, _KV_CHECK, _EXTERNAL_HIT, _CONNECTOR_HIT, _SERVER_HIT)
     is_cut = not line.endswith("\n") and any(
         found.end() == len(line) for pattern in patterns for found in pattern.finditer(line)
@@ -109,10 +119,11 @@ def _is_whole(line: str, path: Path) -> bool:
 def summarize_log(
     path: str, estimated_hit_tokens: int | None, estimated_lmcache_tokens: int | None, chunk_size: int
 ) -> Document:
+    """Return the JSON document that `kvconform summarize-log` prints."""
     log = read_log(user_path(path))
     summary = _scheduler_summary(log, estimated_hit_tokens) if log.starts or log.preempted else {}
     server = {name: chunks * chunk_size for name, chunks in log.server_hit_chunks.items()}
-    # A log with both forms tells of the same requests twice, so the two are never added.
+    # The server's lines and the connector's lines report the same requests, so the two are never added.
     for form, hits in (("server", server), ("connector", log.connector_hit_tokens)):
         if hits:
             section: Document = {
@@ -127,7 +138,7 @@ def summarize_log(
         raise InputError(
             f"{path}: no scheduler line ('Request N started running, "
             "...') and no LMCache hit line is in this log. "
-            "Stock vLLM does not write the first; docs/guides/run-the-checks.md says how to get them."
+            "Stock vLLM does not write scheduler lines. docs/guides/run-the-checks.md says how to get them."
         )
     return summary | {"stdout_log": path}
 

@@ -1,4 +1,7 @@
-"""The target for each deployment. Checks come sorted by their server, so one that is left is done with."""
+"""Starts and keeps the target of each deployment.
+
+Checks are sorted by their server, so a server is stopped as soon as a check asks for another.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,12 +12,14 @@ from kvconform.engines.target import Target
 from kvconform.errors import EngineError, InputError
 
 Starter = Callable[[Deployment], AbstractContextManager[Callable[[], Target]]]
-"""Entering starts the server, and gives a function that waits for it."""
+"""A context manager that starts a deployment's server, and yields a function that waits for it."""
 
 _MOST_AT_ONCE = min(os.cpu_count() or 1, 4)
 
 
 class TargetPool:
+    """The running servers of a test run. `planned` lists the deployments in the order of their use."""
+
     def __init__(self, start: Starter, planned: Sequence[Deployment] = ()) -> None:
         self._start = start
         self._planned = list(planned)
@@ -26,38 +31,42 @@ class TargetPool:
     def start_ahead(self) -> None:
         """Start the first servers, without waiting for them."""
         if self._planned:
-            with suppress(InputError):  # raised again when its turn comes
-                self._start_with_the_next(self._planned[0])
+            with suppress(InputError):  # The error is raised again when a check asks for that server.
+                self._start_batch(self._planned[0])
 
     def target(self, deployment: Deployment) -> Target:
+        """Return a deployment's server, starting it if necessary, and stop the previous server."""
         if self._current not in (None, deployment):
             self._stop(self._current)
         self._current = deployment
         if deployment not in self._targets | self._starting:
-            self._start_with_the_next(deployment)
-        # All are waited for, so that no start overlaps a measurement.
+            self._start_batch(deployment)
+        # Wait for every starting server, so that no start overlaps a measurement.
         while self._starting:
-            one, wait = self._starting.popitem()
+            starting, wait = self._starting.popitem()
             try:
-                self._targets[one] = wait()
+                self._targets[starting] = wait()
             except EngineError as error:
-                self._stop(one)
-                self._targets[one] = error
-        found = self._targets[deployment]
-        if isinstance(found, EngineError):
-            raise found
-        return found
+                self._stop(starting)
+                self._targets[starting] = error
+        result = self._targets[deployment]
+        if isinstance(result, EngineError):
+            raise result
+        return result
 
-    def _start_with_the_next(self, deployment: Deployment) -> None:
-        """A start keeps one core busy, so use the others."""
+    def _start_batch(self, deployment: Deployment) -> None:
+        """Stop all servers, and start this one together with the next planned ones.
+
+        A start keeps only one core busy, so several can run at once.
+        """
         self.close()
         later = self._planned[self._planned.index(deployment) + 1 :] if deployment in self._planned else []
-        self._starting[deployment] = self._begin(deployment)
-        for one in later[: _MOST_AT_ONCE - 1]:
+        self._starting[deployment] = self._start_server(deployment)
+        for upcoming in later[: _MOST_AT_ONCE - 1]:
             with suppress(InputError):
-                self._starting[one] = self._begin(one)
+                self._starting[upcoming] = self._start_server(upcoming)
 
-    def _begin(self, deployment: Deployment) -> Callable[[], Target]:
+    def _start_server(self, deployment: Deployment) -> Callable[[], Target]:
         return self._stacks.setdefault(deployment, ExitStack()).enter_context(self._start(deployment))
 
     def _stop(self, deployment: Deployment | None) -> None:

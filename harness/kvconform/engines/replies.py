@@ -1,4 +1,4 @@
-"""What an engine says of one request."""
+"""The token counts and the timings that an engine's reply to one request gives."""
 
 from dataclasses import dataclass, field
 
@@ -7,13 +7,16 @@ from kvconform.connectors.base import HitsBySource
 
 @dataclass(frozen=True)
 class Reply:
+    """The token usage that a server reported for one request."""
+
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int | None
-    """None where the usage has no details, which older releases also say for no hit."""
+    """The reported hit, or None if the usage has no details. Older releases also omit them for no hit."""
     by_tier: HitsBySource | None = None
+    """The hit in vLLM's GPU cache and in the KV connector, where they are known separately."""
     prompt_ids: list[int] | None = field(default=None, repr=False)
-    """What the server made of a chat request, where it tells."""
+    """The tokens that the server rendered a chat request into, if it reports them."""
 
     @property
     def hit(self) -> int:
@@ -21,13 +24,17 @@ class Reply:
 
     @property
     def own_hit(self) -> int:
-        """In vLLM's own cache. Where they find nothing, older releases of LMCache say that it had none."""
+        """The tokens that hit in vLLM's GPU cache.
+
+        The split by source is used only if the connector had a hit, because older LMCache releases report no
+        local hit when they find nothing themselves.
+        """
         return self.by_tier.local if self.by_tier and self.by_tier.external else self.hit
 
 
 @dataclass(frozen=True)
 class TimedReply:
-    """Seconds from the start of a replay."""
+    """A streamed reply with its timings, in seconds from the start of a replay."""
 
     due: float
     sent: float

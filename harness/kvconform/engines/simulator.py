@@ -1,4 +1,4 @@
-"""The simulator runs a load on a release's engine cores. weightless/simulation is its other side."""
+"""Runs simulated load on a release's engine cores. weightless/simulation is the code in the engine."""
 
 import itertools
 import re
@@ -13,9 +13,9 @@ from msgspec.structs import asdict
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.vllm import setup
-from kvconform.engines.vllm.description import EngineDescription, description_of
+from kvconform.engines.vllm.description import EngineDescription, describe_engine
 from kvconform.engines.vllm.launch import Launcher
-from kvconform.errors import EngineError, HarnessFailure, ReleaseFailure
+from kvconform.errors import HarnessFailure, ReleaseFailure
 from kvconform.layout import Layout, full_attention
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.failures import FailureNotes
@@ -31,7 +31,7 @@ _POLL_S = 0.05
 
 @dataclass(frozen=True)
 class SimulatedRun:
-    """One simulated run: what was asked for, and what came back."""
+    """One simulated run: its request and its result."""
 
     request: RunRequest
     result: RunResult
@@ -40,19 +40,23 @@ class SimulatedRun:
 
     @property
     def fault(self) -> str | None:
-        """Why it did not come to its end."""
-        return self.crash or (self.result.stall and f"vLLM stalled: {self.result.stall}")
+        """The reason why the run did not finish, or None if it did."""
+        if self.crash:
+            return self.crash
+        return f"vLLM stalled: {self.result.stall}" if self.result.stall else None
 
 
 @dataclass(frozen=True)
 class Simulator:
+    """A release's started engine cores, which run traces on a virtual clock."""
+
     version: str
     started_as: Deployment
     replicas: int
     description: EngineDescription
     process: Process
     timeout_s: float
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _run_numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def name(self) -> str:
@@ -63,8 +67,12 @@ class Simulator:
         return self.description.layout
 
     def run(self, trace: Trace, request: RunRequest, watch: Callable[[int], None]) -> SimulatedRun:
-        """Run a trace on cold caches. `watch` gets the count of ended requests, and may raise to stop."""
-        (folder := protocol.run_folder(self.process.log.parent, next(self._numbers))).mkdir()
+        """Run a trace on cold caches.
+
+        `watch` is called with the number of finished requests, and may raise to stop the run.
+        """
+        folder = protocol.run_folder(self.process.log.parent, next(self._run_numbers))
+        folder.mkdir()
         write_plan(folder / protocol.PLAN_FILE, trace)
         protocol.write(folder / protocol.RUN_REQUEST_FILE, request)
         try:
@@ -72,10 +80,12 @@ class Simulator:
         finally:
             (folder / protocol.WITHDRAWN_FILE).touch()
         if (stack := folder / protocol.STACK_FILE).exists() and stack.stat().st_size:
-            return SimulatedRun(request, RunResult(stall=self._hang(stack.read_text())), has_hung=True)
+            return SimulatedRun(
+                request, RunResult(stall=self._describe_hang(stack.read_text())), has_hung=True
+            )
         path = folder / protocol.RUN_RESULT_FILE
         result = protocol.read(path, RunResult) if path.exists() else None
-        crash = None if result and not result.has_crashed else self._crash(folder)
+        crash = None if result and not result.has_crashed else self._describe_crash(folder)
         assert result
         path.unlink()
         (folder / protocol.PLAN_FILE).unlink()
@@ -85,36 +95,43 @@ class Simulator:
         progress = folder / protocol.PROGRESS_FILE
         while not (folder / protocol.STATUS_FILE).exists():
             if self.process.status() is not None:
-                raise EngineError(f"{self.name} died under load.{self.process.log_end()}")
+                raise self.process.death_error("under load")
             watch(protocol.read(progress, int) if progress.exists() else 0)
             time.sleep(_POLL_S)
 
-    def _hang(self, stack: str) -> str:
-        """It is the release's only where the innermost code of either is vLLM's."""
+    def _describe_hang(self, stack: str) -> str:
+        """Describe a hang in vLLM's code, from the dumped stack.
+
+        Raise a `HarnessFailure` instead, unless vLLM's innermost frame is deeper than any of kvconform's.
+        """
         cause = f"one step took over {self.timeout_s:g} s (--engine-timeout sets this)"
         owners = re.findall(rf"/({PLUGIN}|site-packages/vllm|vllm/v1)/", stack.rpartition("\nThread ")[2])
         if not owners or owners[0] == PLUGIN:
-            raise HarnessFailure(f"in our own code, {cause}\n{stack}")
+            raise HarnessFailure(f"the simulation hung in kvconform's own code, where {cause}\n{stack}")
         return cause
 
-    def _crash(self, folder: Path) -> str:
-        """The release's own is a finding. Any other end says nothing of it, and is raised."""
+    def _describe_crash(self, folder: Path) -> str:
+        """Describe a crash in vLLM's code, which is a result of the run.
+
+        A run that ended in any other way says nothing about the release, so its error is raised.
+        """
         details = self.process.log_end()
         failure = FailureNotes(self.name, folder, self.started_as.flags).while_serving(details)
         if isinstance(failure, ReleaseFailure) and (folder / protocol.RUN_RESULT_FILE).exists():
             return str(failure).partition("\n")[0]
         status = protocol.read(folder / protocol.STATUS_FILE, int)
-        raise failure or EngineError(f"{self.name} died under load, with status {status}.{details}")
+        raise failure or self.process.death_error("under load", status)
 
 
 def write_plan(path: Path, trace: Trace) -> None:
+    """Save a trace as the NumPy arrays that a simulated run reads."""
     assert trace.tokens
     paths = trace.tokens.paths
     np.savez(
         path,
-        runs=np.concatenate([one.runs for one in paths]),
-        ends=np.concatenate([one.ends for one in paths]),
-        offsets=np.cumsum([0, *(len(one.runs) for one in paths)]),
+        runs=np.concatenate([token_path.runs for token_path in paths]),
+        ends=np.concatenate([token_path.ends for token_path in paths]),
+        offsets=np.cumsum([0, *(len(token_path.runs) for token_path in paths)]),
         arrivals=trace.arrivals,
         prompts=trace.input_lengths,
         outputs=trace.output_lengths,
@@ -127,7 +144,7 @@ def write_plan(path: Path, trace: Trace) -> None:
 def start_clocked(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
 ) -> Iterator[Simulator]:
-    """Of a deployment `as_served`."""
+    """Start a simulator with `replicas` replicas, for a deployment that `as_served` returned."""
     runtime = launcher.runtime
     with ExitStack() as stack:
         job = launcher.job(deployment, tokenizer, stack, is_clocked=True)
@@ -142,13 +159,13 @@ def start_clocked(
         )
         process = launcher.fork(job, task)
         stack.callback(process.stop)
-        geometry = job.folder / protocol.GEOMETRY_FILE
+        geometry_file = job.folder / protocol.GEOMETRY_FILE
         failures = FailureNotes(process.name, job.folder, deployment.flags)
-        process.wait_ready(geometry.exists, runtime.timeout_s * replicas * deployment.dp, failures)
+        process.wait_ready(geometry_file.exists, runtime.timeout_s * replicas * deployment.dp, failures)
         refuse_open_ports(process.name, job.folder)
-        stated = protocol.read(geometry, CacheGeometry)
-        layout = Layout(groups=full_attention(stated.block_size), ranks=deployment.dp, **asdict(stated))
-        description = description_of(layout, job)
+        cache = protocol.read(geometry_file, CacheGeometry)
+        layout = Layout(groups=full_attention(cache.block_size), ranks=deployment.dp, **asdict(cache))
+        description = describe_engine(layout, job)
         if job.tier:
             job.tier.require_fit(description.layout)
         yield Simulator(runtime.vllm, job.deployment, replicas, description, process, runtime.timeout_s)

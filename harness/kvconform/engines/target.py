@@ -1,4 +1,4 @@
-"""The system under test, as the checks see it: a running vLLM, whoever started it."""
+"""The system under test as the checks see it: a running vLLM, started by kvconform or by the user."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,58 +28,62 @@ from kvconform.weightless.protocol import Hook
 
 _BUSY_FOR_S = 5
 _COUNTED_WITHIN_S = 3
-_TOKENIZED_AT_ONCE = 3
+_TOKENIZE_THREADS = 3
 _RESET = "/reset_prefix_cache"
-_DEVELOPMENT_MODE = (
+_DEV_MODE_FIX = (
     "VLLM_SERVER_DEV_MODE=1 adds it, but also lets anyone call its workers' methods without the API key. "
     "Set it only on a server that no one else can reach."
 )
 
 
-_START_IT_OURSELVES = "Gate the same release with --vllm, and --lmcache if it has one."
+_LET_KVCONFORM_START_IT = (
+    "Let kvconform start the same release: give --vllm, and --lmcache if the server uses LMCache."
+)
 
 
 class Capability(Enum):
-    """What a check may need of a target. Each value says what it means to lack it, and gives the fix."""
+    """Something that a check may need from a target. Each value is the reason for a skip, and its fix."""
 
     PREFIX_CACHING = "prefix caching is off", "Start vLLM with --enable-prefix-caching."
     RESET = "a reset would empty the cache for everyone", "Give --allow-reset if that is acceptable."
-    RESTART = "the server is not ours to restart", _START_IT_OURSELVES
-    DEFAULT_BLOCK_SIZE = "a flag may have set the block size", _START_IT_OURSELVES
-    PLAYBACK = "its model writes replies of its own", _START_IT_OURSELVES
-    TIER_COUNTERS = "LMCache's counters are out of reach", "Give its HTTP address with --lmcache-url."
-    EVENTS = "its KV events are out of reach", _START_IT_OURSELVES
-    ADAPTERS = "it cannot load kvconform's adapters", _START_IT_OURSELVES
-    LOOKUP_LOG = "LMCache's lookup log is out of reach", _START_IT_OURSELVES
+    RESTART = "kvconform cannot restart a server that it did not start", _LET_KVCONFORM_START_IT
+    DEFAULT_BLOCK_SIZE = "a flag may have overridden the default block size", _LET_KVCONFORM_START_IT
+    PLAYBACK = "the server cannot be made to generate the logged replies", _LET_KVCONFORM_START_IT
+    TIER_COUNTERS = "kvconform cannot read LMCache's counters", "Give its HTTP address with --lmcache-url."
+    EVENTS = "kvconform cannot receive the server's KV events", _LET_KVCONFORM_START_IT
+    ADAPTERS = "the server cannot load kvconform's LoRA adapters", _LET_KVCONFORM_START_IT
+    LOOKUP_LOG = "kvconform cannot read LMCache's lookup log", _LET_KVCONFORM_START_IT
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Target:
+    """A running vLLM server that the checks send requests to, with what kvconform knows about it."""
+
     version: str
     client: HttpClient
     model: str
     layout: Layout
     weightless: bool
     is_ours: bool = False
-    """We started it, so nothing else uses it, and it must be able to do all that the checks ask."""
+    """True if kvconform started the server. It then has no other traffic, and must support every check."""
     granted: frozenset[Capability] = frozenset()
-    """The capabilities that neither the layout nor a tier decides."""
+    """The capabilities that do not follow from the layout, the KV connector or another field."""
     tier: Connector | None = None
     started_as: Deployment | None = None
-    """With every flag that it was given."""
+    """The deployment that kvconform started the server with, including every flag."""
     log: Path | None = None
     flags: Sequence[str] = ()
-    """The user's flags that it runs with. These three hold no path or secret."""
+    """The user's flags that the server runs with. `flags`, `settings` and `notes` hold no path or secret."""
     settings: Mapping[str, Scalar] = field(default_factory=dict)
     notes: Sequence[str] = ()
     hooks: Sequence[Hook] = ()
     unfollowed: str | None = None
-    """What its worker has that the shadow KV does not follow."""
+    """A feature of the server's worker that the shadow KV does not support, if there is one."""
     start_anew: Callable[[], None] | None = None
     playback: Path | None = None
-    """The folder in which its worker takes a reply to play back, and leaves the prompt that it got."""
+    """The folder in which the worker finds a reply to play back, and writes the prompt that it received."""
     adapters: Path | None = None
-    """A folder from which it loads adapters while it runs."""
+    """A folder from which the server can load LoRA adapters while it runs."""
     events: EventStream | None = None
 
     def __repr__(self) -> str:
@@ -91,7 +95,7 @@ class Target:
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        has = {
+        presence = {
             Capability.PREFIX_CACHING: self.layout.prefix_caching,
             Capability.RESTART: self.start_anew,
             Capability.PLAYBACK: self.playback and not self.tier,
@@ -100,28 +104,34 @@ class Target:
             Capability.TIER_COUNTERS: self.tier and self.tier.client,
             Capability.LOOKUP_LOG: self.tier and self.tier.lookup_logs,
         }
-        return self.granted.union(filter(has.get, has))
+        return self.granted.union(capability for capability, is_present in presence.items() if is_present)
 
-    def _outgoing(self, body: Document, salt: str | None, request_id: str | None = None) -> OutgoingRequest:
-        directions, fields = directions_in(body), {key: body[key] for key in body if key != DIRECTIONS}
-        model, own_salt = directions.adapter or self.model, fields.pop("cache_salt", "")
+    def _build_request(
+        self, body: Document, salt: str | None, request_id: str | None = None
+    ) -> OutgoingRequest:
+        """Turn a case's request body into the body and the headers to send to this server."""
+        directions = directions_in(body)
+        fields = {key: body[key] for key in body if key != DIRECTIONS}
+        model = directions.adapter or self.model
+        request_salt = fields.pop("cache_salt", "")
         if scope := directions.scope:
             if scope.weights and self.adapters:
                 model, scope = self._adapter_for(scope.weights), CacheScope(0, scope.salt)
-            own_salt = scope.salt_name
+            request_salt = scope.salt_name
         fields |= {"model": model, "stream": False}
         if fields.get("tools") and self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
             fields = with_no_tool_wanted(fields, directions.api)
-        salt = f"{salt or ''}{own_salt}"
+        salt = f"{salt or ''}{request_salt}"
         if self.is_ours and self.layout.speculation:
-            fields.pop("min_tokens", None)  # older releases refuse it with drafts, and ignore_eos is enough
+            # Older releases refuse min_tokens with speculative decoding, and ignore_eos is enough.
+            fields.pop("min_tokens", None)
         headers = {"X-Request-Id": request_id} if request_id else {}
         if self.layout.ranks > 1 and directions.rank is not None:
             headers["X-data-parallel-rank"] = str(directions.rank)
         return OutgoingRequest(fields | ({"cache_salt": salt} if salt else {}), headers)
 
     def _adapter_for(self, weights: int) -> str:
-        """In place of another of the log's models or adapters."""
+        """Return the name of a loaded LoRA adapter that stands in for another model or adapter in a log."""
         assert self.adapters
         name = f"logged-{weights}"
         if name not in (model.id for model in api.served_models(self.client)):
@@ -129,65 +139,79 @@ class Target:
         return name
 
     @property
-    def _for_its_tier(self) -> Document:
-        """Not for a stream: LMCache crashes the engine if one with these is aborted before its lookup."""
+    def _connector_fields(self) -> Document:
+        """The request fields that make the KV connector report its hits.
+
+        Streamed requests must not have them: LMCache crashes the engine if such a request is aborted before
+        its lookup.
+        """
         return dict(self.tier.request_fields) if self.tier else {}
 
     @property
     def has_a_tier_in_the_engine(self) -> bool:
+        """True if the KV connector runs in the engine's process, without a separate server."""
         return self.tier is not None and not self.tier.has_own_server
 
     def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply:
-        directions, request = directions_in(body), self._outgoing(body, salt, request_id)
+        """Send one request under `salt`, to the API that its body names, and wait for the reply."""
+        directions = directions_in(body)
+        request = self._build_request(body, salt, request_id)
         playback = self.playback if directions.reply is not None else None
         if playback:
             reply_ids = directions.reply if Capability.PLAYBACK in self.capabilities else []
             protocol.write(playback / protocol.REPLY_FILE, reply_ids)
-        # Older releases report no hit over /v1/messages, and none says what a tier of its own gave.
+        # The counters are needed because older releases report no hit over /v1/messages, and no release
+        # reports the share of a hit that an in-process connector supplied.
         before = self.metrics() if directions.api == "messages" or self.has_a_tier_in_the_engine else None
-        reply = self._reply(directions.api, request)
+        reply = self._send(directions.api, request)
         if before and (reply.cached_tokens is None or self.has_a_tier_in_the_engine):
             reply = self._with_counted_hits(reply, before)
         if playback:
             return replace(reply, prompt_ids=protocol.read(playback / protocol.PROMPT_FILE, list[int]))
         return reply
 
-    def _reply(self, kind: str, request: OutgoingRequest) -> Reply:
-        if kind == "messages":
-            return self._message(request)
-        if kind == "responses":
-            return self._response(request)
-        path, asks = api.PATHS[kind], {"return_token_ids": True} if kind == "chat" else {}
-        answer = self._post(kind, request.body | asks, request)
-        return api.reply_in(self.client, self.client.parsed(path, answer, Document), self.tier, path)
+    def _send(self, api_name: str, request: OutgoingRequest) -> Reply:
+        if api_name == "messages":
+            return self._send_to_messages_api(request)
+        if api_name == "responses":
+            return self._send_to_responses_api(request)
+        path = api.PATHS[api_name]
+        extra_fields = {"return_token_ids": True} if api_name == "chat" else {}
+        response = self._post(api_name, request.body | extra_fields, request)
+        return api.parse_completion(
+            self.client, self.client.parsed(path, response, Document), self.tier, path
+        )
 
-    def _post(self, kind: str, body: Document, request: OutgoingRequest) -> HttpResponse:
-        """A server without a parser for tools takes them only if none is wanted."""
-        path, body = api.PATHS[kind], body | self._for_its_tier
-        answer = self.client.call(path, body, request.headers)
-        if answer.status == 400 and "--enable-auto-tool-choice" in answer.text:
-            return self.client.call(path, with_no_tool_wanted(body, kind), request.headers)
-        return answer
+    def _post(self, api_name: str, body: Document, request: OutgoingRequest) -> HttpResponse:
+        """Post a request. If the server has no tool parser, post it again with tool calls turned off."""
+        path = api.PATHS[api_name]
+        body = body | self._connector_fields
+        response = self.client.call(path, body, request.headers)
+        if response.status == 400 and "--enable-auto-tool-choice" in response.text:
+            return self.client.call(path, with_no_tool_wanted(body, api_name), request.headers)
+        return response
 
-    def _response(self, request: OutgoingRequest) -> Reply:
+    def _send_to_responses_api(self, request: OutgoingRequest) -> Reply:
         body = request.body | {"store": False}
         body["max_output_tokens"] = body.pop("max_tokens")
         answer = self.client.parsed(api.PATHS["responses"], self._post("responses", body, request), Document)
-        return api.response_reply_in(self.client, answer, self.tier)
+        return api.parse_response(self.client, answer, self.tier)
 
-    def _message(self, request: OutgoingRequest) -> Reply:
+    def _send_to_messages_api(self, request: OutgoingRequest) -> Reply:
         path = api.PATHS["messages"]
-        answer = self._post("messages", request.body, request)
-        if answer.status == 404:
-            raise Unsupported(f"the server has no {path}. Give the case api: chat.")
-        if answer.status == 400 and any(message["role"] == "system" for message in request.body["messages"]):
+        response = self._post("messages", request.body, request)
+        if response.status == 404:
+            raise Unsupported(f"the server has no {path}. Set `api: chat` in the case.")
+        if response.status == 400 and any(
+            message["role"] == "system" for message in request.body["messages"]
+        ):
             raise Unsupported(
-                f"the server refuses later system messages over {path}. Give the case api: chat."
+                f"the server refuses later system messages over {path}. Set `api: chat` in the case."
             )
-        return api.message_reply_in(self.client, self.client.parsed(path, answer, Document), self.tier)
+        return api.parse_message(self.client, self.client.parsed(path, response, Document), self.tier)
 
     def _with_counted_hits(self, reply: Reply, before: Metrics) -> Reply:
-        """The counters tell what the answer does not, if nothing else moved them."""
+        """Add the hits that the counters show to a reply, if no other request finished meanwhile."""
         grown: dict[str, int] = {}
 
         def is_counted() -> bool:
@@ -205,77 +229,101 @@ class Target:
         )
 
     def answer_to(self, body: Document, salt: str) -> Reply | int:
-        """The reply, or the status of a refusal."""
-        request = self._outgoing(body, salt)
-        answer = self.client.call(api.COMPLETIONS, request.body, request.headers)
-        if answer.status != 200:
-            return answer.status
-        return api.reply_in(self.client, self.client.parsed(api.COMPLETIONS, answer, Document), self.tier)
+        """Send a completion request, and return its reply, or the HTTP status if it is refused."""
+        request = self._build_request(body, salt)
+        response = self.client.call(api.COMPLETIONS, request.body, request.headers)
+        if response.status != 200:
+            return response.status
+        return api.parse_completion(
+            self.client, self.client.parsed(api.COMPLETIONS, response, Document), self.tier
+        )
 
     def replay(
         self, bodies: Sequence[Document], salt: str, due_s: Sequence[float], ids: Sequence[str], at_once: int
     ) -> list[TimedReply]:
-        requests = [self._outgoing(body, salt, name) for body, name in zip(bodies, ids, strict=True)]
+        """Stream each request at its time in `due_s`, with at most `at_once` in flight."""
+        requests = [self._build_request(body, salt, name) for body, name in zip(bodies, ids, strict=True)]
         return streams.replay(self.client, requests, due_s, at_once)
 
     def abort(self, bodies: Sequence[Document], salt: str, after_tokens: int) -> None:
-        """Send all at once. After this many tokens hang up on those that wait, and later on the rest."""
-        # By these ids, a weightless server knows to take a GPU's time over them.
-        requests = [self._outgoing(body, salt, f"{salt}paced{index}") for index, body in enumerate(bodies)]
+        """Send all requests at once, and then abort them.
+
+        Those still waiting are aborted once `after_tokens` tokens have arrived in all, and the rest after
+        twice as many.
+        """
+        # "paced" in a request's id tells a weightless server to take as long over it as a GPU would.
+        requests = [
+            self._build_request(body, salt, f"{salt}paced{index}") for index, body in enumerate(bodies)
+        ]
         streams.abort(self.client, requests, after_tokens)
 
     def adapter(self, name: str, weights: str) -> AbstractContextManager[None]:
-        """Keeps an adapter loaded. Equal `weights` stand for the same files."""
+        """Return a context in which a LoRA adapter is loaded. Equal `weights` mean the same adapter files."""
         assert self.adapters
         return loaded_adapter(self.client, name, self.adapters / weights)
 
     def tokenize(self, prompts: Sequence[tuple[str, bool]]) -> Iterator[list[int]]:
-        """Each text comes with its `add_special_tokens`."""
-        with ThreadPoolExecutor(_TOKENIZED_AT_ONCE) as threads:
+        """Yield the server's tokens for each prompt, which is a pair of its text and `add_special_tokens`."""
+        with ThreadPoolExecutor(_TOKENIZE_THREADS) as threads:
             yield from threads.map(lambda prompt: self._tokenize(*prompt), prompts)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": add_special_tokens}
-        if (answer := self.client.call("/tokenize", body)).status == 404:
-            raise out_of_reach(self, "/tokenize is not there", "Let it through any proxy in front of vLLM.")
-        return self.client.parsed("/tokenize", answer, api.TokenizeResponse).tokens
+        if (response := self.client.call("/tokenize", body)).status == 404:
+            raise out_of_reach(
+                self, "the server has no /tokenize", "Let it through any proxy in front of vLLM."
+            )
+        return self.client.parsed("/tokenize", response, api.TokenizeResponse).tokens
 
     def metrics(self) -> Metrics:
-        """Its own only: the page can repeat some of its connector's."""
+        """Return vLLM's metrics, without any of the KV connector's that the same page repeats."""
         return self.client.metrics().starting_with("vllm:")
 
     def reset(self, with_tiers: bool = False) -> str:
-        """Empty vLLM's own cache, and describe the reply."""
-        answers: list[HttpResponse] = []
+        """Reset vLLM's prefix cache, and its KV connector's too if asked.
+
+        Return a description of the reply.
+        """
+        responses: list[HttpResponse] = []
         path = f"{_RESET}?reset_external=true" if with_tiers else _RESET
 
-        def is_taken() -> bool:
-            answers.append(self.client.call(path, {}))
-            return not re.search(r'"success"\s*:\s*false', answers[-1].text)
+        def is_accepted() -> bool:
+            responses.append(self.client.call(path, {}))
+            return not re.search(r'"success"\s*:\s*false', responses[-1].text)
 
-        if not wait_until(is_taken, _BUSY_FOR_S, 0.5):
+        if not wait_until(is_accepted, _BUSY_FOR_S, 0.5):
             raise lacking(self, "requests hold blocks, so the server refuses a reset", "Run when it is idle.")
-        status, text = answers[-1].status, "".join(answers[-1].text.split())
+        status, text = responses[-1].status, "".join(responses[-1].text.split())
         if status == 404:
-            raise out_of_reach(self, f"{_RESET} is not there", _DEVELOPMENT_MODE)
+            raise out_of_reach(self, f"the server has no {_RESET}", _DEV_MODE_FIX)
         if status != 200:
-            raise self.client.refusal(_RESET, answers[-1])
-        # Never the server's own words, which could hold anything.
+            raise self.client.refusal(_RESET, responses[-1])
+        # The description is stored, so it quotes only known replies. Any other could hold private text.
         return f"200, {text or 'empty'}" if text in ("", '{"success":true}') else "200, another text"
 
     def restart(self) -> None:
-        """Start the engine anew, in front of the same tier."""
+        """Restart the engine. A KV connector's separate server keeps running."""
         assert self.start_anew
         self.start_anew()
 
 
 def lacking(target: Target, reason: str, fix: str) -> Exception:
-    """A server of ours was started with all that it needs, so there this is a failure and not a skip."""
-    return SetupFailure(f"{target.name}: {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
+    """Return the error for a target that lacks something that a check needs.
+
+    For the user's server that is a skip. A server that kvconform started was given all it needs, so there it
+    is a failure.
+    """
+    if target.is_ours:
+        return SetupFailure(f"{target.name}: {reason}")
+    return Unsupported(f"{reason}. {fix}")
 
 
 def out_of_reach(target: Target, reason: str, fix: str) -> Exception:
-    """For what only kvconform has use for. A release that moves it has broken no rule."""
-    return (
-        HarnessFailure(f"on {target.name}, {reason}") if target.is_ours else Unsupported(f"{reason}. {fix}")
-    )
+    """Return the error for a target that lacks an interface that only kvconform needs.
+
+    A release that moves such an interface breaks no rule, so on a server that kvconform started, kvconform
+    takes the blame. For the user's server it is a skip.
+    """
+    if target.is_ours:
+        return HarnessFailure(f"on {target.name}, {reason}")
+    return Unsupported(f"{reason}. {fix}")

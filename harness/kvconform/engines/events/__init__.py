@@ -1,1 +1,1 @@
-"""KV events: what a router hears of the cache."""
+"""This package receives and decodes KV events, in which vLLM tells a router what its cache holds."""

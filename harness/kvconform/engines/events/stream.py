@@ -1,4 +1,4 @@
-"""Our end of a server's KV events. We listen on loopback, and each rank's publisher connects to us."""
+"""Receives a server's KV events. kvconform listens on loopback, and each rank's publisher connects to it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,20 +11,23 @@ from kvconform.errors import EngineError
 from kvconform.processes.process import LOOPBACK
 from kvconform.support.documents import compact_json
 
-_TRIES = 20
+_BIND_ATTEMPTS = 20
 
 
 class EventStream:
+    """A ZeroMQ subscription to the KV events of one server."""
+
     def __init__(self, socket: Any, port: int) -> None:
         self._socket, self._port = socket, port
 
     @property
     def serve_flags(self) -> list[str]:
+        """The flags that make vLLM publish its KV events to this stream."""
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": _address(self._port)}
         return ["--kv-events-config", compact_json(config)]
 
     def received(self, wait_s: float) -> list[EventBatch]:
-        """All that has come since the last call. It waits only for the first."""
+        """Return all batches that arrived since the last call, waiting up to `wait_s` for the first."""
         messages: list[list[bytes]] = []
         while self._socket.poll(0 if messages else round(1000 * wait_s)):
             messages.append(self._socket.recv_multipart())
@@ -33,20 +36,24 @@ class EventStream:
 
 @contextmanager
 def listening(ranks: int) -> Iterator[EventStream]:
+    """Open an `EventStream` for a server with `ranks` data-parallel ranks."""
     with zmq.Context() as context:
-        for _ in range(_TRIES):
+        for _ in range(_BIND_ATTEMPTS):
             with context.socket(zmq.SUB) as socket:
                 socket.setsockopt(zmq.LINGER, 0)
-                socket.setsockopt(zmq.RCVHWM, 0)  # they are read only after a whole pass
+                socket.setsockopt(zmq.RCVHWM, 0)  # Events queue up until a whole pass has been sent.
                 socket.subscribe(b"")
-                if port := _bind_in_a_row(socket, ranks):
+                if port := _bind_consecutive_ports(socket, ranks):
                     yield EventStream(socket, port)
                     return
-    raise EngineError(f"found no {ranks} free ports in a row for the KV events")
+    raise EngineError(f"cannot find {ranks} consecutive free ports for the ranks' KV events. Run again.")
 
 
-def _bind_in_a_row(socket: Any, ranks: int) -> int | None:
-    """vLLM adds each rank's number to the port."""
+def _bind_consecutive_ports(socket: Any, ranks: int) -> int | None:
+    """Bind one port for each rank, and return the first port, or None if a later one is taken.
+
+    The ports are consecutive, because vLLM adds each rank's number to the configured port.
+    """
     first: int = socket.bind_to_random_port(f"tcp://{LOOPBACK}")
     try:
         for rank in range(1, ranks):

@@ -1,4 +1,4 @@
-"""The events that vLLM publishes, from either of its two wire formats."""
+"""Decodes the KV events that vLLM publishes, in either of its two wire formats."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +9,8 @@ from msgspec import Struct
 from kvconform.errors import HarnessFailure
 
 BlockHash = int | bytes
-_OWN_CACHE = (None, "GPU")
-# The order of the fields where an event is an array. Later releases add theirs at the end.
+_GPU_MEDIA = (None, "GPU")
+# This is the order of the fields in an event that is encoded as an array. Later releases append new ones.
 _FIELDS = {
     "BlockStored": "block_hashes parent_block_hash token_ids block_size lora_id medium lora_name extra_keys "
     "group_idx",
@@ -20,6 +20,8 @@ _FIELDS = {
 
 
 class BlockStored(Struct, frozen=True, tag=True):
+    """vLLM's event for blocks that were added to a cache."""
+
     block_hashes: list[BlockHash]
     parent_block_hash: BlockHash | None
     token_ids: list[int]
@@ -33,12 +35,16 @@ class BlockStored(Struct, frozen=True, tag=True):
 
 
 class BlockRemoved(Struct, frozen=True, tag=True):
+    """vLLM's event for blocks that were removed from a cache."""
+
     block_hashes: list[BlockHash]
     medium: str | None = None
     group_idx: int | None = None
 
 
 class AllBlocksCleared(Struct, frozen=True, tag=True):
+    """vLLM's event for a cache that was reset."""
+
     medium: str | None = None
 
 
@@ -47,46 +53,59 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 @dataclass(frozen=True)
 class EventBatch:
+    """One message of KV events from one data-parallel rank."""
+
     number: int
-    """Each rank counts its own."""
+    """The sequence number, which each rank counts separately."""
     time: float
     rank: int
     events: list[Event]
-    """Those of vLLM's own cache."""
+    """The events about vLLM's GPU cache."""
     wire_format: str | None
-    """None where no event shows it."""
+    """A description of the encoding, or None if the batch has no stored GPU block to show it."""
     stored_in_a_tier: int = 0
-    """The blocks that it announces for any other medium."""
+    """The number of blocks that the batch announces as stored in any medium other than the GPU."""
 
 
 class UnknownWireFormat(HarnessFailure):
-    pass
+    """vLLM sent KV events in a format that kvconform cannot decode."""
 
 
 def batch_in(frames: list[bytes]) -> EventBatch:
+    """Decode the frames of one ZeroMQ message, dropping events of unknown types."""
     try:
         _topic, number, payload = frames
-        time, raw, *rest = msgspec.msgpack.decode(payload)
-        named = [event if isinstance(event, dict) else _with_names(event) for event in raw]
+        time, raw_events, *rest = msgspec.msgpack.decode(payload)
+        named = [event if isinstance(event, dict) else _array_to_map(event) for event in raw_events]
         events = msgspec.convert([event for event in named if event["type"] in _FIELDS], list[Event])
         rank = msgspec.convert(rest[0] if rest else None, int | None) or 0
-        own = [event for event in events if event.medium in _OWN_CACHE]
-        elsewhere = sum(
+        gpu_events = [event for event in events if event.medium in _GPU_MEDIA]
+        tier_blocks = sum(
             len(event.block_hashes)
             for event in events
-            if isinstance(event, BlockStored) and event.medium not in _OWN_CACHE
+            if isinstance(event, BlockStored) and event.medium not in _GPU_MEDIA
         )
-        return EventBatch(int.from_bytes(number), float(time), rank, own, _wire_format(raw, own), elsewhere)
+        return EventBatch(
+            int.from_bytes(number),
+            float(time),
+            rank,
+            gpu_events,
+            _wire_format(raw_events, gpu_events),
+            tier_blocks,
+        )
     except (msgspec.MsgspecError, ValueError, TypeError, LookupError) as error:
         raise UnknownWireFormat(f"KV events came in an unknown form\n{error}") from None
 
 
-def _with_names(event: list[Any]) -> dict[str, Any]:
+def _array_to_map(event: list[Any]) -> dict[str, Any]:
+    """Convert an event that is encoded as an array into a map."""
     return dict(zip(["type", *_FIELDS.get(event[0], "").split()], event, strict=False))
 
 
 def _wire_format(raw: list[Any], events: list[Event]) -> str | None:
-    hashes = [one for event in events if isinstance(event, BlockStored) for one in event.block_hashes]
+    hashes = [
+        block_hash for event in events if isinstance(event, BlockStored) for block_hash in event.block_hashes
+    ]
     if not hashes:
         return None
     shape = "maps" if isinstance(raw[0], dict) else "arrays"

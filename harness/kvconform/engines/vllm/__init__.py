@@ -1,1 +1,1 @@
-"""vLLM: its flags, its launch and its API."""
+"""This package holds what is specific to vLLM: its command line, its launch and its HTTP API."""

@@ -1,4 +1,4 @@
-"""The shapes of vLLM's answers."""
+"""The types of vLLM's HTTP responses, and the functions that parse them."""
 
 from msgspec import Struct
 
@@ -19,25 +19,33 @@ PATHS = {
     "responses": "/v1/responses",
 }
 WEIGHTLESS_ALIAS = "kvconform-weightless"
-"""A second model name, by which a weightless server is known even when it is reached by URL."""
+"""A second served model name, which identifies a weightless server even when it is reached by URL."""
 
 
 class _Details(Struct):
+    """The details of a usage's prompt tokens."""
+
     cached_tokens: Amount | None = None
 
 
 class _Usage(Struct):
+    """The usage of a completion or a chat completion."""
+
     prompt_tokens: Amount
     completion_tokens: Amount
     prompt_tokens_details: _Details | None = None
 
 
 class _Completion(Struct):
+    """A response of /v1/completions or /v1/chat/completions."""
+
     usage: _Usage
     prompt_token_ids: list[int] | None = None
 
 
 class _MessageUsage(Struct):
+    """The usage that /v1/messages reports."""
+
     input_tokens: Amount
     output_tokens: Amount
     cache_read_input_tokens: Amount | None = None
@@ -45,57 +53,79 @@ class _MessageUsage(Struct):
 
 
 class _Message(Struct):
+    """A response of /v1/messages."""
+
     usage: _MessageUsage
 
 
 class _ResponseUsage(Struct):
+    """The usage that /v1/responses reports."""
+
     input_tokens: Amount
     output_tokens: Amount
     input_tokens_details: _Details
 
 
 class _Response(Struct):
+    """A response of /v1/responses."""
+
     usage: _ResponseUsage
 
 
 class ModelCard(Struct):
+    """One model in the list of /v1/models."""
+
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
 class _Models(Struct):
+    """A response of /v1/models."""
+
     data: list[ModelCard]
 
 
 class VersionResponse(Struct):
+    """A response of /version."""
+
     version: str
 
 
 class TokenizeResponse(Struct):
+    """A response of /tokenize."""
+
     tokens: list[int]
 
 
-def reply_in(client: HttpClient, answer: Document, tier: Connector | None, path: str = COMPLETIONS) -> Reply:
+def parse_completion(
+    client: HttpClient, answer: Document, connector: Connector | None, path: str = COMPLETIONS
+) -> Reply:
+    """Parse a response of /v1/completions or /v1/chat/completions."""
     completion = client.shaped(path, answer, _Completion)
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    by_tier = tier.hits_in(answer) if tier else None
-    return Reply(usage.prompt_tokens, usage.completion_tokens, cached, by_tier, completion.prompt_token_ids)
+    hits_by_source = connector.hits_in(answer) if connector else None
+    return Reply(
+        usage.prompt_tokens, usage.completion_tokens, cached, hits_by_source, completion.prompt_token_ids
+    )
 
 
-def message_reply_in(client: HttpClient, answer: Document, tier: Connector | None) -> Reply:
-    """Its input_tokens leave out those that were read from the cache, or written to it."""
+def parse_message(client: HttpClient, answer: Document, connector: Connector | None) -> Reply:
+    """Parse a response of /v1/messages, whose input_tokens exclude cache reads and cache writes."""
     usage = client.shaped(PATHS["messages"], answer, _Message).usage
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
-    by_tier = tier.hits_in(answer) if tier else None
-    return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, by_tier)
+    hits_by_source = connector.hits_in(answer) if connector else None
+    return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, hits_by_source)
 
 
-def response_reply_in(client: HttpClient, answer: Document, tier: Connector | None) -> Reply:
+def parse_response(client: HttpClient, answer: Document, connector: Connector | None) -> Reply:
+    """Parse a response of /v1/responses."""
     usage = client.shaped(PATHS["responses"], answer, _Response).usage
-    by_tier = tier.hits_in(answer) if tier else None
-    return Reply(usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens, by_tier)
+    hits_by_source = connector.hits_in(answer) if connector else None
+    return Reply(
+        usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens, hits_by_source
+    )
 
 
 def served_models(client: HttpClient) -> list[ModelCard]:
@@ -103,6 +133,7 @@ def served_models(client: HttpClient) -> list[ModelCard]:
 
 
 def served_model(client: HttpClient, profile: Profile, wanted: str | None = None) -> ModelCard:
+    """Return the served model that is named `wanted`, or else the one that matches the profile."""
     models = {model.id: model for model in served_models(client)}
     names = [wanted] if wanted else [profile.tokenizer, profile.name]
     # Aliases of one model share a root, and then any of them will do.
@@ -111,23 +142,27 @@ def served_model(client: HttpClient, profile: Profile, wanted: str | None = None
     name = next((name for name in names if name in models), None)
     if name is None:
         raise InputError(
-            f"the server has the models {', '.join(models)}. Name {profile.name}'s with --vllm-model."
+            f"the server has the models {', '.join(models)}. "
+            f"Use --vllm-model to say which of them is {profile.name}."
         )
     return models[name]
 
 
 def cache_labels(client: HttpClient) -> list[dict[str, str]]:
-    """One set for each data-parallel rank."""
+    """Return the labels of the metric vllm:cache_config_info, with one set for each data-parallel rank."""
     return [config.labels for config in client.metrics().named("vllm:cache_config_info")]
 
 
 def stated_layout(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
-    """As far as the metrics tell. They have no groups, and their block size may not be that of a hit."""
+    """Return the layout as far as the labels of vllm:cache_config_info give it.
+
+    They name no KV cache groups, and their block size may differ from the unit in which hits come.
+    """
     if len({labels.get("engine") for labels in ranks}) < len(ranks):
-        raise Unsupported("the metrics are those of several servers. Point --vllm-url at one.")
+        raise Unsupported("/metrics has the metrics of several servers. Point --vllm-url at one.")
     try:
         labels = ranks[0]
-        # Each rank states the blocks of all.
+        # Each rank reports the total number of blocks of all ranks.
         block_size, num_blocks = int(labels["block_size"]), int(labels["num_gpu_blocks"]) // len(ranks)
         caching = {"True": True, "False": False}[labels["enable_prefix_caching"]]
         is_usable = (
@@ -137,8 +172,9 @@ def stated_layout(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
         is_usable = False
     if not is_usable:
         raise Unsupported(
-            "the server does not give its geometry in vllm:cache_config_info and /v1/models. "
-            "Expose /metrics, and start it without --disable-log-stats."
+            "the server does not report its block size, number of blocks and max_model_len in "
+            "vllm:cache_config_info and /v1/models. Expose /metrics, and start it without "
+            "--disable-log-stats."
         )
     return Layout(
         groups=full_attention(block_size),

@@ -1,4 +1,4 @@
-"""A vLLM that someone else runs."""
+"""Connects to a vLLM server that the user runs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -31,70 +31,84 @@ def connect(
     may_reset: bool = False,
     known: Layout | None = None,
 ) -> Target:
+    """Return a `Target` for a running server, with the layout that its metrics and a probe show.
+
+    `known` is the layout given with --vllm-layout, if any.
+    """
     assert choice.url
     client = HttpClient(choice.url, timeout_s, api_key())
     remote = RemoteServer(client, choice.lmcache, choice.lmcache_url)
-    tier = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
-    model, labels = api.served_model(client, profile, model_name), api.cache_labels(client)
-    stated_layout = with_tier(api.stated_layout(labels, model), tier)
+    connector = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
+    model = api.served_model(client, profile, model_name)
+    labels = api.cache_labels(client)
+    stated_layout = with_tier(api.stated_layout(labels, model), connector)
     server = Target(
         version=choice.vllm,
         client=client,
         model=model.id,
-        layout=_completed(stated_layout, known, profile, client),
+        layout=_complete_layout(stated_layout, known, profile, client),
         weightless=choice.weightless,
         granted=frozenset([Capability.RESET] if may_reset else []),
-        tier=tier,
+        tier=connector,
         log=log,
         settings=masked_settings({f"cache.{name}": value for name, value in labels[0].items()}),
     )
-    stated = server.layout.block_size
-    if not server.layout.prefix_caching or (size := _observe_hit_size(server)) == stated:
+    stated_size = server.layout.block_size
+    hit_size = _observe_hit_size(server) if server.layout.prefix_caching else stated_size
+    if hit_size == stated_size:
         return server
-    note = f"The server states blocks of {stated} tokens, but its hits come in steps of {size}."
-    return replace(server, layout=msgspec.structs.replace(server.layout, block_size=size), notes=[note])
+    note = f"The server reports blocks of {stated_size} tokens, but its hits come in steps of {hit_size}."
+    return replace(server, layout=msgspec.structs.replace(server.layout, block_size=hit_size), notes=[note])
 
 
-def _completed(stated: Layout, known: Layout | None, profile: Profile, client: HttpClient) -> Layout:
-    """The metrics name no groups. `known` is the layout of a weightless server with the same flags."""
-    layout, unknowns = stated, []
+def _complete_layout(stated: Layout, known: Layout | None, profile: Profile, client: HttpClient) -> Layout:
+    """Complete the layout from a server's metrics, which name no KV cache groups.
+
+    `known` is the layout of a weightless server with the same flags. Whatever stays unknown and affects hits
+    is listed in the result's `unknowns`.
+    """
+    layout = stated
+    unknowns = []
     if known:
         if stated.block_size not in (known.block_size, *(group.block_size for group in known.groups)):
             raise InputError(
-                f"--vllm-layout: it has blocks of {known.block_size}, and the server of {stated.block_size}. "
-                "Give `kvconform layout` the server's own flags."
+                f"--vllm-layout: it has blocks of {known.block_size} tokens, but the server has blocks of "
+                f"{stated.block_size}. Run `kvconform layout` again with the server's flags."
             )
-        own = {
+        server_fields = {
             name: getattr(stated, name)
             for name in ("num_blocks", "prefix_caching", "max_model_len", "tiers", "ranks")
         }
-        layout = msgspec.structs.replace(known, capacity_tokens=None, **own)
+        layout = msgspec.structs.replace(known, capacity_tokens=None, **server_fields)
     elif kind := unusual_layers(profile.config):
         unknowns.append(
-            f"{profile.name} has {kind}, and a running server does not tell its layout. "
-            "Give --vllm-layout what `kvconform layout --json` prints"
+            f"{profile.name} has {kind}, and a running server does not report its KV cache groups. "
+            "Save the output of `kvconform layout --json`, and give it as --vllm-layout"
         )
     if client.metrics().starting_with("vllm:spec_decode_").samples:
-        unknowns.append("the server speculates, and hits then depend on which drafts its model accepts")
+        unknowns.append(
+            "the server uses speculative decoding, so hits depend on which tokens its model accepts"
+        )
     return msgspec.structs.replace(layout, unknowns=(*layout.unknowns, *unknowns))
 
 
 def _observe_hit_size(target: Target) -> int:
-    """The tokens that hits come in, which can be more than the block size that a server states."""
+    """Measure the unit in which hits come, which can be larger than the block size that a server reports."""
 
-    def repeat(tokens: int) -> Reply:
+    def send_twice(tokens: int) -> Reply:
         salt = new_salt()
-        return [target.complete(probe_body(tokens + 1), salt) for _ in range(2)][-1]
+        target.complete(probe_body(tokens + 1), salt)
+        return target.complete(probe_body(tokens + 1), salt)
 
     stated = size = target.layout.block_size
     before = target.metrics()
     while size < min(target.layout.longest_request // 2, max(_LARGEST_HIT_SIZE, stated) + 1):
-        reply = repeat(size)
-        if found := reply.own_hit:
-            # A second look, so that a fault is not learnt as a block size.
-            is_size = found > stated and found % stated == 0 and repeat(2 * found).own_hit == 2 * found
-            return found if is_size else stated
+        reply = send_twice(size)
+        if hit := reply.own_hit:
+            # Confirm with a longer prompt, so that a wrong hit is not taken for the block size.
+            is_size = hit > stated and hit % stated == 0 and send_twice(2 * hit).own_hit == 2 * hit
+            return hit if is_size else stated
         if reply.cached_tokens is None and target.metrics().since(before).get("hits", 1):
-            break  # it does not report its hits
+            break  # The server does not report its hits.
         size *= 2
     return stated

@@ -1,4 +1,4 @@
-"""What a weightless engine made of its deployment, once it has started."""
+"""Describes a started weightless engine: its layout, its resolved settings and its hooks."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ LOG_FILE = "vllm.log"
 
 @dataclass(frozen=True)
 class EngineDescription:
-    """As it may be stored."""
+    """The facts about a started engine, with private values masked so that they can be stored."""
 
     layout: Layout
     flags: list[str]
@@ -33,37 +33,44 @@ class EngineDescription:
     notes: list[str]
 
 
-def description_of(layout: Layout, job: Launch) -> EngineDescription:
-    """`layout` is as much as the engine itself states. Its worker's report has the rest."""
-    deployment, tier, folder = job.deployment, job.tier, job.folder
+def describe_engine(layout: Layout, job: Launch) -> EngineDescription:
+    """Describe a started engine, from the `layout` that it states itself and from its worker's report."""
+    deployment, connector, folder = job.deployment, job.tier, job.folder
     notes = list(deployment.notes)
-    # A worker that is named in --vllm-arg may write none.
+    # A custom worker class that is named in --vllm-arg may write no report.
     report = read(folder / REPORT_FILE, WorkerReport) if (folder / REPORT_FILE).exists() else None
     if report:
         layout = reported_layout(report, layout, deployment.hardware_name, folder / LOG_FILE)
         if report.build_error:
             cause = quoted(report.build_error, deployment.flags)
             notes.append(
-                f"Two small layers of full attention stand in, as the model cannot be built: {cause}"
+                f"Two small layers of full attention stand in, because the model cannot be built: {cause}"
             )
-            # Their size is not the model's.
+            # The stand-in layers' sizes are not the model's, so they are left out.
             groups = (
                 msgspec.structs.replace(group, layers=None, bytes_per_block=None) for group in layout.groups
             )
             layout = msgspec.structs.replace(layout, groups=tuple(groups))
-        if tier and tier.has_own_server and tier.package not in (None, report.connector_package):
-            fallback = f"vLLM fell back to a connector of its own in place of {tier_name(tier.key)}'s"
+        if (
+            connector
+            and connector.has_own_server
+            and connector.package not in (None, report.connector_package)
+        ):
+            fallback = f"vLLM fell back to its built-in connector in place of {tier_name(connector.key)}'s"
             notes.append(f"{fallback}.")
             layout = msgspec.structs.replace(layout, unknowns=(*layout.unknowns, fallback))
     hooks = [
         msgspec.structs.replace(hook, problem=hook.problem and quoted(hook.problem, deployment.flags))
         for hook in (*job.hooks, *(report.hooks if report else ()))
     ]
-    layout = with_tier(layout, tier)
+    layout = with_tier(layout, connector)
     if report and report.tier_capacity:
         size, count = report.tier_capacity
         if count < 1:
-            raise EngineError(f"{tier_name(layout.tiers[0].kind)} does not hold one chunk of {size} tokens")
+            raise EngineError(
+                f"{tier_name(layout.tiers[0].kind)} does not hold one chunk of {size} tokens. "
+                "Give it a larger capacity."
+            )
         sized = msgspec.structs.replace(layout.tiers[0], chunk_size=size, num_chunks=count)
         layout = msgspec.structs.replace(layout, tiers=(sized,))
     return EngineDescription(
@@ -77,27 +84,32 @@ def description_of(layout: Layout, job: Launch) -> EngineDescription:
 
 
 def described(version: str, client: HttpClient, job: Launch) -> Target:
-    deployment, tier, folder = job.deployment, job.tier, job.folder
+    """Return the `Target` for a weightless server that has become ready."""
+    deployment, connector, folder = job.deployment, job.tier, job.folder
     model = api.served_model(client, deployment.profile)
     try:
         stated = api.stated_layout(api.cache_labels(client), model)
     except Unsupported:
         raise HarnessFailure(
-            "vllm:cache_config_info and /v1/models do not give the cache's geometry"
+            "vllm:cache_config_info and /v1/models do not report the block size, the number of blocks and "
+            "max_model_len"
         ) from None
-    description = description_of(stated, job)
+    description = describe_engine(stated, job)
     layout = description.layout
-    is_default = not last_of(deployment.flags, SIZE_FLAGS["block_size"]) and layout.block_size == max(
-        group.block_size for group in layout.groups
-    )
+    has_default_block_size = not last_of(
+        deployment.flags, SIZE_FLAGS["block_size"]
+    ) and layout.block_size == max(group.block_size for group in layout.groups)
+    granted = {Capability.RESET}
+    if has_default_block_size:
+        granted.add(Capability.DEFAULT_BLOCK_SIZE)
     return Target(
         version=version,
         client=client,
         model=model.id,
         weightless=True,
         is_ours=True,
-        granted=frozenset({Capability.RESET, *([Capability.DEFAULT_BLOCK_SIZE] if is_default else [])}),
-        tier=tier,
+        granted=frozenset(granted),
+        tier=connector,
         started_as=deployment,
         log=folder / LOG_FILE,
         adapters=folder / "adapters" if deployment.takes_adapters else None,

@@ -1,4 +1,4 @@
-"""An engine that is ready to be forked."""
+"""The description of an engine that is ready to be forked."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from kvconform.weightless.protocol import Hook
 
 @dataclass(frozen=True)
 class Launch:
-    """A deployment, with the folder, the command line and the tier that its engine gets."""
+    """A deployment, with the folder, the command line and the KV connector that its engine gets."""
 
     deployment: Deployment
     folder: Path
@@ -18,4 +18,4 @@ class Launch:
     arguments: list[str]
     variables: dict[str, str]
     hooks: tuple[Hook, ...] = ()
-    """Those that were tried before the engine's start. Its worker reports all others."""
+    """The hooks that were tried before the engine started. Its worker reports all the others."""

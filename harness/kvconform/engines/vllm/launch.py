@@ -1,4 +1,4 @@
-"""Starting weightless vLLM, with the tier that a deployment asks for."""
+"""Starts weightless vLLM servers, each with the KV connector that its deployment asks for."""
 
 import functools
 import tempfile
@@ -23,6 +23,7 @@ from kvconform.errors import EngineError
 from kvconform.flags.parsing import as_written
 from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
+from kvconform.processes.exits import describe_status
 from kvconform.processes.failures import FailureNotes
 from kvconform.processes.forks import WarmParent
 from kvconform.processes.listeners import refuse_open_ports
@@ -34,15 +35,19 @@ from kvconform.support.waiting import wait_until
 from kvconform.weightless import protocol
 from kvconform.weightless.protocol import Answer, AskUtilization, Hook, Question, Serve, Task
 
-# A fork keeps its parent's hashes, so a restart that is to have others takes a parent of its own.
+# A fork inherits its parent's hash seed, so a restart, which must hash differently, needs another parent.
 _FIRST_HASH_SEED, _RESTART_HASH_SEED = 2, 3
-LONE_TIMEOUT_S = 600
+STANDALONE_TIMEOUT_S = 600
 _UTILIZATION_HOOK = f"the release gives its default {UTILIZATION_FLAG}"
-_GRACE_S = 3  # for a connector to take its leave of a tier's server. Any other engine has nothing to save.
+# A KV connector gets this long to disconnect from its server. Any other engine has nothing to save.
+_GRACE_S = 3
 
 
 class Launcher:
-    """Most of a start is imports, so it does them once, and forks each server."""
+    """Starts the engines of one installed vLLM.
+
+    Most of a start is spent on imports, so a parent process imports once and forks each engine.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -59,13 +64,18 @@ class Launcher:
         self._stack.close()
 
     def _parent(self, hash_seed: int, env: Variables) -> WarmParent:
-        """Some variables are read as vLLM is imported, so each environment has its own."""
+        """Return the parent process for a hash seed and environment variables, starting it if needed.
+
+        Each environment needs its own parent, because vLLM reads some variables when it is imported.
+        """
         runtime = self.runtime
         if (hash_seed, env) not in self._parents:
-            ours = runtime.environment(hash_seed, self._plugin) | {"VLLM_RPC_BASE_PATH": str(self._sockets)}
+            variables = runtime.environment(hash_seed, self._plugin) | {
+                "VLLM_RPC_BASE_PATH": str(self._sockets)
+            }
             self._parents[hash_seed, env] = WarmParent(
                 [str(runtime.python), "-m", f"{PLUGIN}.parent"],
-                dict(env) | ours,
+                dict(env) | variables,
                 self._folder / f"parent-{len(self._parents)}.log",
                 runtime.owner_pid,
             )
@@ -74,69 +84,81 @@ class Launcher:
     def job(
         self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack, is_clocked: bool = False
     ) -> Launch:
-        """Of a deployment `as_served`. Its tier is started, and is stopped with `stack`."""
-        runtime, tier = self.runtime, None
-        self._parent(_FIRST_HASH_SEED, deployment.env)  # it imports meanwhile
+        """Prepare the launch of a deployment that `as_served` returned.
+
+        Its KV connector is started here, and is stopped when `stack` closes.
+        """
+        runtime = self.runtime
+        self._parent(_FIRST_HASH_SEED, deployment.env)  # Start the parent now, so that it imports meanwhile.
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
-        if asked := deployment.tier:
+        connector = None
+        if config := deployment.tier:
             sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.gpus
-            site = ConnectorSite(asked, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
-            tier = stack.enter_context(asked.kind.start(site))
+            site = ConnectorSite(config, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
+            connector = stack.enter_context(config.kind.start(site))
         if not depends_on_the_default(deployment):
-            return self._job(deployment, tokenizer, tier, folder)
-        return self._job_sized_by_the_release(deployment, tokenizer, tier, folder)
+            return self._build_launch(deployment, tokenizer, connector, folder)
+        return self._build_launch_with_default_size(deployment, tokenizer, connector, folder)
 
-    def _job_sized_by_the_release(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Connector | None, folder: Path
+    def _build_launch_with_default_size(
+        self, deployment: Deployment, tokenizer: Tokenizer | None, connector: Connector | None, folder: Path
     ) -> Launch:
-        """Size the cache by the release's own default --gpu-memory-utilization.
+        """Prepare a launch whose cache is sized by the release's default --gpu-memory-utilization.
 
-        Where it gives none, the size stays as kvconform's rules have it, and a hook makes the run
-        inconclusive. If the cause is a flag that the release refuses, the start itself then reports that.
+        If the release gives no default, the size stays as kvconform estimated it, and a failed hook makes the
+        run inconclusive. If the cause is a flag that the release refuses, the start itself then reports that.
         """
         flags = tuple(
             flag for flag in deployment.flags if flag.setting not in (MEMORY_FLAG, UTILIZATION_FLAG)
         )
         question = AskUtilization(extensible_cache_choice(deployment))
-        answer = self.ask(self._job(replace(deployment, flags=flags), tokenizer, tier, folder), question)
+        answer = self.ask(
+            self._build_launch(replace(deployment, flags=flags), tokenizer, connector, folder), question
+        )
         if answer.utilization is not None:
             note = f"For this deployment, the release's default {UTILIZATION_FLAG} is {answer.utilization:g}."
             deployment = replace(
                 with_its_capacity(deployment, answer.utilization), notes=(*deployment.notes, note)
             )
         hook = Hook(_UTILIZATION_HOOK, changes_hits=True, problem=answer.problem)
-        return replace(self._job(deployment, tokenizer, tier, folder), hooks=(hook,))
+        return replace(self._build_launch(deployment, tokenizer, connector, folder), hooks=(hook,))
 
-    def _job(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, tier: Connector | None, folder: Path
+    def _build_launch(
+        self, deployment: Deployment, tokenizer: Tokenizer | None, connector: Connector | None, folder: Path
     ) -> Launch:
         arguments = [
             str(self._model_folder(deployment, tokenizer)),
             *setup.default_arguments(self.runtime.vllm, deployment, tokenizer),
-            *(tier.serve_flags if tier else ()),
+            *(connector.serve_flags if connector else ()),
             *setup.stated_arguments(deployment, folder),
         ]
         variables = setup.engine_variables(deployment, tokenizer, folder)
-        return Launch(deployment, folder, tier, arguments, variables | dict(tier.variables if tier else {}))
+        return Launch(
+            deployment,
+            folder,
+            connector,
+            arguments,
+            variables | dict(connector.variables if connector else {}),
+        )
 
     def ask(self, job: Launch, question: Question) -> Answer:
-        """Put a question of weightless/questions.py to the release, in a process that starts no engine."""
+        """Ask the release a question of weightless/questions.py, in a process that starts no engine."""
         folder = Path(tempfile.mkdtemp(dir=job.folder, prefix="question-"))
         job = replace(job, folder=folder, arguments=[*job.arguments, setup.ONE_PROCESS])
-        process, timeout_s = self.fork(job, question), self.runtime.timeout_s
+        process = self.fork(job, question)
+        timeout_s = self.runtime.timeout_s
         try:
             if not wait_until(lambda: process.status() is not None, timeout_s):
-                raise EngineError(
-                    f"{process.name} was not ready within {timeout_s:g} s (--engine-timeout sets this)."
-                    + process.log_end()
-                )
+                raise process.timeout_error(timeout_s)
         finally:
             process.stop()
         if not (path := folder / protocol.ANSWER_FILE).exists():
-            return Answer(problem=f"its process ended with status {process.status()}")
+            dead = process.first_to_die()
+            return Answer(problem=f"{dead.name} ended with {describe_status(dead.status() or 0)}")
         return protocol.read(path, Answer)
 
     def fork(self, job: Launch, task: Task, hash_seed: int = _FIRST_HASH_SEED) -> Process:
+        """Fork a process that runs `task` with the launch's command line."""
         deployment = job.deployment
         unvouched = [flag for flag in deployment.flags if flag.setting in deployment.unvouched]
         message = protocol.Job(
@@ -156,14 +178,17 @@ class Launcher:
     def start(
         self, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
     ) -> Iterator[Callable[[], Target]]:
-        """A server. It gives a function that waits, so that several can start at once."""
+        """Start a server, and yield a function that waits for it, so that several can start at once."""
         runtime = self.runtime
         with ExitStack() as stack:
             job = self.job(deployment, tokenizer, stack)
             events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
             port = port or stack.enter_context(reserved_port())
-            last = [*(events.serve_flags if events else ()), *setup.owned_arguments(deployment, port)]
-            job = replace(job, arguments=[*job.arguments, *last])
+            final_arguments = [
+                *(events.serve_flags if events else ()),
+                *setup.owned_arguments(deployment, port),
+            ]
+            job = replace(job, arguments=[*job.arguments, *final_arguments])
             failures = FailureNotes(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
             engine = _Engine(
                 runtime,
@@ -174,25 +199,26 @@ class Launcher:
             )
             stack.callback(engine.stop)
 
-            def ready() -> Target:
+            def wait_until_ready() -> Target:
                 if job.tier:
                     job.tier.wait(engine.has_failed)
                 engine.wait()
                 server = described(runtime.vllm, engine.client, job)
                 return replace(server, start_anew=engine.restart, events=events)
 
-            yield functools.cache(ready)
+            yield functools.cache(wait_until_ready)
 
     def _model_folder(self, deployment: Deployment, tokenizer: Tokenizer | None) -> Path:
-        profile, chats = deployment.profile, deployment.chats and not deployment.chat_template
+        profile = deployment.profile
+        chats = deployment.chats and not deployment.chat_template
         return build_once(
             self._folder / f"{profile.name}-{chats}-{tokenizer is not None}",
-            lambda to: setup.write_model(to, profile, tokenizer, chats),
+            lambda folder: setup.write_model(folder, profile, tokenizer, chats),
         )
 
 
 class _Engine:
-    """The vLLM process at a port, which a restart replaces."""
+    """The vLLM process that serves one port. A restart replaces the process and keeps the port."""
 
     def __init__(
         self,
@@ -212,6 +238,7 @@ class _Engine:
         )
 
     def wait(self) -> None:
+        """Wait until the server is ready, and stop it if it listens on a non-loopback address."""
         self._process.wait_ready(lambda: self.client.is_up("/health"), self.client.timeout_s, self._failures)
         try:
             refuse_open_ports(self._process.name, self._failures.folder)
@@ -235,10 +262,12 @@ class _Engine:
 def lone_server(
     choice: EngineChoice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
 ) -> Iterator[Target]:
-    served = as_served(deployment, ExtraFlags.parse([], Path.cwd()), choice.vllm)  # refuses before an install
+    """Start one weightless server outside a test run, in a temporary folder."""
+    # This comes first, so that a bad deployment is refused before anything is installed.
+    served = as_served(deployment, ExtraFlags.parse([], Path.cwd()), choice.vllm)
     with (
         scratch_folder() as workspace,
-        closing(Launcher(choice.runtime(workspace, LONE_TIMEOUT_S))) as launcher,
-        launcher.start(served, tokenizer, port) as ready,
+        closing(Launcher(choice.runtime(workspace, STANDALONE_TIMEOUT_S))) as launcher,
+        launcher.start(served, tokenizer, port) as wait_until_ready,
     ):
-        yield ready()
+        yield wait_until_ready()

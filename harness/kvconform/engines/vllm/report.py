@@ -1,4 +1,4 @@
-"""The report of a weightless worker, as a layout."""
+"""Turns a weightless worker's report into a `Layout`."""
 
 import math
 import re
@@ -11,7 +11,8 @@ from kvconform.support.documents import Scalar
 from kvconform.weightless.protocol import WorkerReport
 
 _CAPACITY = re.compile(r"KV cache size: ([\d,]+) tokens")
-# Settings that change the hits of windows, Mamba or speculation, with the values that the rules assume.
+# These settings change hits with sliding-window attention, Mamba or speculative decoding. The estimate
+# holds only for the values listed here.
 _ASSUMED: dict[str, tuple[Scalar, ...]] = {
     "cache.prefix_match_unit": (None,),
     "cache.enable_mamba_shared_prefix_checkpoint": (None, False),
@@ -23,18 +24,22 @@ _ASSUMED: dict[str, tuple[Scalar, ...]] = {
 }
 
 
-def _number(report: WorkerReport, name: str) -> int | None:
+def _int_setting(report: WorkerReport, name: str) -> int | None:
     value = report.settings.get(name)
     return value if isinstance(value, int) else None
 
 
 def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Path) -> Layout:
+    """Complete the layout that an engine states with its worker's report and the capacity in its log."""
     ranks = math.prod(
-        _number(report, f"parallel.{stage}_context_parallel_size") or 1 for stage in ("decode", "prefill")
+        _int_setting(report, f"parallel.{stage}_context_parallel_size") or 1
+        for stage in ("decode", "prefill")
     )
-    budgets = (_number(report, f"scheduler.max_num_{which}_tokens") for which in ("scheduled", "batched"))
+    budgets = (
+        _int_setting(report, f"scheduler.max_num_{which}_tokens") for which in ("scheduled", "batched")
+    )
     capacity = _CAPACITY.search(log.read_text(errors="replace"))
-    # Without caching, Mamba has one block for a whole request.
+    # Without prefix caching, one Mamba block covers a whole request, so its size is left out.
     sizes = [group.block_size for group in report.groups if stated.prefix_caching or group.kind != MAMBA]
     layout = msgspec.structs.replace(
         stated,
@@ -42,7 +47,7 @@ def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Pa
         block_size=math.lcm(*sizes) * ranks,
         prefill_chunk=next(filter(None, budgets), stated.prefill_chunk),
         async_scheduling=bool(report.settings.get("scheduler.async_scheduling")),
-        retention_interval=_number(report, "cache.prefix_cache_retention_interval"),
+        retention_interval=_int_setting(report, "cache.prefix_cache_retention_interval"),
         speculation=report.speculation,
         hardware=hardware,
         capacity_tokens=int(capacity[1].replace(",", "")) if capacity else None,
@@ -51,11 +56,10 @@ def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Pa
 
 
 def _unknowns(report: WorkerReport) -> tuple[str, ...]:
-    settings = report.settings | (
-        {}
-        if report.settings.get("scheduler.async_scheduling")
-        else {"scheduler.async_scheduling_depth": None}
-    )
+    """Return a reason for each setting whose value the estimate has no rules for."""
+    settings = dict(report.settings)
+    if not settings.get("scheduler.async_scheduling"):
+        settings["scheduler.async_scheduling_depth"] = None
     return tuple(
         f"kvconform has no rules for --{name.partition('.')[2].replace('_', '-')} on this layout"
         for name, assumed in _ASSUMED.items()

@@ -1,4 +1,4 @@
-"""What a weightless server is started with: its files and its command line."""
+"""Writes the files and builds the command line that a weightless server starts with."""
 
 import shutil
 from pathlib import Path
@@ -8,6 +8,7 @@ from kvconform.deployments.features import RANKS_FLAG
 from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.errors import InputError
 from kvconform.flags.parsing import as_written, last_of, with_draft_model
+from kvconform.models.hub import explain_hub_error
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
 from kvconform.models.shape import is_simple
 from kvconform.models.templates import TEMPLATE_FILE, template_file
@@ -21,6 +22,7 @@ ONE_PROCESS = "--distributed-executor-backend=uni"
 
 
 def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, chats: bool = False) -> None:
+    """Write a model folder without weights: the profile's config, and links to the tokenizer's files."""
     for path in tokenizer.files if tokenizer else ():
         if path.name != "config.json":
             (folder / path.name).symlink_to(path.resolve())
@@ -37,22 +39,30 @@ def write_model(folder: Path, profile: Profile, tokenizer: Tokenizer | None, cha
 
 
 def local_draft_model(name: str) -> str:
-    """A server of ours reaches no hub, so a draft model's config is fetched for it."""
-    if "/" not in name or Path(name).is_dir():  # a method's name, or a folder
+    """Return a local folder for a draft model, fetching its config.json from the Hub if necessary.
+
+    A weightless server runs offline, so it cannot fetch the config itself.
+    """
+    if "/" not in name or Path(name).is_dir():  # A name without a slash is a method, such as ngram.
         return name
     from huggingface_hub import hf_hub_download
 
     try:
         return str(Path(hf_hub_download(name, "config.json")).parent)
-    except Exception as error:  # the hub's errors have no common class
+    except Exception as error:  # huggingface_hub's errors have no common base class.
+        failure = explain_hub_error(error)
         raise InputError(
-            f"--speculative-config: the draft model {name} is no folder, and the hub did not give its config "
-            f"({type(error).__name__}). Name a folder with its config.json."
+            f"--speculative-config: the draft model {name} is not a folder, and its config.json cannot be "
+            f"fetched from the Hugging Face Hub, because {failure.reason}. {failure.fix} To work without the "
+            "Hub, name a folder that holds its config.json."
         ) from None
 
 
 def write_plugin(folder: Path) -> Path:
-    """A folder for PYTHONPATH in which vLLM finds our platform, so that its environment stays as it is."""
+    """Copy weightless/ into `folder` as a vLLM platform plugin, and return the folder.
+
+    The folder goes on PYTHONPATH, so that nothing is installed into vLLM's environment.
+    """
     shutil.copytree(Path(__file__).parents[2] / "weightless", folder / PLUGIN)
     metadata = folder / f"{PLUGIN}-1.dist-info"
     metadata.mkdir()
@@ -62,11 +72,12 @@ def write_plugin(folder: Path) -> Path:
 
 
 def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, folder: Path) -> dict[str, str]:
+    """Return the environment variables that configure a deployment's weightless worker."""
     gpu, shards = deployment.gpu, deployment.context_shards
     config = WorkerConfig(
         # With context parallelism, one GPU holds only its share of the tokens.
         kv_tokens=deployment.cache_tokens // shards,
-        # Never a prompt's word, so that no later prompt can match a block of output.
+        # No generated prompt has this token, so no later prompt can match a block of output.
         output_token=tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         folder=str(folder),
         may_stand_in=is_simple(deployment.profile.config),
@@ -83,7 +94,7 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, folder
 
 
 def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | None) -> list[str]:
-    """These come first, so that --vllm-arg can override them."""
+    """Return kvconform's default serve arguments. They come first, so that --vllm-arg can override them."""
     words = ["--enforce-eager", "--enable-prompt-tokens-details"]
     if not last_of(deployment.flags, "--max-model-len"):
         words.append(f"--max-model-len={deployment.length_that_fits(vllm)}")
@@ -97,16 +108,19 @@ def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | 
 
 
 def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
+    """Return the serve arguments for the deployment's flags."""
     flags = list(map(as_written, with_draft_model(deployment.flags, local_draft_model)))
     words = [word for flag in flags if not flag.is_false for word in flag.words]
-    # Releases differ in what a config file's `false` means, so each gets to read it from one.
-    if falses := [flag for flag in flags if flag.is_false]:
-        (config := folder / "config.yaml").write_text("".join(f"{flag.name[2:]}: false\n" for flag in falses))
+    # Releases differ in what `false` means in a config file, so such flags are passed in a config file.
+    if false_flags := [flag for flag in flags if flag.is_false]:
+        config = folder / "config.yaml"
+        config.write_text("".join(f"{flag.name[2:]}: false\n" for flag in false_flags))
         words += ["--config", str(config)]
     return words
 
 
 def owned_arguments(deployment: Deployment, port: int) -> list[str]:
+    """Return the serve arguments that kvconform controls, such as the address. They come last."""
     return [
         *("--served-model-name", deployment.profile.name, WEIGHTLESS_ALIAS),
         *(f"--host={LOOPBACK}", f"--port={port}", ONE_PROCESS),

@@ -1,4 +1,4 @@
-"""Sending requests without waiting for earlier answers, and timing their streams."""
+"""Sends streamed requests concurrently, and times their tokens."""
 
 import asyncio
 import json
@@ -15,11 +15,11 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from kvconform.clients.http import Headers, HttpClient, HttpResponse
 from kvconform.engines.replies import TimedReply
-from kvconform.engines.vllm.api import COMPLETIONS, reply_in
+from kvconform.engines.vllm.api import COMPLETIONS, parse_completion
 from kvconform.support.documents import Document
 
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
-# Under the 5 s after which the server drops an idle connection, so that we never send into a closing one.
+# The server drops an idle connection after 5 s. Staying below that avoids sending into a closing one.
 _KEEP_ALIVE_S = 2
 _SPARE_EVENTS = 1000
 T = TypeVar("T")
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class OutgoingRequest:
+    """The body and the headers of a request that is ready to be sent."""
+
     body: Document
     headers: Headers
 
@@ -34,30 +36,32 @@ class OutgoingRequest:
 def replay(
     client: HttpClient, requests: Sequence[OutgoingRequest], due_s: Sequence[float], at_once: int
 ) -> list[TimedReply]:
-    """Send each request at its time. One failure ends the replay, as the cache's state is then unknown."""
+    """Send each request at its time. One failure ends the replay, since the cache's state is then unknown."""
     return _run(client, _replay(client, requests, due_s, at_once))
 
 
 def abort(client: HttpClient, requests: Sequence[OutgoingRequest], after_tokens: int) -> None:
+    """Send all requests at once, and abort them as `Target.abort` describes."""
     _run(client, _abort(client, requests, after_tokens))
 
 
 def _run(client: HttpClient, sending: Coroutine[None, None, T]) -> T:
+    """Run a coroutine that sends requests, and turn its first connection error into an `EngineError`."""
     try:
         with closing(sending):
-            client.refuse_if_lost()
+            client.raise_if_unreachable()
             return asyncio.run(sending)
     except ExceptionGroup as group:
         first = group.exceptions[0]
         if isinstance(first, HttpProcessingError):
-            raise client.error("a stream held a line that is too long, or damaged") from None
-        raise (
-            client.lose(first) if isinstance(first, aiohttp.ClientError | TimeoutError) else first
-        ) from None
+            raise client.error("the server's stream held a line that is too long, or damaged") from None
+        if isinstance(first, aiohttp.ClientError | TimeoutError):
+            raise client.lose(first) from None
+        raise first from None
 
 
-def _trust(client: HttpClient) -> ssl.SSLContext | bool:
-    if not (path := client.authorities):
+def _ssl_context(client: HttpClient) -> ssl.SSLContext | bool:
+    if not (path := client.ca_bundle):
         return True
     return (
         ssl.create_default_context(capath=path) if path.is_dir() else ssl.create_default_context(cafile=path)
@@ -66,7 +70,7 @@ def _trust(client: HttpClient) -> ssl.SSLContext | bool:
 
 def _session(client: HttpClient) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=_trust(client)),
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=_ssl_context(client)),
         timeout=aiohttp.ClientTimeout(),
         headers=client.headers | {"Content-Type": "application/json"},
         trust_env=client.uses_proxies,
@@ -80,18 +84,24 @@ def _payload(request: OutgoingRequest) -> bytes:
 async def _replay(
     client: HttpClient, requests: Sequence[OutgoingRequest], due_s: Sequence[float], at_once: int
 ) -> list[TimedReply]:
-    payloads, places = list(map(_payload, requests)), asyncio.Semaphore(at_once)
+    payloads = list(map(_payload, requests))
+    slots = asyncio.Semaphore(at_once)
     async with _session(client) as session:
         origin = time.perf_counter()
 
         async def send(index: int) -> TimedReply:
-            async with places:
+            async with slots:
                 sent = time.perf_counter()
-                tokens_at, last = await _stream(session, client, requests[index], payloads[index])
-            times = (sent, tokens_at[0], tokens_at[-1], time.perf_counter())
+                token_times, usage_event = await _stream(session, client, requests[index], payloads[index])
+            times = (sent, token_times[0], token_times[-1], time.perf_counter())
             sent, first_token, last_token, ended = (moment - origin for moment in times)
             return TimedReply(
-                due_s[index], sent, first_token, last_token, ended, reply_in(client, last, None)
+                due_s[index],
+                sent,
+                first_token,
+                last_token,
+                ended,
+                parse_completion(client, usage_event, None),
             )
 
         tasks = {}
@@ -107,16 +117,22 @@ async def _abort(client: HttpClient, requests: Sequence[OutgoingRequest], after_
     tokens = [0] * len(requests)
 
     def count_a_token(index: int) -> None:
-        """Those that wait go first. Else they would start, and what an abort interrupts would be luck."""
+        """Count a token, and abort the requests that are due.
+
+        Waiting requests are aborted first. Otherwise they would start, and chance would decide what an abort
+        interrupts.
+        """
         tokens[index] += 1
-        for task, given in zip(tasks, tokens, strict=True):
-            if sum(tokens) == after_tokens * (2 if given else 1):
+        for task, received in zip(tasks, tokens, strict=True):
+            if sum(tokens) == after_tokens * (2 if received else 1):
                 task.cancel()
 
     async with _session(client) as session, asyncio.TaskGroup() as group:
         tasks += (
-            group.create_task(_stream(session, client, one, _payload(one), partial(count_a_token, index)))
-            for index, one in enumerate(requests)
+            group.create_task(
+                _stream(session, client, request, _payload(request), partial(count_a_token, index))
+            )
+            for index, request in enumerate(requests)
         )
 
 
@@ -127,9 +143,10 @@ async def _stream(
     payload: bytes,
     on_token: Callable[[], None] = lambda: None,
 ) -> tuple[list[float], Document]:
-    """When each token came, and the event with the usage."""
-    tokens_at, usage = [], None
-    url, most_events = client.url + COMPLETIONS, request.body["max_tokens"] + _SPARE_EVENTS
+    """Stream one completion, and return the arrival time of each token and the event with the usage."""
+    token_times, usage = [], None
+    url = client.url + COMPLETIONS
+    max_events = request.body["max_tokens"] + _SPARE_EVENTS
     async with (
         asyncio.timeout(client.timeout_s) as limit,
         session.post(url, data=payload, headers=request.headers, allow_redirects=False) as response,
@@ -140,27 +157,27 @@ async def _stream(
         async for line in response.content:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                 continue
-            event = _event(client, line[5:])
+            event = _parse_event(client, line[5:])
             usage = event if event.get("usage") else usage
             if event.get("choices"):
-                tokens_at.append(time.perf_counter())
+                token_times.append(time.perf_counter())
                 on_token()
-                # Only a token earns more time. A proxy's keep-alive comments can go on without end.
+                # Only a token extends the timeout, since a proxy can send keep-alive comments forever.
                 limit.reschedule(asyncio.get_running_loop().time() + client.timeout_s)
-            if len(tokens_at) > most_events:
-                raise client.error("a stream went on far past the tokens that were asked for")
-    if not (tokens_at and usage):
-        raise client.error("a stream ended without its tokens or its usage")
-    return tokens_at, usage
+            if len(token_times) > max_events:
+                raise client.error("the server's stream went on far past the tokens that were asked for")
+    if not (token_times and usage):
+        raise client.error("the server's stream ended without its tokens or its usage")
+    return token_times, usage
 
 
-def _event(client: HttpClient, data: bytes) -> Document:
+def _parse_event(client: HttpClient, data: bytes) -> Document:
     try:
         event = json.loads(data)
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict):
-        raise client.error("a stream held an event that is not a JSON object")
+        raise client.error("the server's stream held an event that is not a JSON object")
     if "error" in event:
-        raise client.error("a stream ended in an error", str(event["error"]))
+        raise client.error("the server's stream ended in an error", str(event["error"]))
     return event

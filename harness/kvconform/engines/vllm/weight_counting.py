@@ -1,4 +1,4 @@
-"""Counting the weights of a profile that states none, in the model that vLLM builds on the meta device."""
+"""Counts the weights of a profile that states none, by having vLLM build the model on the meta device."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -9,7 +9,7 @@ import msgspec
 
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.choice import EngineChoice
-from kvconform.engines.vllm.launch import LONE_TIMEOUT_S, Launcher
+from kvconform.engines.vllm.launch import STANDALONE_TIMEOUT_S, Launcher
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
@@ -25,7 +25,7 @@ _FILE = "weights.json"
 
 
 def with_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher | None = None) -> Profile:
-    """Return the profile with its weights. `launcher` is of the release to ask first.
+    """Return the profile with its weights, counted by `launcher`'s release if that can build the model.
 
     The first count for a config is kept on disk, so that both sides of a gate have the same step times.
     """
@@ -33,14 +33,19 @@ def with_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launch
         return profile
 
     def count(folder: Path) -> None:
-        (folder / _FILE).write_bytes(msgspec.json.encode(_counted_by_any(profile, tokenizer, launcher)))
+        (folder / _FILE).write_bytes(
+            msgspec.json.encode(_count_with_any_release(profile, tokenizer, launcher))
+        )
 
     folder = build_once(cache_dir("weights", f"v1-{config_hash(profile.config)}"), count)
     weights = msgspec.json.decode((folder / _FILE).read_bytes(), type=Weights)
     return replace(profile, weights=scaled_to_the_checkpoint(weights, profile.checkpoint_bytes))
 
 
-def _counted_by_any(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher | None) -> Weights:
+def _count_with_any_release(
+    profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher | None
+) -> Weights:
+    """Count the weights with `launcher`'s release, or else with the newest release that kvconform knows."""
     newest = EngineChoice(GATED_VLLM[-1])
     if launcher and has_reached(launcher.runtime.vllm, MODELS_BUILD_WITHOUT_A_GPU):
         try:
@@ -49,8 +54,11 @@ def _counted_by_any(profile: Profile, tokenizer: Tokenizer | None, launcher: Lau
             if launcher.runtime.vllm == newest.vllm:
                 raise
     say(f"Counting the weights of {profile.name} with vLLM {newest.vllm}, because its profile has none.")
-    with scratch_folder() as workspace, closing(Launcher(newest.runtime(workspace, LONE_TIMEOUT_S))) as own:
-        return counted_weights(profile, tokenizer, own)
+    with (
+        scratch_folder() as workspace,
+        closing(Launcher(newest.runtime(workspace, STANDALONE_TIMEOUT_S))) as newest_launcher,
+    ):
+        return counted_weights(profile, tokenizer, newest_launcher)
 
 
 def counted_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher) -> Weights:
@@ -60,7 +68,8 @@ def counted_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Lau
         with ExitStack() as stack:
             answer = launcher.ask(launcher.job(deployment, tokenizer, stack), AskTensors())
         tensors = [
-            Tensor(one.name, one.shape, needs_quantizing=one.needs_quantizing) for one in answer.tensors
+            Tensor(tensor.name, tensor.shape, needs_quantizing=tensor.needs_quantizing)
+            for tensor in answer.tensors
         ]
         if weights := weights_in(tensors, profile.config):
             return weights
@@ -73,14 +82,14 @@ def counted_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Lau
 
 
 def _ways_to_build(profile: Profile) -> Iterator[Deployment]:
-    """Yield the whole model first, and then the model without what may need a GPU or further files."""
+    """Yield deployments to try: the whole model first, then without what may need a GPU or more files."""
     profiles = [profile]
     if (plain := _without_quantization(profile.config)) != profile.config:
         profiles.append(replace(profile, name=f"{profile.name}-unquantized", config=plain))
-    for one in profiles:
-        if "vision_config" in one.config:
-            yield Deployment(one, takes_images=True)
-        yield Deployment(one)
+    for variant in profiles:
+        if "vision_config" in variant.config:
+            yield Deployment(variant, takes_images=True)
+        yield Deployment(variant)
 
 
 def _without_quantization(config: Document) -> Document:
