@@ -1,1 +1,1 @@
-"""Expected hits, from the trace alone."""
+"""This package computes the hits that a cache should give, from the trace alone."""

@@ -1,4 +1,4 @@
-"""One estimate for whichever caches are named."""
+"""Estimates each request's hit in vLLM's GPU cache, a cache tier behind it, both, or the ideal cache."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,15 +23,15 @@ IDEAL_BLOCK_SIZE = 16
 
 @dataclass(frozen=True)
 class Estimate:
-    """Hit tokens by request."""
+    """The estimated hit of each request, in tokens."""
 
     per_request: list[int]
     prompt_tokens: int
     block_size: int
     local: list[int] | None = None
-    """What vLLM's own cache finds."""
+    """The tokens that each request finds in vLLM's GPU cache."""
     external: list[int] | None = None
-    """What the second tier's lookup finds, whether or not vLLM has it too."""
+    """The tokens that each request's lookup finds in the second tier, whether or not vLLM has them too."""
 
     @property
     def hit_tokens(self) -> int:
@@ -47,10 +47,15 @@ class Estimate:
 
 @dataclass(frozen=True)
 class TierModel:
+    """The rules by which a cache tier behind vLLM's GPU cache is estimated."""
+
     hits: Callable[[Trace, Layout, Ints], Ints]
-    """From the hits of vLLM's own cache, what each lookup in the tier finds. It may raise NoEstimate."""
+    """A function from the hits in the GPU cache to the hits in the tier. It may raise `NoEstimate`."""
     counts_the_last_token: bool = False
-    """The last token is always computed, yet some usage counts it where the tier had the whole prompt."""
+    """True if a prompt that the tier holds in full is reported as fully cached.
+
+    vLLM always computes the last token nevertheless.
+    """
 
 
 LMCACHE = TierModel(lmcache_hits)
@@ -68,9 +73,9 @@ def estimate(
     chunk_size: int | None = None,
     lmcache_mode: str = "server",
 ) -> Estimate:
-    """Hits for requests sent one at a time to the named releases, or to the ideal cache if none is named.
+    """Estimate the hits of sequential requests on the named releases, or on the ideal cache if none is named.
 
-    A capacity left out means ample room. With both releases, vLLM's cache is in front of LMCache.
+    Without a capacity, a cache is unbounded. With both releases, vLLM's cache is in front of LMCache.
     """
     sizes = {
         "block_size": block_size,
@@ -109,7 +114,7 @@ def estimate(
 
 
 def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierModel | None = None) -> Estimate:
-    """Hits for requests sent one at a time, by the rules of the release `vllm`."""
+    """Estimate the hits of sequential requests on a layout, by the rules of the release `vllm`."""
     hits = local = np.zeros(len(trace), dtype=np.int64)
     if reason := why_not_modelled(layout, vllm):
         raise NoEstimate(reason)
@@ -119,7 +124,8 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierModel | N
     external = None
     if tier:
         external = tier.hits(trace, layout, local)
-        hits = np.minimum(np.maximum(local, external), trace.input_lengths - (not tier.counts_the_last_token))
+        max_hits = trace.input_lengths if tier.counts_the_last_token else trace.input_lengths - 1
+        hits = np.minimum(np.maximum(local, external), max_hits)
     return Estimate(
         per_request=hits.tolist(),
         prompt_tokens=int(trace.input_lengths.sum()),
@@ -132,7 +138,7 @@ def estimate_layout(trace: Trace, layout: Layout, vllm: str, tier: TierModel | N
 def estimate_ranks(
     trace: Trace, ranks: Ints, layout: Layout, vllm: str, tier: TierModel | None = None
 ) -> Estimate:
-    """As `estimate_layout`, where each request goes to the data-parallel rank that `ranks` names."""
+    """Estimate the hits of sequential requests that each go to the data-parallel rank given in `ranks`."""
     if not ranks.any():
         return estimate_layout(trace, layout, vllm, tier)
     parts = [
@@ -141,22 +147,25 @@ def estimate_ranks(
     ]
     places = np.argsort(np.argsort(ranks, kind="stable"))
 
-    def in_order(by_rank: list[list[int] | None]) -> list[int]:
+    def in_trace_order(by_rank: list[list[int] | None]) -> list[int]:
         joined = [hit for hits in by_rank for hit in hits or ()]
         return [joined[place] for place in places] if joined else []
 
     return Estimate(
-        per_request=in_order([part.per_request for part in parts]),
+        per_request=in_trace_order([part.per_request for part in parts]),
         prompt_tokens=int(trace.input_lengths.sum()),
         block_size=layout.block_size,
-        local=in_order([part.local for part in parts]),
-        external=in_order([part.external for part in parts]) or None,
+        local=in_trace_order([part.local for part in parts]),
+        external=in_trace_order([part.external for part in parts]) or None,
     )
 
 
 def _local_hits(trace: Trace, layout: Layout, vllm: str) -> Ints:
-    rules, for_steps = vllm_rules(vllm), step_rules(vllm)
-    if layout.is_plain or not for_steps:
+    rules = vllm_rules(vllm)
+    scheduler_rules = step_rules(vllm)
+    if layout.is_plain or not scheduler_rules:
         return vllm_hits(trace, layout.block_size, layout.num_blocks, rules)
     requests = progress(requests_of(trace, layout), "estimating", len(trace))
-    return np.fromiter(stepped_hits(requests, layout, for_steps, rules.frees_unhashed_to_front), np.int64)
+    return np.fromiter(
+        stepped_hits(requests, layout, scheduler_rules, rules.frees_unhashed_to_front), np.int64
+    )

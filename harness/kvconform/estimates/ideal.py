@@ -1,4 +1,4 @@
-"""The cache that forgets nothing."""
+"""The hits of the ideal cache, which never evicts anything."""
 
 import numpy as np
 
@@ -6,17 +6,18 @@ from kvconform.traces.trace import Ints, Trace
 
 
 def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
-    """For each request, the longest prefix that it shares with any earlier one."""
+    """Return, for each request, the length of the longest prefix that it shares with an earlier request."""
     if trace.tokens:
         return trace.tokens.shared(
             trace.input_lengths, trace.known_lengths if with_replies else trace.input_lengths
         )
     shared = np.zeros(len(trace), dtype=np.int64)
-    seen = np.zeros(trace.node_count, dtype=np.int64)  # the prefix length reached within each node
+    # For each node of the prefix tree, this holds the longest prefix length reached within it so far.
+    seen = np.zeros(trace.node_count, dtype=np.int64)
     nodes_so_far = 0
     for index, length in enumerate(trace.input_lengths.tolist()):
         path = trace.path(index)
-        # Ids grow along a path and in order of first use, so the known ones come first.
+        # Node ids grow along a path and in order of first use, so the nodes seen before come first.
         known = int(path.searchsorted(nodes_so_far))
         if known:
             shared[index] = min(seen[path[known - 1]], length)
@@ -27,4 +28,5 @@ def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
 
 
 def ideal_hits(trace: Trace, block_size: int, with_replies: bool = False) -> Ints:
+    """Return each request's hit in a cache that never evicts, rounded down to whole blocks."""
     return shared_tokens(trace, with_replies) // block_size * block_size

@@ -1,4 +1,4 @@
-"""The least that a working cache hits, by no release's rules.
+"""Computes a lower bound on the hits of any working cache, without using any release's rules.
 
 docs/concepts/cache-models.md gives the reasoning.
 """
@@ -11,89 +11,102 @@ from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
 from kvconform.traces.trace import Ints, Trace
 from kvconform.weightless.protocol import KvCacheGroup
 
-# A request may leave a point to resume at where it parts from another, and at the ends of prompt and output.
-_POINTS_OF_A_REQUEST = 3
-_SHARE_THAT_A_TIER_KEEPS = 0.5  # LMCache evicts long before it is full
-_LEAST_SHARE = 0.6  # docs/concepts/cache-models.md has what working releases reach
+# A request may cache three points to resume at: where it diverges from another request, the end of its
+# prompt, and the end of its output.
+_RESUME_POINTS = 3
+_USABLE_TIER_SHARE = 0.5  # LMCache evicts long before it is full.
+_MIN_REUSED_SHARE = 0.6  # docs/concepts/cache-models.md gives the shares that working releases reach.
 _NEVER = -1
 
 
 def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
     """Describe each cache in which sequential requests hit far less than its lower bound."""
-    own, in_tiers = own_floor(trace, layout), tier_floor(trace, layout)
-    for cache, floor in (("the cache", own), ("only its second tier", in_tiers * (in_tiers > own))):
-        given = np.minimum(hits, floor)
-        if given.sum() < _LEAST_SHARE * floor.sum():
+    gpu_bound, tier_bound = own_floor(trace, layout), tier_floor(trace, layout)
+    tier_only = np.where(tier_bound > gpu_bound, tier_bound, 0)
+    for cache, bound in (("the cache", gpu_bound), ("only the second cache tier", tier_only)):
+        reused = np.minimum(hits, bound)
+        if reused.sum() < _MIN_REUSED_SHARE * bound.sum():
             yield (
-                f"{what} reused {given.sum():,} of the {floor.sum():,} repeated tokens that {cache} has room "
-                f"for. {np.count_nonzero((floor > 0) & (given == 0))} of {np.count_nonzero(floor)} repeats "
-                "hit nothing."
+                f"{what} reused {reused.sum():,} of the {bound.sum():,} repeated tokens that {cache} is "
+                f"large enough to keep. {np.count_nonzero((bound > 0) & (reused == 0))} of the "
+                f"{np.count_nonzero(bound)} requests that repeat such tokens hit nothing."
             )
 
 
 def own_floor(trace: Trace, layout: Layout) -> Ints:
-    """For each request, sent one at a time, what vLLM's own cache has room to give."""
+    """Return a lower bound on each sequential request's hit in vLLM's GPU cache."""
     if not layout.prefix_caching:
         return np.zeros(len(trace), dtype=np.int64)
     lengths = trace.input_lengths + trace.output_lengths
     kept = np.sum([_blocks_kept(group, lengths) for group in layout.groups], axis=0)
-    in_steps = np.sum([_blocks_in_steps(group, lengths, layout) for group in layout.groups], axis=0)
-    room = None if layout.num_blocks is None else layout.num_blocks - 1 - in_steps
-    blocks = _repeated_blocks(trace, layout.block_size, _oldest_with_room(kept, room), layout)
+    while_running = np.sum([_blocks_while_running(group, lengths, layout) for group in layout.groups], axis=0)
+    capacity = None if layout.num_blocks is None else layout.num_blocks - 1 - while_running
+    blocks = _repeated_blocks(trace, layout.block_size, _oldest_that_fits(kept, capacity), layout)
     return blocks * layout.block_size
 
 
 def tier_floor(trace: Trace, layout: Layout) -> Ints:
-    """The same for the tiers behind it."""
-    floor = np.zeros(len(trace), dtype=np.int64)
+    """Return a lower bound on each sequential request's hit in the cache tiers behind the GPU cache."""
+    bound = np.zeros(len(trace), dtype=np.int64)
     for tier in layout.tiers:
         kept = -(-(trace.input_lengths + trace.output_lengths) // tier.chunk_size)
-        kept *= 1 if tier.kind == "lmcache" else len(layout.groups)  # vLLM's tiers count each group's chunks
-        room = tier.num_chunks and int(tier.num_chunks * _SHARE_THAT_A_TIER_KEEPS)
-        chunks = _repeated_blocks(trace, tier.chunk_size, _oldest_with_room(kept, room), layout)
-        floor = np.maximum(floor, chunks * tier.chunk_size)
-    return floor
+        if tier.kind != "lmcache":
+            kept *= len(layout.groups)  # vLLM's built-in tiers count each group's chunks separately.
+        capacity = None if tier.num_chunks is None else int(tier.num_chunks * _USABLE_TIER_SHARE)
+        chunks = _repeated_blocks(trace, tier.chunk_size, _oldest_that_fits(kept, capacity), layout)
+        bound = np.maximum(bound, chunks * tier.chunk_size)
+    return bound
 
 
-def _reach(group: KvCacheGroup) -> int | None:
-    """The blocks that it needs to resume at one point. None for all that come before it."""
+def _blocks_to_resume(group: KvCacheGroup) -> int | None:
+    """Return how many blocks a group needs to resume at one point, or None if it needs all earlier blocks."""
     if group.kind == SLIDING_WINDOW and group.window:
         return -(-group.window // group.block_size) + 1
     return 1 if group.kind == MAMBA and not group.saves_every_state else None
 
 
 def _blocks_kept(group: KvCacheGroup, lengths: Ints) -> Ints:
-    whole, reach = -(-lengths // group.block_size), _reach(group)
-    # The windows before the two ends overlap, so one is enough for both.
-    points = _POINTS_OF_A_REQUEST - (group.kind == SLIDING_WINDOW)
-    return whole if reach is None else np.minimum(whole, points * reach)
+    """Return how many blocks each request may leave cached in a group."""
+    all_blocks = -(-lengths // group.block_size)
+    blocks_per_point = _blocks_to_resume(group)
+    # The sliding windows before the prompt's end and the output's end overlap, so they count as one.
+    points = _RESUME_POINTS - 1 if group.kind == SLIDING_WINDOW else _RESUME_POINTS
+    return all_blocks if blocks_per_point is None else np.minimum(all_blocks, points * blocks_per_point)
 
 
-def _blocks_in_steps(group: KvCacheGroup, lengths: Ints, layout: Layout) -> Ints:
-    """What a request holds only while it runs."""
-    drafts = layout.speculation.drafts if layout.speculation else 0
-    passing = np.minimum(lengths, layout.prefill_chunk) if group.kind == SLIDING_WINDOW else lengths * 0
-    return -(-(passing + drafts) // group.block_size) + group.spare_blocks + (group.kind == MAMBA)
+def _blocks_while_running(group: KvCacheGroup, lengths: Ints, layout: Layout) -> Ints:
+    """Return how many more blocks each request holds in a group only while it runs."""
+    speculative_tokens = layout.speculation.drafts if layout.speculation else 0
+    if group.kind == SLIDING_WINDOW:
+        step_tokens = np.minimum(lengths, layout.prefill_chunk)
+    else:
+        step_tokens = np.zeros_like(lengths)
+    state_blocks = 1 if group.kind == MAMBA else 0
+    return -(-(step_tokens + speculative_tokens) // group.block_size) + group.spare_blocks + state_blocks
 
 
-def _oldest_with_room(kept: Ints, room: Ints | int | None) -> Ints:
-    """For each request, the first from which all up to itself fit together, even if they shared nothing."""
-    if room is None:
+def _oldest_that_fits(kept: Ints, capacity: Ints | int | None) -> Ints:
+    """Return, for each request, the oldest request that cannot have been evicted yet.
+
+    All requests from that one to this one fit into `capacity` together, even if they share nothing.
+    """
+    if capacity is None:
         return np.zeros(len(kept), dtype=np.int64)
-    after = np.cumsum(kept)
-    return np.searchsorted(after - kept, after - room)
+    cumulative = np.cumsum(kept)
+    return np.searchsorted(cumulative - kept, cumulative - capacity)
 
 
 def _repeated_blocks(trace: Trace, size: int, oldest: Ints, layout: Layout) -> Ints:
+    """Return how many blocks each request must be able to reuse from the requests since `oldest`."""
     resumes_anywhere = all(group.kind == FULL_ATTENTION for group in layout.groups) and not layout.unknowns
     last_sent, last_point = (np.full(trace.key_count(size), _NEVER, dtype=np.int32) for _ in range(2))
     blocks = np.zeros(len(trace), dtype=np.int64)
     for index, length in enumerate(trace.input_lengths.tolist()):
-        keys = trace.block_keys(index, size)[: (length - 1) // size]  # the last token is always computed
+        keys = trace.block_keys(index, size)[: (length - 1) // size]  # The last token is always computed.
         shared = keys[: np.count_nonzero(last_sent[keys] >= oldest[index])]
         points = np.flatnonzero(last_point[shared] >= oldest[index])
         blocks[index] = len(shared) if resumes_anywhere else points.max(initial=-1) + 1
         last_sent[keys] = last_point[keys[-1:]] = last_point[shared[-1:]] = index
     # With draft layers, some releases give up the last block.
     may_drop = layout.unknowns or (layout.speculation and layout.speculation.has_draft_layers)
-    return np.maximum(blocks - bool(may_drop), 0)
+    return np.maximum(blocks - 1, 0) if may_drop else blocks

@@ -1,4 +1,7 @@
-"""vLLM's own CPU tier, for requests sent one at a time. docs/concepts/cache-models.md states the rules."""
+"""Estimates the hits of vLLM's CPU offloading tier for sequential requests.
+
+docs/concepts/cache-models.md states the rules.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -7,7 +10,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from kvconform.errors import NoEstimate
-from kvconform.estimates.lru import Chunks, held_in_a_row, output_keys, touch_tail_to_head
+from kvconform.estimates.lru import Chunks, count_leading_hits, output_keys, touch_tail_to_head
 from kvconform.layout import Layout
 from kvconform.releases import OFFLOAD_RULES, OffloadRules, offload_rules
 from kvconform.support.progress import progress
@@ -15,25 +18,27 @@ from kvconform.traces.trace import Ints, Trace
 
 
 def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
-    """Where each hit ends, once this tier has extended that of vLLM's own cache."""
-    rules, size, capacity = _rules(layout), layout.tiers[0].chunk_size, layout.tiers[0].num_chunks
+    """Return each request's hit after the CPU tier has extended the GPU cache's hit `local`."""
+    rules = _rules(layout)
+    size, capacity = layout.tiers[0].chunk_size, layout.tiers[0].num_chunks
     assert capacity
     lengths = trace.input_lengths + trace.output_lengths
     if lengths.max() // size > capacity:
         raise NoEstimate(
             f"request {lengths.argmax()} has {lengths.max()} tokens, and the CPU tier holds only "
-            f"{capacity * size}. Give the tier room for its longest request"
+            f"{capacity * size}. Make the CPU tier large enough for the longest request"
         )
     held: Chunks = OrderedDict()
     hits = []
     for index in progress(range(len(trace)), "estimating"):
-        keys, own = trace.block_keys(index, size).tolist(), int(local[index]) // size
-        hit = own + held_in_a_row(held, keys[own:])
+        keys = trace.block_keys(index, size).tolist()
+        local_chunks = int(local[index]) // size
+        hit = local_chunks + count_leading_hits(held, keys[local_chunks:])
         hits.append(hit)
-        has_loaded = hit > own
-        used = keys[own:] if has_loaded and not rules.refreshes_the_head else keys
+        has_fetched = hit > local_chunks
+        used = keys[local_chunks:] if has_fetched and not rules.refreshes_the_head else keys
         touch_tail_to_head(held, used)
-        _store(held, capacity, keys[hit:] if has_loaded else keys, used)
+        _store(held, capacity, keys[hit:] if has_fetched else keys, used)
         if rules.stores_output:
             # The scheduler runs a step ahead, so it never sees the last token that is computed.
             for key in output_keys(trace, index, size, unseen=1):
@@ -43,6 +48,7 @@ def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
 
 
 def _rules(layout: Layout) -> OffloadRules:
+    """Return the release's offloading rules, or raise `NoEstimate` if none cover this layout."""
     vllm = layout.tiers[0].version
     if not layout.is_plain or layout.tiers[0].mode:
         raise NoEstimate(
@@ -57,8 +63,10 @@ def _rules(layout: Layout) -> OffloadRules:
 
 
 def _store(held: Chunks, capacity: int, offered: list[Hashable], used: list[Hashable]) -> None:
+    """Store the missing chunks of `offered`, evicting the oldest other chunks, and then touch `used`."""
     if new := [key for key in offered if key not in held]:
-        protected, excess = set(offered), max(len(held) + len(new) - capacity, 0)
+        protected = set(offered)
+        excess = max(len(held) + len(new) - capacity, 0)
         for key in list(itertools.islice((key for key in held if key not in protected), excess)):
             del held[key]
         held.update(dict.fromkeys(new))

@@ -1,4 +1,4 @@
-"""The most that any cache can hit, whatever the order in which overlapping requests run."""
+"""Computes an upper bound on any cache's hits, whatever the order in which concurrent requests run."""
 
 from dataclasses import dataclass
 
@@ -19,15 +19,18 @@ class UpperBounds:
 
 
 def upper_bounds(trace: Trace, layout: Layout, may_be_overtaken: NDArray[np.bool_]) -> UpperBounds:
-    """`trace` is in the order of sending. A request that may be overtaken can also reuse later ones."""
+    """Return the upper bounds for a trace whose requests are in the order of sending.
+
+    A request that later requests may overtake can also reuse their prefixes.
+    """
     if not (layout.prefix_caching or layout.tiers):
         return UpperBounds([0] * len(trace), 0)
     unit = 1 if layout.unknowns or layout.tiers else layout.block_size
-    most = earlier = ideal_hits(trace, unit, with_replies=True)
+    max_hits = earlier = ideal_hits(trace, unit, with_replies=True)
     if may_be_overtaken.any():
         later = ideal_hits(trace.select(np.arange(len(trace))[::-1]), unit, with_replies=True)[::-1]
-        most = np.where(may_be_overtaken, np.maximum(earlier, later), earlier)
-    if not layout.tiers:  # the last token is always computed, although some KV connectors count it
-        most = np.minimum(most, (trace.input_lengths - 1) // unit * unit)
+        max_hits = np.where(may_be_overtaken, np.maximum(earlier, later), earlier)
+    if not layout.tiers:  # The last token is always computed, although some KV connectors count it.
+        max_hits = np.minimum(max_hits, (trace.input_lengths - 1) // unit * unit)
     # Each distinct block is computed at least once, whichever request gets to it first.
-    return UpperBounds(most.tolist(), int(earlier.sum()))
+    return UpperBounds(max_hits.tolist(), int(earlier.sum()))

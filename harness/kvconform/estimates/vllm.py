@@ -1,4 +1,7 @@
-"""vLLM's prefix cache, for requests sent one at a time. docs/concepts/cache-models.md states the rules."""
+"""Estimates the hits of vLLM's prefix cache with full attention, for sequential requests.
+
+docs/concepts/cache-models.md states the rules.
+"""
 
 from collections import deque
 
@@ -12,18 +15,18 @@ from kvconform.traces.trace import Ints, Trace
 
 
 def blocks_held(trace: Trace, block_size: int) -> Ints:
-    """The last output token is never fed back, so it takes no room."""
+    """Return how many blocks each request holds. Its last output token is never fed back, so it has no KV."""
     return -(-(trace.input_lengths + trace.output_lengths - 1) // block_size)
 
 
 def vllm_hits(trace: Trace, block_size: int, num_blocks: int | None, rules: VllmRules) -> Ints:
-    """Each request's `cached_tokens`, with `num_blocks` as vLLM counts them, or ample room for None."""
+    """Return each request's `cached_tokens`. `num_blocks` is as vLLM counts it, or None if unbounded."""
     # The last prompt token is always computed, since its logits are needed.
     reusable = (trace.input_lengths - 1) // block_size
     held = blocks_held(trace, block_size)
     if num_blocks is None or held.sum() < num_blocks:
-        ample: Ints = np.minimum(shared_tokens(trace, with_replies=True) // block_size, reusable)
-        return ample * block_size
+        without_eviction: Ints = np.minimum(shared_tokens(trace, with_replies=True) // block_size, reusable)
+        return without_eviction * block_size
     if held.max() >= num_blocks:
         index = int(np.argmax(held >= num_blocks))
         raise InputError(
@@ -62,6 +65,10 @@ class _FreeQueue:
         self.has_copies = np.zeros(key_count, dtype=np.bool_)
 
     def serve(self, keys: Ints, reusable: int, held: int, to_front: int) -> int:
+        """Run one request that holds `held` blocks, and return its hit in blocks.
+
+        At most `reusable` blocks can hit. `to_front` blocks are freed to the front of the queue.
+        """
         positions = self._positions(keys[:reusable])
         missing = positions < self.front
         hit = int(missing.argmax()) if missing.any() else reusable
@@ -70,7 +77,7 @@ class _FreeQueue:
 
         self.empty += to_front
         self.back += held - to_front
-        freed_at = self.back - 1 - np.arange(len(keys))  # tail first, so the head is last to go
+        freed_at = self.back - 1 - np.arange(len(keys))  # The tail is freed first, so it is evicted first.
         duplicate = np.zeros(len(keys), dtype=np.bool_)
         duplicate[hit:] = self._positions(keys[hit:]) >= self.front
         if duplicate.any():
@@ -82,6 +89,7 @@ class _FreeQueue:
         return hit
 
     def _positions(self, keys: Ints) -> Ints:
+        """Return each key's position on the tape, moving on to a newer copy where the oldest was evicted."""
         for key in keys[self.has_copies[keys]].tolist():
             copies = self.copies[key]
             while copies and self.position[key] < self.front:
@@ -92,6 +100,7 @@ class _FreeQueue:
         return self.position[keys].astype(np.int64)
 
     def _take(self, count: int) -> None:
+        """Take `count` blocks from the front of the queue, skipping holes."""
         from_empty = min(count, self.empty)
         self.empty -= from_empty
         count -= from_empty

@@ -1,4 +1,4 @@
-"""Requests as a cache sees them: two lengths, and a name for each block."""
+"""Reduces each request to what a cache sees: its prompt and output lengths, and a name for each block."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,12 @@ from kvconform.traces.trace import Trace
 
 @dataclass(frozen=True)
 class CacheRequest:
+    """One request's prompt and output lengths in tokens, and the names of its blocks."""
+
     prompt: int
     output: int
     names: Mapping[int, Sequence[Hashable]]
-    """By block size, for the whole blocks of prompt and output. Names are equal when the prefixes are."""
+    """The names of the full blocks of prompt and output, by block size. Equal names mean equal prefixes."""
 
 
 def requests_of(trace: Trace, layout: Layout) -> Iterator[CacheRequest]:
@@ -25,7 +27,10 @@ def requests_of(trace: Trace, layout: Layout) -> Iterator[CacheRequest]:
 
 
 def _names(trace: Trace, index: int, block_size: int, ahead: int) -> list[Hashable]:
-    """Equal prompts are taken to have equal outputs, where the trace does not know them."""
+    """Return the names of a request's full blocks. Each also covers the `ahead` tokens after its block.
+
+    Where the trace does not know the outputs, equal prompts are assumed to have equal outputs.
+    """
     prompt, output = int(trace.input_lengths[index]), int(trace.output_lengths[index])
     known = prompt + (int(trace.tokens.replies[index]) if trace.tokens else 0)
     last_tokens = np.arange(block_size - 1 + ahead, prompt + output, block_size)

@@ -1,4 +1,4 @@
-"""Each release's rules for the step-by-step estimate. The list is frozen, and gains no release."""
+"""Each release's rules for the step-by-step estimate. The list is frozen, so no release is added."""
 
 from dataclasses import dataclass, replace
 
@@ -7,42 +7,48 @@ from kvconform.releases import series_of
 
 @dataclass(frozen=True)
 class StepRules:
-    """For windows, Mamba and speculation. docs/concepts/cache-models.md tells what each rule does to hits."""
+    """One release's rules for sliding-window attention, Mamba and speculative decoding.
+
+    docs/concepts/cache-models.md says what each rule does to hits.
+    """
 
     releases: tuple[str, ...]
-    """Those whose source was read. These rules change too often to lend them to a neighbour."""
+    """The releases whose source was read. The rules change too often to assume them for any other."""
 
-    # A lookup
+    # Rules for the cache lookup
     drafts_drop_a_block: bool = False
     """With draft layers, the last block that was found is not used."""
     mamba_finds_the_dropped_block: bool = False
-    """A bug: Mamba still looks at that block, so a hit can reach past the attention layers' KV."""
-    remembers_junctions: bool = True
-    """Where full attention found more than the other groups, they cache that point too."""
-    retains_the_prompts_end: bool = False
-    """They also cache the end of a prompt that fills its last block."""
+    """Mamba still looks up the dropped block.
 
-    # A step
+    This is a bug: a hit can reach past the attention layers' KV.
+    """
+    remembers_junctions: bool = True
+    """Where full attention found a longer prefix than the other groups, they cache that point too."""
+    retains_the_prompts_end: bool = False
+    """Sliding-window and Mamba groups also cache the end of a prompt that fills its last block."""
+
+    # Rules for a scheduler step
     frees_behind_finished_steps: bool = True
-    """Otherwise, behind all the steps that were scheduled."""
+    """Blocks are freed only behind finished steps, and not behind all scheduled steps."""
     first_step_has_draft_slots: bool = True
     pads_a_one_token_prefill: bool = False
-    """With drafts, so that it looks like a decode step."""
+    """A prefill of one token is padded with speculative tokens, so that it looks like a decode step."""
     counts_output_exactly: bool = False
-    """The scheduler counts each step in flight, and takes back the drafts past an output's end."""
+    """The scheduler counts each step in flight, and takes back speculative tokens past an output's end."""
 
-    # Mamba
+    # Rules for Mamba
     mamba_waits_for_drafts: bool = False
-    """It frees a state later by as many tokens as there are drafts."""
+    """A Mamba state is freed later, by the number of speculative tokens."""
     mamba_frees_past_gaps: bool = False
     mamba_saves_in_step: bool = False
     mamba_follows_conversations: bool = False
-    """It caches the last state that an output completed, and evicts first that of two turns back."""
+    """The last Mamba state of an output is cached, and the state of two turns back is evicted first."""
     mamba_detaches_checkpoints: bool = False
-    """A state that is saved within a step has a block outside the request's table, which is free at once."""
+    """A Mamba state saved within a step gets a block outside the block table, which is freed at once."""
 
 
-# Read from v1/core/single_type_kv_cache_manager.py, kv_cache_coordinator.py and sched/ in each wheel.
+# These come from v1/core/single_type_kv_cache_manager.py, kv_cache_coordinator.py and sched/ in each wheel.
 _STEPS_OF_0_35 = StepRules(
     releases=("0.35",),
     retains_the_prompts_end=True,
