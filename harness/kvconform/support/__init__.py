@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing about caches."""
+"""General helpers for files, limits and progress, which know nothing about KV caches."""

@@ -1,4 +1,4 @@
-"""Reading files, with clear errors."""
+"""Reads files within size limits, and turns each failure into an error that names the file."""
 
 import gzip
 import hashlib
@@ -22,7 +22,7 @@ ZSTD_SUFFIXES = (".zst", ".zstd")
 
 
 class TruncatedFile(InputError):
-    """A packed file ends early, as it does while it is being written."""
+    """A compressed file ends early, which also happens while it is still being written."""
 
 
 @contextmanager
@@ -33,22 +33,23 @@ def reading(path: Path) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError) as error:
-        kind = TruncatedFile if isinstance(error, EOFError) else InputError
-        raise kind(
-            f"{path}: truncated or damaged {'gzip' if is_gzip(path) else 'zstd'} data: {error}"
-        ) from None
+        error_type = TruncatedFile if isinstance(error, EOFError) else InputError
+        compression = "gzip" if is_gzip(path) else "zstd"
+        raise error_type(f"{path}: truncated or damaged {compression} data: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """A path as someone typed it, with ~ for a home folder."""
+    """Return a path that the user typed, with ~ expanded to the home folder."""
     if "\0" in os.fspath(text):
         raise InputError(f"{text!r}: a path cannot hold a NUL character")
     try:
         return Path(text).expanduser()
     except RuntimeError:
-        raise InputError(f"{text}: there is no such user, or it has no home folder") from None
+        raise InputError(
+            f"{text}: there is no such user, or the user has no home folder. Give the full path."
+        ) from None
 
 
 def is_gzip(path: Path) -> bool:
@@ -57,17 +58,24 @@ def is_gzip(path: Path) -> bool:
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
-    """A UTF-8 file, unpacked if it is named .gz or .zst."""
-    opener: Any = gzip.open if is_gzip(path) else zstd.open if path.suffix.lower() in ZSTD_SUFFIXES else open
+    """Open a UTF-8 file for reading, and decompress it if its name ends in .gz or .zst."""
+    opener: Any = open
+    if is_gzip(path):
+        opener = gzip.open
+    elif path.suffix.lower() in ZSTD_SUFFIXES:
+        opener = zstd.open
     with reading(path), opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
         yield file
 
 
-def whole_text(path: Path, most_characters: int) -> str:
+def whole_text(path: Path, max_characters: int) -> str:
+    """Return all of a file's text, or raise InputError if it has more than `max_characters`."""
     with open_text(path) as file:
-        text = file.read(most_characters + 1)
-    if len(text) > most_characters:
-        raise InputError(f"{path}: over the limit of {most_characters:,} characters")
+        text = file.read(max_characters + 1)
+    if len(text) > max_characters:
+        raise InputError(
+            f"{path}: over the limit of {max_characters:,} characters. Check that this is the right file."
+        )
     return text
 
 
@@ -77,10 +85,12 @@ def text_lines(path: Path) -> Iterator[str]:
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    """Yield an open file's lines, and raise InputError at a line that is over the length limit."""
     for number, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), ""), 1):
         if len(line) > limits.LINE_CHARACTERS:
             raise InputError(
-                f"{path}, line {number}: over the limit of {limits.LINE_CHARACTERS:,} characters a line"
+                f"{path}, line {number}: over the limit of {limits.LINE_CHARACTERS:,} characters per line. "
+                "Check that the file has one record on each line."
             )
         yield line
 
@@ -91,9 +101,13 @@ def file_sha256(path: Path) -> str:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Every file at any depth, in order. Links are followed, and a folder that cannot be read is an error."""
+    """Return every file in a folder at any depth, sorted.
+
+    Symbolic links are followed, and a folder that cannot be read raises InputError.
+    """
     files: list[Path] = []
-    seen, pending = set(), [folder]
+    seen = set()
+    pending = [folder]
     while pending:
         current = pending.pop()
         with reading(current):
@@ -101,5 +115,8 @@ def files_under(folder: Path) -> list[Path]:
                 continue
             seen.add(real)
             for path in sorted(current.iterdir(), reverse=True):
-                (pending if path.is_dir() else files).append(path)
+                if path.is_dir():
+                    pending.append(path)
+                else:
+                    files.append(path)
     return sorted(files)

@@ -1,4 +1,4 @@
-"""How uv is run: with the user's package index, and with none of the settings of the user's project."""
+"""Sets up uv to use the user's package index, but none of the settings of the user's project."""
 
 import os
 import tempfile
@@ -10,14 +10,17 @@ _INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
 
 
 def uv_environment() -> dict[str, str]:
-    """Return our environment, in which pip's index is uv's too, unless uv has its own."""
+    """Return the environment variables for uv, with pip's index as uv's unless uv has an index set."""
     index = None if any(map(os.environ.get, _INDEX_VARIABLES)) else os.environ.get("PIP_INDEX_URL")
     return {**os.environ, **({"UV_DEFAULT_INDEX": index} if index else {})}
 
 
 @contextmanager
 def folder_of_no_project() -> Iterator[Path]:
-    """Yield a folder to run uv in. uv applies the overrides of the nearest project above its folder."""
+    """Yield a temporary folder in which uv sees none of the user's project settings.
+
+    uv applies the overrides of the nearest project above its working folder, so this one is an empty project.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pyproject.toml").write_text("[tool.uv.workspace]\n")
         yield Path(folder)

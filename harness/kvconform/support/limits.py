@@ -1,4 +1,4 @@
-"""Bounds on input, far above real use. docs/reference/formats.md lists them."""
+"""Size limits on input, set far above real use. docs/reference/formats.md lists them."""
 
 LINE_CHARACTERS = 64 * 2**20
 CSV_COLUMNS = 2**18
@@ -28,6 +28,9 @@ SECONDS = 1_000_000
 ANSWER_BYTES = 128 * 2**20
 
 
-def prompt_characters(longest: int | None) -> int:
-    """For a server that takes this many tokens. No real text has 16 characters to a token."""
-    return max(PROMPT_CHARACTERS // 4, 16 * longest) if longest else PROMPT_CHARACTERS
+def prompt_characters(max_model_len: int | None) -> int:
+    """Return the limit on a prompt's characters for a server that takes `max_model_len` tokens.
+
+    It allows 16 characters per token, which no real text reaches.
+    """
+    return max(PROMPT_CHARACTERS // 4, 16 * max_model_len) if max_model_len else PROMPT_CHARACTERS

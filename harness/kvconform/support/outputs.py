@@ -1,4 +1,4 @@
-"""Writing whole or not at all, and never over something that is still needed."""
+"""Writes each output completely or not at all, and never over a file that is still needed."""
 
 import gzip
 import os
@@ -15,35 +15,44 @@ from kvconform.errors import InputError, WriteError
 from kvconform.support.files import is_gzip
 
 _STANDARD_OUTPUT = 1
-_MOST_LINKS = 40
-_FORMATS_NOT_WRITTEN = (".bz2", ".xz", ".zst", ".zstd", ".zip", ".parquet")
+_MAX_SYMLINKS = 40
+_UNSUPPORTED_SUFFIXES = (".bz2", ".xz", ".zst", ".zstd", ".zip", ".parquet")
 
 
 def refuse_clashes(outputs: Iterable[Path | None], inputs: Iterable[Path] = ()) -> None:
-    """Call this before the work, so that it is not done for nothing."""
-    taken = dict.fromkeys(map(_identity, inputs), "this is also an input")
+    """Raise InputError if an output would replace an input or another output, or has an unsupported suffix.
+
+    Call this before the work starts, so that the work is not wasted.
+    """
+    taken = dict.fromkeys(map(_identity, inputs), "this output file is also an input")
     for output in filter(None, outputs):
-        if output.suffix.lower() in _FORMATS_NOT_WRITTEN:
-            raise InputError(f"{output}: kvconform writes no {output.suffix} files. Name it .gz, or plainly.")
+        if output.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+            raise InputError(
+                f"{output}: kvconform writes no {output.suffix} files. "
+                "End the name in .gz to compress it, or leave that suffix out."
+            )
         if _is_device(output):
             continue
         if reason := taken.get(_identity(output)):
             raise InputError(f"{output}: {reason}. Write somewhere else.")
         if _open_descriptor(output) is None:
-            taken[_identity(output)] = "another output goes there too"
+            taken[_identity(output)] = "two outputs would be written to this file"
 
 
 def refuse_unwritable(outputs: Iterable[Path]) -> None:
+    """Raise InputError if a file cannot be written at one of these paths."""
     for path in outputs:
         with writing(path):
             nearest = next(parent for parent in path.absolute().parents if parent.exists())
             may_write = os.access(path if path.exists() else nearest, os.W_OK)
             if path.is_dir() or not nearest.is_dir() or not may_write:
-                raise InputError(f"{path}: cannot write a file there")
+                raise InputError(
+                    f"{path}: cannot write a file there. Name a file in a folder that you can write to."
+                )
 
 
 def _identity(path: Path) -> object:
-    """Equal for two names of one file, whether or not it exists yet."""
+    """Return a value that is equal for two paths to the same file, whether or not the file exists yet."""
     try:
         status = path.stat()
     except OSError:
@@ -52,13 +61,14 @@ def _identity(path: Path) -> object:
 
 
 def _is_device(path: Path) -> bool:
+    """Return whether the path exists and is not a regular file, such as a pipe or /dev/null."""
     with writing(path):
         return path.exists() and not path.is_file()
 
 
 def _open_descriptor(path: Path) -> int | None:
-    """The number of the open file that a name such as /dev/stdout stands for."""
-    for _ in range(_MOST_LINKS):
+    """Return the file descriptor that a path such as /dev/stdout stands for, or None for other paths."""
+    for _ in range(_MAX_SYMLINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
             return int(path.name)
         if not path.is_symlink():
@@ -67,14 +77,15 @@ def _open_descriptor(path: Path) -> int | None:
     return None
 
 
-def stream_beside(*outputs: Path | None) -> TextIO:
-    """Where to print, so that no message lands inside one of these outputs."""
+def message_stream(*outputs: Path | None) -> TextIO:
+    """Return the stream to print to: standard output, or standard error if an output file goes there."""
     is_taken = any(_open_descriptor(output) == _STANDARD_OUTPUT for output in filter(None, outputs))
     return sys.stderr if is_taken else sys.stdout
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a WriteError that names it."""
     try:
         yield
     except BrokenPipeError:
@@ -85,11 +96,11 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only when the block ends well."""
+    """Yield a binary file that replaces `path` only if the `with` block ends without an exception."""
     with writing(path):
         descriptor = _open_descriptor(path)
         if descriptor is not None or _is_device(path):
-            # These cannot be replaced. Opening a descriptor's name anew would also undo a shell's >>.
+            # A device cannot be replaced. Reopening a descriptor by its name would also undo a shell's >>.
             with path.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as file:
                 yield file
             return
@@ -99,7 +110,8 @@ def atomic_bytes(path: Path) -> Iterator[IO[bytes]]:
         try:
             with partial.open("wb") as file:
                 if target.exists():
-                    shutil.copymode(target, partial)  # a file of prompts may have been made private
+                    # The user may have made a file of prompts private.
+                    shutil.copymode(target, partial)
                 yield file
             partial.replace(target)
         finally:
@@ -108,7 +120,7 @@ def atomic_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """As `atomic_bytes`, and packed if it is named .gz."""
+    """Yield a file as `atomic_bytes` does, and compress it if its name ends in .gz."""
     with atomic_bytes(path) as file:
         if is_gzip(path):
             # Without a name or a time, the same content gives the same bytes.
@@ -119,6 +131,7 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a text file atomically, and compress it if its name ends in .gz."""
     with atomic_file(path) as file:
         file.write(text.encode())
 
@@ -138,7 +151,10 @@ def write_together(texts: Mapping[Path, str | None]) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """A folder beside `path` that becomes `path`, which must be absent or empty, when the block ends well."""
+    """Yield a staging folder that becomes `path` if the `with` block ends without an exception.
+
+    The staging folder is beside `path`, which must be absent or empty.
+    """
     with writing(path):
         partial = path.resolve().with_name(f".{uuid.uuid4().hex}.partial")
         partial.mkdir(parents=True)
@@ -151,7 +167,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_files(root: Path, names: tuple[str, ...]) -> Iterator[Path]:
-    """A staging folder whose `names` replace those under `root` together. Other files there stay."""
+    """Yield a staging folder whose files `names` then replace those under `root` all together.
+
+    Other files under `root` stay as they are.
+    """
     with writing(root):
         new_folders = {folder for name in names for folder in (root / name).parents if not folder.exists()}
         root.mkdir(parents=True, exist_ok=True)
@@ -163,13 +182,14 @@ def atomic_files(root: Path, names: tuple[str, ...]) -> Iterator[Path]:
             _swap_in(staging, root, names)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-            # Only those still empty go: another run may have written into a folder that this one made.
+            # Only empty folders are removed, because another run may have written into a new one.
             for folder in sorted(new_folders, reverse=True):
                 with suppress(OSError):
                     folder.rmdir()
 
 
 def _swap_in(staging: Path, root: Path, names: tuple[str, ...]) -> None:
+    """Move the staged files into `root`, and undo every move if one of them fails."""
     moves = []
     for index, name in enumerate(dict.fromkeys(names)):
         target = root / name

@@ -1,4 +1,4 @@
-"""What a long command is doing, and how much is left: a bar in a terminal, and plain lines elsewhere."""
+"""Shows what a long command is doing and how much is left, as a bar in a terminal or else as lines."""
 
 import math
 import os
@@ -15,88 +15,103 @@ from tqdm import tqdm
 
 T = TypeVar("T")
 FOLDER_VARIABLE = "KVCONFORM_PROGRESS"
-"""Where a run of the checks tells the gate that started it how far it is."""
-_LINE_AFTER_S, _REPEAT_AFTER_S = 3, 20
+"""The variable that names the folder in which a run of the checks reports progress to its parent process."""
+_LINE_AFTER_S = 3
+_REPEAT_AFTER_S = 20
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {n}/{total_fmt} {unit} [{elapsed}]{postfix}"
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
-    """Show a bar on standard error, if that is a terminal and the work takes over a second."""
+    """Yield the items, with a bar on standard error if that is a terminal and they take over a second."""
     total = total or (len(items) if isinstance(items, Sized) else None)
-    shown = tqdm(items, desc=label, total=total, unit=" requests", disable=None, delay=1, leave=False)
-    return _told(shown, label, total) if FOLDER_VARIABLE in os.environ else iter(shown)
+    bar = tqdm(items, desc=label, total=total, unit=" requests", disable=None, delay=1, leave=False)
+    return _report_each(bar, label, total) if FOLDER_VARIABLE in os.environ else iter(bar)
 
 
-def _told(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
-    with counting(label, total) as tell:
+def _report_each(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
+    """Yield the items, and report how many have been reached to the parent process."""
+    with counting(label, total) as report:
         for done, item in enumerate(items):
-            tell(done + 1)
+            report(done + 1)
             yield item
 
 
 @contextmanager
 def counting(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the number of the request that the work has reached."""
-    told_at = time.monotonic()
+    """Yield a function that reports which request the work has reached, at most once per second."""
+    reported_at = time.monotonic()
 
-    def tell(reached: int) -> None:
-        nonlocal told_at
-        if time.monotonic() > told_at + 1:
-            _tell("detail", f"{label} request {reached:,}" + (f" of {total:,}" if total else ""))
-            told_at = time.monotonic()
+    def report(reached: int) -> None:
+        nonlocal reported_at
+        if time.monotonic() > reported_at + 1:
+            _write_progress_file(
+                "detail", f"{label} request {reached:,}" + (f" of {total:,}" if total else "")
+            )
+            reported_at = time.monotonic()
 
     with detail(""):
-        yield tell
+        yield report
 
 
 @contextmanager
 def detail(text: str) -> Iterator[None]:
-    _tell("detail", text)
+    """Report `text` to the parent process as the current step, while the `with` block runs."""
+    _write_progress_file("detail", text)
     try:
         yield
     finally:
-        _tell("detail", "")
+        _write_progress_file("detail", "")
 
 
 def tell_activity(text: str) -> None:
-    _tell("activity", text)
+    """Report to the parent process what this run of the checks is working on."""
+    _write_progress_file("activity", text)
 
 
 def tell_count(done: int, total: int) -> None:
-    _tell("count", f"{done} {total}")
+    """Report to the parent process how many of the checks are done."""
+    _write_progress_file("count", f"{done} {total}")
 
 
-def _tell(name: str, text: str) -> None:
+def _write_progress_file(name: str, text: str) -> None:
+    """Replace one file in the progress folder, if the parent process named such a folder."""
     if FOLDER_VARIABLE in os.environ and threading.current_thread() is threading.main_thread():
-        with suppress(OSError):  # an xdist worker may be on another machine
-            (own := Path(os.environ[FOLDER_VARIABLE], f"{name}.{os.getpid()}")).write_text(text)
-            own.replace(own.with_name(name))
+        with suppress(OSError):  # An xdist worker may be on another machine.
+            partial = Path(os.environ[FOLDER_VARIABLE], f"{name}.{os.getpid()}")
+            partial.write_text(text)
+            partial.replace(partial.with_name(name))
 
 
 @dataclass(frozen=True)
 class ProgressStatus:
+    """What a task is doing, and how many of its units are done. A `total` of 0 means unknown."""
+
     activity: str
     done: int = 0
     total: int = 0
 
 
 def status_in(folder: Path) -> ProgressStatus:
-    activity, more, count = (
-        path.read_text() if (path := folder / name).exists() else ""
-        for name in ("activity", "detail", "count")
-    )
-    doing = ", ".join(filter(None, [activity or "collecting the checks", more]))
-    return ProgressStatus(doing, *map(int, count.split()))
+    """Return the status that a run of the checks has reported in its progress folder."""
+
+    def read(name: str) -> str:
+        path = folder / name
+        return path.read_text() if path.exists() else ""
+
+    activity = ", ".join(filter(None, [read("activity") or "collecting the checks", read("detail")]))
+    return ProgressStatus(activity, *map(int, read("count").split()))
 
 
 class ProgressMeter:
-    """Shows a status from a thread, so that it goes on while the caller waits for something."""
+    """Shows a task's status from a background thread, so that it updates while the caller waits."""
 
     def __init__(self, name: str, unit: str, status: Callable[[], ProgressStatus]) -> None:
-        self._name, self._unit, self._status = name, unit, status
+        self._name = name
+        self._unit = unit
+        self._status = status
         self._has_ended = threading.Event()
         self._thread = threading.Thread(
-            target=self._draw if sys.stderr.isatty() else self._write, daemon=True
+            target=self._draw_bar if sys.stderr.isatty() else self._print_lines, daemon=True
         )
 
     def __enter__(self) -> "ProgressMeter":
@@ -107,29 +122,35 @@ class ProgressMeter:
         self._has_ended.set()
         self._thread.join()
 
-    def _draw(self) -> None:
+    def _draw_bar(self) -> None:
         with tqdm(desc=self._name, unit=self._unit, bar_format=_BAR, leave=False, dynamic_ncols=True) as bar:
             while not self._has_ended.wait(0.2):
                 status = self._status()
-                bar.n, bar.total = status.done, status.total or None
+                bar.n = status.done
+                bar.total = status.total or None
                 bar.set_postfix_str(status.activity)
 
-    def _write(self) -> None:
+    def _print_lines(self) -> None:
+        """Print the status as plain lines: soon after the activity changes, and seldom while it does not."""
         started = time.monotonic()
-        written = -math.inf
-        shown = None
+        printed_at = -math.inf
+        printed_activity = None
         while not self._has_ended.wait(0.2):
-            status, now = self._status(), time.monotonic()
-            is_news = status.activity.partition(",")[0] != shown
-            is_finished = 0 < status.total == status.done and shown is not None
-            if not is_finished and now > written + (_LINE_AFTER_S if is_news else _REPEAT_AFTER_S):
-                left = f"{status.total - status.done} of {status.total} {self._unit} left, " * bool(
-                    status.total
-                )
+            status = self._status()
+            now = time.monotonic()
+            activity = status.activity.partition(",")[0]
+            delay_s = _REPEAT_AFTER_S if activity == printed_activity else _LINE_AFTER_S
+            is_finished = 0 < status.total == status.done and printed_activity is not None
+            if not is_finished and now > printed_at + delay_s:
+                left = ""
+                if status.total:
+                    left = f"{status.total - status.done} of {status.total} {self._unit} left, "
                 say(f"{self._name}: {status.activity} ({left}{now - started:.0f} s so far)")
-                shown, written = status.activity.partition(",")[0], now
+                printed_activity = activity
+                printed_at = now
 
 
 def say(text: str) -> None:
+    """Print a message on standard error without breaking a progress bar."""
     tqdm.write(f"kvconform: {text}", file=sys.stderr)
     sys.stderr.flush()

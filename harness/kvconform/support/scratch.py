@@ -21,12 +21,16 @@ def scratch_folder() -> Iterator[Path]:
         Path(name, ".new").open("w") as lock,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        Path(name, ".new").rename(Path(name, _LOCK))  # no other run may see it before it is locked
+        # The file gets its name only now, so that no other run sees it unlocked.
+        Path(name, ".new").rename(Path(name, _LOCK))
         yield Path(name)
 
 
 def remove_abandoned_folders() -> None:
-    """Remove this user's scratch folders whose process is gone. The kernel releases its lock at any death."""
+    """Remove this user's scratch folders whose process has ended.
+
+    The kernel releases a folder's lock however its process dies, so an unlocked folder is abandoned.
+    """
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if path.is_symlink() or path.stat().st_uid != os.getuid():

@@ -1,4 +1,4 @@
-"""A last line by which we know a text file as ours, and as unchanged since."""
+"""Seals: a last line with a hash, which shows that kvconform wrote a text file and nobody has edited it."""
 
 import hashlib
 import re
@@ -15,12 +15,15 @@ def _digest(text: str) -> str:
 
 
 def sealed(text: str, comment: str) -> str:
-    """`comment` is one in the file's language, with {} for its words."""
+    """Return the text with a seal as its last line.
+
+    `comment` is a comment in the file's language, with {} where the seal's words go.
+    """
     return text + comment.format(f"kvconform replaces this file until it is edited ({_digest(text)})") + "\n"
 
 
 def is_sealed(path: Path) -> bool | None:
-    """None if it has no seal, and False if it was edited since it got one."""
+    """Return True if a file is unchanged since it was sealed, False if it was edited, or None if unsealed."""
     text = path.read_text(errors="replace") if path.is_file() else ""
     if "kvconform replaces this file" not in text:
         return None

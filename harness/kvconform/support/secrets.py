@@ -1,4 +1,4 @@
-"""What must not be stored: a running server's API key, and this machine's folders."""
+"""Keeps secrets out of stored files: a running server's API key, credentials, and local folder names."""
 
 import os
 import re
@@ -25,24 +25,29 @@ def holds_credentials(text: str) -> bool:
 
 
 def api_key() -> str:
+    """Return the API key from VLLM_API_KEY, or an empty string if it is not set."""
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise InputError(f"{API_KEY_VARIABLE} holds characters that cannot go into an HTTP header")
+        raise InputError(
+            f"{API_KEY_VARIABLE} holds characters that cannot go into an HTTP header. "
+            "Set it to the server's key, in printable ASCII."
+        )
     return key
 
 
 def without_secrets(text: str) -> str:
+    """Return the text with the API key replaced by a placeholder."""
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     return text.replace(key, "[API key]") if key else text
 
 
 def storable(text: str, known_folders: Iterable[Path]) -> str:
-    """Without the API key, and with files named but not their folders."""
-    # The known folders first, since their names can hold spaces.
+    """Return the text without the API key, and with each local path cut down to its file name."""
+    # The known folders go first, because their names can have spaces, which the pattern does not match.
     folders = {str(folder) for folder in known_folders if folder != folder.parent and folder.is_absolute()}
     for folder in sorted(folders, key=len, reverse=True):
         text = text.replace(f"{folder}/", "")
-    # An endpoint such as /v1/completions is not on the disk.
+    # An endpoint such as /v1/completions stays, because it is not on the disk.
     return without_secrets(
         _ABSOLUTE_PATH.sub(lambda path: "" if Path(path[1][:200]).is_dir() else path[0], text)
     )

@@ -1,4 +1,4 @@
-"""YAML in, within the limits, and YAML out."""
+"""Reads YAML within the size limits, and writes YAML."""
 
 import io
 import itertools
@@ -18,92 +18,111 @@ from kvconform.support.files import whole_text
 
 
 class _TooLarge(Exception):
-    pass
+    """A YAML file has more values than the limit, once its aliases are expanded."""
 
 
 class _MeasuringConstructor(SafeConstructor):
+    """A YAML constructor that refuses documents which expand to too many values."""
+
     values: float = 0
-    """Of all the documents so far."""
+    """The number of values in all the documents that were read so far."""
 
     def construct_document(self, node: Any) -> Any:
-        """Measured before anything is built, since building merges copies what aliases stand for."""
-        self.values += _values_in(node, {})
+        """Count a document's values, and then build it.
+
+        Counting comes first, because building a merge key (<<) copies whatever its aliases stand for.
+        """
+        self.values += _count_values(node, {})
         if self.values > limits.YAML_VALUES:
             raise _TooLarge
         return super().construct_document(node)
 
 
-def _values_in(node: Node, known: dict[int, float]) -> float:
-    if id(node) not in known:
-        known[id(node)] = math.inf  # an alias inside its own anchor never ends
+def _count_values(node: Node, counts: dict[int, float]) -> float:
+    """Return the number of values in a node with its aliases expanded. `counts` caches it for each node."""
+    if id(node) not in counts:
+        counts[id(node)] = math.inf  # An alias inside its own anchor expands without end.
         parts = () if isinstance(node, ScalarNode) else node.value
         parts = itertools.chain(*parts) if isinstance(node, MappingNode) else parts
-        known[id(node)] = 1 + sum(_values_in(part, known) for part in parts)
-    return known[id(node)]
+        counts[id(node)] = 1 + sum(_count_values(part, counts) for part in parts)
+    return counts[id(node)]
 
 
 def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
-    """512.0 becomes 512, except under the key `keeps_floats`."""
+    """Return the single document of a YAML file.
+
+    A whole float such as 512.0 becomes the integer 512, except under the key `keep_floats_under`.
+    """
     return yaml_document(whole_text(path, limits.YAML_CHARACTERS), path, keeps_floats)
 
 
 def yaml_document(text: str, path: Path | str, keeps_floats: str | None = None) -> Any:
+    """Parse YAML text that must have exactly one document. `path` names it in errors."""
     document, *others = yaml_documents(text, path, keeps_floats)
     if others:
-        raise InputError(f"{path}: it holds {1 + len(others)} YAML documents, and one is expected")
+        raise InputError(
+            f"{path}: it holds {1 + len(others)} YAML documents, and one is expected. "
+            "Keep one, or give each its own file."
+        )
     return document
 
 
 def yaml_documents(text: str, path: Path | str, keeps_floats: str | None = None) -> list[Any]:
-    """Those that are not empty."""
+    """Parse YAML text, and return its documents that are not empty. `path` names it in errors."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _MeasuringConstructor
     try:
-        # Parsing that many values takes long, and counting what separates them does not.
+        # Counting separators is fast, while parsing that many values would take long.
         if text.count(",") + text.count("\n") > limits.YAML_VALUES:
             raise _TooLarge
         documents = [document for document in yaml.load_all(text) if document is not None]
     except _TooLarge:
         raise InputError(
-            f"{path}: too large: it expands past the limit of {limits.YAML_VALUES:,} values"
+            f"{path}: the YAML expands past the limit of {limits.YAML_VALUES:,} values. "
+            "Make it smaller, or use fewer aliases."
         ) from None
     except RecursionError:
-        raise _too_deep(path) from None
+        raise _depth_error(path) from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1
-        cause = (error.problem or error.context).partition(" with value")[0]  # which may be a secret
+        # The value is cut from the message, because it may be a secret.
+        cause = (error.problem or error.context).partition(" with value")[0]
         raise InputError(f"{path}, line {line}: not valid YAML: {cause}") from None
     except (YAMLError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     if not documents:
         raise InputError(f"{path}: the file is empty")
-    return [_plain(document, (), path, keeps_floats) for document in documents]
+    return [_normalize(document, (), path, keeps_floats) for document in documents]
 
 
-def _too_deep(path: Path | str) -> InputError:
-    return InputError(f"{path}: its depth is past the limit of {limits.NESTING} levels")
-
-
-def _plain(value: Any, keys: tuple[str, ...], path: Path | str, keeps_floats: str | None) -> Any:
-    """A copy with aliases expanded."""
-    if len(keys) > limits.NESTING:
-        raise _too_deep(path)
-    if isinstance(value, dict):
-        return {
-            str(name): _plain(item, (*keys, str(name)), path, keeps_floats) for name, item in value.items()
-        }
-    key = keys[-1] if keys else ""
-    if isinstance(value, list):
-        return [_plain(item, (*keys, key), path, keeps_floats) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        raise InputError(f"{path}: {key}: {value} is not a finite number")
-    return (
-        int(value) if isinstance(value, float) and value.is_integer() and keeps_floats not in keys else value
+def _depth_error(path: Path | str) -> InputError:
+    return InputError(
+        f"{path}: its depth is past the limit of {limits.NESTING} levels. "
+        "Nest its lists and mappings less deeply."
     )
 
 
+def _normalize(value: Any, keys: tuple[str, ...], path: Path | str, keeps_floats: str | None) -> Any:
+    """Return a copy of a value with aliases expanded, keys as strings, and whole floats as integers."""
+    if len(keys) > limits.NESTING:
+        raise _depth_error(path)
+    if isinstance(value, dict):
+        return {
+            str(name): _normalize(item, (*keys, str(name)), path, keeps_floats)
+            for name, item in value.items()
+        }
+    key = keys[-1] if keys else ""
+    if isinstance(value, list):
+        return [_normalize(item, (*keys, key), path, keeps_floats) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{path}: {key}: {value} is not a finite number")
+    if isinstance(value, float) and value.is_integer() and keeps_floats not in keys:
+        return int(value)
+    return value
+
+
 def yaml_text(document: Mapping[str, object], block: bool = False) -> str:
-    """Lists and mappings of plain values go on one line, unless `block`."""
+    """Return a document as YAML. Lists and mappings of scalars go on one line, unless `block` is set."""
     yaml = YAML(typ="safe", pure=True)
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.default_flow_style = False if block else None
