@@ -1,1 +1,1 @@
-"""Sources that hold text: from requests, through the chat template and the tokenizer, to a Trace."""
+"""Turns logged requests into a Trace, by rendering and tokenizing them the way that vLLM does."""

@@ -1,4 +1,4 @@
-"""Anthropic's messages as OpenAI's, in the way that vLLM converts them, and back."""
+"""Converts /v1/messages (Anthropic) requests to chat requests the way that vLLM does, and back."""
 
 import json
 from collections.abc import Iterator
@@ -7,10 +7,12 @@ from typing import Any
 from kvconform.support.documents import Document
 from kvconform.traces.readers.values import unsupported
 
-BILLING_HEADER = "x-anthropic-billing-header"  # it differs in each request, so vLLM leaves it out
+# This header differs in each request, so vLLM leaves it out of the prompt.
+BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def _system_text(content: Any) -> str:
+    """Return the text of a system prompt, without Anthropic's billing header."""
     for block in () if isinstance(content, str) else content:
         if block.get("type", "text") != "text":
             raise unsupported("a system block", block["type"])
@@ -19,10 +21,11 @@ def _system_text(content: Any) -> str:
 
 
 def as_chat_messages(message: Document) -> Iterator[Document]:
-    """A tool's result is a message of its own."""
+    """Yield the chat messages for one Anthropic message. Each tool result becomes a separate message."""
     role, content = message["role"], message["content"]
     if role == "system":
-        yield from [{"role": role, "content": text}] if (text := _system_text(content)) else ()
+        if text := _system_text(content):
+            yield {"role": role, "content": text}
         return
     if isinstance(content, str):
         yield {"role": role, "content": content}
@@ -31,9 +34,9 @@ def as_chat_messages(message: Document) -> Iterator[Document]:
     for block in content:
         match block["type"]:
             case "tool_result":
-                yield from _result(block)
+                yield from _tool_result_messages(block)
             case "image":
-                converted.setdefault("content", []).append(_image(block))
+                converted.setdefault("content", []).append(_image_part(block))
             case "tool_use":
                 function = {"name": block["name"], "arguments": json.dumps(block.get("input") or {})}
                 call = {"id": block.get("id", ""), "type": "function", "function": function}
@@ -48,14 +51,18 @@ def as_chat_messages(message: Document) -> Iterator[Document]:
         yield converted
 
 
-def _image(block: Document) -> Document:
+def _image_part(block: Document) -> Document:
+    """Return an Anthropic image block as a chat `image_url` part."""
     source = block["source"]
     url = source.get("url") or f"data:{source.get('media_type', 'image/jpeg')};base64,{source['data']}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _result(block: Document) -> Iterator[Document]:
-    """Its references to tools come before its text, and its images in a user's message after it."""
+def _tool_result_messages(block: Document) -> Iterator[Document]:
+    """Yield the chat messages for a `tool_result` block.
+
+    Its tool references come before its text, and its images follow in a user message.
+    """
     parts = _blocks(block.get("content"))
     text = "\n".join(part.get("text", "") for part in parts if part["type"] == "text")
     references = [
@@ -65,17 +72,22 @@ def _result(block: Document) -> Iterator[Document]:
     ]
     content = references + _blocks(text) if references else text
     yield {"role": "tool", "tool_call_id": block.get("tool_use_id", ""), "content": content}
-    if images := [_image(part) for part in parts if part["type"] == "image"]:
+    if images := [_image_part(part) for part in parts if part["type"] == "image"]:
         yield {"role": "user", "content": images}
 
 
 def as_chat(body: Document, keeps_inline_system: bool, effort_without_thinking: str) -> Document:
-    """Where the template takes only a first system message, vLLM moves the later ones into it."""
+    """Return the chat request that vLLM makes of a /v1/messages request.
+
+    If the template takes a system message only at the start, vLLM moves the later ones into the first.
+    """
     system, messages = body.get("system") or "", body["messages"]
     system = system if isinstance(system, str) else _system_text(system)
     if not keeps_inline_system:
-        system += "".join(_system_text(one["content"]) for one in messages if one["role"] == "system")
-        messages = [one for one in messages if one["role"] != "system"]
+        system += "".join(
+            _system_text(message["content"]) for message in messages if message["role"] == "system"
+        )
+        messages = [message for message in messages if message["role"] != "system"]
     first = [{"role": "system", "content": system}] if system else []
     tools = [
         {
@@ -85,31 +97,31 @@ def as_chat(body: Document, keeps_inline_system: bool, effort_without_thinking: 
         }
         for tool in body.get("tools", ())
     ]
-    rest = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
+    settings = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
     if body.get("thinking", {}).get("type") in ("disabled", "between_tools"):
-        rest["reasoning_effort"] = effort_without_thinking
+        settings["reasoning_effort"] = effort_without_thinking
     elif effort := body.get("output_config", {}).get("effort") or body.get("reasoning_effort"):
-        rest["reasoning_effort"] = effort
+        settings["reasoning_effort"] = effort
     if wants_no_tool(body):
-        rest["tool_choice"] = "none"
+        settings["tool_choice"] = "none"
     converted = [chat for message in messages for chat in as_chat_messages(message)]
-    return rest | {"messages": first + converted} | ({"tools": tools} if tools else {})
+    return settings | {"messages": first + converted} | ({"tools": tools} if tools else {})
 
 
 def wants_no_tool(body: Document) -> bool:
-    """In any of the APIs."""
+    """Return whether a request in any of the APIs sets `tool_choice` to none."""
     return body.get("tool_choice") in ("none", {"type": "none"})
 
 
 def _blocks(content: Any) -> list[Document]:
-    return (
-        [{"type": "text", "text": content}] * bool(content)
-        if isinstance(content, str | None)
-        else list(content)
-    )
+    """Return a message's content as a list of blocks."""
+    if isinstance(content, str | None):
+        return [{"type": "text", "text": content}] if content else []
+    return list(content)
 
 
-def _as_a_block(part: Document) -> Document:
+def _as_block(part: Document) -> Document:
+    """Return a part of a chat message as an Anthropic content block."""
     if part["type"] == "tool_reference":
         return {"type": "tool_reference", "tool_name": part["name"]}
     if part["type"] != "image_url":
@@ -118,9 +130,10 @@ def _as_a_block(part: Document) -> Document:
 
 
 def as_message(message: Document) -> Document:
+    """Return a chat message as an Anthropic message."""
     role, content = message["role"], message.get("content")
     if isinstance(content, list):
-        content = list(map(_as_a_block, content))
+        content = list(map(_as_block, content))
     if role == "tool":
         result = {
             "type": "tool_result",
@@ -139,16 +152,13 @@ def as_message(message: Document) -> Document:
         for call in message.get("tool_calls") or ()
     ]
     if thought or calls:
-        content = (
-            [{"type": "thinking", "thinking": thought, "signature": ""}] * bool(thought)
-            + _blocks(content)
-            + calls
-        )
+        thinking = [{"type": "thinking", "thinking": thought, "signature": ""}] if thought else []
+        content = [*thinking, *_blocks(content), *calls]
     return {"role": "system" if role == "developer" else role, "content": content or ""}
 
 
 def arguments_of(call: Document) -> Any:
-    """vLLM parses them, and takes what is no JSON object for none."""
+    """Return a tool call's parsed arguments. Like vLLM, it gives {} for anything but a JSON object."""
     arguments = call["function"].get("arguments")
     try:
         parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -158,19 +168,20 @@ def arguments_of(call: Document) -> Any:
 
 
 def as_messages(body: Document) -> Document:
+    """Return a chat request as a /v1/messages request."""
     messages = list(map(as_message, body["messages"]))
     system = {"system": messages.pop(0)["content"]} if messages[0]["role"] == "system" else {}
     functions = (tool["function"] for tool in body.get("tools", ()))
     tools = [
-        {key: one[key] for key in one if key != "parameters"}
-        | {"input_schema": one.get("parameters") or {"type": "object"}}
-        for one in functions
+        {key: function[key] for key in function if key != "parameters"}
+        | {"input_schema": function.get("parameters") or {"type": "object"}}
+        for function in functions
     ]
-    kept = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
+    settings = {key: body[key] for key in body.keys() & {"chat_template_kwargs"}}
     if effort := body.get("reasoning_effort"):
-        kept |= (
+        settings |= (
             {"thinking": {"type": "disabled"}} if effort == "none" else {"output_config": {"effort": effort}}
         )
     if wants_no_tool(body):
-        kept["tool_choice"] = {"type": "none"}
-    return kept | system | {"messages": messages} | ({"tools": tools} if tools else {})
+        settings["tool_choice"] = {"type": "none"}
+    return settings | system | {"messages": messages} | ({"tools": tools} if tools else {})

@@ -1,4 +1,4 @@
-"""Seeded conversations with tools. The same parameters give the same text in every release."""
+"""Generates seeded conversations with tool calls. The same parameters give the same text in every release."""
 
 import json
 from collections.abc import Iterator
@@ -14,13 +14,15 @@ _WORDS = (
     "check find send open close move count list change confirm late early heavy spare next last the a of for"
 )
 _TOOLS = ("find_order", "track_parcel", "list_stock", "open_ticket", "change_address")
-_MOST_WORDS_IN_A_TURN = 400
+_MAX_WORDS_PER_TURN = 400
 
 
-def _words(stream: RandomStream, most: int) -> str:
-    known = _WORDS.split()
+def _words(stream: RandomStream, max_words: int) -> str:
+    """Return random words, at least half of `max_words` and at most all of that number."""
+    vocabulary = _WORDS.split()
     return " ".join(
-        known[place] for place in stream.below(len(known), stream.between(most // 2, most)).tolist()
+        vocabulary[index]
+        for index in stream.below(len(vocabulary), stream.between(max_words // 2, max_words)).tolist()
     )
 
 
@@ -39,11 +41,18 @@ def _tool(name: str, stream: RandomStream) -> Document:
 def tool_conversations(
     seed: int = 0, sessions: int = 4, turns: int = 4, system_turns: bool = False
 ) -> Iterator[Entry]:
-    """In each turn a user asks, the assistant calls up to two tools, and then answers."""
-    if sessions * turns**2 * _MOST_WORDS_IN_A_TURN > limits.TRACE_BLOCKS:
-        raise InputError(f"its prompts could have over {limits.TRACE_BLOCKS:,} words")
+    """Yield the requests of generated conversations that use tools.
+
+    In each turn the user asks, and the assistant calls up to two tools and then answers.
+    """
+    if sessions * turns**2 * _MAX_WORDS_PER_TURN > limits.TRACE_BLOCKS:
+        raise InputError(
+            f"the generated prompts could have over {limits.TRACE_BLOCKS:,} words. "
+            "Lower `sessions` or `turns`."
+        )
     stream = RandomStream("tools", seed)
-    system, tools = _words(stream, 200), [_tool(name, stream) for name in _TOOLS]
+    system = _words(stream, 200)
+    tools = [_tool(name, stream) for name in _TOOLS]
     for session in range(sessions):
         messages: list[Document] = [{"role": "system", "content": system}]
         clock = session * 150
@@ -56,16 +65,11 @@ def tool_conversations(
                 arguments = compact_json({"query": _words(stream, 20), "limit": turn})
                 function = {"name": _TOOLS[stream.between(0, len(_TOOLS) - 1)], "arguments": arguments}
                 call = {"id": f"call{len(messages)}", "type": "function", "function": function}
-                reply |= {"content": None, "tool_calls": [call]} if calls_left else {}
+                if calls_left:
+                    reply |= {"content": None, "tool_calls": [call]}
                 text = RequestText("chat", {"messages": list(messages), "tools": tools}, reply)
-                yield Entry(
-                    (clock := clock + stream.between(100, 400)) / 1000,
-                    0,
-                    1,
-                    session=session,
-                    absent=("output",),
-                    text=text,
-                )
+                clock += stream.between(100, 400)
+                yield Entry(clock / 1000, 0, 1, session=session, absent=("output",), text=text)
                 messages.append(reply)
                 if calls_left:
                     result = json.dumps({"found": _words(stream, 80)})

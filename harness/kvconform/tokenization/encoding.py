@@ -1,7 +1,7 @@
-"""Tokenizing prompts that repeat each other, as the turns of a conversation do.
+"""Tokenizes prompts that repeat each other, such as the turns of a conversation, without repeating work.
 
-A tokenizer takes its special tokens out of a text first, and encodes what lies between them apart. So a text
-can be cut before any of them, and a piece that was seen before need not be encoded again.
+A tokenizer first splits a text at its special tokens, and encodes the pieces between them separately. So a
+text can be cut before any special token, and a piece that was seen before need not be encoded again.
 """
 
 import re
@@ -13,26 +13,28 @@ from cachetools import LRUCache
 from kvconform.models.tokenizer import Tokenizer, Tokens
 
 _CACHED_TOKENS = 2**23
-_OVERHEAD_TOKENS = 40  # what an entry costs beside its own
+_OVERHEAD_TOKENS = 40  # A cache entry takes the memory of this many tokens, besides its tokens.
 
 
 class PieceEncoder:
+    """Tokenizes texts piece by piece, with an LRU cache of the pieces between special tokens."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        marks = "|".join(map(re.escape, tokenizer.cutting_points()))
-        self._before_a_mark = re.compile(f"(?={marks})") if marks else None
-        self._seen: LRUCache[str, Tokens] = LRUCache(
+        special_tokens = "|".join(map(re.escape, tokenizer.cutting_points()))
+        self._split_pattern = re.compile(f"(?={special_tokens})") if special_tokens else None
+        self._cache: LRUCache[str, Tokens] = LRUCache(
             _CACHED_TOKENS, lambda tokens: len(tokens) + _OVERHEAD_TOKENS
         )
 
     def encode(self, texts: Sequence[str]) -> list[Tokens]:
-        """Without added special tokens. New pieces are encoded on every core."""
-        cut = [self._before_a_mark.split(text) if self._before_a_mark else [text] for text in texts]
-        pieces = dict.fromkeys(piece for one in cut for piece in one)
-        known = {piece: self._seen[piece] for piece in pieces if piece in self._seen}
+        """Return each text's tokens, without adding special tokens. New pieces are encoded on all cores."""
+        split_texts = [self._split_pattern.split(text) if self._split_pattern else [text] for text in texts]
+        pieces = dict.fromkeys(piece for text_pieces in split_texts for piece in text_pieces)
+        known = {piece: self._cache[piece] for piece in pieces if piece in self._cache}
         new = [piece for piece in pieces if piece not in known]
         for piece, tokens in zip(new, self._tokenizer.encode_all(new), strict=True):
             known[piece] = tokens
             if len(tokens) + _OVERHEAD_TOKENS <= _CACHED_TOKENS:
-                self._seen[piece] = tokens
-        return [np.concatenate([known[piece] for piece in one]) for one in cut]
+                self._cache[piece] = tokens
+        return [np.concatenate([known[piece] for piece in text_pieces]) for text_pieces in split_texts]

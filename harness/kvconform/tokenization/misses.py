@@ -1,4 +1,4 @@
-"""Why turns miss: where each request parts from its session's previous one."""
+"""Explains cache misses by finding where each prompt diverges from the previous turn of its session."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -14,108 +14,127 @@ from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.trace import Trace
 
-_SHOWN_BEFORE, _SHOWN_AFTER = 30, 40
-_APART = "the salt, the model or the adapter"
+_SHOWN_BEFORE = 30
+_SHOWN_AFTER = 40
+_SCOPE_CHANGED = "the salt, the model or the adapter"
 
 
 @dataclass(frozen=True)
 class Miss:
+    """The requests that diverge from their previous turn in the same part of the prompt, and their cost."""
+
     place: str
     requests: int
     tokens_lost: int
     example: int
-    """The request that lost the most."""
+    """The index of the request that lost the most tokens."""
     at_token: int
     texts: tuple[str, str] | None
-    """Around the place, in the previous request and in that one. Only where they were asked for."""
+    """Excerpts of the previous prompt and of the example where they diverge, only with --show-text."""
 
 
-def misses_in(trace: Trace, source: TraceSource, shows_text: bool) -> list[Miss]:
-    """The costliest first. A request loses what it would reuse if it only added to the previous prompt."""
+def find_misses(trace: Trace, source: TraceSource, show_text: bool) -> list[Miss]:
+    """Return the places where prompts diverge from the previous turn, with the costliest first.
+
+    A request loses the tokens that it would have reused if it had only appended to the previous prompt.
+    """
     assert trace.tokens
     assert source.prompter
-    shared, serials = shared_tokens(trace), trace.tokens.serials.tolist()
+    shared = shared_tokens(trace)
+    serials = trace.tokens.serials.tolist()
     latest: dict[int, int] = {}
-    previous, lost = {}, {}
+    previous = {}
+    lost = {}
     for index, session in enumerate(trace.sessions.tolist()):
         if (before := latest.get(session)) is not None:
             tokens = int(trace.input_lengths[[before, index]].min() - shared[index])
             if tokens > 0:
-                previous[index], lost[index] = before, tokens
+                previous[index] = before
+                lost[index] = tokens
         latest[session] = index
 
-    # A text is held only until both requests of each pair that it is in have been read.
+    # To save memory, a request's text is dropped once every pair that includes it has been compared.
     pairs_of = defaultdict(list)
     for index, before in previous.items():
         for member in (before, index):
             pairs_of[serials[member]].append(index)
-    uses, held = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()}), {}
-    found: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
+    uses = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()})
+    held = {}
+    by_place: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
     for serial, entry in source.again(pairs_of):
         assert isinstance(entry.text, RenderedRequest)
         held[serial] = entry.text, entry.scope
         for index in pairs_of[serial]:
             pair = serials[previous[index]], serials[index]
             if all(member in held for member in pair):
-                (was, old_scope), (now, scope) = held[pair[0]], held[pair[1]]
-                is_apart = scope != old_scope
-                place = _APART if is_apart else _place(was, now, source.prompter.renderer)
-                found[place].append((index, _around(was, now) if shows_text else None))
+                previous_request, old_scope = held[pair[0]]
+                request, scope = held[pair[1]]
+                scope_changed = scope != old_scope
+                place = (
+                    _SCOPE_CHANGED
+                    if scope_changed
+                    else _diverging_part(previous_request, request, source.prompter.renderer)
+                )
+                by_place[place].append((index, _excerpts(previous_request, request) if show_text else None))
                 uses.subtract(pair)
                 for member in (member for member in pair if not uses[member]):
                     del held[member]
 
     misses = []
-    for place, requests in found.items():
-        example, texts = max(requests, key=lambda one: lost[one[0]])
-        at_token = _parts_at(trace, previous[example], example)
+    for place, requests in by_place.items():
+        example, texts = max(requests, key=lambda pair_with_texts: lost[pair_with_texts[0]])
+        at_token = _divergence_position(trace, previous[example], example)
         misses.append(
             Miss(place, len(requests), sum(lost[index] for index, _ in requests), example, at_token, texts)
         )
     return sorted(misses, key=lambda miss: -miss.tokens_lost)
 
 
-def _parts_at(trace: Trace, before: int, index: int) -> int:
+def _divergence_position(trace: Trace, before: int, index: int) -> int:
+    """Return the position of the first token at which two requests differ."""
     return int(shared_tokens(trace.select(np.array([before, index])))[1])
 
 
-def _around(was: RenderedRequest, now: RenderedRequest) -> tuple[str, str]:
-    before, after = str(was.prompt), str(now.prompt)
+def _excerpts(previous_request: RenderedRequest, request: RenderedRequest) -> tuple[str, str]:
+    """Return an excerpt of each of two prompts, around their first difference."""
+    before, after = str(previous_request.prompt), str(request.prompt)
     offset = first_difference(before, after)
     around = slice(max(offset - _SHOWN_BEFORE, 0), offset + _SHOWN_AFTER)
     return before[around], after[around]
 
 
-def _place(was: RenderedRequest, now: RenderedRequest, renderer: Renderer) -> str:
-    """By experiment: the part whose previous value makes the two prompts agree for longer."""
-    if now.kept:
+def _diverging_part(previous_request: RenderedRequest, request: RenderedRequest, renderer: Renderer) -> str:
+    """Return the name of the part of a request that makes its prompt diverge from the previous turn.
+
+    Each part in succession gets its previous value back, until the two prompts agree for longer.
+    """
+    if request.kept:
         return "its truncation"
-    if not now.chat:
+    if not request.chat:
         return "the prompt"
-    before, after = was.chat or {}, now.chat
-    agreed = first_difference(str(was.prompt), str(now.prompt))
+    before, after = previous_request.chat or {}, request.chat
+    common_length = first_difference(str(previous_request.prompt), str(request.prompt))
     old_tools, new_tools = (body.get("tools", []) for body in (before, after))
     is_reordered = sorted(map(compact_json, old_tools)) == sorted(map(compact_json, new_tools))
-    undone = {"the order of the tools" if is_reordered else "the tools": after | {"tools": old_tools}}
+    reverted = {"the order of the tools" if is_reordered else "the tools": after | {"tools": old_tools}}
     old, new = before.get("messages", []), after["messages"]
     changed = next(
-        (place for place, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None
+        (index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None
     )
     if changed is not None:
         is_system = {old[changed]["role"], new[changed]["role"]} & {"system", "developer"}
-        name = (
-            "an earlier message"
-            if not is_system
-            else "a later system message"
-            if changed
-            else "the system prompt"
-        )
-        undone[name] = after | {"messages": [*old[: changed + 1], *new[changed + 1 :]]}
-    undone["the template's settings"] = before | {"messages": new, "tools": new_tools}
-    for name, body in undone.items():
+        if not is_system:
+            name = "an earlier message"
+        elif changed:
+            name = "a later system message"
+        else:
+            name = "the system prompt"
+        reverted[name] = after | {"messages": [*old[: changed + 1], *new[changed + 1 :]]}
+    reverted["the template's settings"] = before | {"messages": new, "tools": new_tools}
+    for name, body in reverted.items():
         try:
-            if first_difference(str(was.prompt), renderer.prompt(body)) > agreed:
+            if first_difference(str(previous_request.prompt), renderer.prompt(body)) > common_length:
                 return name
-        except BadRow:  # as when roles no longer alternate
+        except BadRow:  # The template can refuse the mix, such as when roles no longer alternate.
             return name
     return "the template, which renders the history anew"

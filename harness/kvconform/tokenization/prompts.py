@@ -1,4 +1,4 @@
-"""From a request's text to its tokens."""
+"""Renders a logged request as a prompt, and tokenizes the prompt and its reply."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ from kvconform.support.batches import batches
 from kvconform.support.documents import Document
 from kvconform.tokenization import anthropic, responses
 from kvconform.tokenization.encoding import PieceEncoder
-from kvconform.tokenization.images import Image, ImageSizes, around
+from kvconform.tokenization.images import Image, ImageSizes, split_at_images
 from kvconform.tokenization.rendering import Renderer, RenderSettings
 from kvconform.traces.readers import values
 from kvconform.traces.readers.entries import Api, Entry, RequestText
@@ -26,38 +26,42 @@ from kvconform.traces.readers.values import BadRow, IgnoredRow
 
 _BATCH_CHARACTERS = 8_000_000
 _BATCH_REQUESTS = 4096
-_ONLY_OVER_CHAT = ("truncate_prompt_tokens", "documents", "continue_final_message", "add_special_tokens")
+_CHAT_ONLY_FIELDS = ("truncate_prompt_tokens", "documents", "continue_final_message", "add_special_tokens")
 _CUT_BY_LITELLM = re.compile(r"\(litellm_truncated skipped \d+ chars")
-# A parser changes the spacing of a call, and so its tokens, by about this much.
-_SLACK_TOKENS, _SLACK_SHARE = 8, 0.2
+# A tool parser changes the spacing of a call, which changes its number of tokens by about this much.
+_SLACK_TOKENS = 8
+_SLACK_SHARE = 0.2
 
 
 @dataclass(frozen=True, slots=True)
 class RenderedRequest(RequestText):
-    """A request in the API that it will be sent to, with the text that the server will make of it."""
+    """A request in the API that it will be sent to, with the prompt that the server will render from it."""
 
     chat: Document | None = field(default=None, repr=False)
-    """Its body for /v1/chat/completions, unless it is a completion."""
+    """The request's body for /v1/chat/completions, or None for a completion request."""
     prompt: str | list[int] = field(default="", repr=False)
     reply_text: str = field(default="", repr=False)
     adds_special_tokens: bool = False
     images: tuple[Image, ...] = ()
     kept: slice | None = None
-    """The tokens that are left, where it asks to be truncated."""
+    """The slice of the prompt's tokens that remains, if the request asks for truncation."""
 
 
 @dataclass(frozen=True)
 class EncodedRequest:
+    """A rendered request with the tokens of its prompt and of its logged reply."""
+
     entry: Entry
     text: RenderedRequest
     prompt: Tokens = field(repr=False)
-    """With stand-ins for its images."""
+    """The prompt's tokens, with unique ordinary tokens in place of each image."""
     reply: Tokens = field(repr=False)
     with_placeholders: Tokens = field(repr=False)
-    """The prompt as a server that gets the images has it."""
+    """The prompt's tokens on a server that gets the real images, which repeats a placeholder for each."""
 
     @property
     def as_a_completion(self) -> Document:
+        """The fields of a /v1/completions request that has the same prompt tokens."""
         if self.text.images or self.text.kept:
             return {"prompt": self.prompt.tolist(), "add_special_tokens": False}
         return {"prompt": self.text.prompt, "add_special_tokens": self.text.adds_special_tokens}
@@ -65,15 +69,17 @@ class EncodedRequest:
 
 @dataclass(frozen=True)
 class RequestEncoder:
+    """Turns logged requests into tokens with one model's chat template and tokenizer."""
+
     find_tokenizer: Callable[[], Tokenizer]
-    """Called only if the source holds text."""
+    """Loads the tokenizer. It is called only if the source holds text."""
     template: Path | None = None
     settings: RenderSettings = field(default_factory=RenderSettings)
     api: Api = "completions"
-    """Chat requests are converted to this. For "completions" they stay as they are."""
+    """The API that chat requests are converted to. With "completions" they stay as they are."""
     server_adds_bos: bool = False
     longest: int | None = None
-    """The server's length, where that is known."""
+    """The server's --max-model-len, if it is known."""
     image_sizes: ImageSizes = field(default_factory=ImageSizes)
 
     @cached_property
@@ -85,30 +91,41 @@ class RequestEncoder:
         return Renderer(chat_template(self.tokenizer, self.template), self.settings)
 
     def prompted(self, entry: Entry) -> Entry:
+        """Return the entry with its text rendered as a prompt.
+
+        Raises BadRow for a request that cannot be rendered, and IgnoredRow for one that is far too long.
+        """
         assert entry.text
         try:
-            text = self._within_limits(self._prompted(entry.text))
+            text = self._apply_limits(self._render(entry.text))
             "".join(part for part in (text.prompt, text.reply_text) if isinstance(part, str)).encode()
         except UnicodeEncodeError:
-            raise BadRow("its text holds half of a surrogate pair, which no tokenizer takes") from None
+            raise BadRow(
+                "the request's text holds half of a surrogate pair, which no tokenizer accepts. "
+                "Repair the row, or give --skip-bad-rows."
+            ) from None
         except SHAPE_ERRORS as error:
             missing = f": {error.args[0]} is missing" if isinstance(error, KeyError) else ""
             raise BadRow(
                 f"a message or a tool is not in the shape of its API{missing}. {WAY_FORWARD}"
             ) from None
         if not text.prompt:
-            raise BadRow("its prompt is empty")
+            raise BadRow("the request's prompt is empty. --skip-bad-rows leaves such rows out.")
         if isinstance(text.prompt, str) and _CUT_BY_LITELLM.search(text.prompt):
             raise BadRow(
-                "LiteLLM has cut its prompt short. Give LiteLLM a larger MAX_STRING_LENGTH_PROMPT_IN_DB."
+                "LiteLLM has cut the logged prompt short. "
+                "Give LiteLLM a larger MAX_STRING_LENGTH_PROMPT_IN_DB."
             )
         return structs.replace(entry, text=text)
 
-    def _prompted(self, text: RequestText) -> RenderedRequest:
+    def _render(self, text: RequestText) -> RenderedRequest:
         if text.api == "completions":
             if self.api != "completions":
-                raise BadRow(f"it has a prompt and no messages, so it cannot be sent with api: {self.api}")
-            adds = bool(text.body.get("add_special_tokens", self.server_adds_bos))
+                raise BadRow(
+                    f"the request has a prompt and no messages, so it cannot be sent with api: {self.api}. "
+                    "Give the case api: completions."
+                )
+            adds_special_tokens = bool(text.body.get("add_special_tokens", self.server_adds_bos))
             reply = text.reply.get("content") if isinstance(text.reply, dict) else text.reply
             return RenderedRequest(
                 text.api,
@@ -116,66 +133,81 @@ class RequestEncoder:
                 is_cut=text.is_cut,
                 prompt=text.body["prompt"],
                 reply_text=reply if isinstance(reply, str) else "",
-                adds_special_tokens=adds,
-                kept=self._kept(text.body),
+                adds_special_tokens=adds_special_tokens,
+                kept=self._truncation_slice(text.body),
             )
         turns = text.body.get("messages") or text.body.get("input")
         if isinstance(turns, list) and len(turns) > limits.MESSAGES:
             raise IgnoredRow(f"have over {limits.MESSAGES:,} messages, far past the model's length")
-        sent = self._converted(text)
+        sent = self._convert_api(text)
         chat = self.renderer.chat_body(sent)
-        prompt, images = self.renderer.with_images(chat)
+        prompt, images = self.renderer.prompt_and_images(chat)
         return RenderedRequest(
             sent.api,
             sent.body,
             is_cut=text.is_cut,
             chat=chat,
             prompt=prompt,
-            reply_text=self.renderer.reply(_as_a_message(text.reply)) if text.reply else "",
+            reply_text=self.renderer.reply(_as_chat_message(text.reply)) if text.reply else "",
             adds_special_tokens=bool(chat.get("add_special_tokens")),
             images=tuple(images),
-            kept=self._kept(chat),
+            kept=self._truncation_slice(chat),
         )
 
-    def _converted(self, text: RequestText) -> RequestText:
-        """No server of ours has stored an earlier response, so a request that names one goes as a chat."""
+    def _convert_api(self, text: RequestText) -> RequestText:
+        """Return a request in the API that it will be sent to.
+
+        A request with a `previous_response_id` is sent as a chat, because the server under test has not
+        stored that response.
+        """
         if self.api in ("completions", text.api) and not text.earlier:
             return text
         chat = self.renderer.chat_body(text)
         if self.api in ("chat", "completions", text.api):
             return RequestText("chat", chat)
-        if name := next(filter(chat.get, _ONLY_OVER_CHAT), None):
-            raise BadRow(f"its {name} cannot be sent with api: {self.api}. Give the case api: chat.")
+        if name := next(filter(chat.get, _CHAT_ONLY_FIELDS), None):
+            raise BadRow(
+                f"the request's {name} cannot be sent with api: {self.api}. Give the case api: chat."
+            )
         return RequestText(
             self.api, anthropic.as_messages(chat) if self.api == "messages" else responses.as_responses(chat)
         )
 
-    def _kept(self, body: Document) -> slice | None:
+    def _truncation_slice(self, body: Document) -> slice | None:
+        """Return the slice of the prompt's tokens that `truncate_prompt_tokens` keeps, or None if unset."""
         if not values.has(body, "truncate_prompt_tokens"):
             return None
-        most = values.count(body, "truncate_prompt_tokens", -1)
-        if most < 0:  # all but one token of the server's length
-            most = (self.longest or limits.PROMPT_TOKENS) - 1
-        if not most:
-            raise BadRow("its truncate_prompt_tokens leaves no prompt")
-        return slice(most) if body.get("truncation_side") == "right" else slice(-most, None)
+        max_tokens = values.count(body, "truncate_prompt_tokens", -1)
+        if max_tokens < 0:  # -1 keeps one token fewer than the server's --max-model-len.
+            max_tokens = (self.longest or limits.PROMPT_TOKENS) - 1
+        if not max_tokens:
+            raise BadRow(
+                "the request's truncate_prompt_tokens leaves no prompt. --skip-bad-rows leaves such rows out."
+            )
+        return slice(max_tokens) if body.get("truncation_side") == "right" else slice(-max_tokens, None)
 
-    def _within_limits(self, text: RenderedRequest) -> RenderedRequest:
-        """Before any of it is tokenized."""
-        most = limits.prompt_characters(self.longest)
-        if len(text.reply_text) > most or _CUT_BY_LITELLM.search(text.reply_text):
+    def _apply_limits(self, text: RenderedRequest) -> RenderedRequest:
+        """Apply the limit on characters to a prompt and its reply, before either is tokenized."""
+        max_characters = limits.prompt_characters(self.longest)
+        if len(text.reply_text) > max_characters or _CUT_BY_LITELLM.search(text.reply_text):
             text = replace(text, reply_text="")
-        if len(text.prompt) <= most:
+        if len(text.prompt) <= max_characters:
             return text
         if not text.kept or text.images:
-            raise IgnoredRow(f"have a prompt of over {most:,} characters, far past the model's length")
-        return replace(text, prompt=text.prompt[-most:] if text.kept.start else text.prompt[:most])
+            raise IgnoredRow(
+                f"have a prompt of over {max_characters:,} characters, far past the model's length"
+            )
+        return replace(
+            text, prompt=text.prompt[-max_characters:] if text.kept.start else text.prompt[:max_characters]
+        )
 
     @cached_property
-    def _encoder(self) -> PieceEncoder:
+    def _piece_encoder(self) -> PieceEncoder:
         return PieceEncoder(self.tokenizer)
 
     def encoded(self, entries: Iterable[Entry]) -> Iterator[EncodedRequest]:
+        """Tokenize rendered entries in batches, and yield them in order."""
+
         def with_text(entry: Entry) -> tuple[Entry, RenderedRequest]:
             assert isinstance(entry.text, RenderedRequest)
             return entry, entry.text
@@ -183,19 +215,24 @@ class RequestEncoder:
         pairs = map(with_text, entries)
         for batch in batches(pairs, lambda pair: len(pair[1].prompt), _BATCH_CHARACTERS, _BATCH_REQUESTS):
             pieces = [
-                around(text.prompt, text.images) if isinstance(text.prompt, str) else [] for _, text in batch
+                split_at_images(text.prompt, text.images) if isinstance(text.prompt, str) else []
+                for _, text in batch
             ]
             texts = [
-                one for (_, text), own in zip(batch, pieces, strict=True) for one in (*own, text.reply_text)
+                piece
+                for (_, text), request_pieces in zip(batch, pieces, strict=True)
+                for piece in (*request_pieces, text.reply_text)
             ]
-            tokens = iter(self._encoder.encode(texts))
-            for (entry, text), own in zip(batch, pieces, strict=True):
-                yield self._encoded(entry, text, [next(tokens) for _ in own], next(tokens))
+            tokens = iter(self._piece_encoder.encode(texts))
+            for (entry, text), request_pieces in zip(batch, pieces, strict=True):
+                yield self._assemble(entry, text, [next(tokens) for _ in request_pieces], next(tokens))
 
-    def _encoded(
+    def _assemble(
         self, entry: Entry, text: RenderedRequest, pieces: list[Tokens], reply: Tokens
     ) -> EncodedRequest:
-        def whole(images: Iterable[Tokens]) -> Tokens:
+        """Join the tokens of a prompt's text pieces with those of its images."""
+
+        def join_tokens(images: Iterable[Tokens]) -> Tokens:
             if not pieces:
                 return np.array(text.prompt, dtype=np.int32)[text.kept or slice(None)]
             rest = (part for pair in zip(images, pieces[1:], strict=True) for part in pair)
@@ -204,24 +241,31 @@ class RequestEncoder:
             return tokens[text.kept] if text.kept else tokens
 
         if not text.images:
-            prompt = served = whole(())
+            prompt = with_placeholders = join_tokens(())
         else:
-            # A usage that can be read in two ways does not tell an image's size.
-            stated = None if entry.other_logged_length else entry.logged_length
-            logged = stated and stated - len(whole(pieces[0][:0] for _ in text.images))
-            sizes = self.image_sizes.of(
-                text.images, (text.chat or {}).get("mm_processor_kwargs") or {}, logged
+            # An ambiguous usage cannot give an image's size.
+            logged_length = None if entry.other_logged_length else entry.logged_length
+            image_tokens = (
+                logged_length - len(join_tokens(pieces[0][:0] for _ in text.images))
+                if logged_length
+                else None
+            )
+            sizes = self.image_sizes.token_counts(
+                text.images, (text.chat or {}).get("mm_processor_kwargs") or {}, image_tokens
             )
             placeholder = self.tokenizer.encode([self.renderer.placeholder or " "])[0][0]
-            prompt = whole(
-                one.stand_in(size, self.tokenizer.vocab_size)
-                for one, size in zip(text.images, sizes, strict=True)
+            prompt = join_tokens(
+                image.stand_in(size, self.tokenizer.vocab_size)
+                for image, size in zip(text.images, sizes, strict=True)
             )
-            served = whole(np.full(size, placeholder, dtype=np.int32) for size in sizes)
-        return EncodedRequest(entry, text, prompt, _as_written(reply, entry, text.is_cut), served)
+            with_placeholders = join_tokens(np.full(size, placeholder, dtype=np.int32) for size in sizes)
+        return EncodedRequest(
+            entry, text, prompt, _generated_tokens(reply, entry, text.is_cut), with_placeholders
+        )
 
 
-def _as_a_message(reply: Document | str) -> Document:
+def _as_chat_message(reply: Document | str) -> Document:
+    """Return a logged reply in any of the APIs as one chat message."""
     if isinstance(reply, str):
         return {"content": reply}
     if "output" in reply:
@@ -233,8 +277,11 @@ def _as_a_message(reply: Document | str) -> Document:
     return reply if "role" in reply else next(anthropic.as_chat_messages(reply | {"role": "assistant"}))
 
 
-def _as_written(reply: Tokens, entry: Entry, is_cut: bool) -> Tokens:
-    """None of it is known where the usage shows that the log lacks a part, as it may a thought."""
+def _generated_tokens(reply: Tokens, entry: Entry, is_cut: bool) -> Tokens:
+    """Return the tokens that the model generated, as far as the log shows them.
+
+    The result is empty if the usage shows that the logged reply lacks a part, such as its reasoning.
+    """
     if "output" in entry.absent or not len(reply):
         return reply
     if entry.output_length > _SLACK_TOKENS + len(reply) * (1 + _SLACK_SHARE):

@@ -1,6 +1,6 @@
-"""A chat request as the text that vLLM tokenizes.
+"""Renders a chat request as the text that vLLM tokenizes.
 
-docs/guides/your-logs.md lists what it adds to the template.
+docs/guides/your-logs.md lists what vLLM does beyond a plain call of the chat template.
 """
 
 import re
@@ -15,12 +15,12 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.tokenization import anthropic, responses
 from kvconform.tokenization.budget import TemplateBudgetExceeded, within_budget
-from kvconform.tokenization.images import Image, image_in
+from kvconform.tokenization.images import Image, parse_image
 from kvconform.traces.readers.entries import RequestText
 from kvconform.traces.readers.logs.messages import WAY_FORWARD
 from kvconform.traces.readers.values import BadRow, unsupported
 
-_TEXT_OF = {
+_TEXT_KEY_BY_TYPE = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     "thinking": "thinking",
     "refusal": "refusal",
@@ -29,14 +29,14 @@ _TEXT_OF = {
 _MARK = "kvconformmark"
 _USER = {"role": "user", "content": "x"}
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_PASSED_ON = ("documents", "continue_final_message")
+_FORWARDED_FIELDS = ("documents", "continue_final_message")
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 @dataclass(frozen=True)
 class RenderSettings:
-    """Of a server, as far as they change a prompt."""
+    """The settings of a vLLM server that change how it renders a prompt."""
 
     template_kwargs: Document = field(default_factory=dict)
     effort_map: Document = field(default_factory=dict)
@@ -47,75 +47,88 @@ class RenderSettings:
 
 @dataclass(frozen=True)
 class Renderer:
+    """Applies a chat template to requests the way that vLLM does."""
+
     template: ChatTemplate
     settings: RenderSettings = field(default_factory=RenderSettings)
 
     def chat_body(self, text: RequestText) -> Document:
+        """Return a request in any of the chat APIs as a body for /v1/chat/completions."""
         if text.api == "messages":
             return anthropic.as_chat(text.body, self.keeps_inline_system, self._effort_without_thinking)
         return responses.as_chat(text.body, text.earlier) if text.api == "responses" else text.body
 
     def prompt(self, body: Document) -> str:
-        """Of a request to /v1/chat/completions."""
-        return self.with_images(body)[0]
+        """Return the prompt of a request to /v1/chat/completions."""
+        return self.prompt_and_images(body)[0]
 
-    def with_images(self, body: Document) -> tuple[str, list[Image]]:
-        """Each has its mark in the prompt."""
+    def prompt_and_images(self, body: Document) -> tuple[str, list[Image]]:
+        """Return a chat request's prompt and its images. The prompt has each image's marker in its place."""
         is_unwanted = body.get("tool_choice") == "none" and self.settings.excludes_unwanted_tools
-        tools = [_tool(tool) for tool in body["tools"]] if body.get("tools") and not is_unwanted else None
+        tools = (
+            [_convert_tool(tool) for tool in body["tools"]] if body.get("tools") and not is_unwanted else None
+        )
         images = [
-            image_in(part, body.get("mm_processor_kwargs") or {})
+            parse_image(part, body.get("mm_processor_kwargs") or {})
             for message in body["messages"]
             if isinstance(message.get("content"), list)
             for part in message["content"]
-            if _kind(part) == "image_url"
+            if _part_type(part) == "image_url"
         ]
-        messages = [self._message(message) for message in body["messages"]]
+        messages = [self._convert_message(message) for message in body["messages"]]
         for role in {message["role"] for message in messages} - _USUAL_ROLES:
             self._refuse_if_skipped(role)
-        if not self._knows_developers and any(message["role"] == "developer" for message in messages):
-            messages = _with_one_system_message(messages)
+        if not self._has_developer_role and any(message["role"] == "developer" for message in messages):
+            messages = _merge_system_messages(messages)
         prompt = self._render(messages, **self._template_kwargs(body) | {"tools": tools})
         if not images:
             return prompt, images
         first, *others = prompt.split(self.placeholder or _MARK)
         if len(others) != len(images):
-            raise BadRow("the chat template does not place each of its images once")
+            raise BadRow(
+                "the chat template does not place each of the request's images exactly once. "
+                "Name the server's template with --chat-template FILE, or chat_template in a case."
+            )
         return first + "".join(image.mark + text for image, text in zip(images, others, strict=True)), images
 
     def _refuse_if_skipped(self, role: str) -> None:
-        """Many templates pass over a role that they do not know, which would shorten the prompt."""
-        rendered = self._tried([_USER, self._message({"role": role, "content": _MARK})])
+        """Raise BadRow if the template leaves out messages with this role.
+
+        Many templates skip a role that they do not know, which would shorten the prompt.
+        """
+        rendered = self._try_render([_USER, self._convert_message({"role": role, "content": _MARK})])
         if rendered is not None and _MARK not in rendered:
             name = f"the role {role}" if re.fullmatch(r"[\w.-]{1,30}", str(role)) else "a role"
             raise BadRow(f"a message has {name}, which the chat template leaves out. {WAY_FORWARD}")
 
     def _template_kwargs(self, body: Document) -> Document:
-        own, defaults = dict(body.get("chat_template_kwargs") or {}), self.settings.template_kwargs
+        """Return the template's variables for a request, merged over the server's defaults."""
+        kwargs = dict(body.get("chat_template_kwargs") or {})
+        defaults = self.settings.template_kwargs
         if effort := body.get("reasoning_effort"):
-            own["reasoning_effort"] = effort = self.settings.effort_map.get(effort, effort)
-            own.setdefault("enable_thinking", effort != "none")
-        own["add_generation_prompt"] = body.get(
+            kwargs["reasoning_effort"] = effort = self.settings.effort_map.get(effort, effort)
+            kwargs.setdefault("enable_thinking", effort != "none")
+        kwargs["add_generation_prompt"] = body.get(
             "add_generation_prompt", not body.get("continue_final_message")
         )
-        own |= {name: body[name] for name in _PASSED_ON if name in body}
+        kwargs |= {name: body[name] for name in _FORWARDED_FIELDS if name in body}
         return defaults | {
-            name: value for name, value in own.items() if not (defaults and value in (None, "auto"))
+            name: value for name, value in kwargs.items() if not (defaults and value in (None, "auto"))
         }
 
     def reply(self, message: Document) -> str:
-        """What a model writes to give this message, and no more than the log holds.
+        """Return the text that a model generates to give this message, with nothing that the log lacks.
 
-        A template may add to a last turn, as Qwen3's adds an empty thought. So unless the message has a
-        thought, it is taken as it would stand in a history.
+        A template may add text to the last turn, such as Qwen3's empty reasoning block. So a message without
+        reasoning is rendered as an earlier turn of a conversation.
         """
         content = message.get("content")
         if message.get("tool_calls") and isinstance(content, str) and content.rstrip() not in ("", content):
-            # A parser has left the space before the call in the text, and a template adds its own.
+            # The tool parser left the space before the call in the text, and the template would add it again.
             before, _, call = self.reply(message | {"content": _MARK}).partition(_MARK)
             return before + content + call.lstrip()
-        opening, ending, next_turn = self._around_a_reply
-        turn = self._message(message | {"role": "assistant"})
+        opening, ending, next_turn = self._reply_delimiters
+        turn = self._convert_message(message | {"role": "assistant"})
         if not turn.get("reasoning") and "</think>" not in str(turn["content"]):
             earlier = self._render([_USER, turn, _USER])
             if earlier.startswith(opening) and earlier.endswith(next_turn):
@@ -124,75 +137,87 @@ class Renderer:
         return last[len(opening) :].rstrip() if last.startswith(opening) else f"{turn['content']}{ending}"
 
     @cached_property
-    def _around_a_reply(self) -> tuple[str, str, str]:
-        marked = self._message({"role": "assistant", "content": _MARK})
+    def _reply_delimiters(self) -> tuple[str, str, str]:
+        """The text before a reply, the text after a last reply, and the text after an earlier reply."""
+        marked = self._convert_message({"role": "assistant", "content": _MARK})
         opening, _, next_turn = self._render([_USER, marked, _USER]).partition(_MARK)
         return opening, self._render([_USER, marked]).partition(_MARK)[2].rstrip(), next_turn
 
     @cached_property
     def keeps_inline_system(self) -> bool:
+        """Whether the template accepts a system message in the middle of a conversation."""
         system = {"role": "system", "content": "x"}
-        return self._tried([system, _USER, system, _USER]) is not None
+        return self._try_render([system, _USER, system, _USER]) is not None
 
     @cached_property
-    def _knows_developers(self) -> bool:
+    def _has_developer_role(self) -> bool:
         return bool(re.search("""(["'])developer\\1""", self.template.source))
 
     @cached_property
     def _effort_without_thinking(self) -> str:
-        """vLLM takes `low` where the template refuses `none`, or cannot tell it from an effort."""
+        """The reasoning effort that vLLM uses for an Anthropic request with thinking disabled.
+
+        It is `none`, or `low` if the template refuses `none` or renders it like another effort.
+        """
         if self.settings.effort_without_thinking != "auto":
             return self.settings.effort_without_thinking
         none, *others = (
-            self._tried([_USER], **self._template_kwargs({"reasoning_effort": effort}))
+            self._try_render([_USER], **self._template_kwargs({"reasoning_effort": effort}))
             for effort in ("none", *_EFFORTS)
         )
         return "low" if none is None or none in others else "none"
 
     @cached_property
     def _takes_parts(self) -> bool:
+        """Whether the template takes a message's content as a list of parts, and not as one string."""
         if self.settings.content_format != "auto":
             return self.settings.content_format == "openai"
-        rendered = self._tried([{"role": "user", "content": [{"type": "text", "text": _MARK}]}]) or ""
+        rendered = self._try_render([{"role": "user", "content": [{"type": "text", "text": _MARK}]}]) or ""
         return _MARK in rendered and "'type'" not in rendered
 
     @cached_property
     def placeholder(self) -> str | None:
-        """The token that a server repeats for an image. A template may put one more on each side."""
+        """The token that a server repeats for an image, or None if the template has none.
+
+        A template may also put a start token before it and an end token after it.
+        """
         text = {"type": "text", "text": "x"}
-        plain, shown = (
-            self._tried([{"role": "user", "content": parts}]) or ""
+        plain, with_image = (
+            self._try_render([{"role": "user", "content": parts}]) or ""
             for parts in ([text], [{"type": "image"}, text])
         )
-        added = list(Counter(_SPECIAL_TOKEN.findall(shown)) - Counter(_SPECIAL_TOKEN.findall(plain)))
+        added = list(Counter(_SPECIAL_TOKEN.findall(with_image)) - Counter(_SPECIAL_TOKEN.findall(plain)))
         return added[len(added) // 2] if added and self._takes_parts else None
 
-    def _tried(self, messages: list[Document], **settings: Any) -> str | None:
+    def _try_render(self, messages: list[Document], **settings: Any) -> str | None:
+        """Return the rendered messages, or None if the template refuses them."""
         try:
             return self._render(messages, **settings)
         except BadRow:
             return None
 
-    def _content(self, role: str, content: Any) -> str | list[Document]:
-        parts = list(map(_part, [content] if isinstance(content, str) else content or []))
+    def _convert_content(self, role: str, content: Any) -> str | list[Document]:
+        """Return a message's content in the form that the template takes."""
+        parts = list(map(_convert_part, [content] if isinstance(content, str) else content or []))
         if role == "system":
-            parts = [part for part in map(_without_billing_header, parts) if part]
+            parts = [part for part in map(_strip_billing_header, parts) if part]
         has_only_text = all(part["type"] == "text" for part in parts)
         if self._takes_parts and (role != "tool" or not has_only_text):
             return (
                 parts
                 if self.placeholder
-                else [_part(_MARK) if part["type"] == "image" else part for part in parts]
+                else [_convert_part(_MARK) if part["type"] == "image" else part for part in parts]
             )
         images = [self.placeholder or _MARK for part in parts if part["type"] == "image"]
         return "\n".join([*images, *filter(None, (part.get("text", part.get("name")) for part in parts))])
 
-    def _message(self, message: Document) -> Document:
+    def _convert_message(self, message: Document) -> Document:
+        """Return a chat message in the form that vLLM passes to the template."""
         role, content = message["role"], message.get("content")
         if not content and message.get("refusal"):
             content = message["refusal"]
         is_plain = isinstance(content, str) and role != "system" and not self._takes_parts
-        converted = {"role": role, "content": content if is_plain else self._content(role, content)}
+        converted = {"role": role, "content": content if is_plain else self._convert_content(role, content)}
         converted |= {
             name: message[name] for name in ("name", "tool_call_id") if message.get(name) is not None
         }
@@ -207,6 +232,7 @@ class Renderer:
         return converted
 
     def _render(self, messages: list[Document], **settings: Any) -> str:
+        """Call the chat template, within the limits of CPU time and memory."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -224,52 +250,61 @@ class Renderer:
             ) from None
         except RecursionError:
             raise BadRow(
-                "the chat template calls itself without end, or the request nests too deeply"
+                "the chat template calls itself without end, or the request nests too deeply. "
+                "Check the template, or give --skip-bad-rows."
             ) from None
         except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            raise BadRow(f"the chat template refuses it: {str(error)[:200]}") from None
+            raise BadRow(f"the chat template refuses the request: {str(error)[:200]}") from None
         return str(rendered[0][0])
 
 
-def _kind(part: str | Document) -> str:
-    return (
-        "text" if isinstance(part, str) else part.get("type", "image_url" if "image_url" in part else "text")
-    )
+def _part_type(part: str | Document) -> str:
+    if isinstance(part, str):
+        return "text"
+    kind: str = part.get("type", "image_url" if "image_url" in part else "text")
+    return kind
 
 
-def _part(part: str | Document) -> Document:
-    """As a template gets it."""
-    if (kind := _kind(part)) == "image_url":
+def _convert_part(part: str | Document) -> Document:
+    """Return a part of a message's content in the form that vLLM passes to the template."""
+    if (kind := _part_type(part)) == "image_url":
         return {"type": "image"}
-    if kind not in _TEXT_OF:
+    if kind not in _TEXT_KEY_BY_TYPE:
         raise unsupported("a part", kind)
-    text = part if isinstance(part, str) else part[_TEXT_OF[kind]]
+    text = part if isinstance(part, str) else part[_TEXT_KEY_BY_TYPE[kind]]
     return {"type": kind, "name": text} if kind == "tool_reference" else {"type": "text", "text": text}
 
 
-def _without_billing_header(part: Document) -> Document | None:
+def _strip_billing_header(part: Document) -> Document | None:
     if not part.get("text", "").startswith(anthropic.BILLING_HEADER):
         return part
-    return _part(rest) if (rest := part["text"].partition("\n")[2]) else None
+    rest = part["text"].partition("\n")[2]
+    return _convert_part(rest) if rest else None
 
 
-def _with_one_system_message(messages: list[Document]) -> list[Document]:
-    """A developer's message makes vLLM merge them all at the top, so the prefix breaks there."""
-    system = [one for one in messages if one["role"] in ("system", "developer")]
-    others = [one for one in messages if one["role"] not in ("system", "developer")]
+def _merge_system_messages(messages: list[Document]) -> list[Document]:
+    """Return the messages with all system and developer messages merged into one at the top.
+
+    vLLM does this when the template lacks the developer role, so a later such message changes the prefix.
+    """
+    system = [message for message in messages if message["role"] in ("system", "developer")]
+    others = [message for message in messages if message["role"] not in ("system", "developer")]
     if system == messages[:1]:
         return [system[0] | {"role": "system"}, *others]
-    texts = ("\n".join(texts_in(one["content"])) for one in system)
+    texts = ("\n".join(text_parts(message["content"])) for message in system)
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
 
 
-def texts_in(content: Any) -> list[str]:
+def text_parts(content: Any) -> list[str]:
+    """Return the texts of the text parts in a message's content."""
     parts = [content] if isinstance(content, str) else content or []
-    return [_part(part)["text"] for part in parts if _TEXT_OF.get(_kind(part)) == "text"]
+    return [
+        _convert_part(part)["text"] for part in parts if _TEXT_KEY_BY_TYPE.get(_part_type(part)) == "text"
+    ]
 
 
-def _tool(tool: Document) -> Document:
-    """vLLM passes tools through a type of its own, which orders and fills their keys."""
+def _convert_tool(tool: Document) -> Document:
+    """Return a tool with its keys ordered and filled in, as vLLM's request type leaves them."""
     stated = tool["function"]
     function = {
         "name": stated["name"],

@@ -1,4 +1,4 @@
-"""Any source as a Trace, with or without text."""
+"""Reads trace files and request logs as a Trace, and tokenizes them if they hold text."""
 
 import heapq
 import itertools
@@ -54,18 +54,22 @@ def load_trace(
         format, block_size, model, skip_bad_rows, time_unit, new_turns, fields, image_tokens
     )
     template = user_path(chat_template) if chat_template else None
-    prompter = named_prompter(tokenizer, template, options, trust_remote_code) if tokenizer else None
+    encoder = named_prompter(tokenizer, template, options, trust_remote_code) if tokenizer else None
     return TraceSource(
-        [paths] if isinstance(paths, str | os.PathLike) else list(paths), options, prompter
+        [paths] if isinstance(paths, str | os.PathLike) else list(paths), options, encoder
     ).trace(max_requests)
 
 
 def named_prompter(
     name: PathLike, template: Path | None, options: ReadOptions, trust_remote_code: bool
 ) -> RequestEncoder:
-    """For a tokenizer as a user names it, where there is no deployment."""
-    profile, own = profile_for(os.fspath(name)), Path(name, IMAGE_PROCESSOR_FILE)
-    processor = profile.image_processor if profile else read_json(own) if own.is_file() else None
+    """Return a RequestEncoder for a tokenizer that the user named, for use without a deployment."""
+    profile = profile_for(os.fspath(name))
+    processor_file = Path(name, IMAGE_PROCESSOR_FILE)
+    if profile:
+        processor = profile.image_processor
+    else:
+        processor = read_json(processor_file) if processor_file.is_file() else None
     return RequestEncoder(
         lambda: load_tokenizer(name, trust_remote_code),
         template,
@@ -75,12 +79,15 @@ def named_prompter(
 
 @dataclass(frozen=True)
 class TraceSource:
+    """The files of a trace or a request log, with the options and the encoder to read them."""
+
     paths: list[PathLike]
     options: ReadOptions
     prompter: RequestEncoder | None
     aliases: Collection[str] = ()
+    """The names under which one model is served."""
     model_option: str = "--model"
-    """How the user selects a model where this source was named."""
+    """The flag or case key with which the user selects a model, for use in messages."""
 
     def reader(self) -> TraceReader:
         on_text = self.prompter.prompted if self.prompter else None
@@ -93,18 +100,25 @@ class TraceSource:
         """
         counts = self.reader().model_counts()
         named = sorted(filter(None, counts))
-        own = tuple(name for name in named if any(f"/{name}".endswith(f"/{one}") for one in served))
-        if len(own) in (0, len(named)):
+        matching = tuple(
+            name for name in named if any(f"/{name}".endswith(f"/{served_name}") for served_name in served)
+        )
+        if len(matching) in (0, len(named)):
             return self
         warn(
-            f"{self.paths[0]}: it has requests for {len(named)} models. kvconform keeps the "
-            f"{sum(counts[name] for name in own):,} of {counts.total():,} requests that are for "
-            f"{' or '.join(own)}, which the deployment serves. To keep another model's, give "
+            f"{self.paths[0]}: the log has requests for {len(named)} models. kvconform keeps the "
+            f"{sum(counts[name] for name in matching):,} of {counts.total():,} requests that are for "
+            f"{' or '.join(matching)}, which the deployment serves. To keep another model's, give "
             f"{self.model_option}."
         )
-        return replace(self, options=replace(self.options, model=own))
+        return replace(self, options=replace(self.options, model=matching))
 
     def trace(self, max_requests: int | None = None, as_in_the_whole: bool = False) -> Trace:
+        """Read the files as a Trace, and keep only the first `max_requests` by time.
+
+        With `sessions_from_whole_source`, no sessions are inferred for a trace of hashes if any of its rows
+        names a session, even a row that is not kept.
+        """
         if max_requests is not None and max_requests < 1:
             raise InputError(f"the number of requests must be at least 1, not {max_requests}")
         reader = self.reader()
@@ -113,7 +127,10 @@ class TraceSource:
         if not (start and start[0].text and self.prompter):
             return hash_trace(reader, itertools.chain(start, entries), max_requests, as_in_the_whole)
         if self.options.new_turns:
-            raise InputError(f"{reader.source}: new turns are for traces of hashes, and it holds text")
+            raise InputError(
+                f"{reader.source}: this file holds text, and new turns are only for traces of hashes. "
+                "Remove --trace-new-turns, or new_turns in a case."
+            )
 
         def requests(kept: list[Entry]) -> Iterator[Request]:
             reader.report(kept)
@@ -125,19 +142,28 @@ class TraceSource:
         )
 
     def again(self, serials: Collection[int]) -> Iterator[tuple[int, Entry]]:
-        """Some requests with their text, which a trace does not hold. The warnings were given before."""
-        entries, wanted = enumerate(self.reader().entries()), set(serials)
+        """Read the files again, and yield the requests with these serial numbers, including their text.
+
+        A Trace holds no text. Warnings are suppressed, because the first reading gave them.
+        """
+        entries = enumerate(self.reader().entries())
+        wanted = set(serials)
         while wanted:
             with warnings.catch_warnings(action="ignore"):
                 found = next((pair for pair in entries if pair[0] in wanted), None)
             if not found:
-                raise InputError(f"{self.paths[0]}: it changed while it was read, or cannot be read twice")
+                raise InputError(
+                    f"{self.paths[0]}: the file changed while it was read, or cannot be read twice. "
+                    "Copy it to a regular file, and read the copy."
+                )
             wanted.remove(found[0])
             yield found
 
 
 @dataclass(frozen=True, slots=True)
-class _Read:
+class _TokenizedEntry:
+    """What is kept of a request once it is tokenized and its text is dropped."""
+
     entry: Entry
     tokenized: RequestTokens
     history: tuple[int, ...] | None
@@ -147,51 +173,66 @@ class _Read:
 
 def text_trace(
     entries: Iterable[Entry],
-    prompter: RequestEncoder,
+    encoder: RequestEncoder,
     max_requests: int | None,
     block_size: int,
     requests: Callable[[list[Entry]], Iterable[Request]],
 ) -> Trace:
+    """Tokenize rendered entries and return their Trace, with sessions inferred where the log has none."""
     numbered: Iterable[tuple[int, Entry]] = enumerate(entries)
     if max_requests:
         numbered = heapq.nsmallest(max_requests, numbered, key=lambda pair: pair[1].time)
     serials, texts = itertools.tee(numbered)
-    tree, read, blocks = TokenTree(), [], 0
-    for one, (serial, _) in zip(prompter.encoded(entry for _, entry in texts), serials, strict=True):
-        if not 0 < len(one.prompt) <= limits.PROMPT_TOKENS:
+    tree = TokenTree()
+    tokenized = []
+    blocks = 0
+    for request, (serial, _) in zip(encoder.encoded(entry for _, entry in texts), serials, strict=True):
+        if not 0 < len(request.prompt) <= limits.PROMPT_TOKENS:
             raise InputError(
-                f"request {serial} has {len(one.prompt):,} tokens, and the limit is {limits.PROMPT_TOKENS:,}"
+                f"request {serial} has {len(request.prompt):,} tokens, and the limit is "
+                f"{limits.PROMPT_TOKENS:,}. Remove it from the log."
             )
-        refuse_oversized(blocks := blocks + len(one.prompt) // block_size, "the trace's start already")
-        path = tree.add(np.append(one.prompt, one.reply), one.entry.scope)
-        read.append(_without_text(one, RequestTokens(path, len(one.reply), serial), prompter.longest))
-    read.sort(key=lambda one: one.entry.time)
-    sessions, uses = SessionFinder(), Counter(one.entry.session for one in read)
+        blocks += len(request.prompt) // block_size
+        refuse_oversized(blocks, "the part of the trace that was read so far")
+        path = tree.add(np.append(request.prompt, request.reply), request.entry.scope)
+        tokenized.append(
+            _drop_text(request, RequestTokens(path, len(request.reply), serial), encoder.longest)
+        )
+    tokenized.sort(key=lambda request: request.entry.time)
+    sessions = SessionFinder()
+    uses = Counter(request.entry.session for request in tokenized)
     kept = [
-        one.entry
-        if one.history is None or (one.entry.session and uses[one.entry.session] > 1)
-        else structs.replace(one.entry, session=sessions.of(one.history, one.is_first_turn))
-        for one in read
+        request.entry
+        if request.history is None or (request.entry.session and uses[request.entry.session] > 1)
+        else structs.replace(request.entry, session=sessions.assign(request.history, request.is_first_turn))
+        for request in tokenized
     ]
-    trace = build_token_trace(list(requests(kept)), [one.tokenized for one in read], tree, block_size)
-    return replace(trace, apis=frozenset(one.api for one in read))
+    trace = build_token_trace(
+        list(requests(kept)), [request.tokenized for request in tokenized], tree, block_size
+    )
+    return replace(trace, apis=frozenset(request.api for request in tokenized))
 
 
-def _without_text(one: EncodedRequest, tokenized: RequestTokens, longest: int | None) -> _Read:
-    entry, length = one.entry, len(one.prompt)
+def _drop_text(
+    request: EncodedRequest, tokenized: RequestTokens, max_model_len: int | None
+) -> _TokenizedEntry:
+    """Return what a Trace needs of a tokenized request, so that its text can be freed."""
+    entry = request.entry
+    length = len(request.prompt)
     is_unnamed = entry.session is None or isinstance(entry.session, TentativeSession)
-    messages = one.text.chat["messages"] if one.text.chat and is_unnamed else None
-    output = len(one.reply) or entry.output_length
-    if one.text.kept and longest and length < longest:  # a server then ends it at its own length
-        output = min(output, longest - length)
+    messages = request.text.chat["messages"] if request.text.chat and is_unnamed else None
+    output = len(request.reply) or entry.output_length
+    if request.text.kept and max_model_len and length < max_model_len:
+        # A server ends a truncated request's output at its --max-model-len.
+        output = min(output, max_model_len - length)
     if entry.logged_length and (other := entry.other_logged_length):
         entry = structs.replace(
-            entry, logged_length=min(entry.logged_length, other, key=lambda one: abs(one - length))
+            entry, logged_length=min(entry.logged_length, other, key=lambda logged: abs(logged - length))
         )
-    return _Read(
+    return _TokenizedEntry(
         structs.replace(entry, input_length=length, output_length=output, text=None),
         replace(tokenized, reply=output) if output < tokenized.reply else tokenized,
         None if messages is None else history_of(messages),
         all(message["role"] != "assistant" for message in messages or ()),
-        one.text.api,
+        request.text.api,
     )
