@@ -1,1 +1,1 @@
-"""`init`: from a team's deployment file and its log to a first folder of cases."""
+"""`kvconform init`, which writes a first folder of cases from the user's deployment file and request log."""

@@ -1,4 +1,4 @@
-"""The size of a team's cache: stated, else its server's own figure, else a guess."""
+"""Finds the size of the user's KV cache: as stated, else as the server reports it, else by a guess."""
 
 from dataclasses import replace
 from typing import Literal
@@ -25,11 +25,11 @@ _TIMEOUT_S = 30
 _LARGEST_DEFAULT_BLOCK = 64
 
 
-def figures_of_server(url: str) -> LoggedCacheSize:
-    """It is only asked, and is sent no request."""
+def read_server_cache_size(url: str) -> LoggedCacheSize:
+    """Return the cache size that a running server reports. The server is sent no inference request."""
     client = HttpClient(base_url(url), _TIMEOUT_S, api_key())
     if not (models := api.served_models(client)):
-        raise InputError("--vllm-url: the server has no model")
+        raise InputError("--vllm-url: the server lists no model. Give the address of a running vLLM server.")
     try:
         layout = api.stated_layout(api.cache_labels(client), models[0])
     except Unsupported as error:
@@ -46,42 +46,42 @@ def figures_of_server(url: str) -> LoggedCacheSize:
 
 
 def cache_keys(
-    engine: EngineKey, stated_tokens: int | None, figures: LoggedCacheSize | None, release: str | None
+    engine: EngineKey, stated_tokens: int | None, logged_size: LoggedCacheSize | None, release: str | None
 ) -> Document:
-    """What a case's `engine` needs for it. Sizes are in bytes, which a new block size leaves as they are."""
+    """Return the keys of a case's `engine` that give it the cache size of the user's deployment.
+
+    Sizes are stored in bytes, so that they still hold when a release changes the block size.
+    """
     deployment = engine.deployment
     if stated_tokens:
         if deployment.overridden.intersection(CACHE_SIZE_FLAGS):
             raise InputError("--cache-tokens and --vllm-arg both give the cache's size. Keep one of them.")
-        size, replaces = (
-            stated_tokens * deployment.bytes_per_token_on_a_gpu,
-            stated_size(engine.described.flags),
-        )
+        size = stated_tokens * deployment.bytes_per_token_on_a_gpu
+        replaces = stated_size(engine.described.flags)
         # A size in the deployment file does not follow a release's default, so its replacement must not.
         utilization = _utilization(deployment, None if replaces else release)
         stated = MeasuredCache("option", size, deployment.gpus, utilization, replaces=replaces or None)
-        return {"cache": to_builtins(stated)} | _length_within(deployment, stated_tokens)
+        return {"cache": to_builtins(stated)} | _length_limit_keys(deployment, stated_tokens)
     if deployment.num_blocks:
         tokens = (deployment.num_blocks - 1) * (deployment.block_size or _LARGEST_DEFAULT_BLOCK)
-        return _length_within(deployment, tokens * deployment.context_shards)
+        return _length_limit_keys(deployment, tokens * deployment.context_shards)
     if last_of(deployment.flags, MEMORY_FLAG):
-        return _length_within(deployment, deployment.cache_tokens)
-    if not figures:
+        return _length_limit_keys(deployment, deployment.cache_tokens)
+    if not logged_size:
         return {"cache": "guess"}
-    source: Literal["log", "metrics"] = "metrics" if figures.blocks else "log"
-    size = _bytes_of(figures, deployment)
-    cache = MeasuredCache(source, size, deployment.gpus, _utilization(deployment, figures.version or release))
-    tokens = figures.tokens
-    if figures.is_extended and deployment.bytes_per_token_on_a_gpu:
+    source: Literal["log", "metrics"] = "metrics" if logged_size.blocks else "log"
+    size = _cache_bytes(logged_size, deployment)
+    cache = MeasuredCache(
+        source, size, deployment.gpus, _utilization(deployment, logged_size.version or release)
+    )
+    tokens = logged_size.tokens
+    if logged_size.is_extended and deployment.bytes_per_token_on_a_gpu:
         tokens = min(tokens, size // deployment.bytes_per_token_on_a_gpu)
     # A server may have shortened the model's length by itself.
-    length = min(figures.max_model_len or deployment.longest_request, deployment.longest_request)
-    own = (
-        {"max_model_len": length}
-        if length < deployment.longest_request and not deployment.max_model_len
-        else {}
-    )
-    return {"cache": to_builtins(cache)} | (own or _length_within(deployment, tokens))
+    length = min(logged_size.max_model_len or deployment.longest_request, deployment.longest_request)
+    if length < deployment.longest_request and not deployment.max_model_len:
+        return {"cache": to_builtins(cache), "max_model_len": length}
+    return {"cache": to_builtins(cache)} | _length_limit_keys(deployment, tokens)
 
 
 def _utilization(deployment: Deployment, release: str | None) -> float | Literal["default"]:
@@ -95,24 +95,31 @@ def _utilization(deployment: Deployment, release: str | None) -> float | Literal
     )
 
 
-def stated_keys(deployment: Deployment, tokens: int) -> Document:
+def cache_size_args(deployment: Deployment, tokens: int) -> Document:
+    """Return the `engine.args` that size the KV cache to hold `tokens`, in place of any stated size."""
     no_blocks = [f"{SIZE_FLAGS['num_blocks']}=None"] if deployment.num_blocks else []
     return {"args": [f"{MEMORY_FLAG}={tokens * deployment.bytes_per_token_on_a_gpu}", *no_blocks]}
 
 
-def _length_within(deployment: Deployment, tokens: int) -> Document:
-    """vLLM does not start unless one request of the full length fits. A length that is stated stays."""
-    room = max(tokens - spare_tokens(deployment), tokens // 2) - 2 * (
-        deployment.block_size or _LARGEST_DEFAULT_BLOCK
-    )
-    fits = deployment.max_model_len or room >= deployment.longest_request
-    return {} if fits else {"max_model_len": max(room, 2)}
+def _length_limit_keys(deployment: Deployment, tokens: int) -> Document:
+    """Return a `max_model_len` key if a cache of `tokens` is too small for the model's full length.
+
+    vLLM does not start unless one request of the full length fits. A length that the user stated is kept.
+    """
+    block_size = deployment.block_size or _LARGEST_DEFAULT_BLOCK
+    usable_tokens = max(tokens - spare_tokens(deployment), tokens // 2) - 2 * block_size
+    fits = deployment.max_model_len or usable_tokens >= deployment.longest_request
+    return {} if fits else {"max_model_len": max(usable_tokens, 2)}
 
 
-def _bytes_of(figures: LoggedCacheSize, deployment: Deployment) -> int:
-    """Only where every token takes the same can the tokens be turned into bytes."""
-    is_split = deployment.context_shards > 1
-    is_known = deployment.kv_type in (
+def _cache_bytes(logged_size: LoggedCacheSize, deployment: Deployment) -> int:
+    """Return the bytes of KV cache on one GPU, from the size that a server logged or reported.
+
+    A count of tokens converts to bytes only if every token takes the same memory. For other deployments, this
+    uses the reported blocks or GiB.
+    """
+    is_context_parallel = deployment.context_shards > 1
+    is_known_kv_type = deployment.kv_type in (
         "auto",
         "float16",
         "bfloat16",
@@ -124,33 +131,35 @@ def _bytes_of(figures: LoggedCacheSize, deployment: Deployment) -> int:
     )
     if (
         is_simple(deployment.profile.config)
-        and is_known
-        and not (is_split or last_of(deployment.flags, SPECULATION_FLAG))
+        and is_known_kv_type
+        and not (is_context_parallel or last_of(deployment.flags, SPECULATION_FLAG))
     ):
-        size = figures.tokens * deployment.bytes_per_token_on_a_gpu
-        if figures.gib and abs(size / GIB - figures.gib) > 0.01 + figures.gib / 50:
+        size = logged_size.tokens * deployment.bytes_per_token_on_a_gpu
+        if logged_size.gib and abs(size / GIB - logged_size.gib) > 0.01 + logged_size.gib / 50:
             warn(
-                f"the log has {figures.tokens:,} tokens in {figures.gib:g} GiB, "
-                f"and here they take {size / GIB:.2f}. "
-                "So its server had another model, TP or KV type. "
-                f"The {'GiB' if figures.is_extended else 'tokens'} are kept."
+                f"the start-up log has a KV cache of {logged_size.tokens:,} tokens in "
+                f"{logged_size.gib:g} GiB, and in this deployment they would take {size / GIB:.2f} GiB. "
+                "So the log's server had another model, TP size or KV cache dtype. "
+                f"kvconform uses the log's {'GiB' if logged_size.is_extended else 'count of tokens'}. "
+                "Check that the log is from this deployment."
             )
-            if figures.is_extended:  # the count of tokens may be from before the cache was extended
-                return int(figures.gib * GIB)
+            if logged_size.is_extended:  # The token count may be from before vLLM extended the cache.
+                return int(logged_size.gib * GIB)
         return size
-    if figures.blocks:
-        return figures.blocks * _block_bytes(figures, deployment)
-    if not figures.gib:
+    if logged_size.blocks:
+        return logged_size.blocks * _block_bytes(logged_size, deployment)
+    if not logged_size.gib:
         raise InputError(
-            "--startup-log: for this model it needs the line with 'Available KV cache memory' too"
+            "--startup-log: for this model, the log also needs the line with 'Available KV cache memory'. "
+            "Give the server's whole log from its start."
         )
-    return int(figures.gib * GIB)
+    return int(logged_size.gib * GIB)
 
 
-def _block_bytes(figures: LoggedCacheSize, deployment: Deployment) -> int:
-    """By the server's own release."""
-    alone = replace(
-        deployment, tier=None, dp=1, num_blocks=figures.blocks, max_model_len=figures.max_model_len
+def _block_bytes(logged_size: LoggedCacheSize, deployment: Deployment) -> int:
+    """Return the bytes of one KV block, by starting the server's vLLM release without weights."""
+    single_engine = replace(
+        deployment, tier=None, dp=1, num_blocks=logged_size.blocks, max_model_len=logged_size.max_model_len
     )
-    with lone_server(to_start(figures.version, None), alone, None) as server:
+    with lone_server(to_start(logged_size.version, None), single_engine, None) as server:
         return max(group.bytes_per_block or 0 for group in server.layout.groups)

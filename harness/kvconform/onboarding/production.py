@@ -1,4 +1,4 @@
-"""A first comparison with the usage in a team's log, by an estimate and without an engine."""
+"""Compares kvconform's prompt lengths and estimated hits with the usage in the user's log, with no engine."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from kvconform.estimates.production import HitAgreement, compare_hits, compare_p
 from kvconform.flags.parsing import SPECULATION_FLAG, last_of
 from kvconform.layout import Layout, full_attention
 from kvconform.models.shape import unusual_layers
-from kvconform.onboarding.user_cases import at_each_end, tokens_in
+from kvconform.onboarding.user_cases import cache_capacity_tokens, deployments_per_cache_size
 from kvconform.onboarding.user_deployment import UserDeployment, release_of
 from kvconform.releases import GATED_VLLM, vllm_rules
 from kvconform.reports.production import agreement_lines
@@ -17,34 +17,56 @@ from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 
-def production_lines(team: UserDeployment, cache: Document, whole: Trace) -> list[str]:
-    ends, release = at_each_end(team, cache), release_of(team) or GATED_VLLM[-1]
-    prompts = list(filter(None, [compare_prompts(whole)]))
-    trace = whole.select(np.flatnonzero(whole.fits(ends[0].longest_request)))
+def production_lines(user_deployment: UserDeployment, cache: Document, full_trace: Trace) -> list[str]:
+    """Return the lines in which `init` says whether kvconform's numbers agree with the log's usage."""
+    deployments = deployments_per_cache_size(user_deployment, cache)
+    release = release_of(user_deployment) or GATED_VLLM[-1]
+    prompts = list(filter(None, [compare_prompts(full_trace)]))
+    trace = full_trace.select(np.flatnonzero(full_trace.fits(deployments[0].longest_request)))
     if (rate := logged_hit_rate(trace)) is None:
-        lack = "Your log has no cached tokens, so our hits cannot be compared with production's."
-        return agreement_lines(prompts, [], "") + [lack] * bool(whole.tokens)
-    if unusual_layers(ends[0].profile.config) or last_of(ends[0].flags, SPECULATION_FLAG):
-        later = f"Your log has a hit rate of {rate:.1%}. For this model, `simulate` gives ours."
-        return [*agreement_lines(prompts, [], ""), later]
-    hits = [one for served in ends if (one := _estimated(team, served, release, trace))]
+        lines = agreement_lines(prompts, [], "")
+        if full_trace.tokens:
+            lines.append(
+                "Your log has no cached tokens, so kvconform's hits cannot be compared with production's. "
+                "vLLM reports them with --enable-prompt-tokens-details."
+            )
+        return lines
+    if unusual_layers(deployments[0].profile.config) or last_of(deployments[0].flags, SPECULATION_FLAG):
+        note = (
+            f"Your log has a hit rate of {rate:.1%}. `init` cannot estimate hits for this model and its "
+            "flags, so run `kvconform simulate` to get kvconform's hit rate."
+        )
+        return [*agreement_lines(prompts, [], ""), note]
+    hits = list(
+        filter(
+            None, (_compare_estimated_hits(user_deployment, served, release, trace) for served in deployments)
+        )
+    )
     return agreement_lines(prompts, [hits], f"By the rules of vLLM {release}, for one request at a time,")
 
 
-def _estimated(team: UserDeployment, served: Deployment, release: str, trace: Trace) -> HitAgreement | None:
-    """A tier counts as a cache of its size, and a router that goes by prefixes as one that keeps sessions."""
-    described, size = team.engine().described, served.block_size or vllm_rules(release).default_block_size
+def _compare_estimated_hits(
+    user_deployment: UserDeployment, served: Deployment, release: str, trace: Trace
+) -> HitAgreement | None:
+    """Estimate each request's hit on this deployment, and compare the hits with the logged ones.
+
+    A CPU tier counts as a GPU cache of the same size, and prefix routing counts as session routing.
+    """
+    described = user_deployment.engine().described
+    block_size = served.block_size or vllm_rules(release).default_block_size
     keeps_sessions = described.routing in ("session", "prefix") or described.replicas == 1
     engines = (trace.sessions if keeps_sessions else np.arange(len(trace))) % (described.replicas * served.dp)
     longest = int((trace.input_lengths + trace.output_lengths).max())
     blocks = max(
-        served.num_blocks or tokens_in(served) // size, (served.tier_tokens or 0) // size, longest // size + 2
+        served.num_blocks or cache_capacity_tokens(served) // block_size,
+        (served.tier_tokens or 0) // block_size,
+        longest // block_size + 2,
     )
     layout = Layout(
-        groups=full_attention(size),
-        block_size=size,
+        groups=full_attention(block_size),
+        block_size=block_size,
         num_blocks=None if served.tier and served.tier.is_ample else blocks,
         prefix_caching=served.prefix_caching or bool(served.tier),
     )
     hits = np.array(estimate_ranks(trace, engines, layout, release).per_request)
-    return compare_hits(trace, hits, ideal_hits(trace, min(size, IDEAL_BLOCK_SIZE), with_replies=True))
+    return compare_hits(trace, hits, ideal_hits(trace, min(block_size, IDEAL_BLOCK_SIZE), with_replies=True))

@@ -1,4 +1,4 @@
-"""A first cases/ folder that passes as it is."""
+"""Writes a first cases/ folder, whose checks pass without any edits."""
 
 from pathlib import Path
 
@@ -63,20 +63,20 @@ deviations: []
 """
 _POLICY = f"""\
 # yaml-language-server: $schema={_POLICY_SCHEMA}
-# What blocks `kvconform gate`. A check that now fails or is gone, and a changed dataset, block too.
+# What blocks `kvconform gate`. It also blocks if a check newly fails or is gone, or if a dataset changed.
 version: 1
 
-# A case blocks when it prefills over this many percent more tokens, unless it has `cost: advisory`.
+# A case blocks if its prefill tokens grow by more than this percentage, unless it has `cost: advisory`.
 max_prefill_percent: 1
 
 tolerances:
 #  - {{case: "*-churn", max_prefill_percent: 5}}
 
-# Behaviours whose change blocks.
+# Engine behaviours that you depend on. A change in one of them blocks.
 depends_on:
 #  - details_without_hit
 
-# Changes to let through. The range is of the new release.
+# Changes that you accept. An entry applies while the new release is in its version range.
 accepted:
 #  - change: "hits:*-chat"
 #    reason: Larger blocks decode faster.
@@ -89,16 +89,22 @@ Delete it to run them only with `kvconform test`.
 """
 
 
-def refuse_taken(folder: Path) -> None:
+def refuse_nonempty_folder(folder: Path) -> None:
+    """Raise InputError unless the folder is absent or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: already there and not empty. Name another folder.")
+        raise InputError(
+            f"{folder}: this path already exists, and is not an empty folder. Name another folder."
+        )
 
 
 def write_starter(
-    folder: Path, team: UserDeployment, own: dict[str, Document], tokenizer: Tokenizer
+    folder: Path, user_deployment: UserDeployment, user_cases: dict[str, Document], tokenizer: Tokenizer
 ) -> list[str]:
-    """Returns the new cases' ids. Without a served case of the team's own, the chat case has its flags."""
-    profile = team.profile
+    """Write the user's cases, the general cases, their snapshots and a policy, and return the case ids.
+
+    If the user's cases include no served sample, the general chat case gets the deployment's flags.
+    """
+    profile = user_deployment.profile
     files = {
         _SCHEMA: (SCHEMAS / _SCHEMA).read_text(),
         _POLICY_SCHEMA: (SCHEMAS / _POLICY_SCHEMA).read_text(),
@@ -110,23 +116,25 @@ def write_starter(
     if profile.path not in built_in_profiles().values():
         model += PROFILE_SUFFIX
         files[model] = yaml_text(profile.as_document(folder), block=True)
-    # Else each verdict on a deployment without LMCache would name that case as not covered.
-    may_have_lmcache = not team.keys or team.engine().deployment.needs_lmcache
+    # A deployment without LMCache gets no LMCache case, or every verdict would list it as not covered.
+    may_have_lmcache = not user_deployment.engine_keys or user_deployment.engine().deployment.needs_lmcache
     starters = _STARTERS | ({"lmcache": _LMCACHE_STARTER} if may_have_lmcache else {})
-    specs = {name: spec | {"cost": "advisory"} for name, spec in starters.items()} | own
-    if team.keys and "own" not in own:
-        specs["chat"] = specs["chat"] | {"engine": team.keys}
+    specs = {name: spec | {"cost": "advisory"} for name, spec in starters.items()} | user_cases
+    if user_deployment.engine_keys and "own" not in user_cases:
+        specs["chat"] = specs["chat"] | {"engine": user_deployment.engine_keys}
     for name, spec in specs.items():
         files[f"{name}.yaml"] = f"# yaml-language-server: $schema={_SCHEMA}\n" + yaml_text(
             {"version": 1, "model": model} | spec, block=True
         )
 
-    # Built beside its final place, so that relative paths mean the same there.
+    # The folder is staged beside its final place, so that relative paths mean the same in both.
     with atomic_folder(folder) as staging, scratch_folder() as scratch:
         for name, text in files.items():
             write_text(staging / name, text)
         cases = load_cases([staging])
-        for case in (one for one in cases if CaseResource.FOLDER in one.resources):
+        for case in cases:
+            if CaseResource.FOLDER not in case.resources:
+                continue
             workload = load_workload(case, TraceAccess(), lambda: tokenizer)
             materialize_case(case, workload, tokenizer, Path(scratch, case.id))
             write_text(snapshot_path(case), snapshot_text(case, CaseFolder(Path(scratch, case.id))))

@@ -1,4 +1,4 @@
-"""As much of a log as a CI job has time for: all of it, or else a time window that reuses as much."""
+"""Chooses how much of a log a CI job has time for: all of it, or a time window with a similar hit rate."""
 
 import bisect
 from dataclasses import dataclass
@@ -10,41 +10,48 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.onboarding.sample import ideal_rate
 from kvconform.traces.trace import Trace
 
-# What a run takes of one CPU core, fitted to the loads of docs/reference/benchmarks.md.
-_OUTPUT_TOKEN_S, _PROMPT_TOKEN_S, _STEP_S = 45e-6, 0.6e-6, 200e-6
+# The CPU seconds that a simulated run takes per token and step, fitted to docs/reference/benchmarks.md.
+_OUTPUT_TOKEN_S = 45e-6
+_PROMPT_TOKEN_S = 0.6e-6
+_STEP_S = 200e-6
 _STARTS_TRIED = 100
-_EQUAL_REUSE = 0.02  # windows whose ideal hit rates are this close count as equally like the log
+# Time windows whose ideal hit rates are this close count as equally similar to the log.
+_EQUAL_REUSE = 0.02
 
 
 @dataclass(frozen=True)
 class ServingModel:
+    """The facts about a deployment that decide how long it takes to simulate a log on it."""
+
     engines: int
     step_s: float
-    """The shortest that a step takes."""
+    """The shortest time that a scheduler step takes."""
     users: int | None
-    longest: int
+    max_model_len: int
     cache_tokens: int
-    """Of all engines and their tiers."""
+    """The total capacity of all engines. Each counts its GPU cache, or its CPU tier if that is larger."""
 
 
 @dataclass(frozen=True)
 class TimeWindow:
+    """A consecutive range of a log's requests, of which the first `warmup` only warm the caches."""
+
     skip: int
     requests: int
     warmup: int = 0
-    fills_the_caches: bool = True
-    """Whether the warm-up does."""
+    warmup_fills_caches: bool = True
+    """Whether the caches are full by the end of the warm-up."""
     ideal_rates: tuple[float, float] = (0, 0)
-    """The ideal hit rate of the window, and that of its requests after the warm-up."""
+    """The ideal hit rate of the whole time window, and of its requests after the warm-up."""
 
 
 def stretch_of(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWindow:
-    """Choose the requests that one run can send within `budget_s`.
+    """Choose the requests that one simulated run can send within `budget_s`.
 
-    Of the windows whose reuse is most like the whole log's, it takes the busiest, since a loss may show only
-    where the cache is under pressure.
+    Among the time windows whose ideal hit rate is nearest to the whole log's, this takes the busiest, because
+    a loss may show only when the cache is under pressure.
     """
-    fits = trace.fits(serving.longest)
+    fits = trace.fits(serving.max_model_len)
     prompts, outputs = (
         np.cumsum([0, *(lengths * fits)]) for lengths in (trace.input_lengths, trace.output_lengths)
     )
@@ -67,31 +74,40 @@ def stretch_of(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWind
     if stop_for(0) >= len(trace):
         return TimeWindow(0, len(trace))
     starts = np.unique(np.linspace(0, len(trace) - 2, _STARTS_TRIED, dtype=int)).tolist()
-    # One that runs into the log's end is shorter than it could be.
+    # A time window that reaches the end of the log is left out, because it is shorter than it could be.
     spans = [(start, stop) for start in starts if (stop := stop_for(start)) < len(trace)]
     windows = [_with_warmup(trace, start, stop, serving) for start, stop in spans]
-    wanted = ideal_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
+    target_rate = ideal_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
 
-    def unlikeness(window: TimeWindow) -> float:
-        return max(abs(rate - wanted) for rate in window.ideal_rates)
+    def rate_error(window: TimeWindow) -> float:
+        return max(abs(rate - target_rate) for rate in window.ideal_rates)
 
     def prompt_tokens_per_s(window: TimeWindow) -> float:
-        start, stop = window.skip, window.skip + window.requests
+        start = window.skip
+        stop = start + window.requests
         return float(prompts[stop] - prompts[start]) / span_s(start, stop) if span_s(start, stop) else 0
 
-    least = min(map(unlikeness, windows))
-    return max((one for one in windows if unlikeness(one) <= least + _EQUAL_REUSE), key=prompt_tokens_per_s)
+    smallest_error = min(map(rate_error, windows))
+    return max(
+        (window for window in windows if rate_error(window) <= smallest_error + _EQUAL_REUSE),
+        key=prompt_tokens_per_s,
+    )
 
 
 def _with_warmup(trace: Trace, start: int, stop: int, serving: ServingModel) -> TimeWindow:
-    """The warm-up lasts until the caches are full, and for at most half of the window."""
-    kept = start + np.flatnonzero(trace.fits(serving.longest)[start:stop])
+    """Return the time window from request `start` to request `stop`, with its warm-up.
+
+    The warm-up lasts until the caches are full, and for at most half of the requests.
+    """
+    kept = start + np.flatnonzero(trace.fits(serving.max_model_len)[start:stop])
     if len(kept) < 2:
         return TimeWindow(start, stop - start)
-    part = trace.select(kept)
-    hits = ideal_hits(part, IDEAL_BLOCK_SIZE)
-    written = np.cumsum(part.input_lengths - hits + part.output_lengths)
-    needed = int(written.searchsorted(serving.cache_tokens)) + 1
+    window_trace = trace.select(kept)
+    hits = ideal_hits(window_trace, IDEAL_BLOCK_SIZE)
+    cached_tokens = np.cumsum(window_trace.input_lengths - hits + window_trace.output_lengths)
+    needed = int(cached_tokens.searchsorted(serving.cache_tokens)) + 1
     warmup = min(needed, len(kept) // 2)
-    whole, counted = (float(hits[first:].sum() / part.input_lengths[first:].sum()) for first in (0, warmup))
-    return TimeWindow(start, stop - start, warmup, needed == warmup, (whole, counted))
+    overall_rate, rate_after_warmup = (
+        float(hits[first:].sum() / window_trace.input_lengths[first:].sum()) for first in (0, warmup)
+    )
+    return TimeWindow(start, stop - start, warmup, needed == warmup, (overall_rate, rate_after_warmup))

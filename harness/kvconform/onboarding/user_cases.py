@@ -1,4 +1,4 @@
-"""A team's own two cases: its log under load, and a small sample of it that is served."""
+"""Drafts the user's two cases: the log as a simulated load, and a small sample of it for a server."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.step_times import default_speed
 from kvconform.onboarding import sample as samples
-from kvconform.onboarding.cache_size import stated_keys
+from kvconform.onboarding.cache_size import cache_size_args
 from kvconform.onboarding.time_window import ServingModel, TimeWindow, stretch_of
 from kvconform.onboarding.user_deployment import UserDeployment
 from kvconform.records.metric_changes import FEWEST_SEEDS
@@ -15,7 +15,7 @@ from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
 _LENGTH_STEP = 1024
-_USERS_FOR_AN_ENGINE = 16
+_USERS_PER_ENGINE = 16
 _GENERATED = {
     "generator": "agent",
     "turns": 6,
@@ -27,116 +27,171 @@ _GENERATED = {
 
 @dataclass(frozen=True)
 class UserLog:
+    """The user's request log, as a trace and as the keys with which a case reads it."""
+
     trace: Trace
     keys: Document
-    """Of a case that has it as its source."""
+    """The `source` key, and any `api` and `chat_template`, of a case that reads this log."""
 
 
 @dataclass(frozen=True)
 class DraftedCase:
+    """A case that `init` will write, with its row in the summary and what was assumed for it."""
+
     document: Document
-    account: str
+    summary: str
     assumed: tuple[str, ...] = ()
 
 
-def at_each_end(team: UserDeployment, cache: Document) -> list[Deployment]:
-    """As it is served. There are two where the cache's size is a guess."""
-    ends = [cache | {"cache": end} for end in GUESS_ENDS] if cache.get("cache") == "guess" else [cache]
-    return list(map(team.served, ends))
+def deployments_per_cache_size(user_deployment: UserDeployment, cache: Document) -> list[Deployment]:
+    """Return the deployment as it is served: once, or at the low and the high end of a guessed cache size."""
+    deployments = [cache | {"cache": end} for end in GUESS_ENDS] if cache.get("cache") == "guess" else [cache]
+    return list(map(user_deployment.served, deployments))
 
 
-def generated_load(team: UserDeployment, cache: Document) -> DraftedCase:
-    users = _USERS_FOR_AN_ENGINE * team.engine().described.replicas * team.engine().deployment.dp
+def draft_generated_load(user_deployment: UserDeployment, cache: Document) -> DraftedCase:
+    """Return a case that runs generated agent traffic on the user's deployment, for a user with no log."""
+    users = (
+        _USERS_PER_ENGINE
+        * user_deployment.engine().described.replicas
+        * user_deployment.engine().deployment.dp
+    )
     document = {
-        "description": "Generated agents on our own deployment. Make our log the source.",
+        "description": "Generated agent traffic on your deployment. Replace the source with your log.",
         "kind": "trace",
         "source": _GENERATED | {"sessions": 2 * users},
         "over_length": "drop",
-        "engine": team.with_keys(cache),
-        "load": {"users": users, "think_s": 1, "replies": "reused", **team.told.load_keys},
+        "engine": user_deployment.with_keys(cache),
+        "load": {"users": users, "think_s": 1, "replies": "reused", **user_deployment.options.load_keys},
     }
     return DraftedCase(
-        document, f"{users} generated users", ("The traffic is generated. -i FILE gives your log.",)
+        document,
+        f"{users} generated users",
+        ("The traffic is generated. To use your own, give a log with -i FILE.",),
     )
 
 
-def logged_load(team: UserDeployment, cache: Document, log: UserLog, minutes: float) -> DraftedCase:
-    ends, trace, asked = at_each_end(team, cache), log.trace, team.engine()
-    served, engines = ends[-1], asked.described.replicas * asked.deployment.dp
+def draft_logged_load(
+    user_deployment: UserDeployment, cache: Document, log: UserLog, minutes: float
+) -> DraftedCase:
+    """Return a case that simulates as much of the user's log as a gate can run in about `minutes`."""
+    deployments = deployments_per_cache_size(user_deployment, cache)
+    trace = log.trace
+    engine = user_deployment.engine()
+    served = deployments[-1]
+    engines = engine.described.replicas * engine.deployment.dp
     speed = default_speed(served)
     step_ms = speed.step_ms + (speed.experts.read_ms * speed.experts.share if speed.experts else 0)
-    users = None if trace.arrivals[-1] > trace.arrivals[0] else _USERS_FOR_AN_ENGINE * engines
-    room = engines * max(tokens_in(served), served.tier_tokens or 0)
-    serving = ServingModel(engines, step_ms / 1000, users, served.longest_request, room)
-    stretch = stretch_of(trace, serving, 60 * minutes / (FEWEST_SEEDS * len(ends)))
-    is_whole = stretch.requests == len(trace)
-    load = {"users": users, "warmup": stretch.warmup, **team.told.load_keys}
+    users = None if trace.arrivals[-1] > trace.arrivals[0] else _USERS_PER_ENGINE * engines
+    total_capacity = engines * max(cache_capacity_tokens(served), served.tier_tokens or 0)
+    serving = ServingModel(engines, step_ms / 1000, users, served.longest_request, total_capacity)
+    window = stretch_of(trace, serving, 60 * minutes / (FEWEST_SEEDS * len(deployments)))
+    is_whole = window.requests == len(trace)
+    load = {"users": users, "warmup": window.warmup, **user_deployment.options.load_keys}
     document = {
-        "description": f"{'All' if is_whole else 'A time window'} of our log, on our own deployment.",
+        "description": f"{'All' if is_whole else 'A time window'} of your log, on your deployment.",
         "kind": "trace",
         **log.keys,
-        **({} if is_whole else {"window": {"skip": stretch.skip, "requests": stretch.requests}}),
+        **({} if is_whole else {"window": {"skip": window.skip, "requests": window.requests}}),
         "over_length": "drop",
-        "engine": team.with_keys(cache),
+        "engine": user_deployment.with_keys(cache),
         "load": {key: value for key, value in load.items() if value},
     }
-    assumed = [f"The log has no times, so {users} users send it. Set load.users."] if users else []
-    if not stretch.fills_the_caches:
-        assumed.append("The warm-up ends before the caches are full. A larger --minutes gives a longer one.")
-    return DraftedCase(document, _account(trace, stretch, serving, minutes), tuple(assumed))
+    assumed = []
+    if users:
+        assumed.append(
+            f"The log has no times, so {users} concurrent users send it. "
+            "Set your own number as load.users in own-load.yaml."
+        )
+    if not window.warmup_fills_caches:
+        assumed.append("The warm-up ends before the caches are full. Raise --minutes for a longer warm-up.")
+    return DraftedCase(document, _describe_traffic(trace, window, serving, minutes), tuple(assumed))
 
 
-def _account(trace: Trace, stretch: TimeWindow, serving: ServingModel, minutes: float) -> str:
-    part = slice(stretch.skip, stretch.skip + stretch.requests)
-    dropped = int((~trace.fits(serving.longest)[part]).sum())
-    over = (
-        f" {dropped:,} of them are over the length of {serving.longest:,} tokens, and are left out."
-        * bool(dropped)
-    )
-    if stretch.requests == len(trace):
-        return f"all {len(trace):,} requests{'' if serving.users else ', at their own times'}.{over}"
+def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel, minutes: float) -> str:
+    """Return the summary's row that says which of the log's requests the simulated case sends."""
+    part = slice(window.skip, window.skip + window.requests)
+    dropped = int((~trace.fits(serving.max_model_len)[part]).sum())
+    dropped_note = ""
+    if dropped:
+        dropped_note = (
+            f" {dropped:,} of the requests are over the length of {serving.max_model_len:,} tokens, "
+            "and are left out."
+        )
+    if window.requests == len(trace):
+        return f"all {len(trace):,} requests{'' if serving.users else ', at their own times'}.{dropped_note}"
     start, end = (trace.arrivals[part][[0, -1]] - trace.arrivals[0]) / 60
     when = "" if serving.users else f", from minute {start:.1f} to {end:.1f}"
+    counted = "They"
+    if window.warmup:
+        counted = f"The first {window.warmup:,} are a warm-up. The others"
     return (
-        f"requests {stretch.skip + 1:,} to {part.stop:,} of {len(trace):,}{when}: "
-        f"as much as a gate runs in about {minutes:g} minutes (--minutes). The first {stretch.warmup:,} "
-        f"are a warm-up. The others have an ideal hit rate of {stretch.ideal_rates[1]:.1%}, and the log "
-        f"has {samples.ideal_rate(trace):.1%}.{over}"
+        f"requests {window.skip + 1:,} to {part.stop:,} of {len(trace):,}{when}: "
+        f"as much as a gate runs in about {minutes:g} minutes (--minutes). {counted} "
+        f"have an ideal hit rate of {window.ideal_rates[1]:.1%}, and the log "
+        f"has {samples.ideal_rate(trace):.1%}.{dropped_note}"
     )
 
 
-def tokens_in(served: Deployment) -> int:
+def cache_capacity_tokens(served: Deployment) -> int:
+    """Return the number of tokens that one engine's GPU KV cache holds."""
     if served.num_blocks:
         return served.num_blocks * (served.block_size or 16) * served.context_shards
     return served.cache_tokens
 
 
-def served_sample(team: UserDeployment, cache: Document, log: UserLog, most_requests: int) -> DraftedCase:
-    served, trace, replicas = at_each_end(team, cache)[0], log.trace, team.engine().described.replicas
-    sample = samples.fair_sample(trace, min(most_requests, samples.MOST_REQUESTS), served.longest_request)
+def draft_served_sample(
+    user_deployment: UserDeployment, cache: Document, log: UserLog, max_requests: int
+) -> DraftedCase:
+    """Return a case that sends a sample of the user's log to a server, with a cache scaled to match."""
+    served = deployments_per_cache_size(user_deployment, cache)[0]
+    trace = log.trace
+    replicas = user_deployment.engine().described.replicas
+    sample = samples.fair_sample(
+        trace, min(max_requests, samples.MAX_SAMPLE_REQUESTS), served.longest_request
+    )
     longest = int((sample.trace.input_lengths + sample.trace.output_lengths).max())
     length = min(-(-longest // _LENGTH_STEP) * _LENGTH_STEP, served.longest_request)
-    whole, least = replicas * tokens_in(served), 2 * length + spare_tokens(served)
-    scaled = samples.scaled_cache_tokens(whole, trace, sample.trace)
-    sizes = stated_keys(team.engine().deployment, max(scaled, least)) | {"max_model_len": length}
+    full_size = replicas * cache_capacity_tokens(served)
+    min_size = 2 * length + spare_tokens(served)
+    scaled = samples.scaled_cache_tokens(full_size, trace, sample.trace)
+    sizes = cache_size_args(user_deployment.engine().deployment, max(scaled, min_size)) | {
+        "max_model_len": length
+    }
     document = {
         "description": (
-            "Whole sessions of our log, one request at a time, in a cache that is scaled to match."
+            "Whole sessions of your log, one request at a time, in a cache that is scaled to match."
         ),
         "kind": "trace",
         "cost": "advisory",
         **log.keys,
         **({"window": sample.window} if sample.window else {}),
         "over_length": "drop",
-        "engine": team.with_keys(sizes),
+        "engine": user_deployment.with_keys(sizes),
     }
     if served.tier and served.tier_tokens:
         tier_tokens = samples.scaled_cache_tokens(replicas * served.tier_tokens, trace, sample.trace)
-        document[served.tier.kind.key] = {"num_tokens": max(tier_tokens, least)}
-    raised = ", and raised to hold its longest request" if scaled < least else ""
-    return DraftedCase(
-        document,
-        f"it has {len(sample.trace):,} of {len(trace):,} requests. Its ideal hit rate is "
-        f"{samples.ideal_rate(sample.trace):.1%}, and the whole trace's is {samples.ideal_rate(trace):.1%}. "
-        f"Its cache holds {max(scaled, least):,} tokens, scaled from {whole:,}{raised}.",
+        document[served.tier.kind.key] = {"num_tokens": max(tier_tokens, min_size)}
+    summary = _describe_sample(sample.trace, trace) + _describe_sample_cache(full_size, scaled, min_size)
+    return DraftedCase(document, summary)
+
+
+def _describe_sample(sample: Trace, trace: Trace) -> str:
+    rate = samples.ideal_rate(sample)
+    if len(sample) == len(trace):
+        return f"all {len(trace):,} requests. Their ideal hit rate is {rate:.1%}."
+    return (
+        f"{len(sample):,} of {len(trace):,} requests. Its ideal hit rate is {rate:.1%}, and the whole "
+        f"trace's is {samples.ideal_rate(trace):.1%}."
     )
+
+
+def _describe_sample_cache(full_size: int, scaled_size: int, min_size: int) -> str:
+    """Return a sentence on how the sample's cache differs from the deployment's, or "" if it does not."""
+    size = max(scaled_size, min_size)
+    if size == full_size:
+        return ""
+    if size > full_size:
+        return f" Its cache holds {size:,} tokens, raised from {full_size:,} to hold its longest request."
+    raised = ", and raised to hold its longest request" if scaled_size < min_size else ""
+    return f" Its cache holds {size:,} tokens, scaled from {full_size:,}{raised}."

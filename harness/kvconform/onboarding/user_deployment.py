@@ -1,4 +1,4 @@
-"""A team's deployment, from its file and from what its server says."""
+"""Reads the user's deployment from its file, its start-up log or its running server."""
 
 import os
 import re
@@ -33,7 +33,7 @@ _SECRET_FLAG = re.compile(r"--(api.key|hf.token)")
 
 @dataclass(frozen=True)
 class InitOptions:
-    """By `init`'s command line."""
+    """What the command line of `init` says about the user's deployment."""
 
     folder: Path
     file: Path | None
@@ -42,14 +42,15 @@ class InitOptions:
     flags: tuple[Flag, ...]
     hardware: str | Hardware | None
     model: str | None
-    figures: LoggedCacheSize | None
+    logged_size: LoggedCacheSize | None
     trust_remote_code: bool
-    has_a_log: bool = False
+    has_startup_log: bool = False
     replicas: int | None = None
     routing: Routing | None = None
 
     @property
     def load_keys(self) -> Document:
+        """The keys of a case's `load` that --replicas and --routing set."""
         return {
             key: value for key, value in (("replicas", self.replicas), ("routing", self.routing)) if value
         }
@@ -57,86 +58,122 @@ class InitOptions:
 
 @dataclass(frozen=True)
 class UserDeployment:
-    told: InitOptions
+    """The user's deployment as `init` read it, with what was assumed where it says nothing."""
+
+    options: InitOptions
     profile: Profile
     model: str
-    """As the team names it."""
-    keys: Document
-    """Of `engine`, in each of its cases."""
+    """The model's name as the user gave it."""
+    engine_keys: Document
+    """The keys under `engine` that every case on this deployment has."""
     assumed: list[str]
 
-    def engine(self, more: Document | None = None) -> EngineKey:
-        # The folder is yet to be made, so no path leads through it.
-        keys = self.with_keys(more or {}) | ({"config": str(self.told.file)} if self.told.file else {})
-        engine = engine_for(self.profile, {"engine": keys, "load": self.told.load_keys}, Path())
-        told: Document = self.told.load_keys | ({"router": None} if self.told.routing else {})
-        return replace(engine, described=replace(engine.described, **told))
+    def engine(self, extra_keys: Document | None = None) -> EngineKey:
+        """Return the parsed `engine` key of a case on this deployment, with any extra keys added."""
+        # The cases folder does not exist yet, so the file's path cannot be relative to it.
+        engine_keys = self.with_keys(extra_keys or {}) | (
+            {"config": str(self.options.file)} if self.options.file else {}
+        )
+        engine = engine_for(self.profile, {"engine": engine_keys, "load": self.options.load_keys}, Path())
+        overrides: Document = self.options.load_keys | ({"router": None} if self.options.routing else {})
+        return replace(engine, described=replace(engine.described, **overrides))
 
-    def with_keys(self, more: Document) -> Document:
-        arguments = [*self.keys.get("args", ()), *more.get("args", ())]
-        return self.keys | more | ({"args": arguments} if arguments else {})
+    def with_keys(self, extra_keys: Document) -> Document:
+        """Return the deployment's `engine` keys merged with `extra_keys`. Their `args` are concatenated."""
+        arguments = [*self.engine_keys.get("args", ()), *extra_keys.get("args", ())]
+        return self.engine_keys | extra_keys | ({"args": arguments} if arguments else {})
 
-    def served(self, more: Document) -> Deployment:
-        return as_served(self.engine(more).deployment, ExtraFlags(), release_of(self))
+    def served(self, extra_keys: Document) -> Deployment:
+        """Return the deployment as a weightless server runs it, with `extra_keys` added to its `engine`."""
+        return as_served(self.engine(extra_keys).deployment, ExtraFlags(), release_of(self))
 
 
-def release_of(team: UserDeployment) -> str | None:
-    image, figures = team.engine().described.image, team.told.figures
-    return (image and images.release_in(image)) or (figures.version if figures else None)
+def release_of(user_deployment: UserDeployment) -> str | None:
+    """Return the deployment's vLLM version, from its image or else from its server or log, if known."""
+    image = user_deployment.engine().described.image
+    if image and (release := images.release_in(image)):
+        return release
+    return user_deployment.options.logged_size.version if user_deployment.options.logged_size else None
 
 
 def relative_to(folder: Path, path: Path) -> str:
     return os.path.relpath(path.resolve(), folder.resolve())
 
 
-def team_of(told: InitOptions) -> UserDeployment:
-    keys: Document = {}
-    flags = told.flags
+def read_user_deployment(options: InitOptions) -> UserDeployment:
+    """Read the user's deployment from the file, the log and the flags that `init` was given."""
+    engine_keys: Document = {}
+    flags = options.flags
     assumed: list[str] = []
-    if told.file:
-        overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if told.model else [])}
-        overridden |= {REPLICAS} if told.replicas else set()
-        reading = DeploymentFile(told.file, told.service, told.values, overridden)
-        described, needed = read_deployment(reading), values_needed(reading)
+    if options.file:
+        overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if options.model else [])}
+        if options.replicas:
+            overridden.add(REPLICAS)
+        reading = DeploymentFile(options.file, options.service, options.values, overridden)
+        described = read_deployment(reading)
+        needed = values_needed(reading)
         _refuse_secrets(needed)
-        if described.unknown_gpu and not told.hardware:
-            raise InputError(f"{told.file}: {unknown_gpu(described)} Name it or describe it with --hardware.")
-        keys = {"config": relative_to(told.folder, told.file), "service": told.service, "set": needed}
+        if described.unknown_gpu and not options.hardware:
+            raise InputError(
+                f"{options.file}: {unknown_gpu(described)} Name it or describe it with --hardware."
+            )
+        engine_keys = {
+            "config": relative_to(options.folder, options.file),
+            "service": options.service,
+            "set": needed,
+        }
         assumed += described.assumed
         if unset := ", ".join(f"${name}" for name in defaults_taken(reading)):
             assumed.append(
-                f"These are not set, so the file's defaults hold: {unset}. --set NAME=VALUE gives one."
+                f"These variables are not set, so the file's defaults hold: {unset}. "
+                "Set one with --set NAME=VALUE."
             )
-        named = last_of(merged(described.flags, flags), MODEL_FLAG)
+        model_flag = last_of(merged(described.flags, flags), MODEL_FLAG)
     else:
-        given = {flag.setting for flag in flags}
-        # A server's metrics tell its cache's size, and no flags.
+        overridden_flags = {flag.setting for flag in flags}
+        # Only a log shows flags. A server's metrics give just the size of its cache.
         logged = (
-            logged_deployment(told.figures, given) if told.has_a_log and told.figures else LoggedDeployment()
+            logged_deployment(options.logged_size, overridden_flags)
+            if options.has_startup_log and options.logged_size
+            else LoggedDeployment()
         )
-        flags, named, keys = merged(logged.flags, flags), None, {"env": dict(logged.env)}
+        flags = merged(logged.flags, flags)
+        model_flag = None
+        engine_keys = {"env": dict(logged.env)}
         assumed += logged.assumed
-        if told.has_a_log and not told.replicas:
-            assumed.append("There is one replica. --replicas N and --routing give others.")
-    named = (
-        named or last_of(flags, MODEL_FLAG) or last_of(told.figures.flags if told.figures else (), MODEL_FLAG)
+        if options.has_startup_log and not options.replicas:
+            assumed.append("There is one replica. If you run more, give --replicas N and --routing.")
+    model_flag = (
+        model_flag
+        or last_of(flags, MODEL_FLAG)
+        or last_of(options.logged_size.flags if options.logged_size else (), MODEL_FLAG)
     )
-    model = told.model or (require_known(named.values[0], "the model") if named else DEFAULT_MODEL)
-    if not (told.model or named):
-        assumed.append(f"The model is {DEFAULT_MODEL}. --model names yours.")
+    model = options.model or (
+        require_known(model_flag.values[0], "the model") if model_flag else DEFAULT_MODEL
+    )
+    if not (options.model or model_flag):
+        assumed.append(f"The model is {DEFAULT_MODEL}. Name yours with --model.")
     kept = [flag for flag in flags if flag.setting != MODEL_FLAG and not is_ignored(flag.setting)]
     for flag in kept:
         if holds_credentials(" ".join(flag.words)):
             raise InputError(
                 f"--vllm-arg={flag.name}: its value would be kept in the cases, so leave the secret out of it"
             )
-    keys |= {"args": [word for flag in kept for word in flag.words], "hardware": to_builtins(told.hardware)}
+    engine_keys |= {
+        "args": [word for flag in kept for word in flag.words],
+        "hardware": to_builtins(options.hardware),
+    }
     return UserDeployment(
-        told, _profile(model, told), model, {key: value for key, value in keys.items() if value}, assumed
+        options,
+        _find_profile(model, options),
+        model,
+        {key: value for key, value in engine_keys.items() if value},
+        assumed,
     )
 
 
 def _refuse_secrets(values: dict[str, str]) -> None:
+    """Raise InputError for a value of --set that looks like a secret, because the cases would store it."""
     for name, value in values.items():
         if value and (may_be_secret(name) or _SECRET_FLAG.search(value) or holds_credentials(value)):
             raise InputError(
@@ -144,20 +181,20 @@ def _refuse_secrets(values: dict[str, str]) -> None:
             )
 
 
-def _profile(model: str, told: InitOptions) -> Profile:
+def _find_profile(model: str, options: InitOptions) -> Profile:
+    """Return the model's profile: an existing one, or else a new one from the model's config."""
     if is_profile(model):
         return load_profile(model)
-    if told.model:
-        return describe_model(model, None, told.trust_remote_code)
-    name = local_folder(told.file.parent if told.file else Path(), model)
+    if options.model:
+        return describe_model(model, None, options.trust_remote_code)
+    name = local_folder(options.file.parent if options.file else Path(), model)
     try:
-        return profile_for(name) or describe_model(name, None, told.trust_remote_code)
+        return profile_for(name) or describe_model(name, None, options.trust_remote_code)
     except InputError as error:
-        shown = (
-            "is at an address"
-            if "://" in model
-            else f"{model} is out of reach ({str(error).partition('. ')[0]})"
-        )
+        if "://" in model:  # A URL may hold a login, so it is not quoted.
+            shown = "is at a URL, which kvconform does not open"
+        else:
+            shown = f"{model} is out of reach ({str(error).partition('. ')[0]})"
         raise InputError(
             f"the deployment's model {shown}. Give --model its hub name, "
             "or a folder with its config.json and tokenizer."
