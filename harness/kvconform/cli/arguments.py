@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The command-line arguments that several commands share, and the code that reads them."""
 
 import argparse
 import math
@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeAlias
 
-from kvconform.cli.help import described
+from kvconform.cli.help import add_help_text
 from kvconform.errors import InputError, warn
 from kvconform.estimates.production import compare_prompts
 from kvconform.models.profiles import Profile, load_profile
@@ -38,11 +38,12 @@ def command(commands: Commands, name: str, handler: Handler) -> argparse.Argumen
 
 
 def command_group(commands: Commands, name: str, description: str) -> argparse.ArgumentParser:
-    """Add a command that has no handler, because it has commands of its own."""
-    return described(commands.add_parser(name, help=description, allow_abbrev=False), description)
+    """Add a command that has no handler, because it has subcommands."""
+    return add_help_text(commands.add_parser(name, help=description, allow_abbrev=False), description)
 
 
 def path(text: str) -> Path:
+    """Parse an argument as a path, with ~ expanded."""
     try:
         return user_path(text)
     except InputError as error:
@@ -50,6 +51,7 @@ def path(text: str) -> Path:
 
 
 def count(text: str) -> int:
+    """Parse an argument as a whole number of at least 1."""
     if not (text.isdecimal() and len(text) < 20 and 1 <= int(text) <= limits.REQUESTS):
         raise argparse.ArgumentTypeError(
             f"must be a whole number from 1 to {limits.REQUESTS:,}, not {text!r}"
@@ -58,16 +60,18 @@ def count(text: str) -> int:
 
 
 def number(text: str) -> float:
+    """Parse an argument as a finite number above 0."""
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be finite and positive, not {text!r}")
     return float(text)
 
 
 def _named_field(text: str) -> tuple[str, str]:
-    name, _, place = (part.strip() for part in text.partition("="))
-    if not place:
+    """Parse the NAME=PATH of --trace-field."""
+    name, _, field_path = (part.strip() for part in text.partition("="))
+    if not field_path:
         raise argparse.ArgumentTypeError("must be NAME=PATH, as in request=call.body")
-    return name, place
+    return name, field_path
 
 
 def add_trace_input(
@@ -76,6 +80,7 @@ def add_trace_input(
     model_flag: str = "--model",
     tokenizer: Literal["required", "optional"] | None = "optional",
 ) -> None:
+    """Add -i and the options that say how to read a trace or a request log."""
     group = parser.add_argument_group("the trace")
     add = group.add_argument
     add(
@@ -93,7 +98,7 @@ def add_trace_input(
         "--trace-block-size",
         type=count,
         metavar="N",
-        help="The tokens that one hash id stands for. Default: what the file or its format says.",
+        help="The number of tokens per hash id. Default: what the file or its format says.",
     )
     add(model_flag, dest="trace_model", metavar="NAME", help="Keep only this model's requests.")
     add("-n", "--max-samples", type=count, metavar="N", help="Keep only the first N requests.")
@@ -120,7 +125,7 @@ def add_trace_input(
         "--trace-image-tokens",
         type=count,
         metavar="N",
-        help="The tokens of each image. Default: from the image processor, else from the usage.",
+        help="The number of tokens per image. Default: from the image processor, else from the usage.",
     )
     add(
         "--chat-template",
@@ -139,6 +144,7 @@ def add_trace_input(
 
 
 def reader_options(args: argparse.Namespace) -> Document:
+    """Return the trace options that the user gave, under their names in a case's `source`."""
     options = {
         "format": args.trace_format,
         "block_size": args.trace_block_size,
@@ -152,22 +158,30 @@ def reader_options(args: argparse.Namespace) -> Document:
     return {name: value for name, value in options.items() if value} | turns
 
 
-def source_of(args: argparse.Namespace, server_adds_bos: bool = False) -> TraceSource:
+def trace_source(args: argparse.Namespace, server_adds_bos: bool = False) -> TraceSource:
+    """Return the TraceSource that -i, the trace options and the tokenizer describe."""
     name: str = args.tokenizer or getattr(args, "profile", None) or ""
     options = ReadOptions(**reader_options(args))
-    prompter = named_prompter(name, args.chat_template, options, args.trust_remote_code) if name else None
-    return TraceSource(args.input, options, prompter and replace(prompter, server_adds_bos=server_adds_bos))
+    if not name:
+        return TraceSource(args.input, options, None)
+    encoder = named_prompter(name, args.chat_template, options, args.trust_remote_code)
+    return TraceSource(args.input, options, replace(encoder, server_adds_bos=server_adds_bos))
 
 
 def read_trace(args: argparse.Namespace, output: Path | None = None) -> Trace:
+    """Read the trace of -i, after checking that `output` would not replace an input.
+
+    It warns if the prompt lengths do not agree with the usage in the log.
+    """
     refuse_clashes([output], [*trace_files(args.input), *filter(None, [args.chat_template])])
-    trace = source_of(args).trace(args.max_samples)
+    trace = trace_source(args).trace(args.max_samples)
     if (prompts := compare_prompts(trace)) and prompts.cause:
         warn(prompts_line(prompts))
     return trace
 
 
 def add_weightless_engine(parser: argparse.ArgumentParser) -> None:
+    """Add --vllm and --vllm-python, of which the user must give one."""
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--vllm", metavar="VERSION", help="Run this vLLM release, without weights.")
     add("--vllm-python", metavar="PATH", help="Run the vLLM of this environment, without weights.")
@@ -187,12 +201,17 @@ def add_tokenizer_folder(parser: argparse.ArgumentParser) -> None:
 
 
 def tokenizer_for(args: argparse.Namespace, profile: Profile) -> Tokenizer:
-    folder = args.tokenizer and str(args.tokenizer).removeprefix(f"{profile.name}=")
+    """Return a profile's tokenizer, from the folder of --tokenizer if that was given."""
+    folder = str(args.tokenizer).removeprefix(f"{profile.name}=") if args.tokenizer else None
     return profile_tokenizer(profile, folder, args.trust_remote_code)
 
 
 def kv_bytes_per_token(args: argparse.Namespace, trace: Trace) -> int | None:
-    """From --layout, else from --profile, else from an LMCache lookup log, which has one GPU's share."""
+    """Return the bytes of KV per token over all GPUs, or None if nothing gives them.
+
+    They come from --layout, else from --profile, else from an LMCache lookup log. That log has one GPU's
+    share, so it also needs --tp.
+    """
     if args.layout:
         return read_layout(args.layout).layout.kv_bytes_per_token
     if args.profile:

@@ -1,4 +1,4 @@
-"""compare."""
+"""The `compare` command, which gives the verdict on two stored run records."""
 
 import argparse
 
@@ -12,7 +12,7 @@ from kvconform.records.storage import load_record
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
-from kvconform.support.outputs import refuse_clashes, stream_beside
+from kvconform.support.outputs import message_stream, refuse_clashes
 
 
 def add_commands(commands: Commands) -> None:
@@ -34,7 +34,7 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
         "--policy",
         type=arguments.path,
         metavar="FILE",
-        help=f"The limits to apply. Default: {POLICY_FILE} among the cases.",
+        help=f"The policy file that says which changes block. Default: {POLICY_FILE} among the cases.",
     )
     parser.add_argument(
         "--accept",
@@ -52,10 +52,10 @@ def _compare(args: argparse.Namespace) -> int:
     refuse_clashes([args.html, args.markdown], filter(None, [args.old, args.new, policy.path]))
     comparison = compare(load_record(args.old), load_record(args.new), args.accept, policy)
     untried = [
-        Diagnosis(name, why_untried="that takes the reruns of `kvconform gate`")
+        Diagnosis(name, why_untried="only `kvconform gate` can rerun the new release")
         for name in cases_to_diagnose(comparison)
     ]
     report = comparison_report(comparison, untried)
     write_reports(report, args.html, args.markdown)
-    print(*terminal_lines(report), sep="\n", file=stream_beside(args.html, args.markdown))
+    print(*terminal_lines(report), sep="\n", file=message_stream(args.html, args.markdown))
     return comparison.exit_status

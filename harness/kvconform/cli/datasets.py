@@ -1,4 +1,4 @@
-"""gen-dataset and audit."""
+"""The `gen-dataset` and `audit` commands, which write and check datasets for benchmark tools."""
 
 import argparse
 from dataclasses import asdict, replace
@@ -16,7 +16,7 @@ from kvconform.reports.audit import audit_report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import is_gzip
-from kvconform.support.outputs import refuse_clashes, stream_beside
+from kvconform.support.outputs import message_stream, refuse_clashes
 from kvconform.traces.readers.options import ReadOptions
 
 
@@ -85,33 +85,36 @@ def add_commands(commands: Commands) -> None:
 
 def _audit(args: argparse.Namespace) -> int:
     """Find the rows of any tool's dataset whose length or sharing is wrong. Exits 1 if there are some."""
-    dataset, trace = arguments.source_of(args, args.server_adds_bos), None
+    dataset = arguments.trace_source(args, args.server_adds_bos)
+    trace = None
     if args.against:
         trace = replace(dataset, paths=args.against).trace(args.max_samples)
         dataset = replace(dataset, options=ReadOptions(skip_bad_rows=args.skip_bad_rows))
-    found = audit(dataset, trace, args.max_samples)
+    result = audit(dataset, trace, args.max_samples)
     if args.json:
-        print(json_text(asdict(found) | {"inexact_rows": found.inexact_rows}), end="")
+        print(json_text(asdict(result) | {"inexact_rows": result.inexact_rows}), end="")
     else:
-        print(*terminal_lines(audit_report(found)), sep="\n")
-    return int(found.has_faults)
+        print(*terminal_lines(audit_report(result)), sep="\n")
+    return int(result.has_faults)
 
 
 def _gen_dataset(args: argparse.Namespace) -> None:
     """Write prompts with exactly a trace's lengths and shared prefixes, for a benchmark tool."""
     trace = arguments.read_trace(args, args.output).in_blocks()
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
-    tokenizer, profile = load_tokenizer(args.tokenizer, args.trust_remote_code), profile_for(args.tokenizer)
+    tokenizer = load_tokenizer(args.tokenizer, args.trust_remote_code)
+    profile = profile_for(args.tokenizer)
     refuse_clashes([args.output], [*tokenizer.files, *([profile.path] if profile and profile.path else [])])
-    if profile and (over := (~trace.fits(profile.max_model_len)).sum()):
-        warn(f"{over:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens")
+    if profile and (too_long := (~trace.fits(profile.max_model_len)).sum()):
+        warn(
+            f"{too_long:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens. "
+            "They are written, but a server with that --max-model-len will reject them."
+        )
     format = DATASET_FORMATS[args.format]
     verified = list(range(len(trace))) if args.verify == "full" else sample_of(trace)
     write_dataset(args.output, trace, tokenizer, format, verified, args.seed, args.server_adds_bos)
 
-    checked = (
-        f"{len(verified):,} requests: {len(verified):,} of {len(verified):,} exact in length and sharing."
-    )
+    checked = f"{len(verified):,} requests: each is exact in length and sharing."
     lines = [
         f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens.",
         f"Tokenizer {tokenizer.name}: {tokenizer.origin}.",
@@ -123,12 +126,11 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     body = {"add_special_tokens": False} if would_grow else {}
     model = args.served_model or args.trace_model or (profile.tokenizer if profile else args.tokenizer)
     unpacked = args.output.with_suffix("") if is_gzip(args.output) else args.output
-    if line := format.command_line(
-        BenchmarkRun(str(unpacked), len(trace), model, str(tokenizer.folder), args.url, body)
-    ):
+    benchmark = BenchmarkRun(str(unpacked), len(trace), model, str(tokenizer.folder), args.url, body)
+    if line := format.command_line(benchmark):
         lines += ["Unpack it, and run it with:" if is_gzip(args.output) else "Run it with:", line]
     elif would_grow:
         lines.append(
             "Send these prompts with add_special_tokens false, or write them with --server-adds-bos."
         )
-    print(*lines, sep="\n", file=stream_beside(args.output))
+    print(*lines, sep="\n", file=message_stream(args.output))

@@ -1,4 +1,4 @@
-"""engines and serve."""
+"""The `engines` and `serve` commands, which manage engine environments and run a weightless server."""
 
 import argparse
 import time
@@ -37,7 +37,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--port", type=count, metavar="N", help="The port on loopback. Default: a free one.")
     for name in ("--block-size", "--num-blocks", "--max-model-len"):
         parser.add_argument(
-            name, type=count, metavar="N", help="As for the case key of this name under `engine`."
+            name, type=count, metavar="N", help="The same as the case key of this name under `engine`."
         )
     parser.add_argument("--no-prefix-caching", action="store_true", help="Turn vLLM's prefix caching off.")
     arguments.add_tokenizer_folder(parser)
@@ -68,8 +68,8 @@ def _serve(args: argparse.Namespace) -> None:
     tokenizer = arguments.tokenizer_for(args, profile)
     choice = to_start(args.vllm, args.vllm_python, args.lmcache)
     sizes = args.block_size, args.num_blocks, args.max_model_len
-    tier = args.lmcache and ConnectorConfig(LmcacheServer)
-    deployment = Deployment(profile, *sizes, not args.no_prefix_caching, tier=tier)
+    connector = ConnectorConfig(LmcacheServer) if args.lmcache else None
+    deployment = Deployment(profile, *sizes, not args.no_prefix_caching, tier=connector)
     with suppress(KeyboardInterrupt), lone_server(choice, deployment, tokenizer, args.port) as server:
         options = f"--vllm-url {server.client.url} --vllm-log {server.log}"
         if server.tier and server.tier.client:
@@ -77,4 +77,5 @@ def _serve(args: argparse.Namespace) -> None:
         print(f"{server.name} is serving the model {server.model}: {options}", flush=True)
         while True:
             time.sleep(2)
-            server.client.call("/version")  # raises, with the end of the log, once the server is gone
+            # Once the server has died, this raises an error with the end of its log.
+            server.client.call("/version")

@@ -1,4 +1,4 @@
-"""materialize and verify."""
+"""The `materialize` and `verify` commands, which write and check case folders."""
 
 import argparse
 import json
@@ -26,9 +26,9 @@ def add_commands(commands: Commands) -> None:
     kinds = arguments.command_group(
         commands, "materialize", "Write a case's requests to a case folder."
     ).add_subparsers(required=True, metavar="KIND")
-    fixed, trace, case = (
-        command(kinds, *pair) for pair in (("fixed", _fixed), ("trace", _trace), ("case", _case))
-    )
+    fixed = command(kinds, "fixed", _fixed)
+    trace = command(kinds, "trace", _trace)
+    case = command(kinds, "case", _case)
 
     fixed.add_argument("--model", required=True, help="A profile, a Hugging Face name or a model's folder.")
     fixed.add_argument(
@@ -36,7 +36,7 @@ def add_commands(commands: Commands) -> None:
     )
     fixed.add_argument("--requests", type=count, required=True, metavar="N", help="The number of requests.")
     fixed.add_argument(
-        "--per-gpu-rate", type=number, required=True, metavar="R", help="The requests a second for each GPU."
+        "--per-gpu-rate", type=number, required=True, metavar="R", help="Requests per second for each GPU."
     )
     fixed.add_argument(
         "--max-model-len",
@@ -137,14 +137,14 @@ def _trace(args: argparse.Namespace) -> None:
 
 def _case(args: argparse.Namespace) -> None:
     """Write the requests of each case in a case file."""
-    known = load_cases([args.case])
-    cases = [case for case in known if args.id in (None, case.id)]
+    all_cases = load_cases([args.case])
+    cases = [case for case in all_cases if args.id in (None, case.id)]
     if not cases:
-        raise InputError(
-            f"{args.case}: no case is named {args.id!r}. {suggestion(args.id, [case.id for case in known])}"
-        )
-    cases = [replace(case, load=None) for case in cases]  # a load alone would not read its text
-    # Everything is read first, so that one bad case leaves no folder of the others behind.
+        ids = [case.id for case in all_cases]
+        raise InputError(f"{args.case}: no case is named {args.id!r}. {suggestion(args.id, ids)}")
+    # A case with a `load` does not keep its prompts' text, which a case folder needs.
+    cases = [replace(case, load=None) for case in cases]
+    # Every case is read before any is written, so that a bad case leaves no partial output.
     tokenizers = {
         profile: arguments.tokenizer_for(args, profile) for profile in {case.profile for case in cases}
     }

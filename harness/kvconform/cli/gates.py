@@ -1,4 +1,7 @@
-"""gate and bisect. They take the options of `test`, and so are parsed apart from the other commands."""
+"""The `gate` and `bisect` commands, which compare releases on the same cases.
+
+They also take the options of `test` and of pytest, so they are parsed apart from the other commands.
+"""
 
 import argparse
 import sys
@@ -7,7 +10,7 @@ from pathlib import Path
 from kvconform.cases.loading import has_own_cases
 from kvconform.cli import arguments, runs
 from kvconform.cli.comparison import add_policy_options
-from kvconform.cli.help import own_parser
+from kvconform.cli.help import standalone_parser
 from kvconform.errors import EngineError, InputError
 from kvconform.gating.bisect import bisect, ends
 from kvconform.gating.command import gate_command, shareable
@@ -20,18 +23,19 @@ from kvconform.options import number_from_zero, options_from
 from kvconform.records.metric_changes import FEWEST_SEEDS
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
-from kvconform.support.files import user_path
-from kvconform.support.outputs import stream_beside
+from kvconform.support.outputs import message_stream
 from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
 
-_NAMED_BY_THE_SIDES = ("--vllm", "--vllm-python", "--vllm-url")
-_SET_ASIDE = "This gate measured nothing. The results of the last one that did are in the folder `earlier`."
+_ENGINE_OPTIONS = ("--vllm", "--vllm-python", "--vllm-url")
+_EARLIER_RESULTS_NOTE = (
+    "This gate measured nothing. The results of the last gate that did were kept in the subfolder `earlier`."
+)
 _HELP = {
     "--junitxml": "Write the new side's checks as JUnit XML.",
     "--repeats": "Run each load with exactly this many seeds. Default: as many as the verdict needs.",
     "--lmcache": "The LMCache release for each side that names none.",
-    "--artifacts": "The folder for the smallest cases that show a failure. Default: that of --out.",
+    "--artifacts": "The folder for the smallest cases that show a failure. Default: the folder of --out.",
     "--run-record": "Also write the new side's record here.",
     "--report-html": "Also write the verdict's page here.",
     "--report-markdown": "Also write the verdict's Markdown here.",
@@ -45,13 +49,15 @@ _RELEASE = "A vLLM release, or one with LMCache, such as 0.32.0,0.5.7.post1."
 
 
 def parser_for(command: str) -> argparse.ArgumentParser:
-    parser = own_parser(command, _DESCRIPTIONS[command], _NOTE)
-    add, is_gate = parser.add_argument, command == "gate"
+    """Return the parser of `gate` or of `bisect`."""
+    parser = standalone_parser(command, _DESCRIPTIONS[command], _NOTE)
+    add = parser.add_argument
+    is_gate = command == "gate"
     if is_gate:
-        others = (
+        other_forms = (
             "an image, a deployment file, a wheel, a checkout, a git ref, a Python, a URL or a run record"
         )
-        add("old", metavar="OLD", help=f"What you run now. {_RELEASE} It can also be {others}.")
+        add("old", metavar="OLD", help=f"What you run now. {_RELEASE} It can also be {other_forms}.")
         add("new", metavar="NEW", help="What you want to run, in any of the same forms.")
     else:
         add("old", metavar="GOOD", help=f"The release to compare with. {_RELEASE}")
@@ -62,13 +68,13 @@ def parser_for(command: str) -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="ARG",
-            help=f"As --vllm-arg, for the {side} side alone. Write it as --{side}-arg=ARG.",
+            help=f"Like --vllm-arg, but for the {side} side alone. Write it as --{side}-arg=ARG.",
         )
         add(
             f"--{side}-deployment",
             type=arguments.path,
             metavar="FILE",
-            help=f"As --deployment, for the {side} side alone.",
+            help=f"Like --deployment, but for the {side} side alone.",
         )
     add_policy_options(parser)
     add(
@@ -93,16 +99,21 @@ def parser_for(command: str) -> argparse.ArgumentParser:
         help=f"The time for seeds beyond a load's first {FEWEST_SEEDS}, while its result is uncertain. "
         "Default: 300.",
     )
-    runs.add_options(parser, _HELP, hidden=_NAMED_BY_THE_SIDES)
+    runs.add_options(parser, _HELP, hidden=_ENGINE_OPTIONS)
     parser.set_defaults(gate_adds_seeds=True)
     return parser
 
 
-def run(command: str, words: list[str]) -> int:
-    args, rest = parser_for(command).parse_known_args(words)
+def run(command: str, argv: list[str]) -> int:
+    """Run `gate` or `bisect` with these arguments, print and save the verdict, and return the exit status."""
+    args, unknown_args = parser_for(command).parse_known_args(argv)
     if args.vllm or args.vllm_python or args.vllm_url:
-        raise InputError(f"{command} takes its engines as its two arguments, and not as --vllm")
-    for_pytest, args.artifacts = runs.pytest_arguments(args, rest), args.artifacts or str(args.out)
+        raise InputError(
+            f"{command} takes its engines as its two arguments, and not as --vllm, --vllm-python or "
+            f"--vllm-url. For example: kvconform {command} 0.35.0 0.36.0"
+        )
+    pytest_args = runs.pytest_arguments(args, unknown_args)
+    args.artifacts = args.artifacts or str(args.out)
     old, new = (parse_side(text, args.lmcache, args.cases) for text in (args.old, args.new))
     if command == "gate":
         old = with_deployment(
@@ -112,42 +123,48 @@ def run(command: str, words: list[str]) -> int:
             with_arguments(new, args.new_arg, "--new-arg"), args.new_deployment, "--new-deployment"
         )
     if args.xmlpath and (command == "bisect" or not isinstance(new, EngineSide)):
-        raise InputError("--junitxml needs a gate whose new side is run")
+        raise InputError(
+            "--junitxml needs a gate whose new side is run, so it does not work with `bisect` or with a "
+            "stored run record as NEW. Leave it out."
+        )
     to_bisect = ends(old, new) if command == "bisect" else None
     if any(isinstance(side, EngineSide) for side in (old, new)):
         _refuse_unchosen_cases(args)
-    also = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
-    results, policy = ResultsFolder(args.out, old, new, *also), chosen_policy(args.policy, args.cases)
+    extra_outputs = runs.output_paths(args)
+    results = ResultsFolder(args.out, old, new, *extra_outputs)
+    policy = chosen_policy(args.policy, args.cases)
 
     def command_for(*sides: Side) -> list[str]:
         pairs = zip((args.old, args.new), sides, strict=True)
         releases = {text: side.release for text, side in pairs if to_bisect and isinstance(side, EngineSide)}
-        return gate_command(words, releases)
+        return gate_command(argv, releases)
 
     with scratch_folder() as scratch:
-        runner = SideRunner(options_from(vars(args)), for_pytest, scratch)
+        runner = SideRunner(options_from(vars(args)), pytest_args, scratch)
         gate = Gate(runner, policy, args.accept, args.remedy_budget, args.seed_budget, results, command_for)
         results.refuse_unusable([policy.path] if policy.path else [])
+        engines = [side for side in (old, new) if isinstance(side, EngineSide)]
         try:
-            for side in (old, new):
-                if isinstance(side, EngineSide):  # bad input is refused before any install
-                    results.refuse_unusable(list(runner.suite(side).inputs()))
-            verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
+            for engine in engines:  # Bad input is refused before anything is installed.
+                results.refuse_unusable(list(runner.suite(engine).inputs()))
+            with runs.explain_empty_selection(args, runner, engines):
+                verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
         except EngineError as error:
             verdict = _inconclusive(old, new, error)
     if not verdict.has_measured and results.keeps_earlier_results:
-        verdict = with_notes(verdict, _SET_ASIDE)
+        verdict = with_notes(verdict, _EARLIER_RESULTS_NOTE)
     urls = [
         text for text, side in ((args.old, old), (args.new, new)) if isinstance(side, EngineSide) and side.url
     ]
-    print(*terminal_lines(verdict.report), sep="\n", file=stream_beside(*also))
-    sys.stdout.flush()  # the verdict is printed even if it cannot be saved
+    print(*terminal_lines(verdict.report), sep="\n", file=message_stream(*extra_outputs))
+    sys.stdout.flush()  # The verdict is printed even if it cannot be saved.
     results.save(shareable(verdict.report, urls), verdict.records, verdict.has_measured)
     say(f"this gate's {'records and reports are' if verdict.records else 'verdict is'} in {args.out}")
     return verdict.exit_status
 
 
 def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
+    """Raise InputError if the gate would run the built-in cases although the user did not choose them."""
     if not (args.cases or "".join(args.k).strip() or has_own_cases(Path.cwd())):
         raise InputError(
             "there is no cases/ here, and a verdict on the built-in cases may not be about a model that you "
@@ -157,6 +174,7 @@ def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
 
 
 def _inconclusive(old: Side, new: Side, error: EngineError) -> GateResult:
+    """Return the verdict for a gate that an engine error stopped. Only the error's first line is stored."""
     cause, _, details = str(error).partition("\n")
     if details:
         say(str(error))

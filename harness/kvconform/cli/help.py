@@ -47,8 +47,10 @@ EXAMPLES = {
 }
 
 
-def described(parser: argparse.ArgumentParser, description: str, note: str = "") -> argparse.ArgumentParser:
-    """Give a command's parser its description, and a help that ends with the note and an example."""
+def add_help_text(
+    parser: argparse.ArgumentParser, description: str, note: str = ""
+) -> argparse.ArgumentParser:
+    """Set a command's description, and end its help with the note and an example. Returns the parser."""
     example = f"{parser.prog} {EXAMPLES[parser.prog.removeprefix('kvconform ')]}".strip()
     parser.description = textwrap.fill(description, _WIDTH)
     parser.epilog = f"{textwrap.fill(note, _WIDTH)}\n\nexample:\n  {example}".lstrip()
@@ -56,9 +58,11 @@ def described(parser: argparse.ArgumentParser, description: str, note: str = "")
     return parser
 
 
-def own_parser(command: str, description: str, note: str) -> argparse.ArgumentParser:
+def standalone_parser(command: str, description: str, note: str) -> argparse.ArgumentParser:
     """Return the parser of a command that also takes pytest's options."""
-    return described(argparse.ArgumentParser(f"kvconform {command}", allow_abbrev=False), description, note)
+    return add_help_text(
+        argparse.ArgumentParser(f"kvconform {command}", allow_abbrev=False), description, note
+    )
 
 
 def summary_of(parser: argparse.ArgumentParser) -> str:

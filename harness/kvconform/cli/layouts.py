@@ -1,4 +1,4 @@
-"""layout."""
+"""The `layout` command, which shows the KV cache layout that a release makes of a model and its flags."""
 
 import argparse
 from dataclasses import replace
@@ -53,7 +53,7 @@ def add_commands(commands: Commands) -> None:
         "--kv-gib",
         type=number,
         metavar="X",
-        help="One GPU's memory for KV. Default: enough for a million tokens.",
+        help="The GiB of KV cache on one GPU. Default: enough for a million tokens.",
     )
     add("--json", action="store_true", help="Print the layout as JSON, for `estimate --layout`.")
 
@@ -64,20 +64,20 @@ def _layout(args: argparse.Namespace) -> None:
     is_config = path.suffix.lower() == ".json" or (not is_profile(args.profile) and path.is_dir())
     profile = describe_config(path) if is_config else load_profile(args.profile)
     memory = [Flag(MEMORY_FLAG, (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
-    # As a case's own, so that a pasted command line is taken just as it would be there.
+    # The flags are read like a case's flags, so that a pasted command line means the same here.
     flags = with_draft_model(parse_flags(args.vllm_arg, user_path), lambda name: local_folder(Path(), name))
-    asked = deployment_of(profile, {}, None, merged(flags, memory))
-    # Tiers and further ranks do not change what one engine's own cache is.
+    requested = deployment_of(profile, {}, None, merged(flags, memory))
+    # A KV connector and further data-parallel ranks do not change one engine's GPU cache.
     deployment = replace(
-        with_features(asked, {}), tier=None, dp=1, tp=args.tp, hardware=hardware_option(args.hardware)
+        with_features(requested, {}), tier=None, dp=1, tp=args.tp, hardware=hardware_option(args.hardware)
     )
     with lone_server(to_start(args.vllm, args.vllm_python), deployment, None) as server:
-        found = LayoutFile(
+        layout_file = LayoutFile(
             SCHEMA, server.version, profile.name, [*server.flags], [*server.notes], server.layout
         )
-    if reason := why_not_modelled(found.layout, found.vllm):
-        warn(f"there is no estimate for it, as {reason}")
+    if reason := why_not_modelled(layout_file.layout, layout_file.vllm):
+        warn(f"there is no estimate of hits for this layout, because {reason}")
     if args.json:
-        print(json_text(msgspec.to_builtins(found)), end="")
+        print(json_text(msgspec.to_builtins(layout_file)), end="")
     else:
-        print(*terminal_lines(layout_report(found)), sep="\n")
+        print(*terminal_lines(layout_report(layout_file)), sep="\n")

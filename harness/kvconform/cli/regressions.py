@@ -1,4 +1,4 @@
-"""regressions."""
+"""The `regressions` command, which replays publicly reported bugs to check that kvconform catches them."""
 
 import argparse
 from collections import Counter
@@ -37,26 +37,28 @@ def add_commands(commands: Commands) -> None:
 
 def _regressions(args: argparse.Namespace) -> int:
     """Replay publicly reported bugs on their bad and good releases, to see that each is caught."""
-    corpus = {one.name: one for one in load_corpus()}
+    corpus = {bug.name: bug for bug in load_corpus()}
     for name in args.names:
         if name not in corpus:
             raise InputError(f"no regression is named {name!r}. {suggestion(name, list(corpus))}")
     chosen = [corpus[name] for name in dict.fromkeys(args.names or corpus)]
     if args.list:
-        rows: list[tuple[str, ...]] = [(one.name, one.bad, one.good or "open", one.report) for one in chosen]
-        _show(f"{len(chosen)} reported bugs", ("Name", "Bad", "Good", "Report"), rows)
+        rows: list[tuple[str, ...]] = [(bug.name, bug.bad, bug.good or "open", bug.report) for bug in chosen]
+        _print_table(f"{len(chosen)} reported bugs", ("Name", "Bad", "Good", "Report"), rows)
         return 0
     refuse_unwritable([args.out / "record.json"])
     options = Options(cases=tuple(map(str, CASE_FOLDERS)), shrink_budget=0)
     with scratch_folder() as scratch:
         replayed = replay(chosen, SideRunner(options, [], scratch), args.out, args.keep_engines)
-    results = Counter(one.result for one in replayed)
-    classes = {one.regression.kind for one in replayed if one.result == "caught"}
-    rows = [(one.regression.name, one.result, one.seen) for one in replayed]
+    results = Counter(outcome.result for outcome in replayed)
+    classes = {outcome.regression.kind for outcome in replayed if outcome.result == "caught"}
+    rows = [(outcome.regression.name, outcome.result, outcome.seen) for outcome in replayed]
     caught = f"Caught {results['caught']} of {len(replayed)} reported bugs, in {len(classes)} classes"
-    _show(caught, ("Name", "Result", "Seen"), rows)
-    return 1 if results["missed"] or results["false alarm"] else 2 if results["inconclusive"] else 0
+    _print_table(caught, ("Name", "Result", "Seen"), rows)
+    if results["missed"] or results["false alarm"]:
+        return 1
+    return 2 if results["inconclusive"] else 0
 
 
-def _show(title: str, columns: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+def _print_table(title: str, columns: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
     print(*terminal_lines(Report(title, None, [Table("Regressions", columns, rows)])), sep="\n")

@@ -1,14 +1,26 @@
-"""The options of the commands that run the checks in a process of their own."""
+"""What `test`, `gate`, `bisect` and `simulate` share: they all run the checks in a pytest process."""
 
 import argparse
-from collections.abc import Collection, Mapping
+import shlex
+import subprocess
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from kvconform.cases.case import Case
 from kvconform.cases.loading import names_cases
-from kvconform.cli.help import own_parser
-from kvconform.options import OPTIONS
+from kvconform.cli.help import standalone_parser
+from kvconform.errors import InputError
+from kvconform.gating.runs import SideRunner
+from kvconform.gating.sides import EngineSide
+from kvconform.options import OPTIONS, OPTIONS_FILE, TEST_COMMAND
+from kvconform.support.documents import compact_json
+from kvconform.support.files import user_path
 
-_OF_PYTEST = {
+_MAX_CASES_LISTED = 5
+
+_PYTEST_OPTIONS = {
     "-k": "Select checks by their test ids, as in pytest.",
     "-m": "Select checks by their markers, as in pytest.",
     "-n": "Run the checks in this many processes, as in pytest-xdist.",
@@ -20,13 +32,14 @@ def parser_for(command: str) -> argparse.ArgumentParser:
     """Return the parser that describes `kvconform test`. pytest does that command's parsing."""
     description = "Run the checks on your cases, with one engine or with none. The cases are in ./cases."
     note = "Other options go to pytest. Exit status: 0 passed, 1 failed, 2 inconclusive or bad input."
-    parser = own_parser(command, description, note)
+    parser = standalone_parser(command, description, note)
     parser.add_argument("paths", nargs="*", metavar="PATH", help="Other case files, or folders of them.")
     add_options(parser, {}, hidden=())
     return parser
 
 
 def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidden: Collection[str]) -> None:
+    """Add the options of `kvconform test`, with `helps` replacing their help and `hidden` ones not shown."""
     add = parser.add_argument
     add(
         "--junitxml",
@@ -35,7 +48,7 @@ def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidde
         metavar="FILE",
         help=helps.get("--junitxml", "Write the checks as JUnit XML."),
     )
-    for name, text in _OF_PYTEST.items():
+    for name, text in _PYTEST_OPTIONS.items():
         add(name, action="append", default=[], metavar="VALUE", help=text)
     for name, settings in OPTIONS.items():
         add(name, **settings).help = (
@@ -43,13 +56,64 @@ def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidde
         )
 
 
-def pytest_arguments(args: argparse.Namespace, rest: list[str]) -> list[str]:
-    """`rest` is what the parser did not know. Its paths of cases are moved to `args.cases`."""
-    named = [
+def pytest_arguments(args: argparse.Namespace, unknown_args: list[str]) -> list[str]:
+    """Return the arguments to pass on to pytest, given those that the parser did not know.
+
+    Any of the unknown arguments that is a path of cases is moved to `args.cases`.
+    """
+    case_paths = [
         word
-        for word in rest
+        for word in unknown_args
         if not word.startswith("-") and names_cases(Path(word), Path("cases"), bool(args.cases))
     ]
-    args.cases = [*args.cases, *named]
-    own = [word for name in _OF_PYTEST for value in getattr(args, name[1]) for word in (name, value)]
-    return [*own, *(word for word in rest if word not in named)]
+    args.cases = [*args.cases, *case_paths]
+    parsed = [word for name in _PYTEST_OPTIONS for value in getattr(args, name[1]) for word in (name, value)]
+    return [*parsed, *(word for word in unknown_args if word not in case_paths)]
+
+
+def output_paths(args: argparse.Namespace) -> list[Path | None]:
+    """Return the paths of --run-record, --report-html and --report-markdown, with None for any not given."""
+    names = args.run_record, args.report_html, args.report_markdown
+    return [user_path(name) if name else None for name in names]
+
+
+@contextmanager
+def explain_empty_selection(
+    args: argparse.Namespace,
+    runner: SideRunner,
+    engines: Sequence[EngineSide],
+    simulated_cases: Sequence[Case] | None = None,
+) -> Iterator[None]:
+    """Give a clear error if the checks do not run because -k or -m selects none of them.
+
+    A run ends with the same status for this as for any bad input. So the checks are collected again after
+    such a failure, which costs a successful run nothing. Only `simulate` gives `simulated_cases`.
+    """
+    try:
+        yield
+    except InputError:
+        filters = [
+            word for name in ("-k", "-m") for value in getattr(args, name[1]) for word in (name, value)
+        ]
+        if not (filters and engines and _selects_nothing(runner, engines[-1])):
+            raise
+        ids = [case.id for case in simulated_cases or runner.suite(engines[-1]).cases]
+        listed = ", ".join(ids[:_MAX_CASES_LISTED])
+        if len(ids) > _MAX_CASES_LISTED:
+            listed += f" and {len(ids) - _MAX_CASES_LISTED} more"
+        subject = "case with a `load`" if simulated_cases else "case or check"
+        raise InputError(
+            f"no {subject} matches {shlex.join(filters)}, so nothing was run. "
+            f"Leave that out, or give -k a part of one of these case ids: {listed}."
+        ) from None
+
+
+def _selects_nothing(runner: SideRunner, engine: EngineSide) -> bool:
+    """Return whether the runner's pytest arguments deselect every check, by collecting without running."""
+    options = runner.scratch / "collection-options.json"
+    options.write_text(compact_json(asdict(replace(runner.suite(engine).options, xmlpath=None))))
+    command = [*TEST_COMMAND, f"{OPTIONS_FILE}={options}", *runner.pytest_arguments]
+    command += ["--collect-only", "--verbosity=-1", "--color=no"]
+    output = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
+    # kvconform adds a section to the output if it has left out checks that the arguments did select.
+    return "no tests collected (" in output and "= kvconform =" not in output

@@ -1,4 +1,4 @@
-"""The `simulate` command: it runs the checks under load on one release, and prints their metrics."""
+"""The `simulate` command, which runs the checks under load on one release and prints their metrics."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ from dataclasses import replace
 from kvconform.cases.case import Case
 from kvconform.cases.variations import typed
 from kvconform.cli import runs
-from kvconform.cli.help import own_parser
+from kvconform.cli.help import standalone_parser
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, SideRunner
 from kvconform.gating.sides import EngineSide
@@ -20,8 +20,7 @@ from kvconform.reports.load import SweepPoint, as_json
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import simulation_report
 from kvconform.reports.text import terminal_lines
-from kvconform.support.files import user_path
-from kvconform.support.outputs import refuse_clashes, refuse_unwritable, stream_beside, write_text
+from kvconform.support.outputs import message_stream, refuse_clashes, refuse_unwritable, write_text
 from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
 
@@ -29,7 +28,7 @@ _HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNI
 _HELP = {
     "--vllm": "Run this release, image, wheel, checkout or git ref, without weights.",
     "--vllm-python": "Run the vLLM of this environment, without weights.",
-    "--repeats": "Check each load with this many seeds. The metrics are the first one's. Default: 1.",
+    "--repeats": "Check each load with this many seeds. The metrics are from the first seed. Default: 1.",
     "--report-html": "Write the metrics and their plots as one HTML page.",
 }
 
@@ -37,48 +36,56 @@ _HELP = {
 def parser_for(command: str) -> argparse.ArgumentParser:
     description = "Run your load on one release with a virtual clock, and report hit rates and TTFT."
     note = "Other options go to pytest. Exit status: 0 passed, 1 a check failed, 2 inconclusive or bad input."
-    parser = own_parser(command, description, note)
+    parser = standalone_parser(command, description, note)
     parser.add_argument("--json", action="store_true", help="Print a list, with an object for each run.")
     runs.add_options(parser, _HELP, hidden=_HIDDEN)
     parser.set_defaults(repeats=1)
     return parser
 
 
-def run(command: str, words: list[str]) -> int:
-    args, rest = parser_for(command).parse_known_args(words)
+def run(command: str, argv: list[str]) -> int:
+    """Run `simulate` with these arguments, print and save the metrics, and return the exit status."""
+    args, unknown_args = parser_for(command).parse_known_args(argv)
     if args.vllm_url or bool(args.vllm) == bool(args.vllm_python):
         raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
-    marks = " and ".join(["clocked and not hostile", *(f"({one})" for one in args.m if one.strip())])
-    for_pytest = [*runs.pytest_arguments(args, rest), "-m", marks]
+    markers = " and ".join(
+        ["clocked and not hostile", *(f"({expression})" for expression in args.m if expression.strip())]
+    )
+    pytest_args = [*runs.pytest_arguments(args, unknown_args), "-m", markers]
     engine = EngineSide(python=args.vllm_python, lmcache=args.lmcache)
     if args.vllm:
         build = build_named(args.vllm)
         engine = replace(engine, vllm=build.version, wheel=build.wheel)
-    outputs = [name and user_path(name) for name in (args.run_record, args.report_html, args.report_markdown)]
+    outputs = runs.output_paths(args)
     with scratch_folder() as scratch:
-        runner = SideRunner(options_from(vars(args)), for_pytest, scratch)
+        runner = SideRunner(options_from(vars(args)), pytest_args, scratch)
         suite = runner.suite(engine)
-        if not (cases := [case for case in suite.cases if case.load and not case.has_injected_faults]):
+        cases = [case for case in suite.cases if case.load and not case.has_injected_faults]
+        if not cases:
             raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
         refuse_unwritable(list(filter(None, outputs)))
         refuse_clashes(list(filter(None, outputs)), suite.inputs())
-        (record,) = runner.records(engine)
-    points = _points(cases, record)
+        with runs.explain_empty_selection(args, runner, [engine], cases):
+            (record,) = runner.records(engine)
+    points = _sweep_points(cases, record)
     report = simulation_report(record, points)
     if outputs[0]:
         write_text(outputs[0], record_text(record))
     write_reports(report, *outputs[1:])
     if args.json:
-        print(json.dumps(list(map(as_json, points))), file=stream_beside(*outputs))
+        print(json.dumps(list(map(as_json, points))), file=message_stream(*outputs))
         say("\n".join(terminal_lines(replace(report, lead=()))))
     else:
-        print(*terminal_lines(report), sep="\n", file=stream_beside(*outputs))
+        print(*terminal_lines(report), sep="\n", file=message_stream(*outputs))
     return EXIT_STATUS[record.verdict]
 
 
-def _points(cases: list[Case], record: RunRecord) -> list[SweepPoint]:
-    return [
-        SweepPoint(case.varied_from or case.id, {name: typed(value) for name, value in case.variation}, found)
-        for case in cases
-        if (found := record.case(case.id)).load
-    ]
+def _sweep_points(cases: list[Case], record: RunRecord) -> list[SweepPoint]:
+    """Return a point of the sweep for each case that has metrics under load in the record."""
+    points = []
+    for case in cases:
+        case_record = record.case(case.id)
+        if case_record.load:
+            variation = {name: typed(value) for name, value in case.variation}
+            points.append(SweepPoint(case.varied_from or case.id, variation, case_record))
+    return points

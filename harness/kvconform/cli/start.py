@@ -1,4 +1,4 @@
-"""init and profile."""
+"""The `init` and `profile` commands, which write a user's first cases and model profile."""
 
 import argparse
 import json
@@ -20,19 +20,25 @@ from kvconform.models.describe import describe_model
 from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.onboarding.cache_size import cache_keys, figures_of_server
+from kvconform.onboarding.cache_size import cache_keys, read_server_cache_size
 from kvconform.onboarding.production import production_lines
-from kvconform.onboarding.sample import MOST_REQUESTS
-from kvconform.onboarding.starter import refuse_taken, write_starter
-from kvconform.onboarding.summary import account, account_as_document
-from kvconform.onboarding.user_cases import DraftedCase, UserLog, generated_load, logged_load, served_sample
+from kvconform.onboarding.sample import MAX_SAMPLE_REQUESTS
+from kvconform.onboarding.starter import refuse_nonempty_folder, write_starter
+from kvconform.onboarding.summary import summary_document, summary_report
+from kvconform.onboarding.user_cases import (
+    DraftedCase,
+    UserLog,
+    draft_generated_load,
+    draft_logged_load,
+    draft_served_sample,
+)
 from kvconform.onboarding.user_deployment import (
     DEFAULT_MODEL,
     InitOptions,
     UserDeployment,
+    read_user_deployment,
     relative_to,
     release_of,
-    team_of,
 )
 from kvconform.reports.text import terminal_lines
 from kvconform.support import limits
@@ -96,7 +102,12 @@ def add_commands(commands: Commands) -> None:
         .add_mutually_exclusive_group()
         .add_argument
     )
-    add("--cache-tokens", type=number, metavar="N", help="The tokens that one engine's KV cache holds.")
+    add(
+        "--cache-tokens",
+        type=number,
+        metavar="N",
+        help="The number of tokens that one engine's KV cache holds.",
+    )
     add(
         "--startup-log",
         type=arguments.path,
@@ -123,91 +134,122 @@ def add_commands(commands: Commands) -> None:
 
 def _init(args: argparse.Namespace) -> None:
     """Write a folder of cases from your deployment file and your log."""
-    if args.tokenizer and not args.model and is_profile(args.tokenizer):  # as the other commands take it
-        args.model, args.tokenizer = args.tokenizer, None
-    refuse_taken(args.folder)
-    team = team_of(_told(args))
-    tokenizer = arguments.tokenizer_for(args, team.profile)
+    # The other commands take a profile as --tokenizer, so `init` accepts that too.
+    if args.tokenizer and not args.model and is_profile(args.tokenizer):
+        args.model = args.tokenizer
+        args.tokenizer = None
+    refuse_nonempty_folder(args.folder)
+    user_deployment = read_user_deployment(_init_options(args))
+    tokenizer = arguments.tokenizer_for(args, user_deployment.profile)
     cases: dict[str, DraftedCase] = {}
     cache: Document = {}
-    lines, is_theirs = [], bool(team.keys or team.told.figures or team.told.load_keys or args.cache_tokens)
-    if is_theirs or args.input:
-        team = replace(team, profile=with_weights(team.profile, tokenizer))
-        cache = cache_keys(team.engine(), int(args.cache_tokens or 0), team.told.figures, release_of(team))
-        log = _log(args, team, tokenizer) if args.input else None
-        cases = _own_cases(args, team, cache, log)
+    lines = []
+    describes_deployment = bool(
+        user_deployment.engine_keys
+        or user_deployment.options.logged_size
+        or user_deployment.options.load_keys
+        or args.cache_tokens
+    )
+    if describes_deployment or args.input:
+        user_deployment = replace(user_deployment, profile=with_weights(user_deployment.profile, tokenizer))
+        cache = cache_keys(
+            user_deployment.engine(),
+            int(args.cache_tokens or 0),
+            user_deployment.options.logged_size,
+            release_of(user_deployment),
+        )
+        log = _read_log(args, user_deployment, tokenizer) if args.input else None
+        cases = _draft_cases(args, user_deployment, cache, log)
         labels = {"own-load": "Traffic", "own": "Served sample"}
-        report = account(team, cache, {labels[name]: one for name, one in cases.items()})
-        compared = production_lines(team, cache, log.trace) if log else []
-        lines = [*terminal_lines(replace(report, summary=compared)), ""]
-    warnings.simplefilter("ignore", InputWarning)  # the cases read the trace again
-    ids = write_starter(args.folder, team, {name: one.document for name, one in cases.items()}, tokenizer)
+        report = summary_report(user_deployment, cache, {labels[name]: case for name, case in cases.items()})
+        comparison = production_lines(user_deployment, cache, log.trace) if log else []
+        lines = [*terminal_lines(replace(report, summary=comparison)), ""]
+    warnings.simplefilter("ignore", InputWarning)  # The cases read the trace again, with the same warnings.
+    ids = write_starter(
+        args.folder, user_deployment, {name: case.document for name, case in cases.items()}, tokenizer
+    )
     if args.json:
-        print(json.dumps(account_as_document(team, cache, cases.values()), indent=2))
+        print(json.dumps(summary_document(user_deployment, cache, cases.values()), indent=2))
         return
-    where = f" --cases {shlex.quote(str(args.folder))}" if args.folder != Path("cases") else ""
+    cases_option = f" --cases {shlex.quote(str(args.folder))}" if args.folder != Path("cases") else ""
     print(*lines, f"Wrote {args.folder} with these cases:", *(f"  {name}" for name in ids), sep="\n")
-    has_lmcache = is_theirs and team.engine().deployment.needs_lmcache
-    old, new = (f",{side}_LMCACHE" * has_lmcache for side in ("OLD", "NEW"))
-    print(f"To check their datasets: pytest -k {team.profile.name}{where}")
-    print(f"Next: kvconform gate {release_of(team) or 'OLD_VLLM'}{old} NEW_VLLM{new}{where}")
+    has_lmcache = describes_deployment and user_deployment.engine().deployment.needs_lmcache
+    old, new = (",OLD_LMCACHE", ",NEW_LMCACHE") if has_lmcache else ("", "")
+    print(f"To check their datasets: pytest -k {user_deployment.profile.name}{cases_option}")
+    print(
+        f"Next: kvconform gate {release_of(user_deployment) or 'OLD_VLLM'}{old} NEW_VLLM{new}{cases_option}"
+    )
 
 
-def _told(args: argparse.Namespace) -> InitOptions:
-    if not all("=" in one[1:] for one in args.set):
-        raise InputError("--set takes NAME=VALUE")
+def _init_options(args: argparse.Namespace) -> InitOptions:
+    """Validate the arguments of `init`, and return what they say about the deployment."""
+    if not all("=" in assignment[1:] for assignment in args.set):
+        raise InputError("--set takes NAME=VALUE, as in --set TP=2")
     if args.replicas and args.replicas > limits.REPLICAS:
-        raise InputError(f"--replicas: over the limit of {limits.REPLICAS}")
+        raise InputError(f"--replicas: over the limit of {limits.REPLICAS}. Give a smaller number.")
     if (args.set or args.service) and not args.config:
-        raise InputError("--set and --service go with --config FILE")
+        raise InputError(
+            "--set and --service go with --config FILE. Add the deployment file, or leave them out."
+        )
     try:
         flags = parse_flags(args.vllm_arg, user_path)
     except InputError as error:
         raise InputError(f"--vllm-arg: {error}") from None
-    figures = read_startup_log(args.startup_log) if args.startup_log else None
+    logged_size = read_startup_log(args.startup_log) if args.startup_log else None
     return InitOptions(
         folder=args.folder,
         file=args.config,
         service=args.service,
-        values=dict(one.lstrip("$").split("=", 1) for one in args.set),
+        values=dict(assignment.lstrip("$").split("=", 1) for assignment in args.set),
         flags=flags,
         hardware=hardware_option(args.hardware) if args.hardware else None,
         model=args.model,
-        figures=figures_of_server(args.vllm_url) if args.vllm_url else figures,
+        logged_size=read_server_cache_size(args.vllm_url) if args.vllm_url else logged_size,
         trust_remote_code=args.trust_remote_code,
-        has_a_log=bool(args.startup_log),
+        has_startup_log=bool(args.startup_log),
         replicas=args.replicas,
         routing=args.routing,
     )
 
 
-def _own_cases(
-    args: argparse.Namespace, team: UserDeployment, cache: Document, log: UserLog | None
+def _draft_cases(
+    args: argparse.Namespace, user_deployment: UserDeployment, cache: Document, log: UserLog | None
 ) -> dict[str, DraftedCase]:
+    """Return the cases on the user's deployment, by file name."""
     if not log:
-        return {"own-load": generated_load(team, cache)}
+        return {"own-load": draft_generated_load(user_deployment, cache)}
     return {
-        "own-load": logged_load(team, cache, log, args.minutes),
-        "own": served_sample(team, cache, log, args.max_samples or MOST_REQUESTS),
+        "own-load": draft_logged_load(user_deployment, cache, log, args.minutes),
+        "own": draft_served_sample(user_deployment, cache, log, args.max_samples or MAX_SAMPLE_REQUESTS),
     }
 
 
-def _log(args: argparse.Namespace, team: UserDeployment, tokenizer: Tokenizer) -> UserLog:
-    options, deployment = arguments.reader_options(args), team.engine().deployment
+def _read_log(args: argparse.Namespace, user_deployment: UserDeployment, tokenizer: Tokenizer) -> UserLog:
+    """Read the user's request log, rendered and tokenized as the deployment would do it."""
+    source_keys = arguments.reader_options(args)
+    deployment = user_deployment.engine().deployment
     flag = last_of(deployment.flags, TEMPLATE_FLAG)
     template = args.chat_template or (user_path(flag.values[0]) if flag and flag.values else None)
-    read = ReadOptions(**options)
-    prompter = prompter_for(replace(deployment, chat_template=template), read, lambda: tokenizer)
-    source = TraceSource(args.input, read, prompter, deployment.served_names, "--trace-model")
-    if not (read.model or deployment.takes_adapters):  # another name may be an adapter's
-        source = source.for_model(deployment.served_names or {team.model, *team.profile.served_names})
-    if source.options.model != read.model:
-        options["model"] = list(names) if len(names := source.options.models) > 1 else names[0]
+    read_options = ReadOptions(**source_keys)
+    encoder = prompter_for(replace(deployment, chat_template=template), read_options, lambda: tokenizer)
+    source = TraceSource(args.input, read_options, encoder, deployment.served_names, "--trace-model")
+    # With LoRA enabled, another model name in the log may be an adapter's, so its rows are kept.
+    if not (read_options.model or deployment.takes_adapters):
+        source = source.for_model(
+            deployment.served_names or {user_deployment.model, *user_deployment.profile.served_names}
+        )
+    if source.options.model != read_options.model:
+        names = source.options.models
+        source_keys["model"] = list(names) if len(names) > 1 else names[0]
     trace = source.trace()
-    keys: Document = {"source": {"file": [relative_to(args.folder, path) for path in args.input], **options}}
-    if trace.apis and "completions" not in trace.apis:  # every other API's requests can be sent as chats
+    keys: Document = {
+        "source": {"file": [relative_to(args.folder, path) for path in args.input], **source_keys}
+    }
+    if trace.apis and "completions" not in trace.apis:
+        # A mix of APIs is sent as chats, because every API but completions converts to chat.
         keys["api"] = "chat" if len(trace.apis) > 1 else next(iter(trace.apis))
-    if template and (args.chat_template or not template.is_absolute()):  # else the file leads to it
+    # An absolute path in the deployment's flags needs no key, because the cases find it through those flags.
+    if template and (args.chat_template or not template.is_absolute()):
         keys["chat_template"] = relative_to(args.folder, template)
     return UserLog(trace, keys)
 

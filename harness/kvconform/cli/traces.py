@@ -1,4 +1,4 @@
-"""synthesize, convert and analyze."""
+"""The `synthesize`, `convert` and `analyze` commands, which resample, convert and describe traces."""
 
 import argparse
 from dataclasses import asdict, replace
@@ -11,8 +11,8 @@ from kvconform.reports.analysis import analysis_report
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
-from kvconform.support.outputs import refuse_clashes, stream_beside
-from kvconform.tokenization.misses import misses_in
+from kvconform.support.outputs import message_stream, refuse_clashes
+from kvconform.tokenization.misses import find_misses
 from kvconform.traces import analysis
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.options import ReadOptions
@@ -20,11 +20,11 @@ from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import write_mooncake
 
-_KNOBS = {
+_SYNTHESIS_OPTIONS = {
     "speedup_ratio": (number, "X", "Divide the gaps between arrivals by this."),
     "prefix_root_multiplier": (count, "N", "Spread the sessions over this many copies of the prefix tree."),
     "prefix_len_multiplier": (number, "X", "Scale the shared part of each prompt."),
-    "prompt_len_multiplier": (number, "X", "Scale the rest of each prompt."),
+    "prompt_len_multiplier": (number, "X", "Scale the unshared part of each prompt."),
     "output_len_multiplier": (number, "X", "Scale each output."),
     "input_len_filter": (count, "N", "Write no prompt that is longer than this."),
 }
@@ -42,7 +42,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--seed", type=int, default=0, metavar="N", help="The seed of the resampling. Default: %(default)s."
     )
-    for name, (kind, metavar, help) in _KNOBS.items():
+    for name, (kind, metavar, help) in _SYNTHESIS_OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=help)
 
     parser = command(commands, "convert", _convert)
@@ -81,43 +81,47 @@ def add_commands(commands: Commands) -> None:
 
 def _synthesize(args: argparse.Namespace) -> None:
     """Resample a trace to any size or shape, as a Mooncake trace."""
-    knobs = {name: value for name in _KNOBS if (value := getattr(args, name))}
+    knobs = {name: value for name in _SYNTHESIS_OPTIONS if (value := getattr(args, name))}
     trace = synthesize(arguments.read_trace(args, args.output), args.num_requests, seed=args.seed, **knobs)
     write_mooncake(args.output, trace)
-    _tell_written(args.output, trace)
+    _print_written(args.output, trace)
 
 
 def _convert(args: argparse.Namespace) -> None:
     """Write a log as a Mooncake trace, which has its lengths and shared prefixes but no text."""
     trace = arguments.read_trace(args, args.output)
     write_mooncake(args.output, trace, with_sessions=True)
-    _tell_written(args.output, trace)
+    _print_written(args.output, trace)
 
 
-def _tell_written(output: Path, trace: Trace) -> None:
+def _print_written(output: Path, trace: Trace) -> None:
     print(
         f"Wrote {output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
         f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}.",
-        file=stream_beside(output),
+        file=message_stream(output),
     )
 
 
 def _analyze(args: argparse.Namespace) -> None:
     """Describe a trace: lengths, sessions, arrivals, reuse, and hit rate against cache size."""
     source = arguments.read_trace(args, args.html)
-    traces, ks = {"trace": source}, None
+    traces = {"trace": source}
+    ks_distances = None
     if args.synthesis:
         refuse_clashes([args.html], trace_files(args.synthesis))
-        # Its own file states its block size, but a synthesis from elsewhere may not.
-        other = replace(
-            arguments.source_of(args), paths=args.synthesis, options=ReadOptions(block_size=source.block_size)
+        # A trace from `synthesize` states its block size, but another tool's may not.
+        synthesis = replace(
+            arguments.trace_source(args),
+            paths=args.synthesis,
+            options=ReadOptions(block_size=source.block_size),
         ).trace()
-        traces = {"source": source, "synthesis": other}
-        ks = {
-            "input_tokens": analysis.ks_distance(source.input_lengths, other.input_lengths),
-            "output_tokens": analysis.ks_distance(source.output_lengths, other.output_lengths),
+        traces = {"source": source, "synthesis": synthesis}
+        ks_distances = {
+            "input_tokens": analysis.ks_distance(source.input_lengths, synthesis.input_lengths),
+            "output_tokens": analysis.ks_distance(source.output_lengths, synthesis.output_lengths),
         }
-    refuse_clashes([args.html], filter(None, [args.layout, args.profile and load_profile(args.profile).path]))
+    profile_path = load_profile(args.profile).path if args.profile else None
+    refuse_clashes([args.html], filter(None, [args.layout, profile_path]))
     kv_bytes = arguments.kv_bytes_per_token(args, source)
     measured = {label: (trace, analysis.measure_reuse(trace)) for label, trace in traces.items()}
     sizes = analysis.cache_sizes([reuse for _, reuse in measured.values()])
@@ -128,12 +132,16 @@ def _analyze(args: argparse.Namespace) -> None:
     )
     misses = None
     if source.tokens and not args.trace_new_turns and source.sessions.max() + 1 < len(source):
-        misses = misses_in(source, arguments.source_of(args), args.show_text)
+        misses = find_misses(source, arguments.trace_source(args), args.show_text)
         next(iter(summaries.values()))["misses"] = list(map(asdict, misses))
-    report = analysis_report(title, measured, summaries, ks, misses)
+    report = analysis_report(title, measured, summaries, ks_distances, misses)
     write_reports(report, args.html, None)
-    stream = stream_beside(args.html)
+    stream = message_stream(args.html)
     if args.json:
-        print(json_text(summaries | {"ks_distance": ks} if ks else summaries["trace"]), end="", file=stream)
+        print(
+            json_text(summaries | {"ks_distance": ks_distances} if ks_distances else summaries["trace"]),
+            end="",
+            file=stream,
+        )
     else:
         print(*terminal_lines(report), sep="\n", file=stream)
