@@ -1,1 +1,1 @@
-"""The flags of `vllm serve`: reading them, and storing them without what is private."""
+"""Parsing, vetting and masking of `vllm serve` flags and of vLLM's and LMCache's environment variables."""

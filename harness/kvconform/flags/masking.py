@@ -1,4 +1,7 @@
-"""Flags, settings and a server's words as they may be stored: free text only where it is known to be safe."""
+"""Masking of flags, settings and server messages, so that they can be stored without private values.
+
+Free text is kept only where it is known to be safe.
+"""
 
 import hashlib
 import json
@@ -15,7 +18,7 @@ from kvconform.support.documents import Scalar, compact_json
 from kvconform.support.secrets import without_secrets
 
 MASK = "[masked]"
-# Flags, settings and JSON keys whose value is one of vLLM's own words.
+# These flags, settings and JSON keys take a value from a fixed set of words that vLLM defines.
 _CHOICES = """
 all2all_backend attention_backend backend cache_policy kv_connector
  chat_template_content_format compilation_mode convert
@@ -27,15 +30,22 @@ runner_type scheduling_policy tokenizer_mode tool_call_parser uvicorn_log_level
 """
 _CHOICE_NAMES = frozenset(_CHOICES.split())
 WORD = re.compile(r"[A-Za-z][\w-]{0,47}")
-FIGURE = re.compile(r"-?\d{1,18}(\.\d{1,18})?(e[+-]?\d{1,3}|[kmgKMG])?|[Tt]rue|[Ff]alse|None|null|auto")
-# Under these names even a figure may be private.
+NUMBER_OR_CONSTANT = re.compile(
+    r"-?\d{1,18}(\.\d{1,18})?(e[+-]?\d{1,3}|[kmgKMG])?|[Tt]rue|[Ff]alse|None|null|auto"
+)
+# Under these names, even a number may be private.
 _PRIVATE_NAME = re.compile(r"(^|_)(keys?|token|secret|password|passwd|pin|credentials?|id|account)$", re.I)
-_PLACE_OR_TOKENS = re.compile(r"""[^\s'"(]*[/\\@][^\s'",)]+|\b\d+(\.\d+){3}\b(:\d+)?|\[(\d+, ){3,}[^]]*]?""")
-_LONGEST_QUOTE = 300
+_PATH_ADDRESS_OR_TOKEN_IDS = re.compile(
+    r"""[^\s'"(]*[/\\@][^\s'",)]+|\b\d+(\.\d+){3}\b(:\d+)?|\[(\d+, ){3,}[^]]*]?"""
+)
+_MAX_MESSAGE_LENGTH = 300
 
 
 def masked(name: str, value: Any, choices: Collection[str] = ()) -> Any:
-    """`choices` are more words that the engine has named as its own."""
+    """Return the value of the setting `name`, with each part that may be private replaced by `MASK`.
+
+    `choices` are further words that are safe to keep, because the engine itself defines them.
+    """
     if isinstance(value, dict):
         return {key if WORD.fullmatch(key) else MASK: masked(key, item) for key, item in value.items()}
     if isinstance(value, list):
@@ -54,65 +64,89 @@ def masked_variables(variables: Variables) -> dict[str, str]:
 
 
 def _is_safe(name: str, text: str, choices: Collection[str]) -> bool:
+    """Return whether a setting's value may be stored: a number, a boolean or one of vLLM's fixed words."""
     key = name.rpartition(".")[2].lstrip("-").replace("-", "_")
     if _PRIVATE_NAME.search(key) or without_secrets(text) != text:
         return False
-    return bool(FIGURE.fullmatch(text) or text in choices or (key in _CHOICE_NAMES and WORD.fullmatch(text)))
+    return bool(
+        NUMBER_OR_CONSTANT.fullmatch(text)
+        or text in choices
+        or (key in _CHOICE_NAMES and WORD.fullmatch(text))
+    )
 
 
 def masked_flag(flag: Flag) -> Flag:
-    def masked_text(text: str) -> str:
-        document = _parsed(text)
+    """Return the flag with each value that may be private masked, including those inside JSON."""
+
+    def mask_text(text: str) -> str:
+        document = _parse_if_json(text)
         is_json = isinstance(document, dict | list)
         return compact_json(masked(flag.name, document)) if is_json else masked(flag.name, text)
 
-    return replace(flag, values=tuple(map(masked_text, flag.values)))
+    return replace(flag, values=tuple(map(mask_text, flag.values)))
 
 
 def is_shareable(flag: Flag) -> bool:
+    """Return whether a flag can be stored in full, because none of its values needs masking."""
     return MASK not in "".join(masked_flag(flag).values)
 
 
 def short_hash(text: str) -> str:
-    """Return enough of a hash to tell that a value changed, and too little to confirm a guess at it."""
+    """Return a hash that is long enough to show that a value changed, but too short to confirm a guess."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:4]
 
 
 def flag_hashes(flags: Iterable[Flag]) -> dict[str, str]:
     """Return a short hash for each setting among these flags that could affect the cache."""
-    texts: dict[str, str] = {}
+    joined_hashes: dict[str, str] = {}
     for flag in flags:
         if not cannot_affect_the_cache(flag.setting):
-            own = flag.hash_of_blanked or short_hash(" ".join(flag.words))
-            texts[flag.setting] = texts.get(flag.setting, "") + own
-    return {setting: short_hash(text) for setting, text in texts.items()}
+            flag_hash = flag.hash_of_blanked or short_hash(" ".join(flag.words))
+            joined_hashes[flag.setting] = joined_hashes.get(flag.setting, "") + flag_hash
+    return {setting: short_hash(joined) for setting, joined in joined_hashes.items()}
 
 
-def quoted(words: str, flags: Iterable[Flag]) -> str:
-    """What a server said of itself, without whatever it repeats of these flags that may not be stored."""
+def quoted(message: str, flags: Iterable[Flag]) -> str:
+    """Return the first line of a server's message, shortened and masked so that it is safe to store.
+
+    The private values of `flags` are masked wherever the message repeats them. So are secrets, paths,
+    addresses and lists of token ids.
+    """
     private = {
-        text for flag in flags for value in flag.values for text in _private(flag.name, _parsed(value))
+        text
+        for flag in flags
+        for value in flag.values
+        for text in _private_values(flag.name, _parse_if_json(value))
     }
     for text in sorted(filter(None, private), key=len, reverse=True):
-        words = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", MASK, words)
-    words = _PLACE_OR_TOKENS.sub(MASK, without_secrets(words.partition("\n")[0][: 10 * _LONGEST_QUOTE]))
-    return words if len(words) <= _LONGEST_QUOTE else f"{words[:_LONGEST_QUOTE].rpartition(' ')[0]} ..."
+        message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", MASK, message)
+    message = _PATH_ADDRESS_OR_TOKEN_IDS.sub(
+        MASK, without_secrets(message.partition("\n")[0][: 10 * _MAX_MESSAGE_LENGTH])
+    )
+    return (
+        message
+        if len(message) <= _MAX_MESSAGE_LENGTH
+        else f"{message[:_MAX_MESSAGE_LENGTH].rpartition(' ')[0]} ..."
+    )
 
 
-def _parsed(text: str) -> Any:
+def _parse_if_json(text: str) -> Any:
+    """Return the JSON object or list that the text holds, or else the text itself."""
     with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(text), dict | list):
             return document
     return text
 
 
-def _private(name: str, value: Any) -> Iterator[str]:
+def _private_values(name: str, value: Any) -> Iterator[str]:
+    """Yield the keys and values within a flag's value that must not be stored."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from () if WORD.fullmatch(key) else [key]
-            yield from _private(key, item)
+            if not WORD.fullmatch(key):
+                yield key
+            yield from _private_values(key, item)
     elif isinstance(value, list):
         for item in value:
-            yield from _private(name, item)
+            yield from _private_values(name, item)
     elif masked(name, value) == MASK:
         yield str(value)

@@ -1,10 +1,10 @@
-"""The environment variables of vLLM and LMCache: which reach a server of ours, and which may be stored."""
+"""The rules for which vLLM and LMCache environment variables are passed on to a server, or stored."""
 
 import re
 from collections.abc import Mapping
 
 Variables = tuple[tuple[str, str], ...]
-"""Sorted by name."""
+"""Environment variables as (name, value) pairs, sorted by name."""
 
 _PREFIXES = ("VLLM_", "LMCACHE_")
 _SECRETS = "KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|AUTH|CONNECTION_STRING|ACCOUNT"
@@ -14,12 +14,16 @@ _REASONS = {
         "HOST|HOSTNAME|IPS?|PORTS?|ADDR|ADDRESS|URLS?|ENDPOINT|PATH|DIR|ROOT|FILE|FOLDER|HOME|PLUGINS|ID"
         "|MODELSCOPE|RESOLVER|IMPORTS"
     ),
-    "it would reach another server": "CONTROLLER|P2P|ENABLE_PD|NIXL|API_SERVER|PLUGIN|EXTRA_CONFIG|EXTERNAL",
-    "it describes an image, or only feeds a script": "BUILD|IMAGE_TAG|ADDITIONAL_ARGS|EXTRA_ARGS",
-    "kvconform sets up the logs and the processes": (
+    "it would connect to another server": (
+        "CONTROLLER|P2P|ENABLE_PD|NIXL|API_SERVER|PLUGIN|EXTRA_CONFIG|EXTERNAL"
+    ),
+    "it only describes a container image, or is only read by a start-up script": (
+        "BUILD|IMAGE_TAG|ADDITIONAL_ARGS|EXTRA_ARGS"
+    ),
+    "kvconform sets up the server's logging and processes itself": (
         "LOG|LOGGING|USAGE|TRACK|TRACE|DP|RAY|MULTIPROC|MULTIPROCESSING|DEV_MODE|RUNTIME_LORA_UPDATING"
     ),
-    "there are no weights or kernels": (
+    "a weightless server loads no weights and runs no GPU kernels": (
         "TARGET_DEVICE|CUDA|CUDAGRAPH|NCCL|COMPILE|FLASHINFER|DEEP_GEMM|DEEPEP|AITER|TRTLLM|MARLIN|CUTLASS"
         "|LAYERWISE|BLENDING"
     ),
@@ -27,26 +31,35 @@ _REASONS = {
 
 
 def is_engines(name: str) -> bool:
+    """Return whether an environment variable belongs to vLLM or LMCache, going by its prefix."""
     return name.startswith(_PREFIXES)
 
 
 def may_be_secret(name: str) -> bool:
+    """Return whether a variable's name suggests that its value is a secret, as HF_TOKEN does."""
     return bool(re.search(rf"(^|_)({_SECRETS})(_|$)", name.upper()))
 
 
 def why_left_out(name: str) -> str | None:
+    """Return the reason why a variable is not passed on to a server, or None if its name allows that."""
     if not is_engines(name):
         return f"its name begins with neither {' nor '.join(_PREFIXES)}"
-    return next((why for why, words in _REASONS.items() if re.search(rf"_({words})(_|$)", name)), None)
+    return next((reason for reason, words in _REASONS.items() if re.search(rf"_({words})(_|$)", name)), None)
 
 
 def off_or_on(value: str) -> str:
-    """All that is kept of a variable that no server gets. Replicas differ in their ports."""
+    """Reduce a variable's value to "0" for off or "1" for on.
+
+    Nothing more is kept of a variable that is not passed on, since replicas differ in values such as ports.
+    """
     return "0" if value.lower() in ("", "0", "false", "none") else "1"
 
 
 def lmcache_variables(settings: Mapping[str, object]) -> dict[str, str]:
-    """Each of LMCache's settings is also a variable, and as one it falls under the rules above."""
+    """Return LMCache's config settings as the equivalent LMCACHE_* variables.
+
+    The rules for variables, such as `why_left_out`, then apply to the settings too.
+    """
     return {
         f"LMCACHE_{str(key).upper()}": ",".join(map(str, value)) if isinstance(value, list) else str(value)
         for key, value in settings.items()
@@ -55,6 +68,6 @@ def lmcache_variables(settings: Mapping[str, object]) -> dict[str, str]:
 
 
 def as_variables(mapping: Mapping[str, object]) -> Variables:
-    """YAML's true is the 1 that vLLM reads."""
+    """Return a mapping as sorted (name, text) pairs. YAML's booleans become the 1 and 0 that vLLM reads."""
     texts = {name: str(int(value) if isinstance(value, bool) else value) for name, value in mapping.items()}
     return tuple(sorted(texts.items()))

@@ -1,4 +1,7 @@
-"""Which flags vLLM has. fixtures/serve-flags.json is written by the parsers of the gated releases."""
+"""The names of the flags that `vllm serve` accepts, and the number of values that each takes.
+
+They come from fixtures/serve-flags.json, which is generated from the parsers of the gated vLLM releases.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -9,10 +12,12 @@ from kvconform.support.documents import read_json
 
 @dataclass(frozen=True)
 class _Vocabulary:
-    meanings: dict[str, str]
-    """Each spelling, with the name that it stands for."""
-    most_values: dict[str, int]
-    """Without the flags that take any number."""
+    """A `_Vocabulary` holds the contents of fixtures/serve-flags.json as lookup tables."""
+
+    full_names: dict[str, str]
+    """The full name of the flag for each exact name or alias."""
+    value_counts: dict[str, int]
+    """The number of values that each flag takes. Flags that take any number are not listed."""
 
 
 @functools.cache
@@ -24,26 +29,32 @@ def _vocabulary() -> _Vocabulary:
 
 
 def full_name(spelling: str) -> str:
-    """As argparse has it: an exact name, else the only one that begins so. Any other stays as it is."""
-    meanings = _vocabulary().meanings
-    if spelling in meanings:
-        return meanings[spelling]
-    fitting = {name for known, name in meanings.items() if known.startswith(spelling)}
-    return fitting.pop() if len(fitting) == 1 else spelling
+    """Return the full name of a flag, given its name, an alias or a unique prefix, as argparse would.
+
+    An unknown or ambiguous spelling is returned unchanged.
+    """
+    full_names = _vocabulary().full_names
+    if spelling in full_names:
+        return full_names[spelling]
+    candidates = {name for known, name in full_names.items() if known.startswith(spelling)}
+    return candidates.pop() if len(candidates) == 1 else spelling
 
 
 def is_known(spelling: str) -> bool:
-    return full_name(spelling.partition(".")[0].replace("_", "-")) in _vocabulary().meanings
+    """Return whether a spelling, which may be abbreviated or end in .key, stands for a known flag."""
+    return full_name(spelling.partition(".")[0].replace("_", "-")) in _vocabulary().full_names
 
 
 def is_exact(spelling: str) -> bool:
-    return spelling in _vocabulary().meanings
+    """Return whether a spelling is the exact name or alias of a known flag."""
+    return spelling in _vocabulary().full_names
 
 
 def is_shortened(spelling: str) -> bool:
-    return spelling not in _vocabulary().meanings and full_name(spelling) != spelling
+    """Return whether a spelling is an abbreviation of exactly one known flag."""
+    return spelling not in _vocabulary().full_names and full_name(spelling) != spelling
 
 
 def most_values(name: str) -> int | None:
-    """None for a flag that takes a list, or that is not known."""
-    return 1 if "." in name else _vocabulary().most_values.get(name)
+    """Return the most values that a flag takes, or None if it takes a list or is unknown."""
+    return 1 if "." in name else _vocabulary().value_counts.get(name)
