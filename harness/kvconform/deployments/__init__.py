@@ -1,1 +1,1 @@
-"""What is served: a model, its flags, its tier and their sizes."""
+"""Deployments: the model, serve flags and KV connector that a case runs on, and their cache sizes."""

@@ -1,4 +1,7 @@
-"""One GPU's memory for KV, where no flag states it. docs/guides/your-deployment.md has the method."""
+"""The size of one GPU's KV cache, for a deployment whose flags do not state it.
+
+docs/guides/your-deployment.md describes the method.
+"""
 
 from dataclasses import replace
 
@@ -9,13 +12,16 @@ from kvconform.flags.parsing import Flag, merged
 from kvconform.models.shape import unusual_layers
 
 GIB = 2**30
-# What is neither weights nor KV: activations, CUDA graphs and the buffers of ranks. On public servers it
-# took 1.7 to 7 GiB, and 21 GiB with data-parallel ranks.
-_LEAST_OTHER_GIB, _MOST_OTHER_GIB, _MOST_OTHER_GIB_WITH_RANKS = 1, 12, 22
-_MOST_OTHER_SHARE = 0.3  # of the GPU's memory, since vLLM gives a small GPU small batches
-_ROOM_FOR_STATES = 2**14
-_DEFAULT_OF_EARLIER_CASES = 0.92
-_SOURCES = {
+# Overhead is the GPU memory that holds neither weights nor KV: activations, CUDA graphs and the ranks'
+# buffers. On public servers it took 1.7 to 7 GiB, and 21 GiB with data-parallel ranks.
+_MIN_OVERHEAD_GIB = 1
+_MAX_OVERHEAD_GIB = 12
+_MAX_OVERHEAD_GIB_WITH_DP = 22
+# Overhead is capped at this share of the GPU's memory, because vLLM gives a small GPU small batches.
+_MAX_OVERHEAD_SHARE = 0.3
+_SPARE_TOKENS = 2**14
+_LEGACY_DEFAULT_UTILIZATION = 0.92
+_ORIGINS = {
     "log": "from the start-up log",
     "metrics": "from the server's metrics",
     "option": "from --cache-tokens",
@@ -23,20 +29,25 @@ _SOURCES = {
 
 
 def spare_tokens(deployment: Deployment) -> int:
-    """Windows and Mamba need some room beside a request's own tokens."""
-    return _ROOM_FOR_STATES if unusual_layers(deployment.profile.config) else 0
+    """Return the cache capacity, in tokens, that a model needs beyond the tokens of a request.
+
+    Sliding-window attention and Mamba state need some. Full attention needs none.
+    """
+    return _SPARE_TOKENS if unusual_layers(deployment.profile.config) else 0
 
 
 def with_its_capacity(deployment: Deployment, default_utilization: float) -> Deployment:
-    """Return the deployment with the --kv-cache-memory-bytes that its `engine.cache` comes to."""
+    """Return the deployment with a --kv-cache-memory-bytes flag that is computed from its `engine.cache`."""
     cache = deployment.cache
     assert cache
     if isinstance(cache, GuessedCache):
         size = _guessed_bytes(deployment, cache, stated_utilization(deployment) or default_utilization)
         origin = f"the {cache.end} end of a guess"
     else:
-        size = _if_any(cache.bytes + _bytes_gained(deployment, cache, default_utilization), deployment)
-        origin = _SOURCES[cache.source]
+        size = _require_positive(
+            cache.bytes + _bytes_gained(deployment, cache, default_utilization), deployment
+        )
+        origin = _ORIGINS[cache.source]
         if size != cache.bytes:
             origin += ", and moved by a guess for another TP or memory utilization"
     flags = merged(deployment.flags, [Flag(MEMORY_FLAG, (str(size),))])
@@ -44,7 +55,7 @@ def with_its_capacity(deployment: Deployment, default_utilization: float) -> Dep
 
 
 def depends_on_the_default(deployment: Deployment) -> bool:
-    """Return whether the release's default --gpu-memory-utilization has a say in the cache's size."""
+    """Return whether the KV cache's size depends on the release's default --gpu-memory-utilization."""
     cache = deployment.cache
     if cache is None:
         return False
@@ -55,12 +66,16 @@ def depends_on_the_default(deployment: Deployment) -> bool:
 
 
 def _utilization_when_measured(cache: MeasuredCache, stated: float | None) -> float | None:
-    """Return None for the default of whichever release runs."""
+    """Return the --gpu-memory-utilization at which the cache was measured.
+
+    None stands for the default of whichever release is running.
+    """
     if cache.utilization is not None:
         return None if cache.utilization == "default" else cache.utilization
-    # An earlier `init` wrote 0.92 where no flag was given, whatever the release's default was.
-    is_default = cache.gpu_memory_utilization == _DEFAULT_OF_EARLIER_CASES != stated
-    return None if is_default else cache.gpu_memory_utilization
+    # Earlier versions of `init` wrote 0.92 where no flag was given, whatever the release's default was.
+    if cache.gpu_memory_utilization == _LEGACY_DEFAULT_UTILIZATION and stated != _LEGACY_DEFAULT_UTILIZATION:
+        return None
+    return cache.gpu_memory_utilization
 
 
 def _bytes_gained(deployment: Deployment, cache: MeasuredCache, default: float) -> int:
@@ -69,34 +84,42 @@ def _bytes_gained(deployment: Deployment, cache: MeasuredCache, default: float) 
     share = (stated or default) - (_utilization_when_measured(cache, stated) or default)
     gained = round(share * deployment.gpu.memory_gib * GIB)
     if deployment.gpus != cache.tp:
-        gained += _weights_on_a_gpu(deployment, cache.tp) - _weights_on_a_gpu(deployment, deployment.gpus)
+        gained += _weight_bytes_per_gpu(deployment, cache.tp) - _weight_bytes_per_gpu(
+            deployment, deployment.gpus
+        )
     return gained
 
 
 def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: float) -> int:
+    """Return the bytes of one GPU's KV cache at the low or the high end of the guessed range."""
     memory_gib = deployment.gpu.memory_gib
-    room = int(memory_gib * GIB * utilization) - _weights_on_a_gpu(deployment, deployment.gpus)
-    most = _if_any(room - _LEAST_OTHER_GIB * GIB, deployment)
+    free_bytes = int(memory_gib * GIB * utilization) - _weight_bytes_per_gpu(deployment, deployment.gpus)
+    high = _require_positive(free_bytes - _MIN_OVERHEAD_GIB * GIB, deployment)
     if cache.end == "high":
-        return most
-    other_gib = _MOST_OTHER_GIB_WITH_RANKS if deployment.dp > 1 else _MOST_OTHER_GIB
-    least = room - int(min(other_gib, _MOST_OTHER_SHARE * memory_gib) * GIB)
-    # A server that runs has room for one request of its full length, with a block or two to spare.
-    block = (deployment.block_size or 64) * deployment.context_shards
-    tokens = deployment.longest_request + spare_tokens(deployment) + 2 * block
-    return min(max(least, tokens * deployment.bytes_per_token_on_a_gpu), most)
+        return high
+    overhead_gib = _MAX_OVERHEAD_GIB_WITH_DP if deployment.dp > 1 else _MAX_OVERHEAD_GIB
+    low = free_bytes - int(min(overhead_gib, _MAX_OVERHEAD_SHARE * memory_gib) * GIB)
+    # vLLM only starts if its cache holds one request of the full length, with a block or two to spare.
+    block_tokens = (deployment.block_size or 64) * deployment.context_shards
+    tokens = deployment.longest_request + spare_tokens(deployment) + 2 * block_tokens
+    return min(max(low, tokens * deployment.bytes_per_token_on_a_gpu), high)
 
 
-def _weights_on_a_gpu(deployment: Deployment, gpus: int) -> int:
-    """Data-parallel ranks divide the experts among them, and each has a copy of all other weights."""
+def _weight_bytes_per_gpu(deployment: Deployment, gpus: int) -> int:
+    """Return the bytes of weights on each GPU, if one engine has `gpus` GPUs.
+
+    Data-parallel ranks divide the experts among them, and each rank has a copy of all other weights.
+    """
     weights = deployment.weights
     return (weights.total.bytes - weights.experts.bytes + weights.experts.bytes // deployment.dp) // gpus
 
 
-def _if_any(size: int, deployment: Deployment) -> int:
+def _require_positive(size: int, deployment: Deployment) -> int:
+    """Return a KV cache size, or raise InputError if the weights leave no memory for the cache."""
     if size <= 0:
         raise InputError(
-            f"the weights of {deployment.profile.name} leave no room for KV on {deployment.gpus} of the GPU "
-            f"{deployment.gpu.name}. Name yours with --hardware, or give `init` a --startup-log."
+            f"the weights of {deployment.profile.name} leave no memory for the KV cache on "
+            f"{deployment.gpus} x {deployment.gpu.name}. Name your GPU with --hardware, or give "
+            "`kvconform init` your server's --startup-log."
         )
     return size

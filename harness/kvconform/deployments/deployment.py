@@ -1,4 +1,4 @@
-"""What a case asks to be served, and every size that follows from it."""
+"""`Deployment`, which describes the server that a case needs, and the cache sizes that follow from it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,27 +34,35 @@ _SMALLEST_DEFAULT_BLOCK = 16
 
 @dataclass(frozen=True)
 class GuessedCache:
+    """A `GuessedCache` asks for a KV cache size that is guessed from the GPU's memory and the weights."""
+
     end: str
-    """Of the guess's range: low or high."""
+    """The end of the guessed range to use: "low" or "high"."""
 
 
 class MeasuredCache(StoredStruct, frozen=True, omit_defaults=True):
-    """The size of one GPU's cache as a server or --cache-tokens gave it, with the flags that it held for."""
+    """A `MeasuredCache` is the size of one GPU's KV cache, as a server or --cache-tokens gave it.
+
+    The TP size and the memory utilization at which the size was measured are kept with it.
+    """
 
     source: Literal["log", "metrics", "option"]
     bytes: int
     tp: int
     utilization: float | Literal["default"] | None = None
-    """The server's --gpu-memory-utilization, stated or not. It is "default" where its release is unknown."""
+    """The server's --gpu-memory-utilization, or "default" if no flag set it and the release is unknown."""
     gpu_memory_utilization: float | None = None
-    """What an earlier `init` wrote in place of `utilization`."""
+    """The field that earlier versions of `init` wrote in place of `utilization`."""
     replaces: str | None = None
-    """The size that the deployment file stated when --cache-tokens was given. Any other size there wins."""
+    """The size flags of the deployment file that --cache-tokens replaced. If they change, they win again."""
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """Cases with equal deployments share a server. None leaves a choice to the engine."""
+    """A `Deployment` is what a case asks to be served: a model, its serve flags and any KV connector.
+
+    Cases with equal deployments share a server. A size of None leaves the choice to the engine.
+    """
 
     profile: Profile
     block_size: int | None = None
@@ -62,44 +70,55 @@ class Deployment:
     max_model_len: int | None = None
     prefix_caching: bool = True
     flags: tuple[Flag, ...] = ()
-    """The team's own serve flags, apart from those that the three sizes above stand for."""
+    """The user's serve flags, apart from those for `block_size`, `num_blocks` and `max_model_len`."""
     env: Variables = ()
     cache: GuessedCache | MeasuredCache | None = None
-    """Its size, unless a flag or `num_blocks` states that."""
+    """The case's `engine.cache`, which sizes the KV cache unless a flag or `num_blocks` does."""
     tier: ConnectorConfig | None = None
     tp: int = 1
     dp: int = 1
-    """Data-parallel ranks, each an engine with a cache of its own."""
+    """The number of data-parallel ranks. Each rank is an engine with its own KV cache."""
     hardware: str | Hardware | None = None
-    """The key of a known GPU, or the description of another."""
+    """The name of a GPU that kvconform knows, or the description of any other GPU."""
     quantization: str = ""
+    """The user's --quantization, which `resolve_deployment` keeps here because it is not passed on."""
     extensible_cache: bool | None = None
-    """Once it is `as_served`, these two keep what flags said that a weightless server is not given."""
+    """True or False if the user's flags turn the extensible KV cache on or off.
+
+    `resolve_deployment` keeps the choice here, because those flags are not passed on.
+    """
     left_out_connectors: tuple[str, ...] = ()
-    """KV connectors of the user's that are not run. They can still change the default size of the cache."""
+    """The user's KV connectors that are not run. They can still change the default size of the KV cache."""
     publishes_events: bool = False
     takes_images: bool = False
     chats: bool = False
-    """It gets chat requests, and so needs a template."""
+    """True if the server gets chat requests, and so needs a chat template."""
     chat_template: Path | None = None
-    """In place of the tokenizer's."""
+    """A chat template to use in place of the tokenizer's."""
     reserved_for: str | None = None
-    """A case whose aborts may leave the server unfit for another."""
+    """The name of a case that gets the server to itself, because its aborts may leave the server unusable."""
     is_probe: bool = False
-    """Its cache and its length are what the probes need, whatever flags the cases get."""
+    """True for the server of the behaviour probes, whose cache size and length --vllm-arg cannot change."""
     notes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Sentences that tell the user how kvconform adjusted the deployment."""
     uncovered: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Parts of the team's deployment that change hits, and that are not run."""
+    """The parts of the user's deployment that affect hits, but that kvconform does not run.
+
+    A comparison merges these names from two run records by their text, so their wording must stay stable.
+    """
     abbreviations: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Flags that were written short. Each release is asked whether they mean what we took them for."""
+    """The flag names that the user abbreviated. Each release is asked to confirm what they stand for."""
     unvouched: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """Flags whose one-word value is passed on only if the release lists choices for that flag."""
+    """The flags whose one-word value is passed on only if the release lists choices for the flag."""
     stated: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
     """A short hash of each setting of the deployment file, and of each other flag that is not passed on."""
     overridden: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    """The settings whose stated value has no effect."""
+    """The settings whose value in the deployment file has no effect on the case."""
     cache_origin: str | None = field(default=None, compare=False, repr=False)
-    """Once it is `as_served`, where its cache's size is from. None for one that nobody gave."""
+    """A phrase that says where the KV cache's size came from, or None if no size was given.
+
+    `resolve_deployment` sets it. Run records are compared on it, so its wording must stay stable.
+    """
 
     @property
     def needs_lmcache(self) -> bool:
@@ -119,10 +138,11 @@ class Deployment:
 
     @property
     def weights(self) -> Weights:
-        """The model's weights as this deployment loads them, on all its GPUs together."""
+        """The size of the model's weights as this deployment loads them, summed over all its GPUs."""
         if not self.profile.weights:
             raise InputError(
-                f"the profile {self.profile.name} has no `weights`. `kvconform profile` writes them."
+                f"the profile {self.profile.name} has no `weights` key, which gives the size of the model's "
+                "weights. Write the profile again with `kvconform profile`."
             )
         quantization = text_of(self.flags, QUANTIZATION_FLAG, self.quantization)
         return as_loaded(self.profile.weights, self.profile.config, quantization, self._is_float32)
@@ -138,6 +158,7 @@ class Deployment:
 
     @property
     def rendering(self) -> RenderSettings:
+        """The serve flags that change how a chat request is rendered into a prompt."""
         excludes = last_of(self.flags, "--exclude-tools-when-tool-choice-none")
         return RenderSettings(
             json_of(self.flags, "--default-chat-template-kwargs"),
@@ -149,8 +170,11 @@ class Deployment:
 
     @property
     def image_processor(self) -> Document | None:
-        own = self.profile.image_processor
-        return own and own | json_of(self.flags, "--mm-processor-kwargs")
+        """The model's image processor config, with --mm-processor-kwargs applied."""
+        config = self.profile.image_processor
+        if not config:
+            return config
+        return config | json_of(self.flags, "--mm-processor-kwargs")
 
     @property
     def served_names(self) -> list[str]:
@@ -158,15 +182,20 @@ class Deployment:
 
     @property
     def longest_request(self) -> int:
-        """A team's flags may stretch the model's own length, as by YaRN."""
+        """The limit on prompt plus output tokens. Flags can raise it above the model's, as with YaRN."""
         return self.max_model_len or self.profile.max_model_len
 
     def length_that_fits(self, vllm: str) -> int | str:
-        """vLLM refuses to start unless its cache holds one request of the model's length."""
+        """Return a --max-model-len that fits in the KV cache, or "auto" to have vLLM find one.
+
+        vLLM refuses to start unless its cache holds one request of that length.
+        """
         if not self.num_blocks:
             return self.longest_request
-        is_unusual = shape.unusual_layers(self.profile.config) or last_of(self.flags, SPECULATION_FLAG)
-        if is_unusual or is_newer_than_our_rules(vllm):
+        has_complex_layout = shape.unusual_layers(self.profile.config) or last_of(
+            self.flags, SPECULATION_FLAG
+        )
+        if has_complex_layout or is_newer_than_our_rules(vllm):
             return "auto"
         default = _SMALLEST_DEFAULT_BLOCK if self.gpu.is_amd else vllm_rules(vllm).default_block_size
         block_tokens = (self.block_size or default) * self.context_shards
@@ -174,55 +203,70 @@ class Deployment:
 
     @property
     def kv_type(self) -> str:
-        asked = text_of(self.flags, "--kv-cache-dtype", "auto")
-        resolved = shape.own_kv_type(self.profile.config) if asked == "auto" else asked
+        """The KV cache's dtype, from the flags or a quantized checkpoint. "auto" means the model's dtype."""
+        requested = text_of(self.flags, "--kv-cache-dtype", "auto")
+        resolved = shape.own_kv_type(self.profile.config) if requested == "auto" else requested
         return "float32" if resolved == "auto" and self._is_float32 else resolved
 
     @property
     def bytes_per_token(self) -> int:
-        """Of one copy of the KV."""
+        """The bytes of KV for one token, without any copies that tensor parallelism makes."""
         return shape.kv_bytes_per_token(self.profile.config, self.kv_type)
 
     @property
     def gpus(self) -> int:
-        """Of one engine. Once it is `as_served`, a flag that differs from the case's `tp` has won over it."""
+        """The number of GPUs of one engine: --tensor-parallel-size, or else the case's `tp`.
+
+        After `resolve_deployment`, the flag differs from the case's `tp` only if it has overridden it.
+        """
         flag = last_of(self.flags, TP_FLAG)
-        return (flag and size_in(flag)) or self.tp
+        size = size_in(flag) if flag else None
+        return size or self.tp
 
     @property
     def context_shards(self) -> int:
-        """The GPUs over which decode context parallelism spreads a request's tokens."""
+        """The number of GPUs over which decode context parallelism spreads a request's tokens."""
         flag = last_of(self.flags, DCP_FLAG)
-        return (flag and size_in(flag)) or 1
+        size = size_in(flag) if flag else None
+        return size or 1
 
     @property
     def bytes_per_token_on_a_gpu(self) -> int:
-        """What --kv-cache-memory-bytes pays for. A case's own `tp` wins over the flag."""
+        """The bytes of KV that one token takes on each GPU, out of --kv-cache-memory-bytes.
+
+        A case's `tp` above 1 overrides --tensor-parallel-size.
+        """
         gpus = self.tp if self.tp > 1 else self.gpus
         return self.bytes_per_token // (shape.kv_shards(self.profile.config, gpus) * self.context_shards)
 
     @property
     def cache_tokens(self) -> int:
-        """The size of vLLM's own cache, for a worker that cannot take it from the flags."""
+        """The capacity of the GPU KV cache in tokens, for a worker that cannot take it from the flags."""
         memory = last_of(self.flags, MEMORY_FLAG)
-        # A model without attention layers has no bytes for a token.
+        # A model without attention layers has 0 bytes of KV per token.
         if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)) and self.bytes_per_token_on_a_gpu:
             return size // self.bytes_per_token_on_a_gpu
         return max(_DEFAULT_CACHE_TOKENS, 2 * self.profile.max_model_len)
 
     @property
     def tier_bytes(self) -> int | None:
-        """Of all GPUs, also where ranks hold copies of a head. None for ample room."""
-        if not (tier := self.tier) or tier.is_ample:
+        """The capacity in bytes of the KV connector's cache, or None if there is none or it is unbounded.
+
+        It is summed over all GPUs, so a KV head that several ranks hold counts once for each.
+        """
+        if not (connector := self.tier) or connector.is_ample:
             return None
-        if tier.gib:
-            return shape.bytes_in(tier.gib) * (self.gpus if tier.kind.is_sized_for_one_gpu else 1)
-        tokens = tier.num_tokens or tier.kind.chunk_tokens * (tier.num_chunks or 0)
+        if connector.gib:
+            return shape.bytes_in(connector.gib) * (self.gpus if connector.kind.is_sized_for_one_gpu else 1)
+        tokens = connector.num_tokens or connector.kind.chunk_tokens * (connector.num_chunks or 0)
         return tokens * self.bytes_per_token_on_a_gpu * self.gpus
 
     @property
     def tier_tokens(self) -> int | None:
+        """The capacity in tokens of the KV connector's cache, or None if there is none or it is unbounded."""
         if not (self.tier and (size := self.tier_bytes)):
             return None
-        unit = self.tier.kind.chunk_tokens
-        return unit * shape.chunks_in(size / 2**30, self.bytes_per_token_on_a_gpu * self.gpus, unit)
+        chunk_tokens = self.tier.kind.chunk_tokens
+        return chunk_tokens * shape.chunks_in(
+            size / 2**30, self.bytes_per_token_on_a_gpu * self.gpus, chunk_tokens
+        )

@@ -1,11 +1,11 @@
-"""A deployment from a case's keys, and from the serve flags that it brings."""
+"""Construction of a `Deployment` from a case's keys and serve flags."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from kvconform.connectors.base import KINDS, ConnectorConfig
 from kvconform.connectors.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
-from kvconform.deployments.connectors import TIER_FLAGS, ParsedConnector, tier_in
+from kvconform.deployments.connectors import CONNECTOR_FLAGS, ParsedConnector, parse_connector
 from kvconform.deployments.deployment import (
     ADAPTERS_FLAG,
     CACHING_FLAG,
@@ -14,8 +14,8 @@ from kvconform.deployments.deployment import (
     TP_FLAG,
     Deployment,
 )
-from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, stated_server_options
-from kvconform.deployments.utilization import connectors_in, connectors_of
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, parse_server_args
+from kvconform.deployments.utilization import connector_names, connector_names_in_json
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     Flag,
@@ -42,21 +42,26 @@ def deployment_of(
     prefix_caching: bool | None,
     flags: tuple[Flag, ...],
 ) -> Deployment:
-    """The case's own keys win over its flags, so that a matrix can vary one setting of a real config."""
-    sizes, notes = dict(sizes), []
+    """Build a deployment from a model profile, a case's `engine` keys and its serve flags.
+
+    The keys override the flags, so that a matrix can vary one setting of a real config.
+    """
+    sizes = dict(sizes)
+    notes = []
     for key, name in SIZE_FLAGS.items():
-        if (flag := last_of(flags, name)) and (size := size_in(flag)) and sizes.setdefault(key, size) != size:
-            notes.append(f"{name} is overridden by engine.{key}.")
+        if (flag := last_of(flags, name)) and (size := size_in(flag)):
+            sizes.setdefault(key, size)
+            if sizes[key] != size:
+                notes.append(f"{name} is overridden by engine.{key}.")
     caching = last_of(flags, CACHING_FLAG)
     if prefix_caching is None:
         prefix_caching = caching is None or caching.is_on
     elif caching and caching.is_on != prefix_caching:
         notes.append(f"{CACHING_FLAG} is overridden by engine.prefix_caching.")
-    # Asking for caching outright is kept: it differs from leaving it to the release's default.
-    absorbed = [
-        *SIZE_FLAGS.values(),
-        *([] if prefix_caching and caching and caching.is_on else [CACHING_FLAG]),
-    ]
+    absorbed = list(SIZE_FLAGS.values())
+    # An explicit --enable-prefix-caching is kept, because it differs from relying on the release's default.
+    if not (prefix_caching and caching and caching.is_on):
+        absorbed.append(CACHING_FLAG)
     return Deployment(
         profile,
         sizes.get("block_size"),
@@ -72,105 +77,141 @@ def deployment_of(
 def with_features(
     deployment: Deployment, case: Document, server: LmcacheServerSettings = NO_SERVER
 ) -> Deployment:
-    """`case` is a case file's document. Its keys win over the flags, which are then left out."""
-    flags, never_shared = deployment.flags, case.get("never_shared", ())
-    deployment = _with_tier(replace(deployment, dp=case.get("dp") or _ranks(flags)), case, server)
+    """Return the deployment with a case's KV connector, data parallelism, KV events, adapters and images.
+
+    `case` is the parsed case file. Its keys override the matching serve flags, which are removed from
+    `flags`.
+    """
+    flags = deployment.flags
+    never_shared = case.get("never_shared", ())
+    deployment = _with_connector(
+        replace(deployment, dp=case.get("dp") or _data_parallel_size(flags)), case, server
+    )
     if "images" in never_shared and not deployment.profile.image_processor:
-        raise InputError(f"never_shared: the profile {deployment.profile.name} has no image_processor")
-    absorbed = (RANKS_FLAG, *TIER_FLAGS, _EVENTS_FLAG)
+        raise InputError(
+            f"never_shared: the profile {deployment.profile.name} has no image_processor, so the case "
+            "cannot send images. Use a model that takes images, or remove `images` from never_shared."
+        )
+    absorbed = (RANKS_FLAG, *CONNECTOR_FLAGS, _EVENTS_FLAG)
     kept = [flag for flag in flags if flag.setting not in absorbed]
     return replace(
         deployment,
         flags=merged(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
-        publishes_events=case.get("kv_events", _asks_for_events(flags)),
+        publishes_events=case.get("kv_events", _enables_kv_events(flags)),
         takes_images="images" in never_shared,
     )
 
 
 def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
-    """With flags that win over its keys too."""
-    asked = deployment_of(deployment.profile, {}, None, tuple(flags))
-    changed: Document = {key: getattr(asked, key) for key, name in SIZE_FLAGS.items() if last_of(flags, name)}
-    for key, name, value in (
-        ("prefix_caching", CACHING_FLAG, asked.prefix_caching),
-        ("dp", RANKS_FLAG, _ranks(asked.flags)),
-        ("tier", OFFLOAD_FLAG, _of_this_size(deployment, asked.flags)),
-        ("tp", TP_FLAG, 1),
-    ):
-        changed |= {key: value} if last_of(flags, name) else {}
-    if last_of(flags, MEMORY_FLAG):  # else a stated number of blocks would win, and nothing would vary
-        changed.setdefault("num_blocks", None)
-    others = [flag for flag in asked.flags if flag.setting not in (RANKS_FLAG, OFFLOAD_FLAG)]
-    return replace(deployment, flags=merged(deployment.flags, others), **changed)
+    """Return the deployment with further flags, which override both its flags and its case's keys."""
+    parsed = deployment_of(deployment.profile, {}, None, tuple(flags))
+    dp = _data_parallel_size(parsed.flags)
+    connector = _resize_connector(deployment, parsed.flags)
+    sizes: Document = {key: getattr(parsed, key) for key, name in SIZE_FLAGS.items() if last_of(flags, name)}
+    if last_of(flags, MEMORY_FLAG):
+        # A stated number of blocks would override the memory size, and then nothing would vary.
+        sizes.setdefault("num_blocks", None)
+    others = [flag for flag in parsed.flags if flag.setting not in (RANKS_FLAG, OFFLOAD_FLAG)]
+    return replace(
+        deployment,
+        flags=merged(deployment.flags, others),
+        prefix_caching=parsed.prefix_caching if last_of(flags, CACHING_FLAG) else deployment.prefix_caching,
+        dp=dp if last_of(flags, RANKS_FLAG) else deployment.dp,
+        tier=connector if last_of(flags, OFFLOAD_FLAG) else deployment.tier,
+        tp=1 if last_of(flags, TP_FLAG) else deployment.tp,
+        **sizes,
+    )
 
 
-def _of_this_size(deployment: Deployment, flags: tuple[Flag, ...]) -> ConnectorConfig | None:
-    """Its own tier, of whatever kind, with the size that these flags give."""
-    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else tier_in(flags, deployment.env).request
+def _resize_connector(deployment: Deployment, flags: tuple[Flag, ...]) -> ConnectorConfig | None:
+    """Return the deployment's KV connector, of whatever kind, with the capacity that these flags give.
+
+    A deployment without one gets the flags' connector. A --kv-offloading-size of 0 gives None.
+    """
+    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else parse_connector(flags, deployment.env).config
     return deployment.tier.resized(sized.gib) if deployment.tier and sized else sized
 
 
-def _with_tier(deployment: Deployment, case: Document, server: LmcacheServerSettings) -> Deployment:
-    """What the team's flags ask for and cannot be run is named, and the rest of the deployment still is."""
+def _with_connector(deployment: Deployment, case: Document, server: LmcacheServerSettings) -> Deployment:
+    """Return the deployment with the KV connector that its flags and its case's keys configure.
+
+    A connector that kvconform cannot run is named as not covered, and the rest of the deployment still runs.
+    """
     gpus = deployment.tp if deployment.tp > 1 else deployment.gpus
-    asked = _with_its_key(tier_in(deployment.flags, deployment.env, server, gpus), case)
-    tier, is_split = asked.request, "prefill_replicas" in case.get("load", ())
-    stated = connectors_in(json_of(deployment.flags, TRANSFER_FLAG)) if asked.uncovered else ()
-    tiered = replace(
-        deployment,
-        tier=_for_split_pools(tier) if is_split else tier,
-        env=as_variables(dict(deployment.env + asked.variables)),
-        uncovered=asked.uncovered,
-        left_out_connectors=tuple(name for name in stated if name not in connectors_of(tier)),
-        notes=(*deployment.notes, *asked.notes),
+    parsed = _apply_connector_key(parse_connector(deployment.flags, deployment.env, server, gpus), case)
+    connector = parsed.config
+    is_disaggregated = "prefill_replicas" in case.get("load", ())
+    configured_names = (
+        connector_names_in_json(json_of(deployment.flags, TRANSFER_FLAG)) if parsed.uncovered else ()
     )
-    if tier and tier.kind is Nixl and not is_split:
-        return without_its_tier(tiered, " (which takes load.prefill_replicas)")
-    return tiered
+    updated = replace(
+        deployment,
+        tier=_connector_for_disaggregation(connector) if is_disaggregated else connector,
+        env=as_variables(dict(deployment.env + parsed.variables)),
+        uncovered=parsed.uncovered,
+        left_out_connectors=tuple(
+            name for name in configured_names if name not in connector_names(connector)
+        ),
+        notes=(*deployment.notes, *parsed.notes),
+    )
+    if connector and connector.kind is Nixl and not is_disaggregated:
+        return without_its_tier(updated, " (which takes load.prefill_replicas)")
+    return updated
 
 
-def _with_its_key(asked: ParsedConnector, case: Document) -> ParsedConnector:
-    """A case's key sizes the team's own tier, if that is of its kind. Otherwise it takes that one's place."""
+def _apply_connector_key(parsed: ParsedConnector, case: Document) -> ParsedConnector:
+    """Apply a case's connector key, such as `offload` or `lmcache`, to the KV connector from its flags.
+
+    A key of the same kind resizes that connector. A key of another kind replaces it.
+    """
     keys = [key for key in KINDS if key in case]
     if len(keys) > 1:
-        raise InputError(f"{' and '.join(keys)}: vLLM takes one connector, so keep one of the two")
+        raise InputError(f"{' and '.join(keys)}: vLLM takes one KV connector, so keep one of the two")
     if not keys:
-        return asked
-    kind, stated = KINDS[keys[0]], dict(case[keys[0]])
-    if "args" in stated:
-        stated["args"] = stated_server_options(stated["args"])
-    if asked.request and asked.request.kind is kind:
-        return replace(asked, request=replace(asked.request.resized(), **stated), notes=())
-    return ParsedConnector(ConnectorConfig(kind, **stated))
+        return parsed
+    kind = KINDS[keys[0]]
+    settings = dict(case[keys[0]])
+    if "args" in settings:
+        settings["args"] = parse_server_args(settings["args"])
+    if parsed.config and parsed.config.kind is kind:
+        return replace(parsed, config=replace(parsed.config.resized(), **settings), notes=())
+    return ParsedConnector(ConnectorConfig(kind, **settings))
 
 
-def _for_split_pools(tier: ConnectorConfig | None) -> ConnectorConfig:
-    if tier and tier.kind is not Nixl and Nixl.connector not in (tier.config or ""):
+def _connector_for_disaggregation(connector: ConnectorConfig | None) -> ConnectorConfig:
+    """Return the KV connector for prefill/decode (P/D) disaggregation, which must include NixlConnector."""
+    if connector and connector.kind is not Nixl and Nixl.connector not in (connector.config or ""):
         raise InputError(
-            f"load.prefill_replicas: with a tier, give {TRANSFER_FLAG} a MultiConnector that has both"
+            "load.prefill_replicas: prefill/decode disaggregation needs NixlConnector, but the case has "
+            f"another KV connector. Give {TRANSFER_FLAG} a MultiConnector that has both."
         )
-    return tier or ConnectorConfig(Nixl)
+    return connector or ConnectorConfig(Nixl)
 
 
 def without_its_tier(deployment: Deployment, why: str = "") -> Deployment:
+    """Return the deployment with its KV connector removed and named as not covered.
+
+    `why` is appended to the connector's name in the list of what is not covered.
+    """
     assert deployment.tier
     return replace(
         deployment,
         tier=None,
         uncovered=(deployment.tier.name + why, *deployment.uncovered),
-        left_out_connectors=(*deployment.left_out_connectors, *connectors_of(deployment.tier)),
+        left_out_connectors=(*deployment.left_out_connectors, *connector_names(deployment.tier)),
     )
 
 
-def _ranks(flags: tuple[Flag, ...]) -> int:
+def _data_parallel_size(flags: tuple[Flag, ...]) -> int:
+    """Return the number of data-parallel ranks that the flags ask for, within kvconform's limit."""
     text = text_of(flags, RANKS_FLAG, "1")
     if text not in map(str, range(1, limits.RANKS + 1)):
         raise InputError(
             f"{RANKS_FLAG}: a case has 1 to {limits.RANKS} ranks, not {refused_value(text)}. "
-            "Its key dp overrides this."
+            "Change the flag, or override it with the case's `dp` key."
         )
     return int(text)
 
 
-def _asks_for_events(flags: tuple[Flag, ...]) -> bool:
+def _enables_kv_events(flags: tuple[Flag, ...]) -> bool:
     return bool(json_of(flags, _EVENTS_FLAG).get("enable_kv_cache_events"))

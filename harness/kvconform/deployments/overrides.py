@@ -1,12 +1,12 @@
-"""What a deployment file states, and which of those settings a case overrides.
+"""The settings that a deployment file states, and which of them a case overrides.
 
-A gate compares both between its sides, so that it can name a difference that it did not test.
+A gate compares both between its old and new sides, so that it can name a difference that it did not test.
 """
 
 from collections.abc import Iterable
 
 from kvconform.connectors.base import KINDS
-from kvconform.deployments.connectors import TIER_FLAGS
+from kvconform.deployments.connectors import CONNECTOR_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
@@ -17,7 +17,9 @@ from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import may_be_secret
 from kvconform.support.documents import Document
 
-_ROUTING, _GPU = "the routing", "the GPU"
+# Run records store these names and are compared by them, so their wording must stay stable.
+_ROUTING = "the routing"
+_GPU = "the GPU"
 _PREFILL_REPLICAS = "the number of prefill replicas"
 _LMCACHE_SERVER = "LMCache's server"
 CACHE_SIZE_FLAGS = (MEMORY_FLAG, SIZE_FLAGS["num_blocks"])
@@ -39,22 +41,23 @@ def stated_in(described: DescribedDeployment) -> dict[str, str]:
 
 
 def overridden_by(case: Document, arguments: Iterable[Flag]) -> set[str]:
-    """Return the settings that a case file decides itself. `arguments` are its `engine.args`."""
-    engine, load = case["engine"], case.get("load")
+    """Return the names of the settings that a case file overrides. `arguments` are its `engine.args`."""
+    engine = case["engine"]
+    load = case.get("load")
     names = {flag.setting for flag in arguments} | set(engine.get("env", ()))
     names |= {flag for key, flag in SIZE_FLAGS.items() if key in engine}
     if names.intersection(CACHE_SIZE_FLAGS):
         names |= {*CACHE_SIZE_FLAGS, UTILIZATION_FLAG}
     if KINDS.keys() & case.keys():
-        names |= {*TIER_FLAGS, _LMCACHE_SERVER}
-    is_decided = {
+        names |= {*CONNECTOR_FLAGS, _LMCACHE_SERVER}
+    is_overridden = {
         CACHING_FLAG: "prefix_caching" in engine,
         TP_FLAG: case.get("tp", 1) > 1,
         RANKS_FLAG: "dp" in case,
-        # A size that was measured does not follow another GPU's memory.
+        # A measured cache size stays the same when the file names another GPU.
         _GPU: "hardware" in engine or isinstance(engine.get("cache"), dict),
         REPLICAS: load is None or "replicas" in load,
         _PREFILL_REPLICAS: load is None or "prefill_replicas" in load,
         _ROUTING: load is None or "routing" in load,
     }
-    return names | {name for name in is_decided if is_decided[name]}
+    return names | {name for name in is_overridden if is_overridden[name]}

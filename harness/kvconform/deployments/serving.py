@@ -1,6 +1,6 @@
-"""What a weightless server gets of a team's flags and variables.
+"""The rules for which of the user's flags and environment variables a weightless server is started with.
 
-docs/guides/write-cases.md lists what it does not.
+docs/guides/write-cases.md lists those that are overridden or refused.
 """
 
 import os
@@ -48,34 +48,42 @@ from kvconform.support.files import user_path
 _ALREADY_ON = ("--enforce-eager", "--enable-prompt-tokens-details")
 _REFUSED = {
     **because(
-        "only a case's own flags, or its `offload` or `lmcache` key, can ask for a tier",
+        "a KV connector can only be set in a case, by its flags or its `offload` or `lmcache` key",
         "kv-offloading-size kv-transfer-config",
     ),
-    **because("it has no encoder", "ec-transfer-config"),
+    **because("it runs no multimodal encoder", "ec-transfer-config"),
 }
-_ONLY_ONE = {
-    **because("each engine runs in one process", "pipeline-parallel-size"),
-    **because("only a case's own flags, or its `dp` key, can ask for ranks", "data-parallel-size"),
+_REFUSED_UNLESS_1 = {
+    **because("each engine runs in a single process", "pipeline-parallel-size"),
+    **because(
+        "data parallelism can only be set in a case, by its flags or its `dp` key", "data-parallel-size"
+    ),
 }
 _NOT_PASSED_ON = (QUANTIZATION_FLAG, EXTENSIBLE_FLAG, ELASTIC_FLAG)
-_OF_A_PROBE = (SIZE_FLAGS["num_blocks"], SIZE_FLAGS["max_model_len"])
+_FIXED_FOR_PROBES = (SIZE_FLAGS["num_blocks"], SIZE_FLAGS["max_model_len"])
 _RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
 _SCHEDULER_FLAG = "--scheduler-cls"
-_ADAPTIVE = "enable_adaptive_verification"
+_ADAPTIVE_VERIFICATION_KEY = "enable_adaptive_verification"
 
 
 @dataclass(frozen=True)
 class ExtraFlags:
-    """From --vllm-arg. A case's own flags win over a config file named there, and lose to the rest."""
+    """`ExtraFlags` are the serve flags from --vllm-arg, with the engine variables of kvconform's shell.
+
+    A case's flags override those in `config`, and are overridden by those in `direct`.
+    """
 
     config: tuple[Flag, ...] = ()
+    """The flags from a --config file that --vllm-arg names."""
     direct: tuple[Flag, ...] = ()
+    """The flags that --vllm-arg gives directly."""
     files: tuple[Path, ...] = ()
     inherited: Variables = ()
-    """vLLM's and LMCache's variables in our own environment."""
+    """The VLLM_* and LMCACHE_* variables in the environment that kvconform runs in."""
 
     @classmethod
     def parse(cls, arguments: Sequence[str], folder: Path) -> "ExtraFlags":
+        """Parse the values of --vllm-arg. Paths in them are relative to `folder`."""
         files = []
 
         def find(name: str) -> Path:
@@ -86,66 +94,77 @@ class ExtraFlags:
             return local_folder(folder, name)
 
         try:
-            everything = with_draft_model(parse_flags(arguments, find), locate)
+            all_flags = with_draft_model(parse_flags(arguments, find), locate)
             direct = with_draft_model(parse_flags(arguments, None), locate)
-            _refuse(everything)
+            _reject_unsupported(all_flags)
         except InputError as error:
             raise InputError(f"--vllm-arg: {error}") from None
         inherited = as_variables({name: value for name, value in os.environ.items() if is_engines(name)})
-        return cls(tuple(flag for flag in everything if flag not in direct), direct, tuple(files), inherited)
+        return cls(tuple(flag for flag in all_flags if flag not in direct), direct, tuple(files), inherited)
 
 
 def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None) -> Deployment:
-    """With all the flags that a weightless server gets, and the sizes that they come to.
+    """Return the deployment with the final flags, variables and sizes that a weightless server gets.
 
-    A size from `engine.cache` follows kvconform's rules for the release `vllm`, until a launcher asks it.
-    Raises InputError for what such a server cannot honour.
+    A cache size from `engine.cache` follows kvconform's rules for the release `vllm`, until a launcher asks
+    the release itself. Raises InputError for a flag that a weightless server cannot honour.
     """
     notes: list[str] = []
-    stated = _stated(deployment, extra, notes)
-    _refuse(stated, deployment)
-    direct = [flag for flag in extra.direct if not (deployment.is_probe and flag.setting in _OF_A_PROBE)]
-    asked = _with_its_cache(_with_flags(deployment, merged(stated, direct)), vllm, notes)
-    vetted = [(flag, vet_flag(flag)) for flag in _kept(stated, OURS_IN_A_CASE | ALWAYS_OURS, notes)]
-    flags = merged(
-        [one.flag for _, one in vetted if one.flag],
-        _kept(direct, ALWAYS_OURS, notes),
-        [flag for flag in asked.flags if flag.setting == MEMORY_FLAG],
-    )
-    caching, env = last_of(direct, CACHING_FLAG), _variables(deployment.env, extra.inherited, notes)
-    given = {flag.setting for flag in direct}
-    unsafe_flags = [flag for flag, one in vetted if one.withheld and flag.setting not in given]
-    withheld = [name for flag, one in vetted if flag in unsafe_flags for name in one.withheld]
-    withheld += [name for name, _ in deployment.env if name not in env and not why_left_out(name)]
-    notes += [
-        f"{name} is left out, because its value could name code or a file. If you trust it, give it with "
-        f"{'--vllm-arg' if name.startswith('-') else 'the environment that kvconform runs in'}."
-        for name in withheld
+    stated = _case_flags(deployment, extra, notes)
+    _reject_unsupported(stated, deployment)
+    direct = [
+        flag for flag in extra.direct if not (deployment.is_probe and flag.setting in _FIXED_FOR_PROBES)
     ]
+    resolved = _resolve_cache_size(_with_flags(deployment, merged(stated, direct)), vllm, notes)
+    vetted = [(flag, vet_flag(flag)) for flag in _drop_reserved(stated, OURS_IN_A_CASE | ALWAYS_OURS, notes)]
+    flags = merged(
+        [result.flag for _, result in vetted if result.flag],
+        _drop_reserved(direct, ALWAYS_OURS, notes),
+        [flag for flag in resolved.flags if flag.setting == MEMORY_FLAG],
+    )
+    caching = last_of(direct, CACHING_FLAG)
+    env = _server_variables(deployment.env, extra.inherited, notes)
+    direct_settings = {flag.setting for flag in direct}
+    unsafe_flags = [
+        flag for flag, result in vetted if result.withheld and flag.setting not in direct_settings
+    ]
+    withheld = [name for flag, result in vetted if flag in unsafe_flags for name in result.withheld]
+    withheld += [name for name, _ in deployment.env if name not in env and not why_left_out(name)]
+    for name in withheld:
+        fix = "give it with --vllm-arg" if name.startswith("-") else "set it in the shell that runs kvconform"
+        notes.append(
+            f"{name} is left out, because its value could name code or a file. If you trust it, {fix}."
+        )
     uncovered = [*deployment.uncovered, *withheld]
     if env.pop(_RUST_FRONTEND, "0") != "0":
         uncovered.append("the Rust frontend")
-    if last_of(stated, _SCHEDULER_FLAG) and _SCHEDULER_FLAG not in given:
+    if last_of(stated, _SCHEDULER_FLAG) and _SCHEDULER_FLAG not in direct_settings:
         uncovered.append(_SCHEDULER_FLAG)
     dropped = [
         *(flag for flag in stated if is_ignored(flag.setting) or flag.setting in _NOT_PASSED_ON),
         *(flag for flag in direct if flag.setting in ALWAYS_OURS),
     ]
-    if asked.cache:  # it takes effect through the cache's size
+    if resolved.cache:  # The extensible KV cache's flag then takes effect through the cache's size.
         dropped = [flag for flag in dropped if flag.setting != EXTENSIBLE_FLAG]
-    overridden = {*given, *(flag.setting for flag in dropped), *dict(deployment.env).keys() - env.keys()}
-    if not asked.cache_origin:
+    overridden = {
+        *direct_settings,
+        *(flag.setting for flag in dropped),
+        *dict(deployment.env).keys() - env.keys(),
+    }
+    if not resolved.cache_origin:
         overridden.add(UTILIZATION_FLAG)
     return replace(
-        asked,
-        flags=_without_adaptive_drafts(flags, notes),
-        tp=asked.gpus,
-        prefix_caching=caching.is_on if caching else asked.prefix_caching,
+        resolved,
+        flags=_disable_adaptive_verification(flags, notes),
+        tp=resolved.gpus,
+        prefix_caching=caching.is_on if caching else resolved.prefix_caching,
         env=as_variables(env),
         uncovered=tuple(dict.fromkeys(uncovered)),
         abbreviations=(*deployment.abbreviations, *abbreviations_in((*extra.config, *direct))),
         unvouched=tuple(
-            flag.setting for flag, one in vetted if one.needs_choices and flag.setting not in given
+            flag.setting
+            for flag, result in vetted
+            if result.needs_choices and flag.setting not in direct_settings
         ),
         stated=tuple((dict(deployment.stated) | flag_hashes(dropped)).items()),
         overridden=deployment.overridden | overridden,
@@ -153,29 +172,31 @@ def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None
     )
 
 
-def _stated(deployment: Deployment, extra: ExtraFlags, notes: list[str]) -> tuple[Flag, ...]:
-    """The case's own flags with its keys as flags, over those of a config file in --vllm-arg."""
+def _case_flags(deployment: Deployment, extra: ExtraFlags, notes: list[str]) -> tuple[Flag, ...]:
+    """Return the case's flags, with its keys turned into flags, on top of a config file from --vllm-arg."""
     sizes = [
         Flag(name, (str(size),)) for key, name in SIZE_FLAGS.items() if (size := getattr(deployment, key))
     ]
-    # Caching is asked for only by leaving it alone: a release that turned it off by default must fail.
+    # No flag is added to turn prefix caching on, so that a release that turns it off by default fails.
     caching = [] if deployment.prefix_caching else [Flag("--no-enable-prefix-caching")]
     config = [
         flag
         for flag in extra.config
         if flag.setting != SIZE_FLAGS["max_model_len"] or not deployment.num_blocks
     ]
-    stated, tp = merged(config, deployment.flags, sizes, caching), deployment.tp
+    stated = merged(config, deployment.flags, sizes, caching)
+    tp = deployment.tp
     if tp > 1 and not splits_over(deployment.profile.config, tp):
-        notes.append(f"The layout is that of tp 1, as {tp} does not divide the model's heads.")
+        notes.append(f"The KV cache is laid out as for TP 1, because {tp} does not divide the model's heads.")
     elif tp > 1:
         if (flag := last_of(stated, TP_FLAG)) and flag.values != (str(tp),):
-            notes.append(f"{TP_FLAG} is overridden by the case's tp.")
+            notes.append(f"{TP_FLAG} is overridden by the case's `tp` key.")
         stated = merged(stated, [Flag(TP_FLAG, (str(tp),))])
     return stated
 
 
 def _with_flags(deployment: Deployment, flags: tuple[Flag, ...]) -> Deployment:
+    """Return the deployment with these flags, and with the fields that mirror a flag updated to match."""
     sizes: Document = {
         key: size_in(flag) for key, name in SIZE_FLAGS.items() if (flag := last_of(flags, name))
     }
@@ -189,62 +210,77 @@ def _with_flags(deployment: Deployment, flags: tuple[Flag, ...]) -> Deployment:
     return replace(changed, tp=changed.gpus)
 
 
-def _with_its_cache(deployment: Deployment, vllm: str | None, notes: list[str]) -> Deployment:
+def _resolve_cache_size(deployment: Deployment, vllm: str | None, notes: list[str]) -> Deployment:
+    """Return the deployment with its KV cache size settled: as stated, or else from `engine.cache`."""
     if deployment.num_blocks or last_of(deployment.flags, MEMORY_FLAG):
         return replace(deployment, cache=None, cache_origin="as stated")
     if deployment.cache:
         return with_its_capacity(deployment, default_utilization(deployment, vllm))
     if last_of(deployment.flags, UTILIZATION_FLAG):
         notes.append(
-            f"{UTILIZATION_FLAG} has no effect, as there is no GPU. Give {MEMORY_FLAG} or engine.cache."
+            f"{UTILIZATION_FLAG} has no effect, because a weightless server has no GPU. To size the KV "
+            f"cache, give {MEMORY_FLAG} or engine.cache."
         )
     return deployment
 
 
-def _kept(flags: Iterable[Flag], ours: dict[str, str], notes: list[str]) -> list[Flag]:
-    taken = []
+def _drop_reserved(flags: Iterable[Flag], reserved: dict[str, str], notes: list[str]) -> list[Flag]:
+    """Return the flags that are not in `reserved`, and add a note for each one that is overridden.
+
+    An on/off flag that already matches kvconform's choice gets no note.
+    """
+    kept = []
     for flag in flags:
-        if flag.setting not in ours:
-            taken.append(flag)
+        if flag.setting not in reserved:
+            kept.append(flag)
         elif flag.is_on != (flag.setting in _ALREADY_ON) or flag.values:
-            notes.append(f"{flag.setting} is overridden, as {ours[flag.setting]}.")
-    return taken
+            notes.append(f"{flag.setting} is overridden, because {reserved[flag.setting]}.")
+    return kept
 
 
-def _without_adaptive_drafts(flags: Sequence[Flag], notes: list[str]) -> tuple[Flag, ...]:
-    def turned_off(value: object) -> object:
+def _disable_adaptive_verification(flags: Sequence[Flag], notes: list[str]) -> tuple[Flag, ...]:
+    """Return the flags with speculative decoding's adaptive verification off, and note if it was on."""
+
+    def turn_off(value: object) -> object:
         if value in (True, "true"):
             notes.append(
-                "Adaptive verification is turned off, as it times CUDA graphs. All drafts are verified."
+                "Adaptive verification is turned off, because it needs a GPU to time CUDA graphs. "
+                "All speculative tokens are verified."
             )
         return False
 
-    return with_speculation(flags, _ADAPTIVE, turned_off)
+    return with_speculation(flags, _ADAPTIVE_VERIFICATION_KEY, turn_off)
 
 
-def _variables(own: Variables, inherited: Variables, notes: list[str]) -> dict[str, str]:
-    for name, _ in own:
+def _server_variables(case_env: Variables, inherited: Variables, notes: list[str]) -> dict[str, str]:
+    """Return the environment variables that a server gets, and add a note for each left out or inherited."""
+    for name, _ in case_env:
         if reason := why_left_out(name):
-            notes.append(f"{name} is left out, as {reason}.")
+            notes.append(f"{name} is left out, because {reason}.")
     for name, _ in inherited:
-        if name not in dict(own) and not why_left_out(name):
+        if name not in dict(case_env) and not why_left_out(name):
             notes.append(
-                f"{name} is inherited from this shell. To keep it with the case, state it in engine.env."
+                f"{name} is inherited from this shell. To keep it with the case, set it in engine.env."
             )
-    safe = [(name, value) for name, value in own if is_safe_variable(name, value)]
+    safe = [(name, value) for name, value in case_env if is_safe_variable(name, value)]
     return {name: value for name, value in (*inherited, *safe) if not why_left_out(name)}
 
 
-def _way_out(cause: str, deployment: Deployment | None) -> str:
-    """A running server is offered only where the case would not skip there."""
+def _advice_for_unsupported_flag(deployment: Deployment | None) -> str:
+    """Return the next step after an unsupported flag.
+
+    A running server is not suggested if the KV connector has a capacity, since the case would skip there.
+    """
     if deployment and deployment.tier and not deployment.tier.is_ample:
-        return f"Leave the {cause} out."
-    return f"Leave the {cause} out, or gate a running server with --vllm-url."
+        return "Leave the flag out."
+    return "Leave the flag out, or gate a running server with --vllm-url."
 
 
-def _refuse(flags: Iterable[Flag], deployment: Deployment | None = None) -> None:
+def _reject_unsupported(flags: Iterable[Flag], deployment: Deployment | None = None) -> None:
+    """Raise InputError for the first flag that a weightless server cannot honour."""
     for flag in flags:
-        reason = _ONLY_ONE.get(flag.setting) if flag.values != ("1",) else None
-        if reason := reason or _REFUSED.get(flag.setting):
-            fix = _way_out("flag", deployment)
-            raise InputError(f"a weightless server cannot honour {flag.setting}, as {reason}. {fix}")
+        reason = _REFUSED_UNLESS_1.get(flag.setting) if flag.values != ("1",) else None
+        reason = reason or _REFUSED.get(flag.setting)
+        if reason:
+            fix = _advice_for_unsupported_flag(deployment)
+            raise InputError(f"a weightless server cannot honour {flag.setting}, because {reason}. {fix}")

@@ -1,6 +1,6 @@
-"""The share of a GPU's memory that vLLM takes: --gpu-memory-utilization, or else the release's default.
+"""The fraction of GPU memory that vLLM uses: --gpu-memory-utilization, or else the release's default.
 
-A run asks the release for its default. `init` starts no engine, so it goes by the rules here.
+A run asks the release for its default. `init` starts no engine, so it uses the rules in this module.
 """
 
 import json
@@ -19,27 +19,36 @@ from kvconform.support.documents import Document
 UTILIZATION_FLAG = "--gpu-memory-utilization"
 EXTENSIBLE_FLAG = "--enable-extensible-kv-cache"
 ELASTIC_FLAG = "--enable-elastic-ep"
-_LMCACHE_SERVER, _OWN_POOL = "LMCacheMPConnector", "custom_mem_pool"
-# The connectors that turn the extensible KV cache off, by the start of their names. NIXL does so on a
-# machine without an IMEX channel, and LMCache's server does so through LMCache 0.5.7.
-_ON_ANY_GPU = ("Nixl", _LMCACHE_SERVER, _OWN_POOL)
-_ON_AMD = ("Mooncake", "MoRIIO", "UMBP")
+_LMCACHE_SERVER = "LMCacheMPConnector"
+_CUSTOM_POOL = "custom_mem_pool"
+# A KV connector whose name starts with one of these turns the extensible KV cache off. NIXL does so on a
+# machine without an IMEX channel, and LMCache's server does so in LMCache 0.5.7 and earlier.
+_DISABLING_ON_ANY_GPU = ("Nixl", _LMCACHE_SERVER, _CUSTOM_POOL)
+_DISABLING_ON_AMD = ("Mooncake", "MoRIIO", "UMBP")
 
 
 def stated_utilization(deployment: Deployment) -> float | None:
+    """Return the deployment's --gpu-memory-utilization, or None if its flags do not set it."""
     text = text_of(deployment.flags, UTILIZATION_FLAG, "None")
     if text == "None":
         return None
     if not (re.fullmatch(r"\d?\.?\d+", text) and 0 < float(text) <= 1):
-        raise InputError(f"{UTILIZATION_FLAG} takes a share above 0 and up to 1, not {refused_value(text)}")
+        raise InputError(
+            f"{UTILIZATION_FLAG} takes a fraction above 0 and up to 1, not {refused_value(text)}"
+        )
     return float(text)
 
 
 def default_utilization(deployment: Deployment, vllm: str | None) -> float:
-    """Return the default of a release for a deployment `as_served`, or that of the newest known release."""
-    rules, is_extensible = memory_rules(vllm), extensible_cache_choice(deployment)
+    """Return the default --gpu-memory-utilization that the release `vllm` would use for a deployment.
+
+    The deployment must come from `resolve_deployment`. If `vllm` is None, the newest known release is
+    assumed.
+    """
+    rules = memory_rules(vllm)
+    is_extensible = extensible_cache_choice(deployment)
     if is_extensible is None:
-        is_extensible = not _turn_it_off(connectors_of(deployment.tier), deployment)
+        is_extensible = not _disables_extensible_cache(connector_names(deployment.tier), deployment)
     return 1.0 if rules.has_extensible_cache and is_extensible else rules.utilization
 
 
@@ -52,33 +61,45 @@ def extensible_cache_in(flags: Sequence[Flag]) -> bool | None:
 
 
 def extensible_cache_choice(deployment: Deployment) -> bool | None:
-    """Return how the extensible KV cache is set by the flags and connectors that the engine is not given."""
-    if deployment.extensible_cache is None and _turn_it_off(deployment.left_out_connectors, deployment):
+    """Return whether the extensible KV cache is on or off because of settings that the engine never sees.
+
+    Those are the flags and KV connectors that kvconform does not pass on. None means that they do not decide
+    it.
+    """
+    if deployment.extensible_cache is None and _disables_extensible_cache(
+        deployment.left_out_connectors, deployment
+    ):
         return False
     return deployment.extensible_cache
 
 
-def _turn_it_off(connectors: Sequence[str], deployment: Deployment) -> bool:
-    starts = (*_ON_ANY_GPU, *_ON_AMD) if deployment.gpu.is_amd else _ON_ANY_GPU
-    return any(name.startswith(starts) for name in connectors)
+def _disables_extensible_cache(connectors: Sequence[str], deployment: Deployment) -> bool:
+    prefixes = (
+        (*_DISABLING_ON_ANY_GPU, *_DISABLING_ON_AMD) if deployment.gpu.is_amd else _DISABLING_ON_ANY_GPU
+    )
+    return any(name.startswith(prefixes) for name in connectors)
 
 
-def connectors_of(tier: ConnectorConfig | None) -> tuple[str, ...]:
-    """Return the names of a tier's connectors, as `connectors_in` does."""
-    if tier is None:
+def connector_names(connector: ConnectorConfig | None) -> tuple[str, ...]:
+    """Return the names of the KV connectors in a `ConnectorConfig` that access the KV cache on the GPU."""
+    if connector is None:
         return ()
-    if tier.kind is LmcacheServer:
+    if connector.kind is LmcacheServer:
         return (_LMCACHE_SERVER,)
-    return tuple(connectors_in(json.loads(tier.config))) if tier.config else (tier.kind.connector,)
+    return (
+        tuple(connector_names_in_json(json.loads(connector.config)))
+        if connector.config
+        else (connector.kind.connector,)
+    )
 
 
-def connectors_in(config: Document) -> Iterator[str]:
-    """Yield the names of the connectors in a --kv-transfer-config that reach the KV on the GPU."""
+def connector_names_in_json(config: Document) -> Iterator[str]:
+    """Yield the names of the KV connectors in a --kv-transfer-config that access the KV cache on the GPU."""
     extra = config.get(EXTRA) or {}
-    if extra.get(_OWN_POOL):
-        yield _OWN_POOL
+    if extra.get(_CUSTOM_POOL):
+        yield _CUSTOM_POOL
     if config.get("kv_connector") == "MultiConnector":
         for part in extra.get("connectors") or ():
-            yield from connectors_in(part)
+            yield from connector_names_in_json(part)
     elif config.get("kv_connector") and config.get("kv_buffer_device") != "cpu":
         yield str(config["kv_connector"])
