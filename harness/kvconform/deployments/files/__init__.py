@@ -1,1 +1,1 @@
-"""The files in which teams keep a deployment. They are only read, and nothing in them is run."""
+"""Readers for the user's deployment files, such as scripts and manifests. Nothing in a file is run."""

@@ -1,4 +1,4 @@
-"""The services of a compose file, as `docker compose up` in its folder would start them."""
+"""The reader for a compose file, which finds the services that `docker compose up` would start."""
 
 import re
 import shlex
@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from kvconform.deployments.files.commands import mounts_in
-from kvconform.deployments.files.env_files import compose_env_file, interpolated, not_there
+from kvconform.deployments.files.commands import parse_mounts
+from kvconform.deployments.files.env_files import compose_env_file, interpolate, missing_env_file_message
 from kvconform.deployments.files.placement import GpuPlacement, placement_by_labels
 from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles, list_at, mapping_at, text
 from kvconform.deployments.files.unknowns import COMPUTED, ExternalVariables, require_known, unknown
@@ -22,8 +22,9 @@ _UP_TO_AN_OPERATOR = re.compile(
     r"""\A((?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?!\s\d>)[^;&|<>'"\\])*+)\s?\d?[;&|<>].*""", re.DOTALL
 )
 _REPLACED_WHOLE = ("command", "entrypoint")
+_USE_RESOLVED_CONFIG = "Give the output of `docker compose config` instead."
 _Service = tuple[str, Document, VisibleFiles]
-"""Its name, its keys, and the files of its project."""
+"""A compose service's name, its keys, and the files that its project can see."""
 
 
 def is_compose(document: Document) -> bool:
@@ -31,167 +32,213 @@ def is_compose(document: Document) -> bool:
 
 
 def compose_processes(
-    document: Document, name: str, disk: VisibleFiles, outside: ExternalVariables
+    document: Document, name: str, visible_files: VisibleFiles, external: ExternalVariables
 ) -> Iterator[DeclaredProcess]:
-    """`name` is the file's own. Compose merges an override file into one that has a default name."""
+    """Yield the process of each service in the compose file called `name`.
+
+    If that is one of compose's default file names, an override file beside it is merged in, as compose does.
+    """
     default = _DEFAULT_NAME.fullmatch(name)
     names = [f"{default[1]}.override.{suffix}" for suffix in ("yml", "yaml")] if default else []
-    override = next(filter(disk.path_of, names), None)
-    documents = [document, _document(override, disk)] if override else [document]
-    told = (f"{override} is merged in, as `docker compose up` does without -f.",) * bool(override)
-    outside = _with_its_dotenv(disk, outside)
-    # An included project's .env fills in its services, but not the files of variables that those name.
-    for service_name, service, own_disk in _project(documents, disk, outside, 0):
-        yield replace(_process(service_name, service, own_disk, outside), assumed=told)
+    override = next(filter(visible_files.path_of, names), None)
+    documents = [document, _read_compose_file(override, visible_files)] if override else [document]
+    assumed = (f"{override} is merged in, as `docker compose up` does without -f.",) if override else ()
+    external = _load_dotenv(visible_files, external)
+    # An included project's .env applies to its services, but not to the env files that they name.
+    for service_name, service, project_files in _project_services(documents, visible_files, external, 0):
+        yield replace(_service_process(service_name, service, project_files, external), assumed=assumed)
 
 
-def _with_its_dotenv(disk: VisibleFiles, outside: ExternalVariables) -> ExternalVariables:
-    given = (compose_env_file(".env", disk, outside) or {}) | dict(outside.given)
+def _load_dotenv(visible_files: VisibleFiles, external: ExternalVariables) -> ExternalVariables:
+    """Return the external variables with those of the project's .env added. The user's values win."""
+    given = (compose_env_file(".env", visible_files, external) or {}) | dict(external.given)
     if given.get("COMPOSE_FILE"):
-        raise InputError("its .env sets COMPOSE_FILE. Give what `docker compose config` prints.")
-    return replace(outside, given=given)
+        raise InputError(
+            f"the project's .env sets COMPOSE_FILE, which kvconform does not follow. {_USE_RESOLVED_CONFIG}"
+        )
+    return replace(external, given=given)
 
 
-def _project(
-    documents: list[Document], disk: VisibleFiles, outside: ExternalVariables, depth: int
+def _project_services(
+    documents: list[Document], visible_files: VisibleFiles, external: ExternalVariables, depth: int
 ) -> Iterator[_Service]:
+    """Yield the services of a compose project, including those of the projects that it includes."""
     if depth > limits.NESTING:
-        raise InputError(f"it includes files past the limit of {limits.NESTING} levels")
+        raise InputError(
+            f"`include` is nested past the limit of {limits.NESTING} levels. {_USE_RESOLVED_CONFIG}"
+        )
     services: dict[str, Document] = {}
     for document in documents:
-        for entry in interpolated(list_at(document, "include"), outside):
-            yield from _included(entry, disk, outside, depth)
+        for entry in interpolate(list_at(document, "include"), external):
+            yield from _included_services(entry, visible_files, external, depth)
         for name in mapping_at(document, "services"):
-            services[name] = _merged(services.get(name, {}), _service(document, name, disk, outside, ""))
+            services[name] = _merge(
+                services.get(name, {}), _resolve_service(document, name, visible_files, external, "")
+            )
     for name, service in services.items():
         passed_on = {
-            key: outside.given.get(key) for key, value in service["environment"].items() if value is None
+            key: external.given.get(key) for key, value in service["environment"].items() if value is None
         }
-        yield name, service | {"environment": service["environment"] | passed_on}, disk
+        yield name, service | {"environment": service["environment"] | passed_on}, visible_files
 
 
-def _included(
-    entry: object, disk: VisibleFiles, outside: ExternalVariables, depth: int
+def _included_services(
+    entry: object, visible_files: VisibleFiles, external: ExternalVariables, depth: int
 ) -> Iterator[_Service]:
     entry = entry if isinstance(entry, dict) else {"path": entry}
     if others := ", ".join(sorted(entry.keys() - {"path"})):
-        raise InputError(f"include: {others} is not read. Give what `docker compose config` prints.")
-    names = list(map(text, _listed(entry, "path")))
-    documents = [_document(name, disk) for name in names]
-    if names and (first := disk.path_of(names[0])):
-        disk = replace(disk, folder=first.parent)
-        yield from _project(documents, disk, _with_its_dotenv(disk, outside), depth + 1)
+        raise InputError(f"include: kvconform does not read {others}. {_USE_RESOLVED_CONFIG}")
+    names = list(map(text, _as_list(entry, "path")))
+    documents = [_read_compose_file(name, visible_files) for name in names]
+    if names and (first := visible_files.path_of(names[0])):
+        visible_files = replace(visible_files, folder=first.parent)
+        yield from _project_services(
+            documents, visible_files, _load_dotenv(visible_files, external), depth + 1
+        )
 
 
-def _document(name: str, disk: VisibleFiles) -> Document:
-    if (content := disk.text_of(require_known(name, "the name of a compose file"))) is None:
-        raise InputError(f"it needs {PurePosixPath(name).name}, which is not there")
-    return next((one for one in yaml_documents(content, name) if isinstance(one, dict)), {})
+def _read_compose_file(name: str, visible_files: VisibleFiles) -> Document:
+    if (content := visible_files.text_of(require_known(name, "the name of a compose file"))) is None:
+        raise InputError(
+            f"the compose file needs {PurePosixPath(name).name}, which is not there. Put a copy beside it."
+        )
+    return next((document for document in yaml_documents(content, name) if isinstance(document, dict)), {})
 
 
-def _service(
-    document: Document, name: str, disk: VisibleFiles, outside: ExternalVariables, folder: str, depth: int = 0
+def _resolve_service(
+    document: Document,
+    name: str,
+    visible_files: VisibleFiles,
+    external: ExternalVariables,
+    folder: str,
+    depth: int = 0,
 ) -> Document:
-    """Return a service with what it extends. `folder` is that of its file, from the project's."""
-    outside.budget.spend(steps=10)
-    own = _in_long_form(interpolated(mapping_at(document, "services", name), outside), folder)
-    if not (extends := own.pop("extends", None)):
-        return own
+    """Return a service's keys, merged with those of any service that it extends.
+
+    `folder` is the folder of the service's file, relative to the project's.
+    """
+    external.budget.spend(steps=10)
+    service = _normalise_service(interpolate(mapping_at(document, "services", name), external), folder)
+    if not (extends := service.pop("extends", None)):
+        return service
     if depth > limits.NESTING:
-        raise InputError(f"{name}: extends past the limit of {limits.NESTING} levels")
+        raise InputError(
+            f"the service {name} extends past the limit of {limits.NESTING} levels. "
+            "Check its `extends` keys for a cycle."
+        )
     extends = extends if isinstance(extends, dict) else {"service": extends}
     if file := text(extends.get("file")):
         path = PurePosixPath(folder, file)
-        document, folder = _document(str(path), disk), str(path.parent)
+        document = _read_compose_file(str(path), visible_files)
+        folder = str(path.parent)
     if (base := text(extends.get("service"))) not in mapping_at(document, "services"):
-        raise InputError(f"{name} extends a service that is not there")
-    return dict(_merged(_service(document, base, disk, outside, folder, depth + 1), own))
+        raise InputError(f"{name} extends a service that is not there. Check the name in its `extends` key.")
+    return dict(_merge(_resolve_service(document, base, visible_files, external, folder, depth + 1), service))
 
 
-def _in_long_form(service: Document, folder: str) -> Document:
+def _normalise_service(service: Document, folder: str) -> Document:
+    """Return a service with `environment`, `env_file` and `volumes` each in a single form.
+
+    Relative paths are rebased from the service's file, which is in `folder`, to the project.
+    """
     environment = service.get("environment") or {}
     if not isinstance(environment, dict):
-        pairs = (text(one).partition("=") for one in list_at(service, "environment"))
+        pairs = (text(entry).partition("=") for entry in list_at(service, "environment"))
         environment = {
             require_known(key, "the name of a variable"): value if equals else None
             for key, equals, value in pairs
         }
-    files = [one if isinstance(one, dict) else {"path": one} for one in _listed(service, "env_file")]
+    files = [entry if isinstance(entry, dict) else {"path": entry} for entry in _as_list(service, "env_file")]
     volumes = [
-        f"{one.get('source')}:{one.get('target')}" if isinstance(one, dict) else text(one)
-        for one in list_at(service, "volumes")
+        f"{entry.get('source')}:{entry.get('target')}" if isinstance(entry, dict) else text(entry)
+        for entry in list_at(service, "volumes")
     ]
     return service | {
         "environment": environment,
-        "env_file": [one | {"path": str(PurePosixPath(folder, text(one.get("path"))))} for one in files],
-        "volumes": [f"{folder}/{one}" if folder and one.startswith(".") else one for one in volumes],
+        "env_file": [
+            entry | {"path": str(PurePosixPath(folder, text(entry.get("path"))))} for entry in files
+        ],
+        "volumes": [f"{folder}/{entry}" if folder and entry.startswith(".") else entry for entry in volumes],
     }
 
 
-def _merged(base: Any, other: Any) -> Any:
-    """Compose merges mappings and appends lists."""
+def _merge(base: Any, other: Any) -> Any:
+    """Merge two parts of a service as compose does: mappings are merged, and lists are appended."""
     if isinstance(base, dict) and isinstance(other, dict):
         return base | {
-            key: value if key in _REPLACED_WHOLE else _merged(base.get(key), value)
+            key: value if key in _REPLACED_WHOLE else _merge(base.get(key), value)
             for key, value in other.items()
         }
     return base + other if isinstance(base, list) and isinstance(other, list) else other
 
 
-def _process(name: str, service: Document, disk: VisibleFiles, outside: ExternalVariables) -> DeclaredProcess:
+def _service_process(
+    name: str, service: Document, visible_files: VisibleFiles, external: ExternalVariables
+) -> DeclaredProcess:
     env: dict[str, str] = {}
-    doubt = None
+    refusal_reason = None
     for file in service["env_file"]:
-        found = compose_env_file(file["path"], disk, replace(outside, given=env | dict(outside.given)))
+        found = compose_env_file(
+            file["path"], visible_files, replace(external, given=env | dict(external.given))
+        )
         if found is None and text(file.get("required", True)) != "false":
-            doubt = not_there(file["path"])
+            refusal_reason = missing_env_file_message(file["path"])
         elif found and file.get("format"):
-            doubt = "the `format` of an env_file is not read. Give what `docker compose config` prints."
+            refusal_reason = f"kvconform does not read the `format` of an env_file. {_USE_RESOLVED_CONFIG}"
         env |= found or {}
     for key, value in service["environment"].items():
         env.pop(key, None)
-        if (given := outside.if_set(key) if value is None else text(value)) is not None:
-            env[key] = given
-    deploy, profiles = mapping_at(service, "deploy"), set(map(text, list_at(service, "profiles")))
+        resolved = external.if_set(key) if value is None else text(value)
+        if resolved is not None:
+            env[key] = resolved
+    deploy = mapping_at(service, "deploy")
+    profiles = set(map(text, list_at(service, "profiles")))
     count = text(deploy.get("replicas", service.get("scale", 1)))
     placement = _placement(deploy)
     return DeclaredProcess(
         name=name,
-        words=(*_words(service, "entrypoint"), *_words(service, "command")),
+        words=(*_command_words(service, "entrypoint"), *_command_words(service, "command")),
         env=env,
-        disk=replace(disk, mounts=mounts_in(service["volumes"], disk.folder)),
+        visible_files=replace(visible_files, mounts=parse_mounts(service["volumes"], visible_files.folder)),
         image=text(service.get("image")) or None,
         uses_entrypoint=service.get("entrypoint") is None,
         replicas=unknown(COMPUTED) if deploy.get("mode") == "global" else count,
         gpus=placement.gpus,
         hints=placement.hints,
-        doubt=doubt,
+        refusal_reason=refusal_reason,
         origin=name,
-        is_dormant=bool(profiles) and not _has_an_active_profile(profiles, outside),
+        is_dormant=bool(profiles) and not _has_an_active_profile(profiles, external),
     )
 
 
-def _has_an_active_profile(profiles: set[str], outside: ExternalVariables) -> bool:
-    active = require_known(outside.if_set("COMPOSE_PROFILES") or "", "the active profiles")
+def _has_an_active_profile(profiles: set[str], external: ExternalVariables) -> bool:
+    active = require_known(external.if_set("COMPOSE_PROFILES") or "", "the list of active compose profiles")
     return bool({*profiles, "*"} & set(map(str.strip, active.split(","))))
 
 
 def _placement(deploy: Document) -> GpuPlacement:
-    pairs = (text(one).partition("==") for one in list_at(mapping_at(deploy, "placement"), "constraints"))
+    pairs = (
+        text(constraint).partition("==")
+        for constraint in list_at(mapping_at(deploy, "placement"), "constraints")
+    )
     return placement_by_labels((key.strip(), value.strip()) for key, equals, value in pairs if equals)
 
 
-def _listed(service: Document, key: str) -> list[Any]:
+def _as_list(service: Document, key: str) -> list[Any]:
+    """Return the value of a key that takes either one string or a list, as a list."""
     return [service[key]] if isinstance(service.get(key), str) else list_at(service, key)
 
 
-def _words(service: Document, key: str) -> list[str]:
-    """Compose splits a string as a shell would, and runs no shell."""
+def _command_words(service: Document, key: str) -> list[str]:
+    """Return a service's `command` or `entrypoint` as a list of words.
+
+    Compose splits a string as a shell would, but runs no shell.
+    """
     if not isinstance(service.get(key), str):
         return list(map(text, list_at(service, key)))
-    # It stops at an operator of the shell that is not in quotes.
+    # Compose stops reading at the first shell operator that is not in quotes.
     line = _UP_TO_AN_OPERATOR.sub(r"\1", service[key], count=1)
     try:
         return [word.strip() for word in shlex.split(line.replace("\\\n", " ")) if word.strip()]
     except ValueError as error:
-        raise InputError(f"{key}: cannot be read as a command line: {error}") from None
+        raise InputError(f"{key}: cannot be read as a command line: {error}. Check its quoting.") from None

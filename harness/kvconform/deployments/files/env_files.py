@@ -1,4 +1,4 @@
-"""Files of variables, and the ${NAME} of compose. Docker and compose read such files by different rules."""
+"""Readers for env files, which `docker run` and compose parse differently, and compose's ${NAME} syntax."""
 
 import io
 import re
@@ -12,83 +12,93 @@ from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
 from kvconform.deployments.files.unknowns import (
     COMPUTED,
     ExternalVariables,
+    expands_to_word,
+    first_unknown,
+    hide_if_secret,
     known_part,
     unknown,
-    unknown_in,
-    unless_secret,
-    uses_its_word,
 )
 from kvconform.errors import InputError
 
-# A default may hold another variable.
+# The default in ${NAME:-default} may itself contain a variable.
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{(\w+)(?:(:?[-+?])((?:[^{}]|\{[^{}]*\})*))?\}|(\{))")
 
 
-def not_there(name: str) -> str:
+def missing_env_file_message(name: str) -> str:
+    """Return the message for an env file that the deployment names, but that cannot be found."""
     shown = PurePosixPath(name).name
+    subject = "an env file" if first_unknown(shown) else f"the env file {shown}"
     return (
-        f"its file of variables {'' if unknown_in(shown) else f'{shown} '}is not there, and could change the "
-        "vLLM server. Put a copy beside this file, or an empty file if it only holds secrets."
+        f"{subject} is not there, and its variables could change the vLLM server. Put a copy beside the "
+        "deployment file, or an empty file if it only holds secrets."
     )
 
 
-def docker_env_file(name: str, host: DeclaredProcess, outside: ExternalVariables) -> dict[str, str] | None:
-    """Return what `docker run --env-file` sets, or None if the file is not there. Quotes stay in a value."""
-    if (assigned := host.disk.variables_outside(name)) is not None:
-        return {key: outside.value(key) for key in assigned}
-    if (text := host.disk.text_of(name)) is None or unknown_in(text) == COMPUTED:
+def docker_env_file(name: str, host: DeclaredProcess, external: ExternalVariables) -> dict[str, str] | None:
+    """Return the variables of a `docker run --env-file`, or None if it is missing. Values keep any quotes."""
+    if (assigned := host.visible_files.variables_outside(name)) is not None:
+        return {key: external.value(key) for key in assigned}
+    if (text := host.visible_files.text_of(name)) is None or first_unknown(text) == COMPUTED:
         return None
     env = {}
     for key, equals, value in (line.lstrip().partition("=") for line in text.splitlines()):
-        is_a_variable = re.fullmatch(r"\w+", key)
-        if is_a_variable and (found := value if equals else host.env.get(key)) is not None:
-            env[key] = unless_secret(key, found)
+        found = value if equals else host.env.get(key)
+        if re.fullmatch(r"\w+", key) and found is not None:
+            env[key] = hide_if_secret(key, found)
     return env
 
 
-def compose_env_file(name: str, disk: VisibleFiles, outside: ExternalVariables) -> dict[str, str] | None:
+def compose_env_file(
+    name: str, visible_files: VisibleFiles, external: ExternalVariables
+) -> dict[str, str] | None:
     """Return the variables of an `env_file` or of .env, or None if the file is not there."""
-    if (assigned := disk.variables_outside(name)) is not None:
-        return {key: outside.value(key) for key in assigned}
-    if (text := disk.text_of(name)) is None:
+    if (assigned := visible_files.variables_outside(name)) is not None:
+        return {key: external.value(key) for key in assigned}
+    if (text := visible_files.text_of(name)) is None:
         return None
     env: dict[str, str] = {}
     for entry in parse_stream(io.StringIO(text)):
         if entry.error:
-            raise InputError(f"line {entry.original.line} of {PurePosixPath(name).name} is not NAME=VALUE")
+            raise InputError(
+                f"line {entry.original.line} of {PurePosixPath(name).name} must have the form NAME=VALUE."
+            )
         if not entry.key:
             continue
-        written, value = entry.original.string.partition("=")[2].lstrip(), entry.value
+        raw_value = entry.original.string.partition("=")[2].lstrip()
+        value = entry.value
         if value is None:
-            value = outside.if_set(entry.key)
-        elif "\\$" in written:
+            value = external.if_set(entry.key)
+        elif "\\$" in raw_value:
             value = unknown(entry.key)
-        elif not written.startswith("'"):
-            outside.budget.spend(len(env))
-            value = interpolated(value, replace(outside, given=env | dict(outside.given)))
+        elif not raw_value.startswith("'"):
+            external.budget.spend(len(env))
+            value = interpolate(value, replace(external, given=env | dict(external.given)))
         if value is not None:
-            env[entry.key] = unless_secret(entry.key, value)
+            env[entry.key] = hide_if_secret(entry.key, value)
     return env
 
 
-def interpolated(value: Any, outside: ExternalVariables) -> Any:
+def interpolate(value: Any, external: ExternalVariables) -> Any:
     """Return a part of a compose file with its variables filled in."""
 
-    def replaced(found: re.Match[str]) -> str:
-        dollar, name, operator = found[1], found[2] or found[3], found[4]
+    def substitute(found: re.Match[str]) -> str:
+        dollar = found[1]
+        name = found[2] or found[3]
+        operator = found[4]
         if dollar or found[6]:
             return dollar or unknown(COMPUTED)
         if not operator or operator.endswith("?"):
-            return outside.budget.expansion(outside.value(name))
-        given = outside.if_set(name)
-        if given and not known_part(given):  # it may be empty
+            return external.budget.charge_for(external.value(name))
+        given = external.if_set(name)
+        # A wholly unknown value may be empty, so whether the default applies is unknown too.
+        if given and not known_part(given):
             return given
-        if uses_its_word(given, operator):
-            return str(interpolated(found[5], outside))
-        return "" if operator.endswith("+") else outside.budget.expansion(given or "")
+        if expands_to_word(given, operator):
+            return str(interpolate(found[5], external))
+        return "" if operator.endswith("+") else external.budget.charge_for(given or "")
 
     if isinstance(value, dict):
-        return {key: interpolated(item, outside) for key, item in value.items()}
+        return {key: interpolate(item, external) for key, item in value.items()}
     if isinstance(value, list):
-        return [interpolated(item, outside) for item in value]
-    return _VARIABLE.sub(replaced, value) if isinstance(value, str) else value
+        return [interpolate(item, external) for item in value]
+    return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value

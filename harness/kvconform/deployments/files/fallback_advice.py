@@ -1,34 +1,37 @@
-"""The commands that give `init` any deployment, whatever starts it. Each refusal of a file ends with them."""
+"""Advice on other ways to give `init` a deployment, which ends each error about an unreadable file."""
 
 import re
 from pathlib import Path
 
-_FROM_A_LOG = "kvconform init --startup-log vllm.log --replicas N --routing round_robin"
+_INIT_FROM_LOG = "kvconform init --startup-log vllm.log --replicas N --routing round_robin"
 
 
-def way_in(path: Path, text: str) -> str:
-    """Return the commands that fit a file, which could not be read."""
-    is_live = bool(re.search(r"""\bkind"?: *"?Pod\b|"Args":""", text))
+def fallback_advice(path: Path, text: str) -> str:
+    """Return the commands that read a deployment from its running state or its start-up log.
+
+    They are chosen to suit the file that could not be read, whose path and text are given.
+    """
+    is_live_state = bool(re.search(r"""\bkind"?: *"?Pod\b|"Args":""", text))
+    state_commands: list[str] = []
+    log_commands: list[str] = []
     if re.search(r"\bapiVersion\b|servingEngineSpec|replicaCount", text):
-        state = ["kubectl get pods -o yaml > pods.yaml", "kvconform init --config pods.yaml"]
-        log = "kubectl logs POD > vllm.log"
+        state_commands = ["kubectl get pods -o yaml > pods.yaml", "kvconform init --config pods.yaml"]
+        log_commands = ["kubectl logs POD > vllm.log"]
     elif re.search(r'(?m)^(services:|FROM )|"Args":|\bdocker\s+run\b', text):
-        state = [
+        state_commands = [
             "docker inspect $(docker ps -q) > containers.json",
             "kvconform init --config containers.json",
         ]
-        log = "docker logs CONTAINER > vllm.log 2>&1"
+        log_commands = ["docker logs CONTAINER > vllm.log 2>&1"]
     elif path.suffix == ".service":
-        state, log = [], "journalctl -u UNIT -o cat > vllm.log"
+        log_commands = ["journalctl -u UNIT -o cat > vllm.log"]
+    if state_commands and not is_live_state:
+        lines = ["To read the deployment as it runs:", *_indent(state_commands)]
+        lines.append("Or, from one vLLM server's start-up log:")
     else:
-        state, log = [], None
-    steps = [] if is_live or not state else ["To read the deployment as it runs:", *_indented(state)]
-    steps += [
-        f"{'Or, from' if steps else 'To read the deployment from'} one vLLM server's start-up log:",
-        *_indented([*filter(None, [log]), _FROM_A_LOG]),
-    ]
-    return "\n".join(steps)
+        lines = ["To read the deployment from one vLLM server's start-up log:"]
+    return "\n".join([*lines, *_indent([*log_commands, _INIT_FROM_LOG])])
 
 
-def _indented(commands: list[str]) -> list[str]:
+def _indent(commands: list[str]) -> list[str]:
     return [f"  {command}" for command in commands]

@@ -1,4 +1,4 @@
-"""Of all that a file starts: its vLLM servers, how many there are, and what stands around them."""
+"""`DescribedDeployment`, which sums up a file's vLLM servers, their router and their LMCache server."""
 
 import re
 from collections import defaultdict
@@ -7,11 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kvconform.deployments.files.placement import hardware_of
+from kvconform.deployments.files.placement import find_hardware
 from kvconform.deployments.files.processes import DeclaredProcess
-from kvconform.deployments.files.replicas import as_one_replica, chosen, count_of, missing_scripts, names_of
-from kvconform.deployments.files.routers import router_of
-from kvconform.deployments.files.server import environment, known_flags, written_flags
+from kvconform.deployments.files.replicas import (
+    as_one_replica,
+    count_replicas,
+    missing_scripts,
+    select_servers,
+    server_names,
+)
+from kvconform.deployments.files.routers import find_router
+from kvconform.deployments.files.server import engine_variables, known_flags, written_flags
 from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, lmcache_server_in
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag
@@ -20,90 +26,103 @@ from kvconform.support import limits
 from kvconform.weightless.protocol import Routing
 
 REPLICAS = "the number of replicas"
-"""Among the settings that are overridden, it says that the file need not tell that number."""
-SPLIT = "prefill/decode disaggregation"
+"""The name of the replica count as a setting. If it is overridden, the file need not give the count."""
+DISAGGREGATION = "prefill/decode disaggregation"
 _KV_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
 
 @dataclass(frozen=True)
 class DescribedDeployment:
+    """A `DescribedDeployment` is the vLLM deployment that a deployment file describes."""
+
     kind: str
+    """The kind of file, as a phrase such as "a compose file"."""
     flags: tuple[Flag, ...]
     env: Variables = ()
     image: str | None = None
     replicas: int = 1
-    """With prefill replicas, these are the ones that decode."""
+    """The number of replicas. Under prefill/decode disaggregation, only the decode replicas count."""
     prefill_replicas: int = 0
     routing: Routing | None = None
     router: str | None = None
-    """The file's word for a router that kvconform does not model."""
+    """The file's name for a router or routing policy that kvconform does not model."""
     hardware: str | None = None
     unknown_gpu: str | None = None
-    """The file's words for its GPU, where they are not those of exactly one that kvconform knows."""
+    """The file's text for its GPU, if that does not name exactly one GPU that kvconform knows."""
     lmcache: LmcacheServerSettings = NO_SERVER
     has_lmcache_for_each: bool = False
-    """The file starts as many LMCache servers as replicas."""
+    """True if the file starts as many LMCache servers as replicas."""
     uncovered: tuple[str, ...] = ()
     assumed: tuple[str, ...] = field(default=(), compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
-    """All that it was read from."""
+    """All the files that the deployment was read from."""
 
 
-def described(
+def describe_deployment(
     kind: str, programs: list[DeclaredProcess], service: str | None, overridden: Collection[str]
 ) -> DescribedDeployment:
-    candidates, programs = chosen(programs, service)
-    found, servers = _alike(kind, candidates, overridden)
-    prefill = [one for one in servers if one.role == "prefill"]
-    is_split = 0 < len(prefill) < len(servers)
-    replicas = _count([one for one in servers if not (is_split and one.role == "prefill")], overridden)
-    router = router_of(programs, candidates)
-    hardware, unknown_gpu = hardware_of(servers)
-    tiers = _lmcache_servers(programs)
-    uncovered = [part for one in servers for part in one.uncovered]
-    uncovered += [SPLIT] * (any(one.role for one in servers) and not is_split)
-    assumed = [line for one in servers for line in one.assumed]
+    """Return the deployment that a file's programs make up. `service` selects among several vLLM servers."""
+    candidates, programs = select_servers(programs, service)
+    common, servers = _common_deployment(kind, candidates, overridden)
+    prefill = [process for process in servers if process.role == "prefill"]
+    is_disaggregated = 0 < len(prefill) < len(servers)
+    replicas = _replica_count(
+        [process for process in servers if not (is_disaggregated and process.role == "prefill")], overridden
+    )
+    router = find_router(programs, candidates)
+    hardware, unknown_gpu = find_hardware(servers)
+    lmcache_servers = _lmcache_servers(programs)
+    uncovered = [part for process in servers for part in process.uncovered]
+    if any(process.role for process in servers) and not is_disaggregated:
+        uncovered.append(DISAGGREGATION)
+    assumed = [line for process in servers for line in process.assumed]
     assumed += [
-        f"The script {name} is not there, and starts no further vLLM server."
+        f"The script {name} is not there, and is assumed to start no further vLLM server."
         for name in missing_scripts(programs)
     ]
     return replace(
-        found,
+        common,
         replicas=replicas,
-        prefill_replicas=_count(prefill, ()) if is_split else 0,
+        prefill_replicas=_replica_count(prefill, ()) if is_disaggregated else 0,
         routing=router.routing,
         router=router.unmodelled,
         hardware=hardware,
         unknown_gpu=unknown_gpu,
-        lmcache=next((server for _, server in tiers), NO_SERVER),
-        has_lmcache_for_each=_count([one for one, _ in tiers], [REPLICAS]) == replicas,
+        lmcache=next((settings for _, settings in lmcache_servers), NO_SERVER),
+        has_lmcache_for_each=_replica_count([process for process, _ in lmcache_servers], [REPLICAS])
+        == replicas,
         uncovered=tuple(dict.fromkeys(uncovered)),
         assumed=tuple(dict.fromkeys(assumed)),
-        files=tuple(dict.fromkeys(servers[0].disk.read)),
+        files=tuple(dict.fromkeys(servers[0].visible_files.read)),
     )
 
 
-def _alike(
+def _common_deployment(
     kind: str, servers: list[DeclaredProcess], overridden: Collection[str]
 ) -> tuple[DescribedDeployment, list[DeclaredProcess]]:
-    """Return what all the servers share, and each with its role. Servers that differ are refused."""
+    """Return the deployment that all the servers share, and the servers with their prefill or decode roles.
+
+    Raises InputError if the servers differ.
+    """
     groups: dict[tuple[DescribedDeployment, str], list[DeclaredProcess]] = defaultdict(list)
     for process in servers:
         server, written = as_one_replica(process, written_flags(process, overridden))
         flags = known_flags(server, written, overridden)
-        found = DescribedDeployment(kind, flags, environment(server, flags, overridden), server.image)
+        found = DescribedDeployment(kind, flags, engine_variables(server, flags, overridden), server.image)
         groups[found, server.namespace].append(replace(server, role=_role(server, flags)))
     if len(groups) == 1:
-        (((found, _), alike),) = groups.items()
+        (found, _namespace), alike = groups.popitem()
         return found, alike
-    names, roles = names_of(servers), {one.role for group in groups.values() for one in group}
-    fix = f"Choose one with --service: {', '.join(names)}." if names[1:] else "Keep one."
+    names = server_names(servers)
+    roles = {server.role for group in groups.values() for server in group}
+    fix = f"Choose one with --service: {', '.join(names)}." if len(names) > 1 else "Keep one of them."
     if "prefill" in roles:
         fix = f"Prefill and decode servers with different flags cannot be run together. {fix}"
-    raise InputError(f"it starts {len(groups)} different vLLM servers. {fix}")
+    raise InputError(f"the file starts {len(groups)} different vLLM servers. {fix}")
 
 
 def _role(server: DeclaredProcess, flags: Sequence[Flag]) -> str | None:
+    """Return a server's prefill or decode role, from its labels, its `kv_role` or its name, or else None."""
     connector = " ".join(
         word for flag in flags if flag.setting == "--kv-transfer-config" for word in flag.words
     )
@@ -112,14 +131,16 @@ def _role(server: DeclaredProcess, flags: Sequence[Flag]) -> str | None:
     return server.role or by_connector or (named[0] if named else None)
 
 
-def _count(servers: Sequence[DeclaredProcess], overridden: Collection[str]) -> int:
+def _replica_count(servers: Sequence[DeclaredProcess], overridden: Collection[str]) -> int:
+    """Return the number of replicas. If that is overridden, a count that cannot be read is taken as 1."""
     if REPLICAS in overridden:
         with suppress(InputError):
-            return _count(servers, ())
+            return _replica_count(servers, ())
         return 1
-    if (replicas := count_of(servers) or 1) > limits.REPLICAS:
+    if (replicas := count_replicas(servers) or 1) > limits.REPLICAS:
         raise InputError(
-            f"it has {replicas:,} replicas, over the limit of {limits.REPLICAS}. Give fewer with --replicas."
+            f"the file has {replicas:,} replicas, which is over the limit of {limits.REPLICAS}. "
+            "Give fewer with --replicas."
         )
     return replicas
 
@@ -127,9 +148,17 @@ def _count(servers: Sequence[DeclaredProcess], overridden: Collection[str]) -> i
 def _lmcache_servers(
     programs: Sequence[DeclaredProcess],
 ) -> list[tuple[DeclaredProcess, LmcacheServerSettings]]:
-    named = [one for one in programs if "lmcache" in f"{one.name} {one.image} {one.words[:1]}"]
-    read = [lmcache_server_in([part for word in one.words for part in word.split("=", 1)]) for one in named]
-    found = [(one, server) for one, server in zip(named, read, strict=True) if server != NO_SERVER]
-    if len({server for _, server in found}) > 1:
-        raise InputError("it starts LMCache servers with different settings. Keep one.")
+    """Return each LMCache server among the programs, with its settings, which must all be the same."""
+    named = [
+        process for process in programs if "lmcache" in f"{process.name} {process.image} {process.words[:1]}"
+    ]
+    parsed = [
+        lmcache_server_in([part for word in process.words for part in word.split("=", 1)])
+        for process in named
+    ]
+    found = [
+        (process, settings) for process, settings in zip(named, parsed, strict=True) if settings != NO_SERVER
+    ]
+    if len({settings for _, settings in found}) > 1:
+        raise InputError("the file starts LMCache servers with different settings. Keep one of them.")
     return found

@@ -1,4 +1,4 @@
-"""The Helm values of vLLM's production-stack, as that chart's templates turn them into servers."""
+"""The reader for the Helm values of vLLM's production-stack, which mirrors that chart's templates."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,11 +35,11 @@ _SWITCHES = {
     "enableChunkedPrefill": "--enable-chunked-prefill",
     "enablePrefixCaching": "--enable-prefix-caching",
 }
-_SPLIT = "LMCache's split of prefill and decode"
-_RAY = "with raySpec, the chart starts vLLM from another template, which kvconform does not read."
+_LMCACHE_DISAGGREGATION = "LMCache's split of prefill and decode"
+_RAY_REFUSAL = "with raySpec, the chart starts vLLM from another template, which kvconform does not read."
 _CACHING_OFF = (
-    "Prefix caching is off, as the chart has it for a vllmConfig without enablePrefixCaching. "
-    "If yours is on, add that key."
+    "Prefix caching is off, because the chart turns it off for a vllmConfig without enablePrefixCaching. "
+    "If it is on in your deployment, add that key."
 )
 
 
@@ -48,42 +48,54 @@ def is_helm_values(document: Document) -> bool:
 
 
 def helm_processes(
-    document: Document, disk: VisibleFiles, outside: ExternalVariables
+    document: Document, visible_files: VisibleFiles, external: ExternalVariables
 ) -> Iterator[DeclaredProcess]:
+    """Yield the vLLM server of each enabled `modelSpec` in production-stack's Helm values."""
     engines = mapping_at(document, "servingEngineSpec")
     shared = {name: text(value) for name, value in mapping_at(engines, "configs").items()}
     for number, model in enumerate(mappings_at(engines, "modelSpec")):
-        config, template = mapping_at(model, "vllmConfig"), text(model.get("chatTemplate"))
+        config = mapping_at(model, "vllmConfig")
+        template = text(model.get("chatTemplate"))
         settings = model | ({"enablePrefixCaching": False} if config else {}) | config
-        is_off_unasked = config and "enablePrefixCaching" not in config
+        is_off_by_default = config and "enablePrefixCaching" not in config
         words = [*SERVE, *filter(None, [text(model.get("modelURL"))]), *_flags(settings)]
-        words += [f"--chat-template={template}"] if template else []
+        if template:
+            words.append(f"--chat-template={template}")
         words += map(text, list_at(config, "extraArgs"))
-        connector, lmcache = _lmcache(mapping_at(model, "lmcacheConfig"), document)
-        own = model.get("chatTemplateConfigMap")
-        environments = [environment_of(one, {}, outside) for one in (engines, model)]
+        connector, lmcache = _lmcache_setup(mapping_at(model, "lmcacheConfig"), document)
+        template_text = model.get("chatTemplateConfigMap")
+        environments = [environment_of(spec, {}, external) for spec in (engines, model)]
         placement = _placement(model)
-        ray, role = mapping_at(model, "raySpec"), _role(mapping_at(model, "lmcacheConfig"))
+        ray = mapping_at(model, "raySpec")
+        role = _role(mapping_at(model, "lmcacheConfig"))
+        uncovered = [part for environment in environments for part in environment.uncovered]
+        if role:
+            uncovered.append(_LMCACHE_DISAGGREGATION)
         if model.get("enabled", True):
             yield DeclaredProcess(
                 name=text(model.get("name")),
                 words=(*words, *connector),
                 env=shared | environments[0].variables | environments[1].variables | lmcache,
-                disk=replace(disk, texts={template: text(own)} if own else {}),
+                visible_files=replace(
+                    visible_files, texts={template: text(template_text)} if template_text else {}
+                ),
                 image=f"{text(model.get('repository'))}:{text(model.get('tag'))}",
                 replicas=text(model.get("replicaCount", 1)),
                 gpus=placement.gpus,
                 hints=placement.hints,
-                uncovered=(*(part for one in environments for part in one.uncovered), *[_SPLIT] * bool(role)),
-                doubt=_RAY if ray and ray.get("enabled", True) else None,
+                uncovered=tuple(uncovered),
+                refusal_reason=_RAY_REFUSAL if ray and ray.get("enabled", True) else None,
                 origin=str(number),
                 role=role,
                 routing=text(mapping_at(document, "routerSpec").get("routingLogic", "roundrobin")),
-                assumed=(_CACHING_OFF,) if is_off_unasked and "--enable-prefix-caching" not in words else (),
+                assumed=(_CACHING_OFF,)
+                if is_off_by_default and "--enable-prefix-caching" not in words
+                else (),
             )
 
 
 def _role(lmcache: Document) -> str | None:
+    """Return a server's role under LMCache's prefill/decode disaggregation, or None if that is off."""
     if not (lmcache.get("enabled") and lmcache.get("enablePD")):
         return None
     return "prefill" if lmcache.get("kvRole") == "kv_producer" else "decode"
@@ -97,6 +109,7 @@ def _placement(model: Document) -> GpuPlacement:
 
 
 def _flags(settings: Document) -> Iterator[str]:
+    """Yield the serve flags that the chart makes of a model's settings."""
     yield from (f"{name}={text(settings[key])}" for key, name in _FLAGS.items() if settings.get(key))
     for key, name in _SWITCHES.items():
         if settings.get(key):
@@ -105,14 +118,15 @@ def _flags(settings: Document) -> Iterator[str]:
             yield name.replace("--", "--no-", 1)
 
 
-def _lmcache(config: Document, document: Document) -> tuple[list[str], dict[str, str]]:
+def _lmcache_setup(config: Document, document: Document) -> tuple[list[str], dict[str, str]]:
+    """Return the serve flags and the variables that the chart sets for an `lmcacheConfig`."""
     if not config.get("enabled"):
         return [], {}
     connector = {"kv_connector": "LMCacheConnectorV1", "kv_role": config.get("kvRole", "kv_both")}
     env: dict[str, str] = {}
     if (size := text(config.get("cpuOffloadingBufferSize"))) not in ("", "0"):
         env |= {"LMCACHE_LOCAL_CPU": "True", "LMCACHE_MAX_LOCAL_CPU_SIZE": size}
-    elif config.get("enablePD"):  # the chart then turns the CPU tier off, and LMCache only moves KV
+    elif config.get("enablePD"):  # The chart then turns the CPU tier off, and LMCache only transfers KV.
         return [], {}
     if size := text(config.get("diskOffloadingBufferSize")):
         env["LMCACHE_MAX_LOCAL_DISK_SIZE"] = size

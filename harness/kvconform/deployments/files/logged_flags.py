@@ -1,4 +1,4 @@
-"""A server's flags and LMCache's settings, from the Python values that they print as they start."""
+"""Parsing of the flags and LMCache settings that a vLLM server logs as Python values when it starts."""
 
 import ast
 import re
@@ -17,9 +17,9 @@ _FIELDS = {
     ),
     "KVEventsConfig": "enable_kv_cache_events",
 }
-_NOT_NEEDED = ("config", "structured_outputs_config")  # the first one's flags are among the others
-# The settings of the engine's own line, each with the value that needs no flag.
-_OF_THE_ENGINE = {
+_NOT_NEEDED = ("config", "structured_outputs_config")  # The flags of a --config file are logged one by one.
+# The engine's config line has these settings. Each is paired with its default, which needs no flag.
+_ENGINE_DEFAULTS = {
     "model": None,
     "max_seq_len": None,
     "speculative_config": "None",
@@ -30,55 +30,63 @@ _OF_THE_ENGINE = {
     "kv_cache_dtype": "auto",
     "enable_prefix_caching": "True",
 }
-_OF_LMCACHE = """
+_LMCACHE_SETTINGS = """
 chunk_size local_cpu max_local_cpu_size max_local_disk_size cache_policy save_unfull_chunk save_decode_cache
 """
-_BEYOND_LMCACHE = ("remote_url", "enable_p2p", "enable_pd", "enable_blending")
+_UNSUPPORTED_LMCACHE_FEATURES = ("remote_url", "enable_p2p", "enable_pd", "enable_blending")
 
 LoggedFlags = tuple[tuple[Flag, ...], tuple[str, ...]]
-"""The flags that were read, and the names of those whose values could not be."""
+"""The flags that were read from a log, and the names of the flags whose values could not be read."""
 
 
-def flags_in_arguments(printed: str, path: Path) -> LoggedFlags | None:
-    """Read the line `non-default args`. Return None if it is cut."""
-    if (written := _items(printed)) is None:
+def flags_in_arguments(logged_text: str, path: Path) -> LoggedFlags | None:
+    """Return the flags in vLLM's `non-default args` log line, or None if it is missing or truncated."""
+    if (nodes := _parse_dict(logged_text)) is None:
         return None
-    values, unread = {}, []
-    for name, node in written.items():
+    values = {}
+    unread = []
+    for name, node in nodes.items():
         try:
-            values["model" if name == "model_tag" else name] = _value(node)
+            values["model" if name == "model_tag" else name] = _evaluate(node)
         except (ValueError, TypeError):
             unread.append(name)
     flags = flags_in_config({name: value for name, value in values.items() if name not in _NOT_NEEDED}, path)
     return flags, tuple(f"--{name.replace('_', '-')}" for name in unread if name not in _NOT_NEEDED)
 
 
-def flags_in_engine_config(printed: str, path: Path) -> LoggedFlags:
-    """Read the engine's own line, which has only some flags. An embedded engine prints no other."""
-    found = {name: re.search(rf"(?:^| ){name}='?([^,']+)", printed) for name in _OF_THE_ENGINE}
-    values = {name: one[1] for name, one in found.items() if one and one[1] != _OF_THE_ENGINE[name]}
+def flags_in_engine_config(logged_text: str, path: Path) -> LoggedFlags:
+    """Return the flags in vLLM's `Initializing a V1 LLM engine` log line, which has only some of them.
+
+    An engine that is embedded in another program logs no other line with flags.
+    """
+    found = {name: re.search(rf"(?:^| ){name}='?([^,']+)", logged_text) for name in _ENGINE_DEFAULTS}
+    values = {name: match[1] for name, match in found.items() if match and match[1] != _ENGINE_DEFAULTS[name]}
     unread = ("--speculative-config",) if values.pop("speculative_config", None) else ()
-    length, caching = values.pop("max_seq_len", None), values.pop("enable_prefix_caching", None)
+    length = values.pop("max_seq_len", None)
+    caching = values.pop("enable_prefix_caching", None)
     flags = flags_in_config(values | {"max_model_len": length}, path)
-    return flags + (Flag("--no-enable-prefix-caching"),) * (caching == "False"), unread
+    if caching == "False":
+        flags += (Flag("--no-enable-prefix-caching"),)
+    return flags, unread
 
 
-def lmcache_settings(printed: str) -> Variables:
-    """Read the line of LMCache's own config, as the variables that say the same."""
+def lmcache_settings(logged_text: str) -> Variables:
+    """Return the settings in LMCache's logged config as the equivalent LMCACHE_* variables."""
     settings = {}
-    for name, node in (_items(printed) or {}).items():
+    for name, node in (_parse_dict(logged_text) or {}).items():
         with suppress(ValueError, TypeError):
             value = ast.literal_eval(node)
-            if name in _OF_LMCACHE.split() and re.fullmatch(r"[\w.]{1,32}", str(value)):
+            if name in _LMCACHE_SETTINGS.split() and re.fullmatch(r"[\w.]{1,32}", str(value)):
                 settings[name] = value
-            elif name in _BEYOND_LMCACHE and value:
+            elif name in _UNSUPPORTED_LMCACHE_FEATURES and value:
                 settings[name] = 1
     return as_variables(lmcache_variables(settings))
 
 
-def _items(printed: str) -> dict[str, ast.expr] | None:
+def _parse_dict(logged_text: str) -> dict[str, ast.expr] | None:
+    """Parse a logged Python dict into the syntax node of each value, or return None if it is not a dict."""
     try:
-        node = ast.parse(_ENUM_MEMBER.sub(r"\1", printed[:_LONGEST_LINE]), mode="eval").body
+        node = ast.parse(_ENUM_MEMBER.sub(r"\1", logged_text[:_LONGEST_LINE]), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
     if not isinstance(node, ast.Dict):
@@ -87,8 +95,13 @@ def _items(printed: str) -> dict[str, ast.expr] | None:
     return {str(key.value): value for key, value in pairs if isinstance(key, ast.Constant)}
 
 
-def _value(node: ast.expr) -> object:
+def _evaluate(node: ast.expr) -> object:
+    """Return the value of a Python literal, or the user's fields of a config object that vLLM logged."""
     if isinstance(node, ast.Call) and (fields := _FIELDS.get(ast.unparse(node.func))):
-        given = {one.arg: ast.literal_eval(one.value) for one in node.keywords if one.arg in fields.split()}
-        return {name: value for name, value in given.items() if value}
+        keywords = {
+            keyword.arg: ast.literal_eval(keyword.value)
+            for keyword in node.keywords
+            if keyword.arg in fields.split()
+        }
+        return {name: value for name, value in keywords.items() if value}
     return ast.literal_eval(node)

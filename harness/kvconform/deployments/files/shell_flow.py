@@ -1,104 +1,119 @@
-"""Following every way through a script at once, where a condition does not settle which one is taken."""
+"""Control flow for reading a shell script: where a condition is unknown, every path is followed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
-from kvconform.deployments.files.shell_state import ShellState, Truth, UnknownStatus, merged
+from kvconform.deployments.files.shell_state import ExitStatus, ShellState, UnknownStatus, merge_states
 from kvconform.deployments.files.unknowns import COMPUTED
 
 Jump = Literal["exit", "return", "break", "continue"]
-Part = Callable[[ShellState], Truth]
-"""A part of a script. It changes the scope that it is given, and returns its exit status."""
-End = tuple[ShellState, Truth]
+Part = Callable[[ShellState], ExitStatus]
+"""A piece of a script, as a function that updates the shell state and returns an exit status."""
+End = tuple[ShellState, ExitStatus]
+"""The shell state and the exit status at the end of one path through a script."""
 
 
 class Unreachable(Exception):
-    """Every way through a part of the script has jumped elsewhere."""
+    """`Unreachable` is raised when every path through a piece of a script has jumped elsewhere."""
 
 
 @dataclass
 class ControlFlow:
-    """The ways that have jumped, and are waiting at the end of their loop, function or shell."""
+    """`ControlFlow` follows all possible paths through a script, and merges their states where they meet.
+
+    A path that jumps is kept until the end of its loop, function or shell is reached.
+    """
 
     _jumped: list[tuple[Jump, End]] = field(default_factory=list)
 
-    def jump(self, kind: Jump, scope: ShellState, status: Truth) -> NoReturn:
-        self._jumped.append((kind, (scope.copy(), status)))
+    def jump(self, kind: Jump, state: ShellState, status: ExitStatus) -> NoReturn:
+        """Set the current path aside until its jump's target is reached, and raise Unreachable."""
+        self._jumped.append((kind, (state.copy(), status)))
         raise Unreachable
 
-    def up_to(self, kind: Jump, part: Part, scope: ShellState, line: int) -> Truth:
-        """Run a part, and go on after it also with each way that left it by this kind of jump."""
-        start, condition = len(self._jumped), scope.condition
-        ends = self._ends_of(part, scope)
+    def run_until_jump(self, kind: Jump, part: Part, state: ShellState, line: int) -> ExitStatus:
+        """Run a piece of a script, and merge in each path that left it by a jump of this kind."""
+        start = len(self._jumped)
+        condition = state.condition
+        ends = self._run_to_end(part, state)
         ends += [end for jump, end in self._jumped[start:] if jump == kind]
-        self._jumped[start:] = [one for one in self._jumped[start:] if one[0] != kind]
-        return self._join(scope, ends, UnknownStatus(), line, start, condition)
+        self._jumped[start:] = [(jump, end) for jump, end in self._jumped[start:] if jump != kind]
+        return self._join(state, ends, UnknownStatus(), line, start, condition)
 
-    def branch(self, truth: Truth, then: Part, otherwise: Part, scope: ShellState, line: int) -> Truth:
-        if not isinstance(truth, UnknownStatus):
-            return (then if truth else otherwise)(scope)
-        start, ends = len(self._jumped), []
+    def branch(
+        self, status: ExitStatus, then: Part, otherwise: Part, state: ShellState, line: int
+    ) -> ExitStatus:
+        """Run `then` or `otherwise`, depending on an exit status, or both if the status is unknown."""
+        if not isinstance(status, UnknownStatus):
+            return then(state) if status else otherwise(state)
+        start = len(self._jumped)
+        ends = []
         for part in (then, otherwise):
-            ends += self._ends_of(part, _under_a_condition(scope, line))
-        return self._join(scope, ends, truth, line, start, scope.condition)
+            ends += self._run_to_end(part, _branch_state(state, line))
+        return self._join(state, ends, status, line, start, state.condition)
 
-    def chain(self, parts: Sequence[tuple[bool, Part]], scope: ShellState, line: int) -> Truth:
-        """Run parts that && and || join. Each runs if the status so far is the one that it is paired with."""
-        start, condition, cause = len(self._jumped), scope.condition, UnknownStatus()
-        ends: list[End] = [(scope.copy(), True)]
+    def chain(self, parts: Sequence[tuple[bool, Part]], state: ShellState, line: int) -> ExitStatus:
+        """Run commands that are joined by && and ||, each paired with the exit status after which it runs."""
+        start = len(self._jumped)
+        condition = state.condition
+        cause = UnknownStatus()
+        ends: list[End] = [(state.copy(), True)]
         for wanted, part in parts:
-            if not (reaching := [one for one, status in ends if status is wanted]):
+            if not (reaching := [before for before, status in ends if status is wanted]):
                 continue
             ends = [end for end in ends if end[1] is not wanted]
-            for after, status in self._ends_of(part, merged(reaching, cause.cause, line)):
+            for after, status in self._run_to_end(part, merge_states(reaching, cause.cause, line)):
                 if isinstance(status, UnknownStatus):
                     cause = status if cause == UnknownStatus() else cause
-                    ends += [(_under_a_condition(after, line), one) for one in (True, False)]
+                    ends += [(_branch_state(after, line), outcome) for outcome in (True, False)]
                 else:
                     ends.append((after, status))
-        return self._join(scope, ends, cause, line, start, condition)
+        return self._join(state, ends, cause, line, start, condition)
 
-    def repeat(self, part: Part, scope: ShellState, cause: UnknownStatus, line: int) -> None:
-        """Run a part any number of times, by running it until nothing more becomes unknown."""
+    def repeat(self, part: Part, state: ShellState, cause: UnknownStatus, line: int) -> None:
+        """Model a loop of unknown length, by running its body until nothing more becomes unknown."""
         before = None
-        while scope != before:
-            before = scope.copy()
-            self.branch(cause, part, lambda _: True, scope, line)
+        while state != before:
+            before = state.copy()
+            self.branch(cause, part, lambda _: True, state, line)
 
     @staticmethod
-    def _ends_of(part: Part, scope: ShellState) -> list[End]:
+    def _run_to_end(part: Part, state: ShellState) -> list[End]:
+        """Run a piece of a script and return its end, or nothing if every path jumped out of it."""
         try:
-            return [(scope, part(scope))]
+            return [(state, part(state))]
         except Unreachable:
             return []
 
     def _join(
         self,
-        scope: ShellState,
+        state: ShellState,
         ends: list[End],
         cause: UnknownStatus,
         line: int,
         start: int,
         condition: int | None,
-    ) -> Truth:
-        """Make `scope` what holds at all these ends. `start` counts the jumps from before the part."""
+    ) -> ExitStatus:
+        """Set `state` to what holds at the end of all these paths, and return their common exit status.
+
+        `start` is the number of jumps that were already pending before these paths began.
+        """
         if not ends:
             raise Unreachable
-        joint = merged([one for one, _ in ends], cause.cause, line)
-        # A way that exits is taken to be a guard, which the script passes where it starts its server.
-        has_waiting_ways = any(jump != "exit" for jump, _ in self._jumped[start:])
-        joint.condition = (condition or line) if has_waiting_ways else condition
-        vars(scope).update(vars(joint))
+        joint = merge_states([end_state for end_state, _ in ends], cause.cause, line)
+        # A path that exits is assumed to be a guard clause, which does not trigger in the real deployment.
+        has_pending_jumps = any(jump != "exit" for jump, _ in self._jumped[start:])
+        joint.condition = (condition or line) if has_pending_jumps else condition
+        vars(state).update(vars(joint))
         statuses = {status for _, status in ends}
-        return (
-            statuses.pop()
-            if len(statuses) == 1
-            else UnknownStatus(cause.cause if len(ends) == 2 else COMPUTED)
-        )
+        if len(statuses) == 1:
+            return statuses.pop()
+        return UnknownStatus(cause.cause if len(ends) == 2 else COMPUTED)
 
 
-def _under_a_condition(scope: ShellState, line: int) -> ShellState:
-    branch = scope.copy()
+def _branch_state(state: ShellState, line: int) -> ShellState:
+    """Return a copy of the shell state for a branch that depends on the condition at `line`."""
+    branch = state.copy()
     branch.condition = line
     return branch

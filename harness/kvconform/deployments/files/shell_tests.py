@@ -1,4 +1,4 @@
-"""The conditions of a shell script, where its own variables settle them."""
+"""Evaluation of a shell script's `test`, [ ] and [[ ]] conditions, as far as its variables decide them."""
 
 import fnmatch
 import glob
@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tree_sitter import Node
 
-from kvconform.deployments.files.shell_state import ShellState, Truth, UnknownStatus, source
-from kvconform.deployments.files.shell_words import EXPANSIONS, fields, whole
-from kvconform.deployments.files.unknowns import COMPUTED, is_wide, known_part, unknown_in
+from kvconform.deployments.files.shell_state import ExitStatus, ShellState, UnknownStatus, node_text
+from kvconform.deployments.files.shell_words import EXPANSIONS, expand_to_string, expand_to_words
+from kvconform.deployments.files.unknowns import COMPUTED, first_unknown, is_wide, known_part
 
 _COMPARISONS: dict[str, Callable[[int, int], bool]] = {
     f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
@@ -20,51 +20,55 @@ _PLAIN_VARIABLE = re.compile(r'"?\$\{?(\w+)\}?"?')
 _PLAIN_PATTERN = re.compile(r"[\w*?./:=,@+% -]*(\[[\w-]+\][\w*?./:=,@+%-]*)*")
 
 
-def negated(truth: Truth) -> Truth:
-    return truth if isinstance(truth, UnknownStatus) else not truth
+def negate(status: ExitStatus) -> ExitStatus:
+    return status if isinstance(status, UnknownStatus) else not status
 
 
-def both(first: Truth, second: Truth) -> Truth:
-    return False if False in (first, second) else second if first is True else first
+def both(first: ExitStatus, second: ExitStatus) -> ExitStatus:
+    """Return the logical AND of two exit statuses, either of which may be unknown."""
+    if False in (first, second):
+        return False
+    return second if first is True else first
 
 
-def either(first: Truth, second: Truth) -> Truth:
-    return negated(both(negated(first), negated(second)))
+def either(first: ExitStatus, second: ExitStatus) -> ExitStatus:
+    """Return the logical OR of two exit statuses, either of which may be unknown."""
+    return negate(both(negate(first), negate(second)))
 
 
-def matches(value: str, pattern_node: Node, scope: ShellState) -> Truth:
+def matches(value: str, pattern_node: Node, state: ShellState) -> ExitStatus:
     """Return whether a value matches a pattern of `case` or of [[ ]]."""
-    if (pattern := _pattern(pattern_node, scope)) is None:
+    if (pattern := _pattern(pattern_node, state)) is None:
         return UnknownStatus()
-    name = unknown_in(value + pattern)
+    name = first_unknown(value + pattern)
     return UnknownStatus(name) if name and pattern != "*" else fnmatch.fnmatchcase(value, pattern)
 
 
-def _pattern(node: Node, scope: ShellState) -> str | None:
+def _pattern(node: Node, state: ShellState) -> str | None:
     """Return the pattern with its quoted parts escaped, or None if it has a form that is not followed."""
     if node.type == "concatenation":
-        parts = [_pattern(child, scope) for child in node.children]
+        parts = [_pattern(child, state) for child in node.children]
         return None if None in parts else "".join(map(str, parts))
     if node.type in ("string", "raw_string", "ansi_c_string"):
-        return glob.escape(whole(node, scope))
-    text = whole(node, scope) if node.type in EXPANSIONS else source(node)
-    return text if unknown_in(text) or _PLAIN_PATTERN.fullmatch(text) else None
+        return glob.escape(expand_to_string(node, state))
+    text = expand_to_string(node, state) if node.type in EXPANSIONS else node_text(node)
+    return text if first_unknown(text) or _PLAIN_PATTERN.fullmatch(text) else None
 
 
-def truth_of(parts: Sequence[Node], scope: ShellState, is_double: bool) -> Truth:
-    """Evaluate what stands between [ and ], or between [[ and ]]."""
+def evaluate_test(parts: Sequence[Node], state: ShellState, is_double: bool) -> ExitStatus:
+    """Return the exit status of the condition between [ and ], or between [[ and ]] if `is_double`."""
     tokens = [token for part in parts for token in _tokens(part)]
-    scope = _with_absences_provided_for(tokens, scope)
+    state = _assume_tested_variables_unset(tokens, state)
     if is_double:
-        return _of_double_brackets(tokens, scope)
-    words = [word for token in tokens for word in fields(token, scope)]
+        return _evaluate_double_brackets(tokens, state)
+    words = [word for token in tokens for word in expand_to_words(token, state)]
     if wide := next(filter(is_wide, words), None):
-        return UnknownStatus(unknown_in(wide) or COMPUTED)
-    return _of_words(words)
+        return UnknownStatus(first_unknown(wide) or COMPUTED)
+    return _evaluate_test_words(words)
 
 
 def _tokens(node: Node) -> Iterator[Node]:
-    """The parser's grouping is not the shell's, so it is undone."""
+    """Yield the tokens of a condition without the parser's grouping, which differs from the shell's."""
     if node.type in ("unary_expression", "binary_expression"):
         for child in node.children:
             yield from _tokens(child)
@@ -72,81 +76,92 @@ def _tokens(node: Node) -> Iterator[Node]:
         yield node
 
 
-def _with_absences_provided_for(tokens: list[Node], scope: ShellState) -> ShellState:
-    """A script that asks whether a variable is empty is taken to run without it, unless the user gives it."""
-    texts, scope = ["&&", *map(source, tokens), "&&"], scope.copy()
+def _assume_tested_variables_unset(tokens: list[Node], state: ShellState) -> ShellState:
+    """Return a copy of the state in which each variable that is tested for being empty is resolved.
+
+    A script that makes such a test is assumed to run without the variable, unless the user gives it.
+    """
+    texts = ["&&", *map(node_text, tokens), "&&"]
+    state = state.copy()
     joiners = ("&&", "||", "-a", "-o")
     for before, text, after in zip(texts, texts[1:], texts[2:], strict=False):
-        is_asked = before in ("-n", "-z") or (before in (*joiners, "!") and after in joiners)
-        if is_asked and (variable := _PLAIN_VARIABLE.fullmatch(text)):
+        is_emptiness_test = before in ("-n", "-z") or (before in (*joiners, "!") and after in joiners)
+        if is_emptiness_test and (variable := _PLAIN_VARIABLE.fullmatch(text)):
             name = variable[1]
             if name.isdecimal():
-                scope.variables["@"] = scope.arguments()
+                state.variables["@"] = state.arguments()
             else:
-                scope.variables[name] = scope.values(name, may_be_unset=True)
-    return scope
+                state.variables[name] = state.values(name, may_be_unset=True)
+    return state
 
 
-def _of_double_brackets(tokens: list[Node], scope: ShellState) -> Truth:
-    texts = list(map(source, tokens))
+def _evaluate_double_brackets(tokens: list[Node], state: ShellState) -> ExitStatus:
+    texts = list(map(node_text, tokens))
     for joiner, join in (("||", either), ("&&", both)):
         if joiner in texts[1:]:
-            place = texts.index(joiner, 1)
+            index = texts.index(joiner, 1)
             return join(
-                _of_double_brackets(tokens[:place], scope), _of_double_brackets(tokens[place + 1 :], scope)
+                _evaluate_double_brackets(tokens[:index], state),
+                _evaluate_double_brackets(tokens[index + 1 :], state),
             )
     match texts:
         case ["!", _, *_]:
-            return negated(_of_double_brackets(tokens[1:], scope))
+            return negate(_evaluate_double_brackets(tokens[1:], state))
         case [_] if tokens[0].type == "parenthesized_expression":
-            return truth_of(tokens[0].named_children, scope, is_double=True)
+            return evaluate_test(tokens[0].named_children, state, is_double=True)
         case [_] | ["-n", _]:
-            return _is_filled(whole(tokens[-1], scope))
+            return _is_non_empty(expand_to_string(tokens[-1], state))
         case ["-z", _]:
-            return negated(_is_filled(whole(tokens[-1], scope)))
-        case [_, how, _] if how in _EQUALITIES:
-            truth = matches(whole(tokens[0], scope), tokens[2], scope)
-            return negated(truth) if how == "!=" else truth
-        case [_, how, _]:
-            return _compared(whole(tokens[0], scope), how, whole(tokens[2], scope))
+            return negate(_is_non_empty(expand_to_string(tokens[-1], state)))
+        case [_, comparison, _] if comparison in _EQUALITIES:
+            status = matches(expand_to_string(tokens[0], state), tokens[2], state)
+            return negate(status) if comparison == "!=" else status
+        case [_, comparison, _]:
+            return _compare(
+                expand_to_string(tokens[0], state), comparison, expand_to_string(tokens[2], state)
+            )
     return UnknownStatus()
 
 
-def _of_words(words: list[str]) -> Truth:
-    """`test` decides by the number of its words first. An error counts as false."""
+def _evaluate_test_words(words: list[str]) -> ExitStatus:
+    """Return the exit status of `test` with these arguments. An error counts as false.
+
+    Like `test` itself, this goes by the number of arguments first.
+    """
     match words:
         case []:
             return False
         case [word] | ["-n", word]:
-            return _is_filled(word)
+            return _is_non_empty(word)
         case ["-z" | "!", word]:
-            return negated(_is_filled(word))
-        case [how, _] | [_, how] if how in (*_EQUALITIES, *_COMPARISONS):
+            return negate(_is_non_empty(word))
+        case [comparison, _] | [_, comparison] if comparison in (*_EQUALITIES, *_COMPARISONS):
             return False
-        case [left, how, right] if how in (*_EQUALITIES, *_COMPARISONS):
-            return _compared(left, how, right)
+        case [left, comparison, right] if comparison in (*_EQUALITIES, *_COMPARISONS):
+            return _compare(left, comparison, right)
         case ["!", "-n" | "-z", _] | ["!", _, "=" | "==" | "!=", _]:
-            return negated(_of_words(words[1:]))
+            return negate(_evaluate_test_words(words[1:]))
     for joiner, join in (("-o", either), ("-a", both)):
         if joiner in words[2:]:
-            place = words.index(joiner, 2)
-            sides = words[:place], words[place + 1 :]
-            # With a word missing, as from an empty variable, the whole would be an error.
+            index = words.index(joiner, 2)
+            sides = words[:index], words[index + 1 :]
+            # If an empty variable left one side a word short, the whole test would be an error.
             if all(len(side) > 2 or side[:1] in (["-n"], ["-z"]) for side in sides) and len(sides[1]) > 1:
-                truths = [_of_words(side) for side in sides]
-                return next((one for one in truths if isinstance(one, UnknownStatus)), None) or join(*truths)
-    return UnknownStatus(unknown_in("".join(words)) or COMPUTED)
+                statuses = [_evaluate_test_words(side) for side in sides]
+                unknowns = [status for status in statuses if isinstance(status, UnknownStatus)]
+                return unknowns[0] if unknowns else join(*statuses)
+    return UnknownStatus(first_unknown("".join(words)) or COMPUTED)
 
 
-def _is_filled(value: str) -> Truth:
-    return UnknownStatus(name) if (name := unknown_in(value)) and not known_part(value) else bool(value)
+def _is_non_empty(value: str) -> ExitStatus:
+    return UnknownStatus(name) if (name := first_unknown(value)) and not known_part(value) else bool(value)
 
 
-def _compared(left: str, how: str, right: str) -> Truth:
-    if name := unknown_in(left + right):
+def _compare(left: str, comparison: str, right: str) -> ExitStatus:
+    if name := first_unknown(left + right):
         return UnknownStatus(name)
-    if how in _EQUALITIES:
-        return (left == right) != (how == "!=")
-    if how in _COMPARISONS and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", side) for side in (left, right)):
-        return _COMPARISONS[how](int(left), int(right))
+    if comparison in _EQUALITIES:
+        return left != right if comparison == "!=" else left == right
+    if comparison in _COMPARISONS and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", side) for side in (left, right)):
+        return _COMPARISONS[comparison](int(left), int(right))
     return UnknownStatus()

@@ -1,4 +1,4 @@
-"""What a vLLM server says of itself as it starts."""
+"""The reader for a vLLM server's start-up log, which gives its KV cache size, version and flags."""
 
 import re
 from dataclasses import dataclass
@@ -28,19 +28,24 @@ _LINES = {
 
 @dataclass(frozen=True)
 class LoggedCacheSize:
+    """A `LoggedCacheSize` is the KV cache size that a vLLM server reported, with its version and flags."""
+
     tokens: int
-    """Of one engine's cache."""
+    """The capacity of one engine's KV cache."""
     gib: float | None = None
-    """For KV, on the GPU that has least."""
+    """The memory for the KV cache, on the GPU that has the least."""
     blocks: int | None = None
     block_size: int | None = None
     max_model_len: int | None = None
     version: str | None = None
     flags: tuple[Flag, ...] = ()
     unread_flags: tuple[str, ...] = ()
+    """The names of the flags whose logged values could not be parsed."""
     is_extended: bool = False
-    """`gib` is the size to which vLLM fitted its extensible KV cache after the warm-up."""
+    """True if `gib` is the size to which vLLM fitted its extensible KV cache after the warm-up."""
     has_all_flags: bool = False
+    """True if `flags` come from the `non-default args` line, and not from the engine's shorter config line.
+    """
     lmcache: Variables = ()
 
 
@@ -49,40 +54,45 @@ def is_startup_log(text: str) -> bool:
 
 
 def read_startup_log(path: Path) -> LoggedCacheSize:
-    """Of the last start that got as far as its cache."""
-    said: dict[str, str] = {}
-    sizes: list[float] = []
-    extended: list[float] = []
-    last, has_restarted = None, False
+    """Read a vLLM log, and describe the last server start in it that got as far as sizing its KV cache."""
+    latest: dict[str, str] = {}
+    available_gib: list[float] = []
+    extended_gib: list[float] = []
+    last_start = None
+    has_restarted = False
     lmcache = ""
     with open_text(path, errors="replace") as file:
         for line in bounded_lines(file, path):
-            said |= (
-                new := {name: found[1] for name, pattern in _LINES.items() if (found := pattern.search(line))}
-            )
-            sizes = [] if "version" in new else [*sizes, float(new["gib"])] if "gib" in new else sizes
-            if "version" in new:
+            matches = {name: found[1] for name, pattern in _LINES.items() if (found := pattern.search(line))}
+            latest |= matches
+            if "version" in matches:
+                available_gib = []
                 has_restarted = True
-            if "tokens" in new:
-                last = dict(said), min(sizes, default=None)
-                extended, has_restarted = [] if has_restarted else extended, False
-            if "extended" in new and not has_restarted:
-                extended.append(float(new["extended"]))
-            lmcache = new.get("lmcache", lmcache)  # it starts after the cache has its size
-    if not last:
+            elif "gib" in matches:
+                available_gib.append(float(matches["gib"]))
+            if "tokens" in matches:
+                last_start = dict(latest), min(available_gib, default=None)
+                if has_restarted:
+                    extended_gib = []
+                has_restarted = False
+            if "extended" in matches and not has_restarted:
+                extended_gib.append(float(matches["extended"]))
+            # LMCache starts after the KV cache has been sized, so its line is not part of `last_start`.
+            lmcache = matches.get("lmcache", lmcache)
+    if not last_start:
         raise InputError(
-            f"{path}: it has no line with 'KV cache size: N tokens'. Give vLLM's log from its start, "
-            "at the level INFO."
+            f"{path}: the log has no line with 'KV cache size: N tokens'. Give vLLM's log from the server's "
+            "start, at the INFO level."
         )
-    said, gib = last
-    arguments = flags_in_arguments(said.get("arguments", ""), path)
-    flags, unread = arguments or flags_in_engine_config(said.get("config", ""), path)
+    logged, gib = last_start
+    arguments = flags_in_arguments(logged.get("arguments", ""), path)
+    flags, unread = arguments or flags_in_engine_config(logged.get("config", ""), path)
     return LoggedCacheSize(
-        tokens=int(said["tokens"].replace(",", "")),
-        gib=min(extended, default=gib),
-        is_extended=bool(extended),
-        max_model_len=int(said["length"]) if "length" in said else None,
-        version=said.get("version"),
+        tokens=int(logged["tokens"].replace(",", "")),
+        gib=min(extended_gib, default=gib),
+        is_extended=bool(extended_gib),
+        max_model_len=int(logged["length"]) if "length" in logged else None,
+        version=logged.get("version"),
         flags=flags,
         unread_flags=unread,
         has_all_flags=arguments is not None,

@@ -1,4 +1,4 @@
-"""The pods that Kubernetes objects stand for: how many there are, and which Service leads to them."""
+"""The pods that Kubernetes objects create: how many there are, and how Services route requests to them."""
 
 import re
 from collections.abc import Iterator
@@ -14,23 +14,25 @@ Pod Deployment StatefulSet ReplicaSet ReplicationController DaemonSet Job CronJo
 LeaderWorkerSet Service InferenceService
 """
 _UNCOUNTED = unknown(COMPUTED)
-_AUTOSCALED = "The autoscaler keeps the number of replicas as it is. --replicas N gives another."
+_AUTOSCALED = (
+    "The autoscaler is assumed not to change the number of replicas. Give --replicas N to test another."
+)
 ROLES = ("prefill", "decode")
 
 
 @dataclass(frozen=True)
 class PodSet:
-    """The pods of one template, or a single Pod."""
+    """A `PodSet` is the pods that are created from one pod template, or a single Pod."""
 
     name: str
-    """That of their workload, such as a Deployment."""
+    """The name of the workload that owns the pods, such as a Deployment."""
     origin: str
     namespace: str
     spec: Document
     metadata: Document
     count: str
     assumed: tuple[str, ...]
-    doubt: str | None
+    refusal_reason: str | None
 
     @property
     def labels(self) -> dict[str, str]:
@@ -38,58 +40,67 @@ class PodSet:
 
     @property
     def role(self) -> str | None:
+        """`prefill` or `decode`, if a label gives the pods a role in prefill/decode disaggregation."""
         named = (value for key, value in self.labels.items() if re.search(r"(role|type|component)$", key))
         return next((value for value in named if value in ROLES), None)
 
 
-def name_of(one: Document) -> str:
-    return text(mapping_at(one, "metadata").get("name"))
+def name_of(resource: Document) -> str:
+    return text(mapping_at(resource, "metadata").get("name"))
 
 
-def namespace_of(one: Document) -> str:
-    return text(mapping_at(one, "metadata").get("namespace"))
+def namespace_of(resource: Document) -> str:
+    return text(mapping_at(resource, "metadata").get("namespace"))
 
 
 def in_namespace(objects: list[Document], namespace: str) -> list[Document]:
-    """An object that states no namespace is applied to the same one as the others."""
-    return [one for one in objects if not namespace or namespace_of(one) in (namespace, "")]
+    """Return the objects in a namespace. An object that states no namespace counts as being in every one."""
+    return [resource for resource in objects if not namespace or namespace_of(resource) in (namespace, "")]
 
 
-def pods_in(objects: list[Document], scalers: list[Document]) -> Iterator[PodSet]:
-    """Where a list holds both an object and those that it owns, only the latter count."""
-    owners = {(namespace_of(one), name) for one in objects for name in _owners(one)}
-    for number, one in enumerate(objects):
-        kind, namespace = text(one.get("kind")), namespace_of(one)
-        if ((namespace, name_of(one)) in owners and kind != "Pod") or _has_ended(one):
+def find_pod_sets(objects: list[Document], scalers: list[Document]) -> Iterator[PodSet]:
+    """Yield the pods that Kubernetes objects create, apart from those that have ended.
+
+    If the list holds both an owner and the objects that it owns, only the owned objects count.
+    """
+    owners = {(namespace_of(resource), name) for resource in objects for name in _owners(resource)}
+    for number, resource in enumerate(objects):
+        kind = text(resource.get("kind"))
+        namespace = namespace_of(resource)
+        if ((namespace, name_of(resource)) in owners and kind != "Pod") or _has_ended(resource):
             continue
-        doubt = None
+        refusal_reason = None
         if kind not in _PLAIN_KINDS.split():
-            doubt = f"its pods are made by the operator of a {kind}, which may add flags to them."
-        for place, (template, spec, stated) in enumerate(_templates(one, one, None)):
-            count, assumed = _scaled(one, _count(one, template, stated), in_namespace(scalers, namespace))
-            name = [name_of(one), *_owners(one)][-1]
+            refusal_reason = f"the pods are created by the operator of a {kind}, which may add flags to them."
+        for index, (template, spec, stated_count) in enumerate(_pod_templates(resource, resource, None)):
+            count, assumed = _apply_autoscaler(
+                resource, _pod_count(resource, template, stated_count), in_namespace(scalers, namespace)
+            )
+            name = [name_of(resource), *_owners(resource)][-1]
             metadata = mapping_at(template, "metadata")
-            yield PodSet(name, f"{number}.{place}", namespace, spec, metadata, count, assumed, doubt)
+            yield PodSet(name, f"{number}.{index}", namespace, spec, metadata, count, assumed, refusal_reason)
 
 
-def _owners(one: Document) -> list[str]:
-    """Return the name of an object's owner, and after a ReplicaSet's that of its Deployment."""
-    metadata = mapping_at(one, "metadata")
+def _owners(resource: Document) -> list[str]:
+    """Return the name of an object's owner, followed by the Deployment's name if that is a ReplicaSet."""
+    metadata = mapping_at(resource, "metadata")
     names = [text(owner.get("name")) for owner in mappings_at(metadata, "ownerReferences")][:1]
     ending = f"-{text(mapping_at(metadata, 'labels').get('pod-template-hash'))}"
     return [*names, *(name.removesuffix(ending) for name in names)]
 
 
-def _has_ended(one: Document) -> bool:
-    is_over = mapping_at(one, "status").get("phase") in ("Succeeded", "Failed")
-    return is_over or bool(mapping_at(one, "metadata").get("deletionTimestamp"))
+def _has_ended(resource: Document) -> bool:
+    is_over = mapping_at(resource, "status").get("phase") in ("Succeeded", "Failed")
+    return is_over or bool(mapping_at(resource, "metadata").get("deletionTimestamp"))
 
 
-def _templates(value: object, parent: Document, count: object) -> Iterator[tuple[Document, Document, object]]:
+def _pod_templates(
+    value: object, parent: Document, count: object
+) -> Iterator[tuple[Document, Document, object]]:
     """Yield each pod's template and spec, with the nearest count of replicas above it."""
     if isinstance(value, list):
         for item in value:
-            yield from _templates(item, parent, count)
+            yield from _pod_templates(item, parent, count)
     elif isinstance(value, dict):
         count = next(
             (value[key] for key in ("replicas", "minReplicas", "parallelism") if key in value), count
@@ -98,10 +109,11 @@ def _templates(value: object, parent: Document, count: object) -> Iterator[tuple
             yield parent, value, count
             return
         for item in value.values():
-            yield from _templates(item, value, count)
+            yield from _pod_templates(item, value, count)
 
 
-def _count(workload: Document, template: Document, stated: object) -> str:
+def _pod_count(workload: Document, template: Document, stated: object) -> str:
+    """Return the number of pods that a workload creates from one template, as text that may be unknown."""
     group = mapping_at(workload, "spec", "leaderWorkerTemplate")
     count = text(1 if stated is None else stated)
     if workload.get("kind") == "DaemonSet":
@@ -117,31 +129,34 @@ def _count(workload: Document, template: Document, stated: object) -> str:
     )
 
 
-def is_scaler(one: Document) -> bool:
-    return bool(mapping_at(one, "spec", "scaleTargetRef"))
+def is_scaler(resource: Document) -> bool:
+    """Return whether a Kubernetes object is an autoscaler, such as a HorizontalPodAutoscaler."""
+    return bool(mapping_at(resource, "spec", "scaleTargetRef"))
 
 
-def _scaled(workload: Document, count: str, scalers: list[Document]) -> tuple[str, tuple[str, ...]]:
-    """An autoscaler moves the count into its range."""
-    for spec in (mapping_at(one, "spec") for one in scalers):
+def _apply_autoscaler(workload: Document, count: str, scalers: list[Document]) -> tuple[str, tuple[str, ...]]:
+    """Return a workload's pod count, clamped to its autoscaler's range, and what was assumed about it."""
+    for spec in (mapping_at(scaler, "spec") for scaler in scalers):
         target = mapping_at(spec, "scaleTargetRef")
         if target.get("name") != name_of(workload) or target.get("kind") not in (None, workload.get("kind")):
             continue
-        least = text(spec.get("minReplicas") or spec.get("minReplicaCount") or 1)
-        most = text(spec.get("maxReplicas") or spec.get("maxReplicaCount") or 10**8)
-        if not re.fullmatch(r"(\d{1,9} ){3}", f"{count} {least} {most} "):
+        minimum = text(spec.get("minReplicas") or spec.get("minReplicaCount") or 1)
+        maximum = text(spec.get("maxReplicas") or spec.get("maxReplicaCount") or 10**8)
+        if not re.fullmatch(r"(\d{1,9} ){3}", f"{count} {minimum} {maximum} "):
             return _UNCOUNTED, ()
-        return str(min(max(int(count), int(least)), int(most))), (_AUTOSCALED,)
+        return str(min(max(int(count), int(minimum)), int(maximum))), (_AUTOSCALED,)
     return count, ()
 
 
 def routing_to(pods: PodSet, objects: list[Document]) -> str | None:
     """Return how the Services and InferencePools that select these pods spread requests over them."""
     found = set()
-    for one in in_namespace(objects, pods.namespace):
-        spec = mapping_at(one, "spec")
+    for resource in in_namespace(objects, pods.namespace):
+        spec = mapping_at(resource, "spec")
         selector = mapping_at(spec, "selector", "matchLabels") or mapping_at(spec, "selector")
         if selector and {key: text(value) for key, value in selector.items()}.items() <= pods.labels.items():
-            is_sticky = spec.get("sessionAffinity") == "ClientIP"
-            found.add("llm_d" if one.get("kind") == "InferencePool" else "session" if is_sticky else None)
+            if resource.get("kind") == "InferencePool":
+                found.add("llm_d")
+            elif spec.get("sessionAffinity") == "ClientIP":
+                found.add("session")
     return next((word for word in ("llm_d", "session") if word in found), None)
