@@ -10,7 +10,7 @@ from kvconform.deployments.connectors import CONNECTOR_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
-from kvconform.deployments.lmcache_server import NO_SERVER
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings
 from kvconform.deployments.utilization import UTILIZATION_FLAG
 from kvconform.flags.masking import flag_hashes, short_hash
 from kvconform.flags.parsing import Flag
@@ -32,12 +32,20 @@ def stated_in(described: DescribedDeployment) -> dict[str, str]:
         _PREFILL_REPLICAS: described.prefill_replicas,
         _ROUTING: described.router or described.routing,
         _GPU: described.hardware or described.unknown_gpu,
-        _LMCACHE_SERVER: None if described.lmcache == NO_SERVER else described.lmcache,
+        _LMCACHE_SERVER: None if described.lmcache == NO_SERVER else _text_to_hash(described.lmcache),
         **{name: value for name, value in described.env if not may_be_secret(name)},
     }
     return flag_hashes(described.flags) | {
         name: short_hash(str(value)) for name, value in others.items() if value
     }
+
+
+def _text_to_hash(server: LmcacheServerSettings) -> str:
+    """Return an LMCache server's settings in the fixed form whose hash run records store.
+
+    The class's repr would change with any renaming, and equal settings would then differ between two records.
+    """
+    return f"LmcacheServer(gib={server.gib!r}, options={server.options!r}, uncovered={server.uncovered!r})"
 
 
 def overridden_by(case: Document, arguments: Iterable[Flag]) -> set[str]:
