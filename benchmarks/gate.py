@@ -36,7 +36,7 @@ def cold_start(scratch: Path, port: int) -> float:
     command = [str(runtime.python.with_name("vllm")), "serve", str(model), "--enforce-eager"]
     start, client = time.perf_counter(), HttpClient(f"http://{LOOPBACK}:{port}", 600)
     server = SupervisedProcess(
-        "vLLM", command + setup.owned_arguments(deployment, port), environment, scratch / "log"
+        "vLLM", command + setup.controlled_arguments(deployment, port), environment, scratch / "log"
     )
     server.wait_ready(lambda: client.is_up("/health"), 600)
     seconds = time.perf_counter() - start

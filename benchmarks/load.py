@@ -43,7 +43,7 @@ def took(suite: Suite, servers: ServerManager, scratch: Path, name: str, kv: lis
     """In CPU-seconds of both processes, from the engine's start being over to the record."""
     case, found = next(case for case in suite.cases if case.id == name), []
     prepared = suite.prepared(case, scratch)
-    with servers.clocked(case) as target:
+    with servers.start_simulator(case) as target:
         for number, follows_kv in enumerate(kv):
             start, evidence = time.process_time(), SimulatedEvidence(prepared, target)
             evidence.observe(1, follows_kv)

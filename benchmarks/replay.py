@@ -12,7 +12,7 @@ from aiohttp import web
 from kvconform import generate_prompts
 from kvconform.clients.http import HttpClient
 from kvconform.engines.vllm.streams import OutgoingRequest, replay
-from kvconform.measuring.latency import latency_figures
+from kvconform.measuring.latency import latency_metrics
 from kvconform.traces.trace import Request, build_trace
 
 RATE, SECONDS, PROMPT_TOKENS, OUTPUT_TOKENS, TOKEN_S = 50, 20, 10_000, 128, 0.01
@@ -52,7 +52,7 @@ def main() -> None:
     bodies = [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS} for prompt in generate_prompts(trace, "qwen30")]
     client = HttpClient(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)
     requests = [OutgoingRequest(body, {}) for body in bodies]
-    figures = latency_figures(replay(client, requests, due, len(due)), 1, True)
+    figures = latency_metrics(replay(client, requests, due, len(due)), 1, True)
     drift = np.array(client.json("/arrivals", list[float])) - due
     stub.terminate()
     print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures.late_ms}")

@@ -8,7 +8,7 @@ from measure import KVCONFORM
 from tabulate import tabulate
 
 from kvconform.records.compare import compare
-from kvconform.records.cost import shift_text
+from kvconform.records.cost import metric_change_text
 from kvconform.records.policy import Policy
 from kvconform.records.storage import load_record
 
@@ -35,7 +35,7 @@ def gate_row(scratch: Path, mib: int) -> tuple[str, ...]:
     comparison = compare(old, new, [], Policy())
     (cost,) = comparison.costs.values()
     seeds = f"{min(cost.prefill.by_seed):+.0f}% to {max(cost.prefill.by_seed):+.0f}%"
-    return f"{1 - mib / CACHE_MIB:.1%}", seeds, shift_text(cost.prefill), comparison.verdict
+    return f"{1 - mib / CACHE_MIB:.1%}", seeds, metric_change_text(cost.prefill), comparison.verdict
 
 
 if __name__ == "__main__":

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """A file, flag or argument is wrong. The message names the place and the cause."""
 
 
+class EmptySelection(InputError):
+    """A run had no check to run, usually because -k or -m selected none."""
+
+
 class WriteError(InputError):
     """An output file cannot be written, so any earlier version of that file is left as it was."""
 

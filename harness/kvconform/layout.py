@@ -33,7 +33,7 @@ class TierLayout(StoredStruct, frozen=True, omit_defaults=True):
     mode: str | None = None
 
 
-def tier_name(kind: str) -> str:
+def connector_name(kind: str) -> str:
     """Return the name that messages use for a kind of KV connector."""
     return _CONNECTOR_NAMES.get(kind, f"the {kind} tier")
 
@@ -65,17 +65,17 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
     """A clause for each setting that affects hits but that the fields above do not describe."""
 
     @property
-    def has_states(self) -> bool:
+    def has_mamba_state(self) -> bool:
         return any(group.kind == MAMBA for group in self.groups)
 
     @property
-    def is_plain(self) -> bool:
+    def is_plain_attention(self) -> bool:
         """Return whether there is a single full-attention group, and nothing else affects hits."""
         kinds = [group.kind for group in self.groups]
         return kinds == [FULL_ATTENTION] and not (self.speculation or self.unknowns)
 
     @property
-    def largest_unit(self) -> int:
+    def largest_cache_unit(self) -> int:
         """Return the largest block or chunk size, which is a prefix length that every cache can keep."""
         return max([self.block_size, *(tier.chunk_size for tier in self.tiers)])
 
@@ -100,6 +100,6 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
         return sum((group.bytes_per_block or 0) // group.block_size for group in attention)
 
 
-def full_attention(block_size: int) -> tuple[KvCacheGroup, ...]:
+def full_attention_groups(block_size: int) -> tuple[KvCacheGroup, ...]:
     """Return the KV cache groups of a model that has only full attention."""
     return (KvCacheGroup(FULL_ATTENTION, block_size),)

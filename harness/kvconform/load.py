@@ -5,9 +5,9 @@ from typing import Literal, get_args
 from msgspec import to_builtins
 
 from kvconform.support.documents import Document, StoredStruct
-from kvconform.weightless.protocol import Hostile, Routing
+from kvconform.weightless.protocol import FaultKind, Routing
 
-ALL_FAULTS: tuple[Hostile, ...] = get_args(Hostile)
+ALL_FAULTS: tuple[FaultKind, ...] = get_args(FaultKind)
 """Every kind of fault that fault injection supports."""
 
 
@@ -37,7 +37,7 @@ class Load(StoredStruct, frozen=True):
     prefill_replicas: int = 0
     """The size of the prefill pool in prefill/decode disaggregation. If it is above 0, `replicas` only
     decode."""
-    hostile: tuple[Hostile, ...] = ()
+    hostile: tuple[FaultKind, ...] = ()
     """The faults to inject."""
     routing: Routing | None = None
     speed: StatedStepTimes = StatedStepTimes()

@@ -11,18 +11,20 @@ from kvconform.support import limits
 TEST_COMMAND = (sys.executable, "-P", "-m", "kvconform.plugin")
 PYTEST_SWITCH = "kvconform-checks.txt"
 """The file whose presence in a folder of cases turns the pytest plugin on."""
-OPTIONS_FILE = "--kvconform-options"
+OPTIONS_FILE_FLAG = "--kvconform-options"
+NO_CHECKS_STATUS = 5
+"""pytest's exit status for a run with no tests. Only a run that was given OPTIONS_FILE_FLAG exits with it."""
 """An internal flag that names a file with the `Options` that `gate` or `simulate` has already parsed."""
 
 
-def number_from_zero(text: str) -> float:
+def non_negative_number(text: str) -> float:
     if not 0 <= float(text) <= limits.SECONDS:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to {limits.SECONDS:,}, not {text}")
     return float(text)
 
 
 def _positive_number(text: str) -> float:
-    if not number_from_zero(text):
+    if not non_negative_number(text):
         raise argparse.ArgumentTypeError("must be greater than 0")
     return float(text)
 
@@ -111,7 +113,7 @@ OPTIONS = {
     "--shrink-budget": _value_option(
         "SECONDS",
         "How long each process may spend shrinking failures to minimal cases. Default: 180.",
-        type=number_from_zero,
+        type=non_negative_number,
     ),
     "--artifacts": _value_option(
         "DIR", "The folder for the minimal cases that reproduce failures. Default: artifacts."

@@ -30,12 +30,12 @@ VLLM_RULES = (
 # These are the two ways in which KV events can report the removal of a block that is cached twice.
 ONCE_FOR_EACH_COPY = "a block's removal is announced for each of its copies"
 ONCE_FOR_ALL_COPIES = "a block's removal is announced once for all its copies"
-MODELS_BUILD_WITHOUT_A_GPU = "0.12.0"
+GPU_FREE_MODELS_SINCE = "0.12.0"
 """The first vLLM release whose model classes can be built without a GPU. Earlier ones need a stand-in
 model."""
-MESSAGES_TAKE_A_SALT = "0.27.0"
+MESSAGES_API_SALT_SINCE = "0.27.0"
 """The first vLLM release whose /v1/messages endpoint honours `cache_salt`."""
-GATED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0", "0.36.0")
+TESTED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0", "0.36.0")
 """The vLLM releases that kvconform has been tested with, oldest first."""
 
 
@@ -68,14 +68,14 @@ class OffloadRules:
     releases: tuple[str, ...]
     """The release series on which the estimate was compared with live runs."""
     stores_output: bool
-    refreshes_the_head: bool
+    refreshes_local_hit: bool
     """If true, a fetch also marks as recently used the start of the prompt that the GPU's cache supplied."""
 
 
 OFFLOAD_RULES = (
-    OffloadRules(releases=("0.22",), stores_output=True, refreshes_the_head=True),
-    OffloadRules(releases=("0.23",), stores_output=False, refreshes_the_head=True),
-    OffloadRules(releases=("0.35", "0.36"), stores_output=False, refreshes_the_head=False),
+    OffloadRules(releases=("0.22",), stores_output=True, refreshes_local_hit=True),
+    OffloadRules(releases=("0.23",), stores_output=False, refreshes_local_hit=True),
+    OffloadRules(releases=("0.35", "0.36"), stores_output=False, refreshes_local_hit=False),
 )
 
 
@@ -97,7 +97,7 @@ LMCACHE_RULES = (
     LmcacheRules(since="0.5.6", lookup_skips_local=False, stores_output=False),
     LmcacheRules(since="0.5.7", lookup_skips_local=True, stores_output=False),
 )
-LMCACHE_DRIVES_WITHOUT_A_GPU = "0.5.0"
+GPU_FREE_LMCACHE_DRIVEN_SINCE = "0.5.0"
 """The first LMCache release whose `lmcache_driven` transfer mode, which GPUs use, runs without CUDA."""
 CHUNK_SIZE = 256
 """LMCache's default chunk size, in tokens."""
@@ -117,7 +117,7 @@ def parse_version(text: str) -> Version:
     try:
         return Version(text)
     except InvalidVersion:
-        raise InputError(f"{text!r} is not a release number, such as {GATED_VLLM[-1]}") from None
+        raise InputError(f"{text!r} is not a release number, such as {TESTED_VLLM[-1]}") from None
 
 
 def has_reached(version: str, since: str) -> bool:
@@ -149,21 +149,21 @@ def series_of(version: str) -> str:
     return f"{parsed.major}.{parsed.minor}"
 
 
-def is_newer_than_our_rules(vllm: str | None, lmcache: str | None = None) -> bool:
+def is_newer_than_known_rules(vllm: str | None, lmcache: str | None = None) -> bool:
     """Return whether either release is newer than those that kvconform has rules for.
 
     A development build of vLLM always counts as newer. The estimate for such a release only assumes that the
     last known rules still hold.
     """
     newer_vllm = vllm is not None and (
-        parse_version(vllm).is_devrelease or Version(series_of(vllm)) > Version(series_of(GATED_VLLM[-1]))
+        parse_version(vllm).is_devrelease or Version(series_of(vllm)) > Version(series_of(TESTED_VLLM[-1]))
     )
     return newer_vllm or (lmcache is not None and not has_reached(TESTED_LMCACHE[-1], _base_version(lmcache)))
 
 
 def removal_rule(version: str) -> str | None:
     """Return how a release's KV events report removals, or None if it is newer than the known rules."""
-    return None if is_newer_than_our_rules(version) else ONCE_FOR_EACH_COPY
+    return None if is_newer_than_known_rules(version) else ONCE_FOR_EACH_COPY
 
 
 def offload_rules(version: str) -> OffloadRules | None:
@@ -177,9 +177,9 @@ def lmcache_rules(version: str) -> LmcacheRules:
 def unknown_release_notes(vllm: str | None, lmcache: str | None = None) -> list[str]:
     """Return a warning for each of the releases that kvconform has not been tested with."""
     notes = []
-    if vllm and parse_version(vllm).public not in GATED_VLLM:
+    if vllm and parse_version(vllm).public not in TESTED_VLLM:
         notes.append(
-            f"vLLM {vllm} is not a release that kvconform was tested with ({', '.join(GATED_VLLM)}). "
+            f"vLLM {vllm} is not a release that kvconform was tested with ({', '.join(TESTED_VLLM)}). "
             f"Its hits are estimated with the nearest known rules: {vllm_rules(vllm).freeing_rule}."
         )
     if lmcache and parse_version(lmcache).public not in TESTED_LMCACHE:

@@ -124,11 +124,21 @@ def qwen():
 
 
 @pytest.fixture(scope="session")
-def mooncake(pytestconfig):
-    for folder in pytestconfig.option.trace_dir:
-        if (path := Path(folder, "conversation_trace.jsonl")).exists():
-            return path.absolute()
-    pytest.skip("the Mooncake conversation trace is not on this machine. Give --trace-dir with its folder.")
+def public_file(pytestconfig):
+    """A function that finds a file of public data in the --trace-dir folders, or skips the test."""
+
+    def find(name, owner):
+        for folder in pytestconfig.option.trace_dir:
+            if (path := Path(folder, name)).exists():
+                return path.absolute()
+        pytest.skip(f"{owner} {name} is not on this machine. Give --trace-dir with its folder.")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def mooncake(public_file):
+    return public_file("conversation_trace.jsonl", "Mooncake's")
 
 
 @pytest.fixture

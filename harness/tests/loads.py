@@ -4,8 +4,8 @@ import inspect
 
 from kvconform.checks import test_load
 from kvconform.errors import Unsupported
-from kvconform.measuring.invariants import BY_LOAD_CHECK
-from kvconform.measuring.violations import first_violation, problems_of
+from kvconform.measuring.invariants import INVARIANT_BY_LOAD_CHECK
+from kvconform.measuring.violations import find_problems, first_violation
 from samples import CHAT, write_case
 
 AGENTS = {"generator": "agent", "sessions": 8, "turns": 4, "prefix_tokens": 128, "turn_tokens": 150}
@@ -35,8 +35,8 @@ def violated(*observations):
     """Each invariant that these observations violate, by name and with its first message."""
     found = {}
     for observed in observations:
-        for invariant in BY_LOAD_CHECK.values():
-            problems, reason = problems_of(observed, invariant)
+        for invariant in INVARIANT_BY_LOAD_CHECK.values():
+            problems, reason = find_problems(observed, invariant)
             assert problems or not reason, reason
             found |= {invariant.__name__: problems[0]} if problems else {}
     return found

@@ -3,9 +3,9 @@
 import msgspec
 
 from kvconform.engines.replies import Reply, TimedReply
-from kvconform.measuring.latency import latency_figures
+from kvconform.measuring.latency import latency_metrics
 from kvconform.records.storage import record_in
-from kvconform.records.verdict import judged
+from kvconform.records.verdict import with_verdict
 
 VERSIONS = dict.fromkeys(("kvconform", "python", "transformers", "tokenizers"), "1")
 CASE = ("cases", "m-trace-c")
@@ -20,7 +20,7 @@ def latency(seconds, weightless=True):
     timings = [
         TimedReply(at, at, at + took, at + took, at + took, Reply(9, 1, 0)) for at, took in enumerate(seconds)
     ]
-    return msgspec.to_builtins(latency_figures(timings, 1, weightless))
+    return msgspec.to_builtins(latency_metrics(timings, 1, weightless))
 
 
 def check(name, case, outcome="passed", live=True):
@@ -71,7 +71,7 @@ def run_record(*names):
 
 
 def typed(document):
-    return judged(record_in(document, "record.json"))
+    return with_verdict(record_in(document, "record.json"))
 
 
 def record_of(cases):

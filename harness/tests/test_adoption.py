@@ -41,7 +41,7 @@ def test_init_takes_the_model_and_the_flags_of_a_serve_config(cli, tmp_path, mon
     deployment = load_cases([tmp_path / "cases/own.yaml"])[0].deployment
     assert (deployment.profile.name, deployment.max_model_len) == ("smollm2", 600)
     assert "--seed" in [flag.name for flag in deployment.flags]
-    assert 1200 <= deployment.tier.num_tokens <= 2**30 // deployment.profile.kv_bytes_per_token
+    assert 1200 <= deployment.connector.num_tokens <= 2**30 // deployment.profile.kv_bytes_per_token
     assert "absent.yaml" in cli("init", "more", "--config", "absent.yaml").err
 
 

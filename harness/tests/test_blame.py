@@ -9,11 +9,16 @@ import pytest
 from kvconform.errors import HarnessFailure, ReleaseFailure, UnknownFlag
 from kvconform.flags.parsing import parse_flags
 from kvconform.processes.failures import FailureNotes
-from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
+from kvconform.releases import TESTED_VLLM, is_newer_than_known_rules
+from kvconform.weightless import failures
 from records import check, hits, run_record, typed
 
 CASE = "m-trace-c"
 SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
+
+
+def test_the_modules_that_call_vllm_exist():
+    assert [path for path in failures._CALLERS_OF_VLLM if not path.exists()] == []
 
 
 @pytest.mark.parametrize(
@@ -42,7 +47,7 @@ SERVED = {"flags": [], "notes": [], "settings": {}, "rules": "1"}
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
         (
             "kvconform_weightless/x.py",
-            "raise failures.TheirFault('recomputes')",
+            "raise failures.SilentEngineFault('recomputes')",
             ReleaseFailure,
             "recomputes",
         ),
@@ -60,11 +65,11 @@ def test_a_failed_start_is_blamed_by_where_it_was_raised(tmp_path, file, code, k
     script = f"""
 from argparse import ArgumentParser
 from kvconform.weightless import failures, hooks
-with failures.noting():
+with failures.recording_errors():
     exec(compile({code!r}, "/site/{file}", "exec"))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    found = FailureNotes("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).at_start("")
+    found = FailureNotes("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).startup_error("")
     assert (type(found), reason in str(found)) == (kind, True), found
 
 
@@ -193,8 +198,8 @@ def test_rules_that_are_only_supposed_do_not_block(verdict):
     status, headline = verdict(lambda _, new: end(new, "failed", "supposed rules"))
     assert (status, "its caching rules are not those that kvconform knows" in headline) == (0, True)
     assert verdict(lambda _, new: end(new, "failed", None))[0] == 1
-    releases = [(GATED_VLLM[-1],), ("0.30.0", "0.5.7"), ("0.99.0rc1",), ("0.30.0", "0.99")]
-    assert [is_newer_than_our_rules(*pair) for pair in releases] == [False, False, True, True]
+    releases = [(TESTED_VLLM[-1],), ("0.30.0", "0.5.7"), ("0.99.0rc1",), ("0.30.0", "0.99")]
+    assert [is_newer_than_known_rules(*pair) for pair in releases] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("outcome", ["failed", "xfailed"])

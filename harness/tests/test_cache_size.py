@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.capacity import GIB, depends_on_the_default
+from kvconform.deployments.capacity import GIB, depends_on_default_utilization
 from kvconform.deployments.deployment import MEMORY_FLAG
 from kvconform.deployments.files.startup_log import read_startup_log
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.deployments.utilization import default_utilization
-from kvconform.flags.parsing import last_of, size_in
+from kvconform.flags.parsing import last_flag, parse_size_flag
 from samples import CHAT, profile_with, write_case
 from sized_models import SIZES
 
@@ -34,11 +34,11 @@ def init(cli, tmp_path, monkeypatch):
 
 
 def served(case, vllm="0.36.0"):
-    return as_served(case.deployment, ExtraFlags(), vllm)
+    return resolve_deployment(case.deployment, ExtraFlags(), vllm)
 
 
 def gib(case, vllm="0.36.0"):
-    return size_in(last_of(served(case, vllm).flags, MEMORY_FLAG), 2**63) / GIB
+    return parse_size_flag(last_flag(served(case, vllm).flags, MEMORY_FLAG), 2**63) / GIB
 
 
 def cases_with(folder, model="qwen30", **engine):
@@ -146,7 +146,7 @@ def test_a_measured_size_moves_with_the_utilization(tmp_path, measured_at, flags
         tmp_path, args=flags, cache={"source": "log", "bytes": 17 * GIB, "tp": 1} | measured_at
     )
     assert gib(case, vllm) == pytest.approx(17 + gained * 79.18)
-    assert depends_on_the_default(served(case, vllm)) == asks
+    assert depends_on_default_utilization(served(case, vllm)) == asks
 
 
 @pytest.mark.parametrize("model", ["qwen30", "smollm2", "qwen3next", "gptoss", "deepseek3"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.step_times import default_speed
+from kvconform.deployments.step_times import default_step_times
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.measuring.load_metrics import keeps_growing
 from kvconform.measuring.recording import case_record
@@ -162,6 +162,6 @@ def test_what_makes_a_real_step_faster_makes_a_modelled_one_faster(tmp_path, eng
 
 def test_a_lone_request_reads_only_its_own_experts(tmp_path):
     (case,) = load_cases([write_load(tmp_path, {})])
-    speed = default_speed(case.deployment)
+    speed = default_step_times(case.deployment)
     # 3.3 billion weights of 2 bytes take 2 ms at an H100's 3.35 TB/s, and all 30 billion would take 18.
     assert 0.002 < step_cost(speed, [StepBatch([100])], 1)[0] < 0.006

@@ -5,9 +5,9 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from kvconform.cases.fault_injection import hostile_cases
+from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import case_record
@@ -31,7 +31,11 @@ def deployment_with(folder, config, **load):
 @pytest.mark.parametrize("config", [OFFLOAD | {"kv_load_failure_policy": "fail"}, several(OFFLOAD)])
 def test_a_config_is_kept_as_written(tmp_path, config):
     found = deployment_with(tmp_path, config)
-    assert (json.loads(found.tier.config), found.tier.gib, found.uncovered) == (config, 2, ())
+    assert (json.loads(found.connector.transfer_config), found.connector.gib, found.uncovered) == (
+        config,
+        2,
+        (),
+    )
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,7 @@ def test_a_config_is_kept_as_written(tmp_path, config):
 )
 def test_what_cannot_run_is_named_and_the_rest_still_runs(tmp_path, other, named):
     found = deployment_with(tmp_path, several(other, OFFLOAD))
-    assert (json.loads(found.tier.config), found.uncovered) == (several(OFFLOAD), (named,))
+    assert (json.loads(found.connector.transfer_config), found.uncovered) == (several(OFFLOAD), (named,))
 
 
 def test_nixl_runs_only_with_two_pools(tmp_path):
@@ -58,7 +62,11 @@ def test_nixl_runs_only_with_two_pools(tmp_path):
         deployment_with(tmp_path, {"kv_connector": "NixlConnector"}, **load)
         for load in ({}, {"prefill_replicas": 1})
     )
-    assert (alone.tier, "prefill_replicas" in alone.uncovered[0], split.tier.kind.key) == (None, True, "nixl")
+    assert (alone.connector, "prefill_replicas" in alone.uncovered[0], split.connector.kind.key) == (
+        None,
+        True,
+        "nixl",
+    )
 
 
 @pytest.mark.parametrize(("variable", "gib"), [("", 12), ("LMCACHE_MAX_LOCAL_CPU_SIZE=7", 7)])
@@ -71,7 +79,7 @@ def test_lmcaches_file_is_read_and_its_variables_win(tmp_path, variable, gib):
         "chunk_size: 512\nmax_local_cpu_size: 12\nremote_url: redis://u:s3cret@h"
     )
     found = load_cases([case])[0].deployment
-    assert (found.tier.gib, dict(found.env)["LMCACHE_CHUNK_SIZE"]) == (gib, "512")
+    assert (found.connector.gib, dict(found.env)["LMCACHE_CHUNK_SIZE"]) == (gib, "512")
     assert (found.uncovered, "s3cret" in repr(found)) == (("LMCache's remote tier",), False)
 
 
@@ -81,8 +89,8 @@ def test_no_address_in_the_flag_reaches_lmcache(tmp_path, wrapped, setting):
     extra = {f"lmcache.{setting}": "redis://u:s3cret@h", "lmcache.max_local_cpu_size": 9}
     config = wrapped({"kv_connector": "LMCacheConnectorV1", "kv_connector_extra_config": extra})
     found = deployment_with(tmp_path, config)
-    assert (found.tier.gib, "s3cret" in repr(found)) == (9, False)
-    assert as_served(found, ExtraFlags()).env == (("LMCACHE_MAX_LOCAL_CPU_SIZE", "9"),)
+    assert (found.connector.gib, "s3cret" in repr(found)) == (9, False)
+    assert resolve_deployment(found, ExtraFlags()).env == (("LMCACHE_MAX_LOCAL_CPU_SIZE", "9"),)
 
 
 def started_beside(folder, server_flags):
@@ -104,7 +112,7 @@ def started_beside(folder, server_flags):
 )
 def test_of_lmcaches_server_only_what_decides_hits_is_taken(tmp_path, flags, args, uncovered):
     found = started_beside(tmp_path, flags)
-    assert (found.tier.gib, found.tier.args, found.uncovered) == (20, args, uncovered)
+    assert (found.connector.gib, found.connector.args, found.uncovered) == (20, args, uncovered)
     assert "s3cret" not in repr(found)
 
 
@@ -129,15 +137,17 @@ def test_no_address_or_command_reaches_the_servers_connector(tmp_path):
     found = deployment_with(
         tmp_path, {"kv_connector": "LMCacheMPConnector", "kv_connector_extra_config": extra}
     )
-    assert json.loads(found.tier.config)["kv_connector_extra_config"] == {"lmcache.mp.lazy_offload": True}
+    assert json.loads(found.connector.transfer_config)["kv_connector_extra_config"] == {
+        "lmcache.mp.lazy_offload": True
+    }
 
 
 @pytest.mark.parametrize("model", ["gptoss", "qwen3next", "deepseek3"])
 def test_lmcaches_server_goes_with_any_model_and_ranks(tmp_path, model):
     args = ["-dp", 2, "--speculative-config", {"method": "ngram", "num_speculative_tokens": 2}]
     (case,) = load_cases([write_load(tmp_path, {}, model=model, tp=4, lmcache={}, engine={"args": args})])
-    served = as_served(case.deployment, ExtraFlags())
-    assert (served.tier.kind.key, served.uncovered) == ("lmcache", ())
+    served = resolve_deployment(case.deployment, ExtraFlags())
+    assert (served.connector.kind.key, served.uncovered) == ("lmcache", ())
 
 
 def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
@@ -148,7 +158,10 @@ def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
         "d": {},
     }
     cases = load_cases([write_load(tmp_path, {}, name, **keys) for name, keys in tiers.items()])
-    assert [case.id for case in hostile_cases(cases)] == ["qwen30-trace-a-hostile", "qwen30-trace-c-hostile"]
+    assert [case.id for case in fault_injection_cases(cases)] == [
+        "qwen30-trace-a-hostile",
+        "qwen30-trace-c-hostile",
+    ]
 
 
 @pytest.mark.parametrize(

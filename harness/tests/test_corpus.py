@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from kvconform.cases.loading import load_cases
 from kvconform.gating import replay as replaying
-from kvconform.gating.corpus import CASE_FOLDERS, Regression, judged, load_corpus
+from kvconform.gating.corpus import CASE_FOLDERS, Regression, evaluate_regression, load_corpus
 from kvconform.records.deviations import load_deviations
 from kvconform.records.record import CheckRecord, Hits, RunRecord
 from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
@@ -39,9 +39,11 @@ def test_the_known_deviations_cover_the_bad_release_and_not_the_good_one(one):
     named = [
         entry
         for entry in load_deviations(FIXTURES / "known-deviations.yaml")
-        if entry.names(one.check, one.case)
+        if entry.matches(one.check, one.case)
     ]
-    listed = [any(entry.releases.include(side.vllm, side.lmcache) for entry in named) for side in one.engines]
+    listed = [
+        any(entry.releases.includes(side.vllm, side.lmcache) for entry in named) for side in one.engines
+    ]
     assert listed == [True, False][: len(listed)]
 
 
@@ -65,14 +67,14 @@ def with_check(outcome, message="the symptom"):
     ],
 )
 def test_a_check_counts_only_if_it_fails_on_the_bad_release_alone(bad, good, result):
-    assert judged(BY_A_CHECK, bad, good)[0] == result
+    assert evaluate_regression(BY_A_CHECK, bad, good)[0] == result
 
 
 def test_a_verdict_counts_only_if_the_case_blocks():
     case = RECORD.cases[CASE]
     cold = replace(RECORD, cases={CASE: replace(case, hits=Hits(None, [0] * len(case.hits.observed)))})
     unmeasured = replace(RECORD, cases={CASE: replace(case, hits=None)})
-    results = [judged(BY_THE_GATE, bad, RECORD)[0] for bad in (cold, RECORD, unmeasured)]
+    results = [evaluate_regression(BY_THE_GATE, bad, RECORD)[0] for bad in (cold, RECORD, unmeasured)]
     assert results == ["caught", "missed", "inconclusive"]
 
 

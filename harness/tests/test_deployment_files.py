@@ -11,8 +11,13 @@ import pytest
 
 from kvconform import InputError
 from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
-from kvconform.deployments.files.reading import DeploymentFile, defaults_taken, read_deployment, values_needed
-from kvconform.deployments.files.shell import commands_in
+from kvconform.deployments.files.reading import (
+    DeploymentFile,
+    needed_values,
+    read_deployment,
+    variables_assumed_unset,
+)
+from kvconform.deployments.files.shell import find_commands
 from kvconform.deployments.files.unknowns import ExternalVariables
 from kvconform.flags.reserved import is_ignored
 from kvconform.support import limits
@@ -114,7 +119,7 @@ def test_words_expand_as_in_bash(tmp_path):
     printed = subprocess.check_output(
         ["bash", "-c", 'show() { printf "%s|" "$@"; echo; }\n' + script], text=True
     )
-    found = commands_in(script, DeclaredProcess("", (), {}, VisibleFiles(tmp_path)), ExternalVariables({}))
+    found = find_commands(script, DeclaredProcess("", (), {}, VisibleFiles(tmp_path)), ExternalVariables({}))
     ours = ["".join(f"{word}|" for word in one.words[1:]) for one in found]
     assert dict(zip(lines, ours, strict=True)) == dict(zip(lines, printed.splitlines(), strict=True))
 
@@ -276,8 +281,8 @@ def test_a_file_that_cannot_be_read_gets_its_cause(read, name, text, cause):
 
 def test_only_the_defaults_and_the_values_that_matter_are_told_and_kept():
     reading = DeploymentFile(DEPLOYMENTS / "compose.yaml")
-    assert defaults_taken(reading) == ["LENGTH"]
-    assert values_needed(
+    assert variables_assumed_unset(reading) == ["LENGTH"]
+    assert needed_values(
         DeploymentFile(reading.path, given={"LENGTH": "8k", "PORT": "1", "HF_TOKEN": "x"})
     ) == {"LENGTH": "8k"}
 

@@ -6,8 +6,8 @@ import pytest
 
 from kvconform import InputError
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.flags.masking import masked_flag
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.flags.masking import mask_flag
 from kvconform.flags.parsing import Flag
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.profiles import load_profile
@@ -22,7 +22,7 @@ def served(tmp_path):
         path = write_case(tmp_path, "c", CHAT, engine=engine)
         path.with_name("prod.yaml").write_bytes(config.encode())
         (case,) = load_cases([path.parent if "config" in engine else path])
-        stated = as_served(case.deployment, ExtraFlags.parse(extra, path.parent))
+        stated = resolve_deployment(case.deployment, ExtraFlags.parse(extra, path.parent))
         return sorted(word for flag in stated.flags for word in flag.words), [
             *case.deployment.notes,
             *stated.notes,
@@ -129,7 +129,7 @@ def test_a_teams_flag_asks_for_the_same_as_the_cases_key(tmp_path, args, keys):
 def test_a_refusal_offers_a_running_server_only_where_the_case_can_run_on_one(tmp_path, keys, is_offered):
     deployment = loaded(tmp_path, "--pipeline-parallel-size 2", **keys).deployment
     with pytest.raises(InputError, match="Leave the flag out") as refusal:
-        as_served(deployment, ExtraFlags())
+        resolve_deployment(deployment, ExtraFlags())
     assert ("--vllm-url" in str(refusal.value)) == is_offered
 
 
@@ -143,7 +143,7 @@ def test_a_cases_keys_win_over_its_flags(tmp_path):
 
 def test_ranks_are_left_to_the_balancer_unless_pinned(tmp_path):
     cases = loaded(tmp_path), loaded(tmp_path, "-dp 2"), loaded(tmp_path, "-dp 2", routing="pinned")
-    assert [case.is_balanced for case in cases] == [False, True, False]
+    assert [case.uses_dp_balancer for case in cases] == [False, True, False]
 
 
 @pytest.mark.parametrize(
@@ -192,10 +192,10 @@ def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_su
     ids=["plain", "secret", "path", "json"],
 )
 def test_a_stored_flag_holds_no_secret_or_path(name, value, stored):
-    assert masked_flag(Flag(name, (value,))).values == (stored,)
+    assert mask_flag(Flag(name, (value,))).values == (stored,)
 
 
 def test_a_length_for_all_servers_leaves_the_probes_their_own(tmp_path):
     extra = ExtraFlags.parse(["--max-model-len=32768", "--seed=1"], tmp_path)
-    stated = as_served(probe_deployment(load_profile("qwen30")), extra)
+    stated = resolve_deployment(probe_deployment(load_profile("qwen30")), extra)
     assert (stated.max_model_len, stated.flags[-1].name) == (1024, "--seed")

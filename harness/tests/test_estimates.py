@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvconform import InputError, estimate, load_trace
-from kvconform.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention_groups
 from kvconform.measuring.invariants import cached_prefixes_hit, no_hit_exceeds_what_was_computed
 from kvconform.measuring.observation import Observation
-from kvconform.measuring.violations import problems_of
+from kvconform.measuring.violations import find_problems
 from kvconform.releases import unknown_release_notes, vllm_rules
 from kvconform.traces.trace import Request, build_trace
 from kvconform.weightless.protocol import EngineTotals, RequestResult
@@ -92,7 +92,7 @@ def test_ideal_hit_is_the_longest_earlier_prefix_in_whole_blocks(workload, block
 @given(workloads(most=8), st.integers(1, 4), st.data())
 def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     size, requests = workload
-    layout = Layout(groups=full_attention(block), block_size=block, num_blocks=None)
+    layout = Layout(groups=full_attention_groups(block), block_size=block, num_blocks=None)
     prompts, trace = symbolic_prompts(*workload), build_trace(requests, size)
     pool = BlockPool(block, max(map(len, prompts)) // block + data.draw(st.integers(2, 30)), True)
     hits = {at: pool.serve(prompts[at], 1) for at in [0, *data.draw(st.permutations(range(1, len(prompts))))]}
@@ -108,9 +108,9 @@ def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
         requests=results,
         engines=[EngineTotals(may_evict_from_s=0)],
         per_request=[],
-        sent=trace,
+        sent_trace=trace,
     )
-    assert problems_of(observed, no_hit_exceeds_what_was_computed, cached_prefixes_hit) == ([], None)
+    assert find_problems(observed, no_hit_exceeds_what_was_computed, cached_prefixes_hit) == ([], None)
 
 
 def test_mooncake_figures(mooncake):

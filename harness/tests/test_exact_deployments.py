@@ -222,7 +222,7 @@ def test_a_logs_objects_give_its_tier(init, tmp_path):
     )
     (tmp_path / "vllm.log").write_text(log_with(arguments) + lmcache)
     assert init("--startup-log=vllm.log")["not_covered"] == ["LMCache's remote tier"]
-    assert load_cases([tmp_path / "cases/own-load.yaml"])[0].deployment.tier.gib == 40
+    assert load_cases([tmp_path / "cases/own-load.yaml"])[0].deployment.connector.gib == 40
     assert "pl4nted5ecret" not in (tmp_path / "cases/own-load.yaml").read_text()
 
 

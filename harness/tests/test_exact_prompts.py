@@ -199,7 +199,7 @@ def test_a_dataset_that_is_not_exact_is_not_written(cli, tmp_path, monkeypatch, 
 
 def test_a_sample_spans_the_trace_within_its_budget():
     trace = trace_of(512, *[(5000, [])] * 1000)
-    sample = writing.sample_of(trace)
+    sample = writing.sample_request_indices(trace)
     assert (sample[0], sample[-1], len(sample)) == (0, 999, 20)
     assert max(np.diff(sample)) < 130
 

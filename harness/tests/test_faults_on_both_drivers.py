@@ -45,7 +45,7 @@ def served(tmp_path, tokenizer, source, fault, has_tier):
         suite = Suite(Options(cases=(str(path),), vllm_url=url, **pair), tmp_path)
         target = connect(suite.choice, suite.cases[0].profile, 30, log=fake.log)
         fake.faults, fake.has_hit = {fault}, False
-        return ServedEvidence(suite.prepared(suite.cases[0], tmp_path), target).in_turn()
+        return ServedEvidence(suite.prepared(suite.cases[0], tmp_path), target).sequential_pass()
 
 
 def simulated(tmp_path, _, source, fault, has_tier):

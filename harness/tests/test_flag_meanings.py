@@ -10,10 +10,10 @@ import pytest
 
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.engines.vllm.setup import stated_arguments
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.engines.vllm.setup import deployment_arguments
 from kvconform.flags import reserved, vocabulary
-from kvconform.flags.masking import masked_variables
+from kvconform.flags.masking import mask_variables
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from kvconform.processes.runtime import Runtime
@@ -31,7 +31,7 @@ def served(tmp_path):
         (case,) = load_cases(
             [write_case(tmp_path, "c", CHAT, engine={"args": args, "env": dict(env)}, **keys)]
         )
-        return as_served(case.deployment, ExtraFlags.parse([], Path()))
+        return resolve_deployment(case.deployment, ExtraFlags.parse([], Path()))
 
     return load
 
@@ -58,7 +58,7 @@ def test_a_flag_is_read_as_vllms_parser_reads_it(written, meant):
 
 def test_a_release_gets_each_flag_as_it_was_written_and_is_asked_about_short_ones(served, tmp_path):
     found = served("--kv-cache-memory 6G -ep --reasoning-parser qwen3")
-    assert sorted(stated_arguments(found, tmp_path)) == [
+    assert sorted(deployment_arguments(found, tmp_path)) == [
         "--kv-cache-memory=6G",
         "--reasoning-parser=qwen3",
         "-ep",
@@ -68,19 +68,17 @@ def test_a_release_gets_each_flag_as_it_was_written_and_is_asked_about_short_one
 
 def test_no_spelling_of_a_flag_of_ours_reaches_a_server(served):
     spellings = [
-        *reserved.ALWAYS_OURS,
-        *(one for one, name in KNOWN["aliases"].items() if name in reserved.ALWAYS_OURS),
+        *reserved.ALWAYS_RESERVED,
+        *(one for one, name in KNOWN["aliases"].items() if name in reserved.ALWAYS_RESERVED),
     ]
-    line = " ".join(
-        one + " x" * (vocabulary.most_values(vocabulary.full_name(one)) != 0) for one in spellings
-    )
+    line = " ".join(one + " x" * (vocabulary.max_values(vocabulary.full_name(one)) != 0) for one in spellings)
     assert {"-dpa", "-dpb", "-dpp", "--grpc-port", "--model-share-config"} <= set(spellings)
     assert served(line).flags == ()
 
 
 def test_every_known_flag_that_names_an_address_is_ours():
     endings = ("-address", "-addr", "-port", "-host", "-endpoint", "-url", "-ip")
-    assert {name for name in KNOWN["others"] if name.endswith(endings)} <= reserved.ALWAYS_OURS.keys()
+    assert {name for name in KNOWN["others"] if name.endswith(endings)} <= reserved.ALWAYS_RESERVED.keys()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_a_server_of_ours_may_call_only_loopback(event, is_refused):
 def test_zeromq_may_take_only_loopback(address, is_refused):
     reached = []
     with pytest.raises(PermissionError) if is_refused else nullcontext():
-        confinement._guarded(lambda _, one: reached.append(one), "listen")(None, address)
+        confinement._guard_zmq_method(lambda _, one: reached.append(one), "listen")(None, address)
     assert reached == [address] * (not is_refused)
 
 
@@ -172,7 +170,7 @@ def test_a_variable_is_stated_or_named_as_inherited_and_never_a_secret(served, m
         "LD_PRELOAD": "x",
     }
     found = served(env=own)
-    assert masked_variables(found.env) == {
+    assert mask_variables(found.env) == {
         "LMCACHE_CHUNK_SIZE": "128",
         "VLLM_BATCH_INVARIANT": "1",
         "VLLM_MLA_DISABLE": "1",

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvconform.connectors.base import KINDS
+from kvconform.connectors.base import CONNECTOR_KINDS
 from kvconform.estimates.estimate import estimate_layout
 from kvconform.estimates.lmcache import lmcache_layout
-from kvconform.estimates.lower_bounds import own_floor, shortfalls, tier_floor
+from kvconform.estimates.lower_bounds import describe_shortfalls, local_lower_bound, tier_lower_bound
 from kvconform.layout import Layout, TierLayout
 from kvconform.traces.generators import churn
 from kvconform.weightless.protocol import Speculation
@@ -20,8 +20,10 @@ from test_stepped_estimates import FULL, MAMBA, RECORDINGS, layout_of, trace_nam
 def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repeats_lost():
     for recording in RECORDINGS:
         trace, layout = trace_named(recording["trace"]), msgspec.convert(recording["layout"], Layout)
-        assert not list(shortfalls("", trace, recording["cached_tokens"], layout)), recording["name"]
-        assert list(shortfalls("", trace, own_floor(trace, layout) // 2, layout)), recording["name"]
+        assert not list(describe_shortfalls("", trace, recording["cached_tokens"], layout)), recording["name"]
+        assert list(describe_shortfalls("", trace, local_lower_bound(trace, layout) // 2, layout)), recording[
+            "name"
+        ]
 
 
 @settings(max_examples=40)
@@ -32,28 +34,28 @@ def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcac
         lmcache_layout("0.5.7", 64, 3 * blocks) if is_lmcache else TierLayout("offload", vllm, 64, 3 * blocks)
     )
     layout = layout_of(FULL, num_blocks=blocks, tiers=(tier,))
-    expected = estimate_layout(trace, layout, vllm, KINDS[tier.kind].rules)
-    assert (own_floor(trace, layout) <= expected.local).all()
-    assert not list(shortfalls("", trace, expected.per_request, layout))
+    expected = estimate_layout(trace, layout, vllm, CONNECTOR_KINDS[tier.kind].rules)
+    assert (local_lower_bound(trace, layout) <= expected.local).all()
+    assert not list(describe_shortfalls("", trace, expected.per_request, layout))
 
 
 def test_mamba_owes_a_whole_prompt_at_once_and_a_shared_start_the_third_time():
     trace = trace_of(64, *[(257, [1, 2, end, end, end]) for end in (3, 4, 5, 5)])
     drafting = Speculation("mtp", 2, 1, has_draft_layers=True)
-    assert own_floor(trace, layout_of(FULL)).tolist() == [0, 128, 128, 256]
-    assert own_floor(trace, layout_of(FULL, MAMBA)).tolist() == [0, 0, 128, 256]
-    assert own_floor(trace, layout_of(FULL, MAMBA, speculation=drafting)).tolist() == [0, 0, 64, 192]
+    assert local_lower_bound(trace, layout_of(FULL)).tolist() == [0, 128, 128, 256]
+    assert local_lower_bound(trace, layout_of(FULL, MAMBA)).tolist() == [0, 0, 128, 256]
+    assert local_lower_bound(trace, layout_of(FULL, MAMBA, speculation=drafting)).tolist() == [0, 0, 64, 192]
 
 
 @pytest.mark.parametrize(("num_blocks", "owed"), [(9, 0), (10, 128)])
 def test_a_repeat_is_owed_only_if_all_since_then_fits(num_blocks, owed):
     trace = trace_of(64, *[(129, [name] * 3) for name in (1, 2, 1)])
-    assert own_floor(trace, layout_of(FULL, num_blocks=num_blocks)).tolist() == [0, 0, owed]
+    assert local_lower_bound(trace, layout_of(FULL, num_blocks=num_blocks)).tolist() == [0, 0, owed]
 
 
 def test_a_dead_tier_does_not_hide_behind_a_working_cache():
     trace = churn(seed=1, requests=60, documents=8, blocks=8, block_size=64)
     layout = layout_of(FULL, num_blocks=16, tiers=(TierLayout("offload", "0.36.0", 64, 1000),))
     alone = np.array(estimate_layout(trace, layout, "0.36.0").local)
-    assert (tier_floor(trace, layout) > alone).any()
-    assert ["second tier" in told for told in shortfalls("", trace, alone, layout)] == [True]
+    assert (tier_lower_bound(trace, layout) > alone).any()
+    assert ["second tier" in told for told in describe_shortfalls("", trace, alone, layout)] == [True]

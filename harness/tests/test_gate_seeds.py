@@ -30,7 +30,7 @@ def gate(cli, tmp_path, monkeypatch):
     settings = {}
 
     @contextmanager
-    def clocked(servers, case, flags=()):
+    def start_simulator(servers, case, flags=()):
         toy = settings if servers._suite.choice.vllm == "2" else {}
         yield toy_target(servers._as_served(case.deployment, flags), case.load, **toy)
 
@@ -39,7 +39,7 @@ def gate(cli, tmp_path, monkeypatch):
             return side.record
         suite, cases = runner.suite(side), {}
         for case in suite.cases:
-            with clocked(ServerManager(suite, tmp_path), case) as target:
+            with start_simulator(ServerManager(suite, tmp_path), case) as target:
                 evidence = SimulatedEvidence(suite.prepared(case, tmp_path), target)
                 evidence.observe(suite.repeats_of(case))
             cases[case.id] = case_record(evidence)
@@ -56,7 +56,7 @@ def gate(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
         SideRunner, "records", lambda runner, *sides: [record(runner, side) for side in sides]
     )
-    monkeypatch.setattr(ServerManager, "clocked", clocked)
+    monkeypatch.setattr(ServerManager, "start_simulator", start_simulator)
     write_load(tmp_path, {"users": 8}, engine={"num_blocks": 9000})
     return run
 

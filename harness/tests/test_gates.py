@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from fake_engine import FakeEngine, serving
 from kvconform.errors import EngineError
-from kvconform.gating.bisect import narrowed
-from kvconform.gating.fixes import best_of, trials
+from kvconform.gating.bisect import find_first_bad
+from kvconform.gating.fixes import best_of, helpful_reruns
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.sides import EngineSide, parse_side
 from kvconform.installation import environments
 from kvconform.measuring import suite
-from kvconform.options import OPTIONS, OPTIONS_FILE, Options, options_from
+from kvconform.options import OPTIONS, OPTIONS_FILE_FLAG, Options, options_from
 from kvconform.records.causes import ChangedSetting, Rerun, changed_settings
 from kvconform.records.compare import compare
 from kvconform.records.cost import TokenCounts, sequential_cost
@@ -214,7 +214,7 @@ def test_every_option_reaches_a_side_as_it_was_parsed(tmp_path):
     (word,) = (
         one
         for one in SideRunner(given, [], tmp_path)._command(EngineSide("1"), tmp_path)
-        if OPTIONS_FILE in one
+        if OPTIONS_FILE_FLAG in one
     )
     received = options_from(read_json(Path(word.partition("=")[2])))
     assert replace(received, vllm=None, artifacts="artifacts", run_record=None) == given
@@ -230,7 +230,7 @@ def test_outside_a_terminal_progress_comes_in_plain_lines(gate_fakes, monkeypatc
 def test_an_old_value_that_is_refused_gives_way_to_turning_it_off():
     interval = ChangedSetting("--interval", "576", "0", True)
     refused = replace(interval, is_old_refused=True)
-    assert [(one.undone.words, one.may_be_turned_off) for one in (interval, refused)] == [
+    assert [(one.old_flag.words, one.may_be_turned_off) for one in (interval, refused)] == [
         (["--interval=576"], True),
         (["--interval=None"], False),
     ]
@@ -248,7 +248,7 @@ def settings_to_undo(release, old, new, flags=()):
         }
         record["versions"]["vllm"] = release
     found = changed_settings(compare(*map(typed, records), [], Policy()), "m-trace-c")
-    return [(one.undone.words, one.is_default) for one in found]
+    return [(one.old_flag.words, one.is_default) for one in found]
 
 
 def test_the_settings_to_undo_come_from_the_records_alone():
@@ -286,7 +286,7 @@ def search(names, hit_with, known=()):
         return None if hit is None else Rerun(undone, cost, cost.percent)
 
     groups = [tuple(one for one in settings if one.option in group) for group in known]
-    best = best_of(list(trials(settings, groups, 60, rerun)))
+    best = best_of(list(helpful_reruns(settings, groups, 60, rerun)))
     return best and "".join(one.option for one in best.settings), len(reruns)
 
 
@@ -307,7 +307,7 @@ def test_a_partial_remedy_none_at_all_and_one_that_helped_another_case():
 @given(st.integers(2, 30), st.data())
 def test_narrowing_brackets_the_first_bad_place_as_tightly_as_can_be_known(count, data):
     first_bad, unknown = data.draw(st.integers(1, count - 1)), data.draw(st.sets(st.integers(1, count)))
-    good, bad = narrowed(count, lambda place: None if place in unknown else place >= first_bad)
+    good, bad = find_first_bad(count, lambda place: None if place in unknown else place >= first_bad)
     assert good < first_bad <= bad
     assert set(range(good + 1, bad)) <= unknown
 
@@ -317,7 +317,7 @@ def test_bisect_passes_over_a_broken_release_and_removes_only_what_it_installed(
     cli, monkeypatch, package, ends
 ):
     def name(release):
-        return environments.name_of(*(("0.32", release) if package == "lmcache" else (release,)))
+        return environments.environment_name(*(("0.32", release) if package == "lmcache" else (release,)))
 
     installed, most = {name("1")}, SimpleNamespace(at_once=0)
 
@@ -334,7 +334,9 @@ def test_bisect_passes_over_a_broken_release_and_removes_only_what_it_installed(
 
     monkeypatch.setattr(SideRunner, "records", records)
     monkeypatch.setattr(environments, "releases_between", lambda *_: list("2345678"))
-    monkeypatch.setattr(environments, "is_installed", lambda *pair: environments.name_of(*pair) in installed)
+    monkeypatch.setattr(
+        environments, "is_installed", lambda *pair: environments.environment_name(*pair) in installed
+    )
     monkeypatch.setattr(environments, "free_gb", lambda: 25 - 7 * len(installed))
     monkeypatch.setattr(environments, "remove", installed.discard)
     result = cli("bisect", *ends)

@@ -14,9 +14,9 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.files.startup_log import read_startup_log
-from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.flags.parsing import last_of
-from kvconform.onboarding.time_window import ServingModel, stretch_of
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.flags.parsing import last_flag
+from kvconform.onboarding.time_window import ServingModel, choose_time_window
 from kvconform.traces.trace import Request, build_trace
 from samples import TRICKY, write_rows
 
@@ -50,11 +50,11 @@ def init(cli, tmp_path, monkeypatch):
 
 
 def served(case, *flags):
-    return as_served(case.deployment, ExtraFlags.parse(flags, Path()))
+    return resolve_deployment(case.deployment, ExtraFlags.parse(flags, Path()))
 
 
 def memory(case, *flags):
-    return int(last_of(served(case, *flags).flags, "--kv-cache-memory-bytes").values[0])
+    return int(last_flag(served(case, *flags).flags, "--kv-cache-memory-bytes").values[0])
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_the_public_h100s_log_gives_its_capacity(init, pytestconfig):
     if not logs:
         pytest.skip("the H100's startup.log is not on this machine. Give --trace-dir with its folder.")
     printed, (case,) = init("--startup-log", logs[0], "--model=qwen30")
-    on_its_release = as_served(case.deployment, ExtraFlags(), "0.23.0")
+    on_its_release = resolve_deployment(case.deployment, ExtraFlags(), "0.23.0")
     assert (on_its_release.cache_tokens, "another model" in printed) == (38_272, True)
 
 
@@ -250,7 +250,7 @@ def test_a_log_without_times_gets_users(init, tmp_path):
 def test_the_stretch_is_the_busiest_and_its_warmup_fills_the_cache():
     gaps = [10] * 400 + [0.1] * 200 + [10] * 400
     trace = build_trace([Request(time, 900, 100) for time in np.cumsum(gaps)], 16)
-    stretch = stretch_of(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=1)
+    stretch = choose_time_window(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=1)
     assert (399 <= stretch.skip < stretch.skip + stretch.requests <= 601, stretch.warmup) == (True, 20)
 
 

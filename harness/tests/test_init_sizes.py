@@ -6,7 +6,7 @@ import pytest
 
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
-from kvconform.flags.parsing import last_of, parse_flags
+from kvconform.flags.parsing import last_flag, parse_flags
 from kvconform.models.profiles import load_profile
 from samples import TRICKY, write_rows
 
@@ -31,14 +31,14 @@ def init(cli, tmp_path, monkeypatch):
 )
 def test_a_gpu_holds_its_share_of_the_heads_and_never_less_than_one(model, gpus, token_bytes):
     profile = load_profile(model)
-    assert Deployment(profile, flags=parse_flags(f"-tp {gpus}", None)).bytes_per_token_on_a_gpu == token_bytes
-    assert Deployment(profile, tp=gpus).bytes_per_token_on_a_gpu == token_bytes
+    assert Deployment(profile, flags=parse_flags(f"-tp {gpus}", None)).bytes_per_token_per_gpu == token_bytes
+    assert Deployment(profile, tp=gpus).bytes_per_token_per_gpu == token_bytes
 
 
 def test_the_memory_that_is_written_is_one_gpus(init):
     told, case = init(DEPLOYMENTS / "tp4.yaml", DEPLOYMENTS / "rotation.jsonl", "--cache-tokens", 4096)
     assert "Its cache holds 4,096 tokens" in told
-    assert last_of(case.deployment.flags, "--kv-cache-memory-bytes").values == (str(4096 * 24_576),)
+    assert last_flag(case.deployment.flags, "--kv-cache-memory-bytes").values == (str(4096 * 24_576),)
 
 
 @pytest.mark.parametrize("place", ["prod", "."], ids=["beside the config", "where it is run"])

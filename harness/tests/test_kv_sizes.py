@@ -40,7 +40,7 @@ def test_init_sizes_its_caches_for_an_fp8_config(cli, tmp_path):
         assert cli("init", tmp_path / dtype, "--model", "smollm2", "--config", config, *trace).status == 0
         deployment = load_cases([tmp_path / dtype / "own.yaml"])[0].deployment
         (memory,) = (flag for flag in deployment.flags if flag.name == "--kv-cache-memory-bytes")
-        return int(memory.values[0]), deployment.tier.num_tokens
+        return int(memory.values[0]), deployment.connector.num_tokens
 
     memory, tier_tokens = sizes("auto")
     assert sizes("fp8") == (memory // 2, pytest.approx(2 * tier_tokens, abs=2))

@@ -7,7 +7,7 @@ import pytest
 
 from fake_engine import BLOCK
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.layout import Layout
 from kvconform.models.describe import describe_config
 from kvconform.models.hardware import HARDWARE
@@ -68,7 +68,7 @@ def test_the_schema_names_every_gpu():
 )
 def test_a_cases_tp_reaches_the_server_or_gets_a_note(tmp_path, more, words, note):
     (case,) = load_cases([write_case(tmp_path, "c", CHAT, **more)])
-    stated = as_served(case.deployment, ExtraFlags())
+    stated = resolve_deployment(case.deployment, ExtraFlags())
     assert [word for flag in stated.flags for word in flag.words] == words
     assert [note in line for line in stated.notes] == [True] * bool(note)
 

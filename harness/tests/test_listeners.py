@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvconform.errors import EngineError
-from kvconform.processes.listeners import refuse_open_ports
+from kvconform.processes.listeners import require_loopback_only
 
 LISTENER = (
     "import socket, sys; held = socket.create_server(('127.0.0.1', 0)); print(flush=True); sys.stdin.read()"
@@ -36,9 +36,9 @@ def test_only_loopback_is_let_through(server, tmp_path, monkeypatch, address, is
         ]
 
     monkeypatch.setattr(psutil.Process, "net_connections", readdressed)
-    refuse_open_ports("another server", tmp_path / "elsewhere")
+    require_loopback_only("another server", tmp_path / "elsewhere")
     if is_refused:
         with pytest.raises(EngineError, match="the server listens beyond loopback"):
-            refuse_open_ports("the server", tmp_path)
+            require_loopback_only("the server", tmp_path)
     else:
-        refuse_open_ports("the server", tmp_path)
+        require_loopback_only("the server", tmp_path)

@@ -11,7 +11,7 @@ from scipy import stats
 
 from kvconform.measuring.recording import case_record
 from kvconform.records.compare import compare
-from kvconform.records.metric_changes import shift_between
+from kvconform.records.metric_changes import metric_change_between
 from kvconform.records.policy import Policy
 from kvconform.records.storage import record_text
 from loads import write_load
@@ -134,7 +134,7 @@ def test_a_load_is_never_compared_with_a_sequential_run(cli, tmp_path, measured)
 def test_with_many_seeds_the_interval_is_students():
     new = [100 + (seed * 7) % 11 for seed in range(30)]
     expected = stats.ttest_rel(new, [100] * 30).confidence_interval(0.95)
-    assert shift_between([100] * 30, new).interval() == pytest.approx(tuple(expected), abs=1e-3)
+    assert metric_change_between([100] * 30, new).interval() == pytest.approx(tuple(expected), abs=1e-3)
 
 
 @st.composite

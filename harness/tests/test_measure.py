@@ -44,7 +44,9 @@ def test_nothing_is_sent_until_it_is_asked_for_and_nothing_twice(measured):
     evidence, fake = measured()
     assert (evidence.expected().hit_tokens > 0, case_record(evidence).hits, fake.calls) == (True, None, {})
     assert (
-        evidence.observed().per_request == evidence.in_turn().per_request == evidence.expected().per_request
+        evidence.observed().per_request
+        == evidence.sequential_pass().per_request
+        == evidence.expected().per_request
     )
     assert case_record(evidence).hits.observed == evidence.expected().per_request
     assert (fake.calls[COMPLETIONS], evidence.failure) == (len(evidence.prepared.trace), None)
@@ -54,9 +56,9 @@ def test_nothing_is_sent_until_it_is_asked_for_and_nothing_twice(measured):
     ("spec", "faults", "part", "reason"),
     [
         (CHAT | {"dp": 2}, [], "expected", NoEstimate),
-        (CHAT | {"concurrency": 2}, [], "crowd", BeyondLimit),
-        (CHAT, [], "published", Unsupported),
-        (CHAT, ["dies"], "in_turn", EngineError),
+        (CHAT | {"concurrency": 2}, [], "concurrent_pass", BeyondLimit),
+        (CHAT, [], "event_pass", Unsupported),
+        (CHAT, ["dies"], "sequential_pass", EngineError),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -89,7 +91,7 @@ def test_a_server_that_is_not_what_the_case_asks_for_is_refused(measured):
 def test_a_spent_budget_ends_a_pass_and_a_shrinking(measured, tmp_path):
     evidence, fake = measured(pace=Deadline.after(0).pace)
     with pytest.raises(OutOfTime):
-        evidence.in_turn()
+        evidence.sequential_pass()
     assert fake.calls[COMPLETIONS] == 0
     evidence, _ = measured(CHURN, ["old freeing rule"])
     assert Shrinker(0, None, tmp_path).shrink(evidence) == "--shrink-budget is spent"

@@ -6,7 +6,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.reports.comparison import comparison_report
-from kvconform.reports.names import braced
+from kvconform.reports.names import join_with_braces
 from kvconform.reports.text import terminal_lines
 from records import CASE, HITS, OUTCOME, geometry, hits, run_record, typed
 from samples import CHAT, TRICKY, write_case
@@ -145,7 +145,10 @@ def test_the_same_change_in_a_matrix_appears_once():
 
 
 def test_names_with_nothing_in_common_are_listed():
-    assert [braced(["a-one", "a-other"]), braced(["ab", "cd"])] == ["a-{one,other}", "ab, cd"]
+    assert [join_with_braces(["a-one", "a-other"]), join_with_braces(["ab", "cd"])] == [
+        "a-{one,other}",
+        "ab, cd",
+    ]
 
 
 def test_a_case_that_is_named_policy_is_still_a_case(tmp_path):

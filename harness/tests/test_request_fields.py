@@ -10,7 +10,7 @@ from PIL import Image
 from kvconform import InputError, estimate
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
-from kvconform.cases.request_bodies import directions_in, live_requests
+from kvconform.cases.request_bodies import live_requests, send_options_in
 from kvconform.cases.workload import load_workload
 from kvconform.support.directories import BUILT_IN_CASES
 from samples import write_case, write_rows
@@ -191,5 +191,5 @@ def test_an_address_gets_its_tokens_from_the_usage_or_a_flag_and_is_never_sent(l
     rows = [{"request": row, "response": {"usage": {"prompt_tokens": 99}}}, {"request": row}]
     keys = {"model": "qwen25vl", "api": "chat", "chat_template": str(IMAGES), "never_shared": ["images"]}
     case, workload = case_of(rows, **keys)
-    sent = live_requests(case, workload, [one.as_a_completion for one in workload.texts])
-    assert [(directions_in(body).api, len(body["prompt"])) for body in sent] == [("completions", 99)] * 2
+    sent = live_requests(case, workload, [one.completion_body for one in workload.texts])
+    assert [(send_options_in(body).api, len(body["prompt"])) for body in sent] == [("completions", 99)] * 2

@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 
 from fake_engine import FakeEngine, serving
 from kvconform.cases.loading import load_cases
-from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.engines.vllm.setup import stated_arguments
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.engines.vllm.setup import deployment_arguments
 from kvconform.measuring.recording import case_record
 from kvconform.records.storage import record_text
 from kvconform.support.waiting import wait_until
@@ -39,9 +39,9 @@ def served_from(folder, config, env=()):
     (case,) = load_cases(
         [write_case(folder, "c", CHAT, engine={"config": "../serve.yaml", "env": dict(env)})]
     )
-    served = as_served(case.deployment, ExtraFlags())
-    tier = served.tier.config if served.tier else ""
-    return f"{stated_arguments(served, folder)} {tier} {served.env}", served
+    served = resolve_deployment(case.deployment, ExtraFlags())
+    tier = served.connector.transfer_config if served.connector else ""
+    return f"{deployment_arguments(served, folder)} {tier} {served.env}", served
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_numbers_choices_and_template_inputs_are_passed_on(tmp_path):
 
 
 def test_a_word_for_an_unknown_flag_is_left_to_the_releases_own_choices(tmp_path):
-    assert served_from(tmp_path, {"new-eviction": "arc"})[1].unvouched == ("--new-eviction",)
+    assert served_from(tmp_path, {"new-eviction": "arc"})[1].flags_needing_choices == ("--new-eviction",)
 
 
 @pytest.mark.parametrize("name", ["../private/env", "ABSOLUTE", "link", ".git/config", "beside.env"])

@@ -26,9 +26,9 @@ from kvconform.engines.replies import Reply, TimedReply
 from kvconform.engines.vllm.connect import connect
 from kvconform.errors import EngineError, Unsupported
 from kvconform.installation import environments
-from kvconform.layout import SLIDING_WINDOW, Layout, full_attention
+from kvconform.layout import SLIDING_WINDOW, Layout, full_attention_groups
 from kvconform.measuring.background_passes import BackgroundPasses
-from kvconform.measuring.latency import LatencyReplay, latency_figures
+from kvconform.measuring.latency import LatencyReplay, latency_metrics
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
 from kvconform.processes.forks import WarmParent
@@ -198,7 +198,7 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
     [("0.5.0", None, True), ("0.5.0", "engine_driven", False), ("0.4.7", None, False)],
 )
 def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, mode, copies_windows):
-    plain = Layout(groups=full_attention(16), block_size=16, num_blocks=None)
+    plain = Layout(groups=full_attention_groups(16), block_size=16, num_blocks=None)
     windows = msgspec.structs.replace(
         plain, groups=(*plain.groups, KvCacheGroup(SLIDING_WINDOW, 16, window=128))
     )
@@ -292,7 +292,7 @@ def test_urls_as_people_write_them():
 @pytest.mark.parametrize(("late", "fell_behind"), [(0.001, False), (0.1, True)])
 def test_latency_figures_and_a_late_client_fails_any_budget(late, fell_behind):
     timings = [TimedReply(at - late, at, at + 0.1, at + 0.5, at + 1, Reply(9, 5, 0)) for at in (1, 2)]
-    figures = latency_figures(timings, 1, False)
+    figures = latency_metrics(timings, 1, False)
     assert [figures.percentiles(name).p99 for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
     assert (figures.requests_per_s, figures.output_tokens_per_s) == (1, 5)
     case = SimpleNamespace(id="c", latency=SimpleNamespace(budgets={"e2e_ms": {"p99": 9999}}))

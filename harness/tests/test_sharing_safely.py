@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from kvconform.cases.loading import load_cases
-from kvconform.cases.shrunk_files import ShrunkCase, write_case
-from kvconform.flags.masking import MASK, masked_flag, masked_settings, quoted
+from kvconform.cases.shrunk_files import ShrunkCase, write_shrunk_case
+from kvconform.flags.masking import MASK, mask_flag, mask_server_message, mask_settings
 from kvconform.flags.parsing import Flag, parse_flags
-from kvconform.gating.command import gate_command, shareable
+from kvconform.gating.command import gate_command, mask_private_values
 from kvconform.reports.model import Confirmation, Report
 from samples import CHAT, profile_with, trace_of
 from samples import write_case as write_own_case
@@ -33,7 +33,7 @@ def write_smallest(tmp_path):
     def write(*arguments, model="qwen30"):
         (case,) = load_cases([write_own_case(tmp_path, "c", CHAT, model=model, engine={"args": arguments})])
         shrunk = ShrunkCase(trace_of(16, (20, [1, 2])), case.deployment)
-        return write_case(tmp_path / "out", shrunk, case, "It differs.", None)
+        return write_shrunk_case(tmp_path / "out", shrunk, case, "It differs.", None)
 
     return write
 
@@ -41,8 +41,8 @@ def write_smallest(tmp_path):
 @pytest.mark.parametrize(("name", "value", "private"), PRIVATE)
 def test_free_text_is_in_no_record_case_or_quotation(write_smallest, name, value, private):
     flag = Flag(name, (value,))
-    assert private not in " ".join(masked_flag(flag).words)
-    assert private not in quoted(f"ValueError: cannot use {value} here", [flag])
+    assert private not in " ".join(mask_flag(flag).words)
+    assert private not in mask_server_message(f"ValueError: cannot use {value} here", [flag])
     smallest = write_smallest(f"{name}={value}", "--max-num-seqs=8").read_text()
     assert (private in smallest, "--max-num-seqs=8" in smallest, flag.setting in smallest) == (
         False,
@@ -57,15 +57,15 @@ def test_figures_and_vllms_own_words_are_kept():
         '--max-num-batched-tokens 2048 -sc \'{"method":"mtp","num_speculative_tokens":2}\'',
         None,
     )
-    assert tuple(map(masked_flag, flags)) == flags
+    assert tuple(map(mask_flag, flags)) == flags
     settings = {"cache.new_mode": "lazy", "cache.new_name": "ours", "cache.block_size": 16, "cache.on": True}
-    assert masked_settings(settings, {"lazy"}) == settings | {"cache.new_name": MASK}
+    assert mask_settings(settings, {"lazy"}) == settings | {"cache.new_name": MASK}
 
 
 def test_a_quotation_has_no_place_or_prompt_and_is_short():
     words = "at /srv/models/x or http://db.example/a, 10.0.0.7:80, on [11, 12, 13, 14, 15]\nmore"
-    assert quoted(words, ()) == f"at {MASK} or {MASK}, {MASK}, on {MASK}"
-    assert len(quoted("word " * 10_000, ())) < 310
+    assert mask_server_message(words, ()) == f"at {MASK} or {MASK}, {MASK}, on {MASK}"
+    assert len(mask_server_message("word " * 10_000, ())) < 310
 
 
 def test_a_smallest_case_is_replaced_until_it_is_edited(write_smallest):
@@ -88,6 +88,6 @@ def test_the_stored_command_lacks_what_only_the_terminal_may_show():
     words += ["--vllm-arg=--hf-token", "--vllm-arg=s3cret", f"--new-arg=--x={json.dumps({'url': 's3cret'})}"]
     words += ["--old-arg=--token s3cret", "--new-arg=--block-size=16"]
     report = Report("", False, [], findings=[Confirmation(gate_command(words, {}))])
-    (stored,) = map(str, shareable(report, ["staging:8000"]).findings)
+    (stored,) = map(str, mask_private_values(report, ["staging:8000"]).findings)
     assert [part for part in ("s3cret", "staging", "/home") if part in stored] == []
     assert {"a or b", "--policy=cases/p.yaml", "--new-arg=--block-size=16"} <= set(shlex.split(stored))

@@ -10,8 +10,8 @@ import pytest
 from kvconform import InputError
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.sides import EngineSide, parse_side
-from kvconform.installation.environments import name_of
-from kvconform.releases import is_newer_than_our_rules
+from kvconform.installation.environments import environment_name
+from kvconform.releases import is_newer_than_known_rules
 from records import run_record, typed
 from samples import CHAT, TRICKY, write_case
 
@@ -96,7 +96,7 @@ def test_a_git_ref_is_numbered_by_its_tag_and_its_rules_are_only_supposed(checko
     url = f"git+{checkout.as_uri()}"
     released, proposed = parse_side(f"{url}@v0.35.0", None), parse_side(f"{url}@refs/pull/7/head", None)
     assert [side.vllm.partition("+")[0] for side in (released, proposed)] == ["0.35.0", "0.35.1.dev1"]
-    assert [is_newer_than_our_rules(side.vllm) for side in (released, proposed)] == [False, True]
+    assert [is_newer_than_known_rules(side.vllm) for side in (released, proposed)] == [False, True]
     assert [parse_side(text, None) for text in (url, "fork", "fork@refs/pull/7/head")] == [
         released,
         released,
@@ -110,8 +110,8 @@ def test_two_wheels_of_one_version_get_two_environments():
     names = set()
     for content in ("one", "two"):
         (wheel := Path("vllm-0.36.0-py3-none-any.whl")).write_text(content)
-        names.add(name_of("0.36.0", None, parse_side(wheel.name, None).wheel))
-    assert len(names - {name_of("0.36.0")}) == 2
+        names.add(environment_name("0.36.0", None, parse_side(wheel.name, None).wheel))
+    assert len(names - {environment_name("0.36.0")}) == 2
 
 
 @pytest.fixture

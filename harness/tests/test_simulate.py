@@ -5,8 +5,8 @@ import json
 import pytest
 
 from kvconform.cases.loading import load_cases
-from kvconform.cases.variations import parse_axes, with_variations
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.cases.variations import parse_varied_settings, with_variations
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.gating.runs import SideRunner
 from kvconform.measuring.recording import case_record
 from loads import AGENTS, LOAD_CHECKS, write_load
@@ -111,10 +111,10 @@ def test_a_varied_flag_may_be_json_or_a_switch_and_no_id_holds_a_private_value(s
 
 def test_a_varied_flag_wins_over_the_cases_own_keys(tmp_path):
     cases = load_cases([write_load(tmp_path, {}, tp=4, engine={"num_blocks": 70})])
-    axes = parse_axes(["--kv-cache-memory-bytes=8G", "-tp=2", "-dp=3"])
+    axes = parse_varied_settings(["--kv-cache-memory-bytes=8G", "-tp=2", "-dp=3"])
     (case,) = with_variations(cases, axes, tmp_path)
-    served = as_served(case.deployment, ExtraFlags())
-    assert (served.num_blocks, served.gpus, served.dp, case.is_balanced) == (None, 2, 3, True)
+    served = resolve_deployment(case.deployment, ExtraFlags())
+    assert (served.num_blocks, served.gpus, served.dp, case.uses_dp_balancer) == (None, 2, 3, True)
 
 
 def test_a_load_gets_its_own_checks_and_no_other_case_does(run_suite, tmp_path):

@@ -10,7 +10,7 @@ from kvconform import InputError
 from kvconform.connectors.in_engine import Offloading
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import estimate_layout, estimate_ranks
-from kvconform.layout import Layout, TierLayout, full_attention
+from kvconform.layout import Layout, TierLayout, full_attention_groups
 from kvconform.traces.trace import Request, build_trace
 from samples import RECORDED, trace_of
 
@@ -21,7 +21,7 @@ RUNS = [
 
 def layout_of(vllm, num_blocks, cpu_blocks, **more):
     tiers = (TierLayout("offload", vllm, 16, cpu_blocks),) if cpu_blocks else ()
-    return Layout(groups=full_attention(16), block_size=16, num_blocks=num_blocks, tiers=tiers, **more)
+    return Layout(groups=full_attention_groups(16), block_size=16, num_blocks=num_blocks, tiers=tiers, **more)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['vllm']}-{run['seed']}")

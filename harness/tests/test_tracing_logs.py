@@ -10,7 +10,7 @@ import pytest
 
 from kvconform import InputError, InputWarning, estimate
 from kvconform.support.yaml_files import read_yaml
-from kvconform.tokenization.sources import TraceSource, named_prompter
+from kvconform.tokenization.sources import TraceSource, encoder_for_tokenizer
 from kvconform.traces.readers.options import ReadOptions
 from samples import TRICKY, contents, write_rows
 from test_gateway_logs import CALLS, CLEAN, START, as_events, chat_events, trace_in, whole, with_parts
@@ -620,7 +620,7 @@ def test_init_keeps_the_model_that_the_deployment_serves(cli, tmp_path, flags, n
 
 def test_each_name_of_the_served_model_is_kept(tmp_path):
     options = ReadOptions()
-    prompter = named_prompter("qwen3chat", None, options, False)
+    prompter = encoder_for_tokenizer("qwen3chat", None, options, False)
     source = TraceSource([log_of_models(tmp_path, "abc")], options, prompter, ["a", "b"])
     own = len(CLEAN) - len(CLEAN) // 3
     with pytest.warns(InputWarning, match=f"keeps the {own} of {len(CLEAN)} requests that are for a or b"):

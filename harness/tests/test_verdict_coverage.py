@@ -11,10 +11,10 @@ from msgspec.structs import replace as changed
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.workload import load_workload
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import case_record
-from kvconform.onboarding.sample import ideal_rate
+from kvconform.onboarding.sample import ideal_hit_rate
 from kvconform.records.compare import compare
 from kvconform.records.policy import Policy
 from kvconform.reports.comparison import comparison_report
@@ -142,7 +142,7 @@ def test_a_difference_that_is_overridden_or_ignored_is_named(tmp_path, was, now,
 def test_a_size_in_the_new_file_wins_over_cache_tokens(cli, tmp_path, monkeypatch, first, is_edited_in_place):
     def tokens(other=None):
         (case,) = load_cases([tmp_path / "cases/own-load.yaml"], other)
-        return as_served(case.deployment, ExtraFlags()).cache_tokens
+        return resolve_deployment(case.deployment, ExtraFlags()).cache_tokens
 
     monkeypatch.chdir(tmp_path)
     shutil.copy(VERDICTS / first, "vllm.yaml")
@@ -178,7 +178,7 @@ def test_init_picks_a_window_with_the_logs_reuse_and_marks_the_rest_advisory(cli
     (own,) = [case for case in cases if not case.is_advisory]
     window = load_workload(own, TraceAccess()).trace
     assert (own.id, len(window) < 6000) == ("qwen30-trace-own-load", True)
-    assert ideal_rate(window) == pytest.approx(0.55, abs=0.05)
+    assert ideal_hit_rate(window) == pytest.approx(0.55, abs=0.05)
 
 
 def test_no_line_is_drawn_across_a_gap_in_the_traffic(tmp_path):

@@ -11,15 +11,15 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.serving import ExtraFlags, as_served
-from kvconform.deployments.step_times import default_speed
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.deployments.step_times import default_step_times
 from kvconform.errors import InputError
 from kvconform.flags.parsing import parse_flags
 from kvconform.models import shape
 from kvconform.models.checkpoint import Checkpoint, read_checkpoint
 from kvconform.models.profiles import built_in_profiles, load_profile
 from kvconform.models.quantization import quantization_of
-from kvconform.models.weights import WeightSize, scaled_to_the_checkpoint
+from kvconform.models.weights import WeightSize, scale_to_checkpoint
 from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import yaml_text
 from sized_models import profile_of
@@ -31,7 +31,7 @@ DENSE = {f"model.layers.{layer}.mlp.up_proj.weight": ("BF16", [256, 64]) for lay
 
 
 def served(profile, flags=""):
-    return as_served(Deployment(profile, flags=parse_flags(flags, None)), ExtraFlags())
+    return resolve_deployment(Deployment(profile, flags=parse_flags(flags, None)), ExtraFlags())
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_scales_and_unquantized_modules_count():
 def test_a_flag_that_repeats_the_checkpoints_quantization_changes_nothing():
     profile = profile_of("qwen3-30b-w4a16")
     plain, flagged = served(profile), served(profile, "--quantization compressed-tensors")
-    assert (flagged.weights, default_speed(flagged)) == (plain.weights, default_speed(plain))
+    assert (flagged.weights, default_step_times(flagged)) == (plain.weights, default_step_times(plain))
     assert plain.weights.total.bytes / GIB == pytest.approx(15.5, abs=0.1)
 
 
@@ -122,7 +122,7 @@ def test_counted_weights_do_not_outlive_an_edit_of_the_config(tmp_path, has_hash
 def test_a_profile_without_weights_is_served_until_they_are_needed():
     deployment = served(replace(load_profile("qwen30"), weights=None))
     with pytest.raises(InputError, match="has no `weights`"):
-        default_speed(deployment)
+        default_step_times(deployment)
 
 
 def write_shard(path, tensors):
@@ -246,6 +246,6 @@ def test_a_folder_without_a_checkpoint_gives_nothing(tmp_path):
 
 def test_the_total_of_an_index_wins_unless_it_is_for_another_precision():
     counted = profile_of("qwen3-30b-w4a16").weights
-    scaled = scaled_to_the_checkpoint(counted, 17 * GIB).total
+    scaled = scale_to_checkpoint(counted, 17 * GIB).total
     assert (scaled.parameters, scaled.bytes) == (counted.total.parameters, pytest.approx(17 * GIB, abs=2))
-    assert scaled_to_the_checkpoint(counted, 57 * GIB) == counted
+    assert scale_to_checkpoint(counted, 57 * GIB) == counted

@@ -14,9 +14,9 @@ from kvconform.checks import test_isolation as isolation_checks
 from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.connectors.lmcache import LmcacheServer
-from kvconform.engines.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, batch_in
+from kvconform.engines.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, decode_batch
 from kvconform.errors import EngineError, SetupFailure
-from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention
+from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention_groups
 from kvconform.measuring.event_mirror import EventMirror
 from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
@@ -176,13 +176,13 @@ def test_silence_is_a_behaviour_too():
 @pytest.mark.parametrize("locked", [0, 3])
 def test_a_lock_that_stays_is_caught(case, monkeypatch, locked):
     monkeypatch.setattr("kvconform.connectors.lmcache._UNLOCKED_WITHIN_S", 0.01)
-    for name in ("send_together", "send_and_abort"):
+    for name in ("send_concurrently", "send_and_abort"):
         monkeypatch.setattr(leak_checks, name, lambda *_, **__: 1)
     memory = {"memory_used_bytes": 1, "memory_total_bytes": 9, "read_locked_count": locked}
     client = SimpleNamespace(
         json=lambda _, shape: msgspec.convert({"storage_manager": {"l1_manager": memory}}, shape)
     )
-    target = SimpleNamespace(tier=LmcacheServer(None, client), layout=None)
+    target = SimpleNamespace(connector=LmcacheServer(None, client), layout=None)
     assert failing(leak_checks, kv_case=case, kv_target=target, kv_prepared=SimpleNamespace(bodies=[])) == (
         LEAKS if locked else set()
     )
@@ -194,14 +194,14 @@ def frames(*events):
 
 def test_both_wire_formats_give_the_same_events():
     stored = {"block_hashes": [9], "parent_block_hash": None, "token_ids": [4, 5], "block_size": 2}
-    arrays = batch_in(
+    arrays = decode_batch(
         frames(
             ["BlockStored", *stored.values(), None, "GPU", None, None, 1, "a later field"],
             ["BlockRemoved", [9], "CPU"],
             ["SomethingNew", 1],
         )
     )
-    maps = batch_in(frames({"type": "BlockStored", **stored, "medium": "GPU", "group_idx": 1, "new": 0}))
+    maps = decode_batch(frames({"type": "BlockStored", **stored, "medium": "GPU", "group_idx": 1, "new": 0}))
     assert arrays.events == maps.events == [BlockStored(**stored, medium="GPU", group_idx=1)]
     assert (maps.number, maps.rank) == (5, 1)
     assert [arrays.wire_format, maps.wire_format] == [
@@ -222,7 +222,7 @@ def test_both_wire_formats_give_the_same_events():
 )
 def test_another_wire_format_is_named_as_such(message):
     with pytest.raises(UnknownWireFormat):
-        batch_in(message)
+        decode_batch(message)
 
 
 @pytest.mark.parametrize(
@@ -236,15 +236,20 @@ def test_another_wire_format_is_named_as_such(message):
 )
 def test_a_mirror_resumes_only_where_every_group_can(group, held, hit):
     mirror, prompt = EventMirror(), list(range(7))
-    mirror.hear(BlockStored([1, 2, 3], None, prompt[:6], 2, group_idx=0))
-    mirror.hear(BlockStored(held, None, prompt[:6], 2, group_idx=1))
-    assert mirror.hit(prompt, Layout(groups=(*full_attention(2), group), block_size=2, num_blocks=9)) == hit
+    mirror.apply(BlockStored([1, 2, 3], None, prompt[:6], 2, group_idx=0))
+    mirror.apply(BlockStored(held, None, prompt[:6], 2, group_idx=1))
+    assert (
+        mirror.predict_hit(
+            prompt, Layout(groups=(*full_attention_groups(2), group), block_size=2, num_blocks=9)
+        )
+        == hit
+    )
 
 
 def test_a_mirror_counts_the_copies_of_a_block():
-    mirror, layout = EventMirror(), Layout(groups=full_attention(2), block_size=2, num_blocks=9)
+    mirror, layout = EventMirror(), Layout(groups=full_attention_groups(2), block_size=2, num_blocks=9)
     hits = []
     for event in [BlockStored([1], None, [0, 1], 2)] * 2 + [BlockRemoved([1])] * 2:
-        mirror.hear(event)
-        hits.append(mirror.hit([0, 1, 2], layout))
+        mirror.apply(event)
+        hits.append(mirror.predict_hit([0, 1, 2], layout))
     assert hits == [2, 2, 2, 0]

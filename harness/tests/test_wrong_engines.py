@@ -18,7 +18,7 @@ from kvconform.checks import test_server as server_checks
 from kvconform.engines.choice import choose
 from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.engines.vllm.connect import connect
-from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.passes import send_sequentially
 from kvconform.measuring.probes import observe_behaviours
 from kvconform.support.documents import schema_problem
 from samples import CHAT, FIXED, trace_of, write_case
@@ -242,8 +242,8 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
             choice = choose(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
             restart = fake.chunks.clear if faulty else fake.reset
             ours = connect(choice, loaded.profile, 30, log=fake.log, may_reset=True)
-            as_ours = ours.tier and replace(ours.tier, is_ours=True)
-            ours = replace(ours, is_ours=True, start_anew=restart, tier=as_ours)
+            as_ours = ours.connector and replace(ours.connector, is_ours=True)
+            ours = replace(ours, started_by_kvconform=True, restart_engine=restart, connector=as_ours)
             logged = unchained if faulty else sound
             {
                 "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(
@@ -254,7 +254,7 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
                 ),
                 "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
                 "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
-                    loaded, sound, ours, send_in_turn(ours, sent), logged, qwen, tmp_path
+                    loaded, sound, ours, send_sequentially(ours, sent), logged, qwen, tmp_path
                 ),
                 "behaviours": lambda: server_checks.test_behaviours_are_observed(
                     ours, observe_behaviours(ours)

@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
-from kvconform.cases.fault_injection import hostile_cases
+from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
-from kvconform.measuring.invariants import BY_LOAD_CHECK
+from kvconform.measuring.invariants import INVARIANT_BY_LOAD_CHECK
 from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
@@ -79,7 +79,7 @@ def test_the_gate_applies_to_its_seeds_what_each_check_asserts(tmp_path):
     for name in LOAD_CHECKS.keys() - {MINIMUM}:
         fixtures = {"kv_load": evidence, "kv_violation": partial(asserted.__setitem__, name)}
         LOAD_CHECKS[name](*map(fixtures.get, inspect.signature(LOAD_CHECKS[name]).parameters))
-    assert asserted == BY_LOAD_CHECK
+    assert asserted == INVARIANT_BY_LOAD_CHECK
 
 
 def test_a_cache_that_is_full_must_still_hit_what_a_running_request_holds(tmp_path):
@@ -106,7 +106,7 @@ def test_only_a_connector_that_is_known_to_may_count_the_last_token(tmp_path, ti
 
 def hostile(tmp_path, **toy):
     path = write_load(tmp_path, {}, offload={"gib": 8})
-    (case,) = hostile_cases(load_cases([path]))
+    (case,) = fault_injection_cases(load_cases([path]))
     return toy_load(case, **toy)
 
 
@@ -137,7 +137,7 @@ def test_the_minimum_hit_rate_holds_under_load(tmp_path, least, failed):
 
 def test_a_step_that_we_cannot_time_is_our_failure_and_no_free_step(tmp_path, monkeypatch):
     noted = []
-    monkeypatch.setattr("kvconform.weightless.failures._note", lambda *note: noted.append(note))
+    monkeypatch.setattr("kvconform.weightless.failures._write_note", lambda *note: noted.append(note))
     toy_load(write_load(tmp_path, {}), faults=("copies its steps",))
     assert [(is_ours, "cannot time" in reason) for _, is_ours, reason in noted] == [(True, True)]
 
@@ -145,7 +145,7 @@ def test_a_step_that_we_cannot_time_is_our_failure_and_no_free_step(tmp_path, mo
 def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):
     rows = [(0, 0, 40, 1, [1, 2]), (1, 9, 80, 1, [1, 2, 3, 4]), (2, 9, 80, 1, [1, 2, 3, 4])]
     evidence = toy_load(write_load(tmp_path, {}, source=inline(*rows)), faults=("overreaches",))
-    assert [row.overreach for row in evidence.observations[0].requests] == [0, 16, 0]
+    assert [row.excess_hit_tokens for row in evidence.observations[0].requests] == [0, 16, 0]
 
 
 def test_a_prefix_of_another_replica_is_no_excuse(tmp_path):

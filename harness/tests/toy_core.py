@@ -15,11 +15,11 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.workload import load_workload
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.engines import simulator
 from kvconform.engines.vllm.description import EngineDescription
-from kvconform.flags.masking import masked_flag
-from kvconform.layout import Layout, TierLayout, full_attention
+from kvconform.flags.masking import mask_flag
+from kvconform.layout import Layout, TierLayout, full_attention_groups
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.weightless import protocol, releases
 from kvconform.weightless.sequences import ScheduledChunk, Sequence
@@ -64,7 +64,7 @@ class ToyEngine:
     def reset_prefix_cache(self):
         self.cache.clear()
 
-    def locks(self, scheduler_side):
+    def count_locks(self, scheduler_side):
         return int(self.has_aborted and "keeps a lock" in self.faults)
 
     def post_step(self, has_executed):
@@ -87,7 +87,7 @@ class ToyEngine:
         table = [1 + next(self.serials) % self.blocks for _ in range(hit, len(tokens), BLOCK)]
         self.running[name] = Sequence(name, tokens, output, [table], hit, len(tokens), reply=reply), hit
         if self.ledger.follows_kv:
-            self.ledger.kv_checked(name, hit, hit * ("foreign kv" in self.faults))
+            self.ledger.on_kv_checked(name, hit, hit * ("foreign kv" in self.faults))
         self.external[name] = min(self.external[name], hit)
         external = 0 if "counts external as local" in self.faults else self.external[name]
         return len(tokens), hit - external, external
@@ -115,7 +115,7 @@ class ToyEngine:
             )
             sequence.computed, sequence.has_just_started = sequence.length, False
             sequence.length += 1
-        self.ledger.ran(step, work)
+        self.ledger.on_step(step, work)
         step = object() if "copies its steps" in self.faults else step
         return {0: self.update_from_output(step, work, counts)}, True
 
@@ -124,7 +124,7 @@ class ToyEngine:
         for one in work:
             sequence, (_, hit) = one.sequence, self.running[one.sequence.name]
             given = sequence.length - len(sequence.tokens)
-            has_ended = given >= sequence.most_output - ("short outputs" in self.faults)
+            has_ended = given >= sequence.max_output_tokens - ("short outputs" in self.faults)
             has_ended = has_ended and "goes on" not in self.faults
             if one.is_first or has_ended:
                 self.keep(sequence)
@@ -156,7 +156,7 @@ class ToyClocked(simulator.Simulator):
     most_running: int = 4
     faulty_from_seed: int = 0
 
-    def run(self, trace, request, watch):
+    def run(self, trace, request, on_progress):
         faults = self.faults if request.seed >= self.faulty_from_seed else ()
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
@@ -167,14 +167,14 @@ class ToyClocked(simulator.Simulator):
                 faults,
                 bool(self.layout.tiers),
             )
-            ledger.transfer = engine if self.started_as.tier else None
+            ledger.transfer = engine if self.started_as.connector else None
             cores.append(SimulatedCore(number, engine, ledger, lambda *request: request[:3]))
         no_server = mock.patch.object(releases, "prompt_counters", return_value={})
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
             simulator.write_plan("plan.npz", trace)
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
             result = msgspec.json.decode(
-                protocol.encode(main.run(request, by_replica, watch)), type=protocol.RunResult
+                protocol.encode(main.run(request, by_replica, on_progress)), type=protocol.RunResult
             )
         return simulator.SimulatedRun(request, result, "vLLM died" if result.has_crashed else None)
 
@@ -182,10 +182,12 @@ class ToyClocked(simulator.Simulator):
 def toy_target(served, load, has_tier=False, **toy):
     """It has only blocks of 16, whatever it is asked for."""
     blocks = served.num_blocks or 10_000
-    layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960)
+    layout = Layout(
+        groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960
+    )
     if has_tier:
         layout = msgspec.structs.replace(layout, tiers=(TierLayout("offload", "0.36.0", BLOCK, None),))
-    flags = [word for flag in served.flags for word in masked_flag(flag).words]
+    flags = [word for flag in served.flags for word in mask_flag(flag).words]
     told = EngineDescription(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
     return ToyClocked("0.36.0", served, load.replicas, told, None, 9, **toy)
 
@@ -193,7 +195,7 @@ def toy_target(served, load, has_tier=False, **toy):
 def toy_load(case, repeats=1, **toy):
     """The evidence for a case, or for the one in a file."""
     (case,) = load_cases([case]) if hasattr(case, "suffix") else [case]
-    target = toy_target(as_served(case.deployment, ExtraFlags()), case.load, **toy)
+    target = toy_target(resolve_deployment(case.deployment, ExtraFlags()), case.load, **toy)
     evidence = SimulatedEvidence(
         PreparedCase(case, load_workload(case, TraceAccess((), False)), None, None), target
     )

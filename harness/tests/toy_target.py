@@ -4,13 +4,13 @@ import time
 from collections import Counter
 from contextlib import contextmanager
 
-from kvconform.cases.request_bodies import directions_in
+from kvconform.cases.request_bodies import send_options_in
 from kvconform.clients.metrics import COUNTERS, Metrics
-from kvconform.connectors.base import KINDS, Connector, HitsBySource
+from kvconform.connectors.base import CONNECTOR_KINDS, Connector, HitsBySource
 from kvconform.engines.events.wire import BlockRemoved, BlockStored, EventBatch
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability
-from kvconform.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention_groups
 
 BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
 _KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")
@@ -26,8 +26,8 @@ class ToyTarget:
     def __init__(self, fault=(None, None)):
         self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
         self.tier, self.counted = Connector(), Counter()
-        self.tier.key, self.tier.rules = "offload", KINDS["offload"].rules
-        self.layout = Layout(groups=full_attention(BLOCK), block_size=BLOCK, num_blocks=ROOM)
+        self.tier.key, self.tier.rules = "offload", CONNECTOR_KINDS["offload"].rules
+        self.layout = Layout(groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=ROOM)
         self.events, self.unread, self.published = self, [], 0
         self.second_copies = set()
 
@@ -51,7 +51,7 @@ class ToyTarget:
         tokens = [1, 2, *[IMAGE_TOKEN] * 40, 3] if image else body["prompt"]
         hits = {}
         for name, cache in self.caches.items():
-            hashes = self.hashes(name, tokens, salt, directions_in(body).adapter, image)
+            hashes = self.hashes(name, tokens, salt, send_options_in(body).adapter, image)
             may_read = "prompt_logprobs" not in body or self.fault == (name, "serves logprobs")
             usable = hashes[: (len(tokens) - 1) // BLOCK] if may_read else []
             found = next((at for at, one in enumerate(usable) if one not in cache), len(usable))
@@ -91,7 +91,7 @@ class ToyTarget:
             in_the_tier = int(self.fault != ("events", "silent tier"))
             self.unread.append(EventBatch(self.published, time.time(), 0, events, "maps", in_the_tier))
 
-    def received(self, wait_s):
+    def receive(self, wait_s):
         batches, self.unread = self.unread, []
         return batches
 

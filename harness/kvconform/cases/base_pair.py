@@ -55,7 +55,7 @@ def _whole_number_field(fields: Fields, name: str) -> int:
 def _pair_rows(public: Row, private: Row) -> CaseRow:
     """Combine a CSV row and its JSONL row into one request, after checking that they agree."""
     try:
-        arrived_at = values.moment(public.fields, "arrived_at")
+        arrived_at = values.numeric_time(public.fields, "arrived_at")
         length = values.count(public.fields, "num_prefill_tokens")
         stated = {
             "arrived_at": arrived_at,
@@ -83,7 +83,7 @@ def _pair_rows(public: Row, private: Row) -> CaseRow:
         row = CaseRow(
             source_index=_whole_number_field(fields, "source_index"),
             # Without abs(), -0.0 would be written with its sign.
-            arrived_at=abs(values.moment(fields, "arrived_at")),
+            arrived_at=abs(values.numeric_time(fields, "arrived_at")),
             input_length=values.count(fields, "input_length"),
             output_length=output_length,
             session_id=_whole_number_field(fields, "session_id"),

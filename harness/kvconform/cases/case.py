@@ -48,7 +48,7 @@ class Case:
     expect: keys.Expectations
     config_files: tuple[Path, ...]
     api: Api = "completions"
-    is_balanced: bool = False
+    uses_dp_balancer: bool = False
     """If true, vLLM's balancer chooses each request's data-parallel rank. Otherwise each session has one
     rank."""
     aborts: tuple[str, ...] = ()

@@ -31,7 +31,7 @@ def check_sha256(origin: object, found: str, pinned: str) -> None:
         )
 
 
-def places_of(url: str, sha256: str, access: TraceAccess) -> list[Path]:
+def candidate_paths(url: str, sha256: str, access: TraceAccess) -> list[Path]:
     """Return the paths at which a public trace is looked for. The last one is in the download cache."""
     name = PurePosixPath(urlsplit(url).path).name
     return [*(folder / name for folder in access.folders), cache_dir("traces", sha256.lower(), name)]
@@ -42,7 +42,7 @@ def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
     for folder in access.folders:
         if not folder.is_dir():
             raise InputError(f"--trace-dir {folder}: not a folder")
-    candidates = places_of(url, sha256, access)
+    candidates = candidate_paths(url, sha256, access)
     cached = candidates[-1]
     for path in candidates:
         if path.is_file():

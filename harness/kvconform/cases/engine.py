@@ -8,19 +8,19 @@ from msgspec import convert
 
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment, GuessedCache, MeasuredCache
-from kvconform.deployments.features import deployment_of, with_features
-from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
+from kvconform.deployments.features import apply_case_features, build_deployment
+from kvconform.deployments.files.fleet import REPLICAS_SETTING, DescribedDeployment
 from kvconform.deployments.files.reading import DeploymentFile, read_deployment
-from kvconform.deployments.overrides import CACHE_SIZE_FLAGS, overridden_by, stated_in
+from kvconform.deployments.overrides import CACHE_SIZE_FLAGS, hash_settings, overridden_settings
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     MODEL_FLAG,
     Flag,
-    local_folder,
-    merged,
+    flag_text,
+    merge_flags,
     parse_flags,
-    text_of,
-    with_draft_model,
+    resolve_draft_model,
+    resolve_local_folder,
 )
 from kvconform.flags.variables import as_variables
 from kvconform.models.hardware import hardware_in_case
@@ -45,10 +45,10 @@ class EngineKey:
 
 def read_engine_key(document: Document, folder: Path, replacement_file: Path | None = None) -> EngineKey:
     """Load a case's model profile and parse its `engine` key. `replacement_file` replaces `engine.config`."""
-    return engine_for(load_profile(document["model"], folder), document, folder, replacement_file)
+    return parse_engine_key(load_profile(document["model"], folder), document, folder, replacement_file)
 
 
-def engine_for(
+def parse_engine_key(
     profile: Profile, document: Document, folder: Path, replacement_file: Path | None = None
 ) -> EngineKey:
     """Parse a case's `engine` key for a model profile. Relative paths start at `folder`."""
@@ -64,19 +64,21 @@ def engine_for(
     cache = GuessedCache(cache_key) if cache_key in GUESS_ENDS else convert(cache_key, MeasuredCache | None)
     try:
         arguments = parse_flags(engine.get("args", ()), record_file)
-        overridden = overridden_by(document, arguments)
-        set_by_case = {MODEL_FLAG, *(flag.setting for flag in arguments), *({REPLICAS} & overridden)}
+        overridden = overridden_settings(document, arguments)
+        set_by_case = {MODEL_FLAG, *(flag.setting for flag in arguments), *({REPLICAS_SETTING} & overridden)}
         described = _read_config(engine, folder, set_by_case, replacement_file)
         file_flags = [
             flag
             for flag in _drop_replaced_cache_size(described.flags, cache)
             if not (flag.name == MODEL_FLAG and flag.values[0] in profile.served_names)
         ]
-        flags = with_draft_model(merged(file_flags, arguments), lambda name: local_folder(folder, name))
-        deployment = deployment_of(profile, sizes, engine.get("prefix_caching"), flags)
+        flags = resolve_draft_model(
+            merge_flags(file_flags, arguments), lambda name: resolve_local_folder(folder, name)
+        )
+        deployment = build_deployment(profile, sizes, engine.get("prefix_caching"), flags)
     except InputError as error:
         raise InputError(f"engine: {error}") from None
-    max_length = max(deployment_of(profile, {}, None, flags).longest_request, profile.max_model_len)
+    max_length = max(build_deployment(profile, {}, None, flags).longest_request, profile.max_model_len)
     if engine.get("max_model_len", 0) > max_length:
         raise InputError(
             f"engine.max_model_len: over {profile.name}'s {max_length} tokens. Set it to that length or less."
@@ -87,14 +89,14 @@ def engine_for(
         hardware=hardware_in_case(engine.get("hardware", described.hardware)),
         env=as_variables(dict(described.env) | engine.get("env", {})),
         cache=cache,
-        stated=tuple(stated_in(described).items()),
+        setting_hashes=tuple(hash_settings(described).items()),
         overridden=frozenset(overridden),
     )
     if isinstance(cache, GuessedCache) and described.unknown_gpu and "hardware" not in engine:
-        raise InputError(f"engine: {unknown_gpu(described)} Give it as engine.hardware.")
+        raise InputError(f"engine: {describe_unknown_gpu(described)} Give it as engine.hardware.")
     if "load" in document and described.prefill_replicas:
         document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
-    deployment = with_features(deployment, document, described.lmcache)
+    deployment = apply_case_features(deployment, document, described.lmcache)
     uncovered = (
         *deployment.uncovered,
         *described.uncovered,
@@ -103,7 +105,7 @@ def engine_for(
     return EngineKey(replace(deployment, uncovered=uncovered), described, (*described.files, *files))
 
 
-def unknown_gpu(described: DescribedDeployment) -> str:
+def describe_unknown_gpu(described: DescribedDeployment) -> str:
     return f"the file names its GPU as {described.unknown_gpu}, which is not one GPU that kvconform knows."
 
 
@@ -120,11 +122,11 @@ def _simplified_parts(
     if described.router and "routing" not in load:
         yield f"the router `{described.router}`, for which {described.routing or 'round_robin'} stands in"
     is_per_replica = described.has_lmcache_for_each or "lmcache" in document
-    if deployment.tier and deployment.tier.kind is LmcacheServer and not is_per_replica:
+    if deployment.connector and deployment.connector.kind is LmcacheServer and not is_per_replica:
         yield f"the sharing of one LMCache server by {replicas} replicas, each of which gets its own here"
 
 
-def stated_size(flags: tuple[Flag, ...]) -> str:
+def cache_size_flags_text(flags: tuple[Flag, ...]) -> str:
     """Return the flags that set the cache size in a deployment file, as one string."""
     return " ".join(word for flag in flags if flag.setting in CACHE_SIZE_FLAGS for word in flag.words)
 
@@ -133,7 +135,7 @@ def _drop_replaced_cache_size(
     flags: tuple[Flag, ...], cache: GuessedCache | MeasuredCache | None
 ) -> tuple[Flag, ...]:
     """Drop the deployment file's cache size flags, if `engine.cache` was written to replace exactly these."""
-    if isinstance(cache, MeasuredCache) and cache.replaces == stated_size(flags):
+    if isinstance(cache, MeasuredCache) and cache.replaces == cache_size_flags_text(flags):
         return tuple(flag for flag in flags if flag.setting not in CACHE_SIZE_FLAGS)
     return flags
 
@@ -155,7 +157,7 @@ def _read_config(
     if replacement_file is None or replacement_file.resolve() == config_file.path.resolve():
         return described
     replacement = read_deployment(replace(config_file, path=replacement_file))
-    if len({Path(text_of(side.flags, MODEL_FLAG, "")).name for side in (described, replacement)}) > 1:
+    if len({Path(flag_text(side.flags, MODEL_FLAG, "")).name for side in (described, replacement)}) > 1:
         raise InputError(
             f"{replacement_file} serves another model than {config_file.path}, but both sides of a gate "
             "must serve the same model. Run `kvconform init` on the new file."

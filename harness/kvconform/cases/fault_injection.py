@@ -10,7 +10,7 @@ from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
-from kvconform.flags.parsing import Flag, merged
+from kvconform.flags.parsing import Flag, merge_flags
 from kvconform.load import ALL_FAULTS, Load
 
 # With these sizes, one burst of requests overflows the GPU's cache, and all prompts overflow the CPU tier.
@@ -19,7 +19,7 @@ _CACHE_TOKENS = 12_288
 _TIER_TOKENS = 32_768
 
 
-def hostile_cases(cases: Iterable[Case]) -> list[Case]:
+def fault_injection_cases(cases: Iterable[Case]) -> list[Case]:
     """Return a fault-injection case for each distinct deployment with a KV connector.
 
     Deployments that differ only in their sizes share one, which is named after the first of their cases.
@@ -27,7 +27,7 @@ def hostile_cases(cases: Iterable[Case]) -> list[Case]:
     derived: dict[tuple[Deployment, int], Case] = {}
     for case in cases:
         load = case.load or Load()
-        if case.deployment.tier and not load.hostile:
+        if case.deployment.connector and not load.hostile:
             deployment = _shrink_caches(case.deployment)
             prefill_replicas = min(load.prefill_replicas, 1)
             derived.setdefault(
@@ -39,18 +39,18 @@ def hostile_cases(cases: Iterable[Case]) -> list[Case]:
 
 def _shrink_caches(deployment: Deployment) -> Deployment:
     """Return the deployment with small caches, one rank, and only the features that fault injection uses."""
-    assert deployment.tier
+    assert deployment.connector
     spare = spare_tokens(deployment)
-    memory = Flag(MEMORY_FLAG, (str((_CACHE_TOKENS + spare) * deployment.bytes_per_token_on_a_gpu),))
+    memory = Flag(MEMORY_FLAG, (str((_CACHE_TOKENS + spare) * deployment.bytes_per_token_per_gpu),))
     return replace(
         deployment,
-        flags=merged(deployment.flags, [memory]),
-        tier=deployment.tier.resized(num_tokens=_TIER_TOKENS + 2 * spare),
+        flags=merge_flags(deployment.flags, [memory]),
+        connector=deployment.connector.resized(num_tokens=_TIER_TOKENS + 2 * spare),
         max_model_len=min(_MAX_MODEL_LEN, deployment.profile.max_model_len),
         num_blocks=None,
         cache=None,
         dp=1,
-        chats=False,
+        uses_chat=False,
         chat_template=None,
         publishes_events=False,
         takes_images=False,
@@ -68,7 +68,7 @@ def _derive_case(deployment: Deployment, case: Case, load: Load) -> Case:
         source=keys.GeneratedSource("bursts", {}),
         expect=keys.Expectations(),
         api="completions",
-        is_balanced=False,
+        uses_dp_balancer=False,
         dataset=None,
         scheduler_log=None,
         load=load,

@@ -12,21 +12,21 @@ from msgspec import convert
 from kvconform.cases import keys
 from kvconform.cases.case import Case
 from kvconform.cases.engine import GUESS_ENDS, read_engine_key
-from kvconform.connectors.base import KINDS
+from kvconform.connectors.base import CONNECTOR_KINDS
 from kvconform.connectors.in_engine import InProcessConnector, Offloading
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.files.fleet import DescribedDeployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     TEMPLATE_FLAG,
-    last_of,
+    last_flag,
 )
 from kvconform.load import Load
 from kvconform.models.profiles import PROFILE_SUFFIX
 from kvconform.releases import parse_version
 from kvconform.support import limits
 from kvconform.support.directories import BUILT_IN_CASES
-from kvconform.support.documents import Document, schema, validated
+from kvconform.support.documents import Document, schema, validate_document
 from kvconform.support.files import files_under, user_path
 from kvconform.support.yaml_files import read_yaml
 
@@ -110,7 +110,7 @@ def _read_files(files: list[Path], replacement_file: Path | None) -> list[Case]:
         if file.resolve() not in configs and not is_case(documents.get(file)):
             if file in read_errors:
                 raise read_errors[file]
-            validated(documents[file], "case", file)
+            validate_document(documents[file], "case", file)
     return cases
 
 
@@ -171,12 +171,12 @@ def _validate(document: Document, path: Path) -> None:
     A KV connector that the schema does not list is validated as `offload` if it runs in the engine's process,
     and otherwise as `lmcache`.
     """
-    unlisted = KINDS.keys() - schema("case")["properties"].keys()
+    unlisted = CONNECTOR_KINDS.keys() - schema("case")["properties"].keys()
     schema_keys = {
-        key: (Offloading if issubclass(KINDS[key], InProcessConnector) else LmcacheServer).key
+        key: (Offloading if issubclass(CONNECTOR_KINDS[key], InProcessConnector) else LmcacheServer).key
         for key in unlisted
     }
-    validated({schema_keys.get(key, key): value for key, value in document.items()}, "case", path)
+    validate_document({schema_keys.get(key, key): value for key, value in document.items()}, "case", path)
 
 
 def _expand_cache_guess(
@@ -224,7 +224,7 @@ def _build_case(path: Path, name: str, document: Document, replacement_file: Pat
         expect=convert(document.get("expect", {}), keys.Expectations),
         config_files=engine.files,
         api=document.get("api", "completions"),
-        is_balanced=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
+        uses_dp_balancer=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
         aborts=tuple(document.get("aborts", ())),
         asks_for_logprobs="logprobs" in document.get("never_shared", ()),
         load=_parse_load(document["load"], engine.described) if "load" in document else None,
@@ -263,7 +263,7 @@ def _apply_chat_template(case: Case, name: str | None) -> Case:
         raise InputError(
             "dataset: applies to generated prompts, but this source has prompt text. Remove the key."
         )
-    template_flag = last_of(case.deployment.flags, TEMPLATE_FLAG)
+    template_flag = last_flag(case.deployment.flags, TEMPLATE_FLAG)
     name = name or (template_flag.values[0] if template_flag and template_flag.values else None)
     chats = (case.api != "completions" and case.reads_text) or case.deployment.takes_images
     if not (chats or (name and case.reads_text)):
@@ -271,7 +271,7 @@ def _apply_chat_template(case: Case, name: str | None) -> Case:
     flags = tuple(flag for flag in case.deployment.flags if flag != template_flag)
     template = case.file(name).absolute() if name else None
     return replace(
-        case, deployment=replace(case.deployment, flags=flags, chats=chats, chat_template=template)
+        case, deployment=replace(case.deployment, flags=flags, uses_chat=chats, chat_template=template)
     )
 
 
@@ -296,7 +296,7 @@ def _id_text(value: object) -> str:
     return str(value)
 
 
-def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
+def is_case_path(path: Path, default: Path, has_cases: bool) -> bool:
     """Return whether a command-line path names cases rather than pytest tests.
 
     `default` is the default folder of cases, and `has_cases` says whether --cases was given. A folder with
@@ -317,11 +317,11 @@ def names_cases(path: Path, default: Path, has_cases: bool) -> bool:
 
 def case_paths(names: Sequence[str], here: Path) -> list[Path]:
     """Return the paths given with --cases, or else the user's ./cases folder, or else the built-in cases."""
-    default = here / "cases" if has_own_cases(here) else BUILT_IN_CASES
+    default = here / "cases" if has_cases_folder(here) else BUILT_IN_CASES
     return [here / user_path(name) for name in names] or [default]
 
 
-def has_own_cases(folder: Path) -> bool:
+def has_cases_folder(folder: Path) -> bool:
     """Return whether a folder has a `cases` subfolder.
 
     A broken link of that name counts, so that it causes an error instead of a silent run of the built-in

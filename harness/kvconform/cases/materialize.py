@@ -110,7 +110,7 @@ def _source_text_bodies(workload: Workload) -> Iterator[Document]:
     """Yield a completions body for each request with source text. A chat request gets its rendered prompt."""
     for request, output in zip(workload.texts or (), workload.trace.output_lengths.tolist(), strict=True):
         salt = {"cache_salt": request.entry.scope.salt_name} if request.entry.scope.salt_name else {}
-        yield request.as_a_completion | exact_output(output) | salt
+        yield request.completion_body | exact_output(output) | salt
 
 
 def _case_rows(case: Case, workload: Workload, tokenizer: Tokenizer) -> Iterable[CaseRow]:

@@ -11,7 +11,7 @@ from kvconform.tokenization.prompts import EncodedRequest
 from kvconform.traces.readers.entries import Api, CacheScope
 from kvconform.traces.trace import Ints, Trace
 
-DIRECTIONS = "kvconform"
+SEND_OPTIONS_KEY = "kvconform"
 """The key under which a request body carries its `SendOptions`. It is removed before the body is sent."""
 
 
@@ -30,8 +30,8 @@ class SendOptions:
     weights with an adapter."""
 
 
-def directions_in(body: Document) -> SendOptions:
-    options: SendOptions = body.get(DIRECTIONS, SendOptions())
+def send_options_in(body: Document) -> SendOptions:
+    options: SendOptions = body.get(SEND_OPTIONS_KEY, SendOptions())
     return options
 
 
@@ -50,7 +50,7 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
     # that stand in for an unsent image share nothing with the real image.
     sends_images = case.deployment.takes_images and all(image.data for image in images)
     for index, (body, pinned) in enumerate(zip(bodies, pinned_ranks(case, trace).tolist(), strict=True)):
-        options = SendOptions(case.api, rank=None if case.is_balanced else pinned)
+        options = SendOptions(case.api, rank=None if case.uses_dp_balancer else pinned)
         if texts and trace.tokens:
             request = texts[index]
             is_rendered = case.api == "completions" or (request.text.images and not sends_images)
@@ -58,7 +58,7 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
             reply = request.reply[: trace.tokens.replies[index]].tolist()
             options = replace(options, api=api, reply=reply, scope=request.entry.scope)
             body = body if is_rendered else _logged_body(request) | exact_output(body["max_tokens"])
-        requests.append(body | {DIRECTIONS: options})
+        requests.append(body | {SEND_OPTIONS_KEY: options})
     return requests
 
 
@@ -76,13 +76,13 @@ def _logged_body(request: EncodedRequest) -> Document:
             {key: value for key, value in message.items() if value is not None or key == "content"}
             for message in body["messages"]
         ]
-    if request.text.kept and api == "chat":
+    if request.text.truncation and api == "chat":
         # The prompt was truncated, and this server's maximum length may differ from production's.
         body["truncate_prompt_tokens"] = len(request.prompt)
-    return with_no_tool_wanted(body, api) if wants_no_tool(request.text.body) else body
+    return with_tool_choice_none(body, api) if wants_no_tool(request.text.body) else body
 
 
-def with_no_tool_wanted(body: Document, api: str) -> Document:
+def with_tool_choice_none(body: Document, api: str) -> Document:
     """Return the body with `tool_choice` set to none, if it has tools.
 
     The server then needs no tool parser. It still renders the tools, unless one of its flags strips them.

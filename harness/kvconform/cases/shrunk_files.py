@@ -11,12 +11,12 @@ from msgspec import to_builtins
 from kvconform.cases.case import Case
 from kvconform.connectors.in_engine import TRANSFER_FLAG
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
-from kvconform.flags.masking import MASK, is_shareable, masked_variables
+from kvconform.flags.masking import MASK, is_shareable, mask_variables
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import why_left_out
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
 from kvconform.support.outputs import write_text
-from kvconform.support.seals import is_sealed, sealed
+from kvconform.support.seals import add_seal, is_sealed
 from kvconform.support.yaml_files import yaml_text
 from kvconform.traces.trace import Trace
 from kvconform.traces.writer import mooncake_rows
@@ -30,7 +30,7 @@ class ShrunkCase:
     deployment: Deployment
 
 
-def write_case(
+def write_shrunk_case(
     folder: Path, shrunk: ShrunkCase, case: Case, description: str, assumed_rules: str | None
 ) -> Path:
     """Write a shrunk case as a case file in `folder`, and return its path.
@@ -47,9 +47,9 @@ def write_case(
             ).name
     engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
     flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
-    connector = shrunk.deployment.tier
-    if connector and connector.config:
-        flags.append(Flag(TRANSFER_FLAG, (connector.config,)))
+    connector = shrunk.deployment.connector
+    if connector and connector.transfer_config:
+        flags.append(Flag(TRANSFER_FLAG, (connector.transfer_config,)))
     words = [word for flag in flags if is_shareable(flag) for word in flag.words]
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
         description += f" Flags left out because their values may be private: {', '.join(left_out)}."
@@ -58,7 +58,7 @@ def write_case(
         "hardware": to_builtins(shrunk.deployment.hardware),
         "assume_rules": assumed_rules,
     }
-    variables = masked_variables(shrunk.deployment.env)
+    variables = mask_variables(shrunk.deployment.env)
     engine["env"] = {
         name: value for name, value in variables.items() if value != MASK and not why_left_out(name)
     } or None
@@ -83,7 +83,7 @@ def write_case(
     if case.load:
         document |= {"load": case.load.as_document(), "seed": case.seed}
     if shrunk.deployment.dp > 1:
-        document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.is_balanced else "pinned"}
+        document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.uses_dp_balancer else "pinned"}
     if connector:
         connector_keys = {
             key: value
@@ -108,5 +108,5 @@ def _write_keeping_edited_files(folder: Path, stem: str, suffix: str, document: 
         for candidate in map(folder.joinpath, names)
         if not os.path.lexists(candidate) or is_sealed(candidate)
     )
-    write_text(path, sealed(yaml_text(document), "# {}"))
+    write_text(path, add_seal(yaml_text(document), "# {}"))
     return path

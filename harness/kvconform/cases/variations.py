@@ -10,13 +10,13 @@ from pathlib import Path
 import msgspec
 
 from kvconform.cases.case import Case
-from kvconform.deployments.features import varied
+from kvconform.deployments.features import vary_deployment
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
-from kvconform.flags.parsing import Flag, local_folder, parse_flags, with_draft_model
+from kvconform.flags.parsing import Flag, parse_flags, resolve_draft_model, resolve_local_folder
 from kvconform.load import Load, StatedStepTimes
 from kvconform.support import limits
-from kvconform.support.documents import suggestion, validated
+from kvconform.support.documents import suggestion, validate_document
 
 _LOAD_KEYS = [
     *(key for key in Load.__struct_fields__ if key != "speed"),
@@ -38,7 +38,7 @@ class VariedSetting:
         return self.name.startswith("-")
 
 
-def parse_axes(texts: Sequence[str]) -> list[VariedSetting]:
+def parse_varied_settings(texts: Sequence[str]) -> list[VariedSetting]:
     """Parse and validate the NAME=A,B arguments of --vary."""
     settings: dict[str, VariedSetting] = {}
     for text in texts:
@@ -104,22 +104,24 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
     for setting, value in zip(settings, values, strict=True):
         is_shown = bool(_ID_SAFE_VALUE.fullmatch(value))
         if setting.is_flag:
-            flags += with_draft_model(
-                [_parse_varied_flag(setting.name, value)], lambda name: local_folder(here, name)
+            flags += resolve_draft_model(
+                [_parse_varied_flag(setting.name, value)], lambda name: resolve_local_folder(here, name)
             )
             is_shown = is_shareable(flags[-1]) and is_shown
         else:
             parent_key, _, key = setting.name.rpartition(".")
             parent = load.setdefault(parent_key, {}) if parent_key else load
-            parent[key] = typed(value)
+            parent[key] = parse_number_or_text(value)
         label = re.sub(r"[^\w.-]", "", setting.name.lstrip("-"), flags=re.ASCII)
         # A value that may be private, or that does not suit an id, is replaced by its position in the list.
         value_label = value if is_shown else f"no{setting.values.index(value) + 1}"
         name += f"-{label}-{value_label}"
     source = {"generator": "chat"}
-    validated({"kind": "trace", "model": case.profile.name, "source": source, "load": load}, "case", "--vary")
+    validate_document(
+        {"kind": "trace", "model": case.profile.name, "source": source, "load": load}, "case", "--vary"
+    )
     try:
-        deployment = varied(case.deployment, flags)
+        deployment = vary_deployment(case.deployment, flags)
     except InputError as error:
         raise InputError(f"--vary: {error}") from None
     return replace(
@@ -127,14 +129,14 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
         id=name,
         deployment=deployment,
         load=msgspec.convert(load, Load),
-        is_balanced=deployment.dp > 1 and (case.is_balanced or case.deployment.dp == 1),
+        uses_dp_balancer=deployment.dp > 1 and (case.uses_dp_balancer or case.deployment.dp == 1),
         varied_from=case.id,
         varied_flags=tuple(flag.setting for flag in flags),
         variation=tuple((setting.name, value) for setting, value in zip(settings, values, strict=True)),
     )
 
 
-def typed(value: str) -> str | int | float:
+def parse_number_or_text(value: str) -> str | int | float:
     """Return a value as an int or a float if it is written as one, and otherwise unchanged."""
     if re.fullmatch(r"-?\d{1,18}", value):
         return int(value)

@@ -27,7 +27,7 @@ from kvconform.traces.readers.folders import PathLike
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.readers.text_formats import TEXT_BLOCK_SIZE
 from kvconform.traces.readers.values import BadRow
-from kvconform.traces.sampling import session_places
+from kvconform.traces.sampling import shuffled_session_positions
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace
 
@@ -50,7 +50,7 @@ def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
     return FixedShape(**asdict(fixed), tp=case.deployment.tp, max_model_len=case.deployment.longest_request)
 
 
-def prompter_for(
+def request_encoder_for(
     deployment: Deployment, options: ReadOptions, find_tokenizer: Callable[[], Tokenizer]
 ) -> RequestEncoder:
     """Return an encoder that renders and tokenizes requests as this deployment does."""
@@ -58,7 +58,7 @@ def prompter_for(
         find_tokenizer,
         deployment.chat_template,
         deployment.rendering,
-        longest=deployment.longest_request,
+        max_model_len=deployment.longest_request,
         image_sizes=ImageSizes(options.image_tokens, deployment.image_processor),
     )
 
@@ -72,7 +72,7 @@ def load_workload(
         if case.reads_text:
             options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
             encoder = replace(
-                prompter_for(case.deployment, options, encoder.find_tokenizer),
+                request_encoder_for(case.deployment, options, encoder.find_tokenizer),
                 api=case.api,
                 server_adds_bos=case.server_adds_bos,
             )
@@ -103,8 +103,8 @@ def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) ->
                 case.deployment.served_names,
                 "`model` in the case's source",
             )
-            trace = files.trace(_requests_needed(trace_keys), as_in_the_whole=True)
-            read_again = files.again
+            trace = files.trace(_requests_needed(trace_keys), sessions_from_whole_source=True)
+            read_again = files.reread
         case _:
             base_rows = read_base_pair(*case.source_files)
             trace = base_trace(base_rows)
@@ -134,14 +134,14 @@ def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) ->
     trace = trace.select(window[fits])
     indices = window[fits].tolist()
     if not (case.sends_source_text and read_again and trace.tokens):
-        return Workload(trace.in_blocks(), indices, dropped, base_rows)
+        return Workload(trace.without_token_paths(), indices, dropped, base_rows)
     if case.load:
         # A simulation needs no text, since the trace has the shared prefixes to the exact token.
         return Workload(trace, indices, dropped)
     serials = trace.tokens.serials.tolist()
     entries = dict(read_again(serials))
     return Workload(
-        trace, indices, dropped, texts=list(encoder.encoded(entries[serial] for serial in serials))
+        trace, indices, dropped, texts=list(encoder.encode(entries[serial] for serial in serials))
     )
 
 
@@ -153,7 +153,7 @@ def _generated_conversations(
     Return their trace, and a function that reads their entries again.
     """
     try:
-        entries = [encoder.prompted(entry) for entry in tool_conversations(**parameters)]
+        entries = [encoder.render(entry) for entry in tool_conversations(**parameters)]
     except BadRow as error:
         raise InputError(f"source: {error}") from None
 
@@ -204,7 +204,7 @@ def _window_indices(trace: Trace, window: keys.WindowKey) -> Ints:
     elapsed = np.round(trace.arrivals - trace.arrivals.min(), 9)
     inside = np.flatnonzero((elapsed >= (window.start_s or 0)) & (elapsed < (window.end_s or np.inf)))
     if window.sessions:
-        sample_order = session_places(trace.sessions[inside], window.seed)
+        sample_order = shuffled_session_positions(trace.sessions[inside], window.seed)
         count = sample_order.max(initial=-1) + 1
         if count < window.sessions:
             raise InputError(

@@ -34,4 +34,4 @@ def has_lmcache_server(case: Case) -> bool:
 
 def has_in_process_connector(case: Case) -> bool:
     """Return whether the case has a KV connector that runs in the engine's process, without a server."""
-    return case.deployment.tier is not None and not case.deployment.tier.kind.has_own_server
+    return case.deployment.connector is not None and not case.deployment.connector.kind.has_own_server

@@ -6,7 +6,7 @@ A message starts with the case id and a comma, which reports strip. Verdicts sho
 from collections.abc import Callable, Iterable, Sequence
 
 from kvconform.cases.case import Case
-from kvconform.measuring.violations import shortened
+from kvconform.measuring.violations import format_problems
 from kvconform.releases import VLLM_RULES, vllm_rules
 from kvconform.traces.trace import Trace
 
@@ -19,7 +19,7 @@ REPORT_TO_ENGINE = (
 
 def describe_problems(case: Case, problems: Iterable[str | None], next_step: str) -> str:
     """Return a failure message with the first few problems, one on each line, and then what to do."""
-    return f"{case.id}, {shortened(list(filter(None, problems)))}\n{next_step}"
+    return f"{case.id}, {format_problems(list(filter(None, problems)))}\n{next_step}"
 
 
 def describe_unequal_hits(

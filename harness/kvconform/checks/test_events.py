@@ -40,7 +40,7 @@ def _stored_events(published: ObservedEvents) -> Iterator[tuple[int, BlockStored
                 if isinstance(event, BlockStored):
                     has_stored = True
                     yield index, event, mirrors[batch.rank]
-                mirrors[batch.rank].hear(event)
+                mirrors[batch.rank].apply(event)
     if not has_stored:
         raise SetupFailure(
             "the engine published no BlockStored event during the whole case. "
@@ -64,16 +64,16 @@ def _predicted_hits(
     def hits(counts_copies: bool) -> Iterator[int]:
         mirrors: dict[int, EventMirror] = defaultdict(lambda: EventMirror(counts_copies))
         for prompt, rank, batches in zip(prompts, ranks, published.batches, strict=True):
-            yield mirrors[rank].hit(prompt, target.layout)
+            yield mirrors[rank].predict_hit(prompt, target.layout)
             for batch in batches:
                 for event in batch.events:
-                    mirrors[batch.rank].hear(event)
+                    mirrors[batch.rank].apply(event)
 
     return list(hits(counts_copies=True)), list(hits(counts_copies=False))
 
 
 @pytest.mark.compares_hits
-@applies_to(lambda case: not case.is_balanced)
+@applies_to(lambda case: not case.uses_dp_balancer)
 def test_events_predict_each_hit(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
@@ -98,7 +98,7 @@ def test_events_predict_each_hit(
     )
 
 
-@applies_to(lambda case: case.expect.final_removals and not case.is_balanced)
+@applies_to(lambda case: case.expect.final_removals and not case.uses_dp_balancer)
 def test_a_removed_block_is_gone(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
@@ -145,7 +145,7 @@ def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents
             "Give it repeated prompts that no longer fit in the GPU's cache."
         )
     earlier = [batch for batches in kv_published.batches[: fetching_requests[0] + 1] for batch in batches]
-    assert any(batch.stored_in_a_tier for batch in earlier), (
+    assert any(batch.blocks_stored_in_tiers for batch in earlier), (
         f"{kv_case.id}, request {fetching_requests[0]} got a hit through the KV connector, which had "
         f"announced no block in the KV events\n{REPORT_TO_ENGINE}"
     )

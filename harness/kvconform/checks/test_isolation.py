@@ -17,12 +17,12 @@ from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import Unsupported
 from kvconform.measuring.isolation import (
-    Requests,
-    Sent,
+    RequestFactory,
+    SaltedBodies,
     cacheable_body,
+    case_chat_body,
     hits_after_a_control,
     image_body,
-    own_chat_body,
     replies_by_cache,
 )
 from kvconform.support.documents import Document
@@ -39,10 +39,10 @@ def _describe_leak(case: Case, hits: dict[str, int], template: str) -> str:
     return describe_problems(case, leaks, REPORT_TO_ENGINE)
 
 
-def _under_one_salt(*bodies: Document) -> Requests:
+def _under_one_salt(*bodies: Document) -> RequestFactory:
     """Return a function that yields these bodies in order, under a new cache_salt for each call."""
 
-    def requests() -> Sent:
+    def requests() -> SaltedBodies:
         salt = new_salt()
         yield from ((body, salt) for body in bodies)
 
@@ -93,7 +93,7 @@ def test_adapters_share_nothing(kv_case: Case, kv_target: Target) -> None:
 def test_a_reloaded_adapter_starts_cold(kv_case: Case, kv_target: Target) -> None:
     """A LoRA adapter that is reloaded with other weights under the same name reuses none of the old KV."""
 
-    def requests() -> Sent:
+    def requests() -> SaltedBodies:
         name, salt = new_salt(), new_salt()
         for weights, times in (("first", 2), ("second", 1)):
             with kv_target.adapter(name, weights):
@@ -113,7 +113,7 @@ def test_a_reloaded_adapter_starts_cold(kv_case: Case, kv_target: Target) -> Non
 def test_a_salt_is_not_an_adapter(kv_case: Case, kv_target: Target) -> None:
     """A request whose `cache_salt` equals a LoRA adapter's name does not reuse that adapter's KV."""
 
-    def requests() -> Sent:
+    def requests() -> SaltedBodies:
         name = new_salt()
         with kv_target.adapter(name, "first"):
             yield from [(cacheable_body(kv_target, name), None)] * 2
@@ -187,10 +187,10 @@ def test_prompt_logprobs_reuse_nothing(kv_case: Case, kv_target: Target) -> None
 def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepared: PreparedCase) -> None:
     """A prompt cached under one `cache_salt` misses under another, also in a CPU tier or over a chat API."""
     body = (
-        cacheable_body(kv_target) if kv_case.api == "completions" else own_chat_body(kv_target, kv_prepared)
+        cacheable_body(kv_target) if kv_case.api == "completions" else case_chat_body(kv_target, kv_prepared)
     )
 
-    def requests() -> Sent:
+    def requests() -> SaltedBodies:
         yield from [(body, new_salt())] * 2
         yield body, new_salt()
 
@@ -204,11 +204,11 @@ def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepa
 
 
 @needs(Capability.RESET)
-@applies_to(lambda case: case.deployment.tier and not case.deployment.needs_lmcache)
+@applies_to(lambda case: case.deployment.connector and not case.deployment.needs_lmcache)
 def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> None:
     """A reset with `reset_external=true` empties the CPU tier too, and not only the GPU's cache."""
 
-    def requests() -> Sent:
+    def requests() -> SaltedBodies:
         request = cacheable_body(kv_target), new_salt()
         yield from [request] * 2
         kv_target.reset(with_tiers=True)

@@ -9,14 +9,14 @@ from kvconform.checks.marks import EngineNeed, applies_to, needs
 from kvconform.checks.messages import describe_problems
 from kvconform.measuring import invariants
 from kvconform.measuring.latency import LATE_LIMIT_MS, LatencyReplay
-from kvconform.measuring.violations import violation
+from kvconform.measuring.violations import describe_violation
 
 pytestmark = applies_to(lambda case: case.latency)
 
 
 def test_replay_completes(kv_case: Case, kv_replay: LatencyReplay) -> None:
     """Every request streams to completion with the case's lengths. The timings go into the run record."""
-    failure = violation(kv_case, kv_replay.observed, *invariants.LENGTHS)
+    failure = describe_violation(kv_case, kv_replay.observed, *invariants.LENGTHS)
     assert not failure, failure
 
 
@@ -24,7 +24,7 @@ def test_replay_completes(kv_case: Case, kv_replay: LatencyReplay) -> None:
 @applies_to(lambda case: case.latency and case.latency.budgets)
 def test_latency_is_within_budget(kv_case: Case, kv_replay: LatencyReplay) -> None:
     """Every latency budget holds, and the client sent at most 20 ms late at p99. This needs real weights."""
-    latencies = kv_replay.figures
+    latencies = kv_replay.metrics
     budgets = kv_case.latency.budgets if kv_case.latency else {}
     assert not latencies.client_fell_behind, (
         f"{kv_case.id}, the client fell behind: it sent {latencies.late_p99_ms:.0f} ms late at p99, over "

@@ -16,7 +16,7 @@ from kvconform.checks.marks import applies_to, has_lmcache_server, needs
 from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems, describe_unequal_hits
 from kvconform.clients.metrics import counter_problems
 from kvconform.datasets.formats import DATASET_FORMATS
-from kvconform.datasets.writing import sample_of, write_dataset
+from kvconform.datasets.writing import sample_request_indices, write_dataset
 from kvconform.engines.bodies import new_salt, probe_body
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import BeyondLimit
@@ -24,18 +24,20 @@ from kvconform.estimates.estimate import Estimate
 from kvconform.measuring import invariants
 from kvconform.measuring.isolation import cacheable_body
 from kvconform.measuring.observation import Observation, ObservationPart
-from kvconform.measuring.passes import send_in_turn, send_together
-from kvconform.measuring.violations import violation
+from kvconform.measuring.passes import send_concurrently, send_sequentially
+from kvconform.measuring.violations import describe_violation
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.prompt_generation.structure import PrefixIndex
 from kvconform.releases import lmcache_rules
 from kvconform.traces.trace import Trace
 
-pytestmark = applies_to(lambda case: case.deployment.tier)
+pytestmark = applies_to(lambda case: case.deployment.connector)
 _with_lmcache_server = applies_to(has_lmcache_server)
-_with_unbounded_tier = applies_to(lambda case: case.deployment.tier and case.deployment.tier.is_ample)
+_with_unbounded_tier = applies_to(
+    lambda case: case.deployment.connector and case.deployment.connector.is_unbounded
+)
 # There is no estimate when vLLM's balancer chooses the ranks.
-_with_pinned_ranks = applies_to(lambda case: not case.is_balanced)
+_with_pinned_ranks = applies_to(lambda case: not case.uses_dp_balancer)
 
 
 def _describe_mismatch(
@@ -55,11 +57,11 @@ def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """Each request's lookup in the CPU tier finds exactly the estimated number of tokens."""
-    kv_observed.require(ObservationPart.HITS_BY_TIER)
+    kv_observed.require(ObservationPart.HITS_BY_SOURCE)
     found, expected = kv_observed.found_in_tier, kv_expected.external or []
-    assert kv_target.tier
+    assert kv_target.connector
     assert found == expected, _describe_mismatch(
-        kv_case, kv_trace, f"{kv_target.tier.name} found", found, expected
+        kv_case, kv_trace, f"{kv_target.connector.name} found", found, expected
     )
 
 
@@ -68,7 +70,7 @@ def test_local_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
 ) -> None:
     """Each request's hit in the GPU's cache equals the estimate, which is 0 if prefix caching is off."""
-    kv_observed.require(ObservationPart.HITS_BY_TIER)
+    kv_observed.require(ObservationPart.HITS_BY_SOURCE)
     found, expected = kv_observed.local, kv_expected.local or []
     assert found == expected, _describe_mismatch(kv_case, kv_trace, "vLLM's own cache found", found, expected)
 
@@ -89,7 +91,7 @@ def test_cached_tokens_equal_the_estimate(
 
 def test_vllm_counters_agree_with_both_tiers(kv_case: Case, kv_observed: Observation) -> None:
     """vLLM counts hits in the GPU's cache as local, and only the CPU tier's additional tokens as external."""
-    failure = violation(kv_case, kv_observed, *invariants.COUNTERS)
+    failure = describe_violation(kv_case, kv_observed, *invariants.COUNTERS)
     assert not failure, failure
 
 
@@ -101,7 +103,7 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
     This must also hold for a request for prompt logprobs. The case needs `never_shared: [logprobs]`.
     """
     body = cacheable_body(kv_target)
-    observed = send_in_turn(kv_target, [body, body | {"prompt_logprobs": 1}])
+    observed = send_sequentially(kv_target, [body, body | {"prompt_logprobs": 1}])
     observed.require(ObservationPart.COUNTERS)
     counters = observed.counters
     missed = counters["queries"] - counters["hits"]
@@ -113,11 +115,11 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
 
 
 @_with_lmcache_server
-@needs(Capability.TIER_COUNTERS)
+@needs(Capability.CONNECTOR_COUNTERS)
 def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, kv_pass: Observation) -> None:
     """LMCache's counters grow by the tokens in the whole chunks that were looked up, and that were found."""
-    kv_pass.require(ObservationPart.COUNTERS, ObservationPart.HITS_BY_TIER)
-    if kv_target.is_ours and kv_target.layout.unknowns:
+    kv_pass.require(ObservationPart.COUNTERS, ObservationPart.HITS_BY_SOURCE)
+    if kv_target.started_by_kvconform and kv_target.layout.unknowns:
         raise BeyondLimit(
             f"kvconform has no rules for LMCache's counters, because {kv_target.layout.unknowns[0]}"
         )
@@ -141,9 +143,9 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
     """The KV that a request fetches through the KV connector is the KV that was stored for its prefix."""
-    failure = violation(kv_case, kv_pass, invariants.kv_is_true)
+    failure = describe_violation(kv_case, kv_pass, invariants.kv_is_true)
     assert not failure, failure
-    kv_pass.require(ObservationPart.STARTS, ObservationPart.HITS_BY_TIER)
+    kv_pass.require(ObservationPart.STARTS, ObservationPart.HITS_BY_SOURCE)
     if [request.hit for request in kv_pass.requests] == kv_pass.local:
         raise BeyondLimit(
             f"{kv_case.id} fetched nothing through its KV connector. "
@@ -197,14 +199,16 @@ def test_dataset_from_the_lookup_log_hits_the_same(
     logged = np.flatnonzero(kv_trace.input_lengths >= kv_target.layout.tiers[0].chunk_size)
     assert len(kv_lookups) == len(logged), _describe_lookup_count(kv_case, len(kv_lookups), len(logged))
     dataset = tmp_path / "dataset.jsonl"
-    write_dataset(dataset, kv_lookups, kv_tokenizer, DATASET_FORMATS["vllm"], sample_of(kv_lookups))
+    write_dataset(
+        dataset, kv_lookups, kv_tokenizer, DATASET_FORMATS["vllm"], sample_request_indices(kv_lookups)
+    )
     rows = zip(dataset.read_text().splitlines(), kv_trace.output_lengths[logged].tolist(), strict=True)
     bodies = [
         {"prompt": json.loads(line)["prompt"], "add_special_tokens": False} | exact_output(output)
         for line, output in rows
     ]
     original = np.array(kv_observed.per_request)[logged].tolist()
-    replayed = send_in_turn(kv_target, bodies).per_request
+    replayed = send_sequentially(kv_target, bodies).per_request
     assert replayed == original, _describe_mismatch(
         kv_case,
         kv_lookups,
@@ -221,12 +225,12 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     """A chunk that LMCache stores under one `cache_salt` is not found under another."""
     chunk = kv_target.layout.tiers[0].chunk_size
     # Only some chunks have a Mamba state, so for a Mamba model any hit of at least one chunk is accepted.
-    body = probe_body(chunk * (3 if kv_target.layout.has_states else 1) + 1)
-    same_salt = send_in_turn(kv_target, [body, body])
-    other_salt = send_in_turn(kv_target, [body], new_salt())
-    same_salt.require(ObservationPart.HITS_BY_TIER)
+    body = probe_body(chunk * (3 if kv_target.layout.has_mamba_state else 1) + 1)
+    same_salt = send_sequentially(kv_target, [body, body])
+    other_salt = send_sequentially(kv_target, [body], new_salt())
+    same_salt.require(ObservationPart.HITS_BY_SOURCE)
     found = same_salt.found_in_tier + other_salt.found_in_tier
-    expected = [0, max(found[1], chunk) if kv_target.layout.has_states else chunk, 0]
+    expected = [0, max(found[1], chunk) if kv_target.layout.has_mamba_state else chunk, 0]
     assert found == expected, (
         f"{kv_case.id}, a prompt was sent twice under one cache_salt and then under another. LMCache found "
         f"{found} tokens, expected {expected}: only the second request should hit.\n{REPORT_TO_ENGINE}"
@@ -242,18 +246,18 @@ def test_hits_survive_a_vllm_restart(
     kv_case: Case, kv_trace: Trace, kv_prepared: PreparedCase, kv_target: Target
 ) -> None:
     """After a restart with another `PYTHONHASHSEED`, vLLM still finds every chunk in an unbounded LMCache."""
-    salt = send_in_turn(kv_target, kv_prepared.bodies).salt
+    salt = send_sequentially(kv_target, kv_prepared.bodies).salt
     stored = _tokens_in_whole_chunks(kv_trace, kv_target)
-    if kv_target.layout.has_states:
+    if kv_target.layout.has_mamba_state:
         # LMCache stores only the Mamba states that vLLM kept, so a second pass finds out which those are.
         kv_target.reset()
-        stored = send_in_turn(kv_target, kv_prepared.bodies, salt).found_in_tier
+        stored = send_sequentially(kv_target, kv_prepared.bodies, salt).found_in_tier
     kv_target.restart()
-    after = send_in_turn(kv_target, kv_prepared.bodies, salt)
-    after.require(ObservationPart.HITS_BY_TIER)
+    after = send_sequentially(kv_target, kv_prepared.bodies, salt)
+    after.require(ObservationPart.HITS_BY_SOURCE)
     found = (
         np.minimum(after.found_in_tier, stored).tolist()
-        if kv_target.layout.has_states
+        if kv_target.layout.has_mamba_state
         else after.found_in_tier
     )
     assert found == stored, _describe_mismatch(
@@ -272,16 +276,16 @@ def test_overlapping_requests_store_every_chunk(
 ) -> None:
     """Requests that waited or were preempted still store all their chunks in an unbounded LMCache."""
     assert kv_case.concurrency
-    if kv_target.layout.has_states:
+    if kv_target.layout.has_mamba_state:
         raise BeyondLimit(
             "kvconform cannot predict which Mamba states concurrent requests store, "
             "because that depends on where the scheduler's steps end"
         )
-    salt = send_together(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
+    salt = send_concurrently(kv_target, kv_prepared.bodies, kv_case.concurrency).salt
     kv_target.reset()
-    after = send_in_turn(kv_target, kv_prepared.bodies, salt)
+    after = send_sequentially(kv_target, kv_prepared.bodies, salt)
     stored = _tokens_in_whole_chunks(kv_trace, kv_target)
-    after.require(ObservationPart.HITS_BY_TIER)
+    after.require(ObservationPart.HITS_BY_SOURCE)
     assert after.found_in_tier == stored, _describe_mismatch(
         kv_case,
         kv_trace,

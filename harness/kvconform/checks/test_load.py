@@ -15,8 +15,8 @@ from kvconform.errors import BeyondLimit
 from kvconform.measuring import invariants
 from kvconform.measuring.residency import can_follow_residency
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.measuring.violations import violation
-from kvconform.models.shape import unusual_layers
+from kvconform.measuring.violations import describe_violation
+from kvconform.models.shape import non_full_attention_kind
 
 FindViolation = Callable[[invariants.Invariant], str | None]
 
@@ -52,7 +52,7 @@ def test_no_hit_exceeds_what_was_computed(kv_violation: FindViolation) -> None:
 
 
 @_without_fault_injection
-@applies_to(lambda case: not unusual_layers(case.profile.config))
+@applies_to(lambda case: not non_full_attention_kind(case.profile.config))
 def test_a_cache_with_room_hits_under_load(kv_load: SimulatedEvidence, kv_violation: FindViolation) -> None:
     """Each request reuses every prefix that cannot have been evicted. This needs full attention."""
     failure = kv_violation(invariants.cached_prefixes_hit)
@@ -83,7 +83,7 @@ def test_an_idle_engine_holds_no_block(kv_violation: FindViolation) -> None:
     assert not failure, failure
 
 
-@applies_to(lambda case: case.deployment.tier)
+@applies_to(lambda case: case.deployment.connector)
 def test_an_idle_tier_holds_no_lock(kv_violation: FindViolation) -> None:
     """After all requests and KV transfers have finished, the KV connector can evict everything it holds."""
     failure = kv_violation(invariants.idle_tiers_hold_no_lock)
@@ -112,5 +112,5 @@ def test_hit_rate_under_load_is_at_least_the_minimum(kv_case: Case, kv_load: Sim
     first = next(
         (observed for observed in kv_load.observations if not observed.fault), kv_load.observations[0]
     )
-    failure = violation(kv_case, first, minimum)
+    failure = describe_violation(kv_case, first, minimum)
     assert not failure, failure

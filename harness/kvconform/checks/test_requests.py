@@ -20,7 +20,7 @@ from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.served import ServedEvidence
-from kvconform.measuring.violations import violation
+from kvconform.measuring.violations import describe_violation
 from kvconform.models.tokenizer import Tokens
 from kvconform.records.rendering import Rendering
 
@@ -60,11 +60,11 @@ def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None
 
 def test_token_counts_equal_the_case(kv_case: Case, kv_pass: Observation) -> None:
     """Each request's prompt and completion token counts equal the lengths in the case."""
-    failure = violation(kv_case, kv_pass, *invariants.LENGTHS)
+    failure = describe_violation(kv_case, kv_pass, *invariants.LENGTHS)
     assert not failure, failure
 
 
-@applies_to(lambda case: not (case.deployment.tier or case.is_balanced))
+@applies_to(lambda case: not (case.deployment.connector or case.uses_dp_balancer))
 def test_hits_equal_the_estimate(
     kv_case: Case,
     kv_evidence: ServedEvidence,
@@ -81,7 +81,7 @@ def test_hits_equal_the_estimate(
         layout = target.layout
         ranks = pinned_ranks(kv_case, trace)
         # For layouts other than plain full attention, releases differ in more than the freeing rule.
-        return estimate_ranks(trace, ranks, layout, rules).per_request if layout.is_plain else []
+        return estimate_ranks(trace, ranks, layout, rules).per_request if layout.is_plain_attention else []
 
     assert observed == expected, (
         f"{describe_unequal_hits(kv_case, trace, f'{target.name} reused', observed, expected)} "
@@ -93,25 +93,27 @@ def test_hits_equal_the_estimate(
 def test_hit_rate_is_at_least_the_minimum(kv_case: Case, kv_observed: Observation) -> None:
     """The share of prompt tokens that the engine reused is at least `expect.min_hit_rate`."""
     minimum = invariants.hit_rate_is_at_least(kv_case.expect.min_hit_rate or 0)
-    failure = violation(kv_case, kv_observed, minimum)
+    failure = describe_violation(kv_case, kv_observed, minimum)
     assert not failure, failure
 
 
-@applies_to(lambda case: not case.deployment.tier and (case.is_fixed or not case.deployment.prefix_caching))
+@applies_to(
+    lambda case: not case.deployment.connector and (case.is_fixed or not case.deployment.prefix_caching)
+)
 def test_nothing_hits(kv_case: Case, kv_observed: Observation) -> None:
     """No token is reused in a fixed case, whose prompts share nothing, or in a case with caching off."""
-    failure = violation(kv_case, kv_observed, invariants.no_hit_exceeds_what_was_computed)
+    failure = describe_violation(kv_case, kv_observed, invariants.no_hit_exceeds_what_was_computed)
     assert not failure, failure
 
 
 def test_log_agrees_with_usage(kv_case: Case, kv_observed: Observation) -> None:
     """Each request's `usage` has the prompt length and the hit that the scheduler first logged for it."""
-    failure = violation(kv_case, kv_observed, invariants.usage_is_true)
+    failure = describe_violation(kv_case, kv_observed, invariants.usage_is_true)
     assert not failure, failure
 
 
-@applies_to(lambda case: not case.deployment.tier)
+@applies_to(lambda case: not case.deployment.connector)
 def test_counters_agree_with_usage(kv_case: Case, kv_observed: Observation) -> None:
     """The prefix cache query and hit counters grow by the total prompt tokens and the total hits."""
-    failure = violation(kv_case, kv_observed, *invariants.COUNTERS)
+    failure = describe_violation(kv_case, kv_observed, *invariants.COUNTERS)
     assert not failure, failure

@@ -12,7 +12,7 @@ from kvconform.engines.logs import read_log
 from kvconform.errors import SetupFailure
 from kvconform.estimates.estimate import estimate
 from kvconform.measuring.suite import Suite
-from kvconform.releases import GATED_VLLM, vllm_rules
+from kvconform.releases import TESTED_VLLM, vllm_rules
 from kvconform.traces.trace import Trace
 
 
@@ -23,7 +23,7 @@ def test_logged_first_starts_equal_the_estimate(
     path, stated_version = kv_scheduler_log
     log = read_log(path)
     deployment = kv_case.deployment
-    version = stated_version or log.vllm_version or GATED_VLLM[-1]
+    version = stated_version or log.vllm_version or TESTED_VLLM[-1]
     starts = log.first_starts()
     if [start.prompt_tokens for start in starts] != kv_trace.input_lengths.tolist():
         raise SetupFailure(

@@ -8,7 +8,7 @@ from kvconform.engines.bodies import probe_body
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import SetupFailure
 from kvconform.measuring.observation import Observation, ObservationPart
-from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.passes import send_sequentially
 from kvconform.measuring.probes import Behaviours
 from kvconform.support.documents import Document
 
@@ -16,7 +16,7 @@ from kvconform.support.documents import Document
 def _send_prompt_twice(target: Target) -> tuple[Document, Observation]:
     """Send a prompt of two blocks and one token twice, and return its body and what was observed."""
     body = probe_body(2 * target.layout.block_size + 1)
-    observed = send_in_turn(target, [body, body])
+    observed = send_sequentially(target, [body, body])
     observed.require(ObservationPart.HITS)
     return body, observed
 
@@ -79,12 +79,16 @@ def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
 @pytest.mark.judges_kvconform
 def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
     """On a weightless server, the probes can observe every engine behaviour that the gate compares."""
-    unobserved = {name for name, value in kv_behaviours.items() if value is None and kv_probe_target.is_ours}
+    unobserved = {
+        name
+        for name, value in kv_behaviours.items()
+        if value is None and kv_probe_target.started_by_kvconform
+    }
     if Capability.DEFAULT_BLOCK_SIZE not in kv_probe_target.capabilities:
         unobserved.discard("default_block_size")
     if Capability.EVENTS not in kv_probe_target.capabilities:
         unobserved -= {"event_format", "removal_events"}
-    if not kv_probe_target.layout.is_plain:
+    if not kv_probe_target.layout.is_plain_attention:
         # These probes rely on the rules of full attention.
         unobserved -= {"freeing_rule", "last_token_rule", "counters_recount_waiting", "removal_events"}
     assert not unobserved, (

@@ -14,7 +14,7 @@ from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
 from kvconform.measuring.passes import send_as_a_burst
 from kvconform.measuring.probes import longest_prompt
-from kvconform.measuring.violations import violation
+from kvconform.measuring.violations import describe_violation
 
 pytestmark = needs(EngineNeed.NO_WEIGHTS)
 _BLOCKS_SHARED = 3
@@ -23,10 +23,10 @@ _VARIANTS = 500
 
 
 # For a case with a KV connector, test_loaded_kv_is_the_stored_kv checks this instead.
-@applies_to(lambda case: not case.deployment.tier)
+@applies_to(lambda case: not case.deployment.connector)
 def test_reused_kv_is_that_of_the_prefix(kv_case: Case, kv_pass: Observation) -> None:
     """In every KV cache group, each slot that a request reads holds KV computed for that request's prefix."""
-    failure = violation(kv_case, kv_pass, invariants.kv_is_true)
+    failure = describe_violation(kv_case, kv_pass, invariants.kv_is_true)
     assert not failure, failure
 
 
@@ -39,12 +39,12 @@ def test_kv_stays_true_in_a_burst(kv_case: Case, kv_target: Target) -> None:
     variant = 2 + zlib.crc32(kv_case.id.encode()) % _VARIANTS
     lengths = [min(_BLOCKS_SHARED * size + extra, longest) for extra in (1, 1, size // 2, size + 1)]
     burst = send_as_a_burst(kv_target, [probe_body(length, variant, _OUTPUT_TOKENS) for length in lengths])
-    failure = violation(kv_case, burst, invariants.kv_is_true)
+    failure = describe_violation(kv_case, burst, invariants.kv_is_true)
     assert not failure, failure
 
 
 @applies_to(lambda case: case.concurrency)
 def test_kv_stays_true_under_preemption(kv_case: Case, kv_crowd: Observation) -> None:
     """No request reads uncomputed KV or another prefix's KV while requests are preempted and resumed."""
-    failure = violation(kv_case, kv_crowd, invariants.kv_is_true)
+    failure = describe_violation(kv_case, kv_crowd, invariants.kv_is_true)
     assert not failure, failure

@@ -18,7 +18,7 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import user_path
 from kvconform.support.outputs import refuse_clashes
-from kvconform.tokenization.sources import TraceSource, named_prompter
+from kvconform.tokenization.sources import TraceSource, encoder_for_tokenizer
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.formats import FORMATS
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS
@@ -164,7 +164,7 @@ def trace_source(args: argparse.Namespace, server_adds_bos: bool = False) -> Tra
     options = ReadOptions(**reader_options(args))
     if not name:
         return TraceSource(args.input, options, None)
-    encoder = named_prompter(name, args.chat_template, options, args.trust_remote_code)
+    encoder = encoder_for_tokenizer(name, args.chat_template, options, args.trust_remote_code)
     return TraceSource(args.input, options, replace(encoder, server_adds_bos=server_adds_bos))
 
 

@@ -5,7 +5,7 @@ import argparse
 from kvconform.cases.loading import POLICY_FILE
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command
-from kvconform.gating.policies import chosen_policy
+from kvconform.gating.policies import choose_policy
 from kvconform.records.causes import Diagnosis, cases_to_diagnose
 from kvconform.records.compare import compare
 from kvconform.records.storage import load_record
@@ -48,7 +48,7 @@ def add_policy_options(parser: argparse.ArgumentParser) -> None:
 
 def _compare(args: argparse.Namespace) -> int:
     """Give the verdict on two stored run records. Exits 1 if a change blocks, and 2 if it cannot tell."""
-    policy = chosen_policy(args.policy, [])
+    policy = choose_policy(args.policy, [])
     refuse_clashes([args.html, args.markdown], filter(None, [args.old, args.new, policy.path]))
     comparison = compare(load_record(args.old), load_record(args.new), args.accept, policy)
     untried = [

@@ -8,7 +8,7 @@ from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, count
 from kvconform.datasets.audit import audit
 from kvconform.datasets.formats import DATASET_FORMATS, BenchmarkRun
-from kvconform.datasets.writing import sample_of, write_dataset
+from kvconform.datasets.writing import sample_request_indices, write_dataset
 from kvconform.errors import warn
 from kvconform.models.profiles import profile_for
 from kvconform.models.tokenizer import load_tokenizer
@@ -100,7 +100,7 @@ def _audit(args: argparse.Namespace) -> int:
 
 def _gen_dataset(args: argparse.Namespace) -> None:
     """Write prompts with exactly a trace's lengths and shared prefixes, for a benchmark tool."""
-    trace = arguments.read_trace(args, args.output).in_blocks()
+    trace = arguments.read_trace(args, args.output).without_token_paths()
     trace = trace.with_output_length(args.output_len) if args.output_len else trace
     tokenizer = load_tokenizer(args.tokenizer, args.trust_remote_code)
     profile = profile_for(args.tokenizer)
@@ -111,7 +111,7 @@ def _gen_dataset(args: argparse.Namespace) -> None:
             "They are written, but a server with that --max-model-len will reject them."
         )
     format = DATASET_FORMATS[args.format]
-    verified = list(range(len(trace))) if args.verify == "full" else sample_of(trace)
+    verified = list(range(len(trace))) if args.verify == "full" else sample_request_indices(trace)
     write_dataset(args.output, trace, tokenizer, format, verified, args.seed, args.server_adds_bos)
 
     checked = f"{len(verified):,} requests: each is exact in length and sharing."

@@ -9,9 +9,9 @@ from kvconform.cli.arguments import Commands, command, count
 from kvconform.connectors.base import ConnectorConfig
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import Deployment
-from kvconform.engines.choice import to_start
-from kvconform.engines.vllm.launch import lone_server
-from kvconform.installation.environments import installed, remove
+from kvconform.engines.choice import choose_engine_to_start
+from kvconform.engines.vllm.launch import standalone_server
+from kvconform.installation.environments import installed_sizes, remove
 from kvconform.models.profiles import load_profile
 
 
@@ -46,13 +46,14 @@ def add_commands(commands: Commands) -> None:
 def _list(args: argparse.Namespace) -> None:
     """Show each environment and its size. Environments share files, so the sizes overlap."""
     print(
-        "\n".join(f"{name}  {size / 1e9:.1f} GB" for name, size in installed().items()) or "None installed."
+        "\n".join(f"{name}  {size / 1e9:.1f} GB" for name, size in installed_sizes().items())
+        or "None installed."
     )
 
 
 def _install(args: argparse.Namespace) -> None:
     """Install an environment ahead of a run, and print its Python."""
-    print(to_start(args.vllm, None, args.lmcache).interpreter())
+    print(choose_engine_to_start(args.vllm, None, args.lmcache).interpreter())
 
 
 def _remove(args: argparse.Namespace) -> None:
@@ -66,14 +67,14 @@ def _serve(args: argparse.Namespace) -> None:
     """Run a weightless server on loopback until Ctrl-C, for other tools or for --vllm-url."""
     profile = load_profile(args.model)
     tokenizer = arguments.tokenizer_for(args, profile)
-    choice = to_start(args.vllm, args.vllm_python, args.lmcache)
+    choice = choose_engine_to_start(args.vllm, args.vllm_python, args.lmcache)
     sizes = args.block_size, args.num_blocks, args.max_model_len
     connector = ConnectorConfig(LmcacheServer) if args.lmcache else None
-    deployment = Deployment(profile, *sizes, not args.no_prefix_caching, tier=connector)
-    with suppress(KeyboardInterrupt), lone_server(choice, deployment, tokenizer, args.port) as server:
+    deployment = Deployment(profile, *sizes, not args.no_prefix_caching, connector=connector)
+    with suppress(KeyboardInterrupt), standalone_server(choice, deployment, tokenizer, args.port) as server:
         options = f"--vllm-url {server.client.url} --vllm-log {server.log}"
-        if server.tier and server.tier.client:
-            options += f" --lmcache {choice.lmcache} --lmcache-url {server.tier.client.url}"
+        if server.connector and server.connector.client:
+            options += f" --lmcache {choice.lmcache} --lmcache-url {server.connector.client.url}"
         print(f"{server.name} is serving the model {server.model}: {options}", flush=True)
         while True:
             time.sleep(2)

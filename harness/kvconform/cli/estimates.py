@@ -13,7 +13,7 @@ from kvconform.engines.logs import summarize_log
 from kvconform.errors import InputError, warn
 from kvconform.estimates.estimate import LMCACHE, Estimate, estimate, estimate_layout
 from kvconform.estimates.lmcache import MODES, lmcache_layout
-from kvconform.models.shape import chunks_in
+from kvconform.models.shape import chunks_that_fit
 from kvconform.records.layout_file import LayoutFile, read_layout
 from kvconform.releases import CHUNK_SIZE, parse_version, unknown_release_notes
 from kvconform.support.documents import Document, json_text, read_json
@@ -99,7 +99,7 @@ def _estimate(args: argparse.Namespace) -> None:
                 "--lmcache-gib needs the size of a token's KV, and this trace does not give it. "
                 "Add --profile or --layout."
             )
-        num_chunks = chunks_in(args.lmcache_gib, kv_bytes, chunk_size)
+        num_chunks = chunks_that_fit(args.lmcache_gib, kv_bytes, chunk_size)
     if layout_file:
         args.vllm = args.vllm or layout_file.vllm
         args.num_blocks = args.num_blocks or layout_file.layout.num_blocks

@@ -18,7 +18,7 @@ from kvconform.cli.arguments import Commands, command, count, number
 from kvconform.errors import CheckFailure, InputError, warn
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.reports.text import printable
+from kvconform.reports.text import replace_unprintable
 from kvconform.support.documents import Document, suggestion
 
 
@@ -162,13 +162,15 @@ def _verify(args: argparse.Namespace) -> int:
     failed = False
     for folder in case_folders(args.folder):
         if folder.root != args.folder:
-            print(f"{printable(folder.root.name)}:")
+            print(f"{replace_unprintable(folder.root.name)}:")
         for name, rule in FOLDER_RULES.items():
             try:
                 problems = list(rule(folder))
             except CheckFailure as failure:
                 problems = [str(failure)]
             more = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
-            print(f"FAILED {name}: {printable(problems[0])}{more}" if problems else f"ok     {name}")
+            print(
+                f"FAILED {name}: {replace_unprintable(problems[0])}{more}" if problems else f"ok     {name}"
+            )
             failed |= bool(problems)
     return int(failed)

@@ -7,20 +7,20 @@ import argparse
 import sys
 from pathlib import Path
 
-from kvconform.cases.loading import has_own_cases
+from kvconform.cases.loading import has_cases_folder
 from kvconform.cli import arguments, runs
 from kvconform.cli.comparison import add_policy_options
 from kvconform.cli.help import standalone_parser
 from kvconform.errors import EngineError, InputError
-from kvconform.gating.bisect import bisect, ends
-from kvconform.gating.command import gate_command, shareable
+from kvconform.gating.bisect import bisect, bisection_ends
+from kvconform.gating.command import gate_command, mask_private_values
 from kvconform.gating.gate import Gate, GateResult, with_notes
-from kvconform.gating.policies import chosen_policy
+from kvconform.gating.policies import choose_policy
 from kvconform.gating.results import ResultsFolder
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.sides import EngineSide, Side, parse_side, with_arguments, with_deployment
-from kvconform.options import number_from_zero, options_from
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.options import non_negative_number, options_from
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.reports.model import Report
 from kvconform.reports.text import terminal_lines
 from kvconform.support.outputs import message_stream
@@ -86,17 +86,17 @@ def parser_for(command: str) -> argparse.ArgumentParser:
     )
     add(
         "--remedy-budget",
-        type=number_from_zero,
+        type=non_negative_number,
         default=300.0,
         metavar="SECONDS",
         help="The time for the reruns that find a cause and a fix. Default: 300.",
     )
     add(
         "--seed-budget",
-        type=number_from_zero,
+        type=non_negative_number,
         default=300.0,
         metavar="SECONDS",
-        help=f"The time for seeds beyond a load's first {FEWEST_SEEDS}, while its result is uncertain. "
+        help=f"The time for seeds beyond a load's first {MIN_SEEDS_TO_PASS}, while its result is uncertain. "
         "Default: 300.",
     )
     runs.add_options(parser, _HELP, hidden=_ENGINE_OPTIONS)
@@ -127,12 +127,12 @@ def run(command: str, argv: list[str]) -> int:
             "--junitxml needs a gate whose new side is run, so it does not work with `bisect` or with a "
             "stored run record as NEW. Leave it out."
         )
-    to_bisect = ends(old, new) if command == "bisect" else None
+    to_bisect = bisection_ends(old, new) if command == "bisect" else None
     if any(isinstance(side, EngineSide) for side in (old, new)):
         _refuse_unchosen_cases(args)
     extra_outputs = runs.output_paths(args)
     results = ResultsFolder(args.out, old, new, *extra_outputs)
-    policy = chosen_policy(args.policy, args.cases)
+    policy = choose_policy(args.policy, args.cases)
 
     def command_for(*sides: Side) -> list[str]:
         pairs = zip((args.old, args.new), sides, strict=True)
@@ -147,7 +147,8 @@ def run(command: str, argv: list[str]) -> int:
         try:
             for engine in engines:  # Bad input is refused before anything is installed.
                 results.refuse_unusable(list(runner.suite(engine).inputs()))
-            with runs.explain_empty_selection(args, runner, engines):
+            cases = runner.suite(engines[-1]).cases if engines else []
+            with runs.explain_empty_selection(args, cases, "case or check"):
                 verdict = bisect(gate, *to_bisect) if to_bisect else gate.run(old, new)
         except EngineError as error:
             verdict = _inconclusive(old, new, error)
@@ -158,14 +159,14 @@ def run(command: str, argv: list[str]) -> int:
     ]
     print(*terminal_lines(verdict.report), sep="\n", file=message_stream(*extra_outputs))
     sys.stdout.flush()  # The verdict is printed even if it cannot be saved.
-    results.save(shareable(verdict.report, urls), verdict.records, verdict.has_measured)
+    results.save(mask_private_values(verdict.report, urls), verdict.records, verdict.has_measured)
     say(f"this gate's {'records and reports are' if verdict.records else 'verdict is'} in {args.out}")
     return verdict.exit_status
 
 
 def _refuse_unchosen_cases(args: argparse.Namespace) -> None:
     """Raise InputError if the gate would run the built-in cases although the user did not choose them."""
-    if not (args.cases or "".join(args.k).strip() or has_own_cases(Path.cwd())):
+    if not (args.cases or "".join(args.k).strip() or has_cases_folder(Path.cwd())):
         raise InputError(
             "there is no cases/ here, and a verdict on the built-in cases may not be about a model that you "
             "serve. `kvconform init` writes cases from your log and flags, and --cases DIR names a folder of "

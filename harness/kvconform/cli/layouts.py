@@ -8,16 +8,16 @@ import msgspec
 
 from kvconform.cli.arguments import Commands, add_weightless_engine, command, count, number
 from kvconform.deployments.deployment import MEMORY_FLAG
-from kvconform.deployments.features import deployment_of, with_features
-from kvconform.engines.choice import to_start
-from kvconform.engines.vllm.launch import lone_server
+from kvconform.deployments.features import apply_case_features, build_deployment
+from kvconform.engines.choice import choose_engine_to_start
+from kvconform.engines.vllm.launch import standalone_server
 from kvconform.errors import warn
 from kvconform.estimates.coverage import why_not_modelled
-from kvconform.flags.parsing import Flag, local_folder, merged, parse_flags, with_draft_model
+from kvconform.flags.parsing import Flag, merge_flags, parse_flags, resolve_draft_model, resolve_local_folder
 from kvconform.models.describe import describe_config
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
 from kvconform.models.profiles import is_profile, load_profile
-from kvconform.models.shape import bytes_in
+from kvconform.models.shape import gib_to_bytes
 from kvconform.records.layout_file import SCHEMA, LayoutFile
 from kvconform.reports.layout import layout_report
 from kvconform.reports.text import terminal_lines
@@ -63,15 +63,21 @@ def _layout(args: argparse.Namespace) -> None:
     path = user_path(args.profile)
     is_config = path.suffix.lower() == ".json" or (not is_profile(args.profile) and path.is_dir())
     profile = describe_config(path) if is_config else load_profile(args.profile)
-    memory = [Flag(MEMORY_FLAG, (str(bytes_in(args.kv_gib)),))] if args.kv_gib else []
+    memory = [Flag(MEMORY_FLAG, (str(gib_to_bytes(args.kv_gib)),))] if args.kv_gib else []
     # The flags are read like a case's flags, so that a pasted command line means the same here.
-    flags = with_draft_model(parse_flags(args.vllm_arg, user_path), lambda name: local_folder(Path(), name))
-    requested = deployment_of(profile, {}, None, merged(flags, memory))
+    flags = resolve_draft_model(
+        parse_flags(args.vllm_arg, user_path), lambda name: resolve_local_folder(Path(), name)
+    )
+    requested = build_deployment(profile, {}, None, merge_flags(flags, memory))
     # A KV connector and further data-parallel ranks do not change one engine's GPU cache.
     deployment = replace(
-        with_features(requested, {}), tier=None, dp=1, tp=args.tp, hardware=hardware_option(args.hardware)
+        apply_case_features(requested, {}),
+        connector=None,
+        dp=1,
+        tp=args.tp,
+        hardware=hardware_option(args.hardware),
     )
-    with lone_server(to_start(args.vllm, args.vllm_python), deployment, None) as server:
+    with standalone_server(choose_engine_to_start(args.vllm, args.vllm_python), deployment, None) as server:
         layout_file = LayoutFile(
             SCHEMA, server.version, profile.name, [*server.flags], [*server.notes], server.layout
         )

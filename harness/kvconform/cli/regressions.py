@@ -52,7 +52,7 @@ def _regressions(args: argparse.Namespace) -> int:
         replayed = replay(chosen, SideRunner(options, [], scratch), args.out, args.keep_engines)
     results = Counter(outcome.result for outcome in replayed)
     classes = {outcome.regression.kind for outcome in replayed if outcome.result == "caught"}
-    rows = [(outcome.regression.name, outcome.result, outcome.seen) for outcome in replayed]
+    rows = [(outcome.regression.name, outcome.result, outcome.observation) for outcome in replayed]
     caught = f"Caught {results['caught']} of {len(replayed)} reported bugs, in {len(classes)} classes"
     _print_table(caught, ("Name", "Result", "Seen"), rows)
     if results["missed"] or results["false alarm"]:

@@ -2,20 +2,15 @@
 
 import argparse
 import shlex
-import subprocess
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from kvconform.cases.case import Case
-from kvconform.cases.loading import names_cases
+from kvconform.cases.loading import is_case_path
 from kvconform.cli.help import standalone_parser
-from kvconform.errors import InputError
-from kvconform.gating.runs import SideRunner
-from kvconform.gating.sides import EngineSide
-from kvconform.options import OPTIONS, OPTIONS_FILE, TEST_COMMAND
-from kvconform.support.documents import compact_json
+from kvconform.errors import EmptySelection, InputError
+from kvconform.options import OPTIONS
 from kvconform.support.files import user_path
 
 _MAX_CASES_LISTED = 5
@@ -64,7 +59,7 @@ def pytest_arguments(args: argparse.Namespace, unknown_args: list[str]) -> list[
     case_paths = [
         word
         for word in unknown_args
-        if not word.startswith("-") and names_cases(Path(word), Path("cases"), bool(args.cases))
+        if not word.startswith("-") and is_case_path(Path(word), Path("cases"), bool(args.cases))
     ]
     args.cases = [*args.cases, *case_paths]
     parsed = [word for name in _PYTEST_OPTIONS for value in getattr(args, name[1]) for word in (name, value)]
@@ -78,42 +73,23 @@ def output_paths(args: argparse.Namespace) -> list[Path | None]:
 
 
 @contextmanager
-def explain_empty_selection(
-    args: argparse.Namespace,
-    runner: SideRunner,
-    engines: Sequence[EngineSide],
-    simulated_cases: Sequence[Case] | None = None,
-) -> Iterator[None]:
-    """Give a clear error if the checks do not run because -k or -m selects none of them.
+def explain_empty_selection(args: argparse.Namespace, cases: Sequence[Case], subject: str) -> Iterator[None]:
+    """Name the filter and some of `cases` in the error, if -k or -m leaves a run with no check.
 
-    A run ends with the same status for this as for any bad input. So the checks are collected again after
-    such a failure, which costs a successful run nothing. Only `simulate` gives `simulated_cases`.
+    `subject` says what the filter could have matched, as in "case or check".
     """
     try:
         yield
-    except InputError:
+    except EmptySelection:
         filters = [
             word for name in ("-k", "-m") for value in getattr(args, name[1]) for word in (name, value)
         ]
-        if not (filters and engines and _selects_nothing(runner, engines[-1])):
+        if not filters:
             raise
-        ids = [case.id for case in simulated_cases or runner.suite(engines[-1]).cases]
-        listed = ", ".join(ids[:_MAX_CASES_LISTED])
-        if len(ids) > _MAX_CASES_LISTED:
-            listed += f" and {len(ids) - _MAX_CASES_LISTED} more"
-        subject = "case with a `load`" if simulated_cases else "case or check"
+        listed = ", ".join(case.id for case in cases[:_MAX_CASES_LISTED])
+        if len(cases) > _MAX_CASES_LISTED:
+            listed += f" and {len(cases) - _MAX_CASES_LISTED} more"
         raise InputError(
-            f"no {subject} matches {shlex.join(filters)}, so nothing was run. "
+            f"{shlex.join(filters)} selects no {subject} that can run here, so nothing was run. "
             f"Leave that out, or give -k a part of one of these case ids: {listed}."
         ) from None
-
-
-def _selects_nothing(runner: SideRunner, engine: EngineSide) -> bool:
-    """Return whether the runner's pytest arguments deselect every check, by collecting without running."""
-    options = runner.scratch / "collection-options.json"
-    options.write_text(compact_json(asdict(replace(runner.suite(engine).options, xmlpath=None))))
-    command = [*TEST_COMMAND, f"{OPTIONS_FILE}={options}", *runner.pytest_arguments]
-    command += ["--collect-only", "--verbosity=-1", "--color=no"]
-    output = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False).stdout
-    # kvconform adds a section to the output if it has left out checks that the arguments did select.
-    return "no tests collected (" in output and "= kvconform =" not in output

@@ -5,13 +5,13 @@ import json
 from dataclasses import replace
 
 from kvconform.cases.case import Case
-from kvconform.cases.variations import typed
+from kvconform.cases.variations import parse_number_or_text
 from kvconform.cli import runs
 from kvconform.cli.help import standalone_parser
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, SideRunner
 from kvconform.gating.sides import EngineSide
-from kvconform.installation.builds import build_named
+from kvconform.installation.builds import require_build
 from kvconform.options import options_from
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
@@ -54,7 +54,7 @@ def run(command: str, argv: list[str]) -> int:
     pytest_args = [*runs.pytest_arguments(args, unknown_args), "-m", markers]
     engine = EngineSide(python=args.vllm_python, lmcache=args.lmcache)
     if args.vllm:
-        build = build_named(args.vllm)
+        build = require_build(args.vllm)
         engine = replace(engine, vllm=build.version, wheel=build.wheel)
     outputs = runs.output_paths(args)
     with scratch_folder() as scratch:
@@ -65,7 +65,7 @@ def run(command: str, argv: list[str]) -> int:
             raise InputError("no case here has a `load` key. Add one, such as `load: {users: 64}`.")
         refuse_unwritable(list(filter(None, outputs)))
         refuse_clashes(list(filter(None, outputs)), suite.inputs())
-        with runs.explain_empty_selection(args, runner, [engine], cases):
+        with runs.explain_empty_selection(args, cases, "case with a `load`"):
             (record,) = runner.records(engine)
     points = _sweep_points(cases, record)
     report = simulation_report(record, points)
@@ -86,6 +86,6 @@ def _sweep_points(cases: list[Case], record: RunRecord) -> list[SweepPoint]:
     for case in cases:
         case_record = record.case(case.id)
         if case_record.load:
-            variation = {name: typed(value) for name, value in case.variation}
+            variation = {name: parse_number_or_text(value) for name, value in case.variation}
             points.append(SweepPoint(case.varied_from or case.id, variation, case_record))
     return points

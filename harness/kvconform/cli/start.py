@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from kvconform.cases.workload import prompter_for
+from kvconform.cases.workload import request_encoder_for
 from kvconform.cli import arguments
 from kvconform.cli.arguments import Commands, command, number
-from kvconform.deployments.files.reading import KINDS
+from kvconform.deployments.files.reading import SUPPORTED_FILES
 from kvconform.deployments.files.startup_log import read_startup_log
 from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import InputError, InputWarning
-from kvconform.flags.parsing import TEMPLATE_FLAG, last_of, parse_flags
+from kvconform.flags.parsing import TEMPLATE_FLAG, last_flag, parse_flags
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
@@ -60,7 +60,12 @@ def add_commands(commands: Commands) -> None:
         help="The folder to write the cases to. Default: cases.",
     )
     add = parser.add_argument_group("the deployment").add_argument
-    add("--config", type=arguments.path, metavar="FILE", help=f"The file that you deploy with: {KINDS}.")
+    add(
+        "--config",
+        type=arguments.path,
+        metavar="FILE",
+        help=f"The file that you deploy with: {SUPPORTED_FILES}.",
+    )
     add("--service", metavar="NAME", help="Which vLLM server to read, if the file has several.")
     add(
         "--set",
@@ -228,10 +233,12 @@ def _read_log(args: argparse.Namespace, user_deployment: UserDeployment, tokeniz
     """Read the user's request log, rendered and tokenized as the deployment would do it."""
     source_keys = arguments.reader_options(args)
     deployment = user_deployment.engine().deployment
-    flag = last_of(deployment.flags, TEMPLATE_FLAG)
+    flag = last_flag(deployment.flags, TEMPLATE_FLAG)
     template = args.chat_template or (user_path(flag.values[0]) if flag and flag.values else None)
     read_options = ReadOptions(**source_keys)
-    encoder = prompter_for(replace(deployment, chat_template=template), read_options, lambda: tokenizer)
+    encoder = request_encoder_for(
+        replace(deployment, chat_template=template), read_options, lambda: tokenizer
+    )
     source = TraceSource(args.input, read_options, encoder, deployment.served_names, "--trace-model")
     # With LoRA enabled, another model name in the log may be an adapter's, so its rows are kept.
     if not (read_options.model or deployment.takes_adapters):

@@ -19,7 +19,7 @@ from kvconform.clients.metrics import Metrics
 from kvconform.errors import EngineError, InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.support.secrets import API_KEY_VARIABLE, without_secrets
+from kvconform.support.secrets import API_KEY_VARIABLE, redact_api_key
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 T = TypeVar("T")
@@ -86,10 +86,10 @@ class HttpClient:
 
         Only that line is stored, so the server's address and its words (`detail`) come after it.
         """
-        details = f"\n{self.url}: {without_secrets(detail)[:300]}{self._log_end()}"
+        details = f"\n{self.url}: {redact_api_key(detail)[:300]}{self._log_end()}"
         return self._known_failure(details) or EngineError(what + details)
 
-    def lose(self, cause: Exception) -> EngineError:
+    def mark_unreachable(self, cause: Exception) -> EngineError:
         """Mark the server as unreachable, and return the error to raise.
 
         Later calls then fail at once, so that a hung server costs only one timeout.
@@ -119,25 +119,25 @@ class HttpClient:
         try:
             return self._send(path, body, headers or {}, self.timeout_s)
         except (requests.RequestException, TimeoutError) as error:
-            raise self.lose(error) from None
+            raise self.mark_unreachable(error) from None
 
     def json(
         self, path: str, shape: type[T], body: Document | None = None, headers: Headers | None = None
     ) -> T:
         """Call `path`, and return its JSON response as the type `shape`."""
-        return self.parsed(path, self.call(path, body, headers), shape)
+        return self.parse_json(path, self.call(path, body, headers), shape)
 
-    def parsed(self, path: str, response: HttpResponse, shape: type[T]) -> T:
+    def parse_json(self, path: str, response: HttpResponse, shape: type[T]) -> T:
         """Return a response's JSON as the type `shape`. Raise unless its status is 200."""
         if response.status != 200:
-            raise self.refusal(path, response)
+            raise self.status_error(path, response)
         try:
             document = json.loads(response.text)
         except (ValueError, RecursionError):
             raise self.error(f"the server's {path} did not answer with JSON", response.text) from None
-        return self.shaped(path, document, shape)
+        return self.convert(path, document, shape)
 
-    def shaped(self, path: str, document: object, shape: type[T]) -> T:
+    def convert(self, path: str, document: object, shape: type[T]) -> T:
         """Convert decoded JSON from `path` to the type `shape`, or raise if it does not fit."""
         try:
             return msgspec.convert(document, shape)
@@ -146,7 +146,7 @@ class HttpClient:
                 f"the server's {path} answered in a form that kvconform does not know", str(error)
             ) from None
 
-    def refusal(self, path: str, response: HttpResponse) -> EngineError:
+    def status_error(self, path: str, response: HttpResponse) -> EngineError:
         """Return the error for a response with an unexpected status."""
         advice = f". Put the API key in {API_KEY_VARIABLE}" if response.status in (401, 403) else ""
         return self.error(f"the server's {path} answered {response.status}{advice}", response.text)

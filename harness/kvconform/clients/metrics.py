@@ -52,7 +52,7 @@ class Metrics:
         samples = (sample for name in COUNTERS["queries"] for sample in self.named(name))
         return {sample.labels.get("engine", "") for sample in samples}
 
-    def of_engine(self, rank: str | None) -> "Metrics":
+    def for_rank(self, rank: str | None) -> "Metrics":
         """Return one rank's metrics, or all metrics for None. A sample with no rank counts as rank 0's."""
         return Metrics(
             tuple(sample for sample in self.samples if rank in (None, sample.labels.get("engine", "0")))
@@ -81,7 +81,7 @@ class Metrics:
         return max((sample.value for sample in self.named("vllm:kv_cache_usage_perc")), default=None)
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         """True if any request is running or waiting."""
         return any(
             sample.value

@@ -15,12 +15,12 @@ from kvconform.clients.http import HttpClient
 from kvconform.clients.metrics import Metrics
 from kvconform.estimates.estimate import TierModel
 from kvconform.flags.variables import Variables
-from kvconform.layout import Layout, TierLayout, tier_name
+from kvconform.layout import Layout, TierLayout, connector_name
 from kvconform.processes.runtime import Runtime
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
-KINDS: dict[str, type["Connector"]] = {}
+CONNECTOR_KINDS: dict[str, type["Connector"]] = {}
 """Each `Connector` subclass, by the case key that selects it."""
 
 
@@ -35,15 +35,15 @@ class ConnectorConfig:
     transfer_mode: str | None = None
     args: tuple[str, ...] = ()
     """The command-line arguments of the connector's separate server, if it has one."""
-    config: str | None = None
+    transfer_config: str | None = None
     """The user's --kv-transfer-config, as JSON."""
-    is_as_written: bool = field(default=False, compare=False)
+    is_from_user_flags: bool = field(default=False, compare=False)
     """True if the connector, including its capacity, comes from the user's flags and not from a case key."""
 
     @property
     def package(self) -> str | None:
         """The Python package that must be installed beside vLLM for this connector, if any."""
-        return "lmcache" if "LMCacheConnector" in (self.config or "") else self.kind.package
+        return "lmcache" if "LMCacheConnector" in (self.transfer_config or "") else self.kind.package
 
     @property
     def counts_the_last_token(self) -> bool:
@@ -51,13 +51,15 @@ class ConnectorConfig:
 
         Such a connector reports a prompt that it supplied in full as fully cached.
         """
-        nested = [kind for kind in KINDS.values() if f'"{kind.connector}"' in (self.config or "")]
+        nested = [
+            kind for kind in CONNECTOR_KINDS.values() if f'"{kind.connector}"' in (self.transfer_config or "")
+        ]
         return any(kind.rules.counts_the_last_token for kind in (self.kind, *nested))
 
     @property
     def name(self) -> str:
         """The connector's name and capacity as reports show them, such as "a CPU tier of 40 GiB"."""
-        name = tier_name(self.kind.key).replace("the CPU", "a CPU")
+        name = connector_name(self.kind.key).replace("the CPU", "a CPU")
         if self.gib:
             name += f" of {self.gib:g} GiB"
             if self.kind.is_sized_for_one_gpu:
@@ -65,10 +67,10 @@ class ConnectorConfig:
         return name
 
     def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "ConnectorConfig":
-        return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_as_written=False)
+        return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_from_user_flags=False)
 
     @property
-    def is_ample(self) -> bool:
+    def is_unbounded(self) -> bool:
         return not (self.gib or self.num_tokens or self.num_chunks)
 
 
@@ -76,13 +78,13 @@ class ConnectorConfig:
 class ConnectorSite:
     """The config, sizes, folders and environment with which kvconform starts a KV connector."""
 
-    request: ConnectorConfig
+    config: ConnectorConfig
     tokens: int | None
     """The capacity in tokens. None for an unbounded cache."""
     bytes: int | None
     """The capacity in bytes of the real model's KV, summed over all GPUs."""
     gpus: int
-    is_clocked: bool
+    is_simulated: bool
     runtime: Runtime
     folder: Path
     plugin: Path
@@ -136,12 +138,12 @@ class Connector:
     """The extra fields for each request, such as those that make the response report hits for `hits_in`."""
     client: HttpClient | None = None
     lookup_logs: Path | None = None
-    beside_each_replica: Sequence[str] | None = None
+    replica_server_args: Sequence[str] | None = None
     """In a simulation, the arguments of the cache server that each run starts for each replica."""
 
     def __init_subclass__(cls) -> None:
         if "key" in vars(cls):
-            KINDS[cls.key] = cls
+            CONNECTOR_KINDS[cls.key] = cls
 
     @classmethod
     def start(cls, site: ConnectorSite) -> AbstractContextManager[Self]:
@@ -159,9 +161,9 @@ class Connector:
 
     @property
     def name(self) -> str:
-        return tier_name(self.key)
+        return connector_name(self.key)
 
-    def wait(self, has_engine_failed: Callable[[], bool]) -> None:
+    def wait_until_ready(self, has_engine_failed: Callable[[], bool]) -> None:
         """Wait until the connector is ready. That may depend on the engine, so stop if the engine fails."""
 
     def require_fit(self, layout: Layout) -> None:
@@ -194,6 +196,6 @@ class Connector:
         raise NotImplementedError
 
 
-def with_tier(layout: Layout, connector: Connector | None) -> Layout:
+def with_connector_tier(layout: Layout, connector: Connector | None) -> Layout:
     """Return the layout with the connector's cache as its only tier, or with no tier without a connector."""
     return msgspec.structs.replace(layout, tiers=(connector.layout(layout.block_size),) if connector else ())

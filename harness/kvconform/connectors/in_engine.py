@@ -9,12 +9,12 @@ from kvconform.connectors.base import Connector, ConnectorSite
 from kvconform.errors import NoEstimate
 from kvconform.estimates.estimate import TierModel
 from kvconform.estimates.offload import offload_hits
-from kvconform.layout import TierLayout, tier_name
+from kvconform.layout import TierLayout, connector_name
 from kvconform.support.documents import Document, compact_json
 
 OFFLOAD_FLAG = "--kv-offloading-size"
 TRANSFER_FLAG = "--kv-transfer-config"
-EXTRA = "kv_connector_extra_config"
+EXTRA_CONFIG_KEY = "kv_connector_extra_config"
 SIZE_KEY = "cpu_bytes_to_use"
 SIMPLE_VARIABLE = "VLLM_USE_SIMPLE_KV_OFFLOAD"
 CPU_SIZE_VARIABLE = "LMCACHE_MAX_LOCAL_CPU_SIZE"
@@ -36,11 +36,11 @@ class InProcessConnector(Connector):
 
     def __init__(self, site: ConnectorSite) -> None:
         self._site = site
-        requested = site.request
+        requested = site.config
         self.config = json.loads(
-            requested.config or compact_json({"kv_connector": self.connector, "kv_role": "kv_both"})
+            requested.transfer_config or compact_json({"kv_connector": self.connector, "kv_role": "kv_both"})
         )
-        size = None if requested.is_as_written else site.bytes
+        size = None if requested.is_from_user_flags else site.bytes
         self.serve_flags = [TRANSFER_FLAG, compact_json(self._sandboxed_config(self.config, size))]
         variables = {CPU_SIZE_VARIABLE: repr(size / site.gpus / 2**30)} if size else {}
         if dict(site.env).get(DISK_VARIABLE, "None") != "None":
@@ -56,7 +56,7 @@ class InProcessConnector(Connector):
 
         Without `size`, the config keeps its capacity.
         """
-        extra = dict(config.get(EXTRA) or {})
+        extra = dict(config.get(EXTRA_CONFIG_KEY) or {})
         if "connectors" in extra:
             extra["connectors"] = [self._sandboxed_config(nested, size) for nested in extra["connectors"]]
         if "disk_path" in extra:
@@ -66,23 +66,23 @@ class InProcessConnector(Connector):
                 SIZE_KEY: size
             }
         # Drop engine_id, so that each engine generates the unique id by which other engines know it.
-        return {key: value for key, value in config.items() if key != "engine_id"} | {EXTRA: extra}
+        return {key: value for key, value in config.items() if key != "engine_id"} | {EXTRA_CONFIG_KEY: extra}
 
     def layout(self, block_size: int) -> TierLayout:
         """Return the tier's layout without its capacity, which the worker reports once it has started."""
         runtime = self._site.runtime
-        version = runtime.lmcache if self._site.request.package and runtime.lmcache else runtime.vllm
-        has_options = (self.config.get(EXTRA) or {}).keys() - {SIZE_KEY}
+        version = runtime.lmcache if self._site.config.package and runtime.lmcache else runtime.vllm
+        has_options = (self.config.get(EXTRA_CONFIG_KEY) or {}).keys() - {SIZE_KEY}
         return TierLayout(self.key, version, block_size, None, CUSTOM_OPTIONS_MODE if has_options else None)
 
     def empty(self) -> None:
         """Give later requests a new tag, because in-process LMCache keys by tags but ignores salts."""
-        if self._site.request.package:
+        if self._site.config.package:
             self.request_fields = {"kv_transfer_params": {"lmcache.tag.pass": uuid4().hex}}
 
     @property
     def name(self) -> str:
-        return "its CPU tier" if self.key == Offloading.key else tier_name(self.key)
+        return "its CPU tier" if self.key == Offloading.key else connector_name(self.key)
 
 
 class _CpuOffloadConnector(InProcessConnector):
@@ -90,7 +90,7 @@ class _CpuOffloadConnector(InProcessConnector):
 
     def __init__(self, site: ConnectorSite) -> None:
         super().__init__(site)
-        if site.bytes and not site.request.config:
+        if site.bytes and not site.config.transfer_config:
             self.serve_flags = [f"{OFFLOAD_FLAG}={site.bytes / 2**30!r}"]
             self.variables = {SIMPLE_VARIABLE: str(int(self.key == SimpleOffloading.key))}
 

@@ -13,7 +13,7 @@ import msgspec
 from kvconform.clients.http import HttpClient
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Connector, ConnectorSite, HitsBySource, RemoteServer
-from kvconform.connectors.in_engine import CUSTOM_OPTIONS_MODE, EXTRA, TRANSFER_FLAG
+from kvconform.connectors.in_engine import CUSTOM_OPTIONS_MODE, EXTRA_CONFIG_KEY, TRANSFER_FLAG
 from kvconform.connectors.lmcache_api import LmcacheStatus, TransferParams
 from kvconform.errors import EngineError, Unsupported
 from kvconform.estimates.estimate import LMCACHE
@@ -21,7 +21,7 @@ from kvconform.estimates.lmcache import lmcache_layout
 from kvconform.layout import Layout, TierLayout
 from kvconform.processes.process import LOOPBACK, Process, SupervisedProcess, reserved_port
 from kvconform.processes.runtime import PLUGIN
-from kvconform.releases import CHUNK_SIZE, LMCACHE_DRIVES_WITHOUT_A_GPU, has_reached
+from kvconform.releases import CHUNK_SIZE, GPU_FREE_LMCACHE_DRIVEN_SINCE, has_reached
 from kvconform.support.documents import Document, compact_json
 from kvconform.support.files import text_lines
 from kvconform.support.scratch import scratch_folder
@@ -65,9 +65,9 @@ class LmcacheServer(Connector):
     @contextmanager
     def start(cls, site: ConnectorSite) -> Iterator[Self]:
         runtime = site.runtime
-        requested = site.request
+        requested = site.config
         assert runtime.lmcache
-        has_modes = has_reached(runtime.lmcache, LMCACHE_DRIVES_WITHOUT_A_GPU)
+        has_modes = has_reached(runtime.lmcache, GPU_FREE_LMCACHE_DRIVEN_SINCE)
         mode = (requested.transfer_mode or _GPU_TRANSFER_MODE) if has_modes else None
         options = dict(argument.partition("=")[::2] for argument in requested.args)
         chunk_size = int(options.pop(CHUNK_FLAG, 0)) or None
@@ -76,7 +76,7 @@ class LmcacheServer(Connector):
             runtime.lmcache,
             CHUNK_SIZE,
             None,
-            CUSTOM_OPTIONS_MODE if options or requested.config else "server",
+            CUSTOM_OPTIONS_MODE if options or requested.transfer_config else "server",
         )
         server = cls(tier_layout, is_managed=True, transfer_mode=mode)
         folder = site.folder / "lmcache"
@@ -100,9 +100,12 @@ class LmcacheServer(Connector):
         ]
         with ExitStack() as stack:
             port = stack.enter_context(reserved_port())
-            server.serve_flags = [TRANSFER_FLAG, compact_json(_transfer_config(requested.config, port))]
-            if site.is_clocked:
-                server.beside_each_replica = [*server_args, "--disable-observability"]
+            server.serve_flags = [
+                TRANSFER_FLAG,
+                compact_json(_transfer_config(requested.transfer_config, port)),
+            ]
+            if site.is_simulated:
+                server.replica_server_args = [*server_args, "--disable-observability"]
             else:
                 server._start_process(site, port, server_args, stack)
             yield server
@@ -143,7 +146,7 @@ class LmcacheServer(Connector):
     def layout(self, block_size: int) -> TierLayout:
         return self.tier_layout
 
-    def wait(self, has_engine_failed: Callable[[], bool]) -> None:
+    def wait_until_ready(self, has_engine_failed: Callable[[], bool]) -> None:
         if self.process and (client := self.client):
             self.process.wait_ready(
                 lambda: has_engine_failed() or client.is_up("/healthcheck"), client.timeout_s
@@ -157,7 +160,7 @@ class LmcacheServer(Connector):
         if self.is_managed and len(layout.groups) > 1 and self.transfer_mode != _GPU_TRANSFER_MODE:
             raise Unsupported(
                 f"LMCache copies the KV of sliding-window attention only in the mode {_GPU_TRANSFER_MODE}. "
-                f"Use that mode, which runs without a GPU from LMCache {LMCACHE_DRIVES_WITHOUT_A_GPU}."
+                f"Use that mode, which runs without a GPU from LMCache {GPU_FREE_LMCACHE_DRIVEN_SINCE}."
             )
 
     def hits_in(self, answer: Document) -> HitsBySource | None:
@@ -248,4 +251,4 @@ def _transfer_config(user_config: str | None, port: int) -> Document:
         else {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
     )
     address = {"lmcache.mp.host": f"tcp://{LOOPBACK}", "lmcache.mp.port": port}
-    return config | {EXTRA: config.get(EXTRA, {}) | address}
+    return config | {EXTRA_CONFIG_KEY: config.get(EXTRA_CONFIG_KEY, {}) | address}

@@ -58,10 +58,10 @@ def audit(dataset: TraceSource, against: Trace | None, max_rows: int | None) -> 
     With a trace in `against`, row N is also compared with the trace's request N: both must have the same
     length, and share an equally long prefix with earlier rows.
     """
-    assert dataset.prompter
+    assert dataset.encoder
     # The limit is raised so that no row is dropped for its length.
-    encoder = replace(dataset.prompter, longest=limits.PROMPT_TOKENS)
-    reader = replace(dataset, prompter=encoder).reader()
+    encoder = replace(dataset.encoder, max_model_len=limits.PROMPT_TOKENS)
+    reader = replace(dataset, encoder=encoder).reader()
     tokenizer = encoder.tokenizer
     entries = itertools.islice(reader.entries(), max_rows)
     first = next(entries, None)
@@ -73,7 +73,7 @@ def audit(dataset: TraceSource, against: Trace | None, max_rows: int | None) -> 
     prefixes = PrefixIndex()
     seen_prompts = set()
     special_ids = list(tokenizer.special_ids)
-    for row, request in enumerate(encoder.encoded(itertools.chain([first], entries))):
+    for row, request in enumerate(encoder.encode(itertools.chain([first], entries))):
         length = len(request.prompt)
         sharing = prefixes.add(row, request.prompt, request.entry.scope).length
         result.rows += 1

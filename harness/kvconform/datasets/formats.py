@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvconform.support.documents import Document, compact_json
 from kvconform.traces.trace import Trace
-from kvconform.traces.writer import milliseconds
+from kvconform.traces.writer import to_milliseconds
 
 _PLACEHOLDER = "\0"
 """Marks the place of the prompt text in a row, until the text is spliced into the row's JSON."""
@@ -108,7 +108,7 @@ DATASET_FORMATS = {
     "dynamo": DatasetFormat(
         "input_text",
         lambda arrival, length, output: {
-            "timestamp": milliseconds(arrival),
+            "timestamp": to_milliseconds(arrival),
             "input_length": length,
             "output_length": output,
             "input_text": _PLACEHOLDER,
@@ -118,7 +118,7 @@ DATASET_FORMATS = {
     "aiperf": DatasetFormat(
         "text_input",
         lambda arrival, _, output: {
-            "timestamp": milliseconds(arrival),
+            "timestamp": to_milliseconds(arrival),
             "text_input": _PLACEHOLDER,
             "output_length": output,
         },

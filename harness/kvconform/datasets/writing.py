@@ -20,7 +20,7 @@ _SAMPLE_TOKENS = 100_000
 _BATCH_BYTES = 2**21
 
 
-def sample_of(trace: Trace) -> list[int]:
+def sample_request_indices(trace: Trace) -> list[int]:
     """Return the indices of the requests to verify by default.
 
     A small trace is verified in full. A large one is sampled within a token budget: the first and last

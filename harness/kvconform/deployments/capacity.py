@@ -8,8 +8,8 @@ from dataclasses import replace
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment, GuessedCache, MeasuredCache
 from kvconform.deployments.utilization import stated_utilization
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, merged
-from kvconform.models.shape import unusual_layers
+from kvconform.flags.parsing import Flag, merge_flags
+from kvconform.models.shape import non_full_attention_kind
 
 GIB = 2**30
 # Overhead is the GPU memory that holds neither weights nor KV: activations, CUDA graphs and the ranks'
@@ -33,10 +33,10 @@ def spare_tokens(deployment: Deployment) -> int:
 
     Sliding-window attention and Mamba state need some. Full attention needs none.
     """
-    return _SPARE_TOKENS if unusual_layers(deployment.profile.config) else 0
+    return _SPARE_TOKENS if non_full_attention_kind(deployment.profile.config) else 0
 
 
-def with_its_capacity(deployment: Deployment, default_utilization: float) -> Deployment:
+def with_cache_size(deployment: Deployment, default_utilization: float) -> Deployment:
     """Return the deployment with a --kv-cache-memory-bytes flag that is computed from its `engine.cache`."""
     cache = deployment.cache
     assert cache
@@ -50,11 +50,11 @@ def with_its_capacity(deployment: Deployment, default_utilization: float) -> Dep
         origin = _ORIGINS[cache.source]
         if size != cache.bytes:
             origin += ", and moved by a guess for another TP or memory utilization"
-    flags = merged(deployment.flags, [Flag(MEMORY_FLAG, (str(size),))])
+    flags = merge_flags(deployment.flags, [Flag(MEMORY_FLAG, (str(size),))])
     return replace(deployment, flags=flags, cache_origin=origin)
 
 
-def depends_on_the_default(deployment: Deployment) -> bool:
+def depends_on_default_utilization(deployment: Deployment) -> bool:
     """Return whether the KV cache's size depends on the release's default --gpu-memory-utilization."""
     cache = deployment.cache
     if cache is None:
@@ -102,7 +102,7 @@ def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: flo
     # vLLM only starts if its cache holds one request of the full length, with a block or two to spare.
     block_tokens = (deployment.block_size or 64) * deployment.context_shards
     tokens = deployment.longest_request + spare_tokens(deployment) + 2 * block_tokens
-    return min(max(low, tokens * deployment.bytes_per_token_on_a_gpu), high)
+    return min(max(low, tokens * deployment.bytes_per_token_per_gpu), high)
 
 
 def _weight_bytes_per_gpu(deployment: Deployment, gpus: int) -> int:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from kvconform.connectors import in_engine
 from kvconform.connectors.base import Connector, ConnectorConfig
-from kvconform.connectors.in_engine import EXTRA, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
+from kvconform.connectors.in_engine import EXTRA_CONFIG_KEY, OFFLOAD_FLAG, SIZE_KEY, TRANSFER_FLAG
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, is_cache_setting
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, json_of, refused_value, text_of
-from kvconform.flags.variables import Variables, as_variables, lmcache_variables, off_or_on, why_left_out
+from kvconform.flags.parsing import Flag, flag_json, flag_text, quote_if_numeric
+from kvconform.flags.variables import Variables, as_variables, as_zero_or_one, lmcache_variables, why_left_out
 from kvconform.flags.vetting import vet_document
 from kvconform.support import limits
 from kvconform.support.documents import Document, compact_json
@@ -59,20 +59,20 @@ def parse_connector(
 
     `server` holds the settings of the user's LMCache server, and `gpus` is the number of GPUs of one engine.
     """
-    config = json_of(flags, TRANSFER_FLAG)
+    config = flag_json(flags, TRANSFER_FLAG)
     variables = dict(env)
     # As in vLLM, --kv-offloading-size overrides --kv-transfer-config.
-    if (size := text_of(flags, OFFLOAD_FLAG, "None")) != "None":
+    if (size := flag_text(flags, OFFLOAD_FLAG, "None")) != "None":
         is_simple = variables.get(in_engine.SIMPLE_VARIABLE, "0") != "0"
         kind = in_engine.SimpleOffloading if is_simple else in_engine.Offloading
         gib = _parse_gib(size, OFFLOAD_FLAG, 1)
-        if text_of(flags, _BACKEND_FLAG, "native") != "native":
+        if flag_text(flags, _BACKEND_FLAG, "native") != "native":
             config = {"kv_connector": _LMCACHE_SERVER}
         elif not config:
-            return ParsedConnector(ConnectorConfig(kind, gib, is_as_written=True))
+            return ParsedConnector(ConnectorConfig(kind, gib, is_from_user_flags=True))
         else:
             extra = _extra_config(config) | {SIZE_KEY: int(gib * 2**30)}
-            config |= {"kv_connector": kind.connector, "kv_role": "kv_both", EXTRA: extra}
+            config |= {"kv_connector": kind.connector, "kv_role": "kv_both", EXTRA_CONFIG_KEY: extra}
     if config.get("kv_connector") == _LMCACHE_SERVER:
         return _parse_lmcache_server_connector(config, server)
     if not config.get("kv_connector"):
@@ -95,7 +95,7 @@ def _parse_lmcache_server_connector(config: Document, server: LmcacheServerSetti
         "kv_connector": _LMCACHE_SERVER,
         "kv_role": "kv_both",
         **changed_fields,
-        EXTRA: settings,
+        EXTRA_CONFIG_KEY: settings,
     }
     transfer_config, withheld = _remove_unsafe_values(transfer_config)
     connector = ConnectorConfig(
@@ -103,8 +103,8 @@ def _parse_lmcache_server_connector(config: Document, server: LmcacheServerSetti
         server.gib,
         transfer_mode=None if mode == "auto" else mode,
         args=server.options,
-        config=compact_json(transfer_config) if settings or changed_fields else None,
-        is_as_written=True,
+        transfer_config=compact_json(transfer_config) if settings or changed_fields else None,
+        is_from_user_flags=True,
     )
     return ParsedConnector(
         connector, (*server.uncovered, *withheld), () if server.gib else (_UNBOUNDED_NOTE,)
@@ -124,14 +124,14 @@ def _lmcache_settings(config: Document) -> dict[str, str]:
         if key.startswith(_LMCACHE_KEY) and key.count(".") == 1
     }
     return {
-        name: off_or_on(value) if why_left_out(name) else value
+        name: as_zero_or_one(value) if why_left_out(name) else value
         for name, value in lmcache_variables(stated).items()
     }
 
 
 def _without_lmcache_settings(config: Document) -> Document:
     rest = {key: value for key, value in _extra_config(config).items() if not key.startswith(_LMCACHE_KEY)}
-    return config | {EXTRA: rest} if EXTRA in config else config
+    return config | {EXTRA_CONFIG_KEY: rest} if EXTRA_CONFIG_KEY in config else config
 
 
 def _parse_in_process_connectors(config: Document, variables: dict[str, str], gpus: int) -> ParsedConnector:
@@ -148,12 +148,14 @@ def _parse_in_process_connectors(config: Document, variables: dict[str, str], gp
         uncovered += [
             feature
             for name, feature in _UNSUPPORTED_LMCACHE_FEATURES.items()
-            if off_or_on(variables.get(name, "")) == "1"
+            if as_zero_or_one(variables.get(name, "")) == "1"
         ]
     if not kept:
         return ParsedConnector(None, tuple(uncovered))
     is_single = parts == [config]
-    transfer_config = kept[0] if is_single else config | {EXTRA: _extra_config(config) | {"connectors": kept}}
+    transfer_config = (
+        kept[0] if is_single else config | {EXTRA_CONFIG_KEY: _extra_config(config) | {"connectors": kept}}
+    )
     transfer_config, withheld = _remove_unsafe_values(transfer_config)
     sizes = [
         gib
@@ -163,8 +165,8 @@ def _parse_in_process_connectors(config: Document, variables: dict[str, str], gp
     connector = ConnectorConfig(
         kinds[0] if is_single else in_engine.Multi,
         max(sizes, default=None),
-        config=compact_json(transfer_config),
-        is_as_written=True,
+        transfer_config=compact_json(transfer_config),
+        is_from_user_flags=True,
     )
     return ParsedConnector(connector, (*uncovered, *withheld))
 
@@ -176,8 +178,8 @@ def _remove_unsafe_values(config: Document) -> tuple[Document, list[str]]:
 
 
 def _extra_config(config: Document) -> Document:
-    if not isinstance(extra := config.get(EXTRA) or {}, dict):
-        raise InputError(f"{TRANSFER_FLAG}: {EXTRA} must be a JSON object")
+    if not isinstance(extra := config.get(EXTRA_CONFIG_KEY) or {}, dict):
+        raise InputError(f"{TRANSFER_FLAG}: {EXTRA_CONFIG_KEY} must be a JSON object")
     return extra
 
 
@@ -234,5 +236,5 @@ def _parse_gib(value: object, name: str, per_gib: int) -> float:
         gib = math.nan
     if not 0 < gib <= limits.TIER_GIB:
         unit = "GiB" if per_gib == 1 else "bytes"
-        raise InputError(f"{name} takes a number of {unit} above 0, not {refused_value(str(value))}")
+        raise InputError(f"{name} takes a number of {unit} above 0, not {quote_if_numeric(str(value))}")
     return gib

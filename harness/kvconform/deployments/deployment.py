@@ -6,13 +6,13 @@ from typing import Literal
 
 from kvconform.connectors.base import ConnectorConfig
 from kvconform.errors import InputError
-from kvconform.flags.parsing import SPECULATION_FLAG, Flag, json_of, last_of, size_in, text_of
+from kvconform.flags.parsing import SPECULATION_FLAG, Flag, flag_json, flag_text, last_flag, parse_size_flag
 from kvconform.flags.variables import Variables
 from kvconform.models import shape
 from kvconform.models.hardware import DEFAULT_HARDWARE, HARDWARE, Hardware
 from kvconform.models.profiles import Profile
-from kvconform.models.weights import Weights, as_loaded
-from kvconform.releases import is_newer_than_our_rules, vllm_rules
+from kvconform.models.weights import Weights, apply_load_flags
+from kvconform.releases import is_newer_than_known_rules, vllm_rules
 from kvconform.support import limits
 from kvconform.support.documents import Document, StoredStruct
 from kvconform.tokenization.rendering import RenderSettings
@@ -74,7 +74,7 @@ class Deployment:
     env: Variables = ()
     cache: GuessedCache | MeasuredCache | None = None
     """The case's `engine.cache`, which sizes the KV cache unless a flag or `num_blocks` does."""
-    tier: ConnectorConfig | None = None
+    connector: ConnectorConfig | None = None
     tp: int = 1
     dp: int = 1
     """The number of data-parallel ranks. Each rank is an engine with its own KV cache."""
@@ -91,7 +91,7 @@ class Deployment:
     """The user's KV connectors that are not run. They can still change the default size of the KV cache."""
     publishes_events: bool = False
     takes_images: bool = False
-    chats: bool = False
+    uses_chat: bool = False
     """True if the server gets chat requests, and so needs a chat template."""
     chat_template: Path | None = None
     """A chat template to use in place of the tokenizer's."""
@@ -108,9 +108,9 @@ class Deployment:
     """
     abbreviations: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The flag names that the user abbreviated. Each release is asked to confirm what they stand for."""
-    unvouched: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    flags_needing_choices: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The flags whose one-word value is passed on only if the release lists choices for the flag."""
-    stated: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
+    setting_hashes: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
     """A short hash of each setting of the deployment file, and of each other flag that is not passed on."""
     overridden: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     """The settings whose value in the deployment file has no effect on the case."""
@@ -122,7 +122,7 @@ class Deployment:
 
     @property
     def needs_lmcache(self) -> bool:
-        return self.tier is not None and self.tier.package == "lmcache"
+        return self.connector is not None and self.connector.package == "lmcache"
 
     @property
     def gpu(self) -> Hardware:
@@ -144,27 +144,27 @@ class Deployment:
                 f"the profile {self.profile.name} has no `weights` key, which gives the size of the model's "
                 "weights. Write the profile again with `kvconform profile`."
             )
-        quantization = text_of(self.flags, QUANTIZATION_FLAG, self.quantization)
-        return as_loaded(self.profile.weights, self.profile.config, quantization, self._is_float32)
+        quantization = flag_text(self.flags, QUANTIZATION_FLAG, self.quantization)
+        return apply_load_flags(self.profile.weights, self.profile.config, quantization, self._is_float32)
 
     @property
     def _is_float32(self) -> bool:
-        return text_of(self.flags, "--dtype", "auto") in ("float", "float32")
+        return flag_text(self.flags, "--dtype", "auto") in ("float", "float32")
 
     @property
     def takes_adapters(self) -> bool:
-        flag = last_of(self.flags, ADAPTERS_FLAG)
+        flag = last_flag(self.flags, ADAPTERS_FLAG)
         return flag is not None and flag.is_on
 
     @property
     def rendering(self) -> RenderSettings:
         """The serve flags that change how a chat request is rendered into a prompt."""
-        excludes = last_of(self.flags, "--exclude-tools-when-tool-choice-none")
+        excludes = last_flag(self.flags, "--exclude-tools-when-tool-choice-none")
         return RenderSettings(
-            json_of(self.flags, "--default-chat-template-kwargs"),
-            json_of(self.flags, "--reasoning-effort-map"),
-            text_of(self.flags, "--anthropic-disabled-thinking-effort", "auto"),
-            text_of(self.flags, "--chat-template-content-format", "auto"),
+            flag_json(self.flags, "--default-chat-template-kwargs"),
+            flag_json(self.flags, "--reasoning-effort-map"),
+            flag_text(self.flags, "--anthropic-disabled-thinking-effort", "auto"),
+            flag_text(self.flags, "--chat-template-content-format", "auto"),
             excludes is not None and excludes.is_on,
         )
 
@@ -174,11 +174,11 @@ class Deployment:
         config = self.profile.image_processor
         if not config:
             return config
-        return config | json_of(self.flags, "--mm-processor-kwargs")
+        return config | flag_json(self.flags, "--mm-processor-kwargs")
 
     @property
     def served_names(self) -> list[str]:
-        return text_of(self.flags, "--served-model-name", "").split()
+        return flag_text(self.flags, "--served-model-name", "").split()
 
     @property
     def longest_request(self) -> int:
@@ -192,10 +192,10 @@ class Deployment:
         """
         if not self.num_blocks:
             return self.longest_request
-        has_complex_layout = shape.unusual_layers(self.profile.config) or last_of(
+        has_complex_layout = shape.non_full_attention_kind(self.profile.config) or last_flag(
             self.flags, SPECULATION_FLAG
         )
-        if has_complex_layout or is_newer_than_our_rules(vllm):
+        if has_complex_layout or is_newer_than_known_rules(vllm):
             return "auto"
         default = _SMALLEST_DEFAULT_BLOCK if self.gpu.is_amd else vllm_rules(vllm).default_block_size
         block_tokens = (self.block_size or default) * self.context_shards
@@ -204,8 +204,8 @@ class Deployment:
     @property
     def kv_type(self) -> str:
         """The KV cache's dtype, from the flags or a quantized checkpoint. "auto" means the model's dtype."""
-        requested = text_of(self.flags, "--kv-cache-dtype", "auto")
-        resolved = shape.own_kv_type(self.profile.config) if requested == "auto" else requested
+        requested = flag_text(self.flags, "--kv-cache-dtype", "auto")
+        resolved = shape.checkpoint_kv_type(self.profile.config) if requested == "auto" else requested
         return "float32" if resolved == "auto" and self._is_float32 else resolved
 
     @property
@@ -219,19 +219,19 @@ class Deployment:
 
         After `resolve_deployment`, the flag differs from the case's `tp` only if it has overridden it.
         """
-        flag = last_of(self.flags, TP_FLAG)
-        size = size_in(flag) if flag else None
+        flag = last_flag(self.flags, TP_FLAG)
+        size = parse_size_flag(flag) if flag else None
         return size or self.tp
 
     @property
     def context_shards(self) -> int:
         """The number of GPUs over which decode context parallelism spreads a request's tokens."""
-        flag = last_of(self.flags, DCP_FLAG)
-        size = size_in(flag) if flag else None
+        flag = last_flag(self.flags, DCP_FLAG)
+        size = parse_size_flag(flag) if flag else None
         return size or 1
 
     @property
-    def bytes_per_token_on_a_gpu(self) -> int:
+    def bytes_per_token_per_gpu(self) -> int:
         """The bytes of KV that one token takes on each GPU, out of --kv-cache-memory-bytes.
 
         A case's `tp` above 1 overrides --tensor-parallel-size.
@@ -242,10 +242,14 @@ class Deployment:
     @property
     def cache_tokens(self) -> int:
         """The capacity of the GPU KV cache in tokens, for a worker that cannot take it from the flags."""
-        memory = last_of(self.flags, MEMORY_FLAG)
+        memory = last_flag(self.flags, MEMORY_FLAG)
         # A model without attention layers has 0 bytes of KV per token.
-        if memory and (size := size_in(memory, limits.TIER_GIB * 2**30)) and self.bytes_per_token_on_a_gpu:
-            return size // self.bytes_per_token_on_a_gpu
+        if (
+            memory
+            and (size := parse_size_flag(memory, limits.TIER_GIB * 2**30))
+            and self.bytes_per_token_per_gpu
+        ):
+            return size // self.bytes_per_token_per_gpu
         return max(_DEFAULT_CACHE_TOKENS, 2 * self.profile.max_model_len)
 
     @property
@@ -254,19 +258,21 @@ class Deployment:
 
         It is summed over all GPUs, so a KV head that several ranks hold counts once for each.
         """
-        if not (connector := self.tier) or connector.is_ample:
+        if not (connector := self.connector) or connector.is_unbounded:
             return None
         if connector.gib:
-            return shape.bytes_in(connector.gib) * (self.gpus if connector.kind.is_sized_for_one_gpu else 1)
+            return shape.gib_to_bytes(connector.gib) * (
+                self.gpus if connector.kind.is_sized_for_one_gpu else 1
+            )
         tokens = connector.num_tokens or connector.kind.chunk_tokens * (connector.num_chunks or 0)
-        return tokens * self.bytes_per_token_on_a_gpu * self.gpus
+        return tokens * self.bytes_per_token_per_gpu * self.gpus
 
     @property
     def tier_tokens(self) -> int | None:
         """The capacity in tokens of the KV connector's cache, or None if there is none or it is unbounded."""
-        if not (self.tier and (size := self.tier_bytes)):
+        if not (self.connector and (size := self.tier_bytes)):
             return None
-        chunk_tokens = self.tier.kind.chunk_tokens
-        return chunk_tokens * shape.chunks_in(
-            size / 2**30, self.bytes_per_token_on_a_gpu * self.gpus, chunk_tokens
+        chunk_tokens = self.connector.kind.chunk_tokens
+        return chunk_tokens * shape.chunks_that_fit(
+            size / 2**30, self.bytes_per_token_per_gpu * self.gpus, chunk_tokens
         )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvconform.connectors.base import KINDS, ConnectorConfig
+from kvconform.connectors.base import CONNECTOR_KINDS, ConnectorConfig
 from kvconform.connectors.in_engine import OFFLOAD_FLAG, TRANSFER_FLAG, Nixl
 from kvconform.deployments.connectors import CONNECTOR_FLAGS, ParsedConnector, parse_connector
 from kvconform.deployments.deployment import (
@@ -19,13 +19,13 @@ from kvconform.deployments.utilization import connector_names, connector_names_i
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     Flag,
-    abbreviations_in,
-    json_of,
-    last_of,
-    merged,
-    refused_value,
-    size_in,
-    text_of,
+    find_abbreviations,
+    flag_json,
+    flag_text,
+    last_flag,
+    merge_flags,
+    parse_size_flag,
+    quote_if_numeric,
 )
 from kvconform.flags.variables import as_variables
 from kvconform.models.profiles import Profile
@@ -36,7 +36,7 @@ RANKS_FLAG = "--data-parallel-size"
 _EVENTS_FLAG = "--kv-events-config"
 
 
-def deployment_of(
+def build_deployment(
     profile: Profile,
     sizes: dict[str, int],
     prefix_caching: bool | None,
@@ -49,11 +49,11 @@ def deployment_of(
     sizes = dict(sizes)
     notes = []
     for key, name in SIZE_FLAGS.items():
-        if (flag := last_of(flags, name)) and (size := size_in(flag)):
+        if (flag := last_flag(flags, name)) and (size := parse_size_flag(flag)):
             sizes.setdefault(key, size)
             if sizes[key] != size:
                 notes.append(f"{name} is overridden by engine.{key}.")
-    caching = last_of(flags, CACHING_FLAG)
+    caching = last_flag(flags, CACHING_FLAG)
     if prefix_caching is None:
         prefix_caching = caching is None or caching.is_on
     elif caching and caching.is_on != prefix_caching:
@@ -70,11 +70,11 @@ def deployment_of(
         prefix_caching,
         tuple(flag for flag in flags if flag.setting not in absorbed),
         notes=tuple(notes),
-        abbreviations=abbreviations_in(flags),
+        abbreviations=find_abbreviations(flags),
     )
 
 
-def with_features(
+def apply_case_features(
     deployment: Deployment, case: Document, server: LmcacheServerSettings = NO_SERVER
 ) -> Deployment:
     """Return the deployment with a case's KV connector, data parallelism, KV events, adapters and images.
@@ -96,29 +96,31 @@ def with_features(
     kept = [flag for flag in flags if flag.setting not in absorbed]
     return replace(
         deployment,
-        flags=merged(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
+        flags=merge_flags(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
         publishes_events=case.get("kv_events", _enables_kv_events(flags)),
         takes_images="images" in never_shared,
     )
 
 
-def varied(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
+def vary_deployment(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     """Return the deployment with further flags, which override both its flags and its case's keys."""
-    parsed = deployment_of(deployment.profile, {}, None, tuple(flags))
+    parsed = build_deployment(deployment.profile, {}, None, tuple(flags))
     dp = _data_parallel_size(parsed.flags)
     connector = _resize_connector(deployment, parsed.flags)
-    sizes: Document = {key: getattr(parsed, key) for key, name in SIZE_FLAGS.items() if last_of(flags, name)}
-    if last_of(flags, MEMORY_FLAG):
+    sizes: Document = {
+        key: getattr(parsed, key) for key, name in SIZE_FLAGS.items() if last_flag(flags, name)
+    }
+    if last_flag(flags, MEMORY_FLAG):
         # A stated number of blocks would override the memory size, and then nothing would vary.
         sizes.setdefault("num_blocks", None)
     others = [flag for flag in parsed.flags if flag.setting not in (RANKS_FLAG, OFFLOAD_FLAG)]
     return replace(
         deployment,
-        flags=merged(deployment.flags, others),
-        prefix_caching=parsed.prefix_caching if last_of(flags, CACHING_FLAG) else deployment.prefix_caching,
-        dp=dp if last_of(flags, RANKS_FLAG) else deployment.dp,
-        tier=connector if last_of(flags, OFFLOAD_FLAG) else deployment.tier,
-        tp=1 if last_of(flags, TP_FLAG) else deployment.tp,
+        flags=merge_flags(deployment.flags, others),
+        prefix_caching=parsed.prefix_caching if last_flag(flags, CACHING_FLAG) else deployment.prefix_caching,
+        dp=dp if last_flag(flags, RANKS_FLAG) else deployment.dp,
+        connector=connector if last_flag(flags, OFFLOAD_FLAG) else deployment.connector,
+        tp=1 if last_flag(flags, TP_FLAG) else deployment.tp,
         **sizes,
     )
 
@@ -128,8 +130,10 @@ def _resize_connector(deployment: Deployment, flags: tuple[Flag, ...]) -> Connec
 
     A deployment without one gets the flags' connector. A --kv-offloading-size of 0 gives None.
     """
-    sized = None if text_of(flags, OFFLOAD_FLAG, "") == "0" else parse_connector(flags, deployment.env).config
-    return deployment.tier.resized(sized.gib) if deployment.tier and sized else sized
+    sized = (
+        None if flag_text(flags, OFFLOAD_FLAG, "") == "0" else parse_connector(flags, deployment.env).config
+    )
+    return deployment.connector.resized(sized.gib) if deployment.connector and sized else sized
 
 
 def _with_connector(deployment: Deployment, case: Document, server: LmcacheServerSettings) -> Deployment:
@@ -142,11 +146,11 @@ def _with_connector(deployment: Deployment, case: Document, server: LmcacheServe
     connector = parsed.config
     is_disaggregated = "prefill_replicas" in case.get("load", ())
     configured_names = (
-        connector_names_in_json(json_of(deployment.flags, TRANSFER_FLAG)) if parsed.uncovered else ()
+        connector_names_in_json(flag_json(deployment.flags, TRANSFER_FLAG)) if parsed.uncovered else ()
     )
     updated = replace(
         deployment,
-        tier=_connector_for_disaggregation(connector) if is_disaggregated else connector,
+        connector=_connector_for_disaggregation(connector) if is_disaggregated else connector,
         env=as_variables(dict(deployment.env + parsed.variables)),
         uncovered=parsed.uncovered,
         left_out_connectors=tuple(
@@ -155,7 +159,7 @@ def _with_connector(deployment: Deployment, case: Document, server: LmcacheServe
         notes=(*deployment.notes, *parsed.notes),
     )
     if connector and connector.kind is Nixl and not is_disaggregated:
-        return without_its_tier(updated, " (which takes load.prefill_replicas)")
+        return without_connector(updated, " (which takes load.prefill_replicas)")
     return updated
 
 
@@ -164,12 +168,12 @@ def _apply_connector_key(parsed: ParsedConnector, case: Document) -> ParsedConne
 
     A key of the same kind resizes that connector. A key of another kind replaces it.
     """
-    keys = [key for key in KINDS if key in case]
+    keys = [key for key in CONNECTOR_KINDS if key in case]
     if len(keys) > 1:
         raise InputError(f"{' and '.join(keys)}: vLLM takes one KV connector, so keep one of the two")
     if not keys:
         return parsed
-    kind = KINDS[keys[0]]
+    kind = CONNECTOR_KINDS[keys[0]]
     settings = dict(case[keys[0]])
     if "args" in settings:
         settings["args"] = parse_server_args(settings["args"])
@@ -180,7 +184,7 @@ def _apply_connector_key(parsed: ParsedConnector, case: Document) -> ParsedConne
 
 def _connector_for_disaggregation(connector: ConnectorConfig | None) -> ConnectorConfig:
     """Return the KV connector for prefill/decode (P/D) disaggregation, which must include NixlConnector."""
-    if connector and connector.kind is not Nixl and Nixl.connector not in (connector.config or ""):
+    if connector and connector.kind is not Nixl and Nixl.connector not in (connector.transfer_config or ""):
         raise InputError(
             "load.prefill_replicas: prefill/decode disaggregation needs NixlConnector, but the case has "
             f"another KV connector. Give {TRANSFER_FLAG} a MultiConnector that has both."
@@ -188,30 +192,30 @@ def _connector_for_disaggregation(connector: ConnectorConfig | None) -> Connecto
     return connector or ConnectorConfig(Nixl)
 
 
-def without_its_tier(deployment: Deployment, why: str = "") -> Deployment:
+def without_connector(deployment: Deployment, why: str = "") -> Deployment:
     """Return the deployment with its KV connector removed and named as not covered.
 
     `why` is appended to the connector's name in the list of what is not covered.
     """
-    assert deployment.tier
+    assert deployment.connector
     return replace(
         deployment,
-        tier=None,
-        uncovered=(deployment.tier.name + why, *deployment.uncovered),
-        left_out_connectors=(*deployment.left_out_connectors, *connector_names(deployment.tier)),
+        connector=None,
+        uncovered=(deployment.connector.name + why, *deployment.uncovered),
+        left_out_connectors=(*deployment.left_out_connectors, *connector_names(deployment.connector)),
     )
 
 
 def _data_parallel_size(flags: tuple[Flag, ...]) -> int:
     """Return the number of data-parallel ranks that the flags ask for, within kvconform's limit."""
-    text = text_of(flags, RANKS_FLAG, "1")
+    text = flag_text(flags, RANKS_FLAG, "1")
     if text not in map(str, range(1, limits.RANKS + 1)):
         raise InputError(
-            f"{RANKS_FLAG}: a case has 1 to {limits.RANKS} ranks, not {refused_value(text)}. "
+            f"{RANKS_FLAG}: a case has 1 to {limits.RANKS} ranks, not {quote_if_numeric(text)}. "
             "Change the flag, or override it with the case's `dp` key."
         )
     return int(text)
 
 
 def _enables_kv_events(flags: tuple[Flag, ...]) -> bool:
-    return bool(json_of(flags, _EVENTS_FLAG).get("enable_kv_cache_events"))
+    return bool(flag_json(flags, _EVENTS_FLAG).get("enable_kv_cache_events"))

@@ -44,7 +44,7 @@ class LmcacheServerSettings:
 NO_SERVER = LmcacheServerSettings()
 
 
-def lmcache_server_in(words: Sequence[str]) -> LmcacheServerSettings:
+def parse_lmcache_server(words: Sequence[str]) -> LmcacheServerSettings:
     """Return the settings on the command line of an LMCache server."""
     flags = dict(_flag_pairs(words))
     size = next((require_known(flags[name], name) for name in _SIZE_FLAGS if name in flags), None)

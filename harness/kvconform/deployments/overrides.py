@@ -5,11 +5,11 @@ A gate compares both between its old and new sides, so that it can name a differ
 
 from collections.abc import Iterable
 
-from kvconform.connectors.base import KINDS
+from kvconform.connectors.base import CONNECTOR_KINDS
 from kvconform.deployments.connectors import CONNECTOR_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
 from kvconform.deployments.features import RANKS_FLAG
-from kvconform.deployments.files.fleet import REPLICAS, DescribedDeployment
+from kvconform.deployments.files.fleet import REPLICAS_SETTING, DescribedDeployment
 from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings
 from kvconform.deployments.utilization import UTILIZATION_FLAG
 from kvconform.flags.masking import flag_hashes, short_hash
@@ -25,10 +25,10 @@ _LMCACHE_SERVER = "LMCache's server"
 CACHE_SIZE_FLAGS = (MEMORY_FLAG, SIZE_FLAGS["num_blocks"])
 
 
-def stated_in(described: DescribedDeployment) -> dict[str, str]:
+def hash_settings(described: DescribedDeployment) -> dict[str, str]:
     """Return a short hash of each setting of a deployment file, by the setting's name."""
     others = {
-        REPLICAS: described.replicas,
+        REPLICAS_SETTING: described.replicas,
         _PREFILL_REPLICAS: described.prefill_replicas,
         _ROUTING: described.router or described.routing,
         _GPU: described.hardware or described.unknown_gpu,
@@ -48,7 +48,7 @@ def _text_to_hash(server: LmcacheServerSettings) -> str:
     return f"LmcacheServer(gib={server.gib!r}, options={server.options!r}, uncovered={server.uncovered!r})"
 
 
-def overridden_by(case: Document, arguments: Iterable[Flag]) -> set[str]:
+def overridden_settings(case: Document, arguments: Iterable[Flag]) -> set[str]:
     """Return the names of the settings that a case file overrides. `arguments` are its `engine.args`."""
     engine = case["engine"]
     load = case.get("load")
@@ -56,7 +56,7 @@ def overridden_by(case: Document, arguments: Iterable[Flag]) -> set[str]:
     names |= {flag for key, flag in SIZE_FLAGS.items() if key in engine}
     if names.intersection(CACHE_SIZE_FLAGS):
         names |= {*CACHE_SIZE_FLAGS, UTILIZATION_FLAG}
-    if KINDS.keys() & case.keys():
+    if CONNECTOR_KINDS.keys() & case.keys():
         names |= {*CONNECTOR_FLAGS, _LMCACHE_SERVER}
     is_overridden = {
         CACHING_FLAG: "prefix_caching" in engine,
@@ -64,7 +64,7 @@ def overridden_by(case: Document, arguments: Iterable[Flag]) -> set[str]:
         RANKS_FLAG: "dp" in case,
         # A measured cache size stays the same when the file names another GPU.
         _GPU: "hardware" in engine or isinstance(engine.get("cache"), dict),
-        REPLICAS: load is None or "replicas" in load,
+        REPLICAS_SETTING: load is None or "replicas" in load,
         _PREFILL_REPLICAS: load is None or "prefill_replicas" in load,
         _ROUTING: load is None or "routing" in load,
     }

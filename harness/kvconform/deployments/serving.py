@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvconform.deployments.capacity import with_its_capacity
+from kvconform.deployments.capacity import with_cache_size
 from kvconform.deployments.deployment import (
     CACHING_FLAG,
     MEMORY_FLAG,
@@ -22,24 +22,24 @@ from kvconform.deployments.utilization import (
     EXTENSIBLE_FLAG,
     UTILIZATION_FLAG,
     default_utilization,
-    extensible_cache_in,
+    extensible_cache_flag,
 )
 from kvconform.errors import InputError
 from kvconform.flags.masking import flag_hashes
 from kvconform.flags.parsing import (
     Flag,
-    abbreviations_in,
-    last_of,
-    local_folder,
-    merged,
+    find_abbreviations,
+    flag_text,
+    last_flag,
+    map_speculative_key,
+    merge_flags,
     parse_flags,
-    size_in,
-    text_of,
-    with_draft_model,
-    with_speculation,
+    parse_size_flag,
+    resolve_draft_model,
+    resolve_local_folder,
 )
-from kvconform.flags.reserved import ALWAYS_OURS, OURS_IN_A_CASE, because, is_ignored
-from kvconform.flags.variables import Variables, as_variables, is_engines, why_left_out
+from kvconform.flags.reserved import ALWAYS_RESERVED, RESERVED_IN_CASES, flags_with_reason, is_ignored
+from kvconform.flags.variables import Variables, as_variables, is_engine_variable, why_left_out
 from kvconform.flags.vetting import is_safe_variable, vet_flag
 from kvconform.models.shape import splits_over
 from kvconform.support.documents import Document
@@ -47,15 +47,15 @@ from kvconform.support.files import user_path
 
 _ALREADY_ON = ("--enforce-eager", "--enable-prompt-tokens-details")
 _REFUSED = {
-    **because(
+    **flags_with_reason(
         "a KV connector can only be set in a case, by its flags or its `offload` or `lmcache` key",
         "kv-offloading-size kv-transfer-config",
     ),
-    **because("it runs no multimodal encoder", "ec-transfer-config"),
+    **flags_with_reason("it runs no multimodal encoder", "ec-transfer-config"),
 }
 _REFUSED_UNLESS_1 = {
-    **because("each engine runs in a single process", "pipeline-parallel-size"),
-    **because(
+    **flags_with_reason("each engine runs in a single process", "pipeline-parallel-size"),
+    **flags_with_reason(
         "data parallelism can only be set in a case, by its flags or its `dp` key", "data-parallel-size"
     ),
 }
@@ -91,19 +91,21 @@ class ExtraFlags:
             return files[-1]
 
         def locate(name: str) -> str:
-            return local_folder(folder, name)
+            return resolve_local_folder(folder, name)
 
         try:
-            all_flags = with_draft_model(parse_flags(arguments, find), locate)
-            direct = with_draft_model(parse_flags(arguments, None), locate)
+            all_flags = resolve_draft_model(parse_flags(arguments, find), locate)
+            direct = resolve_draft_model(parse_flags(arguments, None), locate)
             _reject_unsupported(all_flags)
         except InputError as error:
             raise InputError(f"--vllm-arg: {error}") from None
-        inherited = as_variables({name: value for name, value in os.environ.items() if is_engines(name)})
+        inherited = as_variables(
+            {name: value for name, value in os.environ.items() if is_engine_variable(name)}
+        )
         return cls(tuple(flag for flag in all_flags if flag not in direct), direct, tuple(files), inherited)
 
 
-def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None) -> Deployment:
+def resolve_deployment(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None) -> Deployment:
     """Return the deployment with the final flags, variables and sizes that a weightless server gets.
 
     A cache size from `engine.cache` follows kvconform's rules for the release `vllm`, until a launcher asks
@@ -115,14 +117,16 @@ def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None
     direct = [
         flag for flag in extra.direct if not (deployment.is_probe and flag.setting in _FIXED_FOR_PROBES)
     ]
-    resolved = _resolve_cache_size(_with_flags(deployment, merged(stated, direct)), vllm, notes)
-    vetted = [(flag, vet_flag(flag)) for flag in _drop_reserved(stated, OURS_IN_A_CASE | ALWAYS_OURS, notes)]
-    flags = merged(
+    resolved = _resolve_cache_size(_with_flags(deployment, merge_flags(stated, direct)), vllm, notes)
+    vetted = [
+        (flag, vet_flag(flag)) for flag in _drop_reserved(stated, RESERVED_IN_CASES | ALWAYS_RESERVED, notes)
+    ]
+    flags = merge_flags(
         [result.flag for _, result in vetted if result.flag],
-        _drop_reserved(direct, ALWAYS_OURS, notes),
+        _drop_reserved(direct, ALWAYS_RESERVED, notes),
         [flag for flag in resolved.flags if flag.setting == MEMORY_FLAG],
     )
-    caching = last_of(direct, CACHING_FLAG)
+    caching = last_flag(direct, CACHING_FLAG)
     env = _server_variables(deployment.env, extra.inherited, notes)
     direct_settings = {flag.setting for flag in direct}
     unsafe_flags = [
@@ -138,11 +142,11 @@ def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None
     uncovered = [*deployment.uncovered, *withheld]
     if env.pop(_RUST_FRONTEND, "0") != "0":
         uncovered.append("the Rust frontend")
-    if last_of(stated, _SCHEDULER_FLAG) and _SCHEDULER_FLAG not in direct_settings:
+    if last_flag(stated, _SCHEDULER_FLAG) and _SCHEDULER_FLAG not in direct_settings:
         uncovered.append(_SCHEDULER_FLAG)
     dropped = [
         *(flag for flag in stated if is_ignored(flag.setting) or flag.setting in _NOT_PASSED_ON),
-        *(flag for flag in direct if flag.setting in ALWAYS_OURS),
+        *(flag for flag in direct if flag.setting in ALWAYS_RESERVED),
     ]
     if resolved.cache:  # The extensible KV cache's flag then takes effect through the cache's size.
         dropped = [flag for flag in dropped if flag.setting != EXTENSIBLE_FLAG]
@@ -160,13 +164,13 @@ def as_served(deployment: Deployment, extra: ExtraFlags, vllm: str | None = None
         prefix_caching=caching.is_on if caching else resolved.prefix_caching,
         env=as_variables(env),
         uncovered=tuple(dict.fromkeys(uncovered)),
-        abbreviations=(*deployment.abbreviations, *abbreviations_in((*extra.config, *direct))),
-        unvouched=tuple(
+        abbreviations=(*deployment.abbreviations, *find_abbreviations((*extra.config, *direct))),
+        flags_needing_choices=tuple(
             flag.setting
             for flag, result in vetted
             if result.needs_choices and flag.setting not in direct_settings
         ),
-        stated=tuple((dict(deployment.stated) | flag_hashes(dropped)).items()),
+        setting_hashes=tuple((dict(deployment.setting_hashes) | flag_hashes(dropped)).items()),
         overridden=deployment.overridden | overridden,
         notes=tuple(dict.fromkeys(notes)),
     )
@@ -184,27 +188,27 @@ def _case_flags(deployment: Deployment, extra: ExtraFlags, notes: list[str]) -> 
         for flag in extra.config
         if flag.setting != SIZE_FLAGS["max_model_len"] or not deployment.num_blocks
     ]
-    stated = merged(config, deployment.flags, sizes, caching)
+    stated = merge_flags(config, deployment.flags, sizes, caching)
     tp = deployment.tp
     if tp > 1 and not splits_over(deployment.profile.config, tp):
         notes.append(f"The KV cache is laid out as for TP 1, because {tp} does not divide the model's heads.")
     elif tp > 1:
-        if (flag := last_of(stated, TP_FLAG)) and flag.values != (str(tp),):
+        if (flag := last_flag(stated, TP_FLAG)) and flag.values != (str(tp),):
             notes.append(f"{TP_FLAG} is overridden by the case's `tp` key.")
-        stated = merged(stated, [Flag(TP_FLAG, (str(tp),))])
+        stated = merge_flags(stated, [Flag(TP_FLAG, (str(tp),))])
     return stated
 
 
 def _with_flags(deployment: Deployment, flags: tuple[Flag, ...]) -> Deployment:
     """Return the deployment with these flags, and with the fields that mirror a flag updated to match."""
     sizes: Document = {
-        key: size_in(flag) for key, name in SIZE_FLAGS.items() if (flag := last_of(flags, name))
+        key: parse_size_flag(flag) for key, name in SIZE_FLAGS.items() if (flag := last_flag(flags, name))
     }
     changed = replace(
         deployment,
         flags=flags,
-        quantization=text_of(flags, QUANTIZATION_FLAG, ""),
-        extensible_cache=extensible_cache_in(flags),
+        quantization=flag_text(flags, QUANTIZATION_FLAG, ""),
+        extensible_cache=extensible_cache_flag(flags),
         **sizes,
     )
     return replace(changed, tp=changed.gpus)
@@ -212,11 +216,11 @@ def _with_flags(deployment: Deployment, flags: tuple[Flag, ...]) -> Deployment:
 
 def _resolve_cache_size(deployment: Deployment, vllm: str | None, notes: list[str]) -> Deployment:
     """Return the deployment with its KV cache size settled: as stated, or else from `engine.cache`."""
-    if deployment.num_blocks or last_of(deployment.flags, MEMORY_FLAG):
+    if deployment.num_blocks or last_flag(deployment.flags, MEMORY_FLAG):
         return replace(deployment, cache=None, cache_origin="as stated")
     if deployment.cache:
-        return with_its_capacity(deployment, default_utilization(deployment, vllm))
-    if last_of(deployment.flags, UTILIZATION_FLAG):
+        return with_cache_size(deployment, default_utilization(deployment, vllm))
+    if last_flag(deployment.flags, UTILIZATION_FLAG):
         notes.append(
             f"{UTILIZATION_FLAG} has no effect, because a weightless server has no GPU. To size the KV "
             f"cache, give {MEMORY_FLAG} or engine.cache."
@@ -249,7 +253,7 @@ def _disable_adaptive_verification(flags: Sequence[Flag], notes: list[str]) -> t
             )
         return False
 
-    return with_speculation(flags, _ADAPTIVE_VERIFICATION_KEY, turn_off)
+    return map_speculative_key(flags, _ADAPTIVE_VERIFICATION_KEY, turn_off)
 
 
 def _server_variables(case_env: Variables, inherited: Variables, notes: list[str]) -> dict[str, str]:
@@ -271,7 +275,7 @@ def _advice_for_unsupported_flag(deployment: Deployment | None) -> str:
 
     A running server is not suggested if the KV connector has a capacity, since the case would skip there.
     """
-    if deployment and deployment.tier and not deployment.tier.is_ample:
+    if deployment and deployment.connector and not deployment.connector.is_unbounded:
         return "Leave the flag out."
     return "Leave the flag out, or gate a running server with --vllm-url."
 

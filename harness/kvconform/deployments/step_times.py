@@ -24,7 +24,7 @@ _ACCESSES_PER_EXPERT = 3
 _ACTIVATION_BYTES = 2
 
 
-def default_speed(deployment: Deployment) -> StepTimes:
+def default_step_times(deployment: Deployment) -> StepTimes:
     """Return the default step times of a deployment.
 
     The deployment must come from `resolve_deployment`, and its profile must have `weights`.
@@ -70,7 +70,7 @@ def default_speed(deployment: Deployment) -> StepTimes:
     state_ms = read_ms(2 * state_bytes / gpus)  # The Mamba state is read and then written back.
 
     layers_by_window = shape.layers_by_window(config)
-    kv_ms = read_ms(deployment.bytes_per_token_on_a_gpu) / max(layers_by_window.total(), 1)
+    kv_ms = read_ms(deployment.bytes_per_token_per_gpu) / max(layers_by_window.total(), 1)
     pair_ms = matmul_ms(text_config["num_attention_heads"] * sum(shape.head_widths(config)) / gpus)
     return StepTimes(
         step_ms=_LAYER_MS * layers + read_ms((weights.dense + weights.head).bytes / gpus),
@@ -88,7 +88,7 @@ def default_speed(deployment: Deployment) -> StepTimes:
     )
 
 
-def with_stated(times: StepTimes, stated: StatedStepTimes) -> StepTimes:
+def with_stated_times(times: StepTimes, stated: StatedStepTimes) -> StepTimes:
     """Return the step times with the values of a case's `load.speed` in place of the modelled ones.
 
     A stated time is a total, so the attention and expert terms that would add to it are set to zero.

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from kvconform.connectors.base import ConnectorConfig
-from kvconform.connectors.in_engine import EXTRA
+from kvconform.connectors.in_engine import EXTRA_CONFIG_KEY
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, last_of, refused_value, text_of
+from kvconform.flags.parsing import Flag, flag_text, last_flag, quote_if_numeric
 from kvconform.releases import memory_rules
 from kvconform.support.documents import Document
 
@@ -29,12 +29,12 @@ _DISABLING_ON_AMD = ("Mooncake", "MoRIIO", "UMBP")
 
 def stated_utilization(deployment: Deployment) -> float | None:
     """Return the deployment's --gpu-memory-utilization, or None if its flags do not set it."""
-    text = text_of(deployment.flags, UTILIZATION_FLAG, "None")
+    text = flag_text(deployment.flags, UTILIZATION_FLAG, "None")
     if text == "None":
         return None
     if not (re.fullmatch(r"\d?\.?\d+", text) and 0 < float(text) <= 1):
         raise InputError(
-            f"{UTILIZATION_FLAG} takes a fraction above 0 and up to 1, not {refused_value(text)}"
+            f"{UTILIZATION_FLAG} takes a fraction above 0 and up to 1, not {quote_if_numeric(text)}"
         )
     return float(text)
 
@@ -48,15 +48,15 @@ def default_utilization(deployment: Deployment, vllm: str | None) -> float:
     rules = memory_rules(vllm)
     is_extensible = extensible_cache_choice(deployment)
     if is_extensible is None:
-        is_extensible = not _disables_extensible_cache(connector_names(deployment.tier), deployment)
+        is_extensible = not _disables_extensible_cache(connector_names(deployment.connector), deployment)
     return 1.0 if rules.has_extensible_cache and is_extensible else rules.utilization
 
 
-def extensible_cache_in(flags: Sequence[Flag]) -> bool | None:
+def extensible_cache_flag(flags: Sequence[Flag]) -> bool | None:
     """Return whether serve flags turn the extensible KV cache on or off, or None if they do neither."""
-    if flag := last_of(flags, EXTENSIBLE_FLAG):
+    if flag := last_flag(flags, EXTENSIBLE_FLAG):
         return flag.is_on
-    elastic = last_of(flags, ELASTIC_FLAG)
+    elastic = last_flag(flags, ELASTIC_FLAG)
     return False if elastic and elastic.is_on else None
 
 
@@ -87,15 +87,15 @@ def connector_names(connector: ConnectorConfig | None) -> tuple[str, ...]:
     if connector.kind is LmcacheServer:
         return (_LMCACHE_SERVER,)
     return (
-        tuple(connector_names_in_json(json.loads(connector.config)))
-        if connector.config
+        tuple(connector_names_in_json(json.loads(connector.transfer_config)))
+        if connector.transfer_config
         else (connector.kind.connector,)
     )
 
 
 def connector_names_in_json(config: Document) -> Iterator[str]:
     """Yield the names of the KV connectors in a --kv-transfer-config that access the KV cache on the GPU."""
-    extra = config.get(EXTRA) or {}
+    extra = config.get(EXTRA_CONFIG_KEY) or {}
     if extra.get(_CUSTOM_POOL):
         yield _CUSTOM_POOL
     if config.get("kv_connector") == "MultiConnector":

@@ -8,7 +8,7 @@ from kvconform.clients.http import HttpClient, base_url
 from kvconform.engines.vllm import api
 from kvconform.errors import InputError
 from kvconform.installation import environments
-from kvconform.installation.builds import build_named
+from kvconform.installation.builds import require_build
 from kvconform.processes.runtime import Runtime
 from kvconform.releases import parse_version
 from kvconform.support.files import user_path
@@ -76,18 +76,18 @@ def choose(
     if url is not None:
         return _running_server(base_url(url), lmcache, lmcache_url and base_url(lmcache_url), timeout_s)
     if python is not None or vllm is not None:
-        return to_start(vllm, python, lmcache)
+        return choose_engine_to_start(vllm, python, lmcache)
     if lmcache:
         raise InputError("--lmcache needs vLLM in front of it: give --vllm, --vllm-python or --vllm-url")
     return None
 
 
-def to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> EngineChoice:
+def choose_engine_to_start(vllm: str | None, python: str | None, lmcache: str | None = None) -> EngineChoice:
     """Return an engine that kvconform starts itself, from an existing environment or from a build."""
     lmcache = lmcache and str(parse_version(lmcache))
     if python is not None:
         return _existing_environment(python, lmcache)
-    build = build_named(vllm or "")
+    build = require_build(vllm or "")
     return EngineChoice(build.version, lmcache, wheel=build.wheel)
 
 

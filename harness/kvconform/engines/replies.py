@@ -13,7 +13,7 @@ class Reply:
     completion_tokens: int
     cached_tokens: int | None
     """The reported hit, or None if the usage has no details. Older releases also omit them for no hit."""
-    by_tier: HitsBySource | None = None
+    hits_by_source: HitsBySource | None = None
     """The hit in vLLM's GPU cache and in the KV connector, where they are known separately."""
     prompt_ids: list[int] | None = field(default=None, repr=False)
     """The tokens that the server rendered a chat request into, if it reports them."""
@@ -23,13 +23,13 @@ class Reply:
         return self.cached_tokens or 0
 
     @property
-    def own_hit(self) -> int:
+    def local_hit(self) -> int:
         """The tokens that hit in vLLM's GPU cache.
 
         The split by source is used only if the connector had a hit, because older LMCache releases report no
         local hit when they find nothing themselves.
         """
-        return self.by_tier.local if self.by_tier and self.by_tier.external else self.hit
+        return self.hits_by_source.local if self.hits_by_source and self.hits_by_source.external else self.hit
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class TimedReply:
 
     due: float
     sent: float
-    first_token: float
-    last_token: float
+    first_token_at: float
+    last_token_at: float
     ended: float
     reply: Reply

@@ -16,10 +16,10 @@ from kvconform.engines.vllm import setup
 from kvconform.engines.vllm.description import EngineDescription, describe_engine
 from kvconform.engines.vllm.launch import Launcher
 from kvconform.errors import HarnessFailure, ReleaseFailure
-from kvconform.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention_groups
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.failures import FailureNotes
-from kvconform.processes.listeners import refuse_open_ports
+from kvconform.processes.listeners import require_loopback_only
 from kvconform.processes.process import Process
 from kvconform.processes.runtime import PLUGIN
 from kvconform.traces.trace import Trace
@@ -66,7 +66,7 @@ class Simulator:
     def layout(self) -> Layout:
         return self.description.layout
 
-    def run(self, trace: Trace, request: RunRequest, watch: Callable[[int], None]) -> SimulatedRun:
+    def run(self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]) -> SimulatedRun:
         """Run a trace on cold caches.
 
         `watch` is called with the number of finished requests, and may raise to stop the run.
@@ -76,7 +76,7 @@ class Simulator:
         write_plan(folder / protocol.PLAN_FILE, trace)
         protocol.write(folder / protocol.RUN_REQUEST_FILE, request)
         try:
-            self._wait(folder, watch)
+            self._wait(folder, on_progress)
         finally:
             (folder / protocol.WITHDRAWN_FILE).touch()
         if (stack := folder / protocol.STACK_FILE).exists() and stack.stat().st_size:
@@ -116,7 +116,7 @@ class Simulator:
         A run that ended in any other way says nothing about the release, so its error is raised.
         """
         details = self.process.log_end()
-        failure = FailureNotes(self.name, folder, self.started_as.flags).while_serving(details)
+        failure = FailureNotes(self.name, folder, self.started_as.flags).serving_error(details)
         if isinstance(failure, ReleaseFailure) and (folder / protocol.RUN_RESULT_FILE).exists():
             return str(failure).partition("\n")[0]
         status = protocol.read(folder / protocol.STATUS_FILE, int)
@@ -141,15 +141,15 @@ def write_plan(path: Path, trace: Trace) -> None:
 
 
 @contextmanager
-def start_clocked(
+def launch_simulator(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
 ) -> Iterator[Simulator]:
     """Start a simulator with `replicas` replicas, for a deployment that `as_served` returned."""
     runtime = launcher.runtime
     with ExitStack() as stack:
-        job = launcher.job(deployment, tokenizer, stack, is_clocked=True)
+        job = launcher.prepare_launch(deployment, tokenizer, stack, is_simulated=True)
         job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
-        lmcache_server = job.tier.beside_each_replica if job.tier else None
+        lmcache_server = job.connector.replica_server_args if job.connector else None
         task = Simulate(
             replicas=replicas,
             ranks=deployment.dp,
@@ -162,10 +162,10 @@ def start_clocked(
         geometry_file = job.folder / protocol.GEOMETRY_FILE
         failures = FailureNotes(process.name, job.folder, deployment.flags)
         process.wait_ready(geometry_file.exists, runtime.timeout_s * replicas * deployment.dp, failures)
-        refuse_open_ports(process.name, job.folder)
+        require_loopback_only(process.name, job.folder)
         cache = protocol.read(geometry_file, CacheGeometry)
-        layout = Layout(groups=full_attention(cache.block_size), ranks=deployment.dp, **asdict(cache))
+        layout = Layout(groups=full_attention_groups(cache.block_size), ranks=deployment.dp, **asdict(cache))
         description = describe_engine(layout, job)
-        if job.tier:
-            job.tier.require_fit(description.layout)
+        if job.connector:
+            job.connector.require_fit(description.layout)
         yield Simulator(runtime.vllm, job.deployment, replicas, description, process, runtime.timeout_s)

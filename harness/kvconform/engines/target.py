@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
-from kvconform.cases.request_bodies import DIRECTIONS, directions_in, with_no_tool_wanted
+from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, send_options_in, with_tool_choice_none
 from kvconform.clients.http import HttpClient, HttpResponse
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Connector, HitsBySource
@@ -49,7 +49,10 @@ class Capability(Enum):
     RESTART = "kvconform cannot restart a server that it did not start", _LET_KVCONFORM_START_IT
     DEFAULT_BLOCK_SIZE = "a flag may have overridden the default block size", _LET_KVCONFORM_START_IT
     PLAYBACK = "the server cannot be made to generate the logged replies", _LET_KVCONFORM_START_IT
-    TIER_COUNTERS = "kvconform cannot read LMCache's counters", "Give its HTTP address with --lmcache-url."
+    CONNECTOR_COUNTERS = (
+        "kvconform cannot read LMCache's counters",
+        "Give its HTTP address with --lmcache-url.",
+    )
     EVENTS = "kvconform cannot receive the server's KV events", _LET_KVCONFORM_START_IT
     ADAPTERS = "the server cannot load kvconform's LoRA adapters", _LET_KVCONFORM_START_IT
     LOOKUP_LOG = "kvconform cannot read LMCache's lookup log", _LET_KVCONFORM_START_IT
@@ -64,11 +67,11 @@ class Target:
     model: str
     layout: Layout
     weightless: bool
-    is_ours: bool = False
+    started_by_kvconform: bool = False
     """True if kvconform started the server. It then has no other traffic, and must support every check."""
     granted: frozenset[Capability] = frozenset()
     """The capabilities that do not follow from the layout, the KV connector or another field."""
-    tier: Connector | None = None
+    connector: Connector | None = None
     started_as: Deployment | None = None
     """The deployment that kvconform started the server with, including every flag."""
     log: Path | None = None
@@ -77,9 +80,9 @@ class Target:
     settings: Mapping[str, Scalar] = field(default_factory=dict)
     notes: Sequence[str] = ()
     hooks: Sequence[Hook] = ()
-    unfollowed: str | None = None
+    shadow_kv_unsupported: str | None = None
     """A feature of the server's worker that the shadow KV does not support, if there is one."""
-    start_anew: Callable[[], None] | None = None
+    restart_engine: Callable[[], None] | None = None
     playback: Path | None = None
     """The folder in which the worker finds a reply to play back, and writes the prompt that it received."""
     adapters: Path | None = None
@@ -91,18 +94,18 @@ class Target:
 
     @property
     def name(self) -> str:
-        return f"vLLM {self.version}" + (f" with {self.tier.name}" if self.tier else "")
+        return f"vLLM {self.version}" + (f" with {self.connector.name}" if self.connector else "")
 
     @property
     def capabilities(self) -> frozenset[Capability]:
         presence = {
             Capability.PREFIX_CACHING: self.layout.prefix_caching,
-            Capability.RESTART: self.start_anew,
-            Capability.PLAYBACK: self.playback and not self.tier,
+            Capability.RESTART: self.restart_engine,
+            Capability.PLAYBACK: self.playback and not self.connector,
             Capability.ADAPTERS: self.adapters,
             Capability.EVENTS: self.events,
-            Capability.TIER_COUNTERS: self.tier and self.tier.client,
-            Capability.LOOKUP_LOG: self.tier and self.tier.lookup_logs,
+            Capability.CONNECTOR_COUNTERS: self.connector and self.connector.client,
+            Capability.LOOKUP_LOG: self.connector and self.connector.lookup_logs,
         }
         return self.granted.union(capability for capability, is_present in presence.items() if is_present)
 
@@ -110,8 +113,8 @@ class Target:
         self, body: Document, salt: str | None, request_id: str | None = None
     ) -> OutgoingRequest:
         """Turn a case's request body into the body and the headers to send to this server."""
-        directions = directions_in(body)
-        fields = {key: body[key] for key in body if key != DIRECTIONS}
+        directions = send_options_in(body)
+        fields = {key: body[key] for key in body if key != SEND_OPTIONS_KEY}
         model = directions.adapter or self.model
         request_salt = fields.pop("cache_salt", "")
         if scope := directions.scope:
@@ -120,9 +123,9 @@ class Target:
             request_salt = scope.salt_name
         fields |= {"model": model, "stream": False}
         if fields.get("tools") and self.started_as and not self.started_as.rendering.excludes_unwanted_tools:
-            fields = with_no_tool_wanted(fields, directions.api)
+            fields = with_tool_choice_none(fields, directions.api)
         salt = f"{salt or ''}{request_salt}"
-        if self.is_ours and self.layout.speculation:
+        if self.started_by_kvconform and self.layout.speculation:
             # Older releases refuse min_tokens with speculative decoding, and ignore_eos is enough.
             fields.pop("min_tokens", None)
         headers = {"X-Request-Id": request_id} if request_id else {}
@@ -145,16 +148,16 @@ class Target:
         Streamed requests must not have them: LMCache crashes the engine if such a request is aborted before
         its lookup.
         """
-        return dict(self.tier.request_fields) if self.tier else {}
+        return dict(self.connector.request_fields) if self.connector else {}
 
     @property
-    def has_a_tier_in_the_engine(self) -> bool:
+    def has_in_process_connector(self) -> bool:
         """True if the KV connector runs in the engine's process, without a separate server."""
-        return self.tier is not None and not self.tier.has_own_server
+        return self.connector is not None and not self.connector.has_own_server
 
     def complete(self, body: Document, salt: str | None, request_id: str | None = None) -> Reply:
         """Send one request under `salt`, to the API that its body names, and wait for the reply."""
-        directions = directions_in(body)
+        directions = send_options_in(body)
         request = self._build_request(body, salt, request_id)
         playback = self.playback if directions.reply is not None else None
         if playback:
@@ -162,9 +165,9 @@ class Target:
             protocol.write(playback / protocol.REPLY_FILE, reply_ids)
         # The counters are needed because older releases report no hit over /v1/messages, and no release
         # reports the share of a hit that an in-process connector supplied.
-        before = self.metrics() if directions.api == "messages" or self.has_a_tier_in_the_engine else None
+        before = self.metrics() if directions.api == "messages" or self.has_in_process_connector else None
         reply = self._send(directions.api, request)
-        if before and (reply.cached_tokens is None or self.has_a_tier_in_the_engine):
+        if before and (reply.cached_tokens is None or self.has_in_process_connector):
             reply = self._with_counted_hits(reply, before)
         if playback:
             return replace(reply, prompt_ids=protocol.read(playback / protocol.PROMPT_FILE, list[int]))
@@ -179,7 +182,7 @@ class Target:
         extra_fields = {"return_token_ids": True} if api_name == "chat" else {}
         response = self._post(api_name, request.body | extra_fields, request)
         return api.parse_completion(
-            self.client, self.client.parsed(path, response, Document), self.tier, path
+            self.client, self.client.parse_json(path, response, Document), self.connector, path
         )
 
     def _post(self, api_name: str, body: Document, request: OutgoingRequest) -> HttpResponse:
@@ -188,14 +191,16 @@ class Target:
         body = body | self._connector_fields
         response = self.client.call(path, body, request.headers)
         if response.status == 400 and "--enable-auto-tool-choice" in response.text:
-            return self.client.call(path, with_no_tool_wanted(body, api_name), request.headers)
+            return self.client.call(path, with_tool_choice_none(body, api_name), request.headers)
         return response
 
     def _send_to_responses_api(self, request: OutgoingRequest) -> Reply:
         body = request.body | {"store": False}
         body["max_output_tokens"] = body.pop("max_tokens")
-        answer = self.client.parsed(api.PATHS["responses"], self._post("responses", body, request), Document)
-        return api.parse_response(self.client, answer, self.tier)
+        answer = self.client.parse_json(
+            api.PATHS["responses"], self._post("responses", body, request), Document
+        )
+        return api.parse_response(self.client, answer, self.connector)
 
     def _send_to_messages_api(self, request: OutgoingRequest) -> Reply:
         path = api.PATHS["messages"]
@@ -208,7 +213,9 @@ class Target:
             raise Unsupported(
                 f"the server refuses later system messages over {path}. Set `api: chat` in the case."
             )
-        return api.parse_message(self.client, self.client.parsed(path, response, Document), self.tier)
+        return api.parse_message(
+            self.client, self.client.parse_json(path, response, Document), self.connector
+        )
 
     def _with_counted_hits(self, reply: Reply, before: Metrics) -> Reply:
         """Add the hits that the counters show to a reply, if no other request finished meanwhile."""
@@ -225,17 +232,17 @@ class Target:
         return replace(
             reply,
             cached_tokens=counted.external if reply.cached_tokens is None else reply.cached_tokens,
-            by_tier=counted if self.has_a_tier_in_the_engine else reply.by_tier,
+            hits_by_source=counted if self.has_in_process_connector else reply.hits_by_source,
         )
 
-    def answer_to(self, body: Document, salt: str) -> Reply | int:
+    def try_complete(self, body: Document, salt: str) -> Reply | int:
         """Send a completion request, and return its reply, or the HTTP status if it is refused."""
         request = self._build_request(body, salt)
         response = self.client.call(api.COMPLETIONS, request.body, request.headers)
         if response.status != 200:
             return response.status
         return api.parse_completion(
-            self.client, self.client.parsed(api.COMPLETIONS, response, Document), self.tier
+            self.client, self.client.parse_json(api.COMPLETIONS, response, Document), self.connector
         )
 
     def replay(
@@ -270,10 +277,10 @@ class Target:
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": add_special_tokens}
         if (response := self.client.call("/tokenize", body)).status == 404:
-            raise out_of_reach(
+            raise missing_interface_error(
                 self, "the server has no /tokenize", "Let it through any proxy in front of vLLM."
             )
-        return self.client.parsed("/tokenize", response, api.TokenizeResponse).tokens
+        return self.client.parse_json("/tokenize", response, api.TokenizeResponse).tokens
 
     def metrics(self) -> Metrics:
         """Return vLLM's metrics, without any of the KV connector's that the same page repeats."""
@@ -292,38 +299,40 @@ class Target:
             return not re.search(r'"success"\s*:\s*false', responses[-1].text)
 
         if not wait_until(is_accepted, _BUSY_FOR_S, 0.5):
-            raise lacking(self, "requests hold blocks, so the server refuses a reset", "Run when it is idle.")
+            raise missing_feature_error(
+                self, "requests hold blocks, so the server refuses a reset", "Run when it is idle."
+            )
         status, text = responses[-1].status, "".join(responses[-1].text.split())
         if status == 404:
-            raise out_of_reach(self, f"the server has no {_RESET}", _DEV_MODE_FIX)
+            raise missing_interface_error(self, f"the server has no {_RESET}", _DEV_MODE_FIX)
         if status != 200:
-            raise self.client.refusal(_RESET, responses[-1])
+            raise self.client.status_error(_RESET, responses[-1])
         # The description is stored, so it quotes only known replies. Any other could hold private text.
         return f"200, {text or 'empty'}" if text in ("", '{"success":true}') else "200, another text"
 
     def restart(self) -> None:
         """Restart the engine. A KV connector's separate server keeps running."""
-        assert self.start_anew
-        self.start_anew()
+        assert self.restart_engine
+        self.restart_engine()
 
 
-def lacking(target: Target, reason: str, fix: str) -> Exception:
+def missing_feature_error(target: Target, reason: str, fix: str) -> Exception:
     """Return the error for a target that lacks something that a check needs.
 
     For the user's server that is a skip. A server that kvconform started was given all it needs, so there it
     is a failure.
     """
-    if target.is_ours:
+    if target.started_by_kvconform:
         return SetupFailure(f"{target.name}: {reason}")
     return Unsupported(f"{reason}. {fix}")
 
 
-def out_of_reach(target: Target, reason: str, fix: str) -> Exception:
+def missing_interface_error(target: Target, reason: str, fix: str) -> Exception:
     """Return the error for a target that lacks an interface that only kvconform needs.
 
     A release that moves such an interface breaks no rule, so on a server that kvconform started, kvconform
     takes the blame. For the user's server it is a skip.
     """
-    if target.is_ours:
+    if target.started_by_kvconform:
         return HarnessFailure(f"on {target.name}, {reason}")
     return Unsupported(f"{reason}. {fix}")

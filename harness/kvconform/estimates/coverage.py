@@ -19,7 +19,7 @@ def why_not_modelled(layout: Layout, vllm: str) -> str | None:
     """
     if layout.unknowns and (layout.prefix_caching or layout.tiers):
         return layout.unknowns[0]
-    if layout.is_plain or not layout.prefix_caching:
+    if layout.is_plain_attention or not layout.prefix_caching:
         return None
     if not (rules := step_rules(vllm)):
         known = ", ".join(release for rules in STEP_RULES for release in rules.releases)
@@ -30,7 +30,9 @@ def why_not_modelled(layout: Layout, vllm: str) -> str | None:
     speculation, size = layout.speculation, layout.block_size
     others = [group for group in layout.groups if group.kind != FULL_ATTENTION]
     kinds = {group.kind for group in others}
-    drops_a_block = speculation is not None and speculation.has_draft_layers and rules.drafts_drop_a_block
+    drops_a_block = (
+        speculation is not None and speculation.has_draft_layers and rules.draft_layers_drop_a_block
+    )
     sizes = {group.block_size for group in layout.groups}
     unknown_kinds = kinds - GROUP_CLASSES.keys()
     windows = {(group.kind, group.window) for group in others}

@@ -13,7 +13,7 @@ from kvconform.estimates.steps.requests import requests_of
 from kvconform.estimates.steps.rules import step_rules
 from kvconform.estimates.steps.scheduler import stepped_hits
 from kvconform.estimates.vllm import vllm_hits
-from kvconform.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention_groups
 from kvconform.releases import CHUNK_SIZE, vllm_rules
 from kvconform.support.progress import progress
 from kvconform.traces.trace import Ints, Trace
@@ -98,7 +98,7 @@ def estimate(
     if vllm:
         block_size = block_size or vllm_rules(vllm).default_block_size
         layout = Layout(
-            groups=full_attention(block_size),
+            groups=full_attention_groups(block_size),
             block_size=block_size,
             num_blocks=num_blocks,
             prefix_caching=prefix_caching,
@@ -163,7 +163,7 @@ def estimate_ranks(
 def _local_hits(trace: Trace, layout: Layout, vllm: str) -> Ints:
     rules = vllm_rules(vllm)
     scheduler_rules = step_rules(vllm)
-    if layout.is_plain or not scheduler_rules:
+    if layout.is_plain_attention or not scheduler_rules:
         return vllm_hits(trace, layout.block_size, layout.num_blocks, rules)
     requests = progress(requests_of(trace, layout), "estimating", len(trace))
     return np.fromiter(

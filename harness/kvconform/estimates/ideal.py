@@ -8,7 +8,7 @@ from kvconform.traces.trace import Ints, Trace
 def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
     """Return, for each request, the length of the longest prefix that it shares with an earlier request."""
     if trace.tokens:
-        return trace.tokens.shared(
+        return trace.tokens.shared_prefix_lengths(
             trace.input_lengths, trace.known_lengths if with_replies else trace.input_lengths
         )
     shared = np.zeros(len(trace), dtype=np.int64)

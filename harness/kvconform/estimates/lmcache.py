@@ -53,9 +53,10 @@ def lmcache_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
     unmodelled = {
         "with non-default options": (layout.tiers[0].mode or "server") not in MODES,
         "that several ranks share": layout.ranks > 1,
-        "with Mamba or speculative decoding": layout.speculation or layout.has_states,
+        "with Mamba or speculative decoding": layout.speculation or layout.has_mamba_state,
         # A fetch from LMCache changes which blocks of a prefix vLLM keeps for sliding-window attention.
-        "behind a prefix cache with sliding-window attention": layout.prefix_caching and not layout.is_plain,
+        "behind a prefix cache with sliding-window attention": layout.prefix_caching
+        and not layout.is_plain_attention,
     }
     if feature := next((feature for feature, applies in unmodelled.items() if applies), None):
         raise NoEstimate(f"kvconform has no rules for LMCache {feature}")

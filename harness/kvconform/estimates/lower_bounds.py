@@ -19,9 +19,9 @@ _MIN_REUSED_SHARE = 0.6  # docs/concepts/cache-models.md gives the shares that w
 _NEVER = -1
 
 
-def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
+def describe_shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
     """Describe each cache in which sequential requests hit far less than its lower bound."""
-    gpu_bound, tier_bound = own_floor(trace, layout), tier_floor(trace, layout)
+    gpu_bound, tier_bound = local_lower_bound(trace, layout), tier_lower_bound(trace, layout)
     tier_only = np.where(tier_bound > gpu_bound, tier_bound, 0)
     for cache, bound in (("the cache", gpu_bound), ("only the second cache tier", tier_only)):
         reused = np.minimum(hits, bound)
@@ -33,7 +33,7 @@ def shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> 
             )
 
 
-def own_floor(trace: Trace, layout: Layout) -> Ints:
+def local_lower_bound(trace: Trace, layout: Layout) -> Ints:
     """Return a lower bound on each sequential request's hit in vLLM's GPU cache."""
     if not layout.prefix_caching:
         return np.zeros(len(trace), dtype=np.int64)
@@ -45,7 +45,7 @@ def own_floor(trace: Trace, layout: Layout) -> Ints:
     return blocks * layout.block_size
 
 
-def tier_floor(trace: Trace, layout: Layout) -> Ints:
+def tier_lower_bound(trace: Trace, layout: Layout) -> Ints:
     """Return a lower bound on each sequential request's hit in the cache tiers behind the GPU cache."""
     bound = np.zeros(len(trace), dtype=np.int64)
     for tier in layout.tiers:
@@ -82,7 +82,8 @@ def _blocks_while_running(group: KvCacheGroup, lengths: Ints, layout: Layout) ->
     else:
         step_tokens = np.zeros_like(lengths)
     state_blocks = 1 if group.kind == MAMBA else 0
-    return -(-(step_tokens + speculative_tokens) // group.block_size) + group.spare_blocks + state_blocks
+    step_blocks: Ints = -(-(step_tokens + speculative_tokens) // group.block_size)
+    return step_blocks + group.spare_blocks + state_blocks
 
 
 def _oldest_that_fits(kept: Ints, capacity: Ints | int | None) -> Ints:

@@ -36,7 +36,7 @@ def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
         hit = local_chunks + count_leading_hits(held, keys[local_chunks:])
         hits.append(hit)
         has_fetched = hit > local_chunks
-        used = keys[local_chunks:] if has_fetched and not rules.refreshes_the_head else keys
+        used = keys[local_chunks:] if has_fetched and not rules.refreshes_local_hit else keys
         touch_tail_to_head(held, used)
         _store(held, capacity, keys[hit:] if has_fetched else keys, used)
         if rules.stores_output:
@@ -50,7 +50,7 @@ def offload_hits(trace: Trace, layout: Layout, local: Ints) -> Ints:
 def _rules(layout: Layout) -> OffloadRules:
     """Return the release's offloading rules, or raise `NoEstimate` if none cover this layout."""
     vllm = layout.tiers[0].version
-    if not layout.is_plain or layout.tiers[0].mode:
+    if not layout.is_plain_attention or layout.tiers[0].mode:
         raise NoEstimate(
             "kvconform has rules for CPU offloading only with full attention, and its default options"
         )

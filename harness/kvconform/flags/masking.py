@@ -15,7 +15,7 @@ from kvconform.flags.parsing import Flag
 from kvconform.flags.reserved import cannot_affect_the_cache
 from kvconform.flags.variables import Variables
 from kvconform.support.documents import Scalar, compact_json
-from kvconform.support.secrets import without_secrets
+from kvconform.support.secrets import redact_api_key
 
 MASK = "[masked]"
 # These flags, settings and JSON keys take a value from a fixed set of words that vLLM defines.
@@ -41,32 +41,32 @@ _PATH_ADDRESS_OR_TOKEN_IDS = re.compile(
 _MAX_MESSAGE_LENGTH = 300
 
 
-def masked(name: str, value: Any, choices: Collection[str] = ()) -> Any:
+def mask_value(name: str, value: Any, choices: Collection[str] = ()) -> Any:
     """Return the value of the setting `name`, with each part that may be private replaced by `MASK`.
 
     `choices` are further words that are safe to keep, because the engine itself defines them.
     """
     if isinstance(value, dict):
-        return {key if WORD.fullmatch(key) else MASK: masked(key, item) for key, item in value.items()}
+        return {key if WORD.fullmatch(key) else MASK: mask_value(key, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [masked(name, item) for item in value]
+        return [mask_value(name, item) for item in value]
     if value is None or isinstance(value, bool):
         return value
     return value if _is_safe(name, str(value), choices) else MASK
 
 
-def masked_settings(settings: Mapping[str, Scalar], choices: Collection[str] = ()) -> dict[str, Scalar]:
-    return {name: masked(name, value, choices) for name, value in settings.items()}
+def mask_settings(settings: Mapping[str, Scalar], choices: Collection[str] = ()) -> dict[str, Scalar]:
+    return {name: mask_value(name, value, choices) for name, value in settings.items()}
 
 
-def masked_variables(variables: Variables) -> dict[str, str]:
-    return {name: masked(name.partition("_")[2].lower(), value) for name, value in variables}
+def mask_variables(variables: Variables) -> dict[str, str]:
+    return {name: mask_value(name.partition("_")[2].lower(), value) for name, value in variables}
 
 
 def _is_safe(name: str, text: str, choices: Collection[str]) -> bool:
     """Return whether a setting's value may be stored: a number, a boolean or one of vLLM's fixed words."""
     key = name.rpartition(".")[2].lstrip("-").replace("-", "_")
-    if _PRIVATE_NAME.search(key) or without_secrets(text) != text:
+    if _PRIVATE_NAME.search(key) or redact_api_key(text) != text:
         return False
     return bool(
         NUMBER_OR_CONSTANT.fullmatch(text)
@@ -75,20 +75,20 @@ def _is_safe(name: str, text: str, choices: Collection[str]) -> bool:
     )
 
 
-def masked_flag(flag: Flag) -> Flag:
+def mask_flag(flag: Flag) -> Flag:
     """Return the flag with each value that may be private masked, including those inside JSON."""
 
     def mask_text(text: str) -> str:
         document = _parse_if_json(text)
         is_json = isinstance(document, dict | list)
-        return compact_json(masked(flag.name, document)) if is_json else masked(flag.name, text)
+        return compact_json(mask_value(flag.name, document)) if is_json else mask_value(flag.name, text)
 
     return replace(flag, values=tuple(map(mask_text, flag.values)))
 
 
 def is_shareable(flag: Flag) -> bool:
     """Return whether a flag can be stored in full, because none of its values needs masking."""
-    return MASK not in "".join(masked_flag(flag).values)
+    return MASK not in "".join(mask_flag(flag).values)
 
 
 def short_hash(text: str) -> str:
@@ -101,12 +101,12 @@ def flag_hashes(flags: Iterable[Flag]) -> dict[str, str]:
     joined_hashes: dict[str, str] = {}
     for flag in flags:
         if not cannot_affect_the_cache(flag.setting):
-            flag_hash = flag.hash_of_blanked or short_hash(" ".join(flag.words))
+            flag_hash = flag.original_hash or short_hash(" ".join(flag.words))
             joined_hashes[flag.setting] = joined_hashes.get(flag.setting, "") + flag_hash
     return {setting: short_hash(joined) for setting, joined in joined_hashes.items()}
 
 
-def quoted(message: str, flags: Iterable[Flag]) -> str:
+def mask_server_message(message: str, flags: Iterable[Flag]) -> str:
     """Return the first line of a server's message, shortened and masked so that it is safe to store.
 
     The private values of `flags` are masked wherever the message repeats them. So are secrets, paths,
@@ -121,7 +121,7 @@ def quoted(message: str, flags: Iterable[Flag]) -> str:
     for text in sorted(filter(None, private), key=len, reverse=True):
         message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", MASK, message)
     message = _PATH_ADDRESS_OR_TOKEN_IDS.sub(
-        MASK, without_secrets(message.partition("\n")[0][: 10 * _MAX_MESSAGE_LENGTH])
+        MASK, redact_api_key(message.partition("\n")[0][: 10 * _MAX_MESSAGE_LENGTH])
     )
     return (
         message
@@ -148,5 +148,5 @@ def _private_values(name: str, value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _private_values(name, item)
-    elif masked(name, value) == MASK:
+    elif mask_value(name, value) == MASK:
         yield str(value)

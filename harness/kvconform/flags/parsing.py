@@ -42,7 +42,7 @@ class Flag:
     """True if a config file sets the flag to `false`. Only the release knows if it has a --no- form."""
     spelling: str | None = field(default=None, compare=False)
     """The name as the user wrote it. vLLM gets this spelling, because a release may drop an alias."""
-    hash_of_blanked: str | None = field(default=None, compare=False)
+    original_hash: str | None = field(default=None, compare=False)
     """A short hash of the original flag, if its value was blanked because it may be a secret."""
 
     @property
@@ -64,7 +64,7 @@ class Flag:
         return [self.name, *self.values]
 
 
-def as_written(flag: Flag) -> Flag:
+def with_original_spelling(flag: Flag) -> Flag:
     """Return the flag under the name that the user wrote, in place of its full name."""
     return replace(flag, name=flag.spelling or flag.name)
 
@@ -79,7 +79,7 @@ def _make_flag(written: str, values: Iterable[str] = (), is_false: bool = False)
     return Flag(name + dot + key, tuple(values), is_false, head + dot + key)
 
 
-def abbreviations_in(flags: Iterable[Flag]) -> tuple[str, ...]:
+def find_abbreviations(flags: Iterable[Flag]) -> tuple[str, ...]:
     """Return the flag names that the user abbreviated, such as --kv-cache-memory."""
     spellings = (flag.spelling.partition(".")[0] for flag in flags if flag.spelling)
     return tuple(filter(vocabulary.is_shortened, spellings))
@@ -117,7 +117,7 @@ def parse_flags(arguments: str | Sequence[object], find: Callable[[str], Path] |
     """
     flags = split_flags(arguments)
     from_files = [read_config(find(flag.values[0])) for flag in flags if find and flag.name == "--config"]
-    return merged(*from_files, [flag for flag in flags if flag.name != "--config"])
+    return merge_flags(*from_files, [flag for flag in flags if flag.name != "--config"])
 
 
 def split_flags(
@@ -138,7 +138,7 @@ def split_flags(
         if _FLAG.match(word):
             name, equals, value = re.sub(r"^-O=?(?=\d)", f"{_LEVEL_FLAG}=", word).partition("=")
             flags.append(_make_flag(_LEVEL_FLAG if name == "-O" else name, [value] if equals else []))
-            limit = vocabulary.most_values(flags[-1].name)
+            limit = vocabulary.max_values(flags[-1].name)
             if equals:
                 values_left = 0
             elif limit is None:
@@ -152,7 +152,7 @@ def split_flags(
             models.append(Flag(MODEL_FLAG, (word,)))
             if len(models) > 1 or (flags and word.lower() in ("true", "false")):
                 _reject_stray_word(models[::-1], flags, on_stray_word)
-    if models and last_of(flags, MODEL_FLAG):
+    if models and last_flag(flags, MODEL_FLAG):
         _reject_stray_word(models, [], on_stray_word)
     for flag in flags:
         if flag.name in (MODEL_FLAG, "--config") and not flag.values:
@@ -175,10 +175,10 @@ def _reject_stray_word(
 
 def read_config(path: Path) -> tuple[Flag, ...]:
     """Read the flags of a YAML file for `vllm serve --config`."""
-    return flags_in_config(read_yaml(path), path)
+    return parse_serve_config(read_yaml(path), path)
 
 
-def flags_in_config(document: object, path: Path) -> tuple[Flag, ...]:
+def parse_serve_config(document: object, path: Path) -> tuple[Flag, ...]:
     """Return the flags of a parsed `vllm serve --config` file, which was read from `path`."""
     if not isinstance(document, dict):
         raise InputError(f"{path}: a vllm serve config must map flags to values, as in 'block-size: 32'")
@@ -209,10 +209,10 @@ def _resolve_relative_paths(flags: Iterable[Flag], folder: Path) -> tuple[Flag, 
             return Flag(flag.name, (str(path.absolute()),))
         return flag
 
-    return with_draft_model(map(resolve_template, flags), lambda name: local_folder(folder, name))
+    return resolve_draft_model(map(resolve_template, flags), lambda name: resolve_local_folder(folder, name))
 
 
-def merged(*sources: Iterable[Flag]) -> tuple[Flag, ...]:
+def merge_flags(*sources: Iterable[Flag]) -> tuple[Flag, ...]:
     """Merge several lists of flags. A flag in a later list replaces the same setting in the earlier ones."""
     flags: list[Flag] = []
     for source in map(list, sources):
@@ -221,18 +221,18 @@ def merged(*sources: Iterable[Flag]) -> tuple[Flag, ...]:
     return tuple(flags)
 
 
-def last_of(flags: Iterable[Flag], setting: str) -> Flag | None:
+def last_flag(flags: Iterable[Flag], setting: str) -> Flag | None:
     """Return the last flag for a setting, which is the one that takes effect, or None if there is none."""
     return next((flag for flag in reversed(list(flags)) if flag.setting == setting), None)
 
 
-def text_of(flags: Iterable[Flag], setting: str, default: str) -> str:
+def flag_text(flags: Iterable[Flag], setting: str, default: str) -> str:
     """Return a setting's value as text, or `default` if no flag sets it."""
-    flag = last_of(flags, setting)
+    flag = last_flag(flags, setting)
     return " ".join(flag.values) if flag else default
 
 
-def json_of(flags: Iterable[Flag], setting: str) -> Document:
+def flag_json(flags: Iterable[Flag], setting: str) -> Document:
     """Return the JSON object that the flags give for a setting, or an empty one if they give none.
 
     As in vLLM, keys that are given one by one, as --x.key, replace a whole object that is given as --x.
@@ -256,11 +256,11 @@ def _dotted_value(flag: Flag) -> Any:
     with suppress(InputError):
         return parse_json(flag.values[0], flag.name)
     with suppress(InputError):
-        return size_in(flag, 2**63) or flag.values[0]
+        return parse_size_flag(flag, 2**63) or flag.values[0]
     return flag.values[0]
 
 
-def with_speculation(flags: Iterable[Flag], key: str, change: Callable[[Any], Any]) -> tuple[Flag, ...]:
+def map_speculative_key(flags: Iterable[Flag], key: str, change: Callable[[Any], Any]) -> tuple[Flag, ...]:
     """Return the flags with `change` applied to one key of --speculative-config, wherever it is given."""
 
     def apply_change(flag: Flag) -> Flag:
@@ -276,15 +276,15 @@ def with_speculation(flags: Iterable[Flag], key: str, change: Callable[[Any], An
     return tuple(map(apply_change, flags))
 
 
-def with_draft_model(flags: Iterable[Flag], locate: Callable[[str], str]) -> tuple[Flag, ...]:
+def resolve_draft_model(flags: Iterable[Flag], locate: Callable[[str], str]) -> tuple[Flag, ...]:
     """Return the flags with the draft model's name replaced by what `locate` returns for it."""
     return tuple(
         replace(flag, values=tuple(map(locate, flag.values))) if flag.name == "--spec-model" else flag
-        for flag in with_speculation(flags, "model", lambda name: locate(str(name)))
+        for flag in map_speculative_key(flags, "model", lambda name: locate(str(name)))
     )
 
 
-def local_folder(start: Path, name: str) -> str:
+def resolve_local_folder(start: Path, name: str) -> str:
     """Return `name` as an absolute path if it is a folder relative to `start`.
 
     Any other name is returned unchanged, because it may be that of a model on the Hugging Face Hub.
@@ -293,7 +293,7 @@ def local_folder(start: Path, name: str) -> str:
     return str(path.absolute()) if os.path.isdir(path) else name  # noqa: PTH112
 
 
-def size_in(flag: Flag, maximum: int = limits.PROMPT_TOKENS) -> int | None:
+def parse_size_flag(flag: Flag, maximum: int = limits.PROMPT_TOKENS) -> int | None:
     """Return a flag's value as a whole number, or None if the value leaves the choice to vLLM.
 
     As in vLLM, 32k means 32,000 and 32K means 32,768. Raises InputError unless it is from 1 to `maximum`.
@@ -304,11 +304,13 @@ def size_in(flag: Flag, maximum: int = limits.PROMPT_TOKENS) -> int | None:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d{1,6})?)([kmgKMG]?)", text)
     size = Decimal(match[1]) * _SUFFIX_MULTIPLIERS[match[2]] if match else 0
     if not 1 <= size <= maximum or size % 1:
-        raise InputError(f"{flag.name} takes a whole number from 1 to {maximum:,}, not {refused_value(text)}")
+        raise InputError(
+            f"{flag.name} takes a whole number from 1 to {maximum:,}, not {quote_if_numeric(text)}"
+        )
     return int(size)
 
 
-def refused_value(text: str) -> str:
+def quote_if_numeric(text: str) -> str:
     """Quote a value for an error if it looks like a mistyped number. Any other text may be a secret."""
     if re.fullmatch(r"[-+\d.,_ ]{0,20}([KMGT]i?B?|[kmgt]b?)?", text):
         return repr(text)

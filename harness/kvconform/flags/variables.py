@@ -30,7 +30,7 @@ _REASONS = {
 }
 
 
-def is_engines(name: str) -> bool:
+def is_engine_variable(name: str) -> bool:
     """Return whether an environment variable belongs to vLLM or LMCache, going by its prefix."""
     return name.startswith(_PREFIXES)
 
@@ -42,12 +42,12 @@ def may_be_secret(name: str) -> bool:
 
 def why_left_out(name: str) -> str | None:
     """Return the reason why a variable is not passed on to a server, or None if its name allows that."""
-    if not is_engines(name):
+    if not is_engine_variable(name):
         return f"its name begins with neither {' nor '.join(_PREFIXES)}"
     return next((reason for reason, words in _REASONS.items() if re.search(rf"_({words})(_|$)", name)), None)
 
 
-def off_or_on(value: str) -> str:
+def as_zero_or_one(value: str) -> str:
     """Reduce a variable's value to "0" for off or "1" for on.
 
     Nothing more is kept of a variable that is not passed on, since replicas differ in values such as ports.

@@ -55,6 +55,6 @@ def is_shortened(spelling: str) -> bool:
     return spelling not in _vocabulary().full_names and full_name(spelling) != spelling
 
 
-def most_values(name: str) -> int | None:
+def max_values(name: str) -> int | None:
     """Return the most values that a flag takes, or None if it takes a list or is unknown."""
     return 1 if "." in name else _vocabulary().value_counts.get(name)

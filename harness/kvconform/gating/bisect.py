@@ -15,7 +15,7 @@ from kvconform.releases import parse_version
 from kvconform.support.progress import say
 
 
-def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int]:
+def find_first_bad(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int]:
     """Bisect `count` releases, and return the indices of the last good one and the first bad one.
 
     Index 0 is known to be good, and the last index to be bad. An index is skipped if `blocks` returns None.
@@ -34,7 +34,7 @@ def narrowed(count: int, blocks: Callable[[int], bool | None]) -> tuple[int, int
     return good, bad
 
 
-def ends(good: Side, bad: Side) -> tuple[str, EngineSide, EngineSide]:
+def bisection_ends(good: Side, bad: Side) -> tuple[str, EngineSide, EngineSide]:
     """Return the package to bisect and both sides. Raise InputError if the sides cannot be bisected."""
     if (
         not (isinstance(good, EngineSide) and isinstance(bad, EngineSide) and good.vllm and bad.vllm)
@@ -96,7 +96,7 @@ def bisect(gate: Gate, package: str, good: EngineSide, bad: EngineSide) -> GateR
             return with_notes(
                 full_verdict(good, bad), "Nothing was bisected, because the gate does not block this upgrade."
             )
-        low, high = narrowed(len(engines), blocks)
+        low, high = find_first_bad(len(engines), blocks)
         step = (engines[low], engines[high])
         notes = []
         if verdict_on(*step) != "BLOCKED":

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.flags.masking import MASK, masked_flag
+from kvconform.flags.masking import MASK, mask_flag
 from kvconform.flags.parsing import Flag
 from kvconform.reports.model import Confirmation, Report
 
@@ -21,7 +21,7 @@ def gate_command(words: Sequence[str], other_sides: Mapping[str, str]) -> list[s
     return ["kvconform", "gate", *(pending.pop(word, word) for word in words)]
 
 
-def shareable(report: Report, sides: Sequence[str]) -> Report:
+def mask_private_values(report: Report, sides: Sequence[str]) -> Report:
     """Return the report with addresses, absolute paths and private values masked in its commands.
 
     The terminal shows a command as it was typed, but a file may be shared.
@@ -48,7 +48,7 @@ def _masked(words: list[str], private_sides: Sequence[str]) -> list[str]:
             name, separator, given = value.partition("=") if value.startswith("-") else ("", "", value)
             serve_flag = name or serve_flag
             is_one_word = len(name.split()) <= 1
-            (kept,) = masked_flag(Flag(serve_flag, (given,))).values if given else ("",)
+            (kept,) = mask_flag(Flag(serve_flag, (given,))).values if given else ("",)
             value = name + separator + kept if is_one_word else MASK
         elif value and (
             option in _SERVER_OPTIONS or word in private_sides or _has_outside_path_or_url(value)

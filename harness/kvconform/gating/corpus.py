@@ -11,7 +11,7 @@ from kvconform.records.cost import percent_text
 from kvconform.records.policy import Policy
 from kvconform.records.record import CheckRecord, RunRecord
 from kvconform.support.directories import BUILT_IN_CASES, FIXTURES
-from kvconform.support.documents import StoredStruct, converted
+from kvconform.support.documents import StoredStruct, convert_document
 from kvconform.support.yaml_files import read_yaml
 
 CORPUS = FIXTURES / "regressions.yaml"
@@ -55,10 +55,12 @@ class _Corpus(StoredStruct, frozen=True):
 
 
 def load_corpus(path: Path = CORPUS) -> list[Regression]:
-    return converted(read_yaml(path), _Corpus, path).regressions
+    return convert_document(read_yaml(path), _Corpus, path).regressions
 
 
-def judged(regression: Regression, bad: RunRecord, good: RunRecord | None = None) -> tuple[Result, str]:
+def evaluate_regression(
+    regression: Regression, bad: RunRecord, good: RunRecord | None = None
+) -> tuple[Result, str]:
     """Return whether the runs of the bad and the good release caught the bug, and what was observed."""
     if regression.check is None:
         assert good

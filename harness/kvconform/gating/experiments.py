@@ -12,7 +12,7 @@ from kvconform.cases.shrunk_files import ShrunkCase
 from kvconform.engines.target import Target
 from kvconform.errors import ReleaseFailure, UnknownFlag
 from kvconform.gating.engines import SideEngines, as_startable
-from kvconform.gating.fixes import Settings, best_of, trials
+from kvconform.gating.fixes import Settings, best_of, helpful_reruns
 from kvconform.gating.reruns import Reruns, ValueReplaced
 from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.served import ServedEvidence
@@ -21,9 +21,9 @@ from kvconform.measuring.shrinking import (
     RERUN_FAILURES,
     Deadline,
     OutOfTime,
-    fewest_requests,
-    up_to_the_first,
-    written,
+    cut_after_first_wrong,
+    minimize_requests,
+    shrink_and_save,
 )
 from kvconform.records.causes import (
     ChangedSetting,
@@ -110,14 +110,16 @@ class _Experiments:
         # A rerun must improve by more than the noise, or chance would make any setting look like a fix.
         helps_below = max(self._reruns.excess_percent(name) - self._reruns.noise(name), 1e-9)
         try:
-            if self._reruns.engines.case(self._reruns.new, name).is_balanced:
+            if self._reruns.engines.case(self._reruns.new, name).uses_dp_balancer:
                 pinned = self._undo(name, (), pins_sessions=True)
                 diagnosis = replace(
                     diagnosis, pinned=pinned if pinned and pinned.excess_percent < helps_below else None
                 )
             changed = changed_settings(self._comparison, name)
             excess = self._reruns.excess_percent(name)
-            for rerun in trials(changed, self._helped, excess, lambda undone: self._try(name, undone)):
+            for rerun in helpful_reruns(
+                changed, self._helped, excess, lambda undone: self._try(name, undone)
+            ):
                 if rerun.excess_percent < helps_below:
                     diagnosis = replace(
                         diagnosis, best=best_of([*filter(None, [diagnosis.best]), rerun]), pinned=None
@@ -157,7 +159,7 @@ class _Experiments:
             replace(setting, is_old_refused=setting in self._refused[name]) for setting in settings
         )
         undone = [
-            " ".join(setting.undone.words) if setting.is_flag else f"{setting.option} as before"
+            " ".join(setting.old_flag.words) if setting.is_flag else f"{setting.option} as before"
             for setting in settings
         ]
         self._activity = f"rerunning {name} with {' '.join(undone) or 'each session on setting rank'}"
@@ -193,12 +195,12 @@ class _Experiments:
             return RANKS_WOULD_MOVE
         self._activity = f"shrinking {name}"
         description = f"The last request hits less on {self._reruns.new.name} than on {old.name}."
-        return written(case, lambda: self._fewest_requests(case, old), out, description)
+        return shrink_and_save(case, lambda: self._fewest_requests(case, old), out, description)
 
     def _fewest_requests(self, case: Case, old: EngineSide) -> ShrunkCase | None:
         """Drop requests for as long as the last one still hits less on the new side than on the old."""
         reruns = self._reruns
-        reruns.deadline.keep()
+        reruns.deadline.raise_if_expired()
         prepared = reruns.engines.prepared(reruns.new, case)
         old_case = reruns.engines.case(old, case.id)
         runs = (self._comparison.old, self._comparison.new)
@@ -215,12 +217,12 @@ class _Experiments:
             def up_to_first_loss(trace: Trace) -> Trace | None:
                 fewer = prepared.with_trace(trace)
                 on_the_old_side = hits(replace(fewer, case=old_case), old_server())
-                return up_to_the_first(trace, hits(fewer, new_server()) < on_the_old_side)
+                return cut_after_first_wrong(trace, hits(fewer, new_server()) < on_the_old_side)
 
-            first = up_to_the_first(prepared.trace.in_blocks(), np.less(new_hits, old_hits))
+            first = cut_after_first_wrong(prepared.trace.without_token_paths(), np.less(new_hits, old_hits))
             start = None if first is None else up_to_first_loss(first)
             return (
                 None
                 if start is None
-                else ShrunkCase(fewest_requests(start, up_to_first_loss), case.deployment)
+                else ShrunkCase(minimize_requests(start, up_to_first_loss), case.deployment)
             )

@@ -7,7 +7,7 @@ from kvconform.records.causes import ChangedSetting, Rerun
 Settings = tuple[ChangedSetting, ...]
 
 
-def trials(
+def helpful_reruns(
     changed: Sequence[ChangedSetting],
     known: Sequence[Settings],
     excess_percent: float,

@@ -18,7 +18,7 @@ class InstalledEnvironments:
         """Remove the oldest environments until there is enough disk space to install `engine`."""
         assert engine.vllm
         if not environments.is_installed(engine.vllm, engine.lmcache):
-            while self.names and environments.free_gb() < environments.FIRST_GB:
+            while self.names and environments.free_gb() < environments.FIRST_INSTALL_GB:
                 self._remove(self.names[0])
             self.track(engine)
 
@@ -26,12 +26,14 @@ class InstalledEnvironments:
         """Record the engines that are not installed now as removable, since a rerun may install them."""
         for engine in engines:
             assert engine.vllm
-            name = environments.name_of(engine.vllm, engine.lmcache)
+            name = environments.environment_name(engine.vllm, engine.lmcache)
             if name not in self.names and not environments.is_installed(engine.vllm, engine.lmcache):
                 self.names.append(name)
 
     def keep_only(self, *engines: EngineSide) -> None:
-        kept = {environments.name_of(engine.vllm, engine.lmcache) for engine in engines if engine.vllm}
+        kept = {
+            environments.environment_name(engine.vllm, engine.lmcache) for engine in engines if engine.vllm
+        }
         for name in [name for name in self.names if name not in kept]:
             self._remove(name)
 

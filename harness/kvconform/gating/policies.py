@@ -8,7 +8,7 @@ from kvconform.records.policy import Policy, load_policy
 from kvconform.support.files import user_path
 
 
-def chosen_policy(named: Path | None, cases: list[str]) -> Policy:
+def choose_policy(named: Path | None, cases: list[str]) -> Policy:
     """Load the policy that --policy names, or else the one in the cases' folder, or else the default."""
     if named:
         return load_policy(named)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kvconform.errors import EngineError
-from kvconform.gating.corpus import Regression, Result, judged
+from kvconform.gating.corpus import Regression, Result, evaluate_regression
 from kvconform.gating.installs import InstalledEnvironments
 from kvconform.gating.results import refuse_foreign_files
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.sides import EngineSide
-from kvconform.installation.environments import name_of
+from kvconform.installation.environments import environment_name
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
 from kvconform.releases import parse_version
@@ -24,7 +24,7 @@ class ReplayedRegression:
 
     regression: Regression
     result: Result
-    seen: str
+    observation: str
 
 
 def replay(
@@ -53,7 +53,9 @@ def replay(
         if failure := next(filter(None, map(failures.get, regression.engines)), None):
             replayed.append(ReplayedRegression(regression, "inconclusive", failure))
         else:
-            result, observation = judged(regression, *(records[engine] for engine in regression.engines))
+            result, observation = evaluate_regression(
+                regression, *(records[engine] for engine in regression.engines)
+            )
             replayed.append(ReplayedRegression(regression, result, observation))
     return replayed
 
@@ -72,4 +74,4 @@ def _run(runner: SideRunner, engine: EngineSide, cases: list[str], out: Path) ->
 
 def _record_path(out: Path, engine: EngineSide) -> Path:
     assert engine.vllm
-    return out / f"{name_of(engine.vllm, engine.lmcache)}.json"
+    return out / f"{environment_name(engine.vllm, engine.lmcache)}.json"

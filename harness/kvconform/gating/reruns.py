@@ -18,7 +18,7 @@ from kvconform.records.causes import CONNECTOR, REPLICAS, ROUTING, Rerun
 from kvconform.records.changes import cost_changes
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, cost_of
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 
 # A load with more output tokens than this is rerun with one seed, so that several settings fit the budget.
 _LONG_LOAD_TOKENS = 100_000
@@ -46,8 +46,8 @@ class Reruns:
                 return None
             case = with_parts
         if pins_sessions:
-            case = replace(case, is_balanced=False)
-        flags = [setting.undone for setting in undone if setting.is_flag]
+            case = replace(case, uses_dp_balancer=False)
+        flags = [setting.old_flag for setting in undone if setting.is_flag]
         is_one_value = (
             len(undone) == 1 and undone[0].old not in (None, "None") and not undone[0].is_old_refused
         )
@@ -87,7 +87,7 @@ class Reruns:
         if not cost.load or len(cost.prefill.by_seed) < 2:
             return 0
         is_about_prefill = cost.percent > (self.comparison.policy.limit_for(name, "hits") or 0)
-        metric_change = cost.prefill if is_about_prefill else cost.load.first_token
+        metric_change = cost.prefill if is_about_prefill else cost.load.ttft
         return float(2 * stdev(metric_change.by_seed) / np.sqrt(self._seeds(name)))
 
     def _with_old_parts(self, case: Case, parts: list[str]) -> Case | None:
@@ -100,7 +100,10 @@ class Reruns:
                 return None
             old_deployment = self.engines.case(old, case.id).deployment
             case = replace(
-                case, deployment=replace(case.deployment, tier=old_deployment.tier, env=old_deployment.env)
+                case,
+                deployment=replace(
+                    case.deployment, connector=old_deployment.connector, env=old_deployment.env
+                ),
             )
         if case.load and (before := self.comparison.old.case(case.id).load):
             keys = [key for part, key in ((REPLICAS, "replicas"), (ROUTING, "routing")) if part in parts]
@@ -112,7 +115,7 @@ class Reruns:
         load = self.comparison.costs[name].load
         if not load or load.new_runs[0].output_tokens > _LONG_LOAD_TOKENS:
             return 1
-        return min(len(load.old_runs), FEWEST_SEEDS)
+        return min(len(load.old_runs), MIN_SEEDS_TO_PASS)
 
     def _run(
         self, engine: EngineSide, case: Case, settings: Settings, flags: list[Flag], expected: dict[str, str]
@@ -121,7 +124,7 @@ class Reruns:
 
         Raise ValueReplaced unless the engine resolves its settings to the values in `expected`.
         """
-        self.deadline.keep()
+        self.deadline.raise_if_expired()
         name = case.id
         prepared = self.engines.prepared(engine, case)
         seeds = self._seeds(name)

@@ -16,7 +16,7 @@ from kvconform.reports.outputs import page_text
 from kvconform.reports.run import run_report
 from kvconform.reports.text import markdown
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable, write_together
-from kvconform.support.seals import is_sealed, sealed
+from kvconform.support.seals import add_seal, is_sealed
 
 _SIDES = ("old", "new")
 _RUN_PAGES = ("old.html", "new.html")
@@ -122,7 +122,7 @@ class ResultsFolder:
         page = page_text(verdict)
         text = markdown(verdict)
         texts[self.folder / "verdict.html"] = page
-        texts[self.folder / "verdict.md"] = sealed(text + "\n", "<!-- {} -->")
+        texts[self.folder / "verdict.md"] = add_seal(text + "\n", "<!-- {} -->")
         extra_outputs = (
             (self.also_record, records and record_text(records[1])),
             (self.also_html, page),

@@ -9,17 +9,17 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from kvconform.errors import EngineError, InputError
+from kvconform.errors import EmptySelection, EngineError, InputError
 from kvconform.gating.sides import EngineSide, RecordedSide, Side
 from kvconform.installation import environments
 from kvconform.measuring.suite import Suite
-from kvconform.options import OPTIONS_FILE, TEST_COMMAND, Options
+from kvconform.options import NO_CHECKS_STATUS, OPTIONS_FILE_FLAG, TEST_COMMAND, Options
 from kvconform.processes.process import SupervisedProcess
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
-from kvconform.reports.text import printable
+from kvconform.reports.text import replace_unprintable
 from kvconform.support.documents import compact_json
-from kvconform.support.progress import FOLDER_VARIABLE, ProgressMeter, say, status_in
+from kvconform.support.progress import FOLDER_VARIABLE, ProgressMeter, read_progress_status, say
 from kvconform.support.waiting import wait_until
 
 FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
@@ -82,7 +82,7 @@ class SideRunner:
         given = {name: value for name, value in asdict(options).items() if value != getattr(Options(), name)}
         path = folder / "options.json"
         path.write_text(compact_json(given))
-        gate_arguments = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE}={path}"]
+        gate_arguments = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE_FLAG}={path}"]
         return [*TEST_COMMAND, *gate_arguments, *self.pytest_arguments]
 
     def _run_together(self, engines: list[EngineSide], last_is_new_side: bool) -> list[RunRecord]:
@@ -111,15 +111,17 @@ class SideRunner:
             return record
         # The output goes only to the terminal, since it can hold an address or a prompt.
         output = run.log.read_text(errors="replace")
-        lines = [printable(line) for line in output.splitlines()[-_LINES_SHOWN:]]
+        lines = [replace_unprintable(line) for line in output.splitlines()[-_LINES_SHOWN:]]
         say("\n  ".join([f"the run on {run.name} ended with:", *lines]))
         if record:
             return record
+        if run.status() == NO_CHECKS_STATUS:
+            raise EmptySelection(f"no check applies to {run.name}, so nothing was run. Name other cases.")
         # An unreachable server ends a run with the same exit status as bad input, so rule that out first.
         self.suite(engine).find_engine()
         if run.status() != 2:
             raise EngineError(f"the run on {run.name} ended without a record. The terminal has the cause.")
-        raise InputError(f"the run on {run.name} was refused, for the reason above")
+        raise InputError(f"the run on {run.name} stopped on bad input. Fix the error above, and run again.")
 
 
 def _wait_for(runs: list[SupervisedProcess]) -> None:
@@ -127,6 +129,6 @@ def _wait_for(runs: list[SupervisedProcess]) -> None:
     with ExitStack() as meters:
         for label, run in zip(labels, runs, strict=True):
             meters.enter_context(
-                ProgressMeter(label + run.name, "checks", partial(status_in, run.log.parent))
+                ProgressMeter(label + run.name, "checks", partial(read_progress_status, run.log.parent))
             )
         wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)

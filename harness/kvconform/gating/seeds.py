@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from kvconform.engines.simulator import SimulatedRun
 from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.sides import EngineSide, Side
-from kvconform.measuring.invariants import BY_LOAD_CHECK
-from kvconform.measuring.load_metrics import figures
+from kvconform.measuring.invariants import INVARIANT_BY_LOAD_CHECK
+from kvconform.measuring.load_metrics import run_metrics
 from kvconform.measuring.shrinking import RERUN_FAILURES, Deadline, OutOfTime
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.measuring.violations import Violation, problems_of
+from kvconform.measuring.violations import Violation, find_problems
 from kvconform.records.changes import HITS
 from kvconform.records.compare import Comparison
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.records.record import RunRecord
-from kvconform.records.verdict import judged
+from kvconform.records.verdict import with_verdict
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.progress import ProgressMeter, ProgressStatus
@@ -50,7 +50,7 @@ def needs_another_seed(comparison: Comparison, name: str) -> bool:
     if "over" in outcomes.values() or cost.load.becomes_overloaded:
         # The case blocks, but the verdict should still be able to say whether prefill grew.
         return len(cost.prefill.by_seed) < _MIN_SEEDS_TO_BLOCK or outcomes.get(HITS) == "unresolved"
-    return len(cost.prefill.by_seed) < FEWEST_SEEDS or set(outcomes.values()) != {"within"}
+    return len(cost.prefill.by_seed) < MIN_SEEDS_TO_PASS or set(outcomes.values()) != {"within"}
 
 
 def with_enough_seeds(
@@ -83,7 +83,9 @@ def with_enough_seeds(
 
 
 def _has_enough(comparison: Comparison, name: str, deadline: Deadline) -> bool:
-    is_out_of_time = len(comparison.costs[name].prefill.by_seed) >= FEWEST_SEEDS and not deadline.seconds_left
+    is_out_of_time = (
+        len(comparison.costs[name].prefill.by_seed) >= MIN_SEEDS_TO_PASS and not deadline.seconds_left
+    )
     return is_out_of_time or not needs_another_seed(comparison, name)
 
 
@@ -146,7 +148,7 @@ def _start_simulators(
                 if engine:
                     prepared = engines.prepared(engine, engines.case(engine, name))
                     start = threads.submit(
-                        stack.enter_context, engines.servers(engine).clocked(prepared.case)
+                        stack.enter_context, engines.servers(engine).start_simulator(prepared.case)
                     )
                 starts.append((prepared, start) if engine else None)
             loads = [
@@ -165,14 +167,16 @@ def _with_a_run(record: RunRecord, evidence: SimulatedEvidence, run: SimulatedRu
     checks = []
     for check in record.checks:
         invariant = (
-            BY_LOAD_CHECK.get(check.check) if (check.case, check.outcome) == (case.id, "passed") else None
+            INVARIANT_BY_LOAD_CHECK.get(check.check)
+            if (check.case, check.outcome) == (case.id, "passed")
+            else None
         )
-        if invariant and (problems := problems_of(observed, invariant)[0]):
+        if invariant and (problems := find_problems(observed, invariant)[0]):
             check = replace(check, outcome="failed", message=Violation(observed, problems).describe(case))
         checks.append(check)
     measured = record.cases[case.id]
     assert measured.load
     if not run.fault:
-        runs = [*measured.load.runs, figures(run, evidence.trace, evidence.target)]
+        runs = [*measured.load.runs, run_metrics(run, evidence.trace, evidence.target)]
         measured = replace(measured, load=replace(measured.load, runs=runs))
-    return judged(replace(record, checks=checks, cases=record.cases | {case.id: measured}))
+    return with_verdict(replace(record, checks=checks, cases=record.cases | {case.id: measured}))

@@ -9,8 +9,8 @@ from kvconform.cases.loading import case_paths, load_cases
 from kvconform.clients.http import base_url
 from kvconform.deployments.serving import ExtraFlags
 from kvconform.errors import InputError
-from kvconform.installation.builds import build_in
-from kvconform.installation.images import release_of
+from kvconform.installation.builds import parse_build
+from kvconform.installation.images import require_release
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.releases import parse_version
@@ -99,7 +99,7 @@ def parse_side(text: str, lmcache: str | None, cases: Sequence[str] = ()) -> Sid
     path = user_path(text)
     if re.fullmatch(r"[\w.-]+:\d+(/v1)?/?", text):
         return EngineSide(url=base_url(text), lmcache=lmcache)
-    if build := build_in(text):
+    if build := parse_build(text):
         return EngineSide(build.version, lmcache=lmcache, wheel=build.wheel)
     if "://" in text:
         return EngineSide(url=base_url(text), lmcache=lmcache)
@@ -122,6 +122,6 @@ def _release_in(file: Path, cases: Sequence[str]) -> str:
     if not image:
         raise InputError(f"{file} names no image. Give its release. {other_way}")
     try:
-        return release_of(image)
+        return require_release(image)
     except InputError as error:
         raise InputError(f"{file}: {error} {other_way}") from None

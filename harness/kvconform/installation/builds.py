@@ -9,7 +9,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from kvconform.errors import InputError
 from kvconform.installation import images, sources
-from kvconform.releases import GATED_VLLM, parse_version
+from kvconform.releases import TESTED_VLLM, parse_version
 from kvconform.support.files import user_path
 
 _RELEASE = re.compile(r"(?:vllm==)?(v?\d[\w.+!]*)", re.IGNORECASE)
@@ -27,7 +27,7 @@ class Build:
     """The wheel's path or URL. None means the release on the package index."""
 
 
-def build_in(text: str) -> Build | None:
+def parse_build(text: str) -> Build | None:
     """Return the build that `text` names, or None if it names no build.
 
     Source code is packed into a wheel here, which takes seconds.
@@ -51,15 +51,15 @@ def build_in(text: str) -> Build | None:
         return _build_from_wheel(str(sources.wheel_of_checkout(path)))
     if folder and not path.exists() and (user_path(folder) / ".git").exists():
         return _build_from_wheel(str(sources.wheel_of_local_ref(user_path(folder).absolute(), ref)))
-    return Build(images.release_of(text)) if images.is_image(text) and not path.exists() else None
+    return Build(images.require_release(text)) if images.is_image(text) and not path.exists() else None
 
 
-def build_named(text: str) -> Build:
+def require_build(text: str) -> Build:
     """Return the build that `text` names, or raise an `InputError`."""
-    if build := build_in(text):
+    if build := parse_build(text):
         return build
     raise InputError(
-        f"{text!r} is not a release number, such as {GATED_VLLM[-1]}, nor an image, a wheel, "
+        f"{text!r} is not a release number, such as {TESTED_VLLM[-1]}, nor an image, a wheel, "
         "a checkout or a git ref"
     )
 

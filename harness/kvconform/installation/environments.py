@@ -21,11 +21,11 @@ from kvconform.releases import parse_version
 from kvconform.support.directories import cache_dir
 from kvconform.support.documents import Document, parse_json
 from kvconform.support.files import file_sha256
-from kvconform.support.installer import folder_of_no_project, uv_environment
+from kvconform.support.installer import isolated_uv_folder, uv_environment
 from kvconform.support.progress import ProgressMeter, ProgressStatus, say
 
 # The first environment needs the most disk space, since later ones share the files of identical wheels.
-FIRST_GB, FURTHER_GB = 8, 5
+FIRST_INSTALL_GB, FURTHER_INSTALL_GB = 8, 5
 # These kernels and their compilers are not installed, because only a GPU would load them.
 _GPU_ONLY = re.compile(
     r"(flashinfer-.*|nvidia-cutlass-dsl.*|nvidia-cudnn-frontend|nvidia-nvvm|nvidia-cuda-nvcc|nccl-extensions"
@@ -52,7 +52,7 @@ def _pins(vllm: str, lmcache: str | None) -> dict[str, Version]:
     return {name: parse_version(text) for name, text in (("vllm", vllm), ("lmcache", lmcache)) if text}
 
 
-def name_of(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> str:
+def environment_name(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> str:
     """Return an environment's name. A wheel adds a hash, since two wheels of one version may differ."""
     name = "-".join(f"{name}-{version}" for name, version in _pins(vllm, lmcache).items())
     if wheel is None:
@@ -68,7 +68,7 @@ def free_gb() -> float:
 
 
 def is_installed(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> bool:
-    return _is_ready(_root() / name_of(vllm, lmcache, wheel))
+    return _is_ready(_root() / environment_name(vllm, lmcache, wheel))
 
 
 def _is_ready(folder: Path) -> bool:
@@ -81,7 +81,7 @@ def install(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> 
     If `wheel` is given, it is installed instead of the package index's vLLM.
     """
     pins = _pins(vllm, lmcache)
-    folder = _root() / name_of(vllm, lmcache, wheel)
+    folder = _root() / environment_name(vllm, lmcache, wheel)
     python = folder / "bin" / "python"
     _root().mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -89,7 +89,7 @@ def install(vllm: str, lmcache: str | None = None, wheel: str | None = None) -> 
             return python
         requirements = [f"{name}=={version}" for name, version in pins.items()]
         description = " with ".join(requirements)
-        needed_gb = FURTHER_GB if any(_root().glob(f"*/{_READY_MARKER}")) else FIRST_GB
+        needed_gb = FURTHER_INSTALL_GB if any(_root().glob(f"*/{_READY_MARKER}")) else FIRST_INSTALL_GB
         if (free := free_gb()) < needed_gb:
             raise EngineError(
                 f"{description} needs {needed_gb} GB, but the disk of kvconform's cache has "
@@ -185,7 +185,7 @@ def _run_uv(purpose: str, *arguments: str) -> None:
     environment = {"UV_CACHE_DIR": str(cache_dir("uv")), **uv_environment()}
     lines: list[str] = []
     with (
-        folder_of_no_project() as folder,
+        isolated_uv_folder() as folder,
         subprocess.Popen(
             [find_uv_bin(), *arguments],
             cwd=folder,
@@ -212,7 +212,7 @@ def _status_of(uv_lines: list[str]) -> ProgressStatus:
     return ProgressStatus("downloading" if done < begun else "installing", done, begun)
 
 
-def installed() -> dict[str, int]:
+def installed_sizes() -> dict[str, int]:
     """Return the size in bytes of each installed environment, by name."""
     return {
         folder.name: sum(path.lstat().st_size for path in folder.rglob("*"))

@@ -3,7 +3,7 @@
 import re
 
 from kvconform.errors import InputError
-from kvconform.releases import GATED_VLLM, parse_version
+from kvconform.releases import TESTED_VLLM, parse_version
 
 _REFERENCE = re.compile(r"(?P<name>(?:[\w.:-]+/)*[\w.-]+)(?::(?P<tag>\w[\w.-]*))?(?:@sha256:\w+)?")
 _NUMBER = r"\d+\.\d+\.\d+(?:rc\d+|\.post\d+)?"
@@ -17,7 +17,7 @@ def is_image(text: str) -> bool:
     return bool(_REFERENCE.fullmatch(text)) and (":" in text or "vllm-openai" in text)
 
 
-def release_in(image: str) -> str | None:
+def find_release(image: str) -> str | None:
     """Return the vLLM release that an image's tag names, or None.
 
     Only vLLM's official images and their mirrors have the bare release as their tag. Any other image needs a
@@ -39,15 +39,15 @@ def short_name(image: str) -> str:
     return f"{found['name'].rpartition('/')[2]}:{found['tag'] or 'latest'}" if found else "of the file"
 
 
-def release_of(image: str) -> str:
+def require_release(image: str) -> str:
     """Return the vLLM release that an image's tag names, or raise an `InputError`."""
-    if release := release_in(image):
+    if release := find_release(image):
         return release
     problem = f"the image {short_name(image)} names no vLLM release."
     if commit := _COMMIT.search(image):
         raise InputError(f"{problem} Give its commit, as {_UPSTREAM}@{commit[1]}, or its wheel.")
     raise InputError(
-        f"{problem} Give the release that it holds, such as {GATED_VLLM[-1]}, "
+        f"{problem} Give the release that it holds, such as {TESTED_VLLM[-1]}, "
         "which `vllm --version` prints inside it. "
         f"For a nightly or a fork, give its wheel, a checkout, or a git ref such as {_UPSTREAM}@COMMIT."
     )

@@ -17,7 +17,7 @@ from filelock import FileLock
 from packaging.version import Version
 
 from kvconform.errors import InputError
-from kvconform.releases import GATED_VLLM, parse_version
+from kvconform.releases import TESTED_VLLM, parse_version
 from kvconform.support import limits
 from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.files import files_under, reading, text_lines
@@ -141,7 +141,7 @@ def _version_in(folder: Path) -> str:
             HeaderParser().parsestr("".join(text_lines(folder / "PKG-INFO"))).get("Version", "")
         ).public
     return (
-        _version_at(folder, "HEAD") if (folder / ".git").exists() else _dev_version_after(GATED_VLLM[-1], 0)
+        _version_at(folder, "HEAD") if (folder / ".git").exists() else _dev_version_after(TESTED_VLLM[-1], 0)
     )
 
 
@@ -152,7 +152,7 @@ def _version_at(repository: Path, ref: str) -> str:
     """
     described = _git(repository, "describe", "--tags", "--long", "--match", "v[0-9]*", ref, may_fail=True)
     if not (found := _GIT_DESCRIBE.fullmatch(described)):
-        return _dev_version_after(GATED_VLLM[-1], 0)
+        return _dev_version_after(TESTED_VLLM[-1], 0)
     return _dev_version_after(found[1], int(found[2])) if int(found[2]) else parse_version(found[1]).public
 
 

@@ -90,4 +90,4 @@ class BackgroundPasses:
                 target = stack.enter_context(self._start(prepared.case.deployment))()
             return ServedEvidence(
                 prepared, target, pace=lambda bodies: stack.enter_context(closing(self._pausable(bodies)))
-            ).in_turn()
+            ).sequential_pass()

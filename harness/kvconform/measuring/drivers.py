@@ -21,7 +21,7 @@ def measure(
     `last_flags` override all other serve flags.
     """
     if CaseResource.SIMULATION in prepared.case.resources:
-        with servers.clocked(prepared.case, last_flags) as simulator:
+        with servers.start_simulator(prepared.case, last_flags) as simulator:
             yield SimulatedEvidence(prepared, simulator, pace)
     else:
         with servers.start(prepared.case.deployment, last_flags) as wait_for_target:

@@ -35,7 +35,7 @@ class EventMirror:
         self._announced: set[BlockHash] = set()
         self._ends: dict[BlockHash | None, int] = {None: 0}
 
-    def hear(self, event: Event) -> None:
+    def apply(self, event: Event) -> None:
         """Update the mirror with one KV event."""
         match event:
             case AllBlocksCleared():
@@ -67,7 +67,7 @@ class EventMirror:
         """Return the token position at which a block ends, or None if its chain of parents is unknown."""
         return self._ends.get(block)
 
-    def hit(self, prompt: Sequence[int], layout: Layout) -> int:
+    def predict_hit(self, prompt: Sequence[int], layout: Layout) -> int:
         """Return the length of the longest prefix for which every KV cache group has the blocks it needs.
 
         This is the predicted hit. It never includes the last token of the prompt.

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvconform.cases.request_bodies import DIRECTIONS, SendOptions
+from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, SendOptions
 from kvconform.engines.bodies import new_salt, probe_body
 from kvconform.engines.events.wire import BlockRemoved, BlockStored, EventBatch, UnknownWireFormat
 from kvconform.engines.target import Target
 from kvconform.errors import EngineError, SetupFailure
 from kvconform.measuring.observation import Observation
-from kvconform.measuring.passes import send_in_turn
+from kvconform.measuring.passes import send_sequentially
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.documents import Document
 
@@ -39,7 +39,7 @@ def send_and_listen(target: Target, bodies: Sequence[Document]) -> ObservedEvent
             yield body
 
     _receive_all_batches(target)
-    observed = send_in_turn(target, timed_bodies())
+    observed = send_sequentially(target, timed_bodies())
     sent_at.append(time.time())
     batches = [batch for batch in _receive_all_batches(target) if sent_at[0] <= batch.time < sent_at[-1]]
     _raise_if_batches_were_lost(batches)
@@ -97,8 +97,8 @@ def _receive_all_batches(target: Target) -> list[EventBatch]:
         body = probe_body(2 * target.layout.block_size + 1)
         start = time.time()
         for _ in range(_TRIES):
-            target.complete(body | {DIRECTIONS: SendOptions(rank=rank)}, new_salt())
-            batches += target.events.received(_WAIT_S)
+            target.complete(body | {SEND_OPTIONS_KEY: SendOptions(rank=rank)}, new_salt())
+            batches += target.events.receive(_WAIT_S)
             if any(batch.rank == rank and batch.time >= start for batch in batches):
                 break
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvconform.clients.metrics import counter_problems
-from kvconform.estimates.lower_bounds import shortfalls
+from kvconform.estimates.lower_bounds import describe_shortfalls
 from kvconform.estimates.upper_bounds import upper_bounds
 from kvconform.measuring.observation import Observation, ObservationPart, local_hit
 from kvconform.measuring.residency import can_follow_residency, resident_tokens
@@ -32,10 +32,10 @@ def every_request_ends(observed: Observation) -> Iterator[str]:
         may_end_early = request.cut_short_by == "abort" or (
             request.cut_short_by == "error" and has_failed_fetches
         )
-        if request.output_tokens != request.asked_tokens and not may_end_early:
+        if request.output_tokens != request.requested_tokens and not may_end_early:
             yield (
                 f"request {request.index} ended with {request.output_tokens} output tokens, "
-                f"although it asked for exactly {request.asked_tokens}"
+                f"although it asked for exactly {request.requested_tokens}"
             )
 
 
@@ -76,7 +76,9 @@ def usage_is_true(observed: Observation) -> Iterator[str]:
                 f"request {request.index} was scheduled with {request.prompt_tokens:,} prompt tokens, "
                 f"but its usage reports {request.reported_prompt_tokens:,} prompt tokens"
             )
-        elif reported != request.hit and not (is_supplied_in_full and observed.tier_counts_the_last_token):
+        elif reported != request.hit and not (
+            is_supplied_in_full and observed.connector_counts_the_last_token
+        ):
             yield (
                 f"request {request.index} reused {request.hit} cached tokens when it was first scheduled, "
                 f"but its usage reports cached_tokens={reported}"
@@ -89,7 +91,7 @@ def counters_add_up(observed: Observation) -> Iterator[str]:
     Local hits and hits through a KV connector are counted separately.
     """
     observed.require(
-        ObservationPart.END, ObservationPart.COUNTERS, ObservationPart.HITS, ObservationPart.HITS_BY_TIER
+        ObservationPart.END, ObservationPart.COUNTERS, ObservationPart.HITS, ObservationPart.HITS_BY_SOURCE
     )
     is_only_engine = len(observed.engines) == 1
     for number, engine in enumerate(observed.engines):
@@ -126,10 +128,10 @@ def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
     """Check that a request reuses only whole blocks that another request can have computed by then."""
     observed.require(ObservationPart.HITS)
     for request in observed.all_requests:
-        if request.overreach:
+        if request.excess_hit_tokens:
             yield (
                 f"request {request.index} got a false cache hit: "
-                f"it reused {request.overreach} tokens whose KV no request had computed"
+                f"it reused {request.excess_hit_tokens} tokens whose KV no request had computed"
             )
     if requests := sorted(observed.prefilled_requests, key=lambda request: request.sent_s):
         next_sent_s = [*(request.sent_s for request in requests[1:]), np.inf]
@@ -140,13 +142,13 @@ def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
         bounds = upper_bounds(sent_trace, observed.layout, np.greater(first_token_s, next_sent_s))
         hits = [max(_measured_hits(observed, request), default=0) for request in requests]
         for request, hit, upper_bound in zip(requests, hits, bounds.per_request, strict=True):
-            if hit > upper_bound and not request.overreach:
+            if hit > upper_bound and not request.excess_hit_tokens:
                 yield (
                     f"request {request.index} got an impossible cache hit: it reused {hit:,} tokens, "
                     f"but at most {upper_bound:,} tokens of its prompt can have been cached by then"
                 )
         # A simulation tracks which request computed each block, so its `overreach` makes this test redundant.
-        if sum(hits) > bounds.total and all(request.overreach is None for request in requests):
+        if sum(hits) > bounds.total and all(request.excess_hit_tokens is None for request in requests):
             yield (
                 f"the cache hits add up to {sum(hits):,} tokens, which is impossible: in whatever order "
                 f"the requests run, their shared prefixes allow at most {bounds.total:,}"
@@ -178,10 +180,10 @@ def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
             if len(observed.engines) > 1:
                 name += f" to engine {number}"
             trace = observed.trace.select(np.array(list(hits)))
-            yield from shortfalls(name, trace, list(hits.values()), observed.layout)
+            yield from describe_shortfalls(name, trace, list(hits.values()), observed.layout)
         if requests and can_follow_residency(observed):
             # With speculative tokens, a release may recompute the last blocks of a hit.
-            allowance = 0 if observed.layout.is_plain else 2 * observed.layout.block_size
+            allowance = 0 if observed.layout.is_plain_attention else 2 * observed.layout.block_size
             for request, cached in resident_tokens(observed, number, requests):
                 if hits[request.index] < cached - allowance:
                     yield (
@@ -237,9 +239,9 @@ def kv_is_true(observed: Observation) -> Iterator[str]:
 def idle_engines_hold_no_block(observed: Observation) -> Iterator[str]:
     """Check that an engine with no request has all its KV cache blocks free."""
     for number, engine in enumerate(observed.engines):
-        if engine.held_when_idle:
+        if engine.idle_cache_usage:
             yield (
-                f"KV cache blocks leaked: engine {number} held {engine.held_when_idle:.2%} of its blocks "
+                f"KV cache blocks leaked: engine {number} held {engine.idle_cache_usage:.2%} of its blocks "
                 "while it had no request"
             )
     observed.require(ObservationPart.END)
@@ -258,7 +260,7 @@ def idle_tiers_hold_no_lock(observed: Observation) -> Iterator[str]:
 
 LENGTHS = every_request_ends, prompts_arrive_whole
 COUNTERS = counters_add_up, no_counter_goes_down
-BY_LOAD_CHECK: dict[str, Invariant] = {
+INVARIANT_BY_LOAD_CHECK: dict[str, Invariant] = {
     "test_every_request_ends_under_load": every_request_ends,
     "test_prompts_arrive_whole_under_load": prompts_arrive_whole,
     "test_no_hit_exceeds_what_was_computed": no_hit_exceeds_what_was_computed,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from PIL import Image
 
 from kvconform.cases.prepared import PreparedCase
-from kvconform.cases.request_bodies import DIRECTIONS, SendOptions, directions_in
+from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, SendOptions, send_options_in
 from kvconform.cases.rows import exact_output
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.replies import Reply
@@ -19,34 +19,34 @@ from kvconform.support.documents import Document
 from kvconform.traces.readers.entries import Api
 
 LOCAL_CACHE = "vLLM's own cache"
-Sent = Iterator[tuple[Document, str | None]]
+SaltedBodies = Iterator[tuple[Document, str | None]]
 """Request bodies, each with its cache salt."""
-Requests = Callable[[], Sent]
+RequestFactory = Callable[[], SaltedBodies]
 """A function that makes requests. Each call must make new requests that no cache has seen."""
 _IMAGE_SIDE = 448
 _OUTPUT_TOKENS = 4
 _CHAT_TEMPLATE_TOKENS = 128
 
 
-def replies_by_cache(target: Target, requests: Requests) -> dict[str, list[tuple[int, Reply]]]:
+def replies_by_cache(target: Target, requests: RequestFactory) -> dict[str, list[tuple[int, Reply]]]:
     """Send the requests once for each cache, and return each request's hit and reply by the cache's name.
 
     To test a KV connector's cache, vLLM's local prefix cache is reset before each request.
     """
     replies = {}
     has_local_cache = target.layout.prefix_caching
-    if has_local_cache or not target.tier:
+    if has_local_cache or not target.connector:
         require(target, Capability.PREFIX_CACHING)
-        replies[LOCAL_CACHE] = [(reply.own_hit, reply) for reply in _send_requests(target, requests, False)]
-    if target.tier:
-        replies[target.tier.name] = [
+        replies[LOCAL_CACHE] = [(reply.local_hit, reply) for reply in _send_requests(target, requests, False)]
+    if target.connector:
+        replies[target.connector.name] = [
             (reply.hit, reply) for reply in _send_requests(target, requests, has_local_cache)
         ]
     return replies
 
 
 def hits_after_a_control(
-    target: Target, requests: Requests, shared: Callable[[Reply], int] = lambda _: 0
+    target: Target, requests: RequestFactory, shared: Callable[[Reply], int] = lambda _: 0
 ) -> dict[str, int]:
     """Send three requests to each cache, and return how many tokens the third one wrongly reused.
 
@@ -55,7 +55,7 @@ def hits_after_a_control(
     """
     hits = {}
     for cache, (_, (control_hit, control), (hit, reply)) in replies_by_cache(target, requests).items():
-        if control.cached_tokens is None and not target.is_ours:
+        if control.cached_tokens is None and not target.started_by_kvconform:
             fix = "Start vLLM with --enable-prompt-tokens-details."
             raise Unsupported(f"the server's usage has no prompt_tokens_details, so hits are unknown. {fix}")
         if control_hit <= shared(control):
@@ -67,9 +67,9 @@ def hits_after_a_control(
     return hits
 
 
-def _send_requests(target: Target, requests: Requests, resets_local_cache: bool) -> Iterator[Reply]:
-    if target.tier:
-        target.tier.empty()
+def _send_requests(target: Target, requests: RequestFactory, resets_local_cache: bool) -> Iterator[Reply]:
+    if target.connector:
+        target.connector.empty()
     for body, salt in requests():
         if resets_local_cache:
             require(target, Capability.RESET)
@@ -83,7 +83,7 @@ def _cacheable_length(target: Target, extra_tokens: int = 0) -> int:
     The length allows for speculative decoding, which can drop a hit's last block. Raise `BeyondLimit` if the
     prompt, `extra_tokens` and the output do not fit in one request.
     """
-    length = 2 * target.layout.largest_unit + 1
+    length = 2 * target.layout.largest_cache_unit + 1
     if length + extra_tokens + _OUTPUT_TOKENS > target.layout.longest_request:
         raise BeyondLimit(
             f"this check needs a prompt of {length} tokens, which does not fit in the engine. "
@@ -95,7 +95,7 @@ def _cacheable_length(target: Target, extra_tokens: int = 0) -> int:
 def cacheable_body(target: Target, adapter: str | None = None) -> Document:
     """Return a completion request that is long enough to hit in every cache when it is repeated."""
     return probe_body(_cacheable_length(target), output=_OUTPUT_TOKENS) | {
-        DIRECTIONS: SendOptions(adapter=adapter)
+        SEND_OPTIONS_KEY: SendOptions(adapter=adapter)
     }
 
 
@@ -106,15 +106,15 @@ def chat_body(target: Target, api: Api, *first_parts: Document) -> Document:
     messages = [{"role": "user", "content": content}]
     return {
         "input" if api == "responses" else "messages": messages,
-        DIRECTIONS: SendOptions(api),
+        SEND_OPTIONS_KEY: SendOptions(api),
     } | exact_output(_OUTPUT_TOKENS)
 
 
-def own_chat_body(target: Target, prepared: PreparedCase) -> Document:
+def case_chat_body(target: Target, prepared: PreparedCase) -> Document:
     """Return the case's first request, or a generated chat request if the first is too short to hit."""
     if prepared.trace.input_lengths[0] < _cacheable_length(target):
         return chat_body(target, prepared.case.api)
-    return prepared.requests[0] | {DIRECTIONS: SendOptions(directions_in(prepared.requests[0]).api)}
+    return prepared.requests[0] | {SEND_OPTIONS_KEY: SendOptions(send_options_in(prepared.requests[0]).api)}
 
 
 def image_body(target: Target, corner: int) -> Document:

@@ -16,7 +16,7 @@ class LatencyReplay:
     """The result of sending a case's requests at their arrival times: the observation and its latencies."""
 
     observed: Observation
-    figures: LatencyMetrics
+    metrics: LatencyMetrics
 
 
 def _milliseconds(seconds: list[float]) -> list[float]:
@@ -27,14 +27,14 @@ def _percentiles(samples: list[float]) -> Percentiles | None:
     return Percentiles(*np.percentile(samples, (50, 90, 99)).round(3).tolist()) if samples else None
 
 
-def latency_figures(timings: list[TimedReply], speedup: float, weightless: bool) -> LatencyMetrics:
+def latency_metrics(timings: list[TimedReply], speedup: float, weightless: bool) -> LatencyMetrics:
     """Return the throughput and the latency percentiles of a replay, and how late the client sent."""
     multi_token = [timing for timing in timings if timing.reply.completion_tokens > 1]
     samples = LatencySamples(
-        _milliseconds([timing.first_token - timing.sent for timing in timings]),
+        _milliseconds([timing.first_token_at - timing.sent for timing in timings]),
         _milliseconds(
             [
-                (timing.last_token - timing.first_token) / (timing.reply.completion_tokens - 1)
+                (timing.last_token_at - timing.first_token_at) / (timing.reply.completion_tokens - 1)
                 for timing in multi_token
             ]
         ),

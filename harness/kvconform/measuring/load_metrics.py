@@ -8,7 +8,7 @@ from kvconform.cases.keys import FileSource, TraceKeys, WindowKey
 from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import Deployment, GuessedCache
 from kvconform.engines.simulator import SimulatedRun, Simulator
-from kvconform.flags.masking import masked
+from kvconform.flags.masking import mask_value
 from kvconform.records.load import DecodePool, LoadMetrics, LoadRecord, SentRequests, Timeline, UserLoad
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
@@ -35,7 +35,7 @@ def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedR
         seconds=[round(request.sent_s, 1) for request in counted],
         prompts=trace.input_lengths[[request.index for request in counted]].tolist(),
     )
-    metrics = [figures(run, trace, target) for run in runs]
+    metrics = [run_metrics(run, trace, target) for run in runs]
     return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
 
 
@@ -58,16 +58,16 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
     return UserLoad(
         model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
         tp=deployment.gpus,
-        kv_type=masked("kv_cache_dtype", deployment.kv_type),
+        kv_type=mask_value("kv_cache_dtype", deployment.kv_type),
         cache_origin=deployment.cache_origin,
         guess_end=cache.end if isinstance(cache, GuessedCache) else None,
-        tier=deployment.tier.name if deployment.tier else None,
+        tier=deployment.connector.name if deployment.connector else None,
         is_logged=is_logged and not case.requests.synthesize,
         stretch=request_range,
     )
 
 
-def figures(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetrics:
+def run_metrics(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetrics:
     """Return the metrics of one simulated run, such as its hit tokens, preemptions and TTFT percentiles."""
     result = run.result
     warmup = run.request.warmup

@@ -12,9 +12,9 @@ from kvconform.cases.case import Case
 from kvconform.cases.shrunk_files import ShrunkCase
 from kvconform.measuring.invariants import Invariant
 from kvconform.measuring.observation import Observation
-from kvconform.measuring.shrinking import Deadline, OutOfTime, fewest_requests, written
+from kvconform.measuring.shrinking import Deadline, OutOfTime, minimize_requests, shrink_and_save
 from kvconform.measuring.simulated import SimulatedEvidence
-from kvconform.measuring.violations import problems_of
+from kvconform.measuring.violations import find_problems
 from kvconform.records.causes import SmallestCase
 from kvconform.traces.trace import Trace
 
@@ -36,27 +36,31 @@ def shrink_load(
 
     def keep_if_violating(trace: Trace) -> Trace | None:
         """Return the trace if simulating it violates the invariant, and None otherwise."""
-        deadline.keep()
+        deadline.raise_if_expired()
         candidate = SimulatedEvidence(replace(prepared, case=case).with_trace(trace), target, deadline.pace)
-        problems, _ = problems_of(candidate.observation_of(candidate.run_seed(0, follows_kv=True)), invariant)
+        problems, _ = find_problems(
+            candidate.observation_of(candidate.run_seed(0, follows_kv=True)), invariant
+        )
         return trace if problems else None
 
     def find() -> ShrunkCase | None:
         whole = _as_stored_in_a_case(prepared.trace)
         for trace in (whole.select(np.sort([request.index for request in observed.requests])), whole):
             if keep_if_violating(trace) is not None:
-                smallest = fewest_requests(
+                smallest = minimize_requests(
                     _shortest_violating_prefix(trace, keep_if_violating), keep_if_violating
                 )
                 return ShrunkCase(smallest, target.started_as)
         return None
 
-    return written(case, find, folder, f"{target.name} violates a prefix-cache invariant under this load.")
+    return shrink_and_save(
+        case, find, folder, f"{target.name} violates a prefix-cache invariant under this load."
+    )
 
 
 def _as_stored_in_a_case(trace: Trace) -> Trace:
     """Return the trace as a case file would store it: in blocks, with arrival times in whole ms from zero."""
-    return replace(trace.in_blocks(), arrivals=np.round(trace.arrivals - trace.arrivals.min(), 3))
+    return replace(trace.without_token_paths(), arrivals=np.round(trace.arrivals - trace.arrivals.min(), 3))
 
 
 def _shortest_violating_prefix(trace: Trace, keep_if_violating: Callable[[Trace], Trace | None]) -> Trace:

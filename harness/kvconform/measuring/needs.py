@@ -3,9 +3,9 @@
 import math
 
 from kvconform.deployments.deployment import Deployment
-from kvconform.engines.target import Capability, Target, lacking
+from kvconform.engines.target import Capability, Target, missing_feature_error
 from kvconform.estimates.vllm import blocks_held
-from kvconform.layout import tier_name
+from kvconform.layout import connector_name
 from kvconform.traces.trace import Trace
 
 
@@ -13,7 +13,7 @@ def require(target: Target, *needed: Capability) -> None:
     """Raise an error that gives the reason and the fix if the server lacks one of these capabilities."""
     for capability in needed:
         if capability not in target.capabilities:
-            raise lacking(target, *capability.value)
+            raise missing_feature_error(target, *capability.value)
 
 
 def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_nothing: bool) -> None:
@@ -22,10 +22,12 @@ def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_
 
     def mismatch_error(difference: str) -> Exception:
         fix = "Start the server with the case's settings, or change the case's."
-        return lacking(target, f"the server's settings do not match the case: {difference}", fix)
+        return missing_feature_error(
+            target, f"the server's settings do not match the case: {difference}", fix
+        )
 
     # A Mamba model's block size is not compared, because vLLM enlarges blocks to fit the Mamba state.
-    if not layout.has_states and wanted.block_size not in (
+    if not layout.has_mamba_state and wanted.block_size not in (
         None,
         layout.block_size,
         *(group.block_size for group in layout.groups),
@@ -34,25 +36,27 @@ def require_deployment(target: Target, wanted: Deployment, trace: Trace, shares_
     if wanted.num_blocks not in (None, layout.num_blocks):
         raise mismatch_error(f"num_blocks is {layout.num_blocks}, and the case needs {wanted.num_blocks}")
     # The prompts of a fixed case share no prefix, so it can run with prefix caching on or off.
-    if wanted.prefix_caching != layout.prefix_caching and (target.is_ours or not shares_nothing):
+    if wanted.prefix_caching != layout.prefix_caching and (target.started_by_kvconform or not shares_nothing):
         raise mismatch_error(
             f"prefix_caching is {layout.prefix_caching}, and the case needs {wanted.prefix_caching}"
         )
     longest = (trace.input_lengths + trace.output_lengths).max()
     max_blocks = blocks_held(trace, layout.block_size).max()
     if longest > (layout.max_model_len or math.inf) or (
-        layout.is_plain and max_blocks >= (layout.num_blocks or math.inf)
+        layout.is_plain_attention and max_blocks >= (layout.num_blocks or math.inf)
     ):
         raise mismatch_error(f"a request of {longest} tokens does not fit in its max_model_len or KV cache")
     if wanted.dp > layout.ranks:
         raise mismatch_error(
             f"it has {layout.ranks} of the {wanted.dp} data-parallel ranks that the case needs"
         )
-    if wanted.tier and not (target.is_ours or wanted.tier.is_ample):
+    if wanted.connector and not (target.started_by_kvconform or wanted.connector.is_unbounded):
         fix = "Gate the release with --vllm, and --lmcache if it has one."
         reason = "the case sets the KV connector's capacity, which kvconform cannot set on a running server"
-        raise lacking(target, reason, fix)
-    if wanted.tier:
-        if not isinstance(target.tier, wanted.tier.kind):
-            raise mismatch_error(f"it does not use {tier_name(wanted.tier.kind.key)}, which the case needs")
-        target.tier.require_fit(layout)
+        raise missing_feature_error(target, reason, fix)
+    if wanted.connector:
+        if not isinstance(target.connector, wanted.connector.kind):
+            raise mismatch_error(
+                f"it does not use {connector_name(wanted.connector.kind.key)}, which the case needs"
+            )
+        target.connector.require_fit(layout)

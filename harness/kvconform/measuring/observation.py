@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from kvconform.errors import BeyondLimit, HarnessFailure
-from kvconform.flags.masking import quoted
+from kvconform.flags.masking import mask_server_message
 from kvconform.layout import Layout
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import EngineTotals, RequestResult
@@ -19,7 +19,7 @@ class ObservationPart(Enum):
     """The state of the requests and the engines after the last request."""
     HITS = auto()
     """Each request's hit."""
-    HITS_BY_TIER = auto()
+    HITS_BY_SOURCE = auto()
     """The split of each hit into local tokens and tokens that came through a KV connector."""
     STARTS = auto()
     """The prompt length and the hit with which the scheduler started each request."""
@@ -49,7 +49,7 @@ class Observation:
     prefill_requests: list[RequestResult] = field(default_factory=list)
     """With prefill/decode disaggregation: the same requests, in the prefill pool."""
 
-    sent: Trace | None = None
+    sent_trace: Trace | None = None
     """The traffic that `RequestResult.index` refers to. None for a probe that no invariant checks."""
     traffic_name: str = "its requests"
     """The words with which a violation's message refers to this traffic."""
@@ -63,7 +63,7 @@ class Observation:
     had_other_traffic: bool = False
     is_layout_assumed: bool = False
     """True if the engine may have KV cache groups that `layout` lacks."""
-    tier_counts_the_last_token: bool = False
+    connector_counts_the_last_token: bool = False
     """True if the KV connector counts the last token as cached when it supplies a whole prompt."""
 
     pass_name: str = ""
@@ -80,8 +80,8 @@ class Observation:
 
     @property
     def trace(self) -> Trace:
-        assert self.sent is not None
-        return self.sent
+        assert self.sent_trace is not None
+        return self.sent_trace
 
     @property
     def all_requests(self) -> list[RequestResult]:
@@ -139,5 +139,7 @@ def why_kv_is_unchecked(unfollowed: str | None, stopped_by: str | None) -> Excep
             f"KV contents were not checked, because the shadow KV does not follow {unfollowed}"
         )
     if stopped_by:
-        return HarnessFailure(f"the shadow KV stopped checking KV contents, because {quoted(stopped_by, ())}")
+        return HarnessFailure(
+            f"the shadow KV stopped checking KV contents, because {mask_server_message(stopped_by, ())}"
+        )
     return None

@@ -8,7 +8,7 @@ from kvconform.cases.request_bodies import SendOptions
 from kvconform.clients.metrics import COUNTERS, Metrics
 from kvconform.engines.logs import EngineLog, RequestId
 from kvconform.engines.replies import Reply
-from kvconform.engines.target import Target, lacking, out_of_reach
+from kvconform.engines.target import Target, missing_feature_error, missing_interface_error
 from kvconform.layout import Layout
 from kvconform.measuring.observation import Observation, ObservationPart, local_hit, why_kv_is_unchecked
 from kvconform.traces.trace import Trace
@@ -55,7 +55,7 @@ def observation_of(raw: RawPass, target: Target, trace: Trace | None) -> Observa
     requests = list(_request_results(raw, target, trace, knows_ranks=is_by_rank or layout.ranks == 1))
     engines = []
     for number, rank in enumerate(ranks if is_by_rank else [None]):
-        grown = raw.after.of_engine(rank).since(raw.before.of_engine(rank))
+        grown = raw.after.for_rank(rank).since(raw.before.for_rank(rank))
         decreases = (
             f"{COUNTERS[key][0]} fell by {-count:,}, but a Prometheus counter must never decrease"
             for key, count in grown.items()
@@ -70,18 +70,18 @@ def observation_of(raw: RawPass, target: Target, trace: Trace | None) -> Observa
                 ),
             )
         )
-    requested_connector = target.started_as.tier if target.started_as else None
-    connector = requested_connector or (target.tier.rules if target.tier else None)
+    requested_connector = target.started_as.connector if target.started_as else None
+    connector = requested_connector or (target.connector.rules if target.connector else None)
     return Observation(
         layout=layout,
         requests=requests,
         engines=engines,
         per_request=[exchange.reply.hit for exchange in exchanges],
         unmeasured=dict(_unmeasured_parts(raw, target)),
-        sent=trace,
+        sent_trace=trace,
         had_other_traffic=raw.had_other_traffic,
-        is_layout_assumed=bool(layout.unknowns) and not target.is_ours,
-        tier_counts_the_last_token=connector is not None and connector.counts_the_last_token,
+        is_layout_assumed=bool(layout.unknowns) and not target.started_by_kvconform,
+        connector_counts_the_last_token=connector is not None and connector.counts_the_last_token,
         pass_name=raw.name,
         salt=raw.salt,
         prompt_ids=[exchange.reply.prompt_ids for exchange in exchanges],
@@ -114,20 +114,20 @@ def _request_results(
             sent_s=exchange.sent_s,
             first_token_s=exchange.first_token_s,
             end_s=exchange.end_s,
-            asked_tokens=max_tokens,
+            requested_tokens=max_tokens,
             output_tokens=reply.completion_tokens,
             reported_prompt_tokens=reply.prompt_tokens,
             reported_hit=reply.hit,
-            external_hit=None if target.tier else 0,
+            external_hit=None if target.connector else 0,
         )
-        if reply.by_tier:
-            result.external_hit = reply.hit - reply.own_hit
-            result.found_in_tier = reply.by_tier.external
+        if reply.hits_by_source:
+            result.external_hit = reply.hit - reply.local_hit
+            result.found_in_tier = reply.hits_by_source.external
         # With an in-process KV connector, the reply's external hit was derived from the counters. Prefer the
         # logged value, because otherwise the check of the counters would compare them with themselves.
-        if external is not None and target.has_a_tier_in_the_engine:
+        if external is not None and target.has_in_process_connector:
             # Older releases count the last token of a whole prompt as fetched, and leave it out of the usage.
-            has_the_last_token = reply.own_hit + external == reply.prompt_tokens == reply.hit + 1
+            has_the_last_token = reply.local_hit + external == reply.prompt_tokens == reply.hit + 1
             result.external_hit = external - 1 if has_the_last_token else external
         if starts:
             result.starts = len(starts)
@@ -161,18 +161,18 @@ def _unmeasured_parts(raw: RawPass, target: Target) -> Iterator[tuple[Observatio
     if may_have_hit and all(reply.cached_tokens is None for reply in replies):
         fix = "Start vLLM with --enable-prompt-tokens-details."
         problem = "the server's usage has no prompt_tokens_details, so hits are unknown"
-        yield ObservationPart.HITS, lacking(target, problem, fix)
-    elif not target.tier and grown.get("external_queries"):
+        yield ObservationPart.HITS, missing_feature_error(target, problem, fix)
+    elif not target.connector and grown.get("external_queries"):
         fix = "If it is LMCache, give --lmcache VERSION."
         problem = "the server has a KV connector that kvconform was not told about"
-        yield ObservationPart.HITS, lacking(target, problem, fix)
-    if target.tier and not all(reply.by_tier for reply in replies):
+        yield ObservationPart.HITS, missing_feature_error(target, problem, fix)
+    if target.connector and not all(reply.hits_by_source for reply in replies):
         fix = "Use the LMCacheMPConnector of an LMCache release that reports them."
         problem = "replies have no cached_token_stats, so local and external hits cannot be told apart"
-        yield ObservationPart.HITS_BY_TIER, out_of_reach(target, problem, fix)
+        yield ObservationPart.HITS_BY_SOURCE, missing_interface_error(target, problem, fix)
     if raw.had_other_traffic:
         problem = "the server had other traffic, which also changed its counters"
-        yield ObservationPart.COUNTERS, lacking(target, problem, "Run against an idle server.")
+        yield ObservationPart.COUNTERS, missing_feature_error(target, problem, "Run against an idle server.")
     if not raw.log.starts:
         fix = (
             "Start vLLM with the logging scheduler (docs/guides/run-the-checks.md), "
@@ -180,10 +180,10 @@ def _unmeasured_parts(raw: RawPass, target: Target) -> Iterator[tuple[Observatio
         )
         causes = "".join(f" ({hook.name}: {hook.problem})" for hook in target.hooks if hook.problem)
         problem = f"no scheduler log shows when this run's requests were scheduled{causes}"
-        yield ObservationPart.STARTS, out_of_reach(target, problem, fix)
-    if reason := why_kv_is_unchecked(target.unfollowed, raw.log.kv_unchecked):
+        yield ObservationPart.STARTS, missing_interface_error(target, problem, fix)
+    if reason := why_kv_is_unchecked(target.shadow_kv_unsupported, raw.log.kv_unchecked):
         yield ObservationPart.KV, reason
     elif not raw.log.kv_checks:
         fix = "Gate the release with --vllm, or give a weightless server's log with --vllm-log."
         problem = "no log has the results of the shadow KV, which checks the KV that each request reads"
-        yield ObservationPart.KV, out_of_reach(target, problem, fix)
+        yield ObservationPart.KV, missing_interface_error(target, problem, fix)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from kvconform.cases.request_bodies import DIRECTIONS, SendOptions, directions_in
+from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, SendOptions, send_options_in
 from kvconform.clients.metrics import Metrics
 from kvconform.engines.bodies import new_salt
 from kvconform.engines.logs import EngineLog, read_log
@@ -38,7 +38,7 @@ _ANY_BALANCER_HEARS_S = 5.6
 
 def send_alone(target: Target, body: Document, salt: str | None, name: str | None = None) -> Reply:
     """Send one request, and wait until the KV connector, if any, has finished storing and evicting."""
-    with target.tier.sequential_request() if target.tier else nullcontext():
+    with target.connector.sequential_request() if target.connector else nullcontext():
         return target.complete(body, salt, name)
 
 
@@ -46,7 +46,7 @@ def _send_and_time(target: Target, body: Document, salt: str, name: str) -> Exch
     sent_s = time.monotonic()
     reply = send_alone(target, body, salt, name)
     end_s = time.monotonic()
-    return Exchange(directions_in(body), reply, sent_s, end_s, end_s)
+    return Exchange(send_options_in(body), reply, sent_s, end_s, end_s)
 
 
 def _send_streaming(
@@ -62,10 +62,10 @@ def _send_streaming(
     timings = target.replay(bodies, salt, due_s, ids, concurrency)
     exchanges = [
         Exchange(
-            directions_in(body),
+            send_options_in(body),
             timing.reply,
             start + timing.sent,
-            start + timing.first_token,
+            start + timing.first_token_at,
             start + timing.ended,
         )
         for body, timing in zip(bodies, timings, strict=True)
@@ -73,7 +73,7 @@ def _send_streaming(
     return exchanges, timings
 
 
-def send_in_turn(
+def send_sequentially(
     target: Target, bodies: Iterable[Document], salt: str | None = None, trace: Trace | None = None
 ) -> Observation:
     """Send the requests one at a time. Give an earlier pass's `salt` to reuse what that pass cached."""
@@ -82,15 +82,17 @@ def send_in_turn(
         exchanges = []
         for index, body in enumerate(progress(bodies, "sending")):
             exchanges.append(_send_and_time(target, body, salt, request_id(name, index)))
-            if directions_in(body).rank is None and target.layout.ranks > 1:
+            if send_options_in(body).rank is None and target.layout.ranks > 1:
                 # Wait for the balancer to see this request end, or timing would decide the next one's rank.
-                time.sleep(_WEIGHTLESS_BALANCER_HEARS_S if target.is_ours else _ANY_BALANCER_HEARS_S)
+                time.sleep(
+                    _WEIGHTLESS_BALANCER_HEARS_S if target.started_by_kvconform else _ANY_BALANCER_HEARS_S
+                )
         return exchanges
 
     return replace(_observe(target, send, salt, trace), is_sequential=True)
 
 
-def send_together(
+def send_concurrently(
     target: Target, bodies: Sequence[Document], concurrency: int, trace: Trace | None = None
 ) -> Observation:
     """Send the first request alone, so that the shared prefix is cached, and then the rest concurrently."""
@@ -124,7 +126,7 @@ def send_at_arrival_times(
 
     def send(name: str, salt: str) -> list[Exchange]:
         ids = [request_id(name, index) for index in range(len(bodies))]
-        unpinned = [body | {DIRECTIONS: SendOptions(rank=None)} for body in bodies]
+        unpinned = [body | {SEND_OPTIONS_KEY: SendOptions(rank=None)} for body in bodies]
         exchanges, new_timings = _send_streaming(target, unpinned, salt, due_s, ids, len(bodies))
         timings.extend(new_timings)
         return exchanges
@@ -132,13 +134,13 @@ def send_at_arrival_times(
     return _observe(target, send, None, trace), timings
 
 
-def send_and_abort(target: Target, bodies: Sequence[Document], at_once: int) -> None:
+def send_and_abort(target: Target, bodies: Sequence[Document], concurrency: int) -> None:
     """Send the requests to fill the caches, then send the last ones again concurrently and abort them."""
-    salt = send_in_turn(target, bodies).salt
-    to_abort = bodies[-at_once:]
+    salt = send_sequentially(target, bodies).salt
+    to_abort = bodies[-concurrency:]
     before = target.metrics()
     target.abort(to_abort, salt, _TOKENS_BEFORE_AN_ABORT)
-    if not wait_until(lambda: not target.metrics().busy, _ABORTED_WITHIN_S):
+    if not wait_until(lambda: not target.metrics().is_busy, _ABORTED_WITHIN_S):
         raise EngineError(
             f"requests were still running {_ABORTED_WITHIN_S} s after their client had disconnected, "
             "so the engine did not abort them"
@@ -151,16 +153,16 @@ def observe_idle(target: Target) -> Observation:
     """Measure the share of its KV cache blocks that a server still holds after all requests have ended."""
     totals = EngineTotals()
     # A KV connector may hold blocks until the engine's next step, and a user's server may have other clients.
-    if target.is_ours and not target.tier:
+    if target.started_by_kvconform and not target.connector:
         wait_until(lambda: not target.metrics().cache_usage, _LAG_S)
-        totals = EngineTotals(held_when_idle=target.metrics().cache_usage)
+        totals = EngineTotals(idle_cache_usage=target.metrics().cache_usage)
     return Observation(layout=target.layout, requests=[], engines=[totals], per_request=[])
 
 
 def observe_locks(target: Target) -> Observation:
     """Count the chunks that a KV connector's separate server keeps locked after all requests have ended."""
-    assert target.tier
-    totals = EngineTotals(locks=target.tier.locked_chunks())
+    assert target.connector
+    totals = EngineTotals(locks=target.connector.locked_chunks())
     return Observation(layout=target.layout, requests=[], engines=[totals], per_request=[])
 
 
@@ -176,8 +178,8 @@ def _observe(
     `send` takes the pass's name and its cache salt, and sends the requests.
     """
     name = new_salt() + label
-    if target.tier and salt is None:
-        target.tier.empty()
+    if target.connector and salt is None:
+        target.connector.empty()
     was_idle = _is_idle(target)
     before = _steady_metrics(target)
     offset = target.log.stat().st_size if target.log else 0
@@ -191,17 +193,19 @@ def _observe(
         wait_until(lambda: len(read_log(path, offset, name).starts) >= sent_count, _LAG_S, 0.2)
         log = read_log(path, offset, name)
     finished = after.since(before).get("finished", 0)
-    was_alone = target.is_ours or (was_idle and finished <= sent_count and _is_idle(target))
+    was_alone = target.started_by_kvconform or (was_idle and finished <= sent_count and _is_idle(target))
     raw = RawPass(name, salt or name, exchanges, before, after, log, had_other_traffic=not was_alone)
     return observation_of(raw, target, trace)
 
 
 def _is_idle(target: Target) -> bool:
-    return target.is_ours or wait_until(lambda: not target.metrics().busy, _IDLE_WITHIN_S)
+    return target.started_by_kvconform or wait_until(lambda: not target.metrics().is_busy, _IDLE_WITHIN_S)
 
 
 def _all_metrics(target: Target) -> Metrics:
-    return Metrics(target.metrics().samples + (target.tier.metrics().samples if target.tier else ()))
+    return Metrics(
+        target.metrics().samples + (target.connector.metrics().samples if target.connector else ())
+    )
 
 
 def _steady_metrics(target: Target) -> Metrics:
@@ -216,6 +220,6 @@ def _steady_metrics(target: Target) -> Metrics:
         readings.append(_all_metrics(target))
         return not any(readings[-1].since(readings[-2]).values())
 
-    if target.tier:
+    if target.connector:
         wait_until(is_steady, _LAG_S)
     return readings[-1]

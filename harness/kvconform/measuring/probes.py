@@ -13,10 +13,10 @@ from kvconform.engines.target import Capability, Target
 from kvconform.errors import Unsupported
 from kvconform.flags.parsing import Flag
 from kvconform.measuring.events import observe_removals, observe_wire_format
-from kvconform.measuring.passes import send_together
+from kvconform.measuring.passes import send_concurrently
 from kvconform.models.hardware import Hardware
 from kvconform.models.profiles import Profile
-from kvconform.models.shape import unusual_layers
+from kvconform.models.shape import non_full_attention_kind
 from kvconform.releases import freeing_rule_name
 
 Behaviours = dict[str, str | int | None]
@@ -35,7 +35,7 @@ def probe_deployment(profile: Profile, hardware: str | Hardware | None = None) -
     The engine chooses the block size. A full-attention model gets a cache that is small enough to fill.
     """
     deployment = Deployment(profile, hardware=hardware, is_probe=True)
-    if not unusual_layers(profile.config):
+    if not non_full_attention_kind(profile.config):
         # Only this branch enables KV events, because older releases then treat all layers as full attention.
         return replace(deployment, num_blocks=100, max_model_len=1024, publishes_events=True)
     # Other models can have blocks of thousands of tokens, and older releases cache Mamba only if asked to.
@@ -60,7 +60,12 @@ def observe_behaviours(target: Target) -> Behaviours:
     cold = target.complete(aligned, salt)
     warm = target.complete(aligned, salt)
     max_tokens = _MAX_TOKENS_WEIGHTLESS if target.weightless else _MAX_TOKENS_WITH_WEIGHTS
-    may_fill = may_reset and target.layout.is_plain and warm.hit and target.layout.usable_tokens <= max_tokens
+    may_fill = (
+        may_reset
+        and target.layout.is_plain_attention
+        and warm.hit
+        and target.layout.usable_tokens <= max_tokens
+    )
     may_send_longest = may_reset and (target.weightless or target.layout.longest_request <= max_tokens)
     return {
         "default_block_size": block_size if Capability.DEFAULT_BLOCK_SIZE in target.capabilities else None,
@@ -102,7 +107,7 @@ def _over_long_reply(target: Target) -> str:
     body = probe_body(target.layout.longest_request - _CLAMPED_OUTPUT_TOKENS) | {
         "max_tokens": 4 * _CLAMPED_OUTPUT_TOKENS
     }
-    answer = target.answer_to(body, new_salt())
+    answer = target.try_complete(body, new_salt())
     if isinstance(answer, int):
         return str(answer)
     return (
@@ -137,7 +142,7 @@ def _recounts_waiting(target: Target) -> str | None:
     prompt = length * 2 // 3
     output = length - prompt if target.weightless else min(length - prompt, _MAX_OUTPUT_WITH_WEIGHTS)
     count = 2 * target.layout.usable_tokens // prompt + 3
-    observed = send_together(target, [probe_body(prompt, index, output) for index in range(count)], count)
+    observed = send_concurrently(target, [probe_body(prompt, index, output) for index in range(count)], count)
     if observed.had_other_traffic or "queries" not in observed.counters:
         return None
     return "yes" if observed.counters["queries"] > count * prompt else "no"

@@ -10,7 +10,7 @@ from kvconform.cases.prepared import PreparedCase
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.production import compare_prompts
-from kvconform.flags.masking import masked_variables
+from kvconform.flags.masking import mask_variables
 from kvconform.layout import Layout
 from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.observation import Observation, ObservationPart
@@ -118,9 +118,9 @@ def _deployment_record(evidence: Evidence) -> DeploymentRecord:
         return record
     return replace(
         record,
-        env=masked_variables(deployment.env),
+        env=mask_variables(deployment.env),
         uncovered=list(deployment.uncovered),
-        stated=dict(deployment.stated),
+        stated=dict(deployment.setting_hashes),
         overridden=sorted(deployment.overridden),
     )
 

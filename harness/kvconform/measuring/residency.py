@@ -50,7 +50,7 @@ def resident_tokens(
 
     # A prefix that all requests share is never evicted, since a request holds it before taking a free block.
     holders = np.zeros(len(cached_until), dtype=np.int32)
-    if layout.is_plain:
+    if layout.is_plain_attention:
         for request in requests:
             holders[blocks_of(request)] += 1
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.request_bodies import pinned_ranks
-from kvconform.engines.target import Capability, Target, out_of_reach
+from kvconform.engines.target import Capability, Target, missing_interface_error
 from kvconform.engines.vllm.description import EngineDescription
 from kvconform.errors import BeyondLimit, Inconclusive, InputError, NoEstimate
 from kvconform.estimates.estimate import Estimate, estimate_ranks
@@ -17,12 +17,12 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.measuring import needs
 from kvconform.measuring.events import ObservedEvents, send_and_listen
 from kvconform.measuring.evidence import Evidence, Pace
-from kvconform.measuring.latency import LatencyReplay, latency_figures
+from kvconform.measuring.latency import LatencyReplay, latency_metrics
 from kvconform.measuring.observation import Observation, ObservationPart
-from kvconform.measuring.passes import send_at_arrival_times, send_in_turn, send_together
+from kvconform.measuring.passes import send_at_arrival_times, send_concurrently, send_sequentially
 from kvconform.records.record import CaseRecord, Hits
 from kvconform.records.rendering import Rendering, rendering_of
-from kvconform.releases import MESSAGES_TAKE_A_SALT, has_reached
+from kvconform.releases import MESSAGES_API_SALT_SINCE, has_reached
 from kvconform.support import limits
 from kvconform.traces.trace import Trace
 
@@ -82,10 +82,15 @@ class ServedEvidence(Evidence):
         self.started_as = target.started_as
         self.observations = []
         notes = list(target.notes)
-        if case.deployment.flags and not target.is_ours:
+        if case.deployment.flags and not target.started_by_kvconform:
             notes.append("The case's serve flags were not applied, because the server was already running.")
         self.description = EngineDescription(
-            target.layout, [*target.flags], {**target.settings}, [*target.hooks], target.unfollowed, notes
+            target.layout,
+            [*target.flags],
+            {**target.settings},
+            [*target.hooks],
+            target.shadow_kv_unsupported,
+            notes,
         )
         self._case = case
         self._speedup = speedup
@@ -102,7 +107,7 @@ class ServedEvidence(Evidence):
         self.observed()
 
     def with_driver_measurements(self, record: CaseRecord) -> CaseRecord:
-        latency = self.replay().figures if "replay" in self._measured else None
+        latency = self.replay().metrics if "replay" in self._measured else None
         record = replace(record, rendering=self._measured.get("rendering"), latency=latency)
         expected = self._measured.get("expected")
         if not (record.hits and expected):
@@ -127,11 +132,11 @@ class ServedEvidence(Evidence):
     def expected(self) -> Estimate:
         """Return the estimated hits for the case's requests, sent one at a time, or raise `NoEstimate`."""
         target = self.target
-        if self._case.is_balanced:
+        if self._case.uses_dp_balancer:
             raise NoEstimate("vLLM's load balancer chooses the data-parallel rank of each request")
         trace = self._played_back_trace
         ranks = pinned_ranks(self._case, trace)
-        connector_rules = target.tier.rules if target.tier else None
+        connector_rules = target.connector.rules if target.connector else None
         try:
             return estimate_ranks(trace, ranks, target.layout, self.rules, connector_rules)
         except NoEstimate:
@@ -145,7 +150,9 @@ class ServedEvidence(Evidence):
             return self.expected()
         return None
 
-    def in_turn(self, background_result: Callable[[], Observation | None] = lambda: None) -> Observation:
+    def sequential_pass(
+        self, background_result: Callable[[], Observation | None] = lambda: None
+    ) -> Observation:
         """Return the observation of the case's requests sent one at a time, sending them on the first call.
 
         `background_result` may return that pass from an identical server, in which case nothing is sent.
@@ -163,12 +170,14 @@ class ServedEvidence(Evidence):
     def _send_sequential_pass(self) -> Observation:
         self._reset_if_salts_are_ignored()
         # Some releases evict from a CPU tier in hash order, so two runs agree only if they use the same salt.
-        salt = self._case.id if self.target.has_a_tier_in_the_engine else None
-        return send_in_turn(self.target, self._pace(self.prepared.requests), salt, self._played_back_trace)
+        salt = self._case.id if self.target.has_in_process_connector else None
+        return send_sequentially(
+            self.target, self._pace(self.prepared.requests), salt, self._played_back_trace
+        )
 
     def observed(self) -> Observation:
         """Return the sequential pass, or raise if its hits are unknown or other traffic may have cut them."""
-        observed = self.in_turn()
+        observed = self.sequential_pass()
         observed.require(ObservationPart.HITS)
         # Other traffic can evict this pass's blocks, but it has another salt and so can never add a hit.
         if (
@@ -185,37 +194,39 @@ class ServedEvidence(Evidence):
     @_once
     def rendering(self) -> Rendering:
         """Compare the tokens that the server rendered for each chat request with kvconform's tokens."""
-        server_prompts = list(filter(None, self.in_turn().prompt_ids))
+        server_prompts = list(filter(None, self.sequential_pass().prompt_ids))
         if len(server_prompts) < len(self.trace):
             fix = "Gate the release with --vllm."
-            raise out_of_reach(self.target, "the server's replies do not include prompt token ids", fix)
+            raise missing_interface_error(
+                self.target, "the server's replies do not include prompt token ids", fix
+            )
         return rendering_of(self.prepared.workload.texts or [], server_prompts, self.prepared.tokenizer)
 
     @_once
     def lookups(self) -> Trace:
         """Return the KV connector's lookup log for the sequential pass, read as a trace."""
         needs.require(self.target, Capability.LOOKUP_LOG)
-        assert self.target.tier
-        name = self.in_turn().pass_name
+        assert self.target.connector
+        name = self.sequential_pass().pass_name
         try:
-            return self.target.tier.lookups(name)
+            return self.target.connector.lookups(name)
         except InputError as error:
-            raise out_of_reach(
+            raise missing_interface_error(
                 self.target, f"the KV connector's lookup log cannot be read as a trace: {error}", ""
             ) from None
 
     @_once
-    def published(self) -> ObservedEvents:
+    def event_pass(self) -> ObservedEvents:
         """Send the case sequentially once more, and return the KV events that each request caused."""
         needs.require(self.target, Capability.EVENTS, Capability.PREFIX_CACHING)
         self._reset_if_salts_are_ignored()
         return send_and_listen(self.target, self.prepared.requests)
 
     @_once
-    def crowd(self) -> Observation:
+    def concurrent_pass(self) -> Observation:
         """Send the case's requests concurrently, and raise `BeyondLimit` if none was preempted."""
         assert self._case.concurrency
-        observed = send_together(
+        observed = send_concurrently(
             self.target, self.prepared.bodies, self._case.concurrency, self.trace.without_replies()
         )
         observed.require(ObservationPart.COUNTERS)
@@ -242,13 +253,13 @@ class ServedEvidence(Evidence):
         observed, timings = send_at_arrival_times(
             self.target, self.prepared.bodies, (elapsed / speedup).tolist(), self.trace
         )
-        return LatencyReplay(observed, latency_figures(timings, speedup, self.target.weightless))
+        return LatencyReplay(observed, latency_metrics(timings, speedup, self.target.weightless))
 
     def _reset_if_salts_are_ignored(self) -> None:
         """Reset the cache so that a pass starts cold, if the release ignores salts over /v1/messages."""
-        if self._case.api == "messages" and not has_reached(self.target.version, MESSAGES_TAKE_A_SALT):
+        if self._case.api == "messages" and not has_reached(self.target.version, MESSAGES_API_SALT_SINCE):
             needs.require(self.target, Capability.RESET)
-            self.target.reset(with_tiers=self.target.has_a_tier_in_the_engine)
+            self.target.reset(with_tiers=self.target.has_in_process_connector)
 
 
 def _matches_estimate(observed: Observation, expected: Estimate | None) -> bool:

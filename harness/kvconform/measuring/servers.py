@@ -9,19 +9,19 @@ from pathlib import Path
 
 from kvconform.cases.case import Case, Subject
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.serving import as_served
+from kvconform.deployments.serving import resolve_deployment
 from kvconform.engines.pool import TargetPool
-from kvconform.engines.simulator import Simulator, start_clocked
+from kvconform.engines.simulator import Simulator, launch_simulator
 from kvconform.engines.target import Target
 from kvconform.engines.vllm.connect import connect
 from kvconform.engines.vllm.launch import Launcher
 from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
-from kvconform.flags.parsing import Flag, merged
+from kvconform.flags.parsing import Flag, merge_flags
 from kvconform.installation.environments import versions_in
 from kvconform.measuring.background_passes import BackgroundPasses, is_worth_a_separate_server
 from kvconform.measuring.suite import Suite
-from kvconform.support.progress import detail
+from kvconform.support.progress import report_detail
 
 
 class ServerManager:
@@ -58,7 +58,7 @@ class ServerManager:
 
     def target_for(self, subject: Subject) -> Target:
         """Return the running server for a case or a model, starting it if needed."""
-        with detail("starting its server"):
+        with report_detail("starting its server"):
             return self._pool.target(self._suite.server_for(subject))
 
     def send_in_background(self, cases: Sequence[Case]) -> None:
@@ -71,7 +71,9 @@ class ServerManager:
         for case in reversed(cases):
             with suppress(InputError):  # The case's checks report this error.
                 # Cases with a KV connector stay in the foreground, since their checks read the server's log.
-                if not case.deployment.tier and is_worth_a_separate_server(self._suite.workload(case).trace):
+                if not case.deployment.connector and is_worth_a_separate_server(
+                    self._suite.workload(case).trace
+                ):
                     self.background_passes.add(self._suite.prepared(case, self._workspace))
 
     def start(
@@ -100,16 +102,16 @@ class ServerManager:
         return self._ready_launcher().start(served, suite.tokenizer(deployment.profile))
 
     @contextmanager
-    def clocked(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
+    def start_simulator(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
         """Start the engine cores on which a case's load is simulated, and stop them afterwards."""
         assert case.load
         served = self._as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)
         with ExitStack() as stack:
-            with detail("starting its engines"):
+            with report_detail("starting its engines"):
                 launcher = self._ready_launcher()
                 tokenizer = self._suite.tokenizer(case.profile)
                 target = stack.enter_context(
-                    start_clocked(
+                    launch_simulator(
                         launcher, served, tokenizer, case.load.replicas + case.load.prefill_replicas
                     )
                 )
@@ -124,8 +126,8 @@ class ServerManager:
         """
         extra = self._suite.extra_flags
         direct = [flag for flag in extra.direct if flag.setting not in varied_settings]
-        return as_served(
-            deployment, replace(extra, direct=merged(direct, last_flags)), self._suite.releases[0]
+        return resolve_deployment(
+            deployment, replace(extra, direct=merge_flags(direct, last_flags)), self._suite.releases[0]
         )
 
     def _with_weights(self, deployment: Deployment) -> Deployment:
@@ -133,7 +135,7 @@ class ServerManager:
         profile = deployment.profile
         if profile.weights:
             return deployment
-        with detail("counting the model's weights"):
+        with report_detail("counting the model's weights"):
             counted = with_weights(profile, self._suite.tokenizer(profile), self._ready_launcher())
         return replace(deployment, profile=counted)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvconform.cases.case import Case
-from kvconform.cases.shrunk_files import ShrunkCase, write_case
+from kvconform.cases.shrunk_files import ShrunkCase, write_shrunk_case
 from kvconform.engines.pool import Starter
 from kvconform.engines.target import Target
 from kvconform.errors import EngineError, Inconclusive, InputError, SetupFailure, Unsupported
@@ -45,24 +45,24 @@ class Deadline:
     def seconds_left(self) -> float:
         return max(self.at - time.monotonic(), 0)
 
-    def keep(self) -> None:
+    def raise_if_expired(self) -> None:
         if not self.seconds_left:
             raise OutOfTime
 
     def pace(self, bodies: Sequence[Document]) -> Iterator[Document]:
         """Yield the request bodies, and raise `OutOfTime` as soon as the deadline has passed."""
         for body in bodies:
-            self.keep()
+            self.raise_if_expired()
             yield body
 
 
-def up_to_the_first(trace: Trace, is_wrong: ArrayLike) -> Trace | None:
+def cut_after_first_wrong(trace: Trace, is_wrong: ArrayLike) -> Trace | None:
     """Return the trace up to and including its first wrong request, or None if no request is wrong."""
     wrong = np.flatnonzero(is_wrong)
     return trace.select(np.arange(wrong[0] + 1)) if len(wrong) else None
 
 
-def fewest_requests(trace: Trace, failing_prefix: Callable[[Trace], Trace | None]) -> Trace:
+def minimize_requests(trace: Trace, failing_prefix: Callable[[Trace], Trace | None]) -> Trace:
     """Remove ever smaller batches of requests from a failing trace, until none can go or the time is up.
 
     `failing_prefix` returns a trace up to its first wrong request, or None if the trace no longer fails.
@@ -85,7 +85,7 @@ def fewest_requests(trace: Trace, failing_prefix: Callable[[Trace], Trace | None
     return trace
 
 
-def written(
+def shrink_and_save(
     case: Case,
     find: Callable[[], ShrunkCase | None],
     folder: Path,
@@ -99,7 +99,9 @@ def written(
     try:
         if not (shrunk := find()):
             return "a second run did not reproduce the problem"
-        return SmallestCase(write_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace))
+        return SmallestCase(
+            write_shrunk_case(folder, shrunk, case, description, assumed_rules), len(shrunk.trace)
+        )
     except OutOfTime:
         return "the time allowed by --shrink-budget ran out"
     except RERUN_FAILURES as error:
@@ -128,7 +130,9 @@ class Shrinker:
         description = f"The last request's hit on {evidence.target.name} differs from the estimate."
         with self.spend_budget() as deadline:
             find = partial(self._find_smallest_case, evidence, deadline)
-            return written(evidence.prepared.case, find, self.folder, description, evidence.assumed_rules)
+            return shrink_and_save(
+                evidence.prepared.case, find, self.folder, description, evidence.assumed_rules
+            )
 
     def _find_smallest_case(self, evidence: ServedEvidence, deadline: Deadline) -> ShrunkCase | None:
         """Return the fewest requests, on a smaller cache if possible, that still differ from the estimate."""
@@ -143,14 +147,14 @@ class Shrinker:
         first = _failing_prefix(evidence)
         if first is None:
             return None
-        failing = failing_prefix_on(target)(first.in_blocks())
+        failing = failing_prefix_on(target)(first.without_token_paths())
         if failing is None:
             return None
         assert layout.num_blocks
         pinned = replace(
             prepared.case.deployment,
             block_size=layout.groups[0].block_size
-            if layout.is_plain
+            if layout.is_plain_attention
             else prepared.case.deployment.block_size,
             num_blocks=layout.num_blocks,
             prefix_caching=layout.prefix_caching,
@@ -159,17 +163,22 @@ class Shrinker:
         held = blocks_held(failing, layout.block_size)
         usable_blocks = int(held.max()) * 5 // 4 + 1
         was_full = held.sum() >= layout.num_blocks
-        if target.is_ours and layout.is_plain and was_full and usable_blocks < layout.num_blocks * 3 // 4:
+        if (
+            target.started_by_kvconform
+            and layout.is_plain_attention
+            and was_full
+            and usable_blocks < layout.num_blocks * 3 // 4
+        ):
             length = min(usable_blocks * layout.block_size, layout.longest_request)
             smaller = replace(pinned, num_blocks=usable_blocks + 1, max_model_len=length)
             with suppress(OutOfTime), self.start(smaller) as ready:
                 also_failing = failing_prefix_on(ready())(failing)
                 if also_failing is not None:
-                    return ShrunkCase(fewest_requests(also_failing, failing_prefix_on(ready())), smaller)
-        return ShrunkCase(fewest_requests(failing, failing_prefix_on(target)), pinned)
+                    return ShrunkCase(minimize_requests(also_failing, failing_prefix_on(ready())), smaller)
+        return ShrunkCase(minimize_requests(failing, failing_prefix_on(target)), pinned)
 
 
 def _failing_prefix(evidence: ServedEvidence) -> Trace | None:
     """Return the case's trace up to the first request whose hit differs from the estimate, or None."""
     differs = np.not_equal(evidence.observed().per_request, evidence.expected().per_request)
-    return up_to_the_first(evidence.prepared.trace, differs)
+    return cut_after_first_wrong(evidence.prepared.trace, differs)

@@ -8,20 +8,20 @@ import numpy as np
 
 from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
-from kvconform.deployments.step_times import default_speed, with_stated
+from kvconform.deployments.step_times import default_step_times, with_stated_times
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.errors import SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
-from kvconform.flags.parsing import last_of, size_in
+from kvconform.flags.parsing import last_flag, parse_size_flag
 from kvconform.measuring.evidence import Evidence, Pace
 from kvconform.measuring.load_metrics import describe_user_load, load_record
 from kvconform.measuring.observation import Observation, ObservationPart, why_kv_is_unchecked
 from kvconform.measuring.recording import ideal_hits_of
 from kvconform.records.record import CaseRecord
 from kvconform.support import limits
-from kvconform.support.progress import counting
+from kvconform.support.progress import report_request_progress
 from kvconform.traces.replies import with_token_paths
-from kvconform.weightless.protocol import Hostile, Routing, RunRequest
+from kvconform.weightless.protocol import FaultKind, Routing, RunRequest
 
 
 class SimulatedEvidence(Evidence):
@@ -43,9 +43,9 @@ class SimulatedEvidence(Evidence):
         self.started_as = target.started_as
         self.rules = target.version
         self.trace = with_token_paths(prepared.trace, self.load.replies == "reused")
-        self.speed = with_stated(default_speed(target.started_as), self.load.speed)
+        self.speed = with_stated_times(default_step_times(target.started_as), self.load.speed)
         self.description = target.description
-        if not (self.started_as.num_blocks or last_of(self.started_as.flags, MEMORY_FLAG)):
+        if not (self.started_as.num_blocks or last_flag(self.started_as.flags, MEMORY_FLAG)):
             note = (
                 "No cache size is given, so each engine's KV cache holds "
                 f"{self.started_as.cache_tokens:,} tokens. "
@@ -87,7 +87,7 @@ class SimulatedEvidence(Evidence):
 
     def observation_of(self, run: SimulatedRun) -> Observation:
         request, result = run.request, run.result
-        connector = self.started_as.tier
+        connector = self.started_as.connector
         name = f"seed {request.seed}"
         if omitted_faults := [kind for kind in self.load.hostile if kind not in request.faults]:
             name += f" without {' and '.join(omitted_faults)}"
@@ -99,7 +99,7 @@ class SimulatedEvidence(Evidence):
             per_request=[outcome.hit for outcome in result.prefill_requests or result.requests],
             unmeasured=self._unmeasured_parts(run),
             fault=run.fault,
-            sent=self.trace,
+            sent_trace=self.trace,
             run_name=name,
             warmup=request.warmup,
             is_sequential=not (connector or run.fault)
@@ -107,7 +107,7 @@ class SimulatedEvidence(Evidence):
                 (earlier.end_s or np.inf) <= later.sent_s for earlier, later in pairwise(result.requests)
             ),
             has_injected_faults=bool(request.faults),
-            tier_counts_the_last_token=connector is not None and connector.counts_the_last_token,
+            connector_counts_the_last_token=connector is not None and connector.counts_the_last_token,
         )
 
     def with_driver_measurements(self, record: CaseRecord) -> CaseRecord:
@@ -136,7 +136,7 @@ class SimulatedEvidence(Evidence):
                 "See the failure of test_every_request_ends_under_load."
             )
         stopped_by = next(filter(None, (engine.why_kv_is_unchecked for engine in run.result.engines)), None)
-        if reason := why_kv_is_unchecked(self.description.unfollowed, stopped_by):
+        if reason := why_kv_is_unchecked(self.description.shadow_kv_unsupported, stopped_by):
             reasons[ObservationPart.KV] = reason
         elif not run.request.follows_kv:
             reasons[ObservationPart.KV] = Unsupported(
@@ -170,12 +170,12 @@ class SimulatedEvidence(Evidence):
                 self._add_run(attempt)
         self._add_run(finished)
 
-    def _run(self, label: str, seed: int, faults: tuple[Hostile, ...], follows_kv: bool) -> SimulatedRun:
+    def _run(self, label: str, seed: int, faults: tuple[FaultKind, ...], follows_kv: bool) -> SimulatedRun:
         load = self.load
         layout = self.target.layout
         # A weightless engine is not given this flag, so it is read from the case.
-        count_flag = last_of(self.prepared.case.deployment.flags, "--api-server-count")
-        api_servers = size_in(count_flag, limits.REPLICAS) if count_flag else None
+        count_flag = last_flag(self.prepared.case.deployment.flags, "--api-server-count")
+        api_servers = parse_size_flag(count_flag, limits.REPLICAS) if count_flag else None
         request = RunRequest(
             seed=seed,
             users=load.users,
@@ -193,7 +193,9 @@ class SimulatedEvidence(Evidence):
             capacity=layout.usable_tokens,
             block_size=layout.block_size,
         )
-        with counting(label, min(len(self.trace), load.max_requests or len(self.trace))) as report_progress:
+        with report_request_progress(
+            label, min(len(self.trace), load.max_requests or len(self.trace))
+        ) as report_progress:
 
             def on_progress(finished_count: int) -> None:
                 # A simulation has no request bodies, so a dummy one gives `pace` its chance to end the run.
@@ -206,7 +208,7 @@ class SimulatedEvidence(Evidence):
         """Return how requests are routed to data-parallel ranks, or None to use vLLM's load balancer."""
         if self.load.routing and self.load.replicas == 1:
             return self.load.routing
-        return None if self.prepared.case.is_balanced else "session"
+        return None if self.prepared.case.uses_dp_balancer else "session"
 
 
 def _require_fit(prepared: PreparedCase, target: Simulator) -> None:
@@ -217,7 +219,7 @@ def _require_fit(prepared: PreparedCase, target: Simulator) -> None:
     trace = prepared.trace
     layout = target.layout
     longest = int((trace.input_lengths + trace.output_lengths).max())
-    max_tokens = layout.longest_request if layout.is_plain else layout.max_model_len
+    max_tokens = layout.longest_request if layout.is_plain_attention else layout.max_model_len
     if target.started_as.prefix_caching and not layout.prefix_caching:
         raise SetupFailure(
             f"{target.name} has turned prefix caching off, although the case enables it. "

@@ -6,18 +6,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from kvconform.cases.case import Case, CaseResource, Subject, profile_of
-from kvconform.cases.downloads import TraceAccess, places_of
-from kvconform.cases.fault_injection import hostile_cases
+from kvconform.cases.downloads import TraceAccess, candidate_paths
+from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.keys import FileSource
 from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.snapshot import snapshot_path
-from kvconform.cases.variations import parse_axes, with_variations
+from kvconform.cases.variations import parse_varied_settings, with_variations
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.features import without_its_tier
+from kvconform.deployments.features import without_connector
 from kvconform.deployments.serving import ExtraFlags
 from kvconform.engines.choice import EngineChoice, choose
 from kvconform.errors import InputError
@@ -28,13 +28,13 @@ from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.options import Options
 from kvconform.records.deviations import load_deviations
 from kvconform.records.layout_file import read_layout
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.releases import parse_version
 from kvconform.support.directories import BUILT_IN_CASES, build_once
 from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
 from kvconform.support.outputs import refuse_clashes, refuse_unwritable
-from kvconform.support.secrets import storable
+from kvconform.support.secrets import redact_for_storage
 
 
 def _without_lmcache(case: Case) -> Case:
@@ -42,10 +42,10 @@ def _without_lmcache(case: Case) -> Case:
 
     The verdict then names LMCache as not covered. Any other case is returned unchanged.
     """
-    connector = case.deployment.tier
-    if not (case.load and connector and connector.is_as_written and case.deployment.needs_lmcache):
+    connector = case.deployment.connector
+    if not (case.load and connector and connector.is_from_user_flags and case.deployment.needs_lmcache):
         return case
-    return replace(case, deployment=without_its_tier(case.deployment, " (which takes --lmcache VERSION)"))
+    return replace(case, deployment=without_connector(case.deployment, " (which takes --lmcache VERSION)"))
 
 
 class Suite:
@@ -64,7 +64,10 @@ class Suite:
         cases = [self._with_default_hardware(case) for case in load_cases(self.case_paths, deployment_file)]
         if not options.lmcache:
             cases = [_without_lmcache(case) for case in cases]
-        self.cases = [*with_variations(cases, parse_axes(options.vary), base_folder), *hostile_cases(cases)]
+        self.cases = [
+            *with_variations(cases, parse_varied_settings(options.vary), base_folder),
+            *fault_injection_cases(cases),
+        ]
         self.known_layout = (
             read_layout(self.path(options.vllm_layout)).layout if options.vllm_layout else None
         )
@@ -133,7 +136,7 @@ class Suite:
 
     def storable(self, text: str) -> str:
         """Return the text without secrets and local paths, so that it is safe to store in a record."""
-        return storable(
+        return redact_for_storage(
             text, {self._base_folder, *(case.path.parent for case in self.cases), *self.access.folders}
         )
 
@@ -168,7 +171,9 @@ class Suite:
         injection, because a small change in step times can decide whether one seed triggers a race.
         """
         is_for_a_record = self.options.run_record and not self.options.gate_adds_seeds
-        return self.options.repeats or (FEWEST_SEEDS if case.has_injected_faults or is_for_a_record else 1)
+        return self.options.repeats or (
+            MIN_SEEDS_TO_PASS if case.has_injected_faults or is_for_a_record else 1
+        )
 
     @property
     def built_in_ids(self) -> set[str]:
@@ -262,7 +267,7 @@ class Suite:
         for case in self.cases:
             yield from (*case.input_files, snapshot_path(case))
             if isinstance(case.source, FileSource) and case.source.url and case.source.sha256:
-                yield from places_of(case.source.url, case.source.sha256, self.access)
+                yield from candidate_paths(case.source.url, case.source.sha256, self.access)
         for folder in (
             *self._tokenizer_folders.values(),
             *(profile.tokenizer for profile in self.profiles.values()),

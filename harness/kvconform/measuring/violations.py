@@ -19,10 +19,10 @@ class Violation:
 
     def describe(self, case: Case) -> str:
         run = f"{self.observed.run_name}: " if self.observed.run_name else ""
-        return f"{case.id}, {run}{shortened(self.problems)}"
+        return f"{case.id}, {run}{format_problems(self.problems)}"
 
 
-def shortened(problems: Sequence[str]) -> str:
+def format_problems(problems: Sequence[str]) -> str:
     """Join the first few problems, one on each line, and say how many more there are."""
     lines = list(problems[:_PROBLEMS_SHOWN])
     if len(problems) > _PROBLEMS_SHOWN:
@@ -30,7 +30,7 @@ def shortened(problems: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def problems_of(observed: Observation, *invariants: Invariant) -> tuple[list[str], Exception | None]:
+def find_problems(observed: Observation, *invariants: Invariant) -> tuple[list[str], Exception | None]:
     """Apply the invariants to an observation, and return the violation messages and an error or None.
 
     The error says why a part of the observation that an invariant needs was not measured.
@@ -55,7 +55,7 @@ def first_violation(observations: Sequence[Observation], *invariants: Invariant)
     """
     reasons = []
     for observed in observations:
-        problems, reason = problems_of(observed, *invariants)
+        problems, reason = find_problems(observed, *invariants)
         if problems:
             return Violation(observed, problems)
         if not observed.fault or observed is observations[-1]:
@@ -67,7 +67,7 @@ def first_violation(observations: Sequence[Observation], *invariants: Invariant)
     return None
 
 
-def violation(case: Case, observed: Observation, *invariants: Invariant) -> str | None:
+def describe_violation(case: Case, observed: Observation, *invariants: Invariant) -> str | None:
     """Return a message that says how one observation violates the invariants, or None if they hold."""
     found = first_violation([observed], *invariants)
     return found.describe(case) if found else None

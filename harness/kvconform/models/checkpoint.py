@@ -11,7 +11,7 @@ from typing import IO, cast
 
 import msgspec
 
-from kvconform.models.weights import Tensor, Weights, weights_in
+from kvconform.models.weights import Tensor, Weights, sum_weights
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
 from kvconform.support.files import user_path
@@ -82,7 +82,7 @@ def _weights_in_headers(opener: Opener, files: list[str], config: Document) -> W
         return None
     finally:
         pool.shutdown(cancel_futures=True)
-    return weights_in((tensor for header in headers for tensor in header), config)
+    return sum_weights((tensor for header in headers for tensor in header), config)
 
 
 def _read_header(opener: Opener, name: str) -> list[Tensor]:

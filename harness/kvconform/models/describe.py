@@ -9,7 +9,7 @@ from kvconform.models.checkpoint import read_checkpoint
 from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, IMAGE_PROCESSOR_FILE, MODELOPT_FILE, Profile
 from kvconform.models.shape import text_model
 from kvconform.models.tokenizer import load_tokenizer
-from kvconform.support.documents import Document, read_json, validated
+from kvconform.support.documents import Document, read_json, validate_document
 from kvconform.support.files import user_path
 
 
@@ -34,7 +34,7 @@ def describe_model(source: str, name: str | None, trust_remote_code: bool) -> Pr
         config=config,
         image_processor=_read_config(processor) if processor.exists() else None,
     )
-    validated(profile.as_document(Path()), "model-profile", source)
+    validate_document(profile.as_document(Path()), "model-profile", source)
     checkpoint = read_checkpoint(source, config)
     return replace(profile, weights=checkpoint.weights, checkpoint_bytes=checkpoint.total_bytes)
 
@@ -43,7 +43,7 @@ def describe_config(path: Path) -> Profile:
     """Return a profile from a config.json alone. It has no tokenizer, so it only serves for a layout."""
     config = _model_config(path / "config.json" if path.is_dir() else path)
     profile = Profile("model", "none", "0" * 64, _max_model_len(config), None, config)
-    validated(profile.as_document(Path()), "model-profile", path)
+    validate_document(profile.as_document(Path()), "model-profile", path)
     return profile
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from kvconform.errors import InputError
-from kvconform.support.documents import Document, StoredStruct, converted, suggestion
+from kvconform.support.documents import Document, StoredStruct, convert_document, suggestion
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import read_yaml
 
@@ -133,7 +133,7 @@ def hardware_named_in(text: str) -> str | None:
 
 def hardware_in_case(value: str | Document | None) -> str | Hardware | None:
     """Return what a case's `engine.hardware` holds: the key of a known GPU, or the description of another."""
-    return converted(value, Hardware, "engine.hardware") if isinstance(value, dict) else value
+    return convert_document(value, Hardware, "engine.hardware") if isinstance(value, dict) else value
 
 
 def hardware_option(value: str, folder: Path = Path()) -> str | Hardware:
@@ -141,7 +141,7 @@ def hardware_option(value: str, folder: Path = Path()) -> str | Hardware:
     if value in HARDWARE:
         return value
     if value.lower().endswith((".yaml", ".yml", ".json")):
-        return converted(read_yaml(folder / user_path(value)), Hardware, f"--hardware {value}")
+        return convert_document(read_yaml(folder / user_path(value)), Hardware, f"--hardware {value}")
     if key := hardware_named_in(value):
         return key
     raise InputError(

@@ -11,7 +11,7 @@ from kvconform.errors import InputError
 from kvconform.models import shape
 from kvconform.models.weights import Weights, config_hash
 from kvconform.support.directories import FIXTURES
-from kvconform.support.documents import Document, converted, suggestion, validated
+from kvconform.support.documents import Document, convert_document, suggestion, validate_document
 from kvconform.support.files import user_path
 from kvconform.support.yaml_files import read_yaml
 
@@ -130,7 +130,7 @@ def _read_profile(path: Path, _modified: int) -> Profile:
     `_modified` is only part of the cache key, so that an edited file is read again.
     """
     # Floats stay floats, because transformers refuses 7 where a config has 7.0.
-    document = validated(read_yaml(path, keeps_floats="config"), "model-profile", path)
+    document = validate_document(read_yaml(path, keep_floats_under="config"), "model-profile", path)
     return Profile(
         name=document["name"],
         tokenizer=_tokenizer_source(document["tokenizer"], path),
@@ -150,7 +150,7 @@ def _weights_in(document: Document, path: Path) -> Weights | None:
     """Return a profile's weights, unless its config has changed since they were counted."""
     if "weights" not in document:
         return None
-    weights = converted(document["weights"], Weights, f"{path}: weights")
+    weights = convert_document(document["weights"], Weights, f"{path}: weights")
     return weights if weights.config_hash in (None, config_hash(document["config"])) else None
 
 

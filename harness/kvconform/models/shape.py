@@ -42,7 +42,7 @@ def layer_kinds(config: Document) -> list[str]:
     return [str(kind) for kind in config.get("layer_types") or config.get("layers_block_type") or ()]
 
 
-def unusual_layers(config: Document) -> str | None:
+def non_full_attention_kind(config: Document) -> str | None:
     """Name the kind of layer that a model has besides full attention, or return None if it has none."""
     config = text_model(config)
     kinds = set(layer_kinds(config))
@@ -54,9 +54,9 @@ def unusual_layers(config: Document) -> str | None:
     return None
 
 
-def is_simple(config: Document) -> bool:
+def is_plain_attention(config: Document) -> bool:
     """Return whether a model has only full attention without MLA, so that two small layers can stand in."""
-    return not (unusual_layers(config) or text_model(config).get("kv_lora_rank"))
+    return not (non_full_attention_kind(config) or text_model(config).get("kv_lora_rank"))
 
 
 def splits_over(config: Document, gpus: int) -> bool:
@@ -125,7 +125,7 @@ def state_values(config: Document) -> int:
     return int((config["num_hidden_layers"] - attention_layers(config)) * (heads * key * value or mamba))
 
 
-def own_kv_type(config: Document) -> str:
+def checkpoint_kv_type(config: Document) -> str:
     """Return the KV cache dtype that a quantized checkpoint asks for, which applies if no flag sets one."""
     settings = text_model(config).get("quantization_config") or {}
     settings = settings | settings.get("quantization", {})
@@ -147,7 +147,7 @@ def value_bytes(kv_type: str) -> float:
 
 def kv_bytes_per_token(config: Document, kv_type: str | None = None) -> int:
     """Return the bytes of KV for one token. By default, vLLM serves even a float32 model in 16 bits."""
-    width = value_bytes(kv_type or own_kv_type(config))
+    width = value_bytes(kv_type or checkpoint_kv_type(config))
     config = text_model(config)
     layers, heads = attention_layers(config), config["num_attention_heads"]
     if config.get("kv_lora_rank"):
@@ -156,18 +156,18 @@ def kv_bytes_per_token(config: Document, kv_type: str | None = None) -> int:
     return int(2 * layers * (config.get("num_key_value_heads") or heads) * head_size * width)
 
 
-def bytes_in(gib: float) -> int:
+def gib_to_bytes(gib: float) -> int:
     """Convert a cache's capacity from GiB to bytes, and raise if it is over kvconform's limit."""
     if gib > limits.TIER_GIB:
         raise InputError(f"a cache's capacity is over the limit of {limits.TIER_GIB:,} GiB")
     return int(gib * 2**30)
 
 
-def chunks_in(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
+def chunks_that_fit(gib: float, kv_bytes_per_token: int, chunk_size: int) -> int:
     """Return how many whole chunks of KV fit into `gib` GiB."""
     chunk_bytes = kv_bytes_per_token * chunk_size
     if not chunk_bytes:
         raise InputError("this model has no attention layer, so its KV has no size for each token")
-    if bytes_in(gib) < chunk_bytes:
+    if gib_to_bytes(gib) < chunk_bytes:
         raise InputError(f"{gib:g} GiB does not hold one chunk of {chunk_bytes:,} bytes. Give a larger size.")
-    return bytes_in(gib) // chunk_bytes
+    return gib_to_bytes(gib) // chunk_bytes

@@ -71,7 +71,7 @@ def config_hash(config: Document) -> str:
     return hashlib.sha256(json_text(config).encode()).hexdigest()[:16]
 
 
-def weights_in(tensors: Iterable[Tensor], config: Document) -> Weights | None:
+def sum_weights(tensors: Iterable[Tensor], config: Document) -> Weights | None:
     """Add up a model's tensors. Return None if they do not have the parts that its config promises."""
     text = shape.text_model(config)
     expert_layers = set()
@@ -138,7 +138,7 @@ def _size_of(tensor: Tensor, quantization: Quantization | None) -> WeightSize:
     return WeightSize(count, min(size, 2 * count))  # vLLM serves a float32 checkpoint in 16 bits.
 
 
-def scaled_to_the_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> Weights:
+def scale_to_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> Weights:
     """Scale counted weights so that their bytes add up to the total in the checkpoint's safetensors index."""
     fixed = weights.head.bytes + weights.other.bytes
     factor = ((checkpoint_bytes or 0) - fixed) / (weights.total.bytes - fixed)
@@ -150,7 +150,7 @@ def scaled_to_the_checkpoint(weights: Weights, checkpoint_bytes: int | None) -> 
     return replace(weights, dense=dense, experts=experts)
 
 
-def as_loaded(weights: Weights, config: Document, quantization_flag: str, is_float32: bool) -> Weights:
+def apply_load_flags(weights: Weights, config: Document, quantization_flag: str, is_float32: bool) -> Weights:
     """Return the weights as the flags --quantization and --dtype change them while they are loaded."""
     if quantization_of(config):
         return weights

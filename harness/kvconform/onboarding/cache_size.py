@@ -5,19 +5,19 @@ from typing import Literal
 
 from msgspec import to_builtins
 
-from kvconform.cases.engine import EngineKey, stated_size
+from kvconform.cases.engine import EngineKey, cache_size_flags_text
 from kvconform.clients.http import HttpClient, base_url
 from kvconform.deployments.capacity import GIB, spare_tokens
 from kvconform.deployments.deployment import MEMORY_FLAG, SIZE_FLAGS, Deployment, MeasuredCache
 from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.deployments.overrides import CACHE_SIZE_FLAGS
-from kvconform.deployments.utilization import default_utilization, extensible_cache_in, stated_utilization
-from kvconform.engines.choice import to_start
+from kvconform.deployments.utilization import default_utilization, extensible_cache_flag, stated_utilization
+from kvconform.engines.choice import choose_engine_to_start
 from kvconform.engines.vllm import api
-from kvconform.engines.vllm.launch import lone_server
+from kvconform.engines.vllm.launch import standalone_server
 from kvconform.errors import InputError, Unsupported, warn
-from kvconform.flags.parsing import MODEL_FLAG, SPECULATION_FLAG, Flag, last_of
-from kvconform.models.shape import is_simple
+from kvconform.flags.parsing import MODEL_FLAG, SPECULATION_FLAG, Flag, last_flag
+from kvconform.models.shape import is_plain_attention
 from kvconform.support.documents import Document
 from kvconform.support.secrets import api_key
 
@@ -31,7 +31,7 @@ def read_server_cache_size(url: str) -> LoggedCacheSize:
     if not (models := api.served_models(client)):
         raise InputError("--vllm-url: the server lists no model. Give the address of a running vLLM server.")
     try:
-        layout = api.stated_layout(api.cache_labels(client), models[0])
+        layout = api.layout_from_metrics(api.cache_labels(client), models[0])
     except Unsupported as error:
         raise InputError(f"--vllm-url: {error}") from None
     assert layout.num_blocks
@@ -56,8 +56,8 @@ def cache_keys(
     if stated_tokens:
         if deployment.overridden.intersection(CACHE_SIZE_FLAGS):
             raise InputError("--cache-tokens and --vllm-arg both give the cache's size. Keep one of them.")
-        size = stated_tokens * deployment.bytes_per_token_on_a_gpu
-        replaces = stated_size(engine.described.flags)
+        size = stated_tokens * deployment.bytes_per_token_per_gpu
+        replaces = cache_size_flags_text(engine.described.flags)
         # A size in the deployment file does not follow a release's default, so its replacement must not.
         utilization = _utilization(deployment, None if replaces else release)
         stated = MeasuredCache("option", size, deployment.gpus, utilization, replaces=replaces or None)
@@ -65,7 +65,7 @@ def cache_keys(
     if deployment.num_blocks:
         tokens = (deployment.num_blocks - 1) * (deployment.block_size or _LARGEST_DEFAULT_BLOCK)
         return _length_limit_keys(deployment, tokens * deployment.context_shards)
-    if last_of(deployment.flags, MEMORY_FLAG):
+    if last_flag(deployment.flags, MEMORY_FLAG):
         return _length_limit_keys(deployment, deployment.cache_tokens)
     if not logged_size:
         return {"cache": "guess"}
@@ -75,8 +75,8 @@ def cache_keys(
         source, size, deployment.gpus, _utilization(deployment, logged_size.version or release)
     )
     tokens = logged_size.tokens
-    if logged_size.is_extended and deployment.bytes_per_token_on_a_gpu:
-        tokens = min(tokens, size // deployment.bytes_per_token_on_a_gpu)
+    if logged_size.is_extended and deployment.bytes_per_token_per_gpu:
+        tokens = min(tokens, size // deployment.bytes_per_token_per_gpu)
     # A server may have shortened the model's length by itself.
     length = min(logged_size.max_model_len or deployment.longest_request, deployment.longest_request)
     if length < deployment.longest_request and not deployment.max_model_len:
@@ -91,14 +91,14 @@ def _utilization(deployment: Deployment, release: str | None) -> float | Literal
     if release is None:
         return "default"
     return default_utilization(
-        replace(deployment, extensible_cache=extensible_cache_in(deployment.flags)), release
+        replace(deployment, extensible_cache=extensible_cache_flag(deployment.flags)), release
     )
 
 
 def cache_size_args(deployment: Deployment, tokens: int) -> Document:
     """Return the `engine.args` that size the KV cache to hold `tokens`, in place of any stated size."""
     no_blocks = [f"{SIZE_FLAGS['num_blocks']}=None"] if deployment.num_blocks else []
-    return {"args": [f"{MEMORY_FLAG}={tokens * deployment.bytes_per_token_on_a_gpu}", *no_blocks]}
+    return {"args": [f"{MEMORY_FLAG}={tokens * deployment.bytes_per_token_per_gpu}", *no_blocks]}
 
 
 def _length_limit_keys(deployment: Deployment, tokens: int) -> Document:
@@ -130,11 +130,11 @@ def _cache_bytes(logged_size: LoggedCacheSize, deployment: Deployment) -> int:
         "nvfp4",
     )
     if (
-        is_simple(deployment.profile.config)
+        is_plain_attention(deployment.profile.config)
         and is_known_kv_type
-        and not (is_context_parallel or last_of(deployment.flags, SPECULATION_FLAG))
+        and not (is_context_parallel or last_flag(deployment.flags, SPECULATION_FLAG))
     ):
-        size = logged_size.tokens * deployment.bytes_per_token_on_a_gpu
+        size = logged_size.tokens * deployment.bytes_per_token_per_gpu
         if logged_size.gib and abs(size / GIB - logged_size.gib) > 0.01 + logged_size.gib / 50:
             warn(
                 f"the start-up log has a KV cache of {logged_size.tokens:,} tokens in "
@@ -159,7 +159,11 @@ def _cache_bytes(logged_size: LoggedCacheSize, deployment: Deployment) -> int:
 def _block_bytes(logged_size: LoggedCacheSize, deployment: Deployment) -> int:
     """Return the bytes of one KV block, by starting the server's vLLM release without weights."""
     single_engine = replace(
-        deployment, tier=None, dp=1, num_blocks=logged_size.blocks, max_model_len=logged_size.max_model_len
+        deployment,
+        connector=None,
+        dp=1,
+        num_blocks=logged_size.blocks,
+        max_model_len=logged_size.max_model_len,
     )
-    with lone_server(to_start(logged_size.version, None), single_engine, None) as server:
+    with standalone_server(choose_engine_to_start(logged_size.version, None), single_engine, None) as server:
         return max(group.bytes_per_block or 0 for group in server.layout.groups)

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kvconform.connectors.in_engine import EXTRA, TRANSFER_FLAG
+from kvconform.connectors.in_engine import EXTRA_CONFIG_KEY, TRANSFER_FLAG
 from kvconform.deployments.files.commands import SERVE
 from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
-from kvconform.deployments.files.replicas import as_one_replica
+from kvconform.deployments.files.replicas import reduce_to_one_replica
 from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
-from kvconform.flags.parsing import MODEL_FLAG, Flag, json_of, with_draft_model
+from kvconform.flags.parsing import MODEL_FLAG, Flag, flag_json, resolve_draft_model
 from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import Variables
 from kvconform.support.documents import compact_json
@@ -42,14 +42,16 @@ def logged_deployment(logged_size: LoggedCacheSize, overridden: Collection[str])
     `overridden` names the flags of --vllm-arg, which win over the log's. Raises InputError for a flag that
     could change hits, if its value cannot be read or may be private.
     """
-    server, flags = as_one_replica(DeclaredProcess("", SERVE, {}, VisibleFiles(Path())), logged_size.flags)
+    server, flags = reduce_to_one_replica(
+        DeclaredProcess("", SERVE, {}, VisibleFiles(Path())), logged_size.flags
+    )
     flags = tuple(
         _without_addresses(flag) if flag.name == TRANSFER_FLAG else flag
         for flag in flags
         if flag.name != MODEL_FLAG and not is_ignored(flag.setting) and flag.setting not in overridden
     )
     # The name of a draft model is needed, and read_user_deployment refuses a name with a password in it.
-    missing = [flag.name for flag in with_draft_model(flags, lambda _: "1") if not is_shareable(flag)]
+    missing = [flag.name for flag in resolve_draft_model(flags, lambda _: "1") if not is_shareable(flag)]
     missing += [name for name in logged_size.unread_flags if not is_ignored(name) and name not in overridden]
     if missing:
         options = " ".join(f"--vllm-arg={name}=VALUE" for name in missing)
@@ -69,9 +71,9 @@ def logged_deployment(logged_size: LoggedCacheSize, overridden: Collection[str])
 
 def _without_addresses(flag: Flag) -> Flag:
     """Return a --kv-transfer-config flag without its hosts and ports, because kvconform sets those itself."""
-    config = json_of([flag], TRANSFER_FLAG)
-    if isinstance(extra := config.get(EXTRA), dict):
-        config[EXTRA] = {
+    config = flag_json([flag], TRANSFER_FLAG)
+    if isinstance(extra := config.get(EXTRA_CONFIG_KEY), dict):
+        config[EXTRA_CONFIG_KEY] = {
             key: value for key, value in extra.items() if not key.endswith(("host", "port", "_ip"))
         }
     return replace(flag, values=(compact_json(config),))

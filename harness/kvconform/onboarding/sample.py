@@ -7,7 +7,7 @@ import numpy as np
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.support.documents import Document
-from kvconform.traces.sampling import session_places
+from kvconform.traces.sampling import shuffled_session_positions
 from kvconform.traces.trace import Trace
 
 MAX_SAMPLE_REQUESTS = 400
@@ -22,7 +22,7 @@ class TraceSample:
     trace: Trace
 
 
-def ideal_rate(trace: Trace) -> float:
+def ideal_hit_rate(trace: Trace) -> float:
     """Return the share of a trace's prompt tokens that hit in a cache which never evicts."""
     return float(ideal_hits(trace, IDEAL_BLOCK_SIZE).sum() / trace.input_lengths.sum())
 
@@ -37,15 +37,15 @@ def fair_sample(trace: Trace, max_requests: int, max_model_len: int) -> TraceSam
         return TraceSample({}, trace.select(np.flatnonzero(fits)) if fits.any() else trace)
     samples = []
     for seed in range(_SEEDS):
-        session_ranks = session_places(trace.sessions, seed)
+        session_ranks = shuffled_session_positions(trace.sessions, seed)
         sessions = int(np.bincount(session_ranks, fits).cumsum().searchsorted(max_requests, "right"))
         kept = np.flatnonzero((session_ranks < sessions) & fits)
         if len(kept):
             samples.append(TraceSample({"sessions": sessions, "seed": seed}, trace.select(kept)))
     if not samples:  # Every session has more requests than a sample may have.
         return TraceSample({"requests": max_requests}, trace.select(np.flatnonzero(fits)[:max_requests]))
-    target_rate = ideal_rate(trace)
-    return min(samples, key=lambda sample: abs(ideal_rate(sample.trace) - target_rate))
+    target_rate = ideal_hit_rate(trace)
+    return min(samples, key=lambda sample: abs(ideal_hit_rate(sample.trace) - target_rate))
 
 
 def scaled_cache_tokens(cache_tokens: int, trace: Trace, sample: Trace) -> int:

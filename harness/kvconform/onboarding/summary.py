@@ -2,18 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 
-from kvconform.deployments.capacity import GIB, depends_on_the_default
+from kvconform.deployments.capacity import GIB, depends_on_default_utilization
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.utilization import UTILIZATION_FLAG, default_utilization
-from kvconform.flags.masking import masked_flag, masked_variables
-from kvconform.flags.parsing import MODEL_FLAG, TEMPLATE_FLAG, Flag, last_of, merged, parse_flags, size_in
+from kvconform.flags.masking import mask_flag, mask_variables
+from kvconform.flags.parsing import (
+    MODEL_FLAG,
+    TEMPLATE_FLAG,
+    Flag,
+    last_flag,
+    merge_flags,
+    parse_flags,
+    parse_size_flag,
+)
 from kvconform.flags.reserved import is_ignored
 from kvconform.installation import images
 from kvconform.models.hardware import DEFAULT_HARDWARE
-from kvconform.models.shape import unusual_layers
+from kvconform.models.shape import non_full_attention_kind
 from kvconform.onboarding.user_cases import DraftedCase, cache_capacity_tokens, deployments_per_cache_size
 from kvconform.onboarding.user_deployment import UserDeployment, release_of
-from kvconform.releases import GATED_VLLM, is_newer_than_our_rules
+from kvconform.releases import TESTED_VLLM, is_newer_than_known_rules
 from kvconform.reports.model import Report, Table
 from kvconform.support.documents import Document
 
@@ -34,10 +42,10 @@ def summary_report(user_deployment: UserDeployment, cache: Document, cases: dict
         "Replicas": f"{described.replicas}{pools}{routing}",
         "GPUs": f"TP {served.gpus}{ranks}, on {served.hardware_name}",
         "Flags": " ".join(word for flag in _shown_flags(user_deployment) for word in flag.words),
-        "Environment": " ".join(f"{name}={value}" for name, value in masked_variables(served.env).items()),
+        "Environment": " ".join(f"{name}={value}" for name, value in mask_variables(served.env).items()),
         "Max length": f"{served.longest_request:,} tokens",
         "Cache": _describe_cache(deployments),
-        "KV connector": served.tier.name if served.tier else None,
+        "KV connector": served.connector.name if served.connector else None,
         "Not covered": ", ".join(served.uncovered),
         **{label: case.summary for label, case in cases.items()},
     }
@@ -80,7 +88,7 @@ def summary_document(
             f"{flag.name}={' '.join(flag.values)}" if flag.values else flag.words[0]
             for flag in _shown_flags(user_deployment)
         ],
-        "env": masked_variables(served.env),
+        "env": mask_variables(served.env),
         "assumed": _all_assumptions(user_deployment, cache, cases),
         "not_covered": list(served.uncovered),
     }
@@ -93,12 +101,12 @@ def _model_name(user_deployment: UserDeployment) -> str:
 
 def _shown_flags(user_deployment: UserDeployment) -> list[Flag]:
     """Return the serve flags to show in the summary, with private values masked."""
-    flags = merged(
+    flags = merge_flags(
         user_deployment.engine().described.flags,
         parse_flags(user_deployment.engine_keys.get("args", ()), None),
     )
     return [
-        masked_flag(flag)
+        mask_flag(flag)
         for flag in flags
         if flag.name not in (MODEL_FLAG, TEMPLATE_FLAG) and not is_ignored(flag.setting)
     ]
@@ -119,11 +127,11 @@ def _describe_cache(deployments: list[Deployment]) -> str:
     served = deployments[0]
     if served.num_blocks:
         return f"{served.num_blocks:,} blocks, as stated"
-    flags = filter(None, (last_of(deployment.flags, MEMORY_FLAG) for deployment in deployments))
-    gib = _range_text(f"{(size_in(flag, 2**63) or 0) / GIB:.4g}" for flag in flags)
+    flags = filter(None, (last_flag(deployment.flags, MEMORY_FLAG) for deployment in deployments))
+    gib = _range_text(f"{(parse_size_flag(flag, 2**63) or 0) / GIB:.4g}" for flag in flags)
     tokens = _range_text(f"{cache_capacity_tokens(deployment):,}" for deployment in deployments)
     origin = "a guess from the hardware and the weights" if len(deployments) > 1 else served.cache_origin
-    if unusual_layers(served.profile.config):
+    if non_full_attention_kind(served.profile.config):
         return f"{gib} GiB on each GPU: {origin}"
     return f"{tokens} tokens for each engine, in {gib} GiB on each GPU: {origin}"
 
@@ -147,9 +155,9 @@ def _deployment_assumptions(user_deployment: UserDeployment, cache: Document) ->
             "Give the real size with --startup-log or --vllm-url."
         )
     served = deployments_per_cache_size(user_deployment, cache)[0]
-    if depends_on_the_default(served):
+    if depends_on_default_utilization(served):
         release = release_of(user_deployment)
-        known = release if release and not is_newer_than_our_rules(release) else GATED_VLLM[-1]
+        known = release if release and not is_newer_than_known_rules(release) else TESTED_VLLM[-1]
         yield (
             f"The cache's size is for the default {UTILIZATION_FLAG} of vLLM {known}, which is "
             f"{default_utilization(served, release):g}. Each run takes the default of its own release."

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
-from kvconform.onboarding.sample import ideal_rate
+from kvconform.onboarding.sample import ideal_hit_rate
 from kvconform.traces.trace import Trace
 
 # The CPU seconds that a simulated run takes per token and step, fitted to docs/reference/benchmarks.md.
@@ -45,7 +45,7 @@ class TimeWindow:
     """The ideal hit rate of the whole time window, and of its requests after the warm-up."""
 
 
-def stretch_of(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWindow:
+def choose_time_window(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWindow:
     """Choose the requests that one simulated run can send within `budget_s`.
 
     Among the time windows whose ideal hit rate is nearest to the whole log's, this takes the busiest, because
@@ -77,7 +77,7 @@ def stretch_of(trace: Trace, serving: ServingModel, budget_s: float) -> TimeWind
     # A time window that reaches the end of the log is left out, because it is shorter than it could be.
     spans = [(start, stop) for start in starts if (stop := stop_for(start)) < len(trace)]
     windows = [_with_warmup(trace, start, stop, serving) for start, stop in spans]
-    target_rate = ideal_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
+    target_rate = ideal_hit_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
 
     def rate_error(window: TimeWindow) -> float:
         return max(abs(rate - target_rate) for rate in window.ideal_rates)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from kvconform.cases.engine import GUESS_ENDS
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.step_times import default_speed
+from kvconform.deployments.step_times import default_step_times
 from kvconform.onboarding import sample as samples
 from kvconform.onboarding.cache_size import cache_size_args
-from kvconform.onboarding.time_window import ServingModel, TimeWindow, stretch_of
+from kvconform.onboarding.time_window import ServingModel, TimeWindow, choose_time_window
 from kvconform.onboarding.user_deployment import UserDeployment
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.support.documents import Document
 from kvconform.traces.trace import Trace
 
@@ -80,12 +80,12 @@ def draft_logged_load(
     engine = user_deployment.engine()
     served = deployments[-1]
     engines = engine.described.replicas * engine.deployment.dp
-    speed = default_speed(served)
+    speed = default_step_times(served)
     step_ms = speed.step_ms + (speed.experts.read_ms * speed.experts.share if speed.experts else 0)
     users = None if trace.arrivals[-1] > trace.arrivals[0] else _USERS_PER_ENGINE * engines
     total_capacity = engines * max(cache_capacity_tokens(served), served.tier_tokens or 0)
     serving = ServingModel(engines, step_ms / 1000, users, served.longest_request, total_capacity)
-    window = stretch_of(trace, serving, 60 * minutes / (FEWEST_SEEDS * len(deployments)))
+    window = choose_time_window(trace, serving, 60 * minutes / (MIN_SEEDS_TO_PASS * len(deployments)))
     is_whole = window.requests == len(trace)
     load = {"users": users, "warmup": window.warmup, **user_deployment.options.load_keys}
     document = {
@@ -129,7 +129,7 @@ def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel, m
         f"requests {window.skip + 1:,} to {part.stop:,} of {len(trace):,}{when}: "
         f"as much as a gate runs in about {minutes:g} minutes (--minutes). {counted} "
         f"have an ideal hit rate of {window.ideal_rates[1]:.1%}, and the log "
-        f"has {samples.ideal_rate(trace):.1%}.{dropped_note}"
+        f"has {samples.ideal_hit_rate(trace):.1%}.{dropped_note}"
     )
 
 
@@ -169,20 +169,20 @@ def draft_served_sample(
         "over_length": "drop",
         "engine": user_deployment.with_keys(sizes),
     }
-    if served.tier and served.tier_tokens:
+    if served.connector and served.tier_tokens:
         tier_tokens = samples.scaled_cache_tokens(replicas * served.tier_tokens, trace, sample.trace)
-        document[served.tier.kind.key] = {"num_tokens": max(tier_tokens, min_size)}
+        document[served.connector.kind.key] = {"num_tokens": max(tier_tokens, min_size)}
     summary = _describe_sample(sample.trace, trace) + _describe_sample_cache(full_size, scaled, min_size)
     return DraftedCase(document, summary)
 
 
 def _describe_sample(sample: Trace, trace: Trace) -> str:
-    rate = samples.ideal_rate(sample)
+    rate = samples.ideal_hit_rate(sample)
     if len(sample) == len(trace):
         return f"all {len(trace):,} requests. Their ideal hit rate is {rate:.1%}."
     return (
         f"{len(sample):,} of {len(trace):,} requests. Its ideal hit rate is {rate:.1%}, and the whole "
-        f"trace's is {samples.ideal_rate(trace):.1%}."
+        f"trace's is {samples.ideal_hit_rate(trace):.1%}."
     )
 
 

@@ -7,15 +7,20 @@ from pathlib import Path
 
 from msgspec import to_builtins
 
-from kvconform.cases.engine import EngineKey, engine_for, unknown_gpu
+from kvconform.cases.engine import EngineKey, describe_unknown_gpu, parse_engine_key
 from kvconform.deployments.deployment import Deployment
-from kvconform.deployments.files.fleet import REPLICAS
-from kvconform.deployments.files.reading import DeploymentFile, defaults_taken, read_deployment, values_needed
+from kvconform.deployments.files.fleet import REPLICAS_SETTING
+from kvconform.deployments.files.reading import (
+    DeploymentFile,
+    needed_values,
+    read_deployment,
+    variables_assumed_unset,
+)
 from kvconform.deployments.files.startup_log import LoggedCacheSize
 from kvconform.deployments.files.unknowns import require_known
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
-from kvconform.flags.parsing import MODEL_FLAG, Flag, last_of, local_folder, merged
+from kvconform.flags.parsing import MODEL_FLAG, Flag, last_flag, merge_flags, resolve_local_folder
 from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import may_be_secret
 from kvconform.installation import images
@@ -74,7 +79,9 @@ class UserDeployment:
         engine_keys = self.with_keys(extra_keys or {}) | (
             {"config": str(self.options.file)} if self.options.file else {}
         )
-        engine = engine_for(self.profile, {"engine": engine_keys, "load": self.options.load_keys}, Path())
+        engine = parse_engine_key(
+            self.profile, {"engine": engine_keys, "load": self.options.load_keys}, Path()
+        )
         overrides: Document = self.options.load_keys | ({"router": None} if self.options.routing else {})
         return replace(engine, described=replace(engine.described, **overrides))
 
@@ -85,13 +92,13 @@ class UserDeployment:
 
     def served(self, extra_keys: Document) -> Deployment:
         """Return the deployment as a weightless server runs it, with `extra_keys` added to its `engine`."""
-        return as_served(self.engine(extra_keys).deployment, ExtraFlags(), release_of(self))
+        return resolve_deployment(self.engine(extra_keys).deployment, ExtraFlags(), release_of(self))
 
 
 def release_of(user_deployment: UserDeployment) -> str | None:
     """Return the deployment's vLLM version, from its image or else from its server or log, if known."""
     image = user_deployment.engine().described.image
-    if image and (release := images.release_in(image)):
+    if image and (release := images.find_release(image)):
         return release
     return user_deployment.options.logged_size.version if user_deployment.options.logged_size else None
 
@@ -108,14 +115,14 @@ def read_user_deployment(options: InitOptions) -> UserDeployment:
     if options.file:
         overridden = {*(flag.setting for flag in flags), *([MODEL_FLAG] if options.model else [])}
         if options.replicas:
-            overridden.add(REPLICAS)
+            overridden.add(REPLICAS_SETTING)
         reading = DeploymentFile(options.file, options.service, options.values, overridden)
         described = read_deployment(reading)
-        needed = values_needed(reading)
+        needed = needed_values(reading)
         _refuse_secrets(needed)
         if described.unknown_gpu and not options.hardware:
             raise InputError(
-                f"{options.file}: {unknown_gpu(described)} Name it or describe it with --hardware."
+                f"{options.file}: {describe_unknown_gpu(described)} Name it or describe it with --hardware."
             )
         engine_keys = {
             "config": relative_to(options.folder, options.file),
@@ -123,12 +130,12 @@ def read_user_deployment(options: InitOptions) -> UserDeployment:
             "set": needed,
         }
         assumed += described.assumed
-        if unset := ", ".join(f"${name}" for name in defaults_taken(reading)):
+        if unset := ", ".join(f"${name}" for name in variables_assumed_unset(reading)):
             assumed.append(
                 f"These variables are not set, so the file's defaults hold: {unset}. "
                 "Set one with --set NAME=VALUE."
             )
-        model_flag = last_of(merged(described.flags, flags), MODEL_FLAG)
+        model_flag = last_flag(merge_flags(described.flags, flags), MODEL_FLAG)
     else:
         overridden_flags = {flag.setting for flag in flags}
         # Only a log shows flags. A server's metrics give just the size of its cache.
@@ -137,7 +144,7 @@ def read_user_deployment(options: InitOptions) -> UserDeployment:
             if options.has_startup_log and options.logged_size
             else LoggedDeployment()
         )
-        flags = merged(logged.flags, flags)
+        flags = merge_flags(logged.flags, flags)
         model_flag = None
         engine_keys = {"env": dict(logged.env)}
         assumed += logged.assumed
@@ -145,8 +152,8 @@ def read_user_deployment(options: InitOptions) -> UserDeployment:
             assumed.append("There is one replica. If you run more, give --replicas N and --routing.")
     model_flag = (
         model_flag
-        or last_of(flags, MODEL_FLAG)
-        or last_of(options.logged_size.flags if options.logged_size else (), MODEL_FLAG)
+        or last_flag(flags, MODEL_FLAG)
+        or last_flag(options.logged_size.flags if options.logged_size else (), MODEL_FLAG)
     )
     model = options.model or (
         require_known(model_flag.values[0], "the model") if model_flag else DEFAULT_MODEL
@@ -187,7 +194,7 @@ def _find_profile(model: str, options: InitOptions) -> Profile:
         return load_profile(model)
     if options.model:
         return describe_model(model, None, options.trust_remote_code)
-    name = local_folder(options.file.parent if options.file else Path(), model)
+    name = resolve_local_folder(options.file.parent if options.file else Path(), model)
     try:
         return profile_for(name) or describe_model(name, None, options.trust_remote_code)
     except InputError as error:

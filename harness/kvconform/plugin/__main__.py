@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvconform.options import join_values
+from kvconform.options import NO_CHECKS_STATUS, OPTIONS_FILE_FLAG, join_values
 from kvconform.support.directories import CHECKS
 
 
@@ -23,6 +23,9 @@ def main(options: list[str]) -> int:
     # A cancelled CI job sends SIGTERM, and must clean up just as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = pytest.main([*pytest_args, *join_values(options)])
+    # `gate` and `simulate` need to tell an empty selection from other bad input.
+    if status == NO_CHECKS_STATUS and any(option.startswith(OPTIONS_FILE_FLAG) for option in options):
+        return NO_CHECKS_STATUS
     return 2 if status in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.NO_TESTS_COLLECTED) else int(status)
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from kvconform.cases.case import Case, CaseResource, Subject, profile_of
 from kvconform.checks.marks import EngineNeed
-from kvconform.engines.target import Capability, Target, lacking
+from kvconform.engines.target import Capability, Target, missing_feature_error
 from kvconform.measuring.suite import Suite
-from kvconform.models.shape import is_simple
-from kvconform.releases import MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.models.shape import is_plain_attention
+from kvconform.releases import GPU_FREE_MODELS_SINCE, has_reached
 
 _RESOURCES_BY_FIXTURE = {
     "kv_folder": CaseResource.FOLDER,
@@ -102,7 +102,7 @@ def why_excluded(
 def require_applicable(item: pytest.Item, subject: Subject, suite: Suite, target: Target) -> None:
     """Raise an error that gives the reason if a selected check does not apply to the server that it got."""
     if excluded := why_excluded(requirements_of(item), subject, suite, target):
-        raise lacking(target, excluded.reason, excluded.fix)
+        raise missing_feature_error(target, excluded.reason, excluded.fix)
 
 
 def _is_relevant(check: Requirements, case: Case, suite: Suite) -> bool:
@@ -136,7 +136,9 @@ def _missing_engine(check: Requirements, subject: Subject, suite: Suite) -> tupl
         return "checks of vLLM alone", "run them on a server without LMCache"
     if EngineNeed.NO_WEIGHTS in check.needs and not choice.weightless:
         return "checks of the shadow KV", weightless_fix
-    if not (choice.url or is_simple(profile.config) or has_reached(choice.vllm, MODELS_BUILD_WITHOUT_A_GPU)):
+    if not (
+        choice.url or is_plain_attention(profile.config) or has_reached(choice.vllm, GPU_FREE_MODELS_SINCE)
+    ):
         return "live checks of sliding-window, Mamba and MLA models", "give a newer vLLM, or --vllm-url"
     served_profiles = [
         other for other in suite.profiles.values() if other.served_names & set(choice.served_names)

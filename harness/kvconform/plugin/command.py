@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from kvconform.cases.loading import names_cases
+from kvconform.cases.loading import is_case_path
 from kvconform.errors import InputError
-from kvconform.options import OPTIONS_FILE
+from kvconform.options import OPTIONS_FILE_FLAG
 from kvconform.plugin.recorder import NO_VERDICT
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption(OPTIONS_FILE, help=argparse.SUPPRESS)
+    parser.addoption(OPTIONS_FILE_FLAG, help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,7 +20,7 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     here = config.invocation_params.dir
     has_cases = bool(config.option.cases)
     try:
-        case_paths = [name for name in config.args if names_cases(here / name, here / "cases", has_cases)]
+        case_paths = [name for name in config.args if is_case_path(here / name, here / "cases", has_cases)]
     except (InputError, OSError) as error:
         print(f"kvconform: error: {error}", file=sys.stderr)
         return NO_VERDICT

@@ -116,7 +116,7 @@ def kv_pass(kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: Backgro
     """The observation of the case's requests, sent one at a time. Its hits may be unmeasured."""
     # Compute the estimate too, because the run record stores it beside the observed hits.
     kv_evidence.expected_if_any()
-    return kv_evidence.in_turn(lambda: kv_passes_ahead.take(kv_case))
+    return kv_evidence.sequential_pass(lambda: kv_passes_ahead.take(kv_case))
 
 
 @pytest.fixture
@@ -140,13 +140,13 @@ def kv_lookups(kv_evidence: ServedEvidence, kv_pass: Observation) -> Trace:
 @pytest.fixture(scope="session")
 def kv_published(kv_evidence: ServedEvidence) -> ObservedEvents:
     """The KV events that each of the case's requests caused."""
-    return kv_evidence.published()
+    return kv_evidence.event_pass()
 
 
 @pytest.fixture(scope="session")
 def kv_crowd(kv_evidence: ServedEvidence) -> Observation:
     """The observation of the case's requests, sent concurrently so that some are preempted."""
-    return kv_evidence.crowd()
+    return kv_evidence.concurrent_pass()
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ def kv_cores(
     """The case's simulated engine cores, started but with no seed run yet."""
     with ExitStack() as stack:
         with kv_measurements.preparing(kv_prepared.case):
-            target = stack.enter_context(kv_servers.clocked(kv_prepared.case))
+            target = stack.enter_context(kv_servers.start_simulator(kv_prepared.case))
             kv_measurements.engine_packages = kv_servers.packages
             evidence = SimulatedEvidence(kv_prepared, target)
         with kv_measurements.tracking(evidence):

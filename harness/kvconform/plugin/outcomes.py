@@ -26,12 +26,12 @@ from kvconform.errors import (
 )
 from kvconform.plugin.applicability import requirements_of
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE, subject_of
-from kvconform.records.junit_properties import case_figures
+from kvconform.records.junit_properties import case_junit_properties
 from kvconform.records.record import Blame, CaseRecord, CheckRecord, ModelRecord, Outcome
-from kvconform.releases import is_newer_than_our_rules
+from kvconform.releases import is_newer_than_known_rules
 from kvconform.support.directories import CHECKS
-from kvconform.support.progress import tell_activity
-from kvconform.support.secrets import without_secrets
+from kvconform.support.progress import report_activity
+from kvconform.support.secrets import redact_api_key
 
 _KVCONFORM_ERRORS = (CheckFailure, EngineError, Inconclusive, InputError, SetupFailure)
 _SKIP_ERRORS = (NoEstimate, UnavailableError, Unsupported)
@@ -64,7 +64,7 @@ def skip_reason(report: pytest.TestReport) -> str:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if subject := subject_of(item):
         activity = "measuring" if requirements_of(item).is_live else "checking the dataset of"
-        tell_activity(f"{activity} {subject_id(subject)}")
+        report_activity(f"{activity} {subject_id(subject)}")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -73,7 +73,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     suite = item.config.stash[SUITE]
     if isinstance(item, pytest.Function) and (subject := subject_of(item)):
         for deviation in suite.deviations:
-            if deviation.names(item.originalname, subject_id(subject)) and deviation.releases.include(
+            if deviation.matches(item.originalname, subject_id(subject)) and deviation.releases.includes(
                 *suite.releases
             ):
                 item.add_marker(
@@ -119,10 +119,10 @@ def _hide_traceback(item: pytest.Item, report: pytest.TestReport, error: BaseExc
     """
     is_builtin_assertion = isinstance(error, AssertionError) and item.path.parent.samefile(CHECKS)
     if isinstance(error, _KVCONFORM_ERRORS) or is_builtin_assertion:
-        report.longrepr = without_secrets(message)
+        report.longrepr = redact_api_key(message)
     details = str(error).partition("\n")[2]
     if isinstance(error, EngineError) and details and _mark_if_new(item, details):
-        report.sections.append(("Details (not stored in any report)", without_secrets(details)))
+        report.sections.append(("Details (not stored in any report)", redact_api_key(details)))
 
 
 def _mark_if_new(item: pytest.Item, key: object) -> bool:
@@ -166,7 +166,7 @@ def _build_finding(
     measurements = item.config.stash[MEASUREMENTS]
     case = measurements.of_case(subject) if isinstance(subject, Case) else None
     if case and when == "setup":
-        item.user_properties += case_figures(case).items()
+        item.user_properties += case_junit_properties(case).items()
     model = measurements.of_model(profile_of(subject))
     # A probed model always gets a record, so that its probes are not mistaken for the checks of a case.
     if not model and not isinstance(subject, Case):
@@ -198,7 +198,7 @@ def _blame(
         has_explicit_rules = suite.options.assume_rules or (
             isinstance(subject, Case) and subject.assumed_rules
         )
-        if not has_explicit_rules and is_newer_than_our_rules(*suite.releases):
+        if not has_explicit_rules and is_newer_than_known_rules(*suite.releases):
             return "supposed rules"
     return None
 

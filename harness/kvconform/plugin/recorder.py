@@ -18,13 +18,13 @@ from kvconform.plugin.outcomes import finding_in, skip_reason
 from kvconform.plugin.selection import SELECTION, Selection
 from kvconform.records.record import SCHEMA, CaseRecord, CheckRecord, ModelRecord, RunRecord, Versions
 from kvconform.records.storage import record_text
-from kvconform.records.verdict import EXIT_STATUS, judged
+from kvconform.records.verdict import EXIT_STATUS, with_verdict
 from kvconform.releases import unknown_release_notes
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
-from kvconform.reports.text import printable, terminal_lines
+from kvconform.reports.text import replace_unprintable, terminal_lines
 from kvconform.support.outputs import write_text
-from kvconform.support.progress import tell_count
+from kvconform.support.progress import report_count
 
 NO_VERDICT = 2
 RecordT = TypeVar("RecordT", CaseRecord, ModelRecord)
@@ -54,7 +54,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "teardown":
             self._finished += 1
-            tell_count(self._finished, self._collected)
+            report_count(self._finished, self._collected)
         # The id of a test outside pytest's root folder does not name its file.
         file, _, name = report.location
         key = f"{file} {report.nodeid}"
@@ -76,7 +76,7 @@ class Recorder:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._collected = len(session.items)
-        tell_count(0, self._collected)
+        report_count(0, self._collected)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -113,7 +113,7 @@ class Recorder:
         ran_all = self._finished >= session.testscollected and not (
             self._lost_a_worker or self._could_not_collect
         )
-        self._record = self._write_outputs(judged(self._build_record(ran_all)))
+        self._record = self._write_outputs(with_verdict(self._build_record(ran_all)))
         session.exitstatus = EXIT_STATUS[self._record.verdict]
 
     def _build_record(self, ran_all: bool) -> RunRecord:
@@ -193,7 +193,7 @@ class Recorder:
             try:
                 write(record)
             except InputError as error:
-                record = judged(
+                record = with_verdict(
                     msgspec.structs.replace(record, gaps=[*record.gaps, self._suite.storable(str(error))])
                 )
                 writers.remove(write)
@@ -207,7 +207,7 @@ class Recorder:
         if lines:
             terminalreporter.section("kvconform")
             for line in lines:
-                terminalreporter.line(printable(line))
+                terminalreporter.line(replace_unprintable(line))
 
 
 def _merge_record(records: dict[str, RecordT], name: str, new: RecordT | None) -> None:

@@ -177,7 +177,7 @@ def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterato
     checks = _names_of(collected)
     names = sorted({name for name, _ in checks})
     for deviation in suite.deviations:
-        if not any(deviation.names(*check) for check in checks):
+        if not any(deviation.matches(*check) for check in checks):
             if deviation.check in names:
                 advice = "Correct its case, or remove the entry."
             else:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from kvconform.errors import EngineError, HarnessFailure, ReleaseFailure, UnknownFlag
-from kvconform.flags.masking import quoted
+from kvconform.flags.masking import mask_server_message
 from kvconform.flags.parsing import Flag
 from kvconform.weightless.protocol import FAILURES_FILE, FailureNote
 
@@ -27,10 +27,12 @@ class FailureNotes:
     flags: Sequence[Flag] = ()
     """The user's flags. kvconform added every other flag on the command line."""
 
-    def at_start(self, details: str) -> EngineError | None:
+    def startup_error(self, details: str) -> EngineError | None:
         """Return the error that kept the server from starting, followed by `details`, if any was recorded."""
         notes = self._read_notes()
-        if harness_notes := [note for note in notes if note.is_ours or self._is_about_added_flags(note)]:
+        if harness_notes := [
+            note for note in notes if note.is_kvconform_fault or self._is_about_added_flags(note)
+        ]:
             return HarnessFailure(
                 f"{self.name} did not start. {self._masked_reason(harness_notes[0])}{details}"
             )
@@ -40,10 +42,10 @@ class FailureNotes:
             return error_class(f"{self.name} does not start: {self._masked_reason(fatal_notes[0])}{details}")
         return None
 
-    def while_serving(self, details: str) -> EngineError | None:
+    def serving_error(self, details: str) -> EngineError | None:
         """Return the error that killed a running engine core, followed by `details`, if any was recorded."""
         notes = [note for note in self._read_notes() if note.where == "engine"]
-        if harness_notes := [note for note in notes if note.is_ours]:
+        if harness_notes := [note for note in notes if note.is_kvconform_fault]:
             return HarnessFailure(
                 f"{self.name} failed in a call to kvconform's code. "
                 f"{self._masked_reason(harness_notes[0])}{details}"
@@ -52,7 +54,7 @@ class FailureNotes:
             ReleaseFailure(f"{self.name} died: {self._masked_reason(notes[0])}{details}") if notes else None
         )
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Delete the notes. Call this once the server is up, since no error so far was fatal."""
         (self.folder / FAILURES_FILE).unlink(missing_ok=True)
 
@@ -67,4 +69,4 @@ class FailureNotes:
 
     def _masked_reason(self, note: FailureNote) -> str:
         """Return a note's reason with private values masked, so that it can be stored."""
-        return quoted(note.reason, self.flags)
+        return mask_server_message(note.reason, self.flags)

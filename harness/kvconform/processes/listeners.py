@@ -10,7 +10,7 @@ import psutil
 from kvconform.errors import EngineError
 
 
-def refuse_open_ports(name: str, folder: Path) -> None:
+def require_loopback_only(name: str, folder: Path) -> None:
     """Raise if a descendant of this process that runs in `folder` listens on a non-loopback address."""
     if addresses := sorted(set(_exposed_addresses(folder.resolve()))):
         raise EngineError(

@@ -13,7 +13,8 @@ from pathlib import Path
 from kvconform.errors import EngineError
 from kvconform.processes.exits import describe_status, last_error, next_step
 from kvconform.processes.failures import FailureNotes
-from kvconform.support.secrets import without_secrets
+from kvconform.support.scratch import is_in_scratch_folder
+from kvconform.support.secrets import redact_api_key
 from kvconform.support.waiting import wait_until
 
 LOOPBACK = "127.0.0.1"
@@ -22,8 +23,6 @@ _LINE_CHARACTERS = 400
 # After it logs one of these lines, vLLM can wait forever for its dead worker.
 _FATAL = re.compile(r"(WorkerProc|EngineCore) failed to start")
 _EXITS_WITHIN_S = 2
-# support/scratch.py puts this file in each folder that it deletes at exit.
-_SCRATCH_MARKER = ".in-use-by-kvconform"
 
 
 @contextmanager
@@ -65,8 +64,8 @@ class Process(ABC):
             raise self.timeout_error(timeout_s)
         if self.has_failed():
             wait_until(lambda: self.status() is not None, _EXITS_WITHIN_S)
-            raise failures.at_start(self.log_end()) or self.death_error("at start")
-        failures.forget()
+            raise failures.startup_error(self.log_end()) or self.death_error("at start")
+        failures.clear()
 
     def timeout_error(self, timeout_s: float) -> EngineError:
         """Return the error for a start that took longer than `timeout_s`."""
@@ -109,7 +108,7 @@ class Process(ABC):
         # vLLM's last traceback only says that the engine core failed. The cause is further up.
         causes = [line for line in lines[:-_TAIL_LINES] if "Error: " in line or "Exception: " in line][-3:]
         shown = [*causes, "...", *lines[-_TAIL_LINES:]] if causes else lines[-_TAIL_LINES:]
-        if any((folder / _SCRATCH_MARKER).exists() for folder in log.parents):
+        if is_in_scratch_folder(log):
             heading = "The end of its log, which is not kept (`kvconform test --basetemp=FOLDER` keeps logs):"
         else:
             heading = f"The end of its log, {log}:"
@@ -118,7 +117,7 @@ class Process(ABC):
 
 def _lines_of(log: Path) -> list[str]:
     """Return a log's lines as they may be shown: shortened, and without the API key."""
-    return [line[:_LINE_CHARACTERS] for line in without_secrets(log.read_text(errors="replace")).splitlines()]
+    return [line[:_LINE_CHARACTERS] for line in redact_api_key(log.read_text(errors="replace")).splitlines()]
 
 
 class SupervisedProcess(Process):

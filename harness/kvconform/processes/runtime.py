@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvconform.flags.variables import is_engines
+from kvconform.flags.variables import is_engine_variable
 from kvconform.processes.process import LOOPBACK
 from kvconform.support.directories import cache_dir
 
@@ -48,7 +48,7 @@ class Runtime:
         variables = {
             name: value
             for name, value in os.environ.items()
-            if name not in _NOT_INHERITED and not is_engines(name)
+            if name not in _NOT_INHERITED and not is_engine_variable(name)
         }
         if not self.python.is_relative_to(cache_dir()):
             variables["PYTHONPYCACHEPREFIX"] = str(cache_dir("bytecode"))

@@ -7,11 +7,11 @@ from kvconform.flags import vocabulary
 from kvconform.flags.masking import MASK
 from kvconform.flags.parsing import Flag
 from kvconform.flags.reserved import is_ignored
-from kvconform.layout import tier_name
+from kvconform.layout import connector_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord
-from kvconform.releases import is_newer_than_our_rules
+from kvconform.releases import is_newer_than_known_rules
 
 REPLICAS, ROUTING, CONNECTOR = "the number of replicas", "the routing", "the KV connector"
 """Parts of a deployment that a rerun can undo, although no flag of `gate` does."""
@@ -45,7 +45,7 @@ class ChangedSetting:
         return not (self.is_old_refused or self.old in (None, "None", "True", "False") or self.new == "None")
 
     @property
-    def undone(self) -> Flag:
+    def old_flag(self) -> Flag:
         """Return the flag with its old value, or turned off if it is new or its old value is refused."""
         if self.old and not self.is_old_refused:
             return self._flag(self.old)
@@ -70,7 +70,7 @@ def changed_settings(comparison: Comparison, case: str) -> list[ChangedSetting]:
     words = (*before.deployment.flags, *after.deployment.flags)
     stated = {Flag(word.partition("=")[0]).setting for word in words}
     # Only a release that is newer than kvconform can have a flag that kvconform does not know.
-    may_have_new_flags = is_newer_than_our_rules(comparison.new.versions.vllm)
+    may_have_new_flags = is_newer_than_known_rules(comparison.new.versions.vllm)
     old_settings = before.deployment.settings
     changed = _changed_parts(before, after)
     for key, value in after.deployment.settings.items():
@@ -117,7 +117,9 @@ def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting
 
     def parts(case: CaseRecord) -> dict[str, str]:
         tiers = case.layout.tiers if case.layout else ()
-        found = {CONNECTOR: (case.own and case.own.tier) or (tier_name(tiers[0].kind) if tiers else "none")}
+        found = {
+            CONNECTOR: (case.own and case.own.tier) or (connector_name(tiers[0].kind) if tiers else "none")
+        }
         if case.load:
             load = case.load.settings
             found |= {REPLICAS: str(load.replicas), ROUTING: load.routing or "round_robin"}

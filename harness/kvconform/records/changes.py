@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 from msgspec import Struct, to_builtins
 
-from kvconform.records.cost import Cost, cost_of, shift_text
+from kvconform.records.cost import Cost, cost_of, metric_change_text
 from kvconform.records.latency import LATENCIES, LatencyMetrics
 from kvconform.records.metric_changes import MetricChange
 from kvconform.records.record import CaseRecord, CheckRecord, ModelRecord, Outcome, RunRecord
@@ -299,9 +299,9 @@ def cost_changes(name: str, cost: Cost) -> Iterator[Change]:
     """Yield a change for each metric of a cost, whether or not that metric moved."""
     metric_changes = {HITS: cost.prefill}
     if cost.load:
-        metric_changes |= {GPU_TIME: cost.load.gpu_time, TTFT: cost.load.first_token}
+        metric_changes |= {GPU_TIME: cost.load.gpu_time, TTFT: cost.load.ttft}
     for kind, metric_change in metric_changes.items():
-        detail = f"{metric_name(kind, cost)}: {shift_text(metric_change)}"
+        detail = f"{metric_name(kind, cost)}: {metric_change_text(metric_change)}"
         is_overload = kind == TTFT and cost.load is not None and cost.load.becomes_overloaded
         if is_overload:
             detail = "only the new side is overloaded: its queue grows for as long as requests arrive"

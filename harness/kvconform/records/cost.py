@@ -7,7 +7,7 @@ from statistics import fmean
 from msgspec.structs import replace
 
 from kvconform.records.load import LoadMetrics
-from kvconform.records.metric_changes import MetricChange, shift_between
+from kvconform.records.metric_changes import MetricChange, metric_change_between
 from kvconform.records.record import CaseRecord
 
 
@@ -36,7 +36,7 @@ class LoadCost:
     old_runs: tuple[LoadMetrics, ...]
     new_runs: tuple[LoadMetrics, ...]
     gpu_time: MetricChange
-    first_token: MetricChange
+    ttft: MetricChange
     """The change in TTFT p90, or in the time to finish the traffic if `was_overloaded`."""
     was_overloaded: bool
     """True if the old side was overloaded in every seed, and so has no steady TTFT to compare with."""
@@ -62,7 +62,7 @@ class Cost:
 def sequential_cost(old: TokenCounts, new: TokenCounts) -> Cost:
     """Return the cost for requests that were sent one at a time, which has no noise."""
     old_share, new_share = ([max(side.prefill, 1) / side.prompt_tokens] for side in (old, new))
-    return Cost(old, new, shift_between(old_share, new_share, is_exact=True))
+    return Cost(old, new, metric_change_between(old_share, new_share, is_exact=True))
 
 
 def cost_of(before: CaseRecord, after: CaseRecord) -> Cost | None:
@@ -93,7 +93,7 @@ def _cost_under_load(before: CaseRecord, after: CaseRecord) -> Cost:
         old_runs, new_runs = old_runs[:seeds], new_runs[:seeds]
 
     def change_in(metric: Callable[[LoadMetrics], float]) -> MetricChange:
-        return shift_between(list(map(metric, old_runs)), list(map(metric, new_runs)), is_identical)
+        return metric_change_between(list(map(metric, old_runs)), list(map(metric, new_runs)), is_identical)
 
     was_overloaded = all(run.is_overloaded for run in old_runs)
     newly_overloaded = fmean(run.is_overloaded for run in new_runs) - fmean(
@@ -180,7 +180,7 @@ def signed_percent_text(percent: float) -> str:
     return f"{percent:+,.0f}%" if abs(percent) >= 10 else f"{percent:+.1f}%"
 
 
-def shift_text(change: MetricChange) -> str:
+def metric_change_text(change: MetricChange) -> str:
     """Describe a change with its confidence interval, as in "+18% (+17% to +19%, 3 seeds)".
 
     The interval is left out if both of its ends round to the mean.

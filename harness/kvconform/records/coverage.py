@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from kvconform.layout import tier_name
+from kvconform.layout import connector_name
 from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord, RunRecord
 
@@ -36,7 +36,7 @@ def not_exercised(cases: list[CaseRecord]) -> Iterator[str]:
     served: dict[str, bool] = {}
     for case in cases:
         if case.layout and case.layout.tiers and (has_served := _has_connector_hits(case)) is not None:
-            name = tier_name(case.layout.tiers[0].kind)
+            name = connector_name(case.layout.tiers[0].kind)
             served[name] = served.get(name, False) or has_served
     yield from (f"{name} served no tokens" for name, has_served in served.items() if not has_served)
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kvconform.records.ranges import ReleaseRange, releases_in
-from kvconform.support.documents import validated
+from kvconform.support.documents import validate_document
 from kvconform.support.yaml_files import read_yaml
 
 
@@ -18,13 +18,13 @@ class Deviation:
     releases: ReleaseRange
     reason: str
 
-    def names(self, check: str, case: str) -> bool:
+    def matches(self, check: str, case: str) -> bool:
         """Return whether the deviation is about this check on this case."""
         return check == self.check and fnmatchcase(case, self.case)
 
 
 def load_deviations(path: Path) -> list[Deviation]:
-    entries = validated(read_yaml(path), "known-deviations", path)["deviations"]
+    entries = validate_document(read_yaml(path), "known-deviations", path)["deviations"]
     return [
         Deviation(
             entry["check"],

@@ -6,7 +6,7 @@ from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord
 
 
-def case_figures(case: CaseRecord) -> dict[str, object]:
+def case_junit_properties(case: CaseRecord) -> dict[str, object]:
     """Return a case's sizes, hit totals and timings, each under the name of its JUnit property."""
     properties: dict[str, object] = {}
     for part in filter(None, [case.dataset, case.geometry]):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from kvconform.errors import InputError
 from kvconform.layout import Layout
-from kvconform.support.documents import StoredStruct, converted, read_json
+from kvconform.support.documents import StoredStruct, convert_document, read_json
 
 SCHEMA: Literal["kvconform-layout-v1"] = "kvconform-layout-v1"
 
@@ -25,4 +25,4 @@ def read_layout(path: Path) -> LayoutFile:
     document = read_json(path)
     if not (isinstance(document, dict) and document.get("schema") == SCHEMA):
         raise InputError(f"{path}: not a {SCHEMA} file. `kvconform layout --json` prints one.")
-    return converted(document, LayoutFile, path)
+    return convert_document(document, LayoutFile, path)

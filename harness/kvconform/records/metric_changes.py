@@ -12,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 CONFIDENCE = 0.95
-FEWEST_SEEDS = 4
+MIN_SEEDS_TO_PASS = 4
 """The seeds that a noisy change needs to pass. With fewer, it must be within the limit in every seed."""
 BOUND_FACTOR = 5
 """An interval that spans the limit passes only if its top is under this multiple of the limit."""
@@ -67,13 +67,13 @@ class MetricChange:
         if high <= limit:
             return "within"
         is_bounded = self.percent <= limit and high < BOUND_FACTOR * limit
-        return "bounded" if is_bounded and len(self.by_seed) >= FEWEST_SEEDS else "unresolved"
+        return "bounded" if is_bounded and len(self.by_seed) >= MIN_SEEDS_TO_PASS else "unresolved"
 
     def passes(self, limit: float) -> bool:
         return self.against(limit) in ("within", "bounded")
 
 
-def shift_between(old: Sequence[float], new: Sequence[float], is_exact: bool = False) -> MetricChange:
+def metric_change_between(old: Sequence[float], new: Sequence[float], is_exact: bool = False) -> MetricChange:
     """Return the change between a metric's old and new values, which are in the order of their seeds."""
     seeds = min(len(old), len(new))
     is_paired = is_exact or seeds > 1

@@ -10,7 +10,7 @@ from kvconform.records.changes import BEHAVIOURS, GPU_TIME, HITS, TTFT, Change
 from kvconform.records.cost import percent_text
 from kvconform.records.ranges import ReleaseRange, releases_in
 from kvconform.records.record import RunRecord
-from kvconform.support.documents import Document, suggestion, validated
+from kvconform.support.documents import Document, suggestion, validate_document
 from kvconform.support.yaml_files import read_yaml
 
 Limits = Mapping[str, float]
@@ -38,7 +38,7 @@ class Acceptance:
         return fnmatchcase(change.name, self.change.replace("[", "[[]"))
 
     def applies_to(self, new: RunRecord) -> bool:
-        return self.releases.include(new.versions.vllm, new.versions.lmcache)
+        return self.releases.includes(new.versions.vllm, new.versions.lmcache)
 
     def allows_size_of(self, change: Change) -> bool:
         """Return whether a change is within the acceptance's limit for its kind.
@@ -125,7 +125,7 @@ def _limits_in(entry: Document) -> Limits:
 
 
 def load_policy(path: Path) -> Policy:
-    document = validated(read_yaml(path), "policy", path)
+    document = validate_document(read_yaml(path), "policy", path)
     depends_on = tuple(document.get("depends_on") or ())
     for name in depends_on:
         if name not in BEHAVIOURS:

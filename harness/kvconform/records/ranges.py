@@ -15,7 +15,7 @@ class ReleaseRange:
     vllm: SpecifierSet | None
     lmcache: SpecifierSet | None
 
-    def include(self, vllm: str | None, lmcache: str | None) -> bool:
+    def includes(self, vllm: str | None, lmcache: str | None) -> bool:
         return all(
             wanted is None or (version and wanted.contains(version, prereleases=True))
             for wanted, version in ((self.vllm, vllm), (self.lmcache, lmcache))

@@ -10,7 +10,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from kvconform.estimates.production import HitAgreement, PromptAgreement
-from kvconform.layout import Layout, tier_name
+from kvconform.layout import Layout, connector_name
 from kvconform.records.latency import LatencyMetrics
 from kvconform.records.load import LoadRecord, UserLoad
 from kvconform.records.rendering import Rendering
@@ -159,7 +159,9 @@ class CaseRecord(StoredStruct, frozen=True, omit_defaults=True):
     def hits_by_tier(self) -> dict[str, Hits]:
         """Return the measured hits under the name of each cache tier, and the total hits under ""."""
         # Records of version 1 have no layouts, and LMCache was their only KV connector.
-        external = tier_name(self.layout.tiers[0].kind if self.layout and self.layout.tiers else "lmcache")
+        external = connector_name(
+            self.layout.tiers[0].kind if self.layout and self.layout.tiers else "lmcache"
+        )
         named = {"": self.hits, "vLLM's own cache": self.local_hits, external: self.external_hits}
         return {tier: hits for tier, hits in named.items() if hits and hits.observed}
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.support.documents import Amount, Count, StoredStruct
-from kvconform.tokenization.prompt_locations import first_difference, place_of_token
+from kvconform.tokenization.prompt_locations import describe_token_position, first_difference
 from kvconform.tokenization.prompts import EncodedRequest
 
 
@@ -45,7 +45,9 @@ def rendering_of(
             position = first_difference(request.with_placeholders, tokens)
             divergences.append(
                 TokenDivergence(
-                    index, position, place_of_token(request.text, request.prompt, position, tokenizer)
+                    index,
+                    position,
+                    describe_token_position(request.text, request.prompt, position, tokenizer),
                 )
             )
     return Rendering(sum(map(len, served)), hashes, divergences)

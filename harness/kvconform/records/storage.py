@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from kvconform.errors import InputError
 from kvconform.records.record import SCHEMA, CheckRecord, RunRecord, Unmeasured
-from kvconform.records.verdict import judged
-from kvconform.support.documents import Document, converted, json_text, read_json, validated
+from kvconform.records.verdict import with_verdict
+from kvconform.support.documents import Document, convert_document, json_text, read_json, validate_document
 
 # Version 1 does not store whether a check is live or compares hits, so that follows from the check's name.
 # These lists are those of the release that wrote version 1, and never change.
@@ -41,14 +41,14 @@ def record_in(document: Any, path: Path) -> RunRecord:
     """Return the record that a JSON document holds, migrated from whichever version wrote it."""
     name = document.get("schema") if isinstance(document, dict) else None
     if name == "kvconform-run-v1":
-        old = converted(_from_v1(validated(document, "run-record-v1", path)), RunRecord, path)
-        return judged(_from_v3(old))
+        old = convert_document(_from_v1(validate_document(document, "run-record-v1", path)), RunRecord, path)
+        return with_verdict(_from_v3(old))
     if name == "kvconform-run-v2":
-        return _from_v3(_from_v2(converted(document, RunRecord, path)))
+        return _from_v3(_from_v2(convert_document(document, RunRecord, path)))
     if name == "kvconform-run-v3":
-        return _from_v3(converted(document, RunRecord, path))
+        return _from_v3(convert_document(document, RunRecord, path))
     if name == SCHEMA:
-        return converted(document, RunRecord, path)
+        return convert_document(document, RunRecord, path)
     if isinstance(name, str) and name.startswith("kvconform-run-"):
         raise InputError(f"{path}: this kvconform reads {SCHEMA!r}, not {name!r}. A newer one may read it.")
     raise InputError(f"{path}: not a run record. --run-record writes one.")

@@ -13,7 +13,7 @@ EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "I
 _NAMES_SHOWN = 6
 
 
-def judged(record: RunRecord) -> RunRecord:
+def with_verdict(record: RunRecord) -> RunRecord:
     """Return the record with its gaps and its verdict filled in."""
     gaps = gaps_in(record)
     doubts = Gaps(bool(gaps), frozenset(cases_without_a_hook(record)))

@@ -7,7 +7,7 @@ from kvconform.records.causes import ChangedSetting, Diagnosis, Rerun, changed_s
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text, total_cost
 from kvconform.reports.model import Confirmation
-from kvconform.reports.names import braced, join_with_and
+from kvconform.reports.names import join_with_and, join_with_braces
 from kvconform.reports.scope import side_names
 
 _PINNING = "keep each session on one rank with the header X-data-parallel-rank"
@@ -28,12 +28,12 @@ def findings(
     for group in groups.values():
         names = [diagnosis.case for diagnosis in group]
         if names[0] in comparison.deciding_cases:
-            where = f" on {braced(names)}" if len(group) < deciding_count else ""
+            where = f" on {join_with_braces(names)}" if len(group) < deciding_count else ""
             yield from _cause_and_fix(comparison, group, where, command)
             continue
         largest = percent_text(max(comparison.costs[name].percent for name in names))
         size = f"up to {largest}" if names[1:] else largest
-        start = f"Advisory: prefill grows by {size} on {braced(names)}, which does not block."
+        start = f"Advisory: prefill grows by {size} on {join_with_braces(names)}, which does not block."
         yield " ".join([start, *map(str, _cause_and_fix(comparison, group, "", None))])
 
 
@@ -77,7 +77,9 @@ def _cause_and_fix(
         yield f"Cause{where}: {join_with_and(list(map(_describe_change, first.best.settings)))}."
         yield _describe_fix([diagnosis.best for diagnosis in group if diagnosis.best])
         if command is not None and all(setting.is_flag for setting in first.best.settings):
-            flags = [f"--new-arg={word}" for setting in first.best.settings for word in setting.undone.words]
+            flags = [
+                f"--new-arg={word}" for setting in first.best.settings for word in setting.old_flag.words
+            ]
             yield Confirmation([*command, *flags])
     if first.reproduced:
         yield from _describe_reproduction(
@@ -100,7 +102,7 @@ def _describe_fix(reruns: list[Rerun]) -> str:
     """Say what to change, and what the reruns with that change measured."""
     settings = reruns[0].settings
     cost = total_cost(rerun.cost for rerun in reruns)
-    old_flags = [setting.undone for setting in settings if setting.is_flag]
+    old_flags = [setting.old_flag for setting in settings if setting.is_flag]
     flags = " ".join(word for flag in old_flags for word in (flag.name, *flag.values))
     steps = [f"add {flags}"] if flags else []
     steps += [f"change {setting.option} back to {setting.old}" for setting in settings if not setting.is_flag]
@@ -146,7 +148,7 @@ def _describe_unknown_cause(comparison: Comparison, group: list[Diagnosis], wher
     else:
         yield f"Cause{where}: not found. No cache or scheduler setting that has a flag changed."
     if refused := dict.fromkeys(
-        " ".join(setting.undone.words) for diagnosis in group for setting in diagnosis.refused
+        " ".join(setting.old_flag.words) for diagnosis in group for setting in diagnosis.refused
     ):
         yield f"These old values could not be tried, because {new} does not take them: {', '.join(refused)}."
     for smallest in dict.fromkeys(diagnosis.smallest for diagnosis in group if diagnosis.smallest):

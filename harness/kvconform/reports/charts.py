@@ -10,7 +10,7 @@ from kvconform.records.record import CaseRecord
 from kvconform.reports.costs import load_label
 from kvconform.reports.load import timeline_charts
 from kvconform.reports.model import Chart, Series, distribution
-from kvconform.reports.names import braced
+from kvconform.reports.names import join_with_braces
 
 Cases = dict[str, CaseRecord]
 
@@ -72,7 +72,13 @@ def cost_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
         Series(new, [100 * cost.new.rate for cost in cases_by_cost]),
     ]
     charts = [
-        Chart("Hit rate", "% of the prompt tokens", "", rates, bars=list(map(braced, cases_by_cost.values())))
+        Chart(
+            "Hit rate",
+            "% of the prompt tokens",
+            "",
+            rates,
+            bars=list(map(join_with_braces, cases_by_cost.values())),
+        )
     ]
     for names in cases_by_cost.values():
         if over_time := load_charts(comparison, names):
@@ -86,7 +92,7 @@ def cost_charts(comparison: Comparison, cases: Collection[str]) -> list[Chart]:
                 Series(rate.label, list(accumulate(hits)))
                 for rate, hits in zip(rates, (old_hits, new_hits), strict=True)
             ]
-            charts.append(Chart(braced(names), "request", "cumulative hit tokens", sums))
+            charts.append(Chart(join_with_braces(names), "request", "cumulative hit tokens", sums))
     return charts
 
 

@@ -8,7 +8,7 @@ from kvconform.records.causes import Diagnosis
 from kvconform.records.changes import Change, Effect, checks_by_name, metric_name
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import percent_text
-from kvconform.records.metric_changes import FEWEST_SEEDS
+from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.records.verdict import describe_missing_hook
 from kvconform.reports import production
 from kvconform.reports.causes import findings
@@ -16,7 +16,7 @@ from kvconform.reports.charts import cost_charts, latency_charts, load_charts
 from kvconform.reports.costs import largest_losses_table, load_tables, sequential_table
 from kvconform.reports.headline import checks_on_both_sides, headline, lost_hooks
 from kvconform.reports.model import Report, Table
-from kvconform.reports.names import braced, group_similar_changes
+from kvconform.reports.names import group_similar_changes, join_with_braces
 from kvconform.reports.run import gaps_table, scope_notes
 from kvconform.reports.scope import scope_lines
 
@@ -105,7 +105,7 @@ def _fixed_lines(comparison: Comparison) -> list[str]:
     ]
     lines = []
     for group in group_similar_changes(fixes).values():
-        names = braced([change.name for change in group])
+        names = join_with_braces([change.name for change in group])
         if check := old_checks.get(group[0].name):
             line = f"{comparison.old.engine_name} fails {names}"
             if comparison.old.case(check.case).is_hostile:
@@ -143,7 +143,7 @@ def _uncertainty_lines(comparison: Comparison) -> Iterator[str]:
     if comparison.with_effect("unresolved"):
         yield (
             "To resolve this, run more seeds: give `gate` a larger --seed-budget and no --repeats, or record "
-            f"both sides with --repeats {4 * FEWEST_SEEDS}. A longer load is less noisy too."
+            f"both sides with --repeats {4 * MIN_SEEDS_TO_PASS}. A longer load is less noisy too."
         )
     if comparison.lacks_reuse and not comparison.gaps:
         yield (
@@ -180,7 +180,7 @@ def _changes_table(title: str, changes: list[Change]) -> Table:
 
 def _rows(changes: list[Change]) -> list[tuple[str, ...]]:
     return [
-        (braced([change.name for change in group]), detail)
+        (join_with_braces([change.name for change in group]), detail)
         for (_, detail), group in group_similar_changes(changes).items()
     ]
 
@@ -190,7 +190,9 @@ def _not_covered_table(comparison: Comparison) -> Table:
     for name, reason in comparison.not_covered.items():
         reasons[reason].append(name)
     return Table(
-        "Cases not covered", ("Case", "Reason"), [(braced(names), why) for why, names in reasons.items()]
+        "Cases not covered",
+        ("Case", "Reason"),
+        [(join_with_braces(names), why) for why, names in reasons.items()],
     )
 
 

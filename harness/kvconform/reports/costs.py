@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from statistics import fmean
 
-from kvconform.layout import tier_name
+from kvconform.layout import connector_name
 from kvconform.records.changes import GPU_TIME, HITS, TTFT
 from kvconform.records.compare import Comparison
-from kvconform.records.cost import Cost, percent_text, shift_text, total_cost
+from kvconform.records.cost import Cost, metric_change_text, percent_text, total_cost
 from kvconform.records.load import LoadMetrics
 from kvconform.reports.load import OVERLOADED, seconds_text
 from kvconform.reports.model import Table
-from kvconform.reports.names import braced
+from kvconform.reports.names import join_with_braces
 
 _MAX_LOSSES_SHOWN = 10
 _EFFECTS_SHOWN = ("blocks", "in doubt", "unresolved", "accepted", "advisory")
@@ -36,7 +36,8 @@ def sequential_table(comparison: Comparison, cases: Collection[str], title: str)
     for name, cost in sorted(costs.items(), key=lambda item: -item[1].percent):
         cases_by_cost[cost, _effect(comparison, name, HITS)].append(name)
     rows = [
-        (*_sequential_row(braced(names), cost), effect) for (cost, effect), names in cases_by_cost.items()
+        (*_sequential_row(join_with_braces(names), cost), effect)
+        for (cost, effect), names in cases_by_cost.items()
     ]
     if len(rows) > 1:
         rows.append((*_sequential_row(f"All {len(costs)} cases", total_cost(costs.values())), ""))
@@ -72,7 +73,7 @@ def load_label(comparison: Comparison, names: list[str]) -> str:
     # A guessed cache size is run as two cases, one for each end of its range.
     is_one_guess = user_case_count == 2 and all(load.guess_end for load in user_loads)
     if len(user_loads) < len(names) or not (user_case_count == 1 or is_one_guess):
-        return f"on {braced(names)}"
+        return f"on {join_with_braces(names)}"
     traffic = "on your traffic" if user_loads[0].is_logged else "on generated traffic"
     if not is_one_guess:
         return traffic
@@ -100,24 +101,29 @@ def _load_rows(comparison: Comparison, name: str) -> Rows:
     if tiers:
         rows += [
             ("From the GPU's cache", *rates(lambda run: run.hit_tokens - run.tier_hit_tokens), "", ""),
-            (f"From {tier_name(tiers[0].kind)}", *rates(lambda run: run.tier_hit_tokens), "", ""),
+            (f"From {connector_name(tiers[0].kind)}", *rates(lambda run: run.tier_hit_tokens), "", ""),
         ]
     prefills = means(lambda run: (run.prefill_tokens or 0) / run.requests, "{:,.0f}".format)
     rows.append(
-        ("Prefill tokens per request", *prefills, shift_text(cost.prefill), _effect(comparison, name, HITS))
+        (
+            "Prefill tokens per request",
+            *prefills,
+            metric_change_text(cost.prefill),
+            _effect(comparison, name, HITS),
+        )
     )
     ttfts = [
         OVERLOADED if 2 * sum(run.is_overloaded for run in runs) > len(runs) else ttft
         for runs, ttft in zip(sides, means(lambda run: run.first_token_p90_s, seconds_text), strict=True)
     ]
-    ttft_change = shift_text(cost.load.first_token), _effect(comparison, name, TTFT)
+    ttft_change = metric_change_text(cost.load.ttft), _effect(comparison, name, TTFT)
     if cost.load.was_overloaded:
         rows.append(("TTFT p90, modelled", *ttfts, "", ""))
         rows.append(("Time to finish, modelled", *means(lambda run: run.seconds, seconds_text), *ttft_change))
     else:
         rows.append(("TTFT p90, modelled", *ttfts, *ttft_change))
     gpu_times = means(lambda run: (run.gpu_work_seconds or 0) / run.requests, seconds_text)
-    gpu_change = shift_text(cost.load.gpu_time), _effect(comparison, name, GPU_TIME)
+    gpu_change = metric_change_text(cost.load.gpu_time), _effect(comparison, name, GPU_TIME)
     rows.append(("GPU time per request, modelled", *gpu_times, *gpu_change))
     rows.append(("Preemptions", *means(lambda run: run.preemptions, "{:,.0f}".format), "", ""))
     return rows

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kvconform.records.changes import GPU_TIME, HITS, TTFT, Change, checks_by_name, metric_name
 from kvconform.records.compare import Comparison
-from kvconform.records.cost import percent_text, shift_text
+from kvconform.records.cost import metric_change_text, percent_text
 from kvconform.records.coverage import uncovered_changes, uncovered_parts
 from kvconform.records.record import CheckRecord
 from kvconform.reports import production
@@ -147,7 +147,7 @@ def _why_inconclusive(comparison: Comparison) -> str:
     metric = metric_name(change.kind, comparison.costs[change.case])
     return (
         f"the change in {metric} on {_traffic(comparison, [change.case])} is "
-        f"{shift_text(change.metric_change)}, which is too noisy to compare with the limit of "
+        f"{metric_change_text(change.metric_change)}, which is too noisy to compare with the limit of "
         f"{change.limit:g}%"
     )
 

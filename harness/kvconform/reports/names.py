@@ -12,7 +12,7 @@ def _are_equal(letters: tuple[str, ...]) -> bool:
     return len(set(letters)) == 1
 
 
-def braced(names: Sequence[str]) -> str:
+def join_with_braces(names: Sequence[str]) -> str:
     """Join names in the form of a shell's brace expansion, as in chat-tp{1,2,4}."""
     names = list(dict.fromkeys(names))
     if len(names) == 1:

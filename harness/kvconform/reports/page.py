@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from kvconform.reports.model import FOLD_TITLE, Chart, Report, Series
-from kvconform.reports.text import printable
+from kvconform.reports.text import replace_unprintable
 
 _MARKER_STYLES: dict[str, dict[str, object]] = {
     "o": {"markersize": 6, "markerfacecolor": "none", "color": "#8fa8c4"},
@@ -44,7 +44,9 @@ def _draw(axes: Axes, series: Series) -> Line2D:
 
 def _draw_bars(axes: Axes, chart: Chart, names: list[str]) -> list[Any]:
     height = 0.8 / len(chart.series)
-    axes.set_yticks(np.arange(len(names)) + 0.4 - height / 2, [printable(name)[-40:] for name in names])
+    axes.set_yticks(
+        np.arange(len(names)) + 0.4 - height / 2, [replace_unprintable(name)[-40:] for name in names]
+    )
     axes.invert_yaxis()
     return [
         axes.barh(np.arange(len(names)) + index * height, series.y, height)
@@ -69,7 +71,9 @@ def _image(chart: Chart) -> str:
             low, high = axes.get_xlim()
             axes.xaxis.set_minor_formatter(lambda value, _: f"{value:,.6g}" if high < 8 * low else "")
         if chart.x_ticks:
-            axes.set_xticks(range(len(chart.x_ticks)), [printable(name)[-24:] for name in chart.x_ticks])
+            axes.set_xticks(
+                range(len(chart.x_ticks)), [replace_unprintable(name)[-24:] for name in chart.x_ticks]
+            )
         if chart.y_range:
             low, top = chart.y_range
             axes.set_ylim(low, 1.04 * (top or axes.get_ylim()[1]))
@@ -79,7 +83,7 @@ def _image(chart: Chart) -> str:
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        labels = [printable(series.label)[-40:] for series in chart.series]
+        labels = [replace_unprintable(series.label)[-40:] for series in chart.series]
         figure.legend(
             lines, labels, loc="outside upper left", ncols=3 if len(labels) > 4 else 4, frameon=False
         )

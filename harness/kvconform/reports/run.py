@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvconform.layout import Layout, tier_name
+from kvconform.layout import Layout, connector_name
 from kvconform.records.latency import LATENCIES
 from kvconform.records.record import CaseRecord, CheckRecord, RunRecord
 from kvconform.records.verdict import describe_missing_hook, join_names
@@ -194,7 +194,7 @@ def _groups(layout: Layout) -> str:
 def _caches(layout: Layout) -> str:
     """Name a layout's data-parallel ranks and KV connectors. Return "" for one engine with no connector."""
     ranks = [f"{layout.ranks} ranks"] if layout.ranks > 1 else []
-    return ", ".join([*ranks, *(tier_name(tier.kind).removeprefix("the ") for tier in layout.tiers)])
+    return ", ".join([*ranks, *(connector_name(tier.kind).removeprefix("the ") for tier in layout.tiers)])
 
 
 def _deployments_table(cases: dict[str, CaseRecord]) -> Table:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kvconform.records.compare import Comparison
 from kvconform.records.coverage import not_exercised, uncovered_changes, uncovered_parts
 from kvconform.records.record import CaseRecord, RunRecord
-from kvconform.reports.names import braced, count_text, join_with_and
+from kvconform.reports.names import count_text, join_with_and, join_with_braces
 
 
 def side_names(comparison: Comparison) -> tuple[str, str]:
@@ -82,7 +82,7 @@ def _changed_flags(comparison: Comparison) -> Iterator[str]:
         if changes := _changes(comparison.old.case(name), comparison.new.case(name)):
             cases.setdefault(changes, []).append(name)
     for changes, names in cases.items():
-        yield f"Changed{f' in {braced(names)}' if len(cases) > 1 else ''}: {changes}."
+        yield f"Changed{f' in {join_with_braces(names)}' if len(cases) > 1 else ''}: {changes}."
 
 
 def _is_other_hardware(old: list[CaseRecord], new: list[CaseRecord]) -> bool:

@@ -7,7 +7,7 @@ from tabulate import tabulate
 from kvconform.reports.model import FOLD_TITLE, Report, Table
 
 
-def printable(text: str) -> str:
+def replace_unprintable(text: str) -> str:
     """Replace unprintable characters with spaces, so that a name cannot move the cursor or start a line."""
     return "".join(character if character.isprintable() else " " for character in text)
 
@@ -16,12 +16,12 @@ def terminal_lines(report: Report) -> list[str]:
     def table_lines(table: Table) -> list[str]:
         if not (table.rows and table.in_terminal):
             return []
-        rows = [list(map(printable, row)) for row in table.rows]
-        body = tabulate(rows, list(map(printable, table.columns)), "plain", disable_numparse=True)
-        return [printable(table.title), *(f"  {line}".rstrip() for line in body.splitlines())]
+        rows = [list(map(replace_unprintable, row)) for row in table.rows]
+        body = tabulate(rows, list(map(replace_unprintable, table.columns)), "plain", disable_numparse=True)
+        return [replace_unprintable(table.title), *(f"  {line}".rstrip() for line in body.splitlines())]
 
     summary, findings, scope, notes = (
-        [printable(str(line)) for line in lines]
+        [replace_unprintable(str(line)) for line in lines]
         for lines in (report.summary, report.findings, report.scope, report.notes)
     )
     parts = [
@@ -32,13 +32,13 @@ def terminal_lines(report: Report) -> list[str]:
         *map(table_lines, (*report.tables, *report.folded)),
         notes,
     ]
-    return [printable(report.verdict), *(line for part in parts if part for line in ("", *part))]
+    return [replace_unprintable(report.verdict), *(line for part in parts if part for line in ("", *part))]
 
 
 def _escape(text: str) -> str:
     """Escape text so that Markdown shows it literally."""
     escaped = re.sub(r"[\\`*_\[\]<>|&~#$!@:]", r"\\\g<0>", text)
-    return "<br>".join(map(printable, escaped.splitlines()))
+    return "<br>".join(map(replace_unprintable, escaped.splitlines()))
 
 
 def _markdown_table(table: Table) -> str:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.directories import SCHEMAS
-from kvconform.support.files import whole_text
+from kvconform.support.files import read_whole_text
 from kvconform.weightless.protocol import Amount as Amount
 from kvconform.weightless.protocol import Count as Count
 
@@ -72,7 +72,7 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    return parse_json(whole_text(path, limits.LINE_CHARACTERS), str(path))
+    return parse_json(read_whole_text(path, limits.LINE_CHARACTERS), str(path))
 
 
 def json_text(document: object) -> str:
@@ -222,7 +222,7 @@ def suggestion(word: str, known: list[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(known)}."
 
 
-def validated(document: Any, name: str, where: object) -> Document:
+def validate_document(document: Any, name: str, where: object) -> Document:
     """Return `document` if it matches the named schema, or raise an InputError that starts with `where`."""
     if problem := schema_problem(document, name):
         raise InputError(f"{where}: {problem}")
@@ -230,7 +230,7 @@ def validated(document: Any, name: str, where: object) -> Document:
     return checked
 
 
-def converted(document: Document, target_type: type[T], where: object) -> T:
+def convert_document(document: Document, target_type: type[T], where: object) -> T:
     """Convert a document to `target_type`, or raise an InputError that starts with `where`."""
     try:
         return msgspec.convert(document, target_type)

@@ -68,7 +68,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         yield file
 
 
-def whole_text(path: Path, max_characters: int) -> str:
+def read_whole_text(path: Path, max_characters: int) -> str:
     """Return all of a file's text, or raise InputError if it has more than `max_characters`."""
     with open_text(path) as file:
         text = file.read(max_characters + 1)

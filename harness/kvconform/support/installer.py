@@ -16,7 +16,7 @@ def uv_environment() -> dict[str, str]:
 
 
 @contextmanager
-def folder_of_no_project() -> Iterator[Path]:
+def isolated_uv_folder() -> Iterator[Path]:
     """Yield a temporary folder in which uv sees none of the user's project settings.
 
     uv applies the overrides of the nearest project above its working folder, so this one is an empty project.

@@ -30,14 +30,14 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterat
 
 def _report_each(items: Iterable[T], label: str, total: int | None) -> Iterator[T]:
     """Yield the items, and report how many have been reached to the parent process."""
-    with counting(label, total) as report:
+    with report_request_progress(label, total) as report:
         for done, item in enumerate(items):
             report(done + 1)
             yield item
 
 
 @contextmanager
-def counting(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def report_request_progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yield a function that reports which request the work has reached, at most once per second."""
     reported_at = time.monotonic()
 
@@ -49,12 +49,12 @@ def counting(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
             )
             reported_at = time.monotonic()
 
-    with detail(""):
+    with report_detail(""):
         yield report
 
 
 @contextmanager
-def detail(text: str) -> Iterator[None]:
+def report_detail(text: str) -> Iterator[None]:
     """Report `text` to the parent process as the current step, while the `with` block runs."""
     _write_progress_file("detail", text)
     try:
@@ -63,12 +63,12 @@ def detail(text: str) -> Iterator[None]:
         _write_progress_file("detail", "")
 
 
-def tell_activity(text: str) -> None:
+def report_activity(text: str) -> None:
     """Report to the parent process what this run of the checks is working on."""
     _write_progress_file("activity", text)
 
 
-def tell_count(done: int, total: int) -> None:
+def report_count(done: int, total: int) -> None:
     """Report to the parent process how many of the checks are done."""
     _write_progress_file("count", f"{done} {total}")
 
@@ -91,7 +91,7 @@ class ProgressStatus:
     total: int = 0
 
 
-def status_in(folder: Path) -> ProgressStatus:
+def read_progress_status(folder: Path) -> ProgressStatus:
     """Return the status that a run of the checks has reported in its progress folder."""
 
     def read(name: str) -> str:

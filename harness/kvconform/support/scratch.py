@@ -26,6 +26,11 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
+def is_in_scratch_folder(path: Path) -> bool:
+    """Return whether a file lies in a scratch folder, and so is deleted when the command ends."""
+    return any((folder / _LOCK).exists() for folder in path.parents)
+
+
 def remove_abandoned_folders() -> None:
     """Remove this user's scratch folders whose process has ended.
 

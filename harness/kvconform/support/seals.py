@@ -14,7 +14,7 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def sealed(text: str, comment: str) -> str:
+def add_seal(text: str, comment: str) -> str:
     """Return the text with a seal as its last line.
 
     `comment` is a comment in the file's language, with {} where the seal's words go.

@@ -35,19 +35,19 @@ def api_key() -> str:
     return key
 
 
-def without_secrets(text: str) -> str:
+def redact_api_key(text: str) -> str:
     """Return the text with the API key replaced by a placeholder."""
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
     return text.replace(key, "[API key]") if key else text
 
 
-def storable(text: str, known_folders: Iterable[Path]) -> str:
+def redact_for_storage(text: str, known_folders: Iterable[Path]) -> str:
     """Return the text without the API key, and with each local path cut down to its file name."""
     # The known folders go first, because their names can have spaces, which the pattern does not match.
     folders = {str(folder) for folder in known_folders if folder != folder.parent and folder.is_absolute()}
     for folder in sorted(folders, key=len, reverse=True):
         text = text.replace(f"{folder}/", "")
     # An endpoint such as /v1/completions stays, because it is not on the disk.
-    return without_secrets(
+    return redact_api_key(
         _ABSOLUTE_PATH.sub(lambda path: "" if Path(path[1][:200]).is_dir() else path[0], text)
     )

@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from kvconform.errors import InputError
 from kvconform.support import limits
-from kvconform.support.files import whole_text
+from kvconform.support.files import read_whole_text
 
 
 class _TooLarge(Exception):
@@ -48,17 +48,17 @@ def _count_values(node: Node, counts: dict[int, float]) -> float:
     return counts[id(node)]
 
 
-def read_yaml(path: Path, keeps_floats: str | None = None) -> Any:
+def read_yaml(path: Path, keep_floats_under: str | None = None) -> Any:
     """Return the single document of a YAML file.
 
     A whole float such as 512.0 becomes the integer 512, except under the key `keep_floats_under`.
     """
-    return yaml_document(whole_text(path, limits.YAML_CHARACTERS), path, keeps_floats)
+    return yaml_document(read_whole_text(path, limits.YAML_CHARACTERS), path, keep_floats_under)
 
 
-def yaml_document(text: str, path: Path | str, keeps_floats: str | None = None) -> Any:
+def yaml_document(text: str, path: Path | str, keep_floats_under: str | None = None) -> Any:
     """Parse YAML text that must have exactly one document. `path` names it in errors."""
-    document, *others = yaml_documents(text, path, keeps_floats)
+    document, *others = yaml_documents(text, path, keep_floats_under)
     if others:
         raise InputError(
             f"{path}: it holds {1 + len(others)} YAML documents, and one is expected. "
@@ -67,7 +67,7 @@ def yaml_document(text: str, path: Path | str, keeps_floats: str | None = None) 
     return document
 
 
-def yaml_documents(text: str, path: Path | str, keeps_floats: str | None = None) -> list[Any]:
+def yaml_documents(text: str, path: Path | str, keep_floats_under: str | None = None) -> list[Any]:
     """Parse YAML text, and return its documents that are not empty. `path` names it in errors."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _MeasuringConstructor
@@ -92,7 +92,7 @@ def yaml_documents(text: str, path: Path | str, keeps_floats: str | None = None)
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     if not documents:
         raise InputError(f"{path}: the file is empty")
-    return [_normalize(document, (), path, keeps_floats) for document in documents]
+    return [_normalize(document, (), path, keep_floats_under) for document in documents]
 
 
 def _depth_error(path: Path | str) -> InputError:
@@ -102,21 +102,21 @@ def _depth_error(path: Path | str) -> InputError:
     )
 
 
-def _normalize(value: Any, keys: tuple[str, ...], path: Path | str, keeps_floats: str | None) -> Any:
+def _normalize(value: Any, keys: tuple[str, ...], path: Path | str, keep_floats_under: str | None) -> Any:
     """Return a copy of a value with aliases expanded, keys as strings, and whole floats as integers."""
     if len(keys) > limits.NESTING:
         raise _depth_error(path)
     if isinstance(value, dict):
         return {
-            str(name): _normalize(item, (*keys, str(name)), path, keeps_floats)
+            str(name): _normalize(item, (*keys, str(name)), path, keep_floats_under)
             for name, item in value.items()
         }
     key = keys[-1] if keys else ""
     if isinstance(value, list):
-        return [_normalize(item, (*keys, key), path, keeps_floats) for item in value]
+        return [_normalize(item, (*keys, key), path, keep_floats_under) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{path}: {key}: {value} is not a finite number")
-    if isinstance(value, float) and value.is_integer() and keeps_floats not in keys:
+    if isinstance(value, float) and value.is_integer() and keep_floats_under not in keys:
         return int(value)
     return value
 

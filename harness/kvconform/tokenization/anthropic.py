@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.values import unsupported
+from kvconform.traces.readers.values import unsupported_type_error
 
 # This header differs in each request, so vLLM leaves it out of the prompt.
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -15,7 +15,7 @@ def _system_text(content: Any) -> str:
     """Return the text of a system prompt, without Anthropic's billing header."""
     for block in () if isinstance(content, str) else content:
         if block.get("type", "text") != "text":
-            raise unsupported("a system block", block["type"])
+            raise unsupported_type_error("a system block", block["type"])
     texts = [content] if isinstance(content, str) else [block.get("text") or "" for block in content]
     return "".join(text for text in texts if not text.startswith(BILLING_HEADER))
 

@@ -39,7 +39,7 @@ def find_misses(trace: Trace, source: TraceSource, show_text: bool) -> list[Miss
     A request loses the tokens that it would have reused if it had only appended to the previous prompt.
     """
     assert trace.tokens
-    assert source.prompter
+    assert source.encoder
     shared = shared_tokens(trace)
     serials = trace.tokens.serials.tolist()
     latest: dict[int, int] = {}
@@ -61,7 +61,7 @@ def find_misses(trace: Trace, source: TraceSource, show_text: bool) -> list[Miss
     uses = Counter({serial: len(pairs) for serial, pairs in pairs_of.items()})
     held = {}
     by_place: dict[str, list[tuple[int, tuple[str, str] | None]]] = defaultdict(list)
-    for serial, entry in source.again(pairs_of):
+    for serial, entry in source.reread(pairs_of):
         assert isinstance(entry.text, RenderedRequest)
         held[serial] = entry.text, entry.scope
         for index in pairs_of[serial]:
@@ -73,7 +73,7 @@ def find_misses(trace: Trace, source: TraceSource, show_text: bool) -> list[Miss
                 place = (
                     _SCOPE_CHANGED
                     if scope_changed
-                    else _diverging_part(previous_request, request, source.prompter.renderer)
+                    else _diverging_part(previous_request, request, source.encoder.renderer)
                 )
                 by_place[place].append((index, _excerpts(previous_request, request) if show_text else None))
                 uses.subtract(pair)
@@ -108,7 +108,7 @@ def _diverging_part(previous_request: RenderedRequest, request: RenderedRequest,
 
     Each part in succession gets its previous value back, until the two prompts agree for longer.
     """
-    if request.kept:
+    if request.truncation:
         return "its truncation"
     if not request.chat:
         return "the prompt"

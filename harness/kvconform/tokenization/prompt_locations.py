@@ -15,7 +15,9 @@ def first_difference(first: str | Tokens, second: str | Tokens) -> int:
     return next((index for index, (left, right) in pairs if left != right), min(len(first), len(second)))
 
 
-def place_of_token(text: RenderedRequest, tokens: Tokens, position: int, tokenizer: Tokenizer) -> str:
+def describe_token_position(
+    text: RenderedRequest, tokens: Tokens, position: int, tokenizer: Tokenizer
+) -> str:
     """Return a phrase that says where a token is in a prompt, such as "in message 2 (user)"."""
     if not (text.chat and isinstance(text.prompt, str)):
         return "in the prompt"

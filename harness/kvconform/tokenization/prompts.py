@@ -20,7 +20,7 @@ from kvconform.tokenization.images import Image, ImageSizes, split_at_images
 from kvconform.tokenization.rendering import Renderer, RenderSettings
 from kvconform.traces.readers import values
 from kvconform.traces.readers.entries import Api, Entry, RequestText
-from kvconform.traces.readers.logs.messages import WAY_FORWARD
+from kvconform.traces.readers.logs.messages import BAD_REQUEST_ADVICE
 from kvconform.traces.readers.logs.shapes import SHAPE_ERRORS
 from kvconform.traces.readers.values import BadRow, IgnoredRow
 
@@ -43,7 +43,7 @@ class RenderedRequest(RequestText):
     reply_text: str = field(default="", repr=False)
     adds_special_tokens: bool = False
     images: tuple[Image, ...] = ()
-    kept: slice | None = None
+    truncation: slice | None = None
     """The slice of the prompt's tokens that remains, if the request asks for truncation."""
 
 
@@ -60,9 +60,9 @@ class EncodedRequest:
     """The prompt's tokens on a server that gets the real images, which repeats a placeholder for each."""
 
     @property
-    def as_a_completion(self) -> Document:
+    def completion_body(self) -> Document:
         """The fields of a /v1/completions request that has the same prompt tokens."""
-        if self.text.images or self.text.kept:
+        if self.text.images or self.text.truncation:
             return {"prompt": self.prompt.tolist(), "add_special_tokens": False}
         return {"prompt": self.text.prompt, "add_special_tokens": self.text.adds_special_tokens}
 
@@ -78,7 +78,7 @@ class RequestEncoder:
     api: Api = "completions"
     """The API that chat requests are converted to. With "completions" they stay as they are."""
     server_adds_bos: bool = False
-    longest: int | None = None
+    max_model_len: int | None = None
     """The server's --max-model-len, if it is known."""
     image_sizes: ImageSizes = field(default_factory=ImageSizes)
 
@@ -90,7 +90,7 @@ class RequestEncoder:
     def renderer(self) -> Renderer:
         return Renderer(chat_template(self.tokenizer, self.template), self.settings)
 
-    def prompted(self, entry: Entry) -> Entry:
+    def render(self, entry: Entry) -> Entry:
         """Return the entry with its text rendered as a prompt.
 
         Raises BadRow for a request that cannot be rendered, and IgnoredRow for one that is far too long.
@@ -107,7 +107,7 @@ class RequestEncoder:
         except SHAPE_ERRORS as error:
             missing = f": {error.args[0]} is missing" if isinstance(error, KeyError) else ""
             raise BadRow(
-                f"a message or a tool is not in the shape of its API{missing}. {WAY_FORWARD}"
+                f"a message or a tool is not in the shape of its API{missing}. {BAD_REQUEST_ADVICE}"
             ) from None
         if not text.prompt:
             raise BadRow("the request's prompt is empty. --skip-bad-rows leaves such rows out.")
@@ -130,11 +130,11 @@ class RequestEncoder:
             return RenderedRequest(
                 text.api,
                 text.body,
-                is_cut=text.is_cut,
+                hit_token_limit=text.hit_token_limit,
                 prompt=text.body["prompt"],
                 reply_text=reply if isinstance(reply, str) else "",
                 adds_special_tokens=adds_special_tokens,
-                kept=self._truncation_slice(text.body),
+                truncation=self._truncation_slice(text.body),
             )
         turns = text.body.get("messages") or text.body.get("input")
         if isinstance(turns, list) and len(turns) > limits.MESSAGES:
@@ -145,13 +145,13 @@ class RequestEncoder:
         return RenderedRequest(
             sent.api,
             sent.body,
-            is_cut=text.is_cut,
+            hit_token_limit=text.hit_token_limit,
             chat=chat,
             prompt=prompt,
             reply_text=self.renderer.reply(_as_chat_message(text.reply)) if text.reply else "",
             adds_special_tokens=bool(chat.get("add_special_tokens")),
             images=tuple(images),
-            kept=self._truncation_slice(chat),
+            truncation=self._truncation_slice(chat),
         )
 
     def _convert_api(self, text: RequestText) -> RequestText:
@@ -160,7 +160,7 @@ class RequestEncoder:
         A request with a `previous_response_id` is sent as a chat, because the server under test has not
         stored that response.
         """
-        if self.api in ("completions", text.api) and not text.earlier:
+        if self.api in ("completions", text.api) and not text.earlier_turns:
             return text
         chat = self.renderer.chat_body(text)
         if self.api in ("chat", "completions", text.api):
@@ -179,7 +179,7 @@ class RequestEncoder:
             return None
         max_tokens = values.count(body, "truncate_prompt_tokens", -1)
         if max_tokens < 0:  # -1 keeps one token fewer than the server's --max-model-len.
-            max_tokens = (self.longest or limits.PROMPT_TOKENS) - 1
+            max_tokens = (self.max_model_len or limits.PROMPT_TOKENS) - 1
         if not max_tokens:
             raise BadRow(
                 "the request's truncate_prompt_tokens leaves no prompt. --skip-bad-rows leaves such rows out."
@@ -188,24 +188,25 @@ class RequestEncoder:
 
     def _apply_limits(self, text: RenderedRequest) -> RenderedRequest:
         """Apply the limit on characters to a prompt and its reply, before either is tokenized."""
-        max_characters = limits.prompt_characters(self.longest)
+        max_characters = limits.prompt_characters(self.max_model_len)
         if len(text.reply_text) > max_characters or _CUT_BY_LITELLM.search(text.reply_text):
             text = replace(text, reply_text="")
         if len(text.prompt) <= max_characters:
             return text
-        if not text.kept or text.images:
+        if not text.truncation or text.images:
             raise IgnoredRow(
                 f"have a prompt of over {max_characters:,} characters, far past the model's length"
             )
         return replace(
-            text, prompt=text.prompt[-max_characters:] if text.kept.start else text.prompt[:max_characters]
+            text,
+            prompt=text.prompt[-max_characters:] if text.truncation.start else text.prompt[:max_characters],
         )
 
     @cached_property
     def _piece_encoder(self) -> PieceEncoder:
         return PieceEncoder(self.tokenizer)
 
-    def encoded(self, entries: Iterable[Entry]) -> Iterator[EncodedRequest]:
+    def encode(self, entries: Iterable[Entry]) -> Iterator[EncodedRequest]:
         """Tokenize rendered entries in batches, and yield them in order."""
 
         def with_text(entry: Entry) -> tuple[Entry, RenderedRequest]:
@@ -234,11 +235,11 @@ class RequestEncoder:
 
         def join_tokens(images: Iterable[Tokens]) -> Tokens:
             if not pieces:
-                return np.array(text.prompt, dtype=np.int32)[text.kept or slice(None)]
+                return np.array(text.prompt, dtype=np.int32)[text.truncation or slice(None)]
             rest = (part for pair in zip(images, pieces[1:], strict=True) for part in pair)
             tokens = np.concatenate([pieces[0], *rest]) if text.images else pieces[0]
             tokens = self.tokenizer.with_added_tokens(tokens) if text.adds_special_tokens else tokens
-            return tokens[text.kept] if text.kept else tokens
+            return tokens[text.truncation] if text.truncation else tokens
 
         if not text.images:
             prompt = with_placeholders = join_tokens(())
@@ -260,7 +261,7 @@ class RequestEncoder:
             )
             with_placeholders = join_tokens(np.full(size, placeholder, dtype=np.int32) for size in sizes)
         return EncodedRequest(
-            entry, text, prompt, _generated_tokens(reply, entry, text.is_cut), with_placeholders
+            entry, text, prompt, _generated_tokens(reply, entry, text.hit_token_limit), with_placeholders
         )
 
 

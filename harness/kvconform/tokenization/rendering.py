@@ -17,8 +17,8 @@ from kvconform.tokenization import anthropic, responses
 from kvconform.tokenization.budget import TemplateBudgetExceeded, within_budget
 from kvconform.tokenization.images import Image, parse_image
 from kvconform.traces.readers.entries import RequestText
-from kvconform.traces.readers.logs.messages import WAY_FORWARD
-from kvconform.traces.readers.values import BadRow, unsupported
+from kvconform.traces.readers.logs.messages import BAD_REQUEST_ADVICE
+from kvconform.traces.readers.values import BadRow, unsupported_type_error
 
 _TEXT_KEY_BY_TYPE = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
@@ -56,7 +56,7 @@ class Renderer:
         """Return a request in any of the chat APIs as a body for /v1/chat/completions."""
         if text.api == "messages":
             return anthropic.as_chat(text.body, self.keeps_inline_system, self._effort_without_thinking)
-        return responses.as_chat(text.body, text.earlier) if text.api == "responses" else text.body
+        return responses.as_chat(text.body, text.earlier_turns) if text.api == "responses" else text.body
 
     def prompt(self, body: Document) -> str:
         """Return the prompt of a request to /v1/chat/completions."""
@@ -99,7 +99,7 @@ class Renderer:
         rendered = self._try_render([_USER, self._convert_message({"role": role, "content": _MARK})])
         if rendered is not None and _MARK not in rendered:
             name = f"the role {role}" if re.fullmatch(r"[\w.-]{1,30}", str(role)) else "a role"
-            raise BadRow(f"a message has {name}, which the chat template leaves out. {WAY_FORWARD}")
+            raise BadRow(f"a message has {name}, which the chat template leaves out. {BAD_REQUEST_ADVICE}")
 
     def _template_kwargs(self, body: Document) -> Document:
         """Return the template's variables for a request, merged over the server's defaults."""
@@ -270,7 +270,7 @@ def _convert_part(part: str | Document) -> Document:
     if (kind := _part_type(part)) == "image_url":
         return {"type": "image"}
     if kind not in _TEXT_KEY_BY_TYPE:
-        raise unsupported("a part", kind)
+        raise unsupported_type_error("a part", kind)
     text = part if isinstance(part, str) else part[_TEXT_KEY_BY_TYPE[kind]]
     return {"type": kind, "name": text} if kind == "tool_reference" else {"type": "text", "text": text}
 

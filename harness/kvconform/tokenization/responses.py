@@ -5,7 +5,7 @@ from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.entries import RequestText
-from kvconform.traces.readers.values import unsupported
+from kvconform.traces.readers.values import unsupported_type_error
 
 # Besides functions, vLLM puts only these types of tool into the prompt. kvconform cannot render them.
 _UNSUPPORTED_TOOL_TYPES = ("custom", "namespace", "tool_search")
@@ -25,7 +25,7 @@ def as_chat(body: Document, earlier: Sequence[RequestText] = ()) -> Document:
     chat["messages"] = messages + messages_of(body["input"])
     for tool in body.get("tools", ()):
         if tool["type"] in _UNSUPPORTED_TOOL_TYPES:
-            raise unsupported("a tool", tool["type"])
+            raise unsupported_type_error("a tool", tool["type"])
     last = body["input"][-1] if body["input"] and isinstance(body["input"], list) else {}
     settings = {
         "tools": [
@@ -100,7 +100,7 @@ def _message(item: Document) -> Document:
             return {"role": "assistant", "content": _first_text(item.get("content"))}
         case "message":
             return {"role": item["role"], "content": _as_chat_parts(item["content"])}
-    raise unsupported("an item", item["type"])
+    raise unsupported_type_error("an item", item["type"])
 
 
 def _as_chat_parts(content: Any) -> Any:

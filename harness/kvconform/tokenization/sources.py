@@ -22,7 +22,7 @@ from kvconform.tokenization.images import ImageSizes
 from kvconform.tokenization.prompts import EncodedRequest, RequestEncoder
 from kvconform.tokenization.sessions import SessionFinder, history_of
 from kvconform.traces.paths import TokenTree
-from kvconform.traces.readers import hash_trace, requests_of
+from kvconform.traces.readers import build_hash_trace, requests_from_entries
 from kvconform.traces.readers.entries import Entry, TentativeSession
 from kvconform.traces.readers.folders import PathLike
 from kvconform.traces.readers.options import ReadOptions
@@ -54,13 +54,13 @@ def load_trace(
         format, block_size, model, skip_bad_rows, time_unit, new_turns, fields, image_tokens
     )
     template = user_path(chat_template) if chat_template else None
-    encoder = named_prompter(tokenizer, template, options, trust_remote_code) if tokenizer else None
+    encoder = encoder_for_tokenizer(tokenizer, template, options, trust_remote_code) if tokenizer else None
     return TraceSource(
         [paths] if isinstance(paths, str | os.PathLike) else list(paths), options, encoder
     ).trace(max_requests)
 
 
-def named_prompter(
+def encoder_for_tokenizer(
     name: PathLike, template: Path | None, options: ReadOptions, trust_remote_code: bool
 ) -> RequestEncoder:
     """Return a RequestEncoder for a tokenizer that the user named, for use without a deployment."""
@@ -83,14 +83,14 @@ class TraceSource:
 
     paths: list[PathLike]
     options: ReadOptions
-    prompter: RequestEncoder | None
+    encoder: RequestEncoder | None
     aliases: Collection[str] = ()
     """The names under which one model is served."""
     model_option: str = "--model"
     """The flag or case key with which the user selects a model, for use in messages."""
 
     def reader(self) -> TraceReader:
-        on_text = self.prompter.prompted if self.prompter else None
+        on_text = self.encoder.render if self.encoder else None
         return TraceReader(self.paths, self.options, on_text, self.aliases, self.model_option)
 
     def for_model(self, served: Collection[str]) -> "TraceSource":
@@ -113,7 +113,7 @@ class TraceSource:
         )
         return replace(self, options=replace(self.options, model=matching))
 
-    def trace(self, max_requests: int | None = None, as_in_the_whole: bool = False) -> Trace:
+    def trace(self, max_requests: int | None = None, sessions_from_whole_source: bool = False) -> Trace:
         """Read the files as a Trace, and keep only the first `max_requests` by time.
 
         With `sessions_from_whole_source`, no sessions are inferred for a trace of hashes if any of its rows
@@ -124,8 +124,10 @@ class TraceSource:
         reader = self.reader()
         entries = reader.entries()
         start = list(itertools.islice(entries, 1))
-        if not (start and start[0].text and self.prompter):
-            return hash_trace(reader, itertools.chain(start, entries), max_requests, as_in_the_whole)
+        if not (start and start[0].text and self.encoder):
+            return build_hash_trace(
+                reader, itertools.chain(start, entries), max_requests, sessions_from_whole_source
+            )
         if self.options.new_turns:
             raise InputError(
                 f"{reader.source}: this file holds text, and new turns are only for traces of hashes. "
@@ -134,14 +136,14 @@ class TraceSource:
 
         def requests(kept: list[Entry]) -> Iterator[Request]:
             reader.report(kept)
-            return requests_of(kept, reader)
+            return requests_from_entries(kept, reader)
 
         assert reader.block_size
         return text_trace(
-            itertools.chain(start, entries), self.prompter, max_requests, reader.block_size, requests
+            itertools.chain(start, entries), self.encoder, max_requests, reader.block_size, requests
         )
 
-    def again(self, serials: Collection[int]) -> Iterator[tuple[int, Entry]]:
+    def reread(self, serials: Collection[int]) -> Iterator[tuple[int, Entry]]:
         """Read the files again, and yield the requests with these serial numbers, including their text.
 
         A Trace holds no text. Warnings are suppressed, because the first reading gave them.
@@ -186,7 +188,7 @@ def text_trace(
     tree = TokenTree()
     tokenized = []
     blocks = 0
-    for request, (serial, _) in zip(encoder.encoded(entry for _, entry in texts), serials, strict=True):
+    for request, (serial, _) in zip(encoder.encode(entry for _, entry in texts), serials, strict=True):
         if not 0 < len(request.prompt) <= limits.PROMPT_TOKENS:
             raise InputError(
                 f"request {serial} has {len(request.prompt):,} tokens, and the limit is "
@@ -196,7 +198,7 @@ def text_trace(
         refuse_oversized(blocks, "the part of the trace that was read so far")
         path = tree.add(np.append(request.prompt, request.reply), request.entry.scope)
         tokenized.append(
-            _drop_text(request, RequestTokens(path, len(request.reply), serial), encoder.longest)
+            _drop_text(request, RequestTokens(path, len(request.reply), serial), encoder.max_model_len)
         )
     tokenized.sort(key=lambda request: request.entry.time)
     sessions = SessionFinder()
@@ -222,7 +224,7 @@ def _drop_text(
     is_unnamed = entry.session is None or isinstance(entry.session, TentativeSession)
     messages = request.text.chat["messages"] if request.text.chat and is_unnamed else None
     output = len(request.reply) or entry.output_length
-    if request.text.kept and max_model_len and length < max_model_len:
+    if request.text.truncation and max_model_len and length < max_model_len:
         # A server ends a truncated request's output at its --max-model-len.
         output = min(output, max_model_len - length)
     if entry.logged_length and (other := entry.other_logged_length):
@@ -231,7 +233,7 @@ def _drop_text(
         )
     return _TokenizedEntry(
         structs.replace(entry, input_length=length, output_length=output, text=None),
-        replace(tokenized, reply=output) if output < tokenized.reply else tokenized,
+        replace(tokenized, reply_length=output) if output < tokenized.reply_length else tokenized,
         None if messages is None else history_of(messages),
         all(message["role"] != "assistant" for message in messages or ()),
         request.text.api,

@@ -99,7 +99,7 @@ class TokenPaths:
         keys: Ints = self._first_key_of_runs(block_size)[runs] + within
         return keys
 
-    def shared(self, prompt_lengths: Ints, reusable_lengths: Ints) -> Ints:
+    def shared_prefix_lengths(self, prompt_lengths: Ints, reusable_lengths: Ints) -> Ints:
         """Return the length of the longest prefix that each prompt shares with an earlier request.
 
         Only the first `reusable_lengths` tokens of each earlier request count.

@@ -9,7 +9,7 @@ from kvconform.support.seeded import RandomStream
 from kvconform.traces.trace import Ints
 
 
-def session_places(sessions: Ints, seed: int) -> Ints:
+def shuffled_session_positions(sessions: Ints, seed: int) -> Ints:
     """Return, for each request, the position of its session in a seeded shuffle of all sessions.
 
     A sample of N sessions is the requests whose position is below N.

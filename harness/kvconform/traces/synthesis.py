@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.seeded import RandomStream
-from kvconform.traces.trace import Floats, Ints, Trace, by_first_use, refuse_oversized
+from kvconform.traces.trace import Floats, Ints, Trace, refuse_oversized, renumber_by_first_use
 
 _Mask = NDArray[np.bool_]
 _CORE_SESSION_SHARE = 0.01
@@ -46,7 +46,7 @@ def synthesize(
         output_len_multiplier=output_len_multiplier,
         input_len_filter=1 if input_len_filter is None else input_len_filter,
     )
-    source = source.in_blocks()
+    source = source.without_token_paths()
     core = _common_core(source)
     families = _families(source, core)
     shared, lengths = _scaled_lengths(source, prefix_len_multiplier, prompt_len_multiplier)
@@ -66,7 +66,7 @@ def synthesize(
     one_round = replace(one_round, output_lengths=outputs.astype(np.int64))
 
     stream = RandomStream("synthesis", seed)
-    families = by_first_use(families[kept])
+    families = renumber_by_first_use(families[kept])
     family_count = int(families.max()) + 1
     rounds = -(-num_requests // len(kept))
     arrivals = _shuffled_arrivals(one_round.arrivals, families, _round_duration(source), rounds, stream)
@@ -79,7 +79,7 @@ def synthesize(
 
     blocks = np.diff(one_round.offsets)[picked]
     refuse_oversized(int(blocks.sum()), "the synthesized trace")
-    entries = one_round.entries(picked)
+    entries = one_round.node_positions(picked)
     id_space = np.where(
         is_core[entries], np.repeat(roots, blocks), np.repeat(prefix_root_multiplier + round_of, blocks)
     )
@@ -88,8 +88,8 @@ def synthesize(
         arrivals=np.round((arrivals[order] - arrivals[order[0]]) / speedup_ratio, 6),
         input_lengths=one_round.input_lengths[picked],
         output_lengths=one_round.output_lengths[picked],
-        sessions=by_first_use(round_of * len(source) + one_round.sessions[picked]),
-        nodes=by_first_use(id_space * one_round.node_count + one_round.nodes[entries]),
+        sessions=renumber_by_first_use(round_of * len(source) + one_round.sessions[picked]),
+        nodes=renumber_by_first_use(id_space * one_round.node_count + one_round.nodes[entries]),
     )
 
 
@@ -170,7 +170,7 @@ def _reshape(
     source_depths = np.clip(source_depths, 0, np.maximum(_shared_blocks(source)[kept][owners] - 1, 0))
     source_nodes = source.nodes[source.offsets[kept][owners] + source_depths]
     ids = np.where(is_shared, source_nodes * (depths.max() + 1) + depths, -1 - reshaped.nodes)
-    return replace(reshaped, nodes=by_first_use(ids)), is_shared & core[source_nodes]
+    return replace(reshaped, nodes=renumber_by_first_use(ids)), is_shared & core[source_nodes]
 
 
 def _shuffled_arrivals(

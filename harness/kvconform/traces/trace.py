@@ -164,15 +164,15 @@ class Trace:
             arrivals=self.arrivals[indices],
             input_lengths=self.input_lengths[indices],
             output_lengths=self.output_lengths[indices],
-            sessions=by_first_use(self.sessions[indices]),
-            nodes=by_first_use(self.nodes[self.entries(indices)]),
+            sessions=renumber_by_first_use(self.sessions[indices]),
+            nodes=renumber_by_first_use(self.nodes[self.node_positions(indices)]),
             tokens=self.tokens.select(indices) if self.tokens else None,
             logged=LoggedUsage(self.logged.lengths[indices], self.logged.hits[indices])
             if self.logged
             else None,
         )
 
-    def entries(self, indices: Ints) -> Ints:
+    def node_positions(self, indices: Ints) -> Ints:
         """Return the positions in `nodes` that hold the paths of the given requests."""
         counts = np.diff(self.offsets)[indices]
         shifts = self.offsets[indices] - (np.cumsum(counts) - counts)
@@ -186,12 +186,12 @@ class Trace:
         """Return the trace without its logged replies, for a server that generates different replies."""
         return replace(self, tokens=self.tokens.without_replies()) if self.tokens else self
 
-    def in_blocks(self) -> "Trace":
+    def without_token_paths(self) -> "Trace":
         """Return the trace with prefixes shared only in whole blocks, as they are in generated prompts."""
         return replace(self, tokens=None) if self.tokens else self
 
 
-def by_first_use(ids: Ints) -> Ints:
+def renumber_by_first_use(ids: Ints) -> Ints:
     """Return the ids renumbered as 0, 1, 2, ... in order of first appearance."""
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(first))[inverse]
@@ -239,7 +239,7 @@ class RequestTokens:
     """The token data that accompanies a `Request` whose tokens are known."""
 
     path: TokenPath
-    reply: int
+    reply_length: int
     """The number of known reply tokens."""
     serial: int
     """The request's number in the order of the source."""
@@ -255,7 +255,7 @@ def build_token_trace(
         paths=[item.path for item in tokenized],
         starts=np.array(tree.starts, dtype=np.int64),
         stops=np.array(tree.stops, dtype=np.int64),
-        replies=np.array([item.reply for item in tokenized], dtype=np.int64),
+        replies=np.array([item.reply_length for item in tokenized], dtype=np.int64),
         serials=np.array([item.serial for item in tokenized], dtype=np.int64),
     )
     node_of_key = np.full(tokens.key_count(block_size), ROOT)
@@ -342,4 +342,4 @@ def _sessions_from_prefixes(trace: Trace) -> Ints:
                 session = sessions[earlier]
         sessions.append(session)
         first_request_of_node.extend([index] * (len(path) - repeated))
-    return by_first_use(np.array(sessions, dtype=np.int64))
+    return renumber_by_first_use(np.array(sessions, dtype=np.int64))

@@ -12,7 +12,7 @@ from kvconform.traces.trace import Trace
 _MOONCAKE_BLOCK_SIZE = 512
 
 
-def milliseconds(seconds: float) -> int | float:
+def to_milliseconds(seconds: float) -> int | float:
     """Convert seconds to milliseconds, rounded to a microsecond. A whole number is returned as an int."""
     rounded = round(seconds * 1000, 3)
     return int(rounded) if rounded.is_integer() else rounded
@@ -21,7 +21,7 @@ def milliseconds(seconds: float) -> int | float:
 def mooncake_rows(trace: Trace) -> Iterator[Document]:
     for index in range(len(trace)):
         yield {
-            "timestamp": milliseconds(float(trace.arrivals[index])),
+            "timestamp": to_milliseconds(float(trace.arrivals[index])),
             "input_length": int(trace.input_lengths[index]),
             "output_length": int(trace.output_lengths[index]),
             "hash_ids": trace.path(index).tolist(),
@@ -34,7 +34,7 @@ def write_mooncake(path: Path, trace: Trace, with_sessions: bool = False) -> Non
     extra_fields: Document = (
         {} if trace.block_size == _MOONCAKE_BLOCK_SIZE else {"block_size": trace.block_size}
     )
-    if len(trace) and look_like_seconds(list(map(milliseconds, trace.arrivals.tolist()))):
+    if len(trace) and look_like_seconds(list(map(to_milliseconds, trace.arrivals.tolist()))):
         extra_fields["time_unit"] = "ms"
     with atomic_file(path) as file:
         for index, row in enumerate(progress(mooncake_rows(trace), "writing", len(trace))):

@@ -53,7 +53,7 @@ def _guard_listening() -> None:
     socket.socket.listen = listen_on_loopback  # type: ignore[method-assign, assignment]
 
 
-def _guarded(method: Callable[..., Any], action: str) -> Callable[..., Any]:
+def _guard_zmq_method(method: Callable[..., Any], action: str) -> Callable[..., Any]:
     """Wrap a ZeroMQ socket's `bind` or `connect` so that it refuses addresses beyond loopback."""
 
     def on_loopback(self: Any, addr: str) -> Any:
@@ -72,4 +72,4 @@ def stay_on_loopback() -> None:
         import zmq
 
         for name, action in (("bind", "listen"), ("connect", "connect")):
-            setattr(zmq.Socket, name, _guarded(getattr(zmq.Socket, name), action))
+            setattr(zmq.Socket, name, _guard_zmq_method(getattr(zmq.Socket, name), action))

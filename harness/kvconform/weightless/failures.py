@@ -42,7 +42,7 @@ class SilentEngineFault(Exception):
 
 
 @contextmanager
-def noting() -> Iterator[None]:
+def recording_errors() -> Iterator[None]:
     """Record errors that are raised or logged in a server's main function, and in processes that it forks."""
     server_pid = os.getpid()
     make_record = logging.getLogRecordFactory()
@@ -55,7 +55,7 @@ def noting() -> Iterator[None]:
         return record
 
     def record_and_refuse(parser: argparse.ArgumentParser, message: str) -> NoReturn:
-        _note("usage", False, message)
+        _write_note("usage", False, message)
         refuse(parser, message)
 
     logging.setLogRecordFactory(make_and_record)
@@ -67,7 +67,7 @@ def noting() -> Iterator[None]:
         raise
 
 
-def _note(where: FailurePlace, is_kvconform_fault: bool, reason: str) -> None:
+def _write_note(where: FailurePlace, is_kvconform_fault: bool, reason: str) -> None:
     with Path(FAILURES_FILE).open("ab") as notes:
         notes.write(encode(FailureNote(where, is_kvconform_fault, reason)) + b"\n")
 
@@ -77,16 +77,16 @@ def record_error(where: FailurePlace, error: BaseException) -> None:
     if isinstance(error, OSError | MemoryError):  # These errors come from the machine.
         return
     if release_error := next(filter(_is_release_fault, _cause_chain(error)), None):
-        _note(where, False, _reason(release_error))
+        _write_note(where, False, _reason(release_error))
     elif kvconform_error := next(filter(_may_be_kvconform_fault, _cause_chain(error)), None):
-        _note(where, True, _reason(kvconform_error))
+        _write_note(where, True, _reason(kvconform_error))
     elif _is_from_importing_a_dependency(error):  # The environment is broken, whatever the flags are.
         return
     elif missing := [hook.name for hook in attempted_hooks() if hook.changes_hits and hook.problem]:
         cause = f'kvconform\'s hook "{missing[0]}" did not apply'
-        _note(where, True, f"{cause}, and then this error occurred: {_reason(error)}")
+        _write_note(where, True, f"{cause}, and then this error occurred: {_reason(error)}")
     else:
-        _note(where, False, _reason(error))
+        _write_note(where, False, _reason(error))
 
 
 def _is_from_importing_a_dependency(error: BaseException) -> bool:

@@ -112,7 +112,7 @@ def defer_evictions(while_exists: Path) -> None:
 
 if __name__ == "__main__":
     confinement.stay_on_loopback()
-    with failures.noting():
+    with failures.recording_errors():
         commit_before_answering()
         defer_evictions(Path(sys.argv.pop(1)))
         # This import runs while the engine is still starting, which saves time later.

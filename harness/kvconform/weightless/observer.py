@@ -37,7 +37,7 @@ class WorkerObserver:
         protocol.write(path.with_name(protocol.PROMPT_FILE), tokens)
         return reply
 
-    def ran(self, scheduler_output: Any, chunks: list["ScheduledChunk"]) -> None:
+    def on_step(self, scheduler_output: Any, chunks: list["ScheduledChunk"]) -> None:
         """Record that the worker ran the `chunks` of one scheduler output."""
 
     def on_kv_received(self, request_id: str) -> None:
@@ -46,7 +46,7 @@ class WorkerObserver:
     def on_disk_read(self, tokens: int) -> None:
         """Record that the KV of this many tokens was read from disk for a hit."""
 
-    def kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
+    def on_kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
         """Record how many tokens a request reused, and for how many the shadow KV found wrong KV."""
         logger.info("Request %s KV checked, reused: %d, wrong: %d", request_id, reused, wrong)
 

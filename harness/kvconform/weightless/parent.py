@@ -53,8 +53,8 @@ def _run_job(job: Job) -> None:
     if job.abbreviations:
         arguments.confirm_abbreviations(job.abbreviations)
     model, *flags = job.arguments
-    if job.unvouched:
-        unsafe = arguments.free_text_arguments(job.unvouched)
+    if job.unverified_arguments:
+        unsafe = arguments.free_text_arguments(job.unverified_arguments)
         flags = [flag for flag in flags if flag not in unsafe]
     argv = ["serve", model, *_release_specific_flags(job), *flags]
     if isinstance(job.task, Simulate):
@@ -76,5 +76,5 @@ if __name__ == "__main__":
     if job := forks.serve(int(sys.argv[1]), _prepare):
         gc.enable()
         confinement.stay_on_loopback()
-        with failures.noting():
+        with failures.recording_errors():
             _run_job(job)

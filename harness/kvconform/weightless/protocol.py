@@ -16,7 +16,7 @@ T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[int, Meta(ge=0, le=2**53)]
 Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
-Hostile = Literal["slow_copies", "failed_loads", "aborts", "resets"]
+FaultKind = Literal["slow_copies", "failed_loads", "aborts", "resets"]
 FailurePlace = Literal["engine", "usage", "server", "logged"]
 """Where an error arose.
 
@@ -123,7 +123,7 @@ class Job(Message, frozen=True, kw_only=True):
     takes_images: bool = False
     abbreviations: tuple[str, ...] = ()
     """Abbreviated flags. Each must still match only one flag in this release."""
-    unvouched: list[str] = []
+    unverified_arguments: list[str] = []
     """Arguments whose value could name code. Each is kept only if the release's flag has fixed choices."""
 
 
@@ -136,7 +136,7 @@ class WorkerConfig(Message, frozen=True):
     """The size of one token's KV on one GPU."""
     folder: str = ""
     """The job's folder, where the worker writes its report and finds replies to play back."""
-    may_stand_in: bool = True
+    may_use_placeholder: bool = True
     """Whether a placeholder model of two small layers may replace a model that cannot be built."""
     device_name: str = "weightless"
     memory_gib: float = 0
@@ -167,7 +167,7 @@ class FailureNote(Message, frozen=True):
     """An error that may have ended the engine, and whether kvconform or the release is at fault."""
 
     where: FailurePlace
-    is_ours: bool
+    is_kvconform_fault: bool
     reason: str
 
 
@@ -229,7 +229,7 @@ class WorkerReport(Message, frozen=True):
     hooks: tuple[Hook, ...]
     build_error: str | None
     """Why the model could not be built, if the placeholder model replaces it."""
-    unfollowed: str | None
+    unsupported_by_shadow_kv: str | None
     """A feature of this deployment that the shadow KV does not support, if there is one."""
     connector_package: str | None
     tier_capacity: tuple[int, int] | None
@@ -300,7 +300,7 @@ class RunRequest(Message, frozen=True, kw_only=True):
     warmup: Amount
     replicas: Count
     """The number of replicas that decode. Any further replicas form the prefill pool."""
-    faults: tuple[Hostile, ...]
+    faults: tuple[FaultKind, ...]
     routing: Routing
     rank_routing: Routing | None
     """How a data-parallel rank is chosen. None leaves the choice to vLLM's load balancer."""
@@ -328,7 +328,7 @@ class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
     """When the scheduler first ran the request."""
     first_token_s: float | None = None
     end_s: float | None = None
-    asked_tokens: int = 0
+    requested_tokens: int = 0
     output_tokens: int = 0
     cut_short_by: Literal["abort", "error"] | None = None
 
@@ -340,7 +340,7 @@ class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
     """The prompt tokens that did not have to be computed at the request's first start."""
     recomputed_tokens: int = 0
     """The tokens computed again after preemptions. Negative if a restart hit more than it had computed."""
-    overreach: int | None = None
+    excess_hit_tokens: int | None = None
     """The most tokens by which a hit, at any start, exceeded what the engine had computed of that prefix."""
 
     reported_prompt_tokens: int | None = None
@@ -365,7 +365,7 @@ class EngineTotals(Message, frozen=True, kw_only=True):
     """How much each counter grew, by its key in clients/metrics.py. Counters the engine lacks are absent."""
     negative_counter: str | None = None
     """A description of a counter that went down."""
-    held_when_idle: float | None = None
+    idle_cache_usage: float | None = None
     """The largest fraction of the cache that was in use while the engine had no request."""
     locks: int | None = None
     """The number of chunks in the engine's cache tiers that cannot be evicted after every request ended."""

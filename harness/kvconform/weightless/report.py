@@ -86,7 +86,7 @@ def write_report(
         choices=frozenset(word for field in fields for word in _choices(field.type)),
         hooks=tuple(attempted_hooks()),
         build_error=build_error,
-        unfollowed=unsupported,
+        unsupported_by_shadow_kv=unsupported,
         connector_package=connector_package,
         tier_capacity=tier_capacity,
     )

@@ -15,7 +15,7 @@ class Sequence:
     """The request's id."""
     tokens: list[int]
     """The tokens with which the request reached the worker."""
-    most_output: int
+    max_output_tokens: int
     tables: list[list[int]]
     """The block table (a list of block ids) of each KV cache group."""
     computed: int

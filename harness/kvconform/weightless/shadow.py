@@ -161,7 +161,7 @@ class ShadowKv:
                 else:
                     wrong_count = max(wrong_in_mamba, self._count_wrong(chunk, _Attention))
                 if chunk.is_first or wrong_count:
-                    self._observer.kv_checked(chunk.sequence.name, chunk.start, wrong_count)
+                    self._observer.on_kv_checked(chunk.sequence.name, chunk.start, wrong_count)
 
     def _save_checkpoints(
         self, by_group: dict[int, dict[str, tuple[int, int]]], chunks: list[ScheduledChunk]
@@ -188,7 +188,7 @@ class ShadowKv:
     def _by_group(self, sequence: Sequence) -> list[tuple[_Attention | _Mamba, list[int], Any]]:
         """Return each group with the sequence's block table and prefix hashes in that group."""
         if sequence not in self._hashes:
-            output = [self._output_token] * (sequence.most_output + _SPECULATIVE_TOKEN_MARGIN)
+            output = [self._output_token] * (sequence.max_output_tokens + _SPECULATIVE_TOKEN_MARGIN)
             tokens = np.array(sequence.tokens + sequence.reply + output, dtype=np.uint64)
             self._hashes[sequence] = [_prefix_hashes(tokens, group) for group in range(len(self.groups))]
         return list(zip(self.groups, sequence.tables, self._hashes[sequence], strict=True))

@@ -57,7 +57,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.chunks: list[ScheduledChunk] = []
 
     def load_model(self, **_: Any) -> None:
-        if self.weightless_config.may_stand_in and not self.speculative_config:
+        if self.weightless_config.may_use_placeholder and not self.speculative_config:
             with hook("the model is built"):
                 self._build()
             if not self.is_built:
@@ -169,7 +169,7 @@ class WeightlessWorker(worker_base.WorkerBase):
     def execute_model(self, scheduler_output: Any) -> Any:
         chunks = self.sequences.apply_step(scheduler_output)
         connector_output = self._compute(scheduler_output, chunks)
-        self.observer.ran(scheduler_output, chunks)
+        self.observer.on_step(scheduler_output, chunks)
         self.chunks = chunks
         request_ids = list(scheduler_output.num_scheduled_tokens)
         token = self.weightless_config.output_token

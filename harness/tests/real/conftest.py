@@ -37,8 +37,8 @@ class Engine:
         case = replace(load_cases([path])[0], id=f"case-{len(list(self.folder.iterdir()))}", **changes)
         return self.suite.prepared(case, self.folder)
 
-    def clocked(self, prepared, *flags, seeds=1):
-        with self.servers.clocked(prepared.case, parse_flags(flags, None)) as target:
+    def simulate(self, prepared, *flags, seeds=1):
+        with self.servers.start_simulator(prepared.case, parse_flags(flags, None)) as target:
             evidence = SimulatedEvidence(prepared, target)
             evidence.observe(seeds)
         return evidence
@@ -53,7 +53,7 @@ class Engine:
         else:
             trace = replace(trace, sessions=np.zeros_like(trace.sessions))
         case, workload = replace(prepared.case, load=load), replace(prepared.workload, trace=trace)
-        return self.clocked(replace(prepared, case=case, workload=workload), *flags)
+        return self.simulate(replace(prepared, case=case, workload=workload), *flags)
 
     def served(self, prepared):
         with self.servers.start(prepared.case.deployment) as ready:
@@ -61,8 +61,5 @@ class Engine:
 
 
 @pytest.fixture
-def tau_bench(pytestconfig):
-    for folder in pytestconfig.option.trace_dir:
-        if (path := Path(folder, "airline.jsonl")).exists():
-            return path.absolute()
-    pytest.skip("tau-bench's airline.jsonl is not on this machine. Give --trace-dir with its folder.")
+def tau_bench(public_file):
+    return public_file("airline.jsonl", "tau-bench's")

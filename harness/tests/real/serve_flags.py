@@ -5,9 +5,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from kvconform.engines.choice import to_start
+from kvconform.engines.choice import choose_engine_to_start
 from kvconform.engines.vllm.setup import write_plugin
-from kvconform.releases import GATED_VLLM
+from kvconform.releases import TESTED_VLLM
 from kvconform.support.documents import json_text
 
 ASK = """
@@ -28,7 +28,7 @@ print(json.dumps(found))
 def flags_of(release):
     """Each spelling, with the name that it stands for and that flag's kind."""
     with tempfile.TemporaryDirectory() as folder:
-        runtime = to_start(release, None).runtime(Path(folder), 600)
+        runtime = choose_engine_to_start(release, None).runtime(Path(folder), 600)
         variables = runtime.environment(0, write_plugin(Path(folder, "plugin")))
         printed = subprocess.check_output([runtime.python, "-c", ASK], env=variables, cwd=folder, text=True)
     return json.loads(printed.splitlines()[-1])
@@ -36,7 +36,7 @@ def flags_of(release):
 
 def vocabulary():
     """Where releases differ, the newest decides."""
-    flags = {spelling: meaning for release in GATED_VLLM for spelling, meaning in flags_of(release).items()}
+    flags = {spelling: meaning for release in TESTED_VLLM for spelling, meaning in flags_of(release).items()}
     kinds = {
         kind: sorted({name for name, its_kind in flags.values() if its_kind == kind})
         for kind in ("switches", "lists", "others")

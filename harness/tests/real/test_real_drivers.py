@@ -37,9 +37,9 @@ ROWS = [
 
 def served(engine, prepared, flag):
     with engine.servers.start(prepared.case.deployment, parse_flags([flag], None)) as ready:
-        observed, idle = ServedEvidence(prepared, ready()).in_turn(), observe_idle(ready())
+        observed, idle = ServedEvidence(prepared, ready()).sequential_pass(), observe_idle(ready())
     return replace(
-        observed, engines=[changed(observed.engines[0], held_when_idle=idle.engines[0].held_when_idle)]
+        observed, engines=[changed(observed.engines[0], idle_cache_usage=idle.engines[0].idle_cache_usage)]
     )
 
 

@@ -15,7 +15,7 @@ from uv import find_uv_bin
 from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.choice import EngineChoice
-from kvconform.engines.vllm.launch import lone_server
+from kvconform.engines.vllm.launch import standalone_server
 from kvconform.flags.parsing import parse_flags
 from kvconform.models.profiles import load_profile
 from kvconform.models.templates import template_file
@@ -43,10 +43,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::kvconform.InputWarning")
 def server(qwen):
     stores = (("VLLM_ENABLE_RESPONSES_API_STORE", "1"),)
     flags, profile = parse_flags(FLAGS, None), load_profile("qwen3chat")
-    deployment = Deployment(profile, 16, BLOCKS, LENGTH, flags=flags, env=stores, chats=True)
+    deployment = Deployment(profile, 16, BLOCKS, LENGTH, flags=flags, env=stores, uses_chat=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(runtime._QUIET_AND_LOCAL, "VLLM_LOGGING_LEVEL", "DEBUG")
-        with lone_server(EngineChoice(VLLM), deployment, qwen) as started:
+        with standalone_server(EngineChoice(VLLM), deployment, qwen) as started:
             yield started
 
 
@@ -85,7 +85,7 @@ def gateway(server, tmp_path_factory):
 
 def encoded(qwen, path):
     source = TraceSource([path], ReadOptions(), RequestEncoder(lambda: qwen))
-    return list(source.prompter.encoded(source.reader().entries()))
+    return list(source.encoder.encode(source.reader().entries()))
 
 
 def send(server, url, api, body, reply):

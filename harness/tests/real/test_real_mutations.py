@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvconform.records.compare import compare
-from kvconform.records.cost import shift_text
+from kvconform.records.cost import metric_change_text
 from kvconform.records.policy import Policy
 from kvconform.records.storage import load_record
 from kvconform.support.yaml_files import read_yaml, yaml_text
@@ -80,7 +80,7 @@ def gate(request, cli, tmp_path, monkeypatch, capsys):
         records = (load_record(Path(f"kvconform-results/{side}.json")) for side in ("old", "new"))
         (cost,) = compare(*records, [], Policy()).costs.values()
         rates = f"{cost.old.rate:.1%} -> {cost.new.rate:.1%}"
-        shifts = f"prefill {shift_text(cost.prefill)} | TTFT {shift_text(cost.load.first_token)}"
+        shifts = f"prefill {metric_change_text(cost.prefill)} | TTFT {metric_change_text(cost.load.ttft)}"
         rows.append(f"| {traffic} | {mutation} | {rates} | {shifts} | {result.out.partition(':')[0]} |")
         return result.status, cost.percent
 

@@ -11,11 +11,11 @@ import pytest
 
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import MEMORY_FLAG
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.engines.choice import EngineChoice
 from kvconform.engines.vllm import weight_counting
 from kvconform.engines.vllm.launch import Launcher
-from kvconform.flags.parsing import last_of
+from kvconform.flags.parsing import last_flag
 from kvconform.models.describe import describe_model
 from kvconform.models.hardware import HARDWARE
 from kvconform.models.profiles import built_in_profiles, load_profile
@@ -38,7 +38,7 @@ def launcher(request, tmp_path_factory):
 
 
 def test_the_recorded_weights_are_what_vllm_counts(launcher):
-    counted = [weight_counting.counted_weights(profile_of(name), None, launcher) for name in CONFIGS]
+    counted = [weight_counting.count_weights(profile_of(name), None, launcher) for name in CONFIGS]
     lines = msgspec.json.Encoder().encode_lines(counted).decode()
     assert lines == WEIGHTS_FILE.read_text(), lines
 
@@ -46,12 +46,12 @@ def test_the_recorded_weights_are_what_vllm_counts(launcher):
 def test_the_shipped_profiles_have_the_weights_that_vllm_counts(launcher):
     for name in [*built_in_profiles(), *map(str, FIXTURES.glob("regressions/*.profile.yaml"))]:
         profile = load_profile(name)
-        assert weight_counting.counted_weights(profile, None, launcher) == profile.weights, name
+        assert weight_counting.count_weights(profile, None, launcher) == profile.weights, name
 
 
 def test_the_headers_on_the_hub_give_what_vllm_counts(launcher):
     profile = describe_model("HuggingFaceTB/SmolLM2-135M-Instruct", None, False)
-    assert profile.weights == weight_counting.counted_weights(profile, None, launcher)
+    assert profile.weights == weight_counting.count_weights(profile, None, launcher)
     assert profile.weights.total.parameters == 134_515_008
 
 
@@ -78,11 +78,13 @@ DEPLOYMENTS = [
 def test_the_rules_that_init_goes_by_are_the_releases_own(launcher, tmp_path):
     for engine, load in DEPLOYMENTS:
         _, case = load_cases([write_load(tmp_path, load, engine=engine | {"cache": "guess"})])
-        by_the_rules = as_served(case.deployment, ExtraFlags(), launcher.runtime.vllm)
+        by_the_rules = resolve_deployment(case.deployment, ExtraFlags(), launcher.runtime.vllm)
         with ExitStack() as stack:
-            job = launcher.job(by_the_rules, None, stack, is_clocked=True)
+            job = launcher.prepare_launch(by_the_rules, None, stack, is_simulated=True)
         assert [hook.problem for hook in job.hooks] == [None], engine
-        assert last_of(job.deployment.flags, MEMORY_FLAG) == last_of(by_the_rules.flags, MEMORY_FLAG), engine
+        assert last_flag(job.deployment.flags, MEMORY_FLAG) == last_flag(by_the_rules.flags, MEMORY_FLAG), (
+            engine
+        )
 
 
 @pytest.fixture
@@ -123,7 +125,7 @@ def test_a_profile_without_weights_gets_them_from_the_release(engine, tmp_path, 
     (model := tmp_path / "stored.profile.yaml").write_text(yaml_text(stored))
     keys = {"cache": "guess", "max_model_len": 4096}
     _, case = load_cases([write_load(tmp_path, {"users": 2}, model=str(model), engine=keys)])
-    evidence = engine.clocked(engine.suite.prepared(case, tmp_path))
+    evidence = engine.simulate(engine.suite.prepared(case, tmp_path))
     assert evidence.target.started_as.weights == profile.weights
     assert evidence.runs[0].fault is None
 
@@ -138,7 +140,7 @@ def test_each_gpu_gets_the_defaults_that_the_docs_list(engine, tmp_path):
     described = msgspec.to_builtins(HARDWARE["l4"]) | {"name": "A large L4", "memory_gib": 200}
     for gpu, defaults in [*listed.items(), (described, (16_384, 64))]:
         (case,) = load_cases([write_load(tmp_path, {}, model="smollm2", engine={"hardware": gpu})])
-        with engine.servers.clocked(case) as target:
+        with engine.servers.start_simulator(case) as target:
             assert (target.layout.prefill_chunk, target.layout.block_size) == defaults, gpu
 
 

@@ -9,7 +9,7 @@ from serve_flags import flags_of
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.choice import EngineChoice
-from kvconform.engines.vllm.launch import lone_server
+from kvconform.engines.vllm.launch import standalone_server
 from kvconform.models.profiles import load_profile
 from kvconform.support.directories import FIXTURES
 from kvconform.support.documents import read_json
@@ -64,10 +64,10 @@ def test_a_small_cache_at_tp_4_is_that_small_under_load(simulate):
 @pytest.mark.parametrize("model", ["qwen30", "gptoss", "qwen3next"])
 def test_a_servers_metrics_give_its_cache_back_to_the_block(cli, tmp_path, model):
     deployment = Deployment(load_profile(model), num_blocks=777, max_model_len=8192)
-    with lone_server(EngineChoice(VLLM), deployment, None) as server:
+    with standalone_server(EngineChoice(VLLM), deployment, None) as server:
         assert cli("init", "--vllm-url", server.client.url, "--model", model).status == 0
     (case,) = load_cases([tmp_path / "cases/own-load.yaml"])
-    with lone_server(EngineChoice(VLLM), case.deployment, None) as again:
+    with standalone_server(EngineChoice(VLLM), case.deployment, None) as again:
         assert (again.layout.num_blocks, again.layout.capacity_tokens) == (777, server.layout.capacity_tokens)
 
 

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from kvconform.cases.fault_injection import hostile_cases
+from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
 from kvconform.errors import ReleaseFailure
 from kvconform.load import Load
@@ -67,7 +67,7 @@ def write_agents(folder):
 
 
 def hit_percent(engine, path):
-    evidence = engine.clocked(engine.prepared(path))
+    evidence = engine.simulate(engine.prepared(path))
     (run,) = case_record(evidence).load.runs
     assert failures(evidence) == {}
     print(f"\n{100 * run.hit_tokens / run.prompt_tokens:.1f}%")
@@ -128,7 +128,7 @@ def test_lmcache_helps_once_it_is_larger_than_the_cache(engine, tmp_path, gib, e
 )
 def test_one_user_hits_in_a_tier_what_a_server_does(engine, tmp_path, family, tier):
     source = {"generator": "churn", "requests": 60, "documents": 16, "blocks": 16, "block_size": 256}
-    (small,) = hostile_cases(load_cases([write_family(tmp_path, family, tier, {})]))
+    (small,) = fault_injection_cases(load_cases([write_family(tmp_path, family, tier, {})]))
     path = write_family(tmp_path, family, tier, {}, source=source)
     prepared = engine.prepared(path, load=None, deployment=small.deployment)
     served, (run,) = engine.served(prepared), engine.alone(prepared).observations
@@ -176,14 +176,14 @@ def test_which_connectors_count_the_last_token_of_a_prompt_that_they_supply(
         **({} if tier == "nixl" else {tier: {"gib": 8}}),
     }
     load = {"prefill_replicas": 1} if tier == "nixl" else {}
-    evidence = engine.clocked(engine.prepared(write_load(tmp_path, load, **keys)))
+    evidence = engine.simulate(engine.prepared(write_load(tmp_path, load, **keys)))
     last = evidence.observations[0].requests[-1]
     assert (last.external_hit > 0, last.reported_hit - last.hit, failures(evidence)) == (True, counts_it, {})
 
 
 def hostile(engine, folder, family, tier, *flags, seeds=1):
-    (case,) = hostile_cases(load_cases([write_family(folder, family, tier, {})]))
-    return engine.clocked(engine.suite.prepared(case, engine.folder), *flags, seeds=seeds)
+    (case,) = fault_injection_cases(load_cases([write_family(folder, family, tier, {})]))
+    return engine.simulate(engine.suite.prepared(case, engine.folder), *flags, seeds=seeds)
 
 
 @pytest.mark.parametrize("tier", ["offload", "simple_offload", "nixl"])
@@ -227,9 +227,11 @@ def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
 @pytest.mark.parametrize("engine", [NEWEST_PAIR], indirect=True)
 def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, args, kinds, is_true):
     """docs/concepts/regressions.md has the cause of the two that come back wrong."""
-    (small,) = hostile_cases(load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})]))
+    (small,) = fault_injection_cases(
+        load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})])
+    )
     case = replace(small, id=tmp_path.name, load=Load(hostile=tuple(kinds)))
-    evidence = engine.clocked(engine.suite.prepared(case, engine.folder), seeds=3)
+    evidence = engine.simulate(engine.suite.prepared(case, engine.folder), seeds=3)
     assert any(row.external_hit for row in evidence.observations[0].requests)
     assert list(failures(evidence)) == ([] if is_true else ["test_kv_stays_true_under_load"])
 
@@ -249,7 +251,7 @@ def test_a_tier_beside_split_pools_runs_as_written(engine, tmp_path):
         "max_model_len": 3000,
         "args": ["--kv-transfer-config", both],
     }
-    evidence = engine.clocked(
+    evidence = engine.simulate(
         engine.prepared(
             write_load(
                 tmp_path,
@@ -281,7 +283,7 @@ def test_deepseeks_sparse_attention_is_built_and_hits(engine, tmp_path, version)
         (model := tmp_path / "deepseek32.profile.yaml").write_text(yaml_text(profile))
     source = {"generator": "agent", "sessions": 2, "turns": 3}
     sizes = {"max_model_len": 8192, "args": "--enable-prefix-caching --kv-cache-dtype=fp8"}
-    evidence = engine.clocked(
+    evidence = engine.simulate(
         engine.prepared(write_load(tmp_path, {"users": 1}, model=str(model), source=source, engine=sizes))
     )
     assert all(row.hit >= 3584 for row in evidence.observations[0].requests[2:])
@@ -293,7 +295,7 @@ def test_an_lmcache_that_fails_to_start_is_a_failure(engine, tmp_path):
         tmp_path, "plain", "lmcache_in_process", {}, env={"LMCACHE_CACHE_POLICY": "none such"}
     )
     with pytest.raises(ReleaseFailure, match="would recompute everything"):
-        engine.clocked(engine.prepared(case))
+        engine.simulate(engine.prepared(case))
 
 
 def test_an_lmcache_that_no_longer_imports_blocks(cli, tmp_path, monkeypatch):

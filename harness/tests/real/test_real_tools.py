@@ -14,7 +14,7 @@ from kvconform import estimate
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.choice import EngineChoice
 from kvconform.engines.logs import read_log
-from kvconform.engines.vllm.launch import lone_server
+from kvconform.engines.vllm.launch import standalone_server
 from kvconform.models.profiles import load_profile
 from kvconform.traces.generators import chat
 from kvconform.traces.writer import write_mooncake
@@ -26,7 +26,7 @@ REQUIREMENTS = {"vllm": f"vllm[bench]=={VLLM}", "aiperf": "aiperf==0.13.0", "gui
 @pytest.fixture(scope="module")
 def server(qwen):
     deployment = Deployment(load_profile("qwen30"), block_size=16)
-    with lone_server(EngineChoice(VLLM), deployment, qwen) as started:
+    with standalone_server(EngineChoice(VLLM), deployment, qwen) as started:
         yield started
 
 

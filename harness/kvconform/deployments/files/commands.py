@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from kvconform.deployments.files.env_files import docker_env_file, missing_env_file_message
 from kvconform.deployments.files.processes import DeclaredProcess
-from kvconform.deployments.files.shell import commands_in
+from kvconform.deployments.files.shell import find_commands
 from kvconform.deployments.files.unknowns import (
     COMPUTED,
     ExternalVariables,
@@ -197,10 +197,10 @@ def _shell_commands(
     script, *arguments = words[option_count:]
     letters = "".join(word[1:] for word in words[:option_count] if not word.startswith("--"))
     if "c" in letters:
-        return commands_in(script, shell, external, arguments[1:], letters)
+        return find_commands(script, shell, external, arguments[1:], letters)
     if (text := shell.visible_files.text_of(script)) is None or first_unknown(text) == COMPUTED:
         return [replace(shell, words=("script", script))]
-    return commands_in(text, shell, external, arguments, letters)
+    return find_commands(text, shell, external, arguments, letters)
 
 
 def _container_command(

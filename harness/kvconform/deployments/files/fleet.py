@@ -10,22 +10,22 @@ from pathlib import Path
 from kvconform.deployments.files.placement import find_hardware
 from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.replicas import (
-    as_one_replica,
     count_replicas,
     missing_scripts,
+    reduce_to_one_replica,
     select_servers,
     server_names,
 )
 from kvconform.deployments.files.routers import find_router
 from kvconform.deployments.files.server import engine_variables, known_flags, written_flags
-from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, lmcache_server_in
+from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, parse_lmcache_server
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import Variables
 from kvconform.support import limits
 from kvconform.weightless.protocol import Routing
 
-REPLICAS = "the number of replicas"
+REPLICAS_SETTING = "the number of replicas"
 """The name of the replica count as a setting. If it is overridden, the file need not give the count."""
 DISAGGREGATION = "prefill/decode disaggregation"
 _KV_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
@@ -89,7 +89,7 @@ def describe_deployment(
         hardware=hardware,
         unknown_gpu=unknown_gpu,
         lmcache=next((settings for _, settings in lmcache_servers), NO_SERVER),
-        has_lmcache_for_each=_replica_count([process for process, _ in lmcache_servers], [REPLICAS])
+        has_lmcache_for_each=_replica_count([process for process, _ in lmcache_servers], [REPLICAS_SETTING])
         == replicas,
         uncovered=tuple(dict.fromkeys(uncovered)),
         assumed=tuple(dict.fromkeys(assumed)),
@@ -106,7 +106,7 @@ def _common_deployment(
     """
     groups: dict[tuple[DescribedDeployment, str], list[DeclaredProcess]] = defaultdict(list)
     for process in servers:
-        server, written = as_one_replica(process, written_flags(process, overridden))
+        server, written = reduce_to_one_replica(process, written_flags(process, overridden))
         flags = known_flags(server, written, overridden)
         found = DescribedDeployment(kind, flags, engine_variables(server, flags, overridden), server.image)
         groups[found, server.namespace].append(replace(server, role=_role(server, flags)))
@@ -133,7 +133,7 @@ def _role(server: DeclaredProcess, flags: Sequence[Flag]) -> str | None:
 
 def _replica_count(servers: Sequence[DeclaredProcess], overridden: Collection[str]) -> int:
     """Return the number of replicas. If that is overridden, a count that cannot be read is taken as 1."""
-    if REPLICAS in overridden:
+    if REPLICAS_SETTING in overridden:
         with suppress(InputError):
             return _replica_count(servers, ())
         return 1
@@ -153,7 +153,7 @@ def _lmcache_servers(
         process for process in programs if "lmcache" in f"{process.name} {process.image} {process.words[:1]}"
     ]
     parsed = [
-        lmcache_server_in([part for word in process.words for part in word.split("=", 1)])
+        parse_lmcache_server([part for word in process.words for part in word.split("=", 1)])
         for process in named
     ]
     found = [

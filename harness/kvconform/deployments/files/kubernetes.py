@@ -24,7 +24,7 @@ from kvconform.deployments.files.workloads import (
     name_of,
     routing_to,
 )
-from kvconform.flags.variables import is_engines
+from kvconform.flags.variables import is_engine_variable
 from kvconform.support.documents import Document
 
 ConfigMaps = Mapping[str, Mapping[str, str]]
@@ -126,7 +126,7 @@ def environment_of(
                 uncovered.append(f"the variables of the ConfigMap {name}, which is not in the file")
             else:
                 assumed.append(_SECRET_ASSUMPTION)
-            env |= {key: value for key, value in external.given.items() if is_engines(key)}
+            env |= {key: value for key, value in external.given.items() if is_engine_variable(key)}
     for entry in mappings_at(container, "env"):
         name = text(entry.get("name"))
         reference = mapping_at(entry, "valueFrom", "configMapKeyRef")

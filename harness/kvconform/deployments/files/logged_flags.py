@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from kvconform.flags.parsing import Flag, flags_in_config
+from kvconform.flags.parsing import Flag, parse_serve_config
 from kvconform.flags.variables import Variables, as_variables, lmcache_variables
 
 _LONGEST_LINE = 2**16
@@ -50,7 +50,9 @@ def flags_in_arguments(logged_text: str, path: Path) -> LoggedFlags | None:
             values["model" if name == "model_tag" else name] = _evaluate(node)
         except (ValueError, TypeError):
             unread.append(name)
-    flags = flags_in_config({name: value for name, value in values.items() if name not in _NOT_NEEDED}, path)
+    flags = parse_serve_config(
+        {name: value for name, value in values.items() if name not in _NOT_NEEDED}, path
+    )
     return flags, tuple(f"--{name.replace('_', '-')}" for name in unread if name not in _NOT_NEEDED)
 
 
@@ -64,7 +66,7 @@ def flags_in_engine_config(logged_text: str, path: Path) -> LoggedFlags:
     unread = ("--speculative-config",) if values.pop("speculative_config", None) else ()
     length = values.pop("max_seq_len", None)
     caching = values.pop("enable_prefix_caching", None)
-    flags = flags_in_config(values | {"max_model_len": length}, path)
+    flags = parse_serve_config(values | {"max_model_len": length}, path)
     if caching == "False":
         flags += (Flag("--no-enable-prefix-caching"),)
     return flags, unread

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.support.files import whole_text
+from kvconform.support.files import read_whole_text
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class VisibleFiles:
                 f"the deployment file names {path.name}, which lies outside its repository and so is not "
                 "read. Put a copy beside the deployment file."
             )
-        return whole_text(path, limits.YAML_CHARACTERS)
+        return read_whole_text(path, limits.YAML_CHARACTERS)
 
     def variables_outside(self, name: str) -> dict[str, bool] | None:
         """Return the variables that a file outside the project assigns, each with whether it is exported.
@@ -67,7 +67,7 @@ class VisibleFiles:
         path = None if os.path.normpath(name) in self.texts else self.path_of(name)
         if not (path and self._is_outside(path)):
             return None
-        text = whole_text(path, limits.YAML_CHARACTERS)
+        text = read_whole_text(path, limits.YAML_CHARACTERS)
         exported = " ".join(re.findall(r"\bexport\b(.*)", text))
         exported_names = set(re.findall(r"\w+", exported))
         return {

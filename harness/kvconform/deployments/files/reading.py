@@ -11,8 +11,8 @@ from kvconform.deployments.files.commands import SERVE, resolve_programs
 from kvconform.deployments.files.fallback_advice import fallback_advice
 from kvconform.deployments.files.fleet import DescribedDeployment, describe_deployment
 from kvconform.deployments.files.processes import DeclaredProcess, VisibleFiles
-from kvconform.deployments.files.replicas import as_one_replica
-from kvconform.deployments.files.shell import commands_in
+from kvconform.deployments.files.replicas import reduce_to_one_replica
+from kvconform.deployments.files.shell import find_commands
 from kvconform.deployments.files.startup_log import is_startup_log
 from kvconform.deployments.files.unknowns import (
     RENDER_ADVICE,
@@ -24,13 +24,13 @@ from kvconform.deployments.files.unknowns import (
 )
 from kvconform.errors import InputError
 from kvconform.flags import vocabulary
-from kvconform.flags.parsing import flags_in_config
+from kvconform.flags.parsing import parse_serve_config
 from kvconform.support import limits
 from kvconform.support.documents import Document
-from kvconform.support.files import whole_text
+from kvconform.support.files import read_whole_text
 from kvconform.support.yaml_files import yaml_documents
 
-KINDS = (
+SUPPORTED_FILES = (
     "a serve config, a shell script, a compose file, Kubernetes manifests, the Helm values of "
     "production-stack, or what `kubectl get pods -o yaml` or `docker inspect` prints"
 )
@@ -60,7 +60,7 @@ def read_deployment(deployment_file: DeploymentFile) -> DescribedDeployment:
     Raises InputError if the file cannot be read exactly. The message ends with other ways to read the
     deployment.
     """
-    text = whole_text(deployment_file.path, limits.YAML_CHARACTERS)
+    text = read_whole_text(deployment_file.path, limits.YAML_CHARACTERS)
     external = ExternalVariables(deployment_file.given)
     try:
         return _read(deployment_file, external)
@@ -94,7 +94,7 @@ def _further_unknowns(error: InputError, deployment_file: DeploymentFile, budget
     return [name for name in dict.fromkeys(names) if name][1:]
 
 
-def defaults_taken(deployment_file: DeploymentFile) -> list[str]:
+def variables_assumed_unset(deployment_file: DeploymentFile) -> list[str]:
     """Return the variables that were assumed to be unset, and whose value would change the deployment."""
     external = ExternalVariables(deployment_file.given)
     found = _read(deployment_file, external)
@@ -106,7 +106,7 @@ def defaults_taken(deployment_file: DeploymentFile) -> list[str]:
     ]
 
 
-def values_needed(deployment_file: DeploymentFile) -> dict[str, str]:
+def needed_values(deployment_file: DeploymentFile) -> dict[str, str]:
     """Return only those --set values that change the deployment.
 
     The others may be secrets, and must not be stored.
@@ -133,13 +133,13 @@ def _reads_the_same(
 def _read(deployment_file: DeploymentFile, external: ExternalVariables) -> DescribedDeployment:
     """Detect a deployment file's kind, and read the file once with these external variables."""
     path = deployment_file.path
-    text = whole_text(path, limits.YAML_CHARACTERS)
+    text = read_whole_text(path, limits.YAML_CHARACTERS)
     visible_files = VisibleFiles(path.parent, read=[path])
     is_yaml = path.suffix.lower() in _YAML_SUFFIXES or _BEGINS_AS_YAML.match(text)
     documents = _parse_documents(text, path) if is_yaml else []
     if len(documents) == 1 and _is_serve_config(documents[0]):
-        server, flags = as_one_replica(
-            DeclaredProcess("", SERVE, {}, visible_files), flags_in_config(documents[0], path)
+        server, flags = reduce_to_one_replica(
+            DeclaredProcess("", SERVE, {}, visible_files), parse_serve_config(documents[0], path)
         )
         return DescribedDeployment("a serve config", flags, uncovered=server.uncovered, files=(path,))
     try:
@@ -151,7 +151,7 @@ def _read(deployment_file: DeploymentFile, external: ExternalVariables) -> Descr
             kind, processes = _find_processes(documents, path.name, visible_files, external)
         else:
             kind = "a shell script"
-            processes = commands_in(text, DeclaredProcess("", (), {}, visible_files), external)
+            processes = find_commands(text, DeclaredProcess("", (), {}, visible_files), external)
         programs = [program for process in processes for program in resolve_programs(process, external)]
         return describe_deployment(kind, programs, deployment_file.service, deployment_file.overridden)
     except RecursionError:
@@ -179,7 +179,8 @@ def _parse_documents(text: str, path: Path) -> list[Document]:
         documents = listed if is_container_list else documents
     if not all(isinstance(document, dict) for document in documents):
         raise InputError(
-            f"{path}: expected {KINDS}. A serve config maps flags to values, as in 'block-size: 32'."
+            f"{path}: expected {SUPPORTED_FILES}. "
+            "A serve config maps flags to values, as in 'block-size: 32'."
         )
     return documents
 
@@ -214,7 +215,9 @@ def _find_processes(
         return "a compose file", list(compose.compose_processes(documents[0], name, visible_files, external))
     if helm.is_helm_values(documents[0]):
         return "Helm values", list(helm.helm_processes(documents[0], visible_files, external))
-    raise InputError(f"expected {KINDS}. For any other Helm chart, give what `helm template` prints.")
+    raise InputError(
+        f"expected {SUPPORTED_FILES}. For any other Helm chart, give what `helm template` prints."
+    )
 
 
 def _mark_templates(value: Any) -> Any:

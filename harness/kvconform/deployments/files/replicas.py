@@ -10,7 +10,7 @@ from kvconform.deployments.files.commands import SERVE
 from kvconform.deployments.files.processes import DeclaredProcess
 from kvconform.deployments.files.unknowns import COMPUTED, first_unknown, require_known, unknown
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag, last_of, text_of
+from kvconform.flags.parsing import Flag, flag_text, last_flag
 from kvconform.flags.variables import as_variables
 
 _NAMES_SHOWN = 12
@@ -140,7 +140,7 @@ def _parse_count(count: str) -> int:
     return int(count)
 
 
-def as_one_replica(
+def reduce_to_one_replica(
     server: DeclaredProcess, flags: tuple[Flag, ...]
 ) -> tuple[DeclaredProcess, tuple[Flag, ...]]:
     """Return a server and its flags with only the data-parallel ranks that are behind its own address.
@@ -149,7 +149,7 @@ def as_one_replica(
     """
 
     def has(*names: str) -> bool:
-        return any(flag and flag.is_on for flag in (last_of(flags, name) for name in names))
+        return any(flag and flag.is_on for flag in (last_flag(flags, name) for name in names))
 
     others = tuple(flag for flag in flags if flag.setting != _RANKS)
     external_server = replace(server, uncovered=(*server.uncovered, _EXTERNAL_DATA_PARALLELISM))
@@ -158,7 +158,7 @@ def as_one_replica(
     if has(*_ONE_RANK_EACH):
         return external_server, others
     if has(*_SOME_RANKS_EACH) and has(_LOCAL_RANKS):
-        return external_server, (*others, Flag(_RANKS, (text_of(flags, _LOCAL_RANKS, "1"),)))
-    if first_unknown(text_of(flags, "--node-rank", "")):  # Some copies are extra nodes, and not replicas.
+        return external_server, (*others, Flag(_RANKS, (flag_text(flags, _LOCAL_RANKS, "1"),)))
+    if first_unknown(flag_text(flags, "--node-rank", "")):  # Some copies are extra nodes, and not replicas.
         return replace(server, replicas=unknown(COMPUTED)), flags
     return server, flags

@@ -14,18 +14,18 @@ from kvconform.flags.parsing import (
     MODEL_FLAG,
     TEMPLATE_FLAG,
     Flag,
-    flags_in_config,
-    last_of,
-    merged,
+    last_flag,
+    merge_flags,
+    parse_serve_config,
     split_flags,
 )
 from kvconform.flags.reserved import is_ignored
 from kvconform.flags.variables import (
     Variables,
     as_variables,
-    is_engines,
+    as_zero_or_one,
+    is_engine_variable,
     lmcache_variables,
-    off_or_on,
     why_left_out,
 )
 from kvconform.support.directories import cache_dir
@@ -46,7 +46,7 @@ def written_flags(server: DeclaredProcess, overridden: Collection[str]) -> tuple
         if is_ignored(flag.setting) or flag.setting in overridden:
             for value in flag.values[1:]:
                 require_known(value, flag.name)
-    return merged(*configs, [flag for flag in direct if flag.name != "--config"])
+    return merge_flags(*configs, [flag for flag in direct if flag.name != "--config"])
 
 
 def known_flags(
@@ -57,7 +57,7 @@ def known_flags(
     Raises UnknownValue if the file does not give a value that matters.
     """
     flags = tuple(_require_known_values(written, overridden))
-    template = last_of(flags, TEMPLATE_FLAG)
+    template = last_flag(flags, TEMPLATE_FLAG)
     return tuple(_resolve_chat_template(server, flag) if flag == template else flag for flag in flags)
 
 
@@ -81,7 +81,7 @@ def _require_known_values(flags: Collection[Flag], overridden: Collection[str]) 
             yield flag  # Request logs refer to the model by these names.
         elif is_ignored(flag.setting):
             hashed = short_hash(" ".join(flag.words))
-            yield replace(flag, values=("",) if flag.values else (), hash_of_blanked=hashed)
+            yield replace(flag, values=("",) if flag.values else (), original_hash=hashed)
         elif not (flag.setting in overridden and first_unknown("".join(flag.values))):
             yield replace(flag, values=tuple(require_known(value, flag.name) for value in flag.values))
 
@@ -94,7 +94,7 @@ def _read_config_flags(server: DeclaredProcess, name: str) -> tuple[Flag, ...]:
             "Put a copy beside the deployment file."
         )
     path = server.visible_files.path_of(name) or server.visible_files.folder / Path(name).name
-    return flags_in_config(_parse_written_yaml(text, path.name), path)
+    return parse_serve_config(_parse_written_yaml(text, path.name), path)
 
 
 def _parse_written_yaml(text: str, label: str) -> object:
@@ -145,10 +145,10 @@ def engine_variables(
     """
     variables = {}
     for name, value in (_lmcache_settings(server, flags) | dict(server.env)).items():
-        if not is_engines(name) or name in (*overridden, _LMCACHE_FILE):
+        if not is_engine_variable(name) or name in (*overridden, _LMCACHE_FILE):
             continue
         if why_left_out(name):
-            variables[name] = off_or_on(value)
+            variables[name] = as_zero_or_one(value)
         else:
             variables[name] = require_known(value, name, f"Give it with --set {name}=VALUE.")
     return as_variables(variables)

@@ -49,7 +49,7 @@ _ACTIVATION_HOOK = re.compile(r"\b(conda|mamba|micromamba|pyenv|pixi|direnv)\b")
 _MAX_EXACT_ITERATIONS = 100
 
 
-def commands_in(
+def find_commands(
     script: str,
     shell: DeclaredProcess,
     external: ExternalVariables,

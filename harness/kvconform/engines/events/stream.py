@@ -6,7 +6,7 @@ from typing import Any
 
 import zmq
 
-from kvconform.engines.events.wire import EventBatch, batch_in
+from kvconform.engines.events.wire import EventBatch, decode_batch
 from kvconform.errors import EngineError
 from kvconform.processes.process import LOOPBACK
 from kvconform.support.documents import compact_json
@@ -26,16 +26,16 @@ class EventStream:
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": _address(self._port)}
         return ["--kv-events-config", compact_json(config)]
 
-    def received(self, wait_s: float) -> list[EventBatch]:
+    def receive(self, wait_s: float) -> list[EventBatch]:
         """Return all batches that arrived since the last call, waiting up to `wait_s` for the first."""
         messages: list[list[bytes]] = []
         while self._socket.poll(0 if messages else round(1000 * wait_s)):
             messages.append(self._socket.recv_multipart())
-        return list(map(batch_in, messages))
+        return list(map(decode_batch, messages))
 
 
 @contextmanager
-def listening(ranks: int) -> Iterator[EventStream]:
+def listen_for_events(ranks: int) -> Iterator[EventStream]:
     """Open an `EventStream` for a server with `ranks` data-parallel ranks."""
     with zmq.Context() as context:
         for _ in range(_BIND_ATTEMPTS):

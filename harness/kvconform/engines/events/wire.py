@@ -63,7 +63,7 @@ class EventBatch:
     """The events about vLLM's GPU cache."""
     wire_format: str | None
     """A description of the encoding, or None if the batch has no stored GPU block to show it."""
-    stored_in_a_tier: int = 0
+    blocks_stored_in_tiers: int = 0
     """The number of blocks that the batch announces as stored in any medium other than the GPU."""
 
 
@@ -71,7 +71,7 @@ class UnknownWireFormat(HarnessFailure):
     """vLLM sent KV events in a format that kvconform cannot decode."""
 
 
-def batch_in(frames: list[bytes]) -> EventBatch:
+def decode_batch(frames: list[bytes]) -> EventBatch:
     """Decode the frames of one ZeroMQ message, dropping events of unknown types."""
     try:
         _topic, number, payload = frames

@@ -29,4 +29,4 @@ def loaded_adapter(client: HttpClient, name: str, folder: Path) -> Iterator[None
 
 def _post(client: HttpClient, path: str, body: Document) -> None:
     if (response := client.call(path, body)).status != 200:
-        raise client.refusal(path, response)
+        raise client.status_error(path, response)

@@ -6,7 +6,7 @@ from kvconform.clients.http import HttpClient
 from kvconform.connectors.base import Connector
 from kvconform.engines.replies import Reply
 from kvconform.errors import InputError, Unsupported
-from kvconform.layout import Layout, full_attention
+from kvconform.layout import Layout, full_attention_groups
 from kvconform.models.profiles import Profile
 from kvconform.support import limits
 from kvconform.support.documents import Amount, Document
@@ -102,7 +102,7 @@ def parse_completion(
     client: HttpClient, answer: Document, connector: Connector | None, path: str = COMPLETIONS
 ) -> Reply:
     """Parse a response of /v1/completions or /v1/chat/completions."""
-    completion = client.shaped(path, answer, _Completion)
+    completion = client.convert(path, answer, _Completion)
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     hits_by_source = connector.hits_in(answer) if connector else None
@@ -113,7 +113,7 @@ def parse_completion(
 
 def parse_message(client: HttpClient, answer: Document, connector: Connector | None) -> Reply:
     """Parse a response of /v1/messages, whose input_tokens exclude cache reads and cache writes."""
-    usage = client.shaped(PATHS["messages"], answer, _Message).usage
+    usage = client.convert(PATHS["messages"], answer, _Message).usage
     read, written = usage.cache_read_input_tokens, usage.cache_creation_input_tokens
     hits_by_source = connector.hits_in(answer) if connector else None
     return Reply(usage.input_tokens + (read or 0) + (written or 0), usage.output_tokens, read, hits_by_source)
@@ -121,7 +121,7 @@ def parse_message(client: HttpClient, answer: Document, connector: Connector | N
 
 def parse_response(client: HttpClient, answer: Document, connector: Connector | None) -> Reply:
     """Parse a response of /v1/responses."""
-    usage = client.shaped(PATHS["responses"], answer, _Response).usage
+    usage = client.convert(PATHS["responses"], answer, _Response).usage
     hits_by_source = connector.hits_in(answer) if connector else None
     return Reply(
         usage.input_tokens, usage.output_tokens, usage.input_tokens_details.cached_tokens, hits_by_source
@@ -153,7 +153,7 @@ def cache_labels(client: HttpClient) -> list[dict[str, str]]:
     return [config.labels for config in client.metrics().named("vllm:cache_config_info")]
 
 
-def stated_layout(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
+def layout_from_metrics(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
     """Return the layout as far as the labels of vllm:cache_config_info give it.
 
     They name no KV cache groups, and their block size may differ from the unit in which hits come.
@@ -177,7 +177,7 @@ def stated_layout(ranks: list[dict[str, str]], model: ModelCard) -> Layout:
             "--disable-log-stats."
         )
     return Layout(
-        groups=full_attention(block_size),
+        groups=full_attention_groups(block_size),
         block_size=block_size,
         num_blocks=num_blocks,
         prefix_caching=caching,

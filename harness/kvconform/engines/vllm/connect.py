@@ -6,17 +6,17 @@ from pathlib import Path
 import msgspec
 
 from kvconform.clients.http import HttpClient
-from kvconform.connectors.base import KINDS, RemoteServer, with_tier
+from kvconform.connectors.base import CONNECTOR_KINDS, RemoteServer, with_connector_tier
 from kvconform.engines.bodies import new_salt, probe_body
 from kvconform.engines.choice import EngineChoice
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
 from kvconform.engines.vllm import api
 from kvconform.errors import InputError
-from kvconform.flags.masking import masked_settings
+from kvconform.flags.masking import mask_settings
 from kvconform.layout import Layout
 from kvconform.models.profiles import Profile
-from kvconform.models.shape import unusual_layers
+from kvconform.models.shape import non_full_attention_kind
 from kvconform.support.secrets import api_key
 
 _LARGEST_HIT_SIZE = 2**12
@@ -29,7 +29,7 @@ def connect(
     model_name: str | None = None,
     log: Path | None = None,
     may_reset: bool = False,
-    known: Layout | None = None,
+    known_layout: Layout | None = None,
 ) -> Target:
     """Return a `Target` for a running server, with the layout that its metrics and a probe show.
 
@@ -38,20 +38,20 @@ def connect(
     assert choice.url
     client = HttpClient(choice.url, timeout_s, api_key())
     remote = RemoteServer(client, choice.lmcache, choice.lmcache_url)
-    connector = next(filter(None, (kind.find(remote) for kind in KINDS.values())), None)
+    connector = next(filter(None, (kind.find(remote) for kind in CONNECTOR_KINDS.values())), None)
     model = api.served_model(client, profile, model_name)
     labels = api.cache_labels(client)
-    stated_layout = with_tier(api.stated_layout(labels, model), connector)
+    stated_layout = with_connector_tier(api.layout_from_metrics(labels, model), connector)
     server = Target(
         version=choice.vllm,
         client=client,
         model=model.id,
-        layout=_complete_layout(stated_layout, known, profile, client),
+        layout=_complete_layout(stated_layout, known_layout, profile, client),
         weightless=choice.weightless,
         granted=frozenset([Capability.RESET] if may_reset else []),
-        tier=connector,
+        connector=connector,
         log=log,
-        settings=masked_settings({f"cache.{name}": value for name, value in labels[0].items()}),
+        settings=mask_settings({f"cache.{name}": value for name, value in labels[0].items()}),
     )
     stated_size = server.layout.block_size
     hit_size = _observe_hit_size(server) if server.layout.prefix_caching else stated_size
@@ -80,7 +80,7 @@ def _complete_layout(stated: Layout, known: Layout | None, profile: Profile, cli
             for name in ("num_blocks", "prefix_caching", "max_model_len", "tiers", "ranks")
         }
         layout = msgspec.structs.replace(known, capacity_tokens=None, **server_fields)
-    elif kind := unusual_layers(profile.config):
+    elif kind := non_full_attention_kind(profile.config):
         unknowns.append(
             f"{profile.name} has {kind}, and a running server does not report its KV cache groups. "
             "Save the output of `kvconform layout --json`, and give it as --vllm-layout"
@@ -104,9 +104,9 @@ def _observe_hit_size(target: Target) -> int:
     before = target.metrics()
     while size < min(target.layout.longest_request // 2, max(_LARGEST_HIT_SIZE, stated) + 1):
         reply = send_twice(size)
-        if hit := reply.own_hit:
+        if hit := reply.local_hit:
             # Confirm with a longer prompt, so that a wrong hit is not taken for the block size.
-            is_size = hit > stated and hit % stated == 0 and send_twice(2 * hit).own_hit == 2 * hit
+            is_size = hit > stated and hit % stated == 0 and send_twice(2 * hit).local_hit == 2 * hit
             return hit if is_size else stated
         if reply.cached_tokens is None and target.metrics().since(before).get("hits", 1):
             break  # The server does not report its hits.

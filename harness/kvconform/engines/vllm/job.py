@@ -14,7 +14,7 @@ class Launch:
 
     deployment: Deployment
     folder: Path
-    tier: Connector | None
+    connector: Connector | None
     arguments: list[str]
     variables: dict[str, str]
     hooks: tuple[Hook, ...] = ()

@@ -9,24 +9,24 @@ from pathlib import Path
 
 from kvconform.clients.http import HttpClient
 from kvconform.connectors.base import Connector, ConnectorSite
-from kvconform.deployments.capacity import depends_on_the_default, with_its_capacity
+from kvconform.deployments.capacity import depends_on_default_utilization, with_cache_size
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
-from kvconform.deployments.serving import ExtraFlags, as_served
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.deployments.utilization import UTILIZATION_FLAG, extensible_cache_choice
 from kvconform.engines.choice import EngineChoice
-from kvconform.engines.events.stream import listening
+from kvconform.engines.events.stream import listen_for_events
 from kvconform.engines.target import Target
 from kvconform.engines.vllm import setup
-from kvconform.engines.vllm.description import LOG_FILE, described
+from kvconform.engines.vllm.description import LOG_FILE, make_target
 from kvconform.engines.vllm.job import Launch
 from kvconform.errors import EngineError
-from kvconform.flags.parsing import as_written
+from kvconform.flags.parsing import with_original_spelling
 from kvconform.flags.variables import Variables
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.exits import describe_status
 from kvconform.processes.failures import FailureNotes
 from kvconform.processes.forks import WarmParent
-from kvconform.processes.listeners import refuse_open_ports
+from kvconform.processes.listeners import require_loopback_only
 from kvconform.processes.process import LOOPBACK, Process, reserved_port
 from kvconform.processes.runtime import PLUGIN, Runtime
 from kvconform.support.directories import build_once
@@ -81,8 +81,12 @@ class Launcher:
             )
         return self._parents[hash_seed, env]
 
-    def job(
-        self, deployment: Deployment, tokenizer: Tokenizer | None, stack: ExitStack, is_clocked: bool = False
+    def prepare_launch(
+        self,
+        deployment: Deployment,
+        tokenizer: Tokenizer | None,
+        stack: ExitStack,
+        is_simulated: bool = False,
     ) -> Launch:
         """Prepare the launch of a deployment that `as_served` returned.
 
@@ -92,11 +96,11 @@ class Launcher:
         self._parent(_FIRST_HASH_SEED, deployment.env)  # Start the parent now, so that it imports meanwhile.
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         connector = None
-        if config := deployment.tier:
+        if config := deployment.connector:
             sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.gpus
-            site = ConnectorSite(config, *sizes, is_clocked, runtime, folder, self._plugin, deployment.env)
+            site = ConnectorSite(config, *sizes, is_simulated, runtime, folder, self._plugin, deployment.env)
             connector = stack.enter_context(config.kind.start(site))
-        if not depends_on_the_default(deployment):
+        if not depends_on_default_utilization(deployment):
             return self._build_launch(deployment, tokenizer, connector, folder)
         return self._build_launch_with_default_size(deployment, tokenizer, connector, folder)
 
@@ -118,7 +122,7 @@ class Launcher:
         if answer.utilization is not None:
             note = f"For this deployment, the release's default {UTILIZATION_FLAG} is {answer.utilization:g}."
             deployment = replace(
-                with_its_capacity(deployment, answer.utilization), notes=(*deployment.notes, note)
+                with_cache_size(deployment, answer.utilization), notes=(*deployment.notes, note)
             )
         hook = Hook(_UTILIZATION_HOOK, changes_hits=True, problem=answer.problem)
         return replace(self._build_launch(deployment, tokenizer, connector, folder), hooks=(hook,))
@@ -130,7 +134,7 @@ class Launcher:
             str(self._model_folder(deployment, tokenizer)),
             *setup.default_arguments(self.runtime.vllm, deployment, tokenizer),
             *(connector.serve_flags if connector else ()),
-            *setup.stated_arguments(deployment, folder),
+            *setup.deployment_arguments(deployment, folder),
         ]
         variables = setup.engine_variables(deployment, tokenizer, folder)
         return Launch(
@@ -160,17 +164,17 @@ class Launcher:
     def fork(self, job: Launch, task: Task, hash_seed: int = _FIRST_HASH_SEED) -> Process:
         """Fork a process that runs `task` with the launch's command line."""
         deployment = job.deployment
-        unvouched = [flag for flag in deployment.flags if flag.setting in deployment.unvouched]
+        unvouched = [flag for flag in deployment.flags if flag.setting in deployment.flags_needing_choices]
         message = protocol.Job(
             task=task,
             arguments=job.arguments,
             environment=job.variables,
             log=str(job.folder / LOG_FILE),
-            grace_s=_GRACE_S if job.tier and job.tier.has_own_server else 0,
+            grace_s=_GRACE_S if job.connector and job.connector.has_own_server else 0,
             is_multimodal="vision_config" in deployment.profile.config,
             takes_images=deployment.takes_images,
             abbreviations=deployment.abbreviations,
-            unvouched=[word for flag in unvouched for word in as_written(flag).words],
+            unverified_arguments=[word for flag in unvouched for word in with_original_spelling(flag).words],
         )
         return self._parent(hash_seed, deployment.env).fork(f"vLLM {self.runtime.vllm}", message)
 
@@ -181,12 +185,14 @@ class Launcher:
         """Start a server, and yield a function that waits for it, so that several can start at once."""
         runtime = self.runtime
         with ExitStack() as stack:
-            job = self.job(deployment, tokenizer, stack)
-            events = stack.enter_context(listening(deployment.dp)) if deployment.publishes_events else None
+            job = self.prepare_launch(deployment, tokenizer, stack)
+            events = (
+                stack.enter_context(listen_for_events(deployment.dp)) if deployment.publishes_events else None
+            )
             port = port or stack.enter_context(reserved_port())
             final_arguments = [
                 *(events.serve_flags if events else ()),
-                *setup.owned_arguments(deployment, port),
+                *setup.controlled_arguments(deployment, port),
             ]
             job = replace(job, arguments=[*job.arguments, *final_arguments])
             failures = FailureNotes(f"vLLM {runtime.vllm}", job.folder, deployment.flags)
@@ -200,17 +206,17 @@ class Launcher:
             stack.callback(engine.stop)
 
             def wait_until_ready() -> Target:
-                if job.tier:
-                    job.tier.wait(engine.has_failed)
+                if job.connector:
+                    job.connector.wait_until_ready(engine.has_failed)
                 engine.wait()
-                server = described(runtime.vllm, engine.client, job)
-                return replace(server, start_anew=engine.restart, events=events)
+                server = make_target(runtime.vllm, engine.client, job)
+                return replace(server, restart_engine=engine.restart, events=events)
 
             yield functools.cache(wait_until_ready)
 
     def _model_folder(self, deployment: Deployment, tokenizer: Tokenizer | None) -> Path:
         profile = deployment.profile
-        chats = deployment.chats and not deployment.chat_template
+        chats = deployment.uses_chat and not deployment.chat_template
         return build_once(
             self._folder / f"{profile.name}-{chats}-{tokenizer is not None}",
             lambda folder: setup.write_model(folder, profile, tokenizer, chats),
@@ -234,14 +240,14 @@ class _Engine:
             f"http://{LOOPBACK}:{port}",
             runtime.timeout_s,
             log_end=lambda: self._process.log_end(),
-            known_failure=failures.while_serving,
+            known_failure=failures.serving_error,
         )
 
     def wait(self) -> None:
         """Wait until the server is ready, and stop it if it listens on a non-loopback address."""
         self._process.wait_ready(lambda: self.client.is_up("/health"), self.client.timeout_s, self._failures)
         try:
-            refuse_open_ports(self._process.name, self._failures.folder)
+            require_loopback_only(self._process.name, self._failures.folder)
         except EngineError:
             self._stop_deployment()
             raise
@@ -259,12 +265,12 @@ class _Engine:
 
 
 @contextmanager
-def lone_server(
+def standalone_server(
     choice: EngineChoice, deployment: Deployment, tokenizer: Tokenizer | None, port: int | None = None
 ) -> Iterator[Target]:
     """Start one weightless server outside a test run, in a temporary folder."""
     # This comes first, so that a bad deployment is refused before anything is installed.
-    served = as_served(deployment, ExtraFlags.parse([], Path.cwd()), choice.vllm)
+    served = resolve_deployment(deployment, ExtraFlags.parse([], Path.cwd()), choice.vllm)
     with (
         scratch_folder() as workspace,
         closing(Launcher(choice.runtime(workspace, STANDALONE_TIMEOUT_S))) as launcher,

@@ -52,7 +52,9 @@ def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Pa
         hardware=hardware,
         capacity_tokens=int(capacity[1].replace(",", "")) if capacity else None,
     )
-    return layout if layout.is_plain else msgspec.structs.replace(layout, unknowns=_unknowns(report))
+    return (
+        layout if layout.is_plain_attention else msgspec.structs.replace(layout, unknowns=_unknowns(report))
+    )
 
 
 def _unknowns(report: WorkerReport) -> tuple[str, ...]:

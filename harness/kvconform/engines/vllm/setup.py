@@ -7,10 +7,10 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import RANKS_FLAG
 from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
 from kvconform.errors import InputError
-from kvconform.flags.parsing import as_written, last_of, with_draft_model
+from kvconform.flags.parsing import last_flag, resolve_draft_model, with_original_spelling
 from kvconform.models.hub import explain_hub_error
 from kvconform.models.profiles import IMAGE_PROCESSOR_FILE, Profile
-from kvconform.models.shape import is_simple
+from kvconform.models.shape import is_plain_attention
 from kvconform.models.templates import TEMPLATE_FILE, template_file
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.process import LOOPBACK
@@ -80,8 +80,8 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, folder
         # No generated prompt has this token, so no later prompt can match a block of output.
         output_token=tokenizer.encode(["0"])[0][-1] if tokenizer else 0,
         folder=str(folder),
-        may_stand_in=is_simple(deployment.profile.config),
-        token_bytes=deployment.bytes_per_token_on_a_gpu * shards,
+        may_use_placeholder=is_plain_attention(deployment.profile.config),
+        token_bytes=deployment.bytes_per_token_per_gpu * shards,
         device_name=gpu.name,
         memory_gib=gpu.memory_gib,
         compute_capability=round(10 * gpu.compute_capability) if gpu.compute_capability else None,
@@ -96,9 +96,9 @@ def engine_variables(deployment: Deployment, tokenizer: Tokenizer | None, folder
 def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | None) -> list[str]:
     """Return kvconform's default serve arguments. They come first, so that --vllm-arg can override them."""
     words = ["--enforce-eager", "--enable-prompt-tokens-details"]
-    if not last_of(deployment.flags, "--max-model-len"):
+    if not last_flag(deployment.flags, "--max-model-len"):
         words.append(f"--max-model-len={deployment.length_that_fits(vllm)}")
-    if deployment.chats and deployment.chat_template:
+    if deployment.uses_chat and deployment.chat_template:
         words.append(f"--chat-template={deployment.chat_template}")
     if tokenizer is None:
         words.append("--skip-tokenizer-init")
@@ -107,9 +107,9 @@ def default_arguments(vllm: str, deployment: Deployment, tokenizer: Tokenizer | 
     return words
 
 
-def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
+def deployment_arguments(deployment: Deployment, folder: Path) -> list[str]:
     """Return the serve arguments for the deployment's flags."""
-    flags = list(map(as_written, with_draft_model(deployment.flags, local_draft_model)))
+    flags = list(map(with_original_spelling, resolve_draft_model(deployment.flags, local_draft_model)))
     words = [word for flag in flags if not flag.is_false for word in flag.words]
     # Releases differ in what `false` means in a config file, so such flags are passed in a config file.
     if false_flags := [flag for flag in flags if flag.is_false]:
@@ -119,7 +119,7 @@ def stated_arguments(deployment: Deployment, folder: Path) -> list[str]:
     return words
 
 
-def owned_arguments(deployment: Deployment, port: int) -> list[str]:
+def controlled_arguments(deployment: Deployment, port: int) -> list[str]:
     """Return the serve arguments that kvconform controls, such as the address. They come last."""
     return [
         *("--served-model-name", deployment.profile.name, WEIGHTLESS_ALIAS),

@@ -56,7 +56,7 @@ def _run(client: HttpClient, sending: Coroutine[None, None, T]) -> T:
         if isinstance(first, HttpProcessingError):
             raise client.error("the server's stream held a line that is too long, or damaged") from None
         if isinstance(first, aiohttp.ClientError | TimeoutError):
-            raise client.lose(first) from None
+            raise client.mark_unreachable(first) from None
         raise first from None
 
 
@@ -153,7 +153,7 @@ async def _stream(
     ):
         if response.status != 200:
             text = (await response.content.read(2**16)).decode(errors="replace")
-            raise client.refusal(COMPLETIONS, HttpResponse(response.status, text))
+            raise client.status_error(COMPLETIONS, HttpResponse(response.status, text))
         async for line in response.content:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                 continue

@@ -13,8 +13,8 @@ from kvconform.engines.vllm.launch import STANDALONE_TIMEOUT_S, Launcher
 from kvconform.errors import InputError
 from kvconform.models.profiles import Profile
 from kvconform.models.tokenizer import Tokenizer
-from kvconform.models.weights import Tensor, Weights, config_hash, scaled_to_the_checkpoint, weights_in
-from kvconform.releases import GATED_VLLM, MODELS_BUILD_WITHOUT_A_GPU, has_reached
+from kvconform.models.weights import Tensor, Weights, config_hash, scale_to_checkpoint, sum_weights
+from kvconform.releases import GPU_FREE_MODELS_SINCE, TESTED_VLLM, has_reached
 from kvconform.support.directories import build_once, cache_dir
 from kvconform.support.documents import Document
 from kvconform.support.progress import say
@@ -39,17 +39,17 @@ def with_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launch
 
     folder = build_once(cache_dir("weights", f"v1-{config_hash(profile.config)}"), count)
     weights = msgspec.json.decode((folder / _FILE).read_bytes(), type=Weights)
-    return replace(profile, weights=scaled_to_the_checkpoint(weights, profile.checkpoint_bytes))
+    return replace(profile, weights=scale_to_checkpoint(weights, profile.checkpoint_bytes))
 
 
 def _count_with_any_release(
     profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher | None
 ) -> Weights:
     """Count the weights with `launcher`'s release, or else with the newest release that kvconform knows."""
-    newest = EngineChoice(GATED_VLLM[-1])
-    if launcher and has_reached(launcher.runtime.vllm, MODELS_BUILD_WITHOUT_A_GPU):
+    newest = EngineChoice(TESTED_VLLM[-1])
+    if launcher and has_reached(launcher.runtime.vllm, GPU_FREE_MODELS_SINCE):
         try:
-            return counted_weights(profile, tokenizer, launcher)
+            return count_weights(profile, tokenizer, launcher)
         except InputError:
             if launcher.runtime.vllm == newest.vllm:
                 raise
@@ -58,20 +58,20 @@ def _count_with_any_release(
         scratch_folder() as workspace,
         closing(Launcher(newest.runtime(workspace, STANDALONE_TIMEOUT_S))) as newest_launcher,
     ):
-        return counted_weights(profile, tokenizer, newest_launcher)
+        return count_weights(profile, tokenizer, newest_launcher)
 
 
-def counted_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher) -> Weights:
+def count_weights(profile: Profile, tokenizer: Tokenizer | None, launcher: Launcher) -> Weights:
     """Have a release build the model, and add up its parameters."""
     problem = None
     for deployment in _ways_to_build(profile):
         with ExitStack() as stack:
-            answer = launcher.ask(launcher.job(deployment, tokenizer, stack), AskTensors())
+            answer = launcher.ask(launcher.prepare_launch(deployment, tokenizer, stack), AskTensors())
         tensors = [
             Tensor(tensor.name, tensor.shape, needs_quantizing=tensor.needs_quantizing)
             for tensor in answer.tensors
         ]
-        if weights := weights_in(tensors, profile.config):
+        if weights := sum_weights(tensors, profile.config):
             return weights
         problem = answer.problem or "its parameters are not those of a language model"
     raise InputError(

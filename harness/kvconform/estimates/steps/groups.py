@@ -20,7 +20,7 @@ class FullAttention:
         self.size = group.block_size
         self.cached_blocks: BlocksByName = {}
         has_draft_layers = layout.speculation is not None and layout.speculation.has_draft_layers
-        self.dropped_blocks = 1 if has_draft_layers and rules.drafts_drop_a_block else 0
+        self.dropped_blocks = 1 if has_draft_layers and rules.draft_layers_drop_a_block else 0
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.size)

@@ -26,7 +26,11 @@ class MambaAllMode(SlidingWindow):
 
     def safe_position(self, position: int) -> int:
         """Return the position behind which Mamba states may be freed."""
-        return max(position - self.group.spare_blocks, 0) if self.rules.mamba_waits_for_drafts else position
+        return (
+            max(position - self.group.spare_blocks, 0)
+            if self.rules.mamba_waits_for_speculative_tokens
+            else position
+        )
 
     def free_behind(self, position: int) -> None:
         super().free_behind(self.safe_position(position))
@@ -55,7 +59,7 @@ class MambaAlignMode(MambaAllMode):
         end = end if end == prompt else end - end % size
         if self.group.saves_in_step and end == prompt:
             last_boundary = 0  # The state at that boundary is saved without a separate step.
-        elif self.rules.drafts_drop_a_block:
+        elif self.rules.draft_layers_drop_a_block:
             last_boundary = (prompt // size - self.blocks_attention_drops) * size
         else:
             last_boundary = (prompt - 1) // size * size

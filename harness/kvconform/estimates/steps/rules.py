@@ -16,7 +16,7 @@ class StepRules:
     """The releases whose source was read. The rules change too often to assume them for any other."""
 
     # Rules for the cache lookup
-    drafts_drop_a_block: bool = False
+    draft_layers_drop_a_block: bool = False
     """With draft layers, the last block that was found is not used."""
     mamba_finds_the_dropped_block: bool = False
     """Mamba still looks up the dropped block.
@@ -38,7 +38,7 @@ class StepRules:
     """The scheduler counts each step in flight, and takes back speculative tokens past an output's end."""
 
     # Rules for Mamba
-    mamba_waits_for_drafts: bool = False
+    mamba_waits_for_speculative_tokens: bool = False
     """A Mamba state is freed later, by the number of speculative tokens."""
     mamba_frees_past_gaps: bool = False
     mamba_saves_in_step: bool = False
@@ -61,14 +61,14 @@ _STEPS_OF_0_35 = StepRules(
 STEP_RULES = (
     StepRules(
         releases=("0.22",),
-        drafts_drop_a_block=True,
+        draft_layers_drop_a_block=True,
         mamba_finds_the_dropped_block=True,
         remembers_junctions=False,
         frees_behind_finished_steps=False,
         first_step_has_draft_slots=False,
-        mamba_waits_for_drafts=True,
+        mamba_waits_for_speculative_tokens=True,
     ),
-    StepRules(releases=("0.29",), drafts_drop_a_block=True),
+    StepRules(releases=("0.29",), draft_layers_drop_a_block=True),
     _STEPS_OF_0_35,
     replace(_STEPS_OF_0_35, releases=("0.36",), mamba_detaches_checkpoints=True),
 )

@@ -10,12 +10,15 @@ from kvconform.support import limits
 from kvconform.traces.readers import dialects
 from kvconform.traces.readers.entries import Entry
 from kvconform.traces.readers.reader import TraceReader
-from kvconform.traces.readers.time_bases import EPOCH_TICKS, TIME_UNITS, ticks_of_an_epoch
+from kvconform.traces.readers.time_bases import EPOCH_TICKS, TIME_UNITS, epoch_ticks_per_second
 from kvconform.traces.trace import Request, Trace, build_trace, refuse_oversized
 
 
-def hash_trace(
-    reader: TraceReader, all_entries: Iterable[Entry], max_requests: int | None, as_in_the_whole: bool = False
+def build_hash_trace(
+    reader: TraceReader,
+    all_entries: Iterable[Entry],
+    max_requests: int | None,
+    sessions_from_whole_source: bool = False,
 ) -> Trace:
     """Build a trace from entries that have block ids instead of text, sorted by time.
 
@@ -34,20 +37,24 @@ def hash_trace(
     assert reader.format
     assert size
     if reader.format.name == "mooncake":
-        ambiguities = dialects.doubts(entries, bool(options.time_unit), options.new_turns is not None)
+        ambiguities = dialects.find_ambiguities(
+            entries, bool(options.time_unit), options.new_turns is not None
+        )
         if ambiguity := next(ambiguities, None):
             raise InputError(f"{reader.source}: {ambiguity}")
-    requests = list(requests_of(entries, reader))
+    requests = list(requests_from_entries(entries, reader))
     if options.new_turns:
         if not reader.states_sessions:
             raise InputError(
                 f"{reader.source}: --trace-new-turns needs sessions, but no row names a session. "
                 "Add a session_id to the rows, or remove that flag (new_turns in a case)."
             )
-        return dialects.with_history(requests, size)
+        return dialects.build_trace_with_history(requests, size)
     kv_sizes = {entry.kv_bytes_per_token for entry in entries}
     return replace(
-        build_trace(requests, size, infer_sessions=not (as_in_the_whole and reader.states_sessions)),
+        build_trace(
+            requests, size, infer_sessions=not (sessions_from_whole_source and reader.states_sessions)
+        ),
         kv_bytes_per_token=kv_sizes.pop() if len(kv_sizes) == 1 else None,
         chunk_size=size if reader.format.name == "lmcache" else None,
     )
@@ -64,7 +71,7 @@ def _within_limit(entries: Iterable[Entry], reader: TraceReader) -> Iterator[Ent
         yield entry
 
 
-def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Request]:
+def requests_from_entries(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Request]:
     """Convert entries that are sorted by time into requests, with arrivals in seconds.
 
     Epoch times become relative to the first request. Turns that link to a parent turn get one session.
@@ -76,14 +83,20 @@ def requests_of(entries: Sequence[Entry], reader: TraceReader) -> Iterator[Reque
     first_turn: dict[Hashable, Hashable] = {}
     for entry in entries:
         session = entry.session
-        if entry.follows is not None:
-            session = first_turn[entry.session] = first_turn.get(entry.follows, entry.follows)
+        if entry.parent_session is not None:
+            session = first_turn[entry.session] = first_turn.get(entry.parent_session, entry.parent_session)
         seconds = max(entry.time - origin, 0) / ticks_per_second
         # A float holds an epoch time to about a microsecond, so finer digits are rounding noise.
         arrival = round(seconds, 6) if origin else seconds
         output = max(entry.output_length, 1)
         yield Request(
-            arrival, entry.input_length, output, entry.block_ids, session, entry.logged_length, entry.cached
+            arrival,
+            entry.input_length,
+            output,
+            entry.block_ids,
+            session,
+            entry.logged_length,
+            entry.logged_hit,
         )
 
 
@@ -92,4 +105,9 @@ def _ticks_per_second(reader: TraceReader, first: Entry) -> int:
     if reader.format.holds_text:  # The reader has already converted these times to seconds.
         return 1
     stated = TIME_UNITS.get(reader.options.time_unit or "")
-    return stated or first.ticks_per_second or ticks_of_an_epoch(first.time) or reader.format.ticks_per_second
+    return (
+        stated
+        or first.ticks_per_second
+        or epoch_ticks_per_second(first.time)
+        or reader.format.ticks_per_second
+    )

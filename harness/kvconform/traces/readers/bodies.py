@@ -6,11 +6,11 @@ from datetime import datetime
 from kvconform.support.documents import Document
 from kvconform.traces.readers import values
 from kvconform.traces.readers.entries import Api, RequestText
-from kvconform.traces.readers.logs.messages import WAY_FORWARD, readable
+from kvconform.traces.readers.logs.messages import BAD_REQUEST_ADVICE, normalize_messages
 from kvconform.traces.readers.logs.tools import as_a_function, tools_in
 from kvconform.traces.readers.rows import PROMPT_FIELDS
-from kvconform.traces.readers.time_bases import ticks_of_an_epoch
-from kvconform.traces.readers.values import BadRow, Fields, first_of, nested
+from kvconform.traces.readers.time_bases import epoch_ticks_per_second
+from kvconform.traces.readers.values import BadRow, Fields, first_present_name, parse_nested_json
 
 _COMMON_SETTINGS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 _CHAT_SETTINGS = (
@@ -35,7 +35,9 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 def settings_in(body: Fields, names: Iterable[str] = (*_COMMON_SETTINGS, *_CHAT_SETTINGS)) -> Document:
     """Return the fields of a request body that are listed in `names`, with JSON strings parsed."""
-    settings = {name: nested(body[name]) for name in names if name in body and values.has(body, name)}
+    settings = {
+        name: parse_nested_json(body[name]) for name in names if name in body and values.has(body, name)
+    }
     for name in (
         settings.keys() & _SYSTEM_PROMPT_FIELDS
     ):  # A system prompt that happens to be JSON must stay text.
@@ -58,7 +60,7 @@ def _supported_settings(body: Fields, names: Iterable[str]) -> Document:
     return settings_in(body, names)
 
 
-def api_of(settings: Fields, messages: list[Document]) -> Api:
+def detect_api(settings: Fields, messages: list[Document]) -> Api:
     """Return "messages" if a request has features of Anthropic's /v1/messages, and otherwise "chat"."""
     blocks = (
         block
@@ -79,21 +81,24 @@ def api_of(settings: Fields, messages: list[Document]) -> Api:
 
 def chat_text(body: Fields, messages: list[Document], api: Api | None) -> RequestText:
     """Return the `RequestText` of a logged request that has messages."""
-    return text_of(_supported_settings(body, (*_COMMON_SETTINGS, *_CHAT_SETTINGS)), messages, api)
+    return build_request_text(_supported_settings(body, (*_COMMON_SETTINGS, *_CHAT_SETTINGS)), messages, api)
 
 
-def text_of(settings: Document, messages: list[Document], api: Api | None = None) -> RequestText:
+def build_request_text(settings: Document, messages: list[Document], api: Api | None = None) -> RequestText:
     """Return a `RequestText` for /v1/messages or for chat completions, whichever fits the request's shape.
 
     Gateways and tracers mix the shapes of the two APIs, so a mixed request is converted to a chat request.
     """
-    messages = readable(messages)
+    messages = normalize_messages(messages)
     tools = settings.get("tools", ())
-    if (api or api_of(settings, messages)) == "messages" and not _has_chat_features(settings, messages):
+    if (api or detect_api(settings, messages)) == "messages" and not _has_chat_features(settings, messages):
         return RequestText("messages", settings | {"messages": messages})
     body = {name: value for name, value in settings.items() if name != "system"}
     if settings.get("system") and not has_a_system_message(messages):
-        messages = [*readable([{"role": "system", "parts": _as_parts(settings["system"])}]), *messages]
+        messages = [
+            *normalize_messages([{"role": "system", "parts": _as_parts(settings["system"])}]),
+            *messages,
+        ]
     if tools:
         body["tools"] = list(map(as_a_function, tools))
     return RequestText("chat", body | {"messages": messages})
@@ -132,13 +137,13 @@ def has_a_system_prompt(text: RequestText) -> bool:
 
 def responses_text(body: Fields) -> RequestText:
     """Return the `RequestText` of a request to /v1/responses."""
-    items = readable(body["input"]) if isinstance(body["input"], list) else body["input"]
+    items = normalize_messages(body["input"]) if isinstance(body["input"], list) else body["input"]
     settings = _supported_settings(body, _RESPONSES_SETTINGS)
     if "tools" in settings:
         # A tool without a type would be mistaken for a kind of tool that is not shown to the model.
         settings["tools"] = [tool if tool.get("type") else as_a_function(tool) for tool in settings["tools"]]
     if body.get("system") and "instructions" not in settings:
-        system_messages = readable(
+        system_messages = normalize_messages(
             [{"role": "system", "parts": _as_parts(settings_in(body, ["system"])["system"])}]
         )
         if isinstance(items, str):
@@ -150,10 +155,10 @@ def responses_text(body: Fields) -> RequestText:
 
 def completion_text(body: Fields) -> RequestText:
     """Return the `RequestText` of a request to /v1/completions."""
-    if name := next((name for name in ("system", "tools") if nested(body.get(name))), None):
+    if name := next((name for name in ("system", "tools") if parse_nested_json(body.get(name))), None):
         raise BadRow(
             f"the row has a plain prompt beside its {name} field, so it is not the request as it was sent. "
-            + WAY_FORWARD
+            + BAD_REQUEST_ADVICE
         )
     return RequestText(
         "completions",
@@ -163,13 +168,14 @@ def completion_text(body: Fields) -> RequestText:
 
 def prompt_in(fields: Fields) -> str | list[int]:
     """Return a row's plain prompt as text or token ids, or raise BadRow if it does not have exactly one."""
-    name = first_of(fields, PROMPT_FIELDS)
+    name = first_present_name(fields, PROMPT_FIELDS)
     prompt = fields[name] if name else None
     if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
         prompt = prompt[0]
     if not (isinstance(prompt, str) or values.is_token_ids(prompt)):
         raise BadRow(
-            f"the row has no messages, and no prompt that is one text or one list of token ids. {WAY_FORWARD}"
+            "the row has no messages, and no prompt that is one text or one list of token ids. "
+            + BAD_REQUEST_ADVICE
         )
     return prompt  # type: ignore[return-value]
 
@@ -181,11 +187,11 @@ def time_in(sources: Iterable[Fields], names: Iterable[str]) -> tuple[float | No
     second, which --trace-time-unit can override. If there is no time, both values are None.
     """
     for fields in sources:
-        if name := first_of(fields, names):
+        if name := first_present_name(fields, names):
             if isinstance(fields[name], datetime) or (isinstance(fields[name], str) and ":" in fields[name]):
                 return values.date_time(fields, name), None
-            time = values.moment(fields, name)
-            if ticks := ticks_of_an_epoch(time):
+            time = values.numeric_time(fields, name)
+            if ticks := epoch_ticks_per_second(time):
                 return time / ticks, None
             return time, 1
     return None, None

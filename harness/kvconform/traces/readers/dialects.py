@@ -25,7 +25,7 @@ def look_like_seconds(times: Sequence[float]) -> bool:
     return is_dense and times[0] < EPOCH_TICKS and any(time % 1 for time in times)
 
 
-def doubts(entries: list[Entry], has_time_unit: bool, has_new_turns_option: bool) -> Iterator[str]:
+def find_ambiguities(entries: list[Entry], has_time_unit: bool, has_new_turns_option: bool) -> Iterator[str]:
     """Yield an error message for each ambiguity in a Mooncake trace that the user's options do not settle."""
     if not (has_time_unit or entries[0].ticks_per_second) and look_like_seconds(
         [entry.time for entry in entries]
@@ -36,7 +36,7 @@ def doubts(entries: list[Entry], has_time_unit: bool, has_new_turns_option: bool
         )
     latest: dict[Hashable, Entry] = {}
     extends_previous = []
-    for entry in (entry for entry in entries if entry.session is not None and not entry.is_whole):
+    for entry in (entry for entry in entries if entry.session is not None and not entry.is_whole_prompt):
         if previous := latest.get(entry.session):
             if entry.block_ids:
                 extends_previous.append(entry.block_ids[:1] == previous.block_ids[:1])
@@ -51,7 +51,7 @@ def doubts(entries: list[Entry], has_time_unit: bool, has_new_turns_option: bool
         )
 
 
-def with_history(requests: list[Request], block_size: int) -> Trace:
+def build_trace_with_history(requests: list[Request], block_size: int) -> Trace:
     """Build a trace from rows that hold only new turns, by prepending each session's history.
 
     Each prompt is the session's previous prompt, that prompt's output, and then the row's tokens.

@@ -51,9 +51,9 @@ class RequestText:
     body: Document = field(repr=False)
     reply: Document | str | None = field(default=None, repr=False)
     """The reply, as an assistant message of any API or as plain text."""
-    is_cut: bool = False
+    hit_token_limit: bool = False
     """True if the reply stopped at the request's token limit."""
-    earlier: tuple["RequestText", ...] = field(default=(), repr=False)
+    earlier_turns: tuple["RequestText", ...] = field(default=(), repr=False)
     """The earlier turns that the request's `previous_response_id` refers to, oldest first."""
 
 
@@ -70,7 +70,7 @@ class Entry(Struct, frozen=True):
     block_ids: Sequence[Hashable] = ()
     block_size: int | None = None
     session: Hashable | None = None
-    follows: Hashable | None = None
+    parent_session: Hashable | None = None
     """The `session` value of the parent turn, in a format that links turns instead of naming sessions."""
     model: str | None = None
     kv_bytes_per_token: int | None = None
@@ -81,18 +81,18 @@ class Entry(Struct, frozen=True):
     text: RequestText | None = None
     ticks_per_second: int | None = None
     """The unit of `time`, if the row determines it and the format's default does not apply."""
-    is_whole: bool = False
+    is_whole_prompt: bool = False
     """True if the row is marked as a whole prompt, and so is not only a session's new turn."""
     adapter: str | None = None
     salt: str | None = None
     scope: CacheScope = SHARED
     logged_length: int | None = None
     """The prompt tokens in the usage that the server reported."""
-    cached: int | None = None
+    logged_hit: int | None = None
     """The cached tokens in the usage that the server reported."""
     other_logged_length: int | None = None
     """A second reading of an ambiguous usage. The reading nearer to the tokenized length is used."""
-    call: str | None = None
+    call_id: str | None = None
     """The id of the logged response, or else the id of the request."""
     notes: tuple[str, ...] = ()
     """Warnings about this request. Each completes the sentence "N requests ..."."""
@@ -115,8 +115,8 @@ class TraceFormat:
     ticks_per_second: int = 1
     ids: str = "none"
     """The blocks that have an id: "all", only the "complete" blocks, or "none"."""
-    live: bool = False
+    may_be_growing: bool = False
     """True if a running server appends to such files, so that the last line may be half written."""
     holds_text: bool = False
-    is_of_calls: bool = False
+    is_call_log: bool = False
     """True if the rows are API calls that a gateway, a tracer or a server logged."""

@@ -16,14 +16,14 @@ from kvconform.traces.readers.entries import (
 )
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.time_bases import TIME_UNITS
-from kvconform.traces.readers.values import BadRow, Fields, count, moment
+from kvconform.traces.readers.values import BadRow, Fields, count, numeric_time
 
 _FRONTIER_BLOCK_SIZE = 16
 _DTYPE_BYTES = {"float32": 4, "float16": 2, "half": 2, "bfloat16": 2, "float8": 1, "uint8": 1, "int8": 1}
 
 
 def _stated_block_size(fields: Fields, name: str) -> int | None:
-    return count(fields, name, most=limits.BLOCK_TOKENS) if values.has(fields, name) else None
+    return count(fields, name, maximum=limits.BLOCK_TOKENS) if values.has(fields, name) else None
 
 
 def _required_ids(fields: Fields, name: str) -> list[Any]:
@@ -37,17 +37,17 @@ def _parse_mooncake(row: Row) -> Iterator[Entry]:
     with suppress(TypeError):  # Ids that are strings cannot be compared with 0.
         if min(ids, default=0) < 0:
             raise BadRow(f"hash_ids: the id {min(ids)} is negative. Numeric ids must be 0 or more.")
-    output_field = values.first_of(fields, OUTPUT_NAMES)
+    output_field = values.first_present_name(fields, OUTPUT_NAMES)
     has_time = values.has(fields, "timestamp")
-    delay = moment(fields, "delay") if values.has(fields, "delay") and not has_time else None
+    delay = numeric_time(fields, "delay") if values.has(fields, "delay") and not has_time else None
     stated = {
         "time": has_time or delay is not None,
         "ids": values.has(fields, "hash_ids"),
         "output": output_field,
     }
     yield Entry(
-        moment(fields, "timestamp") if has_time else 0.0,
-        count(fields, values.first_of(fields, INPUT_NAMES) or "input_length"),
+        numeric_time(fields, "timestamp") if has_time else 0.0,
+        count(fields, values.first_present_name(fields, INPUT_NAMES) or "input_length"),
         count(fields, output_field, 0) if output_field else DEFAULT_OUTPUT_LENGTH,
         ids,
         _stated_block_size(fields, "block_size"),
@@ -55,7 +55,7 @@ def _parse_mooncake(row: Row) -> Iterator[Entry]:
         delay=delay,
         absent=tuple(name for name, is_stated in stated.items() if not is_stated),
         ticks_per_second=TIME_UNITS.get(str(fields.get("time_unit"))),
-        is_whole="session_number" in fields,
+        is_whole_prompt="session_number" in fields,
     )
 
 
@@ -63,24 +63,24 @@ def _parse_bailian(row: Row) -> Iterator[Entry]:
     fields = row.fields
     parent = values.label(values.field(fields, "parent_chat_id"))
     yield Entry(
-        moment(fields, "timestamp"),
+        numeric_time(fields, "timestamp"),
         count(fields, "input_length"),
         count(fields, "output_length", 0),
         _required_ids(fields, "hash_ids"),
         session=values.label(values.field(fields, "chat_id")),
-        follows=None if parent in ("-1", "-1.0") else parent,
+        parent_session=None if parent in ("-1", "-1.0") else parent,
     )
 
 
 def _parse_lmcache(row: Row) -> Iterator[Entry]:
     fields = row.fields
-    is_list = isinstance(values.nested(values.field(fields, "chunk_hashes")), list)
+    is_list = isinstance(values.parse_nested_json(values.field(fields, "chunk_hashes")), list)
     hashes = values.items(fields, "chunk_hashes") if is_list else values.ids(fields, "chunk_hashes")
     if not set(map(type, hashes)) <= {str, int} or "" in hashes:
         raise BadRow("chunk_hashes holds something that is not a hash. Each must be a string or an integer.")
-    chunk_size = count(fields, "chunk_size", most=limits.BLOCK_TOKENS)
+    chunk_size = count(fields, "chunk_size", maximum=limits.BLOCK_TOKENS)
     yield Entry(
-        moment(fields, "timestamp"),
+        numeric_time(fields, "timestamp"),
         count(fields, "seq_len"),
         DEFAULT_OUTPUT_LENGTH,
         hashes,
@@ -100,7 +100,9 @@ def _chunk_bytes(fields: Fields) -> int:
         return sum(
             _DTYPE_BYTES[dtype.removeprefix("torch.").split("_")[0]] * math.prod(map(int, shape))
             for dtype, shape in zip(
-                values.nested(fields["dtypes"]), values.nested(fields["shapes"]), strict=True
+                values.parse_nested_json(fields["dtypes"]),
+                values.parse_nested_json(fields["shapes"]),
+                strict=True,
             )
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
@@ -112,7 +114,7 @@ def _parse_weka(row: Row) -> Iterator[Entry]:
     block_size = _stated_block_size(row.fields, "block_size")
     scope = row.fields.get("hash_id_scope", "local")
     if scope not in ("local", "global"):
-        raise BadRow(f"hash_id_scope is {values.shown(scope)}, not local or global")
+        raise BadRow(f"hash_id_scope is {values.short_repr(scope)}, not local or global")
 
     def walk(agent: Fields, start: float, lineage: tuple[int, ...]) -> Iterator[Entry]:
         if len(lineage) > limits.NESTING:
@@ -128,7 +130,7 @@ def _parse_weka(row: Row) -> Iterator[Entry]:
             try:
                 if not isinstance(item, dict):
                     raise BadRow("not a JSON object")
-                time = (start if is_relative else 0.0) + moment(item, "t")
+                time = (start if is_relative else 0.0) + numeric_time(item, "t")
                 if item.get("type") == "subagent":
                     yield from walk(item, time, (*lineage, position))
                     continue
@@ -148,9 +150,9 @@ def _parse_weka(row: Row) -> Iterator[Entry]:
 
 
 def _required_object(fields: Fields, name: str) -> Fields:
-    value = values.nested(values.field(fields, name))
+    value = values.parse_nested_json(values.field(fields, name))
     if not isinstance(value, dict):
-        raise BadRow(f"{name} is {values.shown(value)}, not a JSON object")
+        raise BadRow(f"{name} is {values.short_repr(value)}, not a JSON object")
     return value
 
 
@@ -162,16 +164,16 @@ def _parse_dynamo(row: Row) -> Iterator[Entry]:
     replay = _required_object(request, "replay")
     context = _required_object(event, "agent_context") if event.get("agent_context") else {}
     yield Entry(
-        moment(request, "request_received_ms")
+        numeric_time(request, "request_received_ms")
         if "request_received_ms" in request
-        else moment(event, "event_time_unix_ms"),
+        else numeric_time(event, "event_time_unix_ms"),
         count(replay, "input_length"),
         count(request, "output_tokens", 0) if "output_tokens" in request else DEFAULT_OUTPUT_LENGTH,
         _required_ids(replay, "input_sequence_hashes"),
-        count(replay, "trace_block_size", most=limits.BLOCK_TOKENS),
+        count(replay, "trace_block_size", maximum=limits.BLOCK_TOKENS),
         values.label(context.get("session_id")),
         model=values.label(request.get("model")),
-        cached=count(request, "cached_tokens", 0) if values.has(request, "cached_tokens") else None,
+        logged_hit=count(request, "cached_tokens", 0) if values.has(request, "cached_tokens") else None,
     )
 
 
@@ -185,13 +187,13 @@ def _parse_frontier(row: Row) -> Iterator[Entry]:
         ids = ids[: prompt // block]
     session = values.label(fields.get("session_id"))
     absent = () if "block_hash_ids" in fields else ("ids",)
-    yield Entry(moment(fields, "arrived_at"), prompt, output, ids, size, session, absent=absent)
+    yield Entry(numeric_time(fields, "arrived_at"), prompt, output, ids, size, session, absent=absent)
 
 
 def _parse_burstgpt(row: Row) -> Iterator[Entry]:
     fields = row.fields
     yield Entry(
-        moment(fields, "timestamp"),
+        numeric_time(fields, "timestamp"),
         count(fields, "request_tokens", 0),
         count(fields, "response_tokens", 0),
         session=values.label(fields.get("session_id")),
@@ -247,13 +249,15 @@ def nearest_format(fields: Fields) -> TraceFormat | None:
     A format without text generally matches if the row has more than half of its required fields.
     """
     names = {*fields, *(known[0] for known in (INPUT_NAMES, OUTPUT_NAMES) if fields.keys() & set(known))}
-    if isinstance(values.nested(fields.get("event")), str):  # Dynamo's `event` is an object, not a string.
+    if isinstance(
+        values.parse_nested_json(fields.get("event")), str
+    ):  # Dynamo's `event` is an object, not a string.
         names.remove("event")
     present = {known: len(known.required & names) for known in FORMATS.values() if not known.holds_text}
     best = max(present, key=lambda known: (present[known], -len(known.required)))
     # A trace of hashes may also carry its prompts.
     is_hash_trace = best.required <= names or "hash_ids" in names
-    if not is_hash_trace and (text_format := text_formats.format_of(fields)):
+    if not is_hash_trace and (text_format := text_formats.detect_text_format(fields)):
         return text_format
     if 2 * present[best] > len(best.required):
         return best

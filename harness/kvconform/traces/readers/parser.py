@@ -11,12 +11,12 @@ from kvconform.support.files import TruncatedFile
 from kvconform.traces.readers.entries import Entry, TraceFormat
 from kvconform.traces.readers.formats import FORMATS, nearest_format
 from kvconform.traces.readers.logs import overlooked
-from kvconform.traces.readers.logs.calls import MISSHAPEN
+from kvconform.traces.readers.logs.calls import MALFORMED_CALL
 from kvconform.traces.readers.logs.envelopes import with_named_fields
-from kvconform.traces.readers.logs.joining import with_their_answers
-from kvconform.traces.readers.logs.nesting import single_calls
-from kvconform.traces.readers.logs.paths import at_path, each_item, list_path, with_its_item
-from kvconform.traces.readers.logs.shapes import AND, NO_FIELD, SHAPE_ERRORS
+from kvconform.traces.readers.logs.joining import join_responses
+from kvconform.traces.readers.logs.nesting import split_into_calls
+from kvconform.traces.readers.logs.paths import at_path, each_item, list_path, with_item_fields
+from kvconform.traces.readers.logs.shapes import NO_FIELD, PATH_SEPARATOR, SHAPE_ERRORS
 from kvconform.traces.readers.logs.tools import tools_in
 from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.readers.rows import Row, field_name, plain_lines, read_rows
@@ -38,7 +38,7 @@ class TraceParser:
         self.unseen_fields = {
             path: name
             for name, paths in self._paths.items()
-            for path in (paths.split(AND) if name == "tools" else [paths])
+            for path in (paths.split(PATH_SEPARATOR) if name == "tools" else [paths])
             if path != NO_FIELD
         }
         """The --trace-field paths that no row has had so far, each mapped to its field's name."""
@@ -56,7 +56,7 @@ class TraceParser:
                 break
         self._recognize([row for row in leading_rows if not row.damage])
         rows = itertools.chain(leading_rows, rows)
-        return with_their_answers(rows) if self.format and self.format.is_of_calls else rows
+        return join_responses(rows) if self.format and self.format.is_call_log else rows
 
     def _calls_in(self, row: Row) -> Iterable[Row]:
         """Split a row into one row per call. A tracer's export or a page of API results holds many calls."""
@@ -64,9 +64,9 @@ class TraceParser:
         if path and list_path(path):
             return each_item(row, path)
         detected = self.format or nearest_format(row.fields)
-        if row.damage or (detected and not detected.is_of_calls) or (path and at_path(row.fields, path)):
+        if row.damage or (detected and not detected.is_call_log) or (path and at_path(row.fields, path)):
             return [row]
-        return single_calls(row, keeps_lists=bool(self._paths))
+        return split_into_calls(row, keeps_lists=bool(self._paths))
 
     def entries(self, row: Row) -> Iterator[Entry]:
         """Parse one row into entries, reading any fields that the user named with --trace-field."""
@@ -75,7 +75,9 @@ class TraceParser:
             return self.format.parse(row)
         named_values = {name: at_path(row.fields, path) for name, path in self._paths.items()}
         tool_lists = {
-            path: at_path(row.fields, path) for path in self._paths.get("tools", "").split(AND) if path
+            path: at_path(row.fields, path)
+            for path in self._paths.get("tools", "").split(PATH_SEPARATOR)
+            if path
         }
         if self.unseen_fields:
             seen = {self._paths[name]: value for name, value in named_values.items()} | tool_lists
@@ -88,13 +90,13 @@ class TraceParser:
             ]
         try:
             fields = with_named_fields(
-                with_its_item(row.fields, self._paths.get("request", "")), named_values
+                with_item_fields(row.fields, self._paths.get("request", "")), named_values
             )
         except SHAPE_ERRORS:
-            raise BadRow(MISSHAPEN) from None
+            raise BadRow(MALFORMED_CALL) from None
         return self.format.parse(replace(row, fields=fields, paths=self._paths, original=row.fields))
 
-    def sound_entries(self, files: list[Path]) -> Iterator[Entry]:
+    def valid_entries(self, files: list[Path]) -> Iterator[Entry]:
         """Yield the entries of all valid rows, skipping bad rows, which the main pass reports."""
         for path in files:
             with suppress(TruncatedFile):
@@ -120,11 +122,11 @@ class TraceParser:
             return
         detected = self._format_of(leading_rows[-1])
         row = leading_rows[0]
-        if not detected and self.format and self.format.is_of_calls:
+        if not detected and self.format and self.format.is_call_log:
             return
         unknown = leading_rows if detected is None else leading_rows[:-1]
         if event := next(
-            (candidate for candidate in unknown if overlooked.is_an_event(candidate.fields)), None
+            (candidate for candidate in unknown if overlooked.is_a_session_event(candidate.fields)), None
         ):
             raise InputError(
                 f"{event.where}: this file holds the events of a session, one message to a row, and not the "
@@ -132,7 +134,7 @@ class TraceParser:
                 "may have been shortened. Log the requests at a gateway, a proxy or the server, as "
                 "docs/guides/your-logs.md describes."
             )
-        if detected is None or (leading_rows[1:] and not detected.is_of_calls):
+        if detected is None or (leading_rows[1:] and not detected.is_call_log):
             raise InputError(
                 f"{row.where}: no known trace format has the fields {', '.join(list(row.fields)[:12])}. "
                 f"The known formats are {', '.join(FORMATS)}. {overlooked.request_advice(row.fields)}"

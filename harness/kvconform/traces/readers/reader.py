@@ -71,7 +71,7 @@ class TraceReader:
     def __post_init__(self) -> None:
         self._parser = TraceParser(self.options, bool(self.on_text))
         self._scopes = ScopeNumbering(self.aliases)
-        self._histories = ResponseHistories(lambda: self._parser.sound_entries(self.files))
+        self._histories = ResponseHistories(lambda: self._parser.valid_entries(self.files))
         self.block_size = self.options.block_size
         self.files = trace_files(self.paths)
         more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
@@ -147,13 +147,13 @@ class TraceReader:
 
     def _may_be_growing(self, path: Path) -> bool:
         """Return whether a server may still be appending to the file."""
-        return self.format.live if self.format else path.name.startswith("lookup_hashes_")
+        return self.format.may_be_growing if self.format else path.name.startswith("lookup_hashes_")
 
     def _linked_rows(self, path: Path) -> Iterator[tuple[Row, SpanLink | None]]:
         """Return a file's rows, each with its span link if the row is a tracer's record of a model call."""
         rows = self._parser.rows(path)
-        if self.format and self.format.is_of_calls and "request" not in (self.options.fields or {}):
-            return self._nested_calls.linked(rows)
+        if self.format and self.format.is_call_log and "request" not in (self.options.fields or {}):
+            return self._nested_calls.link_rows(rows)
         return ((row, None) for row in rows)
 
     def _is_wanted(self, *names: str | None) -> bool:
@@ -161,7 +161,7 @@ class TraceReader:
 
     def model_counts(self) -> Counter[str | None]:
         """Return the number of requests for each model, without rendering any."""
-        entries = self._parser.sound_entries(self.files)
+        entries = self._parser.valid_entries(self.files)
         first = next(entries, None)
         # A trace of hashes names a model either in every row or in none, so its first entry decides.
         if not first or not (first.model or first.text):
@@ -218,7 +218,7 @@ class TraceReader:
             self.block_size = size
             if entry.text:
                 entry = self._process_text(entry)
-            yield self._scopes.scoped(entry) if entry.model or entry.salt or entry.adapter else entry
+            yield self._scopes.assign_scope(entry) if entry.model or entry.salt or entry.adapter else entry
 
     def _process_text(self, entry: Entry) -> Entry:
         """Pass a text entry to `on_text`, with its history resolved and its time in seconds.
@@ -227,15 +227,15 @@ class TraceReader:
         """
         assert entry.text
         assert self.on_text
-        if entry.call and "time" not in entry.absent:
+        if entry.call_id and "time" not in entry.absent:
             # Exporters may repeat a call. The id is not enough, because some tools give all calls one id.
             last_message = str((entry.text.body.get("messages") or [entry.text.body])[-1])
-            call_hash = hash((entry.call, entry.time, entry.salt, entry.model, last_message))
+            call_hash = hash((entry.call_id, entry.time, entry.salt, entry.model, last_message))
             if call_hash in self._seen_calls:
-                raise IgnoredRow.as_a_repeat()
+                raise IgnoredRow.duplicate()
             self._seen_calls.add(call_hash)
         if entry.text.body.get("previous_response_id"):
-            entry = structs.replace(entry, text=self._histories.resolved(entry.text))
+            entry = structs.replace(entry, text=self._histories.attach_history(entry.text))
         if ticks := entry.ticks_per_second:
             entry = structs.replace(
                 entry, time=entry.time / TIME_UNITS.get(self.options.time_unit or "", ticks)
@@ -257,9 +257,9 @@ class TraceReader:
                     entry, time=max(self._latest_times.get(entry.session, 0), self._last_time)
                 )
         if "time" not in entry.absent:
-            self._time_bases.note(entry.time, row.where)
+            self._time_bases.record(entry.time, row.where)
         self._last_time = entry.time
-        self.states_sessions |= entry.session is not None or entry.follows is not None
+        self.states_sessions |= entry.session is not None or entry.parent_session is not None
         if entry.session is not None and self.format is FORMATS["mooncake"]:
             self._latest_times[entry.session] = entry.time
             self._latest_times.move_to_end(entry.session)
@@ -302,9 +302,9 @@ class TraceReader:
         if left_out:
             warn(f"{source}: left out {left_out}")
         assert self.format
-        if self._scopes.models > 1:
+        if self._scopes.model_count > 1:
             warn(
-                f"{source}: its {self._scopes.models} models or adapters share no KV. "
+                f"{source}: its {self._scopes.model_count} models or adapters share no KV. "
                 f"To keep only one, give {self.model_option}."
             )
         for note, count in self._notes.items():
@@ -312,7 +312,7 @@ class TraceReader:
         for missing, count in self._absent.items():
             if not self.format.holds_text:  # Text sources often lack these values, so no warning is given.
                 warn(f"{source}: {count:,} requests {_MISSING_VALUE_WARNINGS[missing]}")
-        self._time_bases.refuse_mixed()
+        self._time_bases.raise_if_mixed()
         if without_output := outputs.count(0):
             warn(
                 f"{source}: {without_output} requests have no output. Each will ask for 1 output token, "

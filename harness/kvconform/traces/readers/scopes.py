@@ -18,11 +18,11 @@ class ScopeNumbering:
         self._used: set[int] = set()
 
     @property
-    def models(self) -> int:
+    def model_count(self) -> int:
         """The number of distinct models and adapters seen so far."""
         return len(self._used)
 
-    def scoped(self, entry: Entry) -> Entry:
+    def assign_scope(self, entry: Entry) -> Entry:
         """Return the entry with its cache scope set, and with block ids that no other scope shares."""
         if entry.model and entry.model not in self._models:
             self._models[entry.model] = len(self._models)

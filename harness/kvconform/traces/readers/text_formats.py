@@ -17,13 +17,20 @@ from kvconform.traces.readers.entries import (
     TraceFormat,
 )
 from kvconform.traces.readers.logs import overlooked
-from kvconform.traces.readers.logs.calls import MISSHAPEN, requests_in
+from kvconform.traces.readers.logs.calls import MALFORMED_CALL, requests_in
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS, TOKEN_FIELDS, is_a_log
 from kvconform.traces.readers.logs.messages import MEDIA, tool_call, with_api_roles
 from kvconform.traces.readers.logs.shapes import NO_FIELD, SHAPE_ERRORS, objects_in
 from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
-from kvconform.traces.readers.time_bases import ticks_of_an_epoch
-from kvconform.traces.readers.values import BadRow, Fields, count, first_of, moment, nested
+from kvconform.traces.readers.time_bases import epoch_ticks_per_second
+from kvconform.traces.readers.values import (
+    BadRow,
+    Fields,
+    count,
+    first_present_name,
+    numeric_time,
+    parse_nested_json,
+)
 
 TEXT_BLOCK_SIZE = 16
 _RESPONSE_FIELDS = ("response", "response_body")
@@ -43,7 +50,7 @@ _PROMPTS_FLAG = "--trace-format prompts "
 
 def _turns(fields: Fields) -> list[Document]:
     """Return a conversation's messages with the chat API's roles, converting any ShareGPT turns."""
-    name = first_of(fields, _MESSAGE_FIELDS) or "messages"
+    name = first_present_name(fields, _MESSAGE_FIELDS) or "messages"
     turns = objects_in(values.field(fields, name), name)
     return with_api_roles([_convert_sharegpt_turn(turn) if "from" in turn else turn for turn in turns])
 
@@ -52,7 +59,7 @@ def _convert_sharegpt_turn(turn: Document) -> Document:
     if turn["from"] != "function_call":
         names = {"from": "role", "value": "content"}
         return {names.get(name, name): value for name, value in turn.items()}
-    logged_calls = nested(turn.get("value"))
+    logged_calls = parse_nested_json(turn.get("value"))
     calls = objects_in(
         logged_calls if isinstance(logged_calls, list) else [logged_calls], "the value of a function_call"
     )
@@ -62,7 +69,7 @@ def _convert_sharegpt_turn(turn: Document) -> Document:
 
 def _parse_conversation(row: Row) -> Iterator[Entry]:
     """Yield one request for each assistant turn of a conversation, prompted by the earlier messages."""
-    if name := next((name for name in MEDIA if nested(row.fields.get(name))), None):
+    if name := next((name for name in MEDIA if parse_nested_json(row.fields.get(name))), None):
         raise BadRow(
             f"the row has {name} beside its messages, so their tokens would be missing from the prompt. Put "
             "each image into its message as an image_url part, or give --skip-bad-rows to leave such rows "
@@ -71,9 +78,9 @@ def _parse_conversation(row: Row) -> Iterator[Entry]:
     named = {name: row.fields.get(NAMED_FIELDS[name]) for name in ("system", "tools")}
     fields = {**row.fields, **{name: value for name, value in named.items() if value}}
     try:
-        conversation = bodies.text_of(bodies.settings_in(fields), _turns(row.fields))
+        conversation = bodies.build_request_text(bodies.settings_in(fields), _turns(row.fields))
     except SHAPE_ERRORS:
-        raise BadRow(MISSHAPEN) from None
+        raise BadRow(MALFORMED_CALL) from None
     messages = conversation.body["messages"]
     overlooked.refuse_unread_prompt(row, conversation, _CONVERSATIONS_FLAG)
     time, ticks = bodies.time_in([] if row.paths.get("time") == NO_FIELD else [row.fields], _TIME_FIELDS)
@@ -100,18 +107,18 @@ def _parse_conversation(row: Row) -> Iterator[Entry]:
 def _parse_dataset_row(row: Row) -> Iterator[Entry]:
     """Yield the request of a dataset row that holds one plain prompt."""
     fields = row.fields
-    input_field = first_of(fields, INPUT_NAMES)
-    output_field = first_of(fields, (*OUTPUT_NAMES, *_MAX_TOKENS_FIELDS))
+    input_field = first_present_name(fields, INPUT_NAMES)
+    output_field = first_present_name(fields, (*OUTPUT_NAMES, *_MAX_TOKENS_FIELDS))
     ticks_by_field = {"relative_timestamp": 1, "timestamp": 1000}
-    time_field = first_of(fields, ticks_by_field)
+    time_field = first_present_name(fields, ticks_by_field)
     if not time_field:
         overlooked.refuse_unread_time(row, False, _PROMPTS_FLAG)
         time = 0.0
     elif ":" in str(fields[time_field]):
         time = values.date_time(fields, time_field)
     else:
-        time = moment(fields, time_field)
-    session_field = first_of(fields, ("session_id", "conversation_id"))
+        time = numeric_time(fields, time_field)
+    session_field = first_present_name(fields, ("session_id", "conversation_id"))
     yield Entry(
         time,
         count(fields, input_field, 0) if input_field else 0,
@@ -119,14 +126,20 @@ def _parse_dataset_row(row: Row) -> Iterator[Entry]:
         session=values.label(fields[session_field]) if session_field else None,
         absent=() if time_field else ("time",),
         text=RequestText("completions", {"prompt": bodies.prompt_in(fields)}),
-        ticks_per_second=ticks_of_an_epoch(time) or ticks_by_field.get(time_field or ""),
+        ticks_per_second=epoch_ticks_per_second(time) or ticks_by_field.get(time_field or ""),
         salt=values.label(fields.get("cache_salt")),
     )
 
 
 REQUESTS, _, _CONVERSATIONS, _PROMPTS, _LINES = FORMATS = [
     TraceFormat(
-        name, frozenset(), parse, TEXT_BLOCK_SIZE, live=is_of_calls, holds_text=True, is_of_calls=is_of_calls
+        name,
+        frozenset(),
+        parse,
+        TEXT_BLOCK_SIZE,
+        may_be_growing=is_of_calls,
+        holds_text=True,
+        is_call_log=is_of_calls,
     )
     for name, parse, is_of_calls in (
         ("requests", requests_in, True),
@@ -138,7 +151,7 @@ REQUESTS, _, _CONVERSATIONS, _PROMPTS, _LINES = FORMATS = [
 ]
 
 
-def format_of(fields: Fields) -> TraceFormat | None:
+def detect_text_format(fields: Fields) -> TraceFormat | None:
     """Return the text format that a row matches, or None.
 
     `fields` is a file's first row, or a table's header with None for each value.
@@ -148,7 +161,7 @@ def format_of(fields: Fields) -> TraceFormat | None:
     ):
         return REQUESTS
     if fields.keys() & set(_MESSAGE_FIELDS):
-        turns = nested(fields.get("messages"))
+        turns = parse_nested_json(fields.get("messages"))
         roles = (
             [turn.get("role") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
         )

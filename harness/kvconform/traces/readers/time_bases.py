@@ -24,17 +24,17 @@ class TimeBaseCheck:
         self._last: dict[float, _Moment] = {}
         self._longest_pause = _LONGEST_PAUSE
 
-    def note(self, time: float, where: str) -> None:
+    def record(self, time: float, where: str) -> None:
         """Record a row's time, and its location for the error message."""
         if not self._first:  # The same pause has more ticks in microseconds or nanoseconds.
-            self._longest_pause *= max((ticks_of_an_epoch(time) or 1) / 1000, 1)
+            self._longest_pause *= max((epoch_ticks_per_second(time) or 1) / 1000, 1)
         window = time // self._longest_pause
         if window not in self._first or time < self._first[window][0]:
             self._first[window] = time, where
         if window not in self._last or time >= self._last[window][0]:
             self._last[window] = time, where
 
-    def refuse_mixed(self) -> None:
+    def raise_if_mixed(self) -> None:
         """Raise InputError if a gap between recorded times is too long to be a real pause."""
         for before, after in itertools.pairwise(sorted(self._first)):
             (early, early_place), (late, late_place) = self._last[before], self._first[after]
@@ -45,6 +45,6 @@ class TimeBaseCheck:
                 )
 
 
-def ticks_of_an_epoch(time: float) -> int | None:
+def epoch_ticks_per_second(time: float) -> int | None:
     """Return the ticks per second of the unit that makes `time` a date from 2001 to 2096, or None."""
     return next((ticks for ticks in TIME_UNITS.values() if 1 <= time / ticks / EPOCH_TICKS < 4), None)

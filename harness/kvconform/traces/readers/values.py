@@ -36,15 +36,15 @@ class IgnoredRow(Exception):
     """
 
     @classmethod
-    def as_no_generation(cls) -> "IgnoredRow":
+    def not_a_generation(cls) -> "IgnoredRow":
         return cls("are not generation requests")
 
     @classmethod
-    def as_a_repeat(cls) -> "IgnoredRow":
+    def duplicate(cls) -> "IgnoredRow":
         return cls("are in the log twice")
 
 
-def unsupported(what: str, kind: object) -> BadRow:
+def unsupported_type_error(what: str, kind: object) -> BadRow:
     """Return the error for an unsupported type of tool, item or message part.
 
     The message names the type only if it is a plain word, so that it cannot quote part of a prompt.
@@ -56,7 +56,7 @@ def unsupported(what: str, kind: object) -> BadRow:
     )
 
 
-def shown(value: object) -> str:
+def short_repr(value: object) -> str:
     """Return a value's repr, shortened to 40 characters for an error message."""
     text = repr(value)
     return text if len(text) <= 40 else f"{text[:37]}..."
@@ -67,7 +67,7 @@ def has(fields: Fields, name: str) -> bool:
     return fields.get(name) not in (None, "")
 
 
-def first_of(fields: Fields, names: Iterable[str]) -> str | None:
+def first_present_name(fields: Fields, names: Iterable[str]) -> str | None:
     """Return the first of `names` for which the row has a value, or None."""
     for name in names:
         if name in fields and has(fields, name):
@@ -75,7 +75,7 @@ def first_of(fields: Fields, names: Iterable[str]) -> str | None:
     return None
 
 
-def nested(value: Any) -> Any:
+def parse_nested_json(value: Any) -> Any:
     """Parse a string that holds a JSON list or object, as table cells do. Return other values unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         for parse in (msgspec.json.decode, json.loads):  # msgspec is faster, but only json accepts NaN.
@@ -107,28 +107,28 @@ def whole_number(value: object, name: str) -> int:
             raise BadRow(f"{name} {value!r} may be a fraction or thousands. Write it with digits alone.")
         if _WHOLE_NUMBER.fullmatch(value.strip()):
             return int(Decimal(value.replace(",", ".")))
-    raise BadRow(f"{name} {shown(value)} is not a whole number")
+    raise BadRow(f"{name} {short_repr(value)} is not a whole number")
 
 
-def count(fields: Fields, name: str, least: int = 1, most: int = limits.PROMPT_TOKENS) -> int:
+def count(fields: Fields, name: str, minimum: int = 1, maximum: int = limits.PROMPT_TOKENS) -> int:
     """Return a field as an int from `minimum` to `maximum`, or raise BadRow."""
     value = whole_number(field(fields, name), name)
-    if value < least:
-        raise BadRow(f"{name} is {value}, and must be at least {least}")
-    if value > most:
-        raise BadRow(f"{name} is {value:,}, over the limit of {most:,}")
+    if value < minimum:
+        raise BadRow(f"{name} is {value}, and must be at least {minimum}")
+    if value > maximum:
+        raise BadRow(f"{name} is {value:,}, over the limit of {maximum:,}")
     return value
 
 
-def moment(fields: Fields, name: str) -> float:
+def numeric_time(fields: Fields, name: str) -> float:
     """Return a field as a finite, non-negative time in the row's unit, or raise BadRow."""
     value = field(fields, name)
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        raise BadRow(f"{name} {shown(value)} is not a number") from None
+        raise BadRow(f"{name} {short_repr(value)} is not a number") from None
     if not math.isfinite(number) or number < 0:
-        raise BadRow(f"{name} {shown(value)} is not a finite time of 0 or more")
+        raise BadRow(f"{name} {short_repr(value)} is not a finite time of 0 or more")
     return number
 
 
@@ -138,15 +138,17 @@ def date_time(fields: Fields, name: str) -> float:
     try:
         parsed = datetime.fromisoformat(str(value))
     except ValueError:
-        raise BadRow(f"{name} {shown(value)} is not a date and time such as 2024-05-10 13:00:00.25") from None
+        raise BadRow(
+            f"{name} {short_repr(value)} is not a date and time such as 2024-05-10 13:00:00.25"
+        ) from None
     return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
 
 
 def items(fields: Fields, name: str) -> list[Any]:
     """Return a field as a list, or raise BadRow."""
-    value = nested(field(fields, name))
+    value = parse_nested_json(field(fields, name))
     if not isinstance(value, list):
-        raise BadRow(f"{name} is {shown(value)}, not a list")
+        raise BadRow(f"{name} is {short_repr(value)}, not a list")
     return value
 
 
@@ -165,7 +167,7 @@ def ids(fields: Fields, name: str) -> list[Any]:
 
     The field is a list, or a table cell with ids separated by bars, commas or spaces, optionally in brackets.
     """
-    raw_ids = nested(fields.get(name))
+    raw_ids = parse_nested_json(fields.get(name))
     if not isinstance(raw_ids, list):
         text = "" if raw_ids is None else str(raw_ids).strip().strip("[]")
         raw_ids = [part.strip("'\"") for part in re.split(r"[|,\s]+", text) if part]

@@ -76,12 +76,12 @@ class SimulatedCore:
         request_id = str(result.index)
         prompt_tokens = plan.prompts[result.index]
         self.ledger.results[request_id] = result
-        self._open_tokens += prompt_tokens + result.asked_tokens
+        self._open_tokens += prompt_tokens + result.requested_tokens
         self._quiet_steps = 0
         request = self._make_request(
             request_id,
             plan.tokens(result.index, 0, prompt_tokens),
-            result.asked_tokens,
+            result.requested_tokens,
             result.sent_s,
             transfer_params,
         )
@@ -169,16 +169,17 @@ class SimulatedCore:
                 result.end_s = now
                 result.cut_short_by = "error" if str(output.finish_reason) == "error" else None
                 ended.append((result, releases.optional(output, "kv_transfer_params")))
-            elif result.output_tokens > result.asked_tokens:
+            elif result.output_tokens > result.requested_tokens:
                 raise Stall(
-                    f"request {result.index} went on past its limit of {result.asked_tokens} output tokens"
+                    f"request {result.index} went on past its limit "
+                    f"of {result.requested_tokens} output tokens"
                 )
         if is_waiting:
             self._empty_steps = 0
         self._require_progress()
         for result, _ in ended:
             self.ledger.on_request_end(str(result.index))
-            self._open_tokens -= plan.prompts[result.index] + result.asked_tokens
+            self._open_tokens -= plan.prompts[result.index] + result.requested_tokens
         if not self.is_busy:
             self._empty_steps = 0
             # A KV connector may hold blocks for a copy whose end the engine learns of only at its next step.
@@ -221,7 +222,7 @@ class SimulatedCore:
         return EngineTotals(
             counters=dict(self._counters),
             negative_counter=self.negative_counter,
-            held_when_idle=self.held_when_idle,
+            idle_cache_usage=self.held_when_idle,
             locks=self.locks,
             may_evict_from_s=self.ledger.may_evict_from_s,
             why_kv_is_unchecked=self.ledger.why_kv_is_unchecked,
@@ -242,5 +243,5 @@ class SimulatedCore:
             for _ in range(_STEPS_TO_SETTLE):
                 self.step(self.bus.now + 1000)
         self.held_when_idle = self.stats.kv_cache_usage
-        engine_locks = self.ledger.transfer.locks(self.engine.scheduler.connector)
+        engine_locks = self.ledger.transfer.count_locks(self.engine.scheduler.connector)
         self.locks = engine_locks + (self._sidecar.count_locks() if self._sidecar else 0)

@@ -34,7 +34,7 @@ class RequestLedger(WorkerObserver):
         known = self._plan.prompts[index] + self._plan.replies[index]
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
 
-    def ran(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
+    def on_step(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
         batch = StepBatch(stall_s=self.bus.take_stall_s())
         starts, prefilling = [], []
         for sequence, start, end, rejected, output, is_first in chunks:
@@ -76,7 +76,7 @@ class RequestLedger(WorkerObserver):
             result.hit = hit
             result.prompt_tokens = len(sequence.tokens)
             result.start_s = self.bus.now
-            result.overreach = 0
+            result.excess_hit_tokens = 0
 
     def _check_hit(self, result: RequestResult, hit: int, sequence: Sequence) -> None:
         """Record by how much a starting request's hit exceeds what this core has computed of its prefix."""
@@ -87,8 +87,8 @@ class RequestLedger(WorkerObserver):
             # Decoded tokens are recorded only when they matter, to avoid visiting each request at every step.
             for other in self._sequences.values():
                 self._record_computed(other)
-            result.overreach = max(
-                result.overreach or 0, hit - self._computed_prefixes.longest_match(result.index)
+            result.excess_hit_tokens = max(
+                result.excess_hit_tokens or 0, hit - self._computed_prefixes.longest_match(result.index)
             )
         self._sequences[sequence.name] = sequence
 
@@ -107,7 +107,7 @@ class RequestLedger(WorkerObserver):
     def on_disk_read(self, tokens: int) -> None:
         self.disk_tokens += tokens
 
-    def kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
+    def on_kv_checked(self, request_id: str, reused: int, wrong: int) -> None:
         if result := self.results.get(request_id):
             result.wrong_kv = max(result.wrong_kv or 0, wrong)
 

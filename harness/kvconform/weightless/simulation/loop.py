@@ -131,7 +131,7 @@ class EventLoop:
         core = (self._prefill_pool or self._pool).route(index, now)
         self._wake(core, now)
         result = RequestResult(
-            index=index, engine=core.number, sent_s=now, asked_tokens=self._plan.outputs[index]
+            index=index, engine=core.number, sent_s=now, requested_tokens=self._plan.outputs[index]
         )
         # An API server counts the prompt's tokens itself.
         result.reported_prompt_tokens = self._plan.prompts[index]
@@ -139,7 +139,7 @@ class EventLoop:
         self._open[index] = result, core
         if self._prefill_pool:
             self.prefill_results.append(
-                RequestResult(index=index, engine=core.number, sent_s=now, asked_tokens=1)
+                RequestResult(index=index, engine=core.number, sent_s=now, requested_tokens=1)
             )
             core.add(self._plan, self.prefill_results[-1], dict(_PREFILL_TRANSFER_PARAMS))
         else:

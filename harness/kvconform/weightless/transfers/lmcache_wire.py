@@ -46,7 +46,7 @@ class LmcacheRank:
         `send` must have the blocks copied, and wait until that is done.
         """
         with self.staging.stage(dict(zip(self.groups, tables, strict=True)), keeps_changes=is_fetch):
-            return send([self.staging.numbered(table) for table in tables])
+            return send([self.staging.staged_block_ids(table) for table in tables])
 
 
 class _CopyFuture(MessagingFuture):

@@ -112,7 +112,7 @@ class ConnectorRunner:
             )
         return output
 
-    def locks(self, scheduler_side: Any) -> int:
+    def count_locks(self, scheduler_side: Any) -> int:
         """Return how many entries of the connectors' cache tiers cannot be evicted."""
         pairs = zip(self.workers, _sub_connectors(scheduler_side), strict=True)
         return sum(worker.count_locks(part) for worker, part in pairs)

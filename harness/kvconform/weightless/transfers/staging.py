@@ -32,7 +32,7 @@ class StagingTensors:
             for size in block_sizes
         ]
 
-    def numbered(self, table: list[int]) -> list[int]:
+    def staged_block_ids(self, table: list[int]) -> list[int]:
         """Return the position of each block of `table` in the staging tensor. The null block 0 stays 0."""
         positions = {block: position for position, block in enumerate(dict.fromkeys([0, *table]))}
         return [positions[block] if self._engine_blocks else min(block, 1) for block in table]

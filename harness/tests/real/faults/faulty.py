@@ -60,9 +60,9 @@ class CorruptsKv(LoggingScheduler):
         from kvconform_weightless.transfers.staging import StagingTensors
 
         super().__init__(*args, **kwargs)
-        numbered = StagingTensors.numbered
+        numbered = StagingTensors.staged_block_ids
         # The server is told to load a chunk's blocks in another order than it stored them in.
-        StagingTensors.numbered = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
+        StagingTensors.staged_block_ids = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
 
 
 def _is_loading():

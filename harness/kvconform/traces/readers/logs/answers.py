@@ -5,8 +5,8 @@ from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import messages, streams
-from kvconform.traces.readers.logs.shapes import is_damaged, object_in, objects_in, opened
-from kvconform.traces.readers.values import BadRow, Fields, count, first_of
+from kvconform.traces.readers.logs.shapes import decode_json, is_damaged_json, object_in, objects_in
+from kvconform.traces.readers.values import BadRow, Fields, count, first_present_name
 
 _ANTHROPIC_CACHE_FIELDS = ("cache_read_input_tokens", "cache_creation_input_tokens")
 _CACHED_TOKEN_FIELDS = (
@@ -36,18 +36,18 @@ class LoggedReply:
 
     content: Document | str
     """An assistant message, the `output` of a /v1/responses response, or plain text."""
-    is_cut: bool = False
+    hit_token_limit: bool = False
     """True if the reply stopped at the request's token limit, so the model never ended it."""
 
 
-def answer_in(value: Any) -> Document:
+def parse_response(value: Any) -> Document:
     """Convert a logged response, in any form, to the response object of one of the APIs."""
-    parsed = opened(value)
+    parsed = decode_json(value)
     if isinstance(parsed, str) and (events := streams.events_in(parsed)):
-        return streams.whole_answer(events)
+        return streams.join_events(events)
     if isinstance(parsed, list) and parsed and all(isinstance(item, dict) for item in parsed):
         if streams.is_an_event(parsed[0]):
-            return streams.whole_answer(parsed)
+            return streams.join_events(parsed)
         if parsed[0].get("type") in ("text", "thinking", "tool_use"):
             return {"content": parsed}
         if parsed[0].get("type"):
@@ -58,7 +58,7 @@ def answer_in(value: Any) -> Document:
         return {"choices": [{"message": parsed}]}
     if isinstance(parsed, dict):
         return parsed
-    return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged(parsed) else {}
+    return {"choices": [{"text": value}]} if isinstance(value, str) and not is_damaged_json(parsed) else {}
 
 
 def replies_in(answer: Document) -> list[LoggedReply]:
@@ -87,7 +87,9 @@ def _reply_content(message: Any) -> Document | str | None:
     if not isinstance(message, dict):
         return message if isinstance(message, str) else None
     try:
-        return next(iter(messages.readable([{"role": "assistant", "content": None} | message])), None)
+        return next(
+            iter(messages.normalize_messages([{"role": "assistant", "content": None} | message])), None
+        )
     except BadRow:
         return None
 
@@ -126,7 +128,7 @@ def _parse_langfuse_usage(usage: Fields, cached: int | None) -> Usage:
 
 
 def _first_count(fields: Fields, *names: str) -> int | None:
-    name = first_of(fields, names)
+    name = first_present_name(fields, names)
     return count(fields, name, 0) if name else None
 
 

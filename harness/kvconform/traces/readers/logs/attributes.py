@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.logs.shapes import by_key, is_pairs, opened
+from kvconform.traces.readers.logs.shapes import decode_json, is_pairs, pairs_to_object
 from kvconform.traces.readers.values import BadRow, Fields
 
 CONTAINERS = ("attributes", "span_attributes", "spanattributes", "tags")
@@ -27,9 +27,9 @@ def attributes_of(span: Fields) -> Document:
     for name in CONTAINERS:
         if name not in span:
             continue
-        container = opened(span[name])
+        container = decode_json(span[name])
         if is_pairs(container):
-            return by_key(container)
+            return pairs_to_object(container)
         if container and isinstance(container, dict):
             return _flatten(container)
     return _flatten({name.removeprefix(COLUMN_PREFIX): value for name, value in span.items()})
@@ -38,7 +38,7 @@ def attributes_of(span: Fields) -> Document:
 def with_attributes_by_name(span: Fields) -> Fields:
     """Return a span with its attribute list converted to an object, which saves later steps that work."""
     container: Any = span.get("attributes")
-    return {**span, "attributes": by_key(container)} if is_pairs(container) else span
+    return {**span, "attributes": pairs_to_object(container)} if is_pairs(container) else span
 
 
 def _flatten(nested: Fields) -> Document:
@@ -51,12 +51,12 @@ def _flatten(nested: Fields) -> Document:
     return flat
 
 
-def numbered(attributes: Fields, name: str) -> list[Document]:
+def numbered_items(attributes: Fields, name: str) -> list[Document]:
     """Return the items of a list that is spread over attributes such as `name.0.role` and `name.1.role`.
 
     A list that a store has already reassembled is accepted too. A gap in the numbers raises BadRow.
     """
-    reassembled: Any = opened(attributes.get(name))
+    reassembled: Any = decode_json(attributes.get(name))
     if isinstance(reassembled, list) and all(isinstance(item, dict) for item in reassembled):
         return [_flatten(item) for item in reassembled]
     items: dict[int, Document] = {}

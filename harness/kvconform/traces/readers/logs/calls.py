@@ -12,18 +12,18 @@ from kvconform.traces.readers import bodies, values
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Api, Entry, RequestText, TentativeSession
 from kvconform.traces.readers.logs import overlooked
 from kvconform.traces.readers.logs.answers import LoggedReply, Usage, replies_in, usage_in
-from kvconform.traces.readers.logs.envelopes import TOKEN_FIELDS, LoggedCall, call_in
-from kvconform.traces.readers.logs.messages import WAY_FORWARD
+from kvconform.traces.readers.logs.envelopes import TOKEN_FIELDS, LoggedCall, parse_call
+from kvconform.traces.readers.logs.messages import BAD_REQUEST_ADVICE
 from kvconform.traces.readers.logs.shapes import (
     NO_FIELD,
     SHAPE_ERRORS,
+    decode_json,
+    normalize_fields,
     object_in,
     objects_in,
-    opened,
-    squeezed,
 )
 from kvconform.traces.readers.rows import Row
-from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow, count, first_of
+from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow, count, first_present_name
 
 _STATUS_FIELDS = ("status", "statuscode", "responsestatus", "httpstatus")
 _FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
@@ -58,7 +58,7 @@ _EXPORT_ADVICE = (
     "docs/guides/your-logs.md says how to export a log that has the prompts. "
     "Give --skip-bad-rows to leave such rows out."
 )
-MISSHAPEN = f"the row's request or response is not in the shape of its API. {WAY_FORWARD}"
+MALFORMED_CALL = f"the row's request or response is not in the shape of its API. {BAD_REQUEST_ADVICE}"
 # At its default log level, SGLang keeps this many characters or token ids at each end of a prompt.
 _SGLANG_KEPT_LENGTH = 1024
 _KV_TRANSFER_NOTE = (
@@ -83,40 +83,40 @@ def requests_in(row: Row, input_is_a_prompt: bool = False) -> Iterator[Entry]:
     """
     call = None
     try:
-        call = call_in(row.fields)
+        call = parse_call(row.fields)
         yield from _requests(call, row, input_is_a_prompt)
     except (BadRow, *SHAPE_ERRORS) as error:
-        problem = error if isinstance(error, BadRow) else BadRow(MISSHAPEN)
+        problem = error if isinstance(error, BadRow) else BadRow(MALFORMED_CALL)
         problem.model = _model(call) if call else None
         raise problem from None
 
 
 def has_a_time(fields: Fields) -> bool:
     """Return whether a row has a time under one of the field names that kvconform reads."""
-    return not squeezed(fields).keys().isdisjoint(_TIME_FIELDS)
+    return not normalize_fields(fields).keys().isdisjoint(_TIME_FIELDS)
 
 
 def _model(call: LoggedCall) -> str | None:
     return values.label(
-        call.facts.get("model") or call.facts.get("providedmodelname") or call.body.get("model")
+        call.metadata.get("model") or call.metadata.get("providedmodelname") or call.body.get("model")
     )
 
 
 def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[Entry]:
     """Yield a call's entries. Raises IgnoredRow if no engine served it, and BadRow if its prompt is lost."""
-    facts = call.facts
-    replies = replies_in(call.answer)
+    facts = call.metadata
+    replies = replies_in(call.response)
     # A call that failed in mid-reply was prefilled, so it counts. A plain-text reply is just the error text.
     if all(isinstance(reply.content, str) for reply in replies) and _has_failed(call):
         raise IgnoredRow("were rejected or failed")
     if str(facts.get("cachehit")).lower() == "true":
         raise IgnoredRow("were answered from the gateway's own cache")
     if facts.get("event") in _SGLANG_REPEATS:
-        raise IgnoredRow.as_a_repeat()
+        raise IgnoredRow.duplicate()
     if not call.body:
         advice = overlooked.request_advice(row.as_logged)
         raise BadRow(f"the row holds no prompts in a form that kvconform reads. {_EXPORT_ADVICE} {advice}")
-    if _is_cut_by_sglang(opened(call.body.get("input_ids")) or call.body.get("text")):
+    if _is_cut_by_sglang(decode_json(call.body.get("input_ids")) or call.body.get("text")):
         raise BadRow(
             f"SGLang has cut its prompt to {_SGLANG_KEPT_LENGTH:,} characters or tokens at each end. "
             "Serve with --log-requests-level 3, and take a new log."
@@ -132,16 +132,18 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         overlooked.refuse_unread_prompt(row, text)
         if not text.body.get("tools") and _calls_tools(text, replies) and "tools" not in row.paths:
             notes += (_MISSING_TOOLS_NOTE,)
-    choices = count(call.body, "n", most=limits.CHOICES) if values.has(call.body, "n") else 1
+    choices = count(call.body, "n", maximum=limits.CHOICES) if values.has(call.body, "n") else 1
     # The token limit is often far above the real output length, so it only caps the default length.
-    limit_field = first_of(call.body, _MAX_TOKENS_FIELDS)
+    limit_field = first_present_name(call.body, _MAX_TOKENS_FIELDS)
     limit = count(call.body, limit_field) if limit_field else DEFAULT_OUTPUT_LENGTH
-    sources = [] if row.paths.get("time") == NO_FIELD else [facts, squeezed(call.answer)]
+    sources = [] if row.paths.get("time") == NO_FIELD else [facts, normalize_fields(call.response)]
     time, ticks = bodies.time_in(sources, _TIME_FIELDS)
     if time is None or ticks:
         overlooked.refuse_unread_time(row, has_a_number=time is not None)
-    labels = squeezed(object_in(facts.get("headers"))) | squeezed(object_in(facts.get("metadata")))
-    labels |= squeezed(call.body) | facts
+    labels = normalize_fields(object_in(facts.get("headers"))) | normalize_fields(
+        object_in(facts.get("metadata"))
+    )
+    labels |= normalize_fields(call.body) | facts
     absent: tuple[str, ...] = ("time",) if time is None else ()
     if usage.output is None:
         absent += ("output",)
@@ -156,24 +158,29 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         adapter=values.label(labels.get("loraname") or labels.get("lorapath")),
         salt=next((str(labels[name]) for name in _SALT_FIELDS if name in labels), None),
         logged_length=usage.prompt,
-        cached=usage.cached,
+        logged_hit=usage.cached,
         other_logged_length=usage.prompt_if_inclusive,
         notes=notes,
-        call=values.label(call.answer.get("id") or facts.get("id") or facts.get("requestid")),
+        call_id=values.label(call.response.get("id") or facts.get("id") or facts.get("requestid")),
     )
     for choice in range(choices):
         if choice == 1:  # The usage counts the prompt only once, so only the first choice keeps it.
             entry = structs.replace(
-                entry, input_length=0, logged_length=None, other_logged_length=None, cached=None, call=None
+                entry,
+                input_length=0,
+                logged_length=None,
+                other_logged_length=None,
+                logged_hit=None,
+                call_id=None,
             )
         reply = replies[choice] if choice < len(replies) and _is_fully_logged(replies[choice]) else None
-        answered = RequestText(text.api, text.body, reply.content, reply.is_cut) if reply else text
+        answered = RequestText(text.api, text.body, reply.content, reply.hit_token_limit) if reply else text
         yield structs.replace(entry, text=answered)
 
 
 def _has_failed(call: LoggedCall) -> bool:
-    statuses = [call.facts.get(name) for name in _STATUS_FIELDS] + [call.answer.get("status")]
-    errors = (call.facts.get("error"), call.answer.get("error"))
+    statuses = [call.metadata.get(name) for name in _STATUS_FIELDS] + [call.response.get("status")]
+    errors = (call.metadata.get("error"), call.response.get("error"))
     return any(error and str(error).lower() not in _NO_ERROR for error in errors) or any(
         _FAILED.fullmatch(str(status)) for status in statuses if status
     )
@@ -215,7 +222,7 @@ def _calls_tools(text: RequestText, replies: list[LoggedReply]) -> bool:
 
 
 def _usage(call: LoggedCall) -> Usage:
-    facts, answer = call.facts, call.answer
+    facts, answer = call.metadata, call.response
     top_level_counts = {
         "prompt_tokens": facts.get("prompttokens"),
         "completion_tokens": facts.get("completiontokens"),
@@ -229,11 +236,11 @@ def _usage(call: LoggedCall) -> Usage:
 
 def _session(call: LoggedCall, labels: Document) -> str | TentativeSession | None:
     """Return the session id that a call has in its metadata, headers or body, or None."""
-    fields = squeezed(object_in(call.body.get("metadata"))) | labels
+    fields = normalize_fields(object_in(call.body.get("metadata"))) | labels
     session = values.label(
         fields.get("sessionid") or fields.get("conversationid") or fields.get("xsessionid")
     )
-    if session and "calltype" in call.facts and call.kind != "span":
+    if session and "calltype" in call.metadata and call.kind != "span":
         # LiteLLM makes up a session id for each call that has none.
         return TentativeSession(session)
     return session
@@ -244,7 +251,7 @@ def _request_text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
     body = call.body
     api = _stated_api(call)
     if values.has(body, "messages"):
-        content = opened(body["messages"])
+        content = decode_json(body["messages"])
         has_response_items = isinstance(content, list) and any(
             isinstance(item, dict) and "type" in item and "role" not in item for item in content
         )
@@ -257,15 +264,15 @@ def _request_text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
                 body | {"prompt": content if isinstance(content, str) else content[0]["content"]}
             )
         return bodies.chat_text(body, objects_in(content, "messages"), api)
-    if token_field := first_of(body, TOKEN_FIELDS):
-        return bodies.completion_text(body | {"prompt": opened(body[token_field])})
+    if token_field := first_present_name(body, TOKEN_FIELDS):
+        return bodies.completion_text(body | {"prompt": decode_json(body[token_field])})
     if "input" not in body or values.has(body, "prompt"):
         return bodies.completion_text(body)
-    content = opened(body["input"])
+    content = decode_json(body["input"])
     has_items = isinstance(content, list) and all(isinstance(item, dict) for item in content)
-    if not (api or has_items or input_is_a_prompt or first_of(body, _ONLY_IN_RESPONSES)):
+    if not (api or has_items or input_is_a_prompt or first_present_name(body, _ONLY_IN_RESPONSES)):
         if isinstance(content, list) or "embed" in str(body.get("model")).lower():
-            raise IgnoredRow.as_no_generation()
+            raise IgnoredRow.not_a_generation()
         raise BadRow(
             "the row has only an `input`, so it could be a call to /v1/responses or to /v1/embeddings. Give "
             "--trace-format responses for the former, or --skip-bad-rows to leave embedding calls out."
@@ -275,10 +282,10 @@ def _request_text(call: LoggedCall, input_is_a_prompt: bool) -> RequestText:
 
 def _stated_api(call: LoggedCall) -> Api | None:
     """Return the API that a call's URL, call type or response identifies, or None."""
-    if call.kind.endswith("responses") or (call.answer.get("object") == "response" and not call.kind):
+    if call.kind.endswith("responses") or (call.response.get("object") == "response" and not call.kind):
         return "responses"
     if call.kind.endswith("messages") or (
-        call.answer.get("type") == "message" and "output" not in call.answer
+        call.response.get("type") == "message" and "output" not in call.response
     ):
         return "messages"
     return "completions" if call.kind.endswith("text_completion") else None

@@ -4,8 +4,8 @@ from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import messages, tools
-from kvconform.traces.readers.logs.attributes import first_value, numbered
-from kvconform.traces.readers.logs.shapes import is_damaged, object_in, objects_in, opened
+from kvconform.traces.readers.logs.attributes import first_value, numbered_items
+from kvconform.traces.readers.logs.shapes import decode_json, is_damaged_json, object_in, objects_in
 from kvconform.traces.readers.values import BadRow, Fields
 
 MESSAGES = "gen_ai.input.messages"
@@ -53,11 +53,11 @@ def prompt_in(attributes: Fields) -> Document:
     if body := sent_body(attributes):
         return body
     if logged_messages := attributes.get(MESSAGES):
-        logged_messages = opened(logged_messages)
-        if is_damaged(logged_messages):
+        logged_messages = decode_json(logged_messages)
+        if is_damaged_json(logged_messages):
             raise BadRow(_TRUNCATED_ATTRIBUTES)
         return {"messages": objects_in(logged_messages, MESSAGES)}
-    if items := numbered(attributes, "llm.input_messages"):
+    if items := numbered_items(attributes, "llm.input_messages"):
         _refuse_cut_values(attributes)
         return {"messages": list(map(_convert_openinference_message, items))}
     if attributes.get("llm.prompts") or "llm.prompts.0.prompt.text" in attributes:
@@ -67,7 +67,7 @@ def prompt_in(attributes: Fields) -> Document:
             "with --trace-field request=PATH, as in request=attributes.llm.prompts.0."
         )
     for name in _NUMBERED_PROMPTS:
-        items = numbered(attributes, name)
+        items = numbered_items(attributes, name)
         is_a_completion = attributes.get("llm.request.type") == "completion" and len(items) == 1
         if items and (is_a_completion or "user" in items[0]):
             return {"prompt": [first_value(item, "user", "content") for item in items]}
@@ -81,8 +81,8 @@ def _refuse_cut_values(attributes: Fields) -> None:
 
     Such a limit cuts the JSON of the whole input and any long message to the same length, which reveals it.
     """
-    whole_input = opened(attributes.get("input.value"))
-    if is_damaged(whole_input) and any(
+    whole_input = decode_json(attributes.get("input.value"))
+    if is_damaged_json(whole_input) and any(
         isinstance(value, str) and len(value) == len(whole_input)
         for name, value in attributes.items()
         if name.startswith("llm.input_messages")
@@ -99,7 +99,7 @@ def settings_in(attributes: Fields) -> Document:
         "n": attributes.get("gen_ai.request.choice.count"),
         # OpenLLMetry writes an empty list when no effort was set.
         "reasoning_effort": effort if str(effort).isalpha() else None,
-        "system": opened(attributes.get("gen_ai.system_instructions")),
+        "system": decode_json(attributes.get("gen_ai.system_instructions")),
         "tools": _tools_in(attributes),
         "cache_salt": next((attributes[name] for name in attributes if name.endswith("cache_salt")), None),
     }
@@ -109,14 +109,14 @@ def settings_in(attributes: Fields) -> Document:
 
 def _tools_in(attributes: Fields) -> list[Document]:
     definitions = attributes.get("gen_ai.tool.definitions") or [
-        *(item.get("tool.json_schema", item) for item in numbered(attributes, "llm.tools")),
-        *(_as_a_function(item) for item in numbered(attributes, "llm.request.functions")),
+        *(item.get("tool.json_schema", item) for item in numbered_items(attributes, "llm.tools")),
+        *(_as_a_function(item) for item in numbered_items(attributes, "llm.request.functions")),
     ]
     return [tools.as_a_function({"type": "function"} | tool) for tool in tools.tools_in(definitions)]
 
 
 def _as_a_function(item: Document) -> Document:
-    schema = opened(first_value(item, "parameters", "input_schema", "arguments"))
+    schema = decode_json(first_value(item, "parameters", "input_schema", "arguments"))
     if isinstance(schema, str):
         raise BadRow(_TRUNCATED_ATTRIBUTES)
     return {"name": item["name"], "description": item.get("description"), "parameters": schema}
@@ -127,9 +127,11 @@ def replies_in(attributes: Fields) -> list[Document]:
     try:
         if logged_messages := attributes.get("gen_ai.output.messages"):
             return objects_in(logged_messages, "gen_ai.output.messages")
-        if items := numbered(attributes, "llm.output_messages"):
+        if items := numbered_items(attributes, "llm.output_messages"):
             return [_convert_openinference_message({"message.role": "assistant"} | item) for item in items]
-        items = numbered(attributes, "gen_ai.completion") or numbered(attributes, "llm.completions")
+        items = numbered_items(attributes, "gen_ai.completion") or numbered_items(
+            attributes, "llm.completions"
+        )
         return [_convert_openllmetry_message({"role": "assistant"} | item) for item in items]
     except BadRow:
         return []
@@ -166,7 +168,7 @@ def _convert_openinference_message(item: Document) -> Document:
         for name, value in item.items()
         if not name.startswith(("message.contents", "message.tool_calls"))
     }
-    for part in numbered(item, "message.contents"):
+    for part in numbered_items(item, "message.contents"):
         text = part.get("message_content.text", "")
         if part.get("message_content.type") == "reasoning":
             message["reasoning"] = message.get("reasoning", "") + text
@@ -178,7 +180,7 @@ def _convert_openinference_message(item: Document) -> Document:
             call["tool_call.function.name"],
             call.get("tool_call.function.arguments"),
         )
-        for call in numbered(item, "message.tool_calls")
+        for call in numbered_items(item, "message.tool_calls")
     ]
     return message | {"tool_calls": calls} if calls else message
 
@@ -197,14 +199,14 @@ def _convert_openllmetry_message(item: Document) -> Document:
             first_value(call, "name", "function.name"),
             first_value(call, "arguments", "function.arguments"),
         )
-        for call in numbered(item, "tool_calls")
+        for call in numbered_items(item, "tool_calls")
     ]
     content = item.get("content")
     # OpenLLMetry writes missing content as the string "null" or "None".
     if item.get("role") == "assistant" and content in ("null", "None"):
         del message["content"]
     elif item.get("role") != "tool":
-        parts = opened(content)
+        parts = decode_json(content)
         if _is_a_list_of_parts(parts):
             message["content"] = parts
     return message | {"tool_calls": calls} if calls else message

@@ -5,8 +5,14 @@ from dataclasses import dataclass
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import har, langfuse, spans
-from kvconform.traces.readers.logs.answers import answer_in
-from kvconform.traces.readers.logs.shapes import is_damaged, object_in, opened, squeezed, squeezed_name
+from kvconform.traces.readers.logs.answers import parse_response
+from kvconform.traces.readers.logs.shapes import (
+    decode_json,
+    is_damaged_json,
+    normalize_fields,
+    normalize_name,
+    object_in,
+)
 from kvconform.traces.readers.rows import PROMPT_FIELDS
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
@@ -45,8 +51,8 @@ class LoggedCall:
 
     body: Document
     """The request body. It is empty if the log did not keep the prompt."""
-    answer: Document
-    facts: Document
+    response: Document
+    metadata: Document
     """The fields of the objects that wrap the request and the response, by normalized name."""
     kind: str
     """The call's URL or path, or LiteLLM's call_type. It is empty if the log has neither."""
@@ -74,7 +80,7 @@ def is_a_log(fields: Fields) -> bool:
 
     `fields` may also be a table's header, with None for each value.
     """
-    row = set(map(squeezed_name, fields))
+    row = set(map(normalize_name, fields))
     if is_a_record(fields) or "calltype" in row:
         return True
     has_an_envelope = not row.isdisjoint(_REQUEST_FIELDS)
@@ -87,8 +93,8 @@ def is_a_log(fields: Fields) -> bool:
         return True
 
 
-def has_an_answer(fields: Fields) -> bool:
-    return bool(squeezed(fields).keys() & set(_RESPONSE_FIELDS))
+def has_a_response(fields: Fields) -> bool:
+    return bool(normalize_fields(fields).keys() & set(_RESPONSE_FIELDS))
 
 
 def _has_a_prompt(layer: Document) -> bool:
@@ -99,10 +105,10 @@ def _request_layers(outer: Fields, depth: int = _MAX_DEPTH) -> list[Document]:
     """Return the nested objects that lead to the innermost object with a prompt, outermost first."""
     if not depth:
         return []
-    row = squeezed(outer)
+    row = normalize_fields(outer)
     for name in filter(row.get, _REQUEST_FIELDS):
-        value = opened(row[name])
-        if is_damaged(value):
+        value = decode_json(row[name])
+        if is_damaged_json(value):
             raise BadRow(_DAMAGED_REQUEST)
         inner = object_in(value)
         deeper = _request_layers(inner, depth - 1)
@@ -116,10 +122,10 @@ def with_named_fields(fields: Fields, named: Fields) -> Document:
     standard_fields = {NAMED_FIELDS[name]: value for name, value in named.items()}
     if "request" not in standard_fields:
         return {**_as_envelope(fields), **standard_fields}
-    request = opened(standard_fields["request"])
+    request = decode_json(standard_fields["request"])
     if request is None:
-        raise IgnoredRow.as_no_generation()
-    if is_damaged(request):
+        raise IgnoredRow.not_a_generation()
+    if is_damaged_json(request):
         raise BadRow(_DAMAGED_REQUEST)
     if isinstance(request, dict):
         body = request
@@ -133,24 +139,24 @@ def with_named_fields(fields: Fields, named: Fields) -> Document:
     return rest | standard_fields | {"request": body}
 
 
-def call_in(fields: Fields) -> LoggedCall:
+def parse_call(fields: Fields) -> LoggedCall:
     """Return the call that a row logs. Raises IgnoredRow if the row is not a generation request."""
     fields = _as_envelope(fields)
-    row = squeezed(fields)
+    row = normalize_fields(fields)
     layers = [dict(fields), *_request_layers(fields)]
     facts, answer = _unwrap_response(row)
     for layer in reversed(layers[1:]):
-        facts |= squeezed(layer)
+        facts |= normalize_fields(layer)
     facts |= row
     kind = next((str(facts[name]).partition("?")[0] for name in _KIND_FIELDS if name in facts), "")
     is_embedding = answer.get("object") == "list" or layers[-1].keys() & {"encoding_format", "dimensions"}
     if _NO_GENERATION.search(kind) or is_embedding:
-        raise IgnoredRow.as_no_generation()
+        raise IgnoredRow.not_a_generation()
     if not _has_a_prompt(layers[-1]):
         # SGLang logs each generation request as a request.received event.
         is_a_generation = facts.get("isageneration") or facts.get("event") == "request.received"
         if not (is_a_generation or _GENERATION.search(kind)) or facts.get("method", "POST") != "POST":
-            raise IgnoredRow.as_no_generation()
+            raise IgnoredRow.not_a_generation()
         return LoggedCall({}, answer, facts, kind)
     return LoggedCall(_merge_settings(layers), answer, facts, kind)
 
@@ -174,7 +180,7 @@ def _merge_settings(layers: list[Document]) -> Document:
 def _unwrap_response(row: Document) -> tuple[Document, Document]:
     """Return the metadata that wraps a row's response, such as its status, and the response itself."""
     value = next((row[name] for name in _RESPONSE_FIELDS if name in row), None)
-    answer = answer_in(value)
+    answer = parse_response(value)
     if "body" not in answer and not answer.keys() & {"status_code", "statusCode"}:
         return {}, answer
-    return squeezed(answer), answer_in(answer.get("body"))
+    return normalize_fields(answer), parse_response(answer.get("body"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import streams
-from kvconform.traces.readers.logs.shapes import by_key, is_pairs, object_in, opened
+from kvconform.traces.readers.logs.shapes import decode_json, is_pairs, object_in, pairs_to_object
 from kvconform.traces.readers.values import Fields, IgnoredRow
 
 _GENERATION = re.compile(r"(completions|v1/messages|responses|generate|[gG]enerateContent)/?$")
@@ -20,14 +20,14 @@ def as_envelope(entry: Fields) -> Document:
     """Return the call that a HAR entry recorded. Raises IgnoredRow for an archive's other traffic."""
     request, response = object_in(entry["request"]), object_in(entry.get("response"))
     url = str(request.get("url")).partition("?")[0]
-    body = opened(_text_of(request.get("postData")))
+    body = decode_json(_text_of(request.get("postData")))
     is_generation_url = bool(_GENERATION.search(url))
     has_a_prompt = isinstance(body, dict) and (
         "messages" in body or ("model" in body and body.keys() & {"prompt", "input"})
     )
     is_a_post = bool(body) or request.get("method") == "POST"
     if not (has_a_prompt or (is_generation_url and is_a_post)):
-        raise IgnoredRow.as_no_generation()
+        raise IgnoredRow.not_a_generation()
     status = response.get("status", 200)
     headers = request.get("headers", [])
     content = object_in(response.get("content"))
@@ -38,7 +38,7 @@ def as_envelope(entry: Fields) -> Document:
         "is_a_generation": True,
         # Only 2xx is a success. A status of 0 means no response, and a redirect's target is another entry.
         "status": None if str(status).startswith("2") else "error",
-        "request": {"body": body, "headers": by_key(headers) if is_pairs(headers) else {}},
+        "request": {"body": body, "headers": pairs_to_object(headers) if is_pairs(headers) else {}},
         "response": answer,
         "has_an_unread_response": bool(content.get("text") and not answer),
     }

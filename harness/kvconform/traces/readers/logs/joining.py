@@ -7,23 +7,23 @@ from functools import cached_property
 
 from kvconform.support.files import TruncatedFile
 from kvconform.traces.readers.entries import Entry, RequestText
-from kvconform.traces.readers.logs.envelopes import has_an_answer
+from kvconform.traces.readers.logs.envelopes import has_a_response
 from kvconform.traces.readers.rows import Row
-from kvconform.traces.readers.values import BadRow, IgnoredRow, first_of
+from kvconform.traces.readers.values import BadRow, IgnoredRow, first_present_name
 
 _ID_FIELDS = ("request_id", "requestid", "rid", "custom_id")
 _ANSWERED_WITHIN_ROWS = 1000
 
 
-def with_their_answers(rows: Iterable[Row]) -> Iterator[Row]:
+def join_responses(rows: Iterable[Row]) -> Iterator[Row]:
     """Yield the rows in order, merging each separately logged response into the request with the same id."""
     held: OrderedDict[int, tuple[str | None, Row]] = OrderedDict()
     waiting: dict[str | None, int] = {}
     failure: list[TruncatedFile] = []
     for position, row in enumerate(_read_until_truncated(rows, failure)):
-        id_field = first_of(row.fields, _ID_FIELDS)
+        id_field = first_present_name(row.fields, _ID_FIELDS)
         call_id = str(row.fields[id_field]) if id_field else None
-        is_answered = call_id is not None and has_an_answer(row.fields)
+        is_answered = call_id is not None and has_a_response(row.fields)
         if is_answered and call_id in waiting:
             request_position = waiting.pop(call_id)
             _, request = held[request_position]
@@ -70,12 +70,12 @@ class ResponseHistories:
         """
         followed = {entry.text.body.get("previous_response_id") for entry in self._read_all() if entry.text}
         return {
-            entry.call: entry.text
+            entry.call_id: entry.text
             for entry in self._read_all()
-            if entry.call and entry.call in followed and entry.text
+            if entry.call_id and entry.call_id in followed and entry.text
         }
 
-    def resolved(self, text: RequestText) -> RequestText:
+    def attach_history(self, text: RequestText) -> RequestText:
         """Return the request with its earlier turns attached. Raises IgnoredRow if the log lacks a turn."""
         earlier: dict[str, RequestText] = {}
         latest = text
@@ -88,4 +88,4 @@ class ResponseHistories:
             if previous not in self._turns or not self._turns[previous].reply:
                 raise IgnoredRow("continue a response that is not in the log")
             latest = earlier[previous] = self._turns[previous]
-        return replace(text, earlier=tuple(reversed(earlier.values())))
+        return replace(text, earlier_turns=tuple(reversed(earlier.values())))

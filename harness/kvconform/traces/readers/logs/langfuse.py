@@ -6,7 +6,7 @@ from typing import Any
 from kvconform.support.documents import Document
 from kvconform.traces.readers.logs import conventions, spans, tools
 from kvconform.traces.readers.logs.attributes import attributes_of
-from kvconform.traces.readers.logs.shapes import is_damaged, object_in, opened, squeezed
+from kvconform.traces.readers.logs.shapes import decode_json, is_damaged_json, normalize_fields, object_in
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _PRINTED_BY_PYTHON = re.compile(r"\s*(\[\s*)?(\{'\w+': |\w+\(\w+=)")
@@ -29,13 +29,13 @@ def is_a_generation(observation: Fields) -> bool:
 def as_envelope(observation: Fields) -> Document:
     """Return the call that an observation describes. Raises IgnoredRow if it is not a generation."""
     if not is_a_generation(observation):
-        raise IgnoredRow.as_no_generation()
-    row = squeezed(observation)
+        raise IgnoredRow.not_a_generation()
+    row = normalize_fields(observation)
     # An observation that came in as a span keeps that span's attributes.
     metadata = object_in(row.get("metadata"))
     attributes = attributes_of(metadata) if any("attributes" in name for name in metadata) else {}
     prompt = conventions.prompt_in(attributes) if attributes else {}
-    prompt = prompt or _prompt_in(opened(row.get("input")))
+    prompt = prompt or _prompt_in(decode_json(row.get("input")))
     return {name: value for name, value in row.items() if name not in ("input", "type")} | {
         "call_type": "span",
         "status": row.get("level"),
@@ -58,7 +58,7 @@ def _prompt_in(logged_input: Any) -> Any:
             else logged_input
         )
         return {"messages": messages or None, "tools": definitions or None}
-    if not isinstance(logged_input, str) or is_damaged(logged_input):
+    if not isinstance(logged_input, str) or is_damaged_json(logged_input):
         return logged_input
     if _PRINTED_BY_PYTHON.match(logged_input) or _TRANSCRIPT.match(logged_input):
         raise BadRow(

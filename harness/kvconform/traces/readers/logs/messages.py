@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.logs.shapes import object_in, opened, squeezed, squeezed_name
+from kvconform.traces.readers.logs.shapes import decode_json, normalize_fields, normalize_name, object_in
 from kvconform.traces.readers.values import BadRow
 
 _CONTENT_FIELDS = ("content", "tool_calls", "reasoning", "reasoning_content", "refusal")
@@ -35,7 +35,7 @@ _API_ROLES = {
     **dict.fromkeys(("tool", "observation"), "tool"),
     "system": "system",
 }
-WAY_FORWARD = (
+BAD_REQUEST_ADVICE = (
     "Log the request as it was sent, or point at a field that has it with --trace-field request=PATH. "
     "To leave such rows out, give --skip-bad-rows."
 )
@@ -56,12 +56,12 @@ def with_api_roles(messages: list[Any]) -> list[Any]:
 def tool_call(call_id: Any, name: Any, arguments: Any) -> Document:
     """Return a tool call in the form of the chat completions API."""
     if not name:
-        raise BadRow(f"a tool call has no name. {WAY_FORWARD}")
+        raise BadRow(f"a tool call has no name. {BAD_REQUEST_ADVICE}")
     function = {"name": name, "arguments": _as_text(arguments or {})}
     return {"id": call_id or "", "type": "function", "function": function}
 
 
-def readable(messages: list[Document]) -> list[Document]:
+def normalize_messages(messages: list[Document]) -> list[Document]:
     """Return the messages with their content in the API's fields. Raises BadRow if content would be lost."""
     converted = []
     for message in messages:
@@ -87,27 +87,29 @@ def _validate_message(message: Document) -> Document:
     """Return the message, or raise BadRow if its content is missing or is in a field that is not read."""
     content = message.get("content")
     if not isinstance(content, str | list | None):
-        raise BadRow(f"the content of a message is neither a text nor a list of parts. {WAY_FORWARD}")
+        raise BadRow(f"the content of a message is neither a text nor a list of parts. {BAD_REQUEST_ADVICE}")
     is_empty = not any(map(message.get, _CONTENT_FIELDS))
     for name in sorted(message.keys() - _KNOWN_FIELDS):
-        normalized = squeezed_name(name)
+        normalized = normalize_name(name)
         value = message[name]
         is_a_call = normalized.startswith(_TOOL_CALL_PREFIXES) and not (
             message.get("tool_calls") or isinstance(content, list)
         )
         if value and (is_a_call or normalized in MEDIA or (is_empty and normalized not in _NEVER_CONTENT)):
             field = f"its field {name}" if re.fullmatch(r"[\w.]{1,40}", name) else "another field"
-            raise BadRow(f"a message has content in {field}, which kvconform cannot read. {WAY_FORWARD}")
+            raise BadRow(
+                f"a message has content in {field}, which kvconform cannot read. {BAD_REQUEST_ADVICE}"
+            )
     may_be_null = message["role"] == "tool" or (message["role"] == "assistant" and "content" in message)
     if is_empty and content is None and not may_be_null:
-        raise BadRow(f"a message has no content, so the log has not kept it. {WAY_FORWARD}")
+        raise BadRow(f"a message has no content, so the log has not kept it. {BAD_REQUEST_ADVICE}")
     return message
 
 
 def _convert_parts(message: Document) -> Iterator[Document]:
     """Convert a message with OpenTelemetry or Gemini `parts`. Each tool result becomes a separate message."""
     converted: Document = {}
-    parts = opened(message["parts"])
+    parts = decode_json(message["parts"])
     for part in map(_with_type, [parts] if isinstance(parts, str) else parts):
         match part["type"]:
             case "text":
@@ -126,7 +128,7 @@ def _convert_parts(message: Document) -> Iterator[Document]:
             case _:
                 raise BadRow(
                     "a message has a part that is not text, an image, reasoning or a tool call. "
-                    + WAY_FORWARD
+                    + BAD_REQUEST_ADVICE
                 )
     if converted or not parts:
         identity = {name: message[name] for name in ("role", "name", "tool_call_id") if name in message}
@@ -140,7 +142,7 @@ def _with_type(part: Any) -> Document:
         return {"type": "text", "content": part}
     if "type" in part:
         return dict(part)
-    fields = squeezed(part)
+    fields = normalize_fields(part)
     if "functioncall" in fields:
         return {**fields["functioncall"], "type": "tool_call"}
     if "functionresponse" in fields:
@@ -153,7 +155,7 @@ def _with_type(part: Any) -> Document:
 def _text_of(part: Document) -> str:
     text = part.get("content", part.get("text"))
     if not isinstance(text, str):
-        raise BadRow(f"a part of a message has no text, so the log has not kept it. {WAY_FORWARD}")
+        raise BadRow(f"a part of a message has no text, so the log has not kept it. {BAD_REQUEST_ADVICE}")
     return text
 
 

@@ -7,7 +7,7 @@ from kvconform.support import limits
 from kvconform.traces.readers.logs import attributes, overlooked
 from kvconform.traces.readers.logs.calls import has_a_time
 from kvconform.traces.readers.logs.envelopes import is_a_log, is_a_record
-from kvconform.traces.readers.logs.shapes import opened
+from kvconform.traces.readers.logs.shapes import decode_json
 from kvconform.traces.readers.rows import Row, json_row
 from kvconform.traces.readers.values import Fields
 
@@ -24,7 +24,7 @@ _RECORD_CONTENT_FIELDS = {
 _ID_FIELDS = ("span_id", "spanid", "id")
 
 
-def single_calls(row: Row, keeps_lists: bool) -> Iterator[Row]:
+def split_into_calls(row: Row, keeps_lists: bool) -> Iterator[Row]:
     """Yield each span, observation, HAR entry or gateway row nested in a row, or else the row itself.
 
     With `keeps_lists`, attribute lists stay as they were logged, since a --trace-field path may index them.
@@ -36,7 +36,7 @@ def single_calls(row: Row, keeps_lists: bool) -> Iterator[Row]:
         nested_calls = iter(())
         yield row
     else:
-        inside = list(_search_object({name: opened(value) for name, value in row.fields.items()}))
+        inside = list(_search_object({name: decode_json(value) for name, value in row.fields.items()}))
         nested_calls = iter(inside)
         if not inside:
             yield row

@@ -13,9 +13,16 @@ from typing import Any
 from kvconform.traces.readers import bodies
 from kvconform.traces.readers.entries import RequestText
 from kvconform.traces.readers.logs import tools
-from kvconform.traces.readers.logs.shapes import AND, NO_FIELD, by_key, is_pairs, object_in, opened
+from kvconform.traces.readers.logs.shapes import (
+    NO_FIELD,
+    PATH_SEPARATOR,
+    decode_json,
+    is_pairs,
+    object_in,
+    pairs_to_object,
+)
 from kvconform.traces.readers.rows import PROMPT_FIELDS, Row
-from kvconform.traces.readers.time_bases import ticks_of_an_epoch
+from kvconform.traces.readers.time_bases import epoch_ticks_per_second
 from kvconform.traces.readers.values import BadRow, Fields
 
 _MAX_DEPTH = 6
@@ -48,11 +55,11 @@ def _walk_fields(
         if isinstance(value, str):
             if not _HAS_FIELDS.match(value) or (hints and not any(hint in value for hint in hints)):
                 continue
-            value = opened(value)
+            value = decode_json(value)
         if depth and isinstance(value, dict):
             yield from _walk_fields(value, hints, f"{parent_path}{name}.", depth - 1)
         elif depth and is_pairs(value):
-            yield from _walk_fields(by_key(value), hints, f"{parent_path}{name}.", depth - 1)
+            yield from _walk_fields(pairs_to_object(value), hints, f"{parent_path}{name}.", depth - 1)
 
 
 @functools.lru_cache(4096)
@@ -66,7 +73,7 @@ def _kind_of(name: str) -> str | None:
 
 def _tool_names(value: Any) -> set[str]:
     """Return the names of the tools in a value, which may be one definition, a list, or an object by name."""
-    parsed = opened(value)
+    parsed = decode_json(value)
     if isinstance(parsed, dict) and not tools.is_a_definition(parsed):
         return {
             name
@@ -75,7 +82,7 @@ def _tool_names(value: Any) -> set[str]:
         }
     definitions = [
         definition
-        for definition in map(opened, parsed if isinstance(parsed, list) else [parsed])
+        for definition in map(decode_json, parsed if isinstance(parsed, list) else [parsed])
         if tools.is_a_definition(definition)
     ]
     return tools.names_of(tools.tools_in(definitions))
@@ -110,7 +117,7 @@ def _is_a_time(name: str, value: Any, only_dates: bool) -> bool:
     text = str(value)[:100]
     if not _NUMBER.fullmatch(text):
         return ":" in text and bool(_DATE.fullmatch(text))
-    if _EPOCH.fullmatch(text) and (ticks := ticks_of_an_epoch(float(text))):
+    if _EPOCH.fullmatch(text) and (ticks := epoch_ticks_per_second(float(text))):
         earliest, latest = _YEARS_OF_A_LOG
         return earliest < float(text) / ticks < latest and not _NEVER_A_TIME.search(name)
     return not only_dates and bool(_ALWAYS_A_TIME.fullmatch(name))
@@ -122,7 +129,7 @@ def refuse_unread_prompt(row: Row, text: RequestText, flags: str = "") -> None:
     Tools in the request itself are assumed to be complete. Tools that the user named with --trace-field may
     be only some of them. `flags` is any flags that the suggested fix also needs.
     """
-    named = row.paths["tools"].split(AND) if "tools" in row.paths else []
+    named = row.paths["tools"].split(PATH_SEPARATOR) if "tools" in row.paths else []
     seeks_tools = NO_FIELD not in named and (named or not text.body.get("tools"))
     seeks_system = "system" not in row.paths and not bodies.has_a_system_prompt(text)
     if not (seeks_tools or seeks_system):
@@ -147,8 +154,8 @@ def _unread_field_error(what: str, path: str, flag: str, reading: list[str], ign
     """Return the error for an unread field, with the flag values that read it and that ignore it."""
     return BadRow(
         f"the row has {what} in {path}, a field that kvconform does not read, so its prompt would be too "
-        f"short. Give {flag}{AND.join(reading)} to read that field, or {flag}{AND.join(ignoring)} if the "
-        "model did not get it."
+        f"short. Give {flag}{PATH_SEPARATOR.join(reading)} to read that field, "
+        f"or {flag}{PATH_SEPARATOR.join(ignoring)} if the model did not get it."
     )
 
 
@@ -174,9 +181,9 @@ def request_advice(fields: Fields) -> str:
 
 
 def _path_to_messages(value: Any, depth: int) -> list[str] | None:
-    parsed = opened(value)
+    parsed = decode_json(value)
     if is_pairs(parsed):
-        parsed = by_key(parsed)
+        parsed = pairs_to_object(parsed)
     if not depth or not isinstance(parsed, dict | list):
         return None
     if isinstance(parsed, list) and any(_is_user_message(item) for item in parsed):
@@ -192,8 +199,8 @@ def _is_user_message(message: Any) -> bool:
     return isinstance(message, dict) and message.get("role") == "user"
 
 
-def is_an_event(fields: Fields) -> bool:
+def is_a_session_event(fields: Fields) -> bool:
     """Return whether a row holds a single user message, as the rows of an agent's session file do."""
     return _is_user_message(fields) or any(
-        _is_user_message(opened(fields.get(name))) for name in ("message", "payload")
+        _is_user_message(decode_json(fields.get(name))) for name in ("message", "payload")
     )

@@ -12,8 +12,8 @@ from kvconform.support.files import TruncatedFile
 from kvconform.traces.readers import bodies
 from kvconform.traces.readers.logs import conventions, langfuse, overlooked, spans
 from kvconform.traces.readers.logs.attributes import attributes_of, first_value
-from kvconform.traces.readers.logs.envelopes import call_in
-from kvconform.traces.readers.logs.shapes import SHAPE_ERRORS, object_in, squeezed
+from kvconform.traces.readers.logs.envelopes import parse_call
+from kvconform.traces.readers.logs.shapes import SHAPE_ERRORS, normalize_fields, object_in
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
@@ -47,7 +47,7 @@ class NestedCalls:
         self._kept: set[int | None] = set()
         self._inner_calls: FIFOCache[int, Fields] = FIFOCache(2 * _ROWS_AHEAD)
 
-    def linked(self, rows: Iterable[Row]) -> Iterator[tuple[Row, SpanLink | None]]:
+    def link_rows(self, rows: Iterable[Row]) -> Iterator[tuple[Row, SpanLink | None]]:
         """Yield each row with its span link, holding a span back until the next rows have been seen.
 
         The delay lets a child span be found before its parent is read.
@@ -97,7 +97,7 @@ class NestedCalls:
         if link.copy in self._kept or not (
             link.has_a_prompt or self._with_prompts.isdisjoint([link.copy, *ancestors])
         ):
-            raise IgnoredRow.as_a_repeat()
+            raise IgnoredRow.duplicate()
         if link.span is not None and link.span in self._wrappers:
             inner = self._inner_calls.get(link.span)
             if inner and link.has_a_prompt and _starts_after_parent(inner, row.fields):
@@ -134,13 +134,15 @@ def _link_of(fields: Fields) -> SpanLink | None:
         has_a_prompt = conventions.has_a_prompt(attributes)
     else:
         return None
-    row = squeezed(fields)
+    row = normalize_fields(fields)
     if "context" in row:  # OpenTelemetry's Python SDK prints a span's ids under `context`.
-        row |= squeezed(object_in(row["context"]))
+        row |= normalize_fields(object_in(row["context"]))
     span, parent = first_value(row, "spanid", "context.spanid", "id"), first_value(row, *_PARENT_FIELDS)
     # Jaeger has the parent under `references`, and the Python SDK under `parent`.
     if parent is None and (related := row.get("references") or row.get("parent")):
-        parent = squeezed(object_in(related[0] if isinstance(related, list) else related)).get("spanid")
+        parent = normalize_fields(object_in(related[0] if isinstance(related, list) else related)).get(
+            "spanid"
+        )
     if "timeunixnano" in row:  # An event carries the id of the span that contains it.
         span, parent = None, span or parent
     trace = str(first_value(row, "traceid", "context.traceid"))
@@ -156,14 +158,14 @@ def _link_of(fields: Fields) -> SpanLink | None:
 def _starts_after_parent(inner: Fields, outer: Fields) -> bool:
     """Return whether a child span began after its parent ended, which makes it a separate call."""
     with suppress(BadRow):
-        start = bodies.time_in([squeezed(inner)], _START_FIELDS)[0]
-        end = bodies.time_in([squeezed(outer)], _END_FIELDS)[0]
+        start = bodies.time_in([normalize_fields(inner)], _START_FIELDS)[0]
+        end = bodies.time_in([normalize_fields(outer)], _END_FIELDS)[0]
         return start is not None and end is not None and start > end
     return False
 
 
 def _has_tools(fields: Fields) -> bool:
     with suppress(BadRow, IgnoredRow, *SHAPE_ERRORS):
-        if call_in(fields).body.get("tools"):
+        if parse_call(fields).body.get("tools"):
             return True
     return any(kind == "tools" for kind, _, _ in overlooked.prompt_fields(fields))

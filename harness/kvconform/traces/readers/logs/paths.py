@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.logs.shapes import by_key, is_pairs, opened, squeezed, squeezed_name
+from kvconform.traces.readers.logs.shapes import (
+    decode_json,
+    is_pairs,
+    normalize_fields,
+    normalize_name,
+    pairs_to_object,
+)
 from kvconform.traces.readers.rows import Row, json_row
 from kvconform.traces.readers.values import Fields
 
@@ -18,7 +24,7 @@ def list_path(path: str) -> str:
 
 
 def _parts(path: str) -> list[str]:
-    return list(map(squeezed_name, path.split(".")))
+    return list(map(normalize_name, path.split(".")))
 
 
 def _step(value: Any, parts: list[str]) -> tuple[Document, str, list[str]] | None:
@@ -26,14 +32,14 @@ def _step(value: Any, parts: list[str]) -> tuple[Document, str, list[str]] | Non
 
     The result is the value as an object, the matching key, and the rest of the path. A key may contain dots.
     """
-    container = opened(value)
+    container = decode_json(value)
     if isinstance(container, list):
         by_index = {str(index): item for index, item in enumerate(container)}
-        container = by_index | by_key(container) if is_pairs(container) else by_index
-    known = {squeezed_name(name): name for name in container} if isinstance(container, dict) else {}
+        container = by_index | pairs_to_object(container) if is_pairs(container) else by_index
+    known = {normalize_name(name): name for name in container} if isinstance(container, dict) else {}
     for count in range(len(parts), 0, -1):
         name = known.get(".".join(parts[:count]))
-        if name is not None and squeezed({name: container[name]}):
+        if name is not None and normalize_fields({name: container[name]}):
             return container, name, parts[count:]
     return None
 
@@ -64,7 +70,7 @@ def _expand_wildcards(value: Any, parts: list[str]) -> Iterator[Any]:
     if not parts:
         yield value
     elif parts[0] == EACH:
-        container = opened(value)
+        container = decode_json(value)
         if not isinstance(container, dict | list):
             return
         items = container.values() if isinstance(container, dict) else container
@@ -74,8 +80,8 @@ def _expand_wildcards(value: Any, parts: list[str]) -> Iterator[Any]:
         yield from (holder | {name: copy} for copy in _expand_wildcards(holder[name], rest))
 
 
-def with_its_item(fields: Fields, path: str) -> Fields:
+def with_item_fields(fields: Fields, path: str) -> Fields:
     """Return a row's fields, overlaid with the fields of the item that the path's last `*` matched."""
     item_path = list_path(path)
-    item = opened(at_path(fields, item_path)) if item_path else None
+    item = decode_json(at_path(fields, item_path)) if item_path else None
     return {**fields, **json_row("", item).fields} if isinstance(item, dict) else fields

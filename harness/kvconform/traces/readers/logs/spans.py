@@ -10,7 +10,7 @@ from kvconform.traces.readers.logs.attributes import (
     attributes_of,
     first_value,
 )
-from kvconform.traces.readers.logs.shapes import opened
+from kvconform.traces.readers.logs.shapes import decode_json
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow
 
 _COLUMNS = {
@@ -46,7 +46,7 @@ def as_envelope(span: Fields) -> Document:
     """Return the call that a span describes. Raises IgnoredRow if the span is not a call to a model."""
     attributes = attributes_of(span)
     if not conventions.is_a_call(attributes):
-        raise IgnoredRow.as_no_generation()
+        raise IgnoredRow.not_a_generation()
     has_numbered_messages = not (conventions.MESSAGES in attributes or conventions.sent_body(attributes))
     if (
         has_numbered_messages
@@ -73,7 +73,7 @@ def request_of(prompt: Document, attributes: Fields) -> Document:
     """
     request = conventions.settings_in(attributes) if attributes else {}
     request |= {name: value for name, value in prompt.items() if value is not None}
-    logged_messages = opened(request.get("messages"))
+    logged_messages = decode_json(request.get("messages"))
     if isinstance(logged_messages, list):
         request["messages"] = messages.with_api_roles(logged_messages)
         if request.get("previous_response_id") or str(attributes.get(_SESSION_ATTRIBUTES[0])).startswith(
@@ -95,7 +95,7 @@ def request_of(prompt: Document, attributes: Fields) -> Document:
 
 
 def _has_failed(span: Fields, attributes: Fields) -> bool:
-    status = opened(first_value(span, "status", "status_code", "statuscode"))
+    status = decode_json(first_value(span, "status", "status_code", "statuscode"))
     code = status.get("code", status.get("status_code")) if isinstance(status, dict) else status
     code = code or attributes.get("otel.status_code")
     return bool(attributes.get("error.type")) or str(code) == "2" or "ERROR" in str(code).upper()

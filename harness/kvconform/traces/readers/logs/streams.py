@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.values import nested
+from kvconform.traces.readers.values import parse_nested_json
 
 _DATA = re.compile(r"^data: ?(\{[^\r\n]*)", re.MULTILINE)
 _EVENTS = re.compile(r"\s*(data|event|id|:)[^\n]*(\n|$)")
@@ -15,7 +15,7 @@ _BLOCK_FIELD_BY_DELTA = {"text": "text", "thinking": "thinking", "partial_json":
 
 def events_in(text: str) -> list[Document]:
     """Parse the JSON objects in a text of server-sent events, leaving out a truncated last event."""
-    parsed = map(nested, _DATA.findall(text)) if _EVENTS.match(text) else ()
+    parsed = map(parse_nested_json, _DATA.findall(text)) if _EVENTS.match(text) else ()
     return [event for event in parsed if isinstance(event, dict)]
 
 
@@ -26,7 +26,7 @@ def is_an_event(value: Any) -> bool:
     )
 
 
-def whole_answer(events: list[Document]) -> Document:
+def join_events(events: list[Document]) -> Document:
     """Combine the streaming events of any of the APIs into one response object."""
     kinds = {str(event.get("type")) for event in events}
     if any(kind.startswith("response.") for kind in kinds):
@@ -82,4 +82,6 @@ def _join_message_events(events: list[Document]) -> Document:
                 block[key] = block.get(key, "") + delta[name]
         elif "stop_reason" in delta:
             answer["stop_reason"] = delta["stop_reason"]
-    return answer | {"content": [block | {"input": nested(block["input"])} for block in blocks.values()]}
+    return answer | {
+        "content": [block | {"input": parse_nested_json(block["input"])} for block in blocks.values()]
+    }

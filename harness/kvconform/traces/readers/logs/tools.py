@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.logs.shapes import object_in, opened
+from kvconform.traces.readers.logs.shapes import decode_json, object_in
 from kvconform.traces.readers.values import BadRow
 
 _SCHEMA_FIELDS = ("parameters", "input_schema", "inputSchema", "parameters_json_schema")
@@ -16,12 +16,12 @@ def tools_in(logged: Any) -> list[Document]:
 
     The value and each of its items may be JSON in a string.
     """
-    parsed = opened(logged)
+    parsed = decode_json(logged)
     if is_a_definition(parsed):
         parsed = [parsed]
     elif isinstance(parsed, dict) and all(map(object_in, parsed.values())):
         parsed = [{"name": name} | object_in(definition) for name, definition in parsed.items()]
-    items: list[Any] = [opened(item) for item in parsed] if isinstance(parsed, list) else [None]
+    items: list[Any] = [decode_json(item) for item in parsed] if isinstance(parsed, list) else [None]
     if not all(isinstance(item, dict) for item in items):
         raise BadRow(
             "tools is not a list of JSON objects. Log each tool's definition as it was sent, or give "
@@ -61,5 +61,5 @@ def as_a_function(tool: Document) -> Document:
     if "function" in tool or not (is_a_definition(tool) or tool.get("type") == "function"):
         return tool
     function = {name: value for name, value in tool.items() if name not in ("type", *_SCHEMA_FIELDS)}
-    schema = next((opened(tool[name]) for name in _SCHEMA_FIELDS if name in tool), None)
+    schema = next((decode_json(tool[name]) for name in _SCHEMA_FIELDS if name in tool), None)
     return {"type": "function", "function": function | ({} if schema is None else {"parameters": schema})}

@@ -9,7 +9,7 @@ from pathlib import Path
 from cachetools import FIFOCache
 
 from kvconform.support.documents import Document
-from kvconform.traces.readers.values import nested
+from kvconform.traces.readers.values import parse_nested_json
 
 LINE = re.compile(
     r"(?:DEBUG|INFO|WARNING|ERROR)\S* (?:\x1b\[\d+m)?(\d\d)-(\d\d) (\d\d):(\d\d):(\d\d)\S* \S*\[\S+\]\S* "
@@ -58,7 +58,7 @@ def calls_in(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Document |
         last_month = month
         try:
             if match := _BODY.match(message):
-                bodies[match[1]] = nested(match[2])
+                bodies[match[1]] = parse_nested_json(match[2])
             elif match := _OUTPUT.match(message):
                 reply = {"text": ast.literal_eval(match[2]), "finish_reason": message.split()[-1]}
                 yield where, {"request_id": match[1], "response": {"choices": [reply]}}
@@ -88,7 +88,10 @@ def calls_in(path: Path, lines: Iterable[str]) -> Iterator[tuple[str, Document |
 
 def _parse_prompt(literal: str, rest: str) -> Document:
     ids = _IDS.search(rest)
-    return {"prompt": ast.literal_eval(literal), "prompt_token_ids": nested(ids[1]) if ids else None}
+    return {
+        "prompt": ast.literal_eval(literal),
+        "prompt_token_ids": parse_nested_json(ids[1]) if ids else None,
+    }
 
 
 def _build_request(body: object, prompt: Document, max_log_len: int | None) -> Document | str:
