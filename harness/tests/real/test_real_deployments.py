@@ -187,6 +187,5 @@ def test_ranks_of_experts_with_a_tier_and_events_stay_on_loopback(tmp_path):
 def test_a_server_that_listens_beyond_loopback_is_stopped(tmp_path):
     write_case(tmp_path, "churn", CHURN)
     done = run_without_a_network("--vllm-arg=--scheduler-cls=faulty.ListensEverywhere")
-    assert (done.returncode, "listens beyond loopback, so it was stopped" in done.stdout) == (2, True), (
-        done.stdout
-    )
+    message = "listens beyond loopback, where other machines can reach it, so it was stopped"
+    assert (done.returncode, message in done.stdout) == (2, True), done.stdout

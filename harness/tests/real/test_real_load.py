@@ -1,6 +1,5 @@
 """Real vLLM on the virtual clock: beside a served run, and with faults. Installs engines."""
 
-
 import pytest
 from packaging.specifiers import SpecifierSet
 
@@ -65,7 +64,7 @@ USAGE, COUNTERS = "test_usage_has_the_true_hits_under_load", "test_counters_add_
         ("DiesAfterItsFirstHit", [LOWER_BOUND], "were in the prefix cache"),
         ("ReportsNoHit", [LOWER_BOUND, USAGE, COUNTERS], "reused only 0 tokens"),
         ("CountsPreemptedAgain", [COUNTERS], "prefix_cache_queries_total grew by"),
-        ("KeepsOneBlock", ["test_an_idle_engine_holds_no_block"], "with no request"),
+        ("KeepsOneBlock", ["test_an_idle_engine_holds_no_block"], "while it had no request"),
         ("KeepsHashesOfEvictedBlocks", ["test_kv_stays_true_under_load"], "foreign KV"),
     ],
 )

@@ -184,8 +184,8 @@ def test_litellms_log_of_tau_bench_agrees_to_the_token(cli, server, gateway, qwe
         return first.out, second.out
 
     for text in said("right"):
-        assert "Our prompt tokens equal your log's in 344 of 344" in text
-        assert "They agree, and to the token in 344 of 344" in text
+        assert "kvconform's prompt lengths equal your log's in 344 of 344" in text
+        assert "They agree, with identical hits in 344 of 344" in text
     wrong = template_file(qwen).read_text().replace("# Tools", "# The tools that you have")
     (template := tmp_path / "wrong.jinja").write_text(wrong)
     for text in said("template", "--chat-template", template):

@@ -114,7 +114,7 @@ def test_the_shadow_kv_finds_the_hit_that_reaches_past_its_kv(run_suite, tmp_pat
             "0.35.0",
             {"hidden_act": "no such function", "mlp_only_layers": [0]},
             1,
-            "as the model cannot be built: ",
+            "because the model cannot be built: ",
         ),
     ],
 )

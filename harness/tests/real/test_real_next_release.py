@@ -63,7 +63,7 @@ def gate_edited(project, cli, monkeypatch):
 )
 def test_what_we_do_not_know_is_inconclusive_and_ours(gate_edited, edits, cause):
     status, headline, told = gate_edited(edits)
-    assert (status, cause in headline, "no fault of vLLM" in headline) == (2, True, True), told
+    assert (status, cause in headline, "which is not vLLM's fault" in headline) == (2, True, True), told
 
 
 def test_a_new_field_stops_the_shadow_kv_and_the_hits_are_still_compared(gate_edited, cli):

@@ -19,7 +19,8 @@ def test_500_requests_are_exact(cli, mooncake, tmp_path, family):
         "-o",
         tmp_path / "dataset",
     )
-    assert "500 of 500 exact" in cli("gen-dataset", "-i", mooncake, *options).out
+    result = cli("gen-dataset", "-i", mooncake, *options)
+    assert "Re-encoded all 500 requests: each is exact in length and sharing." in result.out
 
 
 def test_2000_requests_with_evictions_equal_the_estimate_on_real_vllm(run_suite, mooncake, tmp_path):

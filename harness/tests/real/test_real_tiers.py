@@ -294,7 +294,7 @@ def test_an_lmcache_that_fails_to_start_is_a_failure(engine, tmp_path):
     case = write_family(
         tmp_path, "plain", "lmcache_in_process", {}, env={"LMCACHE_CACHE_POLICY": "none such"}
     )
-    with pytest.raises(ReleaseFailure, match="would recompute everything"):
+    with pytest.raises(ReleaseFailure, match="so vLLM would silently recompute everything"):
         engine.simulate(engine.prepared(case))
 
 

@@ -76,7 +76,8 @@ def test_a_loss_on_a_noisy_load_blocks(gate):
 def test_the_new_files_size_wins_and_its_scheduler_is_not_covered(cli, gate):
     assert cli("init", "--config=unsized.yaml", "--cache-tokens=800000").status == 0
     _, _, text = gate("unsized.yaml", "unsized-then-256m.yaml", "-k", "own-load", "--remedy-budget=0")
-    assert ("5,440 tokens of cache each" in text, "Not covered: --scheduler-cls." in text) == (True, True)
+    assert "5,440 tokens of cache per replica" in text
+    assert "Not covered: --scheduler-cls." in text
 
 
 def test_an_upgrade_that_helps_the_users_traffic_passes_although_the_starter_cases_lose(
