@@ -1,4 +1,4 @@
-"""Reading a chat log, beside a plain loop, in envelopes, and at ten times the size."""
+"""Times reading a chat log: against a plain loop, in Langfuse's envelopes, and at ten times the size."""
 
 import argparse
 import itertools
@@ -33,7 +33,7 @@ def bare(number: int, body: Document, reply: Document) -> Document:
 
 
 def enveloped(number: int, body: Document, reply: Document) -> Document:
-    """As Langfuse exports it, with both sides as JSON in strings."""
+    """Return a call as Langfuse exports it, with the request and the reply as JSON strings."""
     row = {
         "id": str(number),
         "trace_id": str(number),
@@ -44,7 +44,7 @@ def enveloped(number: int, body: Document, reply: Document) -> Document:
 
 
 def calls(conversations: Path, with_tools: bool) -> Iterator[tuple[Document, Document]]:
-    """The conversations over and over. In each round all but the system prompt is new."""
+    """Yield the conversations' requests and replies forever. Each round changes all but the system prompt."""
     rows = [json.loads(line) for line in conversations.read_text().splitlines()]
     for number, row in ((number, row) for number in itertools.count() for row in rows):
         system, *turns = row["messages"]
@@ -64,14 +64,14 @@ def main(conversations: Path, log: Path) -> None:
                 print(json.dumps(wrap(number, *call)), file=file)
         return measure([*KVCONFORM, "estimate", "-i", log, "--tokenizer=qwen30"], repeats=1)
 
-    ours = read(REQUESTS, bare)
+    baseline = read(REQUESTS, bare)
     plain = measure(
         [sys.executable, "-c", PLAIN_LOOP, log, tokenizer.folder, template_file(tokenizer)], repeats=1
     )
     tenfold, short = read(10 * REQUESTS, bare), read(10 * REQUESTS, bare, False)
     compared = [
-        ("Bare requests", REQUESTS, ours, plain, "the plain loop"),
-        ("Bare requests", 10 * REQUESTS, tenfold, ours, "a tenth of them"),
+        ("Bare requests", REQUESTS, baseline, plain, "the plain loop"),
+        ("Bare requests", 10 * REQUESTS, tenfold, baseline, "a tenth of them"),
         (
             "In envelopes, with replies",
             10 * REQUESTS,

@@ -1,4 +1,4 @@
-"""How close synthesis stays to its source, with every knob at 1."""
+"""Measures how close a synthesized trace stays to its source, with every multiplier at 1."""
 
 import sys
 
@@ -9,7 +9,7 @@ from kvconform import Trace, load_trace, synthesize
 from kvconform.traces.analysis import hit_rate, ks_distance, measure_reuse
 
 
-def figures(trace: Trace, source: Trace) -> list[float]:
+def metrics(trace: Trace, source: Trace) -> list[float]:
     reuse = measure_reuse(trace)
     return [
         100 * hit_rate(trace, reuse),
@@ -23,9 +23,9 @@ def figures(trace: Trace, source: Trace) -> list[float]:
 
 if __name__ == "__main__":
     source = load_trace(sys.argv[1])
-    rows = [["source", *figures(source, source)]]
+    rows = [["source", *metrics(source, source)]]
     for count, seed in [(len(source), 1), (len(source), 2), (len(source), 3), (120_000, 4)]:
-        rows.append([f"{count:,}, seed {seed}", *figures(synthesize(source, count, seed=seed), source)])
+        rows.append([f"{count:,}, seed {seed}", *metrics(synthesize(source, count, seed=seed), source)])
     columns = [
         "Requests",
         "Hit %, unbounded",

@@ -1,4 +1,4 @@
-"""A run of the checks, and a gate with its fix, beside a cold start of `vllm serve`."""
+"""Times a run of the checks, and a gate that finds a fix, against a cold start of `vllm serve`."""
 
 import argparse
 import subprocess
@@ -25,7 +25,7 @@ ROUNDS = 3
 
 
 def cold_start(scratch: Path, port: int) -> float:
-    """The release's own command, with the weightless platform and none of our shortcuts."""
+    """Time `vllm serve` with the weightless platform, but without kvconform's start-up shortcuts."""
     profile, tokenizer = load_profile("qwen30"), load_tokenizer("qwen30")
     deployment = Deployment(profile)
     (model := scratch / "model").mkdir(parents=True)
@@ -64,7 +64,7 @@ def one_round(scratch: Path, trace: Path) -> dict[str, float]:
 
 
 def main(trace: Path, scratch: Path) -> None:
-    """A shared machine's speed drifts, so each ratio is to the cold start of the same round."""
+    """Print the times. A shared machine's speed drifts, so each ratio is within one round."""
     # The first round fills the caches of bytecode and of facts about the model.
     rounds = [one_round(scratch / str(number), trace) for number in range(1 + ROUNDS)][1:]
     rows = [

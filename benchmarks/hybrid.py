@@ -1,4 +1,4 @@
-"""The estimate for hybrid layouts beside that for full attention, on a trace and on three times as much."""
+"""Times `estimate` for hybrid layouts against full attention, on a trace and on three times as much."""
 
 import argparse
 import subprocess

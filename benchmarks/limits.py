@@ -78,7 +78,7 @@ def at_a_limit() -> Iterator[Trial]:
 
 
 def cost(name: str, arguments: list[object]) -> tuple[str, int, float, int]:
-    """Through GNU time, since the peak of a child of ours would start from our own size."""
+    """Measure a command with GNU time, since a direct child's peak memory would include this process's."""
     command = ["time", "-f", "%U %S %M", "-o", "cost", *KVCONFORM, *map(str, arguments)]
     status = subprocess.run(command, capture_output=True).returncode
     user, system, kib = Path("cost").read_text().split()[-3:]

@@ -1,4 +1,4 @@
-"""What a load costs: our share of the CPU, the shadow KV, ten times the requests, and a whole trace."""
+"""Measures simulated load: kvconform's share of the CPU, the cost of the shadow KV, and scaling."""
 
 import argparse
 import json
@@ -22,15 +22,15 @@ from kvconform.options import Options
 VLLM = "0.36.0"
 ROUNDS = 3
 AGENTS = {"generator": "agent", "turns": 8, "prefix_tokens": 2048, "turn_tokens": 1200, "reply_tokens": 400}
-CROWD = {"users": 48, "think_s": 1, "replies": "reused"}
+USERS = {"users": 48, "think_s": 1, "replies": "reused"}
 MODELS = {"qwen30": 3000, "gptoss": 6000, "qwen3next": 700}
-"""Each with the blocks at which it thrashes."""
+"""Each model, with a number of blocks at which its cache thrashes."""
 
 
 @dataclass(frozen=True)
-class Took:
+class RunCost:
     seconds: float
-    our_share: float
+    kvconform_share: float
     peak_mib: float
 
 
@@ -39,8 +39,13 @@ def write_case(folder: Path, stem: str, **keys: object) -> None:
     (folder / f"{stem}.yaml").write_text(json.dumps({"kind": "trace", **keys}))
 
 
-def took(suite: Suite, servers: ServerManager, scratch: Path, name: str, kv: list[bool]) -> list[Took]:
-    """In CPU-seconds of both processes, from the engine's start being over to the record."""
+def measure_runs(
+    suite: Suite, servers: ServerManager, scratch: Path, name: str, kv: list[bool]
+) -> list[RunCost]:
+    """Measure one run for each item of `kv`, which says whether that run checks the shadow KV.
+
+    The CPU-seconds are those of this process and the engine, from the end of start-up to the record.
+    """
     case, found = next(case for case in suite.cases if case.id == name), []
     prepared = suite.prepared(case, scratch)
     with servers.start_simulator(case) as target:
@@ -50,9 +55,13 @@ def took(suite: Suite, servers: ServerManager, scratch: Path, name: str, kv: lis
             assert case_record(evidence).load
             here = time.process_time() - start
             there = json.loads((target.process.log.with_name(f"run-{number}") / "samples.json").read_text())
-            ours = here + there["seconds"] * there["ours"] / (there["ours"] + there["vllm"])
+            in_kvconform = here + there["seconds"] * there["kvconform"] / (there["kvconform"] + there["vllm"])
             found.append(
-                Took(here + there["seconds"], ours / (here + there["seconds"]), there["peak_kib"] / 1024)
+                RunCost(
+                    here + there["seconds"],
+                    in_kvconform / (here + there["seconds"]),
+                    there["peak_kib"] / 1024,
+                )
             )
     return found
 
@@ -62,7 +71,7 @@ def ratios(scratch: Path) -> None:
         keys = {
             "model": model,
             "engine": {"block_size": 64, "num_blocks": blocks, "max_model_len": 16384},
-            "load": CROWD,
+            "load": USERS,
         }
         write_case(scratch / "cases", f"{model}-once", name="once", source=AGENTS | {"sessions": 96}, **keys)
         if model == "qwen30":
@@ -71,25 +80,32 @@ def ratios(scratch: Path) -> None:
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
     with closing(ServerManager(suite, scratch)) as servers:
         for model in MODELS:
-            runs = took(suite, servers, scratch, f"{model}-trace-once", [False, True] * ROUNDS)
+            runs = measure_runs(suite, servers, scratch, f"{model}-trace-once", [False, True] * ROUNDS)
             plain, shadowed = runs[::2], runs[1::2]
             seconds = median(one.seconds for one in plain)
             slowdown = median(
                 after.seconds / before.seconds for before, after in zip(plain, shadowed, strict=True)
             )
-            row = [model, seconds, 100 * median(one.our_share for one in plain), slowdown]
+            row = [model, seconds, 100 * median(one.kvconform_share for one in plain), slowdown]
             if model == "qwen30":
                 row.append(
-                    took(suite, servers, scratch, "qwen30-trace-tenfold", [False])[0].seconds / seconds
+                    measure_runs(suite, servers, scratch, "qwen30-trace-tenfold", [False])[0].seconds
+                    / seconds
                 )
             rows.append(row)
     del os.environ["PYTHONPATH"]
-    columns = ["Model", "CPU-seconds", "% in our code", "With the shadow KV, x", "Ten times the requests, x"]
+    columns = [
+        "Model",
+        "CPU-seconds",
+        "% in kvconform's code",
+        "With the shadow KV, x",
+        "Ten times the requests, x",
+    ]
     print(tabulate(rows, columns, "github", floatfmt=".2f"), flush=True)
 
 
 def whole_trace(trace: Path, scratch: Path) -> None:
-    longer = {"max_position_embeddings": 131_072}  # as teams do with YaRN, so that every request fits
+    longer = {"max_position_embeddings": 131_072}  # As with YaRN, so that every request fits.
     engine = {
         "args": ["-tp=8", "--kv-cache-memory-bytes=60G", "--max-model-len=128K", "--hf-overrides", longer]
     }
@@ -105,7 +121,9 @@ def whole_trace(trace: Path, scratch: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", type=Path, nargs="?", help="Also run this whole trace at its own times.")
+    parser.add_argument(
+        "trace", type=Path, nargs="?", help="Also run this whole trace at its original times."
+    )
     trace = parser.parse_args().trace
     with tempfile.TemporaryDirectory() as folder:
         ratios(Path(folder))

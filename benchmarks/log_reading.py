@@ -1,4 +1,4 @@
-"""The CPU time of reading logs, beside that of another checkout of kvconform, in alternating rounds."""
+"""The CPU time of reading logs, against that of another checkout of kvconform, in alternating rounds."""
 
 import argparse
 import itertools
@@ -15,7 +15,7 @@ from tabulate import tabulate
 
 from kvconform.support.documents import Document
 
-OURS = Path(__file__).parents[1] / "harness"
+THIS_HARNESS = Path(__file__).parents[1] / "harness"
 READER = """
 import sys, time
 from kvconform import load_trace
@@ -68,18 +68,18 @@ def read(process: "subprocess.Popen[str]", log: Path) -> tuple[float, int]:
 
 def main(conversations: Path, other: Path, rounds: int, log: Path) -> None:
     rows = []
-    with reader(other) as theirs, reader(OURS) as ours:
+    with reader(other) as other_reader, reader(THIS_HARNESS) as this_reader:
         for name, wrap, with_tools, requests in LOGS:
             chosen = enumerate(itertools.islice(calls(conversations, with_tools), requests))
             log.write_text("".join(json.dumps(wrap(number, *call)) + "\n" for number, call in chosen))
-            if read(theirs, log)[1] != read(ours, log)[1]:
+            if read(other_reader, log)[1] != read(this_reader, log)[1]:
                 sys.exit(f"{name}: the two checkouts read different prompts")
-            times: dict[object, list[float]] = {theirs: [], ours: []}
+            times: dict[object, list[float]] = {other_reader: [], this_reader: []}
             for number in range(rounds):
-                for process in (theirs, ours) if number % 2 else (ours, theirs):
+                for process in (other_reader, this_reader) if number % 2 else (this_reader, other_reader):
                     times[process].append(read(process, log)[0])
-            ratios = [new / old for old, new in zip(times[theirs], times[ours], strict=True)]
-            medians = map(statistics.median, (times[theirs], times[ours], ratios))
+            ratios = [new / old for old, new in zip(times[other_reader], times[this_reader], strict=True)]
+            medians = map(statistics.median, (times[other_reader], times[this_reader], ratios))
             rows.append((name, f"{requests:,}", *medians, f"{min(ratios):.2f} to {max(ratios):.2f}"))
     headings = ["Log", "Requests", "Other, CPU s", "This, CPU s", "Median ratio", "Ratios"]
     print(tabulate(rows, headings, "github", floatfmt=".2f"))

@@ -1,4 +1,4 @@
-"""Whole processes, timed from outside."""
+"""Measures the wall time and peak memory of whole processes."""
 
 import statistics
 import subprocess
@@ -28,7 +28,10 @@ class Cost:
 
 
 def _memory(process: psutil.Process, has_forks: bool) -> int:
-    """Of the process and all its children, in bytes. To count once what forks share is slow."""
+    """Return the memory of a process and its children, in bytes.
+
+    With `has_forks`, shared pages are counted only once, which is slow.
+    """
     with suppress(psutil.NoSuchProcess):
         family = [process, *process.children(recursive=True)]
         return sum(one.memory_full_info().pss if has_forks else one.memory_info().rss for one in family)
@@ -47,7 +50,10 @@ def run_once(command: list[str], has_forks: bool = False) -> Cost:
 
 
 def measure(command: list[object], output: Path | None = None, repeats: int = 3) -> Cost:
-    """The median time and the highest memory. `output` is deleted first, as freeing a file takes time too."""
+    """Return a command's median time and highest memory.
+
+    `output` is deleted before each run, because overwriting a large file takes time too.
+    """
     costs = []
     for _ in range(repeats):
         if output:
@@ -57,7 +63,7 @@ def measure(command: list[object], output: Path | None = None, repeats: int = 3)
 
 
 def copy_and_hash(path: Path) -> Cost:
-    """One pass in one process, with OpenSSL's SHA-256."""
+    """Time copying a file and hashing it with OpenSSL's SHA-256, in one pass and one process."""
     copy = path.with_suffix(".copy")
     cost = measure([sys.executable, "-c", _COPY_AND_HASH, path, copy], copy)
     copy.unlink()

@@ -1,4 +1,4 @@
-"""gen-dataset beside aiperf and LMCache's generator, on a whole Mooncake trace, in one run."""
+"""Compares gen-dataset with aiperf and LMCache's generator, on a whole Mooncake trace, in one run."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ CHECKED = 500
 
 
 def write_lookup_log(trace: Trace, path: Path) -> None:
-    """The same workload in the only form that LMCache's generator reads."""
+    """Write the trace in the only format that LMCache's generator reads."""
     with path.open("w") as file:
         for index, length in enumerate(trace.input_lengths.tolist()):
             hashes = [hex(key) for key in trace.block_keys(index, trace.block_size).tolist()]
@@ -27,7 +27,7 @@ def write_lookup_log(trace: Trace, path: Path) -> None:
 
 
 def as_hub_model(tokenizer: Tokenizer, hub: Path) -> str:
-    """aiperf's workers take a tokenizer only from the hub's cache, so make it one of a single entry."""
+    """Put the tokenizer into a temporary hub cache, since aiperf's workers load it only from there."""
     repository, commit = hub / "models--local--tokenizer", "0" * 40
     shutil.copytree(tokenizer.folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -37,7 +37,7 @@ def as_hub_model(tokenizer: Tokenizer, hub: Path) -> str:
 
 
 def exactness(dataset: Path, trace: Path) -> tuple[int, int]:
-    """Of the first prompts: how many have their length, and how many also share exactly their tokens."""
+    """Count the first prompts that have the right length, and those that also share the right prefixes."""
     command = [
         *KVCONFORM,
         "audit",
@@ -79,15 +79,22 @@ def main(args: argparse.Namespace, scratch: Path) -> None:
             [args.lmcache_env / "bin/lmcache", "tool", "cache-simulator", "gen-dataset", "-i", log, *flags],
         ),
     }
-    ours = measure(tools["kvconform"][1], dataset)
-    floor = copy_and_hash(dataset)
+    kvconform_cost = measure(tools["kvconform"][1], dataset)
+    lower_bound = copy_and_hash(dataset)
     rows: list[tuple[object, ...]] = [
-        ("copy and hash", floor.seconds, floor.seconds / ours.seconds, round(floor.peak_mib))
+        (
+            "copy and hash",
+            lower_bound.seconds,
+            lower_bound.seconds / kvconform_cost.seconds,
+            round(lower_bound.peak_mib),
+        )
     ]
     for name, (source, command) in tools.items():
-        cost = ours if name == "kvconform" else measure(command, dataset, repeats=1)
+        cost = kvconform_cost if name == "kvconform" else measure(command, dataset, repeats=1)
         counts = exactness(dataset, source)
-        rows.append((name, cost.seconds, cost.seconds / ours.seconds, round(cost.peak_mib), *counts))
+        rows.append(
+            (name, cost.seconds, cost.seconds / kvconform_cost.seconds, round(cost.peak_mib), *counts)
+        )
     columns = [
         "Tool",
         "Seconds",

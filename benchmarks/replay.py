@@ -52,10 +52,10 @@ def main() -> None:
     bodies = [{"prompt": prompt, "max_tokens": OUTPUT_TOKENS} for prompt in generate_prompts(trace, "qwen30")]
     client = HttpClient(f"http://127.0.0.1:{listener.getsockname()[1]}", 30)
     requests = [OutgoingRequest(body, {}) for body in bodies]
-    figures = latency_metrics(replay(client, requests, due, len(due)), 1, True)
+    metrics = latency_metrics(replay(client, requests, due, len(due)), 1, True)
     drift = np.array(client.json("/arrivals", list[float])) - due
     stub.terminate()
-    print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {figures.late_ms}")
+    print(f"{len(due)} requests at {RATE} a second. Sent late, in ms: {metrics.late_ms}")
     behind = 1000 * np.percentile(drift - drift.min(), 99)
     print(f"As the stub saw it, behind the most punctual request: p99 {behind:.1f} ms")
 

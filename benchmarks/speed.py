@@ -26,12 +26,12 @@ def main(trace: Path, scratch: Path) -> None:
         )
 
     generate(trace, repeats=1)  # warms the caches
-    generated, floor, estimated = generate(trace), copy_and_hash(dataset), estimate(trace)
+    generated, lower_bound, estimated = generate(trace), copy_and_hash(dataset), estimate(trace)
     requests = 10 * len(load_trace(trace))
     synthesized = measure([*KVCONFORM, "synthesize", "-i", trace, "-o", tenfold, "--num-requests", requests])
     rows = [
-        ("copy and hash the dataset", floor, None, ""),
-        ("gen-dataset", generated, floor, "copy and hash"),
+        ("copy and hash the dataset", lower_bound, None, ""),
+        ("gen-dataset", generated, lower_bound, "copy and hash"),
         ("estimate", estimated, None, ""),
         (f"synthesize {requests:,} requests", synthesized, None, ""),
         ("gen-dataset, ten times", generate(tenfold), generated, "gen-dataset"),

@@ -1,4 +1,4 @@
-"""What a tier adds to a load: CPU time, and memory at 1 TiB."""
+"""Measures what a CPU tier of up to 1 TiB adds to a simulated load, in CPU time and memory."""
 
 import os
 import tempfile
@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
-from load import AGENTS, CROWD, ROUNDS, VLLM, took, write_case
+from load import AGENTS, ROUNDS, USERS, VLLM, measure_runs, write_case
 from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
@@ -19,7 +19,7 @@ TIERS = [("none", 0), *((key, gib) for key in ("offload", "simple_offload") for 
 
 
 def whole_case(path: Path) -> float:
-    """The CPU-seconds of the whole machine, since an engine outlives the process that starts it."""
+    """Return the CPU-seconds of the whole machine, since an engine outlives the process that starts it."""
     before = psutil.cpu_times()
     run_once([*KVCONFORM, "simulate", f"--vllm={VLLM}", str(path)], has_forks=True)
     after = psutil.cpu_times()
@@ -28,7 +28,7 @@ def whole_case(path: Path) -> float:
 
 def costs(scratch: Path) -> None:
     for key, gib in TIERS:
-        keys = {"source": AGENTS | {"sessions": 96}, "engine": CACHE, "load": CROWD}
+        keys = {"source": AGENTS | {"sessions": 96}, "engine": CACHE, "load": USERS}
         write_case(
             scratch / "cases", f"{key}{gib}", model="qwen30", **keys, **{key: {"gib": gib}} if gib else {}
         )
@@ -36,7 +36,7 @@ def costs(scratch: Path) -> None:
     os.environ["PYTHONPATH"] = str(Path(__file__).with_name("sampler"))
     with closing(ServerManager(suite, scratch)) as servers:
         for key, gib in TIERS:
-            runs = took(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True] * ROUNDS)
+            runs = measure_runs(suite, servers, scratch, f"qwen30-trace-{key}{gib}", [True] * ROUNDS)
             found.append(min(runs, key=lambda one: one.seconds))
     del os.environ["PYTHONPATH"]
     rounds = [[whole_case(scratch / f"cases/{key}{gib}.yaml") for key, gib in TIERS] for _ in range(ROUNDS)]
@@ -47,7 +47,7 @@ def costs(scratch: Path) -> None:
             *tier,
             total / whole[0],
             one.seconds / base.seconds,
-            100 * one.our_share,
+            100 * one.kvconform_share,
             one.peak_mib - base.peak_mib,
         )
         for tier, total, one in zip(TIERS, whole, found, strict=True)
@@ -55,7 +55,7 @@ def costs(scratch: Path) -> None:
     print(
         tabulate(
             rows,
-            ["Tier", "GiB", "The case, x", "Its load alone, x", "% in our code", "More memory, MiB"],
+            ["Tier", "GiB", "The case, x", "Its load alone, x", "% in kvconform's code", "More memory, MiB"],
             "github",
             floatfmt=".2f",
         )

@@ -15,12 +15,12 @@ _exit = os._exit
 
 
 def _sample(_: int, frame: FrameType | None) -> None:
-    """A library's time is that of whoever called it."""
+    """Count a sample for the innermost vLLM or kvconform frame, so a library's time goes to its caller."""
     while frame and not any(
         name in frame.f_code.co_filename for name in ("/vllm/", "/kvconform_weightless/")
     ):
         frame = frame.f_back
-    _samples["vllm" if frame and "/vllm/" in frame.f_code.co_filename else "ours"] += 1
+    _samples["vllm" if frame and "/vllm/" in frame.f_code.co_filename else "kvconform"] += 1
 
 
 def _start() -> None:

@@ -1,4 +1,4 @@
-"""A real release for the tests of this folder."""
+"""Fixtures that run cases on a real vLLM release."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +19,7 @@ from kvconform.options import Options
 
 @pytest.fixture(scope="module")
 def engine(request, tmp_path_factory):
-    """One warm parent of a release. It gives a function from a case to its evidence."""
+    """Yield an `Engine` for the release "VLLM[,LMCACHE]". Its servers fork from one preloaded process."""
     folder, (vllm, _, lmcache) = tmp_path_factory.mktemp("engine"), request.param.partition(",")
     options = Options(vllm=vllm, lmcache=lmcache or None, engine_timeout=120)
     with pytest.MonkeyPatch.context() as patch:
@@ -30,6 +30,8 @@ def engine(request, tmp_path_factory):
 
 
 class Engine:
+    """Runs cases on one release, either on an HTTP server or in the simulator."""
+
     def __init__(self, suite, servers, folder):
         self.suite, self.servers, self.folder = suite, servers, folder
 
@@ -44,12 +46,14 @@ class Engine:
         return evidence
 
     def alone(self, prepared, *flags):
-        """One user, in the order of a server's pass, with copies that take no time."""
-        speed = StatedStepTimes(tier_gb_s=1e9)
-        # A user sends a session at a time, and a server's pass goes by the trace. One session does both.
-        load, trace = Load(users=1, think_s=1, speed=speed), prepared.trace
-        if prepared.case.deployment.dp > 1:  # the sessions choose the ranks, so the times keep the order
-            load, trace = Load(speed=speed), replace(trace, arrivals=1000.0 * np.arange(len(trace)))
+        """Simulate one request at a time, in the order that a server gets them, with instant KV copies."""
+        step_times = StatedStepTimes(tier_gb_s=1e9)
+        # A simulated user sends one session at a time, but a server gets the requests in trace order.
+        # Putting all requests into one session makes the two orders equal.
+        load, trace = Load(users=1, think_s=1, speed=step_times), prepared.trace
+        if prepared.case.deployment.dp > 1:
+            # Sessions choose the ranks and must stay, so widely spaced arrivals keep the order instead.
+            load, trace = Load(speed=step_times), replace(trace, arrivals=1000.0 * np.arange(len(trace)))
         else:
             trace = replace(trace, sessions=np.zeros_like(trace.sessions))
         case, workload = replace(prepared.case, load=load), replace(prepared.workload, trace=trace)

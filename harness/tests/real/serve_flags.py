@@ -1,4 +1,4 @@
-"""Prints fixtures/serve-flags.json, from the parser of each gated release. Installs engines."""
+"""Prints fixtures/serve-flags.json, from the argument parser of each tested release. Installs engines."""
 
 import json
 import subprocess
@@ -18,15 +18,15 @@ found = {}
 for spelling, action in serve_parser()[1]._option_string_actions.items():
     name = next(one for one in action.option_strings if one.startswith("--"))
     if isinstance(action, argparse.BooleanOptionalAction):
-        action(None, told := argparse.Namespace(), None, spelling)
-        name = name if getattr(told, action.dest) else name.replace("--", "--no-", 1)
+        action(None, parsed := argparse.Namespace(), None, spelling)
+        name = name if getattr(parsed, action.dest) else name.replace("--", "--no-", 1)
     found[spelling] = name, {0: "switches", "+": "lists", "*": "lists"}.get(action.nargs, "others")
 print(json.dumps(found))
 """
 
 
 def flags_of(release):
-    """Each spelling, with the name that it stands for and that flag's kind."""
+    """Map each spelling of a `vllm serve` flag to the flag's canonical name and its kind."""
     with tempfile.TemporaryDirectory() as folder:
         runtime = choose_engine_to_start(release, None).runtime(Path(folder), 600)
         variables = runtime.environment(0, write_plugin(Path(folder, "plugin")))
@@ -35,7 +35,7 @@ def flags_of(release):
 
 
 def vocabulary():
-    """Where releases differ, the newest decides."""
+    """Return the flags of all tested releases. Where releases differ, the newest decides."""
     flags = {spelling: meaning for release in TESTED_VLLM for spelling, meaning in flags_of(release).items()}
     kinds = {
         kind: sorted({name for name, its_kind in flags.values() if its_kind == kind})

@@ -1,4 +1,4 @@
-"""Chat on real vLLM. Installs engines."""
+"""Chat requests are rendered and hit on real vLLM as kvconform predicts. Installs engines."""
 
 import json
 import re
@@ -15,7 +15,7 @@ RELEASES = ["0.22.1", "0.35.0"]
 
 
 @pytest.mark.parametrize("vllm", RELEASES)
-def test_real_conversations_render_and_hit_as_we_say(run_suite, tmp_path, tau_bench, vllm):
+def test_real_conversations_render_and_hit_as_predicted(run_suite, tmp_path, tau_bench, vllm):
     write_case(tmp_path, "tau", {"kind": "trace", "api": "chat", "source": {"file": str(tau_bench)}})
     result = run_suite(f"--vllm={vllm}", "-k", "tau and not server_tokenizes", "-m", "live", "--no-skips")
     assert (result.status, "344 of 344" in result.output) == (0, True), result.output
@@ -54,7 +54,7 @@ def test_what_vllm_does_to_a_request_before_the_template(run_suite, tmp_path, vl
 
 
 def served(run_suite, *more):
-    """The cases' records, once the server has rendered and hit as we say."""
+    """Check that the server renders and hits as kvconform predicts, and return the cases' records."""
     checks = "renders_as or token_counts or hits_equal or salts_isolate_in_every"
     result = run_suite("--vllm=0.36.0", "-k", checks, "-m", "live", "--no-skips", *more)
     assert result.status == 0, result.output
@@ -112,8 +112,8 @@ def test_each_field_that_changes_a_prompt_is_rendered_as_the_server_does(run_sui
         "messages": [say("system", "x-anthropic-billing-header: 1\nBe brief."), say("user", "Why?")]
     }
     rows = {"chat": [*references, *truncated, billed], "messages": references, "responses": []}
-    for api, own in rows.items():
-        write_rows(tmp_path / f"{api}.jsonl", [row | {"max_tokens": 3} for row in anywhere + own])
+    for api, api_specific in rows.items():
+        write_rows(tmp_path / f"{api}.jsonl", [row | {"max_tokens": 3} for row in anywhere + api_specific])
         keys = {
             "api": api,
             "source": {"file": f"../{api}.jsonl"},
@@ -123,7 +123,7 @@ def test_each_field_that_changes_a_prompt_is_rendered_as_the_server_does(run_sui
     assert [case["rendering"]["departures"] for case in served(run_suite).values()] == [[]] * 3
 
 
-def test_a_teams_images_have_the_servers_tokens_and_hits(run_suite, tmp_path):
+def test_a_users_images_have_the_servers_tokens_and_hits(run_suite, tmp_path):
     pictures = [picture(0), picture(1), picture(0, 1000, 1333), picture(0), picture(0, 1000, 1333)]
     write_rows(tmp_path / "log.jsonl", [shown(one) | {"max_tokens": 2} for one in pictures])
     engine = {"block_size": 16, "max_model_len": 2048, "args": ["--limit-mm-per-prompt", {"video": 0}]}
@@ -132,7 +132,7 @@ def test_a_teams_images_have_the_servers_tokens_and_hits(run_suite, tmp_path):
     assert served(run_suite)["qwen25vl-trace-seen"]["hits"]["observed"] == [0, 0, 0, 208, 496]
 
 
-def test_a_release_that_moves_system_turns_is_blocked_with_the_place(cli, tmp_path):
+def test_a_release_that_moves_system_turns_is_blocked_and_the_location_is_named(cli, tmp_path):
     result = cli(
         "gate", "0.31.0", "0.30.0", BUILT_IN_CASES / "qwen3chat/system-turns.yaml", "--out", tmp_path
     )

@@ -1,4 +1,4 @@
-"""Tiers, ranks, events and adapters on real vLLM. Installs engines."""
+"""KV connectors, data-parallel ranks, KV events and network isolation on real vLLM. Installs engines."""
 
 import random
 import subprocess
@@ -31,7 +31,7 @@ def _in_an_empty_folder_with_the_faults(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("vllm", ["0.22.1", "0.35.0", "0.36.0"])
 def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
-    """With prompts that take one step, and with prompts that take several."""
+    """This covers prompts that are prefilled in one step, and prompts that take several."""
     print("seed", seed := random.randrange(10**6))
     sources = {
         "churn": {"generator": "churn", "requests": 150, "documents": 10},
@@ -51,9 +51,11 @@ def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
     hits = [
         (case["local_hits"]["observed"], case["hits"]["observed"]) for case in result.record["cases"].values()
     ]
-    loads = [[total > own for own, total in zip(*pair, strict=True)] for pair in hits]
-    print(sum(map(len, loads)), "requests,", sum(map(sum, loads)), "of them with a load")
-    assert all(map(any, loads))
+    fetches = [[total > local for local, total in zip(*pair, strict=True)] for pair in hits]
+    print(
+        sum(map(len, fetches)), "requests,", sum(map(sum, fetches)), "of them with a fetch from the CPU tier"
+    )
+    assert all(map(any, fetches))
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
             {"test_a_full_reset_empties_the_cpu_tier"},
         ),
         (
-            "under_load.LoadsOtherChunks",
+            "under_load.FetchesOtherChunks",
             {"offload": {"num_tokens": 3200}},
             {"test_loaded_kv_is_the_stored_kv", "test_kv_stays_true_under_load"},
         ),
@@ -85,7 +87,7 @@ def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, keys, caught
 
 @pytest.mark.parametrize(("tier", "engine"), [("offload", ["--vllm=0.35.0"]), ("lmcache", PAIR)])
 def test_an_fp8_cache_holds_twice_the_tokens_in_the_same_bytes(run_suite, tmp_path, tier, engine):
-    """Whether the flag comes from the case or from --vllm-arg."""
+    """This holds whether the flag comes from the case or from --vllm-arg."""
     token_bytes = load_profile("smollm2").kv_bytes_per_token
 
     def capacities(*flags, extra=()):
@@ -127,7 +129,7 @@ def test_vllms_own_connector_for_lmcache_gives_no_verdict(run_suite, monkeypatch
     monkeypatch.setenv("LMCACHE_USE_UPSTREAM_MP", "1")
     case = ("--cases", BUILT_IN_CASES / "qwen30/lmcache-ample.yaml")
     result = run_suite(*PAIR, *case, "-k", "external_hits")
-    # That connector cannot call this LMCache, so there is nothing to judge.
+    # That connector cannot call this LMCache, so there is nothing to check.
     assert result.verdicts == (2, "INCONCLUSIVE", "INCONCLUSIVE"), result.output
     assert result.checks("error") == {"test_external_hits_equal_the_estimate"}
     assert "does not start: TypeError" in result.output
@@ -166,7 +168,7 @@ def test_a_late_commit_does_not_change_what_lmcache_evicts(run_suite, monkeypatc
 
 
 def run_without_a_network(*arguments):
-    """There, a port that is open on every interface can still be reached by nobody."""
+    """Run the live checks in an empty network namespace, where nobody can reach a port that is left open."""
     install("0.35.0")
     load_tokenizer("smollm2")
     script = 'ip link set lo up && HF_HUB_OFFLINE=1 exec "$@"'
@@ -176,7 +178,7 @@ def run_without_a_network(*arguments):
     )
 
 
-def test_ranks_of_experts_with_a_tier_and_events_stay_on_loopback(tmp_path):
+def test_moe_ranks_with_a_tier_and_events_stay_on_loopback(tmp_path):
     keys = {"dp": 2, "routing": "pinned", "kv_events": True}
     write_case(tmp_path, "experts", CHURN, model="qwen30", **keys)
     write_case(tmp_path, "tier", CHURN, offload={"num_tokens": 1600}, **keys)

@@ -1,4 +1,4 @@
-"""One table of faults in real vLLM: each fails the same invariants served and simulated. Installs engines."""
+"""Each fault in real vLLM fails the same invariants on a server and in the simulator. Installs engines."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ FAULTS = {
 TIER_FAULTS = {
     "WeightlessScheduler": set(),
     "CountsExternalAsLocal": {"counters_add_up"},
-    "LoadsOtherChunks": {"kv_is_true"},
+    "FetchesOtherChunks": {"kv_is_true"},
 }
 ROWS = [
     *(pytest.param(fault, False, expected, id=fault) for fault, expected in FAULTS.items()),

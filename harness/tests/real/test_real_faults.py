@@ -22,16 +22,16 @@ def _faults_on_the_path(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fault", "caught", "sound"),
+    ("fault", "caught", "passing"),
     [
         ("DropsABlock", "test_hits_equal_the_estimate", "test_counters_agree_with_usage"),
         ("NeverResets", "test_reset_empties_the_cache", "test_hits_equal_the_estimate"),
     ],
 )
-def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, caught, sound):
+def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, caught, passing):
     write_case(tmp_path, "chat", CHAT, engine=SMALL)
     result = run_suite("--vllm=0.36.0", f"--vllm-arg=--scheduler-cls=faulty.{fault}", "-m", "live")
-    assert (caught in result.checks("failed"), sound in result.checks("passed")) == (True, True), (
+    assert (caught in result.checks("failed"), passing in result.checks("passed")) == (True, True), (
         result.output
     )
 
@@ -49,7 +49,7 @@ def test_a_fault_in_real_vllm_is_caught(run_suite, tmp_path, fault, caught, soun
 def test_a_hit_on_another_prefix_is_caught_in_each_kind_of_group(
     run_suite, tmp_path, monkeypatch, model, kind
 ):
-    """Every count is right, so only the shadow KV can tell."""
+    """All token counts are right, so only the shadow KV can detect the fault."""
     rows = [{"input_length": 2100, "output_length": 2, "hash_ids": [name] * 5} for name in (1, 1, 2, 2)]
     model = profile_with(tmp_path, model) if "-" in model else model
     write_case(tmp_path, "twice", CHAT, model=model, source={"block_size": 512, "requests": rows})
@@ -58,8 +58,8 @@ def test_a_hit_on_another_prefix_is_caught_in_each_kind_of_group(
     result = run_suite("--vllm=0.36.0", fault, "-k", "twice and (reused_kv or hits_equal)")
     assert result.checks("failed") == {"test_reused_kv_is_that_of_the_prefix"}, result.output
     assert "test_hits_equal_the_estimate" in result.checks("passed")
-    told = " ".join(check["message"] for check in result.record["checks"])
-    assert re.findall(r"request (\d) reused", told) == ["3"]
+    messages = " ".join(check["message"] for check in result.record["checks"])
+    assert re.findall(r"request (\d) reused", messages) == ["3"]
 
 
 def test_kv_corrupted_on_its_way_through_the_real_connector_is_caught(run_suite, tmp_path):

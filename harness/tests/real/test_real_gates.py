@@ -48,7 +48,7 @@ def test_the_newest_release_passes_on_a_mamba_model_and_the_cpu_tier(cli):
     assert "test_a_tier_counts_only_what_the_cache_missed" in result.out  # vLLM issue 57596 is open
 
 
-def test_a_change_of_flags_on_one_release_wins_over_the_cases_own(cli, tmp_path):
+def test_a_change_of_flags_on_one_release_overrides_the_cases_flags(cli, tmp_path):
     write_case(tmp_path, "chat", CHAT, engine={"block_size": 16}, snapshot=False)
     result = cli("gate", "0.36.0", "0.36.0", "-k", "hits_equal", "--new-arg=--block-size=128")
     assert (result.status, "only the new side has --block-size=128" in result.out) == (1, True), result.out
@@ -104,7 +104,7 @@ def test_a_release_against_itself_passes_without_a_word_on_latency(cli):
     assert (result.status, "latency" in result.out) == (0, False), result.out
 
 
-def test_bisect_finds_the_release_that_lost_the_window_hits(cli):
+def test_bisect_finds_the_release_that_lost_the_sliding_window_hits(cli):
     result = cli("bisect", "0.24.0", "0.32.0", "-k", "gptoss and endings")
     assert (result.status, "The first release that blocks is vLLM 0.29.0." in result.out) == (1, True), (
         result.out

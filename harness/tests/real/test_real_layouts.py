@@ -1,4 +1,4 @@
-"""`kvconform layout` against known figures. Installs engines."""
+"""`kvconform layout` against known numbers. Installs engines."""
 
 import json
 from collections import Counter
@@ -8,7 +8,7 @@ import pytest
 from samples import CONFIGS
 
 CACHING = "--vllm-arg=--enable-prefix-caching"
-# With 40 GiB of KV: the groups beside full attention, then the block size and blocks on 0.22.1 and 0.35.0.
+# With 40 GiB of KV: the groups besides full attention, then the block size and blocks on 0.22.1 and 0.35.0.
 TABLE = {
     "qwen3-30b-a3b": ({}, (16, 27_306), (64, 6_826)),
     "gpt-oss-20b": ({"sliding_window": 1}, (16, 109_226), (64, 27_306)),
@@ -61,13 +61,13 @@ def test_groups_and_capacity(layout, vllm, model):
     ],
     ids=["qwen3.6", "qwen3.5"],
 )
-def test_the_figures_of_a_gpu_log(layout, vllm, model, options, logged):
+def test_the_numbers_equal_a_gpu_log(layout, vllm, model, options, logged):
     found = layout(vllm, CONFIGS / f"{model}.json", *options)
     assert (found["block_size"], found["capacity_tokens"]) == logged
 
 
-def test_the_figures_of_a_gpu_log_of_a_plain_model(layout, tmp_path):
-    """Qwen3-14B. The log rounds its memory to 3.85 GiB."""
+def test_the_numbers_equal_a_gpu_log_of_a_full_attention_model(layout, tmp_path):
+    """The model is Qwen3-14B. The log rounds its memory to 3.85 GiB."""
     shape = {"num_hidden_layers": 40, "num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128}
     model = {
         "architectures": ["Qwen3ForCausalLM"],
@@ -100,6 +100,6 @@ def test_a_layout_is_one_ranks_share(layout):
 @pytest.mark.parametrize(
     ("hardware", "saves"), [("h100", True), ("b200", True), ("a100", False), ("mi300x", False)]
 )
-def test_the_gpus_own_kernel_decides_whether_a_state_is_saved_within_a_step(cli, hardware, saves):
+def test_the_gpus_own_kernel_decides_whether_mamba_state_is_saved_within_a_step(cli, hardware, saves):
     printed = cli("layout", "--vllm=0.34.0", "--profile=qwen3next", f"--hardware={hardware}", "--json")
     assert json.loads(printed.out)["layout"]["groups"][0].get("saves_in_step", False) == saves

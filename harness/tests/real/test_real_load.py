@@ -1,4 +1,4 @@
-"""Real vLLM on the virtual clock: beside a served run, and with faults. Installs engines."""
+"""Real vLLM in the simulator: compared with a server, and with injected faults. Installs engines."""
 
 import pytest
 from packaging.specifiers import SpecifierSet
@@ -31,7 +31,7 @@ def test_one_user_hits_what_a_server_does_request_by_request(engine, tmp_path, f
             "args": "--enable-prefix-caching",
         }
         path = write_load(tmp_path, {}, model=profile_with(tmp_path, family), source=source, engine=sizes)
-        profile = path.with_name("own.profile.yaml")  # one parent keeps each model's files by its name
+        profile = path.with_name("own.profile.yaml")  # Models need distinct names to get their own files.
         profile.write_text(yaml_text(read_yaml(profile, keep_floats_under="config") | {"name": family[:5]}))
     prepared = engine.prepared(path, load=None)
     served, evidence = engine.served(prepared), engine.alone(prepared)
@@ -49,7 +49,7 @@ USAGE, COUNTERS = "test_usage_has_the_true_hits_under_load", "test_counters_add_
 @pytest.mark.parametrize(
     ("fault", "checks", "cause"),
     [
-        ("CrashesInACrowd", [ENDS], "vLLM 0.36.0 died: ValueError"),
+        ("CrashesUnderConcurrency", [ENDS], "vLLM 0.36.0 died: ValueError"),
         ("NeverResumes", [ENDS], "vLLM stalled"),
         (
             "ClaimsOneBlockMore",

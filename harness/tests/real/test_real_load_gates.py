@@ -42,7 +42,7 @@ def test_a_sweep_gives_the_same_json_again_over_several_workers(cli):
 
 
 def test_a_crash_blocks_with_its_seed_and_the_smallest_load_shows_it_alone(cli):
-    fault = "--scheduler-cls=under_load.CrashesInACrowd"
+    fault = "--scheduler-cls=under_load.CrashesUnderConcurrency"
     result = cli("gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", f"--new-arg={fault}")
     assert (result.status, "seed 0: vLLM 0.36.0 died" in result.out.partition("\n")[0]) == (1, True), (
         result.out
@@ -54,7 +54,7 @@ def test_a_crash_blocks_with_its_seed_and_the_smallest_load_shows_it_alone(cli):
 
 
 def test_a_step_that_never_returns_is_a_stall(cli):
-    fault = "--vllm-arg=--scheduler-cls=under_load.HangsInACrowd"
+    fault = "--vllm-arg=--scheduler-cls=under_load.HangsUnderConcurrency"
     result = cli("simulate", "--vllm=0.36.0", CROWDED, fault, "--engine-timeout=60")
     assert (result.status, "one step took over 60 s" in result.out) == (1, True), result.out
 

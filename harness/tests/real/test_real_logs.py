@@ -52,7 +52,7 @@ def server(qwen):
 
 @pytest.fixture(scope="module")
 def gateway(server, tmp_path_factory):
-    """Its address, and its log."""
+    """Start LiteLLM in front of the server, and yield its URL and the path of its log."""
     folder, uv = tmp_path_factory.mktemp("litellm"), find_uv_bin()
     subprocess.run([uv, "venv", "--python", sys.executable, folder / "env"], check=True)
     subprocess.run([uv, "pip", "install", "--python", folder / "env", LITELLM], check=True)
@@ -89,7 +89,7 @@ def encoded(qwen, path):
 
 
 def send(server, url, api, body, reply):
-    """The answer's text, and the tokens that the worker got."""
+    """Send a request, and return the response's text and the prompt tokens that the worker got."""
     (server.playback / "reply.json").write_text(json.dumps(reply.tolist()))
     limit = {"max_output_tokens" if api == "responses" else "max_tokens": 1024}
     key = {"Authorization": "Bearer sk-s3cret-0123456789abcdef0123456789abcdef"}
@@ -119,9 +119,9 @@ def test_a_proxys_pairs_and_vllms_own_log_give_the_tokens_that_it_got(
         answer, tokens = send(server, server.client.url, api, body, one.reply)
         rows.append({"url": PATHS[api], "request": body, "response": answer})
         served.append(tokens)
-    (own_log := tmp_path / "vllm.log").write_bytes(server.log.read_bytes()[offset:])
+    (vllm_log := tmp_path / "vllm.log").write_bytes(server.log.read_bytes()[offset:])
     pairs = write_rows(tmp_path / "pairs.jsonl", rows)
-    for path in (pairs, own_log):
+    for path in (pairs, vllm_log):
         assert [one.prompt.tolist() for one in encoded(qwen, path)] == served, path.name
     assert [one.reply.tolist() for one in encoded(qwen, pairs)] == [one.reply.tolist() for one in calls]
     trace, _ = read(pairs, tokenizer="qwen3chat")
@@ -157,7 +157,7 @@ def test_litellm_logs_each_api_and_its_salt(server, gateway, qwen, tmp_path, api
 
 def test_litellms_log_of_tau_bench_agrees_to_the_token(cli, server, gateway, qwen, tmp_path, tau_bench):
     calls = encoded(qwen, tau_bench)
-    # Twelve conversations at a time take turns, so that a smaller cache loses hits.
+    # Twelve conversations at a time are interleaved, so that a smaller cache loses hits.
     sessions = np.unique([one.entry.session for one in calls], return_inverse=True)[1]
     order = np.lexsort(([len(one.text.body["messages"]) for one in calls], sessions // 12))
     calls = [calls[place] for place in order]
@@ -169,7 +169,7 @@ def test_litellms_log_of_tau_bench_agrees_to_the_token(cli, server, gateway, qwe
     for path in (log, write_rows(tmp_path / "payloads.jsonl", payloads)):
         assert [one.prompt.tolist() for one in encoded(qwen, path)] == [one.prompt.tolist() for one in calls]
 
-    def said(name, *options, blocks=BLOCKS):
+    def outputs(name, *options, blocks=BLOCKS):
         sizes = ["--block-size=16", f"--num-gpu-blocks-override={blocks}", f"--max-model-len={LENGTH}"]
         flags = [f"--vllm-arg={one}" for one in sizes]
         first = cli("init", tmp_path / name, "-i", log, "--model=qwen3chat", *flags, *options)
@@ -183,12 +183,12 @@ def test_litellms_log_of_tau_bench_agrees_to_the_token(cli, server, gateway, qwe
         print(*first.out.splitlines()[2:4], *second.out.splitlines()[:4], sep="\n")
         return first.out, second.out
 
-    for text in said("right"):
+    for text in outputs("right"):
         assert "kvconform's prompt lengths equal your log's in 344 of 344" in text
         assert "They agree, with identical hits in 344 of 344" in text
     wrong = template_file(qwen).read_text().replace("# Tools", "# The tools that you have")
     (template := tmp_path / "wrong.jinja").write_text(wrong)
-    for text in said("template", "--chat-template", template):
+    for text in outputs("template", "--chat-template", template):
         assert "The likely cause is another chat template" in text
-    for text in said("quarter", blocks=BLOCKS // 4):
+    for text in outputs("quarter", blocks=BLOCKS // 4):
         assert "They do not agree. The likely cause is the cache's size" in text

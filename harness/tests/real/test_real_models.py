@@ -1,4 +1,4 @@
-"""Window, Mamba, MLA and speculative models on real vLLM, beyond the built-in cases. Installs engines."""
+"""Sliding-window, Mamba, MLA and speculative models on real vLLM. Installs engines."""
 
 import json
 
@@ -15,8 +15,8 @@ CACHING = "--enable-prefix-caching"
 SHADOW = "test_reused_kv_is_that_of_the_prefix"
 
 
-def speculating(method, drafts, **more):
-    return f"--speculative-config={json.dumps({'method': method, 'num_speculative_tokens': drafts} | more)}"
+def speculating(method, tokens, **more):
+    return f"--speculative-config={json.dumps({'method': method, 'num_speculative_tokens': tokens} | more)}"
 
 
 # A model, its flags, and the blocks that it gets at a block size of 16 and of 64.
@@ -45,11 +45,11 @@ def test_under_eviction_every_request_equals_the_estimate(run_suite, cli, tmp_pa
             spec = {"model": model, "source": source | {"seed": seed}, "engine": {"args": flags}}
             write_case(tmp_path, f"{name}{seed}", CHAT | spec)
     result = run_suite(f"--vllm={vllm}", "-k", "hits_equal or reused_kv", "--no-skips", "--shrink-budget=0")
-    overreaches = kind == "mtp" and vllm == "0.22.1"
-    assert result.checks("failed") == ({SHADOW} if overreaches else set()), result.output
-    assert result.status == overreaches
+    hits_past_its_kv = kind == "mtp" and vllm == "0.22.1"
+    assert result.checks("failed") == ({SHADOW} if hits_past_its_kv else set()), result.output
+    assert result.status == hits_past_its_kv
 
-    # From the config and the flags alone.
+    # The estimate must also be right when it is made from the model's config and the flags alone.
     printed = cli(
         "layout", f"--vllm={vllm}", f"--profile={model}", "--json", *(f"--vllm-arg={flag}" for flag in flags)
     )
@@ -60,12 +60,12 @@ def test_under_eviction_every_request_equals_the_estimate(run_suite, cli, tmp_pa
         trace = load_workload(case, TraceAccess()).trace
         source = write_rows(tmp_path / "trace.jsonl", mooncake_rows(trace))
         options = ["-i", source, f"--trace-block-size={trace.block_size}", "--layout", layout, "--json"]
-        tight, ample = (
+        bounded, unbounded = (
             json.loads(cli("estimate", *options, *more).out)["estimated_prefix_reuse"]
             for more in ([], ["--num-blocks=1000000"])
         )
-        assert tight["per_request"] == result.record["cases"][case.id]["hits"]["observed"]
-        lost += ample["hit_tokens"] - tight["hit_tokens"]
+        assert bounded["per_request"] == result.record["cases"][case.id]["hits"]["observed"]
+        lost += unbounded["hit_tokens"] - bounded["hit_tokens"]
     assert lost > 0
 
 
@@ -93,7 +93,7 @@ def test_the_shadow_kv_raises_no_alarm_under_preemption(run_suite, tmp_path, kin
 
 @pytest.mark.parametrize(("vllm", "wrong"), [("0.22.1", True), ("0.35.0", False)])
 def test_the_shadow_kv_finds_the_hit_that_reaches_past_its_kv(run_suite, tmp_path, vllm, wrong):
-    """vLLM issue 43559. Two prompts share four blocks of 560, and attention has three of them."""
+    """vLLM issue 43559. Two prompts share four blocks of 560, but attention has KV for only three."""
     rows = [{"input_length": 2850, "output_length": 1, "hash_ids": [1, 2, 3, 4, end, end]} for end in (7, 9)]
     engine = {"args": [CACHING, speculating("mtp", 2)], "max_model_len": 8192}
     write_case(
@@ -118,7 +118,7 @@ def test_the_shadow_kv_finds_the_hit_that_reaches_past_its_kv(run_suite, tmp_pat
         ),
     ],
 )
-def test_a_plain_model_falls_back_with_a_note(run_suite, tmp_path, vllm, changes, tp, note):
+def test_a_full_attention_model_falls_back_with_a_note(run_suite, tmp_path, vllm, changes, tp, note):
     model = profile_with(tmp_path, "qwen3-30b-a3b", **changes) if changes else "qwen30"
     write_case(tmp_path, "chat", CHAT, model=model, tp=tp)
     result = run_suite(f"--vllm={vllm}", "-k", "hits_equal or reused_kv", "--no-skips")

@@ -1,4 +1,4 @@
-"""A mutation test of `gate` on real vLLM: each costly change blocks, and no harmless one is held up.
+"""A mutation test of `gate` on real vLLM: each costly change blocks, and each harmless one passes.
 
 It prints the table of docs/concepts/validation.md. Installs engines.
 """
@@ -54,7 +54,7 @@ HARMLESS = {
 
 @pytest.fixture(params=CACHE_MIB)
 def gate(request, cli, tmp_path, monkeypatch, capsys):
-    """It gives the exit status, and by how many percent prefill grew."""
+    """Yield a function that gates a mutation, and returns the exit status and prefill's growth in percent."""
     traffic = request.param
     logs = {"busy log": TRICKY / "verdicts/busy.jsonl"}
     if traffic == "mooncake":
@@ -80,8 +80,8 @@ def gate(request, cli, tmp_path, monkeypatch, capsys):
         records = (load_record(Path(f"kvconform-results/{side}.json")) for side in ("old", "new"))
         (cost,) = compare(*records, [], Policy()).costs.values()
         rates = f"{cost.old.rate:.1%} -> {cost.new.rate:.1%}"
-        shifts = f"prefill {metric_change_text(cost.prefill)} | TTFT {metric_change_text(cost.load.ttft)}"
-        rows.append(f"| {traffic} | {mutation} | {rates} | {shifts} | {result.out.partition(':')[0]} |")
+        changes = f"prefill {metric_change_text(cost.prefill)} | TTFT {metric_change_text(cost.load.ttft)}"
+        rows.append(f"| {traffic} | {mutation} | {rates} | {changes} | {result.out.partition(':')[0]} |")
         return result.status, cost.percent
 
     rows = []

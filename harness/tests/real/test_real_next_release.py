@@ -18,7 +18,7 @@ A_LOOKUP = "        if num_new_computed_tokens > 0 and self.coordinator.has_unma
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    """A case of a window model, and its record on the release as it is."""
+    """Return a folder with a case of a sliding-window model, and its record on the unedited release."""
     folder = tmp_path_factory.mktemp("project")
     write_case(folder, "chat", CHAT, model="gptoss", snapshot=False, engine={"max_model_len": 4096})
     command = [sys.executable, "-m", "kvconform", "test", f"--vllm={RELEASE}", "--run-record=old.json"]
@@ -57,34 +57,34 @@ def gate_edited(project, cli, monkeypatch):
         pytest.param(
             {"--enable-prompt-tokens-details": "--x", "enable_prompt_tokens_details": "usage_details"},
             "--enable-prompt-tokens-details",
-            id="our flag",
+            id="flag that kvconform adds",
         ),
     ],
 )
-def test_what_we_do_not_know_is_inconclusive_and_ours(gate_edited, edits, cause):
-    status, headline, told = gate_edited(edits)
-    assert (status, cause in headline, "which is not vLLM's fault" in headline) == (2, True, True), told
+def test_a_change_that_kvconform_does_not_support_is_inconclusive(gate_edited, edits, cause):
+    status, headline, output = gate_edited(edits)
+    assert (status, cause in headline, "which is not vLLM's fault" in headline) == (2, True, True), output
 
 
 def test_a_new_field_stops_the_shadow_kv_and_the_hits_are_still_compared(gate_edited, cli):
-    status, headline, told = gate_edited({LAST_FIELD: f"{LAST_FIELD}    blocks_to_move: tuple = (1,)\n"})
-    assert (status, "blocks_to_move" in headline, "same" in told) == (2, True, True), told
-    waiver = told.partition("give --accept ")[2].splitlines()[0].split()
+    status, headline, output = gate_edited({LAST_FIELD: f"{LAST_FIELD}    blocks_to_move: tuple = (1,)\n"})
+    assert (status, "blocks_to_move" in headline, "same" in output) == (2, True, True), output
+    waiver = output.partition("give --accept ")[2].splitlines()[0].split()
     waived = cli("gate", "old.json", "kvconform-results/new.json", "--accept", *waiver)
     assert (waived.status, "1 check was waived" in waived.out.splitlines()[0]) == (0, True), waived.out
 
 
-def test_a_lost_shortcut_and_an_empty_new_field_cost_only_a_mention(gate_edited):
+def test_a_lost_speed_hook_and_an_empty_new_field_pass_with_a_note(gate_edited):
     edits = {"_run_in_subprocess": "_run_apart", LAST_FIELD: f"{LAST_FIELD}    blocks_to_move: tuple = ()\n"}
-    status, headline, told = gate_edited(edits)
-    assert (status, '"models are inspected in process" no longer applies' in headline) == (0, True), told
-    assert "_run_in_subprocess" in told
+    status, headline, output = gate_edited(edits)
+    assert (status, '"models are inspected in process" no longer applies' in headline) == (0, True), output
+    assert "_run_in_subprocess" in output
 
 
-def test_a_death_in_the_releases_own_code_blocks_and_cannot_be_accepted(gate_edited, cli):
+def test_a_crash_in_the_releases_own_code_blocks_and_cannot_be_accepted(gate_edited, cli):
     crash = f"        assert not num_new_computed_tokens, 'lost count'\n{A_LOOKUP}"
-    status, headline, told = gate_edited({A_LOOKUP: crash})
-    assert (status, "died: AssertionError: lost count" in headline) == (1, True), told
+    status, headline, output = gate_edited({A_LOOKUP: crash})
+    assert (status, "died: AssertionError: lost count" in headline) == (1, True), output
     assert (
         cli("gate", "old.json", "kvconform-results/new.json", "--accept=refusal:gptoss-trace-chat").status
         == 1
@@ -92,6 +92,6 @@ def test_a_death_in_the_releases_own_code_blocks_and_cannot_be_accepted(gate_edi
 
 
 def test_a_refused_flag_blocks_and_its_value_is_not_stored(gate_edited, project):
-    status, headline, told = gate_edited({}, "--new-arg=--renamed-flag=s3cret.example")
-    assert (status, "unrecognized arguments: --renamed-flag" in headline) == (1, True), told
+    status, headline, output = gate_edited({}, "--new-arg=--renamed-flag=s3cret.example")
+    assert (status, "unrecognized arguments: --renamed-flag" in headline) == (1, True), output
     assert not any("s3cret" in path.read_text() for path in (project / "kvconform-results").glob("*.*"))

@@ -59,7 +59,7 @@ def transfer(name, **more):
     return ["--kv-transfer-config", json.dumps({"kv_connector": name, "kv_role": "kv_both"} | more)]
 
 
-SPLIT = {"prefill_replicas": 1}
+DISAGGREGATED = {"prefill_replicas": 1}
 DEPLOYMENTS = [
     ({}, {}),
     ({"hardware": "mi300x"}, {}),
@@ -67,15 +67,15 @@ DEPLOYMENTS = [
     ({"args": "--kv-offloading-size 8"}, {}),
     ({"args": transfer("SimpleCPUOffloadConnector")}, {}),
     ({"args": transfer("NixlConnector")}, {}),
-    ({"args": transfer("NixlConnector")}, SPLIT),
-    ({"args": transfer("NixlConnector"), "hardware": "mi300x"}, SPLIT),
-    ({"args": transfer("NixlConnector", kv_buffer_device="cpu")}, SPLIT),
-    ({"args": [*transfer("NixlConnector"), "--enable-extensible-kv-cache"]}, SPLIT),
+    ({"args": transfer("NixlConnector")}, DISAGGREGATED),
+    ({"args": transfer("NixlConnector"), "hardware": "mi300x"}, DISAGGREGATED),
+    ({"args": transfer("NixlConnector", kv_buffer_device="cpu")}, DISAGGREGATED),
+    ({"args": [*transfer("NixlConnector"), "--enable-extensible-kv-cache"]}, DISAGGREGATED),
 ]
 
 
 @pytest.mark.parametrize("launcher", ["0.29.0", "0.35.0", VLLM], indirect=True)
-def test_the_rules_that_init_goes_by_are_the_releases_own(launcher, tmp_path):
+def test_the_sizing_rules_of_init_match_the_release(launcher, tmp_path):
     for engine, load in DEPLOYMENTS:
         _, case = load_cases([write_load(tmp_path, load, engine=engine | {"cache": "guess"})])
         by_the_rules = resolve_deployment(case.deployment, ExtraFlags(), launcher.runtime.vllm)

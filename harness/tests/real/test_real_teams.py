@@ -1,4 +1,4 @@
-"""A team's own files, flags and builds, on real releases. Installs engines."""
+"""A user's deployment files, flags and builds, on real releases. Installs engines."""
 
 import json
 import shutil
@@ -35,7 +35,7 @@ def simulate(cli):
     return run
 
 
-def test_we_know_every_flag_of_the_newest_release():
+def test_kvconform_knows_every_flag_of_the_newest_release():
     known = read_json(FIXTURES / "serve-flags.json")
     for spelling, (name, kind) in flags_of(VLLM).items():
         assert (known["aliases"].get(spelling, spelling), name in known[kind]) == (name, True)

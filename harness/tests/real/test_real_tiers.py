@@ -1,4 +1,4 @@
-"""The connectors on real releases: beside a served run, and under load, hostile too. Installs engines."""
+"""KV connectors on real releases: on a server, under load and under fault injection. Installs engines."""
 
 import gzip
 import json
@@ -26,11 +26,11 @@ FAMILIES = {
     "plain": ("qwen30", 4, []),
     "mamba": ("qwen3next", 3, []),
     "mamba-mtp": ("qwen3next", 3, MTP),
-    "windows": ("gptoss", 1, []),
-    "windows-eagle": ("gptoss", 1, ["--speculative-config", DRAFT]),
+    "sliding-window": ("gptoss", 1, []),
+    "sliding-window-eagle": ("gptoss", 1, ["--speculative-config", DRAFT]),
     "mla": ("deepseek3", 8, []),
 }
-"""A model, the GiB of its cache on each of four GPUs, and its flags."""
+"""Each family's model, the GiB of its cache on each of four GPUs, and its flags."""
 USERS = {
     "users": 96,
     "replies": "reused",
@@ -38,21 +38,24 @@ USERS = {
 }
 
 
-def write_family(folder, family, tier, load, gib=64, env=None, **keys):
+def write_family(folder, family, connector, load, gib=64, env=None, **keys):
     model, cache_gib, flags = FAMILIES[family]
     args = [*flags, "--enable-prefix-caching", f"--kv-cache-memory-bytes={cache_gib * 2**30}"]
-    if tier == "nixl":
+    if connector == "nixl":
         load = load | {"prefill_replicas": 1}
-    elif tier:
-        keys[tier] = {"gib": gib}
+    elif connector:
+        keys[connector] = {"gib": gib}
     engine = {"max_model_len": 20_000, "args": args, "env": env or {}}
     return write_load(folder, load, model=model, tp=4, engine=engine, **keys)
 
 
 def write_agents(folder):
-    """About 8 turns of 210 to 1,010 new tokens and a reply of 32, after 2,005 shared, 5 s apart."""
+    """Write a trace of agent sessions that share a prefix of 2,005 tokens, and return it as a source.
+
+    A session has about 8 turns, 5 s apart. Each adds 210 to 1,010 tokens and gets a reply of 32.
+    """
     chance, rows = Random(1), []
-    chance.getrandbits(32)  # where the prototype draws its words
+    chance.getrandbits(32)  # The prototype draws its text here, so this gives the same sessions.
     for session, turns in enumerate([max(math.ceil(chance.gauss(8, 2)), 1) for _ in range(USERS["users"])]):
         length, time = 2005 - 32, {"timestamp": 0}
         for _ in range(turns):
@@ -80,17 +83,17 @@ def hit_percent(engine, path):
         ("plain", (53.1, 87.3, 87.6)),
         ("mamba", (45.3, 84.7, 84.7)),
         ("mamba-mtp", (43.9, 84.7, 84.7)),
-        ("windows", (48.9, 87.0, 87.0)),
-        ("windows-eagle", (46.9, 87.0, 87.0)),
+        ("sliding-window", (48.9, 87.0, 87.0)),
+        ("sliding-window-eagle", (46.9, 87.0, 87.0)),
     ],
 )
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
 def test_a_tier_gives_back_what_the_cache_loses(engine, tmp_path, family, percents):
-    """The figures are from a separate prototype, on the same sessions."""
+    """The expected hit rates are from a separate prototype, on the same sessions."""
     source = write_agents(tmp_path)
     found = [
-        hit_percent(engine, write_family(tmp_path, family, tier, USERS, source=source))
-        for tier in (None, "offload", "simple_offload")
+        hit_percent(engine, write_family(tmp_path, family, connector, USERS, source=source))
+        for connector in (None, "offload", "simple_offload")
     ]
     assert found == pytest.approx(percents, abs=2)
 
@@ -112,24 +115,24 @@ def test_lmcache_helps_once_it_is_larger_than_the_cache(engine, tmp_path, gib, e
 
 
 @pytest.mark.parametrize(
-    ("engine", "family", "tier"),
+    ("engine", "family", "connector"),
     [
         *(
-            (NEWEST, family, tier)
-            for tier in ("offload", "simple_offload")
+            (NEWEST, family, connector)
+            for connector in ("offload", "simple_offload")
             for family in ("plain", "mamba-mtp")
         ),
-        (NEWEST, "windows", "offload"),
+        (NEWEST, "sliding-window", "offload"),
         (WITH_LMCACHE, "plain", "lmcache_in_process"),
         (NEWEST_PAIR, "mla", "lmcache"),
     ],
     indirect=["engine"],
     scope="module",
 )
-def test_one_user_hits_in_a_tier_what_a_server_does(engine, tmp_path, family, tier):
+def test_one_user_hits_through_a_connector_what_a_server_does(engine, tmp_path, family, connector):
     source = {"generator": "churn", "requests": 60, "documents": 16, "blocks": 16, "block_size": 256}
-    (small,) = fault_injection_cases(load_cases([write_family(tmp_path, family, tier, {})]))
-    path = write_family(tmp_path, family, tier, {}, source=source)
+    (small,) = fault_injection_cases(load_cases([write_family(tmp_path, family, connector, {})]))
+    path = write_family(tmp_path, family, connector, {}, source=source)
     prepared = engine.prepared(path, load=None, deployment=small.deployment)
     served, (run,) = engine.served(prepared), engine.alone(prepared).observations
     assert ([row.reported_hit for row in run.requests], any(row.external_hit for row in run.requests)) == (
@@ -156,7 +159,7 @@ def test_one_user_hits_what_was_recorded(engine, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("engine", "tier", "counts_it"),
+    ("engine", "connector", "counts_it"),
     [
         (NEWEST, "offload", True),
         (NEWEST, "simple_offload", False),
@@ -167,30 +170,30 @@ def test_one_user_hits_what_was_recorded(engine, tmp_path):
     scope="module",
 )
 def test_which_connectors_count_the_last_token_of_a_prompt_that_they_supply(
-    engine, tmp_path, tier, counts_it
+    engine, tmp_path, connector, counts_it
 ):
     rows = [(at, 9 * at, 1024, 1, [4 * (at % 3) + block for block in range(4)]) for at in range(4)]
     keys = {
         "source": inline(*rows, block_size=256),
         "engine": {"block_size": 16, "num_blocks": 70, "max_model_len": 1040},
-        **({} if tier == "nixl" else {tier: {"gib": 8}}),
+        **({} if connector == "nixl" else {connector: {"gib": 8}}),
     }
-    load = {"prefill_replicas": 1} if tier == "nixl" else {}
+    load = {"prefill_replicas": 1} if connector == "nixl" else {}
     evidence = engine.simulate(engine.prepared(write_load(tmp_path, load, **keys)))
     last = evidence.observations[0].requests[-1]
     assert (last.external_hit > 0, last.reported_hit - last.hit, failures(evidence)) == (True, counts_it, {})
 
 
-def hostile(engine, folder, family, tier, *flags, seeds=1):
-    (case,) = fault_injection_cases(load_cases([write_family(folder, family, tier, {})]))
+def inject_faults(engine, folder, family, connector, *flags, seeds=1):
+    (case,) = fault_injection_cases(load_cases([write_family(folder, family, connector, {})]))
     return engine.simulate(engine.suite.prepared(case, engine.folder), *flags, seeds=seeds)
 
 
-@pytest.mark.parametrize("tier", ["offload", "simple_offload", "nixl"])
+@pytest.mark.parametrize("connector", ["offload", "simple_offload", "nixl"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
-def test_twenty_hostile_seeds_raise_no_alarm(engine, tmp_path, family, tier):
-    evidence = hostile(engine, tmp_path, family, tier, seeds=20)
+def test_twenty_seeds_of_fault_injection_raise_no_alarm(engine, tmp_path, family, connector):
+    evidence = inject_faults(engine, tmp_path, family, connector, seeds=20)
     rows = [row for run in evidence.observations for row in run.all_requests]
     assert (failures(evidence), len(evidence.runs)) == ({}, 20)
     assert any(row.external_hit for row in rows)
@@ -201,7 +204,7 @@ def test_twenty_hostile_seeds_raise_no_alarm(engine, tmp_path, family, tier):
     ("fault", "check"),
     [
         ("NeverUnlocks", "test_an_idle_tier_holds_no_lock"),
-        ("LoadsOtherChunks", "test_kv_stays_true_under_load"),
+        ("FetchesOtherChunks", "test_kv_stays_true_under_load"),
         ("CountsBackwards", "test_no_counter_goes_down"),
     ],
 )
@@ -209,7 +212,9 @@ def test_twenty_hostile_seeds_raise_no_alarm(engine, tmp_path, family, tier):
 def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
     assert list(
         failures(
-            hostile(engine, tmp_path, "plain", "offload", f"--scheduler-cls=under_load.{fault}", seeds=4)
+            inject_faults(
+                engine, tmp_path, "plain", "offload", f"--scheduler-cls=under_load.{fault}", seeds=4
+            )
         )
     ) == [check]
 
@@ -218,15 +223,15 @@ def test_a_fault_in_a_tier_fails_its_check(engine, tmp_path, fault, check):
     ("family", "args", "kinds", "is_true"),
     [
         ("mla", [], ["slow_copies"], True),
-        ("windows", [], [], True),
-        ("windows", [], ["slow_copies"], False),
+        ("sliding-window", [], [], True),
+        ("sliding-window", [], ["slow_copies"], False),
         ("mamba", ["--separate-object-groups"], [], True),
         ("mamba", [], [], False),
     ],
 )
 @pytest.mark.parametrize("engine", [NEWEST_PAIR], indirect=True)
 def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, args, kinds, is_true):
-    """docs/concepts/regressions.md has the cause of the two that come back wrong."""
+    """docs/concepts/regressions.md explains the two cases in which LMCache returns wrong KV."""
     (small,) = fault_injection_cases(
         load_cases([write_family(tmp_path, family, None, {}, lmcache={"args": args})])
     )
@@ -237,9 +242,12 @@ def test_the_shadow_kv_goes_through_lmcaches_server(engine, tmp_path, family, ar
 
 
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
-def test_a_tier_beside_split_pools_runs_as_written(engine, tmp_path):
-    tier = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 2**33}}
-    parts = [{"kv_role": "kv_both"} | part for part in ({"kv_connector": "NixlConnector"}, tier)]
+def test_a_cpu_tier_with_pd_disaggregation_runs_as_written(engine, tmp_path):
+    offload = {
+        "kv_connector": "OffloadingConnector",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": 2**33},
+    }
+    parts = [{"kv_role": "kv_both"} | part for part in ({"kv_connector": "NixlConnector"}, offload)]
     both = {
         "kv_connector": "MultiConnector",
         "kv_role": "kv_both",

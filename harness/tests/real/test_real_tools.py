@@ -1,4 +1,4 @@
-"""The real benchmark tools run our datasets with our printed commands. Installs each from PyPI."""
+"""The real benchmark tools run the commands that gen-dataset prints. Installs each from PyPI."""
 
 import os
 import shlex

@@ -107,7 +107,7 @@ def test_a_plugin_that_a_deployment_file_names_is_not_run(cli, tmp_path):
 @pytest.mark.parametrize(
     ("flag", "status"), [("mm-hasher-algorithm: sha256", 0), ("fingerprint-value: os", 2)]
 )
-def test_a_word_reaches_the_release_only_as_one_of_its_choices(cli, tmp_path, flag, status):
+def test_a_flags_value_reaches_the_release_only_as_one_of_its_choices(cli, tmp_path, flag, status):
     (tmp_path / "serve.yaml").write_text(f"{flag}\nkv-cache-memory-bytes: 12G\ntool-strict-level: auto")
     assert cli("init", "--config", tmp_path / "serve.yaml").status == 0
     result = cli("simulate", "--vllm=0.36.0")

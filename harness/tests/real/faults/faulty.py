@@ -1,4 +1,4 @@
-"""Faults for real vLLM, each a scheduler that first breaks one thing. Imported inside vLLM's environment."""
+"""Schedulers that each inject one fault into real vLLM. They are imported inside vLLM's environment."""
 
 import os
 import socket
@@ -21,7 +21,7 @@ class DropsABlock(LoggingScheduler):
 
 
 class FindsAnotherPrefix(LoggingScheduler):
-    """In groups of one kind, a hit ends with the block that an earlier, different hit ended with."""
+    """Ends each hit with the last block of the first hit, in the KV cache group of kind $FAULTY_KIND."""
 
     def __init__(self, *args, **kwargs):
         from kvconform_weightless.report import describe_group
@@ -42,7 +42,7 @@ class FindsAnotherPrefix(LoggingScheduler):
 
 
 class PrefillsSlowly(LoggingScheduler):
-    """As on a busy machine. LMCache's turn to evict then comes between the stores of one prompt."""
+    """Slows prefill as a busy machine would, so that LMCache can evict between the stores of one prompt."""
 
     def schedule(self, *args, **kwargs):
         step = super().schedule(*args, **kwargs)
@@ -60,12 +60,12 @@ class CorruptsKv(LoggingScheduler):
         from kvconform_weightless.transfers.staging import StagingTensors
 
         super().__init__(*args, **kwargs)
-        numbered = StagingTensors.staged_block_ids
-        # The server is told to load a chunk's blocks in another order than it stored them in.
-        StagingTensors.staged_block_ids = lambda *args: numbered(*args)[:: -1 if _is_loading() else 1]
+        block_ids = StagingTensors.staged_block_ids
+        # The server is asked to fetch a chunk's blocks in another order than it stored them in.
+        StagingTensors.staged_block_ids = lambda *args: block_ids(*args)[:: -1 if _is_fetching() else 1]
 
 
-def _is_loading():
+def _is_fetching():
     return any(frame.name == "start_load_kv" for frame in traceback.extract_stack())
 
 
@@ -97,11 +97,11 @@ class KeepsItsTier(LoggingScheduler):
 
 
 class ListensEverywhere(LoggingScheduler):
-    """Only for a network namespace of its own."""
+    """Opens a port on every interface. Use it only in an isolated network namespace."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.door = socket.socket()
-        self.door.bind(("0.0.0.0", 0))
-        # The C type's method stands for a native library, which only the list of open ports can find.
-        socket.SocketType.listen(self.door)
+        self.open_port = socket.socket()
+        self.open_port.bind(("0.0.0.0", 0))
+        # The C method imitates a native library, which kvconform can only detect by listing open ports.
+        socket.SocketType.listen(self.open_port)

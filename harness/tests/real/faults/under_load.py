@@ -1,23 +1,23 @@
-"""Faults for real vLLM that need a crowd to show. Imported inside vLLM's environment."""
+"""Schedulers that inject faults for the checks under load. They are imported inside vLLM's environment."""
 
 import time
 
 from kvconform_weightless.burst_scheduler import WeightlessScheduler
 from kvconform_weightless.simulation import loop, step_times
 
-CROWD = 3
+CONCURRENT_REQUESTS = 3
 
 
-class CrashesInACrowd(WeightlessScheduler):
+class CrashesUnderConcurrency(WeightlessScheduler):
     def schedule(self, *args, **kwargs):
-        if len(self.running) >= CROWD:
+        if len(self.running) >= CONCURRENT_REQUESTS:
             self.kv_cache_manager.block_pool.get_new_blocks(10**9)  # vLLM's own code refuses this
         return super().schedule(*args, **kwargs)
 
 
-class HangsInACrowd(WeightlessScheduler):
+class HangsUnderConcurrency(WeightlessScheduler):
     def schedule(self, *args, **kwargs):
-        time.sleep(999 * (len(self.running) >= CROWD))
+        time.sleep(999 * (len(self.running) >= CONCURRENT_REQUESTS))
         return super().schedule(*args, **kwargs)
 
 
@@ -59,7 +59,7 @@ class DiesAfterItsFirstHit(_Patched):
 
 
 class StepsOnePercentSlower(WeightlessScheduler):
-    """No fault of vLLM's: it stands for slightly slower kernels."""
+    """Imitates slightly slower kernels, which is a harmless change."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
@@ -89,7 +89,7 @@ class ClaimsOneBlockMore(_Patched):
 
 
 class KeepsHashesOfEvictedBlocks(_Patched):
-    """Every count is right, and the prefix was once computed. Only the shadow KV can tell."""
+    """Hits blocks that were evicted. All token counts look right, so only the shadow KV can detect it."""
 
     def patch(self, manager):
         pool, seen = manager.block_pool, {}
@@ -124,9 +124,9 @@ class NeverUnlocks(_Patched):
         self.connector.connector_scheduler.manager.complete_load = lambda *_, **__: None
 
 
-class LoadsOtherChunks(_Patched):
+class FetchesOtherChunks(_Patched):
     def patch(self, manager):
-        if not self.connector:  # as on the server of the probes
+        if not self.connector:  # The server for behaviour probes has no KV connector.
             return
         tier = self.connector.connector_scheduler.manager
         prepare = tier.prepare_load

@@ -1,4 +1,4 @@
-"""As on a busy machine: LMCache's server commits a store long after it has answered it."""
+"""Makes LMCache's server commit a store long after it has acknowledged it, as on a busy machine."""
 
 import sys
 

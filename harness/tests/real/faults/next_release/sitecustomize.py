@@ -1,4 +1,4 @@
-"""Edits vLLM's source as it is imported. NEXT_RELEASE holds JSON: each text, with what takes its place."""
+"""Edits vLLM's source as it is imported. NEXT_RELEASE is a JSON object that maps old text to new text."""
 
 import json
 import os
