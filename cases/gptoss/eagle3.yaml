@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/case.schema.json
 version: 1
-description: With an EAGLE3 draft model. Conversations in an ample cache.
+description: With an EAGLE3 draft model. Conversations in a cache that never evicts.
 model: gptoss
 kind: trace
 source: {generator: agent, seed: 1, sessions: 2, turns: 4, prefix_tokens: 1024, turn_tokens: 300}

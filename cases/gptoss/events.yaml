@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/case.schema.json
 version: 1
-description: The KV events of a model with windows, in a cache that evicts.
+description: The KV events of a sliding-window model, in a cache that evicts.
 model: gptoss
 kind: trace
 source: {generator: chat, seed: 2, sessions: 6, turns: 4, prefix_tokens: 600, turn_tokens: 600}

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/case.schema.json
 version: 1
-description: LMCache alone behind a model with windows, with too little room.
+description: LMCache is the only cache of a sliding-window model, and is small enough to evict.
 model: gptoss
 kind: trace
 source: {generator: churn, seed: 1, requests: 40, documents: 8, blocks: 6, block_size: 256}

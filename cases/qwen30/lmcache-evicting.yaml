@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/case.schema.json
 version: 1
-description: LMCache alone, with too little room.
+description: LMCache is the only cache, and is small enough to evict.
 model: qwen30
 kind: trace
 source: {generator: churn, seed: 1, requests: 50, documents: 8, blocks: 6, block_size: 256}

@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../../schemas/case.schema.json
 version: 1
-description: Requests that LMCache has looked up are hung up on while they wait for room.
+description: Requests are aborted after their LMCache lookup, while they wait for free blocks.
 model: smollm2
 kind: trace
 source: {generator: agent, seed: 1, sessions: 6, turns: 2, prefix_tokens: 256, turn_tokens: 700}

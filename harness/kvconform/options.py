@@ -1,6 +1,7 @@
 """The command-line options that `pytest` and `kvconform test` share."""
 
 import argparse
+import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -12,13 +13,21 @@ TEST_COMMAND = (sys.executable, "-P", "-m", "kvconform.plugin")
 PYTEST_SWITCH = "kvconform-checks.txt"
 """The file whose presence in a folder of cases turns the pytest plugin on."""
 OPTIONS_FILE_FLAG = "--kvconform-options"
+"""An internal flag that names a file with the `Options` that `gate` or `simulate` has already parsed."""
 NO_CHECKS_STATUS = 5
 """pytest's exit status for a run with no tests. Only a run that was given OPTIONS_FILE_FLAG exits with it."""
-"""An internal flag that names a file with the `Options` that `gate` or `simulate` has already parsed."""
+
+
+def number_or_nan(text: str) -> float:
+    """Parse an argument as a number. Text that is no number gives NaN, which fails every check of a range."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
 
 
 def non_negative_number(text: str) -> float:
-    if not 0 <= float(text) <= limits.SECONDS:
+    if not 0 <= number_or_nan(text) <= limits.SECONDS:
         raise argparse.ArgumentTypeError(f"must be a number from 0 to {limits.SECONDS:,}, not {text}")
     return float(text)
 

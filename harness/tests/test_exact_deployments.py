@@ -58,7 +58,7 @@ def init_on(init, tmp_path):
         ("manifests/small-gpu.yaml", {"hardware": "l4"}),
         ("manifests/not-in.yaml", {"hardware": "h100"}),
         ("manifests/lmcache-via-config.yaml", {"env": {"LMCACHE_MAX_LOCAL_CPU_SIZE": "200"}}),
-        ("manifests/stack-pd.yaml", {"flags": [], "not_covered": ["LMCache's split of prefill and decode", "prefill/decode disaggregation"]}),
+        ("manifests/stack-pd.yaml", {"flags": [], "not_covered": ["LMCache's P/D disaggregation", "prefill/decode disaggregation"]}),
         ("manifests/override/compose.yaml", {"flags": ["--no-enable-prefix-caching"]}),
         ("fleets/split-pools.yaml", {"replicas": 3, "prefill_replicas": 1, "not_covered": []}),
         ("fleets/external-dp.yaml", {"replicas": 4, "flags": [], "not_covered": ["external data parallelism, whose ranks step together"]}),

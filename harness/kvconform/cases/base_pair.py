@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvconform.cases.rows import BLOCK_SIZE, CSV_COLUMNS, CaseRow, prompt_problem
 from kvconform.errors import InputError, warn
+from kvconform.support.wording import count_text
 from kvconform.traces.readers import values
 from kvconform.traces.readers.rows import Row, read_rows
 from kvconform.traces.readers.values import BadRow, Fields
@@ -16,7 +17,7 @@ def read_base_pair(public_path: Path, private_path: Path) -> list[CaseRow]:
     public, private = _read_intact_rows(public_path), _read_intact_rows(private_path)
     if len(public) != len(private):
         raise InputError(
-            f"{public_path} has {len(public)} rows, but {private_path} has {len(private)}. "
+            f"{public_path} has {count_text(len(public), 'row')}, but {private_path} has {len(private)}. "
             "Both files must list the same requests."
         )
     rows = [_pair_rows(*pair) for pair in zip(public, private, strict=True)]

@@ -13,6 +13,7 @@ from kvconform.cases.folder import DATASET, MANIFEST, PRIVATE_JSONL, PUBLIC_CSV,
 from kvconform.cases.rows import BLOCK_SIZE, CaseRow
 from kvconform.errors import CheckFailure
 from kvconform.support.documents import Document
+from kvconform.support.wording import count_text
 
 _IDENTIFYING_CHARACTERS = 24
 """The length from which the start of a prompt counts as leaked if it appears in a public file."""
@@ -210,7 +211,7 @@ def dataset_problems(folder: CaseFolder, format: str | None = None) -> Iterator[
         return
     lines, rows = folder.json_lines(DATASET), folder.rows
     if len(lines) != len(rows):
-        yield f"{DATASET} has {len(lines)} rows, not {len(rows)}"
+        yield f"{DATASET} has {count_text(len(lines), 'row')}, not {len(rows)}"
     by_fields = {frozenset(fields): name for name, fields in _expected_dataset_rows(rows[0], 0).items()}
     format = format or by_fields.get(frozenset(lines[0]))
     if not format:

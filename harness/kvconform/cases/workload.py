@@ -17,6 +17,7 @@ from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
 from kvconform.support.documents import Document
 from kvconform.support.files import file_sha256
+from kvconform.support.wording import count_text
 from kvconform.tokenization.conversations import tool_conversations
 from kvconform.tokenization.images import ImageSizes
 from kvconform.tokenization.prompts import EncodedRequest, RequestEncoder
@@ -208,7 +209,7 @@ def _window_indices(trace: Trace, window: keys.WindowKey) -> Ints:
         count = sample_order.max(initial=-1) + 1
         if count < window.sessions:
             raise InputError(
-                f"window: it holds {count} sessions, fewer than {window.sessions}. "
+                f"window: it holds {count_text(count, 'session')}, fewer than {window.sessions}. "
                 "Lower window.sessions, or widen the time window."
             )
         inside = inside[sample_order < window.sessions]
@@ -216,7 +217,7 @@ def _window_indices(trace: Trace, window: keys.WindowKey) -> Ints:
     wanted = window.requests or 1
     if len(kept) < wanted:
         raise InputError(
-            f"window: it holds {len(kept)} requests, fewer than {wanted}. "
+            f"window: it holds {count_text(len(kept), 'request')}, fewer than {wanted}. "
             f"The source has {len(trace)} requests over {elapsed.max():g} s. Choose a window within that."
         )
     return kept

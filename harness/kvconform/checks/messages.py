@@ -11,15 +11,14 @@ from kvconform.releases import VLLM_RULES, vllm_rules
 from kvconform.traces.trace import Trace
 
 REPORT_TO_KVCONFORM = "This is probably a bug in kvconform. Report it with the case file."
-REPORT_TO_ENGINE = (
-    "If this is a bug in vLLM or its KV connector, report it there. To keep using this release, list the "
-    "check in your --known-deviations file."
-)
 
 
-def describe_problems(case: Case, problems: Iterable[str | None], next_step: str) -> str:
-    """Return a failure message with the first few problems, one on each line, and then what to do."""
-    return f"{case.id}, {format_problems(list(filter(None, problems)))}\n{next_step}"
+def describe_problems(case: Case, problems: Iterable[str | None], next_step: str = "") -> str:
+    """Return a failure message with the first few problems, one on each line, and then what to do.
+
+    A bug in the engine needs no `next_step`, because the run's report gives that advice once.
+    """
+    return f"{case.id}, {format_problems(list(filter(None, problems)))}\n{next_step}".rstrip()
 
 
 def describe_unequal_hits(

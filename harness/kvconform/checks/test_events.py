@@ -8,7 +8,7 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.request_bodies import pinned_ranks
 from kvconform.checks.marks import applies_to, has_in_process_connector
-from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems, describe_unequal_hits
+from kvconform.checks.messages import describe_problems, describe_unequal_hits
 from kvconform.engines.events.wire import BlockStored
 from kvconform.engines.target import Target
 from kvconform.errors import BeyondLimit, SetupFailure
@@ -94,7 +94,7 @@ def test_events_predict_each_hit(
     hint = next((f" All fit the rule that {name}." for name, hits in by_rule.items() if hits == found), "")
     assert found == expected, (
         describe_unequal_hits(kv_case, kv_trace, "vLLM reused", found, expected, "its KV events predict")
-        + f"{hint}\n{REPORT_TO_ENGINE}"
+        + hint
     )
 
 
@@ -147,7 +147,7 @@ def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents
     earlier = [batch for batches in kv_published.batches[: fetching_requests[0] + 1] for batch in batches]
     assert any(batch.blocks_stored_in_tiers for batch in earlier), (
         f"{kv_case.id}, request {fetching_requests[0]} got a hit through the KV connector, which had "
-        f"announced no block in the KV events\n{REPORT_TO_ENGINE}"
+        f"announced no block in the KV events"
     )
 
 
@@ -159,7 +159,7 @@ def test_event_parents_were_announced(kv_case: Case, kv_published: ObservedEvent
         for index, event, mirror in _stored_events(kv_published)
         if event.parent_block_hash is not None and not mirror.was_announced(event.parent_block_hash)
     ]
-    assert not orphans, describe_problems(kv_case, orphans, REPORT_TO_ENGINE)
+    assert not orphans, describe_problems(kv_case, orphans)
 
 
 def test_event_tokens_are_the_requests(
@@ -183,4 +183,4 @@ def test_event_tokens_are_the_requests(
                     f"request {index}: a BlockStored event's token_ids differ from the prompt's tokens "
                     f"that start at position {start}"
                 )
-    assert not problems, describe_problems(kv_case, problems, REPORT_TO_ENGINE)
+    assert not problems, describe_problems(kv_case, problems)

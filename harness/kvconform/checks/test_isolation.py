@@ -11,7 +11,7 @@ import pytest
 from kvconform.cases.case import Case
 from kvconform.cases.prepared import PreparedCase
 from kvconform.checks.marks import applies_to, has_in_process_connector, needs
-from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems
+from kvconform.checks.messages import describe_problems
 from kvconform.engines.bodies import new_salt
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
@@ -36,7 +36,7 @@ _with_images = applies_to(lambda case: case.deployment.takes_images)
 def _describe_leak(case: Case, hits: dict[str, int], template: str) -> str:
     """Return a failure message with a line for each cache that hit. `template` has {cache} and {tokens}."""
     leaks = (template.format(cache=cache, tokens=tokens) for cache, tokens in hits.items() if tokens)
-    return describe_problems(case, leaks, REPORT_TO_ENGINE)
+    return describe_problems(case, leaks)
 
 
 def _under_one_salt(*bodies: Document) -> RequestFactory:
@@ -58,8 +58,7 @@ def test_the_same_adapter_hits(kv_case: Case, kv_target: Target) -> None:
         body = cacheable_body(kv_target, name)
         for cache, (_, (hit, _)) in replies_by_cache(kv_target, _under_one_salt(body, body)).items():
             assert hit, (
-                f"{kv_case.id}, a prompt that was sent twice to the same LoRA adapter got no hit in {cache}\n"
-                f"{REPORT_TO_ENGINE}"
+                f"{kv_case.id}, a prompt that was sent twice to the same LoRA adapter got no hit in {cache}"
             )
 
 
@@ -146,8 +145,7 @@ def test_the_same_image_hits(kv_case: Case, kv_target: Target) -> None:
     body = image_body(kv_target, corner=0)
     for cache, (_, (hit, reply)) in replies_by_cache(kv_target, _under_one_salt(body, body)).items():
         assert hit > _image_start(kv_case, reply), (
-            f"{kv_case.id}, a prompt with an image was sent twice, but no image token hit in {cache}\n"
-            f"{REPORT_TO_ENGINE}"
+            f"{kv_case.id}, a prompt with an image was sent twice, but no image token hit in {cache}"
         )
 
 

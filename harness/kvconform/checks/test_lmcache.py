@@ -13,7 +13,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.rows import exact_output
 from kvconform.checks.marks import applies_to, has_lmcache_server, needs
-from kvconform.checks.messages import REPORT_TO_ENGINE, describe_problems, describe_unequal_hits
+from kvconform.checks.messages import describe_problems, describe_unequal_hits
 from kvconform.clients.metrics import counter_problems
 from kvconform.datasets.formats import DATASET_FORMATS
 from kvconform.datasets.writing import sample_request_indices, write_dataset
@@ -40,18 +40,6 @@ _with_unbounded_tier = applies_to(
 _with_pinned_ranks = applies_to(lambda case: not case.uses_dp_balancer)
 
 
-def _describe_mismatch(
-    case: Case,
-    trace: Trace,
-    observed_phrase: str,
-    observed: list[int],
-    expected: list[int],
-    expected_phrase: str = "the estimate is",
-) -> str:
-    difference = describe_unequal_hits(case, trace, observed_phrase, observed, expected, expected_phrase)
-    return f"{difference}\n{REPORT_TO_ENGINE}"
-
-
 @_with_pinned_ranks
 def test_external_hits_equal_the_estimate(
     kv_case: Case, kv_trace: Trace, kv_target: Target, kv_observed: Observation, kv_expected: Estimate
@@ -60,7 +48,7 @@ def test_external_hits_equal_the_estimate(
     kv_observed.require(ObservationPart.HITS_BY_SOURCE)
     found, expected = kv_observed.found_in_tier, kv_expected.external or []
     assert kv_target.connector
-    assert found == expected, _describe_mismatch(
+    assert found == expected, describe_unequal_hits(
         kv_case, kv_trace, f"{kv_target.connector.name} found", found, expected
     )
 
@@ -72,7 +60,9 @@ def test_local_hits_equal_the_estimate(
     """Each request's hit in the GPU's cache equals the estimate, which is 0 if prefix caching is off."""
     kv_observed.require(ObservationPart.HITS_BY_SOURCE)
     found, expected = kv_observed.local, kv_expected.local or []
-    assert found == expected, _describe_mismatch(kv_case, kv_trace, "vLLM's own cache found", found, expected)
+    assert found == expected, describe_unequal_hits(
+        kv_case, kv_trace, "vLLM's own cache found", found, expected
+    )
 
 
 @_with_pinned_ranks
@@ -84,7 +74,7 @@ def test_cached_tokens_equal_the_estimate(
     If LMCache has the whole prompt, the last token is still computed and does not count.
     """
     reused, expected = kv_observed.per_request, kv_expected.per_request
-    assert reused == expected, _describe_mismatch(
+    assert reused == expected, describe_unequal_hits(
         kv_case, kv_trace, f"{kv_target.name} reused", reused, expected
     )
 
@@ -110,7 +100,7 @@ def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Targ
     queried = counters.get("external_queries", 0)
     assert queried <= missed, (
         f"{kv_case.id}, vllm:external_prefix_cache_queries_total grew by {queried} tokens, "
-        f"but the GPU's cache missed only {missed}\n{REPORT_TO_ENGINE}"
+        f"but the GPU's cache missed only {missed}"
     )
 
 
@@ -136,9 +126,7 @@ def test_lmcache_counters_agree_with_its_hits(kv_case: Case, kv_target: Target, 
     }
     # LMCache exposes a counter only once it is above 0.
     increases = {key: kv_pass.counters.get(key, 0) for key in expected}
-    assert increases == expected, describe_problems(
-        kv_case, counter_problems(increases, expected), REPORT_TO_ENGINE
-    )
+    assert increases == expected, describe_problems(kv_case, counter_problems(increases, expected))
 
 
 def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None:
@@ -156,7 +144,7 @@ def test_loaded_kv_is_the_stored_kv(kv_case: Case, kv_pass: Observation) -> None
 def _describe_lookup_count(case: Case, logged: int, expected: int) -> str:
     return (
         f"{case.id}, LMCache's lookup log has {logged} lookups, but the case has {expected} prompts of at "
-        f"least one chunk\n{REPORT_TO_ENGINE}"
+        f"least one chunk"
     )
 
 
@@ -179,8 +167,7 @@ def test_lookup_log_has_the_cases_sharing(
         logged = describe_request(kv_lookups, position, logged_prefixes, index)
         sent = describe_request(kv_trace, index, sent_prefixes, index)
         assert logged == sent, (
-            f"{kv_case.id}, request {index} in LMCache's lookup log has {logged}, "
-            f"but it was sent with {sent}\n{REPORT_TO_ENGINE}"
+            f"{kv_case.id}, request {index} in LMCache's lookup log has {logged}, but it was sent with {sent}"
         )
 
 
@@ -209,7 +196,7 @@ def test_dataset_from_the_lookup_log_hits_the_same(
     ]
     original = np.array(kv_observed.per_request)[logged].tolist()
     replayed = send_sequentially(kv_target, bodies).per_request
-    assert replayed == original, _describe_mismatch(
+    assert replayed == original, describe_unequal_hits(
         kv_case,
         kv_lookups,
         "the replay of the lookup log reused",
@@ -233,7 +220,7 @@ def test_salts_isolate_in_lmcache(kv_case: Case, kv_target: Target) -> None:
     expected = [0, max(found[1], chunk) if kv_target.layout.has_mamba_state else chunk, 0]
     assert found == expected, (
         f"{kv_case.id}, a prompt was sent twice under one cache_salt and then under another. LMCache found "
-        f"{found} tokens, expected {expected}: only the second request should hit.\n{REPORT_TO_ENGINE}"
+        f"{found} tokens, expected {expected}: only the second request should hit."
     )
 
 
@@ -260,7 +247,7 @@ def test_hits_survive_a_vllm_restart(
         if kv_target.layout.has_mamba_state
         else after.found_in_tier
     )
-    assert found == stored, _describe_mismatch(
+    assert found == stored, describe_unequal_hits(
         kv_case, kv_trace, "after vLLM restarted, LMCache found", found, stored, "it should still hold"
     )
 
@@ -286,7 +273,7 @@ def test_overlapping_requests_store_every_chunk(
     after = send_sequentially(kv_target, kv_prepared.bodies, salt)
     stored = _tokens_in_whole_chunks(kv_trace, kv_target)
     after.require(ObservationPart.HITS_BY_SOURCE)
-    assert after.found_in_tier == stored, _describe_mismatch(
+    assert after.found_in_tier == stored, describe_unequal_hits(
         kv_case,
         kv_trace,
         "after the concurrent requests, LMCache found",

@@ -3,7 +3,6 @@
 import pytest
 
 from kvconform.checks.marks import needs
-from kvconform.checks.messages import REPORT_TO_ENGINE
 from kvconform.engines.bodies import probe_body
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import SetupFailure
@@ -45,8 +44,7 @@ def test_usage_reports_a_repeat(kv_probe_target: Target) -> None:
     # With speculative decoding, older releases do not reuse the last block.
     is_one_block_short = (layout.speculation or layout.unknowns) and hits == [0, layout.block_size]
     assert hits == expected or is_one_block_short, (
-        f"{kv_probe_target.name} reported {hits} cached tokens for one prompt sent twice, "
-        f"expected {expected}\n{REPORT_TO_ENGINE}"
+        f"{kv_probe_target.name} reported {hits} cached tokens for one prompt sent twice, expected {expected}"
     )
 
 
@@ -58,7 +56,7 @@ def test_salts_isolate(kv_probe_target: Target) -> None:
     hit = kv_probe_target.complete(body, f"{salt}other").hit
     assert hit == 0, (
         f"KV leaked between tenants on {kv_probe_target.name}: a request with one cache_salt reused {hit} "
-        f"tokens that were cached under another.\n{REPORT_TO_ENGINE}"
+        f"tokens that were cached under another."
     )
 
 
@@ -71,12 +69,12 @@ def test_reset_empties_the_cache(kv_probe_target: Target) -> None:
     hit = kv_probe_target.complete(body, salt).hit
     assert hit == 0, (
         f"KV survived a reset on {kv_probe_target.name}: after POST /reset_prefix_cache, a request still "
-        f"reused {hit} tokens.\n{REPORT_TO_ENGINE}"
+        f"reused {hit} tokens."
     )
 
 
 @pytest.mark.disturbs_server
-@pytest.mark.judges_kvconform
+@pytest.mark.checks_kvconform
 def test_behaviours_are_observed(kv_probe_target: Target, kv_behaviours: Behaviours) -> None:
     """On a weightless server, the probes can observe every engine behaviour that the gate compares."""
     unobserved = {

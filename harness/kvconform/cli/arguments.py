@@ -12,6 +12,7 @@ from kvconform.errors import InputError, warn
 from kvconform.estimates.production import compare_prompts
 from kvconform.models.profiles import Profile, load_profile
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
+from kvconform.options import number_or_nan
 from kvconform.records.layout_file import read_layout
 from kvconform.reports.production import prompts_line
 from kvconform.support import limits
@@ -61,7 +62,7 @@ def count(text: str) -> int:
 
 def number(text: str) -> float:
     """Parse an argument as a finite number above 0."""
-    if not 0 < float(text) < math.inf:
+    if not 0 < number_or_nan(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be finite and positive, not {text!r}")
     return float(text)
 

@@ -17,6 +17,7 @@ from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import is_gzip
 from kvconform.support.outputs import message_stream, refuse_clashes
+from kvconform.support.wording import count_text
 from kvconform.traces.readers.options import ReadOptions
 
 
@@ -116,7 +117,8 @@ def _gen_dataset(args: argparse.Namespace) -> None:
 
     checked = f"{len(verified):,} requests: each is exact in length and sharing."
     lines = [
-        f"Wrote {args.output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens.",
+        f"Wrote {args.output}: {count_text(len(trace), 'request')}, "
+        f"{trace.input_lengths.sum():,} prompt tokens.",
         f"Tokenizer {tokenizer.name}: {tokenizer.origin}.",
         f"Re-encoded all {checked}"
         if len(verified) == len(trace)

@@ -17,6 +17,7 @@ from kvconform.models.shape import chunks_that_fit
 from kvconform.records.layout_file import LayoutFile, read_layout
 from kvconform.releases import CHUNK_SIZE, parse_version, unknown_release_notes
 from kvconform.support.documents import Document, json_text, read_json
+from kvconform.support.wording import count_text
 from kvconform.traces.trace import Trace
 
 
@@ -138,7 +139,7 @@ def _estimate(args: argparse.Namespace) -> None:
     if args.lmcache:
         caches.append(f"LMCache {args.lmcache} ({num_chunks or 'unlimited'} chunks of {chunk_size})")
     print(" in front of ".join(caches) or f"Ideal cache (blocks of {result.block_size})")
-    print(f"{len(trace):,} requests, {result.prompt_tokens:,} prompt tokens")
+    print(f"{count_text(len(trace), 'request')}, {result.prompt_tokens:,} prompt tokens")
     print(f"{result.hit_tokens:,} hit tokens ({result.hit_tokens / result.prompt_tokens:.1%})")
     if len(tiers) > 1:
         print(

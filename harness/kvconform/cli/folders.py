@@ -20,6 +20,7 @@ from kvconform.models.profiles import DEFAULT_MAX_MODEL_LEN, profile_for
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.reports.text import replace_unprintable
 from kvconform.support.documents import Document, suggestion
+from kvconform.support.wording import count_text
 
 
 def add_commands(commands: Commands) -> None:
@@ -152,7 +153,7 @@ def _case(args: argparse.Namespace) -> None:
     workloads = [load_workload(case, access, partial(tokenizers.__getitem__, case.profile)) for case in cases]
     for case, workload in zip(cases, workloads, strict=True):
         if workload.dropped:
-            warn(f"{case.id}: dropped {workload.dropped} requests over the model's length")
+            warn(f"{case.id}: dropped {count_text(workload.dropped, 'request')} over the model's length")
         root = args.output_root / case.id if len(cases) > 1 else args.output_root
         _print_manifest(materialize_case(case, workload, tokenizers[case.profile], root))
 

@@ -12,6 +12,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.outputs import message_stream, refuse_clashes
+from kvconform.support.wording import count_text
 from kvconform.tokenization.misses import find_misses
 from kvconform.traces import analysis
 from kvconform.traces.readers.folders import trace_files
@@ -96,7 +97,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _print_written(output: Path, trace: Trace) -> None:
     print(
-        f"Wrote {output}: {len(trace):,} requests, {trace.input_lengths.sum():,} prompt tokens "
+        f"Wrote {output}: {count_text(len(trace), 'request')}, {trace.input_lengths.sum():,} prompt tokens "
         f"over {trace.arrivals[-1]:,.1f} s, in blocks of {trace.block_size}.",
         file=message_stream(output),
     )

@@ -82,7 +82,7 @@ class InProcessConnector(Connector):
 
     @property
     def name(self) -> str:
-        return "its CPU tier" if self.key == Offloading.key else connector_name(self.key)
+        return connector_name(self.key)
 
 
 class _CpuOffloadConnector(InProcessConnector):

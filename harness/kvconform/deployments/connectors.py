@@ -34,7 +34,7 @@ _UNBOUNDED_NOTE = (
 _UNSUPPORTED_LMCACHE_FEATURES = {
     "LMCACHE_REMOTE_URL": "LMCache's remote tier",
     "LMCACHE_ENABLE_P2P": "LMCache's sharing between engines",
-    "LMCACHE_ENABLE_PD": "LMCache's split of prefill and decode",
+    "LMCACHE_ENABLE_PD": "LMCache's P/D disaggregation",
     "LMCACHE_ENABLE_BLENDING": "LMCache's blending",
 }
 

@@ -69,7 +69,7 @@ class Simulator:
     def run(self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]) -> SimulatedRun:
         """Run a trace on cold caches.
 
-        `watch` is called with the number of finished requests, and may raise to stop the run.
+        `on_progress` is called with the number of finished requests, and may raise to stop the run.
         """
         folder = protocol.run_folder(self.process.log.parent, next(self._run_numbers))
         folder.mkdir()
@@ -144,7 +144,7 @@ def write_plan(path: Path, trace: Trace) -> None:
 def launch_simulator(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
 ) -> Iterator[Simulator]:
-    """Start a simulator with `replicas` replicas, for a deployment that `as_served` returned."""
+    """Start a simulator with `replicas` replicas, for a deployment that `resolve_deployment` returned."""
     runtime = launcher.runtime
     with ExitStack() as stack:
         job = launcher.prepare_launch(deployment, tokenizer, stack, is_simulated=True)

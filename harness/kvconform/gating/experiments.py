@@ -162,7 +162,7 @@ class _Experiments:
             " ".join(setting.old_flag.words) if setting.is_flag else f"{setting.option} as before"
             for setting in settings
         ]
-        self._activity = f"rerunning {name} with {' '.join(undone) or 'each session on setting rank'}"
+        self._activity = f"rerunning {name} with {' '.join(undone) or 'each session on one rank'}"
         try:
             return self._reruns.rerun_new_side(name, settings, pins_sessions)
         except ValueReplaced:

@@ -24,6 +24,7 @@ from kvconform.models.profiles import Profile
 from kvconform.plugin.applicability import require_applicable, requirements_of
 from kvconform.plugin.subjects import subject_of
 from kvconform.records.rendering import Rendering
+from kvconform.support.wording import count_text
 from kvconform.traces.trace import Trace
 
 
@@ -176,6 +177,6 @@ def kv_shrink(
         if isinstance(result, str):
             return f"The case was not shrunk to a minimal reproduction: {result}."
         path = Path(kv_suite.options.artifacts, result.path.name)
-        return f"Smallest case that reproduces this ({result.requests} requests): {path}"
+        return f"Smallest case that reproduces this ({count_text(result.requests, 'request')}): {path}"
 
     return shrink

@@ -16,6 +16,7 @@ from kvconform.measuring.shrinking import Shrinker
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.measuring.violations import first_violation
+from kvconform.support.wording import count_text
 
 
 @pytest.fixture(scope="session")
@@ -56,7 +57,7 @@ def kv_violation(
         if isinstance(result, str):
             return f"\nThe load was not shrunk to a minimal reproduction: {result}."
         path = Path(kv_suite.options.artifacts, result.path.name)
-        return f"\nSmallest load that reproduces this ({result.requests} requests): {path}"
+        return f"\nSmallest load that reproduces this ({count_text(result.requests, 'request')}): {path}"
 
     def violation(invariant: Invariant) -> str | None:
         found = first_violation(kv_load.observations, invariant)

@@ -216,7 +216,7 @@ def _outcome(item: pytest.Item, report: pytest.TestReport, error: BaseException 
     """Return a check's outcome: "failed" for a violated rule, and "error" for anything else that broke."""
     if hasattr(report, "wasxfail"):
         return "xfailed" if report.skipped else "passed"
-    if report.failed and isinstance(error, AssertionError) and item.get_closest_marker("judges_kvconform"):
+    if report.failed and isinstance(error, AssertionError) and item.get_closest_marker("checks_kvconform"):
         return "error"
     if report.failed:
         return "failed" if error is None or isinstance(error, (*_ASSERTION_ERRORS, SetupFailure)) else "error"

@@ -25,6 +25,7 @@ from kvconform.reports.run import run_report
 from kvconform.reports.text import replace_unprintable, terminal_lines
 from kvconform.support.outputs import write_text
 from kvconform.support.progress import report_count
+from kvconform.support.wording import count_text
 
 NO_VERDICT = 2
 RecordT = TypeVar("RecordT", CaseRecord, ModelRecord)
@@ -202,7 +203,10 @@ class Recorder:
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines = terminal_lines(run_report(self._record)) if self._record else list(self._selection.warnings)
-        lines += [f"Skipped {count} other tests: {reason}" for reason, count in self._other_skips.items()]
+        lines += [
+            f"Skipped {count_text(count, 'other test')}: {reason}"
+            for reason, count in self._other_skips.items()
+        ]
         lines += [f"Left out {count} {reason}" for reason, count in self._selection.left_out.items()]
         if lines:
             terminalreporter.section("kvconform")

@@ -15,6 +15,7 @@ from kvconform.plugin.recorder import NO_VERDICT, Recorder
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE
 from kvconform.releases import unknown_release_notes
 from kvconform.support.documents import read_json
+from kvconform.support.wording import count_text
 
 _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
@@ -23,7 +24,7 @@ _MARKERS = (
     "needs(*needed): the kind of engine, or the server capabilities, that a check needs",
     "compares_hits: checks an engine's cache hits, like any test that takes kv_observed",
     "disturbs_server(last=False): runs after the other checks on its server",
-    "judges_kvconform: a failure of this check shows a limit of kvconform, and not a bug in the engine",
+    "checks_kvconform: a failure of this check shows a limit of kvconform, and not a bug in the engine",
     "applies_to(predicate): runs the check only on the cases for which the predicate is true",
 )
 
@@ -91,7 +92,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
     suite = config.stash[SUITE]
     choice = suite.choice
     lines = [
-        f"kvconform: {len(suite.cases)} cases from {', '.join(map(str, suite.case_paths))}",
+        f"kvconform: {count_text(len(suite.cases), 'case')} from {', '.join(map(str, suite.case_paths))}",
         f"engine: {choice.describe() if choice else 'none named'}",
         *unknown_release_notes(*suite.releases),
     ]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kvconform.records.load import LoadMetrics
 from kvconform.records.metric_changes import MetricChange, metric_change_between
 from kvconform.records.record import CaseRecord
+from kvconform.support.wording import count_text
 
 
 @dataclass(frozen=True)
@@ -196,5 +197,5 @@ def metric_change_text(change: MetricChange) -> str:
     low, high = change.interval()
     low_text, high_text = signed_percent_text(max(low, -100)), signed_percent_text(high)
     if low_text == high_text == mean:
-        return f"{mean} ({seeds} seeds)"
-    return f"{mean} ({low_text} to {high_text}, {seeds} seeds)"
+        return f"{mean} ({count_text(seeds, 'seed')})"
+    return f"{mean} ({low_text} to {high_text}, {count_text(seeds, 'seed')})"

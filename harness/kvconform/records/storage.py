@@ -13,6 +13,7 @@ from kvconform.support.documents import Document, convert_document, json_text, r
 
 # Version 1 does not store whether a check is live or compares hits, so that follows from the check's name.
 # These lists are those of the release that wrote version 1, and never change.
+_V3_UNCOVERED_NAMES = {"LMCache's split of prefill and decode": "LMCache's P/D disaggregation"}
 _V1_COMPARES_HITS = """
 test_hits_equal_the_estimate test_nothing_hits test_log_agrees_with_usage test_counters_agree_with_usage
 test_usage_reports_a_repeat test_salts_isolate test_reset_empties_the_cache
@@ -56,6 +57,7 @@ def record_in(document: Any, path: Path) -> RunRecord:
 
 def _from_v3(record: RunRecord) -> RunRecord:
     """Add the reason why each case has no hits, which records up to version 3 imply only by their checks."""
+    record = _with_current_names(record)
     cases = dict(record.cases)
     for name in sorted(record.case_ids):
         checks = [check for check in record.checks if check.case == name]
@@ -63,6 +65,16 @@ def _from_v3(record: RunRecord) -> RunRecord:
         is_measured = record.has_hits(name) or case.is_hostile
         if not is_measured and (reason := _reason_in(checks, record.target != "none")):
             cases[name] = replace(case, unmeasured=reason)
+    return replace(record, cases=cases)
+
+
+def _with_current_names(record: RunRecord) -> RunRecord:
+    """Rename the parts that were not covered, so that a comparison with a new record lists each part once."""
+    cases = dict(record.cases)
+    for name, case in record.cases.items():
+        if case.deployment:
+            uncovered = [_V3_UNCOVERED_NAMES.get(part, part) for part in case.deployment.uncovered]
+            cases[name] = replace(case, deployment=replace(case.deployment, uncovered=uncovered))
     return replace(record, cases=cases)
 
 

@@ -9,6 +9,7 @@ from kvconform.records.cost import percent_text, total_cost
 from kvconform.reports.model import Confirmation
 from kvconform.reports.names import join_with_and, join_with_braces
 from kvconform.reports.scope import side_names
+from kvconform.support.wording import count_text
 
 _PINNING = "keep each session on one rank with the header X-data-parallel-rank"
 # A setting that reproduces a smaller share of the loss is reported as only a part of the cause.
@@ -155,7 +156,7 @@ def _describe_unknown_cause(comparison: Comparison, group: list[Diagnosis], wher
         if isinstance(smallest, str):
             yield f"No smaller case was written, because {smallest}."
         else:
-            size = f"{smallest.requests} requests"
+            size = f"{count_text(smallest.requests, 'request')}"
             yield f"The smallest case on which the sides differ has {size}: {smallest.path}"
 
 

@@ -11,8 +11,9 @@ from kvconform.records.cost import metric_change_text, percent_text
 from kvconform.records.coverage import uncovered_changes, uncovered_parts
 from kvconform.records.record import CheckRecord
 from kvconform.reports import production
-from kvconform.reports.names import count_text, group_similar_changes, join_with_and
+from kvconform.reports.names import group_similar_changes, join_with_and
 from kvconform.reports.scope import only_blocking_end, side_names
+from kvconform.support.wording import count_text
 from kvconform.weightless.protocol import Hook
 
 _COST_KINDS = (HITS, TTFT, GPU_TIME)

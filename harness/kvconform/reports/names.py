@@ -25,11 +25,6 @@ def join_with_braces(names: Sequence[str]) -> str:
     return f"{start}{{{','.join(middles)}}}{end}" if start else ", ".join(names)
 
 
-def count_text(count: int, noun: str) -> str:
-    """Return a count with its noun, as in "1 case" or "2 cases"."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
-
-
 def join_with_and(items: Sequence[str]) -> str:
     """Join items as in "a, b and c"."""
     return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else items[0]

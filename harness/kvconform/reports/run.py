@@ -20,15 +20,20 @@ from kvconform.reports.load import (
 )
 from kvconform.reports.model import Report, Table
 from kvconform.reports.scope import uncovered_lines
+from kvconform.support.wording import count_text
 
 _OVER_TIME = "Under load, over time"
+_AFTER_A_FAILURE = (
+    "If a failed check shows a bug in vLLM or its KV connector, report it there. To keep using this release, "
+    "list the check in a --known-deviations file."
+)
 
 
 def run_report(record: RunRecord) -> Report:
     outcomes: Counter[str] = Counter(check.outcome for check in record.checks)
     counts = [f"{count} {outcome}" for outcome, count in outcomes.most_common()] or ["no checks"]
     if record.other_failures:
-        counts.append(f"{len(record.other_failures)} other tests failed")
+        counts.append(f"{count_text(len(record.other_failures), 'other test')} failed")
     cases = dict(sorted(record.cases.items()))
     served = {name: case for name, case in cases.items() if not case.load}
     points = points_in(cases)
@@ -85,15 +90,22 @@ def scope_notes(record: RunRecord) -> list[str]:
     """Return the note on what a weightless run cannot check, if the run was weightless."""
     if record.target not in ("wheel", "python"):
         return []
-    return ["A weightless run checks scheduling and caching, not kernels, output quality or GPU speed."]
+    return [
+        "A weightless run (vLLM without weights or a GPU) checks scheduling and caching, "
+        "not kernels, output quality or GPU speed."
+    ]
 
 
 def _notes(record: RunRecord) -> Iterator[str]:
+    if any(check.live and check.outcome == "failed" and not check.blame for check in record.checks):
+        yield _AFTER_A_FAILURE
     yield from (f"Tokenizer {name}: {model.origin}." for name, model in record.models.items() if model.origin)
     cases_by_note = defaultdict(list)
     for name, case in sorted(record.cases.items()):
         if case.dataset and case.dataset.dropped:
-            cases_by_note[f"dropped {case.dataset.dropped} requests over the model's length."].append(name)
+            cases_by_note[
+                f"dropped {count_text(case.dataset.dropped, 'request')} over the model's length."
+            ].append(name)
         for note in case.deployment.notes if case.deployment else ():
             cases_by_note[note].append(name)
     yield from (f"{join_names(names)}: {note}" for note, names in cases_by_note.items())

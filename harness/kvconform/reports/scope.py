@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from kvconform.records.compare import Comparison
 from kvconform.records.coverage import not_exercised, uncovered_changes, uncovered_parts
 from kvconform.records.record import CaseRecord, RunRecord
-from kvconform.reports.names import count_text, join_with_and, join_with_braces
+from kvconform.reports.names import join_with_and, join_with_braces
+from kvconform.support.wording import count_text
 
 
 def side_names(comparison: Comparison) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.directories import SCHEMAS
 from kvconform.support.files import read_whole_text
+from kvconform.support.wording import count_text
 from kvconform.weightless.protocol import Amount as Amount
 from kvconform.weightless.protocol import Count as Count
 
@@ -166,7 +167,7 @@ def _explain(error: "ValidationError") -> str:
         return f"{shown} {_NUMBER_BOUNDS[keyword]} {expected:,}."
     if keyword in _SIZE_BOUNDS:
         bound, unit = _SIZE_BOUNDS[keyword]
-        return f"it has {_count(len(found), unit)}, but must have {bound} {_count(expected, unit)}."
+        return f"it has {count_text(len(found), unit)}, but must have {bound} {count_text(expected, unit)}."
     if keyword == "uniqueItems":
         return "the list has the same item more than once. Remove the repeats."
     if keyword == "pattern":
@@ -210,10 +211,6 @@ def _describe_type(value: object) -> str:
         dict: "a mapping",
     }
     return names.get(type(value), f"a {type(value).__name__} value")
-
-
-def _count(number: int, unit: str) -> str:
-    return f"1 {unit}" if number == 1 else f"{number:,} {unit}s"
 
 
 def suggestion(word: str, known: list[str]) -> str:

@@ -97,7 +97,8 @@ def _check_parameters(**parameters: float) -> None:
     for name, value in parameters.items():
         if not 1 / limits.REQUESTS <= value <= limits.REQUESTS:
             raise InputError(
-                f"{name} must be above 0 and within the limit of {limits.REQUESTS:,}, not {value}"
+                f"{name} must be at least {1 / limits.REQUESTS:g} and within the limit of "
+                f"{limits.REQUESTS:,}, not {value}"
             )
 
 

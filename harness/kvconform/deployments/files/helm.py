@@ -35,7 +35,7 @@ _SWITCHES = {
     "enableChunkedPrefill": "--enable-chunked-prefill",
     "enablePrefixCaching": "--enable-prefix-caching",
 }
-_LMCACHE_DISAGGREGATION = "LMCache's split of prefill and decode"
+_LMCACHE_DISAGGREGATION = "LMCache's P/D disaggregation"
 _RAY_REFUSAL = "with raySpec, the chart starts vLLM from another template, which kvconform does not read."
 _CACHING_OFF = (
     "Prefix caching is off, because the chart turns it off for a vllmConfig without enablePrefixCaching. "

@@ -88,7 +88,7 @@ class Launcher:
         stack: ExitStack,
         is_simulated: bool = False,
     ) -> Launch:
-        """Prepare the launch of a deployment that `as_served` returned.
+        """Prepare the launch of a deployment that `resolve_deployment` returned.
 
         Its KV connector is started here, and is stopped when `stack` closes.
         """

@@ -16,6 +16,7 @@ from msgspec import structs
 from kvconform.errors import InputError, warn
 from kvconform.support.files import TruncatedFile, user_path
 from kvconform.support.progress import progress
+from kvconform.support.wording import count_text
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, TraceFormat
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS
@@ -280,9 +281,9 @@ class TraceReader:
                 f"Correct --trace-field {name}=PATH (`fields` in a case's source)."
             )
         if self._bad_rows:
-            warn(f"skipped {self._bad_rows} bad rows. The first was at {self._first_bad_row}")
+            warn(f"skipped {count_text(self._bad_rows, 'bad row')}. The first was at {self._first_bad_row}")
         if self._empty_prompts:
-            warn(f"{source}: dropped {self._empty_prompts} requests with an empty prompt")
+            warn(f"{source}: dropped {count_text(self._empty_prompts, 'request')} with an empty prompt")
         left_out = " and ".join(f"{count:,} rows that {reason}" for reason, count in self._left_out.items())
         if not outputs and self.options.model:
             model = " or ".join(map(repr, self.options.models))
