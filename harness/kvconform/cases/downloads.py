@@ -17,7 +17,7 @@ _TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class TraceAccess:
-    """Where public traces are looked for (--trace-dir), and whether they may be downloaded (--download)."""
+    """The folders to search for public traces (--trace-dir), and whether to download them (--download)."""
 
     folders: tuple[Path, ...] = ()
     download: bool = False

@@ -147,7 +147,7 @@ def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
                     f"request {request.index} got an impossible cache hit: it reused {hit:,} tokens, "
                     f"but at most {upper_bound:,} tokens of its prompt can have been cached by then"
                 )
-        # A simulation tracks which request computed each block, so its `excess_hit_tokens` makes this test redundant.
+        # A simulation tracks which request computed each block, which makes this test redundant there.
         if sum(hits) > bounds.total and all(request.excess_hit_tokens is None for request in requests):
             yield (
                 f"the cache hits add up to {sum(hits):,} tokens, which is impossible: in whatever order "

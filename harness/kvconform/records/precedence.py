@@ -11,7 +11,7 @@ Decision = Literal["fails", "open", "passes"]
 
 @dataclass(frozen=True)
 class Gaps:
-    """Whether a run failed to measure anything, and which cases that puts in doubt."""
+    """A summary of what a run failed to measure, with the cases that this puts in doubt."""
 
     exist: bool
     doubted_cases: frozenset[str] = frozenset()

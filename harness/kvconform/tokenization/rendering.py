@@ -145,7 +145,7 @@ class Renderer:
 
     @cached_property
     def keeps_inline_system(self) -> bool:
-        """Whether the template accepts a system message in the middle of a conversation."""
+        """Return whether the template accepts a system message in the middle of a conversation."""
         system = {"role": "system", "content": "x"}
         return self._try_render([system, _USER, system, _USER]) is not None
 
@@ -169,7 +169,7 @@ class Renderer:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """Whether the template takes a message's content as a list of parts, and not as one string."""
+        """Return whether the template takes a message's content as a list of parts, and not as one string."""
         if self.settings.content_format != "auto":
             return self.settings.content_format == "openai"
         rendered = self._try_render([{"role": "user", "content": [{"type": "text", "text": _MARK}]}]) or ""

@@ -122,7 +122,8 @@ def _pod_count(workload: Document, template: Document, stated: object) -> str:
         size = text(group.get("size", 1))
         if not re.fullmatch(r"\d{1,9} [1-9]\d{0,8}", f"{count} {size}"):
             return _UNCOUNTED
-        return str(int(count) * (int(size) - ("leaderTemplate" in group)))
+        workers = int(size) - 1 if "leaderTemplate" in group else int(size)
+        return str(int(count) * workers)
     annotations = mapping_at(template, "metadata", "annotations")
     return next(
         (text(value) for key, value in annotations.items() if re.search("/min-?[sS]cale$", key)), count

@@ -68,7 +68,7 @@ class SimulatedCore:
 
     @property
     def is_quiescent(self) -> bool:
-        """Whether the core is idle, or has seen nothing new for enough steps to have acted on everything."""
+        """Return whether the core is idle, or has had enough steps to act on everything that it has seen."""
         return not self.is_busy or self._quiet_steps > _REPORT_LATENCY_STEPS
 
     def add(self, plan: TrafficPlan, result: RequestResult, transfer_params: KvTransferParams = None) -> None:
