@@ -17,7 +17,7 @@ from records import run_record
 
 HAS_DEV_EXTRA = all(importlib.util.find_spec(name) for name in ("hypothesis", "scipy", "playwright"))
 collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
-# A fake has no balancer to hear of a request's end, and nothing that goes on after its answer.
+# These waits are not needed for the fake engine: it has no balancer, and does no work after it has answered.
 WITHOUT_WAITS = {
     "kvconform.measuring.passes._ANY_BALANCER_HEARS_S": 0,
     "kvconform.measuring.passes._STEADY_FOR_S": 0,
@@ -40,7 +40,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session", autouse=True)
 def _with_bytecode():
-    """Where the environment forbids it, each process that a test starts would compile all anew."""
+    """Allow bytecode caching, so that the processes that tests start do not each recompile every module."""
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
@@ -48,7 +48,7 @@ def _with_bytecode():
 
 @pytest.fixture(scope="session", autouse=True)
 def _with_each_chart_drawn_once():
-    """Most gates here are of the same sample records, and their charts take longer than all else."""
+    """Cache the charts. Most tests compare the same sample records, and drawing is their slowest part."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(page, "_image", cached({}, key=repr)(page._image))
         yield
@@ -75,7 +75,7 @@ class SuiteRun:
 
     @property
     def verdicts(self):
-        """What the exit status, the banner and the record each say."""
+        """The exit status, the verdict in the banner and the verdict in the record."""
         banner = re.search(r"= kvconform =+\n(\w+) on ", self.output)
         return self.status, banner and banner[1], self.record and self.record["verdict"]
 
@@ -100,7 +100,7 @@ def run_suite(tmp_path, tmp_path_factory):
 
 @pytest.fixture
 def gate(qwen, tmp_path, run_suite):
-    """Run the live checks of the cases in tmp_path against a fake."""
+    """Run the live checks of the cases in tmp_path against a fake engine."""
     # A running server cannot be restarted, and does not show its lookup log.
     reachable = "live and not restart and not lookup_log"
 

@@ -1,4 +1,4 @@
-"""A small stand-in for a server, with switchable faults. It tests the gate, and is never the thing gated."""
+"""A small fake vLLM server with switchable faults. It tests kvconform's checks, not vLLM."""
 
 import json
 import threading
@@ -28,7 +28,7 @@ class FakeEngine:
         self.by_rank = [self.counts, *(Counter() for _ in range(ranks - 1))]
         self.reset()
         self.overrides = {}
-        """By path, a function from the right answer to the one to give."""
+        """For each URL path, a function that takes the correct answer and returns the one to send."""
         self.bodies = []
         log.touch()
 
@@ -181,7 +181,7 @@ class FakeEngine:
 
 @contextmanager
 def serving(engine, tls=None):
-    """The engine on loopback. Yields its URL."""
+    """Serve the engine on loopback, and yield its URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

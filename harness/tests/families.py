@@ -1,4 +1,4 @@
-"""Tokenizer folders for the families that exact prompts must hold on, from their makers' own files."""
+"""Tokenizers of the model families on which exact prompts are tested, built from their makers' files."""
 
 import importlib.util
 import json
@@ -41,7 +41,7 @@ def _mistral(folder):
 
 
 def source(name):
-    """What to give as a tokenizer."""
+    """Return the name or folder to give to kvconform as this family's tokenizer."""
     if build := {"llama3": _llama3, "mistral": _mistral}.get(name):
         return str(build_once(cache_dir("test-tokenizers", name), build))
     return {"qwen3": "qwen30", "gpt2": "openai-community/gpt2", "smollm2": "smollm2"}[name]

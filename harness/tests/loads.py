@@ -1,4 +1,4 @@
-"""Cases under load, and their checks without pytest around them."""
+"""Helpers that write cases under load, and run their checks without pytest."""
 
 import inspect
 
@@ -19,7 +19,7 @@ def write_load(folder, load, name="busy", **keys):
 
 
 def inline(*rows, block_size=16):
-    """Each row is a session, a time in seconds, the lengths of the prompt and the output, and block ids."""
+    """Return an inline source. Each row is (session, seconds, prompt length, output length, block ids)."""
     keys = ("session_id", "timestamp", "input_length", "output_length", "hash_ids")
     requests = [dict(zip(keys, (session, 1000 * time, *rest), strict=True)) for session, time, *rest in rows]
     return {"block_size": block_size, "requests": requests}
@@ -28,11 +28,11 @@ def inline(*rows, block_size=16):
 GROWING = inline(*((0, at, 70 + 64 * at, 2, list(range(5 + 4 * at))) for at in range(4)))
 """One conversation, whose prompts each extend the one before."""
 TAKING_TURNS = inline(*((0, at, 530, 2, [at % 2] * 3) for at in range(4)), block_size=256)
-"""Two prompts, of which a cache of 40 blocks has room for one."""
+"""Two prompts that alternate. A cache of 40 blocks can hold only one of them."""
 
 
 def violated(*observations):
-    """Each invariant that these observations violate, by name and with its first message."""
+    """Return the name of each invariant that these observations violate, with its first message."""
     found = {}
     for observed in observations:
         for invariant in INVARIANT_BY_LOAD_CHECK.values():
@@ -43,7 +43,7 @@ def violated(*observations):
 
 
 def failures(evidence, smallest=None):
-    """The message of each check that fails."""
+    """Run the checks under load, and return the name and message of each that fails."""
 
     def violation(invariant):
         if found := first_violation(evidence.observations, invariant):

@@ -1,4 +1,4 @@
-"""vLLM's cache, one block object at a time, straight from the rules. It shares nothing with the estimate."""
+"""A simple model of vLLM's prefix cache, with one object per block. It shares no code with the estimate."""
 
 from dataclasses import dataclass
 

@@ -54,7 +54,7 @@ def write_rows(path, rows):
 
 
 def trace_of(block_size, *requests):
-    """From (input length, block ids) pairs."""
+    """Build a trace from (input length, block ids) pairs."""
     return build_trace([Request(at, length, 1, ids) for at, (length, ids) in enumerate(requests)], block_size)
 
 

@@ -68,7 +68,7 @@ class _Maker:
         if depth and self.chance.random() < 0.45:
             return self.compound(depth, inside)
         name, number = self.name(), self.number()
-        own = {
+        scoped = {
             "function": [f"local {name}={number}", "return", "return 1", f"declare {name}={number}", "shift"],
             "loop": ["break", "continue"],
         }.get(inside, [])
@@ -78,7 +78,7 @@ class _Maker:
                 f"VLLM_B={number}", "export VLLM_B", f'F="$F --max-loras "{number}', "F+=' --seed 5'",
                 f"L+=(--max-logprobs {number})", f"L=(--block-size {number})", f"set -- {number} 4", "shift",
                 f"echo {number} >/dev/null", ': "${C:=7}"', "set -a", "set +a", "L=()", "set -e", "source more.sh",
-                f"eval '{name}=8'", *own, *own, *(f"{call} {number}" for call in self.functions),
+                f"eval '{name}=8'", *scoped, *scoped, *(f"{call} {number}" for call in self.functions),
             ],
             [
                 f"(({name}++))", f"let {name}+=1", f"read {name} <<< 6", f"printf -v {name} %s 5", f"declare -i {name}",
@@ -114,7 +114,7 @@ class _Maker:
         )  # fmt: skip
 
     def start(self):
-        """Servers in the background have --port 1, so that the stub can tell them."""
+        """Return a command that starts vLLM. Background servers get --port 1, which the stub recognizes."""
         more = self.one_of(
             [
                 "",

@@ -5,7 +5,7 @@ from kvconform.traces.trace import Request
 
 @st.composite
 def workloads(draw, most=25):
-    """A block size and requests, from so few ids that prefixes, repeats and partial blocks abound."""
+    """Draw a block size and requests. There are few block ids, so shared prefixes and repeats are common."""
     size = draw(st.sampled_from([1, 2, 3, 4, 8]))
     requests = []
     for arrival in range(draw(st.integers(1, most))):
@@ -18,10 +18,10 @@ def workloads(draw, most=25):
 
 
 def symbolic_prompts(size, requests):
-    """Each token named by its block's id, or by its request where the block has none."""
+    """Return prompts in which each token is its block's id, or a label of its request if there is no id."""
     return [
         [
-            one.block_ids[at // size] if at // size < len(one.block_ids) else f"own {index}"
+            one.block_ids[at // size] if at // size < len(one.block_ids) else f"request {index}"
             for at in range(one.input_length)
         ]
         for index, one in enumerate(requests)

@@ -32,7 +32,7 @@ def lower_limits(monkeypatch):
 
 
 def render(source):
-    return Renderer(ChatTemplate(source, {}, "own.jinja")).prompt(BODY)
+    return Renderer(ChatTemplate(source, {}, "custom.jinja")).prompt(BODY)
 
 
 def test_the_command_refuses_it_even_where_bad_rows_are_skipped(cli):
@@ -59,7 +59,7 @@ def test_the_command_refuses_it_even_where_bad_rows_are_skipped(cli):
 def test_it_is_stopped_and_the_process_is_left_as_it_was(lower_limits, source, cause):
     lower_limits(cause)
     before = resource.getrlimit(resource.RLIMIT_AS)
-    with pytest.raises(InputError, match=f"own.jinja: the chat template is over the limit of .* {cause}"):
+    with pytest.raises(InputError, match=f"custom.jinja: the chat template is over the limit of .* {cause}"):
         render(source)
     assert (resource.getrlimit(resource.RLIMIT_AS), signal.getitimer(signal.ITIMER_VIRTUAL)) == (
         before,
@@ -79,7 +79,7 @@ def test_it_is_stopped_in_another_thread_and_beside_one(lower_limits, source, ca
 
 
 def test_endless_recursion_is_refused(cli, tmp_path):
-    (path := tmp_path / "own.jinja").write_text("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}")
+    (path := tmp_path / "custom.jinja").write_text("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}")
     result = cli(
         "estimate", "-i", TRICKY / "logs/tracing/twin.jsonl", "--tokenizer=qwen3chat", "--chat-template", path
     )

@@ -45,7 +45,10 @@ def load(tmp_path):
 
 @pytest.fixture(scope="module")
 def plain_tokens(qwen):
-    """By transformers alone. vLLM parses the arguments of tool calls, and makes no content empty text."""
+    """A function that tokenizes a chat with transformers alone.
+
+    Like vLLM, it parses the arguments of tool calls, and turns missing content into empty text.
+    """
     tokenizer, template = AutoTokenizer.from_pretrained(qwen.folder), template_file(qwen).read_text()
 
     def of(messages, tools=None, add_generation_prompt=True):
@@ -87,11 +90,11 @@ def test_the_next_turn_hits_a_logged_reply(load):
     st.integers(1, 4),
     st.integers(0, 9),
 )
-def test_an_estimate_by_tokens_equals_a_plain_block_pool(tmp_path_factory, prompts, block, room):
+def test_an_estimate_by_tokens_equals_a_plain_block_pool(tmp_path_factory, prompts, block, spare_blocks):
     path = write_rows(
         tmp_path_factory.mktemp("ids") / "t.jsonl", [{"prompt": one, "output_tokens": 2} for one in prompts]
     )
-    blocks = 14 // block + 2 + room
+    blocks = 14 // block + 2 + spare_blocks
     pool = BlockPool(block, blocks, True)
     hits = estimate(load_trace(path, tokenizer="qwen30"), vllm="0.35.0", block_size=block, num_blocks=blocks)
     assert hits.per_request == [pool.serve(one, 2) for one in prompts]
@@ -244,7 +247,9 @@ def thinking(_, body):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_analyze_leads_with_where_turns_part_and_shows_text_only_when_asked(cli, tmp_path, change, place):
+def test_analyze_leads_with_where_prompts_diverge_and_shows_text_only_when_asked(
+    cli, tmp_path, change, place
+):
     log = write_rows(tmp_path / "log.jsonl", [change(at, body) for at, body in enumerate(BODIES)])
     options = ("analyze", "-i", log, "--tokenizer=qwen30")
     plain = cli(*options, "--html", tmp_path / "page.html").out
@@ -261,7 +266,7 @@ def test_a_log_that_only_adds_has_no_miss(cli, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["vllm", "aiperf", "guidellm", "dynamo"])
-def test_audit_finds_nothing_in_our_datasets_and_each_fault_put_into_one(cli, tmp_path, format):
+def test_audit_finds_nothing_in_generated_datasets_and_each_fault_put_into_one(cli, tmp_path, format):
     dataset, trace = tmp_path / "data.jsonl", ["--trace-block-size=16", "-n=20", "--tokenizer=qwen30"]
     cli("gen-dataset", "-i", CHURN, *trace, "--format", format, "-o", dataset)
     assert cli("audit", "-i", dataset, "--against", CHURN, *trace).out.startswith("OK: 0 of 20 rows")

@@ -26,7 +26,7 @@ def layout_of(vllm, num_blocks, cpu_blocks, **more):
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run['vllm']}-{run['seed']}")
 def test_the_offload_estimate_equals_real_vllm(run):
-    """The recordings have what the scheduler reused: its own hit, and what the CPU tier added."""
+    """The recordings have what the scheduler reused: the local hit, and what the CPU tier added."""
     trace = build_trace([Request(at, *row) for at, row in enumerate(run["requests"])], 16)
     found = estimate_layout(
         trace, layout_of(run["vllm"], run["num_blocks"], run["cpu_blocks"]), run["vllm"], Offloading.rules

@@ -18,7 +18,7 @@ WORDS = ["".join(pair) for pair in itertools.product(string.ascii_lowercase, rep
 
 
 @pytest.fixture(autouse=True)
-def _own_cache(tmp_path, monkeypatch):
+def _empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KVCONFORM_CACHE", str(tmp_path / "cache"))
 
 
@@ -85,11 +85,11 @@ def test_a_changed_tokenizer_is_not_served_from_the_cache(tmp_path):
 
 
 def test_a_tokenizers_own_code_runs_only_when_asked(tmp_path):
-    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    config = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
     folder, marker = word_tokenizer(tmp_path / "t", WORDS, **config), tmp_path / "ran"
-    (folder / "own.py").write_text(
+    (folder / "custom.py").write_text(
         f"from transformers import PreTrainedTokenizerFast\nopen({str(marker)!r}, 'w').close()\n"
-        "class Own(PreTrainedTokenizerFast): pass\n"
+        "class Custom(PreTrainedTokenizerFast): pass\n"
     )
     command = [
         sys.executable,

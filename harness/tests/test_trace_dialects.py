@@ -20,7 +20,7 @@ READERS = TRICKY / "readers"
 
 
 def read(path, **options):
-    """The trace, and its warnings."""
+    """Load a trace, and return it with the text of its warnings."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         return load_trace(path, **options), " ".join(str(one.message) for one in caught)
 
@@ -32,8 +32,8 @@ def read(path, **options):
         ("string-ids.jsonl", [0, 1024, 512], [0, 0.4, 0.9], ""),
         ("mooncake.parquet", [0, 1024, 512], [0, 0.4, 0.9], ""),
         ("delay.jsonl", [0, 1024, 512], [0, 0.4, 0.9], ""),
-        ("no-hash-ids.jsonl", [0, 0, 0], [0, 0.4, 0.9], "state no sharing"),
-        ("vidur-lengths.csv", [0, 0, 0], [0, 2.5, 3.25], "state no sharing"),
+        ("no-hash-ids.jsonl", [0, 0, 0], [0, 0.4, 0.9], "have no hash ids, so they share no prefix"),
+        ("vidur-lengths.csv", [0, 0, 0], [0, 2.5, 3.25], "have no hash ids, so they share no prefix"),
         ("vidur-decode-ids.csv", [0, 64], [0, 1], ""),
         ("dynamo-bare.jsonl", [0, 128, 64], [0, 0.4, 0.9], ""),
         ("dynamo-torn", [0, 128, 64], [0, 0.4, 0.9], "still being written"),
@@ -53,12 +53,12 @@ def test_a_tricky_file_gives_its_stated_result(name, hits, arrivals, warning):
         ("delta-turns.jsonl", "--trace-new-turns", "--no-trace-new-turns"),
     ],
 )
-def test_what_is_ambiguous_is_refused_and_what_we_write_never_is(cli, tmp_path, name, flag, other_way):
+def test_what_is_ambiguous_is_refused_and_a_converted_trace_never_is(cli, tmp_path, name, flag, other_way):
     refused = cli("estimate", "-i", READERS / name)
     assert (refused.status, flag in refused.err) == (2, True)
     assert cli("convert", "-i", READERS / name, other_way, "-o", tmp_path / "out.jsonl").status == 0
-    as_told = load_trace(READERS / name, time_unit="ms", new_turns=False)
-    assert contents(load_trace(tmp_path / "out.jsonl")) == contents(as_told)
+    as_specified = load_trace(READERS / name, time_unit="ms", new_turns=False)
+    assert contents(load_trace(tmp_path / "out.jsonl")) == contents(as_specified)
 
 
 @pytest.mark.parametrize("ticks", [1, 10**3, 10**6, 10**9])
@@ -79,7 +79,7 @@ def test_a_flag_decides_what_is_ambiguous():
     assert estimate(turns, block_size=1).per_request == [0, 1024, 1552]
 
 
-def test_new_turns_of_two_sessions_part_where_their_outputs_begin(tmp_path):
+def test_new_turns_of_two_sessions_diverge_where_their_outputs_begin(tmp_path):
     rows = [
         {"timestamp": time, "session_id": name, "input_length": 100, "output_length": 7, "hash_ids": [turn]}
         for time, (name, turn) in enumerate([("a", 1), ("b", 1), ("a", 2), ("b", 2)])
@@ -194,8 +194,9 @@ def test_a_lookup_logs_kv_size_is_one_ranks(cli):
 
 
 def test_init_samples_mooncake_fairly(cli, mooncake, tmp_path):
-    told = cli("init", tmp_path / "cases", "-i", mooncake).out
-    requests, rate, whole = re.search(r"has (\d+) of 12,031 .* is ([\d.]+)%.* is ([\d.]+)%", told).groups()
+    output = cli("init", tmp_path / "cases", "-i", mooncake).out
+    sample = r"(\d+) of 12,031 requests\. Its ideal hit rate is ([\d.]+)%, and the whole trace's is ([\d.]+)%"
+    requests, rate, whole = re.search(sample, output).groups()
     assert (int(requests) <= 400, whole, abs(float(rate) - 37.3) < 5) == (True, "37.4", True)
     snapshot = (tmp_path / "cases/__snapshots__/qwen30-trace-own.txt").read_text()
     lengths, hits = (

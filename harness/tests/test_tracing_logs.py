@@ -100,7 +100,7 @@ def test_a_folder_of_archives(tmp_path):
 
 
 def flat(prefix, value):
-    """Spread lists and objects over dotted names, as attributes have them."""
+    """Flatten lists and objects into dotted names, as in a span's attributes."""
     if not isinstance(value, dict | list):
         return {} if value is None else {prefix: value}
     items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -184,8 +184,10 @@ EXPORTERS = {
     ],
     "a search index": lambda calls: [{"hits": {"hits": [{"_source": span(*call)} for call in calls]}}],
     "a tree": lambda calls: [span(START, {}, "root") | {"children": [span(*call) for call in calls]}],
-    "columns": lambda calls: [{"start_time": at, **flat("attributes", own)} for at, own in calls],
-    "langfuse": lambda calls: [observation(at, input="a", metadata={"attributes": own}) for at, own in calls],
+    "columns": lambda calls: [{"start_time": at, **flat("attributes", tags)} for at, tags in calls],
+    "langfuse": lambda calls: [
+        observation(at, input="a", metadata={"attributes": tags}) for at, tags in calls
+    ],
 }
 
 
@@ -216,15 +218,15 @@ def test_the_spans_of_agents_tools_and_embeddings_are_no_calls(load):
         openinference(ASKED, reply) | {"openinference.span.kind": "AGENT"},
         openllmetry(ASKED, reply) | {"llm.request.type": "embedding"},
     ]
-    trace, warned = load([span(START + at, own) for at, own in enumerate([*others, gen_ai(ASKED, reply)])])
-    assert (len(trace), "2 rows that are no generation" in warned) == (1, True)
+    trace, warned = load([span(START + at, tags) for at, tags in enumerate([*others, gen_ai(ASKED, reply)])])
+    assert (len(trace), "2 rows that are not generation requests" in warned) == (1, True)
 
 
 def test_an_item_of_an_odd_shape_among_spans_is_read_or_counted(load):
     named, nameless = (otlp_span(START + late, gen_ai(ASKED, say("assistant", "So."))) for late in (0, 1))
     del nameless["name"]
     trace, warned = load([{"spans": [{"kind": 1}, nameless, named]}])
-    assert (len(trace), "1 rows that are no generation" in warned) == (2, True)
+    assert (len(trace), "1 rows that are not generation requests" in warned) == (2, True)
 
 
 def entry(at, body, answer, url="https://llm.example/v1/chat/completions?a=b", status=200, **content):
@@ -269,7 +271,7 @@ NO_PROMPT = {"gen_ai.request.model": "m"}
 
 
 def nested_calls(at, body, reply):
-    """A framework's span, one without a prompt inside it, the client's, and the server's."""
+    """Return four nested spans: a framework's, one without a prompt, the client's and the server's."""
     return [
         span(at, gen_ai(body | ASKED | {"model": None}, reply), f"a{at}"),
         span(at, NO_PROMPT, f"b{at}", f"a{at}"),
@@ -508,7 +510,9 @@ UNREADABLE = {
     "neither a text nor a list": [asking(say("user", {"text": SECRET}))],
     "a message has no content": [asking({"role": "user"})],
     "a part of a message has no text": [asking({"role": "user", "parts": [{"type": "text"}]})],
-    "no text, image, thought or call": [asking({"role": "user", "parts": [{"type": "file", "a": SECRET}]})],
+    "not text, an image, reasoning or a tool call": [
+        asking({"role": "user", "parts": [{"type": "file", "a": SECRET}]})
+    ],
     "the role human, which the chat template leaves out": [asking(say("human", SECRET))],
     "images beside its messages": [{"messages": [say("user", "a"), say("assistant", "b")], "images": ["a"]}],
     "printed as one text": [observation(START, input=f"system: {SECRET}\nuser: a")],
@@ -622,7 +626,7 @@ def test_each_name_of_the_served_model_is_kept(tmp_path):
     options = ReadOptions()
     prompter = encoder_for_tokenizer("qwen3chat", None, options, False)
     source = TraceSource([log_of_models(tmp_path, "abc")], options, prompter, ["a", "b"])
-    own = len(CLEAN) - len(CLEAN) // 3
-    with pytest.warns(InputWarning, match=f"keeps the {own} of {len(CLEAN)} requests that are for a or b"):
+    kept = len(CLEAN) - len(CLEAN) // 3
+    with pytest.warns(InputWarning, match=f"keeps the {kept} of {len(CLEAN)} requests that are for a or b"):
         selected = source.for_model(["a", "b"])
-    assert len(selected.trace()) == own
+    assert len(selected.trace()) == kept

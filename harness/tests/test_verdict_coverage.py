@@ -37,7 +37,7 @@ def verdict(old, new):
 
 
 def with_hits(**by_case):
-    """Sequential cases with these hits. One whose name begins with "starter" is advisory."""
+    """Return a record of sequential cases with these hits. Those named "starter..." are advisory."""
     record = run_record(*by_case)
     for name, tokens in by_case.items():
         record["cases"][name] |= {"hits": hits(0, 0, tokens), "is_advisory": name.startswith("starter")}
@@ -65,9 +65,9 @@ def test_other_cases_do_not_stand_in_for_the_users_own_traffic(tmp_path):
 
 
 def test_an_advisory_case_blocks_by_a_check_and_not_by_its_cost():
-    old, dearer, failing = (with_hits(mine=48, starter=tokens) for tokens in (48, 0, 48))
+    old, costlier, failing = (with_hits(mine=48, starter=tokens) for tokens in (48, 0, 48))
     failing["checks"][-1]["outcome"] = "failed"
-    headline, text = verdict(typed(old), typed(dearer))
+    headline, text = verdict(typed(old), typed(costlier))
     assert (headline[:3], "32% more  advisory" in text) == ("OK:", True), text
     assert verdict(typed(old), typed(failing))[0].endswith(
         "fails the check test_y[starter], unlike the old one."
@@ -175,9 +175,9 @@ def test_init_picks_a_window_with_the_logs_reuse_and_marks_the_rest_advisory(cli
     log = write_rows(tmp_path / "log.jsonl", chats_and_a_batch_job())
     assert cli("init", tmp_path / "cases", "--config", VERDICTS / "12g.yaml", "-i", log).status == 0
     cases = load_cases([tmp_path / "cases"])
-    (own,) = [case for case in cases if not case.is_advisory]
-    window = load_workload(own, TraceAccess()).trace
-    assert (own.id, len(window) < 6000) == ("qwen30-trace-own-load", True)
+    (user_case,) = [case for case in cases if not case.is_advisory]
+    window = load_workload(user_case, TraceAccess()).trace
+    assert (user_case.id, len(window) < 6000) == ("qwen30-trace-own-load", True)
     assert ideal_hit_rate(window) == pytest.approx(0.55, abs=0.05)
 
 

@@ -12,7 +12,7 @@ ABSENT = {"url": "https://example.org/absent.jsonl", "sha256": "0" * 64}
 REPORTS = ("--report-markdown", "run.md", "--report-html", "run.html")
 
 
-def told_in_reports(folder, verdict):
+def reports_show(folder, verdict):
     markdown, page = ((folder / name).read_text() for name in REPORTS[1::2])
     return markdown.startswith(f"## {verdict} on") and f">{verdict} on" in page
 
@@ -24,17 +24,17 @@ def told_in_reports(folder, verdict):
         ({"faults": ["null details"]}, "live", "--enable-prompt-tokens-details"),
         ({"faults": ["other traffic", "evicted by others"]}, "live", "idle server"),
         ({"faults": ["echoes"]}, "live", "answered 500"),
-        ({"faults": ["one block short"]}, "log_agrees", "no check has judged"),
+        ({"faults": ["one block short"]}, "log_agrees", "no check has failed on that"),
         ({}, "replay_completes or tokenizes", "Select a check of hits"),
     ],
-    ids=["caching off", "no details", "busy", "errors", "unjudged", "no hits asked"],
+    ids=["caching off", "no details", "busy", "errors", "unchecked", "no hits asked"],
 )
 def test_a_run_that_could_not_measure_is_inconclusive(gate, tmp_path, settings, selected, fix):
     write_case(tmp_path, "chat", CHAT)
     write_case(tmp_path, "short", FIXED)
     result = gate("-k", selected, *REPORTS, **settings)
     assert result.verdicts == INCONCLUSIVE, result.output
-    assert told_in_reports(tmp_path, "INCONCLUSIVE")
+    assert reports_show(tmp_path, "INCONCLUSIVE")
     gaps = " ".join(result.record["gaps"])
     assert ("qwen30-trace-chat" in gaps, fix in gaps) == (True, True), gaps
 
@@ -59,7 +59,7 @@ def test_a_users_own_failing_test_fails_the_run_everywhere(run_suite, tmp_path, 
     write_case(tmp_path, "short", FIXED, snapshot=False)
     (tmp_path / "test_mine.py").write_text(code)
     result = run_suite("test_mine.py", "-n", workers, *REPORTS)
-    assert (result.verdicts, told_in_reports(tmp_path, "FAILED")) == (FAILED, True), result.output
+    assert (result.verdicts, reports_show(tmp_path, "FAILED")) == (FAILED, True), result.output
     assert result.record["other_failures"] in (["test_mine.py::test_mine"], ["collecting a test file"])
 
 
@@ -125,7 +125,8 @@ def test_a_known_deviation_that_matches_no_check_gets_a_warning(run_suite, tmp_p
     assert run_suite("--known-deviations", "known.yaml", "-n", workers, "-k", "schemas").record["notes"] == [
         "Warning: the known deviation test_manifest_hash[*] matches no check. "
         "Did you mean 'test_manifest_hashes'?",
-        "Warning: the known deviation test_nothing_hits[*-gone] matches no check.",
+        "Warning: the known deviation test_nothing_hits[*-gone] matches no check. "
+        "Correct its case, or remove the entry.",
     ]
 
 

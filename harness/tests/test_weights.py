@@ -235,7 +235,7 @@ def test_only_the_headers_are_fetched_from_a_mirror_that_ignores_ranges(sharded,
             "huggingface_hub.hf_hub_url",
             lambda model, name: f"http://127.0.0.1:{server.server_port}/{model}/{name}",
         )
-        found = read_checkpoint("team/model", TINY)
+        found = read_checkpoint("org/model", TINY)
         server.shutdown()
     assert (found, "a.safetensors" in sent_whole) == (read_checkpoint(str(sharded), TINY), False)
 

@@ -81,23 +81,23 @@ def failing(module, **fixtures):
 
 
 def short_chat(case):
-    """Its first request is too short to be cached, so the check of salts makes its own."""
+    """Return a chat case whose first request is too short to be cached, so the salt check builds a prompt."""
     return SimpleNamespace(case=replace(case, api="chat"), trace=trace_of(16, (1, "")))
 
 
-@pytest.mark.parametrize("cache", ["own", "tier"])
+@pytest.mark.parametrize("cache", ["local", "tier"])
 @pytest.mark.parametrize("fault", [None, *ISOLATION_FAULTS])
 def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
     failed = failing(
         isolation_checks, kv_prepared=short_chat(case), kv_case=case, kv_target=ToyTarget((cache, fault))
     )
-    if (cache, fault) == ("tier", "ignores salts"):  # the others count on a new salt to start cold
+    if (cache, fault) == ("tier", "ignores salts"):  # The other checks rely on a new salt to start cold.
         assert SALTS in failed
     else:
         assert failed == ISOLATION_FAULTS.get(fault, set())
 
 
-@pytest.mark.parametrize("cache", ["own", "tier"])
+@pytest.mark.parametrize("cache", ["local", "tier"])
 @pytest.mark.parametrize("api", ["completions", "chat"])
 def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
     failed = failing(
@@ -117,7 +117,10 @@ def test_a_tier_that_survives_a_full_reset_is_caught(case):
 
 def test_a_miss_that_only_the_tier_counts_is_caught(case):
     COUNTS(case, ToyTarget())
-    with pytest.raises(AssertionError, match="the tier counts"):
+    with pytest.raises(
+        AssertionError,
+        match=r"external_prefix_cache_queries_total grew by \d+ tokens, but the GPU's cache missed",
+    ):
         COUNTS(case, ToyTarget(("tier", "counts logprobs")))
 
 

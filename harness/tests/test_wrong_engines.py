@@ -13,7 +13,7 @@ from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
 from kvconform.cases.materialize import text_bodies
 from kvconform.cases.workload import load_workload
-from kvconform.checks import test_lmcache as second_tier
+from kvconform.checks import test_lmcache as lmcache_checks
 from kvconform.checks import test_server as server_checks
 from kvconform.engines.choice import choose
 from kvconform.engines.vllm.api import WEIGHTLESS_ALIAS
@@ -25,7 +25,7 @@ from samples import CHAT, FIXED, trace_of, write_case
 
 CHURN = {"kind": "trace", "source": {"generator": "churn", "requests": 60, "documents": 4, "blocks": 14}}
 # One more token completes a block of the prefix, so an added BOS shows in whatever order the requests come.
-CROWD = {
+CONCURRENT = {
     "kind": "trace",
     "source": {"generator": "agent", "sessions": 3, "turns": 2, "prefix_tokens": 47, "turn_tokens": 90},
     "output_tokens": LONG_OUTPUT,
@@ -74,13 +74,13 @@ FAULTS = {
     "reset does nothing": {RESET},
     "slow": {"test_latency_is_within_budget"},
 }
-TIER_FAULTS = {
+CONNECTOR_FAULTS = {
     "no external hits": {
         ALIVE,
         EXTERNAL,
         CACHED,
         "test_salts_isolate_in_lmcache",
-        "test_vllm_counters_agree_with_both_tiers",  # its count of hits, less the local ones, goes down
+        "test_vllm_counters_agree_with_both_tiers",  # LMCache's hits minus the local hits are negative.
     },
     "local counted as external": {
         "test_local_hits_equal_the_estimate",
@@ -104,12 +104,14 @@ CALLED_DIRECTLY = {
     "test_lookup_log_has_the_cases_sharing",
     "test_dataset_from_the_lookup_log_hits_the_same",
 }
-CAUGHT = CALLED_DIRECTLY.union(*FAULTS.values(), *TIER_FAULTS.values(), *SHADOW_FAULTS.values(), [RENDERING])
+CAUGHT = CALLED_DIRECTLY.union(
+    *FAULTS.values(), *CONNECTOR_FAULTS.values(), *SHADOW_FAULTS.values(), [RENDERING]
+)
 
 
 def write_cases(folder, **fixed):
     write_case(folder, "churn", CHURN, expect={"min_hit_rate": 0.1})
-    write_case(folder, "crowd", CROWD)
+    write_case(folder, "concurrent", CONCURRENT)
     write_case(folder, "short", FIXED, **fixed)
 
 
@@ -137,13 +139,16 @@ def test_a_wrong_engine_is_caught(gate, tmp_path, fault):
 
 
 @pytest.mark.parametrize("fault", [None, *SHADOW_FAULTS])
-def test_wrong_kv_is_caught(gate, tmp_path, fault):
+def test_wrong_kv_is_caught_and_the_advice_on_failures_is_given_once(gate, tmp_path, fault):
+    """The three runs have no failed check, several, and one."""
     write_cases(tmp_path)
     result = gate(faults=[fault], names=("qwen30", WEIGHTLESS_ALIAS))
     assert (result.status, result.checks("failed")) == (bool(fault), SHADOW_FAULTS.get(fault, set())), (
         result.output
     )
     assert fault or result.checks("passed") >= SHADOW_FAULTS["foreign kv"]
+    for advice in ("If a failed check shows a bug in vLLM", "--known-deviations"):
+        assert result.output.count(advice) == (1 if fault else 0), result.output
 
 
 @pytest.mark.parametrize("fault", [None, "ignores pins"])
@@ -154,7 +159,10 @@ def test_a_running_server_with_ranks_gives_each_its_own_estimate(gate, tmp_path,
     result = gate("-k", "hits_equal", faults=[fault], ranks=2)
     outcomes = [check["outcome"] for check in result.record["checks"] if check["check"] == HITS]
     verdict = "failed" if fault else "passed"
-    assert (outcomes, "it has 2 of the 3 ranks" in result.output) == ([verdict, "skipped", verdict], True)
+    assert (outcomes, "it has 2 of the 3 data-parallel ranks" in result.output) == (
+        [verdict, "skipped", verdict],
+        True,
+    )
     one, two = (result.record["cases"][f"qwen30-trace-{name}"]["hits"]["expected"] for name in ("one", "two"))
     assert sum(two) > sum(one)
 
@@ -169,9 +177,9 @@ def test_a_dead_cache_fails_without_an_estimate_and_is_counted_if_dead_on_both_s
         if check["check"] == ALIVE and check["outcome"] == "failed"
     }
     assert (result.status, dead) == (1, {"qwen30-fixed-short", "qwen30-trace-balanced"}), result.output
-    told = cli("compare", tmp_path / "record.json", tmp_path / "record.json").out
+    output = cli("compare", tmp_path / "record.json", tmp_path / "record.json").out
     failed = sum(check["outcome"] == "failed" for check in result.record["checks"])
-    assert f"{failed} checks failed on both sides" in told.splitlines()[0]
+    assert f"{failed} checks failed on both sides" in output.splitlines()[0]
 
 
 def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_path, monkeypatch):
@@ -185,10 +193,10 @@ def test_another_rendering_is_caught_and_a_comparison_says_where(gate, cli, tmp_
         HITS,
         "test_token_counts_equal_the_case",
     }
-    told = cli("compare", tmp_path / "old.json", tmp_path / "record.json").out
-    assert re.search(r"rendered differently, first request 0 at token \d+, at the end of message 1", told), (
-        told
-    )
+    output = cli("compare", tmp_path / "old.json", tmp_path / "record.json").out
+    assert re.search(
+        r"rendered differently, first request 0 at token \d+, at the end of message 1", output
+    ), output
 
 
 def test_an_api_that_the_server_lacks_is_a_skip_with_the_fix(gate, tmp_path, monkeypatch):
@@ -206,28 +214,36 @@ def test_an_api_that_the_server_lacks_is_a_skip_with_the_fix(gate, tmp_path, mon
     )
 
 
-@pytest.mark.parametrize("fault", [None, *TIER_FAULTS])
-def test_a_wrong_second_tier_is_caught(gate, tmp_path, fault):
+@pytest.mark.parametrize("fault", [None, *CONNECTOR_FAULTS])
+def test_a_wrong_kv_connector_is_caught(gate, tmp_path, fault):
     write_case(tmp_path, "tiers", TIERS)
     result = gate(faults=[fault], lmcache=True)
     assert result.status == int(bool(fault)), result.output
-    assert result.checks("failed") == TIER_FAULTS.get(fault, set())
+    assert result.checks("failed") == CONNECTOR_FAULTS.get(fault, set())
     assert ("lookup_hit_tokens_total fell by" in result.output) == (fault == "no external hits")
-    assert fault or result.checks("passed") >= set().union(*TIER_FAULTS.values())
+    assert fault or result.checks("passed") >= set().union(*CONNECTOR_FAULTS.values())
     assert result.record["cases"]["qwen30-trace-tiers"]["external_hits"]["expected"] == [0, 512, 0, 512, 512]
 
 
 @pytest.mark.parametrize(
     ("fault", "call", "cause"),
     [
-        ("forgets", "restart", "after the restart LMCache found 0, expected 512"),
-        ("stores one chunk", "overlap", "afterwards LMCache found 256, expected 512"),
-        ("unchained log", "log", "request 1 in the log: 530 tokens, sharing 1 chunks"),
-        ("unchained log", "dataset", "the replay reused 256, expected 512"),
+        ("forgets", "restart", "after vLLM restarted, LMCache found 0 tokens, but it should still hold 512"),
+        (
+            "stores one chunk",
+            "overlap",
+            "after the concurrent requests, LMCache found 256 tokens, but it should have stored 512",
+        ),
+        ("unchained log", "log", "request 1 in LMCache's lookup log has 530 tokens, sharing 1 chunks"),
+        (
+            "unchained log",
+            "dataset",
+            "the replay of the lookup log reused 256 tokens, but the original request reused 512",
+        ),
         ("no hits", "behaviours", "freeing_rule and last_token_rule could not be observed"),
     ],
 )
-def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call, cause):
+def test_checks_that_need_kvconform_to_start_the_server_can_fail(qwen, tmp_path, fault, call, cause):
     (loaded,) = load_cases([write_case(tmp_path, "tiers", TIERS)])
     sound = load_workload(loaded, TraceAccess()).trace
     sent, unchained = (
@@ -236,28 +252,32 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
     )
 
     def run_check(faulty):
-        tiers = call != "behaviours"
-        fake = FakeEngine(qwen, tmp_path / "fake.log", [fault] * faulty, lmcache=tiers, caching=not tiers)
+        has_lmcache = call != "behaviours"
+        fake = FakeEngine(
+            qwen, tmp_path / "fake.log", [fault] * faulty, lmcache=has_lmcache, caching=not has_lmcache
+        )
         with serving(fake) as url:
-            choice = choose(None, None, url, *(("0.5.7", url) if tiers else (None, None)), 30)
+            choice = choose(None, None, url, *(("0.5.7", url) if has_lmcache else (None, None)), 30)
             restart = fake.chunks.clear if faulty else fake.reset
-            ours = connect(choice, loaded.profile, 30, log=fake.log, may_reset=True)
-            as_ours = ours.connector and replace(ours.connector, is_ours=True)
-            ours = replace(ours, started_by_kvconform=True, restart_engine=restart, connector=as_ours)
+            target = connect(choice, loaded.profile, 30, log=fake.log, may_reset=True)
+            managed = target.connector and replace(target.connector, is_managed=True)
+            target = replace(target, started_by_kvconform=True, restart_engine=restart, connector=managed)
             logged = unchained if faulty else sound
             {
-                "restart": lambda: second_tier.test_hits_survive_a_vllm_restart(
-                    loaded, sound, SimpleNamespace(bodies=sent), ours
+                "restart": lambda: lmcache_checks.test_hits_survive_a_vllm_restart(
+                    loaded, sound, SimpleNamespace(bodies=sent), target
                 ),
-                "overlap": lambda: second_tier.test_overlapping_requests_store_every_chunk(
-                    SimpleNamespace(id=loaded.id, concurrency=2), sound, SimpleNamespace(bodies=sent), ours
+                "overlap": lambda: lmcache_checks.test_overlapping_requests_store_every_chunk(
+                    SimpleNamespace(id=loaded.id, concurrency=2), sound, SimpleNamespace(bodies=sent), target
                 ),
-                "log": lambda: second_tier.test_lookup_log_has_the_cases_sharing(loaded, sound, ours, logged),
-                "dataset": lambda: second_tier.test_dataset_from_the_lookup_log_hits_the_same(
-                    loaded, sound, ours, send_sequentially(ours, sent), logged, qwen, tmp_path
+                "log": lambda: lmcache_checks.test_lookup_log_has_the_cases_sharing(
+                    loaded, sound, target, logged
+                ),
+                "dataset": lambda: lmcache_checks.test_dataset_from_the_lookup_log_hits_the_same(
+                    loaded, sound, target, send_sequentially(target, sent), logged, qwen, tmp_path
                 ),
                 "behaviours": lambda: server_checks.test_behaviours_are_observed(
-                    ours, observe_behaviours(ours)
+                    target, observe_behaviours(target)
                 ),
             }[call]()
 
@@ -269,7 +289,7 @@ def test_checks_that_need_a_server_of_ours_can_fail(qwen, tmp_path, fault, call,
 def test_a_mismatch_names_the_rule_that_fits_and_shrinks_to_a_case_that_fails_alone(gate, tmp_path):
     write_case(tmp_path, "churn", CHURN)
     result = gate("-k", "hits_equal", "--shrink-budget", 120, faults=["old freeing rule"])
-    assert 'All 60 fit the rule "unhashed blocks are freed to the back"' in result.output
+    assert 'All 60 hits fit the rule "unhashed blocks are freed to the back"' in result.output
     smallest = tmp_path / "artifacts/qwen30-trace-churn.min.yaml"
     assert 1 < smallest.read_text().count("input_length") <= 8
     assert gate("--cases", smallest, "-k", "trace", faults=["old freeing rule"]).checks("failed") == {
@@ -293,12 +313,12 @@ def test_what_a_server_cannot_support_is_skipped_with_the_fix_and_it_is_never_re
 
 
 def test_known_deviations_are_strict_and_by_version(gate, tmp_path):
-    write_case(tmp_path, "crowd", CROWD)
+    write_case(tmp_path, "concurrent", CONCURRENT)
 
     def run(versions, faults):
         entry = {
             "check": "test_counters_count_each_request_once",
-            "case": "*-crowd",
+            "case": "*-concurrent",
             "vllm": versions,
             "reason": "Known.",
         }
@@ -345,7 +365,7 @@ def test_the_api_key_is_sent_and_neither_it_nor_a_prompt_is_ever_recorded(gate, 
     assert gate(api_key="s3cret-key").status == 0
     result = gate("--junitxml", "junit.xml", "--showlocals", api_key="s3cret-key", faults=["echoes"])
     assert {check["message"] for check in result.record["checks"] if check["outcome"] == "error"} == {
-        "/v1/completions answered 500"
+        "the server's /v1/completions answered 500"
     }
     stored = json.dumps(result.record) + (tmp_path / "junit.xml").read_text()
     assert "s3cret" not in result.output + stored

@@ -26,18 +26,18 @@ FAULTS = [
     ("mute", ENDS, "computed nothing"),
     ("goes on", ENDS, "went on past its"),
     ("short outputs", ENDS, "ended with"),
-    ("overreaches", HITS, "16 tokens that nothing had computed"),
+    ("overreaches", HITS, "16 tokens whose KV no request had computed"),
     ("no hits", LOWER_BOUND, "were in the prefix cache"),
     ("dies after a hit", LOWER_BOUND, "were in the prefix cache"),
     ("recounts", "test_counters_add_up_under_load", "prefix_cache_queries_total grew by"),
     ("leaks", "test_an_idle_engine_holds_no_block", "20.00% of its blocks"),
     ("foreign kv", "test_kv_stays_true_under_load", "foreign KV"),
 ]
-TIER_FAULTS = [
+CONNECTOR_FAULTS = [
     ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 chunks stay locked"),
     ("subtracts", "test_no_counter_goes_down", "grew by -1"),
 ]
-CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + TIER_FAULTS} | {MINIMUM, WHOLE, USAGE}
+CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + CONNECTOR_FAULTS} | {MINIMUM, WHOLE, USAGE}
 
 
 @pytest.mark.parametrize("replies", ["reused", "unused"])
@@ -66,10 +66,10 @@ def test_an_engine_that_drops_half_of_every_prompt_fails(tmp_path):
 def test_a_usage_that_is_too_low_also_misses_the_lower_bound_and_the_counters(tmp_path):
     found = failures(toy_load(write_load(tmp_path, {"users": 6}), faults=("underreports",)))
     assert list(found) == [LOWER_BOUND, USAGE, "test_counters_add_up_under_load"]
-    assert "and reports" in found[USAGE]
+    assert "but its usage reports cached_tokens=" in found[USAGE]
 
 
-def test_a_counter_must_not_go_down_without_a_tier_either(tmp_path):
+def test_a_counter_must_not_go_down_without_a_connector_either(tmp_path):
     found = failures(toy_load(write_load(tmp_path, {"users": 6}), faults=("subtracts",)))
     assert list(found) == ["test_no_counter_goes_down"]
 
@@ -94,37 +94,37 @@ def test_a_cache_that_is_full_must_still_hit_what_a_running_request_holds(tmp_pa
     )
 
 
-@pytest.mark.parametrize(("tier", "fails"), [("offload", False), ("lmcache_in_process", True)])
-def test_only_a_connector_that_is_known_to_may_count_the_last_token(tmp_path, tier, fails):
+@pytest.mark.parametrize(("connector", "fails"), [("offload", False), ("lmcache_in_process", True)])
+def test_only_a_connector_that_is_known_to_may_count_the_last_token(tmp_path, connector, fails):
     source = inline((0, 0, 33, 1, [1, 2, 3]), (1, 9, 33, 1, [1, 2, 3]))
     evidence = toy_load(
-        write_load(tmp_path, {}, source=source, **{tier: {"gib": 1}}), faults=("counts the last token",)
+        write_load(tmp_path, {}, source=source, **{connector: {"gib": 1}}), faults=("counts the last token",)
     )
     assert [(row.hit, row.reported_hit) for row in evidence.observations[0].requests] == [(0, 0), (32, 33)]
     assert ("test_usage_has_the_true_hits_under_load" in failures(evidence)) == fails
 
 
-def hostile(tmp_path, **toy):
+def with_fault_injection(tmp_path, **toy):
     path = write_load(tmp_path, {}, offload={"gib": 8})
     (case,) = fault_injection_cases(load_cases([path]))
     return toy_load(case, **toy)
 
 
-def test_hostile_load_aborts_requests_and_repeats_exactly(tmp_path):
-    first, again = hostile(tmp_path, repeats=2), hostile(tmp_path, repeats=2)
+def test_fault_injection_aborts_requests_and_repeats_exactly(tmp_path):
+    first, again = with_fault_injection(tmp_path, repeats=2), with_fault_injection(tmp_path, repeats=2)
     aborted = [[row.index for row in run.requests if row.cut_short_by] for run in first.observations]
     assert (all(aborted), aborted[0] == aborted[1]) == (True, False)
     assert (failures(first), first.runs) == ({}, again.runs)
 
 
-@pytest.mark.parametrize(("fault", "check", "cause"), TIER_FAULTS)
-def test_a_tiers_fault_fails_its_own_check_under_hostile_load(tmp_path, fault, check, cause):
-    found = failures(hostile(tmp_path, faults=(fault,)))
+@pytest.mark.parametrize(("fault", "check", "cause"), CONNECTOR_FAULTS)
+def test_a_connectors_fault_fails_its_own_check_under_fault_injection(tmp_path, fault, check, cause):
+    found = failures(with_fault_injection(tmp_path, faults=(fault,)))
     assert (list(found), cause in found[check]) == ([check], True)
 
 
-def test_a_crash_under_hostile_load_hides_no_other_fault(tmp_path):
-    found = failures(hostile(tmp_path, faults=("crashes at an abort", "leaks")))
+def test_a_crash_under_fault_injection_hides_no_other_fault(tmp_path):
+    found = failures(with_fault_injection(tmp_path, faults=("crashes at an abort", "leaks")))
     assert set(found) == {ENDS, "test_an_idle_engine_holds_no_block"}
     assert "without aborts: " in found["test_an_idle_engine_holds_no_block"]
 
@@ -135,11 +135,13 @@ def test_the_minimum_hit_rate_holds_under_load(tmp_path, least, failed):
     assert list(failures(toy_load(case))) == failed
 
 
-def test_a_step_that_we_cannot_time_is_our_failure_and_no_free_step(tmp_path, monkeypatch):
+def test_a_step_that_cannot_be_timed_is_kvconforms_failure_and_not_a_free_step(tmp_path, monkeypatch):
     noted = []
     monkeypatch.setattr("kvconform.weightless.failures._write_note", lambda *note: noted.append(note))
     toy_load(write_load(tmp_path, {}), faults=("copies its steps",))
-    assert [(is_ours, "cannot time" in reason) for _, is_ours, reason in noted] == [(True, True)]
+    assert [(is_kvconform_fault, "cannot time" in reason) for _, is_kvconform_fault, reason in noted] == [
+        (True, True)
+    ]
 
 
 def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):
@@ -151,7 +153,8 @@ def test_two_requests_of_one_step_cannot_vouch_for_each_other(tmp_path):
 def test_a_prefix_of_another_replica_is_no_excuse(tmp_path):
     rows = [(0, 0, 80, 1, [1, 2, 3]), (1, 1, 20, 1, [1]), (2, 2, 9, 1, []), (3, 3, 80, 1, [1, 2, 3])]
     case = write_load(tmp_path, {"replicas": 2}, source=inline(*rows))
-    assert "request 3 reused 16 tokens" in failures(toy_load(case, faults=("overreaches",)))[HITS]
+    found = failures(toy_load(case, faults=("overreaches",)))
+    assert "request 3 got a false cache hit: it reused 16 tokens" in found[HITS]
 
 
 @pytest.mark.parametrize(("fault", "check", "requests"), [("crashes", ENDS, 3), ("overreaches", HITS, 2)])

@@ -1,4 +1,4 @@
-"""A small engine core for the virtual clock to step, with faults to order. It tests the harness, not vLLM."""
+"""A small engine core with switchable faults, for the simulator to step. It tests the harness, not vLLM."""
 
 import itertools
 import threading
@@ -28,11 +28,11 @@ from kvconform.weightless.simulation.cores import SimulatedCore
 from kvconform.weightless.simulation.ledger import RequestLedger
 
 BLOCK = 16
-_ONE_AT_A_TIME = threading.Lock()  # a run changes the folder of the whole process
+_ONE_AT_A_TIME = threading.Lock()  # A run changes the working directory of the whole process.
 
 
 class ToyEngine:
-    """It prefills a request in one step, runs a few at once, and forgets the least recently used blocks."""
+    """An engine that prefills a request in one step, runs a few at once, and evicts blocks in LRU order."""
 
     batch_queue = connector = None
     has_aborted = has_hit = False
@@ -140,10 +140,10 @@ class ToyEngine:
             outputs += [] if "mute" in self.faults else [output]
         prompts, local, external = (sum(count[part] for count in counts) for part in range(3))
         queries = prompts + len(counts) * ("recounts" in self.faults)
-        of_the_tier = -1 if "subtracts" in self.faults else 0 if self.tier is None else prompts - local
+        external_queries = -1 if "subtracts" in self.faults else 0 if self.tier is None else prompts - local
         stats = SimpleNamespace(
             prefix_cache_stats=SimpleNamespace(queries=queries, hits=local),
-            connector_prefix_cache_stats=SimpleNamespace(queries=of_the_tier, hits=external),
+            connector_prefix_cache_stats=SimpleNamespace(queries=external_queries, hits=external),
             num_running_reqs=len(self.running),
             kv_cache_usage=(len(self.running) + ("leaks" in self.faults)) / (self.most_running + 1),
         )
@@ -151,7 +151,7 @@ class ToyEngine:
 
 
 @dataclass(frozen=True)
-class ToyClocked(simulator.Simulator):
+class ToySimulator(simulator.Simulator):
     faults: tuple = ()
     most_running: int = 4
     faulty_from_seed: int = 0
@@ -180,7 +180,7 @@ class ToyClocked(simulator.Simulator):
 
 
 def toy_target(served, load, has_tier=False, **toy):
-    """It has only blocks of 16, whatever it is asked for."""
+    """Return a simulator of toy engines. Its block size is always 16, whatever the deployment asks for."""
     blocks = served.num_blocks or 10_000
     layout = Layout(
         groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960
@@ -188,12 +188,12 @@ def toy_target(served, load, has_tier=False, **toy):
     if has_tier:
         layout = msgspec.structs.replace(layout, tiers=(TierLayout("offload", "0.36.0", BLOCK, None),))
     flags = [word for flag in served.flags for word in mask_flag(flag).words]
-    told = EngineDescription(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
-    return ToyClocked("0.36.0", served, load.replicas, told, None, 9, **toy)
+    description = EngineDescription(layout, flags, {"cache.num_gpu_blocks_override": blocks}, [], None, [])
+    return ToySimulator("0.36.0", served, load.replicas, description, None, 9, **toy)
 
 
 def toy_load(case, repeats=1, **toy):
-    """The evidence for a case, or for the one in a file."""
+    """Simulate a case, or the one in a case file, on toy engines, and return the evidence."""
     (case,) = load_cases([case]) if hasattr(case, "suffix") else [case]
     target = toy_target(resolve_deployment(case.deployment, ExtraFlags()), case.load, **toy)
     evidence = SimulatedEvidence(

@@ -1,4 +1,4 @@
-"""A target in this process, with switchable faults, for the checks that need a server of ours."""
+"""An in-process target with switchable faults, for the checks that need kvconform to start the server."""
 
 import time
 from collections import Counter
@@ -12,22 +12,25 @@ from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability
 from kvconform.layout import Layout, full_attention_groups
 
-BLOCK, ROOM, IMAGE_TOKEN = 16, 30, 151655
+BLOCK, NUM_BLOCKS, IMAGE_TOKEN = 16, 30, 151655
 _KEEP_TWO_COPIES = ("recomputes the last block", "removes both copies at once")
 
 
 class ToyTarget:
-    """Two caches of block hashes. A fault is a pair: the cache that has it, or "events", and its name."""
+    """A target with two caches of block hashes: "local" for the GPU's cache, and "tier" for the CPU tier.
 
-    name, is_ours, log, capabilities = "the toy", True, None, frozenset(Capability)
-    version, weightless, has_a_tier_in_the_engine = "0.36.0", True, True
-    started_as, unfollowed, hooks = None, None, ()
+    A fault is a pair of where it is (one of the caches, or "events") and its name.
+    """
+
+    name, started_by_kvconform, log, capabilities = "the toy", True, None, frozenset(Capability)
+    version, weightless, has_in_process_connector = "0.36.0", True, True
+    started_as, shadow_kv_unsupported, hooks = None, None, ()
 
     def __init__(self, fault=(None, None)):
-        self.fault, self.adapters, self.caches = fault, {}, {"own": {}, "tier": {}}
-        self.tier, self.counted = Connector(), Counter()
-        self.tier.key, self.tier.rules = "offload", CONNECTOR_KINDS["offload"].rules
-        self.layout = Layout(groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=ROOM)
+        self.fault, self.adapters, self.caches = fault, {}, {"local": {}, "tier": {}}
+        self.connector, self.counted = Connector(), Counter()
+        self.connector.key, self.connector.rules = "offload", CONNECTOR_KINDS["offload"].rules
+        self.layout = Layout(groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=NUM_BLOCKS)
         self.events, self.unread, self.published = self, [], 0
         self.second_copies = set()
 
@@ -58,12 +61,12 @@ class ToyTarget:
             hits[name] = found * BLOCK
             self.store(name, hashes, tokens)
         if "prompt_logprobs" not in body:
-            self.counted.update(queries=len(tokens), hits=hits["own"])
+            self.counted.update(queries=len(tokens), hits=hits["local"])
         if "prompt_logprobs" not in body or self.fault == ("tier", "counts logprobs"):
-            self.counted.update(external_queries=len(tokens) - hits["own"])
-        # As with older releases of LMCache, a tier that finds nothing hides the engine's own hit.
-        by_tier = HitsBySource(hits["own"] if hits["tier"] else 0, hits["tier"])
-        return Reply(len(tokens), 1, max(hits.values()), by_tier, tokens)
+            self.counted.update(external_queries=len(tokens) - hits["local"])
+        # As with older releases of LMCache, a tier that finds nothing hides the local hit.
+        by_source = HitsBySource(hits["local"] if hits["tier"] else 0, hits["tier"])
+        return Reply(len(tokens), 1, max(hits.values()), by_source, tokens)
 
     def store(self, name, hashes, tokens):
         cache, events = self.caches[name], []
@@ -77,16 +80,16 @@ class ToyTarget:
                     events += [events[-1], BlockRemoved([one])]
                 if self.fault == ("events", "one removal for two copies"):
                     events.append(events[-1])
-            elif name == "own" and (at + 1) * BLOCK == len(tokens) and self.fault[1] in _KEEP_TWO_COPIES:
+            elif name == "local" and (at + 1) * BLOCK == len(tokens) and self.fault[1] in _KEEP_TWO_COPIES:
                 events.append(BlockStored([one], hashes[at - 1], tokens[-BLOCK:], BLOCK))
                 self.second_copies.add(one)
             cache[one] = None
-        while name == "own" and len(cache) > ROOM:
+        while name == "local" and len(cache) > NUM_BLOCKS:
             del cache[evicted := next(iter(cache))]
             events += [] if self.fault == ("events", "silent evictions") else [BlockRemoved([evicted])]
             if evicted in self.second_copies and self.fault[1] == "recomputes the last block":
                 events.append(BlockRemoved([evicted]))
-        if name == "own" and events and self.fault != ("events", "none"):
+        if name == "local" and events and self.fault != ("events", "none"):
             self.published += 1 + (self.fault == ("events", "gaps"))
             in_the_tier = int(self.fault != ("events", "silent tier"))
             self.unread.append(EventBatch(self.published, time.time(), 0, events, "maps", in_the_tier))
@@ -102,7 +105,7 @@ class ToyTarget:
         del self.adapters[name]
 
     def reset(self, with_tiers=False):
-        self.caches["own"].clear()
+        self.caches["local"].clear()
         if with_tiers and self.fault != ("tier", "survives a reset"):
             self.caches["tier"].clear()
 

@@ -1,4 +1,4 @@
-"""A new kind of tier, whole. Importing this module is all that kvconform gets of it."""
+"""A complete new kind of KV connector. kvconform learns of it only by importing this module."""
 
 from kvconform.connectors.base import Connector
 from kvconform.estimates.estimate import TierModel
@@ -7,7 +7,7 @@ from kvconform.layout import TierLayout
 
 
 class Toy(Connector):
-    """It lives in the engine, and keeps every chunk of 256 tokens for ever."""
+    """A KV connector that runs in the engine's process, and never evicts its chunks of 256 tokens."""
 
     key = "toy"
     rules = TierModel(

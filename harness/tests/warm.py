@@ -1,4 +1,4 @@
-"""A process that has done what each `kvconform test` does first. Tests fork their runs from it."""
+"""A fork server that does the start-up work of `kvconform test` once. Tests fork their runs from it."""
 
 import multiprocessing.forkserver
 import os
@@ -10,7 +10,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 
 
 def run_checks(arguments, folder, output, patches):
-    """The exit status of `kvconform test`, in a process of its own."""
+    """Run `kvconform test` in a separate process, and return its exit status."""
     _FORKS.set_forkserver_preload(["warm_imports"])
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
         multiprocessing.forkserver.ensure_running()

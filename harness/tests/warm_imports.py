@@ -1,4 +1,4 @@
-"""What warm.py's process does once, for all of its forks."""
+"""The start-up work that warm.py's fork server does once, for all of its forks."""
 
 import gc
 import importlib
@@ -16,4 +16,4 @@ for name in (
 for name in ("pytest", "jsonschema"):
     importlib.import_module(name)
 load_tokenizer("qwen30").decode([])
-gc.freeze()  # else each fork's collections walk this heap, and so copy it
+gc.freeze()  # Otherwise each fork's garbage collector walks this heap, and so copies it.
