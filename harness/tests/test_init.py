@@ -1,4 +1,4 @@
-"""`init` writes the deployment that a team has. tests/real runs the same files on real releases."""
+"""`init` writes the deployment that the user has. tests/real runs the same files on real releases."""
 
 # ruff: noqa: E501  (a sample file stays on one line)
 
@@ -36,7 +36,7 @@ LOG = """\
 
 @pytest.fixture
 def init(cli, tmp_path, monkeypatch):
-    """What it printed, and its cases under load."""
+    """Return a function that runs `init`, and returns its output and the cases with a load that it wrote."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "server.log").write_text(LOG)
 
@@ -203,7 +203,7 @@ def test_a_stated_size_wins_over_the_log_and_the_option_over_both(init):
     assert served(init(*files, "--cache-tokens", 50_000)[1][0]).cache_tokens == 50_000
 
 
-def test_a_running_server_gives_its_own_figure(init, qwen, tmp_path):
+def test_a_running_server_reports_its_cache_size(init, qwen, tmp_path):
     with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
         printed, (case,) = init("--vllm-url", url, "--model=qwen30")
     assert (served(case).cache_tokens, url in printed + case.path.read_text()) == (
@@ -220,9 +220,9 @@ def test_a_measured_cache_follows_a_change_of_the_flags(init):
     assert "moved by a guess" in served(case, "-tp=4").cache_origin
 
 
-def test_weights_that_do_not_fit_are_no_deployment(cli, tmp_path):
+def test_weights_that_do_not_fit_are_refused(cli, tmp_path):
     result = cli("init", tmp_path / "cases", "--model=qwen30", "--hardware=l40s")
-    assert (result.status, "leave no room for KV" in result.err) == (2, True)
+    assert (result.status, "leave no memory for the KV cache" in result.err) == (2, True)
 
 
 def test_a_short_log_is_the_main_case_whole_and_a_long_one_in_part(init):
@@ -236,9 +236,9 @@ def test_a_short_log_is_the_main_case_whole_and_a_long_one_in_part(init):
     printed, (case,) = init(*files)
     assert ("all 36 requests, at their own times" in printed, case.load.warmup) == (True, 0)
     printed, (case,) = init(*files, "--minutes=0.001")
-    places = load_workload(case, TraceAccess()).source_indices
-    assert f"requests {places[0] + 1} to {places[-1] + 1} of 36" in printed
-    assert (np.diff(places).max(), 0 < case.load.warmup <= len(places) / 2 < 18) == (1, True)
+    indices = load_workload(case, TraceAccess()).source_indices
+    assert f"requests {indices[0] + 1} to {indices[-1] + 1} of 36" in printed
+    assert (np.diff(indices).max(), 0 < case.load.warmup <= len(indices) / 2 < 18) == (1, True)
 
 
 def test_a_log_without_times_gets_users(init, tmp_path):
@@ -247,14 +247,14 @@ def test_a_log_without_times_gets_users(init, tmp_path):
     assert (case.load.users, "The log has no times" in printed) == (16, True)
 
 
-def test_the_stretch_is_the_busiest_and_its_warmup_fills_the_cache():
+def test_the_time_window_is_the_busiest_and_its_warmup_fills_the_cache():
     gaps = [10] * 400 + [0.1] * 200 + [10] * 400
     trace = build_trace([Request(time, 900, 100) for time in np.cumsum(gaps)], 16)
-    stretch = choose_time_window(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=1)
-    assert (399 <= stretch.skip < stretch.skip + stretch.requests <= 601, stretch.warmup) == (True, 20)
+    window = choose_time_window(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=1)
+    assert (399 <= window.skip < window.skip + window.requests <= 601, window.warmup) == (True, 20)
 
 
 def test_a_secret_is_never_asked_for(cli, tmp_path):
     (script := tmp_path / "s.sh").write_text('vllm serve qwen30 --env "TOKEN=$HF_TOKEN"')
     result = cli("init", tmp_path / "cases", "--config", script)
-    assert (result.status, "takes no secret" in result.err, "--set" in result.err) == (2, True, False)
+    assert (result.status, "reads no secrets" in result.err, "--set" in result.err) == (2, True, False)

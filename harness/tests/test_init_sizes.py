@@ -35,9 +35,9 @@ def test_a_gpu_holds_its_share_of_the_heads_and_never_less_than_one(model, gpus,
     assert Deployment(profile, tp=gpus).bytes_per_token_per_gpu == token_bytes
 
 
-def test_the_memory_that_is_written_is_one_gpus(init):
-    told, case = init(DEPLOYMENTS / "tp4.yaml", DEPLOYMENTS / "rotation.jsonl", "--cache-tokens", 4096)
-    assert "Its cache holds 4,096 tokens" in told
+def test_the_memory_that_is_written_is_per_gpu(init):
+    printed, case = init(DEPLOYMENTS / "tp4.yaml", DEPLOYMENTS / "rotation.jsonl", "--cache-tokens", 4096)
+    assert "Cache          4,096 tokens" in printed
     assert last_flag(case.deployment.flags, "--kv-cache-memory-bytes").values == (str(4096 * 24_576),)
 
 
@@ -46,8 +46,8 @@ def test_the_configs_template_is_found(init, tmp_path, place):
     (tmp_path / "prod").mkdir()
     shutil.copy(DEPLOYMENTS / "template.yaml", tmp_path / "prod")
     shutil.copy(DEPLOYMENTS / "tools.jinja", tmp_path / place)
-    told, case = init("prod/template.yaml", DEPLOYMENTS / "tool-log.jsonl")
-    assert "has 6 of 6 requests. Its ideal hit rate is 77.8%" in told
+    printed, case = init("prod/template.yaml", DEPLOYMENTS / "tool-log.jsonl")
+    assert "Served sample  all 6 requests. Their ideal hit rate is 77.8%" in printed
     assert case.deployment.chat_template.samefile(tmp_path / place / "tools.jinja")
     assert str(tmp_path) not in case.path.read_text()
 
@@ -55,5 +55,5 @@ def test_the_configs_template_is_found(init, tmp_path, place):
 def test_a_length_above_the_profiles_keeps_the_long_requests(init, tmp_path):
     rows = [{"input_length": length, "output_length": 2} for length in (1000, 50_000, 140_000)]
     rows = [row | {"hash_ids": list(range(-(-row["input_length"] // 512)))} for row in rows]
-    told, case = init(DEPLOYMENTS / "long-context.yaml", write_rows(tmp_path / "log.jsonl", rows))
-    assert ("has 2 of 3 requests" in told, case.deployment.longest_request) == (True, 50_176)
+    printed, case = init(DEPLOYMENTS / "long-context.yaml", write_rows(tmp_path / "log.jsonl", rows))
+    assert ("Served sample  2 of 3 requests" in printed, case.deployment.longest_request) == (True, 50_176)

@@ -1,4 +1,4 @@
-"""uv takes the user's package index, and nothing of the user's project. The index here is a folder."""
+"""uv uses the user's package index, and ignores their project's settings. The index here is a folder."""
 
 import tempfile
 import zipfile
@@ -46,7 +46,7 @@ def test_uvs_own_index_wins(tmp_path, monkeypatch):
     assert releases_between("sample", "1.0", "3.0") == ["2.5"]
 
 
-def test_a_project_around_the_cache_and_the_temporary_files_has_no_say(tmp_path, monkeypatch):
+def test_a_project_around_the_cache_and_the_temporary_files_is_ignored(tmp_path, monkeypatch):
     (tmp_path / "pyproject.toml").write_text(OVERRIDES)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert releases_between("sample", "1.0", "3.0") == ["2.0"]

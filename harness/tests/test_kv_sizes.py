@@ -1,4 +1,4 @@
-"""Whatever turns bytes into tokens counts the KV type that the serve flags give."""
+"""Every conversion from bytes to tokens uses the KV cache dtype that the serve flags give."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def test_a_tokens_size_is_vllms(saved_as, args, bytes_per_block):
 
 
 def test_init_sizes_its_caches_for_an_fp8_config(cli, tmp_path):
-    """The cache keeps its tokens, and so halves. The tier keeps its GiB, and so holds twice as many."""
+    """With fp8, the GPU cache needs half the bytes, and a CPU tier of 1 GiB holds twice the tokens."""
 
     def sizes(dtype):
         (config := tmp_path / "prod.yaml").write_text(f"kv-cache-dtype: {dtype}\nkv-offloading-size: 1\n")

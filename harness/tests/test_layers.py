@@ -1,4 +1,4 @@
-"""The contracts in pyproject.toml hold, and each can be broken."""
+"""The import contracts in pyproject.toml hold, and each one catches an import that violates it."""
 
 import os
 import re

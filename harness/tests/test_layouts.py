@@ -1,4 +1,4 @@
-"""What a model's config tells of its KV, the layout file, and running servers of unusual models."""
+"""KV sizes from a model's config, the layout file, and running servers of unusual models."""
 
 import json
 
@@ -31,7 +31,7 @@ def write_layout(folder, groups=WINDOWED, vllm="0.35.0", **more):
 
 @pytest.fixture
 def endings(tmp_path):
-    """Three prompts that share 1,024 tokens, and end in 512 of their own."""
+    """Three prompts that share 1,024 tokens, and each end in 512 unique tokens."""
     rows = [{"input_length": 1536, "output_length": 1, "hash_ids": [1, 2, end]} for end in (3, 4, 5)]
     return write_rows(tmp_path / "trace.jsonl", [row | {"timestamp": 0} for row in rows])
 
@@ -100,7 +100,7 @@ def test_a_layout_that_cannot_be_followed_gets_the_cause(cli, tmp_path, endings,
     assert (result.status, cause in result.err) == (2, True), result.err
 
 
-def test_a_running_server_of_a_window_model_has_an_estimate_only_with_its_layout(gate, tmp_path):
+def test_a_running_server_with_sliding_window_attention_has_an_estimate_only_with_its_layout(gate, tmp_path):
     write_case(
         tmp_path,
         "chat",
@@ -117,10 +117,11 @@ def test_a_running_server_of_a_window_model_has_an_estimate_only_with_its_layout
     assert (unknown.status, unknown.checks("skipped")) == (0, {"test_hits_equal_the_estimate"}), (
         unknown.output
     )
-    assert "Give --vllm-layout" in unknown.output
+    assert "Save the output of `kvconform layout --json`, and give it as --vllm-layout" in unknown.output
     assert sum(unknown.record["cases"]["gptoss-trace-chat"]["hits"]["observed"]) > 0
 
     known = gate("-k", "hits_equal", "--no-skips", "--vllm-layout", write_layout(tmp_path), **settings)
     assert known.status == 0, known.output
     other = write_layout(tmp_path, (KvCacheGroup("full_attention", 48),))
-    assert "it has blocks of 48, and the server of 16" in gate("--vllm-layout", other, **settings).output
+    mismatched = gate("--vllm-layout", other, **settings)
+    assert "it has blocks of 48 tokens, but the server has blocks of 16" in mismatched.output

@@ -1,6 +1,9 @@
 """Input at and past the limits. benchmarks/limits.py measures what it costs."""
 
 import json
+import re
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -15,6 +18,8 @@ from kvconform.models import tokenizer as tokenizers
 from kvconform.support import limits
 from samples import CHAT, CHECKOUT, CHURN, TRICKY, contents, write_case, write_rows
 
+TOO_MANY_VALUES = "the YAML expands past the limit of 500,000 values"
+
 
 def peak_bytes(work):
     tracemalloc.start()
@@ -27,14 +32,14 @@ def peak_bytes(work):
 
 def test_merge_keys_are_measured_before_they_are_expanded(cli, tmp_path):
     status, _, err = cli("materialize", "case", TRICKY / "merge-keys.yaml", "--output-root", tmp_path)
-    assert (status, "too large" in err) == (2, True)
+    assert (status, TOO_MANY_VALUES in err) == (2, True)
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("a: [" + "1," * 520_000 + "]", "too large"),
-        ("a: &a [*a]", "too large"),
+        ("a: [" + "1," * 520_000 + "]", TOO_MANY_VALUES),
+        ("a: &a [*a]", TOO_MANY_VALUES),
         ("a: " + "[" * 40 + "]" * 40, "its depth is past"),
         ("a: " + "[" * 500_000, "its depth is past"),
     ],
@@ -132,3 +137,22 @@ def test_an_impossible_argument_gets_a_message(cli, arguments):
 def test_a_missing_user_in_a_case_file_gets_a_message(cli, tmp_path):
     case = write_case(tmp_path, "c", CHAT, source={"file": "~nouser/t.jsonl"})
     assert "no such user" in cli("materialize", "case", case, "--output-root", tmp_path / "out").err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("gate", "0.35.0", "0.36.0"), ("simulate", "--vllm=0.36.0"), ("test",)],
+    ids=lambda command: command[0],
+)
+def test_a_timeout_that_is_no_number_gets_a_message_without_a_function_name(tmp_path, command):
+    """argparse reports a bare ValueError as "invalid <function name> value"."""
+    done = subprocess.run(
+        [sys.executable, "-m", "kvconform", *command, "--engine-timeout", "abc"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    output = done.stdout + done.stderr
+    assert done.returncode == 2, output
+    assert "--engine-timeout: must be a number from 0 to 1,000,000, not abc" in output
+    assert not re.search(r"invalid \w+ value|_number", output), output

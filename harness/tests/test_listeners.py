@@ -1,4 +1,4 @@
-"""A server of ours that listens beyond loopback is refused."""
+"""A server that kvconform started is refused if it listens beyond loopback."""
 
 import subprocess
 import sys
@@ -27,7 +27,7 @@ def server(tmp_path):
     [("127.0.0.1", False), ("::1", False), ("::ffff:127.0.0.1", False), ("0.0.0.0", True), ("::", True)],
 )
 def test_only_loopback_is_let_through(server, tmp_path, monkeypatch, address, is_refused):
-    """Its real socket is shown with another address, since a test may open no port. tests/real opens one."""
+    """The socket stays on loopback, and only its reported address changes. tests/real opens a real port."""
     real = psutil.Process.net_connections
 
     def readdressed(process):

@@ -71,9 +71,9 @@ ALWAYS, ONCE = [True] * 4, [True, False, False, False]
         (STEADY, [101] * 4, OK, "at most 1.0% more tokens"),
         (STEADY, [102] * 4, BLOCKED, f"prefills 2.0% more tokens than the old one on {CASE}.\n"),
         (STEADY, [90] * 4, OK, "prefills 10% fewer tokens"),
-        ([80, 120, 90, 110], [82, 122, 92, 112], BLOCKED, "+2.0% (+2.0% to +2.0%, 4 seeds)"),
+        ([80, 120, 90, 110], [82, 122, 92, 112], BLOCKED, "+2.0% (4 seeds)"),
         (STEADY, [110, 134, 115, 129], BLOCKED, "22% more"),
-        (STEADY, [92, 152, 97, 147], INCONCLUSIVE, "too uncertain to place against the limit of 1%"),
+        (STEADY, [92, 152, 97, 147], INCONCLUSIVE, "too noisy to compare with the limit of 1%"),
         (STEADY, [97, 103, 99, 101], OK, "it is at most 3.0%"),
         (STEADY, [90, 110, 95, 105], INCONCLUSIVE, "--seed-budget"),
         (STEADY, [100, 104, 101, 103], INCONCLUSIVE, "+2.0% ("),
@@ -101,10 +101,12 @@ def test_prefill_and_ttft_decide_by_their_confidence_intervals(verdict, old, new
 
 
 def test_the_policy_sets_each_limit_and_gpu_time_has_none_without_it(verdict):
-    dearer = steady(gpu_work_seconds=[1] * 4), steady(gpu_work_seconds=[1.04] * 4)
-    assert [verdict(*dearer, **policy)[0] for policy in ({}, {"max_gpu_time_percent": 3})] == [OK, BLOCKED]
+    costlier = steady(gpu_work_seconds=[1] * 4), steady(gpu_work_seconds=[1.04] * 4)
+    assert [verdict(*costlier, **policy)[0] for policy in ({}, {"max_gpu_time_percent": 3})] == [OK, BLOCKED]
     assert (
-        verdict(*dearer, tolerances=[{"case": "*busy", "max_gpu_time_percent": 5}], max_gpu_time_percent=1)[0]
+        verdict(*costlier, tolerances=[{"case": "*busy", "max_gpu_time_percent": 5}], max_gpu_time_percent=1)[
+            0
+        ]
         == OK
     )
     sides = STEADY, {"prefill": [104] * 4, "ttft": [1.3] * 4}
@@ -113,7 +115,7 @@ def test_the_policy_sets_each_limit_and_gpu_time_has_none_without_it(verdict):
     assert verdict(*sides, max_prefill_percent=5, max_first_token_percent=50)[0] == OK
 
 
-def test_an_acceptance_needs_a_limit_and_noise_does_not_stretch_it(verdict):
+def test_an_acceptance_needs_a_limit_and_noise_does_not_widen_it(verdict):
     entry = {"change": "hits:*", "reason": "known", "vllm": ">=0.1"}
     assert "max_prefill_percent" in verdict(STEADY, [104] * 4, accepted=[entry])[1]
     statuses = [
@@ -139,7 +141,7 @@ def test_with_many_seeds_the_interval_is_students():
 
 @st.composite
 def pairs_of_sides(draw):
-    """Each is a metric's values on the old side, on a new one, and on one that is worse or noisier."""
+    """Draw each metric's values for an old side, a new side, and a side that is worse or noisier."""
     seeds = draw(st.integers(2, 9))
 
     def values(low, high):

@@ -50,7 +50,7 @@ def test_first_starts_are_in_request_order_where_ids_give_one(ids, prompts):
     assert [start.prompt_tokens for start in log.first_starts()] == prompts
 
 
-def test_both_forms_of_second_tier_lines_are_read_and_never_added(cli, tmp_path):
+def test_both_forms_of_lmcache_lines_are_read_and_never_added(cli, tmp_path):
     lines = [SERVER.format(2, "a"), SERVER.format(3, "a"), SERVER.format(1, "b")]
     lines += [
         CONNECTOR.format("a", "", None),

@@ -89,7 +89,7 @@ def test_verify_fails_plainly_on_a_damaged_file(cli, tmp_path, name, damage):
         ({"per_gpu_rate": 1e-320}, "not finite"),
         ({"input_tokens": 40945}, "over the model's length of 40960"),
         ({"max_model_len": 63}, "over the model's length of 63"),
-        ({"requests": 151643}, "151644 ordinary tokens"),
+        ({"requests": 151643}, "151644 non-special tokens"),
     ],
 )
 def test_fixed_refusals(cli, tmp_path, changes, cause):
@@ -162,14 +162,17 @@ def junk_dataset(stated):
         (in_summary(lambda _, reuse: reuse.update(hit_tokens=1)), "its hit_tokens"),
         (in_summary(lambda _, reuse: reuse.update(prompt_tokens=1)), "its prompt_tokens"),
         (in_summary(lambda _, reuse: reuse["per_request"].reverse()), "its per_request"),
-        (in_summary(lambda summary, _: summary.update(rate_window_s=None)), "not that of a trace case"),
+        (
+            in_summary(lambda summary, _: summary.update(rate_window_s=None)),
+            "does not match the manifest, which describes a trace case",
+        ),
         (in_summary(lambda summary, _: summary.update(dataset_sha256=None)), "states its hash"),
         (junk_dataset(stated=False), "states its hash"),
-        (junk_dataset(stated=True), "has 1 rows"),
+        (junk_dataset(stated=True), "has 1 row, not"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_verify_holds_the_summary_and_the_dataset_to_the_rows(cli, tmp_path, damage, cause):
+def test_verify_checks_the_summary_and_the_dataset_against_the_rows(cli, tmp_path, damage, cause):
     root = tmp_path / "out"
     cli("materialize", "case", write_case(tmp_path, "c", CHAT, dataset="vllm"), "--output-root", root)
     assert cli("verify", root).status == 0
@@ -179,7 +182,7 @@ def test_verify_holds_the_summary_and_the_dataset_to_the_rows(cli, tmp_path, dam
 
 
 @pytest.mark.parametrize("name", DATASET_FORMATS)
-def test_a_dataset_is_not_judged_by_its_own_writer(cli, tmp_path, monkeypatch, name):
+def test_a_dataset_is_checked_independently_of_its_writer(cli, tmp_path, monkeypatch, name):
     command = (
         "materialize",
         "case",
@@ -192,7 +195,7 @@ def test_a_dataset_is_not_judged_by_its_own_writer(cli, tmp_path, monkeypatch, n
     wrong = replace(right, fields=lambda arrival, length, output: right.fields(arrival, length, output + 1))
     monkeypatch.setitem(DATASET_FORMATS, name, wrong)
     cli(*command)
-    assert "row 0 of the dataset is not request 0" in cli("verify", tmp_path).out
+    assert "row 0 of the dataset differs from request 0 in output_" in cli("verify", tmp_path).out
 
 
 def test_the_rate_window_can_be_given(cli, tmp_path):
@@ -206,7 +209,8 @@ def test_hash_traces_get_the_bar_that_frontier_needs_and_base_pairs_a_warning(cl
     assert [line.rpartition(",")[2] for line in csv.read_text().splitlines()[1:]] == ["|", "|", "0|"]
     assert load_trace(csv).input_lengths.tolist() == [1, 1, 17]
     shutil.copy(csv, tmp_path / "a/private")
-    assert "Frontier fails on an empty id cell" in cli(*paired(tmp_path / "b", tmp_path / "a/private")).err
+    warning = cli(*paired(tmp_path / "b", tmp_path / "a/private")).err
+    assert "the Frontier simulator fails on an empty id cell" in warning
     assert (tmp_path / "b/public/frontier.csv").read_text().endswith(",0\n")
 
 
@@ -225,7 +229,7 @@ def test_a_matrix_gets_a_folder_for_each_id(cli, tmp_path):
     assert cli("verify", tmp_path / "out").status == 1
 
 
-def test_replacing_a_folder_drops_our_stale_extras_and_keeps_the_users_files(cli, tmp_path):
+def test_replacing_a_folder_drops_kvconforms_stale_files_and_keeps_the_users_files(cli, tmp_path):
     root = tmp_path / "out"
     cli("materialize", "case", write_case(tmp_path, "c", CHAT, dataset="vllm"), "--output-root", root)
     (root / "private/results.txt").write_bytes(b"mine")
@@ -253,7 +257,7 @@ def test_ctrl_c_at_any_moment_leaves_the_previous_folder(cli, tmp_path, monkeypa
     assert files_in(tmp_path) == before
 
 
-def test_no_room_gives_a_clear_error_and_no_partial_file(qwen, tmp_path):
+def test_a_failed_write_gives_a_clear_error_and_no_partial_file(qwen, tmp_path):
     (output := tmp_path / "d.jsonl").write_text("previous")
     command = [
         sys.executable,

@@ -1,4 +1,4 @@
-"""The served driver by itself, with no run of pytest around it."""
+"""Measuring a case on a server directly, without a pytest run around it."""
 
 import subprocess
 import sys
@@ -22,7 +22,7 @@ COMPLETIONS = "/v1/completions"
 
 @pytest.fixture
 def measured(qwen, tmp_path, tmp_path_factory):
-    """A case's evidence on a fake, and that fake. What is sent to reach it is not counted."""
+    """Return a function that gives a case's evidence and its fake engine. Setup calls are not counted."""
     with ExitStack() as stack:
 
         def run(spec=CHAT, faults=(), ranks=1, **options):
@@ -88,13 +88,13 @@ def test_a_server_that_is_not_what_the_case_asks_for_is_refused(measured):
         measured(CHAT | {"engine": {"block_size": 32}})
 
 
-def test_a_spent_budget_ends_a_pass_and_a_shrinking(measured, tmp_path):
+def test_a_pass_and_shrinking_stop_when_their_time_runs_out(measured, tmp_path):
     evidence, fake = measured(pace=Deadline.after(0).pace)
     with pytest.raises(OutOfTime):
         evidence.sequential_pass()
     assert fake.calls[COMPLETIONS] == 0
     evidence, _ = measured(CHURN, ["old freeing rule"])
-    assert Shrinker(0, None, tmp_path).shrink(evidence) == "--shrink-budget is spent"
+    assert Shrinker(0, None, tmp_path).shrink(evidence) == "the time allowed by --shrink-budget ran out"
 
 
 def test_the_gate_and_the_corpus_load_without_pytest():

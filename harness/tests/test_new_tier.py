@@ -1,4 +1,4 @@
-"""A kind of tier is one class: with it, a case can ask for that tier, and the tier checks run."""
+"""One class adds a KV connector: a case can then ask for it, and the connector checks run on it."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from test_wrong_engines import ALIVE, CACHED, EXTERNAL, TIERS
 
 KV, SALTS = "test_loaded_kv_is_the_stored_kv", "test_salts_isolate_in_every_cache"
 RESET = "test_a_full_reset_empties_the_cpu_tier"
-OF_ANY_TIER = {
+CONNECTOR_CHECKS = {
     ALIVE,
     CACHED,
     EXTERNAL,
@@ -27,8 +27,8 @@ def with_a_toy(qwen, run_suite, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     write_case(tmp_path, "toy", {"kind": "trace", "source": TIERS["source"], "toy": {}})
 
-    def run(*arguments, faults=(), has_a_tier=True):
-        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, lmcache=has_a_tier)
+    def run(*arguments, faults=(), has_connector=True):
+        fake = FakeEngine(qwen, tmp_path / "fake.log", faults, lmcache=has_connector)
         with serving(fake) as url:
             options = ["--vllm-url", url, "--vllm-log", fake.log, "--allow-reset", "-k", "live and trace"]
             return run_suite(*options, *arguments)
@@ -45,15 +45,15 @@ def with_a_toy(qwen, run_suite, tmp_path, monkeypatch):
         ("ignored salt", {SALTS}),
     ],
 )
-def test_the_tier_checks_run_on_it(with_a_toy, fault, failed):
+def test_the_connector_checks_run_on_a_new_connector(with_a_toy, fault, failed):
     result = with_a_toy("-p", "toy_tier", faults=[fault])
     case = result.record["cases"]["qwen30-trace-toy"]
     assert (result.status, result.checks("failed")) == (bool(failed), failed), result.output
     assert (case["layout"]["tiers"][0]["kind"], ", the toy tier" in result.output) == ("toy", True)
-    assert fault or result.checks("passed") >= OF_ANY_TIER
+    assert fault or result.checks("passed") >= CONNECTOR_CHECKS
 
 
-def test_a_server_without_it_is_no_pass_and_without_the_class_its_key_is_unknown(with_a_toy):
-    lacking, unknown = with_a_toy("-p", "toy_tier", has_a_tier=False), with_a_toy()
-    assert (lacking.status, "does not have the toy tier" in lacking.output) == (2, True), lacking.output
+def test_a_server_without_the_connector_is_inconclusive_and_its_key_is_unknown_without_the_class(with_a_toy):
+    lacking, unknown = with_a_toy("-p", "toy_tier", has_connector=False), with_a_toy()
+    assert (lacking.status, "does not use the toy tier" in lacking.output) == (2, True), lacking.output
     assert (unknown.status, "unknown key 'toy'" in unknown.output) == (2, True)

@@ -32,7 +32,7 @@ def test_standard_output_is_appended_to_and_gets_only_the_rows(cli, tmp_path, na
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_name_that_promises_packing_is_kept_or_refused(cli, tmp_path, name):
+def test_an_output_named_as_compressed_is_compressed_or_refused(cli, tmp_path, name):
     statuses = [cli(*WRITERS[name], tmp_path / file).status for file in ("a", "b.gz", "c.gz", "d.zst")]
     assert statuses == [0, 0, 0, 2]
     assert gzip.decompress((tmp_path / "b.gz").read_bytes()) == (tmp_path / "a").read_bytes()

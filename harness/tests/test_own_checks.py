@@ -1,4 +1,4 @@
-"""A team's own repository, built from the manual's files alone and run with plain pytest."""
+"""A user's repository, built from the manual's files alone and run with plain pytest."""
 
 import re
 import subprocess
@@ -11,30 +11,30 @@ from fake_engine import FakeEngine, serving
 from samples import CHECKOUT
 
 MANUAL = (CHECKOUT / "docs/guides/own-checks.md").read_text()
-OWN_CHECKS = {"test_prompts_fit_our_gateway", "test_later_turns_hit"}
-OWN_TEST = """
-def test_our_own(trace, case, engine):
-    assert (trace, case, engine) == ("ours", "ours", "ours")
+USER_CHECKS = {"test_prompts_fit_our_gateway", "test_later_turns_hit"}
+USER_TEST = """
+def test_unrelated(trace, case, engine):
+    assert (trace, case, engine) == ("user", "user", "user")
 """
-OWN_FIXTURES = """
+USER_FIXTURES = """
 import pytest
 
 @pytest.fixture
-def trace(): return "ours"
+def trace(): return "user"
 @pytest.fixture
-def case(): return "ours"
+def case(): return "user"
 @pytest.fixture
-def engine(): return "ours"
+def engine(): return "user"
 """
 
 
 @pytest.fixture
-def team(tmp_path):
-    root = tmp_path / "team"
+def repository(tmp_path):
+    root = tmp_path / "repository"
     for name, text in re.findall(r"```\w+\n# ([\w/.]+)\n(.*?)```", MANUAL, re.DOTALL):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text + OWN_FIXTURES * (name == "conftest.py"))
-    (root / "tests/test_ours.py").write_text(OWN_TEST)
+        (root / name).write_text(text + USER_FIXTURES * (name == "conftest.py"))
+    (root / "tests/test_unrelated.py").write_text(USER_TEST)
 
     def run(*arguments):
         outputs = ["--run-record", tmp_path / "record.json", "--report-markdown", tmp_path / "run.md"]
@@ -47,35 +47,38 @@ def team(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_teams_checks_run_beside_its_tests_and_reach_the_record(team, qwen, tmp_path, workers):
-    offline = team("-n", workers)
+def test_a_users_checks_run_beside_its_tests_and_reach_the_record(repository, qwen, tmp_path, workers):
+    offline = repository("-n", workers)
     assert (offline.status, offline.checks("passed")) == (0, {"test_prompts_fit_our_gateway"}), offline.output
     assert ("2 passed" in offline.output, "Left out 1 live checks" in offline.output) == (True, True)
     with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
-        live = team("-n", workers, "--vllm-url", url)
-        assert (live.verdicts, live.checks("passed")) == ((0, "PASSED", "PASSED"), OWN_CHECKS), live.output
+        live = repository("-n", workers, "--vllm-url", url)
+        assert (live.verdicts, live.checks("passed")) == ((0, "PASSED", "PASSED"), USER_CHECKS), live.output
         assert "later\\_turns\\_hit" in (tmp_path / "run.md").read_text()
-        both = team(
+        both = repository(
             "-n", workers, "--vllm-url", url, "--pyargs", "kvconform.checks", "tests", "--snapshot-update"
         )
-    assert (both.status, both.checks("passed") > {*OWN_CHECKS, "test_hits_equal_the_estimate"}) == (0, True)
+    assert (both.status, both.checks("passed") > {*USER_CHECKS, "test_hits_equal_the_estimate"}) == (0, True)
 
 
-def test_a_teams_failing_check_is_recorded_with_its_message_and_without_the_values(team):
-    (team.root / "tests/test_more.py").write_text(
-        "def test_told(kv_case): assert kv_case.id == '', 'our reason'\n"
+def test_a_users_failing_check_is_recorded_with_its_message_and_without_the_values(repository):
+    (repository.root / "tests/test_more.py").write_text(
+        "def test_explained(kv_case): assert kv_case.id == '', 'a custom reason'\n"
         "def test_bare(kv_prompts): assert kv_prompts[0] == ''\n"
     )
-    result = team()
+    result = repository()
     messages = {one["check"]: one["message"] for one in result.record["checks"] if one["outcome"] == "failed"}
     assert result.verdicts == (1, "FAILED", "FAILED")
-    assert messages == {"test_told": "our reason", "test_bare": "an assertion failed; the terminal has it"}
+    assert messages == {
+        "test_explained": "a custom reason",
+        "test_bare": "an assertion failed; see the terminal for its details",
+    }
 
 
-def test_an_outside_path_as_a_value_does_not_lose_the_teams_settings(team, tmp_path):
-    (team.root / "pytest.ini").write_text("[pytest]\naddopts = -k gateway\n")
-    result = team("--trace-dir", tmp_path)
-    assert (result.status, "1 passed" in result.output, f"rootdir: {team.root}\n" in result.output) == (
+def test_an_outside_path_as_a_value_does_not_lose_the_users_settings(repository, tmp_path):
+    (repository.root / "pytest.ini").write_text("[pytest]\naddopts = -k gateway\n")
+    result = repository("--trace-dir", tmp_path)
+    assert (result.status, "1 passed" in result.output, f"rootdir: {repository.root}\n" in result.output) == (
         0,
         True,
         True,

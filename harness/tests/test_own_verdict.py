@@ -1,4 +1,4 @@
-"""A verdict on a team's own deployment, under its own load."""
+"""The verdict on the user's deployment, under the user's traffic."""
 
 import json
 
@@ -21,7 +21,7 @@ SCRIPT = (
 )
 
 
-def test_a_warmup_fills_the_cache_and_counts_in_no_figure(tmp_path):
+def test_a_warmup_fills_the_cache_and_counts_in_no_metric(tmp_path):
     source = inline((0, 0, 40, 5, [1, 2]), (1, 10, 40, 2, [1, 2]), (2, 20, 40, 1, [1, 3]))
     record = case_record(toy_load(write_load(tmp_path, {"warmup": 1, "speed": SECOND_STEPS}, source=source)))
     (run,) = record.load.runs
@@ -39,7 +39,7 @@ def test_a_warmup_fills_the_cache_and_counts_in_no_figure(tmp_path):
 
 @pytest.fixture
 def verdict(cli, tmp_path):
-    """On a guessed cache. `dearer` names the cases in which the new side has lost hits."""
+    """Compare two records with a guessed cache size. `costlier` names the cases that lose hits."""
     rows = [
         {"timestamp": 1000 * at, "input_length": 1100, "output_length": 2, "hash_ids": [at % 3, 9, 9]}
         for at in range(12)
@@ -60,10 +60,10 @@ def verdict(cli, tmp_path):
         hits = changed(case.hits, observed=[*case.hits.observed[:-1], 0])
         return changed(case, hits=hits, load=changed(case.load, runs=runs))
 
-    def run(*dearer):
+    def run(*costlier):
         old = record_of(cases)
         new = record_of(
-            {name: worse(case) if name.endswith(dearer) else case for name, case in cases.items()}
+            {name: worse(case) if name.endswith(costlier) else case for name, case in cases.items()}
         )
         (tmp_path / "old").write_text(record_text(old))
         (tmp_path / "new").write_text(
@@ -86,10 +86,10 @@ def test_it_leads_with_the_cost_and_shows_equal_tables_once(verdict, tmp_path):
     (tested,) = [place for place, line in enumerate(lines) if line.startswith("Tested: ")]
     assert lines[tested].startswith("Tested: Qwen3-30B-A3B, 1 replica of 2 GPUs, fp8 KV, ")
     assert lines[tested + 1 : tested + 5] == [
-        "Traffic: requests 3 to 11 of your log, at their own times. The first 2 are a warm-up.",
+        "Traffic: requests 3 to 11 of your log, at their original arrival times. The first 2 are a warm-up.",
         "The cache's size is a guess, and the verdict on this traffic is the same at both of its ends.",
         "Not exercised: the GPU's cache never filled, so nothing was evicted; no request was preempted.",
-        "Not covered: OddConnector. The numbers are without it.",
+        "Not covered: OddConnector. kvconform ran without it.",
     ]
     record = json.loads((tmp_path / "new").read_text())["cases"]["qwen30-trace-own-low"]
     assert record["deployment"]["env"] == {"VLLM_BATCH_INVARIANT": "1"}

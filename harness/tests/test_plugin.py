@@ -86,7 +86,7 @@ def test_socket_workers_with_their_own_caches_reach_the_same_results(run_suite, 
     assert all((tmp_path / name / "tokenizers").is_dir() for name in ("one", "two"))
 
 
-def test_a_skip_is_told_with_its_fix_and_can_be_forbidden(run_suite, tmp_path):
+def test_a_skip_is_reported_with_its_fix_and_can_be_forbidden(run_suite, tmp_path):
     write_case(tmp_path, "public", CHAT, source=ABSENT)
     result = run_suite()
     assert (result.status, result.checks("passed")) == (0, set())
@@ -131,8 +131,9 @@ def test_a_users_log_is_checked_against_the_case_that_it_is_a_run_of(run_suite, 
     assert [(check["case"], check["outcome"]) for check in checks] == [("qwen30-trace-logged", "passed")]
     wrong = run_suite("--vllm-log", LOG, "-k", "first_starts_equal", "--assume-rules", "0.22.1").output
     assert (
-        '38 of 600 requests differ. All 600 fit the rule "unhashed blocks are freed to the front".' in wrong
-    )
+        '38 of 600 requests differ. All 600 hits fit the rule "unhashed blocks are freed to the front", '
+        "which other vLLM releases follow."
+    ) in wrong
     assert "is not a run of" in run_suite("--vllm-log", LOG, "-k", "chat and first_starts_equal").output
 
 
@@ -159,14 +160,14 @@ def test_in_the_checkout_an_outside_path_does_not_move_the_root_and_the_header_n
     assert (done.returncode, "warning" in done.stdout) == (0, False)
 
 
-def test_other_projects_in_the_same_environment_get_none_of_our_options(tmp_path):
+def test_other_projects_in_the_same_environment_get_none_of_kvconforms_options(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "--help"], cwd=tmp_path, capture_output=True, text=True
     )
     assert (done.returncode, "--vllm" in done.stdout) == (0, False)
 
 
-def test_a_hashed_snapshot_tells_what_changed_without_the_figures(run_suite, tmp_path):
+def test_a_hashed_snapshot_tells_what_changed_without_the_numbers(run_suite, tmp_path):
     write_case(tmp_path, "c", FIXED, snapshot="hashed", input_tokens=12345)
     assert run_suite("--snapshot-update", "-k", "snapshot").status == 0
     assert "in=12345" not in (tmp_path / "cases/__snapshots__/qwen30-fixed-c.txt").read_text()

@@ -37,7 +37,7 @@ def under(compare_with, tmp_path):
         ({OUTCOME: "failed"}, 1, "fails the check test_x[m-trace-c]"),
         ({OUTCOME: "skipped"}, 1, "passed -> skipped"),
         ({(*CASE, "dataset", "sha256"): "c" * 64}, 1, "dataset:m-trace-c"),
-        ({("other_failures",): ["test_ours.py::test_it"]}, 1, "test_it"),
+        ({("other_failures",): ["test_user.py::test_it"]}, 1, "test_it"),
         ({OUTCOME: "error"}, 2, "INCONCLUSIVE"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -80,7 +80,7 @@ def test_a_policys_entries(under, policy, changes, status, told):
 @pytest.mark.parametrize(
     ("policy", "cause"),
     [
-        ("max_prefill_percent: 5%", "max_prefill_percent: '5%' is not of type 'number'"),
+        ("max_prefill_percent: 5%", "max_prefill_percent: it is text, but must be a number"),
         ("tolerance: 5", "Did you mean 'tolerances'"),
         ("depends_on: [reset-reply]", "Did you mean 'reset_reply'"),
         ("accepted: [{change: x, reason: y}]", "it needs a version range"),
@@ -108,13 +108,13 @@ def test_a_tier_that_is_no_longer_measured_blocks(cli, tmp_path):
         ("kvconform-run-v2", "message", "there is no estimate, as it is new"),
     ],
 )
-def test_a_release_that_we_have_no_rules_for_is_judged_by_its_hits(under, schema, field, value):
+def test_a_release_without_known_rules_is_compared_by_its_hits(under, schema, field, value):
     skipped = {OUTCOME: "skipped", ("schema",): schema, ("checks", 0, field): value}
     same, fewer = ({HITS: {"expected": None, "observed": [0, 32, last]}} for last in (48, 0))
     assert [under("", skipped | changes).status for changes in (same, fewer)] == [0, 1]
 
 
-def test_the_words_of_a_skip_excuse_nothing(under):
+def test_a_skips_message_alone_does_not_excuse_it(under):
     said = {("schema",): "kvconform-run-v3", ("checks", 0, "message"): "there is no estimate, as I say"}
     assert under("", {OUTCOME: "skipped"} | said).status == 1
 

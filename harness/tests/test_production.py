@@ -1,4 +1,4 @@
-"""Our figures beside the usage in a team's log."""
+"""kvconform's prompt lengths and hits, compared with the usage in the user's log."""
 
 import pytest
 
@@ -37,7 +37,7 @@ USAGES = {
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Each request's prompt and hit, as a server with BLOCKS blocks would give them."""
+    """Each request's prompt length and hit, as a server with BLOCKS blocks would give them."""
     trace = load_trace(write_rows(tmp_path_factory.mktemp("log") / "l.jsonl", ROWS), tokenizer="qwen3chat")
     hits = estimate(trace, vllm="0.36.0", block_size=16, num_blocks=BLOCKS).per_request
     return list(zip(trace.input_lengths.tolist(), hits, strict=True))
@@ -46,7 +46,7 @@ def served(tmp_path_factory):
 @pytest.fixture
 def write_log(tmp_path, served):
     def write(usage=USAGES["openai"]):
-        rows = [row | {"usage": usage(*figures)} for row, figures in zip(ROWS, served, strict=True)]
+        rows = [row | {"usage": usage(*counts)} for row, counts in zip(ROWS, served, strict=True)]
         return write_rows(tmp_path / "log.jsonl", rows)
 
     return write
@@ -64,18 +64,18 @@ def test_each_kind_of_usage_is_read(write_log, served, dialect):
         (
             lambda prompt, hit: (prompt, hit),
             BLOCKS,
-            f"They agree, and to the token in {len(ROWS)} of {len(ROWS)}",
+            f"They agree, with identical hits in {len(ROWS)} of {len(ROWS)}",
         ),
-        (lambda prompt, hit: (prompt + 4, hit), BLOCKS, "each of the others is 4 tokens longer"),
-        (lambda prompt, hit: (prompt, hit), BLOCKS // 4, "production has a larger one"),
-        (lambda prompt, hit: (prompt, hit // 32 * 16), BLOCKS, "production has a smaller one"),
+        (lambda prompt, hit: (prompt + 4, hit), BLOCKS, "every prompt that differs is 4 tokens longer"),
+        (lambda prompt, hit: (prompt, hit), BLOCKS // 4, "production has a larger cache"),
+        (lambda prompt, hit: (prompt, hit // 32 * 16), BLOCKS, "production has a smaller cache"),
         (lambda prompt, hit: (prompt, hit // 256 * 256), BLOCKS, "in steps of 256 tokens"),
         (lambda prompt, hit: (prompt, prompt - 1), BLOCKS, "warm before the log began"),
     ],
     ids=["equal", "template", "larger", "smaller", "blocks", "warm"],
 )
 def test_init_says_first_how_well_they_agree(cli, write_log, tmp_path, change, blocks, said):
-    log = write_log(lambda *figures: USAGES["openai"](*change(*figures)))
+    log = write_log(lambda *counts: USAGES["openai"](*change(*counts)))
     sizes = ["--block-size=16", f"--num-gpu-blocks-override={blocks}", "--max-model-len=2300"]
     result = cli(
         "init", tmp_path / "cases", "-i", log, "--model=qwen3chat", *(f"--vllm-arg={one}" for one in sizes)
@@ -99,4 +99,4 @@ def test_the_verdict_leads_with_a_disagreement(cli, write_log, tmp_path, blocks,
     (path := tmp_path / "run.json").write_text(record_text(record_of({"own": measured})))
     verdict = cli("compare", path, path).out.splitlines()
     assert ("does not agree with your log's" in verdict[0]) != agrees
-    assert any(line.startswith("On the old release we get a hit rate of") for line in verdict[2:4])
+    assert any(line.startswith("On the old release kvconform gets a hit rate of") for line in verdict[2:4])

@@ -150,7 +150,7 @@ def test_only_the_last_line_of_a_live_log_may_be_half_written(tmp_path):
     damaged = line + line[:30] + "\n" + line
     with pytest.raises(InputError, match="line 2"):
         load_text(tmp_path, damaged)
-    with pytest.warns(InputWarning, match="skipped 1 bad rows"):
+    with pytest.warns(InputWarning, match=r"skipped 1 bad row\."):
         assert len(load_text(tmp_path, damaged, skip_bad_rows=True)) == 2
 
 
@@ -220,7 +220,7 @@ def test_dynamo_takes_request_ends_at_the_time_they_were_received(tmp_path):
     ids=["burstgpt", "azure"],
 )
 def test_lengths_only_traces_share_nothing(tmp_path, text):
-    with pytest.warns(InputWarning, match="dropped 1 requests with an empty prompt"):
+    with pytest.warns(InputWarning, match="dropped 1 request with an empty prompt"):
         assert contents(load_text(tmp_path, text)) == (
             512,
             [0, 1.5],

@@ -1,4 +1,4 @@
-"""What a request's fields do to its prompt, and to whom it shares that with."""
+"""How a request's fields change its prompt, and which other requests can share its cache."""
 
 import base64
 import io
@@ -67,14 +67,14 @@ def test_models_divide_a_trace_of_hashes_too(load):
     assert shared(load([row | {"model_name": name} for name in "aba"], None)) == [0, 0, 16]
 
 
-def test_the_names_of_one_served_model_do_not(case_of):
+def test_the_names_of_one_served_model_share_a_cache(case_of):
     _, workload = case_of([ASKED | {"model": name} for name in "abc"], "--served-model-name", "a", "b")
     assert list(map(bool, shared(workload.trace))) == [False, True, False]
 
 
 @pytest.mark.parametrize("api", ["completions", "chat"])
 @pytest.mark.filterwarnings("ignore::kvconform.InputWarning")
-def test_they_reach_the_engine_and_their_names_reach_no_file(gate, tmp_path, api):
+def test_salts_and_models_reach_the_engine_and_their_names_reach_no_file(gate, tmp_path, api):
     rows = [ASKED | more for more in ({}, {"cache_salt": "tenant9"}, {"model": "tenant9"}) * 2]
     write_rows(tmp_path / "log.jsonl", [row | {"user": "tenant9", "max_tokens": 2} for row in rows])
     write_case(tmp_path, "own", {"kind": "trace", "api": api, "source": {"file": "../log.jsonl"}})
@@ -87,7 +87,7 @@ def test_they_reach_the_engine_and_their_names_reach_no_file(gate, tmp_path, api
     assert "tenant9" not in json.dumps(result.record) + result.output
 
 
-NO_THOUGHT = {"chat_template_kwargs": {"enable_thinking": False}}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 ANTHROPIC = ASKED | {"system": "Be brief."}
 LATER = [say("system", "One."), say("user", "Why?"), say("developer", "Two."), say("user", "How?")]
 REFERENCE = {
@@ -99,10 +99,10 @@ REFERENCE = {
 @pytest.mark.parametrize(
     ("sent", "same", "flags"),
     [
-        (ASKED | {"reasoning_effort": "none"}, ASKED | NO_THOUGHT, []),
+        (ASKED | {"reasoning_effort": "none"}, ASKED | NO_THINKING, []),
         (
             ASKED | {"reasoning_effort": "low"},
-            ASKED | NO_THOUGHT,
+            ASKED | NO_THINKING,
             ["--reasoning-effort-map", {"low": "none"}],
         ),
         (
@@ -110,8 +110,8 @@ REFERENCE = {
             ASKED | {"chat_template_kwargs": {"enable_thinking": True}},
             ["--default-chat-template-kwargs", {"enable_thinking": False}],
         ),
-        (ANTHROPIC | {"thinking": {"type": "disabled"}}, ANTHROPIC | NO_THOUGHT, []),
-        ({"input": "Why? " * 40, "model": "m", "reasoning": {"effort": "none"}}, ASKED | NO_THOUGHT, []),
+        (ANTHROPIC | {"thinking": {"type": "disabled"}}, ANTHROPIC | NO_THINKING, []),
+        ({"input": "Why? " * 40, "model": "m", "reasoning": {"effort": "none"}}, ASKED | NO_THINKING, []),
         (
             ASKED | {"messages": LATER},
             ASKED | {"messages": [say("system", "One.\n\nTwo."), *LATER[1::2]]},
@@ -156,7 +156,9 @@ def test_each_choice_is_a_request(load):
 @pytest.mark.parametrize(
     ("finish", "written", "output", "known"), [("stop", 6, 7, 7), ("length", 6, 6, 6), ("stop", 300, 300, 0)]
 )
-def test_the_usage_tells_a_reply_that_was_cut_or_that_lost_its_thought(load, finish, written, output, known):
+def test_the_usage_tells_a_reply_that_was_cut_or_that_lost_its_reasoning(
+    load, finish, written, output, known
+):
     choice = {"message": say("assistant", "a " * 5), "finish_reason": finish}
     trace = load(
         [{"request": ASKED, "response": {"choices": [choice], "usage": {"completion_tokens": written}}}]

@@ -25,7 +25,7 @@ def test_the_size_that_hits_come_in_is_observed_and_not_read_from_the_label(gate
     result = gate(faults=["context parallel"])
     case = result.record["cases"]["qwen30-trace-chat"]
     assert (result.status, case["geometry"]["block_size"]) == (0, 16), result.output
-    assert "states blocks of 4 tokens, but its hits come in steps of 16" in case["deployment"]["notes"][0]
+    assert "reports blocks of 4 tokens, but its hits come in steps of 16" in case["deployment"]["notes"][0]
 
 
 @pytest.mark.parametrize("eviction", [{"trigger_watermark": 0.95}, {"eviction_policy": "noop"}], ids=str)
@@ -110,7 +110,7 @@ ODD = {
     ),
     "no blocks": (
         {"/metrics": lambda page: page.replace('size="16"', 'size="0"')},
-        "does not give its geometry",
+        "does not report its block size, number of blocks and max_model_len",
     ),
     "null event": (in_streams(lambda text: "data: null\n\n" + text), "not a JSON object"),
     "long line": (in_streams(lambda _: "data: " + "x" * 2**23), "too long"),

@@ -34,14 +34,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def served_from(folder, config, env=()):
-    """All that would reach vLLM from a serve config, as one text, and the deployment."""
+    """Return everything that a serve config would pass to vLLM, as one string, and the deployment."""
     (folder / "serve.yaml").write_text(json.dumps(config))
     (case,) = load_cases(
         [write_case(folder, "c", CHAT, engine={"config": "../serve.yaml", "env": dict(env)})]
     )
     served = resolve_deployment(case.deployment, ExtraFlags())
-    tier = served.connector.transfer_config if served.connector else ""
-    return f"{deployment_arguments(served, folder)} {tier} {served.env}", served
+    connector = served.connector.transfer_config if served.connector else ""
+    return f"{deployment_arguments(served, folder)} {connector} {served.env}", served
 
 
 @pytest.mark.parametrize(
@@ -104,14 +104,14 @@ def test_a_word_for_an_unknown_flag_is_left_to_the_releases_own_choices(tmp_path
 )
 def test_a_sourced_files_values_are_not_printed_or_stored(cli, tmp_path, name, use):
     variable = "DB_PASSWORD" if name == "beside.env" else "LICENCE"
-    for folder in ("private", "team/.git"):
+    for folder in ("private", "project/.git"):
         (tmp_path / folder).mkdir(parents=True)
-    for file in ("private/env", "team/.git/config", "team/beside.env"):
+    for file in ("private/env", "project/.git/config", "project/beside.env"):
         (tmp_path / file).write_text(f"{variable}={SECRET}\n")
-    (tmp_path / "team/link").symlink_to(tmp_path / "private/env")
+    (tmp_path / "project/link").symlink_to(tmp_path / "private/env")
     name = name.replace("ABSOLUTE", str(tmp_path / "private/env"))
-    (tmp_path / "team/start.sh").write_text(f"source {name}\nvllm serve {use.replace('V', variable)}")
-    result = cli("init", "--config=team/start.sh")
+    (tmp_path / "project/start.sh").write_text(f"source {name}\nvllm serve {use.replace('V', variable)}")
+    result = cli("init", "--config=project/start.sh")
     assert (result.status, SECRET in result.out + result.err, variable in result.err) == (2, False, True)
 
 
@@ -123,12 +123,12 @@ def test_a_sourced_files_values_are_not_printed_or_stored(cli, tmp_path, name, u
     ],
 )
 def test_no_other_reader_takes_values_from_outside_the_repository(cli, tmp_path, compose):
-    for folder in ("private", "team"):
+    for folder in ("private", "project"):
         (tmp_path / folder).mkdir()
     (tmp_path / "private/env").write_text(f"VLLM_ATTENTION_BACKEND={SECRET}")
     (tmp_path / "private/yaml").write_text(f"kv-cache-dtype: {SECRET}")
-    (tmp_path / "team/c.yaml").write_text(f"services: {{a: {compose}}}")
-    result = cli("init", "--config=team/c.yaml")
+    (tmp_path / "project/c.yaml").write_text(f"services: {{a: {compose}}}")
+    result = cli("init", "--config=project/c.yaml")
     assert (result.status, SECRET in result.out + result.err) == (2, False)
 
 
@@ -161,18 +161,18 @@ def files_under(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("room_for_files", [0, 1, 3, 5])
+@pytest.mark.parametrize("files_that_fit", [0, 1, 3, 5])
 @pytest.mark.parametrize("is_measured", [True, False])
-def test_a_full_disk_leaves_the_last_verdict(cli, tmp_path, monkeypatch, room_for_files, is_measured):
+def test_a_full_disk_leaves_the_last_verdict(cli, tmp_path, monkeypatch, files_that_fit, is_measured):
     second = run_record()
     second["cases"]["m-trace-c"]["hits"] = hits(0, 0, 0) if is_measured else None
     for name, record in (("a.json", run_record()), ("b.json", second)):
         (tmp_path / name).write_text(json.dumps(record))
     assert cli("gate", "a.json", "a.json").status == 0
-    before, room, opened = files_under(tmp_path), iter(range(room_for_files)), Path.open
+    before, free_slots, opened = files_under(tmp_path), iter(range(files_that_fit)), Path.open
 
     def open_on_a_full_disk(path, mode="r", *rest, **named):
-        if "w" in mode and path.is_relative_to(tmp_path) and next(room, None) is None:
+        if "w" in mode and path.is_relative_to(tmp_path) and next(free_slots, None) is None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return opened(path, mode, *rest, **named)
 

@@ -1,4 +1,4 @@
-"""Lifetimes and environments, with plain Python processes as the servers."""
+"""Server lifetimes and engine environments, with plain Python processes in place of the servers."""
 
 import os
 import shutil
@@ -38,7 +38,7 @@ from kvconform.support.waiting import wait_until
 from kvconform.weightless.protocol import Job, KvCacheGroup, Serve
 from samples import CHAT, write_case
 
-# A server and a child of it, both deaf to SIGTERM.
+# A server and a child of it, which both ignore SIGTERM.
 STUBBORN = (
     "import os, signal, time; signal.signal(15, signal.SIG_IGN); os.fork(); os.write(1, "
     "b'%d ' % os.getpid()); time.sleep(99)"
@@ -106,7 +106,42 @@ def test_a_failed_start_gives_the_end_of_the_log_and_the_cause_above_it(tmp_path
     server.stop()
 
 
-def test_a_worker_that_dies_at_start_is_told_though_its_server_hangs_on(tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "first_line"),
+    [
+        (
+            "exit(3)",
+            "the server died at start, with status 3: it exited with an error. "
+            "Look for the cause in the end of its log, which is printed in the terminal.",
+        ),
+        (
+            "os.kill(os.getpid(), signal.SIGKILL)",
+            "the server died at start, with status 137: it was killed by SIGKILL, which usually comes from "
+            "the out-of-memory killer. "
+            "Free some memory or raise the container's memory limit, and run again.",
+        ),
+        (
+            "os.kill(os.getpid(), signal.SIGTERM)",
+            "the server died at start, with status 143: it was killed by SIGTERM. "
+            "Find out what sent that signal, such as a job's time limit, and run again.",
+        ),
+    ],
+    ids=["error", "SIGKILL", "SIGTERM"],
+)
+def test_a_death_at_start_gives_the_status_in_words_and_then_the_last_error(tmp_path, ending, first_line):
+    """Records store the first line, so it must not quote the log."""
+    log = "OSError: earlier\nValueError: too small\nRuntimeError: see the root cause above\nshutting down"
+    server = start(tmp_path, f"import os, signal; print({log!r}, flush=True); {ending}")
+    with pytest.raises(EngineError) as death:
+        server.wait_ready(lambda: False, 60)
+    server.stop()
+    assert str(death.value).splitlines()[:2] == [
+        first_line,
+        "The last error in its log: ValueError: too small",
+    ]
+
+
+def test_a_worker_that_dies_at_start_is_reported_although_its_server_keeps_running(tmp_path):
     server = start(tmp_path, "import time; print('WorkerProc failed to start.', flush=True); time.sleep(99)")
     with pytest.raises(EngineError, match=r"(?s)died at start, in its worker.*WorkerProc"):
         server.wait_ready(lambda: False, 90)
@@ -194,12 +229,14 @@ def test_the_pool_starts_each_server_once_and_some_ahead(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("lmcache", "mode", "copies_windows"),
+    ("lmcache", "mode", "is_supported"),
     [("0.5.0", None, True), ("0.5.0", "engine_driven", False), ("0.4.7", None, False)],
 )
-def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, mode, copies_windows):
+def test_sliding_window_attention_is_skipped_in_a_mode_that_cannot_copy_it(
+    tmp_path, lmcache, mode, is_supported
+):
     plain = Layout(groups=full_attention_groups(16), block_size=16, num_blocks=None)
-    windows = msgspec.structs.replace(
+    sliding_window = msgspec.structs.replace(
         plain, groups=(*plain.groups, KvCacheGroup(SLIDING_WINDOW, 16, window=128))
     )
     runtime = Runtime(Path(shutil.which("true")), "0.32.0", lmcache, tmp_path, 1)
@@ -214,15 +251,15 @@ def test_windows_are_skipped_in_a_mode_that_cannot_copy_them(tmp_path, lmcache, 
         tmp_path,
         (),
     )
-    with LmcacheServer.start(site) as tier:
-        tier.require_fit(plain)
-        with nullcontext() if copies_windows else pytest.raises(Unsupported, match="lmcache_driven"):
-            tier.require_fit(windows)
+    with LmcacheServer.start(site) as connector:
+        connector.require_fit(plain)
+        with nullcontext() if is_supported else pytest.raises(Unsupported, match="lmcache_driven"):
+            connector.require_fit(sliding_window)
 
 
 @pytest.fixture
 def fake_uv(tmp_path, monkeypatch):
-    """Makes an empty environment, and cannot resolve any LMCache."""
+    """Replace uv with a script that makes an empty environment, and fails to resolve any LMCache."""
     (uv := tmp_path / "uv").write_text(
         f"""#!{sys.executable}
 import pathlib, sys
@@ -263,9 +300,9 @@ def test_environments_are_installed_once_listed_and_removed(cli, fake_uv):
     assert cli("engines", "list").out == "None installed.\n"
 
 
-def test_a_short_disk_is_told_before_anything_is_fetched(fake_uv, monkeypatch):
+def test_too_little_disk_space_is_reported_before_any_download(fake_uv, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3e9))
-    with pytest.raises(EngineError, match=r"needs 8 GB, .* has 3\.0 free"):
+    with pytest.raises(EngineError, match=r"needs 8 GB, .* has 3\.0 GB free"):
         environments.install("0.35.0")
     assert not fake_uv.exists()
 
@@ -290,15 +327,15 @@ def test_urls_as_people_write_them():
 
 
 @pytest.mark.parametrize(("late", "fell_behind"), [(0.001, False), (0.1, True)])
-def test_latency_figures_and_a_late_client_fails_any_budget(late, fell_behind):
+def test_latency_metrics_and_a_late_client_fails_any_budget(late, fell_behind):
     timings = [TimedReply(at - late, at, at + 0.1, at + 0.5, at + 1, Reply(9, 5, 0)) for at in (1, 2)]
-    figures = latency_metrics(timings, 1, False)
-    assert [figures.percentiles(name).p99 for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
-    assert (figures.requests_per_s, figures.output_tokens_per_s) == (1, 5)
+    metrics = latency_metrics(timings, 1, False)
+    assert [metrics.percentiles(name).p99 for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [100, 100, 1000]
+    assert (metrics.requests_per_s, metrics.output_tokens_per_s) == (1, 5)
     case = SimpleNamespace(id="c", latency=SimpleNamespace(budgets={"e2e_ms": {"p99": 9999}}))
     with pytest.raises(AssertionError, match="fell behind") if fell_behind else nullcontext():
         latency_checks.test_latency_is_within_budget(
-            case, LatencyReplay(SimpleNamespace(had_other_traffic=False), figures)
+            case, LatencyReplay(SimpleNamespace(had_other_traffic=False), metrics)
         )
 
 

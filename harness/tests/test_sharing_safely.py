@@ -1,4 +1,4 @@
-"""Nothing private gets into what is meant to be shared, and nothing of a user's is written over."""
+"""Nothing private gets into what is meant to be shared, and no file of the user's is overwritten."""
 
 import json
 import shlex
@@ -11,8 +11,7 @@ from kvconform.flags.masking import MASK, mask_flag, mask_server_message, mask_s
 from kvconform.flags.parsing import Flag, parse_flags
 from kvconform.gating.command import gate_command, mask_private_values
 from kvconform.reports.model import Confirmation, Report
-from samples import CHAT, profile_with, trace_of
-from samples import write_case as write_own_case
+from samples import CHAT, profile_with, trace_of, write_case
 
 PRIVATE = [
     ("--model-loader-extra-config", '{"s3_access_key_id": "AKIAPRIVATE", "concurrency": 8}', "AKIAPRIVATE"),
@@ -31,7 +30,7 @@ PRIVATE = [
 @pytest.fixture
 def write_smallest(tmp_path):
     def write(*arguments, model="qwen30"):
-        (case,) = load_cases([write_own_case(tmp_path, "c", CHAT, model=model, engine={"args": arguments})])
+        (case,) = load_cases([write_case(tmp_path, "c", CHAT, model=model, engine={"args": arguments})])
         shrunk = ShrunkCase(trace_of(16, (20, [1, 2])), case.deployment)
         return write_shrunk_case(tmp_path / "out", shrunk, case, "It differs.", None)
 
@@ -51,18 +50,23 @@ def test_free_text_is_in_no_record_case_or_quotation(write_smallest, name, value
     )
 
 
-def test_figures_and_vllms_own_words_are_kept():
+def test_numbers_and_vllms_own_words_are_kept():
     flags = parse_flags(
         "--kv-cache-dtype fp8_e5m2 --max-model-len 32k --watermark 0.9 --tool-call-parser hermes "
         '--max-num-batched-tokens 2048 -sc \'{"method":"mtp","num_speculative_tokens":2}\'',
         None,
     )
     assert tuple(map(mask_flag, flags)) == flags
-    settings = {"cache.new_mode": "lazy", "cache.new_name": "ours", "cache.block_size": 16, "cache.on": True}
+    settings = {
+        "cache.new_mode": "lazy",
+        "cache.new_name": "private",
+        "cache.block_size": 16,
+        "cache.on": True,
+    }
     assert mask_settings(settings, {"lazy"}) == settings | {"cache.new_name": MASK}
 
 
-def test_a_quotation_has_no_place_or_prompt_and_is_short():
+def test_a_quotation_has_no_path_address_or_prompt_and_is_short():
     words = "at /srv/models/x or http://db.example/a, 10.0.0.7:80, on [11, 12, 13, 14, 15]\nmore"
     assert mask_server_message(words, ()) == f"at {MASK} or {MASK}, {MASK}, on {MASK}"
     assert len(mask_server_message("word " * 10_000, ())) < 310

@@ -64,14 +64,14 @@ def test_a_script_is_read_as_bash_runs_it_or_is_refused(tmp_path, part, record_p
         (path := tmp_path / "start.sh").write_text(script := script_of(seed))
         write_files(tmp_path)
         try:
-            ours = read_deployment(DeploymentFile(path))
+            deployment = read_deployment(DeploymentFile(path))
         except InputError:
             continue
         # A script that stops before its server has no deployment to compare.
         runs = [lines for machine in (0, 1) if (lines := servers_in_bash(tmp_path, machine))]
         compared += bool(runs)
-        if any(described_by(lines, tmp_path) != ours for lines in runs):
-            wrong.append(f"seed {seed}:\n{script}bash: {runs}\nours: {ours}")
+        if any(described_by(lines, tmp_path) != deployment for lines in runs):
+            wrong.append(f"seed {seed}:\n{script}bash: {runs}\nkvconform: {deployment}")
     record_property("compared", compared)
     assert not wrong, "\n\n".join(sorted(wrong, key=len)[:3])
     assert compared > len(seeds) / 2, "a reader that refuses most scripts would pass too"

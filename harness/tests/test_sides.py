@@ -1,4 +1,4 @@
-"""Sides as teams name them. tests/real gates a real source checkout."""
+"""The ways to name a side of a gate. tests/real gates a real source checkout."""
 
 import shutil
 import subprocess
@@ -83,7 +83,7 @@ def test_a_checkout_becomes_a_wheel_without_kernels_that_follows_each_edit(check
     assert parse_side("fork", None).vllm != side.vllm
 
 
-def test_a_git_ref_is_numbered_by_its_tag_and_its_rules_are_only_supposed(checkout):
+def test_a_git_ref_is_numbered_by_its_tag_and_its_rules_are_only_assumed(checkout):
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "One"], ["tag", "v0.35.0"]):
         git(*words)
     (checkout / "vllm/__init__.py").write_text("# a pull request")
@@ -116,7 +116,7 @@ def test_two_wheels_of_one_version_get_two_environments():
 
 @pytest.fixture
 def gate_files(cli, tmp_path, monkeypatch):
-    """Between compose.yaml and an edited copy. Gives each side's release and deployment."""
+    """Gate compose.yaml against an edited copy, and return each side's release and max_model_len."""
     text = (TRICKY / "deployments/compose.yaml").read_text()
     Path("old.yaml").write_text(text)
     write_case(tmp_path, "c", CHAT, engine={"config": "../old.yaml"})
@@ -150,7 +150,7 @@ def test_a_deployment_file_is_a_side_with_its_image_and_its_flags(gate_files, ol
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("v0.35.0", "nightly", "--new-deployment takes the file"),
+        ("v0.35.0", "nightly", "pass the file to --old-deployment or --new-deployment"),
         ("Qwen3-30B", "Qwen3-8B", "serves another model"),
     ],
 )

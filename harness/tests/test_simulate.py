@@ -8,6 +8,7 @@ from kvconform.cases.loading import load_cases
 from kvconform.cases.variations import parse_varied_settings, with_variations
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.gating.runs import SideRunner
+from kvconform.installation import environments
 from kvconform.measuring.recording import case_record
 from loads import AGENTS, LOAD_CHECKS, write_load
 from records import record_of
@@ -19,7 +20,7 @@ CASE = "qwen30-trace-busy"
 
 @pytest.fixture
 def simulate(cli, tmp_path, monkeypatch):
-    """With the toy core in place of a run of the checks."""
+    """Return a function that runs `simulate`, with the toy core in place of a run of the checks."""
 
     def records(runner, engine):
         cases = [case for case in runner.suite(engine).cases if case.load]
@@ -60,7 +61,7 @@ def test_the_page_has_the_sweep_and_each_run_over_time(simulate, tmp_path):
     write_load(tmp_path, {"users": 4, "replicas": 2})
     result = simulate("--vary", "routing=session,prefix", "--report-html=page.html")
     assert "times and rates are modelled" in result.out
-    assert "No cache size is given, so each engine has 1,048,576 tokens." in result.out
+    assert "No cache size is given, so each engine's KV cache holds 1,048,576 tokens." in result.out
     assert (tmp_path / "page.html").read_text().count("<img") == 3 + 2 * 3
 
 
@@ -98,6 +99,21 @@ def test_bad_input_is_refused_with_its_cause(simulate, tmp_path, arguments, caus
 def test_it_says_so_where_no_case_has_a_load(simulate, tmp_path):
     write_case(tmp_path, "served", CHAT)
     assert "no case here has a `load` key" in simulate().err
+
+
+def test_a_filter_that_selects_nothing_is_named_with_the_cases_that_have_a_load(cli, tmp_path, monkeypatch):
+    """This starts the real pytest process, which needs no engine because it selects no check."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(environments, "install", lambda *_: None)
+    for name in ("busy", "quiet"):
+        write_load(tmp_path, {}, name)
+    write_case(tmp_path, "served", CHAT)
+    result = cli("simulate", "--vllm=0.36.0", "-k", "typo")
+    assert (result.status, result.out, "refused" in result.err) == (2, "", False), result.err
+    assert result.err.splitlines()[-1] == (
+        "kvconform: error: -k typo selects no case with a `load` that can run here, so nothing was run. "
+        f"Leave that out, or give -k a part of one of these case ids: {CASE}, qwen30-trace-quiet."
+    )
 
 
 def test_a_varied_flag_may_be_json_or_a_switch_and_no_id_holds_a_private_value(simulate, tmp_path):

@@ -1,4 +1,4 @@
-"""The estimate for windows, Mamba and speculation, against what real vLLM did."""
+"""The estimate for sliding-window attention, Mamba and speculative decoding, against recordings of vLLM."""
 
 import functools
 import json
@@ -68,9 +68,10 @@ def test_the_estimate_equals_the_recording(recording):
     assert estimated == recording["cached_tokens"]
 
 
+# The longest request that churn can generate needs 45 blocks, and vLLM reserves one more.
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.integers(45, 200), st.sampled_from(["0.22.1", "0.29.0", "0.35.0"]))
-def test_on_full_attention_the_steps_and_the_tape_agree(seed, blocks, vllm):
+@given(st.integers(0, 999), st.integers(46, 200), st.sampled_from(["0.22.1", "0.29.0", "0.35.0"]))
+def test_on_full_attention_the_stepped_and_the_plain_estimate_agree(seed, blocks, vllm):
     trace = churn(seed, requests=60)
     layout = layout_of(KvCacheGroup("full_attention", 16), block_size=16, num_blocks=blocks)
     assert (
@@ -104,7 +105,11 @@ def test_skipping_uneventful_steps_changes_no_hit(seed, other, speculation, vllm
         (layout_of(WINDOW), "0.35.0", "without exactly one group of full attention"),
         (layout_of(WINDOW, MAMBA, FULL), "0.35.0", "several kinds"),
         (layout_of(KvCacheGroup("CircularBuffer", 64), FULL), "0.35.0", "the kind CircularBuffer"),
-        (layout_of(FULL, speculation=Speculation("dflash", 4, 2, False)), "0.35.0", "speculation by dflash"),
+        (
+            layout_of(FULL, speculation=Speculation("dflash", 4, 2, False)),
+            "0.35.0",
+            "speculative decoding by dflash",
+        ),
         (layout_of(MAMBA, FULL, prefill_chunk=32), "0.35.0", "a prefill chunk"),
         (layout_of(FULL, unknowns=("a flag is set",)), "0.35.0", "a flag is set"),
         (

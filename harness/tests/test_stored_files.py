@@ -1,4 +1,4 @@
-"""What an earlier release stored opens whole. Each folder of data/released was written by that commit."""
+"""Files from earlier releases open with nothing lost. Each folder of data/released names its commit."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import pytest
 from kvconform.records.layout_file import read_layout
 from kvconform.records.policy import Policy, load_policy
 from kvconform.records.record import RunRecord
-from kvconform.records.storage import load_record
+from kvconform.records.storage import load_record, record_in
 from kvconform.support.documents import read_json, schema
 from records import run_record
 from samples import CHURN, RECORDED
@@ -89,8 +89,8 @@ def test_version_2s_layout_opens_whole_and_gives_an_estimate(cli):
     assert (result.status, "blocks of 576" in result.out) == (0, True), result.err
 
 
-def test_records_of_version_3_open_whole_and_are_judged_by_their_prefill(cli):
-    """The second is of the same deployment with prefix caching off, which that release passed."""
+def test_records_of_version_3_open_whole_and_are_compared_by_their_prefill(cli):
+    """The new record is of the same deployment with prefix caching off, which that kvconform let pass."""
     old, new = (VERSION_3 / f"{side}.json.gz" for side in ("old", "new"))
     assert read_json(old)["schema"] == "kvconform-run-v3"
     assert holds(json.loads(msgspec.json.encode(load_record(old))), read_json(old))
@@ -110,6 +110,17 @@ def test_a_record_of_version_3_gets_the_reason_of_each_case_without_hits():
         "smollm2-trace-lmcache": "left_out",
         "smollm2-trace-refused": "release",
     }
+
+
+def test_a_record_of_version_3_gets_the_current_name_of_an_uncovered_part():
+    stored = read_json(path := VERSION_3 / "old.json.gz")
+    name, case = next(iter(stored["cases"].items()))
+    case["deployment"]["uncovered"] = ["LMCache's split of prefill and decode", "OddConnector"]
+    uncovered = record_in(stored, path).cases[name].deployment.uncovered
+    assert (stored["schema"], uncovered) == (
+        "kvconform-run-v3",
+        ["LMCache's P/D disaggregation", "OddConnector"],
+    )
 
 
 def test_the_cases_and_the_policy_that_init_wrote_with_version_3_pass_as_they_are(run_suite, tmp_path):

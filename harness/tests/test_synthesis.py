@@ -17,7 +17,7 @@ from strategies import workloads
 
 SOURCE = chat(sessions=60)
 COUNT = 2 * len(SOURCE)
-PAIR = trace_of(16, (64 + 40, "aaaa"), (64 + 20, "aaaa"))  # 64 tokens shared, then 40 and 20 of their own
+PAIR = trace_of(16, (64 + 40, "aaaa"), (64 + 20, "aaaa"))  # 64 tokens shared, then 40 and 20 unique tokens
 
 
 def test_seeds_differ_and_repeat():
