@@ -14,30 +14,30 @@ from samples import CHAT, CHECKOUT, write_case
 
 DOCS = CHECKOUT / "docs/guides"
 ACTION = read_yaml(CHECKOUT / "action.yml")
-NOTING = """#!/bin/sh
+LOGGING_COMMAND = """#!/bin/sh
 printf "%s\\n" "$@" >> calls
 for word; do case $word in --run-record=*) echo new > "${{word#*=}}";; esac; done
 if [ "$1" = gate ]; then echo verdict > verdict.md; else echo ran > run.md; fi
 exit {status}
 """
-# The real command, but for the run on the new release, which a record stands for.
-GATING = f"""#!{sys.executable}
+# The real command, except that a stored record replaces the run on the new release.
+GATING_COMMAND = f"""#!{sys.executable}
 import pathlib, sys
 from kvconform.cli import main
-from kvconform.gating.runs import Runner
+from kvconform.gating.runs import SideRunner
 from kvconform.records.storage import load_record
-Runner.records = lambda _, old, new: [old.record, load_record(pathlib.Path("measured.json"))]
+SideRunner.records = lambda _, old, new: [old.record, load_record(pathlib.Path("measured.json"))]
 sys.exit(main())
 """
 
 
-def run_action(folder, status=0, kvconform=NOTING, **inputs):
-    """By default around a kvconform that notes its arguments and ends as told."""
+def run_action(folder, status=0, kvconform=LOGGING_COMMAND, **inputs):
+    """Run the Action's script. By default its kvconform only logs its arguments and exits with `status`."""
     step = ACTION["runs"]["steps"][-1]
     (command := folder / "kvconform/bin/kvconform").parent.mkdir(parents=True)
     command.write_text(kvconform.format(status=status))
     command.chmod(0o755)
-    # What is no input comes from a pull request's event, and is empty outside one.
+    # A variable that is not an input comes from a pull request's event, and is empty for other events.
     defaults = {
         name: ACTION["inputs"].get(value.split()[1].removeprefix("inputs."), {}).get("default", "")
         for name, value in step["env"].items()
@@ -105,7 +105,7 @@ def test_a_baseline_among_the_results_is_gated_against_and_kept(tmp_path, last_h
     new["cases"]["m-trace-c"]["hits"] = hits(0, 32, last_hit)
     (tmp_path / "measured.json").write_text(json.dumps(new))
     (tmp_path / "record.json").write_text(baseline := json.dumps(old))
-    assert run_action(tmp_path, kvconform=GATING, BASELINE="record.json") == status
+    assert run_action(tmp_path, kvconform=GATING_COMMAND, BASELINE="record.json") == status
     assert (tmp_path / "summary").read_text().startswith(f"## {verdict}")
     assert (tmp_path / "record.json").read_text() == baseline
     assert json.loads((tmp_path / "record.new.json").read_text())["models"] == new["models"]
@@ -120,7 +120,7 @@ def test_a_missing_baseline_and_two_old_sides_are_refused(tmp_path, inputs):
 
 @pytest.fixture
 def pull_request(tmp_path):
-    """A shallow clone, whose origin has the base."""
+    """Return a shallow clone and its base commit, which only the origin has."""
     git = ["git", "-c", "user.name=kvconform", "-c", "user.email=kvconform@localhost"]
     (origin := tmp_path / "origin" / "my deploy").mkdir(parents=True)
     subprocess.run([*git, "init", "-q", origin.parent], check=True)
@@ -135,7 +135,7 @@ def pull_request(tmp_path):
     ).strip()
 
 
-def test_a_deployment_file_is_gated_against_the_bases(pull_request):
+def test_a_deployment_file_is_gated_against_its_version_in_the_base_commit(pull_request):
     clone, base = pull_request
     assert run_action(clone, 1, VLLM="", DEPLOYMENT="my deploy/compose.yaml", BASE=base) == 1
     command, old, new = calls_in(clone)[:3]
@@ -146,9 +146,9 @@ def test_a_deployment_file_is_gated_against_the_bases(pull_request):
 @pytest.mark.parametrize(
     ("checkout", "event", "sides"),
     [
-        ("merge", "pull_request", ["theirs\n\n\n0", "theirs\n\n\nours"]),
-        ("merge", "pull_request_target", ["theirs\n\n\n0", "theirs\n\n\nours"]),
-        ("topic", "pull_request", ["0\n\n\n0", "0\n\n\nours"]),
+        ("merge", "pull_request", ["trunk\n\n\n0", "trunk\n\n\ntopic"]),
+        ("merge", "pull_request_target", ["trunk\n\n\n0", "trunk\n\n\ntopic"]),
+        ("topic", "pull_request", ["0\n\n\n0", "0\n\n\ntopic"]),
         ("trunk", "pull_request_target", None),
     ],
 )
@@ -167,9 +167,9 @@ def test_a_pull_request_is_charged_with_its_own_change_alone(tmp_path, checkout,
     git("init", "-qb", "trunk")
     start = commit("0\n\n\n0")
     git("switch", "-qc", "topic")
-    head = commit("0\n\n\nours")
+    head = commit("0\n\n\ntopic")
     git("switch", "-q", "trunk")
-    tip = commit("theirs\n\n\n0")
+    tip = commit("trunk\n\n\n0")
     git("switch", "-qc", "merge")
     git("merge", "-q", "--no-edit", "topic")
     git("clone", "-q", "--depth=1", f"--branch={checkout}", origin.as_uri(), clone := tmp_path / "clone")
@@ -209,7 +209,7 @@ def test_the_action_and_the_example_workflow_pass_actionlint(tmp_path):
     (workflows / "example.yml").write_text(
         (DOCS / "example-workflow.yml").read_text().replace("your-org/kvconform@main", "./")
     )
-    # actionlint reads an action's inputs but not its steps, so these become a workflow of their own.
+    # actionlint reads an action's inputs but not its steps, so the steps are checked as a separate workflow.
     inputs = {name: {"type": "string"} for name in action["inputs"]}
     steps = {
         "on": {"workflow_call": {"inputs": inputs}},

@@ -1,4 +1,4 @@
-"""What a team touches first: init, the wheel and the documented example."""
+"""What a new user tries first: init, the wheel and the documented example."""
 
 import os
 import re
@@ -18,9 +18,9 @@ DOCS = CHECKOUT / "docs"
 
 def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(CHURN, "our trace: #1.jsonl")
-    assert cli("init", "-i", "our trace: #1.jsonl").status == 2
-    assert cli("init", "-i", "our trace: #1.jsonl", "--trace-block-size", 16).status == 0
+    shutil.copy(CHURN, "my trace: #1.jsonl")
+    assert cli("init", "-i", "my trace: #1.jsonl").status == 2
+    assert cli("init", "-i", "my trace: #1.jsonl", "--trace-block-size", 16).status == 0
     result = run_suite("--no-skips")
     assert (result.status, result.record["cases"]["qwen30-trace-own"]["dataset"]["requests"] <= 400) == (
         0,
@@ -28,7 +28,7 @@ def test_init_from_a_trace_gives_cases_that_pass(cli, run_suite, tmp_path, monke
     )
     assert load_deviations(tmp_path / "cases/known-deviations.yaml") == []
     assert load_policy(tmp_path / "cases/policy.yaml") == Policy()
-    assert "not empty" in cli("init").err
+    assert "cases: this path already exists, and is not an empty folder" in cli("init").err
 
 
 def test_init_takes_the_model_and_the_flags_of_a_serve_config(cli, tmp_path, monkeypatch):

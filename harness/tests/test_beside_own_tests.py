@@ -7,10 +7,12 @@ import pytest
 
 from kvconform.cases.snapshot_diff import snapshot_difference
 
-THEIR_FILES = {
+USER_FILES = {
     "pytest.ini": "[pytest]\ntestpaths = tests\npython_files = check_*.py\naddopts = --strict-markers\n",
     "conftest.py": "def pytest_addoption(parser):\n    parser.addoption('--hardware', default='a toaster')\n",
-    "tests/check_ours.py": "def test_ours(request):\n    assert 'toa' in request.config.option.hardware\n",
+    "tests/check_toaster.py": (
+        "def test_toaster(request):\n    assert 'toa' in request.config.option.hardware\n"
+    ),
 }
 
 
@@ -18,33 +20,37 @@ THEIR_FILES = {
 def run_pytest(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tests").mkdir()
-    for name, text in THEIR_FILES.items():
+    for name, text in USER_FILES.items():
         (tmp_path / name).write_text(text)
     assert cli("init").status == 0
-    assert {name: (tmp_path / name).read_text() for name in THEIR_FILES} == THEIR_FILES
+    assert {name: (tmp_path / name).read_text() for name in USER_FILES} == USER_FILES
 
     def run(*arguments):
         done = subprocess.run(
             [sys.executable, "-m", "pytest", "-v", *arguments], capture_output=True, text=True
         )
-        return done.returncode, "test_ours" in done.stdout, "test_snapshot[qwen30-trace-chat]" in done.stdout
+        return (
+            done.returncode,
+            "test_toaster" in done.stdout,
+            "test_snapshot[qwen30-trace-chat]" in done.stdout,
+        )
 
     return run
 
 
 @pytest.mark.parametrize(
-    ("arguments", "runs_theirs", "runs_ours"),
+    ("arguments", "runs_user_tests", "runs_checks"),
     [
         (["-k", "qwen30"], False, True),
-        (["-k", "ours or (chat and snapshot)", "-n", "2"], True, True),
+        (["-k", "toaster or (chat and snapshot)", "-n", "2"], True, True),
         (["cases", "-k", "snapshot", "--no-skips"], False, True),
-        ([".", "-k", "ours or snapshot"], True, True),
+        ([".", "-k", "toaster or snapshot"], True, True),
         (["cases/kvconform-checks.txt::test_snapshot.py::test_snapshot"], False, True),
         (["tests"], True, False),
     ],
 )
-def test_the_checks_run_beside_the_users_tests(run_pytest, arguments, runs_theirs, runs_ours):
-    assert run_pytest(*arguments) == (0, runs_theirs, runs_ours)
+def test_the_checks_run_beside_the_users_tests(run_pytest, arguments, runs_user_tests, runs_checks):
+    assert run_pytest(*arguments) == (0, runs_user_tests, runs_checks)
 
 
 def test_another_folder_is_named_and_deleting_one_file_turns_it_off(run_pytest, tmp_path):

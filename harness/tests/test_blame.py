@@ -1,4 +1,4 @@
-"""Whose fault a failure is, and what that makes of the verdict. tests/real has it on an edited release."""
+"""Who is blamed for a failure, and how that affects the verdict. tests/real uses an edited real release."""
 
 import json
 import subprocess
@@ -36,14 +36,19 @@ def test_the_modules_that_call_vllm_exist():
         ("vllm/v1/serial_utils.py", "raise NotImplementedError('warm')", HarnessFailure, "warm"),
         ("vllm/v1/core/pool.py", "hooks.Hook('', False, None).lacking", HarnessFailure, "lacking"),
         ("vllm/v1/core/pool.py", "hooks.require(int, 'renamed')", HarnessFailure, "renamed"),
-        ("vllm/cli.py", "ArgumentParser().parse_args(['--theirs=s3cret'])", UnknownFlag, "--theirs=[masked]"),
+        (
+            "vllm/cli.py",
+            "ArgumentParser().parse_args(['--users-flag=s3cret'])",
+            UnknownFlag,
+            "--users-flag=[masked]",
+        ),
         (
             "vllm/v1/core/pool.py",
             "with hooks.hook('lost', True): 1 / 0\nraise ValueError",
             HarnessFailure,
             '"lost"',
         ),
-        ("vllm/cli.py", "ArgumentParser().parse_args(['--ours'])", HarnessFailure, "--ours"),
+        ("vllm/cli.py", "ArgumentParser().parse_args(['--added-flag'])", HarnessFailure, "--added-flag"),
         ("vllm/v1/core/pool.py", "raise OSError('no space')", type(None), ""),
         (
             "kvconform_weightless/x.py",
@@ -69,13 +74,13 @@ with failures.recording_errors():
     exec(compile({code!r}, "/site/{file}", "exec"))
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    found = FailureNotes("vLLM 9", tmp_path, parse_flags("--theirs s3cret", None)).startup_error("")
+    found = FailureNotes("vLLM 9", tmp_path, parse_flags("--users-flag s3cret", None)).startup_error("")
     assert (type(found), reason in str(found)) == (kind, True), found
 
 
 @pytest.fixture
 def verdict(cli, tmp_path, monkeypatch):
-    """Of two sample records, after `edit` has changed them."""
+    """Return a function that gates two sample records after `edit` has changed them."""
     monkeypatch.chdir(tmp_path)
 
     def run(edit, *arguments, whole=False):
@@ -102,9 +107,9 @@ def never_ran(record, blame, outcome="error"):
 
 @pytest.mark.parametrize("outcome", ["error", "skipped"])
 @pytest.mark.parametrize("name", ["test_x", f"test_x[{CASE}]"])
-def test_a_check_that_we_cannot_make_is_open_until_it_is_waived(verdict, outcome, name):
+def test_a_check_that_kvconform_cannot_run_is_inconclusive_until_it_is_waived(verdict, outcome, name):
     status, headline = verdict(lambda _, new: end(new, outcome, "kvconform"))
-    assert (status, headline.endswith("which is no fault of vLLM: the cause.")) == (2, True)
+    assert (status, headline.endswith("which is not vLLM's fault: the cause.")) == (2, True)
     status, headline = verdict(lambda _, new: end(new, outcome, "kvconform"), "--accept", name)
     assert (status, headline.endswith("1 check was waived.")) == (0, True)
 
@@ -112,7 +117,7 @@ def test_a_check_that_we_cannot_make_is_open_until_it_is_waived(verdict, outcome
 @pytest.mark.parametrize(
     ("blame", "lost_in", "status", "effect"),
     [("kvconform", CASE, 1, "blocks"), (None, "m-trace-d", 1, "blocks"), (None, CASE, 2, "in doubt")],
-    ids=["a check that kvconform cannot make", "an error in another case", "an error in the same case"],
+    ids=["a check that kvconform cannot run", "an error in another case", "an error in the same case"],
 )
 def test_lost_hits_block_unless_a_gap_could_explain_them(verdict, blame, lost_in, status, effect):
     def edit(_, new):
@@ -143,7 +148,7 @@ def test_what_a_run_never_reached_does_not_block(verdict):
 
 
 @pytest.mark.parametrize(("found", "status"), [(None, 2), (hits(0, 0, 0), 1)])
-def test_a_probe_that_sees_nothing_does_not_hold_up_lost_hits(verdict, found, status):
+def test_lost_hits_still_block_when_a_behaviour_probe_is_inconclusive(verdict, found, status):
     def edit(old, new):
         old["checks"][0]["check"] = new["checks"][0]["check"] = "test_behaviours_are_observed"
         end(new, "error", "kvconform")
@@ -174,7 +179,7 @@ def test_what_neither_ran_and_a_death_without_a_cause_are_inconclusive(verdict):
     assert verdict(lambda _, new: never_ran(new, None))[0] == 2
 
 
-def test_a_release_may_refuse_our_probes_flags(verdict):
+def test_a_release_may_refuse_the_flags_of_a_probe(verdict):
     def edit(old, new):
         old["checks"].append(check("test_probe", "m"))
         new["checks"].append(check("test_probe", "m", "error") | {"blame": "release", "message": "too small"})
@@ -194,9 +199,10 @@ def test_a_hook_that_no_longer_applies_is_named(verdict, changes_hits, status):
     assert (found, '"a patch"' in headline, verdict(edit, "--accept=hook:a-patch")[0]) == (status, True, 0)
 
 
-def test_rules_that_are_only_supposed_do_not_block(verdict):
+def test_a_mismatch_with_rules_assumed_for_a_newer_release_does_not_block(verdict):
     status, headline = verdict(lambda _, new: end(new, "failed", "supposed rules"))
-    assert (status, "its caching rules are not those that kvconform knows" in headline) == (0, True)
+    assert status == 0
+    assert "the hits in 1 case differ from the caching rules that kvconform knows" in headline
     assert verdict(lambda _, new: end(new, "failed", None))[0] == 1
     releases = [(TESTED_VLLM[-1],), ("0.30.0", "0.5.7"), ("0.99.0rc1",), ("0.30.0", "0.99")]
     assert [is_newer_than_known_rules(*pair) for pair in releases] == [False, False, True, True]

@@ -1,4 +1,4 @@
-"""The size of a cache that no flag states. real/test_real_sizes.py holds the rules here to real releases."""
+"""The size of a cache that no flag states. real/test_real_sizes.py checks these rules on real releases."""
 
 import json
 import re
@@ -60,7 +60,9 @@ def transfer(name, **more):
         ("qwen3-235b", "0.31.0", "h100", "-dp 8 -q fp8", 16.75),
     ],
 )
-def test_the_guess_holds_what_real_servers_had(tmp_path, model, vllm, hardware, flags, logged_gib):
+def test_the_guessed_range_contains_the_sizes_that_real_servers_logged(
+    tmp_path, model, vllm, hardware, flags, logged_gib
+):
     """These are the servers of docs/guides/your-deployment.md."""
     ends = cases_with(tmp_path, profile_with(tmp_path, model), args=flags, hardware=hardware, cache="guess")
     low, high = (gib(case, vllm) for case in ends)
@@ -134,7 +136,7 @@ def test_a_files_extensible_cache_flag_is_covered_only_where_it_sizes_the_cache(
         ({"utilization": 0.9}, "--gpu-memory-utilization 0.95", "0.36.0", 0.05, False),
         ({"utilization": "default"}, "", "0.32.0", 0, False),
         ({"utilization": "default"}, "--gpu-memory-utilization 0.95", "0.36.0", -0.05, True),
-        # As an earlier `init` wrote them.
+        # Earlier versions of `init` wrote this key.
         ({"gpu_memory_utilization": 0.92}, "", "0.36.0", 0, False),
         ({"gpu_memory_utilization": 0.92}, "--gpu-memory-utilization 0.92", "0.36.0", 0, False),
         ({"gpu_memory_utilization": 0.92}, "--gpu-memory-utilization 0.95", "0.36.0", -0.05, True),

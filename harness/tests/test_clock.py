@@ -1,4 +1,4 @@
-"""The virtual clock: when requests are sent, where they go, what they hold and how long steps take."""
+"""The virtual clock: when requests are sent, where they go, what they contain and how long steps take."""
 
 import json
 
@@ -88,7 +88,7 @@ def test_a_chat_log_says_itself_that_its_replies_are_reused(tmp_path):
     assert record.ideal_hit_tokens > (shared_tokens(evidence.trace) // 16 * 16).sum()
 
 
-def places(tmp_path, routing, *rows, **keys):
+def engines_chosen(tmp_path, routing, *rows, **keys):
     return [
         row.engine for row in rows_of(tmp_path, {"replicas": 2, "routing": routing}, inline(*rows), **keys)
     ]
@@ -96,22 +96,22 @@ def places(tmp_path, routing, *rows, **keys):
 
 def test_each_router(tmp_path):
     rows = [(0, 0, 64, 50, [1] * 4), (1, 1, 64, 1, [2] * 4), (1, 5, 64, 1, [1] * 4), (2, 9, 64, 1, [2] * 4)]
-    assert places(tmp_path, "round_robin", *rows) == [0, 1, 0, 1]
-    assert places(tmp_path, "least_loaded", *rows) == [0, 1, 1, 1]
-    assert places(tmp_path, "session", *rows) == [0, 1, 1, 0]
-    assert places(tmp_path, "prefix", *rows[:3], (2, 9, 64, 1, [1] * 4)) == [0, 1, 0, 0]
+    assert engines_chosen(tmp_path, "round_robin", *rows) == [0, 1, 0, 1]
+    assert engines_chosen(tmp_path, "least_loaded", *rows) == [0, 1, 1, 1]
+    assert engines_chosen(tmp_path, "session", *rows) == [0, 1, 1, 0]
+    assert engines_chosen(tmp_path, "prefix", *rows[:3], (2, 9, 64, 1, [1] * 4)) == [0, 1, 0, 0]
 
 
 def test_a_router_does_not_see_an_end_before_its_time(tmp_path):
     rows = [(0, 0, 9, 9, []), (1, 0, 9, 1, []), (2, 0.5, 9, 9, [])]
-    assert places(tmp_path, "least_loaded", *rows) == [0, 1, 0]
+    assert engines_chosen(tmp_path, "least_loaded", *rows) == [0, 1, 0]
 
 
 def test_one_hot_prefix_does_not_all_go_to_one_replica(tmp_path):
-    assert sum(places(tmp_path, "prefix", *[(at, 0, 64, 9, [1] * 4) for at in range(40)])) >= 12
+    assert sum(engines_chosen(tmp_path, "prefix", *[(at, 0, 64, 9, [1] * 4) for at in range(40)])) >= 12
 
 
-def test_ranks_follow_the_cases_routing_or_a_lone_replicas(tmp_path):
+def test_ranks_follow_the_routing_of_the_case_or_of_a_load_with_one_replica(tmp_path):
     assert [row.engine for row in rows_of(tmp_path, {}, dp=2, routing="pinned")] == [0, 1, 0, 0]
     assert [row.engine for row in rows_of(tmp_path, {"routing": "round_robin"}, dp=2)] == [0, 1, 0, 1]
 

@@ -24,7 +24,12 @@ def test_a_record_compared_with_itself_passes(compare_with):
     [
         (DEFAULT_BLOCK_SIZE, 64, "default_block_size", "16 -> 64"),
         (DEFAULT_BLOCK_SIZE, None, "default_block_size", "16 -> not observed"),
-        (HITS, hits(0, 0, 64), "hits:m-trace-c", "16 tokens gained, 32 lost; first at request 1 (32 -> 0)"),
+        (
+            HITS,
+            hits(0, 0, 64),
+            "hits:m-trace-c",
+            "16 hit tokens gained and 32 lost, starting at request 1 (32 -> 0)",
+        ),
         ((*CASE, "dataset"), None, "dataset:m-trace-c", "no longer recorded"),
         (OUTCOME, "failed", "test_x[m-trace-c]", "passed -> failed"),
         (OUTCOME, "skipped", "test_x[m-trace-c]", "passed -> skipped"),
@@ -34,7 +39,7 @@ def test_a_record_compared_with_itself_passes(compare_with):
             "test_x[m-trace-c]",
             "passed -> not run",
         ),
-        ((*CASE, "dataset", "sha256"), "c" * 64, "dataset:m-trace-c", "other content"),
+        ((*CASE, "dataset", "sha256"), "c" * 64, "dataset:m-trace-c", "same sizes, different content"),
         (("models", "m", "fingerprint"), "c" * 64, "tokenizer:m", "aaaaaaaaaaaa -> cccccccccccc"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
@@ -58,13 +63,13 @@ def test_a_change_blocks_until_it_is_accepted_by_name(
         ({DEFAULT_BLOCK_SIZE: 64, (*CASE, "geometry"): geometry(64, 100)}, "block_size 16 -> 64"),
         ({(*CASE, "geometry"): geometry(num_blocks=200)}, "num_blocks 400 -> 200"),
         ({(*CASE, "geometry"): geometry(32, 200)}, "block_size 16 -> 32"),
-        ({HITS: hits(0, 16, 96)}, "48 tokens gained, 16 lost; first at request 1 (32 -> 16)"),
+        ({HITS: hits(0, 16, 96)}, "48 hit tokens gained and 16 lost, starting at request 1 (32 -> 16)"),
         ({("cases", "m-trace-d"): run_record()["cases"]["m-trace-c"]}, "only the new run has it"),
         ({("models", "n"): {}}, "exactly as many tokens"),
     ],
     ids=range(7),
 )
-def test_what_costs_nothing_is_told_and_passes_just_as_in_a_gate(
+def test_what_costs_nothing_is_reported_and_passes_just_as_in_a_gate(
     compare_with, cli, tmp_path, changes, detail
 ):
     compared = compare_with(changes)
@@ -72,31 +77,31 @@ def test_what_costs_nothing_is_told_and_passes_just_as_in_a_gate(
     assert (compared.status, detail in compared.out, gated[:2]) == (0, True, compared[:2])
 
 
-def test_gains_are_told_and_do_not_block(compare_with):
+def test_gains_are_reported_and_do_not_block(compare_with):
     status, out, _ = compare_with({HITS: hits(0, 32, 64)})
-    assert (status, "16 tokens gained, 0 lost" in out) == (0, True)
+    assert (status, "16 hit tokens gained, starting at request 2 (48 -> 64)" in out) == (0, True)
 
 
 @pytest.mark.parametrize(
-    ("changes", "told"),
+    ("changes", "expected"),
     [
         ({(*CASE, "latency"): latency([0.2] * 16)}, "ttft_ms p50 100.00 -> 200.00"),
         ({(*CASE, "latency"): latency([0.05] * 4 + [0.2] * 12)}, None),
         ({(*CASE, "latency"): latency([0.105] * 16)}, None),
         (
             {(*CASE, "latency"): latency([0.2] * 16, weightless=False)},
-            "not compared, as only one run had real weights",
+            "latency is not compared, because only one run had real weights",
         ),
         (
             {(*CASE, "latency"): latency([0.2] * 16), ("machine",): "another"},
-            "not compared, as the machines differ",
+            "latency is not compared, because the machines differ",
         ),
     ],
     ids=["slower", "noisy", "tiny", "weights", "machine"],
 )
-def test_latency_is_told_beyond_the_noise_and_between_like_runs(compare_with, changes, told):
+def test_latency_is_reported_beyond_the_noise_and_between_like_runs(compare_with, changes, expected):
     status, out, _ = compare_with(changes)
-    assert (status, told in out if told else "latency:" not in out) == (0, True)
+    assert (status, expected in out if expected else "latency:" not in out) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +147,7 @@ def test_stored_records_of_two_real_releases_show_their_six_known_changes(cli):
         ({HITS: None}, "m-trace-c: no hits were recorded"),
         (
             {(*HITS, "observed"): [0, 32, 64]},
-            "m-trace-c: hits differ from the estimate, and no check has judged",
+            "m-trace-c: hits differ from the estimate, but no check has failed on that",
         ),
     ],
     ids=["cut short", "errored", "no hits", "unexplained"],
@@ -157,7 +162,7 @@ def test_a_comparison_without_evidence_is_inconclusive_whatever_is_accepted(
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "status", "told"),
+    ("old", "new", "status", "expected"),
     [
         ("ok", "ok", 0, ["OK"]),
         ("errored", "ok", 2, ["INCONCLUSIVE", "The old run", "answered 500"]),
@@ -166,9 +171,11 @@ def test_a_comparison_without_evidence_is_inconclusive_whatever_is_accepted(
         ("tiers-old", "tiers-new", 1, ["in vLLM's own cache: ", "in LMCache: no longer measured"]),
     ],
 )
-def test_the_reported_records(cli, old, new, status, told):
+def test_the_reported_records(cli, old, new, status, expected):
     result = cli("compare", *(TRICKY / f"records/{name}.json" for name in (old, new)))
-    assert (result.status, [words for words in told if words not in result.out]) == (status, []), result.out
+    assert (result.status, [words for words in expected if words not in result.out]) == (status, []), (
+        result.out
+    )
 
 
 def skipping(record, name):

@@ -126,7 +126,7 @@ def test_a_project_is_read_as_compose_resolves_it_or_is_refused(tmp_path, part, 
         (folder := tmp_path / f"p{seed}" / "sub").mkdir(parents=True)
         for name, text in (files := project_of(seed)).items():
             (folder.parent / name).write_text(text)
-        if not (ours := read_or_none(folder.parent / "compose.yaml")):
+        if not (read_directly := read_or_none(folder.parent / "compose.yaml")):
             continue
         done = subprocess.run(
             [COMPOSE, "config", "--format=json"],
@@ -141,8 +141,10 @@ def test_a_project_is_read_as_compose_resolves_it_or_is_refused(tmp_path, part, 
             continue
         (resolved := tmp_path / "resolved.json").write_text(done.stdout.replace('"profiles"', '"x-profiles"'))
         compared += 1
-        if (theirs := read_or_none(resolved)) != ours:
-            wrong.append(f"seed {seed}: {files}\ncompose: {done.stderr} {theirs}\nours: {ours}")
+        if (read_via_compose := read_or_none(resolved)) != read_directly:
+            wrong.append(
+                f"seed {seed}: {files}\ncompose: {done.stderr} {read_via_compose}\nkvconform: {read_directly}"
+            )
     record_property("compared", compared)
     assert not wrong, f"{len(wrong)} differ:\n" + "\n\n".join(sorted(wrong, key=len)[:3])
     assert compared > len(seeds) / 2, "a reader that refuses most projects would pass too"

@@ -1,4 +1,4 @@
-"""The regression corpus names real things, and counts a bug only when it was seen."""
+"""The regression corpus names existing cases and checks, and counts a bug only if a run shows it."""
 
 import msgspec
 import pytest

@@ -70,13 +70,18 @@ def prompt_in_manifest(root):
 
 
 DAMAGE = [
-    ("test_files_match_their_schemas", TRACE, manifest(requests="many"), "requests: 'many' is not of type"),
+    (
+        "test_files_match_their_schemas",
+        TRACE,
+        manifest(requests="many"),
+        "requests: it is text, but must be a whole number",
+    ),
     ("test_files_match_their_schemas", TRACE, text(PUBLIC_CSV, "\n0.000000000000", "\n0.0"), "line 2"),
     (
         "test_files_match_their_schemas",
         FIXED,
         second_row(lambda _: {"extra": 1}),
-        "line 2: not the v1 fields",
+        "line 2: expected the v1 fields",
     ),
     (
         "test_only_complete_blocks_have_ids",
@@ -122,7 +127,7 @@ DAMAGE = [
         "test_arrivals_and_rates",
         FIXED,
         second_row(lambda _: {"arrived_at": 0.011}),
-        "the rate puts it at 0.01",
+        "the request rate puts it at 0.01",
     ),
     ("test_manifest_hashes", TRACE, word(3, "other"), "real_requests.jsonl hashes to"),
     ("test_manifest_hashes", FIXED, text(PUBLIC_CSV, ",40,", ",41,"), "frontier.csv hashes to"),
@@ -137,9 +142,9 @@ DAMAGE = [
         "test_rows_are_the_cases_requests",
         TRACE,
         second_row(lambda _: {"output_length": 999}),
-        "request 1 is not the case's",
+        "request 1 has 266 input and 999 output tokens in the case folder, but 266 and 7 in the case",
     ),
-    ("test_expected_figures", TRACE, None, "dropped: 1, expected 0"),
+    ("test_expected_figures", TRACE, None, "dropped is 1, but expect.dropped is 0"),
     (
         "test_dataset_has_the_same_requests",
         TRACE,
@@ -153,19 +158,24 @@ DAMAGE = [
         "real_requests.jsonl came out differently",
     ),
     ("test_prompts_encode_to_their_length", TRACE, word(3, "two words"), "request 1 re-encodes to"),
-    ("test_round_trip_is_stable", TRACE, word(3, "cafe\u0301"), "request 1 does not decode to its own text"),
+    (
+        "test_round_trip_is_stable",
+        TRACE,
+        word(3, "cafe\u0301"),
+        "request 1 does not decode to its original text",
+    ),
     ("test_prompts_hold_no_special_tokens", TRACE, word(3, "<|im_end|>"), "request 1 holds 1 special"),
     (
         "test_sharing_equals_the_trace",
         TRACE,
         word(95, "other"),
-        "request 1 shares 95 tokens with request 0; the trace says 96",
+        "request 1 shares 95 tokens with request 0, but the trace says 96",
     ),
     (
         "test_block_ids_match_the_text",
         TRACE,
         word(20, "other"),
-        "request 1, block 1: id 1 stood for another prefix",
+        "request 1, block 1: id 1 was used earlier for another prefix",
     ),
     (
         "test_block_ids_match_the_text",
@@ -177,7 +187,7 @@ DAMAGE = [
         "test_logged_first_starts_equal_the_estimate",
         LOGGED,
         text(LOG, "320, computed: 304", "320, computed: 288"),
-        "request 4 .* reused 288, expected 304",
+        "request 4 .* reused 288 tokens, but the estimate is 304",
     ),
     (
         "test_logged_first_starts_equal_the_estimate",

@@ -1,6 +1,6 @@
-"""Deployment files of each kind, as teams write and save them."""
+"""Deployment files of each kind, as users write and save them."""
 
-# ruff: noqa: E501  (a sample file stays on one line, beside what it is to give)
+# ruff: noqa: E501  (each sample file stays on one line, next to its expected result)
 
 import codecs
 import random
@@ -120,11 +120,11 @@ def test_words_expand_as_in_bash(tmp_path):
         ["bash", "-c", 'show() { printf "%s|" "$@"; echo; }\n' + script], text=True
     )
     found = find_commands(script, DeclaredProcess("", (), {}, VisibleFiles(tmp_path)), ExternalVariables({}))
-    ours = ["".join(f"{word}|" for word in one.words[1:]) for one in found]
-    assert dict(zip(lines, ours, strict=True)) == dict(zip(lines, printed.splitlines(), strict=True))
+    expanded = ["".join(f"{word}|" for word in one.words[1:]) for one in found]
+    assert dict(zip(lines, expanded, strict=True)) == dict(zip(lines, printed.splitlines(), strict=True))
 
 
-def test_a_script_is_never_run_and_our_own_environment_never_asked(read, tmp_path, monkeypatch):
+def test_a_script_is_never_run_and_kvconforms_environment_is_never_read(read, tmp_path, monkeypatch):
     monkeypatch.setenv("TP", "8")
     script = (
         f"touch {tmp_path}/ran; X=$(touch {tmp_path}/ran)\nvllm serve org/m -tp ${{TP:-2}} --block-size 32"
@@ -138,7 +138,7 @@ def test_only_exported_variables_reach_the_server(read):
     assert found.env == (("LMCACHE_C", "3"), ("VLLM_B", "2"), ("VLLM_D", "4"))
 
 
-def test_equal_servers_are_replicas_and_their_router_and_tier_are_found(read):
+def test_equal_servers_are_replicas_and_their_router_and_lmcache_server_are_found(read):
     script = """
         lmcache server --l1-size 20 &
         for gpu in {0..2}; do CUDA_VISIBLE_DEVICES=$gpu VLLM_PORT=9$gpu vllm serve org/m --port 800$gpu & done
@@ -193,7 +193,7 @@ def test_manifests_as_people_write_them(read, text):
     assert words(read("k8s.yaml", text)) == PLAIN
 
 
-def test_what_stands_around_a_pod_is_read(read):
+def test_a_pods_sidecar_node_service_and_autoscaler_are_read(read):
     text = container("args: [org/m]") + dedent("""\
         #
                 - {image: lmcache/standalone, command: [lmcache, server, --l1-size-gb=60]}
@@ -207,7 +207,7 @@ def test_what_stands_around_a_pod_is_read(read):
     assert (found.replicas, found.routing, found.hardware, found.lmcache.gib) == (4, "session", "h200", 60)
 
 
-def test_the_charts_own_defaults_hold(read):
+def test_the_helm_charts_defaults_apply(read):
     text = "servingEngineSpec: {modelSpec: [{name: a, modelURL: org/m, vllmConfig: {maxNumSeqs: 8}}]}"
     found = read("values.yaml", text)
     assert words(found) == ["--max-num-seqs=8", "--model=org/m", "--no-enable-prefix-caching"]
@@ -229,7 +229,7 @@ TWO = (
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "message", "mend"),
+    ("name", "text", "message", "fix"),
     [
         ("s.sh", "vllm serve org/m -tp $TP --block-size 32", r"tensor-parallel-size depends on \$TP.*--set TP=VALUE", {"given": {"TP": "2"}}),
         ("s.sh", "TP=$(nproc)\nvllm serve org/m -tp $TP --block-size 32", "--set TP=VALUE", {"given": {"TP": "2"}}),
@@ -246,10 +246,10 @@ TWO = (
     ],
     ids=range(12),
 )  # fmt: skip
-def test_a_value_that_cannot_be_known_is_named_with_the_way_to_give_it(read, name, text, message, mend):
+def test_a_value_that_cannot_be_known_is_named_with_the_way_to_give_it(read, name, text, message, fix):
     with pytest.raises(InputError, match=message):
         read(name, text)
-    assert words(read(name, text, **mend)) == PLAIN
+    assert words(read(name, text, **fix)) == PLAIN
 
 
 @pytest.mark.parametrize(
@@ -258,9 +258,9 @@ def test_a_value_that_cannot_be_known_is_named_with_the_way_to_give_it(read, nam
         ("k.yaml", POD + "          args:\n          {{- range .Values.args }}\n", "line 11: this file is a template"),
         ("k.yaml", container("args: [org/m, -tp, '{{ .Values.tp }}']"), "tensor-parallel-size is a template"),
         ("k.yaml", container("args: [org/m, --config, /etc/p.yaml]"), "p.yaml is not there"),
-        ("k.yaml", container("command: [/start.sh]"), "its script start.sh is not there"),
+        ("k.yaml", container("command: [/start.sh]"), "the script start.sh is not there"),
         ("k.yaml", container("args: org/m"), "args: expected a list"),
-        ("v.yaml", "image: {repository: vllm/vllm-openai}\nreplicaCount: 2", "For another chart"),
+        ("v.yaml", "image: {repository: vllm/vllm-openai}\nreplicaCount: 2", "For any other Helm chart"),
         ("c.yaml", "services: {cache: {image: redis}}", "starts no vLLM server"),
         ("s.sh", "vllm serve org/m \\ \n  -tp 2\n  --block-size 32", "line 3 of the script begins with a flag"),
         ("s.sh", "true\nvllm serve 'org/m", "line 2 of the script cannot be read"),
@@ -279,7 +279,7 @@ def test_a_file_that_cannot_be_read_gets_its_cause(read, name, text, cause):
         read(name, text)
 
 
-def test_only_the_defaults_and_the_values_that_matter_are_told_and_kept():
+def test_only_the_defaults_and_the_values_that_matter_are_reported_and_kept():
     reading = DeploymentFile(DEPLOYMENTS / "compose.yaml")
     assert variables_assumed_unset(reading) == ["LENGTH"]
     assert needed_values(

@@ -1,4 +1,4 @@
-"""A case's own serve flags: how they are read, and which reach a weightless server."""
+"""A case's serve flags: how they are read, and which reach a weightless server."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from samples import CHAT, write_case
 
 @pytest.fixture
 def served(tmp_path):
-    """The words and the notes that a case's `engine` key comes to."""
+    """Return a function that gives the server's arguments and the notes for a case's `engine` key."""
 
     def load(engine, config="", extra=()):
         path = write_case(tmp_path, "c", CHAT, engine=engine)
@@ -53,7 +53,7 @@ def test_flags_as_people_write_them(served, engine, config):
     assert served(engine, config) == (["--block-size=32", "--kv-cache-dtype=fp8", "--max-model-len=2048"], [])
 
 
-def test_flags_that_we_own_are_overridden_with_a_note(served):
+def test_flags_that_kvconform_reserves_are_overridden_with_a_note(served):
     args = (
         "Qwen/Qwen3 --host 0.0.0.0 --port 1 --scheduler-cls a.B --distributed-executor-backend ray --seed 1"
     )
@@ -78,8 +78,8 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
         ("-dp 200", "a case has 1 to 16 ranks"),
         ("--pipeline-parallel-s=2", "cannot honour --pipeline-parallel-size"),
         ("--ec-transfer-config.ec_role ec_both", "cannot honour --ec-transfer-config"),
-        ("--enable-prefix-caching true", "a word too many after --enable-prefix-caching"),
-        ("org/one --seed 1 org/two", "a word too many after --seed"),
+        ("--enable-prefix-caching true", "an unexpected word after --enable-prefix-caching"),
+        ("org/one --seed 1 org/two", "an unexpected word after --seed"),
         ("--kv-offloading-size lots", "takes a number of GiB above 0"),
         ("--block-size many", "--block-size takes a whole number"),
         ("--seed '1", "cannot be read as a command line"),
@@ -109,7 +109,7 @@ def loaded(folder, args="", **keys):
         ("--enable-lora", {"never_shared": ["adapters"]}),
     ],
 )
-def test_a_teams_flag_asks_for_the_same_as_the_cases_key(tmp_path, args, keys):
+def test_a_serve_flag_means_the_same_as_the_cases_key(tmp_path, args, keys):
     assert (
         loaded(tmp_path, args).deployment
         == loaded(tmp_path, **keys).deployment
@@ -149,7 +149,7 @@ def test_ranks_are_left_to_the_balancer_unless_pinned(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"routing": "pinned"}, "routing: applies to several ranks"),
+        ({"routing": "pinned"}, "routing: applies to several data-parallel ranks"),
         ({"lmcache": {}, "offload": {"gib": 1}}, "keep one of the two"),
         ({"lmcache": {"gib": 1, "num_chunks": 2}}, "num_chunks or gib, and not both"),
         ({"offload": {}}, "offload"),
@@ -163,7 +163,9 @@ def test_keys_that_do_not_fit_are_refused(tmp_path, keys, cause):
         loaded(tmp_path, **keys)
 
 
-def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_suite, gate, tmp_path):
+def test_a_refusal_comes_before_any_install_and_only_for_a_server_that_kvconform_starts(
+    run_suite, gate, tmp_path
+):
     write_case(tmp_path, "c", CHAT, engine={"args": "-pp 2"}, snapshot=False)
     refused = run_suite("--vllm", "0.0.1")
     assert (
@@ -174,7 +176,7 @@ def test_a_refusal_comes_before_any_install_and_only_for_a_server_of_ours(run_su
         True,
     )
     assert ("installing" in refused.output, run_suite().status) == (False, 0)
-    assert "the case's are not applied" in gate().output
+    assert "The case's serve flags were not applied" in gate().output
 
 
 @pytest.mark.parametrize(
@@ -195,7 +197,7 @@ def test_a_stored_flag_holds_no_secret_or_path(name, value, stored):
     assert mask_flag(Flag(name, (value,))).values == (stored,)
 
 
-def test_a_length_for_all_servers_leaves_the_probes_their_own(tmp_path):
+def test_a_length_for_all_servers_does_not_apply_to_the_probes(tmp_path):
     extra = ExtraFlags.parse(["--max-model-len=32768", "--seed=1"], tmp_path)
     stated = resolve_deployment(probe_deployment(load_profile("qwen30")), extra)
     assert (stated.max_model_len, stated.flags[-1].name) == (1024, "--seed")

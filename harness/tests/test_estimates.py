@@ -41,7 +41,7 @@ def test_vllm_estimate_equals_the_recording(cli, version):
         ("32-chunks", ("--tp=1", "--lmcache-gib", 32 * 16384 / 2**30)),
     ],
 )
-def test_second_tier_estimate_equals_the_recording(cli, version, recording, capacity):
+def test_lmcache_estimate_equals_the_recording(cli, version, recording, capacity):
     recorded = json.loads((LOOKUPS / f"hit_tokens.{recording}.json").read_text())
     assert len(recorded) == 190
     assert per_request(cli("estimate", "-i", LOOKUPS, "--lmcache", version, *capacity, "--json")) == recorded
@@ -96,7 +96,7 @@ def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     prompts, trace = symbolic_prompts(*workload), build_trace(requests, size)
     pool = BlockPool(block, max(map(len, prompts)) // block + data.draw(st.integers(2, 30)), True)
     hits = {at: pool.serve(prompts[at], 1) for at in [0, *data.draw(st.permutations(range(1, len(prompts))))]}
-    # The first request goes alone, and the others at once, in a cache that may be full from the start.
+    # The first request runs alone and the others run concurrently. The cache may be full from the start.
     results = [
         RequestResult(
             index=at, engine=0, sent_s=2 * bool(at), first_token_s=3 if at else 1, reported_hit=hits[at]
@@ -113,7 +113,7 @@ def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     assert find_problems(observed, no_hit_exceeds_what_was_computed, cached_prefixes_hit) == ([], None)
 
 
-def test_mooncake_figures(mooncake):
+def test_mooncakes_ideal_hit_tokens(mooncake):
     assert estimate(load_trace(mooncake), block_size=512).hit_tokens == 54_063_104
     start = load_trace(mooncake, max_requests=500)
     assert [estimate(start, block_size=size).hit_tokens for size in (16, 512)] == [1_167_552, 1_166_336]

@@ -1,6 +1,6 @@
 """Whatever can change the result is read exactly, named as not covered, or refused with a way forward."""
 
-# ruff: noqa: E501  (a sample file stays on one line, beside what it is to give)
+# ruff: noqa: E501  (each sample file stays on one line, next to its expected result)
 
 import codecs
 import gzip
@@ -91,7 +91,7 @@ def test_a_file_that_was_misread(init, name, expected):
         ("../limits/wide.sh", ["which is the limit"]),
     ],
 )
-def test_a_refusal_names_its_cause_and_the_way_in(init, name, causes):
+def test_a_refusal_names_its_cause_and_another_way_to_read_the_deployment(init, name, causes):
     error = init("--config", DEPLOYMENTS / name)
     assert [cause for cause in (*causes, FROM_A_LOG) if cause not in error] == []
 
@@ -102,12 +102,12 @@ def test_a_script_of_many_variables_and_commands_is_refused(init_on):
 
 
 @pytest.mark.parametrize(
-    ("name", "mend", "replicas"),
+    ("name", "fix", "replicas"),
     [("shell/seqfor.sh", ["--replicas=4"], 4), ("manifests/same-name.yaml", ["--service=a/v"], 3)],
 )
-def test_the_option_that_a_refusal_names_works_in_every_case(init, tmp_path, name, mend, replicas):
+def test_the_option_that_a_refusal_names_works_in_every_case(init, tmp_path, name, fix, replicas):
     assert (
-        init("--config", DEPLOYMENTS / name, "-i", DEPLOYMENTS / "rotation.jsonl", *mend)["replicas"]
+        init("--config", DEPLOYMENTS / name, "-i", DEPLOYMENTS / "rotation.jsonl", *fix)["replicas"]
         == replicas
     )
     assert {case.load.replicas for case in load_cases(sorted(tmp_path.glob("cases/own*"))) if case.load} == {
@@ -158,19 +158,19 @@ def log_with(arguments=""):
 
 
 def follow(init, error, start):
-    """Run the `kvconform init` command of an error that begins with these words."""
+    """Run the `kvconform init` command that `error` suggests and whose arguments begin with `start`."""
     (command,) = (line for line in error.splitlines() if line.startswith(f"  kvconform init {start}"))
     return init(*shlex.split(command.replace(" N ", " 3 "))[2:])
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_the_printed_way_leads_from_an_operator_to_its_deployment(init, tmp_path, operator):
+def test_the_suggested_commands_read_an_operators_deployment(init, tmp_path, operator):
     error = init("--config", DEPLOYMENTS / f"manifests/operator-{operator}.yaml")
     assert "  kubectl get pods -o yaml > pods.yaml\n" in error
     pods = [pod(f"helpdesk-6d5f-{number}", OPERATORS[operator]) for number in range(3)]
     (tmp_path / "pods.yaml").write_text(yaml_text(listed(*pods), block=True))
     found = follow(init, error, "--config")
-    if operator == "ray":  # its pods run `ray start`, and its engines log no line of arguments
+    if operator == "ray":  # Its pods run `ray start`, and its engines do not log their arguments.
         (tmp_path / "vllm.log").write_text(ENGINE_LINES)
         assert "block size" in " ".join(follow(init, found, "--startup-log")["assumed"])
         found = init("--startup-log=vllm.log", "--replicas=3", "--vllm-arg=--block-size=32")
@@ -178,7 +178,7 @@ def test_the_printed_way_leads_from_an_operator_to_its_deployment(init, tmp_path
 
 
 @pytest.mark.parametrize("name", ["Dockerfile", "helpdesk.service"])
-def test_the_printed_way_leads_through_a_log(init, tmp_path, name):
+def test_the_suggested_command_reads_a_startup_log(init, tmp_path, name):
     (tmp_path / "vllm.log").write_text(log_with())
     found = follow(init, init("--config", DEPLOYMENTS / "manifests" / name), "--startup-log")
     assert (found["release"], found["flags"], found["replicas"]) == ("0.36.0", FLAGS, 3)
@@ -214,7 +214,7 @@ def test_what_runs_is_read_as_people_save_it(init, tmp_path, option, text, how):
     assert "pl4nted5ecret" not in str(found)
 
 
-def test_a_logs_objects_give_its_tier(init, tmp_path):
+def test_the_config_objects_in_a_log_give_its_kv_connector(init, tmp_path):
     transfer = "KVTransferConfig(kv_connector='LMCacheConnectorV1', engine_id='9f', kv_role='kv_both', kv_rank=None, kv_ip='10.0.0.1')"
     lmcache = "LMCache INFO: Creating LMCacheEngine with config: {'chunk_size': 256, 'max_local_cpu_size': 40.0, 'remote_url': 'redis://u:pl4nted5ecret@h'}\n"
     arguments = (
@@ -233,7 +233,7 @@ def test_a_logged_flag_that_cannot_be_stored_is_asked_for(init, tmp_path):
         *FLAGS,
         "--mamba-config={}",
     ]
-    assert "goes to --startup-log" in init("--config=vllm.log")
+    assert "Give it with --startup-log in place of --config" in init("--config=vllm.log")
 
 
 def workload(kind="Deployment", name="helpdesk", container=SERVER, pod_spec=(), **spec):
@@ -296,7 +296,7 @@ TARGET = {"kind": "Deployment", "name": "helpdesk"}
     ],
     ids=range(22),
 )  # fmt: skip
-def test_what_stands_around_the_pods(init_on, objects, expected):
+def test_the_kubernetes_objects_around_the_pods_are_read(init_on, objects, expected):
     found = init_on(listed(*objects))
     if isinstance(expected, str):
         assert expected in found
@@ -312,7 +312,7 @@ def test_what_stands_around_the_pods(init_on, objects, expected):
         (f"while true; do vllm serve {MODEL}; sleep 5; done", {"replicas": 1}),
         (f"export VLLM_BATCH_INVARIANT=1; sudo vllm serve {MODEL}", {"env": {}}),
         (f"source ~/venv/bin/activate; vllm serve {MODEL}", {"replicas": 1}),
-        (f"source tuning.sh; vllm serve {MODEL}", "line 1 of the script sources tuning.sh"),
+        (f"source tuning.sh; vllm serve {MODEL}", "line 1 of the script sources a file (tuning.sh)"),
         (f"docker run --env-file tuning.env {IMAGE} {MODEL}", "tuning.env is not there"),
         (f"srun -n 4 vllm serve {MODEL}", "--replicas N"),
         (f"vllm serve {MODEL} & ssh other 'vllm serve {MODEL}'", "through `ssh`"),

@@ -76,7 +76,9 @@ def test_siblings_that_outnumber_the_vocabulary_share_as_little_as_possible():
 
 
 def test_siblings_that_cannot_differ_are_refused():
-    with pytest.raises(InputError, match="55 sibling blocks cannot all differ within 1 tokens"):
+    with pytest.raises(
+        InputError, match="55 different blocks after one prefix, and they cannot all differ within 1 token"
+    ):
         words(trace_of(1, *[(1, [sibling]) for sibling in range(55)]))
 
 
@@ -105,7 +107,7 @@ def test_prompts_are_exact_by_transformers_own_encoding(family):
 
 
 @pytest.mark.parametrize("family", ["llama3", "mistral"])
-def test_room_for_a_bos_keeps_lengths_and_block_boundaries(family):
+def test_leaving_a_token_for_the_bos_keeps_lengths_and_block_boundaries(family):
     source, trace = families.source(family), trace_of(16, (40, "abc"), (40, "abd"), (16, "a"), (2, "e"))
     encoded = load_tokenizer(source).encode(list(generate_prompts(trace, source, server_adds_bos=True)), True)
     assert sharing(encoded) == [max(tokens, 1) for tokens in stated_sharing(trace)]
@@ -113,13 +115,13 @@ def test_room_for_a_bos_keeps_lengths_and_block_boundaries(family):
         generate_prompts(trace_of(16, (1, "a")), source, server_adds_bos=True)
 
 
-def test_room_for_a_bos_is_refused_where_there_is_none():
+def test_leaving_a_token_for_the_bos_is_refused_if_the_tokenizer_adds_none():
     with pytest.raises(InputError, match="adds 0 tokens before"):
         generate_prompts(chat(), "qwen30", server_adds_bos=True)
 
 
 @pytest.mark.parametrize("family", ["llama3", "mistral"])
-def test_the_printed_command_turns_the_bos_off_unless_there_is_room_for_it(cli, tmp_path, family):
+def test_the_printed_command_turns_the_bos_off_unless_a_token_was_left_for_it(cli, tmp_path, family):
     command = (
         "gen-dataset",
         "-i",
@@ -167,7 +169,7 @@ def test_dataset_rows(cli, qwen, tmp_path, format, row):
     assert ("Run it with" in result.out) == (format != "dynamo")
 
 
-def test_the_flags_of_the_second_tiers_own_generator_work(cli, tmp_path, monkeypatch):
+def test_the_flags_of_lmcaches_dataset_generator_work(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ("--input", RECORDED / "lmcache", "--tokenizer", "qwen30", "--model", "tiny-model")
     assert "Re-encoded a sample of" in cli("gen-dataset", *flags).out
@@ -219,4 +221,4 @@ def test_the_start_of_mooncake_is_exact(cli, mooncake, tmp_path, family):
         "-o",
         tmp_path / "d",
     )
-    assert "40 of 40 exact" in result.out
+    assert "Re-encoded all 40 requests: each is exact in length and sharing." in result.out

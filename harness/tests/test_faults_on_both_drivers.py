@@ -1,4 +1,4 @@
-"""One table of faults: each fails the same invariants on a fake server and on a toy core.
+"""Each injected fault fails the same invariants on a fake server and on a toy core.
 
 tests/real/test_real_drivers.py has such a table for real vLLM.
 """
@@ -26,41 +26,43 @@ FAULTS = {
     "recounts": {"counters_add_up"},
     "foreign kv": {"kv_is_true"},
 }
-TIER_FAULTS = {
+CONNECTOR_FAULTS = {
     None: set(),
     "counts external as local": {"counters_add_up"},
     "subtracts": {"counters_add_up", "no_counter_goes_down"},
 }
 ROWS = [
     *((fault, False, expected) for fault, expected in FAULTS.items()),
-    *((fault, True, expected) for fault, expected in TIER_FAULTS.items()),
+    *((fault, True, expected) for fault, expected in CONNECTOR_FAULTS.items()),
 ]
 
 
-def served(tmp_path, tokenizer, source, fault, has_tier):
-    path = write_load(tmp_path, None, source=source, **({"lmcache": {}} if has_tier else {}))
-    fake = FakeEngine(tokenizer, tmp_path / "fake.log", lmcache=has_tier)
+def served(tmp_path, tokenizer, source, fault, has_connector):
+    path = write_load(tmp_path, None, source=source, **({"lmcache": {}} if has_connector else {}))
+    fake = FakeEngine(tokenizer, tmp_path / "fake.log", lmcache=has_connector)
     with serving(fake) as url:
-        pair = {"lmcache": "0.5.7.post1", "lmcache_url": url} if has_tier else {}
+        pair = {"lmcache": "0.5.7.post1", "lmcache_url": url} if has_connector else {}
         suite = Suite(Options(cases=(str(path),), vllm_url=url, **pair), tmp_path)
         target = connect(suite.choice, suite.cases[0].profile, 30, log=fake.log)
         fake.faults, fake.has_hit = {fault}, False
         return ServedEvidence(suite.prepared(suite.cases[0], tmp_path), target).sequential_pass()
 
 
-def simulated(tmp_path, _, source, fault, has_tier):
+def simulated(tmp_path, _, source, fault, has_connector):
     keys = {"source": source, "engine": {"num_blocks": fake_engine.BLOCKS}}
     return toy_load(
-        write_load(tmp_path, {"users": 1}, **keys), faults=(fault,), has_tier=has_tier
+        write_load(tmp_path, {"users": 1}, **keys), faults=(fault,), has_tier=has_connector
     ).observations[0]
 
 
 @pytest.mark.parametrize("driver", [served, simulated])
-@pytest.mark.parametrize(("fault", "has_tier", "expected"), ROWS)
-def test_a_fault_fails_the_same_invariants(tmp_path, qwen, monkeypatch, driver, fault, has_tier, expected):
+@pytest.mark.parametrize(("fault", "has_connector", "expected"), ROWS)
+def test_a_fault_fails_the_same_invariants(
+    tmp_path, qwen, monkeypatch, driver, fault, has_connector, expected
+):
     for name, value in WITHOUT_WAITS.items():
         monkeypatch.setattr(name, value)
-    source = TAKING_TURNS if has_tier else GROWING
-    observed = driver(tmp_path, qwen, source, fault, has_tier)
+    source = TAKING_TURNS if has_connector else GROWING
+    observed = driver(tmp_path, qwen, source, fault, has_connector)
     assert violated(observed).keys() == expected, violated(observed)
-    assert any(request.external_hit for request in observed.requests) == has_tier
+    assert any(request.external_hit for request in observed.requests) == has_connector

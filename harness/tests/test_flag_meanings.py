@@ -1,4 +1,4 @@
-"""Flags and variables mean what they do to vLLM, and none leads a server of ours off this machine."""
+"""Flags and variables mean what they mean to vLLM, and none lets a started server reach beyond loopback."""
 
 import subprocess
 import sys
@@ -66,7 +66,7 @@ def test_a_release_gets_each_flag_as_it_was_written_and_is_asked_about_short_one
     assert found.abbreviations == ("--kv-cache-memory",)
 
 
-def test_no_spelling_of_a_flag_of_ours_reaches_a_server(served):
+def test_no_spelling_of_a_reserved_flag_reaches_a_server(served):
     spellings = [
         *reserved.ALWAYS_RESERVED,
         *(one for one, name in KNOWN["aliases"].items() if name in reserved.ALWAYS_RESERVED),
@@ -76,7 +76,7 @@ def test_no_spelling_of_a_flag_of_ours_reaches_a_server(served):
     assert served(line).flags == ()
 
 
-def test_every_known_flag_that_names_an_address_is_ours():
+def test_every_known_flag_that_names_an_address_is_reserved():
     endings = ("-address", "-addr", "-port", "-host", "-endpoint", "-url", "-ip")
     assert {name for name in KNOWN["others"] if name.endswith(endings)} <= reserved.ALWAYS_RESERVED.keys()
 
@@ -92,7 +92,7 @@ def test_every_known_flag_that_names_an_address_is_ours():
         ("'socket.getaddrinfo', 'cache.invalid', 9, 0, 0, 0", True),
     ],
 )
-def test_a_server_of_ours_may_call_only_loopback(event, is_refused):
+def test_a_server_that_kvconform_starts_may_call_only_loopback(event, is_refused):
     """The events are raised by hand, so that nothing is sent even if the guard fails."""
     code = (
         "import socket, sys; from kvconform.weightless import confinement; confinement.stay_on_loopback(); "
@@ -162,14 +162,14 @@ def test_a_checkpoints_kv_type_counts_unless_a_flag_names_one(quantization, args
 def test_a_variable_is_stated_or_named_as_inherited_and_never_a_secret(served, monkeypatch, tmp_path):
     for name in ("VLLM_BATCH_INVARIANT", "LMCACHE_CHUNK_SIZE", "VLLM_API_KEY", "VLLM_DP_MASTER_IP"):
         monkeypatch.setenv(name, "4711" if "KEY" in name else "1")
-    own = {
+    stated = {
         "LMCACHE_CHUNK_SIZE": 128,
         "VLLM_MLA_DISABLE": True,
         "VLLM_ODD_MODE": "hunter",
         "LMCACHE_REMOTE_URL": "x",
         "LD_PRELOAD": "x",
     }
-    found = served(env=own)
+    found = served(env=stated)
     assert mask_variables(found.env) == {
         "LMCACHE_CHUNK_SIZE": "128",
         "VLLM_BATCH_INVARIANT": "1",

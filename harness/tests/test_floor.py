@@ -1,4 +1,4 @@
-"""The least that a working cache hits: no working release is under it, and a dead one is."""
+"""The lower bound on cache hits: every working release meets it, and a cache that never hits does not."""
 
 import msgspec
 import numpy as np
@@ -17,7 +17,7 @@ from samples import trace_of
 from test_stepped_estimates import FULL, MAMBA, RECORDINGS, layout_of, trace_named
 
 
-def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repeats_lost():
+def test_every_recorded_release_meets_the_lower_bound_and_half_of_the_bound_does_not():
     for recording in RECORDINGS:
         trace, layout = trace_named(recording["trace"]), msgspec.convert(recording["layout"], Layout)
         assert not list(describe_shortfalls("", trace, recording["cached_tokens"], layout)), recording["name"]
@@ -28,7 +28,7 @@ def test_every_recorded_release_is_above_it_and_would_not_be_with_half_its_repea
 
 @settings(max_examples=40)
 @given(st.integers(0, 999), st.integers(14, 90), st.sampled_from(["0.22.1", "0.36.0"]), st.booleans())
-def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcache):
+def test_with_full_attention_no_request_is_under_the_lower_bound(seed, blocks, vllm, is_lmcache):
     trace = churn(seed=seed, requests=40, documents=4, blocks=8, block_size=64)
     tier = (
         lmcache_layout("0.5.7", 64, 3 * blocks) if is_lmcache else TierLayout("offload", vllm, 64, 3 * blocks)
@@ -39,18 +39,18 @@ def test_with_full_attention_no_request_is_under_it(seed, blocks, vllm, is_lmcac
     assert not list(describe_shortfalls("", trace, expected.per_request, layout))
 
 
-def test_mamba_owes_a_whole_prompt_at_once_and_a_shared_start_the_third_time():
+def test_mamba_must_hit_a_repeated_prompt_the_second_time_and_a_shared_prefix_the_third_time():
     trace = trace_of(64, *[(257, [1, 2, end, end, end]) for end in (3, 4, 5, 5)])
-    drafting = Speculation("mtp", 2, 1, has_draft_layers=True)
+    mtp = Speculation("mtp", 2, 1, has_draft_layers=True)
     assert local_lower_bound(trace, layout_of(FULL)).tolist() == [0, 128, 128, 256]
     assert local_lower_bound(trace, layout_of(FULL, MAMBA)).tolist() == [0, 0, 128, 256]
-    assert local_lower_bound(trace, layout_of(FULL, MAMBA, speculation=drafting)).tolist() == [0, 0, 64, 192]
+    assert local_lower_bound(trace, layout_of(FULL, MAMBA, speculation=mtp)).tolist() == [0, 0, 64, 192]
 
 
-@pytest.mark.parametrize(("num_blocks", "owed"), [(9, 0), (10, 128)])
-def test_a_repeat_is_owed_only_if_all_since_then_fits(num_blocks, owed):
+@pytest.mark.parametrize(("num_blocks", "bound"), [(9, 0), (10, 128)])
+def test_a_repeat_must_hit_only_if_everything_since_its_first_use_fits_in_the_cache(num_blocks, bound):
     trace = trace_of(64, *[(129, [name] * 3) for name in (1, 2, 1)])
-    assert local_lower_bound(trace, layout_of(FULL, num_blocks=num_blocks)).tolist() == [0, 0, owed]
+    assert local_lower_bound(trace, layout_of(FULL, num_blocks=num_blocks)).tolist() == [0, 0, bound]
 
 
 def test_a_dead_tier_does_not_hide_behind_a_working_cache():
@@ -58,4 +58,5 @@ def test_a_dead_tier_does_not_hide_behind_a_working_cache():
     layout = layout_of(FULL, num_blocks=16, tiers=(TierLayout("offload", "0.36.0", 64, 1000),))
     alone = np.array(estimate_layout(trace, layout, "0.36.0").local)
     assert (tier_lower_bound(trace, layout) > alone).any()
-    assert ["second tier" in told for told in describe_shortfalls("", trace, alone, layout)] == [True]
+    shortfalls = describe_shortfalls("", trace, alone, layout)
+    assert ["only the second cache tier" in message for message in shortfalls] == [True]

@@ -26,7 +26,10 @@ services:
 
 @pytest.fixture
 def gate(cli, tmp_path, monkeypatch):
-    """The release "2" is the toy core with the settings of `new`. It also gives the numbers of seeds."""
+    """Return a function that runs `gate`, and gives its result and each side's number of seeds.
+
+    Both sides are the toy core. Keyword arguments are settings of the core for the release "2".
+    """
     settings = {}
 
     @contextmanager
@@ -83,11 +86,12 @@ def test_repeats_fixes_the_number_of_seeds(gate):
 
 
 @pytest.mark.parametrize(
-    ("fault", "told"), [("crashes", "seed 2: vLLM died"), ("leaks", "seed 2: engine 0 held")]
+    ("fault", "expected"),
+    [("crashes", "seed 2: vLLM died"), ("leaks", "seed 2: KV cache blocks leaked: engine 0 held")],
 )
-def test_a_fault_in_a_further_seed_blocks(gate, fault, told):
+def test_a_fault_in_a_further_seed_blocks(gate, fault, expected):
     result, _ = gate(most_running=5, faults=(fault,), faulty_from_seed=2)
-    assert (result.status, told in result.out) == (1, True), result.out
+    assert (result.status, expected in result.out) == (1, True), result.out
 
 
 def test_a_record_with_one_seed_is_a_baseline_for_a_later_loss(gate, tmp_path):

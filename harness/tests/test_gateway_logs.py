@@ -245,7 +245,12 @@ def test_sglangs_three_rows_are_one_request(load):
 
 def test_what_is_left_out_is_counted_by_its_reason(load):
     _, warned = load([row for call in CALLS[:2] for row in litellm(*call)])
-    reasons = ("are no generation", "were rejected or failed", "are in the log twice", "were answered from")
+    reasons = (
+        "are not for text generation",
+        "were rejected or failed",
+        "are in the log twice",
+        "were answered from",
+    )
     assert all(f"2 rows that {reason}" in warned for reason in reasons)
 
 
@@ -290,7 +295,7 @@ def test_a_previous_response_stands_for_its_history_wherever_it_is_in_the_log(lo
     ]
     last = {"model": "m", "messages": [say("system", "Rule 3."), *history, say("user", "Three?")]}
     assert trace.input_lengths[2:].tolist() == load([last])[0].input_lengths.tolist()
-    assert (trace.sessions.tolist(), "1 rows that go on from a response" in warned) == ([0, 0, 0], True)
+    assert (trace.sessions.tolist(), "1 row that continues a response" in warned) == ([0, 0, 0], True)
 
 
 @pytest.mark.parametrize(
@@ -380,5 +385,5 @@ def test_a_prompt_far_past_any_length_is_never_tokenized(load, monkeypatch):
     huge = {"model": "m", "messages": [say("user", "word " * 2000)]}
     monkeypatch.setattr("kvconform.support.limits.MESSAGES", 2)
     trace, warned = load([huge, huge | {"truncate_prompt_tokens": 40}, huge | {"messages": [{}] * 3}])
-    assert "1 rows that have over 2 messages" in warned
-    assert (trace.input_lengths.tolist(), "1 rows that have a prompt of over 5,000" in warned) == ([40], True)
+    assert "1 row that has over 2 messages" in warned
+    assert (trace.input_lengths.tolist(), "1 row that has a prompt of over 5,000" in warned) == ([40], True)

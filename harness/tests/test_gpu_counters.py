@@ -1,4 +1,4 @@
-"""The estimate beside the counters of a real GPU server. docs/concepts/validation.md has the source."""
+"""Compares the estimate with a real GPU server's counters. docs/concepts/validation.md has their source."""
 
 import json
 from pathlib import Path
@@ -28,4 +28,5 @@ def test_the_estimate_equals_an_h100s_counters_in_every_cell(h100):
     found = estimate(trace, **{key: counters[key] for key in ("vllm", "block_size", "num_blocks")})
     assert (len(counters["hits"]), by_cell(trace.input_lengths, counters)) == (18, counters["queries"])
     assert by_cell(found.per_request, counters) == counters["hits"]
-    assert by_cell(estimate(trace, block_size=16).per_request, counters) != counters["hits"]  # it evicted
+    # The server evicted blocks, so an unbounded cache gives other hits.
+    assert by_cell(estimate(trace, block_size=16).per_request, counters) != counters["hits"]

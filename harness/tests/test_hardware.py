@@ -85,7 +85,7 @@ def test_init_keeps_a_described_gpu_in_its_cases(cli, tmp_path, gpu):
     (file := tmp_path / "gpu.yaml").write_text(yaml_text(gpu))
     result = cli("init", tmp_path / "cases", "--model=smollm2", f"--hardware={file}")
     assert (result.status, f"TP 1, on {gpu['name']}" in result.out) == (0, True), result.err
-    assert "to 43.2 GiB on each GPU" in result.out  # less 0.3 GiB of weights, and 1 GiB for all else
+    assert "to 43.2 GiB on each GPU" in result.out  # 44.5, less 0.3 of weights and 1 of overhead
     file.unlink()
     assert to_builtins(load_cases([tmp_path / "cases/own-load.yaml"])[0].deployment.gpu) == gpu
 
