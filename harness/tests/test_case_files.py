@@ -106,6 +106,76 @@ def test_a_bad_case_file_gets_one_message_and_no_output(cli, tmp_path, text, cau
     assert cause in err
 
 
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        (
+            'version: "1"',
+            "version: it is a number in quotes, which makes it text, but must be 1. Remove the quotes.",
+        ),
+        (
+            'tp: "2"',
+            "tp: it is a number in quotes, which makes it text, but must be a whole number. "
+            "Remove the quotes.",
+        ),
+        (
+            'kv_events: "true"',
+            "kv_events: it is a boolean in quotes, which makes it text, but must be a boolean "
+            "(true or false). Remove the quotes.",
+        ),
+        ('tp: "2.5"', "tp: it is text, but must be a whole number."),
+        ("description: 7", "description: it is a whole number, but must be text. Put it in quotes."),
+        (
+            "routing: pined",
+            "routing: its value is not allowed. It must be one of balancer, pinned. Did you mean 'pinned'?",
+        ),
+        ("tp: 2000", "tp: 2,000 is greater than the maximum of 1,024."),
+        ("description: ''", "description: it has 0 characters, but must have at least 1 character."),
+        (
+            "never_shared: [adapters, adapters]",
+            "never_shared: the list has the same item more than once. Remove the repeats.",
+        ),
+        ("scheduler_log: {file: a}", "scheduler_log: 'vllm' is a required key, and it is missing. Add it."),
+        (
+            "aborts: [running]\nlmcache: {}",
+            "the key 'aborts' needs the key 'concurrency' too. Add 'concurrency', or remove 'aborts'.",
+        ),
+    ],
+    ids=[
+        *("quoted const", "quoted number", "quoted boolean", "wrong even without quotes", "needs quotes"),
+        *("enum", "maximum", "minLength", "uniqueItems", "required", "dependentRequired"),
+    ],
+)
+def test_a_schema_violation_says_what_is_wrong_in_plain_words(tmp_path, line, problem):
+    (path := tmp_path / "bad.yaml").write_text(TYPED + line)
+    with pytest.raises(InputError) as refusal:
+        load_cases([path])
+    assert str(refusal.value) == f"{path}: {problem}"
+
+
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("version: s3cret", "version"),
+        ("tp: s3cret", "tp"),
+        ("routing: s3cret", "routing"),
+        ("name: s3cret and more", "name"),
+        ("engine: [s3cret]", "engine"),
+        ("description: {text: s3cret}", "description"),
+        ("matrix: {block_size: [s3cret]}", "matrix.block_size.0"),
+        (f"lmcache: {{args: [{'s3cret, ' * 21}]}}", "lmcache.args"),
+    ],
+    ids=["const", "type", "enum", "pattern", "in a list", "in a mapping", "nested", "maxItems"],
+)
+def test_a_schema_violation_names_the_key_but_never_quotes_a_text_value(tmp_path, line, key):
+    """A text value could be a secret or a prompt."""
+    (path := tmp_path / "bad.yaml").write_text(TYPED + line)
+    with pytest.raises(InputError) as refusal:
+        load_cases([path])
+    assert str(refusal.value).startswith(f"{path}: {key}: ")
+    assert "s3cret" not in str(refusal.value)
+
+
 def test_cases_in_a_linked_folder_are_found_once(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     cases = write_case(tmp_path, "near", CHAT).parent
@@ -121,7 +191,7 @@ def test_a_folder_of_cases_that_cannot_be_read_is_an_error(tmp_path, monkeypatch
     (locked := write_case(tmp_path, "near", CHAT).with_name("locked")).mkdir()
     listing = Path.iterdir
 
-    def iterdir(path):  # permissions do not bind root, which CI may run as
+    def iterdir(path):  # CI may run as root, which ignores file permissions.
         if path == locked:
             raise PermissionError(13, "Permission denied")
         return listing(path)

@@ -1,4 +1,4 @@
-"""A team's own connectors, their sizes, and what `simulate` says of a tier."""
+"""A user's KV connectors, their sizes, and what `simulate` reports about a cache tier."""
 
 import json
 
@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
+from kvconform.deployments.files.reading import DeploymentFile, read_deployment
+from kvconform.deployments.overrides import hash_settings
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
@@ -43,7 +45,7 @@ def test_a_config_is_kept_as_written(tmp_path, config):
     [
         ({"kv_connector": "MooncakeConnector"}, "MooncakeConnector"),
         (
-            OFFLOAD | {"kv_connector_module_path": "ours.code"},
+            OFFLOAD | {"kv_connector_module_path": "custom.code"},
             "OffloadingConnector with a module of your own",
         ),
         (
@@ -57,12 +59,12 @@ def test_what_cannot_run_is_named_and_the_rest_still_runs(tmp_path, other, named
     assert (json.loads(found.connector.transfer_config), found.uncovered) == (several(OFFLOAD), (named,))
 
 
-def test_nixl_runs_only_with_two_pools(tmp_path):
-    alone, split = (
+def test_nixl_runs_only_with_prefill_decode_disaggregation(tmp_path):
+    alone, disaggregated = (
         deployment_with(tmp_path, {"kv_connector": "NixlConnector"}, **load)
         for load in ({}, {"prefill_replicas": 1})
     )
-    assert (alone.connector, "prefill_replicas" in alone.uncovered[0], split.connector.kind.key) == (
+    assert (alone.connector, "prefill_replicas" in alone.uncovered[0], disaggregated.connector.kind.key) == (
         None,
         True,
         "nixl",
@@ -94,6 +96,7 @@ def test_no_address_in_the_flag_reaches_lmcache(tmp_path, wrapped, setting):
 
 
 def started_beside(folder, server_flags):
+    """Write start.sh, which starts an LMCache server and vLLM, and return the deployment read from it."""
     case = write_load(folder, {}, engine={"config": "../start.sh"})
     (folder / "start.sh").write_text(
         f"lmcache server --l1-size-gb 20 {server_flags} &\n{LMCACHE.replace('ConnectorV1', 'MPConnector')}"
@@ -110,10 +113,26 @@ def started_beside(folder, server_flags):
         ("""--l2-adapter '{"type": "resp", "password": "s3cret"}'""", (), ("LMCache's second level",)),
     ],
 )
-def test_of_lmcaches_server_only_what_decides_hits_is_taken(tmp_path, flags, args, uncovered):
+def test_only_the_lmcache_server_flags_that_affect_hits_are_kept(tmp_path, flags, args, uncovered):
     found = started_beside(tmp_path, flags)
     assert (found.connector.gib, found.connector.args, found.uncovered) == (20, args, uncovered)
     assert "s3cret" not in repr(found)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored_hash"),
+    [
+        ("", "3542"),
+        ("--chunk-size 512 --separate-object-groups", "f5d7"),
+        ("--l2-adapter '{}'", "dd0b"),
+    ],
+    ids=["size", "options", "not covered"],
+)
+def test_the_hash_of_an_lmcache_servers_settings_equals_that_in_earlier_records(tmp_path, flags, stored_hash):
+    """With any other hash, a gate against an earlier record would report a change that nobody made."""
+    started_beside(tmp_path, flags)
+    described = read_deployment(DeploymentFile(tmp_path / "start.sh"))
+    assert hash_settings(described)["LMCache's server"] == stored_hash
 
 
 @pytest.mark.parametrize(
@@ -122,7 +141,10 @@ def test_of_lmcaches_server_only_what_decides_hits_is_taken(tmp_path, flags, arg
         ({"args": ["--host", "0.0.0.0"]}, "lmcache.args takes"),
         ({"args": ["--chunk-size", 512, "--l2-adapter={}"]}, "lmcache.args takes"),
         ({"args": ["--chunk-size=512 stray"]}, "lmcache.args takes"),
-        ({"args": ["--eviction-ratio=20"]}, "--eviction-ratio does not take that value"),
+        (
+            {"args": ["--eviction-ratio=20"]},
+            "--eviction-ratio has an invalid value. It takes a fraction up to 1",
+        ),
         ({"num_tokens": 8192, "gib": 1}, "not both"),
     ],
 )
@@ -132,8 +154,8 @@ def test_a_case_cannot_give_lmcaches_server_any_other_flag(tmp_path, keys, cause
 
 
 def test_no_address_or_command_reaches_the_servers_connector(tmp_path):
-    own = {"host": "tcp://s3cret", "server_urls": "s3cret:1", "autostart": True, "api_key": "s3cret"}
-    extra = {f"lmcache.mp.{key}": value for key, value in (own | {"lazy_offload": True}).items()}
+    private = {"host": "tcp://s3cret", "server_urls": "s3cret:1", "autostart": True, "api_key": "s3cret"}
+    extra = {f"lmcache.mp.{key}": value for key, value in (private | {"lazy_offload": True}).items()}
     found = deployment_with(
         tmp_path, {"kv_connector": "LMCacheMPConnector", "kv_connector_extra_config": extra}
     )
@@ -150,14 +172,14 @@ def test_lmcaches_server_goes_with_any_model_and_ranks(tmp_path, model):
     assert (served.connector.kind.key, served.uncovered) == ("lmcache", ())
 
 
-def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
-    tiers = {
+def test_cases_that_differ_only_in_size_share_one_fault_injection_case(tmp_path):
+    connectors = {
         "a": {"offload": {"gib": 1}},
         "b": {"offload": {"gib": 2}},
         "c": {"simple_offload": {"gib": 1}},
         "d": {},
     }
-    cases = load_cases([write_load(tmp_path, {}, name, **keys) for name, keys in tiers.items()])
+    cases = load_cases([write_load(tmp_path, {}, name, **keys) for name, keys in connectors.items()])
     assert [case.id for case in fault_injection_cases(cases)] == [
         "qwen30-trace-a-hostile",
         "qwen30-trace-c-hostile",
@@ -165,7 +187,7 @@ def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("blocks", "chunks", "tier_hits", "said"),
+    ("blocks", "chunks", "tier_hits", "expected"),
     [
         (70, 70, 0, "too small"),
         (70, 700, 0, "hardly helps"),
@@ -173,7 +195,7 @@ def test_cases_that_differ_only_in_size_share_one_hostile_case(tmp_path):
         (70, 70, 999, ""),
     ],
 )
-def test_a_tier_that_gives_nothing_is_told_why(tmp_path, blocks, chunks, tier_hits, said):
+def test_a_note_explains_why_a_cache_tier_has_no_hits(tmp_path, blocks, chunks, tier_hits, expected):
     record = case_record(
         toy_load(write_load(tmp_path, {"users": 8 if blocks < 100 else 1}, engine={"num_blocks": blocks}))
     )
@@ -183,7 +205,7 @@ def test_a_tier_that_gives_nothing_is_told_why(tmp_path, blocks, chunks, tier_hi
     load = replace(record.load, runs=[replace(record.load.runs[0], tier_hit_tokens=tier_hits)])
     points = [SweepPoint("c", {}, replace(record, layout=layout, load=load))]
     notes = list(load_notes(points))
-    assert ([said in note for note in notes], tier_table(points).rows[0][2]) == (
-        [True] * bool(said),
+    assert ([expected in note for note in notes], tier_table(points).rows[0][2]) == (
+        [True] * bool(expected),
         f"{16 * chunks:,}",
     )

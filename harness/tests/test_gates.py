@@ -1,4 +1,4 @@
-"""gate and bisect, and the search for a remedy. tests/real has them on real releases."""
+"""`gate`, `bisect` and the search for a fix. tests/real runs them on real releases."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def test_sides_as_people_write_them(text, engine):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["gate", "0.22.json", "0.35.0"], "'0.22.json' is no file"),
+        (["gate", "0.22.json", "0.35.0"], "'0.22.json' is not a file"),
         (["gate", "1", "2", "--vllm=3"], "as its two arguments"),
         (["gate", "1", "2", "--cases", "absent"], "absent"),
         (["gate", "1", "2", "--out", "cases/chat.yaml"], "not a folder"),
@@ -141,7 +141,8 @@ def test_a_file_of_someone_elses_is_never_replaced(cli, tmp_path, name):
     (tmp_path / "record.json").write_text(json.dumps(run_record()))
     (tmp_path / name).write_text('{"mine": 1}')
     result = cli("gate", "record.json", "record.json", "--out", ".")
-    assert (result.status, f"{name}: this is not what an earlier run" in result.err) == (2, True)
+    assert result.status == 2
+    assert f"{name}: this was edited, or not written by this command" in result.err
     assert files_in(tmp_path).keys() == {"record.json", name}
     assert (tmp_path / name).read_text() == '{"mine": 1}'
 
@@ -149,10 +150,11 @@ def test_a_file_of_someone_elses_is_never_replaced(cli, tmp_path, name):
 def test_a_baseline_that_someone_saved_there_is_not_replaced_either(cli, tmp_path):
     for name in ("record.json", "old.json"):
         (tmp_path / name).write_text(json.dumps(run_record()))
-    assert "old.json: this is not what" in cli("gate", "record.json", "record.json", "--out", ".").err
+    result = cli("gate", "record.json", "record.json", "--out", ".")
+    assert "old.json: this was edited, or not written by this command" in result.err
 
 
-def test_our_own_results_are_replaced_until_someone_adds_to_them(cli, tmp_path):
+def test_a_gates_earlier_results_are_replaced_until_someone_adds_to_them(cli, tmp_path):
     (tmp_path / "record.json").write_text(json.dumps(run_record()))
     assert [cli("gate", "record.json", "record.json").status for _ in range(2)] == [0, 0]
     with (tmp_path / "kvconform-results/verdict.md").open("a") as verdict:
@@ -167,6 +169,29 @@ def test_without_cases_it_stops_and_says_how_to_choose(cli, tmp_path, monkeypatc
     monkeypatch.setattr(environments, "install", lambda *_: pytest.fail("it went on"))
     result = cli(command, "0.35.0", "0.36.0", *arguments)
     assert (result.status, "-k" in result.err, "--cases" in result.err, result.out) == (2, True, True, "")
+
+
+@pytest.mark.parametrize(
+    ("names", "listed"),
+    [
+        ("", "qwen30-trace-chat"),
+        (
+            "defghi",
+            "qwen30-trace-chat, qwen30-trace-d, qwen30-trace-e, qwen30-trace-f, qwen30-trace-g and 2 more",
+        ),
+    ],
+    ids=["one case", "seven cases"],
+)
+def test_a_filter_that_selects_nothing_is_named_with_some_case_ids(cli, qwen, tmp_path, names, listed):
+    for name in names:
+        write_case(tmp_path, name, CHAT, snapshot=False)
+    with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
+        result = cli("gate", url, url, "-k", "typo")
+    assert (result.status, result.out) == (2, "")
+    assert result.err.splitlines()[-1] == (
+        "kvconform: error: -k typo selects no case or check that can run here, so nothing was run. "
+        f"Leave that out, or give -k a part of one of these case ids: {listed}."
+    )
 
 
 def test_a_verdict_on_built_in_cases_says_so(cli, qwen, tmp_path):
@@ -198,7 +223,7 @@ def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, 
         "--old-arg is for a side that kvconform starts"
         in cli("gate", "localhost:1", "1", "--old-arg=--b").err
     )
-    for flag in ("-pp=2", "--kv-offloading-size=40"):  # for a tier, the worker would allocate the real KV
+    for flag in ("-pp=2", "--kv-offloading-size=40"):  # A KV connector would allocate the real KV.
         assert "--new-arg: a weightless server cannot" in cli("gate", "1", "1", f"--new-arg={flag}").err
 
 
@@ -222,9 +247,11 @@ def test_every_option_reaches_a_side_as_it_was_parsed(tmp_path):
 
 def test_outside_a_terminal_progress_comes_in_plain_lines(gate_fakes, monkeypatch):
     monkeypatch.setattr(progress, "_LINE_AFTER_S", 0)
-    told = gate_fakes(faults=["slow"]).err
-    assert re.search(r"running server: measuring qwen30-trace-chat.* \(\d+ of \d+ checks left", told), told
-    assert "\r" not in told
+    printed = gate_fakes(faults=["slow"]).err
+    assert re.search(r"running server: measuring qwen30-trace-chat.* \(\d+ of \d+ checks left", printed), (
+        printed
+    )
+    assert "\r" not in printed
 
 
 def test_an_old_value_that_is_refused_gives_way_to_turning_it_off():
@@ -276,7 +303,7 @@ def test_no_known_cause_is_named_where_causes_are_looked_for():
 
 
 def search(names, hit_with, known=()):
-    """The best flags, and how many reruns it took. Of 100 tokens, the old release hit 50."""
+    """Return the best flags to undo and the number of reruns. The old release hit 50 of 100 tokens."""
     settings, reruns = [ChangedSetting(name, "1", "2", True) for name in names], []
 
     def rerun(undone):
@@ -298,7 +325,7 @@ def test_the_fewest_flags_are_found_among_some_that_fail_or_do_harm(needed, name
     assert set(search(names, hit_with)[0]) == needed
 
 
-def test_a_partial_remedy_none_at_all_and_one_that_helped_another_case():
+def test_a_partial_fix_none_at_all_and_one_that_helped_another_case():
     assert search("abc", lambda undone: 35 if "b" in undone else 20)[0] == "b"
     assert search("abc", lambda _: 20)[0] is None
     assert search("abc", lambda undone: 50 if "c" in undone else 20, known=["c"]) == ("c", 1)
