@@ -234,7 +234,7 @@ def test_a_short_log_is_the_main_case_whole_and_a_long_one_in_part(init):
         "--cache-tokens=4096",
     )
     printed, (case,) = init(*files)
-    assert ("all 36 requests, at their own times" in printed, case.load.warmup) == (True, 0)
+    assert ("all 36 requests, at their original arrival times" in printed, case.load.warmup) == (True, 0)
     printed, (case,) = init(*files, "--minutes=0.001")
     indices = load_workload(case, TraceAccess()).source_indices
     assert f"requests {indices[0] + 1} to {indices[-1] + 1} of 36" in printed

@@ -50,7 +50,7 @@ def repository(tmp_path):
 def test_a_users_checks_run_beside_its_tests_and_reach_the_record(repository, qwen, tmp_path, workers):
     offline = repository("-n", workers)
     assert (offline.status, offline.checks("passed")) == (0, {"test_prompts_fit_our_gateway"}), offline.output
-    assert ("2 passed" in offline.output, "Left out 1 live checks" in offline.output) == (True, True)
+    assert ("2 passed" in offline.output, "Left out 1 live check" in offline.output) == (True, True)
     with serving(FakeEngine(qwen, tmp_path / "fake.log")) as url:
         live = repository("-n", workers, "--vllm-url", url)
         assert (live.verdicts, live.checks("passed")) == ((0, "PASSED", "PASSED"), USER_CHECKS), live.output

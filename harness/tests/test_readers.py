@@ -179,7 +179,7 @@ def test_weka_scopes_ids_and_times_sub_agents(tmp_path, scope, second_files_hit)
     for name, requests in (("a", [turn, agent]), ("b", [turn | {"t": 5}])):
         document = {"block_size": 64, "hash_id_scope": scope, "requests": requests}
         (tmp_path / f"{name}.json").write_text(json.dumps(document, indent=1 if name == "a" else None))
-    with pytest.warns(InputWarning, match="1 requests have no output"):
+    with pytest.warns(InputWarning, match="1 request has no output"):
         trace = load_trace(tmp_path)
     assert contents(trace)[:5] == (64, [1, 5, 12], [70] * 3, [3, 3, 1], [0, 1, 2])
     assert estimate(trace).per_request == [0, second_files_hit, 64]

@@ -219,14 +219,14 @@ def test_the_spans_of_agents_tools_and_embeddings_are_no_calls(load):
         openllmetry(ASKED, reply) | {"llm.request.type": "embedding"},
     ]
     trace, warned = load([span(START + at, tags) for at, tags in enumerate([*others, gen_ai(ASKED, reply)])])
-    assert (len(trace), "2 rows that are not generation requests" in warned) == (1, True)
+    assert (len(trace), "2 rows that are not for text generation" in warned) == (1, True)
 
 
 def test_an_item_of_an_odd_shape_among_spans_is_read_or_counted(load):
     named, nameless = (otlp_span(START + late, gen_ai(ASKED, say("assistant", "So."))) for late in (0, 1))
     del nameless["name"]
     trace, warned = load([{"spans": [{"kind": 1}, nameless, named]}])
-    assert (len(trace), "1 rows that are not generation requests" in warned) == (2, True)
+    assert (len(trace), "1 row that is not for text generation" in warned) == (2, True)
 
 
 def entry(at, body, answer, url="https://llm.example/v1/chat/completions?a=b", status=200, **content):
@@ -482,7 +482,7 @@ HISTORY = [say("user", "Why?"), say("assistant", None) | {"tool_calls": [CALL]},
 def test_other_shapes_of_messages_give_the_same_prompt(load, row):
     plain, warned = load([{"request": {"messages": HISTORY}}])
     assert load([row])[0].input_lengths[-1] == plain.input_lengths[0]
-    assert "1 requests call tools, and the log does not define any" in warned
+    assert "1 request calls tools, and the log does not define any" in warned
 
 
 @pytest.mark.parametrize("tools", [TOOLS, FUNCTIONS], ids=["wrapped", "bare"])
@@ -585,7 +585,7 @@ def test_kv_transfer_params_are_named_wherever_a_request_has_them(load, tmp_path
         f"{start} Request a JSON body: {json.dumps(bodies[-1])}\n"
         f"{start} Received request cmpl-a-0: prompt: 'a', params: P(), lora_request: None.\n"
     )
-    assert "1 requests have kv_transfer_params" in read(path, tokenizer="qwen3chat")[1]
+    assert "1 request has kv_transfer_params" in read(path, tokenizer="qwen3chat")[1]
 
 
 def test_a_bad_row_of_another_model_does_not_stop_the_reading(load):

@@ -234,7 +234,7 @@ def test_a_wrong_kv_connector_is_caught(gate, tmp_path, fault):
             "overlap",
             "after the concurrent requests, LMCache found 256 tokens, but it should have stored 512",
         ),
-        ("unchained log", "log", "request 1 in LMCache's lookup log has 530 tokens, sharing 1 chunks"),
+        ("unchained log", "log", "request 1 in LMCache's lookup log has 530 tokens, sharing 1 chunk with"),
         (
             "unchained log",
             "dataset",

@@ -34,7 +34,7 @@ FAULTS = [
     ("foreign kv", "test_kv_stays_true_under_load", "foreign KV"),
 ]
 CONNECTOR_FAULTS = [
-    ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 chunks stay locked"),
+    ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 chunk stays locked"),
     ("subtracts", "test_no_counter_goes_down", "grew by -1"),
 ]
 CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + CONNECTOR_FAULTS} | {MINIMUM, WHOLE, USAGE}

@@ -161,7 +161,7 @@ def test_lookup_log_has_the_cases_sharing(
 
     def describe_request(source: Trace, position: int, seen: PrefixIndex, index: int) -> str:
         shared = seen.add(index, source.block_keys(position, chunk))
-        return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunks')}"
+        return f"{source.input_lengths[position]} tokens, sharing {shared.describe('chunk')}"
 
     for position, index in enumerate(indices):
         logged = describe_request(kv_lookups, position, logged_prefixes, index)

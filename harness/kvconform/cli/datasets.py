@@ -17,7 +17,7 @@ from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.files import is_gzip
 from kvconform.support.outputs import message_stream, refuse_clashes
-from kvconform.support.wording import count_text
+from kvconform.support.wording import agreeing, count_text
 from kvconform.traces.readers.options import ReadOptions
 
 
@@ -108,8 +108,9 @@ def _gen_dataset(args: argparse.Namespace) -> None:
     refuse_clashes([args.output], [*tokenizer.files, *([profile.path] if profile and profile.path else [])])
     if profile and (too_long := (~trace.fits(profile.max_model_len)).sum()):
         warn(
-            f"{too_long:,} requests are over {profile.name}'s length of {profile.max_model_len:,} tokens. "
-            "They are written, but a server with that --max-model-len will reject them."
+            f"{count_text(too_long, 'request')} {agreeing(too_long, 'are over')} {profile.name}'s length "
+            f"of {profile.max_model_len:,} tokens. "
+            "Such a request is written, but a server with that --max-model-len will reject it."
         )
     format = DATASET_FORMATS[args.format]
     verified = list(range(len(trace))) if args.verify == "full" else sample_request_indices(trace)

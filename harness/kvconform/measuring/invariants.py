@@ -14,6 +14,7 @@ from kvconform.estimates.lower_bounds import describe_shortfalls
 from kvconform.estimates.upper_bounds import upper_bounds
 from kvconform.measuring.observation import Observation, ObservationPart, local_hit
 from kvconform.measuring.residency import can_follow_residency, resident_tokens
+from kvconform.support.wording import agreeing, count_text
 from kvconform.weightless.protocol import RequestResult
 
 Invariant = Callable[[Observation], Iterator[str]]
@@ -252,8 +253,9 @@ def idle_tiers_hold_no_lock(observed: Observation) -> Iterator[str]:
     for number, engine in enumerate(observed.engines):
         if engine.locks:
             yield (
-                f"{engine.locks} chunks stay locked in the KV connector of engine {number}, although all "
-                "requests have ended, so they cannot be evicted"
+                f"{count_text(engine.locks, 'chunk')} {agreeing(engine.locks, 'stay locked')} in the KV "
+                f"connector of engine {number}, although all requests have ended. "
+                "A locked chunk cannot be evicted."
             )
     observed.require(ObservationPart.END)
 

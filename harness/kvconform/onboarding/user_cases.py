@@ -119,7 +119,8 @@ def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel, m
             "and are left out."
         )
     if window.requests == len(trace):
-        return f"all {len(trace):,} requests{'' if serving.users else ', at their own times'}.{dropped_note}"
+        timing = "" if serving.users else ", at their original arrival times"
+        return f"all {len(trace):,} requests{timing}.{dropped_note}"
     start, end = (trace.arrivals[part][[0, -1]] - trace.arrivals[0]) / 60
     when = "" if serving.users else f", from minute {start:.1f} to {end:.1f}"
     counted = "They"

@@ -207,7 +207,8 @@ class Recorder:
             f"Skipped {count_text(count, 'other test')}: {reason}"
             for reason, count in self._other_skips.items()
         ]
-        lines += [f"Left out {count} {reason}" for reason, count in self._selection.left_out.items()]
+        for checks, count in self._selection.left_out.items():
+            lines.append(f"Left out {count} {checks.replace('checks', 'check', 1) if count == 1 else checks}")
         if lines:
             terminalreporter.section("kvconform")
             for line in lines:

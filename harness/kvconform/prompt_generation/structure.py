@@ -7,6 +7,7 @@ import numpy as np
 
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.prompt_generation.text import rank_digits, sibling_ranks
+from kvconform.support.wording import count_text
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.trace import Ints, Trace
 
@@ -22,7 +23,7 @@ class SharedPrefix:
     first: int | None
 
     def describe(self, unit: str) -> str:
-        return f"{self.length} {unit} with request {self.first}" if self.length else "nothing"
+        return f"{count_text(self.length, unit)} with request {self.first}" if self.length else "nothing"
 
 
 class PrefixIndex:
@@ -62,8 +63,8 @@ class SharingCheck:
         if stated == measured:
             return None
         return (
-            f"request {index} shares {measured.describe('tokens')}, "
-            f"but the trace says {stated.describe('tokens')}"
+            f"request {index} shares {measured.describe('token')}, "
+            f"but the trace says {stated.describe('token')}"
         )
 
     def _reference_tokens(self, index: int) -> Tokens:

@@ -18,6 +18,7 @@ from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, load_tokenizer
 from kvconform.prompt_generation.vocabulary import WordVocabulary, safe_vocabulary
 from kvconform.support.seeded import STEP, Keys, mix, seed_key
+from kvconform.support.wording import count_text
 from kvconform.traces.trace import Ints, Trace
 
 _MAX_SIBLINGS = 2**30
@@ -105,7 +106,7 @@ def _raise_if_impossible(trace: Trace, ranks: Ints, words: int, bos: int) -> Non
     if ranks.max() >= words**usable_tokens:
         raise InputError(
             f"the trace has {ranks.max() + 1} different blocks after one prefix, and they cannot all differ "
-            f"within {usable_tokens} tokens. Use a trace with a larger block size."
+            f"within {count_text(usable_tokens, 'token')}. Use a trace with a larger block size."
         )
 
 

@@ -11,9 +11,9 @@ from kvconform.records.record import SCHEMA, CheckRecord, RunRecord, Unmeasured
 from kvconform.records.verdict import with_verdict
 from kvconform.support.documents import Document, convert_document, json_text, read_json, validate_document
 
+_V3_UNCOVERED_NAMES = {"LMCache's split of prefill and decode": "LMCache's P/D disaggregation"}
 # Version 1 does not store whether a check is live or compares hits, so that follows from the check's name.
 # These lists are those of the release that wrote version 1, and never change.
-_V3_UNCOVERED_NAMES = {"LMCache's split of prefill and decode": "LMCache's P/D disaggregation"}
 _V1_COMPARES_HITS = """
 test_hits_equal_the_estimate test_nothing_hits test_log_agrees_with_usage test_counters_agree_with_usage
 test_usage_reports_a_repeat test_salts_isolate test_reset_empties_the_cache

@@ -16,7 +16,7 @@ from msgspec import structs
 from kvconform.errors import InputError, warn
 from kvconform.support.files import TruncatedFile, user_path
 from kvconform.support.progress import progress
-from kvconform.support.wording import count_text
+from kvconform.support.wording import agreeing, count_text
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, TraceFormat
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS
@@ -31,9 +31,9 @@ from kvconform.traces.readers.time_bases import TIME_UNITS, TimeBaseCheck
 from kvconform.traces.readers.values import BadRow, IgnoredRow
 
 _MISSING_VALUE_WARNINGS = {
-    "ids": "have no hash ids, so they share no prefix and never hit",
+    "ids": "have no hash ids, so no prefix is shared and nothing can hit",
     "output": f"state no output length, so each gets {DEFAULT_OUTPUT_LENGTH} output tokens",
-    "time": "state no time, so they keep their order in the file",
+    "time": "state no time, so the file's order is kept",
 }
 _ENTRIES_THAT_TELL_FILES_APART = 3
 _SESSIONS_REMEMBERED = 2**19  # The cap bounds the memory needed to read the start of a huge trace.
@@ -284,7 +284,10 @@ class TraceReader:
             warn(f"skipped {count_text(self._bad_rows, 'bad row')}. The first was at {self._first_bad_row}")
         if self._empty_prompts:
             warn(f"{source}: dropped {count_text(self._empty_prompts, 'request')} with an empty prompt")
-        left_out = " and ".join(f"{count:,} rows that {reason}" for reason, count in self._left_out.items())
+        left_out = " and ".join(
+            f"{count_text(count, 'row')} that {agreeing(count, reason)}"
+            for reason, count in self._left_out.items()
+        )
         if not outputs and self.options.model:
             model = " or ".join(map(repr, self.options.models))
             models = ", ".join(sorted(self._models)) or "none"
@@ -309,15 +312,16 @@ class TraceReader:
                 f"To keep only one, give {self.model_option}."
             )
         for note, count in self._notes.items():
-            warn(f"{source}: {count:,} requests {note}.")
+            warn(f"{source}: {count_text(count, 'request')} {agreeing(count, note)}.")
         for missing, count in self._absent.items():
             if not self.format.holds_text:  # Text sources often lack these values, so no warning is given.
-                warn(f"{source}: {count:,} requests {_MISSING_VALUE_WARNINGS[missing]}")
+                predicate = agreeing(count, _MISSING_VALUE_WARNINGS[missing])
+                warn(f"{source}: {count_text(count, 'request')} {predicate}")
         self._time_bases.raise_if_mixed()
-        if without_output := outputs.count(0):
+        if count := outputs.count(0):
             warn(
-                f"{source}: {without_output} requests have no output. Each will ask for 1 output token, "
-                "the fewest that a server accepts."
+                f"{source}: {count_text(count, 'request')} {agreeing(count, 'have no output')}. "
+                "Each will ask for 1 output token, the fewest that a server accepts."
             )
 
 

@@ -37,7 +37,7 @@ class IgnoredRow(Exception):
 
     @classmethod
     def not_a_generation(cls) -> "IgnoredRow":
-        return cls("are not generation requests")
+        return cls("are not for text generation")
 
     @classmethod
     def duplicate(cls) -> "IgnoredRow":

@@ -62,11 +62,11 @@ MALFORMED_CALL = f"the row's request or response is not in the shape of its API.
 # At its default log level, SGLang keeps this many characters or token ids at each end of a prompt.
 _SGLANG_KEPT_LENGTH = 1024
 _KV_TRANSFER_NOTE = (
-    "have kv_transfer_params, which kvconform does not send. A KV connector may store and fetch their "
+    "have kv_transfer_params, which kvconform does not send. A KV connector may store and fetch such "
     "blocks differently in production"
 )
 _UNREAD_RESPONSE_NOTE = (
-    "have a response that is compressed, or is not JSON or server-sent events, so their replies and usage "
+    "have a response that is compressed, or is not JSON or server-sent events, so the reply and usage "
     "are not known. Record the responses uncompressed"
 )
 _MISSING_TOOLS_NOTE = (

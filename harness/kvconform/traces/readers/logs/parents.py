@@ -107,7 +107,7 @@ class NestedCalls:
                     "this span has tools, but the span inside it, which logs the same call, has none. Have "
                     "the inner instrumentation record the tools, or export only the outer spans."
                 )
-            raise IgnoredRow("only wrap another logged call")
+            raise IgnoredRow("wrap another logged call")
         if not self._kept.isdisjoint(ancestors):
             raise BadRow(
                 f"its parent span logs the same call, and is in an earlier file or over {_ROWS_AHEAD} rows "
