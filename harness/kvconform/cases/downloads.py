@@ -41,7 +41,7 @@ def pinned_file(url: str, sha256: str, access: TraceAccess) -> Path:
     """Return the path of a public trace with a verified checksum, downloading it if needed and allowed."""
     for folder in access.folders:
         if not folder.is_dir():
-            raise InputError(f"--trace-dir {folder}: not a folder")
+            raise InputError(f"--trace-dir {folder}: not a folder. Name the folder that holds the trace.")
     candidates = candidate_paths(url, sha256, access)
     cached = candidates[-1]
     for path in candidates:

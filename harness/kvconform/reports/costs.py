@@ -26,7 +26,9 @@ def _effect(comparison: Comparison, case: str, kind: str) -> str:
         for change in comparison.changes
         if (change.case, change.kind) == (case, kind) and change.metric_change
     )
-    return next((effect for effect in effects if effect in _EFFECTS_SHOWN), "")
+    shown = next((effect for effect in effects if effect in _EFFECTS_SHOWN), "")
+    # Beside a number, "blocks" would be read as KV blocks.
+    return "BLOCKING" if shown == "blocks" else shown
 
 
 def sequential_table(comparison: Comparison, cases: Collection[str], title: str) -> Table:

@@ -16,6 +16,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from kvconform.clients.http import Headers, HttpClient, HttpResponse
 from kvconform.engines.replies import TimedReply
 from kvconform.engines.vllm.api import COMPLETIONS, parse_completion
+from kvconform.errors import EngineError
 from kvconform.support.documents import Document
 
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True}}
@@ -54,7 +55,7 @@ def _run(client: HttpClient, sending: Coroutine[None, None, T]) -> T:
     except ExceptionGroup as group:
         first = group.exceptions[0]
         if isinstance(first, HttpProcessingError):
-            raise client.error("the server's stream held a line that is too long, or damaged") from None
+            raise _stream_error(client, "held a line that is too long, or damaged") from None
         if isinstance(first, aiohttp.ClientError | TimeoutError):
             raise client.mark_unreachable(first) from None
         raise first from None
@@ -165,9 +166,9 @@ async def _stream(
                 # Only a token extends the timeout, since a proxy can send keep-alive comments forever.
                 limit.reschedule(asyncio.get_running_loop().time() + client.timeout_s)
             if len(token_times) > max_events:
-                raise client.error("the server's stream went on far past the tokens that were asked for")
+                raise _stream_error(client, "went on far past the tokens that were asked for")
     if not (token_times and usage):
-        raise client.error("the server's stream ended without its tokens or its usage")
+        raise _stream_error(client, "ended without its tokens or its usage")
     return token_times, usage
 
 
@@ -177,7 +178,12 @@ def _parse_event(client: HttpClient, data: bytes) -> Document:
     except (ValueError, RecursionError):
         event = None
     if not isinstance(event, dict):
-        raise client.error("the server's stream held an event that is not a JSON object")
+        raise _stream_error(client, "held an event that is not a JSON object")
     if "error" in event:
-        raise client.error("the server's stream ended in an error", str(event["error"]))
+        raise _stream_error(client, "ended in an error", str(event["error"]))
     return event
+
+
+def _stream_error(client: HttpClient, problem: str, details: str = "") -> EngineError:
+    message = f"the server's stream {problem}. Read its log, and check any proxy in front of it."
+    return client.error(message, details)

@@ -46,7 +46,7 @@ def with_a_toy(qwen, run_suite, tmp_path, monkeypatch):
     ],
 )
 def test_the_connector_checks_run_on_a_new_connector(with_a_toy, fault, failed):
-    result = with_a_toy("-p", "toy_tier", faults=[fault])
+    result = with_a_toy("-p", "toy_connector", faults=[fault])
     case = result.record["cases"]["qwen30-trace-toy"]
     assert (result.status, result.checks("failed")) == (bool(failed), failed), result.output
     assert (case["layout"]["tiers"][0]["kind"], ", the toy tier" in result.output) == ("toy", True)
@@ -54,6 +54,6 @@ def test_the_connector_checks_run_on_a_new_connector(with_a_toy, fault, failed):
 
 
 def test_a_server_without_the_connector_is_inconclusive_and_its_key_is_unknown_without_the_class(with_a_toy):
-    lacking, unknown = with_a_toy("-p", "toy_tier", has_connector=False), with_a_toy()
+    lacking, unknown = with_a_toy("-p", "toy_connector", has_connector=False), with_a_toy()
     assert (lacking.status, "does not use the toy tier" in lacking.output) == (2, True), lacking.output
     assert (unknown.status, "unknown key 'toy'" in unknown.output) == (2, True)
