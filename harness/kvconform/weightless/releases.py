@@ -180,6 +180,23 @@ def has_external_hits(output: Any) -> bool:
     return hasattr(output, "prefill_stats") or hasattr(output, "num_external_computed_tokens")
 
 
+def reported_hits(output: Any, request: Any, prompt_tokens: int, block_size: int) -> tuple[int, int] | None:
+    """Return `cached_tokens(output)` for a simulated request, with the same meaning on every release.
+
+    In 0.15 only the scheduler's `request` has the KV connector's part. Before 0.20 that part includes the
+    last token of a prompt that was fetched in full, although `cached_tokens` leaves that token out.
+    """
+    if not (usage := cached_tokens(output)):
+        return None
+    cached, external = usage
+    if not has_external_hits(output):
+        external = int(optional(request, "num_external_computed_tokens"))
+    # A local hit is whole blocks, so such an external hit reaches from there to the prompt's end.
+    if external and cached == prompt_tokens - 1 and (prompt_tokens - external) % block_size == 0:
+        external -= 1
+    return cached, external
+
+
 def prompt_counters(output: Any, prompt_tokens: int) -> dict[str, int]:
     """Return what the API server adds to its prompt token counters when a request's first output arrives."""
     stats_class = getattr(import_module("vllm.v1.metrics.stats"), "PromptTokenStats", None)

@@ -311,3 +311,19 @@ def test_an_lmcache_that_no_longer_imports_blocks(cli, tmp_path, monkeypatch):
     assert cli("init", "--config", TRICKY / "deployments/helm-values.yaml").status == 0
     result = cli("gate", WITH_LMCACHE, "0.32.0,0.5.7.post1", "-k", "own-load-low", "--repeats=1")
     assert (result.status, "No module named 'lmcache." in result.out.splitlines()[0]) == (1, True), result.out
+
+
+@pytest.mark.parametrize("engine", ["0.15.1", "0.19.1"], indirect=True)
+def test_an_old_release_has_its_external_hits_under_load(engine, tmp_path):
+    # The last two requests repeat evicted prompts, one with a further token and one exactly.
+    prompts = [(1024, 0), (1024, 1), (1024, 2), (1025, 0), (1024, 1)]
+    rows = [
+        (at, 9 * at, length, 1, [4 * document + block for block in range(4)])
+        for at, (length, document) in enumerate(prompts)
+    ]
+    flags = "--disable-hybrid-kv-cache-manager"  # These releases refuse a CPU tier without it.
+    sizes = {"block_size": 16, "num_blocks": 66, "max_model_len": 1040, "args": flags}
+    case = write_load(tmp_path, {}, source=inline(*rows, block_size=256), engine=sizes, offload={"gib": 8})
+    evidence = engine.simulate(engine.prepared(case))
+    found = [(request.reported_hit, request.external_hit) for request in evidence.observations[0].requests]
+    assert found == [(0, 0), (0, 0), (0, 0), (1024, 1024), (1023, 1023)]

@@ -52,6 +52,7 @@ class SimulatedCore:
         self._handled_batch: StepBatch | None = None
         self._outputs: list[Any] = []
         self._aborted: set[str] = set()
+        self._engine_requests: dict[str, Any] = {}
         self._empty_steps = self._quiet_steps = self._computed_at_last_output = self._open_tokens = 0
         update = engine.scheduler.update_from_output
 
@@ -85,7 +86,9 @@ class SimulatedCore:
             result.sent_s,
             transfer_params,
         )
-        self.engine.add_request(*self.engine.preprocess_add_request(request))
+        engine_request, *other_arguments = self.engine.preprocess_add_request(request)
+        self._engine_requests[request_id] = engine_request
+        self.engine.add_request(engine_request, *other_arguments)
 
     def abort(self, index: int, now: float) -> RequestResult | None:
         """Abort a request and return its result, or return None if the request has already ended."""
@@ -95,6 +98,7 @@ class SimulatedCore:
             result.end_s, result.cut_short_by = now, "abort"
             self._quiet_steps = 0
             self._aborted.add(request_id)
+            del self._engine_requests[request_id]
             self.ledger.on_request_end(request_id)
         return result
 
@@ -179,6 +183,7 @@ class SimulatedCore:
         self._require_progress()
         for result, _ in ended:
             self.ledger.on_request_end(str(result.index))
+            del self._engine_requests[str(result.index)]
             self._open_tokens -= plan.prompts[result.index] + result.requested_tokens
         if not self.is_busy:
             self._empty_steps = 0
@@ -188,7 +193,8 @@ class SimulatedCore:
         return ended
 
     def _record_usage(self, result: RequestResult, output: Any, prompt_tokens: int) -> None:
-        if usage := releases.cached_tokens(output):
+        request = self._engine_requests[output.request_id]
+        if usage := releases.reported_hits(output, request, prompt_tokens, self.ledger.block_size):
             result.reported_hit, result.external_hit = usage
         if output.new_token_ids:
             for name, count in releases.prompt_counters(output, prompt_tokens).items():

@@ -27,7 +27,7 @@ class RequestLedger(WorkerObserver):
         self._computed_prefixes = SeenPrefixes(plan)
         self._sequences: dict[str, Sequence] = {}
         self._unused_capacity = capacity
-        self._block_size = block_size
+        self.block_size = block_size
 
     def reply_to(self, request_id: str, tokens: list[int]) -> list[int]:
         index = int(request_id)
@@ -50,7 +50,7 @@ class RequestLedger(WorkerObserver):
         tokens = len(batch.decodes) + batch.prefill_tokens
         self.batches[id(scheduler_output)] = batch
         self.computed_tokens += tokens
-        self._consume_capacity(tokens + 2 * self._block_size * len(starts))
+        self._consume_capacity(tokens + 2 * self.block_size * len(starts))
         for hit, sequence in starts:
             self._record_start(self.results[sequence.name], hit, sequence)
         # A request may reuse what another computes in the same step. The request that computes it has the
