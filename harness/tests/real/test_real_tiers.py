@@ -299,9 +299,7 @@ def test_deepseeks_sparse_attention_is_built_and_hits(engine, tmp_path, version)
 
 @pytest.mark.parametrize("engine", [WITH_LMCACHE], indirect=True)
 def test_an_lmcache_that_fails_to_start_is_a_failure(engine, tmp_path):
-    case = write_family(
-        tmp_path, "plain", "lmcache_in_process", {}, env={"LMCACHE_CACHE_POLICY": "none such"}
-    )
+    case = write_family(tmp_path, "plain", "lmcache_in_process", {}, env={"LMCACHE_CACHE_POLICY": "UNKNOWN"})
     with pytest.raises(ReleaseFailure, match="so vLLM would silently recompute everything"):
         engine.simulate(engine.prepared(case))
 
