@@ -16,6 +16,7 @@ from kvconform.measuring.event_mirror import EventMirror, why_no_mirror
 from kvconform.measuring.events import ObservedEvents
 from kvconform.models.tokenizer import Tokens
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY, removal_rule
+from kvconform.support.wording import count_text
 from kvconform.traces.trace import Trace
 
 pytestmark = applies_to(lambda case: case.deployment.publishes_events and case.deployment.prefix_caching)
@@ -154,7 +155,8 @@ def test_a_tier_announces_its_blocks(kv_case: Case, kv_published: ObservedEvents
 def test_event_parents_were_announced(kv_case: Case, kv_published: ObservedEvents) -> None:
     """The parent block that a BlockStored event names was stored by an earlier event."""
     orphans = [
-        f"request {index}: a BlockStored event for {len(event.block_hashes)} blocks names a parent block "
+        f"request {index}: a BlockStored event for {count_text(len(event.block_hashes), 'block')} "
+        "names a parent block "
         "that was never announced before it"
         for index, event, mirror in _stored_events(kv_published)
         if event.parent_block_hash is not None and not mirror.was_announced(event.parent_block_hash)
@@ -173,7 +175,8 @@ def test_event_tokens_are_the_requests(
         tokens = event.token_ids
         if not event.has_tokens_for_each_block:
             problems.append(
-                f"request {index}: an event has {len(tokens)} tokens for {len(event.block_hashes)} blocks of "
+                f"request {index}: an event has {len(tokens)} tokens "
+                f"for {count_text(len(event.block_hashes), 'block')} of "
                 f"{event.block_size}, so a router cannot match its token_ids to its block_hashes"
             )
         elif start is not None:
