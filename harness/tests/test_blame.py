@@ -116,7 +116,7 @@ def test_a_check_that_kvconform_cannot_run_is_inconclusive_until_it_is_waived(ve
 
 @pytest.mark.parametrize(
     ("blame", "lost_in", "status", "effect"),
-    [("kvconform", CASE, 1, "blocks"), (None, "m-trace-d", 1, "blocks"), (None, CASE, 2, "in doubt")],
+    [("kvconform", CASE, 1, "BLOCKING"), (None, "m-trace-d", 1, "BLOCKING"), (None, CASE, 2, "in doubt")],
     ids=["a check that kvconform cannot run", "an error in another case", "an error in the same case"],
 )
 def test_lost_hits_block_unless_a_gap_could_explain_them(verdict, blame, lost_in, status, effect):
