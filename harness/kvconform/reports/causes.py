@@ -156,7 +156,7 @@ def _describe_unknown_cause(comparison: Comparison, group: list[Diagnosis], wher
         if isinstance(smallest, str):
             yield f"No smaller case was written, because {smallest}."
         else:
-            size = f"{count_text(smallest.requests, 'request')}"
+            size = count_text(smallest.requests, "request")
             yield f"The smallest case on which the sides differ has {size}: {smallest.path}"
 
 
