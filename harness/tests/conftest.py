@@ -2,7 +2,6 @@ import importlib.util
 import json
 import re
 from collections import namedtuple
-from pathlib import Path
 
 import pytest
 from cachetools import cached
@@ -129,8 +128,8 @@ def public_file(pytestconfig):
 
     def find(name, owner):
         for folder in pytestconfig.option.trace_dir:
-            if (path := Path(folder, name)).exists():
-                return path.absolute()
+            if (path := pytestconfig.invocation_params.dir / folder / name).exists():
+                return path
         pytest.skip(f"{owner} {name} is not on this machine. Give --trace-dir with its folder.")
 
     return find

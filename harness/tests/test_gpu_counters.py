@@ -1,7 +1,6 @@
 """Compares the estimate with a real GPU server's counters. docs/concepts/validation.md has their source."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +9,9 @@ from kvconform import estimate, load_trace
 
 
 @pytest.fixture(scope="module")
-def h100(pytestconfig):
-    for folder in map(Path, pytestconfig.option.trace_dir):
-        if (folder / "counters.json").exists():
-            return json.loads((folder / "counters.json").read_text()), load_trace(
-                folder / "trace.jsonl.gz", block_size=16
-            )
-    pytest.skip("the H100's trace and counters are not on this machine. Give --trace-dir with their folder.")
+def h100(public_file):
+    counters = public_file("counters.json", "the H100's")
+    return json.loads(counters.read_text()), load_trace(counters.with_name("trace.jsonl.gz"), block_size=16)
 
 
 def by_cell(tokens, counters):

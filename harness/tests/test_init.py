@@ -163,15 +163,8 @@ def test_a_startup_log_alone_gives_the_server_to_the_token(init, tmp_path):
     assert SECRET not in printed + case.path.read_text()
 
 
-def test_the_public_h100s_log_gives_its_capacity(init, pytestconfig):
-    logs = [
-        path
-        for folder in pytestconfig.option.trace_dir
-        if (path := pytestconfig.rootpath / folder / "startup.log").exists()
-    ]
-    if not logs:
-        pytest.skip("the H100's startup.log is not on this machine. Give --trace-dir with its folder.")
-    printed, (case,) = init("--startup-log", logs[0], "--model=qwen30")
+def test_the_public_h100s_log_gives_its_capacity(init, public_file):
+    printed, (case,) = init("--startup-log", public_file("startup.log", "the H100's"), "--model=qwen30")
     on_its_release = resolve_deployment(case.deployment, ExtraFlags(), "0.23.0")
     assert (on_its_release.cache_tokens, "another model" in printed) == (38_272, True)
 

@@ -12,6 +12,7 @@ from kvconform.cli.help import standalone_parser
 from kvconform.errors import EmptySelection, InputError
 from kvconform.options import OPTIONS
 from kvconform.support.files import user_path
+from kvconform.support.wording import join_first
 
 _MAX_CASES_LISTED = 5
 
@@ -62,8 +63,15 @@ def pytest_arguments(args: argparse.Namespace, unknown_args: list[str]) -> list[
         if not word.startswith("-") and is_case_path(Path(word), Path("cases"), bool(args.cases))
     ]
     args.cases = [*args.cases, *case_paths]
-    parsed = [word for name in _PYTEST_OPTIONS for value in getattr(args, name[1]) for word in (name, value)]
-    return [*parsed, *(word for word in unknown_args if word not in case_paths)]
+    return [
+        *_given_options(args, _PYTEST_OPTIONS),
+        *(word for word in unknown_args if word not in case_paths),
+    ]
+
+
+def _given_options(args: argparse.Namespace, names: Collection[str]) -> list[str]:
+    """Return each use of these one-letter pytest options, as the words of a command line."""
+    return [word for name in names for value in getattr(args, name[1]) for word in (name, value)]
 
 
 def output_paths(args: argparse.Namespace) -> list[Path | None]:
@@ -81,14 +89,9 @@ def explain_empty_selection(args: argparse.Namespace, cases: Sequence[Case], sub
     try:
         yield
     except EmptySelection:
-        filters = [
-            word for name in ("-k", "-m") for value in getattr(args, name[1]) for word in (name, value)
-        ]
-        if not filters:
+        if not (filters := _given_options(args, ("-k", "-m"))):
             raise
-        listed = ", ".join(case.id for case in cases[:_MAX_CASES_LISTED])
-        if len(cases) > _MAX_CASES_LISTED:
-            listed += f" and {len(cases) - _MAX_CASES_LISTED} more"
+        listed = join_first([case.id for case in cases], _MAX_CASES_LISTED)
         raise InputError(
             f"{shlex.join(filters)} selects no {subject} that can run here, so nothing was run. "
             f"Leave that out, or give -k a part of one of these case ids: {listed}."

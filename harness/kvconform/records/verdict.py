@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from kvconform.records.precedence import Decision, Gaps, decide
 from kvconform.records.record import CheckRecord, RunRecord, Verdict
+from kvconform.support.wording import join_first
 from kvconform.weightless.protocol import Hook
 
 EXIT_STATUS: dict[Verdict, int] = {"PASSED": 0, "INCOMPLETE": 0, "FAILED": 1, "INCONCLUSIVE": 2}
@@ -80,9 +81,7 @@ def describe_missing_hook(hook: Hook) -> str:
 
 def join_names(names: Iterable[str]) -> str:
     """Join names in sorted order. Beyond the first few, only their number is given."""
-    names = sorted(set(names))
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more
+    return join_first(sorted(set(names)), _NAMES_SHOWN)
 
 
 def lines_by_message(checks: Iterable[CheckRecord]) -> list[str]:

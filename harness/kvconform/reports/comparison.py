@@ -19,6 +19,7 @@ from kvconform.reports.model import Report, Table
 from kvconform.reports.names import group_similar_changes, join_with_braces
 from kvconform.reports.run import gaps_table, scope_notes
 from kvconform.reports.scope import scope_lines
+from kvconform.support.wording import join_first
 
 _MAX_FIXES_SHOWN = 5
 _MAX_NAMES_IN_AN_EXAMPLE = 2
@@ -203,10 +204,7 @@ def _unsupported_checks_table(comparison: Comparison) -> Table:
         by_cause[change.detail + (f" Waived: {change.accepted}" if change.accepted else "")].append(
             change.name
         )
-    rows: list[tuple[str, ...]] = [
-        (names[0] + (f" and {len(names) - 1} more" if names[1:] else ""), cause)
-        for cause, names in by_cause.items()
-    ]
+    rows: list[tuple[str, ...]] = [(join_first(names, 1), cause) for cause, names in by_cause.items()]
     return Table("Could not be checked", ("Check", "Cause"), rows)
 
 

@@ -13,7 +13,7 @@ from kvconform.records.record import CheckRecord
 from kvconform.reports import production
 from kvconform.reports.names import group_similar_changes, join_with_and
 from kvconform.reports.scope import only_blocking_end, side_names
-from kvconform.support.wording import count_text
+from kvconform.support.wording import agreeing, count_text
 from kvconform.weightless.protocol import Hook
 
 _COST_KINDS = (HITS, TTFT, GPU_TIME)
@@ -91,8 +91,7 @@ def _why_blocked(comparison: Comparison) -> str:
     )
     if not others_count:
         return reason
-    verb = "blocks" if others_count == 1 else "block"
-    return f"{reason}, and {count_text(others_count, 'other change')} {verb} too"
+    return f"{reason}, and {count_text(others_count, 'other change')} {agreeing(others_count, 'block too')}"
 
 
 def _now_fails(change: Change) -> bool:
@@ -177,16 +176,16 @@ def _reservations(comparison: Comparison) -> Iterator[str]:
     """Yield a clause for each thing that is amiss although the verdict is OK."""
     old, new = comparison.old, comparison.new
 
-    def count(items: int, noun: str, singular: str, plural: str) -> Iterator[str]:
+    def count(items: int, noun: str, predicate: str) -> Iterator[str]:
         if items:
-            yield f"{count_text(items, noun)} {singular if items == 1 else plural}"
+            yield f"{count_text(items, noun)} {agreeing(items, predicate)}"
 
     failing = len(checks_on_both_sides(comparison, "failed", "xfailed"))
     failing += len(set(old.other_failures) & set(new.other_failures))
-    yield from count(failing, "check", "fails on both sides", "fail on both sides")
-    yield from count(len(comparison.with_effect("accepted")), "change", "was accepted", "were accepted")
+    yield from count(failing, "check", "fail on both sides")
+    yield from count(len(comparison.with_effect("accepted")), "change", "were accepted")
     waived = {change.name for change in comparison.unsupported_checks if change.accepted}
-    yield from count(len(waived), "check", "was waived", "were waived")
+    yield from count(len(waived), "check", "were waived")
     if unsupported := [
         check for check in checks_on_both_sides(comparison, "skipped") if check.blame == "kvconform"
     ]:
@@ -195,14 +194,14 @@ def _reservations(comparison: Comparison) -> Iterator[str]:
         cases = count_text(len(unknown_rules), "case")
         yield f"the hits in {cases} differ from the caching rules that kvconform knows"
     unestimated = {check.case for check in new.checks if check.blame == "no estimate"}
-    yield from count(len(unestimated), "case", "has no estimate", "have no estimate")
+    yield from count(len(unestimated), "case", "have no estimate")
     for name in dict.fromkeys(hook.name for hook in lost_hooks(comparison)):
         yield f'kvconform\'s hook "{name}" no longer applies'
     loads = [cost.load for cost in comparison.costs.values() if cost.load and cost.load.was_overloaded]
     overloaded = [load for load in loads if any(run.is_overloaded for run in load.new_runs)]
-    yield from count(len(overloaded), "case", "is overloaded on both sides", "are overloaded on both sides")
+    yield from count(len(overloaded), "case", "are overloaded on both sides")
     parts = uncovered_parts(old, new)
     parts += [f"the change of {name}" for name in uncovered_changes(old, new, comparison.deciding_cases)]
     if parts:
-        yield f"{join_with_and(parts)} {'is' if len(parts) == 1 else 'are'} not covered"
-    yield from count(len(comparison.not_covered), "case", "is not covered", "are not covered")
+        yield f"{join_with_and(parts)} {agreeing(len(parts), 'are not covered')}"
+    yield from count(len(comparison.not_covered), "case", "are not covered")

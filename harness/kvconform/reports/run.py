@@ -20,7 +20,7 @@ from kvconform.reports.load import (
 )
 from kvconform.reports.model import Report, Table
 from kvconform.reports.scope import uncovered_lines
-from kvconform.support.wording import count_text
+from kvconform.support.wording import count_text, join_first
 
 _OVER_TIME = "Under load, over time"
 _AFTER_A_FAILURE = (
@@ -121,7 +121,7 @@ def _outcome_tables(record: RunRecord) -> list[Table]:
 
     def rows(*outcomes: str) -> list[tuple[str, ...]]:
         return [
-            (checks[0].name + (f" and {len(checks) - 1} more" if len(checks) > 1 else ""), message)
+            (join_first([check.name for check in checks], 1), message)
             for (outcome, message), checks in grouped.items()
             if outcome in outcomes
         ]

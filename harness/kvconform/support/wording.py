@@ -1,5 +1,7 @@
 """Helpers that put numbers into the sentences of messages."""
 
+from collections.abc import Sequence
+
 _SINGULAR_VERBS = {"are": "is", "were": "was", "have": "has"}
 
 
@@ -14,3 +16,9 @@ def agreeing(count: int, predicate: str) -> str:
         return predicate
     verb, _, rest = predicate.partition(" ")
     return f"{_SINGULAR_VERBS.get(verb, verb + 's')} {rest}"
+
+
+def join_first(items: Sequence[object], limit: int) -> str:
+    """Join the first `limit` items, and give the number of the rest, as in "a, b and 3 more"."""
+    shown = ", ".join(map(str, items[:limit]))
+    return f"{shown} and {len(items) - limit} more" if len(items) > limit else shown

@@ -126,12 +126,8 @@ def test_pasted_flags_and_variables_start_a_server_and_are_recorded(run_suite, t
 
 
 @pytest.fixture
-def checkout(pytestconfig, tmp_path):
-    name = f"vllm-{VLLM}.tar.gz"
-    folders = (pytestconfig.rootpath / folder for folder in pytestconfig.option.trace_dir)
-    if not (archive := next((folder / name for folder in folders if (folder / name).exists()), None)):
-        pytest.skip(f"vLLM's sdist {name} is not on this machine. Give --trace-dir with its folder.")
-    shutil.unpack_archive(archive, tmp_path, filter="data")
+def checkout(public_file, tmp_path):
+    shutil.unpack_archive(public_file(f"vllm-{VLLM}.tar.gz", "vLLM's sdist"), tmp_path, filter="data")
     return tmp_path / f"vllm-{VLLM}"
 
 

@@ -81,11 +81,9 @@ def test_the_new_files_size_wins_and_its_scheduler_is_not_covered(cli, gate):
 
 
 def test_an_upgrade_that_helps_the_users_traffic_passes_although_the_starter_cases_lose(
-    cli, gate, pytestconfig
+    cli, gate, public_file
 ):
-    folders = [pytestconfig.rootpath / folder for folder in pytestconfig.option.trace_dir]
-    if not (weka := next((folder for folder in folders if (folder / "trace_0291.json").exists()), None)):
-        pytest.skip("the WEKA traces are not on this machine. Give --trace-dir with their folder.")
+    weka = public_file("trace_0291.json", "WEKA's").parent
     assert cli("init", "--config=coder.yaml", "--model=qwen3next", "-i", weka).status == 0
     status, headline, text = gate("0.29.0", "0.36.0")
     assert (status, "fewer tokens than 0.29.0 on your traffic" in headline) == (0, True)

@@ -16,7 +16,7 @@ from msgspec import structs
 from kvconform.errors import InputError, warn
 from kvconform.support.files import TruncatedFile, user_path
 from kvconform.support.progress import progress
-from kvconform.support.wording import agreeing, count_text
+from kvconform.support.wording import agreeing, count_text, join_first
 from kvconform.traces.readers.entries import DEFAULT_OUTPUT_LENGTH, Entry, TraceFormat
 from kvconform.traces.readers.folders import PathLike, trace_files
 from kvconform.traces.readers.formats import FORMATS
@@ -75,8 +75,7 @@ class TraceReader:
         self._histories = ResponseHistories(lambda: self._parser.valid_entries(self.files))
         self.block_size = self.options.block_size
         self.files = trace_files(self.paths)
-        more = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
-        self.source = f"{self.files[0]}{more}"
+        self.source = join_first(self.files, 1)
 
     @property
     def format(self) -> TraceFormat | None:
