@@ -10,6 +10,7 @@ from types import MappingProxyType, SimpleNamespace
 from unittest import mock
 
 import msgspec
+import numpy as np
 
 from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.loading import load_cases
@@ -17,6 +18,7 @@ from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.workload import load_workload
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.engines import simulator
+from kvconform.engines.plan import plan_arrays
 from kvconform.engines.vllm.description import EngineDescription
 from kvconform.flags.masking import mask_flag
 from kvconform.layout import Layout, TierLayout, full_attention_groups
@@ -171,7 +173,7 @@ class ToySimulator(simulator.Simulator):
             cores.append(SimulatedCore(number, engine, ledger, lambda *request: request[:3]))
         no_server = mock.patch.object(releases, "prompt_counters", return_value={})
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
-            simulator.write_plan("plan.npz", trace)
+            np.savez("plan.npz", **plan_arrays(trace))
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]
             result = msgspec.json.decode(
                 protocol.encode(main.run(request, by_replica, on_progress)), type=protocol.RunResult

@@ -89,6 +89,20 @@ class Case:
         return bool(self.load and self.load.hostile)
 
     @property
+    def has_user_log(self) -> bool:
+        return isinstance(self.source, keys.FileSource) and not self.source.url
+
+    @property
+    def is_user_load(self) -> bool:
+        """Return whether the case simulates the user's log or deployment file, without injected faults."""
+        return bool(self.load and not self.load.hostile and (self.has_user_log or self.deployment_file))
+
+    @property
+    def runs_first(self) -> bool:
+        """Return whether the case runs before all others, because its result is what the user waits for."""
+        return self.is_user_load and not self.is_advisory
+
+    @property
     def is_fixed(self) -> bool:
         return self.source is None
 

@@ -4,14 +4,16 @@ import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec import structs
 
 from kvconform.deployments.deployment import Deployment
+from kvconform.engines import skip_trial
+from kvconform.engines.plan import plan_arrays
 from kvconform.engines.vllm import setup
 from kvconform.engines.vllm.description import EngineDescription, describe_engine
 from kvconform.engines.vllm.launch import Launcher
@@ -46,6 +48,14 @@ class SimulatedRun:
         return f"vLLM stalled: {self.result.stall}" if self.result.stall else None
 
 
+@dataclass
+class _Skipping:
+    """What a simulator has found out about skipping decode steps."""
+
+    has_been_tried: bool = False
+    why_not: str | None = None
+
+
 @dataclass(frozen=True)
 class Simulator:
     """A release's started engine cores, which run traces on a virtual clock."""
@@ -57,6 +67,7 @@ class Simulator:
     process: Process
     timeout_s: float
     _run_numbers: Iterator[int] = field(default_factory=itertools.count)
+    _skipping: _Skipping = field(default_factory=_Skipping)
 
     @property
     def name(self) -> str:
@@ -66,14 +77,65 @@ class Simulator:
     def layout(self) -> Layout:
         return self.description.layout
 
+    @property
+    def notes(self) -> list[str]:
+        """The note for the user that every step had to be run, if that is so."""
+        if not (reason := self._skipping.why_not):
+            return []
+        return [
+            f"kvconform ran every decode step of {self.name}, which takes several times as long, "
+            f"because {reason}. The results are not affected."
+        ]
+
     def run(self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]) -> SimulatedRun:
-        """Run a trace on cold caches.
+        """Run a trace on cold caches, and skip decode steps if that gives the same results.
 
         `on_progress` is called with the number of finished requests, and may raise to stop the run.
         """
+        if request.faults or not self._may_skip(trace, request, on_progress):
+            return self.run_as_given(trace, request, on_progress)
+        skipped = self._finished_run(trace, structs.replace(request, skips_steps=True), on_progress)
+        if skipped and not any(outcome.wrong_kv for outcome in skipped.result.requests):
+            return skipped
+        # vLLM is blamed for a crash, a stall or wrong KV only in a run of every step.
+        stepped = self.run_as_given(trace, request, on_progress)
+        if not stepped.fault and not any(outcome.wrong_kv for outcome in stepped.result.requests):
+            self._skipping.why_not = "a run failed only when decode steps were skipped"
+        return stepped
+
+    def _may_skip(self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]) -> bool:
+        """Return whether decode steps may be skipped. The first long load runs a trial to find out."""
+        skipping = self._skipping
+        if not skipping.has_been_tried and skip_trial.is_worth_a_trial(trace, request):
+            engines = request.replicas * max(self.replicas - request.replicas, 1) * self.started_as.dp
+            part, trial = skip_trial.trial_load(trace, request, engines)
+
+            def run_trial(skips: bool) -> RunResult | None:
+                run = self._finished_run(
+                    part, structs.replace(trial, skips_steps=skips), lambda _: on_progress(0)
+                )
+                return run.result if run else None
+
+            skipping.why_not = skip_trial.why_not_to_skip(run_trial)
+            skipping.has_been_tried = True
+        return skipping.has_been_tried and not skipping.why_not
+
+    def _finished_run(
+        self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]
+    ) -> SimulatedRun | None:
+        """Return a run if it finishes, and None after any failure, which a plain run will then report."""
+        with suppress(HarnessFailure):
+            run = self.run_as_given(trace, request, on_progress)
+            return None if run.fault else run
+        return None
+
+    def run_as_given(
+        self, trace: Trace, request: RunRequest, on_progress: Callable[[int], None]
+    ) -> SimulatedRun:
+        """Run a trace once on cold caches, exactly as `request` says."""
         folder = protocol.run_folder(self.process.log.parent, next(self._run_numbers))
         folder.mkdir()
-        write_plan(folder / protocol.PLAN_FILE, trace)
+        np.savez(folder / protocol.PLAN_FILE, **plan_arrays(trace))
         protocol.write(folder / protocol.RUN_REQUEST_FILE, request)
         try:
             self._wait(folder, on_progress)
@@ -123,23 +185,6 @@ class Simulator:
         raise failure or self.process.death_error("under load", status)
 
 
-def write_plan(path: Path, trace: Trace) -> None:
-    """Save a trace as the NumPy arrays that a simulated run reads."""
-    assert trace.tokens
-    paths = trace.tokens.paths
-    np.savez(
-        path,
-        runs=np.concatenate([token_path.runs for token_path in paths]),
-        ends=np.concatenate([token_path.ends for token_path in paths]),
-        offsets=np.cumsum([0, *(len(token_path.runs) for token_path in paths)]),
-        arrivals=trace.arrivals,
-        prompts=trace.input_lengths,
-        outputs=trace.output_lengths,
-        replies=np.minimum(trace.tokens.replies, trace.output_lengths),
-        sessions=trace.sessions,
-    )
-
-
 @contextmanager
 def launch_simulator(
     launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
@@ -164,7 +209,9 @@ def launch_simulator(
         process.wait_ready(geometry_file.exists, runtime.timeout_s * replicas * deployment.dp, failures)
         require_loopback_only(process.name, job.folder)
         cache = protocol.read(geometry_file, CacheGeometry)
-        layout = Layout(groups=full_attention_groups(cache.block_size), ranks=deployment.dp, **asdict(cache))
+        layout = Layout(
+            groups=full_attention_groups(cache.block_size), ranks=deployment.dp, **structs.asdict(cache)
+        )
         description = describe_engine(layout, job)
         if job.connector:
             job.connector.require_fit(description.layout)

@@ -1,6 +1,6 @@
 """The steps of a gate: run both sides, add seeds, look for causes, and report the verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -8,16 +8,19 @@ from msgspec.structs import replace as replace_struct
 
 from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.experiments import diagnose
+from kvconform.gating.first_result import first_result_text, only_cases, with_first_result
 from kvconform.gating.results import ResultsFolder
 from kvconform.gating.runs import SideRunner
 from kvconform.gating.seeds import Records, with_enough_seeds
 from kvconform.gating.sides import Side
+from kvconform.measuring.shrinking import Deadline
 from kvconform.records.causes import Diagnosis, cases_to_diagnose
 from kvconform.records.compare import Comparison, compare
 from kvconform.records.policy import Policy
 from kvconform.records.record import RunRecord
 from kvconform.reports.comparison import comparison_report
 from kvconform.reports.model import Report
+from kvconform.support.progress import say
 
 
 @dataclass(frozen=True)
@@ -49,17 +52,38 @@ class Gate:
         )
 
     def run(self, old: Side, new: Side) -> GateResult:
-        old_record, new_record = self.runner.records(old, new)
-        with closing(SideEngines(self.runner)) as engines:
-            return self.verdict(
-                (old, new), self.with_seeds((old, new), (old_record, new_record), engines), engines
-            )
+        """Gate two sides. The user's load gets its seeds, and its result is printed, before the rest runs."""
+        sides = old, new
+        first: Records | None = None
+        seed_budget_s = self.seed_budget_s
 
-    def with_seeds(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> Records:
-        """Return the records with as many seeds of each load as the verdict needs."""
+        def finish_user_load(records: list[RunRecord]) -> None:
+            nonlocal first, seed_budget_s
+            names = set(records[0].cases) & set(records[1].cases)
+            old_part, new_part = (only_cases(record, names) for record in records)
+            deadline = Deadline.after(seed_budget_s)
+            first = self.with_seeds(sides, (old_part, new_part), engines)
+            seed_budget_s = deadline.seconds_left
+            if (comparison := self.comparison(*first)).costs:
+                say(first_result_text(comparison))
+
+        with closing(SideEngines(self.runner)) as engines:
+            old_record, new_record = self.runner.records(old, new, on_first=finish_user_load)
+            if first:
+                old_record, new_record = map(with_first_result, (old_record, new_record), first)
+            rest = replace(self, seed_budget_s=seed_budget_s)
+            records = rest.with_seeds(
+                sides, (old_record, new_record), engines, first[1].cases if first else ()
+            )
+            return self.verdict(sides, records, engines)
+
+    def with_seeds(
+        self, sides: tuple[Side, Side], records: Records, engines: SideEngines, finished: Collection[str] = ()
+    ) -> Records:
+        """Return the records with as many seeds of each load as the verdict needs, except the `finished`."""
         if self.runner.options.repeats:  # The user has chosen the number of seeds.
             return records
-        return with_enough_seeds(sides, records, self.comparison, engines, self.seed_budget_s)
+        return with_enough_seeds(sides, records, self.comparison, engines, self.seed_budget_s, finished)
 
     def verdict(self, sides: tuple[Side, Side], records: Records, engines: SideEngines) -> GateResult:
         """Compare the records, rerun the costly cases to find their causes, and build the report."""

@@ -3,7 +3,8 @@
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -19,11 +20,19 @@ from kvconform.records.record import RunRecord
 from kvconform.records.storage import load_record
 from kvconform.reports.text import replace_unprintable
 from kvconform.support.documents import compact_json
-from kvconform.support.progress import FOLDER_VARIABLE, ProgressMeter, read_progress_status, say
+from kvconform.support.progress import (
+    FIRST_RECORD_FILE,
+    FOLDER_VARIABLE,
+    HOLD_FILE,
+    ProgressMeter,
+    read_progress_status,
+    say,
+)
 from kvconform.support.waiting import wait_until
 
 FOR_A_RUNNING_SERVER = ("vllm_model", "vllm_log", "vllm_layout", "allow_reset", "lmcache_url")
 _LINES_SHOWN = 80
+OnFirstRecords = Callable[[list[RunRecord]], None]
 
 
 @dataclass(frozen=True)
@@ -42,21 +51,25 @@ class SideRunner:
             self._suites[engine] = Suite(self._options_for(engine), Path.cwd())
         return self._suites[engine]
 
-    def records(self, *sides: Side) -> list[RunRecord]:
+    def records(self, *sides: Side, on_first: OnFirstRecords | None = None) -> list[RunRecord]:
         """Return each side's run record, installing and running the sides that are not stored records.
 
+        `on_first` is called with the records of the user's load, and the other checks wait until it returns.
         Raise EngineError if a side gives no record at all.
         """
         engines = [side for side in sides if isinstance(side, EngineSide)]
         for engine in engines:
             if engine.vllm:
                 environments.install(engine.vllm, engine.lmcache, engine.wheel)
+
+        def by_side(new_records: list[RunRecord]) -> list[RunRecord]:
+            return [side.record if isinstance(side, RecordedSide) else new_records.pop(0) for side in sides]
+
         # A running server's latencies are compared, so nothing else may compete with its client.
         if any(engine.url for engine in engines):
-            new_records = [self._run_together([engine], engine is engines[-1])[0] for engine in engines]
-        else:
-            new_records = self._run_together(engines, True) if engines else []
-        return [side.record if isinstance(side, RecordedSide) else new_records.pop(0) for side in sides]
+            return by_side([self._run_together([engine], engine is engines[-1])[0] for engine in engines])
+        on_engines_first = (lambda records: on_first(by_side(records))) if on_first else None
+        return by_side(self._run_together(engines, True, on_engines_first) if engines else [])
 
     def _options_for(self, engine: EngineSide) -> Options:
         shared = self.options
@@ -85,7 +98,9 @@ class SideRunner:
         gate_arguments = ["-q", "--tb=short", f"--basetemp={folder / 'temp'}", f"{OPTIONS_FILE_FLAG}={path}"]
         return [*TEST_COMMAND, *gate_arguments, *self.pytest_arguments]
 
-    def _run_together(self, engines: list[EngineSide], last_is_new_side: bool) -> list[RunRecord]:
+    def _run_together(
+        self, engines: list[EngineSide], last_is_new_side: bool, on_first: OnFirstRecords | None = None
+    ) -> list[RunRecord]:
         """Run the checks on several engines at the same time, and return their records."""
         say(f"running the checks on {' and on '.join(engine.name for engine in engines)}")
         with ExitStack() as stack:
@@ -95,12 +110,22 @@ class SideRunner:
                 command = self._command(engine, folder)
                 if self.options.xmlpath and last_is_new_side and engine is engines[-1]:
                     command.append(f"--junitxml={self.options.xmlpath}")
+                if on_first:
+                    (folder / HOLD_FILE).touch()
                 variables = os.environ | {FOLDER_VARIABLE: str(folder)}
                 runs.append(
                     SupervisedProcess(engine.name, command, variables, folder / "log", folder=Path.cwd())
                 )
                 stack.callback(runs[-1].stop)
-            _wait_for(runs)
+            started = time.monotonic()
+            if on_first:
+                paths = [run.log.with_name(FIRST_RECORD_FILE) for run in runs]
+                _wait_for(runs, started, FIRST_RECORD_FILE)
+                if all(path.exists() for path in paths):
+                    on_first(list(map(load_record, paths)))
+                for run in runs:
+                    run.log.with_name(HOLD_FILE).unlink()
+            _wait_for(runs, started)
             return [self._record_of(engine, run) for engine, run in zip(engines, runs, strict=True)]
 
     def _record_of(self, engine: EngineSide, run: SupervisedProcess) -> RunRecord:
@@ -124,11 +149,20 @@ class SideRunner:
         raise InputError(f"the run on {run.name} stopped on bad input. Fix the error above, and run again.")
 
 
-def _wait_for(runs: list[SupervisedProcess]) -> None:
+def _wait_for(runs: list[SupervisedProcess], started: float, or_file: str | None = None) -> None:
+    """Show the runs' progress until each has ended, or has written the file `or_file`."""
+
+    def is_done(run: SupervisedProcess) -> bool:
+        return run.status() is not None or bool(or_file and run.log.with_name(or_file).exists())
+
+    if all(map(is_done, runs)):
+        return
     labels = ("old, ", "new, ") if len(runs) == 2 else ("",)
     with ExitStack() as meters:
         for label, run in zip(labels, runs, strict=True):
             meters.enter_context(
-                ProgressMeter(label + run.name, "checks", partial(read_progress_status, run.log.parent))
+                ProgressMeter(
+                    label + run.name, "checks", partial(read_progress_status, run.log.parent), started
+                )
             )
-        wait_until(lambda: all(run.status() is not None for run in runs), math.inf, 0.1)
+        wait_until(lambda: all(map(is_done, runs)), math.inf, 0.1)

@@ -1,7 +1,7 @@
 """Running a load with further seeds, until its cost is clearly on one side of the policy's limits."""
 
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -54,9 +54,14 @@ def needs_another_seed(comparison: Comparison, name: str) -> bool:
 
 
 def with_enough_seeds(
-    sides: tuple[Side, Side], records: Records, compare: Compare, engines: SideEngines, budget_s: float
+    sides: tuple[Side, Side],
+    records: Records,
+    compare: Compare,
+    engines: SideEngines,
+    budget_s: float,
+    finished: Collection[str] = (),
 ) -> Records:
-    """Return the records with further seeds of each load that needs them.
+    """Return the records with further seeds of each load that needs them and is not among the `finished`.
 
     The loads share the budget. Each gets its first few seeds even if that takes longer.
     """
@@ -66,10 +71,16 @@ def with_enough_seeds(
     names = [
         name
         for name in comparison.costs
-        if name not in comparison.doubted_cases and needs_another_seed(comparison, name)
+        if name not in (*finished, *comparison.doubted_cases) and needs_another_seed(comparison, name)
     ]
     total_deadline = Deadline.after(budget_s)
-    for index, name in enumerate(sorted(names, key=lambda name: name not in comparison.main_cases)):
+
+    def rank(name: str) -> tuple[bool, bool]:
+        # The high end of a guessed cache size may take its results from the low end.
+        user_load = comparison.new.case(name).own
+        return name not in comparison.main_cases, bool(user_load and user_load.guess_end == "high")
+
+    for index, name in enumerate(sorted(names, key=rank)):
         deadline = Deadline.after(total_deadline.seconds_left / (len(names) - index))
         try:
             with closing(_seeds_of(name, sides, records, engines)) as seeds:
@@ -110,10 +121,17 @@ def _seeds_of(
     seed = first = min(count for side, count in zip(sides, counts, strict=True) if as_startable(side))
     if first >= max_seeds:
         return
-    status = ProgressMeter(
-        name, "seeds", lambda: ProgressStatus(f"the sides differ, so running seed {seed + 1}")
-    )
-    with status, _start_simulators(name, list(map(as_startable, sides)), engines) as (threads, loads):
+    started: list[SimulatedEvidence] = []
+
+    def status() -> ProgressStatus:
+        details = [load.run_progress for load in started if load.run_progress]
+        return ProgressStatus(", ".join([f"the sides differ, so running seed {seed + 1}", *details[-1:]]))
+
+    with (
+        ProgressMeter(name, "seeds", status),
+        _start_simulators(name, list(map(as_startable, sides)), engines) as (threads, loads),
+    ):
+        started += filter(None, loads)
         for seed in range(first, max_seeds):
             runs = [
                 threads.submit(load.run_seed, seed) if load and _seed_count(record, name) == seed else None
@@ -147,13 +165,12 @@ def _start_simulators(
             for engine, stack in zip(sides, (old_stack, new_stack), strict=True):
                 if engine:
                     prepared = engines.prepared(engine, engines.case(engine, name))
-                    start = threads.submit(
-                        stack.enter_context, engines.servers(engine).start_simulator(prepared.case)
-                    )
-                starts.append((prepared, start) if engine else None)
+                    servers = engines.servers(engine)
+                    simulator = threads.submit(stack.enter_context, servers.start_simulator(prepared.case))
+                starts.append((prepared, simulator, servers.unfilled_runs(prepared.case)) if engine else None)
             loads = [
-                SimulatedEvidence(pair[0], pair[1].result(), raise_if_ended) if pair else None
-                for pair in starts
+                SimulatedEvidence(start[0], start[1].result(), raise_if_ended, start[2]) if start else None
+                for start in starts
             ]
             yield threads, loads
         finally:

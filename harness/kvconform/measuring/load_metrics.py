@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kvconform.cases.keys import FileSource, TraceKeys, WindowKey
+from kvconform.cases.keys import TraceKeys, WindowKey
 from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import Deployment, GuessedCache
 from kvconform.engines.simulator import SimulatedRun, Simulator
@@ -43,8 +43,7 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
     """Describe a load that is based on the user's log or deployment file. Return None for any other load."""
     case = prepared.case
     assert case.load
-    is_logged = isinstance(case.source, FileSource) and not case.source.url
-    if not (is_logged or case.deployment_file):
+    if not case.is_user_load:
         return None
     assert isinstance(case.requests, TraceKeys)
     source_indices = prepared.workload.source_indices
@@ -62,7 +61,7 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
         cache_origin=deployment.cache_origin,
         guess_end=cache.end if isinstance(cache, GuessedCache) else None,
         tier=deployment.connector.name if deployment.connector else None,
-        is_logged=is_logged and not case.requests.synthesize,
+        is_logged=case.has_user_log and not case.requests.synthesize,
         stretch=request_range,
     )
 

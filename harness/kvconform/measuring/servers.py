@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases.case import Case, Subject
-from kvconform.deployments.deployment import Deployment
+from kvconform.deployments.deployment import Deployment, GuessedCache
 from kvconform.deployments.serving import resolve_deployment
 from kvconform.engines.pool import TargetPool
 from kvconform.engines.simulator import Simulator, launch_simulator
 from kvconform.engines.target import Target
+from kvconform.engines.unfilled_runs import UnfilledRuns
 from kvconform.engines.vllm.connect import connect
 from kvconform.engines.vllm.launch import Launcher
 from kvconform.engines.vllm.weight_counting import with_weights
@@ -43,6 +44,7 @@ class ServerManager:
         self._workspace = workspace
         self._while_installing = while_installing
         self._launcher: Launcher | EngineError | None = None
+        self._unfilled_runs: dict[Deployment, UnfilledRuns] = {}
         choice = suite.choice
         planned = []
         if choice and subjects and not choice.url:
@@ -116,6 +118,13 @@ class ServerManager:
                     )
                 )
             yield target
+
+    def unfilled_runs(self, case: Case) -> UnfilledRuns | None:
+        """Return the runs that both ends of a case's guessed cache size share, if they may share any."""
+        deployment = case.deployment
+        if not isinstance(deployment.cache, GuessedCache):
+            return None
+        return self._unfilled_runs.setdefault(replace(deployment, cache=None), UnfilledRuns())
 
     def _as_served(
         self, deployment: Deployment, last_flags: Sequence[Flag], varied_settings: Sequence[str] = ()

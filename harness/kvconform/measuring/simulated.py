@@ -10,6 +10,7 @@ from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.step_times import default_step_times, with_stated_times
 from kvconform.engines.simulator import SimulatedRun, Simulator
+from kvconform.engines.unfilled_runs import UnfilledRuns
 from kvconform.errors import SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
 from kvconform.flags.parsing import last_flag, parse_size_flag
@@ -29,10 +30,17 @@ class SimulatedEvidence(Evidence):
 
     started_as: Deployment
 
-    def __init__(self, prepared: PreparedCase, target: Simulator, pace: Pace = list) -> None:
+    def __init__(
+        self,
+        prepared: PreparedCase,
+        target: Simulator,
+        pace: Pace = list,
+        unfilled: UnfilledRuns | None = None,
+    ) -> None:
         """Raise `SetupFailure` if the case's requests do not fit, or if the engine disabled prefix caching.
 
-        `pace` is called regularly during a run, so that it can end the run by raising.
+        `pace` is called regularly during a run, so that it can end the run by raising. `unfilled` holds the
+        runs that this case shares with the other end of its guessed cache size.
         """
         assert prepared.case.load
         _require_fit(prepared, target)
@@ -40,18 +48,20 @@ class SimulatedEvidence(Evidence):
         self.target = target
         self.load = prepared.case.load
         self._pace = pace
+        self._unfilled = unfilled
+        self.run_progress = ""
+        """How far the current run has come, for a progress line."""
         self.started_as = target.started_as
         self.rules = target.version
         self.trace = with_token_paths(prepared.trace, self.load.replies == "reused")
         self.speed = with_stated_times(default_step_times(target.started_as), self.load.speed)
         self.description = target.description
         if not (self.started_as.num_blocks or last_flag(self.started_as.flags, MEMORY_FLAG)):
-            note = (
+            self._add_note(
                 "No cache size is given, so each engine's KV cache holds "
                 f"{self.started_as.cache_tokens:,} tokens. "
                 f"Set your size with {MEMORY_FLAG}, engine.num_blocks or engine.cache."
             )
-            self.description = replace(self.description, notes=[*self.description.notes, note])
         self.observations = []
         self.runs: list[SimulatedRun] = []
         """The simulated run from which each of the `observations` was made."""
@@ -170,13 +180,14 @@ class SimulatedEvidence(Evidence):
                 self._add_run(attempt)
         self._add_run(finished)
 
-    def _run(self, label: str, seed: int, faults: tuple[FaultKind, ...], follows_kv: bool) -> SimulatedRun:
+    def run_request(self, seed: int, faults: tuple[FaultKind, ...], follows_kv: bool) -> RunRequest:
+        """Return the request that makes the simulator run the case's load with this seed."""
         load = self.load
         layout = self.target.layout
         # A weightless engine is not given this flag, so it is read from the case.
         count_flag = last_flag(self.prepared.case.deployment.flags, "--api-server-count")
         api_servers = parse_size_flag(count_flag, limits.REPLICAS) if count_flag else None
-        request = RunRequest(
+        return RunRequest(
             seed=seed,
             users=load.users,
             speedup=load.speedup,
@@ -193,16 +204,33 @@ class SimulatedEvidence(Evidence):
             capacity=layout.usable_tokens,
             block_size=layout.block_size,
         )
-        with report_request_progress(
-            label, min(len(self.trace), load.max_requests or len(self.trace))
-        ) as report_progress:
+
+    def _run(self, label: str, seed: int, faults: tuple[FaultKind, ...], follows_kv: bool) -> SimulatedRun:
+        request, layout = self.run_request(seed, faults, follows_kv), self.target.layout
+        if self._unfilled and (known := self._unfilled.find(self.trace, layout, request)):
+            self._add_note(
+                "The KV cache never filled at the low end of the guessed size, so the high end "
+                "has the same results and was not run again."
+            )
+            return SimulatedRun(request, known)
+        total = min(len(self.trace), self.load.max_requests or len(self.trace))
+        with report_request_progress(label, total) as report_progress:
 
             def on_progress(finished_count: int) -> None:
                 # A simulation has no request bodies, so a dummy one gives `pace` its chance to end the run.
                 list(self._pace([{}]))
-                report_progress(finished_count)
+                self.run_progress = report_progress(finished_count)
 
-            return self.target.run(self.trace, request, on_progress)
+            run = self.target.run(self.trace, request, on_progress)
+        for note in self.target.notes:
+            self._add_note(note)
+        if self._unfilled and not run.fault:
+            self._unfilled.keep(self.trace, layout, request, run.result)
+        return run
+
+    def _add_note(self, note: str) -> None:
+        if note not in self.description.notes:
+            self.description = replace(self.description, notes=[*self.description.notes, note])
 
     def _rank_routing(self) -> Routing | None:
         """Return how requests are routed to data-parallel ranks, or None to use vLLM's load balancer."""

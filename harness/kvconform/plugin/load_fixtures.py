@@ -28,7 +28,9 @@ def kv_cores(
         with kv_measurements.preparing(kv_prepared.case):
             target = stack.enter_context(kv_servers.start_simulator(kv_prepared.case))
             kv_measurements.engine_packages = kv_servers.packages
-            evidence = SimulatedEvidence(kv_prepared, target)
+            evidence = SimulatedEvidence(
+                kv_prepared, target, unfilled=kv_servers.unfilled_runs(kv_prepared.case)
+            )
         with kv_measurements.tracking(evidence):
             yield evidence
 

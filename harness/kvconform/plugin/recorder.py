@@ -14,6 +14,7 @@ import pytest
 
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
+from kvconform.plugin.first_result import FirstResult
 from kvconform.plugin.outcomes import finding_in, skip_reason
 from kvconform.plugin.selection import SELECTION, Selection
 from kvconform.records.record import SCHEMA, CaseRecord, CheckRecord, ModelRecord, RunRecord, Versions
@@ -24,7 +25,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
 from kvconform.reports.text import replace_unprintable, terminal_lines
 from kvconform.support.outputs import write_text
-from kvconform.support.progress import report_count
+from kvconform.support.progress import TimeLeft, report_count
 from kvconform.support.wording import count_text
 
 NO_VERDICT = 2
@@ -37,8 +38,10 @@ class Recorder:
     Under xdist, it runs only in the controller.
     """
 
-    def __init__(self, suite: Suite) -> None:
-        self._suite = suite
+    def __init__(self, suite: Suite, config: pytest.Config) -> None:
+        self._suite, self._config = suite, config
+        self._first_result = FirstResult(suite, ())
+        self._time_left: TimeLeft | None = None
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
         self._checks: dict[str, CheckRecord] = {}
         self._models: dict[str, ModelRecord] = {}
@@ -53,9 +56,23 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._record_outcome(report)
         if report.when == "teardown":
             self._finished += 1
-            report_count(self._finished, self._collected)
+            report_count(self._finished, self._collected, self._time_left_after(report))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._first_result.after_test(nodeid, self._config, lambda: with_verdict(self._build_record(True)))
+
+    def _time_left_after(self, report: pytest.TestReport) -> str:
+        """Estimate the time left from the live checks. The user's load and offline checks are unlike them."""
+        finding = finding_in(report)
+        if not self._time_left and finding and finding.check.live and not self._first_result.is_pending:
+            self._time_left = TimeLeft()
+        return self._time_left.text(self._finished, self._collected) if self._time_left else ""
+
+    def _record_outcome(self, report: pytest.TestReport) -> None:
         # The id of a test outside pytest's root folder does not name its file.
         file, _, name = report.location
         key = f"{file} {report.nodeid}"
@@ -76,12 +93,16 @@ class Recorder:
             self._checks[key] = finding.check
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._collected = len(session.items)
-        report_count(0, self._collected)
+        self._start_counting([item.nodeid for item in session.items])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        self._collected = len(ids)
+        self._start_counting(ids)
+
+    def _start_counting(self, test_ids: Sequence[str]) -> None:
+        self._collected = len(test_ids)
+        self._first_result = FirstResult(self._suite, test_ids)
+        report_count(0, self._collected)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:

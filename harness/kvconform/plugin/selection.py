@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from kvconform.cases.case import Case, CaseResource, profile_of, subject_id
+from kvconform.deployments.deployment import GuessedCache
 from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
@@ -189,15 +190,19 @@ def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterato
 def _sort_key(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
     """Return a test's sort key, which groups checks by case and by server so that nothing is set up twice.
 
-    Offline checks come first, then the user's other tests, checks on servers, and simulated checks. On one
-    server the probes come after the cases, so that a probe that overwhelms the server costs no case.
+    The user's own load comes first, then offline checks, the user's other tests, checks on servers, and the
+    other simulated checks. On one server the probes come after the cases, so that a probe that overwhelms
+    the server costs no case.
     """
     subject = subject_of(item)
     if subject is None:
         return 1, 0, False, "", False
-    if not requirements_of(item).is_live:
+    is_first = isinstance(subject, Case) and subject.runs_first
+    if not (is_first or requirements_of(item).is_live):
         return 0, 0, False, subject_id(subject), False
-    if CaseResource.SIMULATION in requirements_of(item).needs:
-        return 3, 0, False, subject_id(subject), False
+    if is_first or CaseResource.SIMULATION in requirements_of(item).needs:
+        # The high end of a guessed cache size may take its results from the low end.
+        is_high_end = isinstance(subject, Case) and subject.deployment.cache == GuessedCache("high")
+        return -1 if is_first else 3, 0, is_high_end, subject_id(subject), False
     lateness = sum(2 if mark.kwargs.get("last") else 1 for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

@@ -85,7 +85,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for module in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
         config.pluginmanager.register(module)
     if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Recorder(config.stash[SUITE]))
+        config.pluginmanager.register(Recorder(config.stash[SUITE], config))
 
 
 def pytest_report_header(config: pytest.Config) -> list[str]:

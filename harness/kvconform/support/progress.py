@@ -13,11 +13,16 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
+from kvconform.support.wording import duration_text
+
 T = TypeVar("T")
 FOLDER_VARIABLE = "KVCONFORM_PROGRESS"
 """The variable that names the folder in which a run of the checks reports progress to its parent process."""
+HOLD_FILE, FIRST_RECORD_FILE = "hold", "first-record.json"
+"""While that folder has the first file, a run pauses after the user's load, and writes the second."""
 _LINE_AFTER_S = 3
 _REPEAT_AFTER_S = 20
+_MEASURE_FOR_S = 3
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {n}/{total_fmt} {unit} [{elapsed}]{postfix}"
 
 
@@ -36,18 +41,40 @@ def _report_each(items: Iterable[T], label: str, total: int | None) -> Iterator[
             yield item
 
 
-@contextmanager
-def report_request_progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that reports which request the work has reached, at most once per second."""
-    reported_at = time.monotonic()
+class TimeLeft:
+    """Estimates the time that a task still needs, from its rate since it first made progress."""
 
-    def report(reached: int) -> None:
-        nonlocal reported_at
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None
+
+    def text(self, done: int, total: int) -> str:
+        """Return a text such as "about 2 min left", or "" while the rate is not known."""
+        now = time.monotonic()
+        if done and not self._first:
+            self._first = now, done
+        started, done_then = self._first or (now, done)
+        if done <= done_then or now < started + _MEASURE_FOR_S:
+            return ""
+        return f"about {duration_text((now - started) * (total - done) / (done - done_then))} left"
+
+
+@contextmanager
+def report_request_progress(label: str, total: int | None) -> Iterator[Callable[[int], str]]:
+    """Yield a function that reports which request the work has reached, and returns the reported text.
+
+    The text changes at most once per second.
+    """
+    reported_at, time_left, text = time.monotonic(), TimeLeft(), ""
+
+    def report(reached: int) -> str:
+        nonlocal reported_at, text
         if time.monotonic() > reported_at + 1:
-            _write_progress_file(
-                "detail", f"{label} request {reached:,}" + (f" of {total:,}" if total else "")
-            )
+            text = f"{label} request {reached:,}"
+            if total:
+                text = ", ".join(filter(None, [f"{text} of {total:,}", time_left.text(reached, total)]))
+            _write_progress_file("detail", text)
             reported_at = time.monotonic()
+        return text
 
     with report_detail(""):
         yield report
@@ -68,9 +95,9 @@ def report_activity(text: str) -> None:
     _write_progress_file("activity", text)
 
 
-def report_count(done: int, total: int) -> None:
-    """Report to the parent process how many of the checks are done."""
-    _write_progress_file("count", f"{done} {total}")
+def report_count(done: int, total: int, time_left: str = "") -> None:
+    """Report to the parent process how many of the checks are done, and how long the others will take."""
+    _write_progress_file("count", f"{done} {total} {time_left}")
 
 
 def _write_progress_file(name: str, text: str) -> None:
@@ -89,6 +116,7 @@ class ProgressStatus:
     activity: str
     done: int = 0
     total: int = 0
+    time_left: str = ""
 
 
 def read_progress_status(folder: Path) -> ProgressStatus:
@@ -99,13 +127,17 @@ def read_progress_status(folder: Path) -> ProgressStatus:
         return path.read_text() if path.exists() else ""
 
     activity = ", ".join(filter(None, [read("activity") or "collecting the checks", read("detail")]))
-    return ProgressStatus(activity, *map(int, read("count").split()))
+    done, total, time_left = (read("count") or "0 0 ").split(" ", 2)
+    return ProgressStatus(activity, int(done), int(total), time_left)
 
 
 class ProgressMeter:
     """Shows a task's status from a background thread, so that it updates while the caller waits."""
 
-    def __init__(self, name: str, unit: str, status: Callable[[], ProgressStatus]) -> None:
+    def __init__(
+        self, name: str, unit: str, status: Callable[[], ProgressStatus], started: float | None = None
+    ) -> None:
+        self._started = started or time.monotonic()
         self._name = name
         self._unit = unit
         self._status = status
@@ -128,11 +160,10 @@ class ProgressMeter:
                 status = self._status()
                 bar.n = status.done
                 bar.total = status.total or None
-                bar.set_postfix_str(status.activity)
+                bar.set_postfix_str(", ".join(filter(None, [status.time_left, status.activity])))
 
     def _print_lines(self) -> None:
         """Print the status as plain lines: soon after the activity changes, and seldom while it does not."""
-        started = time.monotonic()
         printed_at = -math.inf
         printed_activity = None
         while not self._has_ended.wait(0.2):
@@ -145,7 +176,9 @@ class ProgressMeter:
                 left = ""
                 if status.total:
                     left = f"{status.total - status.done} of {status.total} {self._unit} left, "
-                say(f"{self._name}: {status.activity} ({left}{now - started:.0f} s so far)")
+                if status.time_left:
+                    left = f"{status.done} of {status.total} {self._unit} done, {status.time_left}, "
+                say(f"{self._name}: {status.activity} ({left}{now - self._started:.0f} s so far)")
                 printed_activity = activity
                 printed_at = now
 

@@ -22,3 +22,10 @@ def join_first(items: Sequence[object], limit: int) -> str:
     """Join the first `limit` items, and give the number of the rest, as in "a, b and 3 more"."""
     shown = ", ".join(map(str, items[:limit]))
     return f"{shown} and {len(items) - limit} more" if len(items) > limit else shown
+
+
+def duration_text(seconds: float) -> str:
+    """Return a rough duration, such as "40 s" or "3 min"."""
+    if seconds < 90:
+        return f"{max(5 * round(seconds / 5), 5)} s"
+    return f"{round(seconds / 60):,} min"

@@ -36,7 +36,7 @@ class Bus:
         """The random source for injected delays, or None if that fault is off."""
         self.failure_rng: Random | None = None
         """The random source for injected fetch failures, or None if that fault is off."""
-        self.failed_fetches = 0
+        self.failed_fetches = self.sent_copies = 0
         self._stalled_s = 0.0
         self._free_at: dict[tuple[str, int], float] = {}
         self._in_flight: list[Copy] = []
@@ -52,6 +52,7 @@ class Bus:
         end = self._free_at[lane, rank] = start + size / self.bytes_per_s.get(lane, math.inf) + copy_delay_s
         copy = Copy(end, end + report_delay_s, on_end)
         self._in_flight.append(copy)
+        self.sent_copies += 1
         self.advance(self.now)
         return copy
 

@@ -20,6 +20,7 @@ _CALLERS_OF_VLLM = frozenset(
     for names in (
         "parent failures scheduler burst_scheduler ranks lmcache_server",
         "simulation/main simulation/loop simulation/cores simulation/startup simulation/sidecar",
+        "simulation/skipping",
     )
     for name in names.split()
 )

@@ -23,6 +23,8 @@ class WorkerObserver:
     follows_kv = True
     transfer: Any = None
     """The worker's `ConnectorRunner`, if the worker has a KV connector."""
+    worker: Any = None
+    """The `WeightlessWorker` that reports to this observer."""
 
     def __init__(self) -> None:
         self.bus = Bus()

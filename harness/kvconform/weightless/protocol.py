@@ -311,6 +311,12 @@ class RunRequest(Message, frozen=True, kw_only=True):
     capacity: Amount
     """The number of tokens that one engine's cache holds."""
     block_size: Count
+    skips_steps: bool = False
+    """Whether the steps in which requests only decode are skipped where that changes no result."""
+    shrinks_cache: bool = False
+    """Whether the first engine gets a cache that is too small for the plan's requests."""
+    reports_cache: bool = False
+    """Whether the result has `cache_digests`."""
 
 
 class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -394,5 +400,8 @@ class RunResult(Message, frozen=True):
     """The part of the steps' time after the warm-up that depends on their tokens."""
     samples: list[tuple[float, float, int, int]] = []
     """Samples of (time, fraction of the cache in use, running requests, waiting requests)."""
+    skipped_steps: int = 0
+    cache_digests: list[str] = []
+    """For each engine, a hash of its cached blocks in their order of eviction, at the end of the run."""
     stall: str | None = None
     has_crashed: bool = False

@@ -44,6 +44,10 @@ _DEFAULT_IF_ABSENT: dict[str, Any] = {
     "block_indices": None,
     "ref_cnt": None,
     "awaiting_kvs": False,
+    "num_in_flight_tokens": 0,
+    "scheduler_reserve_full_isl": False,
+    "cache_aware_window": 0,
+    "offload_prompt_only": False,
 }
 _FIRST_RELEASE_WITH = {
     "hybrid KV cache": "0.12",

@@ -24,6 +24,14 @@ class Sequence:
     has_just_started: bool = True
     reply: list[int] = field(default_factory=list)
     """The output tokens to play back. After them, the worker generates its constant token."""
+    skipped: int = 0
+    """The tokens of skipped decode steps, whose KV the request's next chunk writes."""
+
+    def skip(self, tokens: int) -> None:
+        """Advance by `tokens` output tokens without a step."""
+        self.computed += tokens
+        self.length += tokens
+        self.skipped += tokens
 
     def latest_output(self, count: int, constant: int) -> list[int]:
         """Return the last `count` output tokens: those of the reply, and `constant` beyond its end."""
@@ -46,6 +54,8 @@ class ScheduledChunk(NamedTuple):
     """The number of output tokens that the step produces for the request."""
     is_first: bool
     """Whether this is the request's first chunk since it started, or restarted after a preemption."""
+    skipped: int = 0
+    """The tokens just before `start` that skipped decode steps have computed."""
 
 
 def accepted_speculative_tokens(speculative: int) -> int:
@@ -101,6 +111,7 @@ class RunningSequences:
                     computed=computed,
                     length=len(sequence.tokens) + cached.num_output_tokens[cached.req_ids.index(request_id)],
                     has_just_started=True,
+                    skipped=0,
                 )
             elif computed < sequence.computed:
                 # An async scheduler assumes that all speculative tokens are accepted until it learns
@@ -121,9 +132,11 @@ def _advance(sequence: Sequence, scheduled: int, speculative: int) -> ScheduledC
     start, end = sequence.computed, sequence.computed + scheduled
     accepted = accepted_speculative_tokens(speculative)
     output = 1 + accepted if end >= sequence.length else 0
-    chunk = ScheduledChunk(sequence, start, end, speculative - accepted, output, sequence.has_just_started)
+    chunk = ScheduledChunk(
+        sequence, start, end, speculative - accepted, output, sequence.has_just_started, sequence.skipped
+    )
     sequence.computed = end - chunk.rejected
-    sequence.has_just_started = False
+    sequence.has_just_started, sequence.skipped = False, 0
     if output:
         sequence.length = sequence.computed + 1
     return chunk

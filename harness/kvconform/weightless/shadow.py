@@ -47,15 +47,20 @@ class _Attention:
         self.group, self.block_size, self.slots = group, group.block_size, slots
 
     def write(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> None:
-        values = hashes[chunk.start : chunk.end].copy()
-        values[len(values) - chunk.rejected :] = NOTHING
-        for index in range(chunk.start // self.block_size, -(-chunk.end // self.block_size)):
-            base = index * self.block_size
-            low, high = max(chunk.start, base), min(chunk.end, base + self.block_size)
+        start, end, size = chunk.start - chunk.skipped, chunk.end, self.block_size
+        values = hashes[start:end]
+        if chunk.rejected:
+            values = values.copy()
+            values[-chunk.rejected :] = NOTHING
+        index = start // size
+        if index == (end - 1) // size:
             if table[index]:  # Block 0 is vLLM's null block.
-                self.slots[table[index], low - base : high - base] = values[
-                    low - chunk.start : high - chunk.start
-                ]
+                self.slots[table[index], start - index * size : end - index * size] = values
+            return
+        blocks, offsets = np.divmod(np.arange(start - index * size, end - index * size), size)
+        blocks = np.array(table[index : -(-end // size)])[blocks]
+        is_real = blocks > 0
+        self.slots[blocks[is_real], offsets[is_real]] = values[is_real]
 
     def count_wrong_tokens(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> int:
         low, high = first_attended_position(self.group, chunk.start), chunk.end - chunk.rejected
@@ -155,7 +160,10 @@ class ShadowKv:
         self._save_checkpoints(releases.optional(scheduler_output, _CHECKPOINTS) or {}, chunks)
         for chunk, wrong_in_mamba in zip(chunks, wrong_by_chunk, strict=True):
             # Overwritten KV stays wrong, so a decoding request need not be checked at every token.
-            if chunk.is_first or chunk.start // _RECHECK_TOKENS != chunk.end // _RECHECK_TOKENS:
+            if (
+                chunk.is_first
+                or (chunk.start - chunk.skipped) // _RECHECK_TOKENS != chunk.end // _RECHECK_TOKENS
+            ):
                 if chunk.sequence in self._exempted:
                     wrong_count = 0
                 else:

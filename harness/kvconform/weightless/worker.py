@@ -46,6 +46,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.observer = (
             observer.next_observers.pop() if observer.next_observers else observer.WorkerObserver()
         )
+        self.observer.worker = self
         self.sequences = RunningSequences(self.observer.reply_to)
         self.is_built = False
         self.build_error: str | None = None
@@ -109,7 +110,7 @@ class WeightlessWorker(worker_base.WorkerBase):
         return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
+        self.groups = groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
         if any(group.kind == "mamba" for group in groups):
             mamba.confirm_hooks(self.vllm_config.compilation_config.static_forward_context)
         if not (unsupported := shadow.unsupported_feature(self.vllm_config, groups)):
@@ -185,6 +186,22 @@ class WeightlessWorker(worker_base.WorkerBase):
         )
         # If sampling is a separate call, the engine makes it only after a step that ran a request.
         return None if request_ids and releases.has_separate_sampling_call() else self.output
+
+    def skip_steps(self, steps: int, steps_in_flight: int) -> list[list[int]]:
+        """Advance the requests of the last step by `steps` more such steps, and return their new tokens.
+
+        If the scheduler has not handled the last step's output yet, that output gets the newest tokens.
+        """
+        outputs = []
+        for chunk, sampled in zip(self.chunks, self.output.sampled_token_ids, strict=True):
+            count = steps * chunk.output
+            chunk.sequence.skip(count)
+            in_flight = steps_in_flight * chunk.output
+            tokens = chunk.sequence.latest_output(count + in_flight, self.weightless_config.output_token)
+            if in_flight:
+                sampled[:] = tokens[count:]
+            outputs.append(tokens[:count])
+        return outputs
 
     def _compute(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> Any:
         """Run the shadow KV and the KV connector in a GPU worker's order. Return the connector's output."""

@@ -34,7 +34,7 @@ class Balancer(Router):
             return
         self._next_publish_s = now + _PUBLISH_EVERY_S
         for client in self._clients:
-            client.lb_engines = [_rank_load(core.stats, self._reads_usage) for core in self._cores]
+            client.lb_engines = [_rank_load(core, self._reads_usage) for core in self._cores]
 
     def _choose(self, index: int, now: float) -> int:
         self._publish_load(now)
@@ -47,9 +47,11 @@ class Balancer(Router):
         report_finished(self._client_of.pop(index), str(index))
 
 
-def _rank_load(stats: Any, with_usage: bool) -> list[float]:
+def _rank_load(core: SimulatedCore | None, with_usage: bool) -> list[float]:
     """Return a rank's load as the balancer reads it: waiting and running requests, and perhaps KV usage."""
-    counts = [stats.num_waiting_reqs, stats.num_running_reqs, stats.kv_cache_usage] if stats else [0, 0, 0]
+    counts: list[float] = [0, 0, 0]
+    if core and core.stats:
+        counts = [core.stats.num_waiting_reqs, core.stats.num_running_reqs, core.cache_usage]
     return counts if with_usage else counts[:2]
 
 

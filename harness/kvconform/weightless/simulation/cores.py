@@ -11,6 +11,7 @@ from ..protocol import EngineTotals, RequestResult
 from .ledger import RequestLedger
 from .plan import TrafficPlan
 from .sidecar import LmcacheSidecar
+from .skipping import DecodeSkipper
 from .step_times import StepBatch
 
 KvTransferParams = dict[str, Any] | None
@@ -43,6 +44,8 @@ class SimulatedCore:
         self.bus = ledger.bus
         self._make_request = make_request
         self._sidecar = sidecar
+        self.skipper: DecodeSkipper | None = None
+        self._has_skipped_step = False
         self.stats: Any = None
         """The scheduler's latest statistics."""
         self._counters: Counter[str] = Counter(queries=0, hits=0, external_queries=0, external_hits=0)
@@ -72,8 +75,18 @@ class SimulatedCore:
         """Return whether the core is idle, or has had enough steps to act on everything that it has seen."""
         return not self.is_busy or self._quiet_steps > _REPORT_LATENCY_STEPS
 
+    @property
+    def cache_usage(self) -> float:
+        """The share of the KV cache that running requests hold."""
+        usage = self.skipper.cache_usage() if self.skipper else None
+        if usage is None:
+            usage = self.stats.kv_cache_usage if self.stats else 0
+        return usage
+
     def add(self, plan: TrafficPlan, result: RequestResult, transfer_params: KvTransferParams = None) -> None:
         """Submit the request that `result` belongs to. `result` is filled in as the request runs."""
+        if self.skipper:
+            self.skipper.catch_up()
         request_id = str(result.index)
         prompt_tokens = plan.prompts[result.index]
         self.ledger.results[request_id] = result
@@ -111,12 +124,16 @@ class SimulatedCore:
 
     def step(self, now: float) -> StepBatch | None:
         """Step the engine once, and return the batch whose output the scheduler handled, if there is one."""
-        computed_before = self.ledger.computed_tokens
         report_due_before = self.bus.next_report_s
-        self._handled_batch = None
         self.bus.advance(now)
         if self._sidecar:
             self._sidecar.advance(now)
+        skipped_batch = self.skipper.skip_step() if self.skipper else None
+        self._has_skipped_step = bool(skipped_batch)
+        if skipped_batch:
+            return skipped_batch
+        computed_before = self.ledger.computed_tokens
+        self._handled_batch = None
         outputs, has_executed = self.engine.step_fn()
         self.engine.post_step(has_executed)
         self._outputs = []
@@ -135,6 +152,8 @@ class SimulatedCore:
         self._quiet_steps = (
             0 if has_computed or report_due_before != self.bus.next_report_s else self._quiet_steps + 1
         )
+        if self.skipper:
+            self.skipper.after_step(self._counters["queries"])
         return self._handled_batch
 
     def _add_stats(self, stats: Any) -> None:
@@ -161,6 +180,9 @@ class SimulatedCore:
 
         `is_waiting` means that the core is waiting for a copy or for the decode pool, which is not a stall.
         """
+        if self._has_skipped_step:
+            self._computed_at_last_output = self.ledger.computed_tokens
+            return []
         results, ended = self.ledger.results, []
         for output in self._outputs:
             if (result := results.get(output.request_id)) is None:

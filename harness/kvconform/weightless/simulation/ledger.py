@@ -19,6 +19,9 @@ class RequestLedger(WorkerObserver):
         """The results of the requests that have not ended, by request id."""
         self.batches: dict[int, StepBatch] = {}
         """The work of each step whose output is not handled yet, by the `id` of its scheduler output."""
+        self.last_batch = StepBatch()
+        self.scheduled_tokens: dict[str, int] = {}
+        """The number of tokens of each request in the last step."""
         self.computed_tokens = self.disk_tokens = 0
         self.used_blocks: set[int] = set()
         self.may_evict_from_s: float | None = None
@@ -37,7 +40,7 @@ class RequestLedger(WorkerObserver):
     def on_step(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
         batch = StepBatch(stall_s=self.bus.take_stall_s())
         starts, prefilling = [], []
-        for sequence, start, end, rejected, output, is_first in chunks:
+        for sequence, start, end, rejected, output, is_first, _ in chunks:
             if is_first:
                 starts.append((start, sequence))
             if end - start == output + rejected and not is_first:
@@ -47,10 +50,9 @@ class RequestLedger(WorkerObserver):
                 prefilling.append(sequence)
             if start < end:
                 batch.prefills.append((start, end))
-        tokens = len(batch.decodes) + batch.prefill_tokens
-        self.batches[id(scheduler_output)] = batch
-        self.computed_tokens += tokens
-        self._consume_capacity(tokens + 2 * self.block_size * len(starts))
+        self.batches[id(scheduler_output)] = self.last_batch = batch
+        self.scheduled_tokens = {chunk.sequence.name: chunk.end - chunk.start for chunk in chunks}
+        self.count_computed(len(batch.decodes) + batch.prefill_tokens, len(starts))
         for hit, sequence in starts:
             self._record_start(self.results[sequence.name], hit, sequence)
         # A request may reuse what another computes in the same step. The request that computes it has the
@@ -60,9 +62,10 @@ class RequestLedger(WorkerObserver):
         for sequence in prefilling:
             self._record_computed(sequence)
 
-    def _consume_capacity(self, tokens: int) -> None:
-        """Count tokens against the cache's capacity, and record when the cache may first be full."""
-        self._unused_capacity -= tokens
+    def count_computed(self, tokens: int, starts: int = 0) -> None:
+        """Count a step's tokens and starting requests, and record when the cache may first be full."""
+        self.computed_tokens += tokens
+        self._unused_capacity -= tokens + 2 * self.block_size * starts
         if self._unused_capacity <= 0 and self.may_evict_from_s is None:
             self.may_evict_from_s = self.bus.now
 

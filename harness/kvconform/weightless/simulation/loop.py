@@ -75,7 +75,7 @@ class EventLoop:
         self._request_limit = min(request.max_requests or len(plan.prompts), len(plan.prompts))
         self._noise = Random(request.seed) if request.seed else None
         self._fault_injector = FaultInjector(request.faults, request.seed, self._request_limit)
-        self._traffic = Traffic(plan, request, self._noise)
+        self.traffic = Traffic(plan, request, self._noise)
         replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
         cores = [core for replica in replicas for core in replica.cores]
         # Ranks that share their experts step in lockstep.
@@ -96,7 +96,7 @@ class EventLoop:
         self.busy_s = self.work_s = 0.0
         self._serials = itertools.count()
         self._events: list[tuple[float, int, int, Callable[[float], None]]] = []
-        for time, index in self._traffic.initial_requests():
+        for time, index in self.traffic.initial_requests():
             self._schedule(time, _DUE, self._send, index)
 
     def run(self, heartbeat: Callable[[int], None]) -> None:
@@ -172,7 +172,7 @@ class EventLoop:
             return
         final.end_s, final.cut_short_by = result.end_s, result.cut_short_by
         self._ended_count += 1
-        if due := self._traffic.next_after(result.index, now):
+        if due := self.traffic.next_after(result.index, now):
             self._schedule(due[0], _DUE, self._send, due[1])
 
     def _step(self, group: LockstepGroup) -> None:

@@ -17,11 +17,12 @@ from ..bus import DISK, FETCH, PEER, STORE
 from ..config import worker_config
 from ..hooks import has_applied, hook
 from ..protocol import RunRequest, RunResult, Simulate
-from . import balancer, sidecar, startup
+from . import balancer, sidecar, startup, trial
 from .cores import SimulatedCore, Stall
 from .loop import EventLoop, Replica, ReplicaPool
 from .plan import TrafficPlan
 from .routers import ROUTERS, LeastLoadedRouter, Router
+from .skipping import DecodeSkipper
 
 _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S = 0.02
@@ -140,6 +141,12 @@ def run(
     )
     assert pool
     loop = EventLoop(plan, request, pool, prefill_pool)
+    if request.skips_steps:
+        shared_replies = plan.shared_replies(loop.traffic.series)
+        for core in cores:
+            core.skipper = DecodeSkipper(core.engine, core.ledger, plan, shared_replies)
+    if request.shrinks_cache:
+        trial.shrink_cache(cores[0], plan)
     stall, has_crashed = None, False
     try:
         loop.run(heartbeat)
@@ -155,6 +162,8 @@ def run(
         busy_s=loop.busy_s,
         work_s=loop.work_s,
         samples=loop.timeline.samples,
+        skipped_steps=sum(core.skipper.skipped_steps for core in cores if core.skipper),
+        cache_digests=list(map(trial.cache_digest, cores)) if request.reports_cache else [],
         stall=stall,
         has_crashed=has_crashed,
     )

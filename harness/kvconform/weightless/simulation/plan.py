@@ -3,6 +3,7 @@
 A "run" here is a range of tokens that requests can share, as in traces/paths.py.
 """
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,33 @@ class TrafficPlan:
         """Return the runs of a request's prompt and reply, and the position at which it leaves each run."""
         part = slice(self._offsets[index], self._offsets[index + 1])
         return self._runs[part], self._ends[part]
+
+    def prompt_key(self, index: int) -> tuple[int, int]:
+        """Return a value that is equal for requests with the same prompt."""
+        return self._last_prompt_runs[index], self.prompts[index]
+
+    @cached_property
+    def _last_prompt_runs(self) -> list[int]:
+        return [self._run_at(index, length - 1) for index, length in enumerate(self.prompts)]
+
+    def _run_at(self, index: int, position: int) -> int:
+        runs, ends = self.path(index)
+        return int(runs[ends.searchsorted(position, "right")])
+
+    def shared_replies(self, series: list[int]) -> set[int]:
+        """Return the requests whose reply may be part of a request of another series.
+
+        `series` gives each request a number. Requests with the same number never run at the same time.
+        """
+        users = np.repeat(series, np.diff(self._offsets))
+        some_user = np.zeros(self.run_count, dtype=np.int64)
+        some_user[self._runs] = users
+        shared_runs = set(self._runs[users != some_user[self._runs]].tolist())
+        return {
+            index
+            for index, reply in enumerate(self.replies)
+            if reply and self._run_at(index, self.prompts[index]) in shared_runs
+        }
 
     def tokens(self, index: int, start: int, stop: int) -> list[int]:
         """Return a request's token ids from `start` to `stop`.

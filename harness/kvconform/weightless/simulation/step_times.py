@@ -24,6 +24,13 @@ class StepBatch:
     def prefill_tokens(self) -> int:
         return sum(end - start for start, end in self.prefills)
 
+    def later_by(self, tokens: int) -> "StepBatch":
+        """Return the work of the same requests' decode step when each is `tokens` tokens further."""
+        return StepBatch(
+            [length + tokens for length in self.decodes],
+            [(start + tokens, end + tokens) for start, end in self.prefills],
+        )
+
 
 def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[float, float]:
     """Return the duration of a step and the total work of its ranks, both in seconds.

@@ -18,7 +18,7 @@ class TimelineSampler:
         stats = [core.stats for core in self._cores if core.stats]
         running = sum(core_stats.num_running_reqs for core_stats in stats)
         waiting = max(sum(len(core.ledger.results) for core in self._cores) - running, 0)
-        usage = sum(core_stats.kv_cache_usage for core_stats in stats) / len(self._cores)
+        usage = sum(core.cache_usage for core in self._cores) / len(self._cores)
         self.samples.append((now, usage, running, waiting))
         if len(self.samples) > _MAX_SAMPLES:
             self.samples = self.samples[::2]

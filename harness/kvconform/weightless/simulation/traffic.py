@@ -22,11 +22,14 @@ class Traffic:
         self._delays = [noise.random() * _MAX_DELAY_S if noise else 0 for _ in plan.arrivals]
         self._next_turns: dict[int, int] = {}
         self._unstarted: deque[int] = deque()
+        self.series = list(range(len(plan.sessions)))
+        """For each request, the first of the series of requests in which each waits for the one before."""
         latest_by_session: dict[int, int] = {}
         for index, session in enumerate(plan.sessions):
             previous = latest_by_session.get(session)
             if previous is not None and self._must_wait_for(previous):
                 self._next_turns[previous] = index
+                self.series[index] = self.series[previous]
             else:
                 self._unstarted.append(index)
             latest_by_session[session] = index

@@ -41,6 +41,8 @@ class ConnectorWorker:
 
     capacity: tuple[int, int] | None = None
     """The tokens per chunk and the number of chunks of the connector's cache tier, if it has one."""
+    stores_output = True
+    """Whether the connector may store KV while requests only decode."""
 
     def count_locks(self, scheduler_side: Any) -> int:
         """Return how many entries cannot be evicted. `scheduler_side` is the scheduler's connector."""

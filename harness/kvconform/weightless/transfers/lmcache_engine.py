@@ -73,6 +73,7 @@ class LmcacheEngineWorker(ConnectorWorker):
         )
         chunk_bytes = self._engine_blocks.bytes_by_group[0] // self._block_size * config.chunk_size
         self.capacity = config.chunk_size, int(max(tier_gib) * 2**30 // chunk_bytes)
+        self.stores_output = bool(config.save_decode_cache)
         self._memory, self._disk = backends.get("LocalCPUBackend"), backends.get("LocalDiskBackend")
         if self._disk:
             self._disk.write_file, self._disk.read_file = self._write_file, self._read_file

@@ -35,6 +35,8 @@ def replace_nixl_worker() -> AbstractContextManager[object]:
 class NixlWorker(ConnectorWorker, KVConnectorBase_V1, SupportsHMA):
     """A worker-side KV connector that pulls shadow KV from a prefill engine in the same process."""
 
+    stores_output = False
+
     def attach(self, engine_blocks: EngineBlocks, engine_id: str) -> None:
         """Connect this worker to its engine's blocks, and let other engines find it by `engine_id`."""
         self._engine_blocks, self._bus = engine_blocks, engine_blocks.observer.bus

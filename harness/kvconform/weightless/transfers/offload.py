@@ -16,6 +16,7 @@ class OffloadingWorker(ConnectorWorker):
         connector_worker = connector.connector_worker
         self._blocks_per_chunk, chunks = releases.offload_geometry(connector_worker.spec)
         self.capacity = block_size * self._blocks_per_chunk, chunks
+        self.stores_output = not releases.optional(connector_worker.spec, "offload_prompt_only")
         self._may_fail = releases.supports_failed_fetches(connector_worker)
         self._stored: dict[tuple[int, int], Any] = {}
         self._jobs: dict[int, tuple[Copy, bool]] = {}

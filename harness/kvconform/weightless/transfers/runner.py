@@ -40,6 +40,7 @@ class ConnectorRunner:
             self.ranks, self.workers = client.ranks, [client]
         else:
             self._connect_the_first_rank(vllm_config, kv_cache_config)
+        self.stores_output = any(worker.stores_output for worker in self.workers)
         self.package = type(self.ranks[0]).__module__.partition(".")[0]
         self._aggregator = KVOutputAggregator(len(self.ranks))
 

@@ -148,3 +148,34 @@ class CountsExternalAsLocal(WeightlessScheduler):
             external.queries -= external.hits
             external.hits = 0
         return stats
+
+
+class EvictsInEveryStep(WeightlessScheduler):
+    """Borrows a block in each step, as a release might for scratch space."""
+
+    def schedule(self, *args, **kwargs):
+        pool = self.kv_cache_manager.block_pool
+        if pool.get_num_free_blocks():
+            blocks = pool.get_new_blocks(1)
+            blocks[0].ref_cnt = 0
+            pool.free_block_queue.append_n(blocks)
+        return super().schedule(*args, **kwargs)
+
+
+class TouchesABlockInEveryStep(WeightlessScheduler):
+    """Gives the cached block that would be evicted next a second chance, in each step."""
+
+    def schedule(self, *args, **kwargs):
+        queue = self.kv_cache_manager.block_pool.free_block_queue
+        if queue.num_free_blocks and queue.fake_free_list_head.next_free_block.block_hash:
+            queue.append_n(queue.popleft_n(1))
+        return super().schedule(*args, **kwargs)
+
+
+class CountsItsDecodeSteps(WeightlessScheduler):
+    """Keeps its own count of each request's output tokens, and relies on it."""
+
+    def _update_request_with_output(self, request, tokens, *args, **kwargs):
+        assert request.num_output_tokens == vars(request).get("counted", 0)
+        request.counted = request.num_output_tokens + len(tokens)
+        return super()._update_request_with_output(request, tokens, *args, **kwargs)
