@@ -171,7 +171,9 @@ class ToySimulator(simulator.Simulator):
             )
             ledger.transfer = engine if self.started_as.connector else None
             cores.append(SimulatedCore(number, engine, ledger, lambda *request: request[:3]))
-        no_server = mock.patch.object(releases, "prompt_counters", return_value={})
+        no_server = mock.patch.multiple(
+            releases, prompt_counters=lambda *_: {}, takes_token_arrays=lambda: False
+        )
         with _ONE_AT_A_TIME, TemporaryDirectory() as folder, chdir(folder), no_server:
             np.savez("plan.npz", **plan_arrays(trace))
             by_replica = [cores[first : first + ranks] for first in range(0, len(cores), ranks)]

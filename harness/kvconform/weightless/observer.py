@@ -1,6 +1,7 @@
 """The observer to which a weightless worker reports its steps, and which supplies replies to play back."""
 
 import logging
+from collections.abc import MutableSequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ class WorkerObserver:
     """
 
     follows_kv = True
+    skips_steps = False
     transfer: Any = None
     """The worker's `ConnectorRunner`, if the worker has a KV connector."""
     worker: Any = None
@@ -29,14 +31,14 @@ class WorkerObserver:
     def __init__(self) -> None:
         self.bus = Bus()
 
-    def reply_to(self, request_id: str, tokens: list[int]) -> list[int]:
+    def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
         """Return the logged reply to play back after the prompt `tokens`, which is empty if there is none."""
         folder = worker_config().folder
         if not (folder and (path := Path(folder, protocol.REPLY_FILE)).exists()):
             return []
         reply = protocol.read(path, list[int])
         path.unlink()
-        protocol.write(path.with_name(protocol.PROMPT_FILE), tokens)
+        protocol.write(path.with_name(protocol.PROMPT_FILE), list(tokens))
         return reply
 
     def on_step(self, scheduler_output: Any, chunks: list["ScheduledChunk"]) -> None:

@@ -145,15 +145,13 @@ def has_separate_sampling_call() -> bool:
 
 def make_step_output(samples: list[list[int]], **fields: Any) -> Any:
     """Build a `ModelRunnerOutput` from the sampled tokens and those `fields` that this release has."""
-    import numpy as np
-    from vllm.v1.outputs import ModelRunnerOutput
-
     known = _fields(_OUTPUTS, "ModelRunnerOutput")
-    are_arrays = "ndarray" in known["sampled_token_ids"]
-    fields["sampled_token_ids"] = (
-        [np.array(tokens, dtype=np.int64) for tokens in samples] if are_arrays else samples
-    )
-    return ModelRunnerOutput(**{name: fields[name] for name in fields.keys() & known})
+    fields["sampled_token_ids"] = samples
+    if "ndarray" in known["sampled_token_ids"]:
+        import numpy as np
+
+        fields["sampled_token_ids"] = [np.array(tokens, dtype=np.int64) for tokens in samples]
+    return sys.modules[_OUTPUTS].ModelRunnerOutput(**{name: fields[name] for name in fields if name in known})
 
 
 def make_core_request(**fields: Any) -> Any:
@@ -166,6 +164,14 @@ def make_core_request(**fields: Any) -> Any:
         : len(request_class.__struct_fields__) - len(request_class.__struct_defaults__)
     ]
     return request_class(**dict.fromkeys(required) | fields)
+
+
+@functools.cache
+def takes_token_arrays() -> bool:
+    """Return whether an `EngineCoreRequest` holds its prompt as a NumPy array, and not as a list."""
+    return "ndarray" in str(
+        import_module("vllm.v1.engine").EngineCoreRequest.__annotations__["prompt_token_ids"]
+    )
 
 
 def cached_tokens(output: Any) -> tuple[int, int] | None:
@@ -211,7 +217,7 @@ def prompt_counters(output: Any, prompt_tokens: int) -> dict[str, int]:
         stats.update_from_output(output.prefill_stats)
     else:
         stats.update_from_output(*usage, prompt_tokens)
-    return {name: value for name, value in dataclasses.asdict(stats).items() if isinstance(value, int)}
+    return {name: value for name, value in vars(stats).items() if isinstance(value, int)}
 
 
 def reset_caches(engine: Any, with_running: bool) -> None:
@@ -250,10 +256,15 @@ def view_by_slot(tensor: Any) -> Any:
     return words.transpose(1, 3, 0, 2, 4) if words.ndim == 5 else words.swapaxes(1, 2)
 
 
+@functools.cache
+def _notifies_preemptions_by_id() -> bool:
+    base = import_module(_CONNECTOR).KVConnectorBase_V1
+    return "preempted_req_ids" in inspect.signature(base.handle_preemptions).parameters
+
+
 def notify_preemptions(connector: Any, scheduler_output: Any) -> None:
     """Call a KV connector's `handle_preemptions` with the argument that this release expects."""
-    base = import_module(_CONNECTOR).KVConnectorBase_V1
-    if "preempted_req_ids" not in inspect.signature(base.handle_preemptions).parameters:
+    if not _notifies_preemptions_by_id():
         connector.handle_preemptions(scheduler_output.kv_connector_metadata)
     elif scheduler_output.preempted_req_ids:
         connector.handle_preemptions(scheduler_output.preempted_req_ids)
@@ -263,7 +274,7 @@ def collect_connector_output(connector: Any, scheduler_output: Any, invalid: set
     """Build the `KVConnectorOutput` of one step. `invalid` holds the blocks whose fetch has failed."""
     report: dict[str, Any] = {}
     # Test vLLM's base class, because a connector may have this method only for a newer release.
-    if hasattr(import_module(_CONNECTOR).KVConnectorBase_V1, "get_transfer_results"):
+    if hasattr(sys.modules[_CONNECTOR].KVConnectorBase_V1, "get_transfer_results"):
         results = connector.get_transfer_results(scheduler_output.finished_req_ids)
         sent, received = results.finished_sending, results.finished_recving
         report["failed_recving"] = results.failed_recving
@@ -276,7 +287,7 @@ def collect_connector_output(connector: Any, scheduler_output: Any, invalid: set
         report["kv_connector_worker_meta"] = connector.build_connector_worker_meta()
     if "kv_cache_events" in known:
         report["kv_cache_events"] = connector.get_kv_connector_kv_cache_events()
-    return import_module(_OUTPUTS).KVConnectorOutput(**report)
+    return sys.modules[_OUTPUTS].KVConnectorOutput(**report)
 
 
 def offload_geometry(spec: Any) -> tuple[int, int]:

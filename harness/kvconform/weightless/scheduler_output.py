@@ -3,6 +3,7 @@
 A check that missed one of the scheduler's instructions would raise false alarms.
 """
 
+import functools
 from collections.abc import Callable, Sized
 from typing import Any
 from weakref import WeakSet
@@ -75,11 +76,16 @@ class OracleGuard:
             scheduler_output.scheduled_cached_reqs,
             *scheduler_output.scheduled_new_reqs,
         ):
-            names: set[str] = getattr(part, "__dict__", {}).keys() | part.__dataclass_fields__.keys()
-            for name in sorted(names - self._known_fields):
-                if not name.startswith("_") and _is_set(getattr(part, name, None)):
+            fields = *part.__dataclass_fields__, *getattr(part, "__dict__", ())
+            for name in _unknown_names(fields, self._known_fields):
+                if _is_set(getattr(part, name, None)):
                     return name
         return None
+
+
+@functools.cache
+def _unknown_names(names: tuple[str, ...], known: frozenset[str]) -> list[str]:
+    return sorted(name for name in set(names) - known if not name.startswith("_"))
 
 
 def _is_set(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Tracks the running requests on the worker's side, from the scheduler's outputs."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, MutableSequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ class Sequence:
 
     name: str
     """The request's id."""
-    tokens: list[int]
+    tokens: MutableSequence[int]
     """The tokens with which the request reached the worker."""
     max_output_tokens: int
+    """The number of tokens that the request may generate after `tokens`."""
     tables: list[list[int]]
     """The block table (a list of block ids) of each KV cache group."""
     computed: int
@@ -26,6 +28,10 @@ class Sequence:
     """The output tokens to play back. After them, the worker generates its constant token."""
     skipped: int = 0
     """The tokens of skipped decode steps, whose KV the request's next chunk writes."""
+
+    @property
+    def has_all_output(self) -> bool:
+        return self.length - len(self.tokens) >= self.max_output_tokens
 
     def skip(self, tokens: int) -> None:
         """Advance by `tokens` output tokens without a step."""
@@ -57,6 +63,11 @@ class ScheduledChunk(NamedTuple):
     skipped: int = 0
     """The tokens just before `start` that skipped decode steps have computed."""
 
+    @property
+    def is_decode(self) -> bool:
+        """Return whether the chunk is one output token, with any speculative tokens after it."""
+        return self.end - self.start == self.output + self.rejected
+
 
 def accepted_speculative_tokens(speculative: int) -> int:
     """Return how many speculative tokens the worker accepts: half, so that the scheduler has to roll back."""
@@ -66,7 +77,7 @@ def accepted_speculative_tokens(speculative: int) -> int:
 class RunningSequences:
     """The `Sequence` of each request that is running on a worker."""
 
-    def __init__(self, reply_to: Callable[[str, list[int]], list[int]]) -> None:
+    def __init__(self, reply_to: Callable[[str, MutableSequence[int]], list[int]]) -> None:
         self._reply_to = reply_to
         self._running: dict[str, Sequence] = {}
 
@@ -75,12 +86,12 @@ class RunningSequences:
         for request_id in scheduler_output.finished_req_ids:
             self._running.pop(request_id, None)
         for new in scheduler_output.scheduled_new_reqs:
-            tokens = list(releases.optional(new, "prefill_token_ids") or new.prompt_token_ids)
+            tokens = array("i", releases.optional(new, "prefill_token_ids") or new.prompt_token_ids)
             tables = [list(ids) for ids in new.block_ids]
             self._running[new.req_id] = Sequence(
                 new.req_id,
                 tokens,
-                new.sampling_params.max_tokens,
+                new.sampling_params.max_tokens - (len(tokens) - len(new.prompt_token_ids)),
                 tables,
                 new.num_computed_tokens,
                 len(tokens),

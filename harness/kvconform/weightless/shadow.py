@@ -4,6 +4,7 @@ It follows the block tables and knows no release's rules, so it can tell whether
 the estimate copies a bug. All groups write into one pool, as they do on a GPU.
 """
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -15,7 +16,7 @@ from .protocol import KvCacheGroup
 from .sequences import ScheduledChunk, Sequence
 
 NOTHING = 0
-_RECHECK_TOKENS = 16
+_RECHECK_TOKENS, _RECHECK_TOKENS_WHILE_SKIPPING = 16, 64
 _SPECULATIVE_TOKEN_MARGIN = 1024
 _CHECKPOINTS = "mamba_prefill_checkpoints"
 # The KV connector acts on these fields of the scheduler output itself.
@@ -23,12 +24,16 @@ CONNECTOR_FIELDS = frozenset(["kv_connector_metadata", "has_sync_kv_loads", "has
 TRACKED_FIELDS = CONNECTOR_FIELDS | {_CHECKPOINTS, "new_block_ids_to_zero", "kv_cache_block_copies"}
 
 
-def _prefix_hashes(tokens: Any, group: int) -> Any:
-    """Return, for each position, a hash of the group and of all tokens up to there. No hash is `NOTHING`."""
+def _prefix_hashes(tokens: Any, groups: int) -> list[Any]:
+    """Return, for each group and position, a hash of the group and of all tokens up to there.
+
+    No hash is `NOTHING`.
+    """
     terms = (tokens + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.arange(len(tokens), dtype=np.uint64)
     terms = (terms ^ terms >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-    sums = (terms ^ terms >> np.uint64(32)).cumsum() + np.uint64(group)
-    return (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
+    sums = (terms ^ terms >> np.uint64(32)).cumsum()
+    first = (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
+    return [first, *(first ^ np.uint32(2 * group) for group in range(1, groups))]
 
 
 def first_attended_position(group: KvCacheGroup, position: int) -> int:
@@ -52,22 +57,22 @@ class _Attention:
         if chunk.rejected:
             values = values.copy()
             values[-chunk.rejected :] = NOTHING
-        index = start // size
-        if index == (end - 1) // size:
-            if table[index]:  # Block 0 is vLLM's null block.
-                self.slots[table[index], start - index * size : end - index * size] = values
-            return
-        blocks, offsets = np.divmod(np.arange(start - index * size, end - index * size), size)
-        blocks = np.array(table[index : -(-end // size)])[blocks]
-        is_real = blocks > 0
-        self.slots[blocks[is_real], offsets[is_real]] = values[is_real]
+        # The tokens fill the rest of a block, then whole blocks, and then the start of a block.
+        whole_from = min(-(-start // size) * size, end)
+        whole_to = max(end // size * size, whole_from)
+        for low, high in ((start, whole_from), (whole_to, end)):
+            if low < high and (block := table[low // size]):  # Block 0 is vLLM's null block.
+                self.slots[block, low % size : low % size + high - low] = values[low - start : high - start]
+        if whole_from < whole_to:
+            blocks = np.array(table[whole_from // size : whole_to // size])
+            rows = values[whole_from - start : whole_to - start].reshape(-1, size)
+            self.slots[blocks[blocks > 0], :size] = rows[blocks > 0]
 
     def count_wrong_tokens(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> int:
         low, high = first_attended_position(self.group, chunk.start), chunk.end - chunk.rejected
-        stored = self.slots[
-            table[low // self.block_size : -(-high // self.block_size)], : self.block_size
-        ].reshape(-1)
-        return int((stored[low % self.block_size :][: high - low] != hashes[low:high]).sum())
+        blocks = table[low // self.block_size : -(-high // self.block_size)]
+        stored = self.slots.take(blocks, axis=0)[:, : self.block_size].reshape(-1)
+        return int(np.count_nonzero(stored[low % self.block_size :][: high - low] != hashes[low:high]))
 
 
 class _Mamba:
@@ -82,11 +87,10 @@ class _Mamba:
         accepted_end = chunk.end - chunk.rejected
         # A decode step covers one token plus any speculative tokens. If it crosses a block boundary, the
         # Mamba state at that boundary is copied into the block.
-        is_decode = chunk.end - chunk.start == chunk.output + chunk.rejected
         states = {last_block: accepted_end}
-        for index in range(chunk.start // self.block_size, accepted_end // self.block_size):
+        for index in range((chunk.start - chunk.skipped) // self.block_size, accepted_end // self.block_size):
             is_saved = self.saves_in_table and index == last_block - 1 and chunk.start % self.block_size == 0
-            if is_decode or is_saved or self.group.saves_every_state:
+            if chunk.is_decode or is_saved or self.group.saves_every_state:
                 states[index] = (index + 1) * self.block_size
         for index, position in states.items():
             if index < len(table) and table[index]:
@@ -99,6 +103,7 @@ class _Mamba:
         return 0 if is_right else chunk.start
 
 
+_GroupPart = tuple[_Attention | _Mamba, list[int], Any]
 _KINDS: dict[str, type[_Attention | _Mamba]] = {
     "full_attention": _Attention,
     "sliding_window": _Attention,
@@ -127,8 +132,9 @@ class ShadowKv:
         width = max((group.block_size for group in groups if group.kind != "mamba"), default=1)
         self.slots = np.zeros((num_blocks, width), dtype=np.uint32)
         self.groups = [_KINDS[group.kind](group, self.slots) for group in groups]
+        self._write_unit = math.gcd(_RECHECK_TOKENS_WHILE_SKIPPING, *(group.block_size for group in groups))
         self._output_token, self._observer = output_token, observer
-        self._hashes: WeakKeyDictionary[Sequence, list[Any]] = WeakKeyDictionary()
+        self._parts: WeakKeyDictionary[Sequence, list[_GroupPart]] = WeakKeyDictionary()
         self._exempted: WeakSet[Sequence] = WeakSet()
 
     def prepare(self, scheduler_output: Any) -> None:
@@ -151,6 +157,8 @@ class ShadowKv:
 
     def run(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
         """Write the KV of one step, check the KV that its requests read, and report to the observer."""
+        if self._observer.skips_steps:
+            chunks = [chunk for chunk in chunks if not self._postpone(chunk)]
         # A Mamba state is read before the step writes. Attention reads afterwards, so it can use KV that
         # another request wrote in the same step.
         wrong_by_chunk = [self._count_wrong(chunk, _Mamba) if chunk.is_first else 0 for chunk in chunks]
@@ -160,16 +168,26 @@ class ShadowKv:
         self._save_checkpoints(releases.optional(scheduler_output, _CHECKPOINTS) or {}, chunks)
         for chunk, wrong_in_mamba in zip(chunks, wrong_by_chunk, strict=True):
             # Overwritten KV stays wrong, so a decoding request need not be checked at every token.
-            if (
-                chunk.is_first
-                or (chunk.start - chunk.skipped) // _RECHECK_TOKENS != chunk.end // _RECHECK_TOKENS
-            ):
+            is_due = (chunk.start - chunk.skipped) // _RECHECK_TOKENS != chunk.end // _RECHECK_TOKENS
+            if chunk.is_first or is_due or chunk.sequence.has_all_output:
                 if chunk.sequence in self._exempted:
                     wrong_count = 0
                 else:
                     wrong_count = max(wrong_in_mamba, self._count_wrong(chunk, _Attention))
                 if chunk.is_first or wrong_count:
                     self._observer.on_kv_checked(chunk.sequence.name, chunk.start, wrong_count)
+
+    def _postpone(self, chunk: ScheduledChunk) -> bool:
+        """Treat a decode step within a block as skipped, and return whether that was done.
+
+        No other request can read a block before it is full.
+        """
+        start, sequence = chunk.start - chunk.skipped, chunk.sequence
+        is_within_a_block = start // self._write_unit == chunk.end // self._write_unit
+        if chunk.is_first or not (is_within_a_block and chunk.is_decode) or sequence.has_all_output:
+            return False
+        sequence.skipped = sequence.computed - start
+        return True
 
     def _save_checkpoints(
         self, by_group: dict[int, dict[str, tuple[int, int]]], chunks: list[ScheduledChunk]
@@ -179,7 +197,7 @@ class ShadowKv:
             for chunk in chunks:
                 if chunk.sequence.name in by_request:
                     offset, block = by_request[chunk.sequence.name]
-                    self.slots[block] = self._hashes[chunk.sequence][group][chunk.start + offset - 1]
+                    self.slots[block] = self._by_group(chunk.sequence)[group][2][chunk.start + offset - 1]
 
     def _count_wrong(self, chunk: ScheduledChunk, kind: type) -> int:
         """Return the most tokens with wrong KV that `chunk` reads in any group of the class `kind`."""
@@ -193,10 +211,14 @@ class ShadowKv:
             default=0,
         )
 
-    def _by_group(self, sequence: Sequence) -> list[tuple[_Attention | _Mamba, list[int], Any]]:
+    def _by_group(self, sequence: Sequence) -> list[_GroupPart]:
         """Return each group with the sequence's block table and prefix hashes in that group."""
-        if sequence not in self._hashes:
-            output = [self._output_token] * (sequence.max_output_tokens + _SPECULATIVE_TOKEN_MARGIN)
-            tokens = np.array(sequence.tokens + sequence.reply + output, dtype=np.uint64)
-            self._hashes[sequence] = [_prefix_hashes(tokens, group) for group in range(len(self.groups))]
-        return list(zip(self.groups, sequence.tables, self._hashes[sequence], strict=True))
+        if not (parts := self._parts.get(sequence)):
+            prompt_end = len(sequence.tokens)
+            reply_end = prompt_end + len(sequence.reply)
+            length = reply_end + sequence.max_output_tokens + _SPECULATIVE_TOKEN_MARGIN
+            tokens = np.full(length, self._output_token, dtype=np.uint64)
+            tokens[:prompt_end], tokens[prompt_end:reply_end] = sequence.tokens, sequence.reply
+            hashes = _prefix_hashes(tokens, len(self.groups))
+            self._parts[sequence] = parts = list(zip(self.groups, sequence.tables, hashes, strict=True))
+        return parts

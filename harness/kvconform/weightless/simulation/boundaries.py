@@ -39,19 +39,20 @@ class Boundary(NamedTuple):
 def boundaries_of(group: KvCacheGroup, unit: int, shape: DecodeShape, with_margin: bool) -> set[Boundary]:
     """Return the boundaries of a KV cache group whose blocks hold `unit` tokens.
 
-    Attention without speculation has three single steps per block, which mostly coincide. Everything else
-    gets a margin of several steps on both sides.
+    Without speculation, a request allocates, caches and frees a block in one step each, and these steps
+    mostly coincide. Everything else gets a margin of several steps on both sides.
     """
-    offsets = {0, 1 - (group.window or 1)}
-    is_attention = group.kind == "full_attention" or (
-        group.kind == "sliding_window" and (group.window or 0) > 2 * unit
+    # A Mamba state is like a window of two tokens: it is freed once the next block has a token.
+    window = 2 if group.kind == "mamba" else group.window
+    is_known = group.kind in ("full_attention", "mamba") or (
+        group.kind == "sliding_window" and (window or 0) >= 2 * unit
     )
-    if with_margin or shape.is_speculative or not is_attention:
+    if with_margin or shape.is_speculative or not is_known:
         low = -_STEPS_AFTER_A_BOUNDARY * shape.scheduled - shape.hashes_ahead
         high = shape.scheduled + shape.allocates_ahead
-        return {Boundary(unit, offset + low, offset + high) for offset in offsets}
+        return {Boundary(unit, offset + low, offset + high) for offset in (0, 1 - (group.window or 1))}
     allocation, caching = 0, 1 - shape.steps_in_flight
-    freeing = 1 - group.window - shape.frees_behind if group.window else allocation
+    freeing = 1 - window - shape.frees_behind if window else allocation
     return {Boundary(unit, offset % unit - 1, offset % unit) for offset in (allocation, caching, freeing)}
 
 

@@ -35,7 +35,7 @@ class SimulatedCore:
         number: int,
         engine: Any,
         ledger: RequestLedger,
-        make_request: Callable[[str, list[int], int, float, KvTransferParams], Any],
+        make_request: Callable[[str, Any, int, float, KvTransferParams], Any],
         sidecar: LmcacheSidecar | None = None,
     ) -> None:
         self.number = number
@@ -94,7 +94,7 @@ class SimulatedCore:
         self._quiet_steps = 0
         request = self._make_request(
             request_id,
-            plan.tokens(result.index, 0, prompt_tokens),
+            plan.prompt(result.index),
             result.requested_tokens,
             result.sent_s,
             transfer_params,
@@ -122,17 +122,23 @@ class SimulatedCore:
         with suppress(RuntimeError):  # A server returns this error to its client and keeps running.
             releases.reset_caches(self.engine, with_running)
 
-    def step(self, now: float) -> StepBatch | None:
-        """Step the engine once, and return the batch whose output the scheduler handled, if there is one."""
-        report_due_before = self.bus.next_report_s
+    def advance(self, now: float) -> None:
+        """Move the clocks of the core's copies and of its LMCache server forward to `now`."""
         self.bus.advance(now)
         if self._sidecar:
             self._sidecar.advance(now)
+
+    def step(self, now: float) -> StepBatch | None:
+        """Step the engine once, and return the batch whose output the scheduler handled, if there is one."""
+        report_due_before = self.bus.next_report_s
+        self.advance(now)
         skipped_batch = self.skipper.skip_step() if self.skipper else None
-        self._has_skipped_step = bool(skipped_batch)
+        has_output_tokens, self._has_skipped_step = self._has_skipped_step, bool(skipped_batch)
         if skipped_batch:
             return skipped_batch
         computed_before = self.ledger.computed_tokens
+        if has_output_tokens:
+            self._computed_at_last_output = computed_before
         self._handled_batch = None
         outputs, has_executed = self.engine.step_fn()
         self.engine.post_step(has_executed)
@@ -181,7 +187,6 @@ class SimulatedCore:
         `is_waiting` means that the core is waiting for a copy or for the decode pool, which is not a stall.
         """
         if self._has_skipped_step:
-            self._computed_at_last_output = self.ledger.computed_tokens
             return []
         results, ended = self.ledger.results, []
         for output in self._outputs:

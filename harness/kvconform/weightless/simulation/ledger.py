@@ -1,5 +1,6 @@
 """Records what happens to each simulated request, as a core's worker sees it and the core reports it."""
 
+from collections.abc import MutableSequence
 from typing import Any
 
 from ..observer import WorkerObserver
@@ -32,7 +33,7 @@ class RequestLedger(WorkerObserver):
         self._unused_capacity = capacity
         self.block_size = block_size
 
-    def reply_to(self, request_id: str, tokens: list[int]) -> list[int]:
+    def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
         index = int(request_id)
         known = self._plan.prompts[index] + self._plan.replies[index]
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []

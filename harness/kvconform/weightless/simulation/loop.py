@@ -4,21 +4,27 @@ import functools
 import heapq
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from random import Random
 from typing import Any
+
+import numpy as np
 
 from ..protocol import RequestResult, RunRequest
 from .cores import SimulatedCore
 from .fault_injection import FaultInjector
 from .plan import TrafficPlan
 from .routers import Router
-from .step_times import step_cost
+from .step_times import StepBatch, step_cost
 from .timeline import TimelineSampler
 from .traffic import Traffic
 
 _STEP_NOISE = 0.01
 _WAITING_STEP_S = 0.001  # vLLM's busy loop sleeps this long after a step that computed nothing.
+# Timing skipped steps ahead pays from a few steps on. An arrival may cut a long series short.
+_MIN_STEPS_TIMED_AHEAD, _MAX_STEPS_TIMED_AHEAD = 4, 256
+_CLOCK = attrgetter("now")
 _ENDED, _DUE = 0, 1  # Of two events at the same time, a request's end comes first.
 _PREFILL_TRANSFER_PARAMS = {"do_remote_decode": True, "do_remote_prefill": False}
 
@@ -29,6 +35,8 @@ class LockstepGroup:
 
     cores: list[SimulatedCore]
     now: float = 0
+    skipped_costs: list[tuple[float, float]] = field(default_factory=list)
+    """The duration and the work of the next steps, last step first, if a group of one core skips them."""
 
 
 @dataclass(frozen=True)
@@ -102,13 +110,18 @@ class EventLoop:
     def run(self, heartbeat: Callable[[int], None]) -> None:
         """Run until every request has ended. `heartbeat` is called with the number that have ended so far."""
         while self._events or self._busy:
-            heartbeat(self._ended_count)
-            group = min(self._busy, key=lambda busy: busy.now, default=None)
-            if group and not (self._events and self._events[0][0] <= group.now):
-                self._step(group)
-            else:
+            group = min(self._busy, key=_CLOCK, default=None)
+            if not group or (self._events and self._events[0][0] <= group.now):
                 time, _, _, callback = heapq.heappop(self._events)
                 callback(time)
+                continue
+            if group.now >= self.timeline.due_s:
+                self.timeline.take_sample(group.now)
+            if group.skipped_costs:
+                self._pass_skipped_step(group)
+            else:
+                heartbeat(self._ended_count)
+                self._step(group)
         for core in self._group_of:
             core.settle()
 
@@ -121,6 +134,7 @@ class EventLoop:
         """Mark a core's group as busy, and move the group's clock forward to `now` if it is behind."""
         group = self._group_of[core]
         group.now = max(group.now, now)
+        group.skipped_costs.clear()
         self._busy[group] = None
 
     def _send(self, index: int, now: float) -> None:
@@ -177,16 +191,13 @@ class EventLoop:
 
     def _step(self, group: LockstepGroup) -> None:
         """Step the busy cores of a group, and advance the group's clock by the modelled time."""
-        if group.now >= self.timeline.due_s:
-            self.timeline.take_sample(group.now)
         cores = [core for core in group.cores if core.is_busy]
         handled = [batch for core in cores if (batch := core.step(group.now))]
         seconds = max((batch.stall_s for batch in handled), default=0)
         next_change_s = None
         if batches := [batch for batch in handled if batch.has_work]:
-            noise = _STEP_NOISE * (2 * self._noise.random() - 1) if self._noise else 0
             duration_s, work_s = step_cost(self._speed, batches, len(group.cores))
-            seconds += duration_s * (1 + noise)
+            seconds += self._with_noise(duration_s)
             self.work_s += work_s
         elif next_change_s := self._next_change_s(group):
             wake_s = min(next_change_s, self._events[0][0]) if self._events else next_change_s
@@ -202,6 +213,31 @@ class EventLoop:
                 self._schedule(group.now, _ENDED, self._end, result, transfer_params)
         if not any(core.is_busy for core in cores):
             del self._busy[group]
+        elif len(group.cores) == 1 and cores[0].skipper:
+            self._time_skipped_steps(group, *cores[0].skipper.steps_ahead())
+
+    def _with_noise(self, duration_s: float) -> float:
+        return duration_s * (1 + _STEP_NOISE * (2 * self._noise.random() - 1)) if self._noise else duration_s
+
+    def _time_skipped_steps(self, group: LockstepGroup, batch: StepBatch, later: range) -> None:
+        """Work out the costs of the steps that a group of one core skips next, which is quicker in bulk."""
+        if len(later) >= _MIN_STEPS_TIMED_AHEAD:
+            last_first = later[:_MAX_STEPS_TIMED_AHEAD][::-1]
+            tokens = np.arange(last_first.start, last_first.stop, last_first.step)
+            durations_s, works_s = step_cost(self._speed, [batch], 1, tokens)
+            group.skipped_costs = list(zip(durations_s.tolist(), works_s.tolist(), strict=True))
+
+    def _pass_skipped_step(self, group: LockstepGroup) -> None:
+        """Do what `_step` would do for a skipped step whose cost is known."""
+        (core,) = group.cores
+        assert core.skipper
+        core.advance(group.now)
+        core.skipper.count_step()
+        duration_s, work_s = group.skipped_costs.pop()
+        seconds = self._with_noise(duration_s)
+        group.now += seconds
+        self.busy_s += seconds
+        self.work_s += work_s
 
     def _next_change_s(self, group: LockstepGroup) -> float | None:
         """Return when something may next change for a group that has nothing to compute, or None."""

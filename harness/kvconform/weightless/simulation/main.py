@@ -1,6 +1,7 @@
 """Starts the engine cores once, and runs each simulation in a fork of them, so that every run starts cold."""
 
 import faulthandler
+import gc
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 from random import Random
 from typing import NoReturn
 
-from .. import failures, protocol
+from .. import failures, protocol, releases
 from ..bus import DISK, FETCH, PEER, STORE
 from ..config import worker_config
 from ..hooks import has_applied, hook
@@ -26,6 +27,8 @@ from .skipping import DecodeSkipper
 
 _BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S = 0.02
+# A run makes little cyclic garbage, and each collection walks the token lists of all new requests.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _REPORT_EVERY_S = 0.5
 
 
@@ -69,6 +72,8 @@ def simulate(argv: list[str], task: Simulate) -> NoReturn:
                 os.chdir(folder)
                 request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
                 cores = shared_cores or start_cores(task.replicas, task.ranks)
+                gc.freeze()
+                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
                 result = run(request, cores, _Heartbeat(task.timeout_s))
                 protocol.write(Path(protocol.RUN_RESULT_FILE), result)
             except Exception as error:
@@ -124,7 +129,7 @@ def run(
     request: RunRequest, cores_by_replica: list[list[SimulatedCore]], heartbeat: Callable[[int], None]
 ) -> RunResult:
     """Send the plan's traffic to the cores once, and return the result, even after a crash or a stall."""
-    plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token)
+    plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token, releases.takes_token_arrays())
     cores = list(itertools.chain(*cores_by_replica))
     speed = request.speed
     rng = Random(request.seed)
@@ -144,6 +149,7 @@ def run(
     if request.skips_steps:
         shared_replies = plan.shared_replies(loop.traffic.series)
         for core in cores:
+            core.ledger.skips_steps = True
             core.skipper = DecodeSkipper(core.engine, core.ledger, plan, shared_replies)
     if request.shrinks_cache:
         trial.shrink_cache(cores[0], plan)

@@ -13,7 +13,9 @@ import numpy as np
 class TrafficPlan:
     """The arrival times, lengths, sessions and shared prefixes of the requests, read from `plan.npz`."""
 
-    def __init__(self, path: Path, output_token: int) -> None:
+    def __init__(self, path: Path, output_token: int, as_arrays: bool = False) -> None:
+        """With `as_arrays`, a prompt is a NumPy array, and otherwise a list."""
+        self._as_arrays = as_arrays
         stored = np.load(path)
         self._runs, self._ends = stored["runs"], stored["ends"]
         self._offsets = stored["offsets"].tolist()
@@ -58,16 +60,24 @@ class TrafficPlan:
             if reply and self._run_at(index, self.prompts[index]) in shared_runs
         }
 
-    def tokens(self, index: int, start: int, stop: int) -> list[int]:
-        """Return a request's token ids from `start` to `stop`.
+    def prompt(self, index: int) -> Any:
+        """Return a request's prompt in the form that the release takes."""
+        if self._as_arrays:
+            return self._tokens(index, 0, self.prompts[index], np.int32)
+        return self.tokens(index, 0, self.prompts[index])
 
-        A cache only compares tokens, so all tokens of a run have one id, which is made from the run's number.
-        """
-        runs, ends = self.path(index)
+    def tokens(self, index: int, start: int, stop: int) -> list[int]:
+        """Return a request's token ids from `start` to `stop`."""
         # With Python objects, a long queue holds only a pointer per token instead of a new integer.
-        numbers = (runs + self._first_token).astype(object)
-        tokens: list[int] = np.repeat(numbers, np.diff(ends.clip(start, stop), prepend=start)).tolist()
+        tokens: list[int] = self._tokens(index, start, stop, object).tolist()
         return tokens
+
+    def _tokens(self, index: int, start: int, stop: int, kind: type) -> Any:
+        # A cache only compares tokens, so all tokens of a run have one id, made from the run's number.
+        runs, ends = self.path(index)
+        return np.repeat(
+            (runs + self._first_token).astype(kind), np.diff(ends.clip(start, stop), prepend=start)
+        )
 
 
 class SeenPrefixes:

@@ -16,8 +16,8 @@ from .ledger import RequestLedger
 from .plan import TrafficPlan
 from .step_times import StepBatch
 
-# A KV connector may act on a finished request or a finished copy for this many steps.
-_STEADY_STEPS_WITH_A_CONNECTOR = 4
+# The scheduler tells a KV connector of a finished request in one step, and handles its answer in the next.
+_STEADY_STEPS_WITH_A_CONNECTOR = 2
 
 
 @dataclass(slots=True)
@@ -84,10 +84,23 @@ class DecodeSkipper:
             self.catch_up()
             self._refused = None
             return None
+        self.count_step()
+        return skip.batch.later_by((skip.steps - skip.shape.steps_in_flight) * skip.shape.output)
+
+    def steps_ahead(self) -> tuple[StepBatch, range]:
+        """Return a batch, and by how many tokens it is advanced in each step that can still be skipped."""
+        if not (skip := self._skip):
+            return StepBatch(), range(0)
+        first, last = (steps - skip.shape.steps_in_flight for steps in (skip.steps + 1, skip.limit))
+        tokens = skip.shape.output
+        return skip.batch, range(first * tokens, last * tokens + 1, tokens)
+
+    def count_step(self) -> None:
+        """Count the next of the `steps_ahead` as skipped."""
+        skip = self._skip
+        assert skip
         skip.steps += 1
-        batch = skip.batch.later_by((skip.steps - skip.shape.steps_in_flight) * skip.shape.output)
         self._ledger.count_computed(len(skip.requests) * skip.shape.scheduled)
-        return batch
 
     def catch_up(self) -> None:
         """Give the requests the tokens of the skipped steps. vLLM has to run the next step."""
@@ -112,8 +125,9 @@ class DecodeSkipper:
         if late and any(request.request_id not in scheduled for request in late.requests):
             raise RuntimeError("vLLM did not schedule every running request after skipped decode steps")
         self._scheduled_before, self._last_scheduled = self._last_scheduled, scheduled
-        state = scheduled, len(self._scheduler.requests), lookups, ledger.bus.sent_copies
-        is_steady = state == self._last_state and ledger.bus.next_report_s is None
+        is_copying = ledger.bus.next_report_s is not None
+        state = scheduled, len(self._scheduler.requests), lookups, ledger.bus.sent_copies, is_copying
+        is_steady = state == self._last_state and not is_copying
         self._steady_steps = self._steady_steps + 1 if is_steady else 0
         self._last_state = state
         self._may_start = True
@@ -161,9 +175,9 @@ class DecodeSkipper:
         if not chunks or len(chunks) != len(scheduler.running) or len(ledger.batches) > 1:
             return None
         output, rejected = chunks[0].output, chunks[0].rejected
-        for chunk in chunks:
+        for chunk in reversed(chunks):  # A request that prefills is usually the last.
             result = ledger.results.get(chunk.sequence.name)
-            is_alike = (chunk.output, chunk.end - chunk.start) == (output, output + rejected)
+            is_alike = chunk.is_decode and chunk.output == output and chunk.rejected == rejected
             if chunk.is_first or not (is_alike and result and result.output_tokens):
                 return None
         return DecodeShape(

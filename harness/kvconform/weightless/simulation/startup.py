@@ -36,7 +36,7 @@ def geometry(core: SimulatedCore) -> CacheGeometry:
 
 
 def _make_request(
-    request_id: str, tokens: list[int], output_tokens: int, now: float, transfer_params: KvTransferParams
+    request_id: str, tokens: Any, output_tokens: int, now: float, transfer_params: KvTransferParams
 ) -> Any:
     """Build a vLLM request that generates exactly `output_tokens` tokens."""
     from vllm import SamplingParams

@@ -1,6 +1,10 @@
 """Computes the modelled duration of a step. `StepTimes` explains each term."""
 
+import math
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from ..protocol import StepTimes
 
@@ -22,7 +26,7 @@ class StepBatch:
 
     @property
     def prefill_tokens(self) -> int:
-        return sum(end - start for start, end in self.prefills)
+        return sum([end - start for start, end in self.prefills])
 
     def later_by(self, tokens: int) -> "StepBatch":
         """Return the work of the same requests' decode step when each is `tokens` tokens further."""
@@ -32,15 +36,18 @@ class StepBatch:
         )
 
 
-def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[float, float]:
+def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int, later: Any = None) -> tuple[Any, Any]:
     """Return the duration of a step and the total work of its ranks, both in seconds.
 
     Work leaves out reading the weights, which takes as long for one token as for a full batch. Ranks that
     share their experts wait for the slowest rank, and all of them work on each other's tokens.
+
+    For a single batch, `later` may be an array of token counts. The results are then arrays too, with the
+    cost of `batch.later_by(tokens)` for each count.
     """
-    decodes = sum(len(batch.decodes) for batch in batches)
-    prefill = sum(batch.prefill_tokens for batch in batches)
-    rank_ms = [_batch_ms(speed, batch) for batch in batches]
+    decodes = sum([len(batch.decodes) for batch in batches])
+    prefill = sum([batch.prefill_tokens for batch in batches])
+    rank_ms = [_batch_ms(speed, batch, later) for batch in batches]
     duration_ms, work_ms = speed.step_ms + max(rank_ms), sum(rank_ms)
     if experts := speed.experts:
         duration_ms += experts.read_ms * (1 - (1 - experts.share) ** (decodes + prefill))
@@ -50,14 +57,31 @@ def step_cost(speed: StepTimes, batches: list[StepBatch], ranks: int) -> tuple[f
     return duration_ms / 1000, work_ms / 1000
 
 
-def _batch_ms(speed: StepTimes, batch: StepBatch) -> float:
+def _batch_ms(speed: StepTimes, batch: StepBatch, later: Any) -> Any:
     """Return the time that one rank spends on its batch, without the experts and the fixed time per step."""
-    total = speed.decode_ms * len(batch.decodes) + speed.prefill_ms * batch.prefill_tokens
+    total: Any = speed.decode_ms * len(batch.decodes) + speed.prefill_ms * batch.prefill_tokens
+    if later is not None:
+        total = np.full(len(later), total, dtype=float)
     for attention in speed.attention:
-        lengths, window = batch.decodes, attention.window
-        context_tokens = sum(
-            [length if length < window else window for length in lengths] if window else lengths
+        window = attention.window or math.inf
+        context_tokens, pairs = (
+            _attended(batch, window) if later is None else _attended_later(batch, window, later)
         )
-        pairs = sum((end - start) * min((start + end) / 2, window or end) for start, end in batch.prefills)
         total += attention.decode_ms * context_tokens + attention.prefill_ms * pairs
     return total
+
+
+def _attended(batch: StepBatch, window: float) -> tuple[float, float]:
+    """Return the context tokens of the decoding requests, and the pairs of tokens in the prefills."""
+    context_tokens = sum([length if length < window else window for length in batch.decodes])
+    return context_tokens, sum(
+        [(end - start) * min((start + end) / 2, window) for start, end in batch.prefills]
+    )
+
+
+def _attended_later(batch: StepBatch, window: float, later: Any) -> tuple[Any, Any]:
+    """Return `_attended` for each token count in `later`. No sum is rounded, so the results are equal."""
+    context_tokens = np.minimum(np.add.outer(batch.decodes, later), window).sum(axis=0)
+    return context_tokens, sum(
+        (end - start) * np.minimum((start + end) / 2 + later, window) for start, end in batch.prefills
+    )
