@@ -57,7 +57,7 @@ def gate(cli, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        SideRunner, "records", lambda runner, *sides: [record(runner, side) for side in sides]
+        SideRunner, "records", lambda runner, *sides, on_first=None: [record(runner, side) for side in sides]
     )
     monkeypatch.setattr(ServerManager, "start_simulator", start_simulator)
     write_load(tmp_path, {"users": 8}, engine={"num_blocks": 9000})

@@ -173,7 +173,10 @@ def chats_and_a_batch_job():
 
 def test_init_picks_a_window_with_the_logs_reuse_and_marks_the_rest_advisory(cli, tmp_path):
     log = write_rows(tmp_path / "log.jsonl", chats_and_a_batch_job())
-    assert cli("init", tmp_path / "cases", "--config", VERDICTS / "12g.yaml", "-i", log).status == 0
+    assert (
+        cli("init", tmp_path / "cases", "--config", VERDICTS / "12g.yaml", "-i", log, "--minutes=1").status
+        == 0
+    )
     cases = load_cases([tmp_path / "cases"])
     (user_case,) = [case for case in cases if not case.is_advisory]
     window = load_workload(user_case, TraceAccess()).trace

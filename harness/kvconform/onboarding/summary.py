@@ -48,6 +48,7 @@ def summary_report(user_deployment: UserDeployment, cache: Document, cases: dict
         "KV connector": served.connector.name if served.connector else None,
         "Not covered": ", ".join(served.uncovered),
         **{label: case.summary for label, case in cases.items()},
+        "Gate time": next((case.gate_time for case in cases.values() if case.gate_time), None),
     }
     notes = [
         note for note in (*engine.deployment.notes, *served.notes) if not note.startswith(f"{MODEL_FLAG} ")

@@ -7,29 +7,13 @@ import numpy as np
 
 from kvconform.estimates.estimate import IDEAL_BLOCK_SIZE
 from kvconform.estimates.ideal import ideal_hits
+from kvconform.onboarding.gate_time import ServingModel, run_seconds
 from kvconform.onboarding.sample import ideal_hit_rate
 from kvconform.traces.trace import Trace
 
-# The CPU seconds that a simulated run takes per token and step, fitted to docs/reference/benchmarks.md.
-_OUTPUT_TOKEN_S = 45e-6
-_PROMPT_TOKEN_S = 0.6e-6
-_STEP_S = 200e-6
 _STARTS_TRIED = 100
 # Time windows whose ideal hit rates are this close count as equally similar to the log.
 _EQUAL_REUSE = 0.02
-
-
-@dataclass(frozen=True)
-class ServingModel:
-    """The facts about a deployment that decide how long it takes to simulate a log on it."""
-
-    engines: int
-    step_s: float
-    """The shortest time that a scheduler step takes."""
-    users: int | None
-    max_model_len: int
-    cache_tokens: int
-    """The total capacity of all engines. Each counts its GPU cache, or its CPU tier if that is larger."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +22,8 @@ class TimeWindow:
 
     skip: int
     requests: int
+    run_s: float = 0
+    """The estimated time of one simulated run."""
     warmup: int = 0
     warmup_fills_caches: bool = True
     """Whether the caches are full by the end of the warm-up."""
@@ -60,23 +46,19 @@ def choose_time_window(trace: Trace, serving: ServingModel, budget_s: float) -> 
         return float(trace.arrivals[stop - 1] - trace.arrivals[start])
 
     def cost_s(start: int, stop: int) -> float:
-        output = int(outputs[stop] - outputs[start])
-        steps = serving.engines * (
-            output / serving.users if serving.users else span_s(start, stop) / serving.step_s
-        )
-        prompt = int(prompts[stop] - prompts[start])
-        return _OUTPUT_TOKEN_S * output + _PROMPT_TOKEN_S * prompt + _STEP_S * min(steps, output)
+        prompt, output = (int(tokens[stop] - tokens[start]) for tokens in (prompts, outputs))
+        return run_seconds(serving, stop - start, prompt, output, span_s(start, stop))
 
     def stop_for(start: int) -> int:
         stops = range(start + 1, len(trace) + 1)
         return start + max(bisect.bisect_right(stops, budget_s, key=lambda stop: cost_s(start, stop)), 2)
 
     if stop_for(0) >= len(trace):
-        return TimeWindow(0, len(trace))
+        return TimeWindow(0, len(trace), cost_s(0, len(trace)))
     starts = np.unique(np.linspace(0, len(trace) - 2, _STARTS_TRIED, dtype=int)).tolist()
     # A time window that reaches the end of the log is left out, because it is shorter than it could be.
     spans = [(start, stop) for start in starts if (stop := stop_for(start)) < len(trace)]
-    windows = [_with_warmup(trace, start, stop, serving) for start, stop in spans]
+    windows = [_with_warmup(trace, start, stop, serving, cost_s(start, stop)) for start, stop in spans]
     target_rate = ideal_hit_rate(trace.select(np.flatnonzero(fits))) if fits.any() else 0
 
     def rate_error(window: TimeWindow) -> float:
@@ -94,14 +76,14 @@ def choose_time_window(trace: Trace, serving: ServingModel, budget_s: float) -> 
     )
 
 
-def _with_warmup(trace: Trace, start: int, stop: int, serving: ServingModel) -> TimeWindow:
+def _with_warmup(trace: Trace, start: int, stop: int, serving: ServingModel, run_s: float) -> TimeWindow:
     """Return the time window from request `start` to request `stop`, with its warm-up.
 
     The warm-up lasts until the caches are full, and for at most half of the requests.
     """
     kept = start + np.flatnonzero(trace.fits(serving.max_model_len)[start:stop])
     if len(kept) < 2:
-        return TimeWindow(start, stop - start)
+        return TimeWindow(start, stop - start, run_s)
     window_trace = trace.select(kept)
     hits = ideal_hits(window_trace, IDEAL_BLOCK_SIZE)
     cached_tokens = np.cumsum(window_trace.input_lengths - hits + window_trace.output_lengths)
@@ -110,4 +92,4 @@ def _with_warmup(trace: Trace, start: int, stop: int, serving: ServingModel) -> 
     overall_rate, rate_after_warmup = (
         float(hits[first:].sum() / window_trace.input_lengths[first:].sum()) for first in (0, warmup)
     )
-    return TimeWindow(start, stop - start, warmup, needed == warmup, (overall_rate, rate_after_warmup))
+    return TimeWindow(start, stop - start, run_s, warmup, needed == warmup, (overall_rate, rate_after_warmup))

@@ -6,12 +6,14 @@ from kvconform.cases.engine import GUESS_ENDS
 from kvconform.deployments.capacity import spare_tokens
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.step_times import default_step_times
+from kvconform.models.shape import non_full_attention_kind
 from kvconform.onboarding import sample as samples
 from kvconform.onboarding.cache_size import cache_size_args
-from kvconform.onboarding.time_window import ServingModel, TimeWindow, choose_time_window
+from kvconform.onboarding.gate_time import ServingModel, gate_seconds, load_budget_s
+from kvconform.onboarding.time_window import TimeWindow, choose_time_window
 from kvconform.onboarding.user_deployment import UserDeployment
-from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
 from kvconform.support.documents import Document
+from kvconform.support.wording import duration_text
 from kvconform.traces.trace import Trace
 
 _LENGTH_STEP = 1024
@@ -41,6 +43,8 @@ class DraftedCase:
     document: Document
     summary: str
     assumed: tuple[str, ...] = ()
+    gate_time: str = ""
+    """How long a gate with this case takes, if that was estimated."""
 
 
 def deployments_per_cache_size(user_deployment: UserDeployment, cache: Document) -> list[Deployment]:
@@ -84,8 +88,17 @@ def draft_logged_load(
     step_ms = speed.step_ms + (speed.experts.read_ms * speed.experts.share if speed.experts else 0)
     users = None if trace.arrivals[-1] > trace.arrivals[0] else _USERS_PER_ENGINE * engines
     total_capacity = engines * max(cache_capacity_tokens(served), served.tier_tokens or 0)
-    serving = ServingModel(engines, step_ms / 1000, users, served.longest_request, total_capacity)
-    window = choose_time_window(trace, serving, 60 * minutes / (MIN_SEEDS_TO_PASS * len(deployments)))
+    is_hybrid = bool(non_full_attention_kind(served.profile.config))
+    serving = ServingModel(
+        engines,
+        step_ms / 1000,
+        users,
+        served.longest_request,
+        total_capacity,
+        bool(served.connector),
+        is_hybrid,
+    )
+    window = choose_time_window(trace, serving, load_budget_s(minutes) / len(deployments))
     is_whole = window.requests == len(trace)
     load = {"users": users, "warmup": window.warmup, **user_deployment.options.load_keys}
     document = {
@@ -105,10 +118,14 @@ def draft_logged_load(
         )
     if not window.warmup_fills_caches:
         assumed.append("The warm-up ends before the caches are full. Raise --minutes for a longer warm-up.")
-    return DraftedCase(document, _describe_traffic(trace, window, serving, minutes), tuple(assumed))
+    alike, different = map(duration_text, gate_seconds(window.run_s * len(deployments)))
+    gate_time = f"about {alike} on two cores"
+    if different != alike:
+        gate_time += f", or {different} or more if the releases differ on this traffic"
+    return DraftedCase(document, _describe_traffic(trace, window, serving), tuple(assumed), gate_time)
 
 
-def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel, minutes: float) -> str:
+def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel) -> str:
     """Return the summary's row that says which of the log's requests the simulated case sends."""
     part = slice(window.skip, window.skip + window.requests)
     dropped = int((~trace.fits(serving.max_model_len)[part]).sum())
@@ -128,7 +145,7 @@ def _describe_traffic(trace: Trace, window: TimeWindow, serving: ServingModel, m
         counted = f"The first {window.warmup:,} are a warm-up. The others"
     return (
         f"requests {window.skip + 1:,} to {part.stop:,} of {len(trace):,}{when}: "
-        f"as much as a gate runs in about {minutes:g} minutes (--minutes). {counted} "
+        f"as much as a gate runs within --minutes. {counted} "
         f"have an ideal hit rate of {window.ideal_rates[1]:.1%}, and the log "
         f"has {samples.ideal_hit_rate(trace):.1%}.{dropped_note}"
     )

@@ -69,7 +69,7 @@ def gate(request, cli, tmp_path, monkeypatch, capsys):
     def run(mutation, old, new, *arguments):
         write("old.yaml", **old)
         write("new.yaml", **new)
-        log = ["-i", logs[traffic], "--minutes=3"] if traffic in logs else []
+        log = ["-i", logs[traffic], "--minutes=1"] if traffic in logs else []
         assert cli("init", "--config=old.yaml", *log).status == 0
         if not log:
             case = Path("cases/own-load.yaml")
