@@ -1,11 +1,10 @@
-"""Times a run of the checks, and a gate that finds a fix, against a cold start of `vllm serve`."""
+"""Times the README's gate, and a gate that finds a fix, against a cold start of `vllm serve`."""
 
 import argparse
 import subprocess
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 
 from measure import KVCONFORM
 from tabulate import tabulate
@@ -22,6 +21,7 @@ from kvconform.support.directories import BUILT_IN_CASES
 
 OLD, NEW = "0.22.1", "0.36.0"
 ROUNDS = 3
+DEPLOYMENT = Path(__file__).absolute().parents[1] / "harness/tests/data/tricky/deployments/kubernetes.yaml"
 
 
 def cold_start(scratch: Path, port: int) -> float:
@@ -44,33 +44,50 @@ def cold_start(scratch: Path, port: int) -> float:
     return seconds
 
 
-def seconds(arguments: list[str], shows: str) -> float:
+def seconds(arguments: list[str], shows: str, folder: Path) -> float:
     start = time.perf_counter()
-    done = subprocess.run([*KVCONFORM, *arguments], capture_output=True, text=True)
+    done = subprocess.run([*KVCONFORM, *arguments], capture_output=True, text=True, cwd=folder)
     assert shows in done.stdout, done
     return time.perf_counter() - start
+
+
+def readme_gate(folder: Path, trace: Path) -> tuple[float, float]:
+    """Return the seconds from the start of `init` to the result on the user's load, and to the verdict."""
+    start = time.perf_counter()
+    seconds(["init", f"--config={DEPLOYMENT}", "-i", str(trace)], "at their original arrival times", folder)
+    command = [*KVCONFORM, "gate", "0.35.0", NEW]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=folder
+    ) as gate:
+        assert gate.stdout
+        lines = [(line, time.perf_counter() - start) for line in gate.stdout]
+    assert gate.returncode == 0, lines
+    return next(at for line, at in lines if line.startswith("kvconform: your load")), lines[-1][1]
 
 
 def one_round(scratch: Path, trace: Path) -> dict[str, float]:
     with reserved_port() as port:
         cold = cold_start(scratch, port)
-    cases = ["test", str(BUILT_IN_CASES / "qwen30"), "--vllm", NEW, "--trace-dir", str(trace.parent)]
-    one_case = [str(BUILT_IN_CASES / "qwen30/chat.yaml"), "-k", "tp1", "--out", str(scratch / "out")]
-    return {
+    (folder := scratch / "readme").mkdir()
+    first_result, verdict = readme_gate(folder, trace)
+    one_case = [str(BUILT_IN_CASES / "qwen30/chat.yaml"), "-k", "tp1"]
+    times = {
         "A cold start": cold,
-        "test, on the qwen30 cases": seconds([*cases, "-p", "no:cacheprovider"], "PASSED"),
-        "gate, on one case, with its fix": seconds(["gate", OLD, NEW, *one_case], "have their old hits"),
+        "init and gate, to the result on the user's load": first_result,
+        "init and gate, to the verdict": verdict,
+        "gate, on one case, with its fix": seconds(
+            ["gate", OLD, NEW, *one_case], "have their old hits", scratch
+        ),
     }
+    print(times, flush=True)
+    return times
 
 
 def main(trace: Path, scratch: Path) -> None:
-    """Print the times. A shared machine's speed drifts, so each ratio is within one round."""
-    # The first round fills the caches of bytecode and of facts about the model.
-    rounds = [one_round(scratch / str(number), trace) for number in range(1 + ROUNDS)][1:]
-    rows = [
-        (name, median(one[name] for one in rounds), median(one[name] / one["A cold start"] for one in rounds))
-        for name in rounds[0]
-    ]
+    """Print each process's best time of the rounds, and its ratio to the best cold start."""
+    rounds = [one_round(scratch / str(number), trace) for number in range(ROUNDS)]
+    best = {name: min(times[name] for times in rounds) for name in rounds[0]}
+    rows = [(name, seconds, seconds / best["A cold start"]) for name, seconds in best.items()]
     print(tabulate(rows, ["Process", "Seconds", "x a cold start"], "github", floatfmt=".1f"))
 
 

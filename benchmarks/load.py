@@ -1,6 +1,5 @@
 """Measures simulated load: kvconform's share of the CPU, the cost of the shadow KV, and scaling."""
 
-import argparse
 import json
 import os
 import tempfile
@@ -10,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from measure import KVCONFORM, run_once
 from tabulate import tabulate
 
 from kvconform.measuring.recording import case_record
@@ -49,12 +47,14 @@ def measure_runs(
     case, found = next(case for case in suite.cases if case.id == name), []
     prepared = suite.prepared(case, scratch)
     with servers.start_simulator(case) as target:
-        for number, follows_kv in enumerate(kv):
+        for follows_kv in kv:
             start, evidence = time.process_time(), SimulatedEvidence(prepared, target)
             evidence.observe(1, follows_kv)
             assert case_record(evidence).load
             here = time.process_time() - start
-            there = json.loads((target.process.log.with_name(f"run-{number}") / "samples.json").read_text())
+            # The first run comes after the trial of skipping decode steps, which is not counted.
+            samples = max(target.process.log.parent.glob("run-*/samples.json"), key=os.path.getmtime)
+            there = json.loads(samples.read_text())
             in_kvconform = here + there["seconds"] * there["kvconform"] / (there["kvconform"] + there["vllm"])
             found.append(
                 RunCost(
@@ -88,10 +88,8 @@ def ratios(scratch: Path) -> None:
             )
             row = [model, seconds, 100 * median(one.kvconform_share for one in plain), slowdown]
             if model == "qwen30":
-                row.append(
-                    measure_runs(suite, servers, scratch, "qwen30-trace-tenfold", [False])[0].seconds
-                    / seconds
-                )
+                tenfold = measure_runs(suite, servers, scratch, "qwen30-trace-tenfold", [False] * ROUNDS)
+                row.append(min(one.seconds for one in tenfold) / min(one.seconds for one in plain))
             rows.append(row)
     del os.environ["PYTHONPATH"]
     columns = [
@@ -104,28 +102,6 @@ def ratios(scratch: Path) -> None:
     print(tabulate(rows, columns, "github", floatfmt=".2f"), flush=True)
 
 
-def whole_trace(trace: Path, scratch: Path) -> None:
-    longer = {"max_position_embeddings": 131_072}  # As with YaRN, so that every request fits.
-    engine = {
-        "args": ["-tp=8", "--kv-cache-memory-bytes=60G", "--max-model-len=128K", "--hf-overrides", longer]
-    }
-    write_case(
-        scratch / "whole", "trace", model="qwen30", source={"file": str(trace)}, engine=engine, load={}
-    )
-    report = scratch / "report.md"
-    command = [*KVCONFORM, "simulate", f"--vllm={VLLM}", scratch / "whole", f"--report-markdown={report}"]
-    cost = run_once(list(map(str, command)), has_forks=True)
-    print(f"\nThe whole trace: {cost.seconds:.0f} s, and {cost.peak_mib:,.0f} MiB at the peak.\n")
-    print(report.read_text())
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "trace", type=Path, nargs="?", help="Also run this whole trace at its original times."
-    )
-    trace = parser.parse_args().trace
     with tempfile.TemporaryDirectory() as folder:
         ratios(Path(folder))
-        if trace:
-            whole_trace(trace.absolute(), Path(folder))

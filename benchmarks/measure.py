@@ -43,7 +43,8 @@ def run_once(command: list[str], has_forks: bool = False) -> Cost:
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, _memory(process, has_forks))
-            time.sleep(2 if has_forks else 0.02)
+            with suppress(psutil.TimeoutExpired):
+                process.wait(2 if has_forks else 0.02)
     if process.returncode:
         sys.exit(f"failed with status {process.returncode}: {command}")
     return Cost(time.perf_counter() - start, peak / 2**20)
