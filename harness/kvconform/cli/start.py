@@ -127,7 +127,7 @@ def add_commands(commands: Commands) -> None:
         type=number,
         default=7,
         metavar="N",
-        help="Take as much of the log as a gate runs in this time on two cores. Default: 7.",
+        help="Take as much of the log as a gate with one seed runs in this time on two cores. Default: 7.",
     )
     parser.add_argument("--json", action="store_true", help="Print the deployment as it was read, as JSON.")
 

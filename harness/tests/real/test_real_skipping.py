@@ -47,6 +47,9 @@ PAIRS = [(family, "replicas") for family in FAMILIES]
 PAIRS += [(family, "offload") for family in ("plain", "plain-ngram", "sliding-window", "mamba")]
 PAIRS += [(family, "simple_offload") for family in ("plain", "sliding-window", "mamba")]
 PAIRS += [("plain", "nixl"), ("plain", "ranks"), ("sliding-window", "ranks")]
+# vLLM 0.22.1 exits at the first external hit of a Mamba model.
+ROWS = [("0.22.1", family, setup) for family, setup in PAIRS if family != "mamba" or setup == "replicas"]
+ROWS += [("0.36.0", *pair) for pair in PAIRS]
 TRAFFIC = [
     {"users": None},
     {"users": 32, "think_s": 0, "routing": "least_loaded"},
@@ -72,6 +75,8 @@ def sessions(seed):
 def write_family(folder, family, load, **keys):
     model, blocks, flags = FAMILIES[family]
     engine = {"num_blocks": blocks, "max_model_len": LONGEST, "args": [*flags, "--enable-prefix-caching"]}
+    if family == "mamba-mtp":  # Its blocks are then short enough for these prompts to hit.
+        keys["tp"] = 2
     if family.startswith(("plain", "mla", "sliding", "llama", "gemma")):
         engine["block_size"] = BLOCK
     path = write_load(folder, load, model=model or profile_with(folder, family), engine=engine, **keys)
@@ -112,8 +117,7 @@ def compare_both_ways(engine, folder, family, load, **keys):
     return requests
 
 
-@pytest.mark.parametrize(("family", "setup"), PAIRS)
-@pytest.mark.parametrize("engine", ["0.22.1", "0.36.0"], indirect=True)
+@pytest.mark.parametrize(("engine", "family", "setup"), ROWS, indirect=["engine"])
 def test_every_result_is_the_same_with_and_without_skipping(engine, tmp_path, family, setup):
     load = {"replicas": 1 if setup == "ranks" else 2} | ({"prefill_replicas": 1} if setup == "nixl" else {})
     requests = compare_both_ways(engine, tmp_path, family, load, **SETUPS[setup])
@@ -124,8 +128,11 @@ def test_every_result_is_the_same_with_and_without_skipping(engine, tmp_path, fa
         assert any(request.starts > 1 for request in requests)
 
 
-@pytest.mark.parametrize("connector", ["lmcache", "lmcache_in_process"])
-@pytest.mark.parametrize("engine", ["0.32.0,0.5.7.post1"], indirect=True)
+@pytest.mark.parametrize(
+    ("engine", "connector"),
+    [("0.32.0,0.5.7.post1", "lmcache"), ("0.32.0,0.5.5", "lmcache_in_process")],
+    indirect=["engine"],
+)
 def test_every_result_is_the_same_with_lmcache(engine, tmp_path, connector):
     requests = compare_both_ways(engine, tmp_path, "plain", {}, **{connector: {"num_tokens": 32_768}})
     assert any(request.external_hit for request in requests)
