@@ -30,7 +30,7 @@ FAMILIES = {
     "sliding-window-eagle": ("gptoss", 130, ["--speculative-config", DRAFT]),
     "mamba": ("qwen3next", 26, []),
     "mamba-sync": ("qwen3next", 26, ["--no-async-scheduling"]),
-    "mamba-mtp": ("qwen3next", 44, MTP),
+    "mamba-mtp": ("qwen3next", 64, MTP),
     "llama4-scout-text": (None, 240, []),
     "gemma4-e4b-text": (None, 160, []),
     "granite-4.0-h-small": (None, 60, []),
@@ -44,12 +44,9 @@ SETUPS = {
     "ranks": {"dp": 2},
 }
 PAIRS = [(family, "replicas") for family in FAMILIES]
-PAIRS += [(family, "offload") for family in ("plain", "plain-ngram", "sliding-window", "mamba")]
-PAIRS += [(family, "simple_offload") for family in ("plain", "sliding-window", "mamba")]
+PAIRS += [(family, "offload") for family in ("plain", "plain-ngram", "sliding-window")]
+PAIRS += [(family, "simple_offload") for family in ("plain", "sliding-window")]
 PAIRS += [("plain", "nixl"), ("plain", "ranks"), ("sliding-window", "ranks")]
-# vLLM 0.22.1 exits at the first external hit of a Mamba model.
-ROWS = [("0.22.1", family, setup) for family, setup in PAIRS if family != "mamba" or setup == "replicas"]
-ROWS += [("0.36.0", *pair) for pair in PAIRS]
 TRAFFIC = [
     {"users": None},
     {"users": 32, "think_s": 0, "routing": "least_loaded"},
@@ -76,7 +73,7 @@ def write_family(folder, family, load, **keys):
     model, blocks, flags = FAMILIES[family]
     engine = {"num_blocks": blocks, "max_model_len": LONGEST, "args": [*flags, "--enable-prefix-caching"]}
     if family == "mamba-mtp":  # Its blocks are then short enough for these prompts to hit.
-        keys["tp"] = 2
+        keys["tp"] = 8
     if family.startswith(("plain", "mla", "sliding", "llama", "gemma")):
         engine["block_size"] = BLOCK
     path = write_load(folder, load, model=model or profile_with(folder, family), engine=engine, **keys)
@@ -117,7 +114,8 @@ def compare_both_ways(engine, folder, family, load, **keys):
     return requests
 
 
-@pytest.mark.parametrize(("engine", "family", "setup"), ROWS, indirect=["engine"])
+@pytest.mark.parametrize(("family", "setup"), PAIRS)
+@pytest.mark.parametrize("engine", ["0.22.1", "0.36.0"], indirect=True)
 def test_every_result_is_the_same_with_and_without_skipping(engine, tmp_path, family, setup):
     load = {"replicas": 1 if setup == "ranks" else 2} | ({"prefill_replicas": 1} if setup == "nixl" else {})
     requests = compare_both_ways(engine, tmp_path, family, load, **SETUPS[setup])
@@ -128,12 +126,16 @@ def test_every_result_is_the_same_with_and_without_skipping(engine, tmp_path, fa
         assert any(request.starts > 1 for request in requests)
 
 
-@pytest.mark.parametrize(
-    ("engine", "connector"),
-    [("0.32.0,0.5.7.post1", "lmcache"), ("0.32.0,0.5.5", "lmcache_in_process")],
-    indirect=["engine"],
-)
-def test_every_result_is_the_same_with_lmcache(engine, tmp_path, connector):
+@pytest.mark.parametrize("setup", ["offload", "simple_offload"])
+@pytest.mark.parametrize("engine", ["0.36.0"], indirect=True)  # 0.22.1 exits at a Mamba model's external hit.
+def test_every_result_is_the_same_with_mamba_and_a_tier(engine, tmp_path, setup):
+    requests = compare_both_ways(engine, tmp_path, "mamba", {"replicas": 2}, **SETUPS[setup])
+    assert any(request.external_hit for request in requests)
+
+
+@pytest.mark.parametrize("engine", ["0.32.0,0.5.7.post1", "0.32.0,0.5.5"], indirect=True)
+def test_every_result_is_the_same_with_lmcache(engine, tmp_path):
+    connector = "lmcache_in_process" if engine.suite.options.lmcache == "0.5.5" else "lmcache"
     requests = compare_both_ways(engine, tmp_path, "plain", {}, **{connector: {"num_tokens": 32_768}})
     assert any(request.external_hit for request in requests)
 
