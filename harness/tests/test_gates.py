@@ -209,7 +209,7 @@ def test_a_verdict_on_built_in_cases_says_so(cli, qwen, tmp_path):
 def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, tmp_path):
     given = []
 
-    def records(runner, *sides):
+    def records(runner, *sides, on_first=None):
         given.extend(runner.suite(side).extra_flags.direct for side in sides)
         return [typed(run_record())] * 2
 

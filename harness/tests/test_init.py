@@ -244,7 +244,7 @@ def test_a_log_without_times_gets_users(init, tmp_path):
 def test_the_time_window_is_the_busiest_and_its_warmup_fills_the_cache():
     gaps = [10] * 400 + [0.1] * 200 + [10] * 400
     trace = build_trace([Request(time, 900, 100) for time in np.cumsum(gaps)], 16)
-    window = choose_time_window(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=0.15)
+    window = choose_time_window(trace, ServingModel(1, 0.01, None, 4096, 20_000), budget_s=0.4)
     assert (399 <= window.skip < window.skip + window.requests <= 601, window.warmup) == (True, 20)
 
 

@@ -122,7 +122,7 @@ def gate_files(cli, tmp_path, monkeypatch):
     write_case(tmp_path, "c", CHAT, engine={"config": "../old.yaml"})
     seen = []
 
-    def records(runner, *sides):
+    def records(runner, *sides, on_first=None):
         seen.extend((side.vllm, runner.suite(side).cases[0].deployment.max_model_len) for side in sides)
         return [typed(run_record())] * 2
 

@@ -150,7 +150,7 @@ def run(
         shared_replies = plan.shared_replies(loop.traffic.series)
         for core in cores:
             core.ledger.skips_steps = True
-            core.skipper = DecodeSkipper(core.engine, core.ledger, plan, shared_replies)
+            core.skipper = DecodeSkipper(core.engine.scheduler, core.ledger, plan, shared_replies)
     if request.shrinks_cache:
         trial.shrink_cache(cores[0], plan)
     stall, has_crashed = None, False

@@ -39,10 +39,10 @@ class DecodeSkipper:
     """Decides which steps of one engine core are skipped, and brings the core up to date after them."""
 
     def __init__(
-        self, engine: Any, ledger: RequestLedger, plan: TrafficPlan, shared_replies: set[int]
+        self, scheduler: Any, ledger: RequestLedger, plan: TrafficPlan, shared_replies: set[int]
     ) -> None:
         """`shared_replies` are the requests whose reply another request may hit while they still run."""
-        self._engine, self._scheduler, self._ledger = engine, engine.scheduler, ledger
+        self._scheduler, self._ledger = scheduler, ledger
         self._plan, self._shared_replies = plan, shared_replies
         manager = self._scheduler.kv_cache_manager
         self._pool = manager.block_pool
@@ -159,14 +159,12 @@ class DecodeSkipper:
             return None
         with_margin = self._stores_output or self._may_hit_each_other(requests)
         positions = [request.num_computed_tokens for request in requests]
-        skip = _Skip(
-            requests, positions, shape, ledger.last_batch, not with_margin and self._may_cross_blocks(), limit
-        )
-        skip.limit = (
-            self._steps_with_blocks(skip)
-            if skip.crosses_blocks
-            else self._steps_within_blocks(skip, with_margin)
-        )
+        crosses_blocks = not with_margin and self._may_cross_blocks()
+        skip = _Skip(requests, positions, shape, ledger.last_batch, crosses_blocks, limit)
+        if crosses_blocks:
+            skip.limit = self._steps_with_blocks(skip)
+        else:
+            skip.limit = self._steps_within_blocks(skip, with_margin)
         return skip if skip.limit > 0 else None
 
     def _decode_shape(self, chunks: list[ScheduledChunk]) -> DecodeShape | None:
