@@ -3,6 +3,7 @@
 from typing import Literal, get_args
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from kvconform.support.documents import Document, StoredStruct
 from kvconform.weightless.protocol import FaultKind, Routing
@@ -41,11 +42,27 @@ class Load(StoredStruct, frozen=True):
     """The faults to inject."""
     routing: Routing | None = None
     speed: StatedStepTimes = StatedStepTimes()
+    scale: float = 1
+    """The multiple of the source's users. The other keys describe the load at a scale of 1."""
+
+    def at_scale(self) -> "Load":
+        """Return the load that sends the scaled trace, in which each count is multiplied by `scale`."""
+
+        def scaled(count: int | None) -> int | None:
+            return count and max(round(count * self.scale), 1)
+
+        return replace(
+            self,
+            scale=1,
+            users=scaled(self.users),
+            max_requests=scaled(self.max_requests),
+            warmup=scaled(self.warmup) or 0,
+        )
 
     def as_document(self) -> Document:
         """Return the load as it is written in a case file."""
         return {
             key: value
             for key, value in to_builtins(self).items()
-            if value or (key == "think_s" and value is not None)
+            if (value or (key == "think_s" and value is not None)) and (key, value) != ("scale", 1)
         }

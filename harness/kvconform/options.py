@@ -112,7 +112,8 @@ OPTIONS = {
         type=_positive_number,
     ),
     "--vary": _repeatable_option(
-        "NAME=A,B", "Run each simulated case once per value. NAME is a key of `load` or a serve flag."
+        "NAME=A,B",
+        "Run each simulated case once per value. NAME is a key of `load`, `tp`, `dp` or a serve flag.",
     ),
     "--repeats": _value_option(
         "N",

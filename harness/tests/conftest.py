@@ -49,7 +49,7 @@ def _with_bytecode():
 def _with_each_chart_drawn_once():
     """Cache the charts. Most tests compare the same sample records, and drawing is their slowest part."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page, "_image", cached({}, key=repr)(page._image))
+        patch.setattr(page, "_image", cached({}, key=lambda chart, width: repr((chart, width)))(page._image))
         yield
 
 

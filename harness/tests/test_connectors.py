@@ -13,7 +13,8 @@ from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
 from kvconform.layout import TierLayout
 from kvconform.measuring.recording import case_record
-from kvconform.reports.load import SweepPoint, load_notes, tier_table
+from kvconform.reports.load import load_notes, tier_table
+from kvconform.reports.sweep import SweepPoint
 from loads import write_load
 from toy_core import toy_load
 

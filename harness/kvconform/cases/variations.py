@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 
 from kvconform.cases.case import Case
-from kvconform.deployments.features import vary_deployment
+from kvconform.deployments.deployment import TP_FLAG
+from kvconform.deployments.features import RANKS_FLAG, vary_deployment
 from kvconform.errors import InputError
 from kvconform.flags.masking import is_shareable
 from kvconform.flags.parsing import Flag, parse_flags, resolve_draft_model, resolve_local_folder
@@ -22,6 +23,8 @@ _LOAD_KEYS = [
     *(key for key in Load.__struct_fields__ if key != "speed"),
     *(f"speed.{key}" for key in StatedStepTimes.__struct_fields__),
 ]
+# These keys of a case file are varied as their serve flags.
+_FLAG_OF_KEY = {"tp": TP_FLAG, "dp": RANKS_FLAG}
 _ID_SAFE_VALUE = re.compile(r"[\w.-]{1,24}", re.ASCII)
 
 
@@ -30,12 +33,13 @@ class VariedSetting:
     """One --vary argument: a setting, and the values to run it with."""
 
     name: str
-    """A key of `load`, or a serve flag with its dashes."""
+    """A key of `load`, `tp`, `dp`, or a serve flag with its dashes."""
     values: tuple[str, ...]
 
     @property
-    def is_flag(self) -> bool:
-        return self.name.startswith("-")
+    def flag(self) -> str | None:
+        """The serve flag that is varied, or None for a key of `load`."""
+        return self.name if self.name.startswith("-") else _FLAG_OF_KEY.get(self.name)
 
 
 def parse_varied_settings(texts: Sequence[str]) -> list[VariedSetting]:
@@ -46,9 +50,9 @@ def parse_varied_settings(texts: Sequence[str]) -> list[VariedSetting]:
         setting = VariedSetting(
             name if name.startswith("-") else name.removeprefix("load."), tuple(_split_values(values))
         )
-        if not (setting.is_flag or setting.name in _LOAD_KEYS):
+        if not (setting.flag or setting.name in _LOAD_KEYS):
             raise InputError(
-                f"--vary {name}: not a key of load. {suggestion(name, _LOAD_KEYS)} "
+                f"--vary {name}: not a key of load. {suggestion(name, [*_LOAD_KEYS, *_FLAG_OF_KEY])} "
                 "A serve flag is written with its dashes, as in --vary=--kv-cache-dtype=auto,fp8."
             )
         if not all(setting.values) or len(set(setting.values)) < len(setting.values):
@@ -103,9 +107,9 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
     name = case.id
     for setting, value in zip(settings, values, strict=True):
         is_shown = bool(_ID_SAFE_VALUE.fullmatch(value))
-        if setting.is_flag:
+        if setting.flag:
             flags += resolve_draft_model(
-                [_parse_varied_flag(setting.name, value)], lambda name: resolve_local_folder(here, name)
+                [_parse_varied_flag(setting.flag, value)], lambda name: resolve_local_folder(here, name)
             )
             is_shown = is_shareable(flags[-1]) and is_shown
         else:
@@ -116,6 +120,8 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
         # A value that may be private, or that does not suit an id, is replaced by its position in the list.
         value_label = value if is_shown else f"no{setting.values.index(value) + 1}"
         name += f"-{label}-{value_label}"
+    if len({flag.name for flag in flags}) < len(flags):
+        raise InputError("--vary: one serve flag is given twice, under two names. Keep one of the two.")
     source = {"generator": "chat"}
     validate_document(
         {"kind": "trace", "model": case.profile.name, "source": source, "load": load}, "case", "--vary"

@@ -29,6 +29,7 @@ from kvconform.traces.readers.options import ReadOptions
 from kvconform.traces.readers.text_formats import TEXT_BLOCK_SIZE
 from kvconform.traces.readers.values import BadRow
 from kvconform.traces.sampling import shuffled_session_positions
+from kvconform.traces.scaling import scale_users
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace
 
@@ -45,6 +46,9 @@ class Workload:
     """For a base pair, all of its rows with their prompts. `source_indices` selects the ones to send."""
     texts: list[EncodedRequest] | None = field(default=None, repr=False)
     """Each request's text and tokens, if the case sends the text of its source."""
+    copies: list[int] = field(default_factory=list, repr=False)
+    """With `load.scale`, the copy of the source that each request belongs to."""
+    notes: tuple[str, ...] = ()
 
 
 def fixed_shape(case: Case, fixed: keys.FixedKeys) -> FixedShape:
@@ -68,6 +72,46 @@ def load_workload(
     case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer] | None = None
 ) -> Workload:
     """Build a case's requests. `find_tokenizer` is called only if the source holds text."""
+    return with_load_applied(load_source_workload(case, access, find_tokenizer), case)
+
+
+def with_load_applied(workload: Workload, case: Case) -> Workload:
+    """Return the workload at the case's `load.scale`, after checking that the warm-up leaves some of it."""
+    if not case.load:
+        return workload
+    try:
+        if case.load.scale != 1:
+            workload = _scaled(workload, case.load.scale)
+        load = case.load.at_scale()
+        sent = min(len(workload.trace), load.max_requests or len(workload.trace))
+        if load.warmup >= sent:
+            raise InputError(
+                f"load.warmup: it leaves none of the {sent:,} requests to be counted. Use a shorter warm-up."
+            )
+    except InputError as error:
+        raise InputError(f"{case.path}: {error}") from None
+    return workload
+
+
+def _scaled(workload: Workload, scale: float) -> Workload:
+    scaled = scale_users(workload.trace, scale)
+    if scaled.shared_share:
+        note = f"system prompts, which are {scaled.shared_share:.1%} of the prompt tokens"
+    else:
+        note = "nothing, because no prefix is common to enough sessions to count as a system prompt"
+    return replace(
+        workload,
+        trace=scaled.trace,
+        source_indices=np.array(workload.source_indices)[scaled.originals].tolist(),
+        copies=scaled.copies.tolist(),
+        notes=(f"The users that load.scale adds share {note}.",) if scale > 1 else (),
+    )
+
+
+def load_source_workload(
+    case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer] | None = None
+) -> Workload:
+    """Build a case's requests as they are before `load.scale`."""
     try:
         encoder = RequestEncoder(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
         if case.reads_text:
@@ -126,12 +170,6 @@ def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) ->
             f"{dropped} of {len(window)} requests are over the model's length of {max_length} "
             f"tokens, the first being request {window[~fits][0]}. {advice}"
         )
-    if case.load:
-        sent = min(int(fits.sum()), case.load.max_requests or len(fits))
-        if case.load.warmup >= sent:
-            raise InputError(
-                f"load.warmup: it leaves none of the {sent:,} requests to be counted. Use a shorter warm-up."
-            )
     trace = trace.select(window[fits])
     indices = window[fits].tolist()
     if not (case.sends_source_text and read_again and trace.tokens):

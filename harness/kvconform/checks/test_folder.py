@@ -11,7 +11,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.folder import MANIFEST, CaseFolder
 from kvconform.cases.materialize import materialize_case
 from kvconform.cases.rows import BLOCK_SIZE
-from kvconform.cases.workload import load_workload
+from kvconform.cases.workload import load_source_workload, load_workload
 from kvconform.checks.marks import applies_to
 from kvconform.checks.messages import REPORT_TO_KVCONFORM, describe_problems
 from kvconform.estimates.estimate import estimate
@@ -102,6 +102,8 @@ def test_rows_are_the_cases_requests(kv_case: Case, kv_folder: CaseFolder, kv_tr
 def test_expected_figures(kv_case: Case, kv_suite: Suite) -> None:
     """The counts of requests, dropped requests, prompt tokens and ideal hits equal those under `expect`."""
     workload = kv_suite.workload(kv_case)
+    if workload.copies:  # `expect` describes the source, so that it holds at every `load.scale`.
+        workload = load_source_workload(kv_case, kv_suite.access, lambda: kv_suite.tokenizer(kv_case.profile))
     ideal = estimate(workload.trace, block_size=BLOCK_SIZE)
     found = {
         "requests": len(workload.trace),

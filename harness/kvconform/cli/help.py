@@ -15,7 +15,7 @@ GROUPS = {
 EXAMPLES = {
     "init": "--config kubernetes.yaml -i requests.jsonl",
     "gate": "0.35.0 0.36.0",
-    "simulate": "--vllm 0.36.0 --vary=--kv-cache-memory-bytes=16G,32G",
+    "simulate": "--vary scale=2 --vary replicas=2,3,4 --target ttft_p90=2",
     "test": "--vllm 0.36.0 -k qwen30",
     "bisect": "0.27.1 0.29.0 -k gptoss-trace-endings",
     "compare": "baseline.json run.json --html verdict.html",

@@ -84,7 +84,7 @@ def _bytes_gained(deployment: Deployment, cache: MeasuredCache, default: float) 
     share = (stated or default) - (_utilization_when_measured(cache, stated) or default)
     gained = round(share * deployment.gpu.memory_gib * GIB)
     if deployment.gpus != cache.tp:
-        gained += _weight_bytes_per_gpu(deployment, cache.tp) - _weight_bytes_per_gpu(
+        gained += weight_bytes_per_gpu(deployment, cache.tp) - weight_bytes_per_gpu(
             deployment, deployment.gpus
         )
     return gained
@@ -93,7 +93,7 @@ def _bytes_gained(deployment: Deployment, cache: MeasuredCache, default: float) 
 def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: float) -> int:
     """Return the bytes of one GPU's KV cache at the low or the high end of the guessed range."""
     memory_gib = deployment.gpu.memory_gib
-    free_bytes = int(memory_gib * GIB * utilization) - _weight_bytes_per_gpu(deployment, deployment.gpus)
+    free_bytes = int(memory_gib * GIB * utilization) - weight_bytes_per_gpu(deployment, deployment.gpus)
     high = _require_positive(free_bytes - _MIN_OVERHEAD_GIB * GIB, deployment)
     if cache.end == "high":
         return high
@@ -105,7 +105,7 @@ def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: flo
     return min(max(low, tokens * deployment.bytes_per_token_per_gpu), high)
 
 
-def _weight_bytes_per_gpu(deployment: Deployment, gpus: int) -> int:
+def weight_bytes_per_gpu(deployment: Deployment, gpus: int) -> int:
     """Return the bytes of weights on each GPU, if one engine has `gpus` GPUs.
 
     Data-parallel ranks divide the experts among them, and each rank has a copy of all other weights.

@@ -182,9 +182,14 @@ def _apply_connector_key(parsed: ParsedConnector, case: Document) -> ParsedConne
     return ParsedConnector(ConnectorConfig(kind, **settings))
 
 
+def has_nixl(connector: ConnectorConfig) -> bool:
+    """Return whether a KV connector is NixlConnector, or a MultiConnector that includes it."""
+    return connector.kind is Nixl or Nixl.connector in (connector.transfer_config or "")
+
+
 def _connector_for_disaggregation(connector: ConnectorConfig | None) -> ConnectorConfig:
     """Return the KV connector for prefill/decode (P/D) disaggregation, which must include NixlConnector."""
-    if connector and connector.kind is not Nixl and Nixl.connector not in (connector.transfer_config or ""):
+    if connector and not has_nixl(connector):
         raise InputError(
             "load.prefill_replicas: prefill/decode disaggregation needs NixlConnector, but the case has "
             f"another KV connector. Give {TRANSFER_FLAG} a MultiConnector that has both."

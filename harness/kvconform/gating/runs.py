@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -70,6 +72,13 @@ class SideRunner:
             return by_side([self._run_together([engine], engine is engines[-1])[0] for engine in engines])
         on_engines_first = (lambda records: on_first(by_side(records))) if on_first else None
         return by_side(self._run_together(engines, True, on_engines_first) if engines else [])
+
+    def selected_cases(self, engine: EngineSide) -> set[str]:
+        """Return the ids of the cases that pytest's arguments select, without installing or running."""
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            command = [*self._command(engine, Path(folder)), "--collect-only", "--verbosity=-1"]
+            listed = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+        return set(re.findall(r"(?m)::\w+\[(.+)\]", listed))
 
     def _options_for(self, engine: EngineSide) -> Options:
         shared = self.options

@@ -9,6 +9,7 @@ from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import Deployment, GuessedCache
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.flags.masking import mask_value
+from kvconform.measuring.demand import ends_with_a_growing_queue, offered_rate, users_that_ran
 from kvconform.records.load import DecodePool, LoadMetrics, LoadRecord, SentRequests, Timeline, UserLoad
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
@@ -26,14 +27,15 @@ def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedR
     """Return the stored record of a load: each run's metrics, and the first run's timeline and requests."""
     deployment = target.started_as
     load = prepared.case.load
-    trace = prepared.trace
+    trace, copies = prepared.trace, prepared.workload.copies
     assert load
     gpus = deployment.gpus * deployment.dp * (load.replicas + load.prefill_replicas)
-    counted = sorted(runs[0].result.requests[load.warmup :], key=lambda request: request.index)
+    counted = sorted(runs[0].result.requests[runs[0].request.warmup :], key=lambda request: request.index)
     sent = SentRequests(
         places=[prepared.workload.source_indices[request.index] for request in counted],
         seconds=[round(request.sent_s, 1) for request in counted],
         prompts=trace.input_lengths[[request.index for request in counted]].tolist(),
+        copies=[copies[request.index] for request in counted] if copies else [],
     )
     metrics = [run_metrics(run, trace, target) for run in runs]
     return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
@@ -52,7 +54,8 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
     uses_all_requests = case.requests.window == WindowKey() and not case.load.max_requests
     request_range = None
     if not uses_all_requests:
-        request_range = (source_indices[0] + 1, source_indices[: case.load.max_requests][-1] + 1)
+        sent_indices = source_indices[: case.load.at_scale().max_requests]
+        request_range = (min(sent_indices) + 1, max(sent_indices) + 1)
     is_on_the_hub = not (profile.borrows_tokenizer or Path(profile.tokenizer).is_dir())
     return UserLoad(
         model=profile.tokenizer.rpartition("/")[2] if is_on_the_hub else profile.name,
@@ -107,6 +110,9 @@ def run_metrics(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetri
         first_token_p50_s=p50,
         first_token_p90_s=p90,
         is_overloaded=not run.request.users and keeps_growing(sent_s, ttft_s),
+        users=users_that_ran(run, trace),
+        offered_per_s=offered_rate(run, trace),
+        is_queue_growing=not run.request.users and ends_with_a_growing_queue(result.requests),
     )
 
 

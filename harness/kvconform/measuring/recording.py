@@ -110,7 +110,8 @@ def unmeasured_from_error(error: Exception) -> Unmeasured:
 def _deployment_record(evidence: Evidence) -> DeploymentRecord:
     description = evidence.description
     deployment = evidence.started_as
-    notes = [*evidence.prepared.case.deployment.notes, *description.notes]
+    prepared = evidence.prepared
+    notes = [*prepared.case.deployment.notes, *prepared.workload.notes, *description.notes]
     record = DeploymentRecord(
         description.flags, notes, description.settings, evidence.rules, description.hooks
     )

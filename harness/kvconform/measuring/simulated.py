@@ -46,7 +46,7 @@ class SimulatedEvidence(Evidence):
         _require_fit(prepared, target)
         self.prepared = prepared
         self.target = target
-        self.load = prepared.case.load
+        self.load = prepared.case.load.at_scale()
         self._pace = pace
         self._unfilled = unfilled
         self.run_progress = ""

@@ -61,6 +61,12 @@ class LoadMetrics(StoredStruct, frozen=True):
 
     Records before version 4 lack this field, `prefill_tokens` and `gpu_work_seconds`.
     """
+    users: Count | None = None
+    """With `load.users`, the number of users that had a session to send after the warm-up."""
+    offered_per_s: Annotated[float, Meta(gt=0)] | None = None
+    """Without `load.users`, the rate at which the requests were due. None if all were due at once."""
+    is_queue_growing: bool = False
+    """True if the queue was still growing when the last requests arrived, even if not since the start."""
 
 
 class Timeline(StoredStruct, frozen=True):
@@ -82,6 +88,13 @@ class SentRequests(StoredStruct, frozen=True):
     """Each request's index in the case's source, counted from 0."""
     seconds: list[float] = []
     prompts: list[Count] = []
+    copies: list[Amount] = []
+    """With `load.scale`, the copy of the source that each request belongs to, counted from 0."""
+
+    @property
+    def origins(self) -> list[tuple[int, int]]:
+        """Each request's index in the source and its copy, which together identify it."""
+        return list(zip(self.places, self.copies or [0] * len(self.places), strict=False))
 
 
 class UserLoad(StoredStruct, frozen=True):

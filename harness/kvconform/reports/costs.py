@@ -138,23 +138,23 @@ def largest_losses_table(comparison: Comparison, name: str) -> Table:
     """
     sides = comparison.old.case(name), comparison.new.case(name)
     before, after = (
-        dict(zip(case.load.sent.places, case.hits.observed, strict=False)) if case.hits and case.load else {}
+        dict(zip(case.load.sent.origins, case.hits.observed, strict=False)) if case.hits and case.load else {}
         for case in sides
     )
     assert sides[1].load
     sent = sides[1].load.sent
     losses = [
-        (before[index] - after[index], index, time, prompt)
-        for index, time, prompt in zip(sent.places, sent.seconds, sent.prompts, strict=True)
-        if before.get(index, 0) > after[index]
+        (before[origin] - after[origin], origin, time, prompt)
+        for origin, time, prompt in zip(sent.origins, sent.seconds, sent.prompts, strict=True)
+        if before.get(origin, 0) > after[origin]
     ]
     rows: Rows = [
         (
-            f"{index + 1:,}",
+            f"{index + 1:,} (copy {copy})" if copy else f"{index + 1:,}",
             f"{time:,.1f} s",
-            *(f"{tokens:,}" for tokens in (prompt, before[index], after[index], lost)),
+            *(f"{tokens:,}" for tokens in (prompt, before[index, copy], after[index, copy], lost)),
         )
-        for lost, index, time, prompt in sorted(losses, key=lambda loss: (-loss[0], loss[1]))[
+        for lost, (index, copy), time, prompt in sorted(losses, key=lambda loss: (-loss[0], loss[1]))[
             :_MAX_LOSSES_SHOWN
         ]
     ]

@@ -1,17 +1,15 @@
-"""The tables, charts and JSON for cases under load, as `simulate` and the run report show them."""
+"""The tables, notes and timelines for cases under load, as `simulate` and the run report show them."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from msgspec import to_builtins
 
-from kvconform.records.load import LoadMetrics, LoadRecord, Timeline
-from kvconform.records.record import CaseRecord
+from kvconform.records.load import LoadRecord, Timeline
 from kvconform.reports.model import Chart, Series, Table
-from kvconform.support.documents import Document
+from kvconform.reports.sweep import SweepPoint, short_name, varied_settings
+from kvconform.support.wording import count_text
 
 OVERLOADED = "overloaded"
 _TIME = "modelled seconds"
@@ -26,46 +24,6 @@ _MIN_TIER_RATIO = 1.25
 _GAP_SHARE, _GAP_STEPS = 0.025, 4
 
 
-@dataclass(frozen=True)
-class SweepPoint:
-    """A case under load, or one variation of it in a sweep, that ran to its end."""
-
-    case: str
-    variation: Mapping[str, str | int | float]
-    record: CaseRecord
-
-    @property
-    def name(self) -> str:
-        return ", ".join([self.case, *(f"{name} {value}" for name, value in self.variation.items())])
-
-    @property
-    def load(self) -> LoadRecord:
-        assert self.record.load
-        return self.record.load
-
-    @property
-    def first_run(self) -> LoadMetrics:
-        return self.load.runs[0]
-
-    @property
-    def hit_percent(self) -> float:
-        return 100 * self.first_run.hit_tokens / self.first_run.prompt_tokens
-
-    @property
-    def tier_tokens(self) -> int | None:
-        """Return the capacity of the tier behind the GPU's cache, or None if there is no such tier."""
-        tiers = self.record.layout.tiers if self.record.layout else ()
-        return tiers[0].chunk_size * (tiers[0].num_chunks or 0) if tiers else None
-
-    @property
-    def ideal_percent(self) -> float:
-        return 100 * (self.record.ideal_hit_tokens or 0) / self.first_run.prompt_tokens
-
-
-def points_in(cases: Mapping[str, CaseRecord]) -> list[SweepPoint]:
-    return [SweepPoint(name, {}, case) for name, case in cases.items() if case.load]
-
-
 def seconds_text(seconds: float) -> str:
     """Format a duration, with fewer decimals the longer it is."""
     if seconds < 0.1:
@@ -73,70 +31,84 @@ def seconds_text(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds < 10 else f"{seconds:,.1f} s"
 
 
+def _table(
+    title: str,
+    columns: tuple[str, ...],
+    points: Sequence[SweepPoint],
+    cells: Callable[[SweepPoint], tuple[str, ...] | None],
+) -> Table:
+    """Return a table with a row for each point that has cells, after columns for what tells points apart."""
+    varied = varied_settings(points)
+    names_the_case = not varied or len({point.case for point in points}) > 1
+    names = ("Case", *varied) if names_the_case else tuple(varied)
+    rows = [
+        (*([point.case] if names_the_case else []), *(str(point.variation[name]) for name in varied), *row)
+        for point in points
+        if (row := cells(point))
+    ]
+    return Table(title, (*names, *columns), rows, key_columns=len(names))
+
+
+def _offered_text(point: SweepPoint) -> str:
+    """Return what a load asked of the engines: a rate of requests, or a number of users."""
+    if asked := point.users_asked:
+        users = count_text(asked, "user")
+        return f"{point.first_run.users:,} of {users}" if point.lacks_users else users
+    rate = point.first_run.offered_per_s
+    return f"{rate:,.2f} req/s" if rate else ""
+
+
 def load_table(points: list[SweepPoint]) -> Table:
-    def row(point: SweepPoint) -> tuple[str, ...]:
+    def cells(point: SweepPoint) -> tuple[str, ...]:
         run = point.first_run
         ttfts = " / ".join(map(seconds_text, (run.first_token_p50_s, run.first_token_p90_s)))
+        if run.is_queue_growing:
+            ttfts += ", rising"
         return (
-            point.name,
+            f"{point.load.gpus:,}",
+            _offered_text(point),
+            f"{run.requests / run.seconds:,.2f}",
+            f"{run.output_tokens / run.seconds:,.0f}",
             f"{point.hit_percent:.1f}%",
             f"{point.ideal_percent:.1f}%",
             f"{run.prompt_tokens - run.hit_tokens if run.prefill_tokens is None else run.prefill_tokens:,}",
             f"{run.preemptions:,}",
-            f"{run.requests / run.seconds:,.2f}",
-            f"{run.output_tokens / run.seconds:,.0f}",
             OVERLOADED if run.is_overloaded else ttfts,
         )
 
-    columns = (
-        "Case",
-        "Hit rate",
-        "Ideal",
-        "Prefill tokens",
-        "Preemptions",
-        "Req/s",
-        "Out tok/s",
-        "TTFT p50 / p90",
-    )
-    return Table("Under load (times and rates are modelled)", columns, list(map(row, points)))
+    rates = ("GPUs", "Offered", "Req/s", "Out tok/s")
+    columns = (*rates, "Hit rate", "Ideal", "Prefill tokens", "Preemptions", "TTFT p50 / p90")
+    return _table("Under load (times and rates are modelled)", columns, points, cells)
 
 
 def tier_table(points: list[SweepPoint]) -> Table:
-    def row(point: SweepPoint) -> tuple[str, ...]:
+    def cells(point: SweepPoint) -> tuple[str, ...] | None:
         run, layout = point.first_run, point.record.layout
-        assert layout
+        if not (layout and point.tier_tokens):
+            return None
         gpu_hit_tokens = run.hit_tokens - run.tier_hit_tokens
         return (
-            point.name,
             *(f"{tokens:,}" if tokens else "" for tokens in (layout.capacity_tokens, point.tier_tokens)),
             *(f"{tokens / run.prompt_tokens:.1%}" for tokens in (gpu_hit_tokens, run.tier_hit_tokens)),
             f"{run.disk_tokens:,}",
         )
 
-    columns = ("Case", "GPU capacity", "Tier capacity", "GPU hits", "Tier hits", "Tokens from disk")
-    return Table("Hits by tier", columns, [row(point) for point in points if point.tier_tokens])
+    columns = ("GPU capacity", "Tier capacity", "GPU hits", "Tier hits", "Tokens from disk")
+    return _table("Hits by tier", columns, points, cells)
 
 
 def pool_table(points: list[SweepPoint]) -> Table:
     """Return the hits of the prefill and the decode replicas, for the points with P/D disaggregation."""
-    rows = [
-        (
-            point.name,
-            *(
-                f"{tokens / point.first_run.prompt_tokens:.1%}"
-                for tokens in (
-                    point.first_run.hit_tokens,
-                    pool.hit_tokens,
-                    pool.pulled_tokens,
-                    pool.cached_tokens,
-                )
-            ),
-        )
-        for point in points
-        if (pool := point.first_run.decode_pool)
-    ]
-    columns = ("Case", "Prefill hits", "Decode local hits", "Pulled from prefill", "Decode cached_tokens")
-    return Table("Hits with prefill/decode (P/D) disaggregation", columns, rows)
+
+    def cells(point: SweepPoint) -> tuple[str, ...] | None:
+        run = point.first_run
+        if not (pool := run.decode_pool):
+            return None
+        counts = run.hit_tokens, pool.hit_tokens, pool.pulled_tokens, pool.cached_tokens
+        return tuple(f"{tokens / run.prompt_tokens:.1%}" for tokens in counts)
+
+    columns = ("Prefill hits", "Decode local hits", "Pulled from prefill", "Decode cached_tokens")
+    return _table("Hits with prefill/decode (P/D) disaggregation", columns, points, cells)
 
 
 def load_tables(points: list[SweepPoint]) -> list[Table]:
@@ -160,55 +132,39 @@ def _why_tier_is_idle(point: SweepPoint) -> str | None:
 
 
 def load_notes(points: list[SweepPoint]) -> Iterator[str]:
-    """Yield notes on tiers that do not help and on overloaded points, giving each piece of advice once."""
+    """Yield notes on idle tiers, missing users and growing queues, giving each piece of advice once."""
+
+    def name(point: SweepPoint) -> str:
+        return short_name(point, points) or point.case
+
     names_by_reason = defaultdict(list)
     for point in points:
         if why := _why_tier_is_idle(point):
-            names_by_reason[why].append(point.name)
+            names_by_reason[why].append(name(point))
     for why, names in names_by_reason.items():
         yield f"{'; '.join(names)}: the offload tier {why}"
+    lacking = [point for point in points if point.lacks_users]
+    for point in lacking:
+        yield f"{name(point)}: only {_offered_text(point)} ran, so its numbers are those of a lighter load."
+    if lacking:
+        yield (
+            "Each user needs a session of the source. Use load.scale, which adds users with their sessions, "
+            "or a source with more sessions. Raise any load.max_requests too."
+        )
+    for point in points:
+        if point.first_run.is_queue_growing and not point.first_run.is_overloaded:
+            yield (
+                f"{name(point)}: the queue was still growing when the last requests arrived, "
+                "so more of such traffic would have a higher TTFT."
+            )
     overloaded = [point for point in points if point.first_run.is_overloaded]
     for point in overloaded:
         yield (
-            f"{point.name} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
-            "requests and had not drained."
+            f"{name(point)} is overloaded: its queue grew to {max(point.load.timeline.waiting):,} "
+            "requests, and was still growing when the last ones arrived."
         )
     if overloaded:
-        yield "An overloaded case has no steady TTFT. Add replicas, or lower load.speedup."
-
-
-def as_json(point: SweepPoint) -> Document:
-    """Return a point's entry in the output of `kvconform simulate --json`."""
-    run, layout = point.first_run, point.record.layout
-    assert point.record.hits
-    assert layout
-    ttfts = {"p50": run.first_token_p50_s, "p90": run.first_token_p90_s}
-    return {
-        "case": point.case,
-        "vary": dict(point.variation),
-        "seed": run.seed,
-        "requests": run.requests,
-        "prompt_tokens": run.prompt_tokens,
-        "hit_tokens": run.hit_tokens,
-        "ideal_hit_tokens": point.record.ideal_hit_tokens,
-        "per_request": point.record.hits.observed,
-        "output_tokens": run.output_tokens,
-        "prefill_tokens": run.prefill_tokens,
-        "recomputed_tokens": run.recomputed_tokens,
-        "preemptions": run.preemptions,
-        "cache_tokens": layout.capacity_tokens,
-        "tier_tokens": point.tier_tokens,
-        "tier_hit_tokens": run.tier_hit_tokens,
-        "disk_tokens": run.disk_tokens,
-        "decode_pool": to_builtins(run.decode_pool),
-        "times": "modelled",
-        "overloaded": run.is_overloaded,
-        "ttft_s": dict.fromkeys(ttfts) if run.is_overloaded else ttfts,
-        "duration_s": run.seconds,
-        "gpu_s": run.gpu_work_seconds,
-        "gpu_busy_s": run.gpu_seconds,
-        "requests_per_s": run.requests / run.seconds,
-    }
+        yield "An overloaded case has no steady TTFT. Add replicas, or lower load.scale or load.speedup."
 
 
 def _over_time(label: str, timeline: Timeline, values: Sequence[float | None], dashed: bool) -> Series:
@@ -232,7 +188,7 @@ def _over_time(label: str, timeline: Timeline, values: Sequence[float | None], d
 def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
     """Return the charts of hit rate, cache use and queue length over time.
 
-    `sides` has one run under the label "", or several runs under their labels. `name` begins with "on".
+    `sides` has one run under the label "", or several runs under their labels. `name` ends the titles.
     """
     hits, cache, queue = [], [], []
     for index, (label, load) in enumerate(sides.items()):
@@ -252,54 +208,9 @@ def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
 
 
 def charts_over_time(points: list[SweepPoint]) -> list[Chart]:
-    return [chart for point in points for chart in timeline_charts(f"on {point.name}", {"": point.load})]
-
-
-_Metric = Callable[[SweepPoint], float | None]
-_CURVES: dict[str, tuple[str, _Metric]] = {
-    "hit rate": ("% of the prompt tokens", lambda point: point.hit_percent),
-    "TTFT p90": (
-        _TIME,
-        lambda point: None if point.first_run.is_overloaded else point.first_run.first_token_p90_s,
-    ),
-    "throughput": (
-        "requests per modelled second",
-        lambda point: point.first_run.requests / point.first_run.seconds,
-    ),
-}
-
-
-def sweep_charts(points: list[SweepPoint]) -> Iterator[Chart]:
-    """Yield the charts of hit rate, TTFT and throughput for each case of a sweep.
-
-    The first setting that varies is the x axis, and each combination of the other settings is a curve.
-    """
-    curves: dict[str, dict[str, list[SweepPoint]]] = defaultdict(lambda: defaultdict(list))
+    charts = []
     for point in points:
-        if point.variation:
-            others = ", ".join(f"{name} {value}" for name, value in list(point.variation.items())[1:])
-            curves[point.case][others].append(point)
-    for case, by_label in curves.items():
-        yield from _curves(case, by_label)
-
-
-def _curves(case: str, by_label: dict[str, list[SweepPoint]]) -> Iterator[Chart]:
-    first_group = next(iter(by_label.values()))
-    axis = next(iter(first_group[0].variation))
-    values = list(dict.fromkeys(point.variation[axis] for group in by_label.values() for point in group))
-    ticks = None if all(isinstance(value, int | float) for value in values) else list(map(str, values))
-    positions = {value: float(index if ticks else value) for index, value in enumerate(values)}
-
-    def curve(label: str, group: list[SweepPoint], metric: _Metric, dashed: bool = False) -> Series:
-        pairs = sorted(
-            (positions[point.variation[axis]], y) for point in group if (y := metric(point)) is not None
-        )
-        return Series(label, [y for _, y in pairs], [x for x, _ in pairs], dashed=dashed, shows_points=True)
-
-    ideal = curve("ideal", first_group, lambda point: point.ideal_percent, dashed=True)
-    for title, (unit, metric) in _CURVES.items():
-        series = [curve(label or title, group, metric) for label, group in by_label.items()]
-        if title == "hit rate":
-            series.append(ideal)
-        if series := [line for line in series if line.y]:
-            yield Chart(f"{case}: {title}", axis, unit, series, x_ticks=ticks, y_range=(0, None))
+        name = short_name(point, points) or point.case
+        preposition = "on" if name.startswith(point.case) else "with"
+        charts += timeline_charts(f"{preposition} {name}", {"": point.load})
+    return charts

@@ -16,6 +16,10 @@ class Table:
     columns: tuple[str, ...]
     rows: list[tuple[str, ...]]
     in_terminal: bool = True
+    key_columns: int = 0
+    """The number of columns that name a row. If there are any, a narrow page shows each row as a card."""
+    highlighted: Sequence[int] = ()
+    """The indices of the rows that a page shows as the answer."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,8 @@ class Chart:
     log_x: bool = False
     bars: list[str] | None = None
     """The categories of a bar chart, in which the series are drawn side by side. None draws no bars."""
-    x_ticks: list[str] | None = None
-    """The labels for the x positions 0, 1, 2, ..."""
+    x_ticks: dict[float, str] | None = None
+    """The x positions that get a label, with their labels."""
     y_range: tuple[float, float | None] | None = None
     warmup_x: float = 0
     """The x position at which the warm-up ends. The area before it is shaded."""
@@ -87,6 +91,8 @@ class Report:
     lead_charts: dict[str, list[Chart]] = field(default_factory=dict)
     folded: Sequence[Table] = ()
     """Tables that a page collapses. If there are any, it collapses `notes` and `charts` with them."""
+    has_small_charts: bool = False
+    """True for charts that fit a phone's width at full size, and stand three abreast on a wide page."""
 
 
 FOLD_TITLE = "The other cases, and all other changes"

@@ -1,8 +1,7 @@
-"""The report on one run of the checks, and its variant for `kvconform simulate`."""
+"""The report on one run of the checks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
 
 from kvconform.layout import Layout, connector_name
 from kvconform.records.latency import LATENCIES
@@ -10,75 +9,52 @@ from kvconform.records.record import CaseRecord, CheckRecord, RunRecord
 from kvconform.records.verdict import describe_missing_hook, join_names
 from kvconform.reports import production
 from kvconform.reports.charts import hit_charts, label_with_tier, latency_charts
-from kvconform.reports.load import (
-    SweepPoint,
-    charts_over_time,
-    load_notes,
-    load_tables,
-    points_in,
-    sweep_charts,
-)
+from kvconform.reports.load import charts_over_time, load_notes, load_tables
 from kvconform.reports.model import Report, Table
 from kvconform.reports.scope import uncovered_lines
+from kvconform.reports.sweep import points_in
 from kvconform.support.wording import count_text, join_first
 
-_OVER_TIME = "Under load, over time"
+OVER_TIME = "Under load, over time"
+_CaseNamer = Callable[[Collection[str]], str]
 _AFTER_A_FAILURE = (
     "If a failed check shows a bug in vLLM or its KV connector, report it there. To keep using this release, "
     "list the check in a --known-deviations file."
 )
 
 
-def run_report(record: RunRecord) -> Report:
+def outcome_counts(record: RunRecord) -> str:
+    """Return how many checks had each outcome, as in "44 passed, 1 failed"."""
     outcomes: Counter[str] = Counter(check.outcome for check in record.checks)
     counts = [f"{count} {outcome}" for outcome, count in outcomes.most_common()] or ["no checks"]
     if record.other_failures:
         counts.append(f"{count_text(len(record.other_failures), 'other test')} failed")
+    return ", ".join(counts)
+
+
+def run_report(record: RunRecord) -> Report:
     cases = dict(sorted(record.cases.items()))
     served = {name: case for name, case in cases.items() if not case.load}
     points = points_in(cases)
     return Report(
-        f"{record.verdict} on {record.engine_name}: {', '.join(counts)}",
+        f"{record.verdict} on {record.engine_name}: {outcome_counts(record)}",
         record.verdict == "PASSED",
         [
             gaps_table(record.gaps),
-            *_outcome_tables(record),
+            *outcome_tables(record),
             _hits_table(served),
             *load_tables(points),
             *_latency_tables(cases),
-            _deployments_table(cases),
+            deployments_table(cases),
             _behaviours_table(record),
         ],
-        [*load_notes(points), *_notes(record), *record.notes, *scope_notes(record)],
+        [*load_notes(points), *run_notes(record)],
         {
             "Expected against observed hits, by request": hit_charts(served),
-            _OVER_TIME: charts_over_time(points),
+            OVER_TIME: charts_over_time(points),
             "Latency distributions": latency_charts({"": cases}),
         },
         summary=[*production.summary_lines(record, "On this release"), *uncovered_lines(record)],
-    )
-
-
-def simulation_report(record: RunRecord, points: list[SweepPoint]) -> Report:
-    """Build the report of `kvconform simulate`, which leads with the metrics of the loads.
-
-    The terminal shows only the checks that did not pass.
-    """
-    full_report = run_report(record)
-    failures, *others = _outcome_tables(record)
-    return replace(
-        full_report,
-        lead=load_tables(points),
-        findings=list(load_notes(points)),
-        lead_charts={"The sweep": list(sweep_charts(points)), _OVER_TIME: charts_over_time(points)},
-        tables=[
-            gaps_table(record.gaps),
-            replace(failures, in_terminal=True),
-            *others,
-            _deployments_table(record.cases),
-        ],
-        notes=[*_notes(record), *record.notes, *scope_notes(record)],
-        charts={},
     )
 
 
@@ -96,7 +72,12 @@ def scope_notes(record: RunRecord) -> list[str]:
     ]
 
 
-def _notes(record: RunRecord) -> Iterator[str]:
+def run_notes(record: RunRecord, name_cases: _CaseNamer = join_names) -> list[str]:
+    """Return a report's closing notes. `name_cases` joins the ids of the cases that a note is about."""
+    return [*_notes(record, name_cases), *record.notes, *scope_notes(record)]
+
+
+def _notes(record: RunRecord, name_cases: _CaseNamer) -> Iterator[str]:
     if any(check.live and check.outcome == "failed" and not check.blame for check in record.checks):
         yield _AFTER_A_FAILURE
     yield from (f"Tokenizer {name}: {model.origin}." for name, model in record.models.items() if model.origin)
@@ -108,13 +89,13 @@ def _notes(record: RunRecord) -> Iterator[str]:
             ].append(name)
         for note in case.deployment.notes if case.deployment else ():
             cases_by_note[note].append(name)
-    yield from (f"{join_names(names)}: {note}" for note, names in cases_by_note.items())
+    yield from (f"{name_cases(names)}: {note}" for note, names in cases_by_note.items())
     for hook, names in record.missing_hooks.items():
         if not hook.changes_hits:  # A hook that changes hits is reported as a gap instead.
-            yield f"{join_names(names)}: {describe_missing_hook(hook)}"
+            yield f"{name_cases(names)}: {describe_missing_hook(hook)}"
 
 
-def _outcome_tables(record: RunRecord) -> list[Table]:
+def outcome_tables(record: RunRecord) -> list[Table]:
     grouped: dict[tuple[str, str], list[CheckRecord]] = defaultdict(list)
     for check in record.checks:
         grouped[check.outcome, check.message].append(check)
@@ -209,7 +190,7 @@ def _caches(layout: Layout) -> str:
     return ", ".join([*ranks, *(connector_name(tier.kind).removeprefix("the ") for tier in layout.tiers)])
 
 
-def _deployments_table(cases: dict[str, CaseRecord]) -> Table:
+def deployments_table(cases: dict[str, CaseRecord]) -> Table:
     rows: list[tuple[str, ...]] = [
         (
             name,

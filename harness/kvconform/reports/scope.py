@@ -157,14 +157,18 @@ def _traffic(case: CaseRecord) -> str:
     assert case.own
     assert case.load
     assert case.dataset
-    load = case.load.settings
+    scale, load = case.load.settings.scale, case.load.settings.at_scale()
     count, dropped = case.dataset.requests, case.dataset.dropped
     if not case.own.is_logged:
         requests = f"{count:,} generated requests"
     elif case.own.stretch:
         requests = "requests {:,} to {:,} of your log".format(*case.own.stretch)
-    else:
+    elif scale == 1:
         requests = f"all {count + dropped:,} requests of your log"
+    else:
+        requests = "your whole log"
+    if scale != 1:
+        requests += f", scaled to {scale:g} times the users"
     if load.users:
         pace = f"from {load.users:,} users"
     elif load.speedup == 1:

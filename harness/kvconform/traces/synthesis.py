@@ -48,7 +48,7 @@ def synthesize(
     )
     source = source.without_token_paths()
     core = _common_core(source)
-    families = _families(source, core)
+    families = session_families(source, core)
     shared, lengths = _scaled_lengths(source, prefix_len_multiplier, prompt_len_multiplier)
     kept = np.flatnonzero(lengths <= (input_len_filter or math.inf))
     if not len(kept):
@@ -116,7 +116,7 @@ def _common_core(trace: Trace) -> _Mask:
     return sessions_by_node >= max(2, _CORE_SESSION_SHARE * session_count)
 
 
-def _families(trace: Trace, core: _Mask) -> Ints:
+def session_families(trace: Trace, core: _Mask) -> Ints:
     """Return each request's family, which is a group of sessions that share blocks outside the common core.
 
     A family must move in time as a whole, or the timing of its reuse would change.
