@@ -1,18 +1,23 @@
 import importlib.util
 import json
 import re
+import shutil
 from collections import namedtuple
 
 import pytest
 from cachetools import cached
+from msgspec.structs import replace
 
 import warm
 from fake_engine import FakeEngine, serving
 from kvconform.cli import main
+from kvconform.gating.runs import SideRunner
+from kvconform.measuring.recording import case_record
 from kvconform.models.tokenizer import load_tokenizer
 from kvconform.reports import page
 from kvconform.support.documents import read_json
-from records import run_record
+from records import record_of, run_record
+from toy_core import toy_load
 
 HAS_DEV_EXTRA = all(importlib.util.find_spec(name) for name in ("hypothesis", "scipy", "playwright"))
 collect_ignore_glob = [] if HAS_DEV_EXTRA else ["test_*"]
@@ -156,3 +161,34 @@ def compare_with(cli, tmp_path):
         return cli("compare", tmp_path / "old", tmp_path / "new", *arguments)
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH. Install it to test the HTML pages.")
+    from playwright.sync_api import sync_playwright  # Only the dev extra has it.
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def toy_simulate(cli, tmp_path, monkeypatch):
+    """Return a function that runs `simulate`, with the toy core in place of a run of the checks."""
+
+    def records(runner, engine):
+        suite = runner.suite(engine)
+        loads = {case.id: toy_load(case, suite.repeats_of(case)) for case in suite.cases if case.load}
+        record = record_of({name: case_record(evidence) for name, evidence in loads.items()})
+        return [replace(record, versions=replace(record.versions, vllm=engine.vllm))]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(SideRunner, "records", records)
+    return lambda *arguments: cli("simulate", *arguments)
+
+
+@pytest.fixture
+def simulate(toy_simulate):
+    """`toy_simulate` with a release."""
+    return lambda *arguments: toy_simulate("--vllm=0.36.0", *arguments)

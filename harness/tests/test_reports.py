@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 
 from kvconform.reports.page import html
 from kvconform.reports.run import run_report
@@ -13,14 +12,6 @@ from samples import CHURN
 
 NAME = "<img src=x onerror=document.title='ran'> | **b** [a](b) $\\x$ \x1b[2J"
 SHOWN = NAME.partition(" \x1b")[0]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH. Install it to test the HTML pages.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-background-networking"])
 
 
 def failing_record():

@@ -7,28 +7,11 @@ import pytest
 from kvconform.cases.loading import load_cases
 from kvconform.cases.variations import parse_varied_settings, with_variations
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
-from kvconform.gating.runs import SideRunner
 from kvconform.installation import environments
-from kvconform.measuring.recording import case_record
 from loads import AGENTS, LOAD_CHECKS, write_load
-from records import record_of
 from samples import CHAT, write_case
-from toy_core import toy_load
 
 CASE = "qwen30-trace-busy"
-
-
-@pytest.fixture
-def simulate(cli, tmp_path, monkeypatch):
-    """Return a function that runs `simulate`, with the toy core in place of a run of the checks."""
-
-    def records(runner, engine):
-        cases = [case for case in runner.suite(engine).cases if case.load]
-        return [record_of({case.id: case_record(toy_load(case)) for case in cases})]
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(SideRunner, "records", records)
-    return lambda *arguments: cli("simulate", "--vllm=0.36.0", *arguments)
 
 
 def test_json_has_an_object_for_each_variation_in_the_order_given(simulate, tmp_path):
@@ -85,6 +68,16 @@ def test_the_page_has_the_sweep_and_each_run_over_time(simulate, tmp_path):
             [f"--vary={key}={','.join(map(str, range(1, 40)))}" for key in ("users", "think_s")],
             "1,521 combinations",
         ),
+        (["--vary=scale=0,1"], "load.scale"),
+        (["--vary=scale=101"], "load.scale"),
+        (["--vary=tp=2,4", "--vary=-tp=1,2"], "given twice"),
+        (["--target=ttft=2"], "ttft_p90"),
+        (["--target=2"], "as in --target ttft_p90=2"),
+        *(
+            ([f"--target=ttft_p90{value}"], "give one number of seconds")
+            for value in ("", "=", "=0", "=-1", "=2ms", "=nan", "=inf", "=1,2", "=1000001")
+        ),
+        (["--target=ttft_p90=1", "--target=ttft_p90=2"], "given twice"),
         (["--repeats=0"], "from 1 to 100"),
         (["--vllm-url=http://127.0.0.1:9"], "give --vllm VERSION"),
         (["--report-html=cases/busy.yaml"], "busy.yaml"),

@@ -12,7 +12,9 @@ _FORKS = multiprocessing.get_context("forkserver")
 def run_checks(arguments, folder, output, patches):
     """Run `kvconform test` in a separate process, and return its exit status."""
     _FORKS.set_forkserver_preload(["warm_imports"])
-    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+    # The package is named too, or a second checkout would test the installed one.
+    folders = Path(__file__).parent, Path(__file__).parents[1]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, folders))):
         multiprocessing.forkserver.ensure_running()
     process = _FORKS.Process(target=_run, args=(arguments, folder, output, patches, dict(os.environ)))
     process.start()

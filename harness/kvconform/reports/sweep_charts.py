@@ -4,11 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from kvconform.reports.model import Chart, Series
 from kvconform.reports.sweep import SweepPoint, varied_settings
 from kvconform.reports.targets import TtftTarget
 
 _Metric = Callable[[SweepPoint], float]
+# Ideal hit rates that are within this many percentage points of each other share one line.
+_SAME_IDEAL_POINTS = 0.25
 
 
 def sweep_charts(points: Sequence[SweepPoint], target: TtftTarget | None) -> Iterator[Chart]:
@@ -59,7 +63,9 @@ def _charts(where: str, points: Sequence[SweepPoint], target: TtftTarget | None)
         curve(f"ideal, {label}", group, lambda point: point.ideal_percent, is_limit=True)
         for label, group in groups.items()
     ]
-    if all(ideal.y == ideals[0].y for ideal in ideals):
+    if all(
+        line.x == ideals[0].x and np.allclose(line.y, ideals[0].y, 0, _SAME_IDEAL_POINTS) for line in ideals
+    ):
         ideals = [Series("ideal", ideals[0].y, ideals[0].x, dashed=True)]
     yield chart(
         f"Hit rate{where}", "% of the prompt tokens", "hit rate", lambda point: point.hit_percent, ideals

@@ -176,19 +176,23 @@ def _moves(source: Trace, families: Ints, copy: int) -> tuple[Floats, Floats]:
     _, firsts = np.unique(families, return_index=True)
     lasts = np.zeros_like(firsts)
     np.maximum.at(lasts, families, indices)
-    draws = RandomStream("scaled arrivals", copy).below(2 * _RESOLUTION, len(firsts)) + 0.5
-    moves = (draws / _RESOLUTION - 1) * min(_MAX_MOVE, max(_MAX_MOVE_SHARE * len(source), 1))
+    draws = (RandomStream("scaled arrivals", copy).below(_RESOLUTION, len(firsts)) + 0.5) / _RESOLUTION
+    reach = min(_MAX_MOVE, math.ceil(_MAX_MOVE_SHARE * len(source)))
+    moves = (2 * draws - 1) * reach
 
     def shifts_at(anchors: Ints) -> Floats:
         reflected = indices[-1] - np.abs(indices[-1] - np.abs(anchors + moves))
-        shifts: Floats = np.round(np.interp(reflected, indices, times) - times[anchors], 6)
+        farthest = np.clip(anchors + np.where(reflected < anchors, -reach, reach), 0, indices[-1])
+        # Times are spread evenly up to the farthest request, or a short gap would draw as many as a long one.
+        share = np.abs(reflected - anchors) / np.maximum(np.abs(farthest - anchors), 1)
+        shifts: Floats = np.round(share * (times[farthest] - times[anchors]), 6)
         return shifts
 
     shifts = shifts_at(firsts)
     # Sessions that all start at once would otherwise send every later turn together with their copies.
     shifts = np.where(shifts == 0, np.abs(shifts_at(lasts)), shifts)
     room = times[-1] + _MAX_OVERRUN_SHARE * (times[-1] - times[0]) - times[lasts]
-    return moves, np.where(shifts > room, np.round(room * draws / (2 * _RESOLUTION), 6), shifts)
+    return moves, np.where(shifts > room, np.round(room * draws, 6), shifts)
 
 
 def _copied_tokens(tokens: TokenPaths, shared_until: Ints, originals: Ints, copies: Ints) -> TokenPaths:

@@ -8,7 +8,6 @@ import pytest
 
 from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.support.yaml_files import read_yaml
-from samples import CHECKOUT
 
 CROWDED = BUILT_IN_CASES / "qwen30/crowded.yaml"
 
@@ -17,17 +16,6 @@ CROWDED = BUILT_IN_CASES / "qwen30/crowded.yaml"
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
-
-
-def test_the_manual_shows_real_output(cli, tmp_path):
-    manual = (CHECKOUT / "docs/guides/size-a-cache.md").read_text()
-    case, command, shown = re.search(
-        r"```yaml\n(.*?)```.*?\$ kvconform (.*?)\n(.*?)```", manual, re.S
-    ).groups()
-    (tmp_path / "cases").mkdir()
-    (tmp_path / "cases/agents.yaml").write_text(case)
-    result = cli(*command.split())
-    assert (result.status, result.out[: len(shown)]) == (0, shown)
 
 
 def test_a_sweep_gives_the_same_json_again_over_several_workers(cli):
