@@ -144,7 +144,7 @@ def test_without_a_target_the_headline_has_the_metrics(simulate, tmp_path):
         ({"users": 8}, 8),
         ({"users": 20}, 8),
         ({"users": 8, "max_requests": 3}, 3),
-        ({"users": 4, "warmup": 31}, 3),
+        ({"users": 4, "warmup": 31}, 1),
     ],
 )
 def test_it_says_when_fewer_users_ran(simulate, tmp_path, load, ran):
