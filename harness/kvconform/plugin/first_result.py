@@ -10,8 +10,9 @@ import pytest
 from kvconform.measuring.suite import Suite
 from kvconform.records.record import RunRecord
 from kvconform.records.storage import record_text
-from kvconform.reports.load import load_tables, points_in
+from kvconform.reports.load import load_tables
 from kvconform.reports.model import Report
+from kvconform.reports.sweep import points_in
 from kvconform.reports.text import terminal_lines
 from kvconform.support.outputs import write_text
 from kvconform.support.progress import FIRST_RECORD_FILE, FOLDER_VARIABLE, HOLD_FILE
