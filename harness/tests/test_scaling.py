@@ -15,13 +15,18 @@ from kvconform.cases.workload import load_workload
 from kvconform.errors import InputError
 from kvconform.estimates.ideal import shared_tokens
 from kvconform.load import Load
+from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.recording import case_record
+from kvconform.measuring.shrinking import Deadline
+from kvconform.records.storage import record_text
 from kvconform.support.seeded import RandomStream
 from kvconform.traces.generators import agent
 from kvconform.traces.paths import TokenTree
 from kvconform.traces.scaling import scale_users
 from kvconform.traces.trace import Request, RequestTokens, build_token_trace, build_trace
 from loads import AGENTS, failures, write_load
+from records import record_of
+from samples import write_rows
 from strategies import workloads
 from toy_core import toy_load
 
@@ -222,3 +227,33 @@ def test_half_of_mooncake_scaled_by_two_hits_as_the_whole_does(public_file):
     print(rates(whole), rates(restored), rates(scale_users(whole, 2).trace))
     assert rates(restored) == pytest.approx(rates(whole), abs=2)
     assert (round(rates(whole)[1]), round(rates(scale_users(whole, 2).trace)[1])) == (22, 12)
+
+
+def test_a_shrunk_case_has_the_scaled_requests_and_is_not_scaled_again(tmp_path):
+    evidence, written = toy_load(write_load(tmp_path, {"users": 3, "scale": 2}), faults=("crashes",)), []
+
+    def smallest(run, rule):
+        written.append(shrink_load(evidence, run, rule, Deadline.after(60), tmp_path))
+        return ""
+
+    failed = failures(evidence, smallest)
+    again = toy_load(written[0].path, faults=("crashes",))
+    assert (again.prepared.case.load.scale, again.load.users, len(again.trace)) == (1, 6, written[0].requests)
+    assert list(failures(again)) == list(failed)
+
+
+def test_a_verdict_names_the_scale_and_the_copy_that_lost_hits(cli, tmp_path):
+    rows = [
+        {"timestamp": 1000 * at, "input_length": 1100, "output_length": 2, "hash_ids": [at % 3, 9, 9]}
+        for at in range(30)
+    ]
+    source = {"file": str(write_rows(tmp_path / "log.jsonl", rows))}
+    for side, blocks in (("old", 9000), ("new", 80)):
+        path = write_load(tmp_path, {"scale": 2, "warmup": 2}, source=source, engine={"num_blocks": blocks})
+        record = record_of({"qwen30-trace-busy": case_record(toy_load(path, repeats=4))})
+        (tmp_path / side).write_text(record_text(record))
+    result = cli("compare", tmp_path / "old", tmp_path / "new", "--html", tmp_path / "page.html")
+    assert result.status == 1, result.out
+    assert "Traffic: your whole log, scaled to 2 times the users, at their original" in result.out
+    assert "The first 4 are a warm-up" in result.out
+    assert " (copy 1)</td>" in (tmp_path / "page.html").read_text()

@@ -26,7 +26,7 @@ from kvconform.reports.names import join_with_and
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.simulation import simulation_json, simulation_report
 from kvconform.reports.sweep import SweepPoint
-from kvconform.reports.targets import parse_target, sizings
+from kvconform.reports.targets import TtftTarget, parse_target, sizings
 from kvconform.reports.text import terminal_lines
 from kvconform.support.files import user_path
 from kvconform.support.outputs import message_stream, refuse_clashes, refuse_unwritable, write_text
@@ -106,8 +106,14 @@ def run(command: str, argv: list[str]) -> int:
         say("\n".join(terminal_lines(replace(report, lead=()))))
     else:
         print(*terminal_lines(report), sep="\n", file=message_stream(*outputs))
-    is_missed = target and not (points and all(sizing.best for sizing in sizings(points, target)))
-    return EXIT_STATUS[record.verdict] or (1 if is_missed else 0)
+    return EXIT_STATUS[record.verdict] or (_target_status(points, target) if target else 0)
+
+
+def _target_status(points: list[SweepPoint], target: TtftTarget) -> int:
+    """Return 0 if each load has a point that meets the target, 1 if one has none, and 2 if nothing ran."""
+    if not points:
+        return EXIT_STATUS["INCONCLUSIVE"]
+    return EXIT_STATUS["PASSED" if all(sizing.best for sizing in sizings(points, target)) else "FAILED"]
 
 
 def _loads_among(cases: list[Case]) -> list[Case]:
@@ -144,10 +150,9 @@ def _refuse_points(reasons: dict[Case, str]) -> None:
         names_by_reason[reason].append(case.id)
     lines = [f"{join_first(names, 1)}: {reason}" for reason, names in names_by_reason.items()]
     if lines:
-        opening = (
-            f"{count_text(len(reasons), 'point')} cannot run, so none was started. "
-            "Change the values of --vary, or leave a point out with -k 'not ID'."
-        )
+        opening = f"{count_text(len(reasons), 'point')} cannot run, so nothing was started."
+        if any(case.variation for case in reasons):
+            opening += " Change the values of --vary, or leave a point out with -k 'not ID'."
         raise InputError("\n  ".join([opening, *lines[:_MAX_REASONS_LISTED]]))
 
 

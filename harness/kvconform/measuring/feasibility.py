@@ -10,21 +10,21 @@ from kvconform.deployments.capacity import GIB, weight_bytes_per_gpu
 from kvconform.deployments.deployment import MEMORY_FLAG, QUANTIZATION_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
 from kvconform.deployments.features import RANKS_FLAG, has_nixl
 from kvconform.deployments.serving import resolve_deployment
-from kvconform.errors import InputError
+from kvconform.errors import InputError, UnavailableError
 from kvconform.flags.parsing import SPECULATION_FLAG, last_flag, parse_size_flag
 from kvconform.measuring.suite import Suite
 from kvconform.models import shape
 from kvconform.releases import is_newer_than_known_rules, vllm_rules
 from kvconform.support.wording import count_text
 
-_MEMORY_FLAGS = {MEMORY_FLAG, TP_FLAG, RANKS_FLAG, QUANTIZATION_FLAG, SIZE_FLAGS["num_blocks"]}
+_MEMORY_FLAGS = {MEMORY_FLAG, TP_FLAG, RANKS_FLAG, QUANTIZATION_FLAG}
 
 
 def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) -> dict[Case, str]:
     """Return why each impossible case is impossible.
 
     With `counts_gpus`, the result will be taken as a number of GPUs, so every case must fit their memory.
-    Otherwise that is checked only where --vary changes what the memory holds.
+    Otherwise that is checked only where --vary changes the weights on each GPU or the cache's bytes.
     """
     reasons = {}
     sources: dict[str, Workload] = {}
@@ -37,6 +37,8 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
                 _require_gpu_memory(served, counts_gpus)
             if case.variation:
                 _require_varied_load(suite, case, served, sources)
+        except UnavailableError:
+            continue  # The run skips a case whose public trace is absent, and says so.
         except InputError as error:
             reasons[case] = str(error).removeprefix(f"{case.path}: ")
     return reasons
