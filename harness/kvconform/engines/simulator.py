@@ -108,7 +108,7 @@ class Simulator:
         skipping = self._skipping
         if not skipping.has_been_tried and skip_trial.is_worth_a_trial(trace, request):
             engines = request.replicas * max(self.replicas - request.replicas, 1) * self.started_as.dp
-            part, trial = skip_trial.trial_load(trace, request, engines)
+            part, trial = skip_trial.trial_load(trace, request, self.layout, engines)
 
             def run_trial(skips: bool) -> RunResult | None:
                 run = self._finished_run(

@@ -9,12 +9,13 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from kvconform.layout import Layout
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import RunRequest, RunResult
 
 _MAX_REQUESTS, _MAX_OUTPUT_TOKENS, _MAX_PROMPT_TOKENS = 32, 4000, 300_000
 _MAX_OUTPUT_TOKENS_EACH = 500
-_USERS = 8
+_USERS, _BLOCKS_OF_OUTPUT = 8, 4
 
 
 def is_worth_a_trial(trace: Trace, request: RunRequest) -> bool:
@@ -22,13 +23,18 @@ def is_worth_a_trial(trace: Trace, request: RunRequest) -> bool:
     return int(trace.output_lengths[: request.max_requests].sum()) > 3 * _MAX_OUTPUT_TOKENS
 
 
-def trial_load(trace: Trace, request: RunRequest, engines: int) -> tuple[Trace, RunRequest]:
+def trial_load(trace: Trace, request: RunRequest, layout: Layout, engines: int) -> tuple[Trace, RunRequest]:
     """Return the first requests of a load, to be sent concurrently to one engine with a small cache."""
     outputs = np.minimum(trace.output_lengths[:_MAX_REQUESTS], _MAX_OUTPUT_TOKENS_EACH)
     prompts = trace.input_lengths[:_MAX_REQUESTS]
     fits = (outputs.cumsum() <= _MAX_OUTPUT_TOKENS) & (prompts.cumsum() <= _MAX_PROMPT_TOKENS)
     count = min(max(int(fits.sum()), _USERS // 2), len(outputs))
     part = trace.select(np.arange(count))
+    # One request decodes through several blocks, if any request of the load does.
+    shortest = int(prompts[:count].argmin())
+    room = layout.longest_request - int(prompts[shortest])
+    long_output = min(_BLOCKS_OF_OUTPUT * layout.block_size, int(trace.output_lengths.max()), room)
+    outputs[shortest] = max(outputs[shortest], long_output)
     # The session router takes a session's number modulo the number of replicas or ranks.
     part = replace(part, output_lengths=outputs[:count], sessions=part.sessions * engines)
     return part, structs.replace(

@@ -18,18 +18,22 @@ BLOCK, LONGEST = 64, 2560
 NGRAM = ["--speculative-config", {"method": "ngram", "num_speculative_tokens": 3}]
 MTP = ["--speculative-config", {"method": "mtp", "num_speculative_tokens": 2}]
 DRAFT = {"method": "eagle3", "model": str(FIXTURES / "models/gptoss-eagle3"), "num_speculative_tokens": 2}
+CHUNKED = ["--max-num-batched-tokens=256", "--max-num-seqs=32"]
 FAMILIES = {
     "plain": ("qwen30", 60, []),
     "plain-sync": ("qwen30", 60, ["--no-async-scheduling"]),
     "plain-seats": ("qwen30", 600, ["--max-num-seqs=3"]),
+    "plain-chunked": ("qwen30", 60, CHUNKED),
     "plain-ngram": ("qwen30", 60, NGRAM),
     "mla": ("deepseek3", 60, []),
     "mla-mtp": ("deepseek3", 60, MTP),
     "sliding-window": ("gptoss", 90, []),
     "sliding-window-sync": ("gptoss", 90, ["--no-async-scheduling"]),
+    "sliding-window-chunked": ("gptoss", 80, CHUNKED),
     "sliding-window-eagle": ("gptoss", 130, ["--speculative-config", DRAFT]),
-    "mamba": ("qwen3next", 26, []),
-    "mamba-sync": ("qwen3next", 26, ["--no-async-scheduling"]),
+    "mamba": ("qwen3next", 44, []),
+    "mamba-sync": ("qwen3next", 44, ["--no-async-scheduling"]),
+    "mamba-chunked": ("qwen3next", 44, CHUNKED),
     "mamba-mtp": ("qwen3next", 64, MTP),
     "llama4-scout-text": (None, 240, []),
     "gemma4-e4b-text": (None, 160, []),
@@ -72,7 +76,7 @@ def sessions(seed):
 def write_family(folder, family, load, **keys):
     model, blocks, flags = FAMILIES[family]
     engine = {"num_blocks": blocks, "max_model_len": LONGEST, "args": [*flags, "--enable-prefix-caching"]}
-    if family == "mamba-mtp":  # Its blocks are then short enough for these prompts to hit.
+    if model == "qwen3next":  # Its blocks are then short enough for a reply to fill two.
         keys["tp"] = 8
     if family.startswith(("plain", "mla", "sliding", "llama", "gemma")):
         engine["block_size"] = BLOCK

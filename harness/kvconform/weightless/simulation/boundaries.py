@@ -42,18 +42,18 @@ def boundaries_of(group: KvCacheGroup, unit: int, shape: DecodeShape, with_margi
     Without speculation, a request allocates, caches and frees a block in one step each, and these steps
     mostly coincide. Everything else gets a margin of several steps on both sides.
     """
-    # A Mamba state is like a window of two tokens: it is freed once the next block has a token.
-    window = 2 if group.kind == "mamba" else group.window
     is_known = group.kind in ("full_attention", "mamba") or (
-        group.kind == "sliding_window" and (window or 0) >= 2 * unit
+        group.kind == "sliding_window" and (group.window or 0) >= 2 * unit
     )
     if with_margin or shape.is_speculative or not is_known:
         low = -_STEPS_AFTER_A_BOUNDARY * shape.scheduled - shape.hashes_ahead
         high = shape.scheduled + shape.allocates_ahead
         return {Boundary(unit, offset + low, offset + high) for offset in (0, 1 - (group.window or 1))}
     allocation, caching = 0, 1 - shape.steps_in_flight
-    freeing = 1 - window - shape.frees_behind if window else allocation
-    return {Boundary(unit, offset % unit - 1, offset % unit) for offset in (allocation, caching, freeing)}
+    # A Mamba state is freed when the next state is complete, or else once the next block has a token.
+    windows = (1, 2) if group.kind == "mamba" else filter(None, [group.window])
+    offsets = allocation, caching, *(1 - window - shape.frees_behind for window in windows)
+    return {Boundary(unit, offset % unit - 1, offset % unit) for offset in offsets}
 
 
 def steps_before(boundary: Boundary, positions: list[int], tokens_per_step: int) -> int:
