@@ -39,6 +39,10 @@ class Sequence:
         self.length += tokens
         self.skipped += tokens
 
+    def last_skipped_chunk(self) -> "ScheduledChunk":
+        """Return the last skipped step, which had no speculative tokens, as a chunk."""
+        return ScheduledChunk(self, self.computed - 1, self.computed, 0, 1, False, self.skipped - 1)
+
     def latest_output(self, count: int, constant: int) -> list[int]:
         """Return the last `count` output tokens: those of the reply, and `constant` beyond its end."""
         if not self.reply:

@@ -201,6 +201,12 @@ class WeightlessWorker(worker_base.WorkerBase):
             if in_flight:
                 sampled[:] = tokens[count:]
             outputs.append(tokens[:count])
+        # A request whose last token is in flight gets no further step in which to write its KV.
+        ended = [
+            chunk.sequence.last_skipped_chunk() for chunk in self.chunks if chunk.sequence.has_all_output
+        ]
+        if ended and self.guard and self.observer.follows_kv:
+            self.guard.attempt(self.shadow_kv.run, None, ended)
         return outputs
 
     def _compute(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> Any:

@@ -122,7 +122,7 @@ class DecodeSkipper:
         ledger = self._ledger
         scheduled = ledger.scheduled_tokens
         late, self._unallocated = self._unallocated, None
-        if late and any(request.request_id not in scheduled for request in late.requests):
+        if late and not all(one.request_id in scheduled or one.is_finished() for one in late.requests):
             raise RuntimeError("vLLM did not schedule every running request after skipped decode steps")
         self._scheduled_before, self._last_scheduled = self._last_scheduled, scheduled
         is_copying = ledger.bus.next_report_s is not None
@@ -136,7 +136,7 @@ class DecodeSkipper:
         """Return the share of the cache in use if skipped steps have changed it, and otherwise None."""
         if not (skip := self._unallocated):
             return None
-        free: int = self._pool.get_num_free_blocks() - self._blocks_needed(skip, skip.steps)
+        free: int = self._pool.get_num_free_blocks() - sum(self._blocks_needed(skip, skip.steps))
         return 1.0 - free / int(self._pool.num_gpu_blocks - 1)
 
     def _start(self) -> _Skip | None:
@@ -149,10 +149,10 @@ class DecodeSkipper:
         has_queue = len(ledger.results) > len(requests)
         if not self._is_steady(shape, has_queue):
             return None
-        # vLLM has to schedule each request at least once more, with all of its speculative tokens.
-        reserve = 1 + shape.steps_in_flight * shape.scheduled
+        # vLLM has to handle each request's last token, and near the end it drops speculative tokens.
+        reserve = 1
         if shape.is_speculative:
-            reserve += shape.scheduled + shape.allocates_ahead
+            reserve += (1 + shape.steps_in_flight) * shape.scheduled + shape.allocates_ahead
         remaining = min(request.max_tokens - request.num_output_tokens for request in requests)
         limit = (remaining - reserve) // shape.output
         if limit < 1:
@@ -236,18 +236,26 @@ class DecodeSkipper:
 
     def _steps_with_blocks(self, skip: _Skip) -> int:
         """Return for how many of the steps there are free blocks, with enough left for vLLM's next step."""
+        limit, needed = skip.limit, self._blocks_needed(skip, skip.limit)
+        # With async scheduling, vLLM would not schedule a request again whose last token is then in flight.
+        if skip.shape.steps_in_flight and any(
+            blocks and request.num_output_tokens + limit + 1 == request.max_tokens
+            for request, blocks in zip(skip.requests, needed, strict=True)
+        ):
+            limit -= 1
         free = self._pool.get_num_free_blocks()
-        if self._blocks_needed(skip, skip.limit + 1) <= free:
-            return skip.limit
-        steps = range(2, skip.limit + 1)
-        return bisect.bisect_right(steps, free, key=lambda count: self._blocks_needed(skip, count))
+        if sum(needed) + len(needed) * len(self._units) * skip.shape.output <= free:
+            return limit
+        steps = range(2, limit + 2)
+        return bisect.bisect_right(steps, free, key=lambda count: sum(self._blocks_needed(skip, count)))
 
-    def _blocks_needed(self, skip: _Skip, steps: int) -> int:
-        """Return how many blocks the requests allocate in the first `steps` steps after vLLM's last one."""
+    def _blocks_needed(self, skip: _Skip, steps: int) -> list[int]:
+        """Return how many blocks each request allocates in the first `steps` steps after vLLM's last one."""
         shape = skip.shape
         tokens = (steps - 1) * shape.output + shape.scheduled + shape.allocates_ahead
-        return sum(
-            max(-(-(position + tokens) // unit) - len(table), 0)
-            for position, chunk in zip(skip.positions, self._ledger.worker.chunks, strict=True)
-            for unit, table in zip(self._units, chunk.sequence.tables, strict=True)
-        )
+        needed = [0] * len(skip.positions)
+        for group, unit in enumerate(self._units):
+            for index, chunk in enumerate(self._ledger.worker.chunks):
+                blocks = -(-(skip.positions[index] + tokens) // unit)
+                needed[index] += max(blocks - len(chunk.sequence.tables[group]), 0)
+        return needed
