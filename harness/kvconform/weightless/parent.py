@@ -5,16 +5,21 @@ Run it as `python -m kvconform_weightless.parent DESCRIPTOR`.
 
 import gc
 import importlib
+import os
 import sys
+from contextlib import suppress
 
 from . import arguments, confinement, failures, forks, harmony, questions, ranks, releases, warmup
 from .hooks import has_applied, hook, require
 from .protocol import Job, Serve, Simulate
 
 _SCHEDULER_HOOK = "scheduler log"
+_RENDERERS = 2
 
 
 def _prepare(job: Job) -> None:
+    if isinstance(job.task, Serve):
+        warmup.import_api_server()
     warmup.load_model_files(job.arguments[0], "--trust-remote-code" in job.arguments)
     # Otherwise each child's garbage collector would touch the parent's heap, and so copy it.
     gc.freeze()
@@ -33,9 +38,9 @@ def _release_specific_flags(job: Job) -> list[str]:
     # Hits can still be observed if kvconform's scheduler could not be loaded.
     if has_applied(_SCHEDULER_HOOK) and not isinstance(job.task, Simulate):
         flags.append(f"--scheduler-cls={__package__}.burst_scheduler.WeightlessScheduler")
-    # Each renderer copies the tokenizer, which takes a second. A multimodal model allows only one renderer.
+    # Each renderer is a thread with a copy of the tokenizer. A multimodal model allows only one.
     if releases.has_engine_argument("renderer_num_workers"):
-        flags.append(f"--renderer-num-workers={1 if is_multimodal else warmup.RENDERERS}")
+        flags.append(f"--renderer-num-workers={1 if is_multimodal else _RENDERERS}")
     # A case without images has no files for the image processor.
     if is_multimodal and not job.takes_images and releases.has_engine_argument("language_model_only"):
         flags.append("--language-model-only")
@@ -64,6 +69,9 @@ def _run_job(job: Job) -> None:
     if job.task.has_ranks:
         ranks.confine_stores()
         ranks.speed_up_heartbeat()
+    # Each step wakes several threads. Under this policy, they do not interrupt the one that woke them.
+    with suppress(OSError):  # Some sandboxes have only the default policy.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv = ["vllm", *argv]
     main()
 

@@ -4,16 +4,16 @@ None of this changes a result. It relies on names that differ between releases. 
 server does that work itself.
 """
 
-import copy
 import functools
 import importlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from . import releases
+from . import releases, tokenizer_copies
 from .hooks import hook, require
 
 _MODULES = (
@@ -34,19 +34,45 @@ _MODULES = (
     "vllm.v1.worker.gpu.attn_utils",
     f"{__package__}.worker",
 )
-RENDERERS = 2
-_spare_copies: dict[int, list[Any]] = {}
+# An API server imports these only as it starts. A simulator never does.
+_API_SERVER_MODULES = (
+    "anyio._backends._asyncio",
+    "model_hosting_container_standards.sagemaker",
+    "uvicorn.protocols.http.auto",
+    "uvicorn.protocols.websockets.auto",
+    "vllm.entrypoints.generate.generative_scoring.api_router",
+    "vllm.entrypoints.generate.structured_decisions.api_router",
+    "vllm.entrypoints.launchers.run_batch",
+    "vllm.entrypoints.openai.chat_completion.api_router",
+    "vllm.entrypoints.openai.completion.api_router",
+    "vllm.entrypoints.openai.run_batch",
+    "vllm.entrypoints.rl.online.api_router",
+    "vllm.entrypoints.scale_out.derender.api_router",
+    "vllm.entrypoints.scale_out.render.api_router",
+    "vllm.entrypoints.scale_out.token_in_token_out.api_router",
+    "vllm.entrypoints.serve.tokenize.api_router",
+)
 
 
-def import_vllm() -> None:
-    """Import the vLLM modules that a server needs, and ignore any that fail.
+def _import_all(names: Iterable[str]) -> None:
+    """Import the modules, and ignore any that fail.
 
     A module that fails here is either not in this release, or fails again in the server, which records the
     error.
     """
-    for name in _MODULES:
+    for name in names:
         with suppress(Exception):
             importlib.import_module(name)
+
+
+@functools.cache
+def import_api_server() -> None:
+    _import_all(_API_SERVER_MODULES)
+
+
+def import_vllm() -> None:
+    """Import the vLLM modules that every engine needs."""
+    _import_all(_MODULES)
     with suppress(Exception):
         from vllm.model_executor.layers.quantization import get_quantization_config
 
@@ -80,11 +106,7 @@ def load_model_files(folder: str, trust_remote_code: bool) -> None:
             revision=None,
             trust_remote_code=trust_remote_code,
         )
-        _copy_ahead(tokenizer.backend_tokenizer)
-        _list_vocabulary_ahead(tokenizer)
-        for name in ("_vocab", "_merges"):
-            if table := vars(tokenizer).get(name):
-                _share_between_copies(table)
+        tokenizer_copies.share_vocabulary(tokenizer)
         _find_template_ahead(tokenizer, trust_remote_code)
 
 
@@ -97,38 +119,3 @@ def _find_template_ahead(tokenizer: Any, trust_remote_code: bool) -> None:
     revisions = releases.empty_revision_arguments(find_template)
     with mock.patch("transformers.AutoTokenizer.from_pretrained", return_value=tokenizer):
         find_template(tokenizer, trust_remote_code=trust_remote_code, **revisions)
-
-
-def _copy_ahead(backend: Any) -> None:
-    """Prepare deep copies of the tokenizer, because each takes a second and a fork inherits them for free."""
-    _spare_copies[id(backend)] = [copy.deepcopy(backend) for _ in range(RENDERERS + 1)]
-    vars(copy)["_deepcopy_dispatch"][type(backend)] = _spare_or_new_copy
-
-
-def _spare_or_new_copy(backend: Any, memo: object) -> Any:
-    spares = _spare_copies.get(id(backend))
-    return spares.pop() if spares else copy.copy(backend)
-
-
-def _share_between_copies(table: Any) -> None:
-    """Make deep copies of the tokenizer share `table`.
-
-    Many tokenizers keep the tables that they were built from, which never change and are slow to copy.
-    """
-    copiers = vars(copy)["_deepcopy_dispatch"]
-    original_copier = copiers[type(table)]
-    copiers[type(table)] = lambda value, memo: value if value is table else original_copier(value, memo)
-
-
-def _list_vocabulary_ahead(tokenizer: Any) -> None:
-    """Cache the vocabulary, which vLLM lists for each copy of the tokenizer only to find the largest id."""
-    backend, vocabulary = tokenizer.backend_tokenizer, tokenizer.get_vocab()
-    same_backends = [backend, *_spare_copies[id(backend)]]
-    owner: Any = next(kind for kind in type(tokenizer).__mro__[1:] if "get_vocab" in vars(kind))
-    original_get_vocab = owner.get_vocab
-
-    def get_vocab(self: Any) -> Any:
-        is_cached = any(self.backend_tokenizer is known for known in same_backends)
-        return vocabulary if is_cached else original_get_vocab(self)
-
-    owner.get_vocab = get_vocab
