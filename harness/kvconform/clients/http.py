@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from kvconform.support.documents import Document
 from kvconform.support.secrets import API_KEY_VARIABLE, redact_api_key
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+_FAILED_EXCHANGE = (OSError, HTTPException)  # TimeoutError and the errors of requests are OSErrors.
 T = TypeVar("T")
 Headers = dict[str, str]
 
@@ -118,7 +120,7 @@ class HttpClient:
         self.raise_if_unreachable()
         try:
             return self._send(path, body, headers or {}, self.timeout_s)
-        except (requests.RequestException, TimeoutError) as error:
+        except _FAILED_EXCHANGE as error:
             raise self.mark_unreachable(error) from None
 
     def json(
@@ -151,11 +153,17 @@ class HttpClient:
         advice = f". Put the API key in {API_KEY_VARIABLE}" if response.status in (401, 403) else ""
         return self.error(f"the server's {path} answered {response.status}{advice}", response.text)
 
+    def _oversize_error(self, path: str) -> EngineError:
+        return self.error(
+            f"the server's {path} answered with over {limits.ANSWER_BYTES:,} bytes, "
+            "which is kvconform's limit"
+        )
+
     def is_up(self, path: str) -> bool:
         """Return whether `path` answers 200. A failure does not mark the server as unreachable."""
         try:
             return self._send(path, None, {}, 2).status == 200
-        except (requests.RequestException, TimeoutError):
+        except _FAILED_EXCHANGE:
             return False
 
     def metrics(self) -> Metrics:
@@ -201,8 +209,5 @@ class HttpClient:
                     if time.monotonic() > deadline:
                         raise TimeoutError
                     if len(content) > limits.ANSWER_BYTES:
-                        raise self.error(
-                            f"the server's {path} answered with over {limits.ANSWER_BYTES:,} bytes, "
-                            "which is kvconform's limit"
-                        )
+                        raise self._oversize_error(path)
         return HttpResponse(response.status_code, content.decode(errors="replace"))

@@ -23,19 +23,19 @@ COUNTERS = {
 }
 
 
-# Histogram buckets make up most of a page, and no check reads them.
-_BUCKETS = re.compile(r"^[\w:]+_bucket\{.*\n", re.MULTILINE)
+# Histogram buckets, creation times and help texts make up most of a page, and no check reads them.
+_UNREAD = re.compile(r"^(?:[\w:]+_(?:bucket|created)\{|# HELP ).*\n", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Metrics:
-    """The samples of one scrape of /metrics, without histogram buckets."""
+    """The samples of one scrape of /metrics, without histogram buckets and creation times."""
 
     samples: tuple[Sample, ...]
 
     @classmethod
     def parse(cls, page: str) -> "Metrics":
-        page = _BUCKETS.sub("", page)
+        page = _UNREAD.sub("", page)
         try:
             return cls(
                 tuple(sample for family in text_string_to_metric_families(page) for sample in family.samples)

@@ -2,12 +2,13 @@
 
 import functools
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from kvconform.clients.http import HttpClient
+from kvconform.clients.loopback import LoopbackClient
 from kvconform.connectors.base import Connector, ConnectorSite
 from kvconform.deployments.capacity import depends_on_default_utilization, with_cache_size
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
@@ -57,6 +58,7 @@ class Launcher:
         self._stack = ExitStack()
         self._sockets = self._stack.enter_context(scratch_folder())
         self._parents: dict[tuple[int, Variables], WarmParent] = {}
+        self._parents_lock = threading.Lock()  # Background passes start servers from other threads.
 
     def close(self) -> None:
         for parent in self._parents.values():
@@ -69,16 +71,17 @@ class Launcher:
         Each environment needs its own parent, because vLLM reads some variables when it is imported.
         """
         runtime = self.runtime
-        if (hash_seed, env) not in self._parents:
-            variables = runtime.environment(hash_seed, self._plugin) | {
-                "VLLM_RPC_BASE_PATH": str(self._sockets)
-            }
-            self._parents[hash_seed, env] = WarmParent(
-                [str(runtime.python), "-m", f"{PLUGIN}.parent"],
-                dict(env) | variables,
-                self._folder / f"parent-{len(self._parents)}.log",
-                runtime.owner_pid,
-            )
+        with self._parents_lock:
+            if (hash_seed, env) not in self._parents:
+                variables = runtime.environment(hash_seed, self._plugin) | {
+                    "VLLM_RPC_BASE_PATH": str(self._sockets)
+                }
+                self._parents[hash_seed, env] = WarmParent(
+                    [str(runtime.python), "-m", f"{PLUGIN}.parent"],
+                    dict(env) | variables,
+                    self._folder / f"parent-{len(self._parents)}.log",
+                    runtime.owner_pid,
+                )
         return self._parents[hash_seed, env]
 
     def prepare_launch(
@@ -236,7 +239,7 @@ class _Engine:
     ) -> None:
         self._failures, self._fork, self._stop_deployment = failures, fork, stop_deployment
         self._process = fork(_FIRST_HASH_SEED)
-        self.client = HttpClient(
+        self.client = LoopbackClient(
             f"http://{LOOPBACK}:{port}",
             runtime.timeout_s,
             log_end=lambda: self._process.log_end(),
