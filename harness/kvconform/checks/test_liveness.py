@@ -17,6 +17,7 @@ from kvconform.traces.trace import Request, build_trace
 _PROBED_BLOCKS = (3, 5)
 # These prompts differ from those of other probes, which an engine that ignores salts would find cached.
 _FIRST_VARIANT = 50
+_PROBE = "repeated prompts"
 
 
 def _send_repeated_prompts(target: Target) -> Observation:
@@ -45,5 +46,11 @@ def test_repeats_that_have_room_hit(kv_case: Case, kv_target: Target, kv_observe
     if not kv_observed.is_layout_assumed:
         failure = describe_violation(kv_case, kv_observed, invariants.cached_prefixes_hit)
         assert not failure, failure
+    # An earlier case's probe counts only if this case's hits show that the cache still works. With a KV
+    # connector the probe is always sent, because it also empties the CPU tier for the next case.
+    if _PROBE in kv_target.passed_probes and any(kv_observed.per_request) and not kv_target.connector:
+        return
+    kv_target.passed_probes.discard(_PROBE)
     failure = describe_violation(kv_case, _send_repeated_prompts(kv_target), invariants.cached_prefixes_hit)
     assert not failure, failure
+    kv_target.passed_probes.add(_PROBE)

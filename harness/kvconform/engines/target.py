@@ -88,6 +88,8 @@ class Target:
     adapters: Path | None = None
     """A folder from which the server can load LoRA adapters while it runs."""
     events: EventStream | None = None
+    passed_probes: set[str] = field(default_factory=set)
+    """The probes that passed since the engine started, which the cases on this server need not repeat."""
 
     def __repr__(self) -> str:
         return self.name
@@ -313,6 +315,7 @@ class Target:
     def restart(self) -> None:
         """Restart the engine. A KV connector's separate server keeps running."""
         assert self.restart_engine
+        self.passed_probes.clear()
         self.restart_engine()
 
 
