@@ -89,7 +89,9 @@ def send_sequentially(
                 )
         return exchanges
 
-    return replace(_observe(target, send, salt, trace), is_sequential=True)
+    # The label lets a weightless server delay its other threads. A KV connector or a balancer would notice.
+    is_alone = target.started_by_kvconform and target.layout.ranks == 1 and not target.connector
+    return replace(_observe(target, send, salt, trace, "alone" if is_alone else ""), is_sequential=True)
 
 
 def send_concurrently(
