@@ -13,7 +13,6 @@ import msgspec
 import psutil
 import pytest
 
-from fake_engine import FakeEngine, serving
 from kvconform import InputError
 from kvconform.checks import test_latency as latency_checks
 from kvconform.clients.http import base_url
@@ -21,22 +20,16 @@ from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import ConnectorConfig, ConnectorSite
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.engines import pool
-from kvconform.engines.choice import choose
 from kvconform.engines.replies import Reply, TimedReply
-from kvconform.engines.vllm.connect import connect
 from kvconform.errors import EngineError, Unsupported
 from kvconform.installation import environments
 from kvconform.layout import SLIDING_WINDOW, Layout, full_attention_groups
-from kvconform.measuring.background_passes import BackgroundPasses
 from kvconform.measuring.latency import LatencyReplay, latency_metrics
-from kvconform.measuring.suite import Suite
-from kvconform.options import Options
 from kvconform.processes.forks import WarmParent
 from kvconform.processes.process import SupervisedProcess
 from kvconform.processes.runtime import Runtime
 from kvconform.support.waiting import wait_until
 from kvconform.weightless.protocol import Job, KvCacheGroup, Serve
-from samples import CHAT, write_case
 
 # A server and a child of it, which both ignore SIGTERM.
 STUBBORN = (
@@ -337,25 +330,3 @@ def test_latency_metrics_and_a_late_client_fails_any_budget(late, fell_behind):
         latency_checks.test_latency_is_within_budget(
             case, LatencyReplay(SimpleNamespace(had_other_traffic=False), metrics)
         )
-
-
-def test_a_pass_sent_ahead_waits_while_times_are_measured_and_one_not_begun_is_left_to_the_caller(
-    qwen, tmp_path
-):
-    fake = FakeEngine(qwen, tmp_path / "fake.log")
-    row = {"input_length": 33, "output_length": 1, "hash_ids": [1, 2, 3]}
-    for name in "ab":
-        write_case(tmp_path, name, CHAT, source={"block_size": 16, "requests": [row] * 2})
-    suite = Suite(Options(), tmp_path)
-    first, second = suite.cases
-    with serving(fake) as url:
-        target = connect(choose(None, None, url, None, None, 30), first.profile, 30)
-        ahead, sent_before = BackgroundPasses(lambda _: nullcontext(lambda: target)), len(fake.bodies)
-        with ahead.paused():
-            for case in (first, second):
-                ahead.add(suite.prepared(case, tmp_path))
-            assert ahead.take(second) is None
-            assert not wait_until(lambda: len(fake.bodies) > sent_before, 0.3)
-        assert wait_until(lambda: len(fake.bodies) > sent_before, 30)
-        assert (ahead.take(first).per_request, len(fake.bodies)) == ([0, 32], sent_before + 2)
-    ahead.stop()

@@ -20,7 +20,7 @@ from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag, merge_flags
 from kvconform.installation.environments import versions_in
-from kvconform.measuring.background_passes import BackgroundPasses, is_worth_a_separate_server
+from kvconform.measuring.background_passes import BackgroundPasses, worth_a_separate_server
 from kvconform.measuring.suite import Suite
 from kvconform.support.progress import report_detail
 
@@ -66,17 +66,17 @@ class ServerManager:
     def send_in_background(self, cases: Sequence[Case]) -> None:
         """Queue the long cases for background passes, if the machine has a spare CPU core.
 
-        They are queued from the last case backwards, because the checks start from the first.
+        Give the cases in the order of their checks.
         """
         if not self._has_spare_core:
             return
-        for case in reversed(cases):
+        traces = {}
+        for case in cases:
             with suppress(InputError):  # The case's checks report this error.
-                # Cases with a KV connector stay in the foreground, since their checks read the server's log.
-                if not case.deployment.connector and is_worth_a_separate_server(
-                    self._suite.workload(case).trace
-                ):
-                    self.background_passes.add(self._suite.prepared(case, self._workspace))
+                traces[case] = self._suite.workload(case).trace
+        for case in worth_a_separate_server(traces):
+            with suppress(InputError):
+                self.background_passes.add(self._suite.prepared(case, self._workspace))
 
     def start(
         self, deployment: Deployment, last_flags: Sequence[Flag] = ()

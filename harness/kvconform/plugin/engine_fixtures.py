@@ -58,7 +58,7 @@ def kv_passes_ahead(request: pytest.FixtureRequest, kv_servers: ServerManager) -
     sent_subjects = _subjects(
         item for item, check in checks.items() if check.sends_the_case and CaseResource.SERVER in check.needs
     )
-    kv_servers.send_in_background([case for case in sent_subjects if isinstance(case, Case)][1:])
+    kv_servers.send_in_background([case for case in sent_subjects if isinstance(case, Case)])
     return kv_servers.background_passes
 
 
