@@ -5,28 +5,26 @@ of requests that start together, and enough time for a client to disconnect.
 """
 
 import re
-import sys
 import time
 from collections import defaultdict
 from typing import Any
 
 from . import releases
 from .scheduler import LoggingScheduler, ignore_logging_errors, logger
+from .thread_turns import set_turns
 
 # These patterns match request ids. The groups of the first are the burst's name and its size.
 _BURST = re.compile(r"(kvconform\w+)burst(\d+)n")
 _PACED = re.compile(r"kvconform\w+paced\d")
 _ALONE = re.compile(r"kvconform\w+alonen\d")
 _PACED_STEP_S = 0.01
-# An engine takes less CPU time if its threads take longer turns. That delays first tokens and new requests,
-# which matters to no request that is sent alone.
-_USUAL_TURN_S, _TURN_WHEN_ALONE_S = sys.getswitchinterval(), 0.05
 
 
 class WeightlessScheduler(LoggingScheduler):
     """A `LoggingScheduler` that also logs external hits, and acts on markers in request ids.
 
-    It admits a burst's requests only when all have arrived, and slows the steps of a paced request.
+    It admits a burst's requests only when all have arrived, and slows the steps of a paced request. For a
+    request that is sent alone, it lets the engine's threads take longer turns.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -58,7 +56,7 @@ class WeightlessScheduler(LoggingScheduler):
                 self._logged_ids.discard(request_id)
 
     def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        sys.setswitchinterval(_TURN_WHEN_ALONE_S if _ALONE.search(request.request_id) else _USUAL_TURN_S)
+        set_turns(bool(_ALONE.search(request.request_id)))
         if not (burst := _BURST.search(request.request_id)):
             return super().add_request(request, *args, **kwargs)
         self._held_bursts[burst[1]].append((request, args, kwargs))

@@ -5,9 +5,7 @@ Run it as `python -m kvconform_weightless.parent DESCRIPTOR`.
 
 import gc
 import importlib
-import os
 import sys
-from contextlib import suppress
 
 from . import arguments, confinement, failures, forks, harmony, questions, ranks, releases, warmup
 from .hooks import has_applied, hook, require
@@ -69,9 +67,6 @@ def _run_job(job: Job) -> None:
     if job.task.has_ranks:
         ranks.confine_stores()
         ranks.speed_up_heartbeat()
-    # Each step wakes several threads. Under this policy, they do not interrupt the one that woke them.
-    with suppress(OSError):  # Some sandboxes have only the default policy.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv = ["vllm", *argv]
     main()
 
