@@ -32,7 +32,7 @@ def cold_start(scratch: Path, port: int) -> float:
     setup.write_model(model, profile, tokenizer)
     runtime = Runtime(install(NEW), NEW, None, scratch, 600)
     environment = runtime.environment(1, setup.write_plugin(scratch / "plugin"))
-    environment |= setup.engine_variables(deployment, tokenizer, scratch / "report.json")
+    environment |= setup.engine_variables(deployment, tokenizer, scratch)
     command = [str(runtime.python.with_name("vllm")), "serve", str(model), "--enforce-eager"]
     start, client = time.perf_counter(), HttpClient(f"http://{LOOPBACK}:{port}", 600)
     server = SupervisedProcess(

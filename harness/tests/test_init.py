@@ -252,3 +252,16 @@ def test_a_secret_is_never_asked_for(cli, tmp_path):
     (script := tmp_path / "s.sh").write_text('vllm serve qwen30 --env "TOKEN=$HF_TOKEN"')
     result = cli("init", tmp_path / "cases", "--config", script)
     assert (result.status, "reads no secrets" in result.err, "--set" in result.err) == (2, True, False)
+
+
+def test_the_served_sample_decodes_little_and_the_load_keeps_its_outputs(cli, tmp_path):
+    rows = [
+        {"timestamp": at, "input_length": 600, "output_length": 300, "hash_ids": [1, at]} for at in range(9)
+    ]
+    result = cli(
+        "init", tmp_path / "cases", "-i", write_rows(tmp_path / "log.jsonl", rows), "--cache-tokens=9000"
+    )
+    cases = [case for case in load_cases([tmp_path / "cases"]) if "own" in case.id and not case.is_derived]
+    outputs = {case.id: set(load_workload(case, TraceAccess()).trace.output_lengths) for case in cases}
+    assert outputs == {"qwen30-trace-own": {16}, "qwen30-trace-own-load": {300}}
+    assert "Each of its outputs has 16 tokens." in result.out

@@ -18,6 +18,7 @@ from kvconform.traces.trace import Trace
 
 _LENGTH_STEP = 1024
 _USERS_PER_ENGINE = 16
+_SAMPLE_OUTPUT_TOKENS = 16
 _GENERATED = {
     "generator": "agent",
     "turns": 6,
@@ -164,6 +165,11 @@ def draft_served_sample(
     """Return a case that sends a sample of the user's log to a server, with a cache scaled to match."""
     served = deployments_per_cache_size(user_deployment, cache)[0]
     trace = log.trace
+    # Decoding takes most of a server's time, and no prompt can hit an output that the log does not have.
+    has_replies = bool(trace.tokens and trace.tokens.replies.any())
+    shortens_outputs = not has_replies and trace.output_lengths.mean() > _SAMPLE_OUTPUT_TOKENS
+    if shortens_outputs:
+        trace = trace.with_output_length(_SAMPLE_OUTPUT_TOKENS)
     replicas = user_deployment.engine().described.replicas
     sample = samples.fair_sample(
         trace, min(max_requests, samples.MAX_SAMPLE_REQUESTS), served.longest_request
@@ -184,6 +190,7 @@ def draft_served_sample(
         "cost": "advisory",
         **log.keys,
         **({"window": sample.window} if sample.window else {}),
+        **({"output_tokens": _SAMPLE_OUTPUT_TOKENS} if shortens_outputs else {}),
         "over_length": "drop",
         "engine": user_deployment.with_keys(sizes),
     }
@@ -191,6 +198,8 @@ def draft_served_sample(
         tier_tokens = samples.scaled_cache_tokens(replicas * served.tier_tokens, trace, sample.trace)
         document[served.connector.kind.key] = {"num_tokens": max(tier_tokens, min_size)}
     summary = _describe_sample(sample.trace, trace) + _describe_sample_cache(full_size, scaled, min_size)
+    if shortens_outputs:
+        summary += f" Each of its outputs has {_SAMPLE_OUTPUT_TOKENS} tokens."
     return DraftedCase(document, summary)
 
 

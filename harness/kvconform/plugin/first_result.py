@@ -28,10 +28,6 @@ class FirstResult:
         if len(self._pending) == len(test_ids):  # The final result is not far behind.
             self._pending.clear()
 
-    @property
-    def is_pending(self) -> bool:
-        return bool(self._pending)
-
     def after_test(self, test_id: str, config: pytest.Config, record: Callable[[], RunRecord]) -> None:
         """Note that a test has ended, and hand the result over if it was the last one of the user's load."""
         if test_id not in self._pending:

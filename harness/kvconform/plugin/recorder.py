@@ -25,7 +25,7 @@ from kvconform.reports.outputs import write_reports
 from kvconform.reports.run import run_report
 from kvconform.reports.text import replace_unprintable, terminal_lines
 from kvconform.support.outputs import write_text
-from kvconform.support.progress import TimeLeft, report_count
+from kvconform.support.progress import report_count
 from kvconform.support.wording import count_text
 
 NO_VERDICT = 2
@@ -41,7 +41,6 @@ class Recorder:
     def __init__(self, suite: Suite, config: pytest.Config) -> None:
         self._suite, self._config = suite, config
         self._first_result = FirstResult(suite, ())
-        self._time_left: TimeLeft | None = None
         self._started_at = datetime.now(UTC).isoformat(timespec="seconds")
         self._checks: dict[str, CheckRecord] = {}
         self._models: dict[str, ModelRecord] = {}
@@ -56,23 +55,9 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._record_outcome(report)
         if report.when == "teardown":
             self._finished += 1
-            report_count(self._finished, self._collected, self._time_left_after(report))
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_runtest_logfinish(self, nodeid: str) -> None:
-        self._first_result.after_test(nodeid, self._config, lambda: with_verdict(self._build_record(True)))
-
-    def _time_left_after(self, report: pytest.TestReport) -> str:
-        """Estimate the time left from the live checks. The user's load and offline checks are unlike them."""
-        finding = finding_in(report)
-        if not self._time_left and finding and finding.check.live and not self._first_result.is_pending:
-            self._time_left = TimeLeft()
-        return self._time_left.text(self._finished, self._collected) if self._time_left else ""
-
-    def _record_outcome(self, report: pytest.TestReport) -> None:
+            report_count(self._finished, self._collected)
         # The id of a test outside pytest's root folder does not name its file.
         file, _, name = report.location
         key = f"{file} {report.nodeid}"
@@ -91,6 +76,10 @@ class Recorder:
         earlier = self._checks.get(key)
         if (report.when == "call" or not report.passed) and not (earlier and earlier.outcome == "failed"):
             self._checks[key] = finding.check
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._first_result.after_test(nodeid, self._config, lambda: with_verdict(self._build_record(True)))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._start_counting([item.nodeid for item in session.items])

@@ -41,7 +41,7 @@ def _report_each(items: Iterable[T], label: str, total: int | None) -> Iterator[
             yield item
 
 
-class TimeLeft:
+class _TimeLeft:
     """Estimates the time that a task still needs, from its rate since it first made progress."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ def report_request_progress(label: str, total: int | None) -> Iterator[Callable[
 
     The text changes at most once per second.
     """
-    reported_at, time_left, text = time.monotonic(), TimeLeft(), ""
+    reported_at, time_left, text = time.monotonic(), _TimeLeft(), ""
 
     def report(reached: int) -> str:
         nonlocal reported_at, text
@@ -95,9 +95,9 @@ def report_activity(text: str) -> None:
     _write_progress_file("activity", text)
 
 
-def report_count(done: int, total: int, time_left: str = "") -> None:
-    """Report to the parent process how many of the checks are done, and how long the others will take."""
-    _write_progress_file("count", f"{done} {total} {time_left}")
+def report_count(done: int, total: int) -> None:
+    """Report to the parent process how many of the checks are done."""
+    _write_progress_file("count", f"{done} {total}")
 
 
 def _write_progress_file(name: str, text: str) -> None:
@@ -116,7 +116,6 @@ class ProgressStatus:
     activity: str
     done: int = 0
     total: int = 0
-    time_left: str = ""
 
 
 def read_progress_status(folder: Path) -> ProgressStatus:
@@ -127,8 +126,7 @@ def read_progress_status(folder: Path) -> ProgressStatus:
         return path.read_text() if path.exists() else ""
 
     activity = ", ".join(filter(None, [read("activity") or "collecting the checks", read("detail")]))
-    done, total, time_left = (read("count") or "0 0 ").split(" ", 2)
-    return ProgressStatus(activity, int(done), int(total), time_left)
+    return ProgressStatus(activity, *map(int, read("count").split()))
 
 
 class ProgressMeter:
@@ -160,7 +158,7 @@ class ProgressMeter:
                 status = self._status()
                 bar.n = status.done
                 bar.total = status.total or None
-                bar.set_postfix_str(", ".join(filter(None, [status.time_left, status.activity])))
+                bar.set_postfix_str(status.activity)
 
     def _print_lines(self) -> None:
         """Print the status as plain lines: soon after the activity changes, and seldom while it does not."""
@@ -176,8 +174,6 @@ class ProgressMeter:
                 left = ""
                 if status.total:
                     left = f"{status.total - status.done} of {status.total} {self._unit} left, "
-                if status.time_left:
-                    left = f"{status.done} of {status.total} {self._unit} done, {status.time_left}, "
                 say(f"{self._name}: {status.activity} ({left}{now - self._started:.0f} s so far)")
                 printed_activity = activity
                 printed_at = now
