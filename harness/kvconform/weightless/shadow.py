@@ -29,10 +29,11 @@ def _prefix_hashes(tokens: Any, groups: int) -> list[Any]:
 
     No hash is `NOTHING`.
     """
-    terms = (tokens + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.arange(len(tokens), dtype=np.uint64)
-    terms = (terms ^ terms >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-    sums = (terms ^ terms >> np.uint64(32)).cumsum()
-    first = (sums * np.uint64(0x94D049BB133111EB) >> np.uint64(32)).astype(np.uint32) | 1
+    terms = (tokens + 1) * np.uint32(0x9E3779B1) + np.arange(len(tokens), dtype=np.uint32)
+    for factor in (0x85EBCA6B, 0xC2B2AE35):
+        terms ^= terms >> 15
+        terms *= np.uint32(factor)
+    first = (terms ^ terms >> 16).cumsum(dtype=np.uint32) | 1
     return [first, *(first ^ np.uint32(2 * group) for group in range(1, groups))]
 
 
@@ -217,7 +218,7 @@ class ShadowKv:
             prompt_end = len(sequence.tokens)
             reply_end = prompt_end + len(sequence.reply)
             length = reply_end + sequence.max_output_tokens + _SPECULATIVE_TOKEN_MARGIN
-            tokens = np.full(length, self._output_token, dtype=np.uint64)
+            tokens = np.full(length, self._output_token, dtype=np.uint32)
             tokens[:prompt_end], tokens[prompt_end:reply_end] = sequence.tokens, sequence.reply
             hashes = _prefix_hashes(tokens, len(self.groups))
             self._parts[sequence] = parts = list(zip(self.groups, sequence.tables, hashes, strict=True))
