@@ -88,8 +88,9 @@ def ratios(scratch: Path) -> None:
             )
             row = [model, seconds, 100 * median(one.kvconform_share for one in plain), slowdown]
             if model == "qwen30":
-                tenfold = measure_runs(suite, servers, scratch, "qwen30-trace-tenfold", [False] * ROUNDS)
-                row.append(min(one.seconds for one in tenfold) / min(one.seconds for one in plain))
+                names = ["qwen30-trace-once", "qwen30-trace-tenfold"] * ROUNDS
+                times = [measure_runs(suite, servers, scratch, name, [False])[0].seconds for name in names]
+                row.append(min(times[1::2]) / min(times[::2]))
             rows.append(row)
     del os.environ["PYTHONPATH"]
     columns = [
