@@ -26,7 +26,7 @@ import pathlib, sys
 from kvconform.cli import main
 from kvconform.gating.runs import SideRunner
 from kvconform.records.storage import load_record
-SideRunner.records = lambda _, old, new: [old.record, load_record(pathlib.Path("measured.json"))]
+SideRunner.records = lambda _, old, new, **__: [old.record, load_record(pathlib.Path("measured.json"))]
 sys.exit(main())
 """
 
