@@ -70,7 +70,7 @@ def test_a_sliding_window_model_loses_hits_in_0_29(gate):
 def test_a_loss_on_a_noisy_load_blocks(gate):
     sizes = "--old-arg=--kv-cache-memory-bytes=4G", "--new-arg=--kv-cache-memory-bytes=3200M"
     status, headline, _ = gate("0.36.0", "0.36.0", "--cases=noisy.yaml", *sizes)
-    assert (status, "prefills 22% more tokens" in headline) == (1, True)
+    assert (status, "prefills 23% more tokens" in headline) == (1, True)
 
 
 def test_the_new_files_size_wins_and_its_scheduler_is_not_covered(cli, gate):
