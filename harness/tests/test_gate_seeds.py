@@ -35,7 +35,7 @@ def gate(cli, tmp_path, monkeypatch):
     @contextmanager
     def start_simulator(servers, case, flags=()):
         toy = settings if servers._suite.choice.vllm == "2" else {}
-        yield toy_target(servers._as_served(case.deployment, flags), case.load, **toy)
+        yield toy_target(servers._suite.as_served(case.deployment, flags), case.load, **toy)
 
     def record(runner, side):
         if hasattr(side, "record"):

@@ -18,7 +18,7 @@ def start_toy_simulator(servers, case, flags=()):
     )
     with Path("started.txt").open("a") as log:
         log.write(f"{case.id}\n")
-    yield toy_target(servers._as_served(case.deployment, flags), case.load, **settings)
+    yield toy_target(servers._suite.as_served(case.deployment, flags), case.load, **settings)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from kvconform.cases.loading import case_paths, load_cases
 from kvconform.cases.variations import parse_number_or_text
 from kvconform.cli import runs
 from kvconform.cli.help import standalone_parser
-from kvconform.deployments.deployment import GuessedCache
 from kvconform.errors import InputError
 from kvconform.gating.runs import FOR_A_RUNNING_SERVER, SideRunner
 from kvconform.gating.sides import EngineSide
@@ -163,7 +162,6 @@ def _sweep_points(cases: list[Case], record: RunRecord) -> list[SweepPoint]:
         case_record = record.case(case.id)
         if case_record.load:
             variation = {name: parse_number_or_text(value) for name, value in case.variation}
-            cache = case.deployment.cache
-            guess_end = cache.end if isinstance(cache, GuessedCache) else None
+            guess_end = case.deployment.guess_end
             points.append(SweepPoint(case.varied_from or case.id, variation, case_record, guess_end))
     return points

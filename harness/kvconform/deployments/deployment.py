@@ -121,6 +121,11 @@ class Deployment:
     """
 
     @property
+    def guess_end(self) -> str | None:
+        """Return which end of a guessed range the cache's size is, or None if the size is no guess."""
+        return self.cache.end if isinstance(self.cache, GuessedCache) else None
+
+    @property
     def needs_lmcache(self) -> bool:
         return self.connector is not None and self.connector.package == "lmcache"
 

@@ -9,7 +9,6 @@ from kvconform.cases.workload import Workload, load_source_workload, with_load_a
 from kvconform.deployments.capacity import GIB, weight_bytes_per_gpu
 from kvconform.deployments.deployment import MEMORY_FLAG, QUANTIZATION_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
 from kvconform.deployments.features import RANKS_FLAG, has_nixl
-from kvconform.deployments.serving import resolve_deployment
 from kvconform.errors import InputError, UnavailableError
 from kvconform.flags.parsing import SPECULATION_FLAG, last_flag, parse_size_flag
 from kvconform.measuring.suite import Suite
@@ -45,12 +44,10 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
 
 
 def _as_served(suite: Suite, case: Case) -> Deployment:
-    extra = suite.extra_flags
-    direct = tuple(flag for flag in extra.direct if flag.setting not in case.varied_flags)
     # A cache size that follows from the weights is unknown until an engine has counted them.
     deployment = case.deployment if case.profile.weights else replace(case.deployment, cache=None)
     vllm = suite.releases[0]
-    served = resolve_deployment(deployment, replace(extra, direct=direct), vllm)
+    served = suite.as_served(deployment, varied_settings=case.varied_flags)
     has_known_blocks = shape.is_plain_attention(served.profile.config) and not served.gpu.is_amd
     if vllm and has_known_blocks and not (served.block_size or is_newer_than_known_rules(vllm)):
         return replace(served, block_size=vllm_rules(vllm).default_block_size)

@@ -6,7 +6,7 @@ import numpy as np
 
 from kvconform.cases.keys import TraceKeys, WindowKey
 from kvconform.cases.prepared import PreparedCase
-from kvconform.deployments.deployment import Deployment, GuessedCache
+from kvconform.deployments.deployment import Deployment
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.flags.masking import mask_value
 from kvconform.measuring.demand import ends_with_a_growing_queue, offered_rate, users_that_ran
@@ -50,7 +50,6 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
     assert isinstance(case.requests, TraceKeys)
     source_indices = prepared.workload.source_indices
     profile = case.profile
-    cache = case.deployment.cache
     uses_all_requests = case.requests.window == WindowKey() and not case.load.max_requests
     request_range = None
     if not uses_all_requests:
@@ -62,7 +61,7 @@ def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLo
         tp=deployment.gpus,
         kv_type=mask_value("kv_cache_dtype", deployment.kv_type),
         cache_origin=deployment.cache_origin,
-        guess_end=cache.end if isinstance(cache, GuessedCache) else None,
+        guess_end=case.deployment.guess_end,
         tier=deployment.connector.name if deployment.connector else None,
         is_logged=case.has_user_log and not case.requests.synthesize,
         stretch=request_range,

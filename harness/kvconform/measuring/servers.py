@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases.case import Case, Subject
-from kvconform.deployments.deployment import Deployment, GuessedCache
-from kvconform.deployments.serving import resolve_deployment
+from kvconform.deployments.deployment import Deployment
 from kvconform.engines.pool import TargetPool
 from kvconform.engines.simulator import Simulator, launch_simulator
 from kvconform.engines.target import Target
@@ -18,7 +17,7 @@ from kvconform.engines.vllm.connect import connect
 from kvconform.engines.vllm.launch import Launcher
 from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
-from kvconform.flags.parsing import Flag, merge_flags
+from kvconform.flags.parsing import Flag
 from kvconform.installation.environments import versions_in
 from kvconform.measuring.background_passes import BackgroundPasses, worth_a_separate_server
 from kvconform.measuring.suite import Suite
@@ -98,7 +97,7 @@ class ServerManager:
                 suite.known_layout,
             )
             return nullcontext(lambda: connect(choice, deployment.profile, *settings))
-        served = self._as_served(
+        served = self._suite.as_served(
             self._with_weights(deployment) if deployment.cache else deployment, last_flags
         )
         return self._ready_launcher().start(served, suite.tokenizer(deployment.profile))
@@ -107,7 +106,7 @@ class ServerManager:
     def start_simulator(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
         """Start the engine cores on which a case's load is simulated, and stop them afterwards."""
         assert case.load
-        served = self._as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)
+        served = self._suite.as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)
         with ExitStack() as stack:
             with report_detail("starting its engines"):
                 launcher = self._ready_launcher()
@@ -122,22 +121,9 @@ class ServerManager:
     def unfilled_runs(self, case: Case) -> UnfilledRuns | None:
         """Return the runs that both ends of a case's guessed cache size share, if they may share any."""
         deployment = case.deployment
-        if not isinstance(deployment.cache, GuessedCache):
+        if not deployment.guess_end:
             return None
         return self._unfilled_runs.setdefault(replace(deployment, cache=None), UnfilledRuns())
-
-    def _as_served(
-        self, deployment: Deployment, last_flags: Sequence[Flag], varied_settings: Sequence[str] = ()
-    ) -> Deployment:
-        """Return the deployment with the --vllm-arg flags applied, and then the flags in `last_flags`.
-
-        A --vllm-arg flag is left out if the case varies the same setting.
-        """
-        extra = self._suite.extra_flags
-        direct = [flag for flag in extra.direct if flag.setting not in varied_settings]
-        return resolve_deployment(
-            deployment, replace(extra, direct=merge_flags(direct, last_flags)), self._suite.releases[0]
-        )
 
     def _with_weights(self, deployment: Deployment) -> Deployment:
         """Return the deployment with the size of the model's weights, which an engine counts if needed."""
@@ -174,7 +160,7 @@ class ServerManager:
         if not deployment.profile.weights:
             deployment = replace(deployment, cache=None)
         try:
-            self._as_served(deployment, ())
+            self._suite.as_served(deployment)
         except InputError as error:
             raise InputError(
                 f"{subject.path}: {error}" if isinstance(subject, Case) else str(error)

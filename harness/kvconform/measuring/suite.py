@@ -1,7 +1,7 @@
 """Loads the cases, model profiles, tokenizers and engine that a run's options name, once in each process."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from kvconform.cases.variations import parse_varied_settings, with_variations
 from kvconform.cases.workload import Workload, load_workload
 from kvconform.deployments.deployment import Deployment
 from kvconform.deployments.features import without_connector
-from kvconform.deployments.serving import ExtraFlags
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.engines.choice import EngineChoice, choose
 from kvconform.errors import InputError
+from kvconform.flags.parsing import Flag, merge_flags
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
 from kvconform.models.profiles import Profile, built_in_profiles
@@ -138,6 +139,19 @@ class Suite:
         """Return the text without secrets and local paths, so that it is safe to store in a record."""
         return redact_for_storage(
             text, {self._base_folder, *(case.path.parent for case in self.cases), *self.access.folders}
+        )
+
+    def as_served(
+        self, deployment: Deployment, last_flags: Sequence[Flag] = (), varied_settings: Sequence[str] = ()
+    ) -> Deployment:
+        """Return the deployment with the --vllm-arg flags applied, and then the flags in `last_flags`.
+
+        A --vllm-arg flag is left out if the case varies the same setting.
+        """
+        extra = self.extra_flags
+        direct = [flag for flag in extra.direct if flag.setting not in varied_settings]
+        return resolve_deployment(
+            deployment, replace(extra, direct=merge_flags(direct, last_flags)), self.releases[0]
         )
 
     def server_for(self, subject: Subject) -> Deployment:

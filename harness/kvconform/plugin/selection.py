@@ -9,7 +9,6 @@ import msgspec
 import pytest
 
 from kvconform.cases.case import Case, CaseResource, profile_of, subject_id
-from kvconform.deployments.deployment import GuessedCache
 from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
 from kvconform.measuring.suite import Suite
@@ -202,7 +201,7 @@ def _sort_key(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int
         return 0, 0, False, subject_id(subject), False
     if is_first or CaseResource.SIMULATION in requirements_of(item).needs:
         # The high end of a guessed cache size may take its results from the low end.
-        is_high_end = isinstance(subject, Case) and subject.deployment.cache == GuessedCache("high")
+        is_high_end = isinstance(subject, Case) and subject.deployment.guess_end == "high"
         return -1 if is_first else 3, 0, is_high_end, subject_id(subject), False
     lateness = sum(2 if mark.kwargs.get("last") else 1 for mark in item.iter_markers("disturbs_server"))
     return 2, suite.server_number(subject), not isinstance(subject, Case), subject_id(subject), lateness

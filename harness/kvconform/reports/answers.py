@@ -6,7 +6,7 @@ from kvconform.reports.load import seconds_text
 from kvconform.reports.names import join_with_and
 from kvconform.reports.sweep import SweepPoint, short_name, varied_settings
 from kvconform.reports.targets import TIMING_ERROR, Candidate, Sizing, TtftTarget, describes_traffic
-from kvconform.support.wording import count_text
+from kvconform.support.wording import agreeing, count_text
 
 _KNOWN_ERROR = f"the timing model's known error of {TIMING_ERROR:.0%}"
 _MAX_ANSWERS_IN_A_HEADLINE = 4
@@ -63,8 +63,8 @@ def target_answer(found: Sequence[Sizing], target: TtftTarget) -> tuple[str, lis
 
 def _answer(sizing: Sizing, goal: str) -> str:
     if best := sizing.best:
-        keep = "keeps" if best.gpus == 1 else "keep"
-        return f"{count_text(best.gpus, 'GPU')} {keep} {goal}: {_result(best, sizing)}."
+        claim = agreeing(best.gpus, f"keep {goal}")
+        return f"{count_text(best.gpus, 'GPU')} {claim}: {_result(best, sizing)}."
     steady = [candidate for candidate in sizing.candidates if not candidate.obstacle]
     if steady:
         nearest = min(steady, key=lambda candidate: candidate.ratio)

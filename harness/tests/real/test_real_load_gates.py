@@ -51,5 +51,6 @@ def test_half_the_cache_blocks(cli):
     result = cli(
         "gate", "0.36.0", "0.36.0", CROWDED, "-m", "clocked", "--new-arg=--num-gpu-blocks-override=600"
     )
-    assert (result.status, bool(re.search(r"prefills [\d.]+% more", result.out))) == (1, True), result.out
+    names_the_cost = bool(re.search(r"prefills \d+(\.\d)?% more tokens", result.out))
+    assert (result.status, names_the_cost) == (1, True), result.out
     assert "Cause: --num-gpu-blocks-override changed from 1200 to 600." in result.out

@@ -133,11 +133,11 @@ class SimulatedCore:
         report_due_before = self.bus.next_report_s
         self.advance(now)
         skipped_batch = self.skipper.skip_step() if self.skipper else None
-        has_output_tokens, self._has_skipped_step = self._has_skipped_step, bool(skipped_batch)
+        follows_skipped_steps, self._has_skipped_step = self._has_skipped_step, bool(skipped_batch)
         if skipped_batch:
             return skipped_batch
         computed_before = self.ledger.computed_tokens
-        if has_output_tokens:
+        if follows_skipped_steps:  # Each of them gave output.
             self._computed_at_last_output = computed_before
         self._handled_batch = None
         outputs, has_executed = self.engine.step_fn()
