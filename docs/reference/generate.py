@@ -29,6 +29,7 @@ _CHECK_SECTIONS = {
     "scheduler_log": "A recorded log",
     "requests": "Sequential requests",
     "liveness": "The lower bound",
+    "boundaries": "The boundary sweep",
     "server": "Any server",
     "concurrency": "Concurrent requests",
     "shadow_kv": "The shadow KV",

@@ -1,6 +1,7 @@
 """kvconform's errors and warnings. Each carries a message that is complete without a traceback."""
 
 import warnings
+from collections.abc import Iterable
 
 
 class InputError(ValueError):
@@ -54,7 +55,14 @@ class UnknownFlag(ReleaseFailure):
 
 
 class CheckFailure(AssertionError):
-    """A conformance rule does not hold."""
+    """A conformance rule does not hold.
+
+    `kinds` names the distinct ways in which it fails, by which a gate tells a new failure from an old one.
+    """
+
+    def __init__(self, message: str, kinds: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.kinds = tuple(sorted(kinds))
 
 
 class SetupFailure(RuntimeError):

@@ -1,5 +1,6 @@
 """The KV cache layout that an engine builds for a deployment, which is all that a hit estimate needs."""
 
+import math
 from typing import Annotated
 
 from msgspec import Meta
@@ -31,6 +32,10 @@ class TierLayout(StoredStruct, frozen=True, omit_defaults=True):
     num_chunks: Count | None
     """The capacity in chunks. None means unbounded, which is assumed for a server that is already running."""
     mode: str | None = None
+    selective_setting: str | None = None
+    """A setting with which the tier stores or fetches only some prompts, such as `lazy_offload`."""
+    evicts_by_other_rule: bool = False
+    """True if the tier may evict anything but its least recently used chunks, or is slow to make room."""
 
 
 def connector_name(kind: str) -> str:
@@ -46,6 +51,8 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
     """The granularity of hits, in tokens. It is a multiple of each group's block size."""
     num_blocks: Count | None
     """The number of blocks that all groups share, including vLLM's null block. None means unbounded."""
+    match_unit: Count | None = None
+    """The --prefix-match-unit, with which a hit can end inside a block."""
     prefix_caching: bool = True
     max_model_len: Count | None = None
     tiers: tuple[TierLayout, ...] = ()
@@ -73,6 +80,26 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
         """Return whether there is a single full-attention group, and nothing else affects hits."""
         kinds = [group.kind for group in self.groups]
         return kinds == [FULL_ATTENTION] and not (self.speculation or self.unknowns)
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        """Return whether a hit can end after any block. Sliding windows and Mamba resume only at some."""
+        return all(group.kind == FULL_ATTENTION for group in self.groups) and not self.unknowns
+
+    @property
+    def speculative_tokens(self) -> int:
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def cache_tier(self) -> TierLayout | None:
+        """Return the tier that keeps KV for later requests. A connector that only transfers KV has none."""
+        return next((tier for tier in self.tiers if tier.num_chunks or tier.kind == "lmcache"), None)
+
+    @property
+    def tier_unit(self) -> int:
+        """Return the shortest prefix that is whole chunks of the tier, and whole blocks in every group."""
+        chunks = [self.cache_tier.chunk_size] if self.cache_tier else []
+        return math.lcm(self.block_size, *chunks, *(group.block_size for group in self.groups))
 
     @property
     def largest_cache_unit(self) -> int:

@@ -80,6 +80,7 @@ class InlineRequest(Struct, frozen=True):
     hash_ids: list[int]
     timestamp: int | float = 0
     session_id: int | None = None
+    kv_transfer_params: dict[str, object] = {}
 
 
 class InlineSource(Struct, frozen=True):

@@ -10,6 +10,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.folder import CaseFolder
 from kvconform.cases.materialize import text_bodies
 from kvconform.cases.request_bodies import live_requests
+from kvconform.cases.transfer_params import params_of
 from kvconform.cases.workload import Workload
 from kvconform.models.tokenizer import Tokenizer, Tokens
 from kvconform.support.documents import Document
@@ -36,6 +37,11 @@ class PreparedCase:
         if self.folder:
             return [row.body for row in self.folder.rows]
         return list(text_bodies(self.trace, self.tokenizer, 0, self.case.server_adds_bos))
+
+    @cached_property
+    def streamed_bodies(self) -> list[Document]:
+        """Return the completions bodies with their `kv_transfer_params`, which no case folder stores."""
+        return [body | params_of(self.trace, index) for index, body in enumerate(self.bodies)]
 
     @cached_property
     def requests(self) -> list[Document]:

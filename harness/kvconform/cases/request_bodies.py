@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from kvconform.cases.case import Case
 from kvconform.cases.rows import exact_output
+from kvconform.cases.transfer_params import params_of
 from kvconform.cases.workload import Workload
 from kvconform.support.documents import Document
 from kvconform.tokenization.anthropic import wants_no_tool
@@ -58,7 +59,7 @@ def live_requests(case: Case, workload: Workload, bodies: list[Document]) -> lis
             reply = request.reply[: trace.tokens.replies[index]].tolist()
             options = replace(options, api=api, reply=reply, scope=request.entry.scope)
             body = body if is_rendered else _logged_body(request) | exact_output(body["max_tokens"])
-        requests.append(body | {SEND_OPTIONS_KEY: options})
+        requests.append(body | params_of(trace, index) | {SEND_OPTIONS_KEY: options})
     return requests
 
 

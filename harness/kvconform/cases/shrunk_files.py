@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import to_builtins
 
 from kvconform.cases.case import Case
+from kvconform.cases.transfer_params import params_of
 from kvconform.connectors.in_engine import TRANSFER_FLAG
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment
 from kvconform.flags.masking import MASK, is_shareable, mask_variables
@@ -63,7 +64,8 @@ def write_shrunk_case(
         name: value for name, value in variables.items() if value != MASK and not why_left_out(name)
     } or None
     rows = list(mooncake_rows(shrunk.trace))
-    for row, session in zip(rows, shrunk.trace.sessions.tolist(), strict=True):
+    for index, (row, session) in enumerate(zip(rows, shrunk.trace.sessions.tolist(), strict=True)):
+        row |= params_of(shrunk.trace, index)
         if case.load:
             row["session_id"] = session
         else:

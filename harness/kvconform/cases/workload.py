@@ -12,6 +12,7 @@ from kvconform.cases.case import Case
 from kvconform.cases.downloads import TraceAccess, check_sha256, pinned_file
 from kvconform.cases.fixed import FixedShape
 from kvconform.cases.rows import CaseRow
+from kvconform.cases.transfer_params import with_safe_params
 from kvconform.deployments.deployment import Deployment
 from kvconform.errors import InputError
 from kvconform.models.tokenizer import Tokenizer, profile_tokenizer
@@ -31,7 +32,7 @@ from kvconform.traces.readers.values import BadRow
 from kvconform.traces.sampling import shuffled_session_positions
 from kvconform.traces.scaling import scale_users
 from kvconform.traces.synthesis import synthesize
-from kvconform.traces.trace import Ints, Request, Trace, build_trace
+from kvconform.traces.trace import Ints, Request, Trace, build_trace, encode_transfer_params
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _scaled(workload: Workload, scale: float) -> Workload:
         trace=scaled.trace,
         source_indices=np.array(workload.source_indices)[scaled.originals].tolist(),
         copies=scaled.copies.tolist(),
-        notes=(f"The users that load.scale adds share {note}.",) if scale > 1 else (),
+        notes=(*workload.notes, *([f"The users that load.scale adds share {note}."] if scale > 1 else [])),
     )
 
 
@@ -121,7 +122,9 @@ def load_source_workload(
                 api=case.api,
                 server_adds_bos=case.server_adds_bos,
             )
-        return _build_workload(case, access, encoder)
+        workload = _build_workload(case, access, encoder)
+        trace, notes = with_safe_params(workload.trace)
+        return replace(workload, trace=trace, notes=notes)
     except InputError as error:
         raise type(error)(f"{case.path}: {error}") from None
 
@@ -234,7 +237,12 @@ def _inline_trace(source: keys.InlineSource) -> Trace:
                 f"source.requests.{index}: {length} tokens have {blocks} blocks, not {len(ids)}. "
                 "Give at most one entry of hash_ids per block."
             )
-        requests.append(Request(row.timestamp / 1000, length, row.output_length, ids, row.session_id))
+        params = encode_transfer_params(row.kv_transfer_params)
+        requests.append(
+            Request(
+                row.timestamp / 1000, length, row.output_length, ids, row.session_id, transfer_params=params
+            )
+        )
     return build_trace(sorted(requests, key=lambda request: request.arrival), source.block_size)
 
 

@@ -16,6 +16,8 @@ class EngineNeed(Enum):
     """A server with real model weights."""
     NO_WEIGHTS = auto()
     """A weightless server, which is the only kind that has the shadow KV."""
+    SIMULATION = auto()
+    """Engine cores that kvconform starts and steps itself."""
 
 
 def applies_to(predicate: Callable[[Case], object]) -> pytest.MarkDecorator:

@@ -99,29 +99,33 @@ def test_events_predict_each_hit(
     )
 
 
-@applies_to(lambda case: case.expect.final_removals and not case.uses_dp_balancer)
+@applies_to(lambda case: not case.uses_dp_balancer)
 def test_a_removed_block_is_gone(
     kv_case: Case, kv_trace: Trace, kv_encoded: list[Tokens], kv_target: Target, kv_published: ObservedEvents
 ) -> None:
-    """No request hits a block after a KV event reported its removal.
+    """No request hits a full-attention block after the KV events have reported the removal of all its copies.
 
-    The case needs `expect.final_removals`.
+    With `expect.final_removals`, which is for a router that does not count copies, the first removal counts.
     """
-    hits_counting_copies, hits_ignoring_copies = _predicted_hits(
-        kv_case, kv_trace, kv_encoded, kv_target, kv_published
+    layout = kv_target.layout
+    is_final = kv_case.expect.final_removals
+    mirrors: dict[int, EventMirror] = defaultdict(lambda: EventMirror(counts_copies=not is_final))
+    ranks = pinned_ranks(kv_case, kv_trace).tolist()
+    requests = zip(_prompt_tokens(kv_published, kv_encoded), ranks, kv_published.observed.local, strict=True)
+    problems = []
+    for index, (prompt, rank, hit) in enumerate(requests):
+        if removed := mirrors[rank].removed_tokens(prompt[:hit], layout):
+            problems.append(
+                f"request {index} hit {removed} tokens whose removal had been announced in a KV event"
+            )
+        for batch in kv_published.batches[index]:
+            for event in batch.events:
+                mirrors[batch.rank].apply(event)
+    second_copy = (
+        "If the engine had a second copy of those blocks, make your router count the copies of each block "
+        "hash, and then remove `expect.final_removals` from the case."
     )
-    problems = [
-        f"request {index} hit {hit - hits_ignoring_copies[index]} tokens whose removal had been announced "
-        "in a KV event"
-        for index, hit in enumerate(kv_published.observed.local)
-        if hit == hits_counting_copies[index] > hits_ignoring_copies[index]
-    ]
-    assert not problems, describe_problems(
-        kv_case,
-        problems,
-        "The engine had a second copy of those blocks. Make your router count the copies of each block hash, "
-        "and then remove `expect.final_removals` from the case.",
-    )
+    assert not problems, describe_problems(kv_case, problems, second_copy if is_final else "")
 
 
 def _expects_connector_events(case: Case) -> bool:

@@ -1,7 +1,8 @@
 """These checks look for KV that leaks between requests, in the GPU's cache or through a KV connector.
 
 Before the request that must miss, each check sends a control: its first request again, with the same salt,
-adapter or image. If the control does not hit, the check fails, and no known deviation excuses the failure.
+adapter or image. If only that control misses, the check fails, and no known deviation excuses the failure. If
+a plain repeat misses too, the check is skipped, because the boundary sweep reports such a cache.
 """
 
 from functools import partial

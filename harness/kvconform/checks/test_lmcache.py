@@ -86,22 +86,20 @@ def test_vllm_counters_agree_with_both_tiers(kv_case: Case, kv_observed: Observa
 
 
 @pytest.mark.disturbs_server
-@applies_to(lambda case: case.asks_for_logprobs and case.deployment.prefix_caching)
-def test_a_tier_counts_only_what_the_cache_missed(kv_case: Case, kv_target: Target) -> None:
+def test_a_tier_counts_only_what_the_cache_missed(
+    kv_case: Case, kv_target: Target, kv_pass: Observation
+) -> None:
     """The external query counter grows by no more than the tokens that the GPU's cache missed.
 
-    This must also hold for a request for prompt logprobs. The case needs `never_shared: [logprobs]`.
+    This applies to the case's requests and, with `never_shared: [logprobs]`, to one for prompt logprobs.
     """
-    body = cacheable_body(kv_target)
-    observed = send_sequentially(kv_target, [body, body | {"prompt_logprobs": 1}])
-    observed.require(ObservationPart.COUNTERS)
-    counters = observed.counters
-    missed = counters["queries"] - counters["hits"]
-    queried = counters.get("external_queries", 0)
-    assert queried <= missed, (
-        f"{kv_case.id}, vllm:external_prefix_cache_queries_total grew by {queried} tokens, "
-        f"but the GPU's cache missed only {missed}"
-    )
+    passes = [kv_pass]
+    if kv_case.asks_for_logprobs:
+        body = cacheable_body(kv_target)
+        passes.append(send_sequentially(kv_target, [body, body | {"prompt_logprobs": 1}]))
+    for observed in passes:
+        failure = describe_violation(kv_case, observed, invariants.the_tier_is_asked_only_for_misses)
+        assert not failure, failure
 
 
 @_with_lmcache_server

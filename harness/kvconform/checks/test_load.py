@@ -2,7 +2,7 @@
 
 They follow every scheduler step, and do not depend on any release's cache rules. A failure names its seed,
 and the smallest load that reproduces it is written to `artifacts/CASE.min.yaml`. With fault injection, the
-three checks that add up hits are left out, because an aborted request has no well-defined hit.
+checks of hits and of preemptions are left out, because aborts and resets change both.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,9 @@ import pytest
 
 from kvconform.cases.case import Case
 from kvconform.checks.marks import applies_to
-from kvconform.errors import BeyondLimit
 from kvconform.measuring import invariants
-from kvconform.measuring.residency import can_follow_residency
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.violations import describe_violation
-from kvconform.models.shape import non_full_attention_kind
 
 FindViolation = Callable[[invariants.Invariant], str | None]
 
@@ -52,15 +49,17 @@ def test_no_hit_exceeds_what_was_computed(kv_violation: FindViolation) -> None:
 
 
 @_without_fault_injection
-@applies_to(lambda case: not non_full_attention_kind(case.profile.config))
-def test_a_cache_with_room_hits_under_load(kv_load: SimulatedEvidence, kv_violation: FindViolation) -> None:
-    """Each request reuses every prefix that cannot have been evicted. This needs full attention."""
+def test_a_cache_with_room_hits_under_load(kv_violation: FindViolation) -> None:
+    """Each request reuses every prefix that the GPU's cache or the tier cannot have evicted."""
     failure = kv_violation(invariants.cached_prefixes_hit)
     assert not failure, failure
-    if kv_load.target.layout.prefix_caching and not can_follow_residency(kv_load.observations[0]):
-        raise BeyondLimit(
-            "under load, kvconform has a lower bound on hits only for a single full-attention KV cache group"
-        )
+
+
+@_without_fault_injection
+def test_a_preemption_frees_blocks(kv_violation: FindViolation) -> None:
+    """When the scheduler preempts a request that has blocks to itself, the pool gains at least one."""
+    failure = kv_violation(invariants.preemptions_free_blocks)
+    assert not failure, failure
 
 
 @_without_fault_injection

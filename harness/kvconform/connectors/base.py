@@ -134,8 +134,8 @@ class Connector:
     serve_flags: Sequence[str] = ()
     variables: Mapping[str, str] = {}
     """The environment variables that, with `serve_flags`, make a weightless server use this connector."""
-    request_fields: Mapping[str, object] = {}
-    """The extra fields for each request, such as those that make the response report hits for `hits_in`."""
+    transfer_params: Mapping[str, object] = {}
+    """The `kv_transfer_params` for each request, such as those that make a response report its hits."""
     client: HttpClient | None = None
     lookup_logs: Path | None = None
     replica_server_args: Sequence[str] | None = None

@@ -78,7 +78,7 @@ class InProcessConnector(Connector):
     def empty(self) -> None:
         """Give later requests a new tag, because in-process LMCache keys by tags but ignores salts."""
         if self._site.config.package:
-            self.request_fields = {"kv_transfer_params": {"lmcache.tag.pass": uuid4().hex}}
+            self.transfer_params = {"lmcache.tag.pass": uuid4().hex}
 
     @property
     def name(self) -> str:

@@ -50,7 +50,7 @@ class LmcacheServer(Connector):
     rules = LMCACHE
     chunk_tokens = CHUNK_SIZE
     has_own_server = True
-    request_fields = {"kv_transfer_params": {"cached_token_stats": True}}
+    transfer_params = {"cached_token_stats": True}
 
     tier_layout: TierLayout
     client: HttpClient | None = None

@@ -9,6 +9,7 @@ from enum import Enum
 from pathlib import Path
 
 from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, send_options_in, with_tool_choice_none
+from kvconform.cases.transfer_params import FIELD
 from kvconform.clients.http import HttpClient, HttpResponse
 from kvconform.clients.metrics import Metrics
 from kvconform.connectors.base import Connector, HitsBySource
@@ -88,8 +89,6 @@ class Target:
     adapters: Path | None = None
     """A folder from which the server can load LoRA adapters while it runs."""
     events: EventStream | None = None
-    passed_probes: set[str] = field(default_factory=set)
-    """The probes that passed since the engine started, which the cases on this server need not repeat."""
 
     def __repr__(self) -> str:
         return self.name
@@ -143,14 +142,14 @@ class Target:
             load_adapter(self.client, name, self.adapters / name)
         return name
 
-    @property
-    def _connector_fields(self) -> Document:
-        """The request fields that make the KV connector report its hits.
+    def _with_connector_fields(self, body: Document) -> Document:
+        """Return the body with the `kv_transfer_params` that make the KV connector report its hits.
 
         Streamed requests must not have them: LMCache crashes the engine if such a request is aborted before
         its lookup.
         """
-        return dict(self.connector.request_fields) if self.connector else {}
+        params = {**body.get(FIELD, {}), **(self.connector.transfer_params if self.connector else {})}
+        return body | {FIELD: params} if params else body
 
     @property
     def has_in_process_connector(self) -> bool:
@@ -190,7 +189,7 @@ class Target:
     def _post(self, api_name: str, body: Document, request: OutgoingRequest) -> HttpResponse:
         """Post a request. If the server has no tool parser, post it again with tool calls turned off."""
         path = api.PATHS[api_name]
-        body = body | self._connector_fields
+        body = self._with_connector_fields(body)
         response = self.client.call(path, body, request.headers)
         if response.status == 400 and "--enable-auto-tool-choice" in response.text:
             return self.client.call(path, with_tool_choice_none(body, api_name), request.headers)
@@ -315,7 +314,6 @@ class Target:
     def restart(self) -> None:
         """Restart the engine. A KV connector's separate server keeps running."""
         assert self.restart_engine
-        self.passed_probes.clear()
         self.restart_engine()
 
 

@@ -7,21 +7,67 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kvconform.layout import FULL_ATTENTION, MAMBA, SLIDING_WINDOW, Layout
+from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout
 from kvconform.traces.trace import Ints, Trace
 from kvconform.weightless.protocol import KvCacheGroup
 
 # A request may cache three points to resume at: where it diverges from another request, the end of its
 # prompt, and the end of its output.
 _RESUME_POINTS = 3
-_USABLE_TIER_SHARE = 0.5  # LMCache evicts long before it is full.
+USABLE_TIER_SHARE = 0.5  # LMCache evicts long before it is full.
 _MIN_REUSED_SHARE = 0.6  # docs/concepts/cache-models.md gives the shares that working releases reach.
 _NEVER = -1
 
 
-def describe_shortfalls(what: str, trace: Trace, hits: Sequence[int], layout: Layout) -> Iterator[str]:
+def reusable_tokens(cached: int, unit: int, layout: Layout) -> int:
+    """Return the hit that any working release gives for a cached prefix, where hits come in whole units."""
+    return max(cached // unit - _units_given_up(layout), 0) * unit
+
+
+def _units_given_up(layout: Layout) -> int:
+    """Return 1 if a hit may lose its last unit, and otherwise 0.
+
+    The KV of a draft layer depends on the next token, which need not be the same in the next request.
+    """
+    if layout.speculation:
+        return 1 if layout.speculation.has_draft_layers else 0
+    # A running server does not say whether it has draft layers.
+    return 1 if layout.unknowns and not layout.match_unit else 0
+
+
+def blocks_at_most(lengths: Ints, layout: Layout) -> Ints:
+    """Return the most blocks that a request of each length, with its output, can take from the GPU's pool."""
+    scheduled = lengths + layout.speculative_tokens + (1 if layout.speculation else 0)
+    copies = 2 if layout.match_unit else 0  # A partial block is copied when it is hit, and when it is cached.
+    blocks: Ints = np.sum(
+        [
+            -(-scheduled // group.block_size) + group.spare_blocks + int(group.saves_in_step) + copies
+            for group in layout.groups
+        ],
+        axis=0,
+    )
+    return blocks
+
+
+def tier_chunks_at_most(lengths: Ints, layout: Layout) -> Ints:
+    """Return the most chunks that a request of each length, with its output, can take in the tier."""
+    tier = layout.cache_tier
+    assert tier
+    sizes = [group.block_size for group in layout.groups]
+    if tier.kind == "lmcache":
+        sizes = [tier.chunk_size]
+    elif len(set(sizes)) == 1:  # vLLM's built-in tiers count each group's chunks separately.
+        sizes = [tier.chunk_size] * len(sizes)
+    chunks: Ints = np.sum([-(-lengths // size) for size in sizes], axis=0)
+    return chunks
+
+
+def describe_shortfalls(
+    what: str, trace: Trace, hits: Sequence[int], layout: Layout, with_tier: bool = True
+) -> Iterator[str]:
     """Describe each cache in which sequential requests hit far less than its lower bound."""
-    gpu_bound, tier_bound = local_lower_bound(trace, layout), tier_lower_bound(trace, layout)
+    gpu_bound = local_lower_bound(trace, layout)
+    tier_bound = tier_lower_bound(trace, layout) if with_tier else gpu_bound
     tier_only = np.where(tier_bound > gpu_bound, tier_bound, 0)
     for cache, bound in (("the cache", gpu_bound), ("only the second cache tier", tier_only)):
         reused = np.minimum(hits, bound)
@@ -46,16 +92,13 @@ def local_lower_bound(trace: Trace, layout: Layout) -> Ints:
 
 
 def tier_lower_bound(trace: Trace, layout: Layout) -> Ints:
-    """Return a lower bound on each sequential request's hit in the cache tiers behind the GPU cache."""
-    bound = np.zeros(len(trace), dtype=np.int64)
-    for tier in layout.tiers:
-        kept = -(-(trace.input_lengths + trace.output_lengths) // tier.chunk_size)
-        if tier.kind != "lmcache":
-            kept *= len(layout.groups)  # vLLM's built-in tiers count each group's chunks separately.
-        capacity = None if tier.num_chunks is None else int(tier.num_chunks * _USABLE_TIER_SHARE)
-        chunks = _repeated_blocks(trace, tier.chunk_size, _oldest_that_fits(kept, capacity), layout)
-        bound = np.maximum(bound, chunks * tier.chunk_size)
-    return bound
+    """Return a lower bound on each sequential request's hit in the cache tier behind the GPU cache."""
+    if not (tier := layout.cache_tier):
+        return np.zeros(len(trace), dtype=np.int64)
+    kept = tier_chunks_at_most(trace.input_lengths + trace.output_lengths, layout)
+    capacity = None if tier.num_chunks is None else int(tier.num_chunks * USABLE_TIER_SHARE)
+    unit = layout.tier_unit
+    return _repeated_blocks(trace, unit, _oldest_that_fits(kept, capacity), layout) * unit
 
 
 def _blocks_to_resume(group: KvCacheGroup) -> int | None:
@@ -76,13 +119,12 @@ def _blocks_kept(group: KvCacheGroup, lengths: Ints) -> Ints:
 
 def _blocks_while_running(group: KvCacheGroup, lengths: Ints, layout: Layout) -> Ints:
     """Return how many more blocks each request holds in a group only while it runs."""
-    speculative_tokens = layout.speculation.drafts if layout.speculation else 0
     if group.kind == SLIDING_WINDOW:
         step_tokens = np.minimum(lengths, layout.prefill_chunk)
     else:
         step_tokens = np.zeros_like(lengths)
     state_blocks = 1 if group.kind == MAMBA else 0
-    step_blocks: Ints = -(-(step_tokens + speculative_tokens) // group.block_size)
+    step_blocks: Ints = -(-(step_tokens + layout.speculative_tokens) // group.block_size)
     return step_blocks + group.spare_blocks + state_blocks
 
 
@@ -99,15 +141,12 @@ def _oldest_that_fits(kept: Ints, capacity: Ints | int | None) -> Ints:
 
 def _repeated_blocks(trace: Trace, size: int, oldest: Ints, layout: Layout) -> Ints:
     """Return how many blocks each request must be able to reuse from the requests since `oldest`."""
-    resumes_anywhere = all(group.kind == FULL_ATTENTION for group in layout.groups) and not layout.unknowns
     last_sent, last_point = (np.full(trace.key_count(size), _NEVER, dtype=np.int32) for _ in range(2))
     blocks = np.zeros(len(trace), dtype=np.int64)
     for index, length in enumerate(trace.input_lengths.tolist()):
         keys = trace.block_keys(index, size)[: (length - 1) // size]  # The last token is always computed.
         shared = keys[: np.count_nonzero(last_sent[keys] >= oldest[index])]
         points = np.flatnonzero(last_point[shared] >= oldest[index])
-        blocks[index] = len(shared) if resumes_anywhere else points.max(initial=-1) + 1
+        blocks[index] = len(shared) if layout.resumes_anywhere else points.max(initial=-1) + 1
         last_sent[keys] = last_point[keys[-1:]] = last_point[shared[-1:]] = index
-    # With draft layers, some releases give up the last block.
-    may_drop = layout.unknowns or (layout.speculation and layout.speculation.has_draft_layers)
-    return np.maximum(blocks - 1, 0) if may_drop else blocks
+    return np.maximum(blocks - _units_given_up(layout), 0)

@@ -16,7 +16,7 @@ from kvconform.flags.parsing import SPECULATION_FLAG, Flag
 # A setting whose name ends in one of these words chooses among implementations that are built into vLLM.
 _CHOICE = re.compile(
     r"(^|_)(act|algo|algorithm|architectures|backends?|connector|convert|device|dtype|effort|format|impl|layers"
-    r"|layout|level|method|mode|parser|policy|quantization|role|runner|serde|spec_name|strategy|task|types?"
+    r"|layout|level|locality|medium|method|mode|parser|policy|quantization|role|runner|serde|spec_name|strategy|task|types?"
     r"|lora_target_modules|generation_config|offload_params)$"
 )
 _TEMPLATE_INPUTS = ("default_chat_template_kwargs", "reasoning_effort_map")

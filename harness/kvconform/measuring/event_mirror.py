@@ -42,7 +42,7 @@ class EventMirror:
                 self._copies.clear()
             case BlockRemoved() if not self._counts_copies:
                 for block in event.block_hashes:
-                    del self._copies[event.group_idx or 0, block]
+                    self._copies[event.group_idx or 0, block] = 0
             case BlockRemoved():
                 self._copies.subtract((event.group_idx or 0, block) for block in event.block_hashes)
             case BlockStored():
@@ -67,18 +67,35 @@ class EventMirror:
         """Return the token position at which a block ends, or None if its chain of parents is unknown."""
         return self._ends.get(block)
 
+    def _chain(self, tokens: Sequence[int], size: int) -> list[BlockHash]:
+        """Return the hashes of the leading whole blocks of `tokens`, as far as events have announced them."""
+        chain: list[BlockHash] = []
+        for start in range(0, len(tokens) - size + 1, size):
+            block = self._children.get((chain[-1] if chain else None, tuple(tokens[start : start + size])))
+            if block is None:
+                break
+            chain.append(block)
+        return chain
+
+    def removed_tokens(self, prefix: Sequence[int], layout: Layout) -> int:
+        """Return how many tokens of a prefix lie in full-attention blocks that were stored and then removed.
+
+        Every hit reads all such blocks, whatever the other groups and speculative decoding need.
+        """
+        removed = [0]
+        for number, group in enumerate(layout.groups):
+            if group.kind == FULL_ATTENTION:
+                keys = [(number, block) for block in self._chain(prefix, group.block_size)]
+                removed.append(group.block_size * sum(self._copies.get(key, 1) <= 0 for key in keys))
+        return max(removed)
+
     def predict_hit(self, prompt: Sequence[int], layout: Layout) -> int:
         """Return the length of the longest prefix for which every KV cache group has the blocks it needs.
 
         This is the predicted hit. It never includes the last token of the prompt.
         """
         size = layout.block_size
-        chain: list[BlockHash] = []
-        for start in range(0, len(prompt) - size, size):
-            block = self._children.get((chain[-1] if chain else None, tuple(prompt[start : start + size])))
-            if block is None:
-                break
-            chain.append(block)
+        chain = self._chain(prompt[:-1], size)
         is_cached = [
             [self._copies[number, block] > 0 for block in chain] for number in range(len(layout.groups))
         ]

@@ -13,7 +13,7 @@ from kvconform.clients.metrics import counter_problems
 from kvconform.estimates.lower_bounds import describe_shortfalls
 from kvconform.estimates.upper_bounds import upper_bounds
 from kvconform.measuring.observation import Observation, ObservationPart, local_hit
-from kvconform.measuring.residency import can_follow_residency, resident_tokens
+from kvconform.measuring.residency import resident_in_the_gpu, resident_in_the_tier
 from kvconform.support.wording import agreeing, count_text
 from kvconform.weightless.protocol import RequestResult
 
@@ -160,8 +160,8 @@ def no_hit_exceeds_what_was_computed(observed: Observation) -> Iterator[str]:
 def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
     """Check that the prefix cache hits at least as much as any working cache must.
 
-    A request must reuse every prefix that cannot have been evicted. Sequential requests must also reuse most
-    of the repeated prefixes that fit in the cache.
+    A request must reuse every prefix that a cache cannot have evicted. Sequential requests must also reuse
+    most of the repeated prefixes that fit in the cache.
     """
     observed.require(ObservationPart.HITS)
     sent_lengths = observed.trace.input_lengths
@@ -181,17 +181,48 @@ def cached_prefixes_hit(observed: Observation) -> Iterator[str]:
             if len(observed.engines) > 1:
                 name += f" to engine {number}"
             trace = observed.trace.select(np.array(list(hits)))
-            yield from describe_shortfalls(name, trace, list(hits.values()), observed.layout)
-        if requests and can_follow_residency(observed):
-            # With speculative tokens, a release may recompute the last blocks of a hit.
-            allowance = 0 if observed.layout.is_plain_attention else 2 * observed.layout.block_size
-            for request, cached in resident_tokens(observed, number, requests):
-                if hits[request.index] < cached - allowance:
+            yield from describe_shortfalls(
+                name, trace, list(hits.values()), observed.layout, observed.has_a_predictable_tier
+            )
+        reported = set()
+        for cache, resident in (("prefix cache", resident_in_the_gpu), ("tier", resident_in_the_tier)):
+            for request, cached in resident(observed, number, requests) if requests else ():
+                if hits[request.index] < cached and request.index not in reported:
+                    reported.add(request.index)
                     yield (
                         f"request {request.index} reused only {hits[request.index]:,} tokens, "
-                        f"although the first {cached:,} tokens of its prompt were in the prefix cache"
+                        f"although the first {cached:,} tokens of its prompt were in the {cache}"
                     )
     observed.require(ObservationPart.END)
+
+
+def preemptions_free_blocks(observed: Observation) -> Iterator[str]:
+    """Check that preempting a request returns its blocks to the pool, which is the only reason to do so."""
+    futile = [request for request in observed.all_requests if request.futile_preemptions]
+    if futile:
+        count = sum(request.futile_preemptions for request in futile)
+        yield (
+            f"{count_text(count, 'preemption')} freed no block, so the scheduler stopped running requests "
+            f"without relieving the shortage (the first is of request {futile[0].index})"
+        )
+    observed.require(ObservationPart.END, ObservationPart.PREEMPTIONS)
+
+
+def the_tier_is_asked_only_for_misses(observed: Observation) -> Iterator[str]:
+    """Check that the KV connector's query counter grows by no more tokens than the GPU's cache missed."""
+    observed.require(ObservationPart.END, ObservationPart.COUNTERS)
+    counters = observed.counters
+    if observed.layout.prefix_caching:
+        missed = counters["queries"] - counters["hits"]
+    else:
+        missed = sum(
+            request.reported_prompt_tokens or request.prompt_tokens for request in observed.all_requests
+        )
+    if (queried := counters.get("external_queries", 0)) > missed:
+        yield (
+            f"vllm:external_prefix_cache_queries_total grew by {queried} tokens, "
+            f"but the GPU's cache missed only {missed}"
+        )
 
 
 def hit_rate_is_at_least(minimum: float) -> Invariant:
@@ -267,6 +298,7 @@ INVARIANT_BY_LOAD_CHECK: dict[str, Invariant] = {
     "test_prompts_arrive_whole_under_load": prompts_arrive_whole,
     "test_no_hit_exceeds_what_was_computed": no_hit_exceeds_what_was_computed,
     "test_a_cache_with_room_hits_under_load": cached_prefixes_hit,
+    "test_a_preemption_frees_blocks": preemptions_free_blocks,
     "test_usage_has_the_true_hits_under_load": usage_is_true,
     "test_counters_add_up_under_load": counters_add_up,
     "test_an_idle_engine_holds_no_block": idle_engines_hold_no_block,

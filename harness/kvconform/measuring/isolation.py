@@ -9,7 +9,7 @@ from PIL import Image
 from kvconform.cases.prepared import PreparedCase
 from kvconform.cases.request_bodies import SEND_OPTIONS_KEY, SendOptions, send_options_in
 from kvconform.cases.rows import exact_output
-from kvconform.engines.bodies import probe_body
+from kvconform.engines.bodies import new_salt, probe_body
 from kvconform.engines.replies import Reply
 from kvconform.engines.target import Capability, Target
 from kvconform.errors import BeyondLimit, SetupFailure, Unsupported
@@ -53,18 +53,33 @@ def hits_after_a_control(
     `shared` gives the number of tokens that a request may rightly share with the first. The second request is
     the control: it repeats the first and must hit, because a cache that never hits would also seem isolated.
     """
-    hits = {}
+    hits, missed_controls = {}, []
     for cache, (_, (control_hit, control), (hit, reply)) in replies_by_cache(target, requests).items():
         if control.cached_tokens is None and not target.started_by_kvconform:
             fix = "Start vLLM with --enable-prompt-tokens-details."
             raise Unsupported(f"the server's usage has no prompt_tokens_details, so hits are unknown. {fix}")
-        if control_hit <= shared(control):
-            raise SetupFailure(
-                f"{cache} did not serve a repeated prompt, so a miss would prove nothing about isolation. "
-                "Find out first why repeated prompts miss on this deployment."
-            )
-        hits[cache] = max(hit - shared(reply), 0)
+        if control_hit > shared(control):
+            hits[cache] = max(hit - shared(reply), 0)
+        else:
+            missed_controls.append(cache)
+    if missed_controls and not any(hits.values()):
+        raise _error_for_a_missed_control(target, missed_controls[0])
     return hits
+
+
+def _error_for_a_missed_control(target: Target, cache: str) -> Exception:
+    """Return a skip if the cache misses plain repeats too, which is the boundary sweep's finding."""
+    body = cacheable_body(target)
+    _, (plain_hit, _) = replies_by_cache(target, lambda: iter([(body, new_salt())] * 2))[cache]
+    if plain_hit:
+        return SetupFailure(
+            f"{cache} serves a repeated text prompt, but did not serve a repeat of this check's request. "
+            "A miss would therefore prove nothing about isolation."
+        )
+    return Unsupported(
+        f"{cache} did not serve a repeated prompt, so its isolation cannot be tested. "
+        "The checks of the boundary sweep say why."
+    )
 
 
 def _send_requests(target: Target, requests: RequestFactory, resets_local_cache: bool) -> Iterator[Reply]:

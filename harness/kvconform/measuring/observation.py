@@ -27,6 +27,8 @@ class ObservationPart(Enum):
     """The growth of the engine's counters that was caused by this traffic alone."""
     KV = auto()
     """The shadow KV's check of each request."""
+    PREEMPTIONS = auto()
+    """Whether each preemption returned blocks to the pool."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -82,6 +84,12 @@ class Observation:
     def trace(self) -> Trace:
         assert self.sent_trace is not None
         return self.sent_trace
+
+    @property
+    def has_a_predictable_tier(self) -> bool:
+        """True if there is a tier, and neither a setting nor a request tells it to leave some KV out."""
+        tier = self.layout.cache_tier
+        return bool(tier and not tier.selective_setting) and self.trace.transfer_params is None
 
     @property
     def all_requests(self) -> list[RequestResult]:

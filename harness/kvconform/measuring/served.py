@@ -134,6 +134,8 @@ class ServedEvidence(Evidence):
         target = self.target
         if self._case.uses_dp_balancer:
             raise NoEstimate("vLLM's load balancer chooses the data-parallel rank of each request")
+        if target.connector and self.trace.transfer_params is not None:
+            raise NoEstimate("the requests have kv_transfer_params, which change what the KV connector keeps")
         trace = self._played_back_trace
         ranks = pinned_ranks(self._case, trace)
         connector_rules = target.connector.rules if target.connector else None
@@ -227,7 +229,7 @@ class ServedEvidence(Evidence):
         """Send the case's requests concurrently, and raise `BeyondLimit` if none was preempted."""
         assert self._case.concurrency
         observed = send_concurrently(
-            self.target, self.prepared.bodies, self._case.concurrency, self.trace.without_replies()
+            self.target, self.prepared.streamed_bodies, self._case.concurrency, self.trace.without_replies()
         )
         observed.require(ObservationPart.COUNTERS)
         has_restarts = any(request.starts > 1 for request in observed.requests)
@@ -251,7 +253,7 @@ class ServedEvidence(Evidence):
                 "Raise --replay-speedup, or give the case fewer requests."
             )
         observed, timings = send_at_arrival_times(
-            self.target, self.prepared.bodies, (elapsed / speedup).tolist(), self.trace
+            self.target, self.prepared.streamed_bodies, (elapsed / speedup).tolist(), self.trace
         )
         return LatencyReplay(observed, latency_metrics(timings, speedup, self.target.weightless))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvconform.cases.case import Case, Subject
+from kvconform.cases.fault_injection import is_sized_from_layout, sized_for
 from kvconform.deployments.deployment import Deployment
 from kvconform.engines.pool import TargetPool
 from kvconform.engines.simulator import Simulator, launch_simulator
@@ -106,16 +107,24 @@ class ServerManager:
     def start_simulator(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:
         """Start the engine cores on which a case's load is simulated, and stop them afterwards."""
         assert case.load
-        served = self._suite.as_served(self._with_weights(case.deployment), last_flags, case.varied_flags)
+        deployment = self._with_weights(case.deployment)
+        if case.is_derived and is_sized_from_layout(deployment):
+            with self._simulator(case, deployment, 1, last_flags) as with_ample_room:
+                deployment = sized_for(deployment, with_ample_room.layout)
+        replicas = case.load.replicas + case.load.prefill_replicas
+        with self._simulator(case, deployment, replicas, last_flags) as simulator:
+            yield simulator
+
+    @contextmanager
+    def _simulator(
+        self, case: Case, deployment: Deployment, replicas: int, last_flags: Sequence[Flag]
+    ) -> Iterator[Simulator]:
+        served = self._suite.as_served(deployment, last_flags, case.varied_flags)
         with ExitStack() as stack:
             with report_detail("starting its engines"):
                 launcher = self._ready_launcher()
                 tokenizer = self._suite.tokenizer(case.profile)
-                target = stack.enter_context(
-                    launch_simulator(
-                        launcher, served, tokenizer, case.load.replicas + case.load.prefill_replicas
-                    )
-                )
+                target = stack.enter_context(launch_simulator(launcher, served, tokenizer, replicas))
             yield target
 
     def unfilled_runs(self, case: Case) -> UnfilledRuns | None:

@@ -11,7 +11,7 @@ from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
 from kvconform.deployments.step_times import default_step_times, with_stated_times
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.engines.unfilled_runs import UnfilledRuns
-from kvconform.errors import SetupFailure, Unsupported
+from kvconform.errors import BeyondLimit, SetupFailure, Unsupported
 from kvconform.estimates.production import compare_hits
 from kvconform.flags.parsing import last_flag, parse_size_flag
 from kvconform.measuring.evidence import Evidence, Pace
@@ -144,6 +144,13 @@ class SimulatedEvidence(Evidence):
             reasons[ObservationPart.END] = Unsupported(
                 "the engine crashed or stalled before the load ended. "
                 "See the failure of test_every_request_ends_under_load."
+            )
+        is_watched = all(engine.are_preemptions_watched for engine in run.result.engines)
+        if not is_watched and any(
+            one.starts > 1 for one in run.result.requests + run.result.prefill_requests
+        ):
+            reasons[ObservationPart.PREEMPTIONS] = BeyondLimit(
+                "kvconform cannot watch the preemptions of a scheduler that has no _preempt_request"
             )
         stopped_by = next(filter(None, (engine.why_kv_is_unchecked for engine in run.result.engines)), None)
         if reason := why_kv_is_unchecked(self.description.shadow_kv_unsupported, stopped_by):

@@ -11,6 +11,7 @@ from kvconform.checks.marks import EngineNeed
 from kvconform.engines.target import Capability, Target, missing_feature_error
 from kvconform.measuring.suite import Suite
 from kvconform.models.shape import is_plain_attention
+from kvconform.plugin.subjects import SUITE
 from kvconform.releases import GPU_FREE_MODELS_SINCE, has_reached
 
 _RESOURCES_BY_FIXTURE = {
@@ -36,11 +37,14 @@ class Requirements:
     """True if the check sends the case's traffic, and so puts the case's hits into the run record."""
     uses_the_estimate: bool
     compares_hits: bool
+    sweeps_boundaries: bool
 
     @property
     def is_live(self) -> bool:
         """True if the check needs an engine, either as a server or in a simulation."""
-        return not self.needs.isdisjoint({CaseResource.SERVER, CaseResource.SIMULATION})
+        return self.sweeps_boundaries or not self.needs.isdisjoint(
+            {CaseResource.SERVER, CaseResource.SIMULATION}
+        )
 
 
 def requirements_of(item: pytest.Item) -> Requirements:
@@ -48,6 +52,9 @@ def requirements_of(item: pytest.Item) -> Requirements:
         fixtures = set(item.fixturenames) if isinstance(item, pytest.Function) else set()
         resources = [resource for name, resource in _RESOURCES_BY_FIXTURE.items() if name in fixtures]
         marked_needs = [need for marker in item.iter_markers("needs") for need in marker.args]
+        # The boundary sweep starts engine cores for itself, unless the user's server is all that there is.
+        if "kv_boundaries" in fixtures and item.config.stash[SUITE].options.vllm_url:
+            resources.append(CaseResource.SERVER)
         item.stash[_REQUIREMENTS] = Requirements(
             needs=frozenset([*resources, *marked_needs]),
             predicates=tuple(marker.args[0] for marker in item.iter_markers("applies_to")),
@@ -56,6 +63,7 @@ def requirements_of(item: pytest.Item) -> Requirements:
             sends_the_case=not fixtures.isdisjoint({"kv_pass", "kv_load"}),
             uses_the_estimate="kv_expected" in fixtures,
             compares_hits="kv_observed" in fixtures or item.get_closest_marker("compares_hits") is not None,
+            sweeps_boundaries="kv_boundaries" in fixtures,
         )
     return item.stash[_REQUIREMENTS]
 
@@ -130,6 +138,8 @@ def _missing_engine(check: Requirements, subject: Subject, suite: Suite) -> tupl
         return "LMCache checks", "give --lmcache VERSION together with --vllm, --vllm-python or --vllm-url"
     if not choice:
         return "live checks", "give --vllm VERSION, --vllm-python PATH or --vllm-url URL"
+    if EngineNeed.SIMULATION in check.needs and choice.url:
+        return "boundary checks of crashes, KV contents and accounting", weightless_fix
     if EngineNeed.WEIGHTS in check.needs and choice.weightless:
         return "latency budgets", "give --vllm-url of a server with real weights"
     if choice.url and choice.lmcache and not uses_lmcache:

@@ -24,7 +24,11 @@ class FirstResult:
 
     def __init__(self, suite: Suite, test_ids: Sequence[str]) -> None:
         names = [f"[{case.id}]" for case in suite.cases if suite.choice and case.runs_first]
-        self._pending = {test_id for test_id in test_ids if any(name in test_id for name in names)}
+        self._pending = {
+            test_id
+            for test_id in test_ids
+            if any(name in test_id for name in names) and "test_boundaries.py" not in test_id
+        }
         if len(self._pending) == len(test_ids):  # The final result is not far behind.
             self._pending.clear()
 

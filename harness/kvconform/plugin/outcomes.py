@@ -158,6 +158,7 @@ def _build_finding(
         requirements_of(item).is_live,
         requirements_of(item).compares_hits,
         blame,
+        error.kinds if isinstance(error, CheckFailure) else (),
     )
     is_bad_input = isinstance(error, InputError) and not isinstance(error, _SKIP_ERRORS)
     finding = Finding(check, profile_of(subject).name, is_bad_input)

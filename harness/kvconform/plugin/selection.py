@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import pytest
 
+from kvconform.boundaries.shared import sweep_key
 from kvconform.cases.case import Case, CaseResource, profile_of, subject_id
 from kvconform.engines.logs import read_log
 from kvconform.errors import InputError
@@ -32,6 +33,7 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 SELECTION = pytest.StashKey[Selection]()
+_SWEEP_NUMBERS = pytest.StashKey[dict[object, int]]()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -63,9 +65,16 @@ def pytest_itemcollected(item: pytest.Item) -> None:
         # Grouping makes one xdist worker prepare each case and start each server. It also keeps two workers
         # from disturbing each other on the user's running server.
         server = f"server-{item.config.stash[SUITE].server_number(subject)}"
-        item.add_marker(
-            pytest.mark.xdist_group(server if CaseResource.SERVER in check.needs else subject_id(subject))
-        )
+        if CaseResource.SERVER in check.needs:
+            group = server
+        elif check.sweeps_boundaries and isinstance(subject, Case):
+            sweeps = item.config.stash.setdefault(_SWEEP_NUMBERS, {})
+            group = f"boundaries-{sweeps.setdefault(sweep_key(subject), len(sweeps))}"
+        else:
+            group = subject_id(subject)
+        item.add_marker(pytest.mark.xdist_group(group))
+        if check.sweeps_boundaries:
+            item.add_marker(pytest.mark.boundaries)
         if CaseResource.SIMULATION in check.needs:
             item.add_marker(pytest.mark.clocked)
         if isinstance(subject, Case) and subject.has_injected_faults:
@@ -189,13 +198,15 @@ def _unmatched_deviations(collected: list[pytest.Item], suite: Suite) -> Iterato
 def _sort_key(item: pytest.Item, suite: Suite) -> tuple[int, int, bool, str, int]:
     """Return a test's sort key, which groups checks by case and by server so that nothing is set up twice.
 
-    The user's own load comes first, then offline checks, the user's other tests, checks on servers, and the
-    other simulated checks. On one server the probes come after the cases, so that a probe that overwhelms
-    the server costs no case.
+    The user's own load comes first, then offline checks, the user's other tests, checks on servers, the other
+    simulated checks, and the boundary sweeps. On one server the probes come after the cases, so that a probe
+    that overwhelms the server costs no case.
     """
     subject = subject_of(item)
     if subject is None:
         return 1, 0, False, "", False
+    if requirements_of(item).sweeps_boundaries and not suite.options.vllm_url:
+        return 4, 0, False, subject_id(subject), False
     is_first = isinstance(subject, Case) and subject.runs_first
     if not (is_first or requirements_of(item).is_live):
         return 0, 0, False, subject_id(subject), False

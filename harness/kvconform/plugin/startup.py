@@ -10,7 +10,15 @@ from kvconform.errors import EngineError, InputError
 from kvconform.measuring.measurements import Measurements
 from kvconform.measuring.suite import Suite
 from kvconform.options import OPTIONS, Options, options_from
-from kvconform.plugin import case_fixtures, engine_fixtures, load_fixtures, outcomes, scheduling, selection
+from kvconform.plugin import (
+    boundary_fixtures,
+    case_fixtures,
+    engine_fixtures,
+    load_fixtures,
+    outcomes,
+    scheduling,
+    selection,
+)
 from kvconform.plugin.recorder import NO_VERDICT, Recorder
 from kvconform.plugin.subjects import MEASUREMENTS, SUITE
 from kvconform.releases import unknown_release_notes
@@ -21,6 +29,7 @@ _MARKERS = (
     "live: needs an engine. kvconform sets it from a test's fixtures",
     "clocked: runs a simulated load. kvconform sets it from a test's fixtures",
     "hostile: tests a KV connector under fault injection. kvconform sets it from a test's case",
+    "boundaries: belongs to the boundary sweep of a deployment. kvconform sets it from a test's fixtures",
     "needs(*needed): the kind of engine, or the server capabilities, that a check needs",
     "compares_hits: checks an engine's cache hits, like any test that takes kv_observed",
     "disturbs_server(last=False): runs after the other checks on its server",
@@ -82,7 +91,15 @@ def pytest_configure(config: pytest.Config) -> None:
     if SUITE not in config.stash:  # The plugin was loaded late, from a conftest in a subfolder.
         config.stash[SUITE] = _load_suite(config)
     config.stash[MEASUREMENTS] = Measurements(config.stash[SUITE])
-    for module in (selection, scheduling, outcomes, case_fixtures, engine_fixtures, load_fixtures):
+    for module in (
+        selection,
+        scheduling,
+        outcomes,
+        case_fixtures,
+        engine_fixtures,
+        load_fixtures,
+        boundary_fixtures,
+    ):
         config.pluginmanager.register(module)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Recorder(config.stash[SUITE], config))

@@ -140,6 +140,12 @@ def check_changes(old: RunRecord, new: RunRecord) -> Iterator[Change]:
                 is_fix=old_outcome in ("failed", "xfailed") and new_outcome == "passed",
                 is_one_sided=not {old_outcome, new_outcome}.isdisjoint({"not run", "skipped", "error"}),
             )
+        elif old_outcome == new_outcome == "failed" and (
+            added := [kind for kind in check.failure_kinds if kind not in before[name].failure_kinds]
+        ):
+            # A failure that both releases have must not hide another that only the new one has.
+            detail = f"fails in a way that the old run did not ({'; '.join(added)})"
+            yield Change("check", name, detail, blocks=True, case=check.case)
     for name in sorted(set(new.other_failures) - set(old.other_failures)):
         yield Change("check", name, "this test of yours now fails", blocks=True)
 

@@ -182,6 +182,8 @@ class CheckRecord(StoredStruct, frozen=True, omit_defaults=True):
     In the order of `Blame`: a limit or a bug of kvconform; the engine refused the case or crashed; the
     estimate assumed the rules of an earlier release; or there is no estimate.
     """
+    failure_kinds: tuple[str, ...] = ()
+    """The distinct ways in which a check of the boundary sweep failed."""
 
     @property
     def name(self) -> str:

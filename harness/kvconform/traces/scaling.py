@@ -73,6 +73,7 @@ def scale_users(source: Trace, scale: float) -> ScaledTrace:
         nodes=renumber_by_first_use(np.where(is_shared[nodes], 0, copy_of_entry) * source.node_count + nodes),
         tokens=_copied_tokens(source.tokens, shared_until, originals, copies) if source.tokens else None,
         logged=_copied_usage(source.logged, originals, copies) if source.logged else None,
+        transfer_params=None if source.transfer_params is None else source.transfer_params[originals],
     )
     return ScaledTrace(trace, originals, copies, float(shared_tokens.sum() / source.input_lengths.sum()))
 

@@ -90,6 +90,7 @@ def synthesize(
         output_lengths=one_round.output_lengths[picked],
         sessions=renumber_by_first_use(round_of * len(source) + one_round.sessions[picked]),
         nodes=renumber_by_first_use(id_space * one_round.node_count + one_round.nodes[entries]),
+        transfer_params=None if one_round.transfer_params is None else one_round.transfer_params[picked],
     )
 
 

@@ -1,8 +1,11 @@
 """The `Trace` type, which holds requests and each request's path through a prefix tree."""
 
+import json
+import re
+import sys
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +18,7 @@ from kvconform.traces.paths import TokenPath, TokenPaths, TokenTree
 
 Floats = NDArray[np.float64]
 ROOT = UNSTATED = -1
+_NAMES_A_PEER = re.compile(r"remote|peer|disagg|bootstrap|host|port$|transfer_(id|mode)|^(tp|pp|dcp)_size|^_")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +32,8 @@ class Request:
     session: Hashable | None = None
     logged_length: int | None = None
     logged_hit: int | None = None
+    transfer_params: str = field(default="", repr=False)
+    """The request's `kv_transfer_params`, from `encode_transfer_params`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +73,8 @@ class Trace:
     logged: LoggedUsage | None = None
     apis: frozenset[str] = frozenset()
     """The APIs that the source's requests were sent to."""
+    transfer_params: NDArray[np.object_] | None = field(default=None, repr=False)
+    """Each request's `kv_transfer_params` as JSON, or an empty string. None if no request has any."""
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -170,6 +178,7 @@ class Trace:
             logged=LoggedUsage(self.logged.lengths[indices], self.logged.hits[indices])
             if self.logged
             else None,
+            transfer_params=None if self.transfer_params is None else self.transfer_params[indices],
         )
 
     def node_positions(self, indices: Ints) -> Ints:
@@ -230,6 +239,7 @@ def build_trace(requests: Sequence[Request], block_size: int, infer_sessions: bo
         sessions=_stated_sessions(request.session for request in requests),
         nodes=np.array(nodes, dtype=np.int64),
         logged=_logged_usage(requests),
+        transfer_params=_transfer_params(requests),
     )
     return _with_sessions(trace, requests) if infer_sessions else trace
 
@@ -283,8 +293,24 @@ def build_token_trace(
         nodes=np.frombuffer(nodes, dtype=np.int64),
         tokens=tokens,
         logged=_logged_usage(requests),
+        transfer_params=_transfer_params(requests),
     )
     return _with_sessions(trace, requests)
+
+
+def encode_transfer_params(params: Mapping[str, object]) -> str:
+    """Return a request's `kv_transfer_params` as JSON, or an empty string if none is left to send.
+
+    Those by which a P/D proxy points to another server's KV are left out. That server is not there, and a
+    simulation adds its own.
+    """
+    kept = {key: value for key, value in params.items() if not _NAMES_A_PEER.search(key)}
+    return sys.intern(json.dumps(kept, sort_keys=True, default=str)) if kept else ""
+
+
+def _transfer_params(requests: Sequence[Request]) -> NDArray[np.object_] | None:
+    texts = [request.transfer_params for request in requests]
+    return np.array(texts, dtype=object) if any(texts) else None
 
 
 def _logged_usage(requests: Sequence[Request]) -> LoggedUsage | None:

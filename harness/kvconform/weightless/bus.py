@@ -37,7 +37,7 @@ class Bus:
         self.failure_rng: Random | None = None
         """The random source for injected fetch failures, or None if that fault is off."""
         self.failed_fetches = self.sent_copies = 0
-        self._stalled_s = 0.0
+        self.longest_copy_s = self._stalled_s = 0.0
         self._free_at: dict[tuple[str, int], float] = {}
         self._in_flight: list[Copy] = []
 
@@ -53,6 +53,7 @@ class Bus:
         copy = Copy(end, end + report_delay_s, on_end)
         self._in_flight.append(copy)
         self.sent_copies += 1
+        self.longest_copy_s = max(self.longest_copy_s, copy.reported_s - self.now)
         self.advance(self.now)
         return copy
 

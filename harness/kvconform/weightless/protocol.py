@@ -317,6 +317,10 @@ class RunRequest(Message, frozen=True, kw_only=True):
     """Whether the first engine gets a cache that is too small for the plan's requests."""
     reports_cache: bool = False
     """Whether the result has `cache_digests`."""
+    finishes_copies: bool = False
+    """Whether the idle engines take a few steps before each request, in which their copies end."""
+    empties_gpu_before: frozenset[int] = frozenset()
+    """The requests before which the GPU's cache is reset, but no tier. This needs `finishes_copies`."""
 
 
 class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -346,6 +350,8 @@ class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
     """The prompt tokens that did not have to be computed at the request's first start."""
     recomputed_tokens: int = 0
     """The tokens computed again after preemptions. Negative if a restart hit more than it had computed."""
+    futile_preemptions: int = 0
+    """How many times the request was preempted without any of its blocks becoming free."""
     excess_hit_tokens: int | None = None
     """The most tokens by which a hit, at any start, exceeded what the engine had computed of that prefix."""
 
@@ -378,6 +384,9 @@ class EngineTotals(Message, frozen=True, kw_only=True):
     may_evict_from_s: float | None = None
     """The earliest time at which the cache may have been full, or None if it can never have been full."""
     why_kv_is_unchecked: str | None = None
+    are_preemptions_watched: bool = False
+    longest_copy_s: float | None = None
+    """The longest time from the start of a copy of KV to the report of its end."""
     failed_fetches: int = 0
     """The number of fetches that fault injection made fail."""
     computed_tokens: int = 0

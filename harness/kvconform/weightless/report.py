@@ -19,19 +19,23 @@ _KINDS = {
     "ChunkedLocalAttention": "chunked_attention",
     "Mamba": "mamba",
 }
+_WINDOW_FIELDS = {
+    "SlidingWindow": "sliding_window",
+    "DFlashSlidingWindow": "sliding_window",
+    "ChunkedLocalAttention": "attention_chunk_size",
+}
 
 
 def describe_group(group: Any) -> KvCacheGroup:
     """Convert one of vLLM's KV cache groups to the protocol's `KvCacheGroup`."""
     name, rules, block_size, block_bytes = releases.group_properties(group)
     name = name.removesuffix("Manager").removesuffix("Spec")
-    window_fields = {"SlidingWindow": "sliding_window", "ChunkedLocalAttention": "attention_chunk_size"}
     return KvCacheGroup(
         kind=_KINDS.get(name, name),
         block_size=block_size,
         layers=len(group.layer_names),
         bytes_per_block=block_bytes,
-        window=getattr(rules, window_fields[name]) if name in window_fields else None,
+        window=getattr(rules, _WINDOW_FIELDS[name]) if name in _WINDOW_FIELDS else None,
         spare_blocks=releases.optional(rules, "num_speculative_blocks"),
         saves_in_step=bool(releases.optional(rules, "num_prefill_checkpoint_blocks")),
         saves_every_state=releases.optional(rules, "mamba_cache_mode") == "all",

@@ -145,7 +145,8 @@ class RunningSequences:
 def _advance(sequence: Sequence, scheduled: int, speculative: int) -> ScheduledChunk:
     """Advance a sequence by `scheduled` tokens, including `speculative` ones, and return the chunk."""
     start, end = sequence.computed, sequence.computed + scheduled
-    accepted = accepted_speculative_tokens(speculative)
+    # A request that has just started has no drafts, but the scheduler may pad it with placeholders.
+    accepted = 0 if sequence.has_just_started else accepted_speculative_tokens(speculative)
     output = 1 + accepted if end >= sequence.length else 0
     chunk = ScheduledChunk(
         sequence, start, end, speculative - accepted, output, sequence.has_just_started, sequence.skipped

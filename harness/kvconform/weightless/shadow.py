@@ -70,10 +70,21 @@ class _Attention:
             self.slots[blocks[blocks > 0], :size] = rows[blocks > 0]
 
     def count_wrong_tokens(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> int:
-        low, high = first_attended_position(self.group, chunk.start), chunk.end - chunk.rejected
+        low, high = self._first_read(chunk), chunk.end - chunk.rejected
         blocks = table[low // self.block_size : -(-high // self.block_size)]
         stored = self.slots.take(blocks, axis=0)[:, : self.block_size].reshape(-1)
         return int(np.count_nonzero(stored[low % self.block_size :][: high - low] != hashes[low:high]))
+
+    def _first_read(self, chunk: ScheduledChunk) -> int:
+        return first_attended_position(self.group, chunk.start)
+
+
+class _DraftWindow(_Attention):
+    """The shadow KV of a DFlash draft with a sliding window, which reads only before the last token."""
+
+    def _first_read(self, chunk: ScheduledChunk) -> int:
+        end = chunk.end - chunk.rejected
+        return max(end - (self.group.window or end) + 1, 0) if chunk.output else end
 
 
 class _Mamba:
@@ -109,14 +120,13 @@ _KINDS: dict[str, type[_Attention | _Mamba]] = {
     "full_attention": _Attention,
     "sliding_window": _Attention,
     "chunked_attention": _Attention,
+    "DFlashSlidingWindow": _DraftWindow,
     "mamba": _Mamba,
 }
 
 
 def unsupported_feature(vllm_config: Any, groups: list[KvCacheGroup]) -> str | None:
     """Return the name of a feature of this deployment that the shadow KV cannot track, or None."""
-    if releases.optional(vllm_config.cache_config, "prefix_match_unit"):
-        return "--prefix-match-unit"  # A hit can then end within a block.
     for stage in ("decode", "prefill"):
         if releases.optional(vllm_config.parallel_config, f"{stage}_context_parallel_size") > 1:
             return "context parallelism"  # A block's slots are then spread over several GPUs.

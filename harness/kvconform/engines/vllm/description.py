@@ -6,6 +6,7 @@ import msgspec
 
 from kvconform.clients.http import HttpClient
 from kvconform.connectors.base import with_connector_tier
+from kvconform.connectors.tier_settings import with_tier_settings
 from kvconform.deployments.deployment import SIZE_FLAGS
 from kvconform.engines.target import Capability, Target
 from kvconform.engines.vllm import api
@@ -76,7 +77,9 @@ def describe_engine(layout: Layout, job: Launch) -> EngineDescription:
                 "Give it a larger capacity."
             )
         sized = msgspec.structs.replace(layout.tiers[0], chunk_size=size, num_chunks=count)
-        layout = msgspec.structs.replace(layout, tiers=(sized,))
+        layout = msgspec.structs.replace(
+            layout, tiers=(with_tier_settings(sized, deployment.connector, deployment.env),)
+        )
     return EngineDescription(
         layout=layout,
         flags=[word for flag in deployment.flags for word in mask_flag(flag).words],

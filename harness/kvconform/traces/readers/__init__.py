@@ -97,6 +97,7 @@ def requests_from_entries(entries: Sequence[Entry], reader: TraceReader) -> Iter
             session,
             entry.logged_length,
             entry.logged_hit,
+            entry.transfer_params,
         )
 
 

@@ -94,6 +94,7 @@ class Entry(Struct, frozen=True):
     """A second reading of an ambiguous usage. The reading nearer to the tokenized length is used."""
     call_id: str | None = None
     """The id of the logged response, or else the id of the request."""
+    transfer_params: str = ""
     notes: tuple[str, ...] = ()
     """Warnings about this request. Each completes the sentence "N requests ..."."""
 

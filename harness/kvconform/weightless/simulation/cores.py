@@ -10,6 +10,7 @@ from .. import releases
 from ..protocol import EngineTotals, RequestResult
 from .ledger import RequestLedger
 from .plan import TrafficPlan
+from .preemptions import watch_preemptions
 from .sidecar import LmcacheSidecar
 from .skipping import DecodeSkipper
 from .step_times import StepBatch
@@ -65,6 +66,7 @@ class SimulatedCore:
             return update(scheduler_output, *args, **kwargs)
 
         engine.scheduler.update_from_output = record_and_update
+        self._are_preemptions_watched = watch_preemptions(engine.scheduler, ledger.on_futile_preemption)
 
     @property
     def is_busy(self) -> bool:
@@ -97,7 +99,7 @@ class SimulatedCore:
             plan.prompt(result.index),
             result.requested_tokens,
             result.sent_s,
-            transfer_params,
+            plan.transfer_params(result.index) | (transfer_params or {}) or None,
         )
         engine_request, *other_arguments = self.engine.preprocess_add_request(request)
         self._engine_requests[request_id] = engine_request
@@ -259,22 +261,26 @@ class SimulatedCore:
             locks=self.locks,
             may_evict_from_s=self.ledger.may_evict_from_s,
             why_kv_is_unchecked=self.ledger.why_kv_is_unchecked,
+            are_preemptions_watched=self._are_preemptions_watched,
+            longest_copy_s=self.bus.longest_copy_s,
             failed_fetches=self.bus.failed_fetches,
             computed_tokens=self.ledger.computed_tokens,
             blocks_used=len(self.ledger.used_blocks - {0}),  # block 0 is vLLM's null block
             disk_tokens=self.ledger.disk_tokens,
         )
 
-    def settle(self) -> None:
-        """Let the KV connector finish its copies after the run, and then count the blocks and chunks held.
+    def finish_copies(self, step_s: float, steps: int) -> None:
+        """Take the steps that an idle core's next request would cause, so that its copies end."""
+        if self.ledger.transfer:
+            with mock.patch.object(self.engine.scheduler, "has_requests", return_value=True):
+                for _ in range(steps):
+                    self.step(self.bus.now + step_s)
 
-        The core takes the steps that its next request would have caused.
-        """
+    def settle(self) -> None:
+        """Let the KV connector finish its copies after the run, and then count the blocks and chunks held."""
         if not self.ledger.transfer:
             return
-        with mock.patch.object(self.engine.scheduler, "has_requests", return_value=True):
-            for _ in range(_STEPS_TO_SETTLE):
-                self.step(self.bus.now + 1000)
+        self.finish_copies(1000, _STEPS_TO_SETTLE)
         self.held_when_idle = self.stats.kv_cache_usage
         engine_locks = self.ledger.transfer.count_locks(self.engine.scheduler.connector)
         self.locks = engine_locks + (self._sidecar.count_locks() if self._sidecar else 0)

@@ -105,6 +105,9 @@ class RequestLedger(WorkerObserver):
             self._record_computed(sequence)
             self.used_blocks.update(*sequence.tables)
 
+    def on_futile_preemption(self, request_id: str) -> None:
+        self.results[request_id].futile_preemptions += 1
+
     def on_kv_received(self, request_id: str) -> None:
         self._computed_prefixes.add(int(request_id), self._plan.prompts[int(request_id)])
 

@@ -24,6 +24,7 @@ _STEP_NOISE = 0.01
 _WAITING_STEP_S = 0.001  # vLLM's busy loop sleeps this long after a step that computed nothing.
 # Timing skipped steps ahead pays from a few steps on. An arrival may cut a long series short.
 _MIN_STEPS_TIMED_AHEAD, _MAX_STEPS_TIMED_AHEAD = 4, 256
+_IDLE_STEPS, _IDLE_STEP_S = 4, 0.1
 _CLOCK = attrgetter("now")
 _ENDED, _DUE = 0, 1  # Of two events at the same time, a request's end comes first.
 _PREFILL_TRANSFER_PARAMS = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -80,6 +81,7 @@ class EventLoop:
         self._plan = plan
         self._pool, self._prefill_pool = pool, prefill_pool
         self._speed = request.speed
+        self._finishes_copies, self._empties_gpu_before = request.finishes_copies, request.empties_gpu_before
         self._request_limit = min(request.max_requests or len(plan.prompts), len(plan.prompts))
         self._noise = Random(request.seed) if request.seed else None
         self._fault_injector = FaultInjector(request.faults, request.seed, self._request_limit)
@@ -142,6 +144,8 @@ class EventLoop:
             return
         if len(self.results) == self._warmup:
             self.busy_s = self.work_s = 0.0
+        if self._finishes_copies:
+            self._prepare_idle_cores(index)
         core = (self._prefill_pool or self._pool).route(index, now)
         self._wake(core, now)
         result = RequestResult(
@@ -160,6 +164,13 @@ class EventLoop:
             core.add(self._plan, result)
         for time, fault in self._fault_injector.faults_after_send(len(self.results) - 1, now):
             self._schedule(time, _DUE, self._inject_fault, fault, index, core)
+
+    def _prepare_idle_cores(self, index: int) -> None:
+        """Let all copies end before a sequential request, and empty the GPU's cache if it needs that."""
+        for core in self._group_of:
+            core.finish_copies(_IDLE_STEP_S, _IDLE_STEPS)
+            if index in self._empties_gpu_before:
+                core.engine.reset_prefix_cache()
 
     def _inject_fault(self, fault: str, index: int, first_core: SimulatedCore, now: float) -> None:
         """Abort the request `index` or reset its core's caches. "force" also preempts running requests."""

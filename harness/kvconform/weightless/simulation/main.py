@@ -56,46 +56,47 @@ def simulate(argv: list[str], task: Simulate) -> NoReturn:
     if task.lmcache_server:
         sidecar.preload_lmcache_server()
     shared_cores = None if task.has_threads else start_cores(task.replicas, task.ranks)
-    if shared_cores:
-        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(shared_cores[0][0]))
-    elif (child := os.fork()) == 0:
-        _try_one_core(lambda: start_cores(1, 1)[0][0])
-    elif os.waitpid(child, 0)[1]:
-        sys.exit(1)
-    numbers = itertools.count()
-    while True:
-        folder = protocol.run_folder(Path(), next(numbers))
-        while not (folder / protocol.RUN_REQUEST_FILE).exists():
-            time.sleep(_POLL_S)
+    for number in itertools.count():
+        folder = protocol.run_folder(Path(), number)
+        if number:
+            _wait_for_request(folder)
         if (child := os.fork()) == 0:
-            try:
-                os.chdir(folder)
-                request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
-                cores = shared_cores or start_cores(task.replicas, task.ranks)
-                gc.freeze()
-                gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-                result = run(request, cores, _Heartbeat(task.timeout_s))
-                protocol.write(Path(protocol.RUN_RESULT_FILE), result)
-            except Exception as error:
-                _report_error(error)
-            finally:
-                os._exit(0)
-        protocol.write(folder / protocol.STATUS_FILE, _wait_for(child, folder))
+            _run_in_fork(folder, task, lambda: shared_cores or start_cores(task.replicas, task.ranks))
+        status = _wait_for(child, folder)
+        if not folder.exists():  # The cores did not start.
+            break
+        protocol.write(folder / protocol.STATUS_FILE, status)
+    sys.exit(1)
 
 
-def _try_one_core(start: Callable[[], SimulatedCore]) -> NoReturn:
-    """Start one core in this forked process, write its cache geometry, and exit.
+def _run_in_fork(
+    folder: Path, task: Simulate, get_cores: Callable[[], list[list[SimulatedCore]]]
+) -> NoReturn:
+    """Answer the request in `folder`, and exit. The first run starts early, to report the cache's geometry.
 
-    This uses `os._exit`, because a normal exit would wait for the threads of a KV connector that failed to
-    start.
+    This uses `os._exit`, because a normal exit would wait for the threads of a KV connector.
     """
     try:
-        protocol.write(Path(protocol.GEOMETRY_FILE), startup.geometry(start()))
-        os._exit(0)
+        cores = None
+        if not (geometry := Path(protocol.GEOMETRY_FILE)).exists():
+            cores = get_cores()
+            protocol.write(geometry, startup.geometry(cores[0][0]))
+            _wait_for_request(folder)
+        os.chdir(folder)
+        request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
+        cores = cores or get_cores()
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        protocol.write(Path(protocol.RUN_RESULT_FILE), run(request, cores, _Heartbeat(task.timeout_s)))
     except Exception as error:
         _report_error(error)
     finally:
-        os._exit(1)
+        os._exit(0)
+
+
+def _wait_for_request(folder: Path) -> None:
+    while not (folder / protocol.RUN_REQUEST_FILE).exists():
+        time.sleep(_POLL_S)
 
 
 def _wait_for(child: int, folder: Path) -> int:

@@ -3,6 +3,7 @@
 A "run" here is a range of tokens that requests can share, as in traces/paths.py.
 """
 
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ class TrafficPlan:
         self.replies: list[int] = stored["replies"].tolist()
         """The number of each request's output tokens that are known, because a later prompt contains them."""
         self.sessions: list[int] = stored["sessions"].tolist()
+        self._transfer_params: list[str] = json.loads(stored["transfer_params"].tobytes())
+
+    def transfer_params(self, index: int) -> dict[str, Any]:
+        """Return a new copy of a request's `kv_transfer_params`, which a KV connector may change."""
+        text = self._transfer_params[index] if self._transfer_params else ""
+        return json.loads(text) if text else {}
 
     def path(self, index: int) -> tuple[Any, Any]:
         """Return the runs of a request's prompt and reply, and the position at which it leaves each run."""

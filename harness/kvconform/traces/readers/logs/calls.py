@@ -24,6 +24,7 @@ from kvconform.traces.readers.logs.shapes import (
 )
 from kvconform.traces.readers.rows import Row
 from kvconform.traces.readers.values import BadRow, Fields, IgnoredRow, count, first_present_name
+from kvconform.traces.trace import encode_transfer_params
 
 _STATUS_FIELDS = ("status", "statuscode", "responsestatus", "httpstatus")
 _FAILED = re.compile(r"[45]\d\d(\.0| .*)?|error|fail(ed|ure)", re.IGNORECASE)
@@ -62,8 +63,7 @@ MALFORMED_CALL = f"the row's request or response is not in the shape of its API.
 # At its default log level, SGLang keeps this many characters or token ids at each end of a prompt.
 _SGLANG_KEPT_LENGTH = 1024
 _KV_TRANSFER_NOTE = (
-    "have kv_transfer_params, which kvconform does not send. A KV connector may store and fetch such "
-    "blocks differently in production"
+    "have kv_transfer_params. A case sends them to its KV connector, but no estimate or dataset has them"
 )
 _UNREAD_RESPONSE_NOTE = (
     "have a response that is compressed, or is not JSON or server-sent events, so the reply and usage "
@@ -125,7 +125,8 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
     usage = _usage(call)
     if _is_redacted(text.body):
         raise BadRow(f"the row holds no prompts, because they were redacted. {_EXPORT_ADVICE}")
-    notes: tuple[str, ...] = (_KV_TRANSFER_NOTE,) if object_in(call.body.get("kv_transfer_params")) else ()
+    transfer_params = encode_transfer_params(object_in(call.body.get("kv_transfer_params")))
+    notes: tuple[str, ...] = (_KV_TRANSFER_NOTE,) if transfer_params else ()
     if facts.get("hasanunreadresponse"):
         notes += (_UNREAD_RESPONSE_NOTE,)
     if text.api != "completions":
@@ -160,6 +161,7 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         logged_length=usage.prompt,
         logged_hit=usage.cached,
         other_logged_length=usage.prompt_if_inclusive,
+        transfer_params=transfer_params,
         notes=notes,
         call_id=values.label(call.response.get("id") or facts.get("id") or facts.get("requestid")),
     )

@@ -1,0 +1,1 @@
+"""The boundary sweep, which probes a deployment at the prompt lengths that its layout makes special."""
