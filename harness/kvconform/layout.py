@@ -12,6 +12,8 @@ FULL_ATTENTION = "full_attention"
 SLIDING_WINDOW = "sliding_window"
 CHUNKED_ATTENTION = "chunked_attention"
 MAMBA = "mamba"
+# These connectors have a tier only if they report its capacity. The simple one needs prefix caching.
+_MAY_KEEP_NOTHING = ("nixl", "several", "simple_offload")
 _CONNECTOR_NAMES = {
     "lmcache": "LMCache",
     "offload": "the CPU tier",
@@ -93,7 +95,9 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
     @property
     def cache_tier(self) -> TierLayout | None:
         """Return the tier that keeps KV for later requests. A connector that only transfers KV has none."""
-        return next((tier for tier in self.tiers if tier.num_chunks or tier.kind == "lmcache"), None)
+        return next(
+            (tier for tier in self.tiers if tier.num_chunks or tier.kind not in _MAY_KEEP_NOTHING), None
+        )
 
     @property
     def tier_unit(self) -> int:

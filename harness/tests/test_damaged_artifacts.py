@@ -17,6 +17,7 @@ from kvconform.cases.workload import load_workload
 from kvconform.errors import SetupFailure
 from kvconform.options import Options
 from samples import CHAT, CHURN, FIXED, check_names, write_case, write_rows
+from test_boundary_sweep import CAUGHT_AT_BOUNDARIES
 from test_wrong_deployments import CAUGHT as CAUGHT_ON_A_TOY
 from test_wrong_engines import CAUGHT
 from test_wrong_loads import CAUGHT_UNDER_LOAD
@@ -236,6 +237,8 @@ def test_a_check_sees_its_damage(qwen, tmp_path, name, spec, damage, cause):
 
 def test_every_check_has_been_seen_to_fail():
     in_test_plugin = {"test_snapshot"}
-    assert {row[0] for row in DAMAGE} | CAUGHT | CAUGHT_ON_A_TOY | CAUGHT_UNDER_LOAD | in_test_plugin == set(
+    assert {
+        row[0] for row in DAMAGE
+    } | CAUGHT | CAUGHT_ON_A_TOY | CAUGHT_UNDER_LOAD | CAUGHT_AT_BOUNDARIES | in_test_plugin == set(
         check_names()
     )

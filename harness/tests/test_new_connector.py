@@ -41,7 +41,7 @@ def with_a_toy(qwen, run_suite, tmp_path, monkeypatch):
     [
         (None, set()),
         ("corrupted kv", {KV}),
-        ("no external hits", {ALIVE, CACHED, EXTERNAL, RESET, SALTS}),
+        ("no external hits", {ALIVE, CACHED, EXTERNAL, "test_the_tier_hits_at_every_boundary"}),
         ("ignored salt", {SALTS}),
     ],
 )

@@ -579,7 +579,7 @@ def test_kv_transfer_params_are_named_wherever_a_request_has_them(load, tmp_path
     steering = {"kv_transfer_params": {"max_offload_tokens": 0}}
     bodies = [ASKED | steering, ASKED | {"extra_body": steering}, {"prompt": "a"} | steering]
     _, warned = load([{"request": body} for body in (*bodies, ASKED | {"kv_transfer_params": None})])
-    assert "3 requests have kv_transfer_params, which kvconform does not send" in warned
+    assert "3 requests have kv_transfer_params. A case sends them" in warned
     start = "INFO 12-31 23:59:00 [request_logger.py:63]"
     (path := tmp_path / "vllm.log").write_text(
         f"{start} Request a JSON body: {json.dumps(bodies[-1])}\n"

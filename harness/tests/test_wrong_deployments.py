@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pytest
 
+from kvconform.cases.keys import Expectations
 from kvconform.cases.loading import load_cases
 from kvconform.checks import test_events as event_checks
 from kvconform.checks import test_isolation as isolation_checks
@@ -15,10 +16,11 @@ from kvconform.checks import test_leaks as leak_checks
 from kvconform.checks import test_lmcache as tier_checks
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.engines.events.wire import BlockRemoved, BlockStored, UnknownWireFormat, decode_batch
-from kvconform.errors import EngineError, SetupFailure
+from kvconform.errors import EngineError, SetupFailure, Unsupported
 from kvconform.layout import MAMBA, SLIDING_WINDOW, Layout, full_attention_groups
 from kvconform.measuring.event_mirror import EventMirror
 from kvconform.measuring.events import observe_removals, observe_wire_format, send_and_listen
+from kvconform.measuring.passes import send_sequentially
 from kvconform.releases import ONCE_FOR_ALL_COPIES, ONCE_FOR_EACH_COPY
 from kvconform.support.directories import BUILT_IN_CASES
 from kvconform.weightless.protocol import KvCacheGroup
@@ -43,9 +45,11 @@ ISOLATION_FAULTS = {
     "serves logprobs": {"test_prompt_logprobs_reuse_nothing"},
 }
 RESET, PREDICTS = "test_a_full_reset_empties_the_cpu_tier", "test_events_predict_each_hit"
+REMOVED = "test_a_removed_block_is_gone"
 EVENT_FAULTS = {
     "silent evictions": {PREDICTS},
-    "second copies": {"test_a_removed_block_is_gone"},
+    "second copies": set(),
+    "early removals": {PREDICTS, REMOVED},
     "one removal for two copies": {PREDICTS},
     "silent tier": {"test_a_tier_announces_its_blocks"},
     "unknown parents": {PREDICTS, "test_event_parents_were_announced"},
@@ -77,6 +81,8 @@ def failing(module, **fixtures):
             failed.add(name)
         except SetupFailure:
             failed.add(f"control of {name}")
+        except Unsupported:
+            failed.add(f"skip of {name}")
     return failed
 
 
@@ -99,7 +105,7 @@ def test_wrong_sharing_is_caught_in_either_cache(case, cache, fault):
 
 @pytest.mark.parametrize("cache", ["local", "tier"])
 @pytest.mark.parametrize("api", ["completions", "chat"])
-def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
+def test_a_dead_cache_neither_passes_a_check_of_isolation_nor_is_blamed_for_a_leak(case, cache, api):
     failed = failing(
         isolation_checks,
         kv_prepared=short_chat(case),
@@ -107,7 +113,7 @@ def test_a_dead_cache_passes_no_check_of_isolation(case, cache, api):
         kv_target=ToyTarget((cache, "keeps nothing")),
     )
     every = {name for name in vars(isolation_checks) if name.startswith("test_")}
-    assert failed == SAME | {f"control of {name}" for name in every - SAME}
+    assert failed == SAME | {f"skip of {name}" for name in every - SAME}
 
 
 def test_a_tier_that_survives_a_full_reset_is_caught(case):
@@ -116,12 +122,22 @@ def test_a_tier_that_survives_a_full_reset_is_caught(case):
 
 
 def test_a_miss_that_only_the_tier_counts_is_caught(case):
-    COUNTS(case, ToyTarget())
+    case = replace(case, asks_for_logprobs=True)
+    clean_pass = send_sequentially(ToyTarget(), [{"prompt": [1] * 40}] * 2)
+    COUNTS(case, ToyTarget(), clean_pass)
+    COUNTS(replace(case, asks_for_logprobs=False), ToyTarget(("tier", "counts logprobs")), clean_pass)
     with pytest.raises(
         AssertionError,
         match=r"external_prefix_cache_queries_total grew by \d+ tokens, but the GPU's cache missed",
     ):
-        COUNTS(case, ToyTarget(("tier", "counts logprobs")))
+        COUNTS(case, ToyTarget(("tier", "counts logprobs")), clean_pass)
+
+
+def test_a_tier_that_counts_local_hits_as_queries_is_caught_on_any_case(case):
+    target = ToyTarget(("tier", "counts every token"))
+    observed = send_sequentially(target, [{"prompt": [1] * 40}] * 2)
+    with pytest.raises(AssertionError, match="grew by 80 tokens, but the GPU's cache missed only 48"):
+        COUNTS(replace(case, asks_for_logprobs=False), target, observed)
 
 
 PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2, 3, 4, 1, 4)]
@@ -139,7 +155,16 @@ PROMPTS = [[document * 1000 + at for at in range(200)] for document in (1, 1, 2,
 def test_wrong_events_are_caught(case, fault, version, expected):
     target = ToyTarget(("events", fault))
     target.version = version
-    failed = failing(
+    assert failing_event_checks(case, target) == expected
+
+
+def test_with_final_removals_the_removal_of_one_of_two_copies_counts(case):
+    case = replace(case, expect=Expectations(final_removals=True))
+    assert failing_event_checks(case, ToyTarget(("events", "second copies"))) == {REMOVED}
+
+
+def failing_event_checks(case, target):
+    return failing(
         event_checks,
         kv_case=case,
         kv_target=target,
@@ -147,7 +172,6 @@ def test_wrong_events_are_caught(case, fault, version, expected):
         kv_encoded=list(map(np.array, PROMPTS)),
         kv_published=send_and_listen(target, [{"prompt": prompt} for prompt in PROMPTS]),
     )
-    assert failed == expected
 
 
 @pytest.mark.parametrize(

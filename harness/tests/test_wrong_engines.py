@@ -42,6 +42,7 @@ TIERS["source"] = {
 HITS, BOUNDS = "test_hits_equal_the_estimate", "test_concurrent_hits_stay_within_bounds"
 RATE, REPEAT = "test_hit_rate_is_at_least_the_minimum", "test_usage_reports_a_repeat"
 ALIVE, BURST = "test_repeats_that_have_room_hit", "test_kv_stays_true_in_a_burst"
+BOUNDARIES = "test_the_gpu_cache_hits_at_every_boundary"
 SALTS, RESET = "test_salts_isolate", "test_reset_empties_the_cache"
 COUNTERS = {"test_counters_agree_with_usage", "test_counters_count_each_request_once"}
 LOGS = {"test_log_agrees_with_usage", "test_usage_counts_only_first_starts"}
@@ -57,8 +58,8 @@ FAULTS = {
         "test_usage_counts_only_first_starts",
     },
     "counters count retries": {"test_counters_count_each_request_once"},
-    "one block short": {ALIVE, HITS, BOUNDS, REPEAT},
-    "no hits": {ALIVE, HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
+    "one block short": {ALIVE, BOUNDARIES, HITS, BOUNDS, REPEAT},
+    "no hits": {ALIVE, BOUNDARIES, HITS, BOUNDS, RATE, REPEAT, SALTS, RESET},
     "ignored salt": {SALTS, "test_nothing_hits", HITS, BOUNDS},
     "added bos": {
         "test_server_tokenizes_as_we_do",
@@ -67,7 +68,7 @@ FAULTS = {
         "test_token_counts_equal_the_case",
         "test_preempted_requests_complete",
     },
-    "fifo eviction": {HITS},
+    "fifo eviction": {ALIVE, HITS},
     "short outputs": LENGTHS,
     "renamed metric": COUNTERS,
     "log disagrees": {*LOGS, BOUNDS, "test_nothing_hits"},
@@ -83,6 +84,7 @@ CONNECTOR_FAULTS = {
         "test_vllm_counters_agree_with_both_tiers",  # LMCache's hits minus the local hits are negative.
     },
     "local counted as external": {
+        BOUNDARIES,
         "test_local_hits_equal_the_estimate",
         EXTERNAL,
         "test_lmcache_counters_agree_with_its_hits",
@@ -138,6 +140,30 @@ def test_a_wrong_engine_is_caught(gate, tmp_path, fault):
     )
 
 
+def test_a_running_server_is_swept_once_for_all_its_cases(gate, tmp_path):
+    write_case(tmp_path, "one", CHAT)
+    for_one = len(gate("-k", BOUNDARIES).fake.bodies)
+    write_case(tmp_path, "two", CHAT, engine={"block_size": 16})
+    result = gate("-k", BOUNDARIES)
+    assert (len(result.fake.bodies), result.checks("passed") >= {BOUNDARIES}) == (for_one, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fault", "outcome"),
+    [
+        ([], None, "skipped"),
+        (["--allow-reset"], None, "passed"),
+        (["--allow-reset"], "no external hits", "failed"),
+    ],
+)
+def test_a_running_servers_tier_is_swept_only_with_permission_to_reset(
+    gate, tmp_path, arguments, fault, outcome
+):
+    write_case(tmp_path, "tiers", TIERS)
+    result = gate("-k", "test_the_tier_hits", *arguments, faults=[fault], lmcache=True)
+    assert "test_the_tier_hits_at_every_boundary" in result.checks(outcome), result.output
+
+
 @pytest.mark.parametrize("fault", [None, *SHADOW_FAULTS])
 def test_wrong_kv_is_caught_and_the_advice_on_failures_is_given_once(gate, tmp_path, fault):
     """The three runs have no failed check, several, and one."""
@@ -174,7 +200,7 @@ def test_a_dead_cache_fails_without_an_estimate_and_is_counted_if_dead_on_both_s
     dead = {
         check["case"]
         for check in result.record["checks"]
-        if check["check"] == ALIVE and check["outcome"] == "failed"
+        if check["check"] == BOUNDARIES and check["outcome"] == "failed"
     }
     assert (result.status, dead) == (1, {"qwen30-fixed-short", "qwen30-trace-balanced"}), result.output
     output = cli("compare", tmp_path / "record.json", tmp_path / "record.json").out

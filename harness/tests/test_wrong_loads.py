@@ -2,16 +2,19 @@
 
 import inspect
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
+from kvconform.errors import BeyondLimit
 from kvconform.measuring.invariants import INVARIANT_BY_LOAD_CHECK
 from kvconform.measuring.load_shrinking import shrink_load
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
 from kvconform.records.record import Unmeasured
+from kvconform.weightless.simulation.preemptions import watch_preemptions
 from loads import LOAD_CHECKS, failures, inline, violated, write_load
 from toy_core import toy_load
 
@@ -19,6 +22,7 @@ ENDS, HITS = "test_every_request_ends_under_load", "test_no_hit_exceeds_what_was
 MINIMUM = "test_hit_rate_under_load_is_at_least_the_minimum"
 LOWER_BOUND, WHOLE = "test_a_cache_with_room_hits_under_load", "test_prompts_arrive_whole_under_load"
 USAGE = "test_usage_has_the_true_hits_under_load"
+PREEMPTS = "test_a_preemption_frees_blocks"
 FAULTS = [
     ("crashes", ENDS, "died"),
     ("stalls", ENDS, "computed nothing in 1,000 steps"),
@@ -37,7 +41,7 @@ CONNECTOR_FAULTS = [
     ("keeps a lock", "test_an_idle_tier_holds_no_lock", "1 chunk stays locked"),
     ("subtracts", "test_no_counter_goes_down", "grew by -1"),
 ]
-CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + CONNECTOR_FAULTS} | {MINIMUM, WHOLE, USAGE}
+CAUGHT_UNDER_LOAD = {row[1] for row in FAULTS + CONNECTOR_FAULTS} | {MINIMUM, WHOLE, USAGE, PREEMPTS}
 
 
 @pytest.mark.parametrize("replies", ["reused", "unused"])
@@ -181,3 +185,41 @@ def test_an_external_hit_above_the_whole_hit_is_a_violation_and_can_be_recorded(
     first = observed.requests[0]
     first.external_hit = first.reported_hit + 16
     assert (observed.local[0], "counters_add_up" in violated(observed)) == (0, True)
+
+
+@pytest.mark.parametrize(("references", "freed", "is_futile"), [(1, 1, False), (1, 0, True), (2, 0, False)])
+def test_a_preemption_is_futile_only_if_the_request_had_blocks_to_free(references, freed, is_futile):
+    free, futile = [], []
+    blocks = [[SimpleNamespace(ref_cnt=1, is_null=True), SimpleNamespace(ref_cnt=references, is_null=False)]]
+    scheduler = SimpleNamespace(
+        _preempt_request=lambda request: free.extend([request] * freed),
+        kv_cache_manager=SimpleNamespace(
+            get_blocks=lambda _: SimpleNamespace(blocks=blocks),
+            block_pool=SimpleNamespace(get_num_free_blocks=lambda: len(free)),
+        ),
+    )
+    assert watch_preemptions(scheduler, futile.append)
+    scheduler._preempt_request(SimpleNamespace(request_id="7"))
+    assert futile == (["7"] if is_futile else [])
+
+
+def test_a_futile_preemption_fails_its_own_check(tmp_path):
+    evidence = toy_load(write_load(tmp_path, {"users": 6}))
+    evidence.observations[0].requests[4].futile_preemptions = 2
+    found = failures(evidence)
+    assert (list(found), "2 preemptions freed no block" in found[PREEMPTS]) == ([PREEMPTS], True)
+
+
+def test_preemptions_that_cannot_be_watched_are_not_passed(tmp_path):
+    evidence = toy_load(write_load(tmp_path, {"users": 6}))
+    evidence.runs[0].result.requests[4].starts = 2
+    with pytest.raises(BeyondLimit, match="cannot watch the preemptions"):
+        list(INVARIANT_BY_LOAD_CHECK[PREEMPTS](evidence.observation_of(evidence.runs[0])))
+
+
+@pytest.mark.parametrize(("fault", "failed"), [(None, []), ("tier misses long prompts", [LOWER_BOUND])])
+def test_a_tier_must_supply_what_it_holds_under_load(tmp_path, fault, failed):
+    case = write_load(tmp_path, {"users": 8, "think_s": 1}, engine={"num_blocks": 60}, offload={"gib": 8})
+    found = failures(toy_load(case, has_tier=True, faults=(fault,)))
+    assert list(found) == failed
+    assert all("of its prompt were in the tier" in message for message in found.values())

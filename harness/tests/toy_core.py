@@ -81,6 +81,10 @@ class ToyEngine:
         keys = self.keys(tokens[:-1])
         hit = BLOCK * next((at for at, key in enumerate(keys) if key not in self.cache), len(keys))
         in_the_tier = BLOCK * sum(key in (self.tier or ()) for key in keys)
+        in_the_tier = 0 if "tier misses long prompts" in self.faults and len(tokens) > 100 else in_the_tier
+        hit = 0 if "misses whole blocks" in self.faults and len(tokens) % BLOCK == 0 else hit
+        if "crashes at one length" in self.faults and hit and len(tokens) == 40:
+            raise KeyError(name)
         self.external[name], hit = max(in_the_tier - hit, 0), max(in_the_tier, hit)
         hit = 0 if "no hits" in self.faults or ("dies after a hit" in self.faults and self.has_hit) else hit
         self.has_hit = self.has_hit or hit > 0
@@ -159,6 +163,9 @@ class ToySimulator(simulator.Simulator):
     faulty_from_seed: int = 0
 
     def run(self, trace, request, on_progress):
+        return self.run_as_given(trace, request, on_progress)
+
+    def run_as_given(self, trace, request, on_progress):
         faults = self.faults if request.seed >= self.faulty_from_seed else ()
         ranks, cores = self.started_as.dp, []
         for number in range(self.replicas * ranks):
@@ -183,11 +190,11 @@ class ToySimulator(simulator.Simulator):
         return simulator.SimulatedRun(request, result, "vLLM died" if result.has_crashed else None)
 
 
-def toy_target(served, load, has_tier=False, **toy):
+def toy_target(served, load, has_tier=False, max_model_len=40_960, **toy):
     """Return a simulator of toy engines. Its block size is always 16, whatever the deployment asks for."""
     blocks = served.num_blocks or 10_000
     layout = Layout(
-        groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=40_960
+        groups=full_attention_groups(BLOCK), block_size=BLOCK, num_blocks=blocks, max_model_len=max_model_len
     )
     if has_tier:
         layout = msgspec.structs.replace(layout, tiers=(TierLayout("offload", "0.36.0", BLOCK, None),))

@@ -63,7 +63,8 @@ class ToyTarget:
         if "prompt_logprobs" not in body:
             self.counted.update(queries=len(tokens), hits=hits["local"])
         if "prompt_logprobs" not in body or self.fault == ("tier", "counts logprobs"):
-            self.counted.update(external_queries=len(tokens) - hits["local"])
+            skipped = 0 if self.fault == ("tier", "counts every token") else hits["local"]
+            self.counted.update(external_queries=len(tokens) - skipped)
         # As with older releases of LMCache, a tier that finds nothing hides the local hit.
         by_source = HitsBySource(hits["local"] if hits["tier"] else 0, hits["tier"])
         return Reply(len(tokens), 1, max(hits.values()), by_source, tokens)
@@ -78,6 +79,8 @@ class ToyTarget:
                 events.append(BlockStored([one], parent, [*tokens, 0][start : start + BLOCK], BLOCK))
                 if self.fault == ("events", "second copies"):
                     events += [events[-1], BlockRemoved([one])]
+                if self.fault == ("events", "early removals"):
+                    events.append(BlockRemoved([one]))
                 if self.fault == ("events", "one removal for two copies"):
                     events.append(events[-1])
             elif name == "local" and (at + 1) * BLOCK == len(tokens) and self.fault[1] in _KEEP_TWO_COPIES:

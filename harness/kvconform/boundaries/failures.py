@@ -2,17 +2,44 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kvconform.boundaries.rules import Finding, Rule, path_name
 from kvconform.boundaries.sweep import BoundarySweep
-from kvconform.boundaries.trials import Path, Role, Trial
+from kvconform.boundaries.trials import CachePath, Role, Trial
+from kvconform.cases.case import Case
+from kvconform.cases.shrunk_files import ShrunkCase, write_shrunk_case
+from kvconform.engines.simulator import Simulator
+from kvconform.errors import CheckFailure, Unsupported
 from kvconform.layout import Layout
-from kvconform.support.wording import join_first
+from kvconform.load import Load
+from kvconform.support.wording import count_text, join_first
 from kvconform.traces.trace import Request, Trace, build_trace
 
 _KINDS_SHOWN = _LENGTHS_SHOWN = 5
 Rerun = Callable[[Sequence[Trial]], BoundarySweep]
 """A function that runs trials on cold caches."""
+Shrink = Callable[[Finding, Rule], tuple[Trial, Path] | None]
+"""A function that returns the smallest trial that shows a finding with its case file, if it finds one."""
+
+
+def require_rules(case: Case, sweep: BoundarySweep, shrink: Shrink, *rules: Rule) -> None:
+    """Raise `CheckFailure` if the sweep violates a rule, or `Unsupported` if some trials were never sent."""
+    if found := [(finding, rule) for rule in rules for finding in rule(sweep)]:
+        findings = [finding for finding, _ in found]
+        lines = [describe_findings(findings, sweep.layout)]
+        if findings[0].trial and (shrunk := shrink(*found[0])):
+            trial, path = shrunk
+            size = count_text(len(trial.requests), "request")
+            lines += [steps_of(trial, sweep.layout), f"Smallest case that reproduces this ({size}): {path}"]
+        elif findings[0].trial:
+            lines.append(steps_of(findings[0].trial, sweep.layout))
+        raise CheckFailure(f"{case.id}, " + "\n".join(lines), {finding.kind for finding in findings})
+    if sweep.unsent:
+        raise Unsupported(
+            f"the engine crashed or stalled before {count_text(sweep.unsent, 'trial')} of the boundary sweep "
+            "could be sent. See the failure of test_requests_end_at_every_boundary."
+        )
 
 
 def describe_findings(findings: Sequence[Finding], layout: Layout) -> str:
@@ -39,7 +66,7 @@ def steps_of(trial: Trial, layout: Layout) -> str:
     """Say how to repeat a trial by hand."""
     first, *later = trial.requests
     steps = [f"Send a prompt of {first.length:,} tokens"]
-    if trial.path is Path.TIER and layout.prefix_caching:
+    if trial.path is CachePath.TIER and layout.prefix_caching:
         steps.append("POST /reset_prefix_cache")
     for request in later:
         steps.append(
@@ -60,7 +87,8 @@ def smallest_trial(finding: Finding, rule: Rule, sweep: BoundarySweep, rerun: Re
     first, *later = trial.requests[: None if finding.position is None else finding.position + 1]
     # A third branch has a bound only because of the second.
     pairs = [(first, request) for request in later if len(later) > 1 and request.role is not Role.BRANCH]
-    for requests in dict.fromkeys([*pairs, (first, *later)]):
+    alone = [(first,)] if finding.position is None else []
+    for requests in dict.fromkeys([*alone, *pairs, (first, *later)]):
         candidate = replace(trial, requests=requests)
         if any(
             found.trial == candidate for found in rule(rerun([*_compared_with(candidate, sweep), candidate]))
@@ -71,12 +99,21 @@ def smallest_trial(finding: Finding, rule: Rule, sweep: BoundarySweep, rerun: Re
 
 def _compared_with(trial: Trial, sweep: BoundarySweep) -> list[Trial]:
     """Return the same trial in the GPU's cache, if this is a tier's trial and there is such a cache."""
-    if trial.path is Path.GPU or not sweep.layout.prefix_caching:
+    if trial.path is CachePath.GPU or not sweep.layout.prefix_caching:
         return []
-    return [replace(trial, path=Path.GPU)]
+    return [replace(trial, path=CachePath.GPU)]
 
 
-def as_a_case_trace(trial: Trial) -> Trace:
+def save_trial(trial: Trial, case: Case, simulator: Simulator, folder: Path) -> Path:
+    """Write a trial of a `sweep_case` as a case file, whose deployment fails the same sweep again."""
+    assert case.load
+    load = Load(users=1, think_s=case.load.think_s, prefill_replicas=case.load.prefill_replicas)
+    description = f"{simulator.name} fails the boundary sweep. {steps_of(trial, simulator.layout)}"
+    shrunk = ShrunkCase(_as_a_case_trace(trial), simulator.started_as)
+    return write_shrunk_case(folder, shrunk, replace(case, load=load), description, None)
+
+
+def _as_a_case_trace(trial: Trial) -> Trace:
     """Return a trial's requests as a trace that a case file can hold, in which the prefix is one block."""
     size = trial.boundary.tokens
     requests = [

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvconform.boundaries.sweep import BoundarySweep, TrialResult
-from kvconform.boundaries.trials import Path, Role, Trial, TrialRequest
+from kvconform.boundaries.trials import CachePath, Role, Trial, TrialRequest
 from kvconform.errors import BeyondLimit
 from kvconform.estimates.lower_bounds import reusable_tokens
 from kvconform.layout import Layout, connector_name
@@ -57,13 +57,13 @@ def _place(trial: Trial, layout: Layout) -> str:
     return "within a block" if trial.boundary.tokens % trial.path.unit_in(layout) else "on a block boundary"
 
 
-def path_name(path: Path, layout: Layout) -> str:
-    if path is Path.GPU or not layout.cache_tier:
+def path_name(path: CachePath, layout: Layout) -> str:
+    if path is CachePath.GPU or not layout.cache_tier:
         return path.value
     return connector_name(layout.cache_tier.kind).replace("MultiConnector", "MultiConnector's tier")
 
 
-def _judged_hits(sweep: BoundarySweep, path: Path) -> list[_Hit]:
+def _judged_hits(sweep: BoundarySweep, path: CachePath) -> list[_Hit]:
     """Return the hit of each request on a path that has a lower bound."""
     hits = []
     for result in sweep.results:
@@ -74,7 +74,7 @@ def _judged_hits(sweep: BoundarySweep, path: Path) -> list[_Hit]:
         if sweep.layout.tiers and sweep.layout.prefix_caching:
             observed.require(ObservationPart.HITS_BY_SOURCE)
         results = observed.prefilled_requests
-        if path is Path.TIER and sweep.layout.prefix_caching and local_hit(results[1]) > 0:
+        if path is CachePath.TIER and sweep.layout.prefix_caching and local_hit(results[1]) > 0:
             raise BeyondLimit(
                 "the GPU's cache still hit after a reset, so the tier could not be probed alone"
             )
@@ -89,31 +89,31 @@ def _judged_hits(sweep: BoundarySweep, path: Path) -> list[_Hit]:
 def _lower_bound(trial: Trial, position: int, layout: Layout, cut: int) -> int:
     """Return the hit that any working cache gives a request, if each prompt loses its last `cut` tokens."""
     request, unit = trial.requests[position], trial.path.unit_in(layout)
-    if not (position and request.had_room and (layout.prefix_caching or trial.path is Path.TIER)):
+    if not (position and request.had_room and (layout.prefix_caching or trial.path is CachePath.TIER)):
         return 0
     if layout.resumes_anywhere:
         computed = min(request.prefix, trial.requests[0].length - cut, request.length - cut - 1)
         return reusable_tokens(computed, unit, layout)
     # Sliding-window attention and Mamba resume only where a prompt ended, or where two prompts diverged.
     if request.role in (Role.REPEAT, Role.EXTENSION):
-        finest_unit = layout.match_unit or unit if trial.path is Path.GPU else unit
+        finest_unit = layout.match_unit or unit if trial.path is CachePath.GPU else unit
         return reusable_tokens(request.prefix - cut - 1, finest_unit, layout)
     is_third_branch = request.role is Role.BRANCH and position == 2
     return reusable_tokens(request.prefix, unit, layout) if is_third_branch else 0
 
 
-def _supplied(result: RequestResult, path: Path) -> int:
+def _supplied(result: RequestResult, path: CachePath) -> int:
     """Return a request's hit. On the GPU's path the tier's part is left out, since it would hide a miss."""
     hit = min(result.hit, result.reported_hit or 0) if result.starts else result.reported_hit or 0
-    return hit if path is Path.TIER else max(min(hit, local_hit(result)), 0)
+    return hit if path is CachePath.TIER else max(min(hit, local_hit(result)), 0)
 
 
-def has_bounds(sweep: BoundarySweep, path: Path) -> bool:
+def has_bounds(sweep: BoundarySweep, path: CachePath) -> bool:
     """Return whether any request that was sent through a path had to hit."""
     return bool(_judged_hits(sweep, path))
 
 
-def hits_through(path: Path) -> Rule:
+def hits_through(path: CachePath) -> Rule:
     """Return the rule for the hits of one path, which combines the lower bound with the relations."""
 
     def rule(sweep: BoundarySweep) -> Iterator[Finding]:
@@ -123,13 +123,13 @@ def hits_through(path: Path) -> Rule:
             if hit.tokens < hit.bound:
                 yield hit.finding("lower bound", sweep.layout, f"the layout allows at least {hit.bound:,}")
         yield from _longer_prefixes_hit_no_less(reached, sweep.layout, path)
-        if path is Path.TIER:
+        if path is CachePath.TIER:
             yield from _the_tier_returns_what_the_gpu_would(reached, sweep)
 
     return rule
 
 
-def _longer_prefixes_hit_no_less(hits: list[_Hit], layout: Layout, path: Path) -> Iterator[Finding]:
+def _longer_prefixes_hit_no_less(hits: list[_Hit], layout: Layout, path: CachePath) -> Iterator[Finding]:
     """Check that a longer shared prefix never hits over one unit less than a shorter one in the same role."""
     unit = path.unit_in(layout)
     best: dict[tuple[tuple[Role, ...], int], _Hit] = {}
@@ -145,7 +145,7 @@ def _longer_prefixes_hit_no_less(hits: list[_Hit], layout: Layout, path: Path) -
 def _the_tier_returns_what_the_gpu_would(hits: list[_Hit], sweep: BoundarySweep) -> Iterator[Finding]:
     """Check that the tier supplies the whole chunks of the hit that the same trial got in the GPU's cache."""
     layout = sweep.layout
-    on_the_gpu = {(hit.trial.key, hit.position): hit.tokens for hit in _judged_hits(sweep, Path.GPU)}
+    on_the_gpu = {(hit.trial.key, hit.position): hit.tokens for hit in _judged_hits(sweep, CachePath.GPU)}
     for hit in hits:
         # A tier need not store the reply that an extension repeats.
         gpu_hit = min(on_the_gpu.get((hit.trial.key, hit.position), 0), hit.request.prefix)

@@ -1,18 +1,15 @@
 """Runs the boundary sweep once for each deployment, and gives the result to each of its cases."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from kvconform.boundaries.failures import as_a_case_trace, smallest_trial, steps_of
+from kvconform.boundaries.failures import save_trial, smallest_trial
 from kvconform.boundaries.rules import Finding, Rule
 from kvconform.boundaries.sweep import BoundarySweep, sweep_case, sweep_server, sweep_simulator
 from kvconform.boundaries.trials import Trial
 from kvconform.cases.case import Case
-from kvconform.cases.shrunk_files import ShrunkCase, write_shrunk_case
 from kvconform.engines.target import Target
-from kvconform.load import Load
 from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.shrinking import RERUN_FAILURES, Deadline
 from kvconform.measuring.suite import Suite
@@ -74,13 +71,7 @@ class SharedSweeps:
         with self._servers.start_simulator(swept) as simulator:
             rerun = partial(sweep_simulator, swept, self._suite.tokenizer(case.profile), simulator)
             trial = smallest_trial(finding, rule, sweep, rerun)
-        if not trial:
-            return None
-        assert swept.load
-        load = Load(users=1, think_s=swept.load.think_s, prefill_replicas=swept.load.prefill_replicas)
-        description = f"{simulator.name} fails the boundary sweep. {steps_of(trial, sweep.layout)}"
-        shrunk = ShrunkCase(as_a_case_trace(trial), simulator.started_as)
-        return trial, write_shrunk_case(folder, shrunk, replace(swept, load=load), description, None)
+        return (trial, save_trial(trial, swept, simulator, folder)) if trial else None
 
 
 def _unless_failed(result: BoundarySweep | Exception) -> BoundarySweep:

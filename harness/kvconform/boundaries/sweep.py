@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from kvconform.boundaries.trials import (
-    Path,
+    CachePath,
     Trial,
     after_emptying_the_gpu,
     prompts_of,
@@ -114,7 +114,7 @@ def sweep_server(target: Target) -> BoundarySweep:
     trials = [
         trial
         for trial in trials_for(layout, min(longest, layout.longest_request))
-        if may_empty or trial.path is not Path.TIER
+        if may_empty or trial.path is not CachePath.TIER
     ]
     emptied_before = set(after_emptying_the_gpu(trials)) if layout.prefix_caching else set()
 

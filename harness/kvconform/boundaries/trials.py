@@ -18,7 +18,7 @@ _FIRST_ENDING_TOKEN, _FIRST_PREFIX_TOKEN = 300, 310
 _FREE_TIER_SHARE = 0.2
 
 
-class Path(Enum):
+class CachePath(Enum):
     """The way by which a trial's later requests get the KV of its first."""
 
     GPU = "the GPU's cache"
@@ -27,7 +27,7 @@ class Path(Enum):
 
     def unit_in(self, layout: Layout) -> int:
         """Return the tokens in whose multiples this path supplies a prefix."""
-        return layout.tier_unit if self is Path.TIER else layout.block_size
+        return layout.tier_unit if self is CachePath.TIER else layout.block_size
 
 
 class Role(Enum):
@@ -62,7 +62,7 @@ class TrialRequest:
 class Trial:
     """Requests that are sent one at a time, to probe one length through one path."""
 
-    path: Path
+    path: CachePath
     boundary: BoundaryLength
     requests: tuple[TrialRequest, ...]
 
@@ -74,9 +74,9 @@ class Trial:
 
 def trials_for(layout: Layout, longest: int) -> list[Trial]:
     """Return the trials of each path that a layout has, with requests of at most `longest` tokens in all."""
-    paths = [Path.GPU] if layout.prefix_caching or not layout.cache_tier else []
+    paths = [CachePath.GPU] if layout.prefix_caching or not layout.cache_tier else []
     if layout.cache_tier and not layout.cache_tier.selective_setting:
-        paths.append(Path.TIER)
+        paths.append(CachePath.TIER)
     trials = [
         Trial(path, boundary, requests)
         for boundary in boundary_lengths(layout, longest)
@@ -89,11 +89,11 @@ def trials_for(layout: Layout, longest: int) -> list[Trial]:
     return list(_with_room_marked(trials, layout))
 
 
-def _trials_at(length: int, path: Path, layout: Layout) -> Iterator[tuple[TrialRequest, ...]]:
+def _trials_at(length: int, path: CachePath, layout: Layout) -> Iterator[tuple[TrialRequest, ...]]:
     """Yield the requests of each trial at one length."""
     output = output_tokens(layout)
     unit = path.unit_in(layout)
-    if path is Path.TIER and length + output < unit:
+    if path is CachePath.TIER and length + output < unit:
         return
     first = TrialRequest(Role.FIRST, length, output)
     repeat = TrialRequest(Role.REPEAT, length, output)
@@ -101,10 +101,10 @@ def _trials_at(length: int, path: Path, layout: Layout) -> Iterator[tuple[TrialR
     yield first, repeat, extension
     yield first, extension
     is_beside_a_unit = length > unit + 1 and (length + 1) % unit <= 2
-    if is_beside_a_unit and path is Path.TIER and layout.prefix_caching:
+    if is_beside_a_unit and path is CachePath.TIER and layout.prefix_caching:
         # The start returns to the GPU's cache first, so that the tier has to extend a hit.
         yield first, TrialRequest(Role.START, unit + 1, output), repeat
-    if is_beside_a_unit and (path is Path.GPU or layout.resumes_anywhere):
+    if is_beside_a_unit and (path is CachePath.GPU or layout.resumes_anywhere):
         ending = 2 * unit + max(group.window or 0 for group in layout.groups)
         branch = TrialRequest(Role.BRANCH, length, output, ending)
         yield tuple(replace(branch, role=role, ending_number=number) for number, role in _BRANCHES)
@@ -132,7 +132,7 @@ def _with_room_marked(trials: Sequence[Trial], layout: Layout) -> Iterator[Trial
     chunks_so_far = 0
     for trial in trials:
         totals = np.array([request.length + request.output for request in trial.requests])
-        if trial.path is Path.GPU:
+        if trial.path is CachePath.GPU:
             sizes, capacity = blocks_at_most(totals, layout), layout.num_blocks and layout.num_blocks - 1
         else:
             assert tier
@@ -141,7 +141,7 @@ def _with_room_marked(trials: Sequence[Trial], layout: Layout) -> Iterator[Trial
         used = np.cumsum(sizes) - sizes
         if tier and tier.evicts_by_other_rule:
             # Such a tier may evict a new chunk first, so it is relied on only while it is far from full.
-            used += chunks_so_far if trial.path is Path.TIER else 0
+            used += chunks_so_far if trial.path is CachePath.TIER else 0
             chunks_so_far += int(tier_chunks_at_most(totals, layout).sum())
         requests = [
             replace(request, had_room=capacity is None or size <= capacity)
@@ -173,6 +173,6 @@ def after_emptying_the_gpu(trials: Sequence[Trial]) -> Iterator[int]:
     """Yield the index of each request before which the GPU's cache is emptied."""
     start = 0
     for trial in trials:
-        if trial.path is Path.TIER:
+        if trial.path is CachePath.TIER:
             yield start + 1
         start += len(trial.requests)

@@ -11,7 +11,7 @@ import pytest
 
 from kvconform.boundaries import rules
 from kvconform.boundaries.sweep import BoundarySweep
-from kvconform.boundaries.trials import Path
+from kvconform.boundaries.trials import CachePath
 from kvconform.cases.case import Case
 from kvconform.checks.marks import EngineNeed, applies_to, needs
 from kvconform.connectors.in_engine import Nixl
@@ -37,8 +37,8 @@ def test_the_gpu_cache_hits_at_every_boundary(kv_boundaries: BoundarySweep, kv_r
     """
     if not kv_boundaries.layout.prefix_caching:
         raise Unsupported(". ".join(Capability.PREFIX_CACHING.value))
-    kv_require(rules.hits_through(Path.GPU))
-    if not rules.has_bounds(kv_boundaries, Path.GPU):
+    kv_require(rules.hits_through(CachePath.GPU))
+    if not rules.has_bounds(kv_boundaries, CachePath.GPU):
         raise BeyondLimit("no prompt that fits in the engine is long enough to hit. Raise max_model_len.")
 
 
@@ -51,10 +51,12 @@ def test_the_tier_hits_at_every_boundary(kv_boundaries: BoundarySweep, kv_requir
         raise Unsupported("the KV connector has no cache tier with these flags")
     if tier.selective_setting:
         raise BeyondLimit(f"with {tier.selective_setting}, the tier need not store or fetch every prompt")
-    if not (kv_boundaries.started_as or any(one.trial.path is Path.TIER for one in kv_boundaries.results)):
+    if not (
+        kv_boundaries.started_as or any(one.trial.path is CachePath.TIER for one in kv_boundaries.results)
+    ):
         raise Unsupported(". ".join(Capability.RESET.value))
-    kv_require(rules.hits_through(Path.TIER))
-    if not rules.has_bounds(kv_boundaries, Path.TIER):
+    kv_require(rules.hits_through(CachePath.TIER))
+    if not rules.has_bounds(kv_boundaries, CachePath.TIER):
         raise BeyondLimit(
             "no prompt that is long enough to hit fits both in the engine and in a fifth of the tier. "
             "Give the case a larger tier or max_model_len."

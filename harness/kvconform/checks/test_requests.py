@@ -16,6 +16,7 @@ from kvconform.checks.messages import (
     describe_unequal_hits,
 )
 from kvconform.engines.target import Target
+from kvconform.errors import CheckFailure, ReleaseFailure
 from kvconform.estimates.estimate import Estimate, estimate_ranks
 from kvconform.measuring import invariants
 from kvconform.measuring.observation import Observation
@@ -58,9 +59,11 @@ def test_server_renders_as_we_do(kv_case: Case, kv_rendering: Rendering) -> None
     )
 
 
-def test_token_counts_equal_the_case(kv_case: Case, kv_pass: Observation) -> None:
-    """Each request's prompt and completion token counts equal the lengths in the case."""
-    failure = describe_violation(kv_case, kv_pass, *invariants.LENGTHS)
+def test_token_counts_equal_the_case(kv_case: Case, kv_pass_or_crash: Observation | ReleaseFailure) -> None:
+    """vLLM does not crash, and each request's prompt and completion token counts equal those in the case."""
+    if isinstance(kv_pass_or_crash, ReleaseFailure):
+        raise CheckFailure(f"{kv_case.id}, {str(kv_pass_or_crash).splitlines()[0]}")
+    failure = describe_violation(kv_case, kv_pass_or_crash, *invariants.LENGTHS)
     assert not failure, failure
 
 

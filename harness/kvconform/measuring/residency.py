@@ -35,9 +35,7 @@ def resident_in_the_gpu(observed: Observation, engine: int, requests: list[Reque
     if not layout.prefix_caching or observed.is_layout_assumed:
         return
     size = layout.block_size
-    sizes = blocks_at_most(_total_lengths(requests), layout)
-    sizes *= np.array([max(request.starts, 1) for request in requests])
-    safe_since = _safe_since(requests, sizes, layout.num_blocks and layout.num_blocks - 1, layout)
+    safe_since = _safe_in_the_gpu_since(requests, layout)
     has_one_group = layout.resumes_anywhere and len(layout.groups) == 1
     may_evict_from_s = observed.engines[engine].may_evict_from_s
     used_at, cached_until = np.full((2, trace.key_count(size)), -np.inf)
@@ -141,6 +139,18 @@ def _in_order(
         while pending and pending[0][0] <= _looked_up_from_s(request, layout):
             cached.append(heapq.heappop(pending)[2])
         yield request, cached
+
+
+def _safe_in_the_gpu_since(requests: list[RequestResult], layout: Layout) -> dict[int, float]:
+    """Return `_safe_since` for the GPU's cache. Until it may be full, a hit there takes no further block."""
+    capacity = layout.num_blocks and layout.num_blocks - 1
+    lengths = _total_lengths(requests)
+    local_hits = np.array([0 if one.external_hit is None else max(local_hit(one), 0) for one in requests])
+    # A request may take all its blocks again after each preemption.
+    restarts = blocks_at_most(lengths, layout) * np.array([max(one.starts - 1, 0) for one in requests])
+    used = _safe_since(requests, blocks_at_most(lengths, layout) + restarts, capacity, layout)
+    taken = _safe_since(requests, blocks_at_most(lengths - local_hits, layout) + restarts, capacity, layout)
+    return {index: since if taken[index] > -np.inf else -np.inf for index, since in used.items()}
 
 
 def _safe_since(

@@ -60,7 +60,7 @@ def requirements_of(item: pytest.Item) -> Requirements:
             predicates=tuple(marker.args[0] for marker in item.iter_markers("applies_to")),
             reads_a_log="kv_scheduler_log" in fixtures,
             probes_behaviours="kv_behaviours" in fixtures,
-            sends_the_case=not fixtures.isdisjoint({"kv_pass", "kv_load"}),
+            sends_the_case=not fixtures.isdisjoint({"kv_pass_or_crash", "kv_load"}),
             uses_the_estimate="kv_expected" in fixtures,
             compares_hits="kv_observed" in fixtures or item.get_closest_marker("compares_hits") is not None,
             sweeps_boundaries="kv_boundaries" in fixtures,

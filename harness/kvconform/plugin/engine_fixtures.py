@@ -9,6 +9,7 @@ import pytest
 from kvconform.cases.case import Case, CaseResource, Subject
 from kvconform.cases.prepared import PreparedCase
 from kvconform.engines.target import Target
+from kvconform.errors import ReleaseFailure
 from kvconform.estimates.estimate import Estimate
 from kvconform.measuring.background_passes import BackgroundPasses
 from kvconform.measuring.events import ObservedEvents
@@ -113,11 +114,24 @@ def kv_expected(kv_evidence: ServedEvidence) -> Estimate:
 
 
 @pytest.fixture(scope="session")
-def kv_pass(kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: BackgroundPasses) -> Observation:
-    """The observation of the case's requests, sent one at a time. Its hits may be unmeasured."""
+def kv_pass_or_crash(
+    kv_case: Case, kv_evidence: ServedEvidence, kv_passes_ahead: BackgroundPasses
+) -> Observation | ReleaseFailure:
+    """The result of `kv_pass`, or else the error with which the engine crashed during it."""
     # Compute the estimate too, because the run record stores it beside the observed hits.
     kv_evidence.expected_if_any()
-    return kv_evidence.sequential_pass(lambda: kv_passes_ahead.take(kv_case))
+    try:
+        return kv_evidence.sequential_pass(lambda: kv_passes_ahead.take(kv_case))
+    except ReleaseFailure as crash:
+        return crash
+
+
+@pytest.fixture(scope="session")
+def kv_pass(kv_pass_or_crash: Observation | ReleaseFailure) -> Observation:
+    """The observation of the case's requests, sent one at a time. Its hits may be unmeasured."""
+    if isinstance(kv_pass_or_crash, ReleaseFailure):
+        raise kv_pass_or_crash
+    return kv_pass_or_crash
 
 
 @pytest.fixture

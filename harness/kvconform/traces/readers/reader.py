@@ -30,6 +30,9 @@ from kvconform.traces.readers.text_formats import REQUESTS
 from kvconform.traces.readers.time_bases import TIME_UNITS, TimeBaseCheck
 from kvconform.traces.readers.values import BadRow, IgnoredRow
 
+_TRANSFER_PARAMS_NOTE = (
+    "have kv_transfer_params. A case sends them to its KV connector, but no estimate or dataset has them"
+)
 _MISSING_VALUE_WARNINGS = {
     "ids": "have no hash ids, so no prefix is shared and nothing can hit",
     "output": f"state no output length, so each gets {DEFAULT_OUTPUT_LENGTH} output tokens",
@@ -246,6 +249,8 @@ class TraceReader:
         """Return the entry with its time filled in if the row had none, and update the reader's counts."""
         if entry.notes:
             self._notes.update(entry.notes)
+        if entry.transfer_params:
+            self._notes[_TRANSFER_PARAMS_NOTE] += 1
         if entry.absent or entry.delay is not None:
             self._absent.update(entry.absent)
             if entry.delay is not None:

@@ -17,7 +17,7 @@ from kvconform.traces.readers.entries import (
     TraceFormat,
 )
 from kvconform.traces.readers.logs import overlooked
-from kvconform.traces.readers.logs.calls import MALFORMED_CALL, requests_in
+from kvconform.traces.readers.logs.calls import MALFORMED_CALL, requests_in, transfer_params_in
 from kvconform.traces.readers.logs.envelopes import NAMED_FIELDS, TOKEN_FIELDS, is_a_log
 from kvconform.traces.readers.logs.messages import MEDIA, tool_call, with_api_roles
 from kvconform.traces.readers.logs.shapes import NO_FIELD, SHAPE_ERRORS, objects_in
@@ -101,6 +101,7 @@ def _parse_conversation(row: Row) -> Iterator[Entry]:
                 ),
                 ticks_per_second=ticks,
                 salt=values.label(row.fields.get("cache_salt")),
+                transfer_params=transfer_params_in(row.fields),
             )
 
 
@@ -128,6 +129,7 @@ def _parse_dataset_row(row: Row) -> Iterator[Entry]:
         text=RequestText("completions", {"prompt": bodies.prompt_in(fields)}),
         ticks_per_second=epoch_ticks_per_second(time) or ticks_by_field.get(time_field or ""),
         salt=values.label(fields.get("cache_salt")),
+        transfer_params=transfer_params_in(fields),
     )
 
 

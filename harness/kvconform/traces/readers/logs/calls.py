@@ -62,9 +62,6 @@ _EXPORT_ADVICE = (
 MALFORMED_CALL = f"the row's request or response is not in the shape of its API. {BAD_REQUEST_ADVICE}"
 # At its default log level, SGLang keeps this many characters or token ids at each end of a prompt.
 _SGLANG_KEPT_LENGTH = 1024
-_KV_TRANSFER_NOTE = (
-    "have kv_transfer_params. A case sends them to its KV connector, but no estimate or dataset has them"
-)
 _UNREAD_RESPONSE_NOTE = (
     "have a response that is compressed, or is not JSON or server-sent events, so the reply and usage "
     "are not known. Record the responses uncompressed"
@@ -89,6 +86,11 @@ def requests_in(row: Row, input_is_a_prompt: bool = False) -> Iterator[Entry]:
         problem = error if isinstance(error, BadRow) else BadRow(MALFORMED_CALL)
         problem.model = _model(call) if call else None
         raise problem from None
+
+
+def transfer_params_in(fields: Fields) -> str:
+    """Return a request's `kv_transfer_params` in the form that an `Entry` holds."""
+    return encode_transfer_params(object_in(fields.get("kv_transfer_params")))
 
 
 def has_a_time(fields: Fields) -> bool:
@@ -125,8 +127,7 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
     usage = _usage(call)
     if _is_redacted(text.body):
         raise BadRow(f"the row holds no prompts, because they were redacted. {_EXPORT_ADVICE}")
-    transfer_params = encode_transfer_params(object_in(call.body.get("kv_transfer_params")))
-    notes: tuple[str, ...] = (_KV_TRANSFER_NOTE,) if transfer_params else ()
+    notes: tuple[str, ...] = ()
     if facts.get("hasanunreadresponse"):
         notes += (_UNREAD_RESPONSE_NOTE,)
     if text.api != "completions":
@@ -161,7 +162,7 @@ def _requests(call: LoggedCall, row: Row, input_is_a_prompt: bool) -> Iterator[E
         logged_length=usage.prompt,
         logged_hit=usage.cached,
         other_logged_length=usage.prompt_if_inclusive,
-        transfer_params=transfer_params,
+        transfer_params=transfer_params_in(call.body),
         notes=notes,
         call_id=values.label(call.response.get("id") or facts.get("id") or facts.get("requestid")),
     )
