@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -406,3 +407,17 @@ def test_naming_an_engine_and_checking_nothing_on_it_is_not_a_pass(gate, tmp_pat
     result = gate("-k", "manifest_hashes")
     assert result.verdicts == (2, "INCONCLUSIVE", "INCONCLUSIVE")
     assert "no live check ran" in result.output
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_tokens_in_a_reply_are_checked_in_place_of_a_call_to_tokenize(gate, tmp_path, shift):
+    write_case(tmp_path, "chat", CHAT)
+    real_complete = FakeEngine.complete
+
+    def with_tokens(fake, body, name):
+        tokens = [token + shift for token in fake.tokens(body["prompt"])]
+        return real_complete(fake, body, name) | {"choices": [{"prompt_token_ids": tokens}]}
+
+    with mock.patch.object(FakeEngine, "complete", with_tokens):
+        result = gate("-k", f"tokenizes or {ALIVE}", overrides={"/tokenize": lambda _: {}})
+    assert "test_server_tokenizes_as_we_do" in result.checks("failed" if shift else "passed"), result.output

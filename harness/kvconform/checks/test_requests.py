@@ -15,6 +15,7 @@ from kvconform.checks.messages import (
     describe_problems,
     describe_unequal_hits,
 )
+from kvconform.engines.replies import token_digest
 from kvconform.engines.target import Target
 from kvconform.errors import CheckFailure, ReleaseFailure
 from kvconform.estimates.estimate import Estimate, estimate_ranks
@@ -28,20 +29,39 @@ from kvconform.records.rendering import Rendering
 
 @applies_to(lambda case: not case.is_fixed)
 def test_server_tokenizes_as_we_do(
-    kv_case: Case, kv_folder: CaseFolder, kv_encoded: list[Tokens], kv_target: Target
+    kv_case: Case,
+    kv_folder: CaseFolder,
+    kv_encoded: list[Tokens],
+    kv_target: Target,
+    kv_evidence: ServedEvidence,
 ) -> None:
-    """The server's `/tokenize` returns the same token ids as kvconform's tokenizer, for every text prompt."""
+    """The server gives every text prompt the same token ids as kvconform's tokenizer.
+
+    A prompt goes to `/tokenize` unless the server has already reported those ids in a reply.
+    """
+    reported = dict(enumerate(kv_evidence.observations[0].prompt_digests)) if kv_evidence.observations else {}
     first_index: dict[tuple[str, bool], int] = {}
     for index, row in enumerate(kv_folder.rows):
-        if isinstance(row.body["prompt"], str):
+        if not isinstance(row.body["prompt"], str):
+            continue
+        if (digest := reported.get(index)) is not None:
+            assert digest == token_digest(kv_encoded[index].tolist()), _describe_other_tokens(
+                kv_case, index, kv_evidence.observations[0].requests[index].reported_prompt_tokens, kv_encoded
+            )
+        else:
             first_index.setdefault((row.body["prompt"], row.adds_special_tokens), index)
     for index, server_tokens in zip(first_index.values(), kv_target.tokenize(list(first_index)), strict=True):
-        expected = kv_encoded[index].tolist()
-        assert server_tokens == expected, (
-            f"{kv_case.id}, request {index}: the server tokenizes the prompt differently from kvconform "
-            f"({len(server_tokens)} tokens on the server, {len(expected)} in kvconform)\n"
-            "Check that the server uses the tokenizer of the case's model profile."
+        assert server_tokens == kv_encoded[index].tolist(), _describe_other_tokens(
+            kv_case, index, len(server_tokens), kv_encoded
         )
+
+
+def _describe_other_tokens(case: Case, index: int, server_length: int | None, encoded: list[Tokens]) -> str:
+    return (
+        f"{case.id}, request {index}: the server tokenizes the prompt differently from kvconform "
+        f"({server_length} tokens on the server, {len(encoded[index])} in kvconform)\n"
+        "Check that the server uses the tokenizer of the case's model profile."
+    )
 
 
 @applies_to(lambda case: case.api != "completions")

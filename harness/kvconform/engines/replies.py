@@ -1,8 +1,14 @@
 """The token counts and the timings that an engine's reply to one request gives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvconform.connectors.base import HitsBySource
+
+
+def token_digest(tokens: Sequence[int]) -> int:
+    """Return a hash of token ids, which stands for them where a case has too many to keep."""
+    return hash(tuple(tokens))
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,8 @@ class Reply:
     """The hit in vLLM's GPU cache and in the KV connector, where they are known separately."""
     prompt_ids: list[int] | None = field(default=None, repr=False)
     """The tokens that the server rendered a chat request into, if it reports them."""
+    prompt_digest: int | None = None
+    """The `token_digest` of a completion request's text prompt, if the server reports its tokens."""
 
     @property
     def hit(self) -> int:

@@ -180,7 +180,8 @@ class Target:
         if api_name == "responses":
             return self._send_to_responses_api(request)
         path = api.PATHS[api_name]
-        extra_fields = {"return_token_ids": True} if api_name == "chat" else {}
+        is_text = api_name == "chat" or isinstance(request.body["prompt"], str)
+        extra_fields = {"return_token_ids": True} if is_text else {}
         response = self._post(api_name, request.body | extra_fields, request)
         return api.parse_completion(
             self.client, self.client.parse_json(path, response, Document), self.connector, path

@@ -73,6 +73,8 @@ class Observation:
     salt: str = ""
     prompt_ids: list[list[int] | None] = field(default_factory=list)
     """The token ids that the server rendered for each chat request, or None if it does not report them."""
+    prompt_digests: list[int | None] = field(default_factory=list)
+    """Each reply's `prompt_digest`."""
 
     def require(self, *parts: ObservationPart) -> None:
         """Raise the error of the first of these parts that was not measured, if there is one."""

@@ -85,6 +85,7 @@ def observation_of(raw: RawPass, target: Target, trace: Trace | None) -> Observa
         pass_name=raw.name,
         salt=raw.salt,
         prompt_ids=[exchange.reply.prompt_ids for exchange in exchanges],
+        prompt_digests=[exchange.reply.prompt_digest for exchange in exchanges],
     )
 
 

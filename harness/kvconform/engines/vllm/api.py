@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from kvconform.clients.http import HttpClient
 from kvconform.connectors.base import Connector
-from kvconform.engines.replies import Reply
+from kvconform.engines.replies import Reply, token_digest
 from kvconform.errors import InputError, Unsupported
 from kvconform.layout import Layout, full_attention_groups
 from kvconform.models.profiles import Profile
@@ -36,11 +36,18 @@ class _Usage(Struct):
     prompt_tokens_details: _Details | None = None
 
 
+class _Choice(Struct):
+    """One choice of a response of /v1/completions."""
+
+    prompt_token_ids: list[int] | None = None
+
+
 class _Completion(Struct):
     """A response of /v1/completions or /v1/chat/completions."""
 
     usage: _Usage
     prompt_token_ids: list[int] | None = None
+    choices: list[_Choice] = []
 
 
 class _MessageUsage(Struct):
@@ -106,8 +113,14 @@ def parse_completion(
     usage = completion.usage
     cached = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
     hits_by_source = connector.hits_in(answer) if connector else None
+    text_tokens = completion.choices[0].prompt_token_ids if completion.choices else None
     return Reply(
-        usage.prompt_tokens, usage.completion_tokens, cached, hits_by_source, completion.prompt_token_ids
+        usage.prompt_tokens,
+        usage.completion_tokens,
+        cached,
+        hits_by_source,
+        completion.prompt_token_ids,
+        token_digest(text_tokens) if text_tokens else None,
     )
 
 
