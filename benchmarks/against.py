@@ -20,7 +20,14 @@ SERVED = "served"
 
 def arguments_for(work: str, trace: Path, checkout: Path, scratch: Path) -> list[object]:
     if work == SERVED:
-        options = ["--trace-dir", trace.parent, "-m", "not clocked", "-p", "no:cacheprovider"]
+        options = [
+            "--trace-dir",
+            trace.parent,
+            "-m",
+            "not clocked and not boundaries",
+            "-p",
+            "no:cacheprovider",
+        ]
         return ["test", checkout / "cases/qwen30", f"--vllm={VLLM}", *options]
     engine = {"args": ["-tp=8", "--kv-cache-memory-bytes=60G", "--max-model-len=128K", *MODELS[work]]}
     write_case(scratch / work, "trace", model=work, source={"file": str(trace)}, engine=engine, load={})
