@@ -21,6 +21,7 @@ nav:
       - concepts/overview.md
       - concepts/validation.md
       - concepts/regressions.md
+      - concepts/boundaries.md
       - concepts/load.md
       - concepts/models.md
       - concepts/kv-connectors.md

@@ -18,11 +18,12 @@ from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
 from kvconform.processes.process import reserved_port
+from kvconform.support.documents import Document
 
-MTP = {"engine": {"args": ["--speculative-config", {"method": "mtp", "num_speculative_tokens": 2}]}}
-TIER = {"offload": {"gib": 256}}
+MTP: Document = {"engine": {"args": ["--speculative-config", {"method": "mtp", "num_speculative_tokens": 2}]}}
+TIER: Document = {"offload": {"gib": 256}}
 # Each deployment has its model's full length, and the default cache of a million tokens.
-DEPLOYMENTS = {
+DEPLOYMENTS: dict[tuple[str, str | None], dict[str, Document]] = {
     (NEW, None): {
         "Qwen3-30B": {"model": "qwen30"},
         "gpt-oss with the CPU tier": {"model": "gptoss"} | TIER,
@@ -42,8 +43,8 @@ RULES = [
 
 
 def time_sweeps(
-    vllm: str, lmcache: str | None, deployments: dict[str, dict[str, object]], scratch: Path
-) -> list[list]:
+    vllm: str, lmcache: str | None, deployments: dict[str, Document], scratch: Path
+) -> list[tuple[str, int, float]]:
     """Return each deployment's name, requests and best time. The first round also imports vLLM."""
     suite, rows = Suite(Options(vllm=vllm, lmcache=lmcache), scratch), []
     with closing(ServerManager(suite, scratch)) as servers:
@@ -55,7 +56,7 @@ def time_sweeps(
                 sweep = SharedSweeps(suite, servers).simulated(case)
                 assert not [finding for rule in RULES for finding in rule(sweep)]
                 times.append(time.perf_counter() - start)
-            rows.append([name, sum(len(run.requests) for run in sweep.runs), min(times)])
+            rows.append((name, sum(len(run.requests) for run in sweep.runs), min(times)))
     return rows
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from kvconform.support.documents import Amount, Count, StoredStruct
 from kvconform.weightless.protocol import KvCacheGroup, Speculation
@@ -53,8 +53,8 @@ class Layout(StoredStruct, frozen=True, kw_only=True):
     """The granularity of hits, in tokens. It is a multiple of each group's block size."""
     num_blocks: Count | None
     """The number of blocks that all groups share, including vLLM's null block. None means unbounded."""
-    match_unit: Count | None = None
-    """The --prefix-match-unit, with which a hit can end inside a block."""
+    match_unit: Count | UnsetType = UNSET
+    """The --prefix-match-unit, if one is set, with which a hit can end inside a block."""
     prefix_caching: bool = True
     max_model_len: Count | None = None
     tiers: tuple[TierLayout, ...] = ()

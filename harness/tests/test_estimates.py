@@ -92,9 +92,10 @@ def test_ideal_hit_is_the_longest_earlier_prefix_in_whole_blocks(workload, block
 @given(workloads(most=8), st.integers(1, 4), st.data())
 def test_bounds_hold_in_any_order_and_any_cache(workload, block, data):
     size, requests = workload
-    layout = Layout(groups=full_attention_groups(block), block_size=block, num_blocks=None)
     prompts, trace = symbolic_prompts(*workload), build_trace(requests, size)
-    pool = BlockPool(block, max(map(len, prompts)) // block + data.draw(st.integers(2, 30)), True)
+    blocks = max(map(len, prompts)) // block + data.draw(st.integers(2, 30))
+    layout = Layout(groups=full_attention_groups(block), block_size=block, num_blocks=blocks)
+    pool = BlockPool(block, blocks, True)
     hits = {at: pool.serve(prompts[at], 1) for at in [0, *data.draw(st.permutations(range(1, len(prompts))))]}
     # The first request runs alone and the others run concurrently. The cache may be full from the start.
     results = [

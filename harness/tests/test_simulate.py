@@ -129,7 +129,7 @@ def test_a_varied_flag_wins_over_the_cases_own_keys(tmp_path):
 def test_a_load_gets_its_own_checks_and_no_other_case_does(run_suite, tmp_path):
     write_load(tmp_path, {"users": 2}, expect={"requests": 32, "min_hit_rate": 0.1}, offload={"gib": 1})
     write_case(tmp_path, "served", CHAT)
-    listed = run_suite("--vllm=0.36.0", "--collect-only", "-q").output.splitlines()
+    listed = run_suite("--vllm=0.36.0", "--collect-only", "-q", "-m", "not boundaries").output.splitlines()
     names = {line.partition("::")[2].partition("[")[0] for line in listed if "busy]" in line}
     assert names == {*LOAD_CHECKS, "test_expected_figures"}
     assert not [line for line in listed if "test_load.py" in line and "served" in line]

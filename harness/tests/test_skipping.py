@@ -83,7 +83,7 @@ class ScriptedSimulator(ToySimulator):
     def run_as_given(self, trace, request, on_progress):
         self.sent.append(("trial" if request.shrinks_cache else "load", request.skips_steps))
         plain = changed(request, skips_steps=False, shrinks_cache=False, reports_cache=False)
-        result = ToySimulator.run(self, trace, plain, on_progress).result
+        result = ToySimulator.run_as_given(self, trace, plain, on_progress).result
         return SimulatedRun(request, self.alter(request, result) if request.skips_steps else result)
 
 

@@ -77,7 +77,7 @@ def test_a_simulated_request_gets_them_and_a_shrunk_case_keeps_them(tmp_path):
     (case,), trace = load_cases([path]), workload_of(path).trace
     np.savez(tmp_path / "plan.npz", **plan_arrays(with_token_paths(trace, False)))
     assert list(map(TrafficPlan(tmp_path / "plan.npz", 0).transfer_params, range(2))) == [{}, CAP]
-    shrunk = write_shrunk_case(tmp_path, ShrunkCase(trace, case.deployment), case, "", None)
+    shrunk = write_shrunk_case(tmp_path, ShrunkCase(trace, case.deployment), case, "A test.", None)
     assert sent(workload_of(shrunk).trace) == [None, CAP]
 
 

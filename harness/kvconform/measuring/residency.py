@@ -35,7 +35,7 @@ def resident_in_the_gpu(observed: Observation, engine: int, requests: list[Reque
     if not layout.prefix_caching or observed.is_layout_assumed:
         return
     size = layout.block_size
-    safe_since = _safe_in_the_gpu_since(requests, layout)
+    safe_since = _safe_in_the_gpu_since(observed, requests)
     has_one_group = layout.resumes_anywhere and len(layout.groups) == 1
     may_evict_from_s = observed.engines[engine].may_evict_from_s
     used_at, cached_until = np.full((2, trace.key_count(size)), -np.inf)
@@ -81,7 +81,9 @@ def resident_in_the_tier(observed: Observation, engine: int, requests: list[Requ
     # Data-parallel ranks may share a tier.
     users = observed.prefilled_requests if layout.ranks > 1 else requests
     capacity = tier.num_chunks and int(tier.num_chunks * USABLE_TIER_SHARE)
-    safe_since = _safe_since(users, tier_chunks_at_most(_total_lengths(users), layout), capacity, layout)
+    safe_since = _safe_since(
+        users, tier_chunks_at_most(_total_lengths(observed, users), layout), capacity, layout
+    )
     computed_at = np.full(trace.key_count(size), -np.inf)
     prompt_ends = _PromptEnds(len(computed_at), layout)
     for request, stored in _in_order(requests, layout, stored_s):
@@ -141,10 +143,11 @@ def _in_order(
         yield request, cached
 
 
-def _safe_in_the_gpu_since(requests: list[RequestResult], layout: Layout) -> dict[int, float]:
+def _safe_in_the_gpu_since(observed: Observation, requests: list[RequestResult]) -> dict[int, float]:
     """Return `_safe_since` for the GPU's cache. Until it may be full, a hit there takes no further block."""
+    layout = observed.layout
     capacity = layout.num_blocks and layout.num_blocks - 1
-    lengths = _total_lengths(requests)
+    lengths = _total_lengths(observed, requests)
     local_hits = np.array([0 if one.external_hit is None else max(local_hit(one), 0) for one in requests])
     # A request may take all its blocks again after each preemption.
     restarts = blocks_at_most(lengths, layout) * np.array([max(one.starts - 1, 0) for one in requests])
@@ -221,10 +224,8 @@ def _hit(request: RequestResult) -> int:
     return request.hit if request.starts else request.reported_hit or 0
 
 
-def _total_lengths(requests: Sequence[RequestResult]) -> Ints:
-    return np.array(
-        [(one.reported_prompt_tokens or one.prompt_tokens) + one.output_tokens for one in requests]
-    )
+def _total_lengths(observed: Observation, requests: Sequence[RequestResult]) -> Ints:
+    return np.array([_length(observed, request) + request.output_tokens for request in requests])
 
 
 def _looked_up_from_s(request: RequestResult, layout: Layout) -> float:

@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from kvconform.cases.fault_injection import fault_injection_cases
+from kvconform.cases.fault_injection import fault_injection_cases, is_sized_from_layout, sized_for
 from kvconform.cases.loading import load_cases
 from kvconform.errors import ReleaseFailure
 from kvconform.load import Load
@@ -133,7 +133,11 @@ def test_one_user_hits_through_a_connector_what_a_server_does(engine, tmp_path, 
     source = {"generator": "churn", "requests": 60, "documents": 16, "blocks": 16, "block_size": 256}
     (small,) = fault_injection_cases(load_cases([write_family(tmp_path, family, connector, {})]))
     path = write_family(tmp_path, family, connector, {}, source=source)
-    prepared = engine.prepared(path, load=None, deployment=small.deployment)
+    deployment = small.deployment
+    if is_sized_from_layout(deployment):
+        with engine.servers.start_simulator(small) as simulator:
+            deployment = sized_for(deployment, simulator.layout)
+    prepared = engine.prepared(path, load=None, deployment=deployment)
     served, (run,) = engine.served(prepared), engine.alone(prepared).observations
     assert ([row.reported_hit for row in run.requests], any(row.external_hit for row in run.requests)) == (
         served,

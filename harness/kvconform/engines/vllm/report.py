@@ -45,7 +45,7 @@ def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Pa
         stated,
         groups=report.groups,
         block_size=math.lcm(*sizes) * ranks,
-        match_unit=_int_setting(report, "cache.prefix_match_unit"),
+        match_unit=_int_setting(report, "cache.prefix_match_unit") or msgspec.UNSET,
         prefill_chunk=next(filter(None, budgets), stated.prefill_chunk),
         async_scheduling=bool(report.settings.get("scheduler.async_scheduling")),
         retention_interval=_int_setting(report, "cache.prefix_cache_retention_interval"),
