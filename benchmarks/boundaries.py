@@ -64,5 +64,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         cold = min(cold_start(Path(folder, str(number)), port) for number in range(ROUNDS))
         rows = [row for pair, keys in DEPLOYMENTS.items() for row in time_sweeps(*pair, keys, Path(folder))]
-    table = [["A cold start", None, cold, 1], *([*row, row[-1] / cold] for row in rows)]
+    table = [(*row, row[-1] / cold) for row in [("A cold start", None, cold), *rows]]
     print(tabulate(table, ["Deployment", "Requests", "Seconds", "x a cold start"], "github", floatfmt=".2f"))

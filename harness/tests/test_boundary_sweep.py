@@ -4,6 +4,7 @@ import inspect
 import json
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import msgspec
 import pytest
@@ -14,23 +15,27 @@ from kvconform.boundaries.lengths import boundary_lengths
 from kvconform.boundaries.shared import sweep_key
 from kvconform.boundaries.sweep import BoundarySweep, TrialResult, sweep_case, sweep_simulator
 from kvconform.boundaries.trials import CachePath, Role, trace_of, trials_for
+from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.fault_injection import fault_injection_cases, sized_for
 from kvconform.cases.loading import load_cases
+from kvconform.cases.workload import load_workload
 from kvconform.checks import test_boundaries as checks
 from kvconform.connectors.base import CONNECTOR_KINDS, ConnectorConfig
 from kvconform.connectors.tier_settings import with_tier_settings
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.engines.simulator import SimulatedRun
 from kvconform.errors import CheckFailure, Unsupported
 from kvconform.estimates.ideal import ideal_hits
 from kvconform.layout import Layout, TierLayout
 from kvconform.measuring.observation import Observation
 from kvconform.records.changes import check_changes
 from kvconform.records.record import CheckRecord, RunRecord
-from kvconform.weightless.protocol import KvCacheGroup, RequestResult, Speculation
+from kvconform.weightless.protocol import KvCacheGroup, RequestResult, RunResult, Speculation
 from kvconform.weightless.sequences import Sequence, _advance
 from loads import failures, write_load
 from records import run_record
-from toy_core import toy_load, toy_target
+from samples import CHECKOUT
+from toy_core import ToySimulator, toy_load, toy_target
 
 GPU, TIER = "test_the_gpu_cache_hits_at_every_boundary", "test_the_tier_hits_at_every_boundary"
 ENDS, KV = "test_requests_end_at_every_boundary", "test_kv_stays_true_at_every_boundary"
@@ -97,6 +102,27 @@ def test_the_trials_after_a_crash_still_run_and_those_that_never_ran_are_no_pass
     assert (len(once.runs) > 1, isinstance(outcomes(case, once)[TIER], CheckFailure)) == (True, True)
     always = sweep_simulator(case, None, toy(case, "mute"))
     assert "could be sent" in str(outcomes(case, always)[KV])
+
+
+def test_a_hang_fails_without_blaming_a_length(case):
+    def hang(_, trace, request, on_progress):
+        return SimulatedRun(request, RunResult(stall="one step took over 9 s"), has_hung=True)
+
+    with mock.patch.object(ToySimulator, "run_as_given", hang):
+        found = outcomes(case, sweep_simulator(case, None, toy(case)))
+    (failure,) = [str(error) for error in found.values() if isinstance(error, CheckFailure)]
+    assert ("over the whole boundary sweep" in failure, "one step took over 9 s" in failure) == (True, True)
+    assert isinstance(found[GPU], Unsupported)
+
+
+def test_every_trial_up_to_a_long_maximum_is_saved_as_a_case_file_that_opens(tmp_path):
+    model = str(CHECKOUT / "fixtures/regressions/deepseek4.profile.yaml")
+    case = sweep_case(load_cases([write_load(tmp_path, None, model=model)])[0])
+    layout = layout_of(FULL, max_model_len=2**18)
+    for trial in trials_for(layout, layout.longest_request)[-2:]:
+        (saved,) = load_cases([save_trial(trial, case, toy(case), tmp_path)])
+        trace = load_workload(saved, TraceAccess((), False)).trace
+        assert trace.input_lengths.tolist() == [request.length for request in trial.requests]
 
 
 def test_a_failure_shrinks_to_two_requests_that_fail_as_a_case_file(case, tmp_path):

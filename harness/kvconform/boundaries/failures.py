@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import ceil
 from pathlib import Path
 
 from kvconform.boundaries.rules import Finding, Rule, path_name
@@ -13,6 +14,7 @@ from kvconform.engines.simulator import Simulator
 from kvconform.errors import CheckFailure, Unsupported
 from kvconform.layout import Layout
 from kvconform.load import Load
+from kvconform.support import limits
 from kvconform.support.wording import count_text, join_first
 from kvconform.traces.trace import Request, Trace, build_trace
 
@@ -114,9 +116,10 @@ def save_trial(trial: Trial, case: Case, simulator: Simulator, folder: Path) -> 
 
 
 def _as_a_case_trace(trial: Trial) -> Trace:
-    """Return a trial's requests as a trace that a case file can hold, in which the prefix is one block."""
-    size = trial.boundary.tokens
+    """Return a trial's requests as a trace for a case file, with the prefix in the fewest blocks."""
+    size = ceil(trial.boundary.tokens / ceil(trial.boundary.tokens / limits.BLOCK_TOKENS))
     requests = [
-        Request(0, request.length, request.output, block_ids=[0], session=0) for request in trial.requests
+        Request(0, one.length, one.output, block_ids=list(range(ceil(one.prefix / size))), session=0)
+        for one in trial.requests
     ]
     return build_trace(requests, size)

@@ -168,6 +168,11 @@ def the_decode_pool_gets_each_prompt(sweep: BoundarySweep) -> Iterator[Finding]:
                 )
 
 
+def no_step_hangs(sweep: BoundarySweep) -> Iterator[Finding]:
+    if sweep.hang:
+        yield Finding("hang", sweep.hang)
+
+
 def in_each_trial(*invariants: Invariant) -> Rule:
     """Return a rule that applies invariants to the requests of each trial."""
 

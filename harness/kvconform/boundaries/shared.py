@@ -58,8 +58,7 @@ class SharedSweeps:
         if (key := (sweep_key(case), finding)) not in self._shrunk:
             self._shrunk[key] = None
             sweep = self.simulated(case)
-            has_hung = any(not run.requests for run in sweep.runs)
-            if deadline.seconds_left and not has_hung:
+            if deadline.seconds_left and not sweep.hang:
                 with suppress(*RERUN_FAILURES):
                     self._shrunk[key] = self._shrink(case, finding, rule, sweep, folder)
         return self._shrunk[key]

@@ -58,6 +58,8 @@ class BoundarySweep:
     """The number of trials that were left out because the engine kept crashing."""
     started_as: Deployment | None = None
     """The deployment with all its flags. None for the user's running server."""
+    hang: str | None = None
+    """Says that a step never ended. Such a run leaves no results, so the length that hung is unknown."""
 
 
 def sweep_case(case: Case) -> Case:
@@ -97,12 +99,12 @@ def sweep_simulator(
         )
         with report_detail("sweeping its boundaries"):
             run = simulator.run_as_given(trace, request, lambda _: None)
+        if run.has_hung:  # Each further hang would take as long as --engine-timeout.
+            return BoundarySweep(layout, results, runs, len(remaining), simulator.started_as, run.fault)
         runs.append(replace(evidence.observation_of(run), run_name=""))
         sent = list(_by_trial(remaining, runs[-1]))
         results += sent
         remaining = remaining[len(sent) :]
-        if run.has_hung:  # Each further hang would take as long as --engine-timeout.
-            break
     return BoundarySweep(layout, results, runs, len(remaining), simulator.started_as)
 
 

@@ -73,7 +73,7 @@ def test_the_decode_pool_gets_each_prompt_at_every_boundary(kv_require: RequireR
 @_simulated
 def test_requests_end_at_every_boundary(kv_require: RequireRules) -> None:
     """vLLM neither crashes nor stalls at any length up to the maximum, and each request gets its output."""
-    kv_require(rules.in_each_trial(*invariants.LENGTHS))
+    kv_require(rules.in_each_trial(*invariants.LENGTHS), rules.no_step_hangs)
 
 
 @_simulated
