@@ -42,10 +42,10 @@ def violated(*observations):
     return found
 
 
-def failures(evidence, smallest=None):
+def failures(evidence, smallest=None, may_skip=()):
     """Run the checks under load, and return the name and message of each that fails.
 
-    A check may skip only after a crash or a stall.
+    A check may skip only after a crash or a stall, or if `may_skip` names it.
     """
 
     def violation(invariant):
@@ -64,5 +64,5 @@ def failures(evidence, smallest=None):
         except AssertionError as error:
             found[name] = str(error)
         except Unsupported:
-            assert evidence.runs[-1].fault
+            assert evidence.runs[-1].fault or name in may_skip
     return found

@@ -87,12 +87,17 @@ class _DraftWindow(_Attention):
         return max(end - (self.group.window or end) + 1, 0) if chunk.output else end
 
 
+def _saves_unnamed_states(group: KvCacheGroup) -> bool:
+    """Return whether a Mamba group saves a state within a step, without the scheduler output saying where."""
+    return group.saves_in_step and not releases.has_named_mamba_checkpoints()
+
+
 class _Mamba:
     """The shadow KV of a Mamba group, where a block holds one state that covers every token before it."""
 
     def __init__(self, group: KvCacheGroup, slots: Any) -> None:
         self.group, self.block_size, self.slots = group, group.block_size, slots
-        self.saves_in_table = group.saves_in_step and not releases.has_named_mamba_checkpoints()
+        self.saves_in_table = _saves_unnamed_states(group)
 
     def write(self, chunk: ScheduledChunk, table: list[int], hashes: Any) -> None:
         last_block = (chunk.end - 1) // self.block_size
@@ -130,6 +135,10 @@ def unsupported_feature(vllm_config: Any, groups: list[KvCacheGroup]) -> str | N
     for stage in ("decode", "prefill"):
         if releases.optional(vllm_config.parallel_config, f"{stage}_context_parallel_size") > 1:
             return "context parallelism"  # A block's slots are then spread over several GPUs.
+    has_match_unit = releases.optional(vllm_config.cache_config, "prefix_match_unit")
+    if has_match_unit and any(map(_saves_unnamed_states, groups)):
+        # Only the GPU's worker then knows at which position inside a block it saves the state.
+        return "--prefix-match-unit with Mamba states that this release saves within a step"
     unknown = [group.kind for group in groups if group.kind not in _KINDS]
     return f"groups of the kind {unknown[0]}" if unknown else None
 

@@ -183,3 +183,10 @@ def test_a_layout_that_the_shadow_kv_cannot_follow_skips_and_says_so(engine, tmp
         observed = ServedEvidence(prepared, ready()).observed()
     with pytest.raises(BeyondLimit, match="does not follow context parallelism"):
         test_lmcache.test_loaded_kv_is_the_stored_kv(prepared.case, observed)
+
+
+@pytest.mark.parametrize("engine", ["0.35.0"], indirect=True)
+def test_a_state_that_only_the_worker_places_skips_the_shadow_kv(engine, tmp_path):
+    found = swept(engine, write(tmp_path, "qwen3next-match-unit"))
+    assert {name: type(error) for name, error in found.items()} == {KV: BeyondLimit}
+    assert "does not follow --prefix-match-unit" in str(found[KV])
