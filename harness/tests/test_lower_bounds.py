@@ -130,6 +130,13 @@ def test_a_mamba_state_is_resident_only_at_a_prompts_end_and_until_a_longer_prom
     assert resident(resident_in_the_gpu, trace, layout_of(FULL, MAMBA)) == [0, 128, 128, 0, 0, 256]
 
 
+@pytest.mark.parametrize(("third_block", "tokens"), [(3, 64), (4, 0)])
+def test_with_draft_layers_a_prompts_end_is_resident_only_for_the_same_next_token(third_block, tokens):
+    trace = trace_of(64, (140, [1, 2, 3]), (200, [1, 2, third_block, 5]))
+    layout = layout_of(FULL, MAMBA, speculation=Speculation("mtp", 2, 1, has_draft_layers=True))
+    assert resident(resident_in_the_gpu, trace, layout) == [0, tokens]
+
+
 @pytest.mark.parametrize(("gap_s", "copy_s", "tokens"), [(1, 0.1, 128), (1, 5, 0), (0.01, 0.1, 0)])
 def test_under_load_a_tier_counts_only_once_its_copies_must_have_ended(gap_s, copy_s, tokens):
     trace = trace_of(64, *[(129, [name] * 3) for name in (1, 2, 3, 1)])

@@ -39,7 +39,7 @@ def resident_in_the_gpu(observed: Observation, engine: int, requests: list[Reque
     has_one_group = layout.resumes_anywhere and len(layout.groups) == 1
     may_evict_from_s = observed.engines[engine].may_evict_from_s
     used_at, cached_until = np.full((2, trace.key_count(size)), -np.inf)
-    prompt_ends = _PromptEnds(len(used_at), layout)
+    prompt_ends = _PromptEnds(observed, size)
 
     # A prefix that all requests share is never evicted, since a request holds it before taking a free block.
     holders = np.zeros(len(used_at), dtype=np.int32)
@@ -52,7 +52,7 @@ def resident_in_the_gpu(observed: Observation, engine: int, requests: list[Reque
             keys, length = _keys(observed, earlier, size), _length(observed, earlier)
             blocks = keys[: (length - 1) // size]  # The last token of a prompt is always computed.
             used_at[blocks] = np.maximum(used_at[blocks], _looked_up_from_s(earlier, layout))
-            prompt_ends.add(keys, len(blocks), _looked_up_from_s(earlier, layout))
+            prompt_ends.add(earlier, keys, len(blocks), _looked_up_from_s(earlier, layout))
             if has_one_group:
                 until = np.inf if may_evict_from_s is None else max(may_evict_from_s, _held_until_s(earlier))
                 cached_until[blocks] = np.maximum(cached_until[blocks], until)
@@ -63,7 +63,7 @@ def resident_in_the_gpu(observed: Observation, engine: int, requests: list[Reque
             blocks = keys[:usable]
             count = _leading((used_at[blocks] > since) | (cached_until[blocks] > _looked_up_by_s(request)))
         else:
-            count = prompt_ends.latest(keys, usable, since)
+            count = prompt_ends.latest(request, keys, usable, since)
             prompt_ends.note_use(keys)
         yield request, reusable_tokens(count * size, size, layout)
 
@@ -85,14 +85,14 @@ def resident_in_the_tier(observed: Observation, engine: int, requests: list[Requ
         users, tier_chunks_at_most(_total_lengths(observed, users), layout), capacity, layout
     )
     computed_at = np.full(trace.key_count(size), -np.inf)
-    prompt_ends = _PromptEnds(len(computed_at), layout)
+    prompt_ends = _PromptEnds(observed, size)
     for request, stored in _in_order(requests, layout, stored_s):
         for earlier in stored:
             keys = _keys(observed, earlier, size)
             first, stop = -(-_hit(earlier) // size), (_length(observed, earlier) - 1) // size
             computed_at[keys[first:stop]] = earlier.sent_s
             if first < stop:
-                prompt_ends.add(keys, stop, earlier.sent_s)
+                prompt_ends.add(earlier, keys, stop, earlier.sent_s)
         since = safe_since[request.index]
         if tier.evicts_by_other_rule and since > -np.inf:
             continue
@@ -101,28 +101,39 @@ def resident_in_the_tier(observed: Observation, engine: int, requests: list[Requ
         first = (_hit(request) if layout.resumes_anywhere else max(local_hit(request), 0)) // size
         count = first + _leading(computed_at[keys[first:usable]] > since)
         if not layout.resumes_anywhere:
-            count = prompt_ends.latest(keys, count, since)
+            count = prompt_ends.latest(request, keys, count, since)
         yield request, reusable_tokens(count * size, size, layout)
 
 
 class _PromptEnds:
     """The points at which earlier prompts ended, where sliding-window attention and Mamba can resume."""
 
-    def __init__(self, key_count: int, layout: Layout) -> None:
+    def __init__(self, observed: Observation, size: int) -> None:
+        layout, self._trace, self._size = observed.layout, observed.trace, size
         self._is_needed = not layout.resumes_anywhere
         self._is_superseded_by_use = layout.has_mamba_state
-        self._used_at = np.full(key_count if self._is_needed else 0, -np.inf)
-        self._blocks = np.zeros(len(self._used_at), dtype=np.int64)
+        self._has_draft_layers = bool(layout.speculation and layout.speculation.has_draft_layers)
+        self._used_at = np.full(self._trace.key_count(size) if self._is_needed else 0, -np.inf)
+        self._blocks, self._next_token_ids = np.zeros((2, len(self._used_at)), dtype=np.int64)
 
-    def add(self, keys: Ints, blocks: int, time: float) -> None:
+    def add(self, request: RequestResult, keys: Ints, blocks: int, time: float) -> None:
         """Record that a prompt with the whole blocks `keys` can be resumed after `blocks` of them."""
         if self._is_needed and blocks:
             self._used_at[keys[-1]], self._blocks[keys[-1]] = time, blocks
+            if self._has_draft_layers:
+                self._next_token_ids[keys[-1]] = self._ids_of_next_tokens(request, np.array([blocks]))[0]
 
-    def latest(self, keys: Ints, usable: int, since: float) -> int:
+    def latest(self, request: RequestResult, keys: Ints, usable: int, since: float) -> int:
         """Return a prompt's last point within `usable` blocks that was used after `since`, in blocks."""
-        points = self._blocks[keys][self._used_at[keys] > since]
-        return int(points[points <= usable].max(initial=0))
+        ends = keys[(self._used_at[keys] > since) & (self._blocks[keys] <= usable)]
+        if self._has_draft_layers:
+            # A draft layer's KV depends on the next token, and no earlier point need have been kept.
+            ends = ends[self._next_token_ids[ends] == self._ids_of_next_tokens(request, self._blocks[ends])]
+        return int(self._blocks[ends].max(initial=0))
+
+    def _ids_of_next_tokens(self, request: RequestResult, blocks: Ints) -> Ints:
+        last = self._trace.input_lengths[request.index] - 1  # A faulty server may report a longer prompt.
+        return self._trace.prefix_ids(request.index, np.minimum(blocks * self._size, last))
 
     def note_use(self, keys: Ints) -> None:
         """Forget the Mamba states that a longer prompt goes past, since a release may drop those early."""
