@@ -178,6 +178,8 @@ class Options:
     input."""
     gate_adds_seeds: bool = False
     """If true, a simulated case runs with one seed, because the gate adds as many as its verdict needs."""
+    simulates_served_cases: bool = False
+    """If true, a trace case without a `load` is simulated too, one request at a time."""
 
 
 def options_from(parsed: Mapping[str, Any]) -> Options:

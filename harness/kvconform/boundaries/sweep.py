@@ -94,6 +94,7 @@ def sweep_simulator(
         evidence = SimulatedEvidence(prepared, simulator)
         request = structs.replace(
             evidence.run_request(0, (), follows_kv=True),
+            watches_lookups=False,
             finishes_copies=True,
             empties_gpu_before=frozenset(after_emptying_the_gpu(remaining)),
         )

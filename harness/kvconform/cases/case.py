@@ -55,6 +55,8 @@ class Case:
     """The request states (running or waiting) in which the client aborts requests."""
     asks_for_logprobs: bool = False
     load: Load | None = None
+    is_one_at_a_time: bool = False
+    """If true, the case file has no `load`, and the simulation sends the requests as a server gets them."""
     deployment_file: Path | None = None
     """The file that `engine.config` names."""
     image: str | None = None

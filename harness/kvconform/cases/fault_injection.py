@@ -107,5 +107,6 @@ def _derive_case(deployment: Deployment, case: Case, load: Load) -> Case:
         scheduler_log=None,
         load=load,
         is_derived=True,
+        is_one_at_a_time=False,
         varied_flags=(MEMORY_FLAG, "--num-gpu-blocks-override", "--max-model-len"),
     )

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -97,6 +97,13 @@ def with_variations(cases: list[Case], settings: list[VariedSetting], here: Path
         else:
             expanded.append(case)
     return expanded
+
+
+def with_settings(case: Case, values: Mapping[str, str]) -> Case:
+    """Return a case under its own id with further settings, each given as a name and a value of --vary."""
+    settings = [VariedSetting(name, (value,)) for name, value in values.items()]
+    varied = _vary_case(case, settings, tuple(values.values()), case.path.parent)
+    return replace(varied, id=case.id, varied_flags=(*case.varied_flags, *varied.varied_flags))
 
 
 def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...], here: Path) -> Case:

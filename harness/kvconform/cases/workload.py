@@ -34,6 +34,8 @@ from kvconform.traces.scaling import scale_users
 from kvconform.traces.synthesis import synthesize
 from kvconform.traces.trace import Ints, Request, Trace, build_trace, encode_transfer_params
 
+_ONE_AT_A_TIME_GAP_S = 10_000.0  # No request takes this long on the virtual clock.
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -80,6 +82,9 @@ def with_load_applied(workload: Workload, case: Case) -> Workload:
     """Return the workload at the case's `load.scale`, after checking that the warm-up leaves some of it."""
     if not case.load:
         return workload
+    if case.is_one_at_a_time:
+        arrivals = _ONE_AT_A_TIME_GAP_S * np.arange(len(workload.trace))
+        workload = replace(workload, trace=replace(workload.trace, arrivals=arrivals))
     try:
         if case.load.scale != 1:
             workload = _scaled(workload, case.load.scale)
@@ -114,19 +119,42 @@ def load_source_workload(
 ) -> Workload:
     """Build a case's requests as they are before `load.scale`."""
     try:
-        encoder = RequestEncoder(find_tokenizer or (lambda: profile_tokenizer(case.profile)))
-        if case.reads_text:
-            options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
-            encoder = replace(
-                request_encoder_for(case.deployment, options, encoder.find_tokenizer),
-                api=case.api,
-                server_adds_bos=case.server_adds_bos,
-            )
+        encoder = _encoder_of(case, find_tokenizer or (lambda: profile_tokenizer(case.profile)))
         workload = _build_workload(case, access, encoder)
         trace, notes = with_safe_params(workload.trace)
         return replace(workload, trace=trace, notes=notes)
     except InputError as error:
         raise type(error)(f"{case.path}: {error}") from None
+
+
+def file_source(
+    case: Case, access: TraceAccess, find_tokenizer: Callable[[], Tokenizer]
+) -> TraceSource | None:
+    """Return the files whose requests a case sends as they are, or None if it generates or resamples them."""
+    is_resampled = isinstance(case.requests, keys.TraceKeys) and case.requests.synthesize
+    if is_resampled or not isinstance(case.source, keys.FileSource):
+        return None
+    return _trace_source(case.source, case, access, _encoder_of(case, find_tokenizer))
+
+
+def _encoder_of(case: Case, find_tokenizer: Callable[[], Tokenizer]) -> RequestEncoder:
+    if not case.reads_text:
+        return RequestEncoder(find_tokenizer)
+    options = case.source if isinstance(case.source, ReadOptions) else ReadOptions()
+    encoder = request_encoder_for(case.deployment, options, find_tokenizer)
+    return replace(encoder, api=case.api, server_adds_bos=case.server_adds_bos)
+
+
+def _trace_source(
+    source: keys.FileSource, case: Case, access: TraceAccess, encoder: RequestEncoder
+) -> TraceSource:
+    return TraceSource(
+        _source_paths(source, case, access),
+        source,
+        encoder if case.reads_text else None,
+        case.deployment.served_names,
+        "`model` in the case's source",
+    )
 
 
 def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) -> Workload:
@@ -144,13 +172,7 @@ def _build_workload(case: Case, access: TraceAccess, encoder: RequestEncoder) ->
         case keys.InlineSource() as inline:
             trace = _inline_trace(inline)
         case keys.FileSource() as source:
-            files = TraceSource(
-                _source_paths(source, case, access),
-                source,
-                encoder if case.reads_text else None,
-                case.deployment.served_names,
-                "`model` in the case's source",
-            )
+            files = _trace_source(source, case, access, encoder)
             trace = files.trace(_requests_needed(trace_keys), sessions_from_whole_source=True)
             read_again = files.reread
         case _:

@@ -29,7 +29,13 @@ _COMMANDS = {
     "regressions": ("regressions",),
 }
 # These commands also take pytest's options, so each has a standalone parser.
-_PYTEST_COMMAND_MODULES = {"gate": "gates", "bisect": "gates", "simulate": "simulate", "test": "runs"}
+_PYTEST_COMMAND_MODULES = {
+    "gate": "gates",
+    "bisect": "gates",
+    "simulate": "simulate",
+    "explain": "explain",
+    "test": "runs",
+}
 _FOOTER = """`kvconform COMMAND --help` has a command's options and an example.
 Exit status: 0 for success, 1 if a check failed or an upgrade is blocked,
 and 2 for an inconclusive result or bad input."""

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -80,6 +80,7 @@ def add_trace_input(
     required: bool = True,
     model_flag: str = "--model",
     tokenizer: Literal["required", "optional"] | None = "optional",
+    count_flags: Sequence[str] = ("-n", "--max-samples"),
 ) -> None:
     """Add -i and the options that say how to read a trace or a request log."""
     group = parser.add_argument_group("the trace")
@@ -102,7 +103,7 @@ def add_trace_input(
         help="The number of tokens per hash id. Default: what the file or its format says.",
     )
     add(model_flag, dest="trace_model", metavar="NAME", help="Keep only this model's requests.")
-    add("-n", "--max-samples", type=count, metavar="N", help="Keep only the first N requests.")
+    add(*count_flags, type=count, metavar="N", help="Keep only the first N requests.")
     add("--skip-bad-rows", action="store_true", help="Leave out rows that cannot be read, and count them.")
     add(
         "--trace-time-unit",

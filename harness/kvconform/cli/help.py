@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 _WIDTH = 79
 GROUPS = {
-    "Start here": ("init", "gate", "simulate", "test"),
+    "Start here": ("init", "gate", "simulate", "explain", "test"),
     "Investigate an upgrade": ("bisect", "compare", "layout", "regressions"),
     "Study traffic without an engine": ("analyze", "estimate", "summarize-log"),
     "Make traces and datasets": ("convert", "synthesize", "gen-dataset", "audit", "materialize", "verify"),
@@ -16,6 +16,7 @@ EXAMPLES = {
     "init": "--config kubernetes.yaml -i requests.jsonl",
     "gate": "0.35.0 0.36.0",
     "simulate": "--vary scale=2 --vary replicas=2,3,4 --target ttft_p90=2",
+    "explain": "--vllm 0.36.0 --report-html why.html",
     "test": "--vllm 0.36.0 -k qwen30",
     "bisect": "0.27.1 0.29.0 -k gptoss-trace-endings",
     "compare": "baseline.json run.json --html verdict.html",

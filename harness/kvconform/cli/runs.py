@@ -45,7 +45,7 @@ def add_options(parser: argparse.ArgumentParser, helps: Mapping[str, str], hidde
         help=helps.get("--junitxml", "Write the checks as JUnit XML."),
     )
     for name, text in _PYTEST_OPTIONS.items():
-        add(name, action="append", default=[], metavar="VALUE", help=text)
+        add(name, action="append", default=[], metavar="VALUE", help=helps.get(name, text))
     for name, settings in OPTIONS.items():
         add(name, **settings).help = (
             argparse.SUPPRESS if name in hidden else helps.get(name, settings["help"])

@@ -33,10 +33,10 @@ from kvconform.support.progress import say
 from kvconform.support.scratch import scratch_folder
 from kvconform.support.wording import count_text, join_first
 
-_HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNING_SERVER)]
+HIDDEN = ["--vllm-url", *(f"--{name.replace('_', '-')}" for name in FOR_A_RUNNING_SERVER)]
 _MARKERS = "clocked and not hostile"
 _MAX_REASONS_LISTED = 5
-_HELP = {
+HELP = {
     "--vllm": "Run this release, image, wheel, checkout or git ref, without weights. "
     "Default: the release of the deployment file's image.",
     "--vllm-python": "Run the vLLM of this environment, without weights.",
@@ -62,7 +62,7 @@ def parser_for(command: str) -> argparse.ArgumentParser:
         help="Mark the points whose TTFT is under this, and name the one with the fewest GPUs. "
         "NAME is ttft_p90 or ttft_p50.",
     )
-    runs.add_options(parser, _HELP, hidden=_HIDDEN)
+    runs.add_options(parser, HELP, hidden=HIDDEN)
     parser.set_defaults(repeats=1)
     return parser
 
@@ -70,29 +70,15 @@ def parser_for(command: str) -> argparse.ArgumentParser:
 def run(command: str, argv: list[str]) -> int:
     """Run `simulate` with these arguments, print and save the metrics, and return the exit status."""
     args, unknown_args = parser_for(command).parse_known_args(argv)
-    if args.vllm_url or (args.vllm and args.vllm_python):
-        raise InputError("simulate runs a release's own code: give --vllm VERSION or --vllm-python PATH")
     target = parse_target(args.target)
-    markers = " and ".join([_MARKERS, *(f"({expression})" for expression in args.m if expression.strip())])
-    pytest_args = [*runs.pytest_arguments(args, unknown_args), "-m", markers]
-    engine = EngineSide(python=args.vllm_python, lmcache=args.lmcache)
-    if args.vllm:
-        build = require_build(args.vllm)
-        engine = replace(engine, vllm=build.version, wheel=build.wheel)
-    elif not args.vllm_python:
-        engine = replace(engine, vllm=_deployed_release(args))
+    pytest_args = pytest_arguments(args, unknown_args)
+    engine = engine_for(args)
     outputs = runs.output_paths(args)
+    refuse_unwritable(list(filter(None, outputs)))
     with scratch_folder() as scratch:
         runner = SideRunner(options_from(vars(args)), pytest_args, scratch)
-        suite = runner.suite(engine)
-        cases = _loads_among(suite.cases)
-        refuse_unwritable(list(filter(None, outputs)))
-        refuse_clashes(list(filter(None, outputs)), suite.inputs())
-        impossible = impossible_points(suite, cases, counts_gpus=target is not None)
-        if impossible and pytest_args != ["-m", _MARKERS]:
-            selected = runner.selected_cases(engine)
-            impossible = {case: reason for case, reason in impossible.items() if case.id in selected}
-        _refuse_points(impossible)
+        cases = _loads_among(runner.suite(engine).cases)
+        refuse_unusable(runner, engine, cases, outputs, counts_gpus=target is not None)
         with runs.explain_empty_selection(args, cases, "case with a `load`"):
             (record,) = runner.records(engine)
     points = _sweep_points(cases, record)
@@ -106,6 +92,48 @@ def run(command: str, argv: list[str]) -> int:
     else:
         print(*terminal_lines(report), sep="\n", file=message_stream(*outputs))
     return EXIT_STATUS[record.verdict] or (_target_status(points, target) if target else 0)
+
+
+def pytest_arguments(args: argparse.Namespace, unknown_args: list[str]) -> list[str]:
+    """Return pytest's arguments for the checks of the loads that the user selected."""
+    markers = " and ".join([_MARKERS, *(f"({expression})" for expression in args.m if expression.strip())])
+    return [*runs.pytest_arguments(args, unknown_args), "-m", markers]
+
+
+def has_filters(runner: SideRunner) -> bool:
+    """Return whether the user gave pytest any argument, which may leave some cases out."""
+    return list(runner.pytest_arguments) != ["-m", _MARKERS]
+
+
+def engine_for(args: argparse.Namespace, cases: list[Case] | None = None) -> EngineSide:
+    """Return the engine that the options name, or else the one that `cases` or the loads are deployed on."""
+    if args.vllm_url or (args.vllm and args.vllm_python):
+        raise InputError("a simulation runs a release's own code: give --vllm VERSION or --vllm-python PATH")
+    engine = EngineSide(python=args.vllm_python, lmcache=args.lmcache)
+    if args.vllm:
+        build = require_build(args.vllm)
+        return replace(engine, vllm=build.version, wheel=build.wheel)
+    if args.vllm_python:
+        return engine
+    return replace(engine, vllm=_deployed_release(cases or _loads_among(stated_cases(args))))
+
+
+def stated_cases(args: argparse.Namespace) -> list[Case]:
+    replacement = user_path(args.deployment) if args.deployment else None
+    return load_cases(case_paths(args.cases, Path.cwd()), replacement)
+
+
+def refuse_unusable(
+    runner: SideRunner, engine: EngineSide, cases: list[Case], outputs: list[Path | None], counts_gpus: bool
+) -> None:
+    """Raise `InputError` if an output would replace an input, or if a selected case cannot run."""
+    suite = runner.suite(engine)
+    refuse_clashes(list(filter(None, outputs)), suite.inputs())
+    impossible = impossible_points(suite, cases, counts_gpus)
+    if impossible and has_filters(runner):
+        selected = runner.selected_cases(engine)
+        impossible = {case: reason for case, reason in impossible.items() if case.id in selected}
+    _refuse_points(impossible)
 
 
 def _target_status(points: list[SweepPoint], target: TtftTarget) -> int:
@@ -123,10 +151,8 @@ def _loads_among(cases: list[Case]) -> list[Case]:
     return loads
 
 
-def _deployed_release(args: argparse.Namespace) -> str:
+def _deployed_release(cases: list[Case]) -> str:
     """Return the vLLM release of the image in the cases' deployment file."""
-    replacement = user_path(args.deployment) if args.deployment else None
-    cases = _loads_among(load_cases(case_paths(args.cases, Path.cwd()), replacement))
     advice = "Choose the release with --vllm VERSION, or --vllm-python PATH."
     images = {case.image: case.deployment_file for case in cases if case.image}
     if not images:

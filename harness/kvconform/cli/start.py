@@ -21,6 +21,7 @@ from kvconform.models.hardware import hardware_option
 from kvconform.models.profiles import is_profile
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.onboarding.cache_size import cache_keys, read_server_cache_size
+from kvconform.onboarding.low_hits import low_hits_line
 from kvconform.onboarding.production import production_lines
 from kvconform.onboarding.sample import MAX_SAMPLE_REQUESTS
 from kvconform.onboarding.starter import refuse_nonempty_folder, write_starter
@@ -167,8 +168,10 @@ def _init(args: argparse.Namespace) -> None:
         cases = _draft_cases(args, user_deployment, cache, log)
         labels = {"own-load": "Traffic", "own": "Served sample"}
         report = summary_report(user_deployment, cache, {labels[name]: case for name, case in cases.items()})
-        comparison = production_lines(user_deployment, cache, log.trace) if log else []
-        lines = [*terminal_lines(replace(report, summary=comparison)), ""]
+        if log and not args.json:
+            comparison = production_lines(user_deployment, cache, log.trace)
+            report = replace(report, summary=[*comparison, *low_hits_line(user_deployment, cache, log)])
+        lines = [*terminal_lines(report), ""]
     warnings.simplefilter("ignore", InputWarning)  # The cases read the trace again, with the same warnings.
     ids = write_starter(
         args.folder, user_deployment, {name: case.document for name, case in cases.items()}, tokenizer
@@ -258,7 +261,7 @@ def _read_log(args: argparse.Namespace, user_deployment: UserDeployment, tokeniz
     # An absolute path in the deployment's flags needs no key, because the cases find it through those flags.
     if template and (args.chat_template or not template.is_absolute()):
         keys["chat_template"] = relative_to(args.folder, template)
-    return UserLog(trace, keys)
+    return UserLog(trace, keys, source)
 
 
 def _profile(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ from kvconform.reports.text import terminal_lines
 from kvconform.support.documents import json_text
 from kvconform.support.outputs import message_stream, refuse_clashes
 from kvconform.support.wording import count_text
-from kvconform.tokenization.misses import find_misses
+from kvconform.tokenization.volatile.search import find_client_causes
 from kvconform.traces import analysis
 from kvconform.traces.readers.folders import trace_files
 from kvconform.traces.readers.options import ReadOptions
@@ -72,7 +72,7 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--show-text",
         action="store_true",
-        help="Quote the prompts where they diverge from the previous turn.",
+        help="Quote the prompts where they diverge.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of tables.")
     parser.add_argument(
@@ -131,11 +131,10 @@ def _analyze(args: argparse.Namespace) -> None:
     title = " beside ".join(
         ", ".join(path.name for path in paths) for paths in (args.input, args.synthesis) if paths
     )
-    misses = None
-    if source.tokens and not args.trace_new_turns and source.sessions.max() + 1 < len(source):
-        misses = find_misses(source, arguments.trace_source(args), args.show_text)
-        next(iter(summaries.values()))["misses"] = list(map(asdict, misses))
-    report = analysis_report(title, measured, summaries, ks_distances, misses)
+    client = find_client_causes(arguments.trace_source(args), source, range(len(source)), args.show_text)
+    if client.parts is not None:
+        next(iter(summaries.values()))["misses"] = list(map(asdict, client.parts))
+    report = analysis_report(title, measured, summaries, ks_distances, client)
     write_reports(report, args.html, None)
     stream = message_stream(args.html)
     if args.json:

@@ -8,9 +8,8 @@ from kvconform.traces.trace import Ints, Trace
 def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
     """Return, for each request, the length of the longest prefix that it shares with an earlier request."""
     if trace.tokens:
-        return trace.tokens.shared_prefix_lengths(
-            trace.input_lengths, trace.known_lengths if with_replies else trace.input_lengths
-        )
+        reusable_lengths = trace.known_lengths if with_replies else trace.input_lengths
+        return trace.tokens.longest_matches(trace.input_lengths, reusable_lengths)[0]
     shared = np.zeros(len(trace), dtype=np.int64)
     # For each node of the prefix tree, this holds the longest prefix length reached within it so far.
     seen = np.zeros(trace.node_count, dtype=np.int64)
@@ -24,6 +23,15 @@ def shared_tokens(trace: Trace, with_replies: bool = False) -> Ints:
         reached = np.minimum(np.arange(1, len(path) + 1) * trace.block_size, length)
         seen[path] = np.maximum(seen[path], reached)
         nodes_so_far += len(path) - known
+    return shared
+
+
+def shared_tokens_by_engine(trace: Trace, engines: Ints) -> Ints:
+    """Return the longest prefix that each request shares with an earlier prompt or reply on its engine."""
+    shared = np.zeros(len(trace), dtype=np.int64)
+    for engine in np.unique(engines):
+        own = np.flatnonzero(engines == engine)
+        shared[own] = shared_tokens(trace.select(own), with_replies=True)
     return shared
 
 

@@ -29,7 +29,7 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
     sources: dict[str, Workload] = {}
     for case in cases:
         try:
-            served = _as_served(suite, case)
+            served = as_served_before_start(suite, case)
             if TP_FLAG in case.varied_flags:
                 _require_divisible_heads(served)
             if counts_gpus or _MEMORY_FLAGS.intersection(case.varied_flags):
@@ -43,7 +43,8 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
     return reasons
 
 
-def _as_served(suite: Suite, case: Case) -> Deployment:
+def as_served_before_start(suite: Suite, case: Case) -> Deployment:
+    """Return a case's deployment with its final flags, as far as they are known without an engine."""
     # A cache size that follows from the weights is unknown until an engine has counted them.
     deployment = case.deployment if case.profile.weights else replace(case.deployment, cache=None)
     vllm = suite.releases[0]

@@ -30,12 +30,15 @@ def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedR
     trace, copies = prepared.trace, prepared.workload.copies
     assert load
     gpus = deployment.gpus * deployment.dp * (load.replicas + load.prefill_replicas)
-    counted = sorted(runs[0].result.requests[runs[0].request.warmup :], key=lambda request: request.index)
+    first = runs[0].result
+    prefilled = first.prefill_requests or first.requests
+    counted = sorted(prefilled[runs[0].request.warmup :], key=lambda request: request.index)
     sent = SentRequests(
         places=[prepared.workload.source_indices[request.index] for request in counted],
         seconds=[round(request.sent_s, 1) for request in counted],
         prompts=trace.input_lengths[[request.index for request in counted]].tolist(),
         copies=[copies[request.index] for request in counted] if copies else [],
+        engines=[request.engine or 0 for request in counted] if len(first.engines) > 1 else [],
     )
     metrics = [run_metrics(run, trace, target) for run in runs]
     return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)

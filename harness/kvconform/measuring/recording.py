@@ -12,6 +12,7 @@ from kvconform.estimates.ideal import ideal_hits
 from kvconform.estimates.production import compare_prompts
 from kvconform.flags.masking import mask_variables
 from kvconform.layout import Layout
+from kvconform.measuring.attribution import attribute_misses
 from kvconform.measuring.evidence import Evidence
 from kvconform.measuring.observation import Observation, ObservationPart
 from kvconform.records.record import (
@@ -70,7 +71,12 @@ def case_record(evidence: Evidence) -> CaseRecord:
         observed = evidence.observations[0]
         hits = list(observed.counted_hits.values())
         ideal = ideal_hits_of(observed, evidence.trace)
-        record = replace(record, hits=Hits(None, hits), ideal_hit_tokens=int(ideal.sum()))
+        record = replace(
+            record,
+            hits=Hits(None, hits),
+            ideal_hit_tokens=int(ideal.sum()),
+            misses=attribute_misses(observed),
+        )
         if observed.found_in_tier:
             local = Hits(None, observed.local)
             external = Hits(None, observed.found_in_tier)

@@ -21,6 +21,7 @@ from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag
 from kvconform.installation.environments import versions_in
 from kvconform.measuring.background_passes import BackgroundPasses, worth_a_separate_server
+from kvconform.measuring.feasibility import as_served_before_start
 from kvconform.measuring.suite import Suite
 from kvconform.support.progress import report_detail
 
@@ -102,6 +103,10 @@ class ServerManager:
             self._with_weights(deployment) if deployment.cache else deployment, last_flags
         )
         return self._ready_launcher().start(served, suite.tokenizer(deployment.profile))
+
+    def start_importing(self, case: Case) -> None:
+        """Have the release import its modules in the background, for engines that will start later."""
+        self._ready_launcher().start_importing(as_served_before_start(self._suite, case))
 
     @contextmanager
     def start_simulator(self, case: Case, last_flags: Sequence[Flag] = ()) -> Iterator[Simulator]:

@@ -208,6 +208,8 @@ class SimulatedEvidence(Evidence):
             api_servers=api_servers or self.started_as.dp,
             speed=self.speed,
             follows_kv=follows_kv,
+            # A record has the causes of the first seed's misses.
+            watches_lookups=seed == self.prepared.case.seed and not load.hostile,
             capacity=layout.usable_tokens,
             block_size=layout.block_size,
         )

@@ -22,6 +22,7 @@ from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.engines.choice import EngineChoice, choose
 from kvconform.errors import InputError
 from kvconform.flags.parsing import Flag, merge_flags
+from kvconform.load import Load
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.hardware import DEFAULT_HARDWARE, hardware_option
 from kvconform.models.profiles import Profile, built_in_profiles
@@ -63,6 +64,11 @@ class Suite:
         self._hardware = hardware_option(options.hardware or DEFAULT_HARDWARE, base_folder)
         deployment_file = self.path(options.deployment) if options.deployment else None
         cases = [self._with_default_hardware(case) for case in load_cases(self.case_paths, deployment_file)]
+        if options.simulates_served_cases:
+            cases = [
+                case if case.load or case.is_fixed else replace(case, load=Load(), is_one_at_a_time=True)
+                for case in cases
+            ]
         if not options.lmcache:
             cases = [_without_lmcache(case) for case in cases]
         self.cases = [

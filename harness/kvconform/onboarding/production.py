@@ -52,12 +52,10 @@ def _compare_estimated_hits(
 ) -> HitAgreement | None:
     """Estimate each request's hit on this deployment, and compare the hits with the logged ones.
 
-    A CPU tier counts as a GPU cache of the same size, and prefix routing counts as session routing.
+    A CPU tier counts as a GPU cache of the same size.
     """
-    described = user_deployment.engine().described
     block_size = served.block_size or vllm_rules(release).default_block_size
-    keeps_sessions = described.routing in ("session", "prefix") or described.replicas == 1
-    engines = (trace.sessions if keeps_sessions else np.arange(len(trace))) % (described.replicas * served.dp)
+    engines = user_deployment.engine_of_each_request(trace)
     longest = int((trace.input_lengths + trace.output_lengths).max())
     blocks = max(
         served.num_blocks or cache_capacity_tokens(served) // block_size,

@@ -14,6 +14,7 @@ from kvconform.onboarding.time_window import TimeWindow, choose_time_window
 from kvconform.onboarding.user_deployment import UserDeployment
 from kvconform.support.documents import Document
 from kvconform.support.wording import duration_text
+from kvconform.tokenization.sources import TraceSource
 from kvconform.traces.trace import Trace
 
 _LENGTH_STEP = 1024
@@ -35,6 +36,7 @@ class UserLog:
     trace: Trace
     keys: Document
     """The `source` key, and any `api` and `chat_template`, of a case that reads this log."""
+    source: TraceSource
 
 
 @dataclass(frozen=True)

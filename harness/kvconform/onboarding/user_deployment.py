@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from msgspec import to_builtins
 
 from kvconform.cases.engine import EngineKey, describe_unknown_gpu, parse_engine_key
@@ -30,6 +31,7 @@ from kvconform.models.profiles import Profile, is_profile, load_profile, profile
 from kvconform.onboarding.from_startup_log import LoggedDeployment, logged_deployment
 from kvconform.support.documents import Document
 from kvconform.support.secrets import holds_credentials
+from kvconform.traces.trace import Ints, Trace
 from kvconform.weightless.protocol import Routing
 
 DEFAULT_MODEL = "qwen30"
@@ -93,6 +95,14 @@ class UserDeployment:
     def served(self, extra_keys: Document) -> Deployment:
         """Return the deployment as a weightless server runs it, with `extra_keys` added to its `engine`."""
         return resolve_deployment(self.engine(extra_keys).deployment, ExtraFlags(), release_of(self))
+
+    def engine_of_each_request(self, trace: Trace) -> Ints:
+        """Return roughly where each request goes, for estimates. Prefix routing counts as session routing."""
+        engine = self.engine()
+        described = engine.described
+        keeps_sessions = described.routing in ("session", "prefix") or described.replicas == 1
+        engines: Ints = trace.sessions if keeps_sessions else np.arange(len(trace))
+        return engines % (described.replicas * engine.deployment.dp)
 
 
 def release_of(user_deployment: UserDeployment) -> str | None:

@@ -90,6 +90,8 @@ class SentRequests(StoredStruct, frozen=True):
     prompts: list[Count] = []
     copies: list[Amount] = []
     """With `load.scale`, the copy of the source that each request belongs to, counted from 0."""
+    engines: list[Amount] = []
+    """With several replicas or ranks, the one that prefilled each request, counted from 0."""
 
     @property
     def origins(self) -> list[tuple[int, int]]:

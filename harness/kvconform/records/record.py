@@ -13,6 +13,7 @@ from kvconform.estimates.production import HitAgreement, PromptAgreement
 from kvconform.layout import Layout, connector_name
 from kvconform.records.latency import LatencyMetrics
 from kvconform.records.load import LoadRecord, UserLoad
+from kvconform.records.misses import Misses
 from kvconform.records.rendering import Rendering
 from kvconform.support.documents import Amount, Count, Scalar, StoredStruct
 from kvconform.weightless.protocol import Hook
@@ -135,6 +136,7 @@ class CaseRecord(StoredStruct, frozen=True, omit_defaults=True):
     geometry: CacheSizes | None = None
     ideal_hit_tokens: Amount | None = None
     hits: Hits | None = None
+    misses: Misses | None = None
     local_hits: Hits | None = None
     external_hits: Hits | None = None
     rendering: Rendering | None = None

@@ -2,9 +2,11 @@
 
 import re
 
+from kvconform.reports.explanation import excerpt_lines, parts_table
 from kvconform.reports.model import Chart, Report, Series, Table, distribution
 from kvconform.support.documents import Document
-from kvconform.tokenization.misses import Miss
+from kvconform.support.wording import agreeing, count_text
+from kvconform.tokenization.volatile.search import ClientCauses
 from kvconform.traces.analysis import BlockReuse, distributions
 from kvconform.traces.trace import Trace
 
@@ -28,12 +30,12 @@ def analysis_report(
     measured: dict[str, tuple[Trace, BlockReuse]],
     summaries: dict[str, Document],
     ks: Document | None,
-    misses: list[Miss] | None = None,
+    client: ClientCauses,
 ) -> Report:
     """Build the report on one or more traces. `measured` and `summaries` are keyed by trace label.
 
-    `ks` has the Kolmogorov-Smirnov distances between a source and its synthesis. `misses` has the places
-    where prompts diverge from the previous turn, or is None if those were not looked for.
+    `ks` has the Kolmogorov-Smirnov distances between a source and its synthesis. `client` has what keeps the
+    first trace's prompts from matching.
     """
     curves = {label: summary["hit_rate_by_cache_size"] for label, summary in summaries.items()}
     notes = [f"KS distance of {_label(name)}: {distance:.3f}" for name, distance in (ks or {}).items()]
@@ -47,29 +49,23 @@ def analysis_report(
         "Hit rate against cache size": curve_charts,
         "Cumulative distributions": _distribution_charts(measured),
     }
-    findings = ["Every turn reuses all of its session's previous prompt."] if misses == [] else []
-    for miss in misses or ():
-        if miss.texts:
-            findings.append(f"In {miss.place}: {miss.texts[0]!r} became {miss.texts[1]!r}")
-    return Report(
-        title, None, tables, notes, charts, lead=[_misses_table(misses or [], summaries)], findings=findings
-    )
-
-
-def _misses_table(misses: list[Miss], summaries: dict[str, Document]) -> Table:
-    total = next(iter(summaries.values()))["prompt_tokens"]
-    rows: list[tuple[str, ...]] = [
-        (
-            miss.place,
-            f"{miss.tokens_lost:,}",
-            f"{miss.tokens_lost / total:.1%}",
-            f"{miss.requests:,}",
-            f"request {miss.example}, at token {miss.at_token:,}",
+    findings = [f"Fix: {part.fix}." for part in client.parts or ()] + list(excerpt_lines(client.parts or ()))
+    if client.parts == []:
+        findings.append("No volatile part, such as a timestamp, keeps the prompts from matching.")
+    if isolated := int(client.isolated.sum()):
+        findings.append(
+            f"{count_text(isolated, 'new token')} {agreeing(isolated, 'were sent')} before, "
+            "under another salt, model or adapter."
         )
-        for miss in misses
-    ]
-    columns = ("Diverges in", "Tokens lost", "Of all tokens", "Requests", "Largest loss")
-    return Table("Where prompts diverge from the previous turn", columns, rows)
+    return Report(
+        title,
+        None,
+        tables,
+        notes,
+        charts,
+        lead=[parts_table(client.parts or ())],
+        findings=list(dict.fromkeys(findings)),
+    )
 
 
 def _overview_table(summaries: dict[str, Document]) -> Table:

@@ -15,6 +15,7 @@ from kvconform.reports.causes import findings
 from kvconform.reports.charts import cost_charts, latency_charts, load_charts
 from kvconform.reports.costs import largest_losses_table, load_tables, sequential_table
 from kvconform.reports.headline import checks_on_both_sides, headline, lost_hooks
+from kvconform.reports.misses import gate_far_below_line, growth_lines
 from kvconform.reports.model import Report, Table
 from kvconform.reports.names import group_similar_changes, join_with_braces
 from kvconform.reports.run import gaps_table, scope_notes
@@ -87,7 +88,12 @@ def comparison_report(
                 _without_load_costs(comparison, comparison.with_effect("in doubt")),
             ),
         ],
-        findings=[*findings(comparison, diagnoses, command), *_uncertainty_lines(comparison)],
+        findings=[
+            *growth_lines(comparison),
+            *findings(comparison, diagnoses, command),
+            *_uncertainty_lines(comparison),
+            *gate_far_below_line(comparison),
+        ],
         scope=list(scope_lines(comparison)),
         lead_charts={"Over time": load_charts(comparison, user_cases)}
         if user_cases

@@ -8,7 +8,7 @@ import numpy as np
 
 from kvconform.records.load import LoadRecord, Timeline
 from kvconform.reports.model import Chart, Series, Table
-from kvconform.reports.sweep import SweepPoint, short_name, varied_settings
+from kvconform.reports.sweep import SweepPoint, place_phrase, short_name, varied_settings
 from kvconform.support.wording import count_text
 
 OVERLOADED = "overloaded"
@@ -208,9 +208,6 @@ def timeline_charts(name: str, sides: Mapping[str, LoadRecord]) -> list[Chart]:
 
 
 def charts_over_time(points: list[SweepPoint]) -> list[Chart]:
-    charts = []
-    for point in points:
-        name = short_name(point, points) or point.case
-        preposition = "on" if name.startswith(point.case) else "with"
-        charts += timeline_charts(f"{preposition} {name}", {"": point.load})
-    return charts
+    return [
+        chart for point in points for chart in timeline_charts(place_phrase(point, points), {"": point.load})
+    ]

@@ -30,13 +30,15 @@ class Series:
     y: list[float]
     """The values. A line is broken where a value is NaN."""
     x: list[float] | None = None
-    """The positions of the values, or None for 0, 1, 2, ..."""
+    """The positions of the values, or None for 0, 1, 2, ... For bars, where each one starts."""
     marker: str | None = None
     """The matplotlib marker for each value, or None to draw a line."""
     steps: bool = False
     dashed: bool = False
     """True for a line that may lie on top of another, so that both stay visible."""
     shows_points: bool = False
+    colours: Sequence[str] = ()
+    """The colour of each bar, or the one colour of a stacked area. By default, each series has its own."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Chart:
     y_range: tuple[float, float | None] | None = None
     warmup_x: float = 0
     """The x position at which the warm-up ends. The area before it is shaded."""
+    is_stacked: bool = False
+    """True to draw the series as areas on top of each other. Each value holds until the next position."""
 
 
 @dataclass(frozen=True)

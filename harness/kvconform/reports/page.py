@@ -60,9 +60,24 @@ def _draw_bars(axes: Axes, chart: Chart, names: list[str]) -> list[Any]:
     )
     axes.invert_yaxis()
     return [
-        axes.barh(np.arange(len(names)) + index * height, series.y, height)
+        axes.barh(
+            np.arange(len(names)) + index * height, series.y, height, series.x, color=series.colours or None
+        )
         for index, series in enumerate(chart.series)
     ]
+
+
+def _draw_all(axes: Axes, chart: Chart) -> list[Any]:
+    """Draw a chart's series, and return what stands for each in the legend."""
+    if chart.bars:
+        return _draw_bars(axes, chart, chart.bars)
+    if not chart.is_stacked:
+        return [_draw(axes, series, number) for number, series in enumerate(chart.series)]
+    axes.margins(x=0)
+    colours = [series.colours[0] for series in chart.series]
+    return axes.stackplot(
+        chart.series[0].x or [], [one.y for one in chart.series], colors=colours, step="post"
+    )
 
 
 def _wrapped(text: str, characters: int) -> str:
@@ -104,11 +119,7 @@ def _image(chart: Chart, width: float) -> str:
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "kvconform"}):
         figure = Figure(figsize=(width, height), layout="constrained")
         axes = figure.subplots()
-        lines = (
-            _draw_bars(axes, chart, chart.bars)
-            if chart.bars
-            else [_draw(axes, series, number) for number, series in enumerate(chart.series)]
-        )
+        lines = _draw_all(axes, chart)
         if chart.log_x and any(x > 0 for series in chart.series for x in series.x or ()):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")
@@ -125,7 +136,8 @@ def _image(chart: Chart, width: float) -> str:
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(lines, labels, loc="outside upper left", ncols=columns, frameon=False)
+        if any(labels):
+            figure.legend(lines, labels, loc="outside upper left", ncols=columns, frameon=False)
         svg = io.BytesIO()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph")  # The page's headings show the full names.

@@ -1,6 +1,6 @@
 """The report of `kvconform simulate`, which leads with the answer and the metrics of the loads."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +10,7 @@ from kvconform.records.record import RunRecord
 from kvconform.records.verdict import join_names
 from kvconform.reports.answers import metrics_headline, target_answer, timing_lines
 from kvconform.reports.load import charts_over_time, load_notes, load_tables
+from kvconform.reports.misses import far_below_line
 from kvconform.reports.model import Report, Table
 from kvconform.reports.run import (
     OVER_TIME,
@@ -20,7 +21,7 @@ from kvconform.reports.run import (
     run_notes,
     run_report,
 )
-from kvconform.reports.sweep import SweepPoint, varied_settings
+from kvconform.reports.sweep import SweepPoint, place_phrase, varied_settings
 from kvconform.reports.sweep_charts import sweep_charts
 from kvconform.reports.targets import Candidate, TtftTarget, best_points, sizings
 from kvconform.support.documents import Document
@@ -36,7 +37,7 @@ def simulation_report(record: RunRecord, points: list[SweepPoint], target: TtftT
     report = replace(
         full_report,
         lead=tables,
-        findings=list(load_notes(points)),
+        findings=[*load_notes(points), *_far_below_line(points)],
         lead_charts={"The sweep": list(sweep_charts(points, target)), OVER_TIME: charts_over_time(points)},
         tables=[
             gaps_table(record.gaps),
@@ -62,6 +63,12 @@ def simulation_report(record: RunRecord, points: list[SweepPoint], target: TtftT
         good=all(sizing.best for sizing in found),
         summary=[*caveats, *report.summary],
         scope=[*scope, *timing_lines(points)],
+    )
+
+
+def _far_below_line(points: Sequence[SweepPoint]) -> Iterator[str]:
+    return far_below_line(
+        {f"{place_phrase(point, points)} " if points[1:] else "": point.record for point in points}
     )
 
 

@@ -72,3 +72,9 @@ def short_name(point: SweepPoint, points: Sequence[SweepPoint]) -> str:
     """Return as much of a point's name as tells it from the other points. That is "" if it is alone."""
     case = point.case if any(other.case != point.case for other in points) else ""
     return ", ".join(filter(None, [case, point.settings_text(varied_settings(points))]))
+
+
+def place_phrase(point: SweepPoint, points: Sequence[SweepPoint]) -> str:
+    """Return a phrase that names a point, such as "on chat" or "with replicas 4"."""
+    name = short_name(point, points) or point.case
+    return f"{'on' if name.startswith(point.case) else 'with'} {name}"

@@ -9,7 +9,7 @@ from kvconform.tokenization.rendering import text_parts
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def first_difference(first: str | Tokens, second: str | Tokens) -> int:
+def first_difference(first: Tokens, second: Tokens) -> int:
     """Return the first index at which two sequences differ, or else the length of the shorter one."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (left, right) in pairs if left != right), min(len(first), len(second)))

@@ -118,6 +118,15 @@ class RequestEncoder:
             )
         return structs.replace(entry, text=text)
 
+    def with_body(self, text: RenderedRequest, body: Document) -> RenderedRequest:
+        """Return a request rendered from another body, which is a chat unless the request is a completion."""
+        if text.chat:
+            prompt, images = self.renderer.prompt_and_images(body)
+            text = replace(text, chat=body, prompt=prompt, images=tuple(images))
+        else:
+            text = replace(text, prompt=body["prompt"] or text.prompt)
+        return self._apply_limits(replace(text, truncation=self._truncation_slice(body)))
+
     def _render(self, text: RequestText) -> RenderedRequest:
         if text.api == "completions":
             if self.api != "completions":

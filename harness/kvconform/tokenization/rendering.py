@@ -136,6 +136,10 @@ class Renderer:
         last = self._render([_USER, turn])
         return last[len(opening) :].rstrip() if last.startswith(opening) else f"{turn['content']}{ending}"
 
+    def without_ending(self, reply: str) -> str:
+        """Return a generated reply without the token that ends a last turn."""
+        return reply.removesuffix(self._reply_delimiters[1])
+
     @cached_property
     def _reply_delimiters(self) -> tuple[str, str, str]:
         """The text before a reply, the text after a last reply, and the text after an earlier reply."""

@@ -88,10 +88,13 @@ class TraceSource:
     """The names under which one model is served."""
     model_option: str = "--model"
     """The flag or case key with which the user selects a model, for use in messages."""
+    ignores_scopes: bool = False
 
     def reader(self) -> TraceReader:
         on_text = self.encoder.render if self.encoder else None
-        return TraceReader(self.paths, self.options, on_text, self.aliases, self.model_option)
+        return TraceReader(
+            self.paths, self.options, on_text, self.aliases, self.model_option, self.ignores_scopes
+        )
 
     def for_model(self, served: Collection[str]) -> "TraceSource":
         """Return the source with only the served model's rows, if it also has rows for other models.
@@ -212,7 +215,35 @@ def text_trace(
     trace = build_token_trace(
         list(requests(kept)), [request.tokenized for request in tokenized], tree, block_size
     )
-    return replace(trace, apis=frozenset(request.api for request in tokenized))
+    return replace(
+        trace,
+        apis=frozenset(request.api for request in tokenized),
+        has_cache_scopes=len({entry.scope for entry in kept}) > 1,
+    )
+
+
+def retokenized(trace: Trace, entries: Iterable[tuple[int, Entry]], encoder: RequestEncoder) -> Trace:
+    """Return a trace of text with other prompts. `entries` has each request's index and rendered entry."""
+    assert trace.tokens
+    indices, texts = itertools.tee(entries)
+    tree = TokenTree()
+    found = {}
+    for request, (index, _) in zip(encoder.encode(entry for _, entry in texts), indices, strict=True):
+        path = tree.add(np.append(request.prompt, request.reply), request.entry.scope)
+        reply_length = min(len(request.reply), int(trace.tokens.replies[index]))
+        found[index] = (
+            len(request.prompt),
+            RequestTokens(path, reply_length, int(trace.tokens.serials[index])),
+        )
+    lengths, tokenized = zip(*(found[index] for index in range(len(trace))), strict=True)
+    rows = zip(
+        trace.arrivals.tolist(), lengths, trace.output_lengths.tolist(), trace.sessions.tolist(), strict=True
+    )
+    requests = [Request(arrival, length, output, (), session) for arrival, length, output, session in rows]
+    rebuilt = build_token_trace(requests, tokenized, tree, trace.block_size)
+    return replace(
+        trace, input_lengths=rebuilt.input_lengths, nodes=rebuilt.nodes, tokens=rebuilt.tokens, logged=None
+    )
 
 
 def _drop_text(

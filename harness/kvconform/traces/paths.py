@@ -99,19 +99,21 @@ class TokenPaths:
         keys: Ints = self._first_key_of_runs(block_size)[runs] + within
         return keys
 
-    def shared_prefix_lengths(self, prompt_lengths: Ints, reusable_lengths: Ints) -> Ints:
-        """Return the length of the longest prefix that each prompt shares with an earlier request.
+    def longest_matches(self, prompt_lengths: Ints, reusable_lengths: Ints) -> tuple[Ints, Ints]:
+        """Return the longest prefix that each prompt shares with an earlier request, and that request or -1.
 
         Only the first `reusable_lengths` tokens of each earlier request count.
         """
         shared = np.zeros(len(prompt_lengths), dtype=np.int64)
-        reached = np.zeros_like(self.starts)
+        sources = np.full(len(prompt_lengths), -1)
+        reached, reached_by = self.starts.copy(), np.zeros_like(self.starts)
         for index, path in enumerate(self.paths):
-            matched = np.minimum(reached[path.runs], path.ends)
-            shared[index] = min(
-                matched[matched > self.starts[path.runs]].max(initial=0), prompt_lengths[index]
-            )
-            reached[path.runs] = np.maximum(
-                reached[path.runs], np.minimum(path.ends, reusable_lengths[index])
-            )
-        return shared
+            before = reached[path.runs]
+            if len(matched := np.flatnonzero(before > self.starts[path.runs])):
+                last = matched[-1]
+                shared[index] = min(before[last], path.ends[last], prompt_lengths[index])
+                sources[index] = reached_by[path.runs[last]]
+            now = np.minimum(path.ends, reusable_lengths[index])
+            reached[path.runs] = np.maximum(before, now)
+            reached_by[path.runs[now >= before]] = index
+        return shared, sources

@@ -75,6 +75,8 @@ class Trace:
     """The APIs that the source's requests were sent to."""
     transfer_params: NDArray[np.object_] | None = field(default=None, repr=False)
     """Each request's `kv_transfer_params` as JSON, or an empty string. None if no request has any."""
+    has_cache_scopes: bool = False
+    """True if salts, models or adapters keep some of the requests from sharing KV."""
 
     def __len__(self) -> int:
         return len(self.arrivals)

@@ -311,6 +311,8 @@ class RunRequest(Message, frozen=True, kw_only=True):
     capacity: Amount
     """The number of tokens that one engine's cache holds."""
     block_size: Count
+    watches_lookups: bool = False
+    """Whether each request's result says what had been computed and kept of its prefix."""
     skips_steps: bool = False
     """Whether the steps in which requests only decode are skipped where that changes no result."""
     shrinks_cache: bool = False
@@ -354,6 +356,13 @@ class RequestResult(Struct, kw_only=True, forbid_unknown_fields=True):
     """How many times the request was preempted without any of its blocks becoming free."""
     excess_hit_tokens: int | None = None
     """The most tokens by which a hit, at any start, exceeded what the engine had computed of that prefix."""
+
+    computed_here: int | None = None
+    """The longest prefix of the prompt that this engine had computed when it looked the request up."""
+    computed_anywhere: int | None = None
+    """The longest prefix that any engine had computed by then."""
+    hit_without_evictions: int | None = None
+    """With sliding windows or Mamba, the hit that vLLM's lookup finds among all that was ever cached."""
 
     reported_prompt_tokens: int | None = None
     """The `prompt_tokens` in the request's usage."""

@@ -84,6 +84,10 @@ class Launcher:
                 )
         return self._parents[hash_seed, env]
 
+    def start_importing(self, deployment: Deployment) -> None:
+        """Start the parent process of a deployment's engines now, so that it imports meanwhile."""
+        self._parent(_FIRST_HASH_SEED, deployment.env)
+
     def prepare_launch(
         self,
         deployment: Deployment,
@@ -96,7 +100,7 @@ class Launcher:
         Its KV connector is started here, and is stopped when `stack` closes.
         """
         runtime = self.runtime
-        self._parent(_FIRST_HASH_SEED, deployment.env)  # Start the parent now, so that it imports meanwhile.
+        self.start_importing(deployment)
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         connector = None
         if config := deployment.connector:

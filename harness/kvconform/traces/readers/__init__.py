@@ -56,6 +56,7 @@ def build_hash_trace(
             requests, size, infer_sessions=not (sessions_from_whole_source and reader.states_sessions)
         ),
         kv_bytes_per_token=kv_sizes.pop() if len(kv_sizes) == 1 else None,
+        has_cache_scopes=len({entry.scope for entry in entries}) > 1,
         chunk_size=size if reader.format.name == "lmcache" else None,
     )
 

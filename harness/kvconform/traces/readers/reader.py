@@ -54,6 +54,8 @@ class TraceReader:
     """Names under which one model is served."""
     model_option: str = "--model"
     """The flag or case key with which the user selects a model, for use in messages."""
+    ignores_scopes: bool = False
+    """If true, requests share their prefixes whatever their salt, model or adapter."""
     block_size: int | None = None
     states_sessions: bool = False
     """True once any row has named a session or a parent turn."""
@@ -221,7 +223,8 @@ class TraceReader:
             self.block_size = size
             if entry.text:
                 entry = self._process_text(entry)
-            yield self._scopes.assign_scope(entry) if entry.model or entry.salt or entry.adapter else entry
+            is_scoped = (entry.model or entry.salt or entry.adapter) and not self.ignores_scopes
+            yield self._scopes.assign_scope(entry) if is_scoped else entry
 
     def _process_text(self, entry: Entry) -> Entry:
         """Pass a text entry to `on_text`, with its history resolved and its time in seconds.

@@ -29,9 +29,30 @@ class RequestLedger(WorkerObserver):
         self.why_kv_is_unchecked: str | None = None
         self._plan = plan
         self._computed_prefixes = SeenPrefixes(plan)
+        self._computed_by_all: SeenPrefixes | None = None
         self._sequences: dict[str, Sequence] = {}
         self._unused_capacity = capacity
         self.block_size = block_size
+
+    def watch_lookups(self, computed_by_all: SeenPrefixes) -> None:
+        """Note at each lookup what was computed. All cores of the run add to `computed_by_all`."""
+        self._computed_by_all = computed_by_all
+
+    def on_lookup(self, request_id: str) -> RequestResult | None:
+        """Note what is computed of the prefix of a request that has not started.
+
+        A request that waits for blocks is looked up in every step. Return its result only if this core has
+        computed more of its prefix than at the last lookup.
+        """
+        result = self.results.get(request_id)
+        if not (self._computed_by_all and result) or result.starts:
+            return None
+        before, result.computed_here = (
+            result.computed_here,
+            self._computed_prefixes.longest_match(result.index),
+        )
+        result.computed_anywhere = self._computed_by_all.longest_match(result.index)
+        return None if before == result.computed_here else result
 
     def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
         index = int(request_id)
@@ -72,6 +93,8 @@ class RequestLedger(WorkerObserver):
 
     def _record_start(self, result: RequestResult, hit: int, sequence: Sequence) -> None:
         """Record a request's first start, or its restart after a preemption."""
+        if result.computed_here is None:  # This release's lookups cannot be watched.
+            self.on_lookup(sequence.name)
         result.starts += 1
         if earlier := self._sequences.get(sequence.name):
             result.recomputed_tokens += earlier.computed - hit
@@ -98,6 +121,8 @@ class RequestLedger(WorkerObserver):
 
     def _record_computed(self, sequence: Sequence) -> None:
         self._computed_prefixes.add(int(sequence.name), sequence.computed)
+        if self._computed_by_all:
+            self._computed_by_all.add(int(sequence.name), sequence.computed)
 
     def on_request_end(self, request_id: str) -> None:
         del self.results[request_id]

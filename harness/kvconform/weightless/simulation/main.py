@@ -20,8 +20,9 @@ from ..hooks import has_applied, hook
 from ..protocol import RunRequest, RunResult, Simulate
 from . import balancer, sidecar, startup, trial
 from .cores import SimulatedCore, Stall
+from .lookups import watch_lookups
 from .loop import EventLoop, Replica, ReplicaPool
-from .plan import TrafficPlan
+from .plan import SeenPrefixes, TrafficPlan
 from .routers import ROUTERS, LeastLoadedRouter, Router
 from .skipping import DecodeSkipper
 
@@ -147,6 +148,11 @@ def run(
     )
     assert pool
     loop = EventLoop(plan, request, pool, prefill_pool)
+    if request.watches_lookups:
+        computed_by_all = SeenPrefixes(plan)
+        for core in cores:
+            core.ledger.watch_lookups(computed_by_all)
+            watch_lookups(core.engine.scheduler, core.ledger)
     if request.skips_steps:
         shared_replies = plan.shared_replies(loop.traffic.series)
         for core in cores:
