@@ -11,6 +11,7 @@ nav:
       - guides/ci.md
       - guides/your-deployment.md
       - guides/your-logs.md
+      - guides/low-hit-rate.md
       - guides/size-a-cache.md
       - guides/datasets.md
       - guides/write-cases.md

@@ -12,7 +12,7 @@ AGENTS = {"generator": "agent", "sessions": 8, "turns": 4, "prefix_tokens": 128,
 LOAD_CHECKS = {name: check for name, check in vars(test_load).items() if name.startswith("test_")}
 
 
-def write_load(folder, load, name="busy", **keys):
+def write_load(folder, load, name="busy", /, **keys):
     stated = {} if load is None else {"load": load}
     write_case(folder, name, CHAT, **{"source": AGENTS, "snapshot": False} | stated | keys)
     return folder / "cases" / f"{name}.yaml"

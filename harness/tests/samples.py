@@ -22,7 +22,7 @@ CHAT = {"kind": "trace", "source": {"generator": "chat", "sessions": 3}}
 FIXED = {"kind": "fixed", "input_tokens": 40, "output_tokens": 4, "requests": 5, "per_gpu_rate": 100}
 
 
-def write_case(folder, name, spec, **more):
+def write_case(folder, name, spec, /, **more):
     path = folder / "cases" / f"{name}.yaml"
     path.parent.mkdir(exist_ok=True)
     path.write_text(yaml_text({"model": "qwen30"} | spec | more))

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 
 import pytest
 from hypothesis import given, settings
@@ -211,58 +210,6 @@ def test_convert_keeps_the_sharing_and_the_sessions_and_no_text(cli, load, tmp_p
     )
     assert contents(load_trace(tmp_path / "out.jsonl")) == contents(source)
     assert SECRET not in (tmp_path / "out.jsonl").read_text()
-
-
-def stamped(at, body):
-    system, *rest = body["messages"]
-    return body | {"messages": [say("system", f"It is 10:{at:02}. {system['content']}"), *rest]}
-
-
-def edited(_, body):
-    *earlier, last = body["messages"]
-    return body | {
-        "messages": [*(one | {"content": "gone"} if one["role"] == "tool" else one for one in earlier), last]
-    }
-
-
-def thinking(_, body):
-    return body | {
-        "messages": [
-            one | {"reasoning": "Hm."} if one["role"] == "assistant" else one for one in body["messages"]
-        ]
-    }
-
-
-@pytest.mark.parametrize(
-    ("change", "place"),
-    [
-        (stamped, "the system prompt"),
-        (
-            lambda at, body: body | {"tools": body["tools"][at % 5 :] + body["tools"][: at % 5]},
-            "the order of the tools",
-        ),
-        (lambda at, body: body | {"tools": body["tools"][at % 4 :]}, "the tools"),
-        (edited, "an earlier message"),
-        (thinking, "the template"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_analyze_leads_with_where_prompts_diverge_and_shows_text_only_when_asked(
-    cli, tmp_path, change, place
-):
-    log = write_rows(tmp_path / "log.jsonl", [change(at, body) for at, body in enumerate(BODIES)])
-    options = ("analyze", "-i", log, "--tokenizer=qwen30")
-    plain = cli(*options, "--html", tmp_path / "page.html").out
-    assert plain.splitlines()[4].strip().startswith(place), plain
-    assert not re.search(f"{SECRET}|10:0", plain + cli(*options, "--json").out)
-    assert " became " in cli(*options, "--show-text").out
-
-
-def test_a_log_that_only_adds_has_no_miss(cli, tmp_path):
-    assert (
-        "Every turn reuses all"
-        in cli("analyze", "-i", write_rows(tmp_path / "l.jsonl", LOG), "--tokenizer=qwen30").out
-    )
 
 
 @pytest.mark.parametrize("format", ["vllm", "aiperf", "guidellm", "dynamo"])

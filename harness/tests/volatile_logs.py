@@ -43,6 +43,14 @@ def write_log(path, calls, *changes, names_sessions=True):
     return path
 
 
+def write_weka(path, models):
+    """Write a trace of hashes that sends one prompt of 1,024 tokens to each of these models in turn."""
+    request = {"type": "n", "in": 1024, "out": 1, "hash_ids": list(range(16))}
+    requests = [request | {"t": at, "model": model} for at, model in enumerate(models)]
+    path.write_text(json.dumps({"block_size": 64, "requests": requests}))
+    return path
+
+
 def with_system(body, change):
     system, *rest = body["messages"]
     return body | {"messages": [system | {"content": change(system["content"])}, *rest]}

@@ -24,6 +24,7 @@ from kvconform.records.storage import record_text
 from kvconform.records.verdict import EXIT_STATUS
 from kvconform.reports.explanation import explanation_json, explanation_report
 from kvconform.reports.model import Report
+from kvconform.reports.names import join_with_braces
 from kvconform.reports.outputs import write_reports
 from kvconform.reports.simulation import simulation_report
 from kvconform.reports.text import terminal_lines
@@ -158,7 +159,7 @@ def _report_with_checks(record: RunRecord, explanations: list[Explanation]) -> R
     of_the_run = simulation_report(record, [], None)
     if not explanations:
         return of_the_run
-    scope = f"Simulated on {record.engine_name}."
+    scope = f"Simulated {join_with_braces([one.case for one in explanations])} on {record.engine_name}."
     report = explanation_report(explanations, [scope, *of_the_run.notes])
     if record.verdict == "PASSED":
         return replace(report, summary=[*report.summary, *of_the_run.summary])

@@ -75,5 +75,6 @@ def _may_follow_an_eviction(observed: Observation, requests: Sequence[RequestRes
     for engine in np.unique(engines):
         own = engines == engine
         taken = np.cumsum(blocks[own])[sent_s[own].searchsorted(started_s[own], "right") - 1]
-        may_follow[own] = taken >= (layout.num_blocks or np.inf)
+        # A request takes its own blocks only after its lookup.
+        may_follow[own] = taken - blocks[own] >= (layout.num_blocks or np.inf)
     return may_follow

@@ -45,6 +45,7 @@ def explanation_report(explanations: Sequence[Explanation], scope: Sequence[str]
         [_examples_table(one, suffix) for suffix, one in suffixes.items()],
         [*scope, *([] if explanations[0].layout else [_NO_ENGINE])],
         summary=others,
+        has_small_charts=True,
         lead=[
             table
             for suffix, one in suffixes.items()
@@ -90,7 +91,7 @@ def _headline(explanation: Explanation, suffix: str) -> str:
 def _causes_table(explanation: Explanation, suffix: str) -> Table:
     prompts, hits = explanation.outcome.prompt_tokens, explanation.outcome.hit_tokens
     counts = [
-        ("hit", hits, ""),
+        ("hit", hits, "the prefix was in the cache"),
         *(
             (cause, tokens, meaning_of(cause, explanation.layout))
             for cause, tokens in explanation.missed_tokens.items()

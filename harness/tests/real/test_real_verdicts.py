@@ -65,6 +65,7 @@ def test_a_sliding_window_model_loses_hits_in_0_29(gate):
     status, _, text = gate("0.28.0", "0.29.0", "--cases=gptoss-busy.yaml")
     assert (status, "Hit rate 39.2% 26.1%" in text) == (1, True)
     assert "Fix: add --prefix-cache-retention-interval None." in text
+    assert re.search(r"Misses: state_not_kept grew by [\d,]+ tokens \(no attention window was kept", text)
 
 
 def test_a_loss_on_a_noisy_load_blocks(gate):

@@ -151,8 +151,10 @@ class _Search:
         """Drop each repair that gains little beside the others. The later ones are the less specific."""
         for repair in reversed(repairs):
             needed = max(_MIN_SHARE_OF_PREFILL * self._new_tokens(repairs).sum(), _MIN_TOKENS)
-            if self._losses(repair, repairs).sum() < needed:
-                repairs = _without(repairs, repair)
+            others = _without(repairs, repair)
+            # A repair may help some requests and harm others.
+            if self.gains(repairs).sum() - self.gains(others).sum() < needed:
+                repairs = others
         return repairs
 
     def describe(self, repair: Repair, repairs: Repairs, show_text: bool) -> VolatilePart:
