@@ -6,7 +6,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from kvconform.support.documents import Document, StoredStruct
-from kvconform.weightless.protocol import FaultKind, Routing
+from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, FaultKind, RouterSettings, Routing
 
 ALL_FAULTS: tuple[FaultKind, ...] = get_args(FaultKind)
 """Every kind of fault that fault injection supports."""
@@ -44,6 +44,15 @@ class Load(StoredStruct, frozen=True):
     speed: StatedStepTimes = StatedStepTimes()
     scale: float = 1
     """The multiple of the source's users. The other keys describe the load at a scale of 1."""
+    router: RouterSettings | None = None
+    shared_tier: bool = False
+    """Whether all replicas use one LMCache server, or one folder for vLLM's filesystem tier."""
+    draft_acceptance: float | None = None
+    """The share of speculative tokens that are accepted. With None, it is half of a step's, rounded down."""
+
+    @property
+    def needs_kv_events(self) -> bool:
+        return self.routing in FOLLOWS_KV_EVENTS and (not self.router or self.router.kv_events)
 
     def at_scale(self) -> "Load":
         """Return the load that sends the scaled trace, in which each count is multiplied by `scale`."""
@@ -64,5 +73,6 @@ class Load(StoredStruct, frozen=True):
         return {
             key: value
             for key, value in to_builtins(self).items()
-            if (value or (key == "think_s" and value is not None)) and (key, value) != ("scale", 1)
+            if (value or (key in ("think_s", "draft_acceptance") and value is not None))
+            and (key, value) != ("scale", 1)
         }

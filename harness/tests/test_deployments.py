@@ -76,7 +76,7 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
     ("args", "cause"),
     [
         ("-dp 200", "a case has 1 to 16 ranks"),
-        ("--pipeline-parallel-s=2", "cannot honour --pipeline-parallel-size"),
+        ("--ec-transfer-c={}", "cannot honour --ec-transfer-config"),
         ("--ec-transfer-config.ec_role ec_both", "cannot honour --ec-transfer-config"),
         ("--enable-prefix-caching true", "an unexpected word after --enable-prefix-caching"),
         ("org/one --seed 1 org/two", "an unexpected word after --seed"),
@@ -127,7 +127,7 @@ def test_a_serve_flag_means_the_same_as_the_cases_key(tmp_path, args, keys):
     ],
 )
 def test_a_refusal_offers_a_running_server_only_where_the_case_can_run_on_one(tmp_path, keys, is_offered):
-    deployment = loaded(tmp_path, "--pipeline-parallel-size 2", **keys).deployment
+    deployment = loaded(tmp_path, "--ec-transfer-config {}", **keys).deployment
     with pytest.raises(InputError, match="Leave the flag out") as refusal:
         resolve_deployment(deployment, ExtraFlags())
     assert ("--vllm-url" in str(refusal.value)) == is_offered
@@ -170,7 +170,7 @@ def test_a_refusal_comes_before_any_install_and_only_for_a_server_that_kvconform
     refused = run_suite("--vllm", "0.0.1")
     assert (
         refused.status,
-        "c.yaml: a weightless server cannot honour --pipeline-parallel-size" in refused.output,
+        "c.yaml: a weightless server cannot honour --ec-transfer-config" in refused.output,
     ) == (
         2,
         True,

@@ -61,9 +61,9 @@ def init_on(init, tmp_path):
         ("manifests/stack-pd.yaml", {"flags": [], "not_covered": ["LMCache's P/D disaggregation", "prefill/decode disaggregation"]}),
         ("manifests/override/compose.yaml", {"flags": ["--no-enable-prefix-caching"]}),
         ("fleets/split-pools.yaml", {"replicas": 3, "prefill_replicas": 1, "not_covered": []}),
-        ("fleets/external-dp.yaml", {"replicas": 4, "flags": [], "not_covered": ["external data parallelism, whose ranks step together"]}),
-        ("fleets/router-default.yaml", {"routing": "cache_aware", "not_covered": ["the router `cache_aware`, for which prefix stands in"]}),
-        ("fleets/shared-lmcache.yaml", {"not_covered": ["the sharing of one LMCache server by 4 replicas, each of which gets its own here"]}),
+        ("fleets/external-dp.yaml", {"replicas": 4, "flags": [], "not_covered": []}),
+        ("fleets/router-default.yaml", {"routing": "cache_aware", "not_covered": []}),
+        ("fleets/shared-lmcache.yaml", {"not_covered": []}),
     ],
 )  # fmt: skip
 def test_a_file_that_was_misread(init, name, expected):

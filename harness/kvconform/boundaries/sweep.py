@@ -64,17 +64,9 @@ class BoundarySweep:
 
 def sweep_case(case: Case) -> Case:
     """Return the case on which a case's deployment is swept: one replica, and only what affects its cache."""
-    deployment = replace(
-        case.deployment,
-        dp=1,
-        uses_chat=False,
-        chat_template=None,
-        publishes_events=False,
-        takes_images=False,
-        reserved_for=None,
-    )
+    deployment = case.deployment.for_each_pool(Deployment.for_bare_tokens)
     if deployment.guess_end:
-        deployment = replace(deployment, cache=GuessedCache("low"))
+        deployment = deployment.for_each_pool(lambda pool: replace(pool, cache=GuessedCache("low")))
     is_disaggregated = bool(case.load and case.load.prefill_replicas)
     load = Load(users=1, think_s=_PAUSE_S, prefill_replicas=int(is_disaggregated), speed=_INSTANT_COPIES)
     return replace(case, deployment=deployment, load=load, seed=0, uses_dp_balancer=False)

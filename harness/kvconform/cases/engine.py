@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec import convert
+from msgspec import convert, to_builtins
 
 from kvconform.connectors.lmcache import LmcacheServer
 from kvconform.deployments.deployment import SIZE_FLAGS, Deployment, GuessedCache, MeasuredCache
@@ -23,6 +23,7 @@ from kvconform.flags.parsing import (
     resolve_local_folder,
 )
 from kvconform.flags.variables import as_variables
+from kvconform.load import Load
 from kvconform.models.hardware import hardware_in_case
 from kvconform.models.profiles import Profile, load_profile
 from kvconform.support.documents import Document
@@ -59,14 +60,46 @@ def parse_engine_key(
         files.append(folder / user_path(name))
         return files[-1]
 
-    sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
-    cache_key = engine.get("cache")
-    cache = GuessedCache(cache_key) if cache_key in GUESS_ENDS else convert(cache_key, MeasuredCache | None)
     try:
         arguments = parse_flags(engine.get("args", ()), record_file)
         overridden = overridden_settings(document, arguments)
         set_by_case = {MODEL_FLAG, *(flag.setting for flag in arguments), *({REPLICAS_SETTING} & overridden)}
         described = _read_config(engine, folder, set_by_case, replacement_file)
+    except InputError as error:
+        raise InputError(f"engine: {error}") from None
+    if "load" in document and described.prefill_replicas:
+        document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
+    deployment = _pool_deployment(profile, document, folder, described, arguments)
+    if described.decode and "load" in document:
+        decode = _pool_deployment(profile, document, folder, described.decode, arguments)
+        deployment = replace(deployment, decode=replace(decode, env=deployment.env))
+    uncovered = (
+        *deployment.uncovered,
+        *described.uncovered,
+        *_simplified_parts(described, deployment, document),
+    )
+    deployment = replace(
+        deployment,
+        uncovered=uncovered,
+        setting_hashes=tuple(hash_settings(described).items()),
+        overridden=frozenset(overridden),
+    )
+    return EngineKey(deployment, described, (*described.files, *files))
+
+
+def _pool_deployment(
+    profile: Profile,
+    document: Document,
+    folder: Path,
+    described: DescribedDeployment,
+    arguments: tuple[Flag, ...],
+) -> Deployment:
+    """Return one pool of the deployment file with the case's keys applied. `arguments` are `engine.args`."""
+    engine = document["engine"]
+    sizes = {key: engine[key] for key in SIZE_FLAGS if key in engine}
+    cache_key = engine.get("cache")
+    cache = GuessedCache(cache_key) if cache_key in GUESS_ENDS else convert(cache_key, MeasuredCache | None)
+    try:
         file_flags = [
             flag
             for flag in _drop_replaced_cache_size(described.flags, cache)
@@ -89,20 +122,11 @@ def parse_engine_key(
         hardware=hardware_in_case(engine.get("hardware", described.hardware)),
         env=as_variables(dict(described.env) | engine.get("env", {})),
         cache=cache,
-        setting_hashes=tuple(hash_settings(described).items()),
-        overridden=frozenset(overridden),
+        external_ranks=0 if "dp" in document else described.external_ranks,
     )
     if isinstance(cache, GuessedCache) and described.unknown_gpu and "hardware" not in engine:
         raise InputError(f"engine: {describe_unknown_gpu(described)} Give it as engine.hardware.")
-    if "load" in document and described.prefill_replicas:
-        document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
-    deployment = apply_case_features(deployment, document, described.lmcache)
-    uncovered = (
-        *deployment.uncovered,
-        *described.uncovered,
-        *_simplified_parts(described, deployment, document),
-    )
-    return EngineKey(replace(deployment, uncovered=uncovered), described, (*described.files, *files))
+    return apply_case_features(deployment, document, described.lmcache)
 
 
 def describe_unknown_gpu(described: DescribedDeployment) -> str:
@@ -117,13 +141,49 @@ def _simplified_parts(
         return
     if described.unknown_gpu and not deployment.hardware:
         yield f"the speed of the GPU {described.unknown_gpu}"
-    if (replicas := load.get("replicas", described.replicas)) == 1:
+    if max(replicas := load.get("replicas", described.replicas), described.prefill_replicas) == 1:
         return
+    if "routing" not in load:
+        yield from described.router_gaps
     if described.router and "routing" not in load:
         yield f"the router `{described.router}`, for which {described.routing or 'round_robin'} stands in"
-    is_per_replica = described.has_lmcache_for_each or "lmcache" in document
-    if deployment.connector and deployment.connector.kind is LmcacheServer and not is_per_replica:
-        yield f"the sharing of one LMCache server by {replicas} replicas, each of which gets its own here"
+    if "shared_tier" not in load and 1 < described.lmcache_servers < described.replicas:
+        servers = f"{described.lmcache_servers} LMCache servers"
+        yield f"the sharing of {servers} by {replicas} replicas, each of which gets its own here"
+
+
+def parse_load(document: Document, engine: EngineKey) -> Load:
+    """Parse a case's `load` key. The deployment file has the defaults for the replicas and the router."""
+    described, stated = engine.described, document["load"]
+    has_choice = max(described.replicas, described.prefill_replicas) > 1 or described.routing == "dynamo"
+    replicas = stated.get("replicas", described.replicas) + described.prefill_replicas
+    is_the_files_router = stated.get("routing", described.routing) == described.routing
+    router = (to_builtins(described.router_settings) if is_the_files_router else {}) | stated.get(
+        "router", {}
+    )
+    defaults = {
+        "replicas": described.replicas,
+        "prefill_replicas": described.prefill_replicas,
+        "routing": described.routing if has_choice else None,
+        "shared_tier": replicas > 1 and _is_tier_shared(engine, "lmcache" in document),
+    }
+    load = convert(defaults | stated | {"router": router or None}, Load)
+    if load.shared_tier and not (engine.deployment.connector and engine.deployment.connector.can_be_shared):
+        raise InputError(
+            "load.shared_tier: replicas can share only LMCache's server or vLLM's filesystem tier, and this "
+            "case has neither. Add one, or remove the key."
+        )
+    return load
+
+
+def _is_tier_shared(engine: EngineKey, has_lmcache_key: bool) -> bool:
+    """Return whether the deployment says that all its replicas use one tier."""
+    described, connector = engine.described, engine.deployment.connector
+    if connector and connector.kind is LmcacheServer:
+        if described.lmcache_servers:
+            return described.lmcache_servers == 1 < described.replicas
+        return not has_lmcache_key  # The flags of all replicas then name the same address.
+    return bool(connector and connector.has_filesystem and described.shares_filesystem)
 
 
 def cache_size_flags_text(flags: tuple[Flag, ...]) -> str:

@@ -29,16 +29,19 @@ def fault_injection_cases(cases: Iterable[Case]) -> list[Case]:
 
     Deployments that differ only in their sizes share one, which is named after the first of their cases.
     """
-    derived: dict[tuple[Deployment, int], Case] = {}
+    derived: dict[tuple[Deployment, Load], Case] = {}
     for case in cases:
-        load = case.load or Load()
-        if case.deployment.connector and not load.hostile:
-            deployment = _shrink_caches(case.deployment)
-            prefill_replicas = min(load.prefill_replicas, 1)
-            derived.setdefault(
-                (deployment, prefill_replicas),
-                _derive_case(deployment, case, Load(hostile=ALL_FAULTS, prefill_replicas=prefill_replicas)),
+        own = case.load or Load()
+        if case.deployment.connector and not own.hostile:
+            deployment = case.deployment.for_each_pool(_shrink_caches)
+            is_shared = own.shared_tier and own.replicas + own.prefill_replicas > 1
+            load = Load(
+                hostile=ALL_FAULTS,
+                replicas=2 if is_shared else 1,
+                prefill_replicas=min(own.prefill_replicas, 1),
+                shared_tier=is_shared,
             )
+            derived.setdefault((deployment, load), _derive_case(deployment, case, load))
     return list(derived.values())
 
 
@@ -51,18 +54,12 @@ def _shrink_caches(deployment: Deployment) -> Deployment:
     memory = Flag(MEMORY_FLAG, (str(_CACHE_TOKENS * deployment.bytes_per_token_per_gpu),))
     needs_layout = is_sized_from_layout(deployment)
     return replace(
-        deployment,
+        deployment.for_bare_tokens(),
         flags=merge_flags(deployment.flags, [memory]),
         connector=deployment.connector.resized(num_tokens=_TIER_TOKENS * (8 if needs_layout else 1)),
         max_model_len=min(_MAX_MODEL_LEN, deployment.profile.max_model_len),
         num_blocks=_AMPLE_BLOCKS if needs_layout else None,
         cache=None,
-        dp=1,
-        uses_chat=False,
-        chat_template=None,
-        publishes_events=False,
-        takes_images=False,
-        reserved_for=None,
         notes=(),
     )
 
@@ -88,7 +85,7 @@ def sized_for(deployment: Deployment, layout: Layout) -> Deployment:
     )
     blocks = math.ceil(blocks_per_request * _CACHE_TOKENS / _MAX_MODEL_LEN)
     block_bytes = max(group.bytes_per_block or 0 for group in layout.groups)
-    gpus = 1 if deployment.connector.kind.is_sized_for_one_gpu else deployment.gpus
+    gpus = 1 if deployment.connector.kind.is_sized_for_one_gpu else deployment.engine_gpus
     tier_gib = blocks * block_bytes * gpus * _TIER_TOKENS / _CACHE_TOKENS / 2**30
     return replace(deployment, num_blocks=1 + blocks, connector=deployment.connector.resized(tier_gib))
 

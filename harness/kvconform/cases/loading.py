@@ -11,17 +11,15 @@ from msgspec import convert
 
 from kvconform.cases import keys
 from kvconform.cases.case import Case
-from kvconform.cases.engine import GUESS_ENDS, read_engine_key
+from kvconform.cases.engine import GUESS_ENDS, parse_load, read_engine_key
 from kvconform.connectors.base import CONNECTOR_KINDS
 from kvconform.connectors.in_engine import InProcessConnector, Offloading
 from kvconform.connectors.lmcache import LmcacheServer
-from kvconform.deployments.files.fleet import DescribedDeployment
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
     TEMPLATE_FLAG,
     last_flag,
 )
-from kvconform.load import Load
 from kvconform.models.profiles import PROFILE_SUFFIX
 from kvconform.releases import parse_version
 from kvconform.support import limits
@@ -227,7 +225,7 @@ def _build_case(path: Path, name: str, document: Document, replacement_file: Pat
         uses_dp_balancer=deployment.dp > 1 and document.get("routing", "balancer") == "balancer",
         aborts=tuple(document.get("aborts", ())),
         asks_for_logprobs="logprobs" in document.get("never_shared", ()),
-        load=_parse_load(document["load"], engine.described) if "load" in document else None,
+        load=parse_load(document, engine) if "load" in document else None,
         deployment_file=None if config_name is None else path.parent / user_path(config_name),
         image=engine.described.image,
         is_advisory=document.get("cost") == "advisory",
@@ -235,13 +233,6 @@ def _build_case(path: Path, name: str, document: Document, replacement_file: Pat
     if "routing" in document and deployment.dp == 1:
         raise InputError("routing: applies to several data-parallel ranks. Give the case dp: 2 or more.")
     return _apply_chat_template(case, document.get("chat_template"))
-
-
-def _parse_load(stated: Document, described: DescribedDeployment) -> Load:
-    """Parse the `load` key. The deployment file supplies the defaults for the replicas and the routing."""
-    routing = described.routing if described.replicas > 1 else None
-    counts = {"replicas": described.replicas, "prefill_replicas": described.prefill_replicas}
-    return convert(counts | {"routing": routing} | stated, Load)
 
 
 def _apply_chat_template(case: Case, name: str | None) -> Case:

@@ -18,9 +18,11 @@ from kvconform.flags.parsing import Flag, parse_flags, resolve_draft_model, reso
 from kvconform.load import Load, StatedStepTimes
 from kvconform.support import limits
 from kvconform.support.documents import suggestion, validate_document
+from kvconform.weightless.protocol import RouterSettings
 
 _LOAD_KEYS = [
-    *(key for key in Load.__struct_fields__ if key != "speed"),
+    *(key for key in Load.__struct_fields__ if key not in ("speed", "router")),
+    *(f"router.{key}" for key in RouterSettings.__struct_fields__),
     *(f"speed.{key}" for key in StatedStepTimes.__struct_fields__),
 ]
 # These keys of a case file are varied as their serve flags.
@@ -110,6 +112,8 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
     """Return a copy of a case with one combination of values applied, and added to its id."""
     assert case.load
     load = case.load.as_document()
+    if any(setting.name == "routing" for setting in settings) and load.get("routing") not in values:
+        load.pop("router", None)  # These are the settings of the router that is replaced.
     flags: list[Flag] = []
     name = case.id
     for setting, value in zip(settings, values, strict=True):
@@ -122,7 +126,7 @@ def _vary_case(case: Case, settings: list[VariedSetting], values: tuple[str, ...
         else:
             parent_key, _, key = setting.name.rpartition(".")
             parent = load.setdefault(parent_key, {}) if parent_key else load
-            parent[key] = parse_number_or_text(value)
+            parent[key] = {"true": True, "false": False}.get(value, parse_number_or_text(value))
         label = re.sub(r"[^\w.-]", "", setting.name.lstrip("-"), flags=re.ASCII)
         # A value that may be private, or that does not suit an id, is replaced by its position in the list.
         value_label = value if is_shown else f"no{setting.values.index(value) + 1}"

@@ -46,6 +46,16 @@ class ConnectorConfig:
         return "lmcache" if "LMCacheConnector" in (self.transfer_config or "") else self.kind.package
 
     @property
+    def has_filesystem(self) -> bool:
+        """True if vLLM's filesystem tier is behind the CPU tier."""
+        return '"root_dir"' in (self.transfer_config or "")
+
+    @property
+    def can_be_shared(self) -> bool:
+        """True if the connector has a tier outside the engine, which several replicas could use."""
+        return self.kind.has_own_server or self.has_filesystem
+
+    @property
     def counts_the_last_token(self) -> bool:
         """True if this connector, or one nested in it, counts the last token of a prompt as cached.
 
@@ -64,7 +74,7 @@ class ConnectorConfig:
             name += f" of {self.gib:g} GiB"
             if self.kind.is_sized_for_one_gpu:
                 name += " for each GPU"
-        return name
+        return f"{name} with a filesystem behind it" if self.has_filesystem else name
 
     def resized(self, gib: float | None = None, num_tokens: int | None = None) -> "ConnectorConfig":
         return replace(self, gib=gib, num_tokens=num_tokens, num_chunks=None, is_from_user_flags=False)
@@ -139,7 +149,7 @@ class Connector:
     client: HttpClient | None = None
     lookup_logs: Path | None = None
     replica_server_args: Sequence[str] | None = None
-    """In a simulation, the arguments of the cache server that each run starts for each replica."""
+    """In a simulation, the arguments of the cache server that each run starts."""
 
     def __init_subclass__(cls) -> None:
         if "key" in vars(cls):

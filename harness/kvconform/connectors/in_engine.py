@@ -16,6 +16,7 @@ OFFLOAD_FLAG = "--kv-offloading-size"
 TRANSFER_FLAG = "--kv-transfer-config"
 EXTRA_CONFIG_KEY = "kv_connector_extra_config"
 SIZE_KEY = "cpu_bytes_to_use"
+TIERS_KEY = "secondary_tiers"
 SIMPLE_VARIABLE = "VLLM_USE_SIMPLE_KV_OFFLOAD"
 CPU_SIZE_VARIABLE = "LMCACHE_MAX_LOCAL_CPU_SIZE"
 DISK_VARIABLE = "LMCACHE_LOCAL_DISK"
@@ -61,6 +62,10 @@ class InProcessConnector(Connector):
             extra["connectors"] = [self._sandboxed_config(nested, size) for nested in extra["connectors"]]
         if "disk_path" in extra:
             extra["disk_path"] = str(self._site.folder / "disk")
+        if TIERS_KEY in extra:
+            extra[TIERS_KEY] = [
+                tier | {"root_dir": str(self._site.folder / "disk")} for tier in extra[TIERS_KEY]
+            ]
         if size and config["kv_connector"] in (Offloading.connector, SimpleOffloading.connector):
             extra = {key: value for key, value in extra.items() if key not in _OTHER_SIZE_KEYS} | {
                 SIZE_KEY: size

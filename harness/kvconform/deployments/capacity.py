@@ -97,7 +97,7 @@ def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: flo
     high = _require_positive(free_bytes - _MIN_OVERHEAD_GIB * GIB, deployment)
     if cache.end == "high":
         return high
-    overhead_gib = _MAX_OVERHEAD_GIB_WITH_DP if deployment.dp > 1 else _MAX_OVERHEAD_GIB
+    overhead_gib = _MAX_OVERHEAD_GIB_WITH_DP if deployment.expert_ranks > 1 else _MAX_OVERHEAD_GIB
     low = free_bytes - int(min(overhead_gib, _MAX_OVERHEAD_SHARE * memory_gib) * GIB)
     # vLLM only starts if its cache holds one request of the full length, with a block or two to spare.
     block_tokens = (deployment.block_size or 64) * deployment.context_shards
@@ -106,12 +106,15 @@ def _guessed_bytes(deployment: Deployment, cache: GuessedCache, utilization: flo
 
 
 def weight_bytes_per_gpu(deployment: Deployment, gpus: int) -> int:
-    """Return the bytes of weights on each GPU, if one engine has `gpus` GPUs.
+    """Return the bytes of weights on each GPU, if each pipeline stage has `gpus` GPUs.
 
     Data-parallel ranks divide the experts among them, and each rank has a copy of all other weights.
     """
     weights = deployment.weights
-    return (weights.total.bytes - weights.experts.bytes + weights.experts.bytes // deployment.dp) // gpus
+    on_one_rank = (
+        weights.total.bytes - weights.experts.bytes + weights.experts.bytes // deployment.expert_ranks
+    )
+    return on_one_rank // (gpus * deployment.stages)
 
 
 def _require_positive(size: int, deployment: Deployment) -> int:
@@ -119,7 +122,7 @@ def _require_positive(size: int, deployment: Deployment) -> int:
     if size <= 0:
         raise InputError(
             f"the weights of {deployment.profile.name} leave no memory for the KV cache on "
-            f"{deployment.gpus} x {deployment.gpu.name}. Name your GPU with --hardware, or give "
+            f"{deployment.engine_gpus} x {deployment.gpu.name}. Name your GPU with --hardware, or give "
             "`kvconform init` your server's --startup-log."
         )
     return size

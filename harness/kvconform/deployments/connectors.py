@@ -208,9 +208,28 @@ def _why_not_run(config: Document) -> str | None:
     modules = [str(value) for key, value in (config | extra).items() if key.endswith("module_path") and value]
     if not all(module.startswith("lmcache.") for module in modules):
         return f"{name} with a module of your own"
-    if extra.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec":
+    spec = extra.get("spec_name", "CPUOffloadingSpec")
+    has_more = spec != "CPUOffloadingSpec" or in_engine.TIERS_KEY in extra
+    if has_more and not (spec == "TieringOffloadingSpec" and _has_one_plain_filesystem(extra)):
         return f"{name} with further tiers"
     return None
+
+
+def _has_one_plain_filesystem(extra: Document) -> bool:
+    """Return whether the only secondary tier is a filesystem, without backpressure, which needs real time."""
+    match extra.get(in_engine.TIERS_KEY):
+        case [{"type": "fs", "root_dir": str()} as tier]:
+            return not any(key == "backpressure" or key.endswith("module_path") for key in (*extra, *tier))
+    return False
+
+
+def filesystem_root(flags: tuple[Flag, ...]) -> str | None:
+    """Return the folder of the filesystem tier that serve flags configure, if there is one."""
+    extras = map(_extra_config, _flatten_connectors(flag_json(flags, TRANSFER_FLAG)))
+    roots = (
+        extra[in_engine.TIERS_KEY][0]["root_dir"] for extra in extras if _has_one_plain_filesystem(extra)
+    )
+    return next(roots, None)
 
 
 def _capacity_gib(

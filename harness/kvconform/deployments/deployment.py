@@ -1,6 +1,7 @@
 """`Deployment`, which describes the server that a case needs, and the cache sizes that follow from it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +28,7 @@ ADAPTERS_FLAG = "--enable-lora"
 TP_FLAG = "--tensor-parallel-size"
 QUANTIZATION_FLAG = "--quantization"
 MEMORY_FLAG = "--kv-cache-memory-bytes"
+STAGES_FLAG = "--pipeline-parallel-size"
 DCP_FLAG = "--decode-context-parallel-size"
 _DEFAULT_CACHE_TOKENS = 2**20
 _SMALLEST_DEFAULT_BLOCK = 16
@@ -78,6 +80,10 @@ class Deployment:
     tp: int = 1
     dp: int = 1
     """The number of data-parallel ranks. Each rank is an engine with its own KV cache."""
+    external_ranks: int = 0
+    """The whole data-parallel size, if the ranks are spread over replicas behind a load balancer."""
+    decode: "Deployment | None" = None
+    """The decode pool, if its flags or GPUs are not those of the prefill pool, which this then describes."""
     hardware: str | Hardware | None = None
     """The name of a GPU that kvconform knows, or the description of any other GPU."""
     quantization: str = ""
@@ -119,6 +125,23 @@ class Deployment:
 
     `resolve_deployment` sets it. Run records are compared on it, so its wording must stay stable.
     """
+
+    def for_each_pool(self, change: Callable[["Deployment"], "Deployment"]) -> "Deployment":
+        """Return the deployment with the same change made to it and to its decode pool."""
+        return replace(change(self), decode=self.decode and change(self.decode))
+
+    def for_bare_tokens(self) -> "Deployment":
+        """Return the deployment with one rank, and without the features that only a server's checks use."""
+        return replace(
+            self,
+            dp=1,
+            external_ranks=0,
+            uses_chat=False,
+            chat_template=None,
+            publishes_events=False,
+            takes_images=False,
+            reserved_for=None,
+        )
 
     @property
     def guess_end(self) -> str | None:
@@ -220,13 +243,28 @@ class Deployment:
 
     @property
     def gpus(self) -> int:
-        """The number of GPUs of one engine: --tensor-parallel-size, or else the case's `tp`.
+        """The number of GPUs of one pipeline stage: --tensor-parallel-size, or else the case's `tp`.
 
         After `resolve_deployment`, the flag differs from the case's `tp` only if it has overridden it.
         """
         flag = last_flag(self.flags, TP_FLAG)
         size = parse_size_flag(flag) if flag else None
         return size or self.tp
+
+    @property
+    def stages(self) -> int:
+        """The number of pipeline-parallel stages."""
+        flag = last_flag(self.flags, STAGES_FLAG)
+        return (flag and parse_size_flag(flag, limits.RANKS)) or 1
+
+    @property
+    def engine_gpus(self) -> int:
+        return self.gpus * self.stages
+
+    @property
+    def expert_ranks(self) -> int:
+        """The number of data-parallel ranks that divide the experts among them, and so step together."""
+        return max(self.external_ranks, self.dp)
 
     @property
     def context_shards(self) -> int:
@@ -239,10 +277,14 @@ class Deployment:
     def bytes_per_token_per_gpu(self) -> int:
         """The bytes of KV that one token takes on each GPU, out of --kv-cache-memory-bytes.
 
-        A case's `tp` above 1 overrides --tensor-parallel-size.
+        A case's `tp` above 1 overrides --tensor-parallel-size. Of pipeline stages, the largest counts.
         """
         gpus = self.tp if self.tp > 1 else self.gpus
-        return self.bytes_per_token // (shape.kv_shards(self.profile.config, gpus) * self.context_shards)
+        size = self.bytes_per_token // (shape.kv_shards(self.profile.config, gpus) * self.context_shards)
+        if self.stages == 1:
+            return size
+        layers = int(shape.text_model(self.profile.config)["num_hidden_layers"])
+        return size * -(-layers // self.stages) // layers
 
     @property
     def cache_tokens(self) -> int:
@@ -267,10 +309,10 @@ class Deployment:
             return None
         if connector.gib:
             return shape.gib_to_bytes(connector.gib) * (
-                self.gpus if connector.kind.is_sized_for_one_gpu else 1
+                self.engine_gpus if connector.kind.is_sized_for_one_gpu else 1
             )
         tokens = connector.num_tokens or connector.kind.chunk_tokens * (connector.num_chunks or 0)
-        return tokens * self.bytes_per_token_per_gpu * self.gpus
+        return tokens * self.bytes_per_token_per_gpu * self.engine_gpus
 
     @property
     def tier_tokens(self) -> int | None:
@@ -279,5 +321,5 @@ class Deployment:
             return None
         chunk_tokens = self.connector.kind.chunk_tokens
         return chunk_tokens * shape.chunks_that_fit(
-            size / 2**30, self.bytes_per_token_per_gpu * self.gpus, chunk_tokens
+            size / 2**30, self.bytes_per_token_per_gpu * self.engine_gpus, chunk_tokens
         )

@@ -18,7 +18,9 @@ from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSetting
 from kvconform.deployments.utilization import connector_names, connector_names_in_json
 from kvconform.errors import InputError
 from kvconform.flags.parsing import (
+    EVENTS_FLAG,
     Flag,
+    enables_kv_events,
     find_abbreviations,
     flag_json,
     flag_text,
@@ -33,7 +35,6 @@ from kvconform.support import limits
 from kvconform.support.documents import Document
 
 RANKS_FLAG = "--data-parallel-size"
-_EVENTS_FLAG = "--kv-events-config"
 
 
 def build_deployment(
@@ -92,18 +93,22 @@ def apply_case_features(
             f"never_shared: the profile {deployment.profile.name} has no image_processor, so the case "
             "cannot send images. Use a model that takes images, or remove `images` from never_shared."
         )
-    absorbed = (RANKS_FLAG, *CONNECTOR_FLAGS, _EVENTS_FLAG)
+    absorbed = (RANKS_FLAG, *CONNECTOR_FLAGS, EVENTS_FLAG)
     kept = [flag for flag in flags if flag.setting not in absorbed]
     return replace(
         deployment,
         flags=merge_flags(kept, [Flag(ADAPTERS_FLAG)] if "adapters" in never_shared else []),
-        publishes_events=case.get("kv_events", _enables_kv_events(flags)),
+        publishes_events=case.get("kv_events", enables_kv_events(flags)),
         takes_images="images" in never_shared,
     )
 
 
 def vary_deployment(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     """Return the deployment with further flags, which override both its flags and its case's keys."""
+    return deployment.for_each_pool(lambda pool: _vary_pool(pool, flags))
+
+
+def _vary_pool(deployment: Deployment, flags: Sequence[Flag]) -> Deployment:
     parsed = build_deployment(deployment.profile, {}, None, tuple(flags))
     dp = _data_parallel_size(parsed.flags)
     connector = _resize_connector(deployment, parsed.flags)
@@ -119,6 +124,7 @@ def vary_deployment(deployment: Deployment, flags: Sequence[Flag]) -> Deployment
         flags=merge_flags(deployment.flags, others),
         prefix_caching=parsed.prefix_caching if last_flag(flags, CACHING_FLAG) else deployment.prefix_caching,
         dp=dp if last_flag(flags, RANKS_FLAG) else deployment.dp,
+        external_ranks=0 if last_flag(flags, RANKS_FLAG) else deployment.external_ranks,
         connector=connector if last_flag(flags, OFFLOAD_FLAG) else deployment.connector,
         tp=1 if last_flag(flags, TP_FLAG) else deployment.tp,
         **sizes,
@@ -141,7 +147,7 @@ def _with_connector(deployment: Deployment, case: Document, server: LmcacheServe
 
     A connector that kvconform cannot run is named as not covered, and the rest of the deployment still runs.
     """
-    gpus = deployment.tp if deployment.tp > 1 else deployment.gpus
+    gpus = (deployment.tp if deployment.tp > 1 else deployment.gpus) * deployment.stages
     parsed = _apply_connector_key(parse_connector(deployment.flags, deployment.env, server, gpus), case)
     connector = parsed.config
     is_disaggregated = "prefill_replicas" in case.get("load", ())
@@ -220,7 +226,3 @@ def _data_parallel_size(flags: tuple[Flag, ...]) -> int:
             "Change the flag, or override it with the case's `dp` key."
         )
     return int(text)
-
-
-def _enables_kv_events(flags: tuple[Flag, ...]) -> bool:
-    return bool(flag_json(flags, _EVENTS_FLAG).get("enable_kv_cache_events"))

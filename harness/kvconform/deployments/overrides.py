@@ -5,6 +5,8 @@ A gate compares both between its old and new sides, so that it can name a differ
 
 from collections.abc import Iterable
 
+from msgspec import to_builtins
+
 from kvconform.connectors.base import CONNECTOR_KINDS
 from kvconform.deployments.connectors import CONNECTOR_FLAGS
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG
@@ -19,6 +21,8 @@ from kvconform.support.documents import Document
 
 # Run records store these names and are compared by them, so their wording must stay stable.
 _ROUTING = "the routing"
+_ROUTER_SETTINGS = "the router's settings"
+_DECODE_POOL = "the decode pool's settings"
 _GPU = "the GPU"
 _PREFILL_REPLICAS = "the number of prefill replicas"
 _LMCACHE_SERVER = "LMCache's server"
@@ -31,6 +35,8 @@ def hash_settings(described: DescribedDeployment) -> dict[str, str]:
         REPLICAS_SETTING: described.replicas,
         _PREFILL_REPLICAS: described.prefill_replicas,
         _ROUTING: described.router or described.routing,
+        _ROUTER_SETTINGS: to_builtins(described.router_settings),
+        _DECODE_POOL: described.decode and sorted(hash_settings(described.decode).items()),
         _GPU: described.hardware or described.unknown_gpu,
         _LMCACHE_SERVER: None if described.lmcache == NO_SERVER else _text_to_hash(described.lmcache),
         **{name: value for name, value in described.env if not may_be_secret(name)},
@@ -67,5 +73,7 @@ def overridden_settings(case: Document, arguments: Iterable[Flag]) -> set[str]:
         REPLICAS_SETTING: load is None or "replicas" in load,
         _PREFILL_REPLICAS: load is None or "prefill_replicas" in load,
         _ROUTING: load is None or "routing" in load,
+        _ROUTER_SETTINGS: load is None or "routing" in load,
+        _DECODE_POOL: load is None,
     }
     return names | {name for name in is_overridden if is_overridden[name]}

@@ -53,12 +53,9 @@ _REFUSED = {
     ),
     **flags_with_reason("it runs no multimodal encoder", "ec-transfer-config"),
 }
-_REFUSED_UNLESS_1 = {
-    **flags_with_reason("each engine runs in a single process", "pipeline-parallel-size"),
-    **flags_with_reason(
-        "data parallelism can only be set in a case, by its flags or its `dp` key", "data-parallel-size"
-    ),
-}
+_REFUSED_UNLESS_1 = flags_with_reason(
+    "data parallelism can only be set in a case, by its flags or its `dp` key", "data-parallel-size"
+)
 _NOT_PASSED_ON = (QUANTIZATION_FLAG, EXTENSIBLE_FLAG, ELASTIC_FLAG)
 _FIXED_FOR_PROBES = (SIZE_FLAGS["num_blocks"], SIZE_FLAGS["max_model_len"])
 _RUST_FRONTEND = "VLLM_USE_RUST_FRONTEND"
@@ -111,6 +108,13 @@ def resolve_deployment(deployment: Deployment, extra: ExtraFlags, vllm: str | No
     A cache size from `engine.cache` follows kvconform's rules for the release `vllm`, until a launcher asks
     the release itself. Raises InputError for a flag that a weightless server cannot honour.
     """
+    resolved = deployment.for_each_pool(lambda pool: _resolve_pool(pool, extra, vllm))
+    if not (decode := resolved.decode):
+        return resolved
+    return replace(resolved, uncovered=tuple(dict.fromkeys((*resolved.uncovered, *decode.uncovered))))
+
+
+def _resolve_pool(deployment: Deployment, extra: ExtraFlags, vllm: str | None) -> Deployment:
     notes: list[str] = []
     stated = _case_flags(deployment, extra, notes)
     _reject_unsupported(stated, deployment)

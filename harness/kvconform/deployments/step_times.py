@@ -25,7 +25,7 @@ _ACTIVATION_BYTES = 2
 
 
 def default_step_times(deployment: Deployment) -> StepTimes:
-    """Return the default step times of a deployment.
+    """Return the default times of a step, through all its pipeline stages.
 
     The deployment must come from `resolve_deployment`, and its profile must have `weights`.
     """
@@ -37,7 +37,7 @@ def default_step_times(deployment: Deployment) -> StepTimes:
     layers = int(text_config["num_hidden_layers"])
     hidden_bytes = int(text_config["hidden_size"]) * _ACTIVATION_BYTES
     quantization = quantization_of(config, deployment.quantization)
-    expert_gpus = gpus * deployment.dp
+    expert_gpus = gpus * deployment.expert_ranks
     experts_per_token = shape.experts_per_token(config)
     expert_share = min(experts_per_token / (shape.expert_count(config) or 1), 1)
     has_experts = weights.experts.parameters > 0
@@ -70,7 +70,7 @@ def default_step_times(deployment: Deployment) -> StepTimes:
     state_ms = read_ms(2 * state_bytes / gpus)  # The Mamba state is read and then written back.
 
     layers_by_window = shape.layers_by_window(config)
-    kv_ms = read_ms(deployment.bytes_per_token_per_gpu) / max(layers_by_window.total(), 1)
+    kv_ms = read_ms(deployment.bytes_per_token_per_gpu * deployment.stages) / max(layers_by_window.total(), 1)
     pair_ms = matmul_ms(text_config["num_attention_heads"] * sum(shape.head_widths(config)) / gpus)
     return StepTimes(
         step_ms=_LAYER_MS * layers + read_ms((weights.dense + weights.head).bytes / gpus),

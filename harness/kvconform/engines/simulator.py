@@ -16,9 +16,12 @@ from kvconform.engines import skip_trial
 from kvconform.engines.plan import plan_arrays
 from kvconform.engines.vllm import setup
 from kvconform.engines.vllm.description import EngineDescription, describe_engine
+from kvconform.engines.vllm.job import Launch
 from kvconform.engines.vllm.launch import Launcher
-from kvconform.errors import HarnessFailure, ReleaseFailure
+from kvconform.errors import HarnessFailure, ReleaseFailure, Unsupported
+from kvconform.flags.parsing import EVENTS_FLAG
 from kvconform.layout import Layout, full_attention_groups
+from kvconform.load import Load
 from kvconform.models.tokenizer import Tokenizer
 from kvconform.processes.failures import FailureNotes
 from kvconform.processes.listeners import require_loopback_only
@@ -26,9 +29,10 @@ from kvconform.processes.process import Process
 from kvconform.processes.runtime import PLUGIN
 from kvconform.traces.trace import Trace
 from kvconform.weightless import protocol
-from kvconform.weightless.protocol import CacheGeometry, RunRequest, RunResult, Simulate
+from kvconform.weightless.protocol import CacheGeometry, DecodePoolJob, RunRequest, RunResult, Simulate
 
 _POLL_S = 0.05
+_EVENTS_WITHOUT_A_SOCKET = (EVENTS_FLAG, '{"enable_kv_cache_events": true, "publisher": "null"}')
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class Simulator:
     description: EngineDescription
     process: Process
     timeout_s: float
+    decode_layout: Layout | None = field(default=None, kw_only=True)
+    """The layout of a decode engine, if the decode pool has flags of its own."""
     _run_numbers: Iterator[int] = field(default_factory=itertools.count)
     _skipping: _Skipping = field(default_factory=_Skipping)
 
@@ -92,7 +98,7 @@ class Simulator:
 
         `on_progress` is called with the number of finished requests, and may raise to stop the run.
         """
-        if request.faults or not self._may_skip(trace, request, on_progress):
+        if not _has_uniform_steps(request, self.layout) or not self._may_skip(trace, request, on_progress):
             return self.run_as_given(trace, request, on_progress)
         skipped = self._finished_run(trace, structs.replace(request, skips_steps=True), on_progress)
         if skipped and not any(outcome.wrong_kv for outcome in skipped.result.requests):
@@ -108,6 +114,7 @@ class Simulator:
         skipping = self._skipping
         if not skipping.has_been_tried and skip_trial.is_worth_a_trial(trace, request):
             engines = request.replicas * max(self.replicas - request.replicas, 1) * self.started_as.dp
+            engines *= self.started_as.decode.dp if self.started_as.decode else 1
             part, trial = skip_trial.trial_load(trace, request, self.layout, engines)
 
             def run_trial(skips: bool) -> RunResult | None:
@@ -185,34 +192,79 @@ class Simulator:
         raise failure or self.process.death_error("under load", status)
 
 
+def _has_uniform_steps(request: RunRequest, layout: Layout) -> bool:
+    """Return whether each decode step repeats the one before, as the steps that are skipped must."""
+    accepted = (request.draft_acceptance or 0) * layout.speculative_tokens
+    pools = request.pool, request.decode_pool or request.pool
+    return not request.faults and accepted == int(accepted) and all(pool.stages == 1 for pool in pools)
+
+
 @contextmanager
 def launch_simulator(
-    launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, replicas: int
+    launcher: Launcher, deployment: Deployment, tokenizer: Tokenizer, load: Load
 ) -> Iterator[Simulator]:
-    """Start a simulator with `replicas` replicas, for a deployment that `resolve_deployment` returned."""
-    runtime = launcher.runtime
+    """Start a simulator with the replicas of `load`, for a deployment that `resolve_deployment` returned."""
+    runtime, replicas = launcher.runtime, load.replicas + load.prefill_replicas
     with ExitStack() as stack:
-        job = launcher.prepare_launch(deployment, tokenizer, stack, is_simulated=True)
-        job = replace(job, arguments=[*job.arguments, setup.ONE_PROCESS])
+
+        def prepare(pool: Deployment) -> Launch:
+            job = launcher.prepare_launch(pool, tokenizer, stack, is_simulated=True)
+            events = _EVENTS_WITHOUT_A_SOCKET if load.needs_kv_events else ()
+            return replace(job, arguments=[*job.arguments, *events, setup.ONE_PROCESS])
+
+        job = prepare(deployment)
+        decode = prepare(deployment.decode) if deployment.decode and load.prefill_replicas else None
         lmcache_server = job.connector.replica_server_args if job.connector else None
         task = Simulate(
             replicas=replicas,
             ranks=deployment.dp,
             timeout_s=runtime.timeout_s,
-            has_threads=deployment.needs_lmcache,
+            has_threads=deployment.needs_lmcache or bool(decode and decode.deployment.needs_lmcache),
             lmcache_server=list(lmcache_server) if lmcache_server else None,
+            has_outer_tier=bool(deployment.connector and deployment.connector.can_be_shared),
+            shares_tier=load.shared_tier,
+            decode_pool=DecodePoolJob(load.replicas, decode.deployment.dp, decode.arguments, decode.variables)
+            if decode
+            else None,
         )
         process = launcher.fork(job, task)
         stack.callback(process.stop)
         geometry_file = job.folder / protocol.GEOMETRY_FILE
         failures = FailureNotes(process.name, job.folder, deployment.flags)
-        process.wait_ready(geometry_file.exists, runtime.timeout_s * replicas * deployment.dp, failures)
+        engines = replicas * max(deployment.dp, decode.deployment.dp if decode else 1)
+        process.wait_ready(geometry_file.exists, runtime.timeout_s * engines, failures)
         require_loopback_only(process.name, job.folder)
-        cache = protocol.read(geometry_file, CacheGeometry)
-        layout = Layout(
-            groups=full_attention_groups(cache.block_size), ranks=deployment.dp, **structs.asdict(cache)
+        first_cache, last_cache = protocol.read(geometry_file, tuple[CacheGeometry, CacheGeometry])
+        description = _describe(last_cache, job)
+        decode_layout = _describe(first_cache, decode).layout if decode else None
+        if decode_layout:
+            _require_equal_blocks(description.layout, decode_layout)
+        yield Simulator(
+            runtime.vllm,
+            replace(job.deployment, decode=decode.deployment if decode else None),
+            replicas,
+            description,
+            process,
+            runtime.timeout_s,
+            decode_layout=decode_layout,
         )
-        description = describe_engine(layout, job)
-        if job.connector:
-            job.connector.require_fit(description.layout)
-        yield Simulator(runtime.vllm, job.deployment, replicas, description, process, runtime.timeout_s)
+
+
+def _describe(cache: CacheGeometry, job: Launch) -> EngineDescription:
+    groups = full_attention_groups(cache.block_size)
+    description = describe_engine(
+        Layout(groups=groups, ranks=job.deployment.dp, **structs.asdict(cache)), job
+    )
+    if job.connector:
+        job.connector.require_fit(description.layout)
+    return description
+
+
+def _require_equal_blocks(prefill: Layout, decode: Layout) -> None:
+    """Raise `Unsupported` unless each block of a decode engine can be copied from one of a prefill engine."""
+    sizes = [[group.block_size for group in layout.groups] for layout in (prefill, decode)]
+    if sizes[0] != sizes[1]:
+        raise Unsupported(
+            f"kvconform copies KV only between equal blocks, but the prefill pool has the block sizes "
+            f"{sizes[0]} and the decode pool {sizes[1]}. Give both the same --block-size in engine.args."
+        )

@@ -21,8 +21,14 @@ class UnfilledRuns:
 
     def keep(self, trace: Trace, layout: Layout, request: RunRequest, result: RunResult) -> None:
         """Keep a finished run, if none of its engines can have evicted."""
-        # A KV connector, and vLLM's load balancer for ranks, may act on how full the cache is.
-        if layout.tiers or layout.ranks > 1 or result.prefill_requests or request.faults:
+        # A KV connector, llm-d, and vLLM's load balancer for ranks may act on how full the cache is.
+        if (
+            layout.tiers
+            or layout.ranks > 1
+            or request.routing.startswith("llm_d")
+            or result.prefill_requests
+            or request.faults
+        ):
             return
         if layout.num_blocks and all(_had_blocks_to_spare(engine, layout) for engine in result.engines):
             self._runs[_key(trace, layout, request)] = layout.num_blocks, result
@@ -52,7 +58,8 @@ def _had_blocks_to_spare(engine: EngineTotals, layout: Layout) -> bool:
 
 
 def _key(trace: Trace, layout: Layout, request: RunRequest) -> bytes:
-    any_size = replace(layout, num_blocks=None, capacity_tokens=None), replace(request, capacity=0)
+    any_request = replace(request, pool=replace(request.pool, capacity=0))
+    any_size = replace(layout, num_blocks=None, capacity_tokens=None), any_request
     digest = hashlib.sha256(protocol.encode(any_size))
     for array in plan_arrays(trace).values():
         digest.update(np.ascontiguousarray(array).data)

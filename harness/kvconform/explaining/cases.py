@@ -100,6 +100,7 @@ class Explainer:
             measured.deployment.settings,
             (client.parts or ()) if repaired else (),
             is_size_guessed=bool(case.deployment.guess_end),
+            has_filled_a_cache=bool(measured.load.runs[0].has_filled_a_cache),
         )
         reruns = CaseReruns(
             PreparedCase(case, workload, self.suite.tokenizer(case.profile), None),

@@ -17,14 +17,20 @@ from kvconform.support.documents import Scalar
 from kvconform.tokenization.volatile.search import VolatilePart
 from kvconform.weightless.protocol import Routing
 
+_NEW_ROUTER = "That router in front of the engines."
+_NEW_ROUTER_WITH_EVENTS = "That router in front of the engines, which must publish KV events."
 _ROUTERS: dict[Routing, tuple[str, str]] = {
     "session": (
         "Send each session to one {}",
         "A router that hashes a session header, which clients must send. The load can become uneven.",
     ),
-    "prefix": (
-        "Send each request to the {} with its longest prefix",
-        "A cache-aware router in front of the engines.",
+    "cache_aware": ("Choose each {} with vllm-router's cache_aware policy", _NEW_ROUTER),
+    "llm_d": ("Choose each {} with llm-d's default scorers", _NEW_ROUTER),
+    "llm_d_precise": ("Choose each {} with llm-d's precise prefix index", _NEW_ROUTER_WITH_EVENTS),
+    "dynamo": ("Choose each {} with Dynamo's KV router", _NEW_ROUTER_WITH_EVENTS),
+    "prefixaware": (
+        "Choose each {} with production-stack's prefixaware logic",
+        f"{_NEW_ROUTER} It ignores the load.",
     ),
 }
 _SMALL_BLOCK = 16
@@ -47,6 +53,7 @@ class Situation:
     """The settings that the release resolved, which show the flags that it has."""
     parts: Sequence[VolatilePart]
     is_size_guessed: bool
+    has_filled_a_cache: bool = False
 
 
 def changes_for(cause: MissCause, situation: Situation) -> list[Change]:
@@ -59,7 +66,9 @@ def changes_for(cause: MissCause, situation: Situation) -> list[Change]:
         case "block_rounding":
             return list(_finer_hits(situation))
         case "state_not_kept":
-            return list(_more_states(situation))
+            # A release may keep a state only where it sees a prompt branch off a prefix that is still cached.
+            may_depend_on_size = situation.has_filled_a_cache and situation.layout.prefix_caching
+            return [*_more_states(situation), *(_more_capacity(situation) if may_depend_on_size else ())]
         case "evicted":
             return [*_more_capacity(situation), *_routers(situation)]
     return []
@@ -142,7 +151,7 @@ def _more_capacity(situation: Situation) -> Iterator[Change]:
             cost = "KV is stored in 8 bits, which can lower the quality of outputs."
             yield _flag("evicted", "--kv-cache-dtype", "fp8", cost)
         yield from _more_gpu_memory(situation, gpu_bytes)
-    yield from _larger_tier(situation, gpu_bytes * served.gpus)
+    yield from _larger_tier(situation, gpu_bytes * served.engine_gpus)
 
 
 def _more_gpu_memory(situation: Situation, now: int) -> Iterator[Change]:
@@ -171,7 +180,7 @@ def _larger_tier(situation: Situation, engine_bytes: int) -> Iterator[Change]:
         yield _flag("evicted", OFFLOAD_FLAG, gib, cost)
         return
     is_per_gpu = served.connector.kind.is_sized_for_one_gpu
-    stated = math.ceil(gib / served.gpus) if is_per_gpu else gib
+    stated = math.ceil(gib / served.engine_gpus) if is_per_gpu else gib
     unit = "GiB for each GPU" if is_per_gpu else "GiB"
     text = f"Raise the capacity of {served.connector.name} to {stated} {unit}"
     yield Change("evicted", text, cost, (OFFLOAD_FLAG, str(stated)))

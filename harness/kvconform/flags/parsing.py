@@ -23,6 +23,7 @@ from kvconform.support.yaml_files import read_yaml
 TEMPLATE_FLAG = "--chat-template"
 MODEL_FLAG = "--model"
 SPECULATION_FLAG = "--speculative-config"
+EVENTS_FLAG = "--kv-events-config"
 _LEVEL_FLAG = "--optimization-level"
 _SUFFIX_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _AUTOMATIC_SIZES = ("auto", "-1", "None")
@@ -249,6 +250,10 @@ def flag_json(flags: Iterable[Flag], setting: str) -> Document:
     if not isinstance(document := parse_json(" ".join(matching[-1].values), setting), dict):
         raise InputError(f"the value of {setting} must be a JSON object")
     return document
+
+
+def enables_kv_events(flags: Iterable[Flag]) -> bool:
+    return bool(flag_json(flags, EVENTS_FLAG).get("enable_kv_cache_events"))
 
 
 def _dotted_value(flag: Flag) -> Any:

@@ -21,7 +21,7 @@ _CHOICE = re.compile(
 )
 _TEMPLATE_INPUTS = ("default_chat_template_kwargs", "reasoning_effort_map")
 _PLAIN_TEXT = ("reasoning_start_str", "reasoning_end_str")
-_REPLACED_BY_KVCONFORM = ("disk_path", "engine_id", "lmcache_local_disk")
+_REPLACED_BY_KVCONFORM = ("disk_path", "engine_id", "lmcache_local_disk", "root_dir")
 _LMCACHE_CONNECTOR = re.compile(r"lmcache\.integration\.vllm\.\w+")
 _KEY = re.compile(r"[\w.+-]{1,64}")
 _WITHHELD = object()

@@ -106,7 +106,8 @@ class Reruns:
                 ),
             )
         if case.load and (before := self.comparison.old.case(case.id).load):
-            keys = [key for part, key in ((REPLICAS, "replicas"), (ROUTING, "routing")) if part in parts]
+            keys_of_parts = {REPLICAS: ("replicas",), ROUTING: ("routing", "router")}
+            keys = [key for part in parts for key in keys_of_parts.get(part, ())]
             undone = {key: getattr(before.settings, key) for key in keys}
             case = replace(case, load=msgspec.structs.replace(case.load, **undone))
         return case

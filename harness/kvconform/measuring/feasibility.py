@@ -46,7 +46,9 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
 def as_served_before_start(suite: Suite, case: Case) -> Deployment:
     """Return a case's deployment with its final flags, as far as they are known without an engine."""
     # A cache size that follows from the weights is unknown until an engine has counted them.
-    deployment = case.deployment if case.profile.weights else replace(case.deployment, cache=None)
+    deployment = case.deployment
+    if not case.profile.weights:
+        deployment = deployment.for_each_pool(lambda pool: replace(pool, cache=None))
     vllm = suite.releases[0]
     served = suite.as_served(deployment, varied_settings=case.varied_flags)
     has_known_blocks = shape.is_plain_attention(served.profile.config) and not served.gpu.is_amd

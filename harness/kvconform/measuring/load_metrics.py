@@ -10,6 +10,7 @@ from kvconform.deployments.deployment import Deployment
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.flags.masking import mask_value
 from kvconform.measuring.demand import ends_with_a_growing_queue, offered_rate, users_that_ran
+from kvconform.measuring.pools import total_gpus
 from kvconform.records.load import DecodePool, LoadMetrics, LoadRecord, SentRequests, Timeline, UserLoad
 from kvconform.traces.trace import Floats, Trace
 from kvconform.weightless.protocol import RequestResult, RunResult
@@ -29,7 +30,7 @@ def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedR
     load = prepared.case.load
     trace, copies = prepared.trace, prepared.workload.copies
     assert load
-    gpus = deployment.gpus * deployment.dp * (load.replicas + load.prefill_replicas)
+    gpus = total_gpus(deployment, load)
     first = runs[0].result
     prefilled = first.prefill_requests or first.requests
     counted = sorted(prefilled[runs[0].request.warmup :], key=lambda request: request.index)
@@ -41,7 +42,7 @@ def load_record(prepared: PreparedCase, target: Simulator, runs: list[SimulatedR
         engines=[request.engine or 0 for request in counted] if len(first.engines) > 1 else [],
     )
     metrics = [run_metrics(run, trace, target) for run in runs]
-    return LoadRecord(load, runs[0].request.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
+    return LoadRecord(load, runs[0].request.pool.speed, gpus, metrics, timeline(runs[0].result, trace), sent)
 
 
 def describe_user_load(prepared: PreparedCase, deployment: Deployment) -> UserLoad | None:
@@ -75,7 +76,7 @@ def run_metrics(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetri
     """Return the metrics of one simulated run, such as its hit tokens, preemptions and TTFT percentiles."""
     result = run.result
     warmup = run.request.warmup
-    gpus_per_engine = target.started_as.gpus
+    gpus_per_engine = target.started_as.engine_gpus
     requests = result.requests[warmup:]
     in_the_prefill_pool = result.prefill_requests[warmup:]
     prefilled = in_the_prefill_pool or requests
@@ -88,6 +89,9 @@ def run_metrics(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetri
         for request in (*result.prefill_requests, *result.requests)
     )
     usable_blocks = (target.layout.num_blocks or 0) - 1
+    # A decode pool with a cache of another size comes first among the engines.
+    decode = target.started_as.decode
+    sized_alike = result.engines[run.request.replicas * decode.dp if decode else 0 :]
     p50, p90 = np.percentile(ttft_s, [50, 90]).tolist()
     return LoadMetrics(
         seed=run.request.seed,
@@ -106,9 +110,7 @@ def run_metrics(run: SimulatedRun, trace: Trace, target: Simulator) -> LoadMetri
         prefill_tokens=sum(
             request.prompt_tokens - request.hit + request.recomputed_tokens for request in in_all_pools
         ),
-        has_filled_a_cache=any(
-            engine.blocks_used >= _FULL_SHARE * usable_blocks for engine in result.engines
-        ),
+        has_filled_a_cache=any(engine.blocks_used >= _FULL_SHARE * usable_blocks for engine in sized_alike),
         first_token_p50_s=p50,
         first_token_p90_s=p90,
         is_overloaded=not run.request.users and keeps_growing(sent_s, ttft_s),

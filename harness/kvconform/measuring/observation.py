@@ -61,6 +61,8 @@ class Observation:
     """The number of warm-up requests, which were sent first and count in no metric."""
     is_sequential: bool = False
     """True if each request was sent only after the previous one, and its KV connector copies, had ended."""
+    is_tier_shared: bool = False
+    """True if several replicas store into one tier, and so evict each other's chunks."""
     has_injected_faults: bool = False
     had_other_traffic: bool = False
     is_layout_assumed: bool = False

@@ -79,7 +79,7 @@ def resident_in_the_tier(observed: Observation, engine: int, requests: list[Requ
         return
     size = layout.tier_unit
     # Data-parallel ranks may share a tier.
-    users = observed.prefilled_requests if layout.ranks > 1 else requests
+    users = observed.prefilled_requests if layout.ranks > 1 or observed.is_tier_shared else requests
     capacity = tier.num_chunks and int(tier.num_chunks * USABLE_TIER_SHARE)
     safe_since = _safe_since(
         users, tier_chunks_at_most(_total_lengths(observed, users), layout), capacity, layout
@@ -161,8 +161,9 @@ def _safe_in_the_gpu_since(observed: Observation, requests: list[RequestResult])
     lengths = _total_lengths(observed, requests)
     local_hits = np.array([0 if one.external_hit is None else max(local_hit(one), 0) for one in requests])
     # A request may take all its blocks again after each preemption.
-    restarts = blocks_at_most(lengths, layout) * np.array([max(one.starts - 1, 0) for one in requests])
-    used = _safe_since(requests, blocks_at_most(lengths, layout) + restarts, capacity, layout)
+    blocks = blocks_at_most(lengths, layout)
+    restarts = blocks * np.array([max(one.starts - 1, 0) for one in requests])
+    used = _safe_since(requests, blocks + restarts, capacity, layout)
     taken = _safe_since(requests, blocks_at_most(lengths - local_hits, layout) + restarts, capacity, layout)
     return {index: since if taken[index] > -np.inf else -np.inf for index, since in used.items()}
 

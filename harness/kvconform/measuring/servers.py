@@ -20,6 +20,7 @@ from kvconform.engines.vllm.weight_counting import with_weights
 from kvconform.errors import EngineError, InputError
 from kvconform.flags.parsing import Flag
 from kvconform.installation.environments import versions_in
+from kvconform.load import Load
 from kvconform.measuring.background_passes import BackgroundPasses, worth_a_separate_server
 from kvconform.measuring.feasibility import as_served_before_start
 from kvconform.measuring.suite import Suite
@@ -114,22 +115,21 @@ class ServerManager:
         assert case.load
         deployment = self._with_weights(case.deployment)
         if case.is_derived and is_sized_from_layout(deployment):
-            with self._simulator(case, deployment, 1, last_flags) as with_ample_room:
-                deployment = sized_for(deployment, with_ample_room.layout)
-        replicas = case.load.replicas + case.load.prefill_replicas
-        with self._simulator(case, deployment, replicas, last_flags) as simulator:
+            with self._simulator(case, deployment, Load(), last_flags) as with_ample_room:
+                deployment = deployment.for_each_pool(lambda pool: sized_for(pool, with_ample_room.layout))
+        with self._simulator(case, deployment, case.load, last_flags) as simulator:
             yield simulator
 
     @contextmanager
     def _simulator(
-        self, case: Case, deployment: Deployment, replicas: int, last_flags: Sequence[Flag]
+        self, case: Case, deployment: Deployment, load: Load, last_flags: Sequence[Flag]
     ) -> Iterator[Simulator]:
         served = self._suite.as_served(deployment, last_flags, case.varied_flags)
         with ExitStack() as stack:
             with report_detail("starting its engines"):
                 launcher = self._ready_launcher()
                 tokenizer = self._suite.tokenizer(case.profile)
-                target = stack.enter_context(launch_simulator(launcher, served, tokenizer, replicas))
+                target = stack.enter_context(launch_simulator(launcher, served, tokenizer, load))
             yield target
 
     def unfilled_runs(self, case: Case) -> UnfilledRuns | None:
@@ -146,7 +146,7 @@ class ServerManager:
             return deployment
         with report_detail("counting the model's weights"):
             counted = with_weights(profile, self._suite.tokenizer(profile), self._ready_launcher())
-        return replace(deployment, profile=counted)
+        return deployment.for_each_pool(lambda pool: replace(pool, profile=counted))
 
     def _ready_launcher(self) -> Launcher:
         """Return the launcher, installing the engine on the first call. A failed install is never retried."""
@@ -172,7 +172,7 @@ class ServerManager:
         deployment = self._suite.server_for(subject)
         # The cache size cannot be validated yet if an engine has still to count the model's weights.
         if not deployment.profile.weights:
-            deployment = replace(deployment, cache=None)
+            deployment = deployment.for_each_pool(lambda pool: replace(pool, cache=None))
         try:
             self._suite.as_served(deployment)
         except InputError as error:

@@ -8,7 +8,6 @@ import numpy as np
 
 from kvconform.cases.prepared import PreparedCase
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
-from kvconform.deployments.step_times import default_step_times, with_stated_times
 from kvconform.engines.simulator import SimulatedRun, Simulator
 from kvconform.engines.unfilled_runs import UnfilledRuns
 from kvconform.errors import BeyondLimit, SetupFailure, Unsupported
@@ -17,12 +16,13 @@ from kvconform.flags.parsing import last_flag, parse_size_flag
 from kvconform.measuring.evidence import Evidence, Pace
 from kvconform.measuring.load_metrics import describe_user_load, load_record
 from kvconform.measuring.observation import Observation, ObservationPart, why_kv_is_unchecked
+from kvconform.measuring.pools import pool_model
 from kvconform.measuring.recording import ideal_hits_of
 from kvconform.records.record import CaseRecord
 from kvconform.support import limits
 from kvconform.support.progress import report_request_progress
 from kvconform.traces.replies import with_token_paths
-from kvconform.weightless.protocol import FaultKind, Routing, RunRequest
+from kvconform.weightless.protocol import FaultKind, RouterSettings, Routing, RunRequest
 
 
 class SimulatedEvidence(Evidence):
@@ -54,13 +54,17 @@ class SimulatedEvidence(Evidence):
         self.started_as = target.started_as
         self.rules = target.version
         self.trace = with_token_paths(prepared.trace, self.load.replies == "reused")
-        self.speed = with_stated_times(default_step_times(target.started_as), self.load.speed)
         self.description = target.description
         if not (self.started_as.num_blocks or last_flag(self.started_as.flags, MEMORY_FLAG)):
             self._add_note(
                 "No cache size is given, so each engine's KV cache holds "
                 f"{self.started_as.cache_tokens:,} tokens. "
                 f"Set your size with {MEMORY_FLAG}, engine.num_blocks or engine.cache."
+            )
+        if target.layout.speculative_tokens == 1 and self.load.draft_acceptance is None:
+            self._add_note(
+                "The single speculative token is never accepted, so speculation only costs time here. "
+                "Set your acceptance rate as load.draft_acceptance."
             )
         self.observations = []
         self.runs: list[SimulatedRun] = []
@@ -116,6 +120,7 @@ class SimulatedEvidence(Evidence):
             and all(
                 (earlier.end_s or np.inf) <= later.sent_s for earlier, later in pairwise(result.requests)
             ),
+            is_tier_shared=self.load.shared_tier,
             has_injected_faults=bool(request.faults),
             connector_counts_the_last_token=connector is not None and connector.counts_the_last_token,
         )
@@ -190,7 +195,10 @@ class SimulatedEvidence(Evidence):
     def run_request(self, seed: int, faults: tuple[FaultKind, ...], follows_kv: bool) -> RunRequest:
         """Return the request that makes the simulator run the case's load with this seed."""
         load = self.load
-        layout = self.target.layout
+        layout, served = self.target.layout, self.started_as
+        decode_pool = None
+        if served.decode and (decode_layout := self.target.decode_layout):
+            decode_pool = pool_model(served.decode, served, load, decode_layout.usable_tokens)
         # A weightless engine is not given this flag, so it is read from the case.
         count_flag = last_flag(self.prepared.case.deployment.flags, "--api-server-count")
         api_servers = parse_size_flag(count_flag, limits.REPLICAS) if count_flag else None
@@ -206,11 +214,13 @@ class SimulatedEvidence(Evidence):
             routing=load.routing or "round_robin",
             rank_routing=self._rank_routing(),
             api_servers=api_servers or self.started_as.dp,
-            speed=self.speed,
+            pool=pool_model(served, served, load, layout.usable_tokens),
+            decode_pool=decode_pool,
+            router=load.router or RouterSettings(),
+            draft_acceptance=load.draft_acceptance,
             follows_kv=follows_kv,
             # A record has the causes of the first seed's misses.
             watches_lookups=seed == self.prepared.case.seed and not load.hostile,
-            capacity=layout.usable_tokens,
             block_size=layout.block_size,
         )
 
@@ -245,7 +255,8 @@ class SimulatedEvidence(Evidence):
         """Return how requests are routed to data-parallel ranks, or None to use vLLM's load balancer."""
         if self.load.routing and self.load.replicas == 1:
             return self.load.routing
-        return None if self.prepared.case.uses_dp_balancer else "session"
+        is_pinned = self.started_as.dp > 1 and not self.prepared.case.uses_dp_balancer
+        return "session" if is_pinned else None
 
 
 def _require_fit(prepared: PreparedCase, target: Simulator) -> None:
@@ -256,7 +267,11 @@ def _require_fit(prepared: PreparedCase, target: Simulator) -> None:
     trace = prepared.trace
     layout = target.layout
     longest = int((trace.input_lengths + trace.output_lengths).max())
-    max_tokens = layout.longest_request if layout.is_plain_attention else layout.max_model_len
+    lengths = (
+        pool.longest_request if pool.is_plain_attention else pool.max_model_len
+        for pool in filter(None, (layout, target.decode_layout))
+    )
+    max_tokens = min(filter(None, lengths), default=None)
     if target.started_as.prefix_caching and not layout.prefix_caching:
         raise SetupFailure(
             f"{target.name} has turned prefix caching off, although the case enables it. "

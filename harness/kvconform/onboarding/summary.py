@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from kvconform.cases.engine import EngineKey, parse_load
 from kvconform.deployments.capacity import GIB, depends_on_default_utilization
 from kvconform.deployments.deployment import MEMORY_FLAG, Deployment
+from kvconform.deployments.files.fleet import DescribedDeployment
 from kvconform.deployments.utilization import UTILIZATION_FLAG, default_utilization
 from kvconform.flags.masking import mask_flag, mask_variables
 from kvconform.flags.parsing import (
@@ -35,17 +37,22 @@ def summary_report(user_deployment: UserDeployment, cache: Document, cases: dict
     router = described.router or described.routing or "round_robin"
     routing = f", routing {router}" if described.replicas > 1 else ""
     pools = f" for decode and {described.prefill_replicas} for prefill" if described.prefill_replicas else ""
-    ranks = f", {served.dp} data-parallel ranks" if served.dp > 1 else ""
     rows = {
         "Model": _model_name(user_deployment),
         "Release": release_of(user_deployment) or "not stated",
         "Replicas": f"{described.replicas}{pools}{routing}",
-        "GPUs": f"TP {served.gpus}{ranks}, on {served.hardware_name}",
-        "Flags": " ".join(word for flag in _shown_flags(user_deployment) for word in flag.words),
+        "GPUs": _describe_gpus(served)
+        + (f" for prefill, and {_describe_gpus(served.decode)} for decode" if served.decode else ""),
+        "Flags": " ".join(word for flag in _shown_flags(user_deployment, described) for word in flag.words),
+        "Decode flags": " ".join(
+            word for flag in _shown_flags(user_deployment, described.decode) for word in flag.words
+        )
+        if described.decode
+        else None,
         "Environment": " ".join(f"{name}={value}" for name, value in mask_variables(served.env).items()),
         "Max length": f"{served.longest_request:,} tokens",
         "Cache": _describe_cache(deployments),
-        "KV connector": served.connector.name if served.connector else None,
+        "KV connector": served.connector and served.connector.name + _describe_sharing(engine),
         "Not covered": ", ".join(served.uncovered),
         **{label: case.summary for label, case in cases.items()},
         "Gate time": next((case.gate_time for case in cases.values() if case.gate_time), None),
@@ -85,10 +92,12 @@ def summary_document(
         "prefill_replicas": described.prefill_replicas,
         "routing": described.router or described.routing or "round_robin",
         "hardware": served.hardware_name,
-        "flags": [
-            f"{flag.name}={' '.join(flag.values)}" if flag.values else flag.words[0]
-            for flag in _shown_flags(user_deployment)
-        ],
+        "flags": _flag_texts(_shown_flags(user_deployment, described)),
+        **(
+            {"decode_flags": _flag_texts(_shown_flags(user_deployment, described.decode))}
+            if described.decode
+            else {}
+        ),
         "env": mask_variables(served.env),
         "assumed": _all_assumptions(user_deployment, cache, cases),
         "not_covered": list(served.uncovered),
@@ -100,12 +109,30 @@ def _model_name(user_deployment: UserDeployment) -> str:
     return user_deployment.profile.name if "://" in user_deployment.model else user_deployment.model
 
 
-def _shown_flags(user_deployment: UserDeployment) -> list[Flag]:
-    """Return the serve flags to show in the summary, with private values masked."""
-    flags = merge_flags(
-        user_deployment.engine().described.flags,
-        parse_flags(user_deployment.engine_keys.get("args", ()), None),
+def _describe_gpus(pool: Deployment) -> str:
+    stages = f", {pool.stages} pipeline stages" if pool.stages > 1 else ""
+    ranks = f", {pool.dp} data-parallel ranks" if pool.dp > 1 else ""
+    return f"TP {pool.gpus}{stages}{ranks}, on {pool.hardware_name}"
+
+
+def _describe_sharing(engine: EngineKey) -> str:
+    connector = engine.deployment.connector
+    if not (connector and connector.can_be_shared and engine.described.replicas > 1):
+        return ""
+    return (
+        ", shared by the replicas"
+        if parse_load({"load": {}}, engine).shared_tier
+        else ", one for each replica"
     )
+
+
+def _flag_texts(flags: list[Flag]) -> list[str]:
+    return [f"{flag.name}={' '.join(flag.values)}" if flag.values else flag.words[0] for flag in flags]
+
+
+def _shown_flags(user_deployment: UserDeployment, pool: DescribedDeployment) -> list[Flag]:
+    """Return a pool's serve flags to show in the summary, with private values masked."""
+    flags = merge_flags(pool.flags, parse_flags(user_deployment.engine_keys.get("args", ()), None))
     return [
         mask_flag(flag)
         for flag in flags

@@ -97,10 +97,13 @@ class UserDeployment:
         return resolve_deployment(self.engine(extra_keys).deployment, ExtraFlags(), release_of(self))
 
     def engine_of_each_request(self, trace: Trace) -> Ints:
-        """Return roughly where each request goes, for estimates. Prefix routing counts as session routing."""
+        """Return roughly where each request goes, for estimates. Cache-aware routers keep sessions."""
         engine = self.engine()
         described = engine.described
-        keeps_sessions = described.routing in ("session", "prefix") or described.replicas == 1
+        keeps_sessions = (
+            described.routing not in (None, "round_robin", "least_loaded", "random")
+            or described.replicas == 1
+        )
         engines: Ints = trace.sessions if keeps_sessions else np.arange(len(trace))
         return engines % (described.replicas * engine.deployment.dp)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from kvconform.flags import vocabulary
 from kvconform.flags.masking import MASK
 from kvconform.flags.parsing import Flag
@@ -122,7 +124,8 @@ def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting
         }
         if case.load:
             load = case.load.settings
-            found |= {REPLICAS: str(load.replicas), ROUTING: load.routing or "round_robin"}
+            settings = "".join(f", {key} {value}" for key, value in to_builtins(load.router or {}).items())
+            found |= {REPLICAS: str(load.replicas), ROUTING: (load.routing or "round_robin") + settings}
         return found
 
     old_parts, new_parts = parts(before), parts(after)

@@ -128,6 +128,8 @@ def _engines(case: CaseRecord) -> str:
     text += f" of {count_text(user_load.tp, (case.layout.hardware or 'GPU').upper())}"
     if load and load.settings.prefill_replicas:
         text += f", and {load.settings.prefill_replicas} for prefill"
+    if load and load.settings.shared_tier:
+        text += ", one tier for all"
     if user_load.kv_type != "auto":
         text += f", {user_load.kv_type} KV"
     return text

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from random import Random
 
-FETCH, STORE, DISK, PEER, LOOKUP = "fetch", "store", "disk", "peer", "lookup"
+FETCH, STORE, PEER, LOOKUP = "fetch", "store", "peer", "lookup"
+DISK, DISK_WRITE = "disk", "disk write"
 # Fault injection slows each copy, reports its end late, and fails a share of the fetches.
 _MEAN_COPY_DELAY_S = 0.02
 _MEAN_REPORT_DELAY_S = 0.03

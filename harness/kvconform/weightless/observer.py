@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from .sequences import ScheduledChunk
 
 logger = logging.getLogger("vllm.kvconform")  # vLLM prints only loggers named `vllm.*`.
+TierFiles = dict[int, tuple[float, tuple[Any, ...]]]
+"""The files of a filesystem tier by the hash of their path: when each is complete, and its shadow KV."""
 
 
 class WorkerObserver:
@@ -23,6 +25,7 @@ class WorkerObserver:
 
     follows_kv = True
     skips_steps = False
+    draft_acceptance: float | None = None
     transfer: Any = None
     """The worker's `ConnectorRunner`, if the worker has a KV connector."""
     worker: Any = None
@@ -30,6 +33,8 @@ class WorkerObserver:
 
     def __init__(self) -> None:
         self.bus = Bus()
+        self.tier_files: TierFiles = {}
+        """Engines that share a tier of any kind have the same object here."""
 
     def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
         """Return the logged reply to play back after the prompt `tokens`, which is empty if there is none."""

@@ -7,7 +7,9 @@ import gc
 import importlib
 import sys
 
-from . import arguments, confinement, failures, forks, harmony, questions, ranks, releases, warmup
+from msgspec.structs import replace
+
+from . import arguments, confinement, failures, forks, harmony, pipeline, questions, ranks, releases, warmup
 from .hooks import has_applied, hook, require
 from .protocol import Job, Serve, Simulate
 
@@ -55,13 +57,24 @@ def _run_job(job: Job) -> None:
     confirm_hooks()
     if job.abbreviations:
         arguments.confirm_abbreviations(job.abbreviations)
-    model, *flags = job.arguments
-    if job.unverified_arguments:
-        unsafe = arguments.free_text_arguments(job.unverified_arguments)
-        flags = [flag for flag in flags if flag not in unsafe]
-    argv = ["serve", model, *_release_specific_flags(job), *flags]
+    pipeline.allow_one_process()
+    unsafe = arguments.free_text_arguments(job.unverified_arguments) if job.unverified_arguments else []
+
+    def command(words: list[str]) -> list[str]:
+        model, *flags = words
+        return [
+            "serve",
+            model,
+            *_release_specific_flags(job),
+            *(flag for flag in flags if flag not in unsafe),
+        ]
+
+    argv = command(job.arguments)
     if isinstance(job.task, Simulate):
-        simulate(argv, job.task)
+        pool = job.task.decode_pool
+        simulate(
+            argv, replace(job.task, decode_pool=pool and replace(pool, arguments=command(pool.arguments)))
+        )
     if not isinstance(job.task, Serve):
         questions.answer(argv, job.task)
     if job.task.has_ranks:

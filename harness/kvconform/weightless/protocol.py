@@ -1,7 +1,8 @@
 """The messages between kvconform and an engine's process. docs/reference/protocol.md gives their order.
 
 Both sides import this module, so it depends only on msgspec, which vLLM also needs. Each message is validated
-when it is read. Run records and layout files store KvCacheGroup, Speculation, Hook and StepTimes as they are.
+when it is read. Run records and layout files store KvCacheGroup, Speculation, Hook, StepTimes and
+RouterSettings as they are.
 """
 
 import os
@@ -15,7 +16,19 @@ from msgspec import Meta, Struct
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[int, Meta(ge=0, le=2**53)]
-Routing = Literal["round_robin", "least_loaded", "session", "prefix"]
+Routing = Literal[
+    "round_robin",
+    "least_loaded",
+    "session",
+    "prefix",
+    "random",
+    "cache_aware",
+    "prefixaware",
+    "llm_d",
+    "llm_d_precise",
+    "dynamo",
+]
+FOLLOWS_KV_EVENTS: tuple[Routing, ...] = ("llm_d_precise", "dynamo")
 FaultKind = Literal["slow_copies", "failed_loads", "aborts", "resets"]
 FailurePlace = Literal["engine", "usage", "server", "logged"]
 """Where an error arose.
@@ -82,6 +95,15 @@ class Serve(Message, frozen=True, tag=True):
     has_ranks: bool
 
 
+class DecodePoolJob(Message, frozen=True):
+    """How the replicas of a decode pool are started, if its flags are not those of the prefill pool."""
+
+    replicas: Count
+    ranks: Count
+    arguments: list[str]
+    environment: dict[str, str]
+
+
 class Simulate(Message, frozen=True, tag=True):
     """The task of starting engine cores, and then answering each RunRequest with a RunResult."""
 
@@ -91,7 +113,12 @@ class Simulate(Message, frozen=True, tag=True):
     has_threads: bool
     """Whether the KV connector has threads. Threads do not survive a fork, so each run starts new cores."""
     lmcache_server: list[str] | None
-    """The arguments of the LMCache server that each replica gets."""
+    """The arguments of each LMCache server."""
+    has_outer_tier: bool = False
+    """Whether there is a tier outside the engines' processes: LMCache's server, or a filesystem."""
+    shares_tier: bool = False
+    """Whether all replicas use one such tier. Otherwise each has its own, which its ranks share."""
+    decode_pool: DecodePoolJob | None = None
 
 
 class AskUtilization(Message, frozen=True, tag=True):
@@ -289,6 +316,32 @@ class StepTimes(Message, frozen=True):
     """The copy rate per GPU from the prefill pool."""
 
 
+class PoolModel(Message, frozen=True):
+    """The modelled times and sizes of the engines in one pool of replicas."""
+
+    speed: StepTimes
+    capacity: Amount
+    """The number of tokens that one engine's cache holds."""
+    lockstep_cores: Count = 1
+    """The number of data-parallel ranks that share their experts, which may belong to several replicas."""
+    stages: Count = 1
+    gpu_share: float = 1
+    """The GPUs of one engine, as a multiple of those of an engine that prefills."""
+
+
+class RouterSettings(Message, frozen=True, omit_defaults=True):
+    """The settings in `load.router`. Each has the default of the router that it belongs to."""
+
+    prefix_weight: float = 3
+    queue_weight: float = 2
+    kv_cache_weight: float = 2
+    cache_threshold: float = 0.3
+    balance_abs_threshold: float = 64
+    balance_rel_threshold: float = 1.5
+    kv_events: bool = True
+    """Whether the engines publish KV events for a router that follows them."""
+
+
 class RunRequest(Message, frozen=True, kw_only=True):
     """A request to send a plan's traffic once, to cold caches. Its fields mirror the case key `load`."""
 
@@ -305,12 +358,14 @@ class RunRequest(Message, frozen=True, kw_only=True):
     rank_routing: Routing | None
     """How a data-parallel rank is chosen. None leaves the choice to vLLM's load balancer."""
     api_servers: Count
-    speed: StepTimes
+    pool: PoolModel
     follows_kv: bool
     """Whether the shadow KV is checked during the run."""
-    capacity: Amount
-    """The number of tokens that one engine's cache holds."""
     block_size: Count
+    decode_pool: PoolModel | None = None
+    """The pool that decodes, if it differs from `pool`."""
+    router: RouterSettings = RouterSettings()
+    draft_acceptance: float | None = None
     watches_lookups: bool = False
     """Whether each request's result says what had been computed and kept of its prefix."""
     skips_steps: bool = False

@@ -28,6 +28,8 @@ class Sequence:
     """The output tokens to play back. After them, the worker generates its constant token."""
     skipped: int = 0
     """The tokens of skipped decode steps, whose KV the request's next chunk writes."""
+    draft_credit: float = 0.5
+    """The fraction of a speculative token that earlier steps were due to accept."""
 
     @property
     def has_all_output(self) -> bool:
@@ -74,7 +76,7 @@ class ScheduledChunk(NamedTuple):
 
 
 def accepted_speculative_tokens(speculative: int) -> int:
-    """Return how many speculative tokens the worker accepts: half, so that the scheduler has to roll back."""
+    """Return how many speculative tokens are accepted by default: half, so that the scheduler rolls back."""
     return speculative // 2
 
 
@@ -85,7 +87,7 @@ class RunningSequences:
         self._reply_to = reply_to
         self._running: dict[str, Sequence] = {}
 
-    def apply_step(self, scheduler_output: Any) -> list[ScheduledChunk]:
+    def apply_step(self, scheduler_output: Any, acceptance: float | None = None) -> list[ScheduledChunk]:
         """Update the sequences from one scheduler output, and return the chunks that the step computes."""
         for request_id in scheduler_output.finished_req_ids:
             self._running.pop(request_id, None)
@@ -108,6 +110,7 @@ class RunningSequences:
                 self._running[request_id],
                 scheduled,
                 len(speculative[request_id]) if request_id in speculative else 0,
+                acceptance,
             )
             for request_id, scheduled in scheduler_output.num_scheduled_tokens.items()
         ]
@@ -142,11 +145,21 @@ class RunningSequences:
                     table += new_blocks
 
 
-def _advance(sequence: Sequence, scheduled: int, speculative: int) -> ScheduledChunk:
+def _accept(sequence: Sequence, speculative: int, acceptance: float | None) -> int:
+    """Return how many of a step's speculative tokens are accepted, so that on average the rate holds."""
+    if acceptance is None:
+        return accepted_speculative_tokens(speculative)
+    accepted, sequence.draft_credit = divmod(sequence.draft_credit + acceptance * speculative, 1)
+    return int(accepted)
+
+
+def _advance(
+    sequence: Sequence, scheduled: int, speculative: int, acceptance: float | None
+) -> ScheduledChunk:
     """Advance a sequence by `scheduled` tokens, including `speculative` ones, and return the chunk."""
     start, end = sequence.computed, sequence.computed + scheduled
     # A request that has just started has no drafts, but the scheduler may pad it with placeholders.
-    accepted = 0 if sequence.has_just_started else accepted_speculative_tokens(speculative)
+    accepted = 0 if sequence.has_just_started else _accept(sequence, speculative, acceptance)
     output = 1 + accepted if end >= sequence.length else 0
     chunk = ScheduledChunk(
         sequence, start, end, speculative - accepted, output, sequence.has_just_started, sequence.skipped

@@ -10,7 +10,7 @@ from vllm.logger import init_logger
 from vllm.v1 import outputs
 from vllm.v1.worker import worker_base
 
-from . import mamba, model, observer, placeholder_model, releases, shadow
+from . import mamba, model, observer, pipeline, placeholder_model, releases, shadow
 from .config import worker_config
 from .hooks import describe_error, hook
 from .protocol import KvCacheGroup
@@ -56,9 +56,12 @@ class WeightlessWorker(worker_base.WorkerBase):
         self.invalid_blocks: set[int] = set()
         self.output: Any = None
         self.chunks: list[ScheduledChunk] = []
+        if self.parallel_config.pipeline_parallel_size > 1:
+            pipeline.answer_for_each_stage()
 
     def load_model(self, **_: Any) -> None:
-        if self.weightless_config.may_use_placeholder and not self.speculative_config:
+        is_plain = not self.speculative_config and self.parallel_config.pipeline_parallel_size == 1
+        if self.weightless_config.may_use_placeholder and is_plain:
             with hook("the model is built"):
                 self._build()
             if not self.is_built:
@@ -107,7 +110,10 @@ class WeightlessWorker(worker_base.WorkerBase):
         tokens = max(
             self.weightless_config.kv_tokens, (cache.num_gpu_blocks_override or 0) * cache.block_size
         )
-        return sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in self.specs.values())
+        return max(
+            sum(spec.page_size_bytes * -(-tokens // spec.block_size) for spec in specs.values())
+            for specs in pipeline.layers_by_stage(self.specs, self.vllm_config)
+        )
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         self.groups = groups = [describe_group(group) for group in kv_cache_config.kv_cache_groups]
@@ -168,7 +174,7 @@ class WeightlessWorker(worker_base.WorkerBase):
     remove_lora = add_lora
 
     def execute_model(self, scheduler_output: Any) -> Any:
-        chunks = self.sequences.apply_step(scheduler_output)
+        chunks = self.sequences.apply_step(scheduler_output, self.observer.draft_acceptance)
         connector_output = self._compute(scheduler_output, chunks)
         self.observer.on_step(scheduler_output, chunks)
         self.chunks = chunks

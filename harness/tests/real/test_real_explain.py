@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 
 import volatile_logs as logs
@@ -24,7 +25,7 @@ def repeated(prompts, rounds=3, gap_s=5, blocks=8):
     """Return a source that sends some prompts round after round, each with a new last token."""
     order = list(range(prompts)) * rounds
     rows = (
-        (at, gap_s * at, 512 * blocks + 1, 1, [*[one] * blocks, 1000 + at]) for at, one in enumerate(order)
+        (one, gap_s * at, 512 * blocks + 1, 1, [*[one] * blocks, 1000 + at]) for at, one in enumerate(order)
     )
     return inline(*rows, block_size=512)
 
@@ -33,7 +34,7 @@ def write_one_case_for_each_cause(folder):
     """Write cases whose names begin with the only avoidable cause that each is built to have."""
     small = {"max_model_len": 8192, "args": ["--kv-cache-memory-bytes=1G"]}
     write_load(folder, {"replicas": 2}, "routing", source=repeated(5, rounds=2))
-    write_load(folder, {}, "routing-ranks", source=repeated(4, rounds=2, gap_s=0.05), dp=2)
+    write_load(folder, {"routing": "round_robin"}, "routing-ranks", source=repeated(5, rounds=2), dp=2)
     write_load(folder, {"replicas": 4}, "not_yet_computed", source=repeated(1, rounds=4, gap_s=0))
     write_load(folder, {}, "evicted", source=repeated(5), engine=small)
     for model, blocks in (("gptoss", 1500), ("qwen3next", 40)):
@@ -68,7 +69,7 @@ def test_a_workload_with_one_cause_gets_nearly_all_its_avoidable_misses_attribut
     for found in json.loads(result.out):
         missed, cause = found["missed_tokens"], found["case"].split("-")[2]
         assert found["hit_tokens"] + sum(missed.values()) == found["prompt_tokens"]
-        shares[found["case"]] = missed[cause] / (sum(missed.values()) - missed["new"]), missed
+        shares[found["case"]] = missed[cause] / max(sum(missed.values()) - missed["new"], 1), missed
     print(*shares.items(), sep="\n")
     assert (result.status, len(shares)) == (0, 11), result.err
     assert {case: share for case, share in shares.items() if share[0] < 0.95} == {}
@@ -96,10 +97,15 @@ def test_the_hits_without_evictions_are_those_of_a_rerun_in_an_ample_cache(engin
         case = write_load(tmp_path, {}, source=source, model=model, engine=keys)
         records.append(case_record(engine.simulate(engine.prepared(case))))
     small, ample = records
-    regained = sum(ample.hits.observed) - sum(small.hits.observed)
+    regained = np.subtract(ample.hits.observed, small.hits.observed)
+    evicted = np.array(small.misses.tokens["evicted"])
     assert (small.misses.unsure_tokens, ample.misses.total("evicted")) == (0, 0)
-    assert small.misses.total("evicted") == regained > 0.2 * small.dataset.prompt_tokens
-    assert small.misses.total("state_not_kept") == ample.misses.total("state_not_kept")
+    assert evicted[::2].tolist() == regained[::2].tolist()
+    assert evicted.sum() > 0.2 * small.dataset.prompt_tokens
+    # A release may keep a state at a branch only if the prefix is still cached. It was then never evicted.
+    never_kept = small.misses.total("state_not_kept") - ample.misses.total("state_not_kept")
+    assert (evicted <= regained).all()
+    assert evicted.sum() + never_kept == regained.sum()
 
 
 def applied_as_printed(document, change, folder):
@@ -158,7 +164,8 @@ def test_each_printed_fix_gives_the_printed_result(cli, tmp_path):
         [*map(fix.get, keys), fix["ttft_p90_s"]] for _, fix in fixes
     ]
     kinds = (
-        "timestamp session prefix) fp8 memory-bytes offloading-size Raise block-size retention enable-prefix"
+        "timestamp session cache_aware llm_d) llm_d_precise dynamo "
+        "fp8 memory-bytes offloading-size Raise block-size retention enable-prefix"
     )
     assert [kind for kind in kinds.split() if not any(kind in fix["change"] for _, fix in fixes)] == []
 

@@ -183,3 +183,12 @@ def test_agents_hit_and_wait_as_on_eight_h100s(
     run = simulate(engine, tmp_path, "qwen235", profile_of("qwen3-235b-fp8"), agent_rows(users), load, sizes)
     assert percent(run, run.hit_tokens) == pytest.approx(hit_percent, abs=4 if flags == RANKS else 2)
     assert flags == RANKS or run.first_token_p90_s == pytest.approx(p90_s, rel=0.35)
+
+
+@pytest.mark.parametrize(("users", "requests", "hit_percent"), [(64, 512, 70.0), (256, 2048, 40.4)])
+@pytest.mark.parametrize("engine", ["0.31.0"], indirect=True)
+def test_agents_behind_dynamo_hit_as_on_eight_h100s(engine, tmp_path, users, requests, hit_percent):
+    load = {"users": users, "max_requests": requests, "replies": "reused", "routing": "dynamo"}
+    sizes = {"block_size": 64, "num_blocks": 93_376 // 64, "args": RANKS}
+    run = simulate(engine, tmp_path, "qwen235", profile_of("qwen3-235b-fp8"), agent_rows(users), load, sizes)
+    assert percent(run, run.hit_tokens) == pytest.approx(hit_percent, abs=5)

@@ -207,6 +207,7 @@ def _service_process(
         hints=placement.hints,
         refusal_reason=refusal_reason,
         origin=name,
+        shared_folders=tuple(entry.split(":")[1] for entry in service["volumes"] if ":" in entry),
         is_dormant=bool(profiles) and not _has_an_active_profile(profiles, external),
     )
 

@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from msgspec import structs
+
+from kvconform.deployments.connectors import filesystem_root
 from kvconform.deployments.files.placement import find_hardware
-from kvconform.deployments.files.processes import DeclaredProcess
+from kvconform.deployments.files.processes import DeclaredProcess, DeclaredRouter
 from kvconform.deployments.files.replicas import (
     count_replicas,
     missing_scripts,
@@ -20,15 +23,19 @@ from kvconform.deployments.files.routers import find_router
 from kvconform.deployments.files.server import engine_variables, known_flags, written_flags
 from kvconform.deployments.lmcache_server import NO_SERVER, LmcacheServerSettings, parse_lmcache_server
 from kvconform.errors import InputError
-from kvconform.flags.parsing import Flag
+from kvconform.flags.parsing import MODEL_FLAG, Flag, enables_kv_events, flag_text
 from kvconform.flags.variables import Variables
 from kvconform.support import limits
-from kvconform.weightless.protocol import Routing
+from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, RouterSettings, Routing
 
 REPLICAS_SETTING = "the number of replicas"
 """The name of the replica count as a setting. If it is overridden, the file need not give the count."""
 DISAGGREGATION = "prefill/decode disaggregation"
 _KV_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_NO_EVENTS_ASSUMPTION = (
+    "The router follows KV events, but the servers have no --kv-events-config that turns them on. So it sees "
+    "no cached prefix. If they do publish events, set load.router.kv_events to true."
+)
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,20 @@ class DescribedDeployment:
     routing: Routing | None = None
     router: str | None = None
     """The file's name for a router or routing policy that kvconform does not model."""
+    router_settings: RouterSettings = field(default_factory=RouterSettings)
+    router_gaps: tuple[str, ...] = ()
+    """The router's settings and plugins that kvconform does not model."""
+    external_ranks: int = 0
+    decode: "DescribedDeployment | None" = None
+    """The decode pool, if its flags or GPUs are not those of the prefill pool, which this then describes."""
     hardware: str | None = None
     unknown_gpu: str | None = None
     """The file's text for its GPU, if that does not name exactly one GPU that kvconform knows."""
     lmcache: LmcacheServerSettings = NO_SERVER
-    has_lmcache_for_each: bool = False
-    """True if the file starts as many LMCache servers as replicas."""
+    lmcache_servers: int = 0
+    """The number of LMCache servers that the file starts."""
+    shares_filesystem: bool = False
+    """True if the folder of vLLM's filesystem tier is the same for all replicas."""
     uncovered: tuple[str, ...] = ()
     assumed: tuple[str, ...] = field(default=(), compare=False)
     files: tuple[Path, ...] = field(default=(), compare=False)
@@ -63,19 +78,26 @@ def describe_deployment(
 ) -> DescribedDeployment:
     """Return the deployment that a file's programs make up. `service` selects among several vLLM servers."""
     candidates, programs = select_servers(programs, service)
-    common, servers = _common_deployment(kind, candidates, overridden)
+    pools = _pools(kind, candidates, overridden)
+    servers = [server for _, members in pools for server in members]
     prefill = [process for process in servers if process.role == "prefill"]
     is_disaggregated = 0 < len(prefill) < len(servers)
+    common, *others = (_on_its_gpus(*pool) for pool in pools)
     replicas = _replica_count(
         [process for process in servers if not (is_disaggregated and process.role == "prefill")], overridden
     )
-    router = find_router(programs, candidates)
-    hardware, unknown_gpu = find_hardware(servers)
+    router = _with_events_of(find_router(programs, candidates), common.flags)
     lmcache_servers = _lmcache_servers(programs)
     uncovered = [part for process in servers for part in process.uncovered]
     if any(process.role for process in servers) and not is_disaggregated:
         uncovered.append(DISAGGREGATION)
     assumed = [line for process in servers for line in process.assumed]
+    if replicas > 1 or len(prefill) > 1:
+        assumed += router.assumed
+    decode = next((pool for pool in others if pool != common), None)
+    if decode and (decode.env, decode.image) != (common.env, common.image):
+        uncovered.append("the decode pool's own image or environment variables")
+    root = PurePosixPath(filesystem_root(common.flags) or "")
     assumed += [
         f"The script {name} is not there, and is assumed to start no further vLLM server."
         for name in missing_scripts(programs)
@@ -86,39 +108,58 @@ def describe_deployment(
         prefill_replicas=_replica_count(prefill, ()) if is_disaggregated else 0,
         routing=router.routing,
         router=router.unmodelled,
-        hardware=hardware,
-        unknown_gpu=unknown_gpu,
+        router_settings=router.settings,
+        router_gaps=router.uncovered,
+        decode=decode,
         lmcache=next((settings for _, settings in lmcache_servers), NO_SERVER),
-        has_lmcache_for_each=_replica_count([process for process, _ in lmcache_servers], [REPLICAS_SETTING])
-        == replicas,
+        lmcache_servers=_replica_count([process for process, _ in lmcache_servers], [REPLICAS_SETTING])
+        if lmcache_servers
+        else 0,
+        shares_filesystem=root.is_absolute() and any(map(root.is_relative_to, servers[0].shared_folders)),
         uncovered=tuple(dict.fromkeys(uncovered)),
         assumed=tuple(dict.fromkeys(assumed)),
         files=tuple(dict.fromkeys(servers[0].visible_files.read)),
     )
 
 
-def _common_deployment(
-    kind: str, servers: list[DeclaredProcess], overridden: Collection[str]
-) -> tuple[DescribedDeployment, list[DeclaredProcess]]:
-    """Return the deployment that all the servers share, and the servers with their prefill or decode roles.
+def _with_events_of(router: DeclaredRouter, flags: tuple[Flag, ...]) -> DeclaredRouter:
+    """Return the router without KV events, if it would follow them but the servers publish none."""
+    if router.routing not in FOLLOWS_KV_EVENTS or enables_kv_events(flags):
+        return router
+    settings = structs.replace(router.settings, kv_events=False)
+    return replace(router, settings=settings, assumed=(*router.assumed, _NO_EVENTS_ASSUMPTION))
 
-    Raises InputError if the servers differ.
+
+def _on_its_gpus(pool: DescribedDeployment, servers: list[DeclaredProcess]) -> DescribedDeployment:
+    hardware, unknown_gpu = find_hardware(servers)
+    return replace(pool, hardware=hardware, unknown_gpu=unknown_gpu)
+
+
+def _pools(
+    kind: str, servers: list[DeclaredProcess], overridden: Collection[str]
+) -> list[tuple[DescribedDeployment, list[DeclaredProcess]]]:
+    """Return the deployment and the servers of the prefill pool, if there is one, and of all other servers.
+
+    Raises InputError if the servers of a pool differ.
     """
-    groups: dict[tuple[DescribedDeployment, str], list[DeclaredProcess]] = defaultdict(list)
+    groups: dict[tuple[bool, DescribedDeployment, str], list[DeclaredProcess]] = defaultdict(list)
     for process in servers:
         server, written = reduce_to_one_replica(process, written_flags(process, overridden))
         flags = known_flags(server, written, overridden)
-        found = DescribedDeployment(kind, flags, engine_variables(server, flags, overridden), server.image)
-        groups[found, server.namespace].append(replace(server, role=_role(server, flags)))
-    if len(groups) == 1:
-        (found, _namespace), alike = groups.popitem()
-        return found, alike
+        env = engine_variables(server, flags, overridden)
+        found = DescribedDeployment(kind, flags, env, server.image, external_ranks=server.external_ranks)
+        role = _role(server, flags)
+        groups[role != "prefill", found, server.namespace].append(replace(server, role=role))
+    roles, _, namespaces = map(set, zip(*groups, strict=True))
+    models = {flag_text(found.flags, MODEL_FLAG, "") for _, found, _ in groups}
+    if len(groups) == len(roles) and len(namespaces) == len(models) == 1:
+        return [(key[1], groups[key]) for key in sorted(groups, key=lambda key: key[0])]
     names = server_names(servers)
-    roles = {server.role for group in groups.values() for server in group}
     fix = f"Choose one with --service: {', '.join(names)}." if len(names) > 1 else "Keep one of them."
-    if "prefill" in roles:
-        fix = f"Prefill and decode servers with different flags cannot be run together. {fix}"
-    raise InputError(f"the file starts {len(groups)} different vLLM servers. {fix}")
+    if len(roles) > 1:
+        fix = f"All servers need the same model, and those of one pool the same flags. {fix}"
+    count = len({key[1:] for key in groups})
+    raise InputError(f"the file starts {count} different vLLM servers. {fix}")
 
 
 def _role(server: DeclaredProcess, flags: Sequence[Flag]) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kvconform.deployments.files.commands import SCRIPT_OPTION
+from kvconform.deployments.files.llm_d import picker_configs
 from kvconform.deployments.files.placement import placement_of_pod
 from kvconform.deployments.files.processes import (
     DeclaredProcess,
@@ -66,11 +67,17 @@ def kubernetes_processes(
             name_of(resource): {key: text(value) for key, value in mapping_at(resource, "data").items()}
             for resource in in_namespace(config_maps, pods.namespace)
         }
+        configs = picker_configs(list(in_namespace(objects, pods.namespace)))
         init_containers = mappings_at(pods.spec, "initContainers")
         sidecars = [container for container in init_containers if container.get("restartPolicy") == "Always"]
         for index, container in enumerate([*mappings_at(pods.spec, "containers"), *sidecars]):
             process = _container_process(pods, container, maps, visible_files, external)
-            yield replace(process, routing=routing_to(pods, services), origin=f"{pods.origin}/{index}")
+            yield replace(
+                process,
+                routing=routing_to(pods, services),
+                picker_configs=configs,
+                origin=f"{pods.origin}/{index}",
+            )
 
 
 def _container_process(
@@ -97,6 +104,19 @@ def _container_process(
         refusal_reason=pods.refusal_reason,
         namespace=pods.namespace,
         role=pods.role,
+        shared_folders=_shared_folders(container, pods.spec),
+    )
+
+
+def _shared_folders(container: Document, pod: Document) -> tuple[str, ...]:
+    """Return where a container mounts the volumes that all pods of a workload have in common."""
+    volumes = mappings_at(pod, "volumes")
+    shared = [entry.get("name") for entry in volumes if entry.keys() & {"persistentVolumeClaim", "nfs"}]
+    mounts = mappings_at(container, "volumeMounts")
+    return tuple(
+        text(mount.get("mountPath"))
+        for mount in mounts
+        if mount.get("name") in shared and "subPathExpr" not in mount
     )
 
 

@@ -10,6 +10,7 @@ from kvconform.errors import InputError
 from kvconform.support import limits
 from kvconform.support.documents import Document
 from kvconform.support.files import read_whole_text
+from kvconform.weightless.protocol import RouterSettings, Routing
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,19 @@ class VisibleFiles:
 
 
 @dataclass(frozen=True)
+class DeclaredRouter:
+    """A `DeclaredRouter` is the routing policy that a deployment file sets, as kvconform models it."""
+
+    routing: Routing | None = None
+    unmodelled: str | None = None
+    """The file's name for the router or its policy, if `routing` only approximates it."""
+    settings: RouterSettings = field(default_factory=RouterSettings)
+    uncovered: tuple[str, ...] = ()
+    """The router's settings and plugins that kvconform does not model."""
+    assumed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class DeclaredProcess:
     """A `DeclaredProcess` is one command that a deployment file would start, with its environment."""
 
@@ -105,6 +119,12 @@ class DeclaredProcess:
     """Other text about where the process runs, such as a node pool's name, which may reveal the GPU model."""
     routing: str | None = None
     """The routing policy for the process's replicas, as the file spells it."""
+    picker_configs: Mapping[str, str] = field(default_factory=dict)
+    """The text of each config of llm-d's router in the process's namespace, by its file name."""
+    shared_folders: tuple[str, ...] = ("/",)
+    """The folders that are the same for all replicas. Outside a container, those are all folders."""
+    external_ranks: int = 0
+    """The whole data-parallel size, if the process has only some of the ranks."""
     assumed: tuple[str, ...] = ()
     """Sentences that tell the user what kvconform assumed while reading the process."""
     uncovered: tuple[str, ...] = ()

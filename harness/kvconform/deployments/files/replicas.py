@@ -152,7 +152,10 @@ def reduce_to_one_replica(
         return any(flag and flag.is_on for flag in (last_flag(flags, name) for name in names))
 
     others = tuple(flag for flag in flags if flag.setting != _RANKS)
-    external_server = replace(server, uncovered=(*server.uncovered, _EXTERNAL_DATA_PARALLELISM))
+    if re.fullmatch(r"\d{1,4}", size := flag_text(flags, _RANKS, "")):
+        external_server = replace(server, external_ranks=int(size))
+    else:
+        external_server = replace(server, uncovered=(*server.uncovered, _EXTERNAL_DATA_PARALLELISM))
     if has(_ONE_PORT_FOR_EACH_RANK):
         return replace(external_server, replicas=unknown(COMPUTED)), others
     if has(*_ONE_RANK_EACH):

@@ -160,4 +160,6 @@ def routing_to(pods: PodSet, objects: list[Document]) -> str | None:
                 found.add("llm_d")
             elif spec.get("sessionAffinity") == "ClientIP":
                 found.add("session")
-    return next((word for word in ("llm_d", "session") if word in found), None)
+            elif spec.get("clusterIP") != "None":
+                found.add("random")
+    return next((word for word in ("llm_d", "session", "random") if word in found), None)

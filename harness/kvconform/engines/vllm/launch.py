@@ -104,7 +104,7 @@ class Launcher:
         folder = Path(tempfile.mkdtemp(dir=runtime.workspace, prefix="server-"))
         connector = None
         if config := deployment.connector:
-            sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.gpus
+            sizes = deployment.tier_tokens, deployment.tier_bytes, deployment.engine_gpus
             site = ConnectorSite(config, *sizes, is_simulated, runtime, folder, self._plugin, deployment.env)
             connector = stack.enter_context(config.kind.start(site))
         if not depends_on_default_utilization(deployment):
@@ -171,7 +171,10 @@ class Launcher:
     def fork(self, job: Launch, task: Task, hash_seed: int = _FIRST_HASH_SEED) -> Process:
         """Fork a process that runs `task` with the launch's command line."""
         deployment = job.deployment
-        unvouched = [flag for flag in deployment.flags if flag.setting in deployment.flags_needing_choices]
+        pools = [deployment, deployment.decode] if deployment.decode else [deployment]
+        unvouched = [
+            flag for pool in pools for flag in pool.flags if flag.setting in pool.flags_needing_choices
+        ]
         message = protocol.Job(
             task=task,
             arguments=job.arguments,

@@ -1,15 +1,13 @@
 """Runs vLLM's data-parallel load balancer, with its sockets and its coordinator replaced by kvconform."""
 
 from contextlib import suppress
-from random import Random
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from .. import releases
 from .cores import SimulatedCore
-from .plan import TrafficPlan
-from .routers import Router
+from .routers import Router, RouterSite
 
 _PUBLISH_EVERY_S = 0.1
 
@@ -20,9 +18,9 @@ class Balancer(Router):
     Each API server has a separate load balancer, and each request goes to a random API server.
     """
 
-    def __init__(self, plan: TrafficPlan, cores: list[SimulatedCore], api_servers: int, rng: Random) -> None:
-        super().__init__(plan, len(cores))
-        self._cores, self._rng = cores, rng
+    def __init__(self, site: RouterSite, api_servers: int) -> None:
+        super().__init__(site)
+        self._cores = cores = [core for (core,) in site.targets]
         self._clients = [make_client(len(cores), api_servers, number) for number in range(api_servers)]
         self._client_of: dict[int, Any] = {}
         self._reads_usage = releases.balancer_reads_usage(type(self._clients[0]))
@@ -38,7 +36,7 @@ class Balancer(Router):
 
     def _choose(self, index: int, now: float) -> int:
         self._publish_load(now)
-        client = self._clients[int(self._rng.random() * len(self._clients))]
+        client = self._clients[int(self._site.rng.random() * len(self._clients))]
         self._client_of[index] = client
         return choose_rank(client, str(index))
 

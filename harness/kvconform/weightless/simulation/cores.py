@@ -8,6 +8,7 @@ from unittest import mock
 
 from .. import releases
 from ..protocol import EngineTotals, RequestResult
+from .kv_events import EventIndex
 from .ledger import RequestLedger
 from .plan import TrafficPlan
 from .preemptions import watch_preemptions
@@ -46,6 +47,10 @@ class SimulatedCore:
         self._make_request = make_request
         self._sidecar = sidecar
         self.skipper: DecodeSkipper | None = None
+        self.on_first_token: Callable[[int, float], None] | None = None
+        """A router's callback, which gets a request's index and the time."""
+        self._event_index: EventIndex | None = None
+        self._published: list[Any] = []
         self._has_skipped_step = False
         self.stats: Any = None
         """The scheduler's latest statistics."""
@@ -84,6 +89,21 @@ class SimulatedCore:
         if usage is None:
             usage = self.stats.kv_cache_usage if self.stats else 0
         return usage
+
+    @property
+    def waiting_requests(self) -> int:
+        return int(self.stats.num_waiting_reqs) if self.stats else 0
+
+    def index_events(self) -> EventIndex:
+        """Return an index that gets the KV events which the scheduler publishes, each at its step's end."""
+        if self._event_index:
+            return self._event_index
+        scheduler, groups = self.engine.scheduler, self.ledger.worker.groups
+        group = next((number for number, one in enumerate(groups) if one.kind == "full_attention"), 0)
+        block_size = scheduler.kv_cache_manager.coordinator.single_type_managers[group].block_size
+        self._event_index = EventIndex(block_size, group)
+        scheduler.kv_event_publisher.publish = lambda batch: self._published.extend(batch.events)
+        return self._event_index
 
     def add(self, plan: TrafficPlan, result: RequestResult, transfer_params: KvTransferParams = None) -> None:
         """Submit the request that `result` belongs to. `result` is filled in as the request runs."""
@@ -190,6 +210,11 @@ class SimulatedCore:
         """
         if self._has_skipped_step:
             return []
+        if self._handled_batch:
+            self.ledger.on_step_end(self._handled_batch, now)
+        if self._published and self._event_index:
+            self._event_index.receive(self._published, now)
+            self._published = []
         results, ended = self.ledger.results, []
         for output in self._outputs:
             if (result := results.get(output.request_id)) is None:
@@ -197,6 +222,8 @@ class SimulatedCore:
             if result.first_token_s is None:
                 self._record_usage(result, output, plan.prompts[result.index])
                 result.first_token_s = now if output.new_token_ids else None
+                if output.new_token_ids and self.on_first_token:
+                    self.on_first_token(result.index, now)
             result.output_tokens += len(output.new_token_ids)
             if output.finish_reason is not None:
                 result.end_s = now
@@ -277,10 +304,13 @@ class SimulatedCore:
                     self.step(self.bus.now + step_s)
 
     def settle(self) -> None:
-        """Let the KV connector finish its copies after the run, and then count the blocks and chunks held."""
+        """Let the KV connector finish its copies after the run."""
+        self.finish_copies(1000, _STEPS_TO_SETTLE)
+
+    def count_what_is_held(self) -> None:
+        """Count the blocks and chunks that are still held, once all cores that share a tier have settled."""
         if not self.ledger.transfer:
             return
-        self.finish_copies(1000, _STEPS_TO_SETTLE)
         self.held_when_idle = self.stats.kv_cache_usage
         engine_locks = self.ledger.transfer.count_locks(self.engine.scheduler.connector)
         self.locks = engine_locks + (self._sidecar.count_locks() if self._sidecar else 0)

@@ -6,7 +6,7 @@ from typing import Any
 from ..observer import WorkerObserver
 from ..protocol import RequestResult
 from ..sequences import ScheduledChunk, Sequence
-from .plan import SeenPrefixes, TrafficPlan
+from .plan import PrefixesOverTime, SeenPrefixes, TrafficPlan
 from .step_times import StepBatch
 
 
@@ -29,12 +29,14 @@ class RequestLedger(WorkerObserver):
         self.why_kv_is_unchecked: str | None = None
         self._plan = plan
         self._computed_prefixes = SeenPrefixes(plan)
-        self._computed_by_all: SeenPrefixes | None = None
+        self._computed_by_all: PrefixesOverTime | None = None
+        self.tier_users = [self]
+        """The ledgers of the cores whose KV this core can get through a tier, including its own."""
         self._sequences: dict[str, Sequence] = {}
         self._unused_capacity = capacity
         self.block_size = block_size
 
-    def watch_lookups(self, computed_by_all: SeenPrefixes) -> None:
+    def watch_lookups(self, computed_by_all: PrefixesOverTime) -> None:
         """Note at each lookup what was computed. All cores of the run add to `computed_by_all`."""
         self._computed_by_all = computed_by_all
 
@@ -51,7 +53,7 @@ class RequestLedger(WorkerObserver):
             result.computed_here,
             self._computed_prefixes.longest_match(result.index),
         )
-        result.computed_anywhere = self._computed_by_all.longest_match(result.index)
+        result.computed_anywhere = self._computed_by_all.longest_match(result.index, self.bus.now)
         return None if before == result.computed_here else result
 
     def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
@@ -60,7 +62,7 @@ class RequestLedger(WorkerObserver):
         return self._plan.tokens(index, len(tokens), known) if known > len(tokens) else []
 
     def on_step(self, scheduler_output: Any, chunks: list[ScheduledChunk]) -> None:
-        batch = StepBatch(stall_s=self.bus.take_stall_s())
+        batch = StepBatch(stall_s=self.bus.take_stall_s(), scheduled_s=self.bus.now)
         starts, prefilling = [], []
         for sequence, start, end, rejected, output, is_first, _ in chunks:
             if is_first:
@@ -83,6 +85,13 @@ class RequestLedger(WorkerObserver):
             self._check_hit(self.results[sequence.name], hit, sequence)
         for sequence in prefilling:
             self._record_computed(sequence)
+            batch.prefilled.append((int(sequence.name), sequence.computed))
+
+    def on_step_end(self, batch: StepBatch, now: float) -> None:
+        """Note that the time of a step has passed, so that its prefixes count as computed for other cores."""
+        if self._computed_by_all:
+            for index, length in batch.prefilled:
+                self._computed_by_all.add(index, length, now)
 
     def count_computed(self, tokens: int, starts: int = 0) -> None:
         """Count a step's tokens and starting requests, and record when the cache may first be full."""
@@ -106,29 +115,31 @@ class RequestLedger(WorkerObserver):
             result.excess_hit_tokens = 0
 
     def _check_hit(self, result: RequestResult, hit: int, sequence: Sequence) -> None:
-        """Record by how much a starting request's hit exceeds what this core has computed of its prefix."""
+        """Record by how much a starting request's hit exceeds what it can have got of its prefix."""
         hit = min(hit, self._plan.prompts[result.index] + self._plan.replies[result.index])
         if earlier := self._sequences.get(sequence.name):
             self._record_computed(earlier)
-        if hit > self._computed_prefixes.longest_match(result.index):
-            # Decoded tokens are recorded only when they matter, to avoid visiting each request at every step.
-            for other in self._sequences.values():
-                self._record_computed(other)
-            result.excess_hit_tokens = max(
-                result.excess_hit_tokens or 0, hit - self._computed_prefixes.longest_match(result.index)
-            )
+        if all(hit > ledger._computed_prefixes.longest_match(result.index) for ledger in self.tier_users):
+            computed = max(ledger._with_decoded().longest_match(result.index) for ledger in self.tier_users)
+            result.excess_hit_tokens = max(result.excess_hit_tokens or 0, hit - computed)
         self._sequences[sequence.name] = sequence
+
+    def _with_decoded(self) -> SeenPrefixes:
+        """Return the computed prefixes with the decoded tokens, which are recorded only when they matter."""
+        for sequence in self._sequences.values():
+            self._record_computed(sequence)
+        return self._computed_prefixes
 
     def _record_computed(self, sequence: Sequence) -> None:
         self._computed_prefixes.add(int(sequence.name), sequence.computed)
-        if self._computed_by_all:
-            self._computed_by_all.add(int(sequence.name), sequence.computed)
 
     def on_request_end(self, request_id: str) -> None:
-        del self.results[request_id]
+        result = self.results.pop(request_id)
         if sequence := self._sequences.pop(request_id, None):
             self._record_computed(sequence)
             self.used_blocks.update(*sequence.tables)
+            if self._computed_by_all:
+                self._computed_by_all.add(result.index, sequence.computed, result.end_s or 0)
 
     def on_futile_preemption(self, request_id: str) -> None:
         self.results[request_id].futile_preemptions += 1

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol import RequestResult, RunRequest
+from ..protocol import PoolModel, RequestResult, RunRequest
 from .cores import SimulatedCore
 from .fault_injection import FaultInjector
 from .plan import TrafficPlan
-from .routers import Router
-from .step_times import StepBatch, step_cost
+from .pools import ReplicaPool
+from .step_times import Pipeline, StepBatch, step_cost
 from .timeline import TimelineSampler
 from .traffic import Traffic
 
@@ -35,38 +35,11 @@ class LockstepGroup:
     """Cores that take each step together, and so share a clock."""
 
     cores: list[SimulatedCore]
+    model: PoolModel
+    pipeline: Pipeline | None
     now: float = 0
     skipped_costs: list[tuple[float, float]] = field(default_factory=list)
     """The duration and the work of the next steps, last step first, if a group of one core skips them."""
-
-
-@dataclass(frozen=True)
-class Replica:
-    """One copy of the deployment, with a core for each data-parallel rank."""
-
-    cores: list[SimulatedCore]
-    router: Router
-    """The router among the replica's ranks."""
-
-
-class ReplicaPool:
-    """A set of replicas behind one router."""
-
-    def __init__(self, replicas: list[Replica], router: Router) -> None:
-        self.replicas, self._router = replicas, router
-        self._routes: dict[int, tuple[int, int]] = {}
-
-    def route(self, index: int, now: float) -> SimulatedCore:
-        number = self._router.route(index, now)
-        replica = self.replicas[number]
-        rank = replica.router.route(index, now)
-        self._routes[index] = number, rank
-        return replica.cores[rank]
-
-    def on_request_end(self, index: int) -> None:
-        number, rank = self._routes.pop(index)
-        self._router.on_request_end(index, number)
-        self.replicas[number].router.on_request_end(index, rank)
 
 
 class EventLoop:
@@ -80,20 +53,18 @@ class EventLoop:
     ) -> None:
         self._plan = plan
         self._pool, self._prefill_pool = pool, prefill_pool
-        self._speed = request.speed
         self._finishes_copies, self._empties_gpu_before = request.finishes_copies, request.empties_gpu_before
         self._request_limit = min(request.max_requests or len(plan.prompts), len(plan.prompts))
         self._noise = Random(request.seed) if request.seed else None
         self._fault_injector = FaultInjector(request.faults, request.seed, self._request_limit)
         self.traffic = Traffic(plan, request, self._noise)
-        replicas = [*pool.replicas, *(prefill_pool.replicas if prefill_pool else ())]
-        cores = [core for replica in replicas for core in replica.cores]
-        # Ranks that share their experts step in lockstep.
-        if request.speed.experts:
-            lockstep_cores = [replica.cores for replica in replicas]
-        else:
-            lockstep_cores = [[core] for core in cores]
-        self.groups = [LockstepGroup(members) for members in lockstep_cores]
+        pools = [pool, prefill_pool] if prefill_pool else [pool]
+        cores = [core for one in pools for core in one.cores]
+        self.groups = [
+            LockstepGroup(members, one.model, Pipeline(one.model.stages) if one.model.stages > 1 else None)
+            for one in pools
+            for members in one.lockstep_groups()
+        ]
         self._group_of = {core: group for group in self.groups for core in group.cores}
         self._busy: dict[LockstepGroup, None] = {}
         self.timeline = TimelineSampler(cores)
@@ -126,6 +97,8 @@ class EventLoop:
                 self._step(group)
         for core in self._group_of:
             core.settle()
+        for core in self._group_of:
+            core.count_what_is_held()
 
     def _schedule(self, time: float, priority: int, event: Callable[..., None], *args: object) -> None:
         """Schedule the call `event(*args, time)` for the virtual time `time`."""
@@ -205,18 +178,26 @@ class EventLoop:
         cores = [core for core in group.cores if core.is_busy]
         handled = [batch for core in cores if (batch := core.step(group.now))]
         seconds = max((batch.stall_s for batch in handled), default=0)
-        next_change_s = None
+        next_change_s, model = None, group.model
         if batches := [batch for batch in handled if batch.has_work]:
-            duration_s, work_s = step_cost(self._speed, batches, len(group.cores))
+            duration_s, work_s = step_cost(model.speed, batches, len(group.cores))
             seconds += self._with_noise(duration_s)
-            self.work_s += work_s
+            self.work_s += work_s * model.gpu_share / model.stages
+            if group.pipeline:
+                end_s = group.pipeline.end_s(max(batch.scheduled_s for batch in batches), seconds)
+                seconds = max(end_s - group.now, 0)
+        elif group.pipeline and any(
+            batch.has_work for core in cores for batch in core.ledger.batches.values()
+        ):
+            if handled:  # An empty step keeps its place in the pipeline.
+                group.pipeline.end_s(0, 0)
         elif next_change_s := self._next_change_s(group):
             wake_s = min(next_change_s, self._events[0][0]) if self._events else next_change_s
             group.now = max(group.now + _WAITING_STEP_S, wake_s)
         elif handled and any(core.ledger.results for core in cores):
             group.now += _WAITING_STEP_S
         group.now += seconds
-        self.busy_s += seconds * len(group.cores)
+        self.busy_s += seconds * len(group.cores) * model.gpu_share
         for core in cores:
             for result, transfer_params in core.deliver(
                 self._plan, group.now, is_waiting=bool(next_change_s)
@@ -235,7 +216,7 @@ class EventLoop:
         if len(later) >= _MIN_STEPS_TIMED_AHEAD:
             last_first = later[:_MAX_STEPS_TIMED_AHEAD][::-1]
             tokens = np.arange(last_first.start, last_first.stop, last_first.step)
-            durations_s, works_s = step_cost(self._speed, [batch], 1, tokens)
+            durations_s, works_s = step_cost(group.model.speed, [batch], 1, tokens)
             group.skipped_costs = list(zip(durations_s.tolist(), works_s.tolist(), strict=True))
 
     def _pass_skipped_step(self, group: LockstepGroup) -> None:
@@ -247,18 +228,16 @@ class EventLoop:
         duration_s, work_s = group.skipped_costs.pop()
         seconds = self._with_noise(duration_s)
         group.now += seconds
-        self.busy_s += seconds
-        self.work_s += work_s
+        self.busy_s += seconds * group.model.gpu_share
+        self.work_s += work_s * group.model.gpu_share
 
     def _next_change_s(self, group: LockstepGroup) -> float | None:
         """Return when something may next change for a group that has nothing to compute, or None."""
         if not all(core.is_quiescent for core in group.cores):
             return None
         times = [time for core in group.cores if (time := core.bus.next_report_s)]
-        if self._prefill_pool and any(
-            replica.cores[0] in group.cores for replica in self._prefill_pool.replicas
-        ):
-            decoding = (self._group_of[core] for replica in self._pool.replicas for core in replica.cores)
+        if self._prefill_pool and group.cores[0] in self._prefill_pool.cores:
+            decoding = (self._group_of[core] for core in self._pool.cores)
             # A prefill core may be holding blocks for the decode pool.
             times += [other.now for other in decoding if other in self._busy]
         return min(times, default=None)

@@ -14,19 +14,18 @@ from random import Random
 from typing import NoReturn
 
 from .. import failures, protocol, releases
-from ..bus import DISK, FETCH, PEER, STORE
+from ..bus import DISK, DISK_WRITE, FETCH, PEER, STORE
 from ..config import worker_config
-from ..hooks import has_applied, hook
-from ..protocol import RunRequest, RunResult, Simulate
+from ..hooks import hook
+from ..protocol import PoolModel, RunRequest, RunResult, Simulate
 from . import balancer, sidecar, startup, trial
 from .cores import SimulatedCore, Stall
 from .lookups import watch_lookups
-from .loop import EventLoop, Replica, ReplicaPool
-from .plan import SeenPrefixes, TrafficPlan
-from .routers import ROUTERS, LeastLoadedRouter, Router
+from .loop import EventLoop
+from .plan import PrefixesOverTime, TrafficPlan
+from .pools import BALANCER_HOOK, ReplicaPool
 from .skipping import DecodeSkipper
 
-_BALANCER_HOOK = "vLLM's balancer is driven"
 _POLL_S = 0.02
 # A run makes little cyclic garbage, and each collection walks the token lists of all new requests.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -38,31 +37,20 @@ def simulate(argv: list[str], task: Simulate) -> NoReturn:
     import torch
 
     torch.set_num_threads(1)  # A fork would wait forever for its parent's threads.
-    if task.ranks > 1:
-        with hook(_BALANCER_HOOK, changes_hits=True):
-            client = balancer.make_client(task.ranks, 1, 0)
+    if (ranks := max(task.ranks, task.decode_pool.ranks if task.decode_pool else 1)) > 1:
+        with hook(BALANCER_HOOK, changes_hits=True):
+            client = balancer.make_client(ranks, 1, 0)
             balancer.choose_rank(client, "trial")
             balancer.report_finished(client, "trial")
-
-    def start_cores(replicas: int, ranks: int) -> list[list[SimulatedCore]]:
-        servers = [
-            sidecar.LmcacheSidecar(task.lmcache_server) if task.lmcache_server else None
-            for _ in range(replicas)
-        ]
-        return [
-            [startup.start_core(argv, number * ranks + rank, server) for rank in range(ranks)]
-            for number, server in enumerate(servers)
-        ]
-
     if task.lmcache_server:
         sidecar.preload_lmcache_server()
-    shared_cores = None if task.has_threads else start_cores(task.replicas, task.ranks)
+    shared_cores = None if task.has_threads else startup.start_cores(argv, task)
     for number in itertools.count():
         folder = protocol.run_folder(Path(), number)
         if number:
             _wait_for_request(folder)
         if (child := os.fork()) == 0:
-            _run_in_fork(folder, task, lambda: shared_cores or start_cores(task.replicas, task.ranks))
+            _run_in_fork(folder, task, lambda: shared_cores or startup.start_cores(argv, task))
         status = _wait_for(child, folder)
         if not folder.exists():  # The cores did not start.
             break
@@ -81,7 +69,7 @@ def _run_in_fork(
         cores = None
         if not (geometry := Path(protocol.GEOMETRY_FILE)).exists():
             cores = get_cores()
-            protocol.write(geometry, startup.geometry(cores[0][0]))
+            protocol.write(geometry, [startup.geometry(cores[end][0]) for end in (0, -1)])
             _wait_for_request(folder)
         os.chdir(folder)
         request = protocol.read(Path(protocol.RUN_REQUEST_FILE), RunRequest)
@@ -133,23 +121,25 @@ def run(
     """Send the plan's traffic to the cores once, and return the result, even after a crash or a stall."""
     plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token, releases.takes_token_arrays())
     cores = list(itertools.chain(*cores_by_replica))
-    speed = request.speed
     rng = Random(request.seed)
-    rates = {FETCH: speed.tier_gb_s, STORE: speed.tier_gb_s, DISK: speed.disk_gb_s, PEER: speed.peer_gb_s}
-    for core in cores:
-        core.ledger.begin_run(plan, request.follows_kv, request.capacity, request.block_size)
-        core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
-        core.bus.delay_rng = _fault_rng("slow_copies", core, request)
-        core.bus.failure_rng = _fault_rng("failed_loads", core, request)
-    replicas = [Replica(ranks, _rank_router(request, plan, ranks, rng)) for ranks in cores_by_replica]
-    pool, prefill_pool = (
-        ReplicaPool(members, ROUTERS[request.routing](plan, len(members))) if members else None
-        for members in (replicas[: request.replicas], replicas[request.replicas :])
+    pool = ReplicaPool(
+        cores_by_replica[: request.replicas], request.decode_pool or request.pool, request, plan, rng
     )
-    assert pool
+    prefill_replicas = cores_by_replica[request.replicas :]
+    prefill_pool = (
+        ReplicaPool(prefill_replicas, request.pool, request, plan, rng) if prefill_replicas else None
+    )
+    for one in filter(None, (pool, prefill_pool)):
+        for core in one.cores:
+            _begin_run(core, one.model, request, plan)
+    for core in cores:
+        files = core.ledger.tier_files
+        core.ledger.tier_users += [
+            other.ledger for other in cores if other.ledger.tier_files is files and other is not core
+        ]
     loop = EventLoop(plan, request, pool, prefill_pool)
     if request.watches_lookups:
-        computed_by_all = SeenPrefixes(plan)
+        computed_by_all = PrefixesOverTime(plan)
         for core in cores:
             core.ledger.watch_lookups(computed_by_all)
             watch_lookups(core.engine.scheduler, core.ledger)
@@ -182,18 +172,20 @@ def run(
     )
 
 
+def _begin_run(core: SimulatedCore, model: PoolModel, request: RunRequest, plan: TrafficPlan) -> None:
+    speed = model.speed
+    rates = {FETCH: speed.tier_gb_s, STORE: speed.tier_gb_s, PEER: speed.peer_gb_s}
+    rates |= dict.fromkeys((DISK, DISK_WRITE), speed.disk_gb_s)
+    core.ledger.begin_run(plan, request.follows_kv, model.capacity, request.block_size)
+    core.ledger.draft_acceptance = request.draft_acceptance
+    core.bus.bytes_per_s = {lane: rate * 1e9 for lane, rate in rates.items()}
+    core.bus.delay_rng = _fault_rng("slow_copies", core, request)
+    core.bus.failure_rng = _fault_rng("failed_loads", core, request)
+
+
 def _fault_rng(kind: str, core: SimulatedCore, request: RunRequest) -> Random | None:
     """Return a core's random source for one kind of fault, or None if the run does not inject that fault."""
     return Random(f"{kind} {core.number} {request.seed}") if kind in request.faults else None
-
-
-def _rank_router(request: RunRequest, plan: TrafficPlan, ranks: list[SimulatedCore], rng: Random) -> Router:
-    """Return the router among one replica's data-parallel ranks, which by default is vLLM's load balancer."""
-    if len(ranks) == 1 or request.rank_routing:
-        return ROUTERS[request.rank_routing or "round_robin"](plan, len(ranks))
-    if has_applied(_BALANCER_HOOK):
-        return balancer.Balancer(plan, ranks, request.api_servers, rng)
-    return LeastLoadedRouter(plan, len(ranks))
 
 
 def _report_error(error: Exception) -> None:

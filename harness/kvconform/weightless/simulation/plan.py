@@ -3,12 +3,26 @@
 A "run" here is a range of tokens that requests can share, as in traces/paths.py.
 """
 
+import heapq
 import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_DEPTH_BITS = 24
+
+
+def block_keys(last_tokens: Any, parent_key: int = 0) -> list[int]:
+    """Return a number for each of a prompt's consecutive blocks, which is equal only for equal prefixes.
+
+    A token's id names its run, and so everything before it. So the last token and the depth name a block.
+    """
+    first_depth = parent_key % 2**_DEPTH_BITS + 1
+    depths = np.arange(first_depth, first_depth + len(last_tokens))
+    keys: list[int] = ((np.asarray(last_tokens, dtype=np.int64) << _DEPTH_BITS) + depths).tolist()
+    return keys
 
 
 class TrafficPlan:
@@ -39,6 +53,20 @@ class TrafficPlan:
         """Return the runs of a request's prompt and reply, and the position at which it leaves each run."""
         part = slice(self._offsets[index], self._offsets[index + 1])
         return self._runs[part], self._ends[part]
+
+    def blocks_by_run(self, index: int, block_size: int) -> dict[int, int]:
+        """Return for each run how many of a prompt's whole blocks end in it, if any do."""
+        runs, counts = self._block_counts(index, block_size)
+        return dict(zip(runs[counts > 0].tolist(), counts[counts > 0].tolist(), strict=True))
+
+    def block_keys(self, index: int, block_size: int) -> list[int]:
+        """Return the `block_keys` of a prompt's whole blocks."""
+        runs, counts = self._block_counts(index, block_size)
+        return block_keys(np.repeat(runs + self._first_token, counts))
+
+    def _block_counts(self, index: int, block_size: int) -> tuple[Any, Any]:
+        runs, ends = self.path(index)
+        return runs, np.diff(np.minimum(ends, self.prompts[index]) // block_size, prepend=0)
 
     def prompt_key(self, index: int) -> tuple[int, int]:
         """Return a value that is equal for requests with the same prompt."""
@@ -104,3 +132,19 @@ class SeenPrefixes:
         runs, ends = self._plan.path(index)
         reached = np.minimum(self._reached[runs], ends)
         return int(reached[reached > np.append(0, ends[:-1])].max(initial=0))
+
+
+class PrefixesOverTime:
+    """The prefixes that any engine has computed by some time, although the engines' clocks differ."""
+
+    def __init__(self, plan: TrafficPlan) -> None:
+        self._seen = SeenPrefixes(plan)
+        self._later: list[tuple[float, int, int]] = []
+
+    def add(self, index: int, length: int, time: float) -> None:
+        heapq.heappush(self._later, (time, index, length))
+
+    def longest_match(self, index: int, now: float) -> int:
+        while self._later and self._later[0][0] <= now:
+            self._seen.add(*heapq.heappop(self._later)[1:])
+        return self._seen.longest_match(index)

@@ -1,4 +1,4 @@
-"""Runs an LMCache server beside each simulated replica, with its evictions driven by the virtual clock."""
+"""Runs an LMCache server beside simulated replicas, with its evictions driven by the virtual clock."""
 
 import importlib
 import os

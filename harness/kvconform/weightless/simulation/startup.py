@@ -1,22 +1,52 @@
 """Starts engine cores from a `vllm serve` command, with the release's parser and config."""
 
+import os
 from typing import Any
+from unittest import mock
 
 from .. import observer, releases
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
-from ..protocol import CacheGeometry
+from ..observer import TierFiles
+from ..protocol import CacheGeometry, Simulate
 from .cores import KvTransferParams, SimulatedCore
 from .ledger import RequestLedger
 from .sidecar import LmcacheSidecar
 
 
-def start_core(argv: list[str], number: int, sidecar: LmcacheSidecar | None) -> SimulatedCore:
+def start_cores(argv: list[str], task: Simulate) -> list[list[SimulatedCore]]:
+    """Start the cores of each replica, with the replicas that decode first."""
+    tier_count = 1 if task.shares_tier else task.replicas
+    sidecars = [
+        LmcacheSidecar(task.lmcache_server) if task.lmcache_server else None for _ in range(tier_count)
+    ]
+    folders: list[TierFiles] = [{} for _ in range(tier_count)]
+    replicas: list[list[SimulatedCore]] = []
+    for number in range(task.replicas):
+        own = task.decode_pool if task.decode_pool and number < task.decode_pool.replicas else None
+        arguments = own.arguments if own else argv
+        first, tier = sum(map(len, replicas)), number % tier_count
+        with mock.patch.dict(os.environ, own.environment if own else {}):
+            replicas.append(
+                [
+                    _start_core(
+                        arguments, first + rank, sidecars[tier], folders[tier] if task.has_outer_tier else {}
+                    )
+                    for rank in range(own.ranks if own else task.ranks)
+                ]
+            )
+    return replicas
+
+
+def _start_core(
+    argv: list[str], number: int, sidecar: LmcacheSidecar | None, files: TierFiles
+) -> SimulatedCore:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
     config = engine_config(argv)
     ledger = RequestLedger()
+    ledger.tier_files = files
     if sidecar:
         config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
     observer.next_observers.append(ledger)

@@ -1,6 +1,7 @@
 """Computes the modelled duration of a step. `StepTimes` explains each term."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,9 @@ class StepBatch:
     """The start and end of each token range that is computed at once, including speculative tokens."""
     stall_s: float = 0
     """The time for which the step waits for KV copies."""
+    scheduled_s: float = 0
+    prefilled: list[tuple[int, int]] = field(default_factory=list)
+    """The index of each request that prefills, with the length that it reaches."""
 
     @property
     def has_work(self) -> bool:
@@ -85,3 +89,17 @@ def _attended_later(batch: StepBatch, window: float, later: Any) -> tuple[Any, A
     return context_tokens, sum(
         (end - start) * np.minimum((start + end) / 2 + later, window) for start, end in batch.prefills
     )
+
+
+class Pipeline:
+    """Works out when each step leaves the last stage, if all stages take equally long."""
+
+    def __init__(self, stages: int) -> None:
+        self._ends_s = deque([0.0] * stages, maxlen=stages)
+
+    def end_s(self, scheduled_s: float, duration_s: float) -> float:
+        """Return the end of the next step, which takes `duration_s` in all stages together."""
+        ends_s = self._ends_s
+        through_all_stages = max(scheduled_s, ends_s[0]) + duration_s
+        ends_s.append(max(through_all_stages, ends_s[-1] + duration_s / len(ends_s)))
+        return ends_s[-1]

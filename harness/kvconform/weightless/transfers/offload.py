@@ -6,6 +6,7 @@ from typing import Any
 from .. import releases
 from ..bus import FETCH, STORE, Copy
 from .connector_worker import ConnectorWorker, EngineBlocks
+from .filesystem import FilesystemTier
 
 
 class OffloadingWorker(ConnectorWorker):
@@ -22,6 +23,16 @@ class OffloadingWorker(ConnectorWorker):
         self._jobs: dict[int, tuple[Copy, bool]] = {}
         """Each pending job's copy, and whether the job succeeds."""
         self._result: Callable[[int, bool], Any] = releases.register_copier(connector_worker, self)
+        self._filesystem = None
+        if type(connector_worker.spec).__name__ == "TieringOffloadingSpec":
+            chunk_bytes = self._blocks_per_chunk * max(engine_blocks.bytes_by_group)
+            self._filesystem = FilesystemTier(
+                engine_blocks.observer, self._stored, self._blocks_per_chunk, self.capacity[0], chunk_bytes
+            )
+
+    def finish_step(self) -> None:
+        if self._filesystem:
+            self._filesystem.start_loads()
 
     def submit_store(self, job: int, device: Any, cpu: Any) -> bool:
         def move_data() -> None:
@@ -93,7 +104,7 @@ class OffloadingWorker(ConnectorWorker):
 
     def count_locks(self, scheduler_side: Any) -> int:
         return sum(
-            entry.ref_cnt != 0 for entry in _find_entries(scheduler_side.connector_scheduler.manager, 3)
+            entry.ref_cnt != 0 for entry in _find_entries(scheduler_side.connector_scheduler.manager, 4)
         )
 
 

@@ -179,3 +179,16 @@ class CountsItsDecodeSteps(WeightlessScheduler):
         assert request.num_output_tokens == vars(request).get("counted", 0)
         request.counted = request.num_output_tokens + len(tokens)
         return super()._update_request_with_output(request, tokens, *args, **kwargs)
+
+
+class DropsStoredEvents(_Patched):
+    def patch(self, manager):
+        take = manager.take_events
+        manager.take_events = lambda: [event for event in take() if type(event).__name__ != "BlockStored"]
+
+
+class GivesAllFilesOneName(_Patched):
+    def patch(self, manager):
+        (tier,) = self.connector.connector_scheduler.manager.secondary_tiers
+
+        tier.file_mapper.get_file_name = lambda key: "one file"

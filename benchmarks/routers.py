@@ -1,0 +1,85 @@
+"""Times a simulation of 8 replicas behind each router, and measures the memory of 32 replicas."""
+
+import argparse
+import tempfile
+import threading
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import get_args
+
+import psutil
+from load import VLLM, write_case
+from tabulate import tabulate
+
+from kvconform.cases.case import Case
+from kvconform.cases.variations import with_settings
+from kvconform.measuring.servers import ServerManager
+from kvconform.measuring.simulated import SimulatedEvidence
+from kvconform.measuring.suite import Suite
+from kvconform.options import Options
+from kvconform.weightless.protocol import Routing
+
+
+def best_run(
+    suite: Suite, servers: ServerManager, case: Case, scratch: Path, rounds: int
+) -> tuple[float, float]:
+    """Return the least seconds that one seed took with the shadow KV, and its hit rate."""
+    with servers.start_simulator(case) as target:
+        evidence, times = SimulatedEvidence(suite.prepared(case, scratch), target), []
+        for _ in range(rounds):
+            start = time.perf_counter()
+            requests = evidence.run_seed(0, follows_kv=True).result.requests
+            times.append(time.perf_counter() - start)
+    return min(times), sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
+
+
+def watch_memory(samples: list[int], is_done: threading.Event) -> None:
+    """Sample the memory of this process and its children, with shared pages divided among them."""
+    while not is_done.wait(1):
+        with suppress(psutil.Error):
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            samples.append(sum(process.memory_full_info().pss for process in processes))
+
+
+def main(trace: Path, requests: int, rounds: int, scratch: Path) -> None:
+    for replicas in (8, 32):
+        write_case(
+            scratch / "cases",
+            f"{replicas:02}",
+            model="qwen30",
+            tp=2,
+            source={"file": str(trace.resolve())},
+            window={"requests": requests * replicas // 8},
+            over_length="drop",
+            engine={"args": [f"--kv-cache-memory-bytes={20 if replicas == 8 else 44}G"]},
+            load={"replicas": replicas, "speedup": replicas / 4},
+        )
+    suite, samples, is_done = Suite(Options(vllm=VLLM), scratch), list[int](), threading.Event()
+    eight, many = suite.cases
+    with closing(ServerManager(suite, scratch)) as servers:
+        runs = {
+            name: best_run(suite, servers, with_settings(eight, {"routing": name}), scratch, rounds)
+            for name in get_args(Routing)
+        }
+        rows = [
+            (name, f"{hits:.1%}", seconds, seconds / runs["round_robin"][0])
+            for name, (seconds, hits) in runs.items()
+        ]
+        print(
+            tabulate(rows, ["Router", "Hit rate", "Seconds", "Ratio"], "github", floatfmt=".2f"), flush=True
+        )
+        threading.Thread(target=watch_memory, args=(samples, is_done), daemon=True).start()
+        seconds, _ = best_run(suite, servers, with_settings(many, {"routing": "dynamo"}), scratch, 1)
+        is_done.set()
+    print(f"32 replicas behind dynamo: {seconds:.0f} s, and at most {max(samples) / 2**30:.1f} GiB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="the Mooncake trace")
+    parser.add_argument("--requests", type=int, default=1200, help="for 8 replicas")
+    parser.add_argument("--rounds", type=int, default=2)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        main(args.trace, args.requests, args.rounds, Path(folder))

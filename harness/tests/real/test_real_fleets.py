@@ -1,0 +1,204 @@
+"""Routers, shared tiers, separate pools and parallelism on real releases. Installs engines."""
+
+import json
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kvconform.cases.fault_injection import fault_injection_cases
+from kvconform.cases.loading import load_cases
+from kvconform.measuring.recording import case_record
+from kvconform.support.yaml_files import read_yaml, yaml_text
+from loads import AGENTS, failures, inline, write_load
+from samples import TRICKY
+
+NEWEST, WITH_LMCACHE = "0.36.0", "0.32.0,0.5.7.post1"
+FLEETS = TRICKY / "deployments/fleets"
+SESSIONS = AGENTS | {"sessions": 24, "turns": 6, "turn_tokens": 600}
+SMALL = {"max_model_len": 8192, "num_blocks": 3000}
+TWICE = inline(*((at, 10 * at, 1025, 2, [1, 2, 10 + at]) for at in range(2)), block_size=512)
+"""Two prompts with the same first 1,024 tokens, which round robin sends to different replicas."""
+
+
+def filesystem(gib=1):
+    tiers = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [{"type": "fs", "root_dir": "/kv"}]}
+    extra = tiers | {"cpu_bytes_to_use": int(gib * 2**30)}
+    config = {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": extra}
+    return {"engine": SMALL | {"args": ["--kv-transfer-config", config]}}
+
+
+def run(engine, folder, load, /, *flags, **keys):
+    evidence = engine.simulate(engine.prepared(write_load(folder, load, **keys)), *flags)
+    assert failures(evidence) == {}
+    return evidence
+
+
+def totals(evidence):
+    return case_record(evidence).load.runs[0]
+
+
+@pytest.mark.parametrize("engine", ["0.22.1", NEWEST], indirect=True)
+@pytest.mark.parametrize("model", ["qwen30", "gptoss"])
+def test_the_routers_that_follow_prefixes_hit_more_than_a_random_choice(engine, tmp_path, model):
+    hits = {}
+    for routing in ("random", "cache_aware", "llm_d", "llm_d_precise", "dynamo"):
+        load = {"users": 12, "replicas": 4, "routing": routing}
+        hits[routing] = totals(
+            run(engine, tmp_path, load, source=SESSIONS, engine=SMALL, model=model)
+        ).hit_tokens
+    print(hits)
+    assert min(hits, key=hits.get) == "random"
+    for routing in ("llm_d_precise", "dynamo"):
+        load = {"users": 12, "replicas": 4, "routing": routing, "router": {"kv_events": False}}
+        blind = run(engine, tmp_path, load, source=SESSIONS, engine=SMALL, model=model)
+        assert totals(blind).hit_tokens < 0.9 * hits[routing]
+
+
+def test_the_gate_blocks_on_a_release_that_drops_its_stored_events(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
+    write_load(
+        tmp_path, {"users": 12, "replicas": 4, "routing": "llm_d_precise"}, source=SESSIONS, engine=SMALL
+    )
+    result = cli("gate", NEWEST, NEWEST, "--new-arg=--scheduler-cls=under_load.DropsStoredEvents")
+    print(result.out)
+    assert (result.status, "Misses: routing grew by" in result.out) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("engine", "keys"),
+    [
+        (NEWEST, filesystem()),
+        ("0.29.0", filesystem()),
+        (WITH_LMCACHE, {"engine": SMALL, "lmcache": {"gib": 4}}),
+    ],
+    ids=["filesystem", "filesystem-0.29.0", "lmcache"],
+    indirect=["engine"],
+    scope="module",
+)
+class TestASharedTier:
+    def test_a_prefix_that_one_replica_computed_hits_on_another(self, engine, tmp_path, keys):
+        for is_shared, hit in ((True, 1024), (False, 0)):
+            evidence = run(engine, tmp_path, {"replicas": 2, "shared_tier": is_shared}, source=TWICE, **keys)
+            outcomes = [(one.engine, one.hit, one.wrong_kv) for one in evidence.observations[0].requests]
+            assert outcomes == [(0, 0, 0), (1, hit, 0)]
+
+    def test_the_shadow_kv_holds_under_fault_injection(self, engine, tmp_path, keys):
+        cases = load_cases([write_load(tmp_path, {"replicas": 3, "shared_tier": True}, **keys)])
+        (small,) = fault_injection_cases(cases)
+        evidence = engine.simulate(
+            engine.suite.prepared(replace(small, id=tmp_path.name), engine.folder), seeds=5
+        )
+        assert failures(evidence) == {}
+        assert [observed.run_name for observed in evidence.observations] == [f"seed {n}" for n in range(5)]
+        for observed in evidence.observations:
+            assert len(observed.engines) == 2
+            assert any(one.external_hit and one.wrong_kv == 0 for one in observed.requests)
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_filesystem_keeps_what_the_cpu_tier_evicts(engine, tmp_path):
+    keys = filesystem(0.5)
+    keys["engine"]["num_blocks"] = 600
+    evidence = run(engine, tmp_path, {"users": 24, "think_s": 20}, source=SESSIONS, **keys)
+    assert totals(evidence).disk_tokens > 0.3 * totals(evidence).prompt_tokens
+    served = engine.prepared(write_load(tmp_path, None, source=SESSIONS | {"sessions": 6}, **keys))
+    assert engine.served(served) == engine.alone(served).observations[0].per_request
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_the_shadow_kv_finds_a_filesystem_tier_that_names_its_files_wrongly(engine, tmp_path):
+    source = inline(*((at, 10 * at, 1025, 2, [at, at, at]) for at in range(2)), block_size=512)
+    case = write_load(tmp_path, {"replicas": 2, "shared_tier": True}, source=source, **filesystem())
+    evidence = engine.simulate(engine.prepared(case), "--scheduler-cls=under_load.GivesAllFilesOneName")
+    assert "test_kv_stays_true_under_load" in failures(evidence)
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_each_pool_runs_with_its_own_flags_and_gpus(engine, tmp_path):
+    prefill, decode = (FLEETS / "split-pools.yaml").read_text().split("---")
+    prefill = prefill.replace('"2"', '"4", --kv-cache-memory-bytes=1G').replace("kv_both", "kv_producer")
+    decode = decode.replace('"2"', '"1", --kv-cache-memory-bytes=8G').replace("kv_both", "kv_consumer")
+    (tmp_path / "pools.yaml").write_text(f"{prefill}---{decode}")
+    keys = {"engine": {"config": "../pools.yaml", "max_model_len": 8192}, "source": SESSIONS}
+    evidence = run(engine, tmp_path, {"users": 8}, **keys)
+    target, request = evidence.target, evidence.runs[0].request
+    # A token takes 96 KiB, of which each of four GPUs holds a quarter.
+    assert (target.layout.num_blocks, target.decode_layout.num_blocks) == (
+        2**30 // (24 * 2**14),
+        2**33 // (96 * 2**14),
+    )
+    assert case_record(evidence).load.gpus == 4 + 3 * 1
+    assert request.decode_pool.speed.decode_ms != request.pool.speed.decode_ms
+    assert all(one.external_hit and one.wrong_kv == 0 for one in evidence.observations[0].requests)
+
+
+@pytest.mark.parametrize("engine", ["0.22.1", NEWEST], indirect=True)
+@pytest.mark.parametrize("model", ["qwen30", "gptoss", "qwen3next"])
+def test_two_pipeline_stages_cache_twice_the_blocks(engine, tmp_path, model):
+    keys = {"max_model_len": 8192, "args": ["--enable-prefix-caching", "--kv-cache-memory-bytes=2G"]}
+    one, two = (
+        run(engine, tmp_path, {"users": 8}, f"--pipeline-parallel-size={stages}", model=model, engine=keys)
+        for stages in (1, 2)
+    )
+    print(totals(one), totals(two), sep="\n")
+    assert two.target.layout.num_blocks // 2 == one.target.layout.num_blocks
+    assert (case_record(two).load.gpus, totals(two).output_tokens) == (2, totals(one).output_tokens)
+    assert totals(two).hit_tokens == pytest.approx(totals(one).hit_tokens, rel=0.05)
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_lone_request_takes_as_long_through_two_stages_as_through_one(engine, tmp_path):
+    source = inline((0, 0, 500, 100, [1]), block_size=500)
+    one, two = (
+        totals(run(engine, tmp_path, {}, f"--pipeline-parallel-size={stages}", source=source)).seconds
+        for stages in (1, 2)
+    )
+    assert two == pytest.approx(one, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_one_speculative_token_pays_off_at_a_high_acceptance(engine, tmp_path):
+    mtp = '--speculative-config={"method": "mtp", "num_speculative_tokens": 1}'
+    keys = {"model": "qwen3next", "source": inline((0, 0, 500, 400, [1]), block_size=500)}
+    plain = totals(run(engine, tmp_path, {}, **keys)).seconds
+    never, often, always = (
+        totals(run(engine, tmp_path, load, mtp, **keys)).seconds
+        for load in ({}, {"draft_acceptance": 0.8}, {"draft_acceptance": 1})
+    )
+    assert always < often < plain < never
+    assert never / often == pytest.approx(1.8, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "release", "gpus"),
+    [
+        ("dcp.sh", NEWEST, 8),
+        ("pipeline.sh", NEWEST, 16),
+        ("external-dp.yaml", NEWEST, 4),
+        ("router-default.yaml", NEWEST, 3),
+        ("split-pools.yaml", "0.35.0", 8),
+        ("shared-lmcache.yaml", "0.32.0", 4),
+    ],
+)
+def test_simulate_and_gate_run_on_each_fleet(cli, tmp_path, monkeypatch, name, release, gpus):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FLEETS / name, name)
+    model = ["--model=deepseek3", "--hardware=h200"] if name.endswith(".sh") else []
+    found = json.loads(cli("init", f"--config={name}", "--json", *model).out)
+    assert (found["not_covered"], cli("init", f"--config={name}", *model).status) == ([], 0)
+    # The generated load is replaced by a shorter one.
+    case = read_yaml(path := tmp_path / "cases/own-load.yaml")
+    size = {"cache": "low"} if case["engine"].get("cache") == "guess" else {}
+    path.write_text(
+        yaml_text(case | {"source": AGENTS, "load": {"users": 8}, "engine": case["engine"] | size})
+    )
+    lmcache = ["--lmcache=0.5.7.post1"] if "lmcache" in name else []
+    (point,) = json.loads(cli("simulate", f"--vllm={release}", *lmcache, "--json").out)
+    assert (point["gpus"], point["hit_tokens"] > 0) == (gpus, True)
+    result = cli("gate", release, release, *lmcache, "-k", "own-load")
+    print(result.out)
+    assert (result.status, re.search("[Nn]ot covered", result.out)) == (0, None)

@@ -1,0 +1,176 @@
+"""Routers, shared tiers, pools and parallelism, as deployment files state them."""
+
+import json
+
+import pytest
+
+from kvconform.cases.fault_injection import fault_injection_cases
+from kvconform.cases.loading import load_cases
+from kvconform.cases.variations import with_settings
+from kvconform.deployments.capacity import weight_bytes_per_gpu
+from kvconform.deployments.serving import ExtraFlags, resolve_deployment
+from kvconform.errors import InputError
+from kvconform.measuring.pools import total_gpus
+from kvconform.support.yaml_files import yaml_text
+from kvconform.weightless.protocol import RouterSettings
+from loads import write_load
+from samples import TRICKY
+
+FLEETS = TRICKY / "deployments/fleets"
+EVENTS = '--kv-events-config={"enable_kv_cache_events": true}'
+SELECTOR = {"selector": {"app": "llm"}}
+
+
+def resource(kind, name="one", **keys):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **keys}
+
+
+def workload(name, image, arguments, replicas=1, container=(), **pod):
+    containers = [{"name": name, "image": image, "args": arguments, **dict(container)}]
+    template = {"metadata": {"labels": {"app": name}}, "spec": {"containers": containers, **pod}}
+    return resource("Deployment", name, spec={"replicas": replicas, "template": template})
+
+
+def servers(*flags, **keys):
+    return workload("llm", "vllm/vllm-openai:v0.36.0", ["Qwen/Qwen3-30B-A3B", *flags], 3, **keys)
+
+
+@pytest.fixture
+def case_of(tmp_path):
+    def load(*parts, load=()):
+        texts = (part if isinstance(part, str) else yaml_text(part, block=True) for part in parts)
+        (tmp_path / "file.yaml").write_text("---\n".join(texts))
+        return load_cases([write_load(tmp_path, dict(load), engine={"config": "../file.yaml"})])[0]
+
+    return load
+
+
+def picker(*scorers, plugins=()):
+    """Return an InferencePool and a ConfigMap whose profile has these (type, weight) pairs."""
+    profile = {
+        "name": "default",
+        "plugins": [{"pluginRef": kind, "weight": weight} for kind, weight in scorers],
+    }
+    declared = [*({"type": kind} for kind, _ in scorers), *plugins]
+    config = {"kind": "EndpointPickerConfig", "plugins": declared, "schedulingProfiles": [profile]}
+    return resource("InferencePool", spec=SELECTOR), resource(
+        "ConfigMap", data={"epp.yaml": yaml_text(config)}
+    )
+
+
+PRECISE = (
+    {"type": "precise-prefix-cache-producer", "name": "index"},
+    {"type": "prefix-cache-scorer", "parameters": {"prefixMatchInfoProducerName": "index"}},
+)
+SERVICE = resource("Service", spec=SELECTOR)
+
+
+@pytest.mark.parametrize(
+    ("others", "routing", "settings", "uncovered"),
+    [
+        ([SERVICE], "random", None, []),
+        ([resource("Service", spec=SELECTOR | {"clusterIP": "None"})], None, None, []),
+        ([SERVICE, workload("proxy", "nginx", [])], None, None, ["the router `nginx`, for which round_robin stands in"]),
+        ([SERVICE, workload("r", "lmcache/lmstack-router", ["--routing-logic=prefixaware"])], "prefixaware", None, []),
+        ([workload("r", "vllm/vllm-router", ["--cache-threshold", "0.5"])], "cache_aware", RouterSettings(cache_threshold=0.5), []),
+        ([workload("r", "dynamo.frontend", ["--router-mode=kv", "--router-temperature=1"])], "dynamo", None, ["Dynamo's --router-temperature"]),
+        ([SERVICE, resource("InferencePool", spec=SELECTOR)], "llm_d", None, []),
+        (picker(("prefix-cache-scorer", 5), ("queue-scorer", 1)), "llm_d", RouterSettings(5, 1, 0), []),
+        (picker(("prefix-cache-scorer", 3), ("lora-affinity-scorer", 1), plugins=PRECISE), "llm_d_precise", RouterSettings(3, 0, 0), ["llm-d's plugin lora-affinity-scorer"]),
+        (picker(("precise-prefix-cache-scorer", 2)), "llm_d_precise", RouterSettings(2, 0, 0), []),
+    ],
+)  # fmt: skip
+def test_the_router_is_the_one_that_the_file_names(case_of, others, routing, settings, uncovered):
+    case = case_of(servers(EVENTS), *others)
+    assert (case.load.routing, case.load.router, list(case.deployment.uncovered)) == (
+        routing,
+        settings,
+        uncovered,
+    )
+
+
+def test_a_router_gets_no_events_from_servers_that_publish_none(case_of):
+    parts = servers(), *picker(("precise-prefix-cache-scorer", 2))
+    assert not case_of(*parts).load.needs_kv_events
+    assert case_of(*parts, load={"router": {"kv_events": True}}).load.router == RouterSettings(2, 0, 0)
+    assert with_settings(case_of(*parts), {"routing": "dynamo"}).load.needs_kv_events
+    assert case_of(*parts, load={"routing": "dynamo"}).load.needs_kv_events
+
+
+@pytest.mark.parametrize("weight", ["much", -1, [1]])
+def test_a_weight_that_is_no_number_is_refused(case_of, weight):
+    with pytest.raises(InputError, match=r"file\.yaml"):
+        case_of(servers(), *picker(("queue-scorer", weight)))
+
+
+def tiering(**tier):
+    tiers = [{"type": "fs", "root_dir": "/kv/blocks"} | tier]
+    extra = {"spec_name": "TieringOffloadingSpec", "cpu_bytes_to_use": 2**30, "secondary_tiers": tiers}
+    return "--kv-transfer-config=" + json.dumps(
+        {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": extra}
+    )
+
+
+@pytest.mark.parametrize(
+    ("volume", "path", "is_shared"),
+    [
+        ("persistentVolumeClaim", "/kv", True),
+        ("persistentVolumeClaim", "/k", False),
+        ("emptyDir", "/kv", False),
+    ],
+)
+def test_a_filesystem_tier_is_shared_if_its_volume_is(case_of, volume, path, is_shared):
+    mounts = {"volumeMounts": [{"name": "v", "mountPath": path}]}
+    case = case_of(servers(tiering(), container=mounts, volumes=[{"name": "v", volume: {}}]))
+    assert (case.load.shared_tier, case.deployment.uncovered) == (is_shared, ())
+    (hostile,) = fault_injection_cases([case])
+    assert (hostile.load.replicas, hostile.load.shared_tier) == (1 + is_shared, is_shared)
+
+
+@pytest.mark.parametrize(
+    "tier", [{"type": "obj"}, {"module_path": "mine"}, {"backpressure": {}}, {"root_dir": 1}]
+)
+def test_any_other_secondary_tier_is_not_covered(case_of, tier):
+    deployment = case_of(servers(tiering(**tier))).deployment
+    assert (deployment.connector, len(deployment.uncovered)) == (None, 1)
+
+
+@pytest.mark.parametrize(("count", "is_shared", "gaps"), [(1, True, 0), (2, False, 1), (4, False, 0)])
+def test_replicas_share_an_lmcache_server_if_the_file_has_one(case_of, count, is_shared, gaps):
+    text = (FLEETS / "shared-lmcache.yaml").read_text()
+    case = case_of(text.replace("lmcache: {image", f"lmcache: {{scale: {count}, image"))
+    assert (case.load.shared_tier, len(case.deployment.uncovered)) == (is_shared, gaps)
+    assert not with_settings(case, {"shared_tier": "false"}).load.shared_tier
+
+
+def test_a_tier_inside_the_engine_cannot_be_shared(case_of):
+    with pytest.raises(InputError, match=r"load\.shared_tier: replicas can share only"):
+        case_of(servers("--kv-offloading-size=4"), load={"shared_tier": True})
+
+
+def test_each_pool_has_its_own_flags_and_a_varied_flag_reaches_both(case_of):
+    prefill, decode = (FLEETS / "split-pools.yaml").read_text().split("---\n")
+    case = case_of(prefill, decode.replace('"2"', '"1", -dp, "4", --max-num-seqs=512'))
+    served = resolve_deployment(with_settings(case, {"--block-size": "64"}).deployment, ExtraFlags())
+    assert [(pool.gpus, pool.dp, pool.block_size) for pool in (served, served.decode)] == [
+        (2, 1, 64),
+        (1, 4, 64),
+    ]
+    assert (total_gpus(served, case.load), served.uncovered) == (2 + 3 * 4, ())
+    assert case_of(prefill, decode).deployment.decode is None
+    with pytest.raises(InputError, match="All servers need the same model"):
+        case_of(prefill, decode.replace("30B", "8B"))
+
+
+def test_external_ranks_each_have_a_cache_and_a_share_of_the_experts(case_of):
+    case = case_of((FLEETS / "external-dp.yaml").read_text())
+    alone, together = (case_of(servers(*flags)).deployment for flags in ([], ["-dp=4"]))
+    assert (case.load.replicas, case.deployment.dp, case.deployment.expert_ranks) == (4, 1, 4)
+    sizes = [weight_bytes_per_gpu(deployment, 1) for deployment in (case.deployment, together, alone)]
+    assert sizes[0] == sizes[1] < sizes[2] / 3
+
+
+def test_a_pipeline_stage_holds_its_share_of_the_weights_and_the_kv(case_of):
+    one, two = (case_of(servers(f"-pp={stages}")).deployment for stages in (1, 2))
+    assert (two.engine_gpus, 2 * two.bytes_per_token_per_gpu) == (2, one.bytes_per_token_per_gpu)
+    assert weight_bytes_per_gpu(two, 1) == weight_bytes_per_gpu(one, 1) // 2
