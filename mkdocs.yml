@@ -24,6 +24,7 @@ nav:
       - concepts/regressions.md
       - concepts/boundaries.md
       - concepts/load.md
+      - concepts/routers.md
       - concepts/models.md
       - concepts/kv-connectors.md
       - concepts/ranks-events-adapters.md

@@ -166,7 +166,7 @@ def test_keys_that_do_not_fit_are_refused(tmp_path, keys, cause):
 def test_a_refusal_comes_before_any_install_and_only_for_a_server_that_kvconform_starts(
     run_suite, gate, tmp_path
 ):
-    write_case(tmp_path, "c", CHAT, engine={"args": "-pp 2"}, snapshot=False)
+    write_case(tmp_path, "c", CHAT, engine={"args": "--ec-transfer-config {}"}, snapshot=False)
     refused = run_suite("--vllm", "0.0.1")
     assert (
         refused.status,

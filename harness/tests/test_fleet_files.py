@@ -70,16 +70,41 @@ SERVICE = resource("Service", spec=SELECTOR)
     [
         ([SERVICE], "random", None, []),
         ([resource("Service", spec=SELECTOR | {"clusterIP": "None"})], None, None, []),
-        ([SERVICE, workload("proxy", "nginx", [])], None, None, ["the router `nginx`, for which round_robin stands in"]),
-        ([SERVICE, workload("r", "lmcache/lmstack-router", ["--routing-logic=prefixaware"])], "prefixaware", None, []),
-        ([workload("r", "vllm/vllm-router", ["--cache-threshold", "0.5"])], "cache_aware", RouterSettings(cache_threshold=0.5), []),
-        ([workload("r", "dynamo.frontend", ["--router-mode=kv", "--router-temperature=1"])], "dynamo", None, ["Dynamo's --router-temperature"]),
+        (
+            [SERVICE, workload("proxy", "nginx", [])],
+            None,
+            None,
+            ["the router `nginx`, for which round_robin stands in"],
+        ),
+        (
+            [SERVICE, workload("r", "lmcache/lmstack-router", ["--routing-logic=prefixaware"])],
+            "prefixaware",
+            None,
+            [],
+        ),
+        (
+            [workload("r", "vllm/vllm-router", ["--cache-threshold", "0.5"])],
+            "cache_aware",
+            RouterSettings(cache_threshold=0.5),
+            [],
+        ),
+        (
+            [workload("r", "dynamo.frontend", ["--router-mode=kv", "--router-temperature=1"])],
+            "dynamo",
+            None,
+            ["Dynamo's --router-temperature"],
+        ),
         ([SERVICE, resource("InferencePool", spec=SELECTOR)], "llm_d", None, []),
         (picker(("prefix-cache-scorer", 5), ("queue-scorer", 1)), "llm_d", RouterSettings(5, 1, 0), []),
-        (picker(("prefix-cache-scorer", 3), ("lora-affinity-scorer", 1), plugins=PRECISE), "llm_d_precise", RouterSettings(3, 0, 0), ["llm-d's plugin lora-affinity-scorer"]),
+        (
+            picker(("prefix-cache-scorer", 3), ("lora-affinity-scorer", 1), plugins=PRECISE),
+            "llm_d_precise",
+            RouterSettings(3, 0, 0),
+            ["llm-d's plugin lora-affinity-scorer"],
+        ),
         (picker(("precise-prefix-cache-scorer", 2)), "llm_d_precise", RouterSettings(2, 0, 0), []),
     ],
-)  # fmt: skip
+)
 def test_the_router_is_the_one_that_the_file_names(case_of, others, routing, settings, uncovered):
     case = case_of(servers(EVENTS), *others)
     assert (case.load.routing, case.load.router, list(case.deployment.uncovered)) == (

@@ -102,7 +102,7 @@ class TestASharedTier:
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
 def test_a_filesystem_keeps_what_the_cpu_tier_evicts(engine, tmp_path):
     keys = filesystem(0.5)
-    keys["engine"]["num_blocks"] = 600
+    keys["engine"]["num_blocks"] = 150
     evidence = run(engine, tmp_path, {"users": 24, "think_s": 20}, source=SESSIONS, **keys)
     assert totals(evidence).disk_tokens > 0.3 * totals(evidence).prompt_tokens
     served = engine.prepared(write_load(tmp_path, None, source=SESSIONS | {"sessions": 6}, **keys))
@@ -139,15 +139,15 @@ def test_each_pool_runs_with_its_own_flags_and_gpus(engine, tmp_path):
 @pytest.mark.parametrize("engine", ["0.22.1", NEWEST], indirect=True)
 @pytest.mark.parametrize("model", ["qwen30", "gptoss", "qwen3next"])
 def test_two_pipeline_stages_cache_twice_the_blocks(engine, tmp_path, model):
-    keys = {"max_model_len": 8192, "args": ["--enable-prefix-caching", "--kv-cache-memory-bytes=2G"]}
+    sizes = {"max_model_len": 8192, "args": ["--enable-prefix-caching", "--kv-cache-memory-bytes=2G"]}
+    keys = {"model": model, "engine": sizes, "source": AGENTS | {"turn_tokens": 1200}}
     one, two = (
-        run(engine, tmp_path, {"users": 8}, f"--pipeline-parallel-size={stages}", model=model, engine=keys)
-        for stages in (1, 2)
+        run(engine, tmp_path, {"users": 8}, f"--pipeline-parallel-size={stages}", **keys) for stages in (1, 2)
     )
-    print(totals(one), totals(two), sep="\n")
     assert two.target.layout.num_blocks // 2 == one.target.layout.num_blocks
     assert (case_record(two).load.gpus, totals(two).output_tokens) == (2, totals(one).output_tokens)
     assert totals(two).hit_tokens == pytest.approx(totals(one).hit_tokens, rel=0.05)
+    assert totals(two).hit_tokens > 0
 
 
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)

@@ -22,7 +22,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "cases").mkdir()
 
 
-@pytest.mark.parametrize("heading", ["How many GPUs", "The GPU's cache", "The CPU tier"])
+@pytest.mark.parametrize("heading", ["How many GPUs", "The GPU's cache", "The CPU tier", "Which router"])
 def test_the_guide_shows_real_output(cli, tmp_path, public_file, heading):
     section = GUIDE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", section, re.S):

@@ -38,7 +38,8 @@ def reported_layout(report: WorkerReport, stated: Layout, hardware: str, log: Pa
     budgets = (
         _int_setting(report, f"scheduler.max_num_{which}_tokens") for which in ("scheduled", "batched")
     )
-    capacity = _CAPACITY.search(log.read_text(errors="replace"))
+    # A decode pool has no log of its own. It starts first, so the last line is that of the prefill pool.
+    *_, capacity = None, *_CAPACITY.finditer(log.read_text(errors="replace") if log.exists() else "")
     # Without prefix caching, one Mamba block covers a whole request, so its size is left out.
     sizes = [group.block_size for group in report.groups if stated.prefix_caching or group.kind != MAMBA]
     layout = msgspec.structs.replace(
