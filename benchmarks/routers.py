@@ -4,12 +4,14 @@ import argparse
 import tempfile
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import get_args
 
 import psutil
 from load import VLLM, write_case
+from msgspec import structs
 from tabulate import tabulate
 
 from kvconform.cases.case import Case
@@ -18,20 +20,29 @@ from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
-from kvconform.weightless.protocol import Routing
+from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, Routing
 
 
-def best_run(
-    suite: Suite, servers: ServerManager, case: Case, scratch: Path, rounds: int
-) -> tuple[float, float]:
-    """Return the least seconds that one seed took with the shadow KV, and its hit rate."""
-    with servers.start_simulator(case) as target:
-        evidence, times = SimulatedEvidence(suite.prepared(case, scratch), target), []
-        for _ in range(rounds):
-            start = time.perf_counter()
-            requests = evidence.run_seed(0, follows_kv=True).result.requests
-            times.append(time.perf_counter() - start)
-    return min(times), sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
+def timed_run(evidence: SimulatedEvidence, routing: Routing) -> tuple[float, float]:
+    """Return the seconds that one seed takes with the shadow KV, and its hit rate."""
+    request = structs.replace(evidence.run_request(0, (), follows_kv=True), routing=routing)
+    start = time.perf_counter()
+    requests = evidence.target.run(evidence.trace, request, lambda _: None).result.requests
+    seconds = time.perf_counter() - start
+    return seconds, sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
+
+
+def compare_routers(plain: SimulatedEvidence, with_events: SimulatedEvidence, rounds: int) -> None:
+    runs: dict[Routing, list[tuple[float, float]]] = {name: [] for name in get_args(Routing)}
+    for _ in range(rounds):
+        for name, results in runs.items():
+            results.append(timed_run(with_events if name in FOLLOWS_KV_EVENTS else plain, name))
+    best = {name: min(results) for name, results in runs.items()}
+    rows = [
+        (name, f"{hits:.1%}", seconds, seconds / best["round_robin"][0])
+        for name, (seconds, hits) in best.items()
+    ]
+    print(tabulate(rows, ["Router", "Hit rate", "Seconds", "Ratio"], "github", floatfmt=".2f"), flush=True)
 
 
 def watch_memory(samples: list[int], is_done: threading.Event) -> None:
@@ -58,19 +69,18 @@ def main(trace: Path, requests: int, rounds: int, scratch: Path) -> None:
     suite, samples, is_done = Suite(Options(vllm=VLLM), scratch), list[int](), threading.Event()
     eight, many = suite.cases
     with closing(ServerManager(suite, scratch)) as servers:
-        runs = {
-            name: best_run(suite, servers, with_settings(eight, {"routing": name}), scratch, rounds)
-            for name in get_args(Routing)
-        }
-        rows = [
-            (name, f"{hits:.1%}", seconds, seconds / runs["round_robin"][0])
-            for name, (seconds, hits) in runs.items()
-        ]
-        print(
-            tabulate(rows, ["Router", "Hit rate", "Seconds", "Ratio"], "github", floatfmt=".2f"), flush=True
-        )
+
+        @contextmanager
+        def started(case: Case, routing: Routing) -> Iterator[SimulatedEvidence]:
+            case = with_settings(case, {"routing": routing})
+            with servers.start_simulator(case) as target:
+                yield SimulatedEvidence(suite.prepared(case, scratch), target)
+
+        with started(eight, "round_robin") as plain, started(eight, "dynamo") as with_events:
+            compare_routers(plain, with_events, rounds)
         threading.Thread(target=watch_memory, args=(samples, is_done), daemon=True).start()
-        seconds, _ = best_run(suite, servers, with_settings(many, {"routing": "dynamo"}), scratch, 1)
+        with started(many, "dynamo") as evidence:
+            seconds, _ = timed_run(evidence, "dynamo")
         is_done.set()
     print(f"32 replicas behind dynamo: {seconds:.0f} s, and at most {max(samples) / 2**30:.1f} GiB")
 
@@ -79,7 +89,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="the Mooncake trace")
     parser.add_argument("--requests", type=int, default=1200, help="for 8 replicas")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         main(args.trace, args.requests, args.rounds, Path(folder))

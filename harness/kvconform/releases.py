@@ -35,6 +35,8 @@ GPU_FREE_MODELS_SINCE = "0.12.0"
 model."""
 MESSAGES_API_SALT_SINCE = "0.27.0"
 """The first vLLM release whose /v1/messages endpoint honours `cache_salt`."""
+FILESYSTEM_TIER_SINCE = "0.27.0"
+"""The first vLLM release whose filesystem tier has the functions that kvconform replaces."""
 TESTED_VLLM = ("0.11.2", "0.22.1", "0.29.0", "0.32.0", "0.35.0", "0.36.0")
 """The vLLM releases that kvconform has been tested with, oldest first."""
 

@@ -1,9 +1,12 @@
 """Loads the cases, model profiles, tokenizers and engine that a run's options name, once in each process."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+
+from msgspec import structs
 
 from kvconform.cases.case import Case, CaseResource, Subject, profile_of
 from kvconform.cases.downloads import TraceAccess, candidate_paths
@@ -31,7 +34,7 @@ from kvconform.options import Options
 from kvconform.records.deviations import load_deviations
 from kvconform.records.layout_file import read_layout
 from kvconform.records.metric_changes import MIN_SEEDS_TO_PASS
-from kvconform.releases import parse_version
+from kvconform.releases import FILESYSTEM_TIER_SINCE, has_reached, parse_version
 from kvconform.support.directories import BUILT_IN_CASES, build_once
 from kvconform.support.documents import Document, suggestion
 from kvconform.support.files import reading, user_path
@@ -39,15 +42,31 @@ from kvconform.support.outputs import refuse_clashes, refuse_unwritable
 from kvconform.support.secrets import redact_for_storage
 
 
-def _without_lmcache(case: Case) -> Case:
-    """Remove LMCache from a load that is based on the user's flags, so that it can run without --lmcache.
+def _without_what_cannot_run(case: Case, options: Options) -> Case:
+    """Remove the KV connector from a load that is based on the user's flags, if this engine cannot run it.
 
-    The verdict then names LMCache as not covered. Any other case is returned unchanged.
+    The verdict then names the connector as not covered. Any other case is returned unchanged.
     """
-    connector = case.deployment.connector
-    if not (case.load and connector and connector.is_from_user_flags and case.deployment.needs_lmcache):
-        return case
-    return replace(case, deployment=without_connector(case.deployment, " (which takes --lmcache VERSION)"))
+
+    def runnable(pool: Deployment) -> Deployment:
+        if not (pool.connector and pool.connector.is_from_user_flags):
+            return pool
+        if case.load and pool.needs_lmcache and not options.lmcache:
+            return without_connector(pool, " (which takes --lmcache VERSION)")
+        is_numbered = options.vllm and re.fullmatch(r"\d+\.\d+\.\d+", options.vllm)
+        if (
+            pool.connector.has_filesystem
+            and is_numbered
+            and not has_reached(is_numbered[0], FILESYSTEM_TIER_SINCE)
+        ):
+            return without_connector(pool, f" (which kvconform runs from vLLM {FILESYSTEM_TIER_SINCE} on)")
+        return pool
+
+    deployment = case.deployment.for_each_pool(runnable)
+    load = case.load
+    if load and load.shared_tier and not deployment.connector:
+        load = structs.replace(load, shared_tier=False)
+    return replace(case, deployment=deployment, load=load)
 
 
 class Suite:
@@ -69,8 +88,7 @@ class Suite:
                 case if case.load or case.is_fixed else replace(case, load=Load(), is_one_at_a_time=True)
                 for case in cases
             ]
-        if not options.lmcache:
-            cases = [_without_lmcache(case) for case in cases]
+        cases = [_without_what_cannot_run(case, options) for case in cases]
         self.cases = [
             *with_variations(cases, parse_varied_settings(options.vary), base_folder),
             *fault_injection_cases(cases),

@@ -123,11 +123,17 @@ def _engines(case: CaseRecord) -> str:
     text = f"{user_load.model}, {count_text(replicas, 'replica')}"
     if load and replicas > 1:
         text += f" ({load.settings.routing or 'round_robin'})"
-    if case.layout.ranks > 1:
-        text += f" of {case.layout.ranks} ranks"
-    text += f" of {count_text(user_load.tp, (case.layout.hardware or 'GPU').upper())}"
-    if load and load.settings.prefill_replicas:
-        text += f", and {load.settings.prefill_replicas} for prefill"
+    gpu, prefill_replicas = (
+        (case.layout.hardware or "GPU").upper(),
+        load.settings.prefill_replicas if load else 0,
+    )
+    prefill = f", and {prefill_replicas} for prefill" if prefill_replicas else ""
+    if load and load.gpus != (replicas + prefill_replicas) * case.layout.ranks * user_load.tp:
+        # There are pipeline stages, or pools of different sizes.
+        text += f"{prefill}, on {count_text(load.gpus, 'GPU')} in all"
+    else:
+        ranks = f" of {case.layout.ranks} ranks" if case.layout.ranks > 1 else ""
+        text += f"{ranks} of {count_text(user_load.tp, gpu)}{prefill}"
     if load and load.settings.shared_tier:
         text += ", one tier for all"
     if user_load.kv_type != "auto":

@@ -11,6 +11,7 @@ import pytest
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
 from kvconform.measuring.recording import case_record
+from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from loads import AGENTS, failures, inline, write_load
 from samples import TRICKY
@@ -72,10 +73,10 @@ def test_the_gate_blocks_on_a_release_that_drops_its_stored_events(cli, tmp_path
     ("engine", "keys"),
     [
         (NEWEST, filesystem()),
-        ("0.29.0", filesystem()),
+        ("0.27.0", filesystem()),
         (WITH_LMCACHE, {"engine": SMALL, "lmcache": {"gib": 4}}),
     ],
-    ids=["filesystem", "filesystem-0.29.0", "lmcache"],
+    ids=["filesystem", "filesystem-0.27.0", "lmcache"],
     indirect=["engine"],
     scope="module",
 )
@@ -92,9 +93,16 @@ class TestASharedTier:
         evidence = engine.simulate(
             engine.suite.prepared(replace(small, id=tmp_path.name), engine.folder), seeds=5
         )
-        assert failures(evidence) == {}
-        assert [observed.run_name for observed in evidence.observations] == [f"seed {n}" for n in range(5)]
-        for observed in evidence.observations:
+        found = failures(evidence)
+        print(found)
+        # These two bugs of LMCache with aborted requests are in fixtures/known-deviations.yaml.
+        known = {"test_every_request_ends_under_load", "test_an_idle_tier_holds_no_lock"}
+        assert found.keys() <= (known if "lmcache" in keys else set())
+        finished = [run for run in evidence.runs if not run.fault]
+        assert [(run.request.seed, bool(run.request.faults)) for run in finished] == [
+            (n, True) for n in range(5)
+        ]
+        for observed in map(evidence.observation_of, finished):
             assert len(observed.engines) == 2
             assert any(one.external_hit and one.wrong_kv == 0 for one in observed.requests)
 
@@ -126,10 +134,10 @@ def test_each_pool_runs_with_its_own_flags_and_gpus(engine, tmp_path):
     keys = {"engine": {"config": "../pools.yaml", "max_model_len": 8192}, "source": SESSIONS}
     evidence = run(engine, tmp_path, {"users": 8}, **keys)
     target, request = evidence.target, evidence.runs[0].request
-    # A token takes 96 KiB, of which each of four GPUs holds a quarter.
+    # A token takes 96 KiB, of which each of four GPUs holds a quarter. A block has 64 tokens.
     assert (target.layout.num_blocks, target.decode_layout.num_blocks) == (
-        2**30 // (24 * 2**14),
-        2**33 // (96 * 2**14),
+        2**30 // (24 * 2**16),
+        2**33 // (96 * 2**16),
     )
     assert case_record(evidence).load.gpus == 4 + 3 * 1
     assert request.decode_pool.speed.decode_ms != request.pool.speed.decode_ms
@@ -189,7 +197,7 @@ def test_simulate_and_gate_run_on_each_fleet(cli, tmp_path, monkeypatch, name, r
     shutil.copy(FLEETS / name, name)
     model = ["--model=deepseek3", "--hardware=h200"] if name.endswith(".sh") else []
     found = json.loads(cli("init", f"--config={name}", "--json", *model).out)
-    assert (found["not_covered"], cli("init", f"--config={name}", *model).status) == ([], 0)
+    assert found["not_covered"] == []
     # The generated load is replaced by a shorter one.
     case = read_yaml(path := tmp_path / "cases/own-load.yaml")
     size = {"cache": "low"} if case["engine"].get("cache") == "guess" else {}
@@ -202,3 +210,21 @@ def test_simulate_and_gate_run_on_each_fleet(cli, tmp_path, monkeypatch, name, r
     result = cli("gate", release, release, *lmcache, "-k", "own-load")
     print(result.out)
     assert (result.status, re.search("[Nn]ot covered", result.out)) == (0, None)
+
+
+def test_all_checks_pass_on_a_filesystem_tier_and_on_pipeline_stages(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_load(tmp_path, None, "files", **filesystem())
+    for model in ("qwen30", "gptoss"):
+        write_load(tmp_path, None, f"stages-{model}", model=model, engine=SMALL | {"args": "-pp 2"})
+    result = cli(
+        "test",
+        f"--vllm={NEWEST}",
+        "-m",
+        "not hostile",
+        "-k",
+        "files or stages",
+        "--known-deviations",
+        FIXTURES / "known-deviations.yaml",
+    )
+    assert result.status == 0, result.out

@@ -97,7 +97,6 @@ def describe_deployment(
     decode = next((pool for pool in others if pool != common), None)
     if decode and (decode.env, decode.image) != (common.env, common.image):
         uncovered.append("the decode pool's own image or environment variables")
-    root = PurePosixPath(filesystem_root(common.flags) or "")
     assumed += [
         f"The script {name} is not there, and is assumed to start no further vLLM server."
         for name in missing_scripts(programs)
@@ -115,11 +114,20 @@ def describe_deployment(
         lmcache_servers=_replica_count([process for process, _ in lmcache_servers], [REPLICAS_SETTING])
         if lmcache_servers
         else 0,
-        shares_filesystem=root.is_absolute() and any(map(root.is_relative_to, servers[0].shared_folders)),
+        shares_filesystem=_is_shared(filesystem_root(common.flags), servers),
         uncovered=tuple(dict.fromkeys(uncovered)),
         assumed=tuple(dict.fromkeys(assumed)),
         files=tuple(dict.fromkeys(servers[0].visible_files.read)),
     )
+
+
+def _is_shared(folder: str | None, servers: Sequence[DeclaredProcess]) -> bool:
+    """Return whether a folder is the same for all servers, as it is for those that one script starts itself."""
+    if not folder:
+        return False
+    if len(servers) > 1 and not any(server.image or server.origin for server in servers):
+        return True
+    return all(any(map(PurePosixPath(folder).is_relative_to, server.shared_folders)) for server in servers)
 
 
 def _with_events_of(router: DeclaredRouter, flags: tuple[Flag, ...]) -> DeclaredRouter:

@@ -87,7 +87,6 @@ def helm_processes(
                 refusal_reason=_RAY_REFUSAL if ray and ray.get("enabled", True) else None,
                 origin=str(number),
                 role=role,
-                shared_folders=(),
                 routing=text(mapping_at(document, "routerSpec").get("routingLogic", "roundrobin")),
                 assumed=(_CACHING_OFF,)
                 if is_off_by_default and "--enable-prefix-caching" not in words

@@ -121,8 +121,8 @@ class DeclaredProcess:
     """The routing policy for the process's replicas, as the file spells it."""
     picker_configs: Mapping[str, str] = field(default_factory=dict)
     """The text of each config of llm-d's router in the process's namespace, by its file name."""
-    shared_folders: tuple[str, ...] = ("/",)
-    """The folders that are the same for all replicas. Outside a container, those are all folders."""
+    shared_folders: tuple[str, ...] = ()
+    """The folders of the process's container that are the same for all replicas."""
     external_ranks: int = 0
     """The whole data-parallel size, if the process has only some of the ranks."""
     assumed: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """The index that a router builds from an engine's KV events, as they arrive on the virtual clock."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 from typing import Any
@@ -19,6 +19,10 @@ class _Medium:
         self.further_copies: Counter[Any] = Counter()
         """vLLM may cache a block twice. It is then gone only after both have been removed."""
 
+    def clear(self) -> None:
+        for table in (self.key_by_hash, self.keys, self.further_copies):
+            table.clear()
+
     def remove_a_copy(self, block_hash: Any) -> None:
         self.further_copies[block_hash] -= 1
         if not self.further_copies[block_hash]:
@@ -34,7 +38,7 @@ class EventIndex:
     def __init__(self, block_size: int, group: int) -> None:
         self.block_size, self._groups = block_size, (None, group)
         self._pending: deque[tuple[float, list[Any]]] = deque()
-        self._media: dict[str, _Medium] = {GPU: _Medium()}
+        self._media: defaultdict[str, _Medium] = defaultdict(_Medium)
 
     def receive(self, events: list[Any], published_s: float) -> None:
         self._pending.append((published_s, events))
@@ -51,12 +55,11 @@ class EventIndex:
         return score
 
     def _apply(self, events: Iterable[Any]) -> None:
+        # vLLM publishes an event for each evicted block, so this loop is kept short.
         for event in events:
-            kind = type(event).__name__
             if getattr(event, "group_idx", None) not in self._groups:
                 continue
-            name = getattr(event, "medium", None) or GPU
-            medium = self._media.get(name) or self._media.setdefault(name, _Medium())
+            kind, medium = type(event).__name__, self._media[getattr(event, "medium", None) or GPU]
             if kind == "BlockRemoved":
                 for block_hash in event.block_hashes:
                     if block_hash in medium.further_copies:
@@ -66,7 +69,7 @@ class EventIndex:
             elif kind == "BlockStored":
                 self._store(event, medium)
             elif kind == "AllBlocksCleared":
-                self._media[name] = _Medium()
+                medium.clear()
 
     def _store(self, event: Any, medium: _Medium) -> None:
         hashes, size = event.block_hashes, self.block_size
