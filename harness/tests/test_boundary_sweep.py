@@ -294,4 +294,4 @@ def test_fault_injection_gets_room_for_every_state_and_speculative_token(tmp_pat
 @pytest.mark.parametrize(("has_just_started", "output"), [(True, 1), (False, 3)])
 def test_the_worker_accepts_no_draft_of_a_request_that_has_made_none(has_just_started, output):
     sequence = Sequence("0", [1] * 10, 20, [[1]], 9, 10, has_just_started)
-    assert _advance(sequence, 5, 4).output == output
+    assert _advance(sequence, 5, 4, None).output == output

@@ -154,7 +154,7 @@ def test_only_attention_layers_look_back():
 )
 def test_what_makes_a_real_step_faster_makes_a_modelled_one_faster(tmp_path, engine):
     def seconds(engine):
-        speed = toy_load(write_load(tmp_path, {"max_requests": 1}, engine=engine)).speed
+        speed = toy_load(write_load(tmp_path, {"max_requests": 1}, engine=engine)).runs[0].request.pool.speed
         return step_cost(speed, [StepBatch([8000] * 64)], 1)[0]
 
     assert seconds(engine) < 0.9 * seconds({})

@@ -146,7 +146,7 @@ def test_equal_servers_are_replicas_and_their_router_and_lmcache_server_are_foun
         vllm-router --policy=cache_aware
     """
     found = read("start.sh", script)
-    assert (found.replicas, found.routing, found.lmcache.gib) == (3, "prefix", 20)
+    assert (found.replicas, found.routing, found.lmcache.gib) == (3, "cache_aware", 20)
 
 
 @pytest.mark.parametrize(

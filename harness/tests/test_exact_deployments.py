@@ -283,7 +283,7 @@ TARGET = {"kind": "Deployment", "name": "helpdesk"}
         ([group(2, worker=with_flags("-dp=8", "-dpl=4", "--data-parallel-hybrid-lb"))], {"replicas": 4, "flags": ["--data-parallel-size=4"]}),
         ([workload(replicas=2), around("Service", selector={"app": "helpdesk"}, sessionAffinity="ClientIP")], {"routing": "session"}),
         ([workload(replicas=2), around("Service", "other", selector={"app": "helpdesk"}, sessionAffinity="ClientIP")], {"routing": "round_robin"}),
-        ([workload(replicas=2), around("InferencePool", selector={"matchLabels": {"app": "helpdesk"}})], {"not_covered": ["the router `llm_d`, for which prefix stands in"]}),
+        ([workload(replicas=2), around("InferencePool", selector={"matchLabels": {"app": "helpdesk"}})], {"routing": "llm_d", "not_covered": []}),
         ([workload(replicas=2), around("InferencePool", selector={"app": "other"})], {"not_covered": []}),
         ([workload(replicas=2), workload(name="front", container={"image": "nginx:1"})], {"not_covered": ["the router `nginx`, for which round_robin stands in"]}),
         ([workload(container=SERVER | {"envFrom": [{"configMapRef": {"name": "tuning"}}]})], {"not_covered": ["the variables of the ConfigMap tuning, which is not in the file"]}),
@@ -292,7 +292,7 @@ TARGET = {"kind": "Deployment", "name": "helpdesk"}
         ([workload(pod_spec={"nodeSelector": {"pool": "big-a100"}})], "big-a100, which is not one GPU"),
         ([workload(container=SERVER | {"resources": {"limits": {"amd.com/gpu": 1}}})], "--hardware"),
         ([workload(pod_spec=gpus("Abacus-9"))], "Abacus-9, which is not one GPU that kvconform knows"),
-        ([pod("a", SERVER, labels={"llm-d.ai/role": "prefill"}), pod("b", with_flags("-tp=2"), "other")], "Prefill and decode servers with different flags"),
+        ([pod("a", SERVER, labels={"llm-d.ai/role": "prefill"}), pod("b", with_flags("-tp=2"), "other")], {"replicas": 1, "prefill_replicas": 1, "not_covered": []}),
     ],
     ids=range(22),
 )  # fmt: skip

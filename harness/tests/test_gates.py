@@ -223,7 +223,10 @@ def test_each_side_gets_its_own_arguments_after_those_of_both(cli, monkeypatch, 
         "--old-arg is for a side that kvconform starts"
         in cli("gate", "localhost:1", "1", "--old-arg=--b").err
     )
-    for flag in ("-pp=2", "--kv-offloading-size=40"):  # A KV connector would allocate the real KV.
+    for flag in (
+        "--ec-transfer-config={}",
+        "--kv-offloading-size=40",
+    ):  # A KV connector would allocate the real KV.
         assert "--new-arg: a weightless server cannot" in cli("gate", "1", "1", f"--new-arg={flag}").err
 
 

@@ -60,7 +60,7 @@ def test_the_page_has_the_sweep_and_each_run_over_time(simulate, tmp_path):
         (["--vary=users=0,1"], "load.users"),
         (["--vary=users=many"], "load.users"),
         (["--vary=think_s=nan"], "load.think_s"),
-        (["--vary=routing=random"], "round_robin"),
+        (["--vary=routing=fastest"], "round_robin"),
         (["--vary=replicas=65"], "load.replicas"),
         (["--vary=--block-size=0"], "--block-size takes a whole number"),
         (["--vary=--model=a,b"], "can be varied"),

@@ -27,6 +27,7 @@ from kvconform.weightless import protocol, releases
 from kvconform.weightless.sequences import ScheduledChunk, Sequence
 from kvconform.weightless.simulation import main
 from kvconform.weightless.simulation.cores import SimulatedCore
+from kvconform.weightless.simulation.kv_events import EventIndex
 from kvconform.weightless.simulation.ledger import RequestLedger
 
 BLOCK = 16
@@ -151,6 +152,7 @@ class ToyEngine:
             prefix_cache_stats=SimpleNamespace(queries=queries, hits=local),
             connector_prefix_cache_stats=SimpleNamespace(queries=external_queries, hits=external),
             num_running_reqs=len(self.running),
+            num_waiting_reqs=len(self.waiting),
             kv_cache_usage=(len(self.running) + ("leaks" in self.faults)) / (self.most_running + 1),
         )
         return SimpleNamespace(outputs=outputs, scheduler_stats=stats)
@@ -178,6 +180,7 @@ class ToySimulator(simulator.Simulator):
             )
             ledger.transfer = engine if self.started_as.connector else None
             cores.append(SimulatedCore(number, engine, ledger, lambda *request: request[:3]))
+            cores[-1].index_events = lambda: EventIndex(BLOCK, 0)  # A toy engine publishes no events.
         no_server = mock.patch.multiple(
             releases, prompt_counters=lambda *_: {}, takes_token_arrays=lambda: False
         )

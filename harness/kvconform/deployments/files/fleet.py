@@ -122,7 +122,7 @@ def describe_deployment(
 
 
 def _is_shared(folder: str | None, servers: Sequence[DeclaredProcess]) -> bool:
-    """Return whether a folder is the same for all servers, as it is for those that one script starts itself."""
+    """Return whether a folder is the same for all servers, as it is for those that a script starts."""
     if not folder:
         return False
     if len(servers) > 1 and not any(server.image or server.origin for server in servers):
