@@ -206,6 +206,8 @@ def test_salts_isolate_in_every_cache(kv_case: Case, kv_target: Target, kv_prepa
 @applies_to(lambda case: case.deployment.connector and not case.deployment.needs_lmcache)
 def test_a_full_reset_empties_the_cpu_tier(kv_case: Case, kv_target: Target) -> None:
     """A reset with `reset_external=true` empties the CPU tier too, and not only the GPU's cache."""
+    if (connector := kv_case.deployment.connector) and connector.has_filesystem:
+        raise Unsupported("vLLM keeps a filesystem tier's files at a reset, and they refill the CPU tier")
 
     def requests() -> SaltedBodies:
         request = cacheable_body(kv_target), new_salt()

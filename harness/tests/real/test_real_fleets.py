@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +13,6 @@ import pytest
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
 from kvconform.measuring.recording import case_record
-from kvconform.support.directories import FIXTURES
 from kvconform.support.yaml_files import read_yaml, yaml_text
 from loads import AGENTS, failures, inline, write_load
 from samples import TRICKY
@@ -200,31 +201,21 @@ def test_simulate_and_gate_run_on_each_fleet(cli, tmp_path, monkeypatch, name, r
     assert found["not_covered"] == []
     # The generated load is replaced by a shorter one.
     case = read_yaml(path := tmp_path / "cases/own-load.yaml")
-    size = {"cache": "low"} if case["engine"].get("cache") == "guess" else {}
-    path.write_text(
-        yaml_text(case | {"source": AGENTS, "load": {"users": 8}, "engine": case["engine"] | size})
-    )
+    path.write_text(yaml_text(case | {"source": AGENTS, "load": {"users": 8}}))
+    one_size = "-k", "own-load and not high"
     lmcache = ["--lmcache=0.5.7.post1"] if "lmcache" in name else []
-    (point,) = json.loads(cli("simulate", f"--vllm={release}", *lmcache, "--json").out)
+    (point,) = json.loads(cli("simulate", f"--vllm={release}", *lmcache, *one_size, "--json").out)
     assert (point["gpus"], point["hit_tokens"] > 0) == (gpus, True)
-    result = cli("gate", release, release, *lmcache, "-k", "own-load")
+    result = cli("gate", release, release, *lmcache, *one_size)
     print(result.out)
     assert (result.status, re.search("[Nn]ot covered", result.out)) == (0, None)
 
 
-def test_all_checks_pass_on_a_filesystem_tier_and_on_pipeline_stages(cli, tmp_path, monkeypatch):
+def test_all_checks_pass_on_a_filesystem_tier_and_on_pipeline_stages(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_load(tmp_path, None, "files", **filesystem())
     for model in ("qwen30", "gptoss"):
         write_load(tmp_path, None, f"stages-{model}", model=model, engine=SMALL | {"args": "-pp 2"})
-    result = cli(
-        "test",
-        f"--vllm={NEWEST}",
-        "-m",
-        "not hostile",
-        "-k",
-        "files or stages",
-        "--known-deviations",
-        FIXTURES / "known-deviations.yaml",
-    )
-    assert result.status == 0, result.out
+    command = [sys.executable, "-m", "kvconform", "test", f"--vllm={NEWEST}", "-m", "not hostile"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, "32 of 32" in result.stdout) == (0, True), result.stdout + result.stderr
