@@ -47,7 +47,7 @@ def run_seconds(evidence: SimulatedEvidence, attributes: bool) -> float:
 def attribution(trace: Path, scratch: Path) -> None:
     for number, (model, arguments) in enumerate(DEPLOYMENTS.values()):
         keys = {"source": {"file": str(trace.resolve())}, "window": {"requests": SIMULATED_REQUESTS}}
-        engine = {"max_model_len": 40_960, "args": ["--kv-cache-memory-bytes=8G", *arguments]}
+        engine = {"max_model_len": 32_768, "args": ["--kv-cache-memory-bytes=8G", *arguments]}
         load = {"replicas": 2, "speedup": 0.5}
         write_case(
             scratch / "cases",

@@ -4,11 +4,14 @@ import argparse
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import psutil
 from load import VLLM, write_case
 from msgspec import structs
@@ -20,29 +23,43 @@ from kvconform.measuring.servers import ServerManager
 from kvconform.measuring.simulated import SimulatedEvidence
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
-from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, Routing
+from kvconform.traces.trace import Trace
+from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, RequestResult, Routing
 
 
-def timed_run(evidence: SimulatedEvidence, routing: Routing) -> tuple[float, float]:
-    """Return the seconds that one seed takes with the shadow KV, and its hit rate."""
+def timed_run(
+    evidence: SimulatedEvidence, trace: Trace, routing: Routing
+) -> tuple[float, list[RequestResult]]:
+    """Return the seconds that one seed takes with the shadow KV, and its requests in the trace's order."""
     request = structs.replace(evidence.run_request(0, (), follows_kv=True), routing=routing)
     start = time.perf_counter()
-    requests = evidence.target.run(evidence.trace, request, lambda _: None).result.requests
-    seconds = time.perf_counter() - start
-    return seconds, sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
+    requests = evidence.target.run(trace, request, lambda _: None).result.requests
+    return time.perf_counter() - start, sorted(requests, key=lambda one: one.index)
 
 
 def compare_routers(plain: SimulatedEvidence, with_events: SimulatedEvidence, rounds: int) -> None:
-    runs: dict[Routing, list[tuple[float, float]]] = {name: [] for name in get_args(Routing)}
-    for _ in range(rounds):
-        for name, results in runs.items():
-            results.append(timed_run(with_events if name in FOLLOWS_KV_EVENTS else plain, name))
-    best = {name: min(results) for name, results in runs.items()}
+    """Time each router, and also its choices without it, since they decide how many steps the engines run."""
+    routed, replayed, hit_rates = defaultdict(list), defaultdict(list), {}
+    for name in get_args(Routing) * rounds:
+        seconds, requests = timed_run(with_events if name in FOLLOWS_KV_EVENTS else plain, plain.trace, name)
+        routed[name].append(seconds)
+        hit_rates[name] = sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
+        pinned = replace(plain.trace, sessions=np.array([one.engine for one in requests]))
+        seconds, again = timed_run(plain, pinned, "session")
+        assert [one.hit for one in again] == [one.hit for one in requests]
+        replayed[name].append(seconds)
     rows = [
-        (name, f"{hits:.1%}", seconds, seconds / best["round_robin"][0])
-        for name, (seconds, hits) in best.items()
+        (
+            name,
+            f"{hit_rates[name]:.1%}",
+            min(times),
+            min(times) / min(replayed[name]),
+            min(times) / min(routed["round_robin"]),
+        )
+        for name, times in routed.items()
     ]
-    print(tabulate(rows, ["Router", "Hit rate", "Seconds", "Ratio"], "github", floatfmt=".2f"), flush=True)
+    headers = ["Router", "Hit rate", "Seconds", "× its choices replayed", "× round robin"]
+    print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)
 
 
 def watch_memory(samples: list[int], is_done: threading.Event) -> None:
@@ -80,7 +97,7 @@ def main(trace: Path, requests: int, rounds: int, scratch: Path) -> None:
             compare_routers(plain, with_events, rounds)
         threading.Thread(target=watch_memory, args=(samples, is_done), daemon=True).start()
         with started(many, "dynamo") as evidence:
-            seconds, _ = timed_run(evidence, "dynamo")
+            seconds, _ = timed_run(evidence, evidence.trace, "dynamo")
         is_done.set()
     print(f"32 replicas behind dynamo: {seconds:.0f} s, and at most {max(samples) / 2**30:.1f} GiB")
 
@@ -89,7 +106,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="the Mooncake trace")
     parser.add_argument("--requests", type=int, default=1200, help="for 8 replicas")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         main(args.trace, args.requests, args.rounds, Path(folder))

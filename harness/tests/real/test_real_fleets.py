@@ -206,7 +206,8 @@ def test_simulate_and_gate_run_on_each_fleet(cli, tmp_path, monkeypatch, name, r
     lmcache = ["--lmcache=0.5.7.post1"] if "lmcache" in name else []
     (point,) = json.loads(cli("simulate", f"--vllm={release}", *lmcache, *one_size, "--json").out)
     assert (point["gpus"], point["hit_tokens"] > 0) == (gpus, True)
-    result = cli("gate", release, release, *lmcache, *one_size)
+    # Under fault injection, LMCache has a known crash that takes minutes to shrink.
+    result = cli("gate", release, release, *lmcache, *one_size, *(["-m", "not hostile"] if lmcache else []))
     print(result.out)
     assert (result.status, re.search("[Nn]ot covered", result.out)) == (0, None)
 
