@@ -58,7 +58,7 @@ def compare_routers(plain: SimulatedEvidence, with_events: SimulatedEvidence, ro
         )
         for name, times in routed.items()
     ]
-    headers = ["Router", "Hit rate", "Seconds", "× its choices replayed", "× round robin"]
+    headers = ["Router", "Hit rate", "Seconds", "Ratio to its choices", "Ratio to round robin"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)
 
 
