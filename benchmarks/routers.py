@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import numpy as np
 import psutil
@@ -26,6 +25,16 @@ from kvconform.options import Options
 from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, RequestResult, Routing
 
+ROUTERS: list[Routing] = [
+    "round_robin",
+    "random",
+    "cache_aware",
+    "prefixaware",
+    "llm_d",
+    "llm_d_precise",
+    "dynamo",
+]
+
 
 def timed_run(
     evidence: SimulatedEvidence, trace: Trace, routing: Routing
@@ -40,7 +49,7 @@ def timed_run(
 def compare_routers(plain: SimulatedEvidence, with_events: SimulatedEvidence, rounds: int) -> None:
     """Time each router, and also its choices without it, since they decide how many steps the engines run."""
     routed, replayed, hit_rates = defaultdict(list), defaultdict(list), {}
-    for name in get_args(Routing) * rounds:
+    for name in ROUTERS * rounds:
         seconds, requests = timed_run(with_events if name in FOLLOWS_KV_EVENTS else plain, plain.trace, name)
         routed[name].append(seconds)
         hit_rates[name] = sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)

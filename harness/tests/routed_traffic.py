@@ -59,9 +59,10 @@ def plan_of(trace, folder):
 
 
 def router_for(name, plan, count=4, cache_blocks=62_500, **settings):
-    targets = [ToyTarget() for _ in range(count)]
+    targets, rng = [ToyTarget() for _ in range(count)], Random(0)
+    draws = [rng.random() for _ in plan.prompts]
     site = RouterSite(
-        plan, [[one] for one in targets], RouterSettings(**settings), BLOCK, cache_blocks, Random(0)
+        plan, [[one] for one in targets], RouterSettings(**settings), BLOCK, cache_blocks, rng, draws
     )
     return ROUTERS[name](site), targets
 
@@ -71,9 +72,9 @@ def recorded_run(name, plan, cache_blocks=62_500, **settings):
     router, targets = router_for(name, plan, cache_blocks=cache_blocks, **settings)
     any_best, ties, steps = router._any_best, [], []
 
-    def note_ties(scores):
+    def note_ties(index, scores):
         ties[:] = [target for target, score in enumerate(scores) if score == max(scores)]
-        return any_best(scores)
+        return any_best(index, scores)
 
     router._any_best = note_ties
     due = [(time, index, "send", None) for index, time in enumerate(plan.arrivals)]

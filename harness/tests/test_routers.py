@@ -74,7 +74,10 @@ def test_prefixaware_sends_everything_with_a_common_start_to_one_replica(plan):
 
 def test_a_random_choice_spreads_equal_prompts(plan):
     router, _ = router_for("random", plan(*[[1]] * 40))
-    assert set(choices(router, 40)) == {0, 1, 2, 3}
+    in_order = choices(router, 40)
+    assert set(in_order) == {0, 1, 2, 3}
+    # Otherwise a release that answers a little sooner would get other routes, and make a gate noisy.
+    assert [router.route(index, 0) for index in reversed(range(40))] == in_order[::-1]
 
 
 @pytest.mark.parametrize(

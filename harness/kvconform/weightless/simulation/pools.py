@@ -46,10 +46,12 @@ class ReplicaPool:
     ) -> None:
         self.model = model
         self.cores = [core for ranks in replicas for core in ranks]
+        chance = Random(request.seed)
+        draws = [chance.random() for _ in plan.prompts]
 
         def site(targets: list[list[SimulatedCore]]) -> RouterSite:
             blocks = model.capacity // request.block_size
-            return RouterSite(plan, targets, request.router, request.block_size, blocks, rng)
+            return RouterSite(plan, targets, request.router, request.block_size, blocks, rng, draws)
 
         def among_ranks(ranks: list[SimulatedCore]) -> _Choice:
             ranks_site = site([[core] for core in ranks])

@@ -27,6 +27,8 @@ class RouterSite:
     block_size: int
     cache_blocks: int
     rng: Random
+    draws: Sequence[float]
+    """A random number for each request. Its choice is then the same whenever it is sent."""
 
 
 class Router:
@@ -58,18 +60,18 @@ class Router:
         rotation = [*range(self._next, self._target_count), *range(self._next)]
         return sorted(rotation, key=self._open_requests.__getitem__)
 
-    def _any_best(self, scores: Sequence[float]) -> int:
+    def _any_best(self, index: int, scores: Sequence[float]) -> int:
         """Return the target with the highest score. Ties are broken at random."""
         best = max(scores)
         tied = [target for target, score in enumerate(scores) if score == best]
-        return tied[int(self._site.rng.random() * len(tied))]
+        return tied[int(self._site.draws[index] * len(tied))]
 
 
 class RandomRouter(Router):
     """A Kubernetes Service, for clients that open a connection for each request."""
 
     def _choose(self, index: int, now: float) -> int:
-        return self._any_best([0] * self._target_count)
+        return self._any_best(index, [0] * self._target_count)
 
 
 class LeastLoadedRouter(Router):
@@ -137,4 +139,4 @@ class PrefixAwareRouter(_RememberingRouter):
     """production-stack's `prefixaware`: the longest match, however short it is and whatever the load."""
 
     def _choose(self, index: int, now: float) -> int:
-        return self._any_best([match // _PREFIXAWARE_CHUNK_TOKENS for match in self._matches(index)])
+        return self._any_best(index, [match // _PREFIXAWARE_CHUNK_TOKENS for match in self._matches(index)])

@@ -46,7 +46,7 @@ class _LlmDRouter(Router):
             self._load_scores = self._scores_of_the_metrics()
         weight = self._site.settings.prefix_weight
         shares = zip(self._prefix_shares(index, now), self._load_scores, strict=True)
-        return self._any_best([weight * share + load for share, load in shares])
+        return self._any_best(index, [weight * share + load for share, load in shares])
 
     def _scores_of_the_metrics(self) -> list[float]:
         settings, targets = self._site.settings, self._site.targets
@@ -154,7 +154,7 @@ class DynamoRouter(Router):
             pending + tokens + size * (blocks.total + blocks.added_by(prompt))
             for pending, tokens, blocks in zip(self._prefill_tokens, uncached, self._open_blocks, strict=True)
         ]
-        target = self._any_best([-cost for cost in costs])
+        target = self._any_best(index, [-cost for cost in costs])
         self._open_blocks[target].add(prompt)
         self._prefills[index] = target, uncached[target]
         self._prefill_tokens[target] += uncached[target]
