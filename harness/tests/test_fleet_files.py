@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from kvconform.boundaries.sweep import sweep_case
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
 from kvconform.cases.variations import with_settings
@@ -199,3 +200,10 @@ def test_a_pipeline_stage_holds_its_share_of_the_weights_and_the_kv(case_of):
     one, two = (case_of(servers(f"-pp={stages}")).deployment for stages in (1, 2))
     assert (two.engine_gpus, 2 * two.bytes_per_token_per_gpu) == (2, one.bytes_per_token_per_gpu)
     assert weight_bytes_per_gpu(two, 1) == weight_bytes_per_gpu(one, 1) // 2
+
+
+def test_one_rank_is_swept_with_the_cache_that_it_has_among_all_ranks(tmp_path):
+    path = write_load(tmp_path, {}, model="deepseek3", dp=16, engine={"cache": "guess", "hardware": "h200"})
+    low, _ = load_cases([path])
+    whole, swept = (resolve_deployment(case.deployment, ExtraFlags()) for case in (low, sweep_case(low)))
+    assert (swept.dp, swept.cache_tokens) == (1, whole.cache_tokens)

@@ -62,11 +62,16 @@ class BoundarySweep:
     """Says that a step never ended. Such a run leaves no results, so the length that hung is unknown."""
 
 
+def _one_rank(pool: Deployment) -> Deployment:
+    if not pool.guess_end:
+        return pool.for_bare_tokens()
+    # The guess is for a rank with its share of the experts. All of them might not fit on its GPUs.
+    return replace(pool.for_bare_tokens(), cache=GuessedCache("low"), external_ranks=pool.expert_ranks)
+
+
 def sweep_case(case: Case) -> Case:
     """Return the case on which a case's deployment is swept: one replica, and only what affects its cache."""
-    deployment = case.deployment.for_each_pool(Deployment.for_bare_tokens)
-    if deployment.guess_end:
-        deployment = deployment.for_each_pool(lambda pool: replace(pool, cache=GuessedCache("low")))
+    deployment = case.deployment.for_each_pool(_one_rank)
     is_disaggregated = bool(case.load and case.load.prefill_replicas)
     load = Load(users=1, think_s=_PAUSE_S, prefill_replicas=int(is_disaggregated), speed=_INSTANT_COPIES)
     return replace(case, deployment=deployment, load=load, seed=0, uses_dp_balancer=False)
