@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import psutil
@@ -26,13 +27,7 @@ from kvconform.traces.trace import Trace
 from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, RequestResult, Routing
 
 ROUTERS: list[Routing] = [
-    "round_robin",
-    "random",
-    "cache_aware",
-    "prefixaware",
-    "llm_d",
-    "llm_d_precise",
-    "dynamo",
+    name for name in get_args(Routing) if name not in ("least_loaded", "session", "prefix")
 ]
 
 

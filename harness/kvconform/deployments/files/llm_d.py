@@ -1,6 +1,5 @@
 """Reads the scorers and weights of llm-d's router from an `EndpointPickerConfig`."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -102,7 +101,6 @@ def _used_plugins(config: Document, plugins: Mapping[str, Document]) -> dict[str
 
 def parse_setting(value: str, name: str) -> float:
     """Return the value of a router's weight or threshold."""
-    number = float(value) if re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", value) else math.nan
-    if not number >= 0:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", value):
         raise InputError(f"{name} is not a number of 0 or more. Correct it.")
-    return number
+    return float(value)

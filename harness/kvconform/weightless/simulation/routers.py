@@ -125,9 +125,10 @@ class CacheAwareRouter(_RememberingRouter):
 
     def _choose(self, index: int, now: float) -> int:
         settings, loads = self._site.settings, self._open_requests
-        is_imbalanced = max(loads) - min(loads) > settings.balance_abs_threshold and max(
-            loads
-        ) > settings.balance_rel_threshold * min(loads)
+        fewest, most = min(loads), max(loads)
+        is_imbalanced = (
+            most - fewest > settings.balance_abs_threshold and most > settings.balance_rel_threshold * fewest
+        )
         matches = self._matches(index)
         best = max(matches)
         follows_prefix = not is_imbalanced and best > settings.cache_threshold * self._plan.prompts[index]
