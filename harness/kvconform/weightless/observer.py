@@ -34,7 +34,6 @@ class WorkerObserver:
     def __init__(self) -> None:
         self.bus = Bus()
         self.tier_files: TierFiles = {}
-        """Engines that share a tier of any kind have the same object here."""
 
     def reply_to(self, request_id: str, tokens: MutableSequence[int]) -> list[int]:
         """Return the logged reply to play back after the prompt `tokens`, which is empty if there is none."""

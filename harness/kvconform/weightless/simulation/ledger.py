@@ -1,17 +1,32 @@
 """Records what happens to each simulated request, as a core's worker sees it and the core reports it."""
 
 from collections.abc import MutableSequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ..observer import WorkerObserver
+from ..observer import TierFiles, WorkerObserver
 from ..protocol import RequestResult
 from ..sequences import ScheduledChunk, Sequence
 from .plan import PrefixesOverTime, SeenPrefixes, TrafficPlan
 from .step_times import StepBatch
 
 
+@dataclass
+class SharedTier:
+    """A tier outside the engines, through which each of its users can get the KV of the others."""
+
+    users: list["RequestLedger"] = field(default_factory=list)
+    files: TierFiles = field(default_factory=dict)
+
+
 class RequestLedger(WorkerObserver):
     """The observer of one simulated core's worker. A request's id is its index in the plan, as a string."""
+
+    def __init__(self, tier: SharedTier | None = None) -> None:
+        super().__init__()
+        self._tier = tier or SharedTier()
+        self._tier.users.append(self)
+        self.tier_files = self._tier.files
 
     def begin_run(self, plan: TrafficPlan, follows_kv: bool, capacity: int, block_size: int) -> None:
         """Set up the ledger for a run, on a cache that holds `capacity` tokens."""
@@ -30,8 +45,6 @@ class RequestLedger(WorkerObserver):
         self._plan = plan
         self._computed_prefixes = SeenPrefixes(plan)
         self._computed_by_all: PrefixesOverTime | None = None
-        self.tier_users = [self]
-        """The ledgers of the cores whose KV this core can get through a tier, including its own."""
         self._sequences: dict[str, Sequence] = {}
         self._unused_capacity = capacity
         self.block_size = block_size
@@ -119,8 +132,8 @@ class RequestLedger(WorkerObserver):
         hit = min(hit, self._plan.prompts[result.index] + self._plan.replies[result.index])
         if earlier := self._sequences.get(sequence.name):
             self._record_computed(earlier)
-        if all(hit > ledger._computed_prefixes.longest_match(result.index) for ledger in self.tier_users):
-            computed = max(ledger._with_decoded().longest_match(result.index) for ledger in self.tier_users)
+        if all(hit > ledger._computed_prefixes.longest_match(result.index) for ledger in self._tier.users):
+            computed = max(ledger._with_decoded().longest_match(result.index) for ledger in self._tier.users)
             result.excess_hit_tokens = max(result.excess_hit_tokens or 0, hit - computed)
         self._sequences[sequence.name] = sequence
 

@@ -121,22 +121,17 @@ def run(
     """Send the plan's traffic to the cores once, and return the result, even after a crash or a stall."""
     plan = TrafficPlan(Path(protocol.PLAN_FILE), worker_config().output_token, releases.takes_token_arrays())
     cores = list(itertools.chain(*cores_by_replica))
-    rng = Random(request.seed)
-    pool = ReplicaPool(
-        cores_by_replica[: request.replicas], request.decode_pool or request.pool, request, plan, rng
-    )
+    rng, chance = Random(request.seed), Random(request.seed)
+
+    def begin_pool(replicas: list[list[SimulatedCore]], model: PoolModel) -> ReplicaPool:
+        for core in itertools.chain(*replicas):
+            _begin_run(core, model, request, plan)
+        # With the same draws in both pools, a request's prefill replica would decide its decode replica.
+        return ReplicaPool(replicas, model, request, plan, rng, [chance.random() for _ in plan.prompts])
+
+    pool = begin_pool(cores_by_replica[: request.replicas], request.decode_pool or request.pool)
     prefill_replicas = cores_by_replica[request.replicas :]
-    prefill_pool = (
-        ReplicaPool(prefill_replicas, request.pool, request, plan, rng) if prefill_replicas else None
-    )
-    for one in filter(None, (pool, prefill_pool)):
-        for core in one.cores:
-            _begin_run(core, one.model, request, plan)
-    for core in cores:
-        files = core.ledger.tier_files
-        core.ledger.tier_users += [
-            other.ledger for other in cores if other.ledger.tier_files is files and other is not core
-        ]
+    prefill_pool = begin_pool(prefill_replicas, request.pool) if prefill_replicas else None
     loop = EventLoop(plan, request, pool, prefill_pool)
     if request.watches_lookups:
         computed_by_all = PrefixesOverTime(plan)

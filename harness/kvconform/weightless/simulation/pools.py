@@ -43,11 +43,10 @@ class ReplicaPool:
         request: RunRequest,
         plan: TrafficPlan,
         rng: Random,
+        draws: list[float],
     ) -> None:
         self.model = model
         self.cores = [core for ranks in replicas for core in ranks]
-        chance = Random(request.seed)
-        draws = [chance.random() for _ in plan.prompts]
 
         def site(targets: list[list[SimulatedCore]]) -> RouterSite:
             blocks = model.capacity // request.block_size

@@ -7,10 +7,9 @@ from unittest import mock
 from .. import observer, releases
 from ..arguments import engine_config
 from ..lmcache_server import PORT_KEY
-from ..observer import TierFiles
 from ..protocol import CacheGeometry, Simulate
 from .cores import KvTransferParams, SimulatedCore
-from .ledger import RequestLedger
+from .ledger import RequestLedger, SharedTier
 from .sidecar import LmcacheSidecar
 
 
@@ -20,7 +19,7 @@ def start_cores(argv: list[str], task: Simulate) -> list[list[SimulatedCore]]:
     sidecars = [
         LmcacheSidecar(task.lmcache_server) if task.lmcache_server else None for _ in range(tier_count)
     ]
-    folders: list[TierFiles] = [{} for _ in range(tier_count)]
+    tiers = [SharedTier() if task.has_outer_tier else None for _ in range(tier_count)]
     replicas: list[list[SimulatedCore]] = []
     for number in range(task.replicas):
         own = task.decode_pool if task.decode_pool and number < task.decode_pool.replicas else None
@@ -29,9 +28,7 @@ def start_cores(argv: list[str], task: Simulate) -> list[list[SimulatedCore]]:
         with mock.patch.dict(os.environ, own.environment if own else {}):
             replicas.append(
                 [
-                    _start_core(
-                        arguments, first + rank, sidecars[tier], folders[tier] if task.has_outer_tier else {}
-                    )
+                    _start_core(arguments, first + rank, sidecars[tier], tiers[tier])
                     for rank in range(own.ranks if own else task.ranks)
                 ]
             )
@@ -39,14 +36,13 @@ def start_cores(argv: list[str], task: Simulate) -> list[list[SimulatedCore]]:
 
 
 def _start_core(
-    argv: list[str], number: int, sidecar: LmcacheSidecar | None, files: TierFiles
+    argv: list[str], number: int, sidecar: LmcacheSidecar | None, tier: SharedTier | None
 ) -> SimulatedCore:
     from vllm.v1.engine.core import EngineCore
     from vllm.v1.executor.abstract import Executor
 
     config = engine_config(argv)
-    ledger = RequestLedger()
-    ledger.tier_files = files
+    ledger = RequestLedger(tier)
     if sidecar:
         config.kv_transfer_config.kv_connector_extra_config[PORT_KEY] = sidecar.port
     observer.next_observers.append(ledger)
