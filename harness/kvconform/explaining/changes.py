@@ -8,14 +8,14 @@ from kvconform.connectors.in_engine import OFFLOAD_FLAG
 from kvconform.deployments.capacity import GIB, weight_bytes_per_gpu
 from kvconform.deployments.deployment import CACHING_FLAG, MEMORY_FLAG, SIZE_FLAGS, TP_FLAG, Deployment
 from kvconform.estimates.miss_causes import MissCause
-from kvconform.flags.parsing import last_flag, parse_size_flag
+from kvconform.flags.parsing import EVENTS_FLAG, last_flag, parse_size_flag
 from kvconform.layout import SLIDING_WINDOW, Layout
 from kvconform.load import Load
 from kvconform.models.shape import splits_over
 from kvconform.records.explanation import Change
 from kvconform.support.documents import Scalar
 from kvconform.tokenization.volatile.search import VolatilePart
-from kvconform.weightless.protocol import Routing
+from kvconform.weightless.protocol import FOLLOWS_KV_EVENTS, Routing
 
 _NEW_ROUTER = "That router in front of the engines."
 _NEW_ROUTER_WITH_EVENTS = "That router in front of the engines, which must publish KV events."
@@ -90,6 +90,11 @@ def _routers(situation: Situation) -> Iterator[Change]:
     replicas = max(load.replicas, load.prefill_replicas)
     if replicas == 1 and situation.layout.ranks == 1:
         return
+    if load.routing in FOLLOWS_KV_EVENTS and not load.needs_kv_events:
+        text = f"Publish KV events to the router with {EVENTS_FLAG} (load.router.kv_events: true)"
+        yield Change(
+            "routing", text, "A connection from each engine to the router.", ("router.kv_events", "true")
+        )
     for name, (text, cost) in _ROUTERS.items():
         if name != load.routing:
             target = "replica" if replicas > 1 else "data-parallel rank"

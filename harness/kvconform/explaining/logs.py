@@ -9,7 +9,7 @@ from kvconform.records.explanation import ExplainedRequests, Explanation, Fix, O
 from kvconform.tokenization.sources import TraceSource
 from kvconform.tokenization.volatile.search import find_client_causes
 from kvconform.traces.replies import with_token_paths
-from kvconform.traces.trace import Trace
+from kvconform.traces.trace import Ints, Trace
 
 
 def explain_log(name: str, source: TraceSource, trace: Trace, show_text: bool) -> Explanation:
@@ -29,10 +29,11 @@ def explain_log(name: str, source: TraceSource, trace: Trace, show_text: bool) -
     )
     fixes = []
     if client.parts and client.repaired:
-        fixes.append(Fix((prompt_repair(client.parts),), _ideal_outcome(client.repaired)))
-    return Explanation(name, requests, _ideal_outcome(trace), client.parts, fixes)
+        repaired_hits = shared_tokens(client.repaired, with_replies=True)
+        fixes.append(Fix((prompt_repair(client.parts),), _outcome(client.repaired, repaired_hits)))
+    return Explanation(name, requests, _outcome(trace, hits), client.parts, fixes)
 
 
-def _ideal_outcome(trace: Trace) -> Outcome:
-    prompts, hits = int(trace.input_lengths.sum()), int(shared_tokens(trace, with_replies=True).sum())
-    return Outcome(prompts, hits, prompts - hits)
+def _outcome(trace: Trace, hits: Ints) -> Outcome:
+    prompt_tokens, hit_tokens = int(trace.input_lengths.sum()), int(hits.sum())
+    return Outcome(prompt_tokens, hit_tokens, prompt_tokens - hit_tokens)

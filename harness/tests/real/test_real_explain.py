@@ -118,6 +118,8 @@ def applied_as_printed(document, change, folder):
             document["engine"]["args"].append(f"--kv-offloading-size={match[1]}")
         elif match := re.fullmatch(r".* \(load.routing: (\w+)\)", step):
             document["load"]["routing"] = match[1]
+        elif step.endswith("(load.router.kv_events: true)"):
+            document["load"]["router"]["kv_events"] = True
         else:
             assert step == "Remove the timestamp that varies from the system prompt"
             logs.write_log(
@@ -132,6 +134,8 @@ def test_each_printed_fix_gives_the_printed_result(cli, tmp_path):
     write_load(
         tmp_path, {"replicas": 3}, "prompt_change", source={"file": "../stamped.jsonl"}, model="qwen3chat"
     )
+    blind = {"replicas": 4, "routing": "dynamo", "router": {"kv_events": False}}
+    write_load(tmp_path, blind, "blind", source=repeated(5, rounds=2))
     for name, arguments in {
         "tier": ["--kv-cache-memory-bytes=1G", "--kv-offloading-size=1"],
         "off": ["--no-enable-prefix-caching"],
@@ -164,7 +168,7 @@ def test_each_printed_fix_gives_the_printed_result(cli, tmp_path):
         [*map(fix.get, keys), fix["ttft_p90_s"]] for _, fix in fixes
     ]
     kinds = (
-        "timestamp session cache_aware llm_d) llm_d_precise dynamo "
+        "timestamp session cache_aware llm_d) llm_d_precise dynamo kv_events "
         "fp8 memory-bytes offloading-size Raise block-size retention enable-prefix"
     )
     assert [kind for kind in kinds.split() if not any(kind in fix["change"] for _, fix in fixes)] == []
