@@ -20,7 +20,7 @@ _SCHEMAS = {
 }
 # A guide has the keys under these, with examples.
 _NOT_EXPANDED = ("source", "engine.hardware", "engine.cache", "latency.budgets", "config", "weights")
-_LISTED_BY_NAME = ("matrix", "synthesize")
+_LISTED_BY_NAME = ("matrix", "synthesize", "decode_pool")
 _TYPES = {"integer": "whole number", "string": "text", "array": "list", "object": "mapping"}
 _CHECK_SECTIONS = {
     "folder": "Case folders",

@@ -1,6 +1,6 @@
 """Reading a case's `engine` key, and the deployment file that it names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,9 +70,11 @@ def parse_engine_key(
     if "load" in document and described.prefill_replicas:
         document = document | {"load": {"prefill_replicas": described.prefill_replicas} | document["load"]}
     deployment = _pool_deployment(profile, document, folder, described, arguments)
-    if described.decode and "load" in document:
+    decode = None
+    if "decode_pool" in document:
+        decode = _stated_decode_pool(profile, document, folder, record_file)
+    elif described.decode and "load" in document:
         decode = _pool_deployment(profile, document, folder, described.decode, arguments)
-        deployment = replace(deployment, decode=replace(decode, env=deployment.env))
     uncovered = (
         *deployment.uncovered,
         *described.uncovered,
@@ -80,11 +82,30 @@ def parse_engine_key(
     )
     deployment = replace(
         deployment,
+        decode=decode and replace(decode, env=deployment.env),
         uncovered=uncovered,
         setting_hashes=tuple(hash_settings(described).items()),
         overridden=frozenset(overridden),
     )
     return EngineKey(deployment, described, (*described.files, *files))
+
+
+def _stated_decode_pool(
+    profile: Profile, document: Document, folder: Path, find_file: Callable[[str], Path]
+) -> Deployment:
+    """Return the pool in a case's `decode_pool` key, which takes none of the prefill pool's settings."""
+    if "config" in document["engine"]:
+        raise InputError(
+            "decode_pool: the deployment file in engine.config has the pools. Remove one of the two."
+        )
+    if not document.get("load", {}).get("prefill_replicas"):
+        raise InputError("decode_pool: applies to prefill/decode disaggregation. Give load.prefill_replicas.")
+    keys = {"engine": {}, "load": document["load"]} | document["decode_pool"]
+    try:
+        arguments = parse_flags(keys["engine"].get("args", ()), find_file)
+        return _pool_deployment(profile, keys, folder, _NO_DEPLOYMENT_FILE, arguments)
+    except InputError as error:
+        raise InputError(f"decode_pool: {error}") from None
 
 
 def _pool_deployment(

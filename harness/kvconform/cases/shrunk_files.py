@@ -16,6 +16,7 @@ from kvconform.flags.masking import MASK, is_shareable, mask_variables
 from kvconform.flags.parsing import Flag
 from kvconform.flags.variables import why_left_out
 from kvconform.models.profiles import PROFILE_SUFFIX, built_in_profiles
+from kvconform.support.documents import Document
 from kvconform.support.outputs import write_text
 from kvconform.support.seals import add_seal, is_sealed
 from kvconform.support.yaml_files import yaml_text
@@ -46,23 +47,12 @@ def write_shrunk_case(
             model = _write_keeping_edited_files(
                 folder, profile.name, PROFILE_SUFFIX, profile.as_document(folder)
             ).name
-    engine = {key: getattr(shrunk.deployment, key) for key in (*SIZE_FLAGS, "prefix_caching")}
-    flags = [flag for flag in shrunk.deployment.flags if not flag.is_false]
-    connector = shrunk.deployment.connector
-    if connector and connector.transfer_config:
-        flags.append(Flag(TRANSFER_FLAG, (connector.transfer_config,)))
-    words = [word for flag in flags if is_shareable(flag) for word in flag.words]
+    pool, decode = shrunk.deployment, shrunk.deployment.decode if case.load else None
+    flags = [*_flags_of(pool), *(_flags_of(decode) if decode else ())]
     if left_out := dict.fromkeys(flag.setting for flag in flags if not is_shareable(flag)):
         description += f" Flags left out because their values may be private: {', '.join(left_out)}."
-    engine |= {
-        "args": words or None,
-        "hardware": to_builtins(shrunk.deployment.hardware),
-        "assume_rules": assumed_rules,
-    }
     variables = mask_variables(shrunk.deployment.env)
-    engine["env"] = {
-        name: value for name, value in variables.items() if value != MASK and not why_left_out(name)
-    } or None
+    env = {name: value for name, value in variables.items() if value != MASK and not why_left_out(name)}
     rows = list(mooncake_rows(shrunk.trace))
     for index, (row, session) in enumerate(zip(rows, shrunk.trace.sessions.tolist(), strict=True)):
         row |= params_of(shrunk.trace, index)
@@ -76,17 +66,39 @@ def write_shrunk_case(
         "name": f"min-{case.id.removeprefix(profile.name + '-')}"[:64],
         "model": model,
         "kind": "trace",
-        "tp": shrunk.deployment.tp,
         "snapshot": False,
         "server_adds_bos": case.server_adds_bos,
-        "engine": {key: value for key, value in engine.items() if value is not None},
+        **_pool_keys(pool, assume_rules=assumed_rules, env=env or None),
         "source": {"block_size": shrunk.trace.block_size, "requests": rows},
     }
     if case.load:
         document |= {"load": case.load.as_document(), "seed": case.seed}
-    if shrunk.deployment.dp > 1:
-        document |= {"dp": shrunk.deployment.dp, "routing": "balancer" if case.uses_dp_balancer else "pinned"}
-    if connector:
+    if pool.dp > 1:
+        document["routing"] = "balancer" if case.uses_dp_balancer else "pinned"
+    if decode:
+        document["decode_pool"] = _pool_keys(decode)
+    return _write_keeping_edited_files(folder, case.id, ".min.yaml", document)
+
+
+def _flags_of(pool: Deployment) -> list[Flag]:
+    flags = [flag for flag in pool.flags if not flag.is_false]
+    if pool.connector and pool.connector.transfer_config:
+        flags.append(Flag(TRANSFER_FLAG, (pool.connector.transfer_config,)))
+    return flags
+
+
+def _pool_keys(pool: Deployment, **engine_keys: object) -> Document:
+    """Return the keys of a case file that describe one pool's engines, with further keys for `engine`."""
+    engine = {key: getattr(pool, key) for key in (*SIZE_FLAGS, "prefix_caching")}
+    words = [word for flag in _flags_of(pool) if is_shareable(flag) for word in flag.words]
+    engine |= {"args": words or None, "hardware": to_builtins(pool.hardware), **engine_keys}
+    keys: Document = {
+        "tp": pool.tp,
+        "engine": {key: value for key, value in engine.items() if value is not None},
+    }
+    if pool.dp > 1:
+        keys["dp"] = pool.dp
+    if connector := pool.connector:
         connector_keys = {
             key: value
             for key in ("gib", "num_tokens", "num_chunks", "transfer_mode")
@@ -95,8 +107,8 @@ def write_shrunk_case(
         if connector.args:
             connector_keys["args"] = list(connector.args)
         if connector_keys or connector.kind.has_own_server:
-            document[connector.kind.key] = connector_keys
-    return _write_keeping_edited_files(folder, case.id, ".min.yaml", document)
+            keys[connector.kind.key] = connector_keys
+    return keys
 
 
 def _write_keeping_edited_files(folder: Path, stem: str, suffix: str, document: Mapping[str, object]) -> Path:

@@ -145,6 +145,17 @@ def test_each_pool_runs_with_its_own_flags_and_gpus(engine, tmp_path):
     assert all(one.external_hit and one.wrong_kv == 0 for one in evidence.observations[0].requests)
 
 
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+def test_a_random_choice_in_one_pool_does_not_decide_that_in_the_other(engine, tmp_path):
+    load = {"users": 8, "replicas": 2, "prefill_replicas": 2, "routing": "random"}
+    keys = {"source": SESSIONS, "engine": SMALL, "decode_pool": {"engine": SMALL | {"num_blocks": 4000}}}
+    evidence = run(engine, tmp_path, load, **keys)
+    result = evidence.runs[0].result
+    pairs = zip(result.prefill_requests, result.requests, strict=True)
+    assert len({(first.engine, second.engine) for first, second in pairs}) == 4
+    assert evidence.target.decode_layout.num_blocks == 4000
+
+
 @pytest.mark.parametrize("engine", ["0.22.1", NEWEST], indirect=True)
 @pytest.mark.parametrize("model", ["qwen30", "gptoss", "qwen3next"])
 def test_two_pipeline_stages_cache_twice_the_blocks(engine, tmp_path, model):
