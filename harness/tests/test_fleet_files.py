@@ -2,16 +2,23 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from kvconform.boundaries.sweep import sweep_case
+from kvconform.cases.downloads import TraceAccess
 from kvconform.cases.fault_injection import fault_injection_cases
 from kvconform.cases.loading import load_cases
+from kvconform.cases.shrunk_files import ShrunkCase, write_shrunk_case
 from kvconform.cases.variations import with_settings
+from kvconform.cases.workload import load_workload
 from kvconform.deployments.capacity import weight_bytes_per_gpu
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
+from kvconform.installation import environments
 from kvconform.measuring.pools import total_gpus
+from kvconform.measuring.suite import Suite
+from kvconform.options import Options
 from kvconform.support.yaml_files import yaml_text
 from kvconform.weightless.protocol import RouterSettings
 from loads import write_load
@@ -186,6 +193,70 @@ def test_each_pool_has_its_own_flags_and_a_varied_flag_reaches_both(case_of):
     assert case_of(prefill, decode).deployment.decode is None
     with pytest.raises(InputError, match="All servers need the same model"):
         case_of(prefill, decode.replace("30B", "8B"))
+
+
+def test_a_saved_reproducer_has_both_pools(case_of, tmp_path):
+    prefill, decode = (FLEETS / "split-pools.yaml").read_text().split("---\n")
+    nixl = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'
+    tier = {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": {"cpu_bytes_to_use": 2**30}}
+    both = {
+        "kv_connector": "MultiConnector",
+        "kv_connector_extra_config": {"connectors": [json.loads(nixl), tier]},
+    }
+    case = case_of(
+        prefill.replace('"2"', '"2", --num-gpu-blocks-override=900'),
+        decode.replace('"2"', '"1", -dp, "4", --max-num-seqs=512').replace(nixl, json.dumps(both)),
+    )
+
+    def pools(one):
+        served = resolve_deployment(one.deployment, ExtraFlags())
+        return [
+            (pool.gpus, pool.dp, pool.num_blocks, set(pool.flags), pool.connector.kind, pool.tier_bytes)
+            for pool in (served, served.decode)
+        ]
+
+    trace = load_workload(case, TraceAccess((), False)).trace.select(np.arange(2))
+    for one in (case, *fault_injection_cases([case])):
+        shrunk = ShrunkCase(trace, resolve_deployment(one.deployment, ExtraFlags()))
+        (saved,) = load_cases([write_shrunk_case(tmp_path / "out", shrunk, one, "It fails.", None)])
+        assert pools(saved) == pools(one)
+
+
+@pytest.mark.parametrize(
+    ("load", "keys", "message"),
+    [
+        ({}, {}, "Give load.prefill_replicas"),
+        ({}, {"engine": {"config": str(FLEETS / "split-pools.yaml")}}, "Remove one of the two"),
+        ({"prefill_replicas": 1}, {"decode_pool": {"engine": {"cache": "guess"}}}, "unknown key 'cache'"),
+        ({"prefill_replicas": 1}, {"decode_pool": {"engine": {"args": "--block-size=x"}}}, "decode_pool: "),
+    ],
+)
+def test_a_decode_pool_that_would_be_ignored_is_refused(tmp_path, load, keys, message):
+    with pytest.raises(InputError, match=message):
+        load_cases([write_load(tmp_path, load, **{"decode_pool": {"tp": 2}} | keys)])
+
+
+@pytest.mark.parametrize(
+    ("api", "kind", "message"),
+    [
+        ("apps/v1", "Deploymnet", "no kind 'Deploymnet'. Did you mean 'Deployment'"),
+        ("apps/v1", "", "has no `kind`"),
+        ("example.com/v1", "Deployments", "the operator of a Deployments"),
+    ],
+)
+def test_only_a_custom_resource_is_taken_for_an_operators(case_of, api, kind, message):
+    with pytest.raises(InputError, match=message):
+        case_of(servers() | {"apiVersion": api, "kind": kind})
+
+
+@pytest.mark.parametrize(("release", "runs"), [("0.26.0", False), ("0.27.0rc1", True)])
+def test_a_filesystem_tier_is_not_covered_in_an_old_environment(
+    case_of, tmp_path, monkeypatch, release, runs
+):
+    case_of(servers(tiering()))
+    monkeypatch.setattr(environments, "versions_in", lambda _: {"vllm": release})
+    deployment = Suite(Options(vllm_python="env"), tmp_path).cases[0].deployment
+    assert (bool(deployment.connector), bool(deployment.uncovered)) == (runs, not runs)
 
 
 def test_external_ranks_each_have_a_cache_and_a_share_of_the_experts(case_of):

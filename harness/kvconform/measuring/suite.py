@@ -1,7 +1,6 @@
 """Loads the cases, model profiles, tokenizers and engine that a run's options name, once in each process."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -42,7 +41,7 @@ from kvconform.support.outputs import refuse_clashes, refuse_unwritable
 from kvconform.support.secrets import redact_for_storage
 
 
-def _without_what_cannot_run(case: Case, options: Options) -> Case:
+def _without_what_cannot_run(case: Case, engine: EngineChoice | None) -> Case:
     """Remove the KV connector from a load that is based on the user's flags, if this engine cannot run it.
 
     The verdict then names the connector as not covered. Any other case is returned unchanged.
@@ -51,14 +50,10 @@ def _without_what_cannot_run(case: Case, options: Options) -> Case:
     def runnable(pool: Deployment) -> Deployment:
         if not (pool.connector and pool.connector.is_from_user_flags):
             return pool
-        if case.load and pool.needs_lmcache and not options.lmcache:
+        if case.load and pool.needs_lmcache and not (engine and engine.lmcache):
             return without_connector(pool, " (which takes --lmcache VERSION)")
-        is_numbered = options.vllm and re.fullmatch(r"\d+\.\d+\.\d+", options.vllm)
-        if (
-            pool.connector.has_filesystem
-            and is_numbered
-            and not has_reached(is_numbered[0], FILESYSTEM_TIER_SINCE)
-        ):
+        is_too_old = engine and not engine.url and not has_reached(engine.vllm, FILESYSTEM_TIER_SINCE)
+        if pool.connector.has_filesystem and is_too_old:
             return without_connector(pool, f" (which kvconform runs from vLLM {FILESYSTEM_TIER_SINCE} on)")
         return pool
 
@@ -88,9 +83,17 @@ class Suite:
                 case if case.load or case.is_fixed else replace(case, load=Load(), is_one_at_a_time=True)
                 for case in cases
             ]
-        cases = [_without_what_cannot_run(case, options) for case in cases]
+        varied = parse_varied_settings(options.vary)
+        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._base_folder)
+        self._validate_options()
+        # Workers use the controller's choice of engine, so that all of them collect the same checks.
+        if controller_state:
+            self.choice = EngineChoice(**controller_state["choice"]) if controller_state["choice"] else None
+        else:
+            self.choice = self.find_engine()
+        cases = [_without_what_cannot_run(case, self.choice) for case in cases]
         self.cases = [
-            *with_variations(cases, parse_varied_settings(options.vary), base_folder),
+            *with_variations(cases, varied, base_folder),
             *fault_injection_cases(cases),
         ]
         self.known_layout = (
@@ -105,15 +108,7 @@ class Suite:
         self._tokenizers: dict[str, Tokenizer] = {}
         self._workloads: dict[str, Workload] = {}
         self._server_numbers: dict[Deployment, int] = {}
-        self.extra_flags = ExtraFlags.parse(options.vllm_arg, self._base_folder)
-        self._validate_options()
         self._validate_outputs()
-
-        # Workers use the controller's choice of engine, so that all of them collect the same checks.
-        if controller_state:
-            self.choice = EngineChoice(**controller_state["choice"]) if controller_state["choice"] else None
-        else:
-            self.choice = self.find_engine()
         self.owner_pid: int | None = None
         """The xdist controller's process id, if this is a worker on the controller's machine."""
         if controller_state and controller_state["pid"] == os.getppid():

@@ -1,5 +1,6 @@
 """The pods that Kubernetes objects create: how many there are, and how Services route requests to them."""
 
+import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,9 +70,7 @@ def find_pod_sets(objects: list[Document], scalers: list[Document]) -> Iterator[
         namespace = namespace_of(resource)
         if ((namespace, name_of(resource)) in owners and kind != "Pod") or _has_ended(resource):
             continue
-        refusal_reason = None
-        if kind not in _PLAIN_KINDS.split():
-            refusal_reason = f"the pods are created by the operator of a {kind}, which may add flags to them."
+        refusal_reason = _why_pods_are_unknown(kind, text(resource.get("apiVersion")))
         for index, (template, spec, stated_count) in enumerate(_pod_templates(resource, resource, None)):
             count, assumed = _apply_autoscaler(
                 resource, _pod_count(resource, template, stated_count), in_namespace(scalers, namespace)
@@ -79,6 +78,18 @@ def find_pod_sets(objects: list[Document], scalers: list[Document]) -> Iterator[
             name = [name_of(resource), *_owners(resource)][-1]
             metadata = mapping_at(template, "metadata")
             yield PodSet(name, f"{number}.{index}", namespace, spec, metadata, count, assumed, refusal_reason)
+
+
+def _why_pods_are_unknown(kind: str, api_version: str) -> str | None:
+    """Return why an object's pods may not be what its templates say, or None if they are."""
+    if kind in _PLAIN_KINDS.split():
+        return None
+    if not kind:
+        return "an object with pods has no `kind`. Give it one, such as Deployment."
+    # The API group of a custom resource always has a dot.
+    if "." not in api_version and (close := difflib.get_close_matches(kind, _PLAIN_KINDS.split(), 1, 0.8)):
+        return f"Kubernetes has no kind {kind!r}. Did you mean {close[0]!r}?"
+    return f"the pods are created by the operator of a {kind}, which may add flags to them."
 
 
 def _owners(resource: Document) -> list[str]:
