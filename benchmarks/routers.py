@@ -42,27 +42,37 @@ def timed_run(
 
 
 def compare_routers(plain: SimulatedEvidence, with_events: SimulatedEvidence, rounds: int) -> None:
-    """Time each router, and also its choices without it, since they decide how many steps the engines run."""
-    routed, replayed, hit_rates = defaultdict(list), defaultdict(list), {}
+    """Time each router, and also its choices without it, since they decide how many steps the engines run.
+
+    The choices of a router that follows KV events are replayed both with and without those events.
+    """
+    times: defaultdict[tuple[Routing, str], list[float]] = defaultdict(list)
+    hit_rates = {}
     for name in ROUTERS * rounds:
-        seconds, requests = timed_run(with_events if name in FOLLOWS_KV_EVENTS else plain, plain.trace, name)
-        routed[name].append(seconds)
+        engines = with_events if name in FOLLOWS_KV_EVENTS else plain
+        seconds, requests = timed_run(engines, plain.trace, name)
+        times[name, "routed"].append(seconds)
         hit_rates[name] = sum(one.hit for one in requests) / sum(one.prompt_tokens for one in requests)
         pinned = replace(plain.trace, sessions=np.array([one.engine for one in requests]))
-        seconds, again = timed_run(plain, pinned, "session")
-        assert [one.hit for one in again] == [one.hit for one in requests]
-        replayed[name].append(seconds)
-    rows = [
-        (
-            name,
-            f"{hit_rates[name]:.1%}",
-            min(times),
-            min(times) / min(replayed[name]),
-            min(times) / min(routed["round_robin"]),
-        )
-        for name, times in routed.items()
+        replays = {"replayed": engines} | ({} if engines is plain else {"without events": plain})
+        for kind, evidence in replays.items():
+            seconds, again = timed_run(evidence, pinned, "session")
+            assert [one.hit for one in again] == [one.hit for one in requests]
+            times[name, kind].append(seconds)
+    best = {key: min(seconds) for key, seconds in times.items()}
+    rows = []
+    for name, rate in hit_rates.items():
+        bases = (name, "replayed"), (name, "without events"), ("round_robin", "routed")
+        ratios = [best[name, "routed"] / best[base] if base in best else None for base in bases]
+        rows.append((name, f"{rate:.1%}", best[name, "routed"], *ratios))
+    headers = [
+        "Router",
+        "Hit rate",
+        "Seconds",
+        "Ratio to its choices",
+        "To those without events",
+        "To round robin",
     ]
-    headers = ["Router", "Hit rate", "Seconds", "Ratio to its choices", "Ratio to round robin"]
     print(tabulate(rows, headers, "github", floatfmt=".2f"), flush=True)
 
 
@@ -110,7 +120,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="the Mooncake trace")
     parser.add_argument("--requests", type=int, default=1200, help="for 8 replicas")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         main(args.trace, args.requests, args.rounds, Path(folder))
