@@ -95,10 +95,13 @@ def _routers(situation: Situation) -> Iterator[Change]:
         yield Change(
             "routing", text, "A connection from each engine to the router.", ("router.kv_events", "true")
         )
+    target = "replica" if replicas > 1 else "data-parallel rank"
+    # The rerun gives the new router its defaults, so the user has to drop the old router's settings too.
+    defaults = ", with no load.router" if load.router else ""
     for name, (text, cost) in _ROUTERS.items():
         if name != load.routing:
-            target = "replica" if replicas > 1 else "data-parallel rank"
-            yield Change("routing", f"{text.format(target)} (load.routing: {name})", cost, ("routing", name))
+            step = f"{text.format(target)} (load.routing: {name}{defaults})"
+            yield Change("routing", step, cost, ("routing", name))
 
 
 def _match_unit(situation: Situation) -> Iterator[Change]:

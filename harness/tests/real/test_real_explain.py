@@ -116,8 +116,10 @@ def applied_as_printed(document, change, folder):
             document.setdefault("engine", {}).setdefault("args", []).extend(match[1].split())
         elif match := re.fullmatch(r"Raise the capacity of a CPU tier .* to (\d+) GiB", step):
             document["engine"]["args"].append(f"--kv-offloading-size={match[1]}")
-        elif match := re.fullmatch(r".* \(load.routing: (\w+)\)", step):
+        elif match := re.fullmatch(r".* \(load.routing: (\w+)(, with no load.router)?\)", step):
             document["load"]["routing"] = match[1]
+            if match[2]:
+                del document["load"]["router"]
         elif step.endswith("(load.router.kv_events: true)"):
             document["load"]["router"]["kv_events"] = True
         else:
