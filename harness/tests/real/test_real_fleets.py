@@ -74,10 +74,10 @@ def test_the_gate_blocks_on_a_release_that_drops_its_stored_events(cli, tmp_path
     ("engine", "keys"),
     [
         (NEWEST, filesystem()),
-        ("0.27.0", filesystem()),
+        ("0.28.0", filesystem()),
         (WITH_LMCACHE, {"engine": SMALL, "lmcache": {"gib": 4}}),
     ],
-    ids=["filesystem", "filesystem-0.27.0", "lmcache"],
+    ids=["filesystem", "filesystem-0.28.0", "lmcache"],
     indirect=["engine"],
     scope="module",
 )
@@ -106,6 +106,27 @@ class TestASharedTier:
         for observed in map(evidence.observation_of, finished):
             assert len(observed.engines) == 2
             assert any(one.external_hit and one.wrong_kv == 0 for one in observed.requests)
+
+
+@pytest.mark.parametrize("engine", [WITH_LMCACHE], indirect=True)
+@pytest.mark.parametrize("fault", ["failed_loads", "resets"])
+def test_a_shared_lmcache_server_holds_under_the_faults_that_its_known_crash_hides(engine, tmp_path, fault):
+    config = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+    }
+    sizes = {"num_blocks": 800, "max_model_len": 4608, "args": ["--kv-transfer-config", config]}
+    load = {"replicas": 2, "shared_tier": True, "hostile": ["slow_copies", fault]}
+    case = write_load(
+        tmp_path, load, engine=sizes, lmcache={"num_tokens": 32768}, source={"generator": "bursts"}
+    )
+    evidence = engine.simulate(engine.prepared(case), seeds=5)
+    assert (failures(evidence), len(evidence.observations)) == ({}, 5)
+    for observed in evidence.observations:
+        assert {one.wrong_kv for one in observed.requests} == {0}
+        assert any(one.external_hit for one in observed.requests)
+        assert any(one.failed_fetches for one in observed.engines) == (fault == "failed_loads")
 
 
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
