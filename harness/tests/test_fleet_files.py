@@ -195,6 +195,13 @@ def test_each_pool_has_its_own_flags_and_a_varied_flag_reaches_both(case_of):
         case_of(prefill, decode.replace("30B", "8B"))
 
 
+def test_the_runs_hardware_is_that_of_both_pools(case_of, tmp_path):
+    prefill, decode = (FLEETS / "split-pools.yaml").read_text().split("---\n")
+    case_of(prefill, decode.replace('"2"', '"1"'))
+    deployment = Suite(Options(hardware="h200"), tmp_path).cases[0].deployment
+    assert (deployment.hardware, deployment.decode.hardware) == ("h200", "h200")
+
+
 def test_a_saved_reproducer_has_both_pools(case_of, tmp_path):
     prefill, decode = (FLEETS / "split-pools.yaml").read_text().split("---\n")
     nixl = '{"kv_connector":"NixlConnector","kv_role":"kv_both"}'

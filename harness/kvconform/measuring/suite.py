@@ -232,9 +232,10 @@ class Suite:
 
     def _with_default_hardware(self, case: Case) -> Case:
         """Return the case with the run's hardware filled in, unless the case names its hardware itself."""
-        return replace(
-            case, deployment=replace(case.deployment, hardware=case.deployment.hardware or self._hardware)
+        deployment = case.deployment.for_each_pool(
+            lambda pool: replace(pool, hardware=pool.hardware or self._hardware)
         )
+        return replace(case, deployment=deployment)
 
     def _collect_profiles(self) -> dict[str, Profile]:
         profiles: dict[str, Profile] = {}
