@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from kvconform.cases.case import Case
+from kvconform.deployments.deployment import Deployment
 from kvconform.flags.parsing import Flag
 from kvconform.gating.engines import SideEngines, as_startable
 from kvconform.gating.fixes import Settings
@@ -14,7 +15,7 @@ from kvconform.gating.sides import EngineSide, Side
 from kvconform.measuring.drivers import measure
 from kvconform.measuring.recording import case_record
 from kvconform.measuring.shrinking import Deadline
-from kvconform.records.causes import CONNECTOR, REPLICAS, ROUTING, Rerun
+from kvconform.records.causes import CONNECTOR, LOAD_KEYS_BY_PART, Rerun
 from kvconform.records.changes import cost_changes
 from kvconform.records.compare import Comparison
 from kvconform.records.cost import Cost, cost_of
@@ -98,16 +99,13 @@ class Reruns:
         if CONNECTOR in parts:
             if not (old := as_startable(self.old)):
                 return None
-            old_deployment = self.engines.case(old, case.id).deployment
-            case = replace(
-                case,
-                deployment=replace(
-                    case.deployment, connector=old_deployment.connector, env=old_deployment.env
-                ),
-            )
+            old_pool, pool = self.engines.case(old, case.id).deployment, case.deployment
+            decode = None
+            if pool.decode or old_pool.decode:
+                decode = _with_connector_of(old_pool.decode or old_pool, pool.decode or pool)
+            case = replace(case, deployment=replace(_with_connector_of(old_pool, pool), decode=decode))
         if case.load and (before := self.comparison.old.case(case.id).load):
-            keys_of_parts = {REPLICAS: ("replicas",), ROUTING: ("routing", "router")}
-            keys = [key for part in parts for key in keys_of_parts.get(part, ())]
+            keys = [key for part in parts for key in LOAD_KEYS_BY_PART.get(part, ())]
             undone = {key: getattr(before.settings, key) for key in keys}
             case = replace(case, load=msgspec.structs.replace(case.load, **undone))
         return case
@@ -146,3 +144,7 @@ class Reruns:
             for new_hit, old_hit in zip(after.hits.observed, before.hits.observed, strict=False)
         ]
         return Rerun(settings, cost, self.excess_percent(name, cost), len(is_restored), sum(is_restored))
+
+
+def _with_connector_of(source: Deployment, pool: Deployment) -> Deployment:
+    return replace(pool, connector=source.connector, env=source.env)

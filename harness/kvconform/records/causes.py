@@ -15,8 +15,15 @@ from kvconform.records.cost import Cost
 from kvconform.records.record import CaseRecord
 from kvconform.releases import is_newer_than_known_rules
 
-REPLICAS, ROUTING, CONNECTOR = "the number of replicas", "the routing", "the KV connector"
-"""Parts of a deployment that a rerun can undo, although no flag of `gate` does."""
+_REPLICAS, _PREFILL_REPLICAS = "the number of replicas", "the number of prefill replicas"
+_ROUTING, _SHARING, CONNECTOR = "the routing", "the replicas' tier", "the KV connector"
+LOAD_KEYS_BY_PART = {
+    _REPLICAS: ("replicas",),
+    _PREFILL_REPLICAS: ("prefill_replicas",),
+    _ROUTING: ("routing", "router"),
+    _SHARING: ("shared_tier",),
+}
+"""With CONNECTOR, these are the parts of a deployment that a rerun can undo, although no flag does."""
 _FLAGS_BY_SETTING = {"cache.cache_dtype": "--kv-cache-dtype", "scheduler.policy": "--scheduling-policy"}
 # These flags are never a cause by themselves. The first is a part of CONNECTOR, and the second acts only
 # through --kv-cache-memory-bytes.
@@ -28,7 +35,7 @@ class ChangedSetting:
     """A setting that the two sides of a gate resolved to different values, which are held as text."""
 
     option: str
-    """The flag for the setting, or one of REPLICAS, ROUTING and CONNECTOR."""
+    """The flag for the setting, a part in LOAD_KEYS_BY_PART, or CONNECTOR."""
     old: str | None
     """The old value, or None if the old release has no such setting."""
     new: str
@@ -115,7 +122,7 @@ def cases_to_diagnose(comparison: Comparison) -> list[str]:
 
 
 def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting]:
-    """Return the changes in the KV connector, the number of replicas and the routing."""
+    """Return the changes in the KV connector and in the parts of LOAD_KEYS_BY_PART."""
 
     def parts(case: CaseRecord) -> dict[str, str]:
         tiers = case.layout.tiers if case.layout else ()
@@ -125,7 +132,11 @@ def _changed_parts(before: CaseRecord, after: CaseRecord) -> list[ChangedSetting
         if case.load:
             load = case.load.settings
             settings = "".join(f", {key} {value}" for key, value in to_builtins(load.router or {}).items())
-            found |= {REPLICAS: str(load.replicas), ROUTING: (load.routing or "round_robin") + settings}
+            found |= {_REPLICAS: str(load.replicas), _ROUTING: (load.routing or "round_robin") + settings}
+            if load.prefill_replicas:
+                found[_PREFILL_REPLICAS] = str(load.prefill_replicas)
+            if tiers and load.replicas + load.prefill_replicas > 1:
+                found[_SHARING] = "shared" if load.shared_tier else "private"
         return found
 
     old_parts, new_parts = parts(before), parts(after)

@@ -70,6 +70,47 @@ def test_the_gate_blocks_on_a_release_that_drops_its_stored_events(cli, tmp_path
     assert (result.status, "Misses: routing grew by" in result.out) == (1, True)
 
 
+def with_a_shared_volume():
+    """Return a manifest of three replicas whose filesystem tier is on one volume."""
+    flag, config = filesystem()["engine"]["args"]
+    container = {
+        "image": f"vllm/vllm-openai:v{NEWEST}",
+        "args": ["Qwen/Qwen3-30B-A3B", flag, json.dumps(config)],
+        "volumeMounts": [{"name": "kv", "mountPath": "/kv"}],
+    }
+    pod = {"containers": [container], "volumes": [{"name": "kv", "persistentVolumeClaim": {}}]}
+    spec = {"replicas": 3, "template": {"spec": pod}}
+    return yaml_text(
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "llm"}, "spec": spec}
+    )
+
+
+@pytest.mark.parametrize(
+    ("manifest", "edit", "cause"),
+    [
+        (
+            (FLEETS / "split-pools.yaml").read_text().replace("0.35.0", NEWEST),
+            ("replicas: 1", "replicas: 3"),
+            "the number of prefill replicas changed from 1 to 3",
+        ),
+        (
+            with_a_shared_volume(),
+            ("persistentVolumeClaim", "emptyDir"),
+            "the replicas' tier changed from shared to private",
+        ),
+    ],
+    ids=["prefill replicas", "shared tier"],
+)
+def test_the_gate_names_a_change_of_the_fleet_as_the_cause(cli, tmp_path, monkeypatch, manifest, edit, cause):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.yaml").write_text(manifest)
+    (tmp_path / "new.yaml").write_text(manifest.replace(*edit))
+    write_load(tmp_path, {"users": 8}, source=SESSIONS, engine=SMALL | {"config": "../old.yaml"})
+    result = cli("gate", "old.yaml", "new.yaml", "-m", "not hostile and not boundaries")
+    print(result.out)
+    assert (result.status, cause in result.out) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("engine", "keys"),
     [
@@ -189,6 +230,25 @@ def test_two_pipeline_stages_cache_twice_the_blocks(engine, tmp_path, model):
     assert (case_record(two).load.gpus, totals(two).output_tokens) == (2, totals(one).output_tokens)
     assert totals(two).hit_tokens == pytest.approx(totals(one).hit_tokens, rel=0.05)
     assert totals(two).hit_tokens > 0
+
+
+@pytest.mark.parametrize("engine", [NEWEST], indirect=True)
+@pytest.mark.parametrize("connector", ["offload", "simple_offload", "nixl"])
+def test_pipeline_stages_with_a_connector_pass_under_fault_injection(engine, tmp_path, connector):
+    def nixl(role):
+        return ["--kv-transfer-config", {"kv_connector": "NixlConnector", "kv_role": role}]
+
+    load, keys = {}, {"engine": {"args": "-pp 2"}, connector: {"gib": 4}}
+    if connector == "nixl":  # vLLM allows pipeline stages only in the prefill pool.
+        load = {"prefill_replicas": 1}
+        keys = {
+            "engine": {"args": ["-pp=2", *nixl("kv_producer")]},
+            "decode_pool": {"engine": {"args": nixl("kv_consumer")}},
+        }
+    (small,) = fault_injection_cases(load_cases([write_load(tmp_path, load, **keys)]))
+    evidence = engine.simulate(engine.suite.prepared(replace(small, id=tmp_path.name), engine.folder))
+    assert failures(evidence) == {}
+    assert any(one.external_hit and one.wrong_kv == 0 for one in evidence.observations[0].requests)
 
 
 @pytest.mark.parametrize("engine", [NEWEST], indirect=True)
