@@ -23,6 +23,7 @@ from kvconform.records.compare import compare
 from kvconform.records.explanation import Change, Outcome
 from kvconform.records.policy import Policy
 from kvconform.reports.comparison import comparison_report
+from kvconform.reports.misses import far_below_line
 from kvconform.weightless.protocol import KvCacheGroup, Speculation
 from kvconform.weightless.simulation.lookups import _CompactSet
 from loads import AGENTS, GROWING, TAKING_TURNS, inline, write_load
@@ -315,6 +316,12 @@ def test_a_gate_says_which_cause_grew_and_when_hits_are_far_below_the_ideal(tmp_
     assert grew == "Misses: evicted grew by 832 tokens (the prefix was cached, and was pushed out)."
     assert "is 10.6%, far below the possible 49.8%. The main cause is evicted" in far_below
     assert (findings_of(small, small), findings_of(small, ample)) == ([far_below], [])
+
+
+def test_the_line_says_which_seed_it_is_about_if_the_seeds_differ(tmp_path):
+    case = write_load(tmp_path, {"users": 4, "replicas": 4, "routing": "random"}, source=AGENTS)
+    (line,) = far_below_line({"": case_record(toy_load(case, 4))})
+    assert line.startswith("The hit rate with the first seed is ")
 
 
 def test_a_run_that_cannot_tell_two_causes_apart_names_both(tmp_path):

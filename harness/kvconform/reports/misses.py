@@ -88,7 +88,10 @@ def far_below_line(cases: Mapping[str, CaseRecord]) -> Iterator[str]:
     assert misses
     joins_unsure = 2 * misses.unsure_tokens > misses.total("evicted")
     ((cause, _),) = _server_causes(cases[name], joins_unsure).most_common(1)
-    opening = f"The hit rate {name}is"
+    # Only the first seed's misses have causes, and a table beside this line may average several seeds.
+    load = cases[name].load
+    seed = "with the first seed " if load and len({run.hit_tokens for run in load.runs}) > 1 else ""
+    opening = f"The hit rate {name}{seed}is"
     meaning = "only a simulation tells them apart" if cause == _EITHER else _meaning(cause, cases[name])
     yield far_below_text(opening, *rates[name], cause, meaning)
 
