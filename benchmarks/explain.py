@@ -23,7 +23,7 @@ from kvconform.tokenization.sources import TraceSource, encoder_for_tokenizer
 from kvconform.tokenization.volatile.search import find_client_causes
 from kvconform.traces.readers.options import ReadOptions
 
-ROUNDS = 3
+ROUNDS = 8  # Single rounds of these short runs can differ by half.
 SIMULATED_REQUESTS, LOGGED_REQUESTS = 800, 500
 DEPLOYMENTS = {
     "Qwen3-30B": ("qwen30", []),
