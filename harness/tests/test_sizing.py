@@ -213,6 +213,10 @@ def test_the_release_defaults_to_the_deployment_files(toy_simulate, tmp_path):
     assert (result.status, "name vLLM 0.34.0 and 0.35.0" in result.err) == (2, True)
 
 
+def with_decode_pool(flag):
+    return SIZED | {"load": {"prefill_replicas": 1}, "decode_pool": {"engine": {"args": [flag]}}}
+
+
 @pytest.mark.parametrize(
     ("keys", "arguments", "cause"),
     [
@@ -227,6 +231,21 @@ def test_the_release_defaults_to_the_deployment_files(toy_simulate, tmp_path):
         (SIZED, ["--hardware=l4", "--target=ttft_p90=2"], "do not fit in the 22.03 GiB of one NVIDIA L4"),
         ({"engine": {"cache": "guess"}}, ["--hardware=l40s", "--vary=tp=4,1"], "leave no memory"),
         ({}, ["--target=ttft_p90=2"], "gives no size for the KV cache"),
+        (
+            with_decode_pool("--kv-cache-memory-bytes=40G"),
+            ["--target=ttft_p90=2"],
+            "in the decode pool, at TP 1, 56.9 GiB of weights and 40.0 GiB of KV cache do not fit",
+        ),
+        (
+            with_decode_pool("--max-num-seqs=8"),
+            ["--target=ttft_p90=2"],
+            "in the decode pool, the case gives no",
+        ),
+        (
+            with_decode_pool("--num-gpu-blocks-override=4"),
+            ["--vary=users=1,2"],
+            "in the decode pool, the KV cache",
+        ),
     ],
 )
 def test_an_impossible_point_is_refused_before_any_run(

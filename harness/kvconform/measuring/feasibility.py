@@ -1,6 +1,6 @@
 """Finds the points of a sweep that cannot run, or that no real server could, before any engine starts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -30,12 +30,10 @@ def impossible_points(suite: Suite, cases: Iterable[Case], counts_gpus: bool) ->
     for case in cases:
         try:
             served = as_served_before_start(suite, case)
-            if TP_FLAG in case.varied_flags:
-                _require_divisible_heads(served)
-            if counts_gpus or _MEMORY_FLAGS.intersection(case.varied_flags):
-                _require_gpu_memory(served, counts_gpus)
+            _require_in_each_pool(served, partial(_require_gpus, case, counts_gpus))
             if case.variation:
-                _require_varied_load(suite, case, served, sources)
+                longest = _longest_varied_request(suite, case, sources)
+                _require_in_each_pool(served, partial(_require_cache_for, longest))
         except UnavailableError:
             continue  # The run skips a case whose public trace is absent, and says so.
         except InputError as error:
@@ -51,10 +49,30 @@ def as_served_before_start(suite: Suite, case: Case) -> Deployment:
         deployment = deployment.for_each_pool(lambda pool: replace(pool, cache=None))
     vllm = suite.releases[0]
     served = suite.as_served(deployment, varied_settings=case.varied_flags)
+    return served.for_each_pool(partial(_with_default_block_size, vllm))
+
+
+def _with_default_block_size(vllm: str | None, served: Deployment) -> Deployment:
     has_known_blocks = shape.is_plain_attention(served.profile.config) and not served.gpu.is_amd
     if vllm and has_known_blocks and not (served.block_size or is_newer_than_known_rules(vllm)):
         return replace(served, block_size=vllm_rules(vllm).default_block_size)
     return served
+
+
+def _require_in_each_pool(served: Deployment, require: Callable[[Deployment], None]) -> None:
+    require(served)
+    if served.decode:
+        try:
+            require(served.decode)
+        except InputError as error:
+            raise InputError(f"in the decode pool, {error}") from None
+
+
+def _require_gpus(case: Case, counts_gpus: bool, served: Deployment) -> None:
+    if TP_FLAG in case.varied_flags:
+        _require_divisible_heads(served)
+    if counts_gpus or _MEMORY_FLAGS.intersection(case.varied_flags):
+        _require_gpu_memory(served, counts_gpus)
 
 
 def _require_divisible_heads(served: Deployment) -> None:
@@ -109,8 +127,8 @@ def _require_gpu_memory(served: Deployment, needs_a_size: bool) -> None:
         )
 
 
-def _require_varied_load(suite: Suite, case: Case, served: Deployment, sources: dict[str, Workload]) -> None:
-    """Raise `InputError` if a point's requests cannot be built, or do not fit its KV cache.
+def _longest_varied_request(suite: Suite, case: Case, sources: dict[str, Workload]) -> int:
+    """Return the tokens of a point's longest request, or raise `InputError` if its requests cannot be built.
 
     `sources` keeps the last source that was read, because most points of a sweep have the same one.
     """
@@ -123,9 +141,13 @@ def _require_varied_load(suite: Suite, case: Case, served: Deployment, sources: 
         sources.clear()
         sources[key] = load_source_workload(case, suite.access, partial(suite.tokenizer, case.profile))
     trace = with_load_applied(sources[key], case).trace
+    return int((trace.input_lengths + trace.output_lengths).max())
+
+
+def _require_cache_for(longest: int, served: Deployment) -> None:
+    """Raise `InputError` if the KV cache is too small for vLLM to start, or for `longest` tokens."""
     if not (capacity := _cache_tokens(served)):
         return
-    longest = int((trace.input_lengths + trace.output_lengths).max())
     length_flag = last_flag(served.flags, SIZE_FLAGS["max_model_len"])
     # Without a stated length, kvconform fits the length to a number of blocks, but not to a size in bytes.
     has_fixed_length = bool(served.max_model_len) or not (served.num_blocks or length_flag)
