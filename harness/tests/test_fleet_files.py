@@ -16,7 +16,7 @@ from kvconform.deployments.capacity import weight_bytes_per_gpu
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.errors import InputError
 from kvconform.installation import environments
-from kvconform.measuring.pools import total_gpus
+from kvconform.measuring.pools import pool_model, total_gpus
 from kvconform.measuring.suite import Suite
 from kvconform.options import Options
 from kvconform.support.yaml_files import yaml_text
@@ -272,6 +272,20 @@ def test_external_ranks_each_have_a_cache_and_a_share_of_the_experts(case_of):
     assert (case.load.replicas, case.deployment.dp, case.deployment.expert_ranks) == (4, 1, 4)
     sizes = [weight_bytes_per_gpu(deployment, 1) for deployment in (case.deployment, together, alone)]
     assert sizes[0] == sizes[1] < sizes[2] / 3
+
+
+def test_a_saved_reproducer_keeps_the_step_times_and_lockstep_of_external_ranks(case_of, tmp_path):
+    case = case_of((FLEETS / "external-dp.yaml").read_text())
+    trace = load_workload(case, TraceAccess((), False)).trace.select(np.arange(2))
+    shrunk = ShrunkCase(trace, resolve_deployment(case.deployment, ExtraFlags()))
+    (saved,) = load_cases([write_shrunk_case(tmp_path / "out", shrunk, case, "It fails.", None)])
+    original, again = (pool_model(one.deployment, one.deployment, one.load, 1000) for one in (case, saved))
+    assert (again, again.lockstep_cores) == (original, 4)
+
+
+def test_fewer_external_ranks_than_one_replica_has_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"external_dp: .* one replica already has 4"):
+        load_cases([write_load(tmp_path, {}, dp=4, external_dp=2)])
 
 
 def test_a_pipeline_stage_holds_its_share_of_the_weights_and_the_kv(case_of):

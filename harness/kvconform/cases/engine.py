@@ -143,11 +143,17 @@ def _pool_deployment(
         hardware=hardware_in_case(engine.get("hardware", described.hardware)),
         env=as_variables(dict(described.env) | engine.get("env", {})),
         cache=cache,
-        external_ranks=0 if "dp" in document else described.external_ranks,
+        external_ranks=document.get("external_dp", 0 if "dp" in document else described.external_ranks),
     )
     if isinstance(cache, GuessedCache) and described.unknown_gpu and "hardware" not in engine:
         raise InputError(f"engine: {describe_unknown_gpu(described)} Give it as engine.hardware.")
-    return apply_case_features(deployment, document, described.lmcache)
+    deployment = apply_case_features(deployment, document, described.lmcache)
+    if document.get("external_dp", deployment.dp) < deployment.dp:
+        raise InputError(
+            f"external_dp: it counts the ranks of all replicas, and one replica already has {deployment.dp}. "
+            "Raise it, or remove the key."
+        )
+    return deployment
 
 
 def describe_unknown_gpu(described: DescribedDeployment) -> str:

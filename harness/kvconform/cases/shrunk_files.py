@@ -98,6 +98,8 @@ def _pool_keys(pool: Deployment, **engine_keys: object) -> Document:
     }
     if pool.dp > 1:
         keys["dp"] = pool.dp
+    if pool.external_ranks > pool.dp:
+        keys["external_dp"] = pool.external_ranks
     if connector := pool.connector:
         connector_keys = {
             key: value
