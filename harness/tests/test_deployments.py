@@ -8,7 +8,7 @@ from kvconform import InputError
 from kvconform.cases.loading import load_cases
 from kvconform.deployments.serving import ExtraFlags, resolve_deployment
 from kvconform.flags.masking import mask_flag
-from kvconform.flags.parsing import Flag
+from kvconform.flags.parsing import Flag, parse_flags
 from kvconform.measuring.probes import probe_deployment
 from kvconform.models.profiles import load_profile
 from samples import CHAT, write_case
@@ -66,6 +66,12 @@ def test_flags_that_kvconform_reserves_are_overridden_with_a_note(served):
     ]
 
 
+def test_a_no_break_space_inside_a_value_is_kept():
+    value = '{"style": "use\u00a0--brief mode"}'
+    flags = parse_flags(["--default-chat-template-kwargs", value, "--served-model-name=a\u00a0b"], None)
+    assert [flag.values for flag in flags] == [(value,), ("a\u00a0b",)]
+
+
 def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
     extra = ["--config", "prod.yaml", "--seed=2", "--scheduler-cls=a.B"]
     words, _ = served({"args": "--seed 1", "block_size": 32}, "{block-size: 8, dtype: half}", extra)
@@ -80,6 +86,12 @@ def test_vllm_arg_wins_over_a_case_and_its_config_file_loses(served):
         ("--ec-transfer-config.ec_role ec_both", "cannot honour --ec-transfer-config"),
         ("--enable-prefix-caching true", "an unexpected word after --enable-prefix-caching"),
         ("org/one --seed 1 org/two", "an unexpected word after --seed"),
+        ("--max-num-seqs\u00a0512", "unusual space after --max-num-seqs"),
+        (["--max-num-seqs\u202f512"], "unusual space after --max-num-seqs"),
+        ("--port 80\u00a0--no-enable-prefix-caching", "unusual space after --port"),
+        ("--hf-overrides={}\u3000-tp=2", "unusual space after --hf-overrides"),
+        ("--kv-cache-dtype fp8\u00a0", "unusual space after --kv-cache-dtype"),
+        ("org/one\u00a0--seed 1", "unusual space before the first flag"),
         ("--kv-offloading-size lots", "takes a number of GiB above 0"),
         ("--block-size many", "--block-size takes a whole number"),
         ("--seed '1", "cannot be read as a command line"),

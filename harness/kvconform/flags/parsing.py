@@ -28,6 +28,9 @@ _LEVEL_FLAG = "--optimization-level"
 _SUFFIX_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _AUTOMATIC_SIZES = ("auto", "-1", "None")
 _FLAG = re.compile(r"--?[A-Za-z]")  # A value such as -1 is not a flag.
+_ODD_SPACE = r"[^\S\x00-\x7f]"
+# Text from a web page can have such a space between words. Inside JSON or a template, it is part of a value.
+_ODD_SEPARATOR = re.compile(rf"^-[\w.-]+{_ODD_SPACE}|{_ODD_SPACE}(--?[A-Za-z][\w.-]*(=|\s|$)|$)")
 # vLLM reads its config as YAML 1.1, in which these are booleans.
 _YAML_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -132,6 +135,7 @@ def split_flags(
     words = _split_words(arguments)
     if any("\0" in word for word in words):
         raise InputError("a flag cannot hold a NUL character. Remove it.")
+    _reject_odd_separators(words)
     flags: list[Flag] = []
     models = []
     values_left = 0.0
@@ -159,6 +163,20 @@ def split_flags(
         if flag.name in (MODEL_FLAG, "--config") and not flag.values:
             raise InputError(f"{flag.name} has no value. Give it one, or remove the flag.")
     return [*models, *flags]
+
+
+def _reject_odd_separators(words: list[str]) -> None:
+    """Raise InputError for a space that a shell does not split at, and that would hide a flag or a value."""
+    place = "before the first flag"
+    for word in words:
+        if name := re.match(r"--?[A-Za-z][\w.-]*", word):
+            place = f"after {name[0]}"
+        outside_braces = word.partition("{")[0] + "{}" + word.rpartition("}")[2] if "}" in word else word
+        if _ODD_SEPARATOR.search(outside_braces):
+            raise InputError(
+                f"there is a no-break space or another unusual space {place}, which does not separate words. "
+                "Replace it with an ordinary space."
+            )
 
 
 def _reject_stray_word(
