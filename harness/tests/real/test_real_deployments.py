@@ -75,7 +75,11 @@ def test_the_offload_estimate_holds_on_fresh_seeds(run_suite, tmp_path, vllm):
         (
             "under_load.FetchesOtherChunks",
             {"offload": {"num_tokens": 3200}},
-            {"test_loaded_kv_is_the_stored_kv", "test_kv_stays_true_under_load"},
+            {
+                "test_loaded_kv_is_the_stored_kv",
+                "test_kv_stays_true_under_load",
+                "test_kv_stays_true_at_every_boundary",
+            },
         ),
     ],
 )
@@ -148,8 +152,14 @@ def test_lmcache_leaves_no_shared_memory_in_either_mode(run_suite, tmp_path):
         source = CHAT["source"] | {"prefix_tokens": 256}
         write_case(tmp_path, mode, CHURN, source=source, engine=engine, lmcache={"transfer_mode": mode})
     cases = ("--cases", "cases", "--cases", BUILT_IN_CASES / "qwen30/lmcache-crowd.yaml")
-    result = run_suite(*PAIR, *cases, "-m", "live", "-k", "not restart", "--no-skips")
+    options = ("-m", "live", "--no-skips", "--shrink-budget=0")
+    result = run_suite(*PAIR, *cases, *options, "-k", "not restart and not hostile")
     assert (result.status, set(Path("/dev/shm").iterdir()) - before) == (0, set()), result.output
+    # Aborts crash this LMCache and leave locks, as fixtures/known-deviations.yaml says.
+    crashed = run_suite(*PAIR, *cases, *options, "-k", "hostile")
+    known = {"test_every_request_ends_under_load", "test_an_idle_tier_holds_no_lock"}
+    assert (crashed.checks("failed"), crashed.checks("error")) == (known, set()), crashed.output
+    assert set(Path("/dev/shm").iterdir()) - before == set()
 
 
 def test_a_slow_machine_does_not_change_what_lmcache_evicts(run_suite):

@@ -43,7 +43,7 @@ def test_twice_the_users_need_more_gpus_on_the_deployment_files_release(cli, tmp
     write_load(tmp_path, load, source=source | {"reply_tokens": 8}, engine={"config": "../compose.yaml"})
     result = cli("simulate", "--vary=scale=1,2", "--vary=replicas=1,2", "--target=ttft_p90=0.12", "--json")
     found = today, _, crowded, doubled = json.loads(result.out)
-    assert (result.status, "on vLLM 0.36.0. Checks: 36 passed" in result.err) == (0, True), result.err
+    assert (result.status, "on vLLM 0.36.0. Checks: 40 passed" in result.err) == (0, True), result.err
     assert [(one["users"], one["gpus"], one["target"]["fewest_gpus"]) for one in found] == [
         (16, 2, True),
         (16, 4, False),
